@@ -1,0 +1,1 @@
+"""What a worker computes. Nothing here imports `orchestrator` or Ray."""

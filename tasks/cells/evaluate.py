@@ -1,0 +1,64 @@
+"""The three tasks. Each turns a cell and one evaluation into metrics."""
+
+from collections.abc import Sequence
+from pkgutil import resolve_name
+
+import torch
+
+from tasks.catalog import METHODS, TASKS
+from tasks.cells.inputs import Embeddings, Evaluation, Settings, Texts
+from tasks.cells.state import CellState
+from tasks.datasets.labels import Split
+from tasks.metrics import Metrics
+from tasks.metrics.analysis import analysis_metrics
+from tasks.metrics.czsl import czsl_metrics
+from tasks.metrics.robustness import robustness_metrics
+from tasks.scoring.additive import AdditiveScorer
+from tasks.scoring.summary import Summary
+
+
+@torch.inference_mode()
+def evaluate_cell(
+    settings: Settings, evaluations: Sequence[Evaluation], embeddings: Embeddings, texts: Texts, *, device: str = "cpu"
+) -> list[Metrics]:
+    """Fit a cell once, and return the metrics of each of `evaluations`."""
+    cell = CellState(settings, embeddings, texts, torch.device(device))
+    return [resolve_name(TASKS[evaluation.task])(cell, evaluation) for evaluation in evaluations]
+
+
+def summarise(cell: CellState, method: str, world: str, split: Split, *, k: int = 1) -> Summary:
+    """Score a split's images against the candidates of a world."""
+    entry, points = METHODS[method], cell.points(split)
+    score = resolve_name(entry.code)
+    if entry.additive:
+        scorer = AdditiveScorer(score(cell, points, "attr"), score(cell, points, "obj"))
+    else:
+        scorer = score(cell, points)
+    candidates = cell.tensor(cell.labels.candidates(world, split))
+    if not entry.zero_shot:
+        candidates &= cell.primitives.present("attr")[:, None] & cell.primitives.present("obj")
+    true_pairs, seen = cell.tensor(cell.labels.pairs_of(split)), cell.tensor(cell.labels.mask("train"))
+    return scorer.summarise(true_pairs, seen, candidates, k=k)
+
+
+def czsl(cell: CellState, evaluation: Evaluation) -> Metrics:
+    """Predict each test image's pair."""
+    assert evaluation.method and evaluation.world
+    summary = summarise(cell, evaluation.method, evaluation.world, "test")
+    return czsl_metrics(summary, cell.labels.pairs_of("test"), cell.labels.mask("train"))
+
+
+def robustness(cell: CellState, evaluation: Evaluation) -> Metrics:
+    """Predict each test image's object, from the object's own term."""
+    assert evaluation.method
+    entry, pairs = METHODS[evaluation.method], cell.labels.pairs_of("test")
+    scores = resolve_name(entry.code)(cell, cell.points("test"), "obj")
+    if not entry.zero_shot:
+        scores = scores.masked_fill(~cell.primitives.present("obj"), -torch.inf)
+    right = scores.argmax(dim=1).cpu().numpy() == pairs % cell.labels.shape[1]
+    return robustness_metrics(right, pairs, cell.labels.pairs_of("train"))
+
+
+def analysis(cell: CellState, evaluation: Evaluation) -> Metrics:
+    """Describe the training images and their primitives."""
+    return analysis_metrics(cell.primitives)

@@ -1,0 +1,1 @@
+"""Dataset formats. Each turns its entry in a sweep file into a `Manifest`."""

@@ -1,0 +1,68 @@
+"""The labels of a dataset, as numbers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Each image's pair and split.
+
+    Attributes:
+        attrs: The attributes of all splits, sorted.
+        objs: The objects of all splits, sorted.
+        pairs: `(n,)` each image's pair number, `attr * len(objs) + obj`.
+        splits: `(n,)` each image's place in `SPLITS`.
+    """
+
+    attrs: tuple[str, ...]
+    objs: tuple[str, ...]
+    pairs: NDArray[np.int64]
+    splits: NDArray[np.int8]
+
+    @classmethod
+    def from_names(cls, attrs: Sequence[str], objs: Sequence[str], splits: Sequence[Split]) -> Self:
+        """Number the attribute, object and split of each image."""
+        attr_numbers = {name: number for number, name in enumerate(sorted(set(attrs)))}
+        obj_numbers = {name: number for number, name in enumerate(sorted(set(objs)))}
+        pairs = [attr_numbers[a] * len(obj_numbers) + obj_numbers[o] for a, o in zip(attrs, objs, strict=True)]
+        places = np.array([SPLITS.index(split) for split in splits], dtype=np.int8)
+        return cls(tuple(attr_numbers), tuple(obj_numbers), np.array(pairs, dtype=np.int64), places)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """How many attributes and objects there are."""
+        return len(self.attrs), len(self.objs)
+
+    def rows(self, split: Split) -> NDArray[np.intp]:
+        """The positions of the split's images."""
+        return np.flatnonzero(self.splits == SPLITS.index(split))
+
+    def pairs_of(self, split: Split) -> NDArray[np.int64]:
+        """The pair of each of the split's images."""
+        return self.pairs[self.rows(split)]
+
+    def mask(self, split: Split) -> NDArray[np.bool_]:
+        """`(A, O)` whether the split has an image of each pair."""
+        mask = np.zeros(self.shape, dtype=bool)
+        mask.flat[self.pairs_of(split)] = True
+        return mask
+
+    def candidates(self, world: str, split: Split) -> NDArray[np.bool_]:
+        """`(A, O)` the pairs that compete for the split's images."""
+        return np.ones(self.shape, dtype=bool) if world == "open" else self.mask("train") | self.mask(split)
+
+    def untrained(self) -> tuple[list[str], list[str], int]:
+        """The attributes and objects that have no training image, and how many test images have one of them."""
+        seen = self.mask("train")
+        has_attr, has_obj = seen.any(axis=1), seen.any(axis=0)
+        affected = ~np.outer(has_attr, has_obj).ravel()[self.pairs_of("test")]
+        attrs, objs = [self.attrs[a] for a in np.flatnonzero(~has_attr)], [self.objs[o] for o in np.flatnonzero(~has_obj)]
+        return attrs, objs, int(affected.sum())

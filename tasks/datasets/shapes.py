@@ -1,0 +1,123 @@
+"""The `shapes` format: seeded drawings of coloured and patterned figures, with unseen pairs."""
+
+import hashlib
+import io
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from tasks.datasets.base import DatasetSpec, Manifest
+from tasks.datasets.labels import Labels, Split
+
+Field2d = NDArray[np.float64]
+
+# Raise this with any change to the drawing: it is part of each image's identity in the caches.
+_DRAWING_VERSION = 1
+_SIZE = 224
+_COLOURS = {"blue": (40, 80, 215), "green": (40, 165, 70), "red": (215, 45, 40)}
+_PATTERNS = ("checkered", "dotted", "striped")
+_FIGURES = ("circle", "cross", "ring", "square", "star", "triangle")
+
+
+class ShapesSpec(DatasetSpec):
+    """Six attributes by six figures. Of the 36 pairs, 24 are seen, 4 appear only in `val` and 8 only in `test`.
+
+    A pair has `images_per_pair` training images, half as many test images and a quarter as many for validation.
+    """
+
+    seed: Annotated[int, Field(ge=0)] = 0
+    images_per_pair: Annotated[int, Field(ge=1, le=10_000)] = 12
+
+    def load(self) -> Manifest:
+        attrs = sorted([*_COLOURS, *_PATTERNS], key=lambda name: _uniform(f"{self.seed}/{name}")[0])
+        figures = sorted(_FIGURES, key=lambda name: _uniform(f"{self.seed}/{name}")[0])
+        # Holding out two diagonals of the shuffled grid leaves every concept four seen pairs.
+        held_out = [(attr, figures[(row + shift) % 6]) for shift in (0, 1) for row, attr in enumerate(attrs)]
+        seen = [(attr, figure) for attr in attrs for figure in figures if (attr, figure) not in held_out]
+        layout: dict[Split, tuple[list[tuple[str, str]], int]] = {
+            "train": (seen, self.images_per_pair),
+            "val": (seen + held_out[:4], max(self.images_per_pair // 4, 1)),
+            "test": (seen + held_out[4:], max(self.images_per_pair // 2, 1)),
+        }
+        rows = [(*pair, split, n) for split, (pairs, count) in layout.items() for pair in pairs for n in range(count)]
+        images = [f"{split}/{attr}/{figure}/{n}.png" for attr, figure, split, n in rows]
+        labels = Labels.from_names([row[0] for row in rows], [row[1] for row in rows], [row[2] for row in rows])
+        return Manifest(images, labels, _Drawings(self.seed))
+
+
+@dataclass(frozen=True)
+class _Drawings:
+    seed: int
+
+    def recipe(self, name: str) -> str:
+        return f"shapes/{_DRAWING_VERSION}/{self.seed}/{name}"
+
+    def read(self, name: str) -> bytes:
+        from PIL import Image
+
+        _, attr, figure, _ = name.split("/")
+        file = io.BytesIO()
+        Image.fromarray(_draw(attr, figure, _uniform(self.recipe(name)))).save(file, "PNG", compress_level=1)
+        return file.getvalue()
+
+
+def _uniform(text: str) -> NDArray[np.float64]:
+    """Sixteen numbers in [0, 1). A hash, unlike a random generator, is the same in every NumPy release."""
+    return np.frombuffer(hashlib.sha256(text.encode()).digest(), dtype="<u2") / 65536
+
+
+def _draw(attr: str, figure: str, chance: NDArray[np.float64]) -> NDArray[np.uint8]:
+    radius, turn = _SIZE * (0.24 + 0.14 * chance[0]), 2 * np.pi * chance[1]
+    centre = _SIZE * (0.42 + 0.16 * chance[2:4])
+    rows, columns = np.mgrid[:_SIZE, :_SIZE]
+    plane = (columns - centre[0] + 1j * (rows - centre[1])) * np.exp(1j * turn) / radius
+    background = 175 + 50 * chance[4] + 24 * chance[5:8]
+    if attr in _COLOURS:
+        paint = np.array(_COLOURS[attr]) + 60 * (chance[8:11] - 0.5)
+    else:
+        period = 0.25 + 0.2 * chance[11]
+        ink = _coverage(_pattern(attr, plane.real / period, plane.imag / period) * period * radius)
+        paint = ink * (15 + 70 * chance[8:11]) + (1 - ink) * (120 + 60 * chance[12:15])
+    inside = _coverage(_outline(figure, plane.real, plane.imag) * radius)
+    return (inside * paint + (1 - inside) * background).round().clip(0, 255).astype(np.uint8)
+
+
+def _coverage(distance: Field2d) -> Field2d:
+    """How much of a pixel is inside an edge, from its signed distance in pixels."""
+    return (0.5 - distance).clip(0, 1)[..., None]
+
+
+def _outline(figure: str, x: Field2d, y: Field2d) -> Field2d:
+    """About the signed distance from a figure of radius 1, negative inside."""
+
+    def edges(count: int) -> Field2d:
+        angles = 2 * np.pi * np.arange(count) / count
+        return np.sort(x[..., None] * np.cos(angles) + y[..., None] * np.sin(angles), axis=-1)
+
+    long, short = np.maximum(abs(x), abs(y)), np.minimum(abs(x), abs(y))
+    match figure:
+        case "circle":
+            return np.hypot(x, y) - 0.9
+        case "ring":
+            return abs(np.hypot(x, y) - 0.72) - 0.24
+        case "square":
+            return long - 0.75
+        case "cross":
+            return np.maximum(long - 0.95, short - 0.3)
+        case "triangle":
+            return edges(3)[..., -1] - 0.54
+        case _:  # a star is what lies behind all but one of a pentagon's edges
+            return edges(5)[..., -2] - 0.34
+
+
+def _pattern(name: str, x: Field2d, y: Field2d) -> Field2d:
+    """About the signed distance from the ink of a pattern with period 1."""
+    across, down = abs(x % 1 - 0.5), abs(y % 1 - 0.5)
+    if name == "dotted":
+        return np.hypot(across, down) - 0.27
+    if name == "striped":
+        return across - 0.25
+    return np.sign((across - 0.25) * (down - 0.25)) * np.minimum(abs(across - 0.25), abs(down - 0.25))

@@ -1,0 +1,39 @@
+"""The errors that users can mend themselves, and help in wording them."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class InputError(Exception):
+    """A mistake in what the user supplied. The message names the file, the place, the cause and the fix."""
+
+
+class MissingInputError(InputError):
+    """A file that is not there. A dry run goes on without it."""
+
+
+class WeightsError(Exception):
+    """A model's weights cannot be had or used. Only that model's cells fail."""
+
+
+class NumericalError(ArithmeticError):
+    """The data admits no trustworthy answer, as when a mean does not converge."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, and lists them."""
+    names = list(choices)
+    nearest = difflib.get_close_matches(word.lower(), names, n=1) or difflib.get_close_matches(word, names, n=1)
+    guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{guess}Choose from: {', '.join(names)}."
+
+
+def first_few(items: Sequence[str], *, limit: int = 10) -> str:
+    """One indented line for each of the first items, and a count of the rest."""
+    lines = [*items[:limit], *([f"... and {len(items) - limit:,} more"] if len(items) > limit else [])]
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 image`, `1,200 images`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,96 @@
+"""Primitives: one tangent vector, and one point, for each attribute and each object.
+
+A pair's number is `attr * objects + obj`. A concept with no training image has no primitive; its row is filled
+with a neutral value, and `present` tells which rows are real.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from tasks.blocks import row_blocks
+from tasks.catalog import Concept
+from tasks.geometry.base import Geometry
+from tasks.geometry.mean import frechet_mean
+
+
+@dataclass
+class Primitives:
+    """The primitives of weighted training points. Each kind is computed when it is first asked for.
+
+    Attributes:
+        geometry: The space of the points.
+        points: `(n, d)` training points.
+        pairs: `(n,)` their pair numbers.
+        weights: `(n,)` their weights.
+        shape: How many attributes and objects there are, in all splits.
+        weighted_base: Whether the base point is the weighted mean, or the plain one.
+    """
+
+    geometry: Geometry
+    points: Tensor
+    pairs: Tensor
+    weights: Tensor
+    shape: tuple[int, int]
+    weighted_base: bool = True
+    _intrinsic: dict[Concept, Tensor] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def base(self) -> Tensor:
+        """`(d,)` the point at which tangent vectors are taken."""
+        return frechet_mean(self.geometry, self.points, self.weights if self.weighted_base else None)
+
+    @cached_property
+    def seen_pairs(self) -> Tensor:
+        """`(seen,)` the pairs that have a training image, in order."""
+        return self.pairs.unique()
+
+    def concepts(self, kind: Concept, pairs: Tensor) -> Tensor:
+        """The attribute, or the object, of each of `pairs`."""
+        return pairs // self.shape[1] if kind == "attr" else pairs % self.shape[1]
+
+    def present(self, kind: Concept) -> Tensor:
+        """`(concepts,)` whether each has a training image."""
+        return self._counts(kind) > 0
+
+    def pair_tangents(self) -> Tensor:
+        """`(seen, d)` the weighted mean of each seen pair's tangent vectors."""
+        sums, masses = self._pair_sums
+        return sums / masses[:, None]
+
+    def tangent(self, kind: Concept) -> Tensor:
+        """`(concepts, d)` the weighted mean tangent vector of each concept, minus that of all images."""
+        sums, masses = self._pair_sums
+        concepts, present = self.concepts(kind, self.seen_pairs), self.present(kind)
+        means = sums.new_zeros(len(present), sums.shape[1]).index_add_(0, concepts, sums)
+        means /= torch.bincount(concepts, masses, minlength=len(present))[:, None]
+        vectors = means - sums.sum(dim=0) / masses.sum()
+        # A concept that every image has is the overall mean. Rounding must not lend it a direction.
+        real = present & (vectors.norm(dim=1) > self.geometry.rounding(self.base)) & (present.sum() > 1)
+        return torch.where(real[:, None], vectors, 0.0)
+
+    def intrinsic(self, kind: Concept) -> Tensor:
+        """`(concepts, d)` the weighted Fréchet mean of each concept's images."""
+        if kind not in self._intrinsic:
+            members = self.concepts(kind, self.pairs).argsort(stable=True).split(self._counts(kind).tolist())
+            means = [
+                frechet_mean(self.geometry, self.points[rows], self.weights[rows]) if len(rows) else self.points[0]
+                for rows in members
+            ]
+            self._intrinsic[kind] = torch.stack(means)
+        return self._intrinsic[kind]
+
+    def _counts(self, kind: Concept) -> Tensor:
+        return torch.bincount(self.concepts(kind, self.pairs), minlength=self.shape[kind == "obj"])
+
+    @cached_property
+    def _pair_sums(self) -> tuple[Tensor, Tensor]:
+        """Each seen pair's weighted sum of tangent vectors, and its sum of weights."""
+        groups = torch.searchsorted(self.seen_pairs, self.pairs)
+        sums = self.points.new_zeros(len(self.seen_pairs), self.points.shape[1])
+        for rows in row_blocks(*self.points.shape, self.points.device):
+            tangents = self.geometry.log(self.base, self.points[rows])
+            sums.index_add_(0, groups[rows], tangents.mul_(self.weights[rows, None]))
+        return sums, torch.bincount(groups, self.weights)

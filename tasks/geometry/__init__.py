@@ -1,0 +1,1 @@
+"""The spaces that embeddings live in, behind one interface."""

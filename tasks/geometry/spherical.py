@@ -1,0 +1,32 @@
+"""The unit sphere: features scaled to length 1, compared by dot product."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tasks.geometry.base import Geometry, geoopt
+
+
+class Spherical(Geometry):
+    """Log and distance are closed forms, because geoopt's never go under 4e-4."""
+
+    longest_tangent = math.pi - 1e-3
+
+    def __init__(self) -> None:
+        self.manifold = geoopt.Sphere()
+
+    def log_coefficients(self, base: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        # The upper bound undoes rounding. The lower one keeps Log finite at the antipode, where it has no direction.
+        cosine = (points @ base).clamp(-1 + 1e-12, 1)
+        ratio = 1 / torch.sinc(cosine.acos() / math.pi)  # angle / sin(angle)
+        return ratio, -ratio * cosine
+
+    def exp(self, base: Tensor, tangents: Tensor) -> Tensor:
+        return self.manifold.projx(super().exp(base, tangents))
+
+    def distance(self, first: Tensor, second: Tensor) -> Tensor:
+        return 2 * torch.atan2((first - second).norm(dim=-1), (first + second).norm(dim=-1))
+
+    def key_coefficients(self, base: Tensor, lengths: Tensor, along_base: Tensor) -> tuple[Tensor, Tensor]:
+        return lengths.cos(), torch.sinc(lengths / math.pi)

@@ -1,0 +1,62 @@
+"""How spread out the training images are, and how far apart their primitives stand."""
+
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from tasks.blocks import row_blocks
+from tasks.catalog import Concept
+from tasks.fitting.primitives import Primitives
+from tasks.geometry.mean import frechet_mean
+from tasks.metrics import Metrics
+
+_KINDS: tuple[Concept, ...] = ("attr", "obj")
+_RANK_CUT = 1e-6
+_MI_FLOOR = 1e-9  # keeps a canonical correlation of 1 finite
+
+
+def analysis_metrics(primitives: Primitives) -> Metrics:
+    """Variances, the dependence between attributes, objects and pairs, and radii where the geometry has them."""
+    geometry, points, base = primitives.geometry, primitives.points, primitives.base
+    centre = frechet_mean(geometry, points)
+    distances = [geometry.distance(centre, points[rows]) for rows in row_blocks(*points.shape, points.device)]
+    metrics: Metrics = {"variance": float(torch.cat(distances).square().mean())}
+
+    tables: dict[str, Tensor] = {}
+    for kind in _KINDS:
+        vectors = geometry.coordinates(base, primitives.tangent(kind))
+        metrics[f"variance_{kind}"] = float(vectors[primitives.present(kind)].square().sum(dim=1).mean())
+        tables[kind] = vectors[primitives.concepts(kind, primitives.seen_pairs)]
+    tables["pair"] = geometry.coordinates(base, primitives.pair_tangents())
+    metrics |= _dependence({name: tables[name] - tables[name].mean(dim=0) for name in ("obj", "attr", "pair")})
+
+    if (radii := geometry.radius(points)) is not None:
+        for kind in _KINDS:
+            concept_radii = geometry.radius(primitives.intrinsic(kind)[primitives.present(kind)])
+            assert concept_radii is not None
+            metrics[f"radius_{kind}"] = float(concept_radii.mean())
+        metrics["radius_pair"] = float(radii.mean())
+    return metrics
+
+
+def _dependence(tables: dict[str, Tensor]) -> Metrics:
+    """The RV coefficient and mutual information of each two centred tables; None where one does not vary."""
+    bases = {name: _column_space(table) for name, table in tables.items()}
+    gram_norms = {name: (table.T @ table).norm() for name, table in tables.items()}
+    correlation: Metrics = {}
+    information: Metrics = {}
+    for first, second in combinations(tables, 2):
+        rv = mi = None
+        if gram_norms[first] > 0 and gram_norms[second] > 0:
+            # <XX', YY'> = |X'Y|^2, so no pairs-by-pairs Gram matrix is needed.
+            rv = float((tables[first].T @ tables[second]).square().sum() / (gram_norms[first] * gram_norms[second]))
+            canonical = torch.linalg.svdvals(bases[first].T @ bases[second]).clamp_max(1)
+            mi = float(-0.5 * (1 - canonical**2 + _MI_FLOOR).log().sum())
+        correlation[f"corr_{first}_{second}"], information[f"mi_{first}_{second}"] = rv, mi
+    return correlation | information
+
+
+def _column_space(table: Tensor) -> Tensor:
+    basis, singular_values, _ = torch.linalg.svd(table, full_matrices=False)
+    return basis[:, singular_values > _RANK_CUT * singular_values[0]]

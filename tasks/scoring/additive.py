@@ -1,0 +1,83 @@
+"""Scores that are an attribute's term plus an object's."""
+
+import torch
+from torch import Tensor
+
+from tasks.blocks import row_blocks
+from tasks.scoring.ranking import Ranked, as_product, best_columns, pair_numbers
+from tasks.scoring.scorer import BlockScores, Scorer, gather_summary, score_dtype
+from tasks.scoring.summary import SOFTMAX_TEMPERATURE, Summary
+
+_FIRST_WIDTH = 4
+
+
+class AdditiveScorer(Scorer):
+    """`score(a, o) = attr_scores[a] + obj_scores[o]`, from `(n, A)` and `(n, O)` terms.
+
+    When all combinations compete, no image visits them all: the log-sum-exp factorises, and the best unseen pairs
+    lie among its best few attributes and objects.
+    """
+
+    def __init__(self, attr_scores: Tensor, obj_scores: Tensor) -> None:
+        dtype = score_dtype(attr_scores.abs().max() + obj_scores.abs().max())
+        self._attr_scores, self._obj_scores = attr_scores.to(dtype), obj_scores.to(dtype)
+
+    def blocks(self, mask: Tensor) -> BlockScores:
+        attrs, objs = mask.nonzero().T.contiguous()
+
+        def scores_of(rows: slice) -> Tensor:
+            scores = self._attr_scores[rows].index_select(1, attrs)
+            return scores.add_(self._obj_scores[rows].index_select(1, objs))[:, None]
+
+        return scores_of
+
+    def summarise(self, true_pairs: Tensor, seen: Tensor, candidates: Tensor, *, k: int = 1) -> Summary:
+        product = as_product(candidates)
+        if product is None:
+            return super().summarise(true_pairs, seen, candidates, k=k)
+        attrs, objs = product
+        log_sum_exp = torch.logsumexp(self._attr_scores[:, attrs].double() / SOFTMAX_TEMPERATURE, dim=1)
+        log_sum_exp += torch.logsumexp(self._obj_scores[:, objs].double() / SOFTMAX_TEMPERATURE, dim=1)
+
+        true_attrs, true_objs = true_pairs // seen.shape[1], true_pairs % seen.shape[1]
+        true_scores = self._attr_scores.gather(1, true_attrs[:, None]) + self._obj_scores.gather(1, true_objs[:, None])
+        true_scores = true_scores[:, 0].double().masked_fill(~candidates[true_attrs, true_objs], -torch.inf)
+        best_seen = self._best_listed(seen & candidates, k)
+        return gather_summary(best_seen, self._best_unseen(attrs, objs, seen, k), true_scores, log_sum_exp)
+
+    def _best_listed(self, mask: Tensor, k: int) -> Ranked:
+        count, pairs, scores_of = len(self._attr_scores), pair_numbers(mask), self.blocks(mask)
+        best = Ranked.empty(count, k, mask.device)
+        if len(pairs):
+            for rows in row_blocks(count, len(pairs), mask.device):
+                scores, columns = best_columns(scores_of(rows), k)
+                best.put(rows, scores, pairs[columns])
+        return best
+
+    def _best_unseen(self, attrs: Tensor, objs: Tensor, seen: Tensor, k: int) -> Ranked:
+        """Search each image's top attributes by top objects, widening until nothing outside can win or tie."""
+        best = Ranked.empty(len(self._attr_scores), k, seen.device)
+        unproven, width = torch.arange(len(self._attr_scores), device=seen.device), _FIRST_WIDTH
+        while len(unproven):
+            still = []
+            for rows in row_blocks(len(unproven), min(width, len(attrs)) * min(width, len(objs)), seen.device):
+                images = unproven[rows]
+                top_attrs, attr_scores, next_attr = _shortlist(self._attr_scores[images], attrs, width)
+                top_objs, obj_scores, next_obj = _shortlist(self._obj_scores[images], objs, width)
+                pairs = (top_attrs[:, :, None] * seen.shape[1] + top_objs[:, None, :]).flatten(1)
+                block = (attr_scores[:, :, None] + obj_scores[:, None, :]).flatten(1)
+                scores, columns = best_columns(block.masked_fill_(seen.flatten()[pairs], -torch.inf)[:, None], k)
+                best.put(images, scores, pairs.gather(1, columns))
+                outside = torch.maximum(next_attr + obj_scores.amax(dim=1), attr_scores.amax(dim=1) + next_obj)
+                still.append(images[(scores[:, -1] <= outside) & (outside > -torch.inf)])
+            unproven, width = torch.cat(still), width * 3
+        return best
+
+
+def _shortlist(scores: Tensor, allowed: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's `width` best allowed concepts in numeric order, their scores, and the best score left out."""
+    if width >= len(allowed):
+        return allowed.expand(len(scores), -1), scores[:, allowed], scores.new_full((len(scores),), -torch.inf)
+    values, places = scores.index_select(1, allowed).topk(width + 1, dim=1)
+    concepts = allowed[places[:, :width].sort(dim=1).values]
+    return concepts, scores.gather(1, concepts), values[:, width]

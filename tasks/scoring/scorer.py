@@ -1,0 +1,97 @@
+"""The interface of a method's scores, and the reduction that visits every candidate in blocks."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tasks.blocks import row_blocks
+from tasks.errors import NumericalError
+from tasks.scoring.ranking import Ranked, best_columns, pair_numbers
+from tasks.scoring.summary import SOFTMAX_TEMPERATURE, Summary
+
+BlockScores = Callable[[slice], Tensor]
+
+_LARGEST_FLOAT32_TERM = 256.0
+_LEAST_EXPONENT = -100.0  # in bits; anything lower adds nothing to a sum, and is slow to exponentiate
+
+
+def score_dtype(largest_term: Tensor) -> torch.dtype:
+    """float32, unless a score is a difference of terms so large that float32 would lose it.
+
+    That happens only to widely spread hyperbolic points.
+
+    Raises:
+        NumericalError: If the terms are not finite.
+    """
+    if not largest_term.isfinite():
+        raise NumericalError("the scores are not finite; check the embeddings' scale and the curvature")
+    return torch.float32 if largest_term <= _LARGEST_FLOAT32_TERM else torch.float64
+
+
+class Scorer(ABC):
+    """The score of every pair for each image of a split.
+
+    Attributes:
+        least_rows: The fewest images for which computing a block is efficient.
+    """
+
+    least_rows = 1
+
+    @abstractmethod
+    def blocks(self, mask: Tensor) -> BlockScores:
+        """A function from a slice of the images to their scores for the pairs of the `(A, O)` mask.
+
+        Its result is `(images, groups, width)`, with the pairs in order along the last two axes however they are
+        grouped. The caller may overwrite it.
+        """
+
+    def summarise(self, true_pairs: Tensor, seen: Tensor, candidates: Tensor, *, k: int = 1) -> Summary:
+        """Reduce each image's scores.
+
+        Args:
+            true_pairs: `(n,)` each image's pair.
+            seen: `(A, O)` whether a pair has a training image.
+            candidates: `(A, O)` whether a pair competes.
+            k: How many seen and how many unseen candidates to keep.
+        """
+        count, device = len(true_pairs), true_pairs.device
+        pairs = pair_numbers(candidates)
+        seen_columns = seen.flatten()[pairs].nonzero()[:, 0]
+        true_columns = torch.searchsorted(pairs, true_pairs).clamp_max(len(pairs) - 1)
+        best_seen, best_unseen = Ranked.empty(count, k, device), Ranked.empty(count, k, device)
+        true_scores, log_sum_exp = torch.empty(2, count, dtype=torch.float64, device=device)
+
+        scores_of = self.blocks(candidates)
+        for rows in row_blocks(count, len(pairs), device, at_least=self.least_rows):
+            block = scores_of(rows)
+            flat = block.view(len(block), -1)
+            true_scores[rows] = flat.gather(1, true_columns[rows, None])[:, 0]
+            seen_block = flat.index_select(1, seen_columns)
+            if len(seen_columns):
+                scores, columns = best_columns(seen_block[:, None], k)
+                best_seen.put(rows, scores, pairs[seen_columns[columns]])
+            flat.index_fill_(1, seen_columns, -torch.inf)
+            scores, columns = best_columns(block, k)
+            best_unseen.put(rows, scores, pairs[columns])
+
+            peak = torch.maximum(best_seen.scores[rows, 0], best_unseen.scores[rows, 0])
+            total = _sum_exp_(flat, peak) + _sum_exp_(seen_block, peak)
+            log_sum_exp[rows] = peak / SOFTMAX_TEMPERATURE + total.log()
+
+        true_scores[pairs[true_columns] != true_pairs] = -torch.inf
+        return gather_summary(best_seen, best_unseen, true_scores, log_sum_exp)
+
+
+def gather_summary(seen: Ranked, unseen: Ranked, true_scores: Tensor, log_sum_exp: Tensor) -> Summary:
+    """Bring a summary's parts back from the device."""
+    parts = (seen.places, seen.scores, unseen.places, unseen.scores, true_scores, log_sum_exp)
+    return Summary(*(part.cpu().numpy() for part in parts))
+
+
+def _sum_exp_(scores: Tensor, peak: Tensor) -> Tensor:
+    """Each row's sum of `exp((score - peak) / SOFTMAX_TEMPERATURE)`. It overwrites `scores`."""
+    scores.sub_(peak[:, None].to(scores.dtype)).mul_(math.log2(math.e) / SOFTMAX_TEMPERATURE)
+    return scores.clamp_min_(_LEAST_EXPONENT).exp2_().sum(dim=1).double()

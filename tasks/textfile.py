@@ -1,0 +1,65 @@
+"""Reading the text files that people write, however their editor saved them."""
+
+import codecs
+import os
+from pathlib import Path
+
+from tasks.errors import InputError, MissingInputError, suggest
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+FALLBACK_ENCODING = "cp1252"
+
+
+def require_file(path: Path, what: str) -> None:
+    """Raise an error that names `what` is wanted, unless `path` is a file that can be read."""
+    if os.path.isdir(path):  # noqa: PTH112 - Path's own raises on a name that is too long
+        raise InputError(f"{path}: this is a folder. Give the path of {what}.")
+    if not os.path.exists(path):  # noqa: PTH110
+        hint = ""
+        if os.path.isdir(path.parent):  # noqa: PTH112
+            siblings = sorted(other.name for other in path.parent.iterdir() if other.suffix == path.suffix)
+            hint = f" {suggest(path.name, siblings)}" if 0 < len(siblings) <= 20 else ""
+        raise MissingInputError(f"{path}: no such file. Correct the path of {what}.{hint}")
+    if not os.access(path, os.R_OK):
+        raise InputError(f"{path}: no permission to read {what}.")
+
+
+def read_text(path: Path, *, encoding: str | None = None) -> tuple[str, bool]:
+    """A file's text with plain line ends, and whether its encoding had to be guessed.
+
+    Unicode is recognised in all its forms. Anything else is taken for `FALLBACK_ENCODING`.
+    """
+    raw = path.read_bytes()
+    guessed = False
+    declared = encoding or _unicode_form(raw)
+    try:
+        try:
+            text = raw.decode(declared or "utf-8")
+        except UnicodeDecodeError:
+            if declared:
+                raise
+            text, guessed = raw.decode(FALLBACK_ENCODING), True
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not {declared or 'UTF-8'} text. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise InputError(f"{path}: this is not a text file. Save it as plain UTF-8 text.")
+    # Files that were joined keep their byte-order marks, and old Windows tools end a file with Ctrl-Z.
+    return text.replace("\ufeff", "").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n"), guessed
+
+
+def _unicode_form(raw: bytes) -> str | None:
+    for mark, name in _MARKS:
+        if raw.startswith(mark):
+            return name
+    start = raw[:200]
+    for name, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
+        if high_bytes.count(0) > 0.8 * len(high_bytes) and start.count(0) < 0.6 * len(start):
+            return name
+    return None
