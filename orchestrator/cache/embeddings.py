@@ -1,0 +1,80 @@
+"""One model's vectors, by the content hash of each input.
+
+They lie in shards: `.npz` files that are written once and never changed, so several sweeps can share them. The
+zip format's checksums reveal damage. Of two vectors with one key, that of the later shard counts.
+"""
+
+import time
+import uuid
+import zipfile
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.atomic import StorageError, atomic_write
+
+# A shard is written when either is reached, which bounds the work that a crash can lose.
+SHARD_ROWS = 16_384
+SHARD_SECONDS = 10.0
+
+_DAMAGE = (ValueError, EOFError, KeyError, NotImplementedError, RuntimeError, OSError, zipfile.BadZipFile)
+
+
+class EmbeddingStore:
+    """The shards in one folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._keys: list[str] = []
+        self._vectors: list[NDArray[np.float32]] = []
+        self._since = time.monotonic()
+
+    def present(self, keys: Collection[str]) -> set[str]:
+        """Those of `keys` that an undamaged shard holds."""
+        wanted = set(keys)
+        return {key for names, _ in self._shards(wanted) for key in names} & wanted
+
+    def read(self, keys: Sequence[str]) -> NDArray[np.float32]:
+        """The `(n, d)` vectors of `keys`, which must be present."""
+        rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
+        found = np.zeros(len(rows), dtype=bool)
+        result = np.empty((0, 0), np.float32)
+        for names, vectors in self._shards(rows):
+            if not result.size:
+                result = np.empty((len(rows), vectors.shape[1]), np.float32)
+            targets = np.array([rows.get(name, -1) for name in names])
+            result[targets[targets >= 0]], found[targets[targets >= 0]] = vectors[targets >= 0], True
+        if not found.all():
+            raise StorageError(f"{self._folder}: embeddings were deleted or damaged during the run. Run again.")
+        return result if len(rows) == len(keys) else result[[rows[key] for key in keys]]
+
+    def add(self, keys: Sequence[str], vectors: NDArray[np.float32]) -> None:
+        """Keep vectors. They are on the disk once a shard is due, or after `flush`."""
+        if keys:
+            self._keys += keys
+            self._vectors.append(np.array(vectors))  # a copy, which frees Ray's object store
+        if len(self._keys) >= SHARD_ROWS or time.monotonic() - self._since >= SHARD_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write what has been added."""
+        if self._keys:
+            with atomic_write(self._folder / f"{time.time_ns():020}-{uuid.uuid4().hex[:8]}.npz") as file:
+                np.savez(file, keys=np.array(self._keys, dtype="S"), vectors=np.concatenate(self._vectors))
+        self._keys, self._vectors, self._since = [], [], time.monotonic()
+
+    def _shards(self, wanted: Collection[str]) -> Iterator[tuple[list[str], NDArray[np.float32]]]:
+        """The undamaged shards that hold any wanted key, oldest first."""
+        for path in sorted(self._folder.glob("*.npz")):
+            try:
+                with np.lib.npyio.NpzFile(path, allow_pickle=False) as shard:
+                    names = [key.decode() for key in shard["keys"].tolist()]
+                    if not any(name in wanted for name in names):
+                        continue
+                    vectors = shard["vectors"]
+            except _DAMAGE:
+                continue
+            if vectors.dtype == np.float32 and vectors.ndim == 2 and len(vectors) == len(names):
+                yield names, vectors

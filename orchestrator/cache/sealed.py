@@ -1,0 +1,24 @@
+"""JSON files that carry their own checksum, so that damage reads as absence."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from orchestrator.atomic import atomic_write
+from orchestrator.cache.keys import digest_bytes
+
+
+def write_sealed(path: Path, value: Any) -> None:
+    """Write two lines: the checksum of the second, and `value`."""
+    content = json.dumps(value, allow_nan=False).encode()
+    with atomic_write(path) as file:
+        file.write(digest_bytes(content).encode() + b"\n" + content)
+
+
+def read_sealed(path: Path) -> Any:
+    """The value, or None if the file is missing or damaged."""
+    try:
+        checksum, _, content = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    return json.loads(content) if checksum == digest_bytes(content).encode() else None

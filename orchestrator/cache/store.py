@@ -1,0 +1,58 @@
+"""The cache folder."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+from orchestrator.cache.embeddings import EmbeddingStore
+from orchestrator.cache.files import FileIndex
+from orchestrator.cache.sealed import read_sealed, write_sealed
+from tasks.errors import InputError
+from tasks.metrics import Metrics
+
+# Each version of the layout has a folder of its own, so a release never misreads another's files.
+CACHE_VERSION = 1
+
+
+def default_cache_folder() -> Path:
+    """`$ORCH_CACHE`, or else the user's cache folder."""
+    return Path(os.environ.get("ORCH_CACHE") or platformdirs.user_cache_path("orch")).expanduser()
+
+
+class Cache:
+    """File hashes, embeddings and results. With `read_only`, looking things up writes nothing."""
+
+    def __init__(self, folder: Path, *, read_only: bool = False) -> None:
+        self._root, self._read_only = folder.absolute() / f"v{CACHE_VERSION}", read_only
+
+    def file_index(self, folder: Path) -> FileIndex:
+        """The hashes of the files under `folder`."""
+        return FileIndex(self._root / "files", folder, read_only=self._read_only)
+
+    def file_digest(self, path: Path) -> str:
+        """The hash of one file, which is read only if it changed."""
+        (digest,), problems = self.file_index(path.parent).digests([path.name])
+        if digest is None:
+            raise InputError(f"{path} {problems[path.name]}.")
+        return digest
+
+    def embeddings(self, model_key: str, kind: str) -> EmbeddingStore:
+        """A model's vectors of one `kind` of input."""
+        return EmbeddingStore(self._root / "embeddings" / model_key[:32] / kind)
+
+    def has_results(self) -> bool:
+        """Whether any result is cached at all."""
+        return (self._root / "results").is_dir()
+
+    def read_result(self, key: str) -> Metrics | None:
+        """The metrics of one evaluation, or None if they are missing or damaged."""
+        stored = read_sealed(self._result_path(key))
+        return None if stored is None else stored["metrics"]
+
+    def write_result(self, key: str, metrics: Metrics) -> None:
+        """Keep the metrics of one evaluation."""
+        write_sealed(self._result_path(key), {"metrics": metrics})
+
+    def _result_path(self, key: str) -> Path:
+        return self._root / "results" / key[:2] / key[2:32]

@@ -1,0 +1,91 @@
+"""A plan, as plain data."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+from orchestrator.cache.keys import digest_of
+from tasks.cells.inputs import Evaluation, Settings
+from tasks.datasets.prompts import Prompts
+
+Subject = tuple[str, str]  # a model's name and a dataset's
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One fit of one model on one dataset. `prompts` is None unless the cell reads some."""
+
+    model: str
+    dataset: str
+    settings: Settings
+    prompts: Prompts | None = None
+
+    @property
+    def subject(self) -> Subject:
+        return self.model, self.dataset
+
+    @cached_property
+    def definition(self) -> dict[str, Any]:
+        """The settings and prompts that apply. A setting that is None is left out, so that adding one keeps ids."""
+        settings = {name: value for name, value in asdict(self.settings).items() if value is not None}
+        return settings | ({"prompts": self.prompts.model_dump()} if self.prompts else {})
+
+    @cached_property
+    def id(self) -> str:
+        """The same in every experiment and on every machine."""
+        return digest_of([self.model, self.dataset, self.definition])[:12]
+
+    @property
+    def label(self) -> str:
+        """A name for people."""
+        settings = self.settings
+        parts = [self.model, self.dataset, settings.geometry, settings.weighting or "zero-shot"]
+        parts += ["whitened"] * (settings.whitening != "none") + ["unweighted-base"] * (
+            settings.base_point == "unweighted"
+        )
+        return "/".join(parts)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What one experiment asks of one cell."""
+
+    experiment: str
+    cell: Cell
+    evaluations: tuple[Evaluation, ...]
+
+    def describe(self) -> dict[str, Any]:
+        """As JSON values."""
+        return {
+            "experiment": self.experiment,
+            "task": self.evaluations[0].task,
+            "model": self.cell.model,
+            "dataset": self.cell.dataset,
+            **asdict(self.cell.settings),
+            "methods": _listed(evaluation.method for evaluation in self.evaluations),
+            "worlds": _listed(evaluation.world for evaluation in self.evaluations),
+            "cell": self.cell.id,
+        }
+
+
+@dataclass(frozen=True)
+class Omission:
+    """Something that an experiment names but that cannot exist, for one subject or for all."""
+
+    experiment: str
+    what: str
+    why: str
+    subject: Subject | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every experiment's cells, in the sweep file's order, and what was left out."""
+
+    entries: tuple[Entry, ...]
+    omissions: tuple[Omission, ...]
+
+
+def _listed(names: Iterable[str | None]) -> list[str]:
+    return [name for name in dict.fromkeys(names) if name is not None]

@@ -1,0 +1,94 @@
+"""Expanding a sweep into cells. This is a pure function of the sweep and the models' traits."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+
+from orchestrator.planning.plan import Cell, Entry, Omission, Plan, Subject
+from orchestrator.sweepfile.schema import NATIVE, Experiment, Sweep
+from tasks.catalog import GEOMETRIES, METHODS, WEIGHTINGS
+from tasks.cells.inputs import Evaluation, Settings
+from tasks.encoders.base import Traits
+
+_NO_TEXT = "the model has no text embeddings"
+
+
+def make_plan(sweep: Sweep, traits: Mapping[Subject, Traits]) -> Plan:
+    """The cells of every experiment. `traits` must cover every (model, dataset) that one of them uses."""
+    entries: list[Entry] = []
+    omissions: list[Omission] = []
+    for name, experiment in sweep.experiments.items():
+        omissions += [Omission(name, what, why) for what, why in _idle_keys(experiment)]
+        for subject in sweep.subjects(name):
+            prompts = sweep.prompts_for(name, subject[1])
+            cells, left_out = _expand(experiment, traits[subject])
+            omissions += [Omission(name, what, why, subject) for what, why in left_out]
+            for settings, evaluations in cells.items():
+                reads_text = settings.aligned or settings.weighting is None
+                entries.append(Entry(name, Cell(*subject, settings, prompts if reads_text else None), evaluations))
+    return Plan(tuple(entries), tuple(omissions))
+
+
+def _expand(
+    experiment: Experiment, traits: Traits
+) -> tuple[dict[Settings, tuple[Evaluation, ...]], list[tuple[str, str]]]:
+    """One subject's cells, and what is left out and why.
+
+    Zero-shot methods fit nothing, so they get one cell of their own, whatever the weightings and base points.
+    """
+    cells: dict[Settings, tuple[Evaluation, ...]] = {}
+    left_out: list[tuple[str, str]] = []
+    geometries = list(dict.fromkeys(traits.geometry if name == NATIVE else name for name in experiment.geometry))
+    methods = _methods(experiment)
+
+    if zero_shot := [method for method in methods if METHODS[method].zero_shot]:
+        if not traits.has_text:
+            left_out.append((", ".join(zero_shot), _NO_TEXT))
+        elif traits.geometry not in geometries or "none" not in experiment.whitening:
+            left_out.append((", ".join(zero_shot), "zero-shot scores need the native geometry and no whitening"))
+        else:
+            cells[Settings(traits.geometry)] = _evaluations(experiment, zero_shot)
+
+    if evaluations := _evaluations(experiment, [method for method in methods if method not in zero_shot]):
+        weightings = [name for name in experiment.weighting if traits.has_text or not WEIGHTINGS[name].aligned]
+        left_out += [(f"weighting {name}", _NO_TEXT) for name in experiment.weighting if name not in weightings]
+        cells |= dict.fromkeys(_fits(experiment, geometries, weightings), evaluations)
+    return cells, left_out
+
+
+def _methods(experiment: Experiment) -> list[str]:
+    if experiment.task == "analysis":
+        return []
+    return [name for name in experiment.methods or METHODS if experiment.task == "czsl" or METHODS[name].additive]
+
+
+def _evaluations(experiment: Experiment, methods: Sequence[str]) -> tuple[Evaluation, ...]:
+    if experiment.task == "analysis":
+        return (Evaluation(experiment.task),)
+    worlds = experiment.world if experiment.task == "czsl" else (None,)
+    return tuple(Evaluation(experiment.task, method, world) for world in worlds for method in methods)
+
+
+def _fits(experiment: Experiment, geometries: Sequence[str], weightings: Sequence[str]) -> Iterator[Settings]:
+    axes = product(geometries, weightings, experiment.whitening, experiment.base_point)
+    for geometry, weighting, whitening, base_point in axes:
+        defaults, whitened = GEOMETRIES[geometry], whitening != "none"
+        temperatures = experiment.temperature if WEIGHTINGS[weighting].aligned else (None,)
+        shrinkages = (experiment.shrinkage or (defaults.shrinkage,)) if whitened else (None,)
+        strengths = (experiment.strength or (defaults.strength,)) if whitened else (None,)
+        for numbers in product(temperatures, shrinkages, strengths):
+            yield Settings(geometry, weighting, whitening, base_point, *numbers)
+
+
+def _idle_keys(experiment: Experiment) -> Iterator[tuple[str, str]]:
+    """What the experiment asks for that can have no effect on any model."""
+    given = experiment.model_fields_set
+    if "world" in given and experiment.task != "czsl":
+        yield "world", "only the task czsl has worlds"
+    if unusable := [name for name in experiment.methods or () if name not in _methods(experiment)]:
+        why = "analysis has no methods" if experiment.task == "analysis" else "robustness needs an object term"
+        yield ", ".join(unusable), why
+    if "temperature" in given and not any(WEIGHTINGS[name].aligned for name in experiment.weighting):
+        yield "temperature", "only alignment weighting has one"
+    for key in ("shrinkage", "strength"):
+        if key in given and experiment.whitening == ("none",):
+            yield key, "it applies only with `whitening: paper`"

@@ -1,0 +1,73 @@
+"""`--only`: narrowing a plan."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from orchestrator.planning.plan import Entry, Plan, Subject
+from orchestrator.sweepfile.schema import Sweep
+from tasks.catalog import BASE_POINTS, GEOMETRIES, TASKS, WEIGHTINGS, WHITENINGS
+from tasks.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The values that each narrowed key may have. A cell is selected when it passes every key."""
+
+    allowed: Mapping[str, frozenset[str]]
+
+    @classmethod
+    def parse(cls, options: Sequence[str], sweep: Sweep) -> Self:
+        """Read options such as `model=a,b`.
+
+        Raises:
+            InputError: On a key or a value that the sweep cannot have.
+        """
+        choices = {
+            "experiment": list(sweep.experiments),
+            "task": list(TASKS),
+            "model": list(sweep.models),
+            "dataset": list(sweep.datasets),
+            "geometry": list(GEOMETRIES),
+            "weighting": list(WEIGHTINGS),
+            "whitening": list(WHITENINGS),
+            "base_point": list(BASE_POINTS),
+        }
+        allowed: dict[str, frozenset[str]] = {}
+        for option in options:
+            key, equals, text = option.partition("=")
+            key = key.strip().removesuffix("s")
+            if not equals:
+                raise InputError(f"--only {option}: expected KEY=VALUE,VALUE, as in --only model={choices['model'][0]}")
+            if key not in choices:
+                raise InputError(f"--only {option}: unknown key. {suggest(key, choices)}")
+            # A name may itself hold a comma.
+            values = [text] if text in choices[key] else [value.strip() for value in text.split(",")]
+            for value in values:
+                if value not in choices[key]:
+                    raise InputError(f"--only {option}: unknown {key} {value!r}. {suggest(value, choices[key])}")
+            allowed[key] = allowed.get(key, frozenset()).union(values)
+        return cls(allowed)
+
+    def subjects(self, sweep: Sweep) -> list[Subject]:
+        """Every (model, dataset) that a selected cell might have."""
+        found = (
+            (model, dataset)
+            for name, experiment in sweep.experiments.items()
+            for model, dataset in sweep.subjects(name)
+            if self._admits({"experiment": name, "task": experiment.task, "model": model, "dataset": dataset})
+        )
+        return list(dict.fromkeys(found))
+
+    def narrow(self, plan: Plan) -> Plan:
+        """The selected part of a plan."""
+        entries: list[Entry] = [entry for entry in plan.entries if self._admits(entry.describe())]
+        omissions = [
+            omission
+            for omission in plan.omissions
+            if self._admits(dict(zip(("experiment", "model", "dataset"), (omission.experiment, *(omission.subject or ())), strict=False)))
+        ]
+        return Plan(tuple(entries), tuple(omissions))
+
+    def _admits(self, values: Mapping[str, object]) -> bool:
+        return all(values[key] in allowed for key, allowed in self.allowed.items() if key in values)

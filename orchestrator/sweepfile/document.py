@@ -1,0 +1,135 @@
+"""A YAML file as plain data that remembers its line numbers.
+
+Every scalar stays text, and the schema decides what it means. So `no`, `007` and `1e-2` are never mistaken for
+something else, and no YAML tag ever constructs an object.
+"""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tasks.errors import InputError
+from tasks.textfile import read_text, require_file
+
+Place = tuple[str | int, ...]
+
+MAX_VALUES = 200_000
+MAX_DEPTH = 30
+_STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|timestamp|merge|value)")
+
+
+@dataclass
+class Document:
+    """The `data` of the file at `path`."""
+
+    path: Path
+    data: Any = None
+    _lines: dict[Place, int] = field(default_factory=dict)
+    _values: int = 0
+
+    def where(self, place: Place) -> str:
+        """The file, the line and the keys that lead to `place`, for the start of a message."""
+        known = next((place[:end] for end in range(len(place), 0, -1) if place[:end] in self._lines), None)
+        keys = ".".join(step for step in place if isinstance(step, str))
+        return f"{self.path}{f', line {self._lines[known]}' if known else ''}{f' ({keys})' if keys else ''}"
+
+    def _convert(self, node: yaml.Node, place: Place, depth: int = 0) -> Any:
+        self._values += 1
+        if depth > MAX_DEPTH or self._values > MAX_VALUES:
+            raise InputError(
+                f"{self.where(place[:3])}: a sweep file may hold {MAX_VALUES:,} values, nested {MAX_DEPTH} deep. "
+                "Does an alias refer to itself?"
+            )
+        if not _STANDARD_TAG.fullmatch(node.tag):
+            raise InputError(f"{self.where(place)}: the YAML tag {node.tag!r} is not allowed. Write a plain value.")
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value
+        if isinstance(node, yaml.SequenceNode):
+            self._lines.update({(*place, n): item.start_mark.line + 1 for n, item in enumerate(node.value)})
+            return [self._convert(item, (*place, n), depth + 1) for n, item in enumerate(node.value)]
+        return self._convert_mapping(node, place, depth)
+
+    def _convert_mapping(self, node: yaml.Node, place: Place, depth: int) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{self.path}, line {line}: a key must be plain text. Put it in quotes.")
+            if key.tag.endswith(":merge"):
+                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(source, yaml.MappingNode):
+                        raise InputError(f"{self.path}, line {line}: `<<` takes a mapping, as in `<<: *defaults`.")
+                    inherited = self._convert(source, place, depth + 1) | inherited
+                continue
+            self._lines[*place, key.value] = line
+            if key.value in own:
+                raise InputError(
+                    f"{self.where((*place, key.value))}: duplicate key {key.value!r}, first given on line "
+                    f"{lines[key.value]}. Rename or delete one of them."
+                )
+            lines[key.value], own[key.value] = line, self._convert(value, (*place, key.value), depth + 1)
+        return inherited | own
+
+
+def read_document(path: Path) -> Document:
+    """Parse a YAML file.
+
+    Raises:
+        InputError: If it is missing or broken, or repeats a key.
+    """
+    require_file(path, "the sweep file")
+    text, _ = read_text(path)
+    try:
+        root = _compose(text)
+    except yaml.MarkedYAMLError as error:
+        raise InputError(_describe(path, text, error)) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise InputError(f"{path}, line {line}: broken YAML: a control character. Delete it.") from None
+    except RecursionError:
+        raise InputError(f"{path}: a sweep file may be nested {MAX_DEPTH} deep. Is a bracket left open?") from None
+    document = Document(path)
+    document.data = None if root is None else document._convert(root, ())
+    return document
+
+
+def _compose(text: str) -> yaml.Node | None:
+    # Text copied from a web page is indented with no-break spaces, which YAML would take for part of a key.
+    text = re.sub(r"(?m)^[ \xa0]+|(?<=[:,-])\xa0+", lambda match: " " * len(match[0]), text)
+    try:
+        return _only_document(text)
+    except yaml.MarkedYAMLError:
+        # YAML forbids tabs. They have one meaning unless some lines are indented with them and others with spaces.
+        indents = set(re.findall(r"(?m)^([ \t])[ \t]*[^\s#]", text))
+        if "\t" not in text or len(indents) > 1:
+            raise
+        return _only_document(text.replace("\t", "  "))
+
+
+def _only_document(text: str) -> yaml.Node | None:
+    nodes = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not node.tag.endswith(":null")]
+    if len(nodes) > 1:
+        raise yaml.MarkedYAMLError(problem="a second document starts here", problem_mark=nodes[1].start_mark)
+    return nodes[0] if nodes else None
+
+
+def _describe(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
+    number = error.problem_mark.line if error.problem_mark else 0
+    line = [*text.split("\n"), ""][min(number, text.count("\n") + 1)]
+    opened = error.context_mark.line if error.context_mark else number
+    context = f" ({error.context} from line {opened + 1})" if opened != number else ""
+    if "\t" in line:
+        fix = "Indent with spaces alone."
+    elif re.search(r"\$\{|\{(dataset|attr|obj)\}", line):
+        fix = "Put quotes around a value that holds braces."
+    elif "\\" in line:
+        fix = "Write paths with / or in single quotes."
+    else:
+        fix = "Check the indentation, brackets and quotes there."
+    shown = f"\n  {line.strip()[:200]}" if line.strip() else ""
+    return f"{path}, line {number + 1}: broken YAML: {error.problem}{context}. {fix}{shown}"

@@ -1,0 +1,66 @@
+"""From a file to a `Sweep`, or to a message that says where the file is wrong."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from orchestrator.sweepfile.document import Document, read_document
+from orchestrator.sweepfile.schema import Sweep
+from tasks.errors import InputError, suggest
+from tasks.spec import UnknownKeyError
+
+_MOST_PROBLEMS = 10
+_EXPECTED = {
+    "model_type": "expected keys and values",
+    "dict_type": "expected names, each with its settings",
+    "string_type": "expected a single text (in quotes, if it starts with a brace or a bracket)",
+    "float_type": "expected a number",
+    "float_parsing": "expected a number, such as 0.09",
+    "too_short": "expected at least one entry",
+}
+
+
+def load_sweep(path: Path) -> Sweep:
+    """Read and validate a sweep file. No file that it names is opened.
+
+    Raises:
+        InputError: With the line, the cause and the fix of each problem.
+    """
+    document = read_document(path)
+    if not isinstance(document.data, dict):
+        raise InputError(f"{path}: this is not a sweep. It needs the keys `models`, `datasets` and `experiments`.")
+    data = document.data | {"name": document.data.get("name") or path.stem}
+    try:
+        sweep = Sweep.model_validate(data, context={"folder": path.absolute().parent})
+    except ValidationError as error:
+        problems = [_describe(document, details) for details in error.errors()]
+    else:
+        problems = list(_unknown_names(document, sweep))
+        if not problems:
+            return sweep
+    raise InputError("\n".join(problems[:_MOST_PROBLEMS]))
+
+
+def _describe(document: Document, details: ErrorDetails) -> str:
+    place, cause = details["loc"], details.get("ctx", {}).get("error")
+    if isinstance(cause, UnknownKeyError):
+        place = (*place, cause.key)
+    if cause is not None:
+        message = str(cause)
+    elif details["type"] == "missing":
+        place, message = place[:-1], f"the key {place[-1]!r} is missing or has no value. Add it"
+    else:
+        expected = _EXPECTED.get(details["type"], details["msg"].replace("Input should", "this should"))
+        message = f"{expected}, but found {repr(details['input'])[:80]}"
+    return f"{document.where(place)}: {message.removesuffix('.')}."
+
+
+def _unknown_names(document: Document, sweep: Sweep) -> Iterator[str]:
+    for name, experiment in sweep.experiments.items():
+        for key in ("models", "datasets"):
+            for given in getattr(experiment, key) or ():
+                if given not in getattr(sweep, key):
+                    where = document.where(("experiments", name, key))
+                    yield f"{where}: {given!r} is not one of the sweep's {key}. {suggest(given, getattr(sweep, key))}"

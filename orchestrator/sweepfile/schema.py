@@ -1,0 +1,97 @@
+"""The keys of a sweep file, and their defaults."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, ValidationInfo
+
+from tasks.catalog import BASE_POINTS, DEFAULT_TEMPERATURE, GEOMETRIES, METHODS, TASKS, WEIGHTINGS, WHITENINGS, WORLDS
+from tasks.datasets.base import DatasetSpec
+from tasks.datasets.formats import FORMATS
+from tasks.datasets.prompts import Prompts
+from tasks.encoders.base import ModelSpec
+from tasks.encoders.kinds import ENCODERS
+from tasks.errors import suggest
+from tasks.spec import Spec, UnknownKeyError, one_of
+
+T = TypeVar("T")
+
+NATIVE = "native"
+_SWITCH = dict.fromkeys(("no", "off", "false"), "none") | dict.fromkeys(("yes", "on", "true"), "paper")
+
+
+def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
+    if not values:
+        raise ValueError("the list is empty. Give a value, or delete the key to get its default")
+    return tuple(dict.fromkeys(values))
+
+
+Axis = Annotated[
+    tuple[T, ...],
+    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
+    AfterValidator(_distinct),
+]
+
+
+def _chosen_by(key: str, kinds: Mapping[str, type[Spec]]) -> BeforeValidator:
+    """A validator that picks the record's class by the value of its `key`."""
+
+    def build(given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError(f"expected keys and values, as in {{{key}: {next(iter(kinds))}, ...}}")
+        if given.get(key) is None:
+            known = list(dict.fromkeys(name for kind in kinds.values() for name in kind.model_fields))
+            if unknown := [name for name in given if name not in known]:
+                raise UnknownKeyError(unknown[0], known)
+            raise ValueError(f"the key {key!r} is missing. Add it, with one of: {', '.join(kinds)}")
+        name = str(given[key]).strip().lower()
+        if name not in kinds:
+            raise ValueError(f"unknown {key} {given[key]!r}. {suggest(name, kinds)}")
+        return kinds[name].model_validate(given | {key: name}, context=info.context)
+
+    return BeforeValidator(build)
+
+
+class Experiment(Spec):
+    """A grid. Each list is one of its axes; None stands for everything that applies, or the geometry's default."""
+
+    task: Annotated[str, one_of(TASKS)] = "czsl"
+    models: Axis[str] | None = None
+    datasets: Axis[str] | None = None
+    geometry: Axis[Annotated[str, one_of((NATIVE, *GEOMETRIES))]] = (NATIVE,)
+    weighting: Axis[Annotated[str, one_of(WEIGHTINGS)]] = ("uniform",)
+    whitening: Axis[Annotated[str, one_of(WHITENINGS, _SWITCH)]] = ("none",)
+    base_point: Axis[Annotated[str, one_of(BASE_POINTS)]] = ("weighted",)
+    world: Axis[Annotated[str, one_of(WORLDS)]] = ("open",)
+    methods: Axis[Annotated[str, one_of(METHODS)]] | None = None
+    temperature: Axis[Annotated[float, Field(gt=0)]] = (DEFAULT_TEMPERATURE,)
+    shrinkage: Axis[Annotated[float, Field(ge=0, le=1)]] | None = None
+    strength: Axis[Annotated[float, Field(ge=0)]] | None = None
+    prompts: Prompts = Prompts()
+
+
+class Sweep(Spec):
+    """A whole sweep file, with its paths made absolute."""
+
+    name: Annotated[str, Field(min_length=1)]
+    models: Annotated[
+        dict[str, Annotated[SerializeAsAny[ModelSpec], _chosen_by("encoder", ENCODERS)]], Field(min_length=1)
+    ]
+    datasets: Annotated[
+        dict[str, Annotated[SerializeAsAny[DatasetSpec], _chosen_by("format", FORMATS)]], Field(min_length=1)
+    ]
+    experiments: Annotated[
+        dict[str, Annotated[Experiment, BeforeValidator(lambda given: {} if given is None else given)]],
+        Field(min_length=1),
+    ] = {"main": Experiment()}  # noqa: RUF012 - pydantic copies it
+    prompts: Prompts = Prompts()
+
+    def subjects(self, experiment: str) -> list[tuple[str, str]]:
+        """Every (model, dataset) of an experiment."""
+        models, datasets = self.experiments[experiment].models, self.experiments[experiment].datasets
+        return [(model, dataset) for model in models or self.models for dataset in datasets or self.datasets]
+
+    def prompts_for(self, experiment: str, dataset: str) -> Prompts:
+        """The sweep's prompts, overridden key by key by the dataset's and then the experiment's."""
+        prompts = self.prompts.overridden_by(self.datasets[dataset].prompts)
+        return prompts.overridden_by(self.experiments[experiment].prompts)

@@ -1,0 +1,50 @@
+"""From the bytes of image files to stored vectors."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from tasks.encoders.base import Encoder
+from tasks.encoders.hub import first_line
+from tasks.encoders.precomputed import flawed_rows
+
+_BATCH_SIZES = {"cpu": 4, "cuda": 64}
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """The `(n, d)` vectors of the inputs that could be embedded, in order, and why each other one could not."""
+
+    vectors: NDArray[np.float32]
+    rejected: dict[int, str]
+
+
+class Embedder:
+    """Feeds an encoder."""
+
+    def __init__(self, encoder: Encoder, device: torch.device) -> None:
+        self._encoder, self._device = encoder, device
+
+    @torch.inference_mode()
+    def images(self, files: Sequence[bytes]) -> Embedded:
+        """Embed image files."""
+        inputs, rejected = {}, {}
+        for place, file in enumerate(files):
+            try:
+                image = Image.open(io.BytesIO(file)).convert("RGB")
+            except Exception as error:  # each of PIL's decoders raises errors of its own
+                rejected[place] = f"is unreadable ({first_line(error)})"
+            else:
+                inputs[place] = self._encoder.transform(image)
+        if not inputs:
+            return Embedded(np.empty((0, 0), np.float32), rejected)
+        batches = torch.stack(list(inputs.values())).split(_BATCH_SIZES[self._device.type])
+        vectors = torch.cat([self._encoder.encode_images(batch.to(self._device)) for batch in batches]).cpu().numpy()
+        places, flaws = list(inputs), flawed_rows(vectors)
+        rejected |= {places[row]: f"has an embedding that {flaw}" for row, flaw in flaws.items()}
+        return Embedded(np.delete(vectors, list(flaws), axis=0), rejected)
