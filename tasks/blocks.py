@@ -14,3 +14,8 @@ def row_blocks(count: int, width: int, device: torch.device, *, at_least: int = 
     step = max(_ELEMENTS.get(device.type, _ACCELERATOR_ELEMENTS) // max(width, 1), at_least)
     for start in range(0, count, step):
         yield slice(start, min(start + step, count))
+
+
+def blocks_of(matrix: torch.Tensor) -> Iterator[slice]:
+    """Slices that cover the rows of `matrix`."""
+    return row_blocks(matrix.shape[0], matrix.shape[1], matrix.device)

@@ -11,6 +11,8 @@ PromptKind = Literal["pair", "attr", "obj"]
 
 # Raise this with any change that alters a number: it is part of every cached result's key.
 FORMULA_VERSION = 1
+# Raise this with any change that alters an embedding: it is part of every cached vector's key.
+EMBEDDING_VERSION = 1
 
 DEFAULT_TEMPERATURE = 0.09
 

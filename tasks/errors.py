@@ -37,3 +37,8 @@ def first_few(items: Sequence[str], *, limit: int = 10) -> str:
 def counted(count: int, noun: str) -> str:
     """`1 image`, `1,200 images`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_line(error: BaseException) -> str:
+    """The start of an error's message."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

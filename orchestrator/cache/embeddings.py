@@ -31,6 +31,10 @@ class EmbeddingStore:
         self._vectors: list[NDArray[np.float32]] = []
         self._since = time.monotonic()
 
+    def is_empty(self) -> bool:
+        """Whether no shard was ever written."""
+        return not any(self._folder.glob("*.npz"))
+
     def present(self, keys: Collection[str]) -> set[str]:
         """Those of `keys` that an undamaged shard holds."""
         wanted = set(keys)
@@ -69,7 +73,7 @@ class EmbeddingStore:
         """The undamaged shards that hold any wanted key, oldest first."""
         for path in sorted(self._folder.glob("*.npz")):
             try:
-                with np.lib.npyio.NpzFile(path, allow_pickle=False) as shard:
+                with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as shard:
                     names = [key.decode() for key in shard["keys"].tolist()]
                     if not any(name in wanted for name in names):
                         continue

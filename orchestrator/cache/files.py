@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from orchestrator.cache.keys import digest_of
+from orchestrator.cache.keys import digest_bytes, digest_of
 from orchestrator.cache.sealed import read_sealed, write_sealed
 
 _READERS = 8
@@ -37,7 +37,7 @@ class FileIndex:
         def read(places: Sequence[int]) -> int:
             for place in places:
                 try:
-                    digests[place] = self._read(names[place])
+                    digests[place] = self._hash(names[place])
                 except OSError as error:
                     missing = isinstance(error, FileNotFoundError | NotADirectoryError)
                     problems[names[place]] = "is missing" if missing else f"is unreadable ({error.strerror})"
@@ -53,6 +53,17 @@ class FileIndex:
                 write_sealed(self._path, self._entries)
         return digests, {name: problems[name] for name in names if name in problems}
 
+    def read(self, name: str) -> bytes | None:
+        """The content that was hashed, or None if the file has changed or gone since."""
+        stamp, digest = self._entries[name]
+        try:
+            with Path(self._folder, name).open("rb", buffering=0) as file:
+                content = file.readall()
+                untouched = stamp == _stamp(os.fstat(file.fileno()))
+        except OSError:
+            return None
+        return content if untouched or digest_bytes(content) == digest else None
+
     def _known(self, name: str) -> str | None:
         if name not in self._entries:
             return None
@@ -62,7 +73,7 @@ class FileIndex:
         except OSError:
             return None
 
-    def _read(self, name: str) -> str:
+    def _hash(self, name: str) -> str:
         with Path(self._folder, name).open("rb") as file:
             stamp = _stamp(os.fstat(file.fileno()))  # taken first: a later write then shows as a change
             digest = hashlib.file_digest(file, "sha256").hexdigest()

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -15,9 +16,9 @@ from tasks.metrics import Metrics
 CACHE_VERSION = 1
 
 
-def default_cache_folder() -> Path:
-    """`$ORCH_CACHE`, or else the user's cache folder."""
-    return Path(os.environ.get("ORCH_CACHE") or platformdirs.user_cache_path("orch")).expanduser()
+def cache_folder(chosen: Path | None = None) -> Path:
+    """The chosen folder, or else `$ORCH_CACHE`, or else the user's cache folder."""
+    return Path(chosen or os.environ.get("ORCH_CACHE") or platformdirs.user_cache_path("orch")).expanduser()
 
 
 class Cache:
@@ -39,11 +40,23 @@ class Cache:
 
     def embeddings(self, model_key: str, kind: str) -> EmbeddingStore:
         """A model's vectors of one `kind` of input."""
-        return EmbeddingStore(self._root / "embeddings" / model_key[:32] / kind)
+        return EmbeddingStore(self._model_folder(model_key) / kind)
 
-    def has_results(self) -> bool:
+    def read_fact(self, model_key: str, name: str) -> Any:
+        """Something that was learned while the model was loaded, or None."""
+        return read_sealed(self._model_folder(model_key) / name)
+
+    def write_fact(self, model_key: str, name: str, value: Any) -> None:
+        """Keep JSON values beside a model's vectors."""
+        write_sealed(self._model_folder(model_key) / name, value)
+
+    def has_any_result(self) -> bool:
         """Whether any result is cached at all."""
         return (self._root / "results").is_dir()
+
+    def has_result(self, key: str) -> bool:
+        """Whether an evaluation's metrics are there, undamaged."""
+        return self.read_result(key) is not None
 
     def read_result(self, key: str) -> Metrics | None:
         """The metrics of one evaluation, or None if they are missing or damaged."""
@@ -53,6 +66,9 @@ class Cache:
     def write_result(self, key: str, metrics: Metrics) -> None:
         """Keep the metrics of one evaluation."""
         write_sealed(self._result_path(key), {"metrics": metrics})
+
+    def _model_folder(self, model_key: str) -> Path:
+        return self._root / "embeddings" / model_key[:32]
 
     def _result_path(self, key: str) -> Path:
         return self._root / "results" / key[:2] / key[2:32]

@@ -41,9 +41,10 @@ class Cell:
         """A name for people."""
         settings = self.settings
         parts = [self.model, self.dataset, settings.geometry, settings.weighting or "zero-shot"]
-        parts += ["whitened"] * (settings.whitening != "none") + ["unweighted-base"] * (
-            settings.base_point == "unweighted"
-        )
+        if settings.whitening != "none":
+            parts.append("whitened")
+        if settings.base_point == "unweighted":
+            parts.append("unweighted-base")
         return "/".join(parts)
 
 
@@ -70,6 +71,14 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Job:
+    """Evaluations of one cell that are computed together, from one fit."""
+
+    cell: Cell
+    evaluations: tuple[Evaluation, ...]
+
+
+@dataclass(frozen=True)
 class Omission:
     """Something that an experiment names but that cannot exist, for one subject or for all."""
 
@@ -78,6 +87,11 @@ class Omission:
     why: str
     subject: Subject | None = None
 
+    def describe(self) -> dict[str, str]:
+        """As JSON values."""
+        about = {"model": self.subject[0], "dataset": self.subject[1]} if self.subject else {}
+        return {"experiment": self.experiment, **about, "what": self.what, "why": self.why}
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -85,6 +99,17 @@ class Plan:
 
     entries: tuple[Entry, ...]
     omissions: tuple[Omission, ...]
+
+    def jobs(self) -> dict[Subject, list[Job]]:
+        """One job for each cell, with all that any experiment asks of it."""
+        merged: dict[str, Job] = {}
+        for entry in self.entries:
+            earlier = merged[entry.cell.id].evaluations if entry.cell.id in merged else ()
+            merged[entry.cell.id] = Job(entry.cell, tuple(dict.fromkeys(earlier + entry.evaluations)))
+        jobs: dict[Subject, list[Job]] = {}
+        for job in merged.values():
+            jobs.setdefault(job.cell.subject, []).append(job)
+        return jobs
 
 
 def _listed(names: Iterable[str | None]) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from orchestrator.planning.plan import Entry, Plan, Subject
+from orchestrator.planning.plan import Plan, Subject
 from orchestrator.sweepfile.schema import Sweep
 from tasks.catalog import BASE_POINTS, GEOMETRIES, TASKS, WEIGHTINGS, WHITENINGS
 from tasks.errors import InputError, suggest
@@ -61,13 +61,8 @@ class Selection:
 
     def narrow(self, plan: Plan) -> Plan:
         """The selected part of a plan."""
-        entries: list[Entry] = [entry for entry in plan.entries if self._admits(entry.describe())]
-        omissions = [
-            omission
-            for omission in plan.omissions
-            if self._admits(dict(zip(("experiment", "model", "dataset"), (omission.experiment, *(omission.subject or ())), strict=False)))
-        ]
-        return Plan(tuple(entries), tuple(omissions))
+        entries = tuple(entry for entry in plan.entries if self._admits(entry.describe()))
+        return Plan(entries, tuple(omission for omission in plan.omissions if self._admits(omission.describe())))
 
     def _admits(self, values: Mapping[str, object]) -> bool:
         return all(values[key] in allowed for key, allowed in self.allowed.items() if key in values)

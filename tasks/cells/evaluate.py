@@ -1,5 +1,6 @@
 """The three tasks. Each turns a cell and one evaluation into metrics."""
 
+import math
 from collections.abc import Sequence
 from pkgutil import resolve_name
 
@@ -9,6 +10,7 @@ from tasks.catalog import METHODS, TASKS
 from tasks.cells.inputs import Embeddings, Evaluation, Settings, Texts
 from tasks.cells.state import CellState
 from tasks.datasets.labels import Split
+from tasks.errors import NumericalError
 from tasks.metrics import Metrics
 from tasks.metrics.analysis import analysis_metrics
 from tasks.metrics.czsl import czsl_metrics
@@ -23,7 +25,10 @@ def evaluate_cell(
 ) -> list[Metrics]:
     """Fit a cell once, and return the metrics of each of `evaluations`."""
     cell = CellState(settings, embeddings, texts, torch.device(device))
-    return [resolve_name(TASKS[evaluation.task])(cell, evaluation) for evaluation in evaluations]
+    results: list[Metrics] = [resolve_name(TASKS[evaluation.task])(cell, evaluation) for evaluation in evaluations]
+    if broken := [name for metrics in results for name, value in metrics.items() if not math.isfinite(value or 0)]:
+        raise NumericalError(f"{broken[0]} is not finite; check the embeddings' scale and the curvature")
+    return results
 
 
 def summarise(cell: CellState, method: str, world: str, split: Split, *, k: int = 1) -> Summary:

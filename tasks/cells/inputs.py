@@ -65,9 +65,7 @@ class TextTable:
 Texts = dict[PromptKind, TextTable]
 
 
-def prompts_needed(
-    labels: Labels, work: Iterable[tuple[Settings, Evaluation]]
-) -> dict[PromptKind, NDArray[np.int64]]:
+def prompts_needed(labels: Labels, work: Iterable[tuple[Settings, Evaluation]]) -> dict[PromptKind, NDArray[np.int64]]:
     """The numbers of the pairs, attributes and objects whose prompts `work` reads."""
     attrs, objs = labels.shape
     pairs = np.zeros(labels.shape, dtype=bool)

@@ -64,5 +64,8 @@ class Labels:
         seen = self.mask("train")
         has_attr, has_obj = seen.any(axis=1), seen.any(axis=0)
         affected = ~np.outer(has_attr, has_obj).ravel()[self.pairs_of("test")]
-        attrs, objs = [self.attrs[a] for a in np.flatnonzero(~has_attr)], [self.objs[o] for o in np.flatnonzero(~has_obj)]
+        attrs, objs = (
+            [self.attrs[a] for a in np.flatnonzero(~has_attr)],
+            [self.objs[o] for o in np.flatnonzero(~has_obj)],
+        )
         return attrs, objs, int(affected.sum())

@@ -62,7 +62,8 @@ def _split(file: Path, record: Record) -> Split:
 
 def _check_repeats(file: Path, records: Sequence[Record], images: Sequence[str], splits: Sequence[Split]) -> list[str]:
     first: dict[str, int] = {}
-    leaks, repeats = [], []
+    leaks: list[str] = []
+    repeats: list[str] = []
     for row, image in enumerate(images):
         if (other := first.setdefault(image, row)) != row:
             where = f"{image}: {splits[other]} on {records[other].place}, {splits[row]} on {records[row].place}"

@@ -68,7 +68,9 @@ class TableSpec(DatasetSpec):
             if start.lstrip().lower().startswith(mark.lower()):
                 raise InputError(f"{self.path}: this file is {kind}. Give the table as CSV, TSV or Parquet.")
         text, guessed = read_text(self.path, encoding=self.encoding)
-        note = f"{self.path}: not UTF-8, so read as {FALLBACK_ENCODING}. If that is wrong, set the dataset's `encoding`."
+        note = (
+            f"{self.path}: not UTF-8, so read as {FALLBACK_ENCODING}. If that is wrong, set the dataset's `encoding`."
+        )
         return build_manifest(self.path, self._text_records(text), self.path.parent, [note] if guessed else [])
 
     def _parquet_records(self) -> list[Record]:

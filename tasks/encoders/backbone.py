@@ -1,13 +1,14 @@
 """Running a vision backbone of the transformers library."""
 
+from typing import Any
+
 import torch
 import transformers
 from PIL.Image import Image
 from torch import Tensor
 
-from tasks.encoders.hub import first_line
 from tasks.encoders.transformers import FIX
-from tasks.errors import WeightsError
+from tasks.errors import WeightsError, first_line
 
 # Weights that no embedding passes through, and that checkpoints saved with another head lack.
 _UNUSED = ("pooler.", "mask_token")
@@ -19,7 +20,7 @@ class Backbone:
     def __init__(self, name: str, revision: str | None, pooling: str, device: torch.device) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        options = {"revision": revision, "trust_remote_code": False}
+        options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
         try:
             self._processor = transformers.AutoImageProcessor.from_pretrained(name, **options)
             model, report = transformers.AutoModel.from_pretrained(

@@ -1,4 +1,4 @@
-"""What every encoder provides."""
+"""What every kind of model in a sweep file provides."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
+from tasks.encoders.interface import Encoder, Mode
 from tasks.spec import Spec
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-    from torch import Tensor, device
+    from torch import device
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,6 @@ class Lookup:
     online: bool
 
 
-class Encoder(Protocol):
-    """A loaded model."""
-
-    def transform(self, image: Image) -> Tensor:
-        """An RGB image as the `(3, height, width)` input of the model."""
-
-    def encode_images(self, pixels: Tensor) -> Tensor:
-        """`(n, 3, height, width)` inputs as `(n, d)` stored vectors."""
-
-
 class ModelSpec(Spec):
     """A model's entry in a sweep file."""
 
@@ -67,6 +57,10 @@ class ModelSpec(Spec):
 
 class EncoderSpec(ModelSpec, ABC):
     """A model that is run, rather than read from a file of embeddings."""
+
+    def modes(self) -> tuple[Mode, ...]:
+        """Every mode that the model may run in, the most exact first."""
+        return (Mode(),)
 
     @abstractmethod
     def identify(self, lookup: Lookup) -> Weights:

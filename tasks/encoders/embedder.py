@@ -2,26 +2,15 @@
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from PIL import Image
 
-from tasks.encoders.base import Encoder
-from tasks.encoders.hub import first_line
-from tasks.encoders.precomputed import flawed_rows
+from tasks.encoders.interface import Embedded, Encoder, Mode, Profile, flawed_rows
+from tasks.errors import first_line
 
 _BATCH_SIZES = {"cpu": 4, "cuda": 64}
-
-
-@dataclass(frozen=True)
-class Embedded:
-    """The `(n, d)` vectors of the inputs that could be embedded, in order, and why each other one could not."""
-
-    vectors: NDArray[np.float32]
-    rejected: dict[int, str]
 
 
 class Embedder:
@@ -30,8 +19,12 @@ class Embedder:
     def __init__(self, encoder: Encoder, device: torch.device) -> None:
         self._encoder, self._device = encoder, device
 
+    def profile(self) -> Profile:
+        """The mode that suits this device."""
+        return Profile(Mode())
+
     @torch.inference_mode()
-    def images(self, files: Sequence[bytes]) -> Embedded:
+    def images(self, files: Sequence[bytes], mode: Mode) -> Embedded:
         """Embed image files."""
         inputs, rejected = {}, {}
         for place, file in enumerate(files):

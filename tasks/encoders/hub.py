@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tasks.errors import WeightsError
+from tasks.errors import WeightsError, first_line
 
 
 def hub_file(repository: str, name: str, revision: str | None, *, online: bool) -> Path:
@@ -26,8 +26,3 @@ def hub_file(repository: str, name: str, revision: str | None, *, online: bool) 
 def commit_of(file: Path) -> str:
     """The commit that a file of the hub's local cache belongs to."""
     return next(folder.name for folder in file.parents if folder.parent.name == "snapshots")
-
-
-def first_line(error: BaseException) -> str:
-    """The start of an error's message."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

@@ -2,7 +2,8 @@
 
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -13,6 +14,7 @@ from pydantic import Field, model_validator
 from tasks.catalog import GEOMETRIES
 from tasks.datasets.base import image_name
 from tasks.encoders.base import ModelSpec
+from tasks.encoders.interface import flawed_rows
 from tasks.errors import InputError, counted, first_few
 from tasks.spec import SweepPath, one_of
 from tasks.textfile import require_file
@@ -93,16 +95,21 @@ class EmbeddingFile:
             )
         return [n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in names.tolist()], vectors
 
-    def _open(self) -> np.lib.npyio.NpzFile:
+    @contextmanager
+    def _open(self) -> Iterator[np.lib.npyio.NpzFile]:
         require_file(self.path, "the embeddings")
-        try:
-            return np.lib.npyio.NpzFile(self.path, allow_pickle=False)
-        except _UNREADABLE:
-            raise InputError(f"{self.path}: this is not a whole .npz file. Save it with numpy.savez.") from None
+        with self.path.open("rb") as file:
+            try:
+                arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
+            except _UNREADABLE:
+                raise InputError(f"{self.path}: this is not a whole .npz file. Save it with numpy.savez.") from None
+            yield arrays
 
     def _array(self, arrays: np.lib.npyio.NpzFile, name: str) -> NDArray[Any]:
         if name not in arrays:
-            raise InputError(f"{self.path}: no array `{name}`; it has {', '.join(arrays) or 'none'}. Save one so named.")
+            raise InputError(
+                f"{self.path}: no array `{name}`; it has {', '.join(arrays) or 'none'}. Save one so named."
+            )
         try:
             return arrays[name]
         except _UNREADABLE as error:
@@ -112,12 +119,6 @@ class EmbeddingFile:
                     "Save strings as numpy.array(values, dtype=str), and vectors as floats."
                 ) from None
             raise InputError(f"{self.path}: `{name}` is damaged ({error}). Save the file again.") from None
-
-
-def flawed_rows(vectors: NDArray[np.float32]) -> dict[int, str]:
-    """The rows that no geometry can use, and what is wrong with each."""
-    finite, zero = np.isfinite(vectors).all(axis=1), ~vectors.any(axis=1)
-    return {int(row): "is zero" if zero[row] else "holds NaN or infinity" for row in np.flatnonzero(~finite | zero)}
 
 
 def _alike(first: NDArray[Any], second: NDArray[Any]) -> bool:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import AfterValidator, ValidationInfo
 
-from tasks.encoders.base import Encoder, EncoderSpec, Lookup, Traits, Weights
+from tasks.encoders.base import EncoderSpec, Lookup, Traits, Weights
 from tasks.encoders.hub import commit_of, hub_file
+from tasks.encoders.interface import Encoder
 from tasks.errors import WeightsError
 from tasks.spec import expand, locate, one_of
 

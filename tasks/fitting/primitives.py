@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tasks.blocks import row_blocks
+from tasks.blocks import blocks_of
 from tasks.catalog import Concept
 from tasks.geometry.base import Geometry
 from tasks.geometry.mean import frechet_mean
@@ -90,7 +90,7 @@ class Primitives:
         """Each seen pair's weighted sum of tangent vectors, and its sum of weights."""
         groups = torch.searchsorted(self.seen_pairs, self.pairs)
         sums = self.points.new_zeros(len(self.seen_pairs), self.points.shape[1])
-        for rows in row_blocks(*self.points.shape, self.points.device):
+        for rows in blocks_of(self.points):
             tangents = self.geometry.log(self.base, self.points[rows])
             sums.index_add_(0, groups[rows], tangents.mul_(self.weights[rows, None]))
         return sums, torch.bincount(groups, self.weights)

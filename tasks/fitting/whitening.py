@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tasks.blocks import row_blocks
+from tasks.blocks import blocks_of
 from tasks.errors import NumericalError
 from tasks.geometry.base import Geometry
 from tasks.geometry.mean import TOLERANCE, frechet_mean
@@ -33,7 +33,7 @@ class Whitening:
         mean = frechet_mean(geometry, points)
         width = geometry.coordinates(mean, mean).shape[-1]
         covariance = points.new_zeros(width, width)
-        for rows in row_blocks(*points.shape, points.device):
+        for rows in blocks_of(points):
             tangents = geometry.coordinates(mean, geometry.log(mean, points[rows]))
             covariance.addmm_(tangents.T, tangents)
         covariance /= max(len(points) - 1, 1)
@@ -52,7 +52,7 @@ class Whitening:
     def apply_(self, points: Tensor) -> Tensor:
         """Whiten `(n, d)` points in place, and return them."""
         geometry = self.geometry
-        for rows in row_blocks(*points.shape, points.device):
+        for rows in blocks_of(points):
             tangents = geometry.coordinates(self.mean, geometry.log(self.mean, points[rows])) @ self.matrix
             tangents *= (geometry.longest_tangent / tangents.norm(dim=-1, keepdim=True)).clamp_max(1)
             points[rows] = geometry.exp_whitened(self.mean, tangents)

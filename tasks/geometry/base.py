@@ -91,7 +91,7 @@ class Geometry(ABC):
         return None
 
     def as_query(self, points: Tensor) -> Tensor:
-        """The left factor of the similarity: `s(x, y) = as_query(x) . as_key(y)`."""
+        """The left factor of the similarity, which is the dot product of a query and a key."""
         return points
 
     def as_key(self, points: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tasks.blocks import row_blocks
+from tasks.blocks import blocks_of
 from tasks.catalog import Concept
 from tasks.cells.state import CellState
 from tasks.geometry.base import unit
@@ -25,6 +25,6 @@ def concept_scores(cell: CellState, points: Tensor, kind: Concept) -> Tensor:
     geometry, base = cell.geometry, cell.primitives.base
     directions = unit(geometry.coordinates(base, cell.primitives.tangent(kind)))
     scores = points.new_empty(len(points), len(directions))
-    for rows in row_blocks(*points.shape, points.device):
+    for rows in blocks_of(points):
         scores[rows] = unit(geometry.coordinates(base, geometry.log(base, points[rows]))) @ directions.T
     return scores

@@ -5,7 +5,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from tasks.blocks import row_blocks
+from tasks.blocks import blocks_of
 from tasks.catalog import Concept
 from tasks.fitting.primitives import Primitives
 from tasks.geometry.mean import frechet_mean
@@ -20,7 +20,7 @@ def analysis_metrics(primitives: Primitives) -> Metrics:
     """Variances, the dependence between attributes, objects and pairs, and radii where the geometry has them."""
     geometry, points, base = primitives.geometry, primitives.points, primitives.base
     centre = frechet_mean(geometry, points)
-    distances = [geometry.distance(centre, points[rows]) for rows in row_blocks(*points.shape, points.device)]
+    distances = [geometry.distance(centre, points[rows]) for rows in blocks_of(points)]
     metrics: Metrics = {"variance": float(torch.cat(distances).square().mean())}
 
     tables: dict[str, Tensor] = {}

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from tasks.blocks import row_blocks
+from tasks.blocks import blocks_of
 from tasks.scoring.ranking import as_product, pair_numbers
 from tasks.scoring.scorer import BlockScores, Scorer, score_dtype
 
@@ -36,7 +36,7 @@ class ProductScorer(Scorer):
 
     def _keys(self, pairs: Tensor, dtype: torch.dtype) -> Tensor:
         keys = self._queries.new_empty((len(pairs), self._queries.shape[1]), dtype=dtype)
-        for rows in row_blocks(*keys.shape, keys.device):
+        for rows in blocks_of(keys):
             keys[rows] = self._keys_of(pairs[rows])
         return keys
 

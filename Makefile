@@ -1,0 +1,28 @@
+# Every target sets up .venv first, if it has to.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint benchmark install
+
+demo: install
+	$(BIN)/orch sweep sweeps/demo.yaml
+	$(BIN)/orch report results/demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: install
+	$(BIN)/python -m benchmarks.scoring
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "orch needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@

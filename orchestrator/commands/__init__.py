@@ -1,0 +1,1 @@
+"""What each command of `orch` does. `orchestrator.cli` imports one only when it is run."""

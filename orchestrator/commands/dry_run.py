@@ -1,0 +1,42 @@
+"""`orch sweep --dry-run`: the plan, and how much of it is cached. It writes nothing, and reads no image."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from orchestrator.cache.store import Cache
+from orchestrator.planning.plan import Entry
+from orchestrator.planning.planner import make_plan
+from orchestrator.planning.selection import Selection
+from orchestrator.sources.survey import Survey
+from orchestrator.sweepfile.schema import Sweep
+from orchestrator.terminal.plan import print_plan
+from orchestrator.terminal.reporter import Reporter
+from tasks.errors import InputError, MissingInputError, WeightsError
+
+
+def dry_run(sweep: Sweep, cache_folder: Path, *, only: Sequence[str], force: bool, as_json: bool) -> None:
+    """Print the plan. Files that are absent are noted; files that are malformed are refused."""
+    selection, cache = Selection.parse(only, sweep), Cache(cache_folder, read_only=True)
+    reporter = Reporter(quiet=True)
+    survey = Survey(sweep, cache, reporter)
+    whole = make_plan(sweep, survey.traits)
+    plan = selection.narrow(whole)
+    survey.settle(whole.jobs())
+    problems = survey.problems_of(selection.subjects(sweep))
+    if malformed := [problem for problem in problems if not isinstance(problem, MissingInputError | WeightsError)]:
+        raise InputError("\n".join(map(str, malformed)))
+
+    def is_cached(entry: Entry) -> bool | None:
+        if force:
+            return False
+        if source := survey.sources.get(entry.cell.subject):
+            return all(cache.has_result(source.result_key(entry.cell, evaluation)) for evaluation in entry.evaluations)
+        absent = any(isinstance(problem, InputError) for problem in survey.problems[entry.cell.subject])
+        return None if absent or cache.has_any_result() else False
+
+    cells = [entry.describe() | {"cached": is_cached(entry)} for entry in plan.entries]
+    if as_json:
+        print(json.dumps({"cells": cells}, indent=1))
+    else:
+        print_plan(sweep.name, cells, plan.omissions, [str(problem) for problem in problems])

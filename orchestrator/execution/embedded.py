@@ -1,0 +1,92 @@
+"""A Ray of the sweep's own, which listens on loopback alone and contacts nothing."""
+
+import logging
+import os
+import signal
+import site
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from tasks.errors import InputError
+
+# Ray reads the first of these when it is imported. Without it, servers listen on the machine's network address.
+_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # a task that was given no GPU sees none
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would copy the working folder to its workers
+}
+_FOLDER_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME", "RAY_TMPDIR", "RAY_AUTH_TOKEN_PATH")
+
+
+@contextmanager
+def embedded_ray(**options: Any) -> Iterator[str | None]:
+    """Run Ray, with `options` for `ray.init`, and yield its dashboard's address.
+
+    A Ray that this process has already joined is used as it is, and left running.
+    """
+    # Workers start in another folder than the user's.
+    folders = {
+        name: str(Path(os.environ[name]).expanduser().absolute()) for name in _FOLDER_VARIABLES if os.getenv(name)
+    }
+    with mock.patch.dict(os.environ, _ENVIRONMENT | folders):
+        import ray
+        from ray._private import ray_constants
+
+        if ray.is_initialized():
+            yield None
+            return
+        if ray_constants.ENABLE_RAY_CLUSTER:
+            raise InputError(
+                "Ray was imported before orch could confine it to this machine. Set the variable "
+                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before `import ray`, or call ray.init() yourself."
+            )
+        defaults: dict[str, Any] = {"include_dashboard": True, "logging_level": logging.ERROR, "log_to_driver": False}
+        with tempfile.TemporaryDirectory(prefix="orch-") as scratch:
+            try:
+                # Ray puts the current folder on its workers' import path, where a user's tasks.py would hide ours.
+                with _no_cloud_probe(Path(scratch)), chdir(scratch), _keeping_handler(signal.SIGTERM):
+                    context = ray.init(address="local", dashboard_host="127.0.0.1", **defaults | options)
+                yield f"http://{context.dashboard_url}" if context.dashboard_url else None
+            finally:
+                ray.shutdown()
+
+
+@contextmanager
+def _no_cloud_probe(home: Path) -> Iterator[None]:
+    """Keep the dashboard process from asking cloud metadata addresses which cloud it is in.
+
+    No setting does that. It skips the question only if its home holds a launcher's configuration, so it alone is
+    given such a home; workers keep the real one, with its model caches.
+    """
+    from ray._private import services
+
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    start_dashboard = services.start_api_server
+
+    def start_at_home(*args: Any, **kwargs: Any) -> Any:
+        moved = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+        if (token := Path.home() / ".ray" / "auth_token").exists():
+            moved["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
+        with mock.patch.dict(os.environ, moved):
+            return start_dashboard(*args, **kwargs)
+
+    with mock.patch.object(services, "start_api_server", start_at_home):
+        yield
+
+
+@contextmanager
+def _keeping_handler(number: signal.Signals) -> Iterator[None]:
+    """Undo Ray's taking over a signal."""
+    handler = signal.getsignal(number)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""Showing a run. Nothing here imports torch or Ray."""

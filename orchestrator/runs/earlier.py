@@ -1,0 +1,61 @@
+"""What a run's folder held before this run, so that running again never destroys a result."""
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from orchestrator.atomic import atomic_write
+from orchestrator.runs.folder import METRICS_FILE, RECORD_FILE, SCHEMA, NewerRunError, read_run
+from tasks.errors import InputError
+from tasks.metrics import Metrics
+
+# The entry of the Parquet file's own metadata that says what produced each cell's rows. It lies there, rather than
+# in run.json, because one file is replaced in one step and two are not.
+ORIGINS = "orch.origins"
+
+
+class Earlier:
+    """The folder's files as this run found them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        paths = [folder / name for name in (METRICS_FILE, RECORD_FILE)]
+        self._files = {path.name: path.read_bytes() for path in paths if path.is_file()}
+        self._rows: pl.DataFrame | None = None
+        self._origins: dict[str, list[str]] = {}
+        self._metrics: dict[tuple[Any, ...], Metrics] = {}
+        self.record: dict[str, Any] = {}
+        try:
+            run = read_run(folder)
+        except NewerRunError:
+            raise
+        except InputError:
+            return
+        self._rows, self.record = run.metrics, run.record
+        self._origins = json.loads(pl.read_parquet_metadata(self._files[METRICS_FILE]).get(ORIGINS, "{}"))
+        for *place, metric, value in run.metrics.select("cell", "task", "method", "world", "metric", "value").rows():
+            self._metrics.setdefault(tuple(place), {})[metric] = value
+
+    def origin(self, cell: str) -> list[str] | None:
+        """The hashes of the sweep's entries, and of the vectors and formulas, behind a cell's rows."""
+        return self._origins.get(cell)
+
+    def metrics(self, cell: str, task: str, method: str | None, world: str | None) -> Metrics | None:
+        """The rows of one evaluation."""
+        return self._metrics.get((cell, task, method, world))
+
+    def protect(self, rows: pl.DataFrame) -> Path | None:
+        """Copy the files aside, once, if writing `rows` would lose or change any of theirs. Returns where."""
+        if not self._files:
+            return None
+        if self._rows is not None and self._rows.join(rows, on=SCHEMA.names(), how="anti", nulls_equal=True).is_empty():
+            return None
+        copy = self._folder / "earlier" / datetime.now(UTC).strftime("%Y-%m-%dT%H%M%S.%fZ")
+        for name, content in self._files.items():
+            with atomic_write(copy / name) as file:
+                file.write(content)
+        self._files = {}
+        return copy

@@ -1,0 +1,84 @@
+"""The files of a run, and finding and reading them."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from orchestrator.cache.keys import digest_of
+from tasks.errors import InputError, first_line, suggest
+
+RUN_VERSION = 1
+METRICS_FILE = "metrics.parquet"
+RECORD_FILE = "run.json"
+
+AXES = ("geometry", "weighting", "whitening", "base_point")
+NUMBERS = ("temperature", "shrinkage", "strength", "gls_shrinkage")
+SCHEMA = pl.Schema(
+    [(name, pl.String()) for name in ("experiment", "task", "model", "dataset", *AXES)]
+    + [(name, pl.String()) for name in ("world", "method", "metric", "cell")]
+    + [(name, pl.Float64()) for name in ("value", "low", "high", *NUMBERS)]
+)
+
+
+class NewerRunError(InputError):
+    """A run that a later release wrote."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's `folder`, the content of its `run.json`, and its metrics."""
+
+    folder: Path
+    record: dict[str, Any]
+    metrics: pl.DataFrame
+
+
+def file_name(name: str) -> str:
+    """`name` if it is safe as a file's name; otherwise something like it that no other name gives."""
+    safe = re.sub(r"[^\w.+=,@() -]", "_", name).strip(" .").lstrip("-")
+    return safe if safe == name and len(name.encode()) <= 200 else f"{safe[:40]}-{digest_of(name)[:8]}".lstrip("-")
+
+
+def find_run(run: str | None, results: Path) -> Path:
+    """The folder that `run` means: a path, a sweep's name, or by default the run that was written last."""
+    records = {path.parent.name: path for path in sorted(results.glob(f"*/{RECORD_FILE}"))}
+    if run is None:
+        if (results / RECORD_FILE).is_file():
+            return results
+        if not records:
+            raise InputError(f"{results}: no runs here. Run `orch sweep` first, or point --results at their folder.")
+        return max(records.values(), key=lambda path: path.stat().st_mtime_ns).parent
+    path = Path(run).expanduser()
+    for folder in (path.parent if path.name in (METRICS_FILE, RECORD_FILE) else path, results / file_name(run)):
+        if (folder / RECORD_FILE).is_file():
+            return folder
+    hint = f" In {results}: {suggest(run, records)}" if records else ""
+    raise InputError(f"{run}: this is no run's folder, as it has no {RECORD_FILE}.{hint}")
+
+
+def read_run(folder: Path) -> Run:
+    """Read a run.
+
+    Raises:
+        InputError: If a file is missing, damaged, or of a newer format.
+    """
+    path = folder / RECORD_FILE
+    try:
+        record = json.loads(path.read_bytes())
+        if record["format_version"] > RUN_VERSION:
+            raise NewerRunError(
+                f"{path}: this run has format {record['format_version']}, and this orch reads up to {RUN_VERSION}. "
+                "Upgrade orch."
+            )
+        if missing := [key for key in ("name", "status", "cells", "failures") if key not in record]:
+            raise KeyError(missing[0])
+        path = folder / METRICS_FILE
+        return Run(folder, record, pl.read_parquet(path.read_bytes()).select(SCHEMA.names()))
+    except (OSError, ValueError, KeyError, TypeError, pl.exceptions.PolarsError) as error:
+        raise InputError(
+            f"{path}: missing or damaged ({first_line(error)}). Run the sweep again; what is cached is not recomputed."
+        ) from None

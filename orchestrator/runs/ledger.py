@@ -1,0 +1,64 @@
+"""Which of the selected results exist. A result goes to the cache first, and then to the run's folder."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from orchestrator.cache.store import Cache
+from orchestrator.planning.plan import Job, Subject
+from orchestrator.runs.recorder import Recorder
+from orchestrator.sources.base import Source
+from tasks.metrics import Metrics
+
+
+class Ledger:
+    """The `pending` jobs of each subject that has a source. With `force`, nothing cached counts."""
+
+    def __init__(
+        self,
+        jobs: Mapping[Subject, Sequence[Job]],
+        sources: Mapping[Subject, Source],
+        cache: Cache,
+        recorder: Recorder,
+        *,
+        force: bool,
+    ) -> None:
+        self.sources, self.recorder, self.force = sources, recorder, force
+        self.pending: dict[Subject, list[Job]] = {}
+        self._jobs, self._cache = jobs, cache
+        for subject in jobs:
+            if subject in sources:
+                self.look_up(subject)
+
+    def look_up(self, subject: Subject) -> None:
+        """Record what the cache has for the subject's present vectors, and leave the rest pending."""
+        self.pending[subject] = []
+        for job in self._jobs[subject]:
+            keys = {
+                evaluation: self.sources[subject].result_key(job.cell, evaluation) for evaluation in job.evaluations
+            }
+            found = {} if self.force else {evaluation: self._cache.read_result(key) for evaluation, key in keys.items()}
+            cached = {evaluation: metrics for evaluation, metrics in found.items() if metrics is not None}
+            self.recorder.forget(job.cell, job.evaluations)
+            self.recorder.add(job.cell, cached)
+            if missing := tuple(evaluation for evaluation in job.evaluations if evaluation not in cached):
+                self.pending[subject].append(Job(job.cell, missing))
+
+    def count(self) -> int:
+        """How many jobs are pending."""
+        return sum(map(len, self.pending.values()))
+
+    def finish(self, job: Job, results: Sequence[Metrics], seconds: float) -> None:
+        """Keep a job's results."""
+        by_evaluation = dict(zip(job.evaluations, results, strict=True))
+        for evaluation, metrics in by_evaluation.items():
+            self._cache.write_result(self.sources[job.cell.subject].result_key(job.cell, evaluation), metrics)
+        self.recorder.add(job.cell, by_evaluation, seconds=seconds)
+        self.pending[job.cell.subject].remove(job)
+        self.recorder.save_if_due()
+
+    def fail(self, jobs: Iterable[Job], error: BaseException) -> None:
+        """Give up on jobs."""
+        if failed := list(jobs):
+            self.recorder.fail([job.cell for job in failed], error)
+            for job in failed:
+                self.pending[job.cell.subject].remove(job)
+            self.recorder.save_if_due()

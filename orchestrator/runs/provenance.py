@@ -1,0 +1,28 @@
+"""The software and the machine that a run used."""
+
+import os
+import platform
+from importlib import metadata
+from typing import Any
+
+from orchestrator import __version__
+from tasks.catalog import EMBEDDING_VERSION, FORMULA_VERSION
+
+_PACKAGES = ("torch", "torchvision", "ray", "transformers", "geoopt", "numpy", "pillow", "polars")
+
+
+def versions() -> dict[str, Any]:
+    """Those of orch, its formulas, Python and the libraries that touch the numbers. Nothing is imported."""
+    found: dict[str, Any] = {"orch": __version__, "formulas": FORMULA_VERSION, "embedding": EMBEDDING_VERSION}
+    found["python"] = platform.python_version()
+    for name in _PACKAGES:
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            found[name] = None
+    return found
+
+
+def driver_hardware() -> dict[str, Any]:
+    """The machine that runs the sweep's driver."""
+    return {"platform": platform.platform(), "cpus": os.cpu_count()}

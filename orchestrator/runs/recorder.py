@@ -1,0 +1,185 @@
+"""Gathering a run's results, and writing its folder."""
+
+import io
+import json
+import time
+import traceback
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+import polars as pl
+
+from orchestrator.atomic import atomic_write
+from orchestrator.cache.keys import digest_of
+from orchestrator.planning.plan import Cell, Entry, Plan, Subject
+from orchestrator.runs.earlier import ORIGINS, Earlier
+from orchestrator.runs.folder import METRICS_FILE, RECORD_FILE, RUN_VERSION, SCHEMA
+from orchestrator.runs.provenance import driver_hardware, versions
+from orchestrator.sources.base import Source
+from orchestrator.sweepfile.schema import Sweep
+from orchestrator.terminal.reporter import Reporter
+from tasks.catalog import FORMULA_VERSION
+from tasks.cells.inputs import Evaluation
+from tasks.errors import InputError, NumericalError, WeightsError
+from tasks.metrics import Metrics
+
+_SAVE_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a cell has no result."""
+
+    error: str
+    traceback: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        """From an exception, which may be Ray's wrapper of one that a worker raised."""
+        cause = getattr(error, "cause", None) or error
+        worded = isinstance(cause, InputError | WeightsError | NumericalError)
+        trace = getattr(error, "traceback_str", None) or "".join(traceback.format_exception(error))
+        return cls(str(cause) if worded else f"{type(cause).__name__}: {cause}", trace)
+
+
+class Recorder:
+    """The state of every cell of the whole plan, whether or not this run computes it.
+
+    A cell that this run leaves without a result keeps its earlier rows, unless they are known to be out of date.
+
+    Attributes:
+        failures: By cell id.
+        warnings: What the user was told about the data.
+        hardware: The driver's, and Ray's if it was started.
+        embedding: The images and prompts that this run embedded, by model and dataset.
+    """
+
+    def __init__(
+        self, folder: Path, sweep: Sweep, plan: Plan, sources: Mapping[Subject, Source], reporter: Reporter
+    ) -> None:
+        self.folder, self._sweep, self._plan, self._sources, self._reporter = folder, sweep, plan, sources, reporter
+        self.failures: dict[str, Failure] = {}
+        self.warnings: list[str] = []
+        self.hardware: dict[str, Any] = {"driver": driver_hardware()}
+        self.embedding: list[dict[str, Any]] = []
+        self._earlier = Earlier(folder)
+        self._cells = {entry.cell.id: entry.cell for entry in plan.entries}
+        self._results: dict[tuple[str, Evaluation], Metrics] = {}
+        self._seconds: dict[str, float] = {}
+        self._started, self._clock = datetime.now(UTC), time.monotonic()
+        self._due, self._versions = 0.0, versions()
+
+    @property
+    def computed(self) -> int:
+        """How many cells this run has computed."""
+        return len(self._seconds)
+
+    def add(self, cell: Cell, results: Mapping[Evaluation, Metrics], *, seconds: float | None = None) -> None:
+        """Take results that were computed in `seconds`, or else found in the cache."""
+        self._results |= {(cell.id, evaluation): metrics for evaluation, metrics in results.items()}
+        if seconds is not None:
+            self._seconds[cell.id] = seconds
+
+    def forget(self, cell: Cell, evaluations: Iterable[Evaluation]) -> None:
+        """Drop results that came from other vectors than the cell will now get."""
+        for evaluation in evaluations:
+            self._results.pop((cell.id, evaluation), None)
+
+    def fail(self, cells: Iterable[Cell], error: BaseException) -> None:
+        """Record that one error has cost these cells their results."""
+        failure, failed = Failure.of(error), list(cells)
+        if failure.error not in {known.error for known in self.failures.values()}:
+            more = f" and {len(failed) - 1:,} more" if len(failed) > 1 else ""
+            self._reporter.warn(f"{failed[0].label}{more}: {failure.error}", kind="failed")
+        self.failures |= dict.fromkeys((cell.id for cell in failed), failure)
+
+    def save_if_due(self) -> None:
+        """Save a run that is under way, so long as saving takes a small share of its time."""
+        if time.monotonic() >= self._due:
+            self.save("running")
+
+    def save(self, status: str) -> None:
+        """Write the folder."""
+        began = time.monotonic()
+        rows: list[dict[str, Any]] = []
+        cells, origins = [], {}
+        current = {subject: self._origin(subject) for subject in {cell.subject for cell in self._cells.values()}}
+        for entry in self._plan.entries:
+            results, origin = self._gather(entry, current[entry.cell.subject])
+            described = entry.describe()
+            for evaluation, metrics in results.items():
+                rows += [described | asdict(evaluation) | {"metric": k, "value": v} for k, v in metrics.items()]
+                origins[entry.cell.id] = origin
+            cells.append(described | self._status(entry, results))
+        table = pl.DataFrame({name: [row.get(name) for row in rows] for name in SCHEMA}, schema=SCHEMA)
+        if copy := self._earlier.protect(table):
+            self._reporter.note(f"Earlier results that this run replaces are kept in {copy}")
+        with atomic_write(self.folder / METRICS_FILE) as file:
+            file.write(_parquet(table, {"orch.format_version": str(RUN_VERSION), ORIGINS: json.dumps(origins)}))
+        with atomic_write(self.folder / RECORD_FILE) as file:
+            file.write(json.dumps(self._record(status, cells), indent=1).encode())
+        self._due = time.monotonic() + max(_SAVE_SECONDS, 20 * (time.monotonic() - began))
+
+    def _origin(self, subject: Subject) -> list[str]:
+        """The hash of a subject's entries in the sweep file, and that of its vectors and the formulas, if known."""
+        specs = [self._sweep.models[subject[0]], self._sweep.datasets[subject[1]]]
+        vectors = digest_of([FORMULA_VERSION, self._sources[subject].key]) if subject in self._sources else ""
+        return [digest_of([spec.model_dump(mode="json", exclude_defaults=True) for spec in specs]), vectors]
+
+    def _gather(self, entry: Entry, origin: list[str]) -> tuple[dict[Evaluation, Metrics], list[str]]:
+        """An entry's results, from this run or else from the earlier one, and their origin."""
+        cell, earlier = entry.cell.id, self._earlier.origin(entry.cell.id)
+        usable = earlier is not None and (earlier[1] == origin[1] if origin[1] else earlier[0] == origin[0])
+        results = {}
+        for evaluation in entry.evaluations:
+            metrics = self._results.get((cell, evaluation))
+            if metrics is None and usable:
+                metrics = self._earlier.metrics(cell, evaluation.task, evaluation.method, evaluation.world)
+            if metrics is not None:
+                results[evaluation] = metrics
+        return results, earlier if earlier and usable and not origin[1] else origin
+
+    def _status(self, entry: Entry, results: Mapping[Evaluation, Metrics]) -> dict[str, Any]:
+        cell = entry.cell.id
+        if all((cell, evaluation) in self._results for evaluation in entry.evaluations):
+            status = "computed" if cell in self._seconds else "cached"
+        elif cell in self.failures:
+            status = "failed"
+        else:
+            status = "kept" if len(results) == len(entry.evaluations) else "pending"
+        prompts = entry.cell.prompts.model_dump() if entry.cell.prompts else None
+        return {"prompts": prompts, "status": status, "seconds": self._seconds.get(cell)}
+
+    def _record(self, status: str, cells: list[dict[str, Any]]) -> dict[str, Any]:
+        earlier = self._earlier.record
+        used = dict.fromkeys(cell.subject for cell in self._cells.values())
+        weights = {(entry["model"], entry["dataset"]): entry for entry in earlier.get("weights", [])}
+        weights |= {s: {"model": s[0], "dataset": s[1], **source.describe()} for s, source in self._sources.items()}
+        return {
+            "format_version": RUN_VERSION,
+            "name": self._sweep.name,
+            "status": status,
+            "started": self._started.isoformat(timespec="seconds"),
+            "sweep": self._sweep.model_dump(mode="json"),
+            "versions": self._versions,
+            "weights": [weights[subject] for subject in used if subject in weights],
+            "hardware": self.hardware,
+            "timings": {"seconds": time.monotonic() - self._clock, "embedding": self.embedding},
+            "warnings": self.warnings,
+            "left_out": [omission.describe() for omission in self._plan.omissions],
+            "cells": cells,
+            "failures": [
+                {"cell": cell, "label": self._cells[cell].label, **asdict(failure)}
+                for cell, failure in self.failures.items()
+            ],
+        }
+
+
+def _parquet(table: pl.DataFrame, metadata: dict[str, str]) -> bytes:
+    # Polars would turn a full disk's OSError into an error of its own.
+    buffer = io.BytesIO()
+    table.write_parquet(buffer, metadata=metadata)
+    return buffer.getvalue()

@@ -1,0 +1,59 @@
+"""One model's view of one dataset."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.cache.keys import digest_of
+from orchestrator.planning.plan import Cell, Job
+from orchestrator.sources.dataset import Dataset
+from tasks.catalog import FORMULA_VERSION, PromptKind
+from tasks.cells.inputs import Embeddings, Evaluation, prompts_needed
+from tasks.encoders.base import Traits
+
+# For each kind of prompt, the numbers of the pairs or concepts that are needed, and their prompts.
+Wording = dict[PromptKind, tuple[NDArray[np.int64], list[str]]]
+
+
+class Source(ABC):
+    """Where the cells of one model on one dataset get their vectors."""
+
+    def __init__(self, dataset: Dataset, traits: Traits) -> None:
+        self.dataset, self.traits = dataset, traits
+
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """The hash of everything that determines the vectors and their labels."""
+
+    @abstractmethod
+    def embeddings(self) -> Embeddings:
+        """The images' vectors."""
+
+    @abstractmethod
+    def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
+        """The prompts' vectors."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """What the run's record says of the vectors' origin."""
+
+    def result_key(self, cell: Cell, evaluation: Evaluation) -> str:
+        """The hash of everything that determines an evaluation's metrics."""
+        return digest_of([FORMULA_VERSION, self.key, cell.definition, asdict(evaluation)])
+
+    def wording(self, job: Job) -> Wording:
+        """The prompts that a job reads."""
+        if (prompts := job.cell.prompts) is None:
+            return {}
+        labels = self.dataset.labels
+        needed = prompts_needed(labels, [(job.cell.settings, evaluation) for evaluation in job.evaluations])
+        return {kind: (numbers, prompts.fill(kind, labels, numbers.tolist())) for kind, numbers in needed.items()}
+
+    def prompts(self, jobs: Iterable[Job]) -> list[str]:
+        """Every prompt that any of the jobs reads, once, in sorted order."""
+        return sorted({prompt for job in jobs for _, prompts in self.wording(job).values() for prompt in prompts})

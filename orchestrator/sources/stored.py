@@ -1,0 +1,56 @@
+"""Vectors that a user's `.npz` file holds."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.cache.keys import digest_of
+from orchestrator.cache.store import Cache
+from orchestrator.planning.plan import Job
+from orchestrator.sources.base import Source
+from orchestrator.sources.dataset import Dataset
+from tasks.cells.inputs import Embeddings
+from tasks.encoders.base import Traits
+from tasks.encoders.precomputed import PrecomputedSpec
+from tasks.errors import InputError
+
+
+class StoredSource(Source):
+    """A `precomputed` model. The images' files are never looked at."""
+
+    def __init__(self, spec: PrecomputedSpec, dataset: Dataset, traits: Traits, cache: Cache) -> None:
+        super().__init__(dataset, traits)
+        self._file, self._curvature, self._cache = spec.file_for(dataset.name), spec.curvature, cache
+        self._digest = cache.file_digest(self._file.path)
+
+    @cached_property
+    def key(self) -> str:
+        images = list(self.dataset.manifest.images)
+        return digest_of([self._digest, self.traits.geometry, self._curvature, images, self.dataset.labels_key])
+
+    def embeddings(self) -> Embeddings:
+        vectors = self._unchanged(self._file.images(self.dataset.manifest.images))
+        return Embeddings(self.dataset.labels, vectors, self.traits.geometry, self._curvature)
+
+    def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
+        return self._unchanged(self._file.texts(prompts))
+
+    def describe(self) -> dict[str, Any]:
+        return {"revision": f"sha256:{self._digest}", "geometry": self.traits.geometry, "curvature": self._curvature}
+
+    def check(self, jobs: Sequence[Job]) -> None:
+        """Refuse a file that lacks, or has unusable, vectors that the jobs need."""
+        width = self.embeddings().vectors.shape[1]
+        if (prompts := self.prompts(jobs)) and (text_width := self.texts(prompts).shape[1]) != width:
+            raise InputError(
+                f"{self._file.path}: `image_embeddings` is {width} wide and `text_embeddings` {text_width}. "
+                "Save both from the model's shared space."
+            )
+
+    def _unchanged(self, vectors: NDArray[np.float32]) -> NDArray[np.float32]:
+        if self._cache.file_digest(self._file.path) != self._digest:
+            raise InputError(f"{self._file.path} changed during the run. Run again.")
+        return vectors

@@ -1,0 +1,59 @@
+"""Showing a plan."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+
+from orchestrator.planning.plan import Omission
+from orchestrator.terminal.settings import aligned_settings
+from orchestrator.terminal.text import inert, inert_lines, make_console
+from tasks.errors import counted
+
+_STATES = {True: "cached", False: "to compute", None: "unknown"}
+
+
+def omission_lines(omissions: Iterable[Omission]) -> list[str]:
+    """One line for each experiment, thing and reason, naming the models that it concerns."""
+    groups: dict[tuple[str, str, str], dict[str, None]] = {}
+    for omission in omissions:
+        models = groups.setdefault((omission.experiment, omission.what, omission.why), {})
+        models |= dict.fromkeys(omission.subject[:1] if omission.subject else ())
+    return [
+        f"{experiment}: {what}{' for ' * bool(models)}{', '.join(models)} ({why})"
+        for (experiment, what, why), models in groups.items()
+    ]
+
+
+def print_plan(
+    name: str, cells: Sequence[Mapping[str, Any]], omissions: Iterable[Omission], problems: Sequence[str]
+) -> None:
+    """Print the cells by experiment, model and dataset; then what is left out or absent; then the totals."""
+    console = make_console()
+    groups: dict[str, dict[str, list[Mapping[str, Any]]]] = {}
+    for cell in cells:
+        worlds = f", {' and '.join(cell['worlds'])} world" if cell["worlds"] else ""
+        subjects = groups.setdefault(f"{cell['experiment']} ({cell['task']}{worlds})", {})
+        subjects.setdefault(f"{cell['model']} on {cell['dataset']}", []).append(cell)
+    for heading, subjects in groups.items():
+        console.print(inert(heading), style="bold", soft_wrap=True)
+        for subject, members in subjects.items():
+            _print_subject(console, subject, members)
+        console.print()
+    for heading, lines in (("Left out", omission_lines(omissions)), ("Not here yet", problems)):
+        if lines:
+            console.print(heading, style="bold")
+            console.print("\n".join(f"  {inert_lines(line)}" for line in lines) + "\n", soft_wrap=True)
+    # A cell that experiments share runs once, and has work to do if any of them lacks a result.
+    states = {cell["cell"]: cell["cached"] for cell in sorted(cells, key=lambda cell: not cell["cached"])}
+    counts = Counter(states.values())
+    totals = ", ".join(f"{counts[state]:,} {word}" for state, word in _STATES.items() if counts[state])
+    console.print(f"{inert(name)}: {counted(len(states), 'cell')}{': ' * bool(totals)}{totals}", soft_wrap=True)
+
+
+def _print_subject(console: Console, subject: str, cells: Sequence[Mapping[str, Any]]) -> None:
+    methods = ", ".join(dict.fromkeys(method for cell in cells for method in cell["methods"]))
+    console.print(f"  {inert(subject)}{': ' * bool(methods)}{methods}", soft_wrap=True)
+    for cell, settings in zip(cells, aligned_settings(cells), strict=True):
+        console.print(f"    {_STATES[cell['cached']]:<12}{settings}", soft_wrap=True)

@@ -1,0 +1,31 @@
+"""A cell's settings in a few words."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+SETTINGS = ("geometry", "weighting", "whitening", "base_point", "temperature", "shrinkage", "strength")
+
+
+def setting_words(name: str, value: Any) -> str:
+    """Words that need no heading. There are none for what does not apply or is switched off."""
+    match name, value:
+        case "weighting", None:
+            return "zero-shot"
+        case (_, None) | ("whitening", "none") | ("base_point", "weighted"):
+            return ""
+        case "whitening", _:
+            return "whitened"
+        case "base_point", _:
+            return f"{value} base"
+        case "geometry" | "weighting", _:
+            return value
+    return f"{name} {value:g}"
+
+
+def aligned_settings(cells: Iterable[Mapping[str, Any]], names: Sequence[str] = SETTINGS) -> list[str]:
+    """One line for each cell, with the words of each setting under each other."""
+    rows = [[setting_words(name, cell[name]) for name in names] for cell in cells]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        " ".join(word.ljust(width) for word, width in zip(row, widths, strict=True) if width).rstrip() for row in rows
+    ]
