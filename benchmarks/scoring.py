@@ -14,6 +14,7 @@ from tasks.catalog import GEOMETRIES
 from tasks.cells.evaluate import czsl, evaluate_cell
 from tasks.cells.inputs import Embeddings, Evaluation, Settings
 from tasks.cells.state import CellState
+from tasks.memory import reuse_freed_memory
 
 WIDTH = 768
 METHODS = ("gde_pair", "gde_prim", "int_prim")
@@ -41,6 +42,7 @@ def scoring_seconds(embeddings: Embeddings, geometry: str) -> dict[str, float]:
 
 def whole_cell(geometry: str) -> tuple[float, float]:
     """The seconds of a whitened VAW-CZSL cell with the three methods, and this process's peak memory in GiB."""
+    reuse_freed_memory()
     embeddings, defaults = synthetic_embeddings(VAW_CZSL), GEOMETRIES[geometry]
     settings = Settings(geometry, "uniform", "paper", "weighted", None, defaults.shrinkage, defaults.strength)
     began = time.perf_counter()
@@ -50,6 +52,7 @@ def whole_cell(geometry: str) -> tuple[float, float]:
 
 
 def main() -> None:
+    reuse_freed_memory()  # as a worker does
     print(f"Synthetic embeddings, {WIDTH} wide, on {torch.get_num_threads()} threads.")
     dense, embeddings = dense_seconds(MIT_STATES, WIDTH), synthetic_embeddings(MIT_STATES)
     print(f"MIT-States size, the dense way: {dense:.1f} s a method")

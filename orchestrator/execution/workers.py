@@ -11,6 +11,7 @@ from tasks.catalog import PromptKind
 from tasks.cells.inputs import Embeddings, Evaluation, Settings, TextTable
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Embedded, Mode, Profile
+from tasks.memory import reuse_freed_memory
 from tasks.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ def _claim_device(threads: int) -> str:
     """Use what Ray gave this worker, and no more."""
     import torch
 
+    reuse_freed_memory()
     torch.set_num_threads(max(threads, 1))
     # Ray's GPUs are only numbers, so torch has the last word.
     return "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"

@@ -1,0 +1,98 @@
+import os
+
+# Before anything imports Ray: keep it on loopback.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+from tests.support.command import Outcome
+from tests.support.synthetic import make_embeddings, make_labels, stored_arrays, write_table
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def scratch_home(tmp_path_factory):
+    """A home of the tests' own. Its stub file keeps any Ray from probing cloud metadata addresses."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")))
+        patch.setenv("HOME", str(home))
+        patch.setenv("COLUMNS", "80")
+        for name in ("RAY_ADDRESS", "ORCH_DATA", "FORCE_COLOR"):
+            patch.delenv(name, raising=False)
+        yield home
+
+
+@pytest.fixture(autouse=True)
+def scratch_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORCH_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def shared_ray(scratch_home):
+    """One Ray for all tests that run `orch` in this process."""
+    from orchestrator.execution.embedded import embedded_ray
+
+    with embedded_ray(num_cpus=2, object_store_memory=512 << 20, include_dashboard=False):
+        yield
+
+
+@pytest.fixture
+def orch(tmp_path, monkeypatch, capsys):
+    """Run `orch` in this process, from the test's folder."""
+    from orchestrator.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["orch", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    monkeypatch.chdir(tmp_path)
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """Write labels.csv and mine.npz, and return the latter's arrays."""
+    labels = make_labels()
+    arrays = stored_arrays(write_table(tmp_path, labels), *make_embeddings(labels))
+    np.savez(tmp_path / "mine.npz", **arrays)
+    return arrays
+
+
+@pytest.fixture(scope="session")
+def tiny_dinov2(tmp_path_factory):
+    """The folder of a two-layer DINOv2 with two registers and seeded weights."""
+    import torch
+    import transformers
+
+    folder = tmp_path_factory.mktemp("dinov2")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 28}
+    config = transformers.Dinov2WithRegistersConfig(
+        **sizes, patch_size=14, num_register_tokens=2, initializer_range=0.2
+    )
+    transformers.Dinov2WithRegistersModel(config).save_pretrained(folder)
+    transformers.BitImageProcessor(size={"shortest_edge": 32}, crop_size=28).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The folder of reference data and values, which is not part of the project."""
+    if not os.environ.get("ORCH_REFERENCE_DIR"):
+        pytest.skip("ORCH_REFERENCE_DIR is not set")
+    return Path(os.environ["ORCH_REFERENCE_DIR"]).absolute()

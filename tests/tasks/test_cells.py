@@ -1,0 +1,153 @@
+"""Whole cells against the dense oracle."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+
+from tasks.catalog import GEOMETRIES, METHODS, WEIGHTINGS, WORLDS
+from tasks.cells.evaluate import evaluate_cell, summarise
+from tasks.cells.inputs import Evaluation, Settings
+from tasks.cells.state import CellState
+from tasks.datasets.labels import Labels
+from tests.support.dense import DenseCell, dense_metrics
+from tests.support.synthetic import make_embeddings, make_labels
+
+FITTED = [name for name, entry in METHODS.items() if not entry.zero_shot]
+ZERO_SHOT = [name for name, entry in METHODS.items() if entry.zero_shot]
+
+
+def settings_of(geometry, weighting="uniform", whitening="none", base_point="weighted"):
+    return Settings(geometry, weighting, whitening, base_point, 0.09, 0.1, 0.8)
+
+
+def metrics_of(settings, evaluation, embeddings, texts):
+    return evaluate_cell(settings, [evaluation], embeddings, texts)[0]
+
+
+def assert_like_dense(settings, embeddings, texts, methods=FITTED):
+    labels, oracle = embeddings.labels, DenseCell(settings, embeddings, texts)
+    cell, true, seen = (
+        CellState(settings, embeddings, texts, torch.device("cpu")),
+        labels.pairs_of("test"),
+        labels.mask("train").ravel(),
+    )
+    for method, world in product(methods, WORLDS):
+        scores, summary = oracle.scores(method, world), summarise(cell, method, world, "test")
+        np.testing.assert_allclose(summary.true_scores, scores[np.arange(len(true)), true], rtol=1e-5, atol=1e-4)
+        np.testing.assert_allclose(summary.unseen_scores[:, 0], scores[:, ~seen].max(1), rtol=1e-5, atol=1e-4)
+        found = metrics_of(settings, Evaluation("czsl", method, world), embeddings, texts)
+        expected = dense_metrics(scores, true, seen, labels.shape[1])
+        # Where the softmax saturates, the order of the paper's gaps is a matter of rounding.
+        saturated = np.ptp(np.sort(scores)[:, -2:], axis=1).max() > 0.07 * 12
+        for name in expected.keys() - ({"hm", "auc"} if saturated else set()):
+            assert found[name] == pytest.approx(expected[name]), (method, world, name)
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.parametrize("weighting", WEIGHTINGS)
+@pytest.mark.parametrize("whitening", ["none", "paper"])
+@pytest.mark.parametrize(("base_point", "seed"), [("weighted", 1), ("unweighted", 2)])
+def test_fitted_methods(geometry, weighting, whitening, base_point, seed):
+    data = make_embeddings(make_labels(seed), geometry, seed)
+    assert_like_dense(settings_of(geometry, weighting, whitening, base_point), *data)
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_zero_shot_methods(geometry):
+    assert_like_dense(Settings(geometry), *make_embeddings(make_labels(), geometry), ZERO_SHOT)
+
+
+@pytest.mark.parametrize(("native", "geometry"), [(a, b) for a in GEOMETRIES for b in GEOMETRIES if a != b])
+def test_a_change_of_geometry_keeps_the_native_alignment(native, geometry):
+    assert_like_dense(settings_of(geometry, "alignment"), *make_embeddings(make_labels(), native))
+
+
+@pytest.mark.parametrize("scale", [3, 40])
+@pytest.mark.parametrize("weighting", ["uniform", "alignment"])
+def test_widely_spread_hyperbolic_points(scale, weighting):
+    data = make_embeddings(make_labels(), "hyperbolic", scale=scale)
+    assert_like_dense(settings_of("hyperbolic", weighting), *data)
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.parametrize("whitening", ["none", "paper"])
+def test_fewer_images_than_dimensions(geometry, whitening):
+    data = make_embeddings(make_labels(most=1), geometry, width=64, scale=0.05, noise=3)
+    assert_like_dense(settings_of(geometry, whitening=whitening), *data)
+
+
+def thinned(labels, left):
+    """Move to `val` all but `left` training images of the first attribute, and of the last object."""
+    splits = labels.splits.copy()
+    attrs, objs = np.divmod(labels.pairs, labels.shape[1])
+    first, last = attrs == 0, objs == labels.shape[1] - 1
+    splits[first & last & (splits == 0)] = 1
+    for members in (first, last):
+        splits[np.flatnonzero(members & (splits == 0))[left:]] = 1
+    return replace(labels, splits=splits)
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.parametrize("left", [0, 1])
+def test_concepts_with_one_training_image_or_none(geometry, left):
+    labels = thinned(make_labels(), left)
+    assert labels.untrained()[:2] == (([], []) if left else (["a0"], ["o5"]))
+    assert_like_dense(settings_of(geometry), *make_embeddings(labels, geometry))
+    assert_like_dense(Settings(geometry), *make_embeddings(labels, geometry), ZERO_SHOT)
+
+
+def test_metrics_that_need_unseen_images_are_null_without_them():
+    labels = Labels.from_names(list("abab" * 3), list("xxyy" * 3), ["train"] * 8 + ["test"] * 4)
+    for method, world in product(FITTED, WORLDS):
+        metrics = metrics_of(
+            settings_of("spherical"), Evaluation("czsl", method, world), *make_embeddings(labels, noise=0)
+        )
+        defined = {name: value for name, value in metrics.items() if value is not None}
+        assert defined == {"seen": 100, "pair_acc": 100, "attr_acc": 100, "obj_acc": 100}
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.parametrize("method", ["zs_prim", "gde_prim", "int_prim"])
+def test_robustness(geometry, method):
+    labels = thinned(make_labels(), 0 if geometry == "spherical" else 3)
+    settings = Settings(geometry) if method == "zs_prim" else settings_of(geometry, "sample")
+    data, groups = make_embeddings(labels, geometry), labels.pairs_of("test")
+    right = DenseCell(settings, *data).term(method, "obj").argmax(1) == groups % labels.shape[1]
+    accuracies = {group: 100 * right[groups == group].mean() for group in set(groups)}
+    worst = min(accuracies.values())
+    weighted = np.mean([accuracies[group] for group in labels.pairs_of("train") if group in accuracies])
+    assert metrics_of(settings, Evaluation("robustness", method), *data) == pytest.approx(
+        {
+            "avg_acc": 100 * right.mean(),
+            "worst_group_acc": worst,
+            "gap": 100 * right.mean() - worst,
+            "weighted_acc": weighted,
+        }
+    )
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.parametrize("whitening", ["none", "paper"])
+def test_analysis(geometry, whitening):
+    settings, data = settings_of(geometry, whitening=whitening), make_embeddings(make_labels(), geometry)
+    oracle = DenseCell(settings, *data)
+    space, points, pairs = oracle.space, oracle.points[oracle.train], oracle.labels.pairs_of("train")
+    expected = {"variance": (space.length(space.log(space.mean(points, np.ones(len(points))), points)) ** 2).mean()}
+    tables = {"pair": np.array([oracle.mean_log(pairs == pair) for pair in np.unique(pairs)])}
+    for kind, concepts in zip(("attr", "obj"), np.divmod(np.unique(pairs), 6), strict=True):
+        expected[f"variance_{kind}"] = (space.length(oracle.tangent(kind)) ** 2).mean()
+        tables[kind] = oracle.tangent(kind)[concepts]
+    grams = {name: space.inner((t - t.mean(0))[:, None], (t - t.mean(0))[None]) for name, t in tables.items()}
+    for first, second in (("obj", "attr"), ("obj", "pair"), ("attr", "pair")):
+        g, h = grams[first], grams[second]
+        expected[f"corr_{first}_{second}"] = (g * h).sum() / np.linalg.norm(g) / np.linalg.norm(h)
+        p, q = (gram @ np.linalg.pinv(gram, rcond=1e-10) for gram in (g, h))
+        squared = np.linalg.eigvalsh(p @ q @ p)
+        expected[f"mi_{first}_{second}"] = -0.5 * np.log(1 - squared + 1e-9).sum()
+    if geometry == "hyperbolic":
+        for kind, members in (("attr", oracle.intrinsic("attr")), ("obj", oracle.intrinsic("obj")), ("pair", points)):
+            expected[f"radius_{kind}"] = space.length(space.log(space.origin(10), members)).mean()
+    assert metrics_of(settings, Evaluation("analysis"), *data) == pytest.approx(expected, rel=1e-5)

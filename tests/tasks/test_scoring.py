@@ -1,0 +1,81 @@
+"""The three scorers against the whole matrix, on scores so coarse that ties abound."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tasks import blocks
+from tasks.metrics.czsl import czsl_metrics
+from tasks.scoring.additive import AdditiveScorer
+from tasks.scoring.composed import ComposedScorer
+from tasks.scoring.product import ProductScorer
+from tests.support.dense import dense_metrics
+
+IMAGES = 40
+
+
+def scorer_and_matrix(kind, random, attrs, objs, levels):
+    def draw(*shape):
+        return torch.tensor(random.integers(-levels, levels + 1, shape) / 16)
+
+    of_attr, of_obj = draw(IMAGES, attrs), draw(IMAGES, objs)
+    sums = of_attr[:, :, None] + of_obj[:, None]
+    if kind == "additive":
+        return AdditiveScorer(of_attr, of_obj), sums.flatten(1).numpy()
+    if kind == "composed":
+        alpha, beta, base = draw(attrs, objs), draw(attrs, objs), draw(IMAGES)
+        matrix = alpha * base[:, None, None] + beta * sums
+        return ComposedScorer(alpha, beta, base, of_attr, of_obj), matrix.flatten(1).numpy()
+    queries, keys = draw(IMAGES, 3), draw(attrs * objs, 3)
+    return ProductScorer(queries, lambda pairs: keys[pairs]), (queries @ keys.T).numpy()
+
+
+@pytest.mark.parametrize("kind", ["additive", "composed", "product"])
+@given(
+    seed=st.integers(0, 10**6),
+    attrs=st.integers(1, 20),
+    objs=st.integers(1, 20),
+    levels=st.sampled_from([0, 1, 3, 30]),
+    seen_share=st.sampled_from([0.05, 0.5, 0.95, 1]),
+    world=st.sampled_from(["open", "product", "listed"]),
+    k=st.integers(1, 3),
+)
+def test_a_summary_is_that_of_the_whole_matrix(kind, seed, attrs, objs, levels, seen_share, world, k):
+    random = np.random.default_rng(seed)
+    scorer, matrix = scorer_and_matrix(kind, random, attrs, objs, levels)
+    seen, true = random.random((attrs, objs)) < seen_share, random.integers(0, attrs * objs, IMAGES)
+    draws = {"open": [(1, 1)], "product": [(attrs, 1), (1, objs)], "listed": [(attrs, objs)]}[world]
+    candidates = np.ones((attrs, objs), dtype=bool)
+    for shape in draws:
+        candidates &= (random.random(shape) < 0.7) | (np.arange(np.prod(shape)).reshape(shape) == 0)
+    matrix = np.where(candidates.ravel(), matrix, -np.inf)
+
+    with mock.patch.dict(blocks._ELEMENTS, cpu=900):
+        summary = scorer.summarise(*map(torch.tensor, (true, seen, candidates)), k=k)
+
+    for mask, pairs, scores in (
+        (seen, summary.seen_pairs, summary.seen_scores),
+        (~seen, summary.unseen_pairs, summary.unseen_scores),
+    ):
+        padded = np.pad(np.where(mask.ravel(), matrix, -np.inf), ((0, 0), (0, k)), constant_values=-np.inf)
+        order = np.argsort(-padded, axis=1, kind="stable")[:, :k]
+        np.testing.assert_array_equal(scores, np.take_along_axis(padded, order, axis=1))
+        np.testing.assert_array_equal(pairs, np.where(scores > -np.inf, order, -1))
+    np.testing.assert_array_equal(summary.true_scores, matrix[np.arange(IMAGES), true])
+    np.testing.assert_allclose(summary.log_sum_exp, np.logaddexp.reduce(matrix / 0.07, axis=1), atol=1e-4)
+
+
+@given(seed=st.integers(0, 10**6), levels=st.sampled_from([0, 1, 4]))
+def test_ties_are_settled_as_in_the_dense_metrics(seed, levels):
+    random = np.random.default_rng(seed)
+    scorer, matrix = scorer_and_matrix("additive", random, 3, 3, levels)
+    seen, true = random.permutation(9).reshape(3, 3) < 5, np.arange(IMAGES) % 9
+    summary = scorer.summarise(torch.tensor(true), torch.tensor(seen), torch.ones(3, 3, dtype=torch.bool))
+    found, expected = czsl_metrics(summary, true, seen), dense_metrics(matrix, true, seen.ravel(), 3)
+    # Two images' softmax values can be equal on paper and differ in the last bit, so the paper's curve is left out.
+    for name in expected.keys() - {"hm", "auc"}:
+        assert found[name] == pytest.approx(expected[name]), name
