@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 # On a CPU a block should stay in the processor's cache; a GPU needs a large one to be busy.
-_ELEMENTS = {"cpu": 1 << 20}
+_ELEMENTS = {"cpu": 1 << 21}
 _ACCELERATOR_ELEMENTS = 1 << 25
 
 

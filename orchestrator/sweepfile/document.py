@@ -5,7 +5,9 @@ something else, and no YAML tag ever constructs an object.
 """
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -104,11 +106,19 @@ def _compose(text: str) -> yaml.Node | None:
     try:
         return _only_document(text)
     except yaml.MarkedYAMLError:
-        # YAML forbids tabs. They have one meaning unless some lines are indented with them and others with spaces.
-        indents = set(re.findall(r"(?m)^([ \t])[ \t]*[^\s#]", text))
-        if "\t" not in text or len(indents) > 1:
+        # YAML forbids tabs. They have one meaning if every usual width that parses gives the same structure.
+        readings = {}
+        for width in (2, 4, 8) if "\t" in text else ():
+            with suppress(yaml.MarkedYAMLError):
+                root = _only_document(re.sub(r"(?m)^[ \t]+", partial(_spaces, width), text).replace("\t", " "))
+                readings[root and yaml.serialize(root)] = root
+        if len(readings) != 1:
             raise
-        return _only_document(text.replace("\t", "  "))
+        return next(iter(readings.values()))
+
+
+def _spaces(width: int, indent: re.Match[str]) -> str:
+    return indent[0].expandtabs(width)
 
 
 def _only_document(text: str) -> yaml.Node | None:
