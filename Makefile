@@ -18,6 +18,9 @@ lint: install
 
 benchmark: install
 	$(BIN)/python -m benchmarks.scoring
+	$(BIN)/python -m benchmarks.actor
+	$(BIN)/python -m benchmarks.images
+	$(BIN)/python -m benchmarks.texts
 
 install: .venv/.installed
 

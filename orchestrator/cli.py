@@ -86,6 +86,27 @@ def sweep(
 
 
 @app.command()
+def embed(
+    file: SweepFile,
+    output: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where DIR/<dataset>/<model>.npz go.", show_default=False)
+    ],
+    cache: CacheFolder = None,
+    only: Only = None,
+    force: Annotated[bool, typer.Option("--force", help="Recompute embeddings that are cached.")] = False,
+) -> None:
+    """Only embed a sweep's images and prompts, and export them as `precomputed` files."""
+    from orchestrator.cache.store import cache_folder
+    from orchestrator.commands.embed import run_embed
+    from orchestrator.sweepfile.load import load_sweep
+    from orchestrator.terminal.reporter import Reporter
+
+    loaded = load_sweep(file.expanduser())
+    if run_embed(loaded, output.expanduser(), cache_folder(cache), Reporter(), only=only or (), force=force):
+        raise typer.Exit(FAILED)
+
+
+@app.command()
 def report(
     run: Annotated[
         str | None, typer.Argument(metavar="[RUN]", help="A run's folder or name.  [default: the latest]")

@@ -20,12 +20,17 @@ class NumericalError(ArithmeticError):
     """The data admits no trustworthy answer, as when a mean does not converge."""
 
 
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A question that offers the nearest of `choices`, with a space after it; or nothing if none is near."""
+    names = list(choices)
+    found = difflib.get_close_matches(word.lower(), names, n=1) or difflib.get_close_matches(word, names, n=1)
+    return f"Did you mean {found[0]!r}? " if found else ""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, and lists them."""
     names = list(choices)
-    nearest = difflib.get_close_matches(word.lower(), names, n=1) or difflib.get_close_matches(word, names, n=1)
-    guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
-    return f"{guess}Choose from: {', '.join(names)}."
+    return f"{nearest(word, names)}Choose from: {', '.join(names)}."
 
 
 def first_few(items: Sequence[str], *, limit: int = 10) -> str:

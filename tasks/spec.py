@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Val
 from tasks.errors import suggest
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^{}]*))?\}")
+_NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 class UnknownKeyError(ValueError):
@@ -19,6 +20,25 @@ class UnknownKeyError(ValueError):
     def __init__(self, key: str, known: Iterable[str]) -> None:
         super().__init__(f"unknown key {key!r}. {suggest(key, known)}")
         self.key = key
+
+
+class Unquoted(str):
+    """A value that stood without quotes, and so may mean a number or a switch."""
+
+    __slots__ = ()
+
+
+def typed(given: Any) -> Any:
+    """What a value means where no schema tells: unquoted numbers, `true` and `false` are such, and the rest is text."""
+    if isinstance(given, dict):
+        return {key: typed(value) for key, value in given.items()}
+    if isinstance(given, list):
+        return list(map(typed, given))
+    if not isinstance(given, Unquoted):
+        return given
+    if _NUMBER.fullmatch(given):
+        return int(given) if given.lstrip("+-").isdigit() else float(given)
+    return {"true": True, "false": False}.get(given.lower(), str(given))
 
 
 class Spec(BaseModel):

@@ -30,6 +30,11 @@ def require_file(path: Path, what: str) -> None:
         raise InputError(f"{path}: no permission to read {what}.")
 
 
+def is_web_page(start: bytes) -> bool:
+    """Whether a file that starts so is HTML, as when a server's error page was saved in its place."""
+    return start.removeprefix(codecs.BOM_UTF8).lstrip().lower().startswith((b"<!doctype", b"<html", b"<head"))
+
+
 def read_text(path: Path, *, encoding: str | None = None) -> tuple[str, bool]:
     """A file's text with plain line ends, and whether its encoding had to be guessed.
 

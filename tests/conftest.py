@@ -12,6 +12,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.command import Outcome
+from tests.support.server import serving
 from tests.support.synthetic import make_embeddings, make_labels, stored_arrays, write_table
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -88,6 +89,43 @@ def tiny_dinov2(tmp_path_factory):
     transformers.Dinov2WithRegistersModel(config).save_pretrained(folder)
     transformers.BitImageProcessor(size={"shortest_edge": 32}, crop_size=28).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_clip(tmp_path_factory):
+    """The folder of a two-layer open_clip model."""
+    from tests.support.checkpoints import write_open_clip
+
+    return write_open_clip(tmp_path_factory.mktemp("open_clip") / "model", quick_gelu=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_meru(tmp_path_factory):
+    """The keys of a two-layer hyperbolic model."""
+    from tests.support.checkpoints import write_meru
+
+    return {"encoder": "meru", "checkpoint": str(write_meru(tmp_path_factory.mktemp("meru") / "weights.pth"))}
+
+
+@pytest.fixture(scope="session")
+def tiny_talk2dino(tmp_path_factory, tiny_dinov2, tiny_clip):
+    """The keys of a Talk2DINO made of the two-layer models."""
+    from tests.support.checkpoints import write_projection
+
+    projection = write_projection(tmp_path_factory.mktemp("talk2dino") / "projection.pth")
+    return {
+        "encoder": "talk2dino",
+        "name": str(tiny_dinov2),
+        "text_name": str(tiny_clip),
+        "projection": str(projection),
+    }
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving() as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ def test_tasks_never_imports_the_orchestrator_or_ray():
 def test_the_numerics_and_the_embedder_run_on_a_bare_machine():
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['polars', 'ray', 'orchestrator', 'pydantic']));"
-        "import tasks.cells.evaluate, tasks.encoders.embedder, tasks.methods.tangent, tasks.methods.zero_shot"
+        "import tasks.cells.evaluate, tasks.encoders.running.embedder, tasks.methods.tangent, tasks.methods.zero_shot"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

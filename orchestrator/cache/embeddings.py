@@ -31,9 +31,10 @@ class EmbeddingStore:
         self._vectors: list[NDArray[np.float32]] = []
         self._since = time.monotonic()
 
-    def is_empty(self) -> bool:
-        """Whether no shard was ever written."""
-        return not any(self._folder.glob("*.npz"))
+    def count(self, keys: Collection[str]) -> int:
+        """About how many of `keys` are there. No vector is read, so damage may go unseen."""
+        wanted = set(keys)
+        return len({key for names, _ in self._shards(wanted, with_vectors=False) for key in names} & wanted)
 
     def present(self, keys: Collection[str]) -> set[str]:
         """Those of `keys` that an undamaged shard holds."""
@@ -69,15 +70,17 @@ class EmbeddingStore:
                 np.savez(file, keys=np.array(self._keys, dtype="S"), vectors=np.concatenate(self._vectors))
         self._keys, self._vectors, self._since = [], [], time.monotonic()
 
-    def _shards(self, wanted: Collection[str]) -> Iterator[tuple[list[str], NDArray[np.float32]]]:
+    def _shards(
+        self, wanted: Collection[str], *, with_vectors: bool = True
+    ) -> Iterator[tuple[list[str], NDArray[np.float32]]]:
         """The undamaged shards that hold any wanted key, oldest first."""
-        for path in sorted(self._folder.glob("*.npz")):
+        for path in sorted(self._folder.glob("*.npz")) if wanted else ():
             try:
                 with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as shard:
                     names = [key.decode() for key in shard["keys"].tolist()]
                     if not any(name in wanted for name in names):
                         continue
-                    vectors = shard["vectors"]
+                    vectors = shard["vectors"] if with_vectors else np.empty((len(names), 0), np.float32)
             except _DAMAGE:
                 continue
             if vectors.dtype == np.float32 and vectors.ndim == 2 and len(vectors) == len(names):

@@ -1,16 +1,37 @@
 """An index from a file's path, size and times to its content hash, so that unchanged files are not read again."""
 
 import hashlib
+import io
 import os
+import stat
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from enum import IntEnum
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.cache.keys import digest_bytes, digest_of
 from orchestrator.cache.sealed import read_sealed, write_sealed
+from tasks.images.decoding import flaw_of
 
 _READERS = 8
 _CHUNK = 256
+_MOST_IMAGE_BYTES = 1 << 30
+
+
+class Check(IntEnum):
+    """How closely a file is looked at, besides being hashed."""
+
+    NONE = 0
+    IMAGE_HEADER = 1
+    IMAGE_PIXELS = 2
+
+
+class Finding(NamedTuple):
+    """A file's hash, or else its flaw, in words that follow its name."""
+
+    digest: str = ""
+    flaw: str | None = None
 
 
 class FileIndex:
@@ -19,28 +40,23 @@ class FileIndex:
     def __init__(self, indexes: Path, folder: Path, *, read_only: bool = False) -> None:
         self._folder, self._read_only = os.path.realpath(folder), read_only
         self._path = indexes / digest_of(self._folder)[:32]
-        self._entries: dict[str, list[str]] = read_sealed(self._path) or {}
+        self._entries: dict[str, tuple[str, int, str, str | None]] = read_sealed(self._path) or {}
 
-    def known(self, names: Sequence[str]) -> list[str | None]:
-        """Each file's hash, or None if it is missing or has changed. No file is read."""
-        return [self._known(name) for name in names]
+    def recall(self, names: Sequence[str], check: Check) -> list[Finding | None]:
+        """What is known of each file without reading it; None if it is new, changed or was checked less closely."""
+        return [self._recall(name, check) for name in names]
 
-    def digests(
-        self, names: Sequence[str], advance: Callable[[int], None] = lambda count: None
-    ) -> tuple[list[str | None], dict[str, str]]:
-        """Each file's hash, reading those that changed; and why each file that has none could not be read."""
-        digests = self.known(names)
-        unknown = [place for place, digest in enumerate(digests) if digest is None]
+    def examine(
+        self, names: Sequence[str], check: Check, advance: Callable[[int], None] = lambda count: None
+    ) -> list[Finding]:
+        """The same, reading the files of which that is not known."""
+        findings = self.recall(names, check)
+        unknown = [place for place, finding in enumerate(findings) if finding is None]
         advance(len(names) - len(unknown))
-        problems: dict[str, str] = {}
 
         def read(places: Sequence[int]) -> int:
             for place in places:
-                try:
-                    digests[place] = self._hash(names[place])
-                except OSError as error:
-                    missing = isinstance(error, FileNotFoundError | NotADirectoryError)
-                    problems[names[place]] = "is missing" if missing else f"is unreadable ({error.strerror})"
+                findings[place] = self._examine(names[place], check)
             return len(places)
 
         pool = ThreadPoolExecutor(_READERS)
@@ -49,36 +65,56 @@ class FileIndex:
                 advance(count)
         finally:  # an interrupted run keeps what it hashed
             pool.shutdown(cancel_futures=True)
-            if not self._read_only and any(digests[place] for place in unknown):
+            if unknown and not self._read_only:
                 write_sealed(self._path, self._entries)
-        return digests, {name: problems[name] for name in names if name in problems}
+        return [finding for finding in findings if finding is not None]
 
     def read(self, name: str) -> bytes | None:
         """The content that was hashed, or None if the file has changed or gone since."""
-        stamp, digest = self._entries[name]
+        stamp, _, digest, _ = self._entries[name]
         try:
-            with Path(self._folder, name).open("rb", buffering=0) as file:
+            with self._open(name) as file:
                 content = file.readall()
                 untouched = stamp == _stamp(os.fstat(file.fileno()))
         except OSError:
             return None
         return content if untouched or digest_bytes(content) == digest else None
 
-    def _known(self, name: str) -> str | None:
-        if name not in self._entries:
-            return None
-        stamp, digest = self._entries[name]
+    def _recall(self, name: str, check: Check) -> Finding | None:
         try:
-            return digest if stamp == _stamp(os.stat(os.path.join(self._folder, name))) else None  # noqa: PTH116, PTH118
-        except OSError:
+            status = os.stat(os.path.join(self._folder, name))  # noqa: PTH116, PTH118 - Path is several times slower
+        except OSError as error:
+            return _unreadable(error)
+        if not stat.S_ISREG(status.st_mode):
+            return Finding(flaw="is not a file")
+        if check and status.st_size > _MOST_IMAGE_BYTES:
+            return Finding(flaw=f"is too large (the limit is {_MOST_IMAGE_BYTES:,} bytes)")
+        stamp, checked, digest, flaw = self._entries.get(name, ("", 0, "", None))
+        if stamp != _stamp(status) or (checked < check and not flaw):
             return None
+        return Finding(flaw=flaw) if flaw and check else Finding(digest)
 
-    def _hash(self, name: str) -> str:
-        with Path(self._folder, name).open("rb") as file:
-            stamp = _stamp(os.fstat(file.fileno()))  # taken first: a later write then shows as a change
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        self._entries[name] = [stamp, digest]
-        return digest
+    def _examine(self, name: str, check: Check) -> Finding:
+        try:
+            with self._open(name) as file:
+                stamp = _stamp(os.fstat(file.fileno()))  # taken first: a later write then shows as a change
+                if check:
+                    content = file.readall()
+                    digest, flaw = digest_bytes(content), flaw_of(content, thorough=check == Check.IMAGE_PIXELS)
+                else:
+                    digest, flaw = hashlib.file_digest(file, "sha256").hexdigest(), None
+        except OSError as error:
+            return _unreadable(error)
+        self._entries[name] = stamp, check, digest, flaw
+        return Finding(flaw=flaw) if flaw else Finding(digest)
+
+    def _open(self, name: str) -> io.FileIO:
+        return io.FileIO(os.path.join(self._folder, name))  # noqa: PTH118
+
+
+def _unreadable(error: OSError) -> Finding:
+    missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+    return Finding(flaw="is missing" if missing else f"is unreadable ({error.strerror})")
 
 
 def _stamp(status: os.stat_result) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import platformdirs
 
 from orchestrator.cache.embeddings import EmbeddingStore
-from orchestrator.cache.files import FileIndex
+from orchestrator.cache.files import Check, FileIndex
 from orchestrator.cache.sealed import read_sealed, write_sealed
 from tasks.errors import InputError
 from tasks.metrics import Metrics
@@ -33,10 +33,15 @@ class Cache:
 
     def file_digest(self, path: Path) -> str:
         """The hash of one file, which is read only if it changed."""
-        (digest,), problems = self.file_index(path.parent).digests([path.name])
-        if digest is None:
-            raise InputError(f"{path} {problems[path.name]}.")
-        return digest
+        (finding,) = self.file_index(path.parent).examine([path.name], Check.NONE)
+        if finding.flaw:
+            raise InputError(f"{path} {finding.flaw}.")
+        return finding.digest
+
+    @property
+    def downloads(self) -> Path:
+        """The folder for weights that do not come from a model hub."""
+        return self._root / "downloads"
 
     def embeddings(self, model_key: str, kind: str) -> EmbeddingStore:
         """A model's vectors of one `kind` of input."""

@@ -1,8 +1,5 @@
 """`orch sweep`: from a sweep file to a run's folder."""
 
-import shlex
-import shutil
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,19 +8,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from orchestrator.atomic import require_writable
-from orchestrator.cache.store import Cache
-from orchestrator.execution.embedded import embedded_ray
-from orchestrator.planning.plan import Plan
-from orchestrator.planning.planner import make_plan
-from orchestrator.planning.selection import Selection
-from orchestrator.runs.folder import file_name
+from orchestrator.commands.prepare import prepare, running_ray
 from orchestrator.runs.ledger import Ledger
 from orchestrator.runs.recorder import Recorder
-from orchestrator.sources.survey import Survey
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.plan import omission_lines
 from orchestrator.terminal.reporter import Reporter
-from tasks.errors import InputError, counted, first_few
+from tasks.errors import counted
+from tasks.filenames import file_name
 
 
 @dataclass(frozen=True)
@@ -51,25 +43,17 @@ def run_sweep(
         InputError: Before any work, with every problem that was found.
         StorageError: If a file cannot be written.
     """
-    folder, selection = results / file_name(sweep.name), Selection.parse(only, sweep)
-    require_writable(folder, "--results")
-    require_writable(cache_folder, "--cache")
-    cache, subjects = Cache(cache_folder), selection.subjects(sweep)
-    survey = Survey(sweep, cache, reporter, thorough=subjects)
-    plan = make_plan(sweep, survey.traits)
-    selected = selection.narrow(plan)
-    jobs = selected.jobs()
-    survey.settle(plan.jobs())
-    _refuse_problems(survey, selected, force=force)
+    require_writable(folder := results / file_name(sweep.name), "--results")
+    prepared = prepare(sweep, cache_folder, reporter, only=only, force=force)
+    survey, selected, jobs = prepared.survey, prepared.selected, prepared.selected.jobs()
 
     with _locked(folder, reporter):
-        recorder = Recorder(folder, sweep, plan, survey.sources, reporter)
-        ledger = Ledger(jobs, survey.sources, cache, recorder, force=force)
+        recorder = Recorder(folder, sweep, prepared.plan, survey.sources, reporter)
+        ledger = Ledger(jobs, survey.sources, prepared.cache, recorder, force=force)
         total = sum(map(len, jobs.values()))
-        for name, dataset in survey.datasets.items():
-            recorder.warnings += (warnings := dataset.warnings())
-            for warning in warnings if name in {name for _, name in jobs} else ():
-                reporter.warn(warning)
+        recorder.warnings = survey.warnings_of(survey.sources)
+        for warning in survey.warnings_of(jobs):
+            reporter.warn(warning)
         for line in omission_lines(selected.omissions):
             reporter.note(f"Left out of {line}")
         for subject in jobs:
@@ -81,38 +65,18 @@ def run_sweep(
     return Finished(folder, recorder.computed, total - recorder.computed - failed, failed)
 
 
-def _refuse_problems(survey: Survey, selected: Plan, *, force: bool) -> None:
-    """Missing weights cost only their model's cells. Any other problem stops the sweep."""
-    jobs = selected.jobs()
-    if not jobs:
-        why = first_few(omission_lines(selected.omissions)) or " Check --only against `orch sweep --dry-run`."
-        raise InputError(f"the sweep has no cell to run.{why}")
-    survey.check_stored(jobs, force=force)
-    problems = survey.problems_of(jobs)
-    if any(isinstance(problem, InputError) for problem in problems) or not survey.sources.keys() & jobs.keys():
-        raise InputError("\n".join(map(str, problems)))
-
-
 def _compute(ledger: Ledger, reporter: Reporter) -> None:
     status = "interrupted"
     try:
         if ledger.count():
             ledger.recorder.save("running")
-            with embedded_ray() as dashboard:
+            with running_ray(reporter):
                 from orchestrator.execution.scheduler import execute
 
-                if dashboard:
-                    reporter.note(f"Dashboard: {dashboard}  (for its token: {_ray_command()} get-auth-token)")
                 execute(ledger, reporter)
         status = "failed" if ledger.recorder.failures else "finished"
     finally:
         ledger.recorder.save(status)
-
-
-def _ray_command() -> str:
-    """How to call the `ray` of this installation from the user's shell."""
-    beside = Path(sys.executable).with_name("ray")
-    return shlex.quote(str(beside)) if beside.exists() and shutil.which("ray") != str(beside) else "ray"
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from ray.exceptions import NodeDiedError, OutOfMemoryError, RayError, WorkerCras
 
 from orchestrator.execution.resources import Resources
 from orchestrator.execution.workers import run_cell
-from orchestrator.planning.plan import Job, Subject
+from orchestrator.planning.plan import Job
 from orchestrator.runs.ledger import Ledger
 from orchestrator.sources.base import Source
 from orchestrator.terminal.reporter import Meter
@@ -52,12 +52,16 @@ class CellRunner:
         self._held = 0
         self._loading, self._released = asyncio.Lock(), asyncio.Event()
 
-    async def run(self, subject: Subject) -> None:
-        """Run a subject's jobs to their results or failures."""
-        jobs = list(self._ledger.pending[subject])
+    def count_one(self) -> None:
+        """Show that one more job has ended."""
+        self._meter.total = self._meter.done + 1 + self._ledger.count()
+        self._meter.advance()
+
+    async def run(self, source: Source, jobs: Sequence[Job]) -> None:
+        """Run jobs of one subject to their results or failures."""
         self._meter.start()
         async with self._loading:
-            inputs = await asyncio.to_thread(Inputs, self._ledger.sources[subject], jobs)
+            inputs = await asyncio.to_thread(Inputs, source, jobs)
             size = inputs.size
             while self._held and self._held + size > self._room:
                 self._released.clear()
@@ -95,6 +99,5 @@ class CellRunner:
                 self._ledger.fail([job], error)
             else:
                 self._ledger.finish(job, results, seconds)
-            self._meter.total = self._meter.done + 1 + self._ledger.count()
-            self._meter.advance()
-            return
+            break
+        self.count_one()

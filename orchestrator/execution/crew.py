@@ -81,7 +81,16 @@ class Crew:
 
     @property
     def has_gpu(self) -> bool:
-        return bool(self._slots.resources().gpus)
+        return self.profile.device == "cuda"
+
+    @property
+    def size(self) -> int:
+        """How many actors it has now."""
+        return len(self._actors)
+
+    async def ask(self, method: str, *arguments: Any) -> Any:
+        """One actor's answer."""
+        return await getattr(self._actors[0], method).options(name=f"{method} {self._name}").remote(*arguments)
 
     async def serve(self, requests: Iterable[Request]) -> None:
         """Answer all requests, in any order. The first error ends them all."""

@@ -8,12 +8,16 @@ from typing import Any
 
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.execution.crew import Crew, Request
-from orchestrator.sources.encoded import EncodedSource, Shortfall
+from orchestrator.sources.dataset import listed
+from orchestrator.sources.encoded import EncodedSource, Shortfall, prompt_key
 from orchestrator.terminal.reporter import Reporter
-from tasks.encoders.interface import Embedded
-from tasks.errors import InputError, counted, first_few
+from tasks.encoders.interface import Embedded, Mode
+from tasks.errors import WeightsError, counted
 
-_IMAGES_PER_REQUEST = {False: 16, True: 512}  # without and with a GPU: about a second's work at most
+# Without and with a GPU: a second's work, or a few.
+IMAGES_PER_REQUEST = {False: 16, True: 512}
+_PROMPTS_PER_REQUEST = {False: 1024, True: 8192}
+_SAMPLES = 64
 
 
 class Embedding:
@@ -22,34 +26,56 @@ class Embedding:
     def __init__(self, crew: Crew, source: EncodedSource, label: str, reporter: Reporter) -> None:
         self._crew, self._source, self._label, self._reporter = crew, source, label, reporter
 
+    async def best_mode(self, shortfall: Shortfall) -> Mode:
+        """The mode in which to go on.
+
+        That of the cached vectors stays if they are most of the dataset and the device can add to them. Otherwise a
+        GPU takes the quickest mode that gives the exact one's vectors for a sample of the dataset.
+        """
+        source, modes, count = self._source, self._source.spec.modes(), len(self._source.contents)
+        if not shortfall.rows and not shortfall.pooled:
+            return source.mode
+        if not self._crew.has_gpu:
+            return modes[0]
+        if 2 * await asyncio.to_thread(source.image_store().count, source.contents) > count > len(shortfall.rows):
+            return source.mode
+        samples = await asyncio.to_thread(source.dataset.read, range(0, count, max(count // _SAMPLES, 1))[:_SAMPLES])
+        mode: Mode = await self._crew.ask("choose_mode", modes, samples)
+        if mode != modes[-1]:
+            self._reporter.note(
+                f"{self._label}: using {' and '.join(mode)}, as {' and '.join(modes[-1])} fail here or give other "
+                "vectors for a sample of its images"
+            )
+        return mode
+
     async def fill(self, shortfall: Shortfall) -> None:
-        """Embed and store all of `shortfall`. Whatever ends it early, what was embedded is kept.
+        """Embed and store the images and prompts of `shortfall`. Whatever ends it early, what was embedded is kept.
 
         Raises:
             InputError: Listing the images that could not be embedded, once the others are.
+            WeightsError: Likewise for prompts.
         """
-        source, rows = self._source, shortfall.rows
-        keys, size = [source.contents[row] for row in rows], _IMAGES_PER_REQUEST[self._crew.has_gpu]
-        rejected = await self._embed(
-            "images", keys, size, source.image_store(), lambda part: source.dataset.read(rows[part])
+        source, rows, prompts, has_gpu = self._source, shortfall.rows, shortfall.prompts, self._crew.has_gpu
+
+        def files(part: slice) -> tuple[Any, ...]:
+            return source.dataset.read(rows[part]), source.mode, (len(rows) - part.start) // self._crew.size
+
+        keys = [source.contents[row] for row in rows]
+        source.dataset.refuse(
+            await self._embed("images", keys, IMAGES_PER_REQUEST[has_gpu], source.image_store(), files)
         )
-        names, contents = source.dataset.manifest.images, source.contents
-        if bad := [f"{name} {rejected[key]}" for name, key in zip(names, contents, strict=True) if key in rejected]:
-            raise InputError(
-                f"dataset {source.dataset.name!r}: {counted(len(bad), 'image')} cannot be used. "
-                f"Replace them, or delete their rows:{first_few(bad)}"
-            )
+        keys, size = list(map(prompt_key, prompts)), _PROMPTS_PER_REQUEST[has_gpu]
+        if rejected := await self._embed("texts", keys, size, source.text_store(), lambda part: (prompts[part],)):
+            flaws = {repr(prompt): rejected[key] for prompt, key in zip(prompts, keys, strict=True) if key in rejected}
+            raise WeightsError(f"it cannot embed {counted(len(flaws), 'prompt')}:{listed(flaws)}")
 
     async def _embed(
-        self, method: str, keys: Sequence[str], size: int, store: EmbeddingStore, inputs: Callable[[slice], Any]
+        self, method: str, keys: Sequence[str], size: int, store: EmbeddingStore, arguments: Callable[[slice], Any]
     ) -> dict[str, str]:
         """Call an actor's `method` for every part of `keys`, and return why any were rejected."""
         rejected: dict[str, str] = {}
         if not keys:
             return rejected
-
-        def arguments(part: slice) -> tuple[Any, ...]:
-            return inputs(part), self._source.mode
 
         async def receive(part: slice, embedded: Embedded) -> None:
             rejected.update({keys[part][place]: why for place, why in embedded.rejected.items()})

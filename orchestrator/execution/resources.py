@@ -66,8 +66,11 @@ class Resources:
         return self.gpus or max(sum(node.cpus // self.actor_threads for node in self.nodes), 1)
 
     def actor_options(self) -> dict[str, Any]:
-        """An encoder on a GPU holds no CPU, so that cells can always run beside it."""
-        return {"num_gpus": 1, "num_cpus": 0} if self.gpus else {"num_cpus": self.actor_threads}
+        """An encoder on a GPU holds no CPU, so that cells can always run beside it.
+
+        It takes two requests at once, so that one is decoded while the other is in the forward pass.
+        """
+        return {"num_gpus": 1, "num_cpus": 0, "max_concurrency": 2} if self.gpus else {"num_cpus": self.actor_threads}
 
     def cell_options(self, job: Job, embeddings: Embeddings, text_bytes: int, *, rivals: int) -> dict[str, Any]:
         """The threads, memory and GPU share of a job that runs among `rivals` others."""

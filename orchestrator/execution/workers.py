@@ -1,11 +1,14 @@
 """What runs in Ray's worker processes. torch is imported there, and never in the driver."""
 
+import threading
 import time
 from collections.abc import Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, cast
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 import ray
+from numpy.typing import NDArray
 
 from tasks.catalog import PromptKind
 from tasks.cells.inputs import Embeddings, Evaluation, Settings, TextTable
@@ -13,9 +16,19 @@ from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Embedded, Mode, Profile
 from tasks.memory import reuse_freed_memory
 from tasks.metrics import Metrics
+from tasks.metrics.observations import Observation
 
 if TYPE_CHECKING:
-    from tasks.encoders.embedder import Embedder
+    from tasks.cells.pooled import PooledCell
+    from tasks.encoders.running.embedder import Embedder
+
+
+@dataclass(frozen=True)
+class PooledWork:
+    """A reference to the `arguments` of a `PooledCell`. An actor fetches them when it first sees their `key`."""
+
+    key: str
+    arguments: Any
 
 
 def _claim_device(threads: int) -> str:
@@ -33,24 +46,58 @@ class EncoderActor:
 
     def __init__(self, name: str, spec: EncoderSpec, weights: Weights, threads: int) -> None:
         self._name, self._spec, self._weights, self._threads = name, spec, weights, threads
+        self._loaded: tuple[Embedder, Profile] | None = None
+        self._pooled: tuple[str, PooledCell] | None = None
+        self._lock = threading.Lock()
 
     def __repr__(self) -> str:
         return f"Encoder[{self._name}]"
 
     def profile(self) -> Profile:
-        return self._embedder.profile()
+        return self._load()[1]
 
-    def images(self, files: Sequence[bytes], mode: Mode) -> Embedded:
-        return self._embedder.images(files, mode)
+    def choose_mode(self, modes: Sequence[Mode], samples: Sequence[bytes]) -> Mode:
+        return self._load()[0].choose_mode(modes, samples)
 
-    @cached_property
-    def _embedder(self) -> "Embedder":
+    def images(self, files: Sequence[bytes], mode: Mode, images_left: int) -> Embedded:
+        return self._load()[0].images(files, mode, images_left)
+
+    def texts(self, prompts: Sequence[str]) -> Embedded:
+        return self._load()[0].texts(prompts)
+
+    def observe(
+        self, files: Sequence[bytes], true_pairs: NDArray[np.int64], mode: Mode, work: PooledWork
+    ) -> tuple[list[Observation], dict[int, str]]:
+        """Each evaluation's observation of some images; or none, and the images that could not be decoded."""
         import torch
 
-        from tasks.encoders.embedder import Embedder
+        from tasks.cells.pooled import PooledCell
 
-        device = torch.device(_claim_device(self._threads))
-        return Embedder(self._spec.load(self._weights, device), device)
+        embedder = self._load()[0]
+        rejected: dict[int, str] = {}
+        with torch.inference_mode():
+            patches = list(embedder.features(files, mode, embedder.encoder.patches, rejected))
+            if rejected:
+                return [], rejected
+            with self._lock:
+                if self._pooled is None or self._pooled[0] != work.key:
+                    self._pooled = None  # two cells' prompts may not fit
+                    self._pooled = work.key, PooledCell(**ray.get(work.arguments), device=embedder.device)
+                return self._pooled[1].observe(torch.cat(patches), true_pairs), {}
+
+    def _load(self) -> tuple["Embedder", Profile]:
+        import torch
+
+        from tasks.encoders.running.embedder import Embedder
+
+        with self._lock:
+            if self._loaded is None:
+                device = torch.device(_claim_device(self._threads))
+                if device.type == "cuda":  # the cores are for decoding, an image each
+                    torch.set_num_threads(1)
+                embedder = Embedder(self._spec.load(self._weights, device), device, self._threads)
+                self._loaded = embedder, embedder.profile()
+            return self._loaded
 
 
 def run_cell(

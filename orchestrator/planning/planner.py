@@ -43,6 +43,8 @@ def _expand(
     if zero_shot := [method for method in methods if METHODS[method].zero_shot]:
         if not traits.has_text:
             left_out.append((", ".join(zero_shot), _NO_TEXT))
+        elif traits.zero_shot == "lost":
+            left_out.append((", ".join(zero_shot), "its zero-shot scores need patches, which no file of vectors has"))
         elif traits.geometry not in geometries or "none" not in experiment.whitening:
             left_out.append((", ".join(zero_shot), "zero-shot scores need the native geometry and no whitening"))
         else:

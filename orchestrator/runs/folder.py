@@ -1,15 +1,14 @@
 """The files of a run, and finding and reading them."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from orchestrator.cache.keys import digest_of
 from tasks.errors import InputError, first_line, suggest
+from tasks.filenames import file_name
 
 RUN_VERSION = 1
 METRICS_FILE = "metrics.parquet"
@@ -35,12 +34,6 @@ class Run:
     folder: Path
     record: dict[str, Any]
     metrics: pl.DataFrame
-
-
-def file_name(name: str) -> str:
-    """`name` if it is safe as a file's name; otherwise something like it that no other name gives."""
-    safe = re.sub(r"[^\w.+=,@() -]", "_", name).strip(" .").lstrip("-")
-    return safe if safe == name and len(name.encode()) <= 200 else f"{safe[:40]}-{digest_of(name)[:8]}".lstrip("-")
 
 
 def find_run(run: str | None, results: Path) -> Path:

@@ -8,7 +8,18 @@ from typing import Any
 from orchestrator import __version__
 from tasks.catalog import EMBEDDING_VERSION, FORMULA_VERSION
 
-_PACKAGES = ("torch", "torchvision", "ray", "transformers", "geoopt", "numpy", "pillow", "polars")
+_PACKAGES = (
+    "torch",
+    "torchvision",
+    "ray",
+    "transformers",
+    "open_clip_torch",
+    "timm",
+    "geoopt",
+    "numpy",
+    "pillow",
+    "polars",
+)
 
 
 def versions() -> dict[str, Any]:

@@ -169,6 +169,11 @@ class Recorder:
             "hardware": self.hardware,
             "timings": {"seconds": time.monotonic() - self._clock, "embedding": self.embedding},
             "warnings": self.warnings,
+            "skipped": [
+                {"model": model, "dataset": dataset, "images": source.dataset.skipped}
+                for (model, dataset), source in self._sources.items()
+                if source.dataset.skipped
+            ],
             "left_out": [omission.describe() for omission in self._plan.omissions],
             "cells": cells,
             "failures": [

@@ -42,6 +42,14 @@ class Source(ABC):
     def describe(self) -> dict[str, Any]:
         """What the run's record says of the vectors' origin."""
 
+    def needs_patches(self, job: Job) -> bool:
+        """Whether only the loaded model can compute a job."""
+        return self.traits.zero_shot == "patches" and job.cell.settings.weighting is None
+
+    def warnings(self) -> list[str]:
+        """What the user should know before trusting the numbers."""
+        return self.dataset.warnings
+
     def result_key(self, cell: Cell, evaluation: Evaluation) -> str:
         """The hash of everything that determines an evaluation's metrics."""
         return digest_of([FORMULA_VERSION, self.key, cell.definition, asdict(evaluation)])

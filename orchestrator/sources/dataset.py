@@ -1,24 +1,29 @@
-"""A dataset of a sweep: its labels, and its images' identity and content."""
+"""A dataset of a sweep."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
-from orchestrator.cache.files import FileIndex
 from orchestrator.cache.keys import digest_bytes, digest_of
-from orchestrator.cache.store import Cache
-from orchestrator.terminal.reporter import Reporter
 from tasks.datasets.base import Manifest
-from tasks.datasets.labels import SPLITS
-from tasks.errors import InputError, MissingInputError, counted, first_few
+from tasks.errors import InputError, counted, first_few
 
 
 class Dataset:
-    """A manifest, with its images' content hashes in `contents` once those are known."""
+    """A manifest without the images that are `skipped`, each for the reason given."""
 
-    def __init__(self, name: str, manifest: Manifest, cache: Cache) -> None:
-        self.name, self.manifest, self.labels, self._cache = name, manifest, manifest.labels, cache
-        self.contents: list[str] | None = None
+    def __init__(self, name: str, manifest: Manifest, skipped: Mapping[str, str] | None = None) -> None:
+        self.name, self.skipped = name, dict(skipped or {})
+        if self.skipped:
+            rows = [row for row, image in enumerate(manifest.images) if image not in self.skipped]
+            manifest = replace(manifest, images=[manifest.images[r] for r in rows], labels=manifest.labels.select(rows))
+            if not len(manifest.labels.rows("train")) or not len(manifest.labels.rows("test")):
+                raise InputError(
+                    f"dataset {name!r}: skipping its bad images leaves none for training or none for testing. "
+                    f"Is its path right?{listed(self.skipped)}"
+                )
+        self.manifest, self.labels = manifest, manifest.labels
 
     @cached_property
     def labels_key(self) -> str:
@@ -26,49 +31,18 @@ class Dataset:
         numbers = self.labels.pairs.astype("<i8").tobytes() + self.labels.splits.tobytes()
         return digest_of([self.labels.attrs, self.labels.objs, digest_bytes(numbers)])
 
-    def recall_contents(self) -> None:
-        """Find the images' hashes if that takes no reading."""
-        source, names = self.manifest.source, self.manifest.images
-        if not isinstance(source, Path):
-            self.contents = [digest_of(source.recipe(name)) for name in names]
-        elif len(known := list(filter(None, self._index.known(names)))) == len(names):
-            self.contents = known
-
-    def hash_contents(self, reporter: Reporter) -> None:
-        """Find the images' hashes, reading the files that are new or changed.
-
-        Raises:
-            InputError: Listing the images that cannot be read.
-        """
-        source, names = self.manifest.source, self.manifest.images
-        if not isinstance(source, Path):
-            return self.recall_contents()
-        with reporter.meter(f"Checking {self.name}", len(names), "images", fleeting=True) as meter:
-            digests, problems = self._index.digests(names, meter.advance)
-        if problems:
-            raise MissingInputError(
-                f"dataset {self.name!r}: {counted(len(problems), 'image')} cannot be used. Their paths are relative "
-                f"to {source}. Restore them, or correct or delete their rows:"
-                + first_few([f"{name} {problem}" for name, problem in problems.items()])
-            )
-        self.contents = list(filter(None, digests))
-        return None
-
-    def read(self, rows: Sequence[int]) -> list[bytes]:
-        """The image files of these rows, exactly as they were hashed."""
-        source, names = self.manifest.source, [self.manifest.images[row] for row in rows]
-        if not isinstance(source, Path):
-            return [source.read(name) for name in names]
-        files = []
-        for name in names:
-            if (content := self._index.read(name)) is None:
-                raise InputError(f"{source / name} changed or went away during the run. Run again.")
-            files.append(content)
-        return files
-
+    @cached_property
     def warnings(self) -> list[str]:
         """What the user should know before trusting this dataset's numbers."""
+        return self._find_warnings()
+
+    def _find_warnings(self) -> list[str]:
         found = [*self.manifest.warnings]
+        if self.skipped:
+            found.append(
+                f"dataset {self.name!r}: {counted(len(self.skipped), 'image')} skipped, as `skip_bad_images` allows:"
+                + listed(self.skipped)
+            )
         attrs, objs, affected = self.labels.untrained()
         if attrs or objs:
             found.append(
@@ -77,22 +51,14 @@ class Dataset:
                 f"{counted(affected, 'test image')} wrong:"
                 + first_few([f"attribute {name}" for name in attrs] + [f"object {name}" for name in objs])
             )
-        if copies := self._copies():
-            found.append(
-                f"dataset {self.name!r}: {counted(len(copies), 'image')} with the same content as another; "
-                f"each counts:{first_few(copies)}"
-            )
         return found
 
-    def _copies(self) -> list[str]:
-        """Equal content under two paths, those that cross splits first."""
-        names, splits = self.manifest.images, self.labels.splits
-        first: dict[str, int] = {}
-        twins = [(first.setdefault(content, row), row) for row, content in enumerate(self.contents or ())]
-        twins = sorted((t for t in twins if names[t[0]] != names[t[1]]), key=lambda t: splits[t[0]] == splits[t[1]])
-        return [" = ".join(f"{names[row]} ({SPLITS[splits[row]]})" for row in rows) for rows in twins]
 
-    @cached_property
-    def _index(self) -> FileIndex:
-        assert isinstance(self.manifest.source, Path)
-        return self._cache.file_index(self.manifest.source)
+def listed(flaws: Mapping[str, str]) -> str:
+    """Images and their flaws, a line each. If they are many, every kind of flaw is among those shown."""
+    ranks: Counter[str] = Counter()
+    lines = []
+    for name, flaw in flaws.items():
+        ranks[flaw] += 1
+        lines.append((ranks[flaw], f"{name} {flaw}"))
+    return first_few([line for _, line in sorted(lines, key=lambda line: line[0])], limit=20)

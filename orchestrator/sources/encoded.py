@@ -13,23 +13,31 @@ from orchestrator.cache.keys import digest_bytes, digest_of
 from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import Job
 from orchestrator.sources.base import Source
-from orchestrator.sources.dataset import Dataset
+from orchestrator.sources.images import ImageSet
 from tasks.catalog import EMBEDDING_VERSION
 from tasks.cells.inputs import Embeddings
-from tasks.encoders.base import EncoderSpec, Traits, Weights
+from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Mode, Profile
 
 
 @dataclass(frozen=True)
 class Shortfall:
-    """What only the loaded model can supply: the images of these rows, these prompts, and perhaps its profile."""
+    """What only the loaded model can supply.
+
+    Attributes:
+        rows: The images to embed.
+        prompts: The prompts to embed, in sorted order.
+        pooled: The jobs that need patches.
+        profile: Whether the model has yet to describe itself.
+    """
 
     rows: list[int]
     prompts: list[str]
+    pooled: list[Job]
     profile: bool
 
     def __bool__(self) -> bool:
-        return bool(self.rows or self.prompts or self.profile)
+        return bool(self.rows or self.prompts or self.pooled or self.profile)
 
 
 def prompt_key(prompt: str) -> str:
@@ -38,50 +46,62 @@ def prompt_key(prompt: str) -> str:
 
 
 class EncodedSource(Source):
-    """A model that is run. All its vectors of the dataset are of one `mode`."""
+    """A model that is run. All its vectors of the dataset's images are of one `mode`."""
 
-    def __init__(self, spec: EncoderSpec, weights: Weights, dataset: Dataset, traits: Traits, cache: Cache) -> None:
-        super().__init__(dataset, traits)
-        assert dataset.contents is not None
+    dataset: ImageSet
+
+    def __init__(self, spec: EncoderSpec, weights: Weights, dataset: ImageSet, cache: Cache) -> None:
+        super().__init__(dataset, weights.traits)
         self.spec, self.weights, self.contents, self._cache = spec, weights, dataset.contents, cache
         self._model_key = digest_of([EMBEDDING_VERSION, spec.encoder, dict(weights.identity)])
+        self._preprocess_key = digest_of(spec.preprocess.changes())[:16]
         self.mode = spec.modes()[0]
 
     @property
     def key(self) -> str:
-        return digest_of([self._model_key, self.mode, self._data_key])
+        return digest_of([self._model_key, self._preprocess_key, self.mode, self._data_key])
 
     def image_store(self) -> EmbeddingStore:
         """The images' vectors, by content hash."""
-        return self._cache.embeddings(self._model_key, f"images-{self.mode.precision}-{self.mode.decoder}")
+        return self._cache.embeddings(self._model_key, "-".join(["images", *self.mode, self._preprocess_key]))
 
     def text_store(self) -> EmbeddingStore:
         """The prompts' vectors, by `prompt_key`."""
-        return self._cache.embeddings(self._model_key, f"texts-{self.mode.precision}")
+        return self._cache.embeddings(self._model_key, "texts")
+
+    def warnings(self) -> list[str]:
+        return [*super().warnings(), *self.weights.warnings]
 
     def choose_mode(self, jobs: Sequence[Job]) -> None:
         """Take the mode in which most is cached, so that a rerun on other hardware loads no model."""
 
-        def cached(mode: Mode) -> tuple[int, bool]:
+        def results(mode: Mode) -> int:
             self.mode = mode
             keys = [self.result_key(job.cell, evaluation) for job in jobs for evaluation in job.evaluations]
-            return sum(map(self._cache.has_result, keys)), not self.image_store().is_empty()
+            return sum(map(self._cache.has_result, keys))
 
-        self.mode = max(self.spec.modes(), key=cached)
+        def vectors(mode: Mode) -> int:
+            self.mode = mode
+            return self.image_store().count(self.contents)
 
-    def adopt(self, profile: Profile) -> None:
-        """Take the mode of the loaded model, and remember what it said of itself."""
-        self.mode = profile.mode
+        counts = {mode: results(mode) for mode in self.spec.modes()}
+        self.mode = max(counts, key=counts.__getitem__ if any(counts.values()) else vectors)
+
+    def remember(self, profile: Profile) -> None:
+        """Keep what the loaded model said of itself."""
         self._cache.write_fact(self._model_key, "profile", {"curvature": profile.curvature})
 
-    def shortfall(self, jobs: Sequence[Job], *, force: bool) -> Shortfall:
+    def shortfall(self, jobs: Sequence[Job], *, force: bool, all_images: bool = False) -> Shortfall:
         """What the jobs need and the cache lacks; with `force`, all that they need. Equal images count once."""
-        rows = {content: row for row, content in enumerate(self.contents)}
+        pooled = list(filter(self.needs_patches, jobs))
+        reads_images = all_images or len(pooled) < len(jobs)
+        rows = {content: row for row, content in enumerate(self.contents)} if reads_images else {}
         prompts = {prompt_key(prompt): prompt for prompt in self.prompts(jobs)}
         cached = set() if force else self.image_store().present(rows) | self.text_store().present(prompts)
         return Shortfall(
             [row for key, row in rows.items() if key not in cached],
             [prompt for key, prompt in prompts.items() if key not in cached],
+            pooled,
             self._cache.read_fact(self._model_key, "profile") is None,
         )
 
@@ -94,7 +114,8 @@ class EncodedSource(Source):
 
     def describe(self) -> dict[str, Any]:
         profile = self._cache.read_fact(self._model_key, "profile") or {}
-        return {"revision": self.weights.revision, "geometry": self.traits.geometry, **profile, **self.mode._asdict()}
+        about = {"revision": self.weights.revision, "geometry": self.traits.geometry}
+        return about | profile | self.mode._asdict()
 
     @cached_property
     def _data_key(self) -> str:

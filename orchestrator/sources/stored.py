@@ -13,18 +13,22 @@ from orchestrator.planning.plan import Job
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
 from tasks.cells.inputs import Embeddings
-from tasks.encoders.base import Traits
 from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.errors import InputError
 
 
 class StoredSource(Source):
-    """A `precomputed` model. The images' files are never looked at."""
+    """A `precomputed` model. No image file is looked at; with `skip`, images without a vector are left out."""
 
-    def __init__(self, spec: PrecomputedSpec, dataset: Dataset, traits: Traits, cache: Cache) -> None:
+    def __init__(self, spec: PrecomputedSpec, dataset: Dataset, cache: Cache, *, skip: bool) -> None:
+        traits, self._curvature = spec.describe(dataset.name)
+        self.file, self._cache = spec.file_for(dataset.name), cache
+        if skip:
+            present, flaw = self.file.image_names(), f"has no embedding in {self.file.path}"
+            absent = [name for name in dataset.manifest.images if name not in present]
+            dataset = Dataset(dataset.name, dataset.manifest, dict.fromkeys(absent, flaw))
         super().__init__(dataset, traits)
-        self._file, self._curvature, self._cache = spec.file_for(dataset.name), spec.curvature, cache
-        self._digest = cache.file_digest(self._file.path)
+        self._digest = cache.file_digest(self.file.path)
 
     @cached_property
     def key(self) -> str:
@@ -32,11 +36,11 @@ class StoredSource(Source):
         return digest_of([self._digest, self.traits.geometry, self._curvature, images, self.dataset.labels_key])
 
     def embeddings(self) -> Embeddings:
-        vectors = self._unchanged(self._file.images(self.dataset.manifest.images))
+        vectors = self._unchanged(self.file.images(self.dataset.manifest.images))
         return Embeddings(self.dataset.labels, vectors, self.traits.geometry, self._curvature)
 
     def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
-        return self._unchanged(self._file.texts(prompts))
+        return self._unchanged(self.file.texts(prompts))
 
     def describe(self) -> dict[str, Any]:
         return {"revision": f"sha256:{self._digest}", "geometry": self.traits.geometry, "curvature": self._curvature}
@@ -46,11 +50,11 @@ class StoredSource(Source):
         width = self.embeddings().vectors.shape[1]
         if (prompts := self.prompts(jobs)) and (text_width := self.texts(prompts).shape[1]) != width:
             raise InputError(
-                f"{self._file.path}: `image_embeddings` is {width} wide and `text_embeddings` {text_width}. "
+                f"{self.file.path}: `image_embeddings` is {width} wide and `text_embeddings` {text_width}. "
                 "Save both from the model's shared space."
             )
 
     def _unchanged(self, vectors: NDArray[np.float32]) -> NDArray[np.float32]:
-        if self._cache.file_digest(self._file.path) != self._digest:
-            raise InputError(f"{self._file.path} changed during the run. Run again.")
+        if self._cache.file_digest(self.file.path) != self._digest:
+            raise InputError(f"{self.file.path} changed during the run. Run again.")
         return vectors

@@ -9,6 +9,7 @@ from orchestrator.planning.plan import Job, Subject
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
 from orchestrator.sources.encoded import EncodedSource
+from orchestrator.sources.images import examine_images, recall_images
 from orchestrator.sources.stored import StoredSource
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.reporter import Reporter
@@ -29,14 +30,12 @@ class Survey:
         traits: Every subject's. Where files are missing, they are a guess.
         sources: Those of the subjects whose vectors could be identified.
         problems: What stood in the way of each other subject. One with no problem has images that were never read.
-        datasets: Those that could be read.
     """
 
     def __init__(self, sweep: Sweep, cache: Cache, reporter: Reporter, *, thorough: Collection[Subject] = ()) -> None:
         self.traits: dict[Subject, Traits] = {}
         self.sources: dict[Subject, Source] = {}
         self.problems: dict[Subject, list[Problem]] = {}
-        self.datasets: dict[str, Dataset] = {}
         self._sweep, self._cache, self._reporter = sweep, cache, reporter
         self._answers: dict[tuple[str, str], Any] = {}
         # A model or a dataset is looked at once, so the thorough subjects go first.
@@ -47,6 +46,11 @@ class Survey:
     def problems_of(self, subjects: Iterable[Subject]) -> list[Problem]:
         """Their problems, each once."""
         return list({str(problem): problem for subject in subjects for problem in self.problems[subject]}.values())
+
+    def warnings_of(self, subjects: Iterable[Subject]) -> list[str]:
+        """The warnings of their sources, each once."""
+        sources = [self.sources[subject] for subject in subjects if subject in self.sources]
+        return list(dict.fromkeys(warning for source in sources for warning in source.warnings()))
 
     def settle(self, jobs: Mapping[Subject, Sequence[Job]]) -> None:
         """Let each model that is run take the mode in which most of its jobs are cached."""
@@ -65,30 +69,27 @@ class Survey:
     def _examine(self, subject: Subject, *, thorough: bool) -> None:
         model, name = subject
         spec = self._sweep.models[model]
-        dataset = self._once(subject, "labels", name, lambda: self._load(name))
+        dataset = self._once(subject, "labels", name, lambda: Dataset(name, self._sweep.datasets[name].load()))
+        skip = self._sweep.skips_bad_images(name)
         source: Source | None = None
         if isinstance(spec, PrecomputedSpec):
-            has_text = self._attempt(subject, spec.file_for(name).has_text)
-            traits = Traits(spec.geometry, has_text=has_text is not False)
-            if dataset and has_text is not None:
-                source = self._attempt(subject, lambda: StoredSource(spec, dataset, traits, self._cache))
+            described = self._attempt(subject, lambda: spec.describe(name))
+            self.traits[subject] = described[0] if described else spec.guess_traits()
+            if dataset and described:
+                source = self._attempt(subject, lambda: StoredSource(spec, dataset, self._cache, skip=skip))
         else:
             assert isinstance(spec, EncoderSpec)
-            lookup = Lookup(self._cache.file_digest, online=thorough)
-            weights = self._once(subject, "weights", model, lambda: spec.identify(lookup))
-            traits = self._once(subject, "traits", model, spec.traits) or Traits("euclidean", has_text=True)
+            images = None
             if dataset:
-                find = (lambda: dataset.hash_contents(self._reporter)) if thorough else dataset.recall_contents
-                self._once(subject, "images", name, find)
-            if weights and dataset and dataset.contents is not None and not self.problems[subject]:
-                source = EncodedSource(spec, weights, dataset, traits, self._cache)
-        self.traits[subject] = traits
+                find = partial(examine_images, reporter=self._reporter) if thorough else recall_images
+                images = self._once(subject, "images", name, lambda: find(dataset, self._cache, skip=skip))
+            lookup = Lookup(self._cache.file_digest, self._cache.downloads, online=thorough)
+            weights = self._once(subject, "weights", model, lambda: spec.identify(lookup))
+            self.traits[subject] = weights.traits if weights else spec.guess_traits()
+            if weights and images:
+                source = EncodedSource(spec, weights, images, self._cache)
         if source:
             self.sources[subject] = source
-
-    def _load(self, name: str) -> Dataset:
-        self.datasets[name] = Dataset(name, self._sweep.datasets[name].load(), self._cache)
-        return self.datasets[name]
 
     def _once(self, subject: Subject, question: str, name: str, find: Callable[[], T]) -> T | None:
         """Like `_attempt`, with one answer for all subjects that share the model or the dataset `name`."""

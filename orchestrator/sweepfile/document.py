@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from tasks.errors import InputError
+from tasks.spec import Unquoted
 from tasks.textfile import read_text, require_file
 
 Place = tuple[str | int, ...]
@@ -48,7 +49,7 @@ class Document:
         if not _STANDARD_TAG.fullmatch(node.tag):
             raise InputError(f"{self.where(place)}: the YAML tag {node.tag!r} is not allowed. Write a plain value.")
         if isinstance(node, yaml.ScalarNode):
-            return None if node.tag.endswith(":null") else node.value
+            return None if node.tag.endswith(":null") else node.value if node.style else Unquoted(node.value)
         if isinstance(node, yaml.SequenceNode):
             self._lines.update({(*place, n): item.start_mark.line + 1 for n, item in enumerate(node.value)})
             return [self._convert(item, (*place, n), depth + 1) for n, item in enumerate(node.value)]

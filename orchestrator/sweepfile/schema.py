@@ -11,7 +11,9 @@ from tasks.datasets.formats import FORMATS
 from tasks.datasets.prompts import Prompts
 from tasks.encoders.base import ModelSpec
 from tasks.encoders.kinds import ENCODERS
+from tasks.encoders.plugin import PluginSpec
 from tasks.errors import suggest
+from tasks.plugins import REFERENCE
 from tasks.spec import Spec, UnknownKeyError, one_of
 
 T = TypeVar("T")
@@ -33,8 +35,8 @@ Axis = Annotated[
 ]
 
 
-def _chosen_by(key: str, kinds: Mapping[str, type[Spec]]) -> BeforeValidator:
-    """A validator that picks the record's class by the value of its `key`."""
+def _chosen_by(key: str, kinds: Mapping[str, type[Spec]], plugin: type[Spec] | None = None) -> BeforeValidator:
+    """A validator that picks the record's class by the value of its `key`; `plugin` for a `module:Class`."""
 
     def build(given: Any, info: ValidationInfo) -> Any:
         if not isinstance(given, dict):
@@ -44,9 +46,12 @@ def _chosen_by(key: str, kinds: Mapping[str, type[Spec]]) -> BeforeValidator:
             if unknown := [name for name in given if name not in known]:
                 raise UnknownKeyError(unknown[0], known)
             raise ValueError(f"the key {key!r} is missing. Add it, with one of: {', '.join(kinds)}")
-        name = str(given[key]).strip().lower()
-        if name not in kinds:
-            raise ValueError(f"unknown {key} {given[key]!r}. {suggest(name, kinds)}")
+        name = str(given[key]).strip()
+        if plugin and REFERENCE.fullmatch(reference := name.replace(".py:", ":").removeprefix("./").replace("/", ".")):
+            return plugin.model_validate(given | {key: reference}, context=info.context)
+        if (name := name.lower()) not in kinds:
+            own = " For one of your own, write module:Class." if plugin else ""
+            raise ValueError(f"unknown {key} {given[key]!r}. {suggest(name, kinds)}{own}")
         return kinds[name].model_validate(given | {key: name}, context=info.context)
 
     return BeforeValidator(build)
@@ -75,7 +80,8 @@ class Sweep(Spec):
 
     name: Annotated[str, Field(min_length=1)]
     models: Annotated[
-        dict[str, Annotated[SerializeAsAny[ModelSpec], _chosen_by("encoder", ENCODERS)]], Field(min_length=1)
+        dict[str, Annotated[SerializeAsAny[ModelSpec], _chosen_by("encoder", ENCODERS, PluginSpec)]],
+        Field(min_length=1),
     ]
     datasets: Annotated[
         dict[str, Annotated[SerializeAsAny[DatasetSpec], _chosen_by("format", FORMATS)]], Field(min_length=1)
@@ -85,6 +91,12 @@ class Sweep(Spec):
         Field(min_length=1),
     ] = {"main": Experiment()}  # noqa: RUF012 - pydantic copies it
     prompts: Prompts = Prompts()
+    skip_bad_images: bool = False
+
+    def skips_bad_images(self, dataset: str) -> bool:
+        """The dataset's own setting, or else the sweep's."""
+        own = self.datasets[dataset].skip_bad_images
+        return self.skip_bad_images if own is None else own
 
     def subjects(self, experiment: str) -> list[tuple[str, str]]:
         """Every (model, dataset) of an experiment."""

@@ -13,8 +13,7 @@ from tasks.datasets.labels import Split
 from tasks.errors import NumericalError
 from tasks.metrics import Metrics
 from tasks.metrics.analysis import analysis_metrics
-from tasks.metrics.czsl import czsl_metrics
-from tasks.metrics.robustness import robustness_metrics
+from tasks.metrics.observations import measure
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.summary import Summary
 
@@ -49,19 +48,17 @@ def summarise(cell: CellState, method: str, world: str, split: Split, *, k: int 
 def czsl(cell: CellState, evaluation: Evaluation) -> Metrics:
     """Predict each test image's pair."""
     assert evaluation.method and evaluation.world
-    summary = summarise(cell, evaluation.method, evaluation.world, "test")
-    return czsl_metrics(summary, cell.labels.pairs_of("test"), cell.labels.mask("train"))
+    return measure(summarise(cell, evaluation.method, evaluation.world, "test"), cell.labels, "test")
 
 
 def robustness(cell: CellState, evaluation: Evaluation) -> Metrics:
     """Predict each test image's object, from the object's own term."""
     assert evaluation.method
-    entry, pairs = METHODS[evaluation.method], cell.labels.pairs_of("test")
+    entry = METHODS[evaluation.method]
     scores = resolve_name(entry.code)(cell, cell.points("test"), "obj")
     if not entry.zero_shot:
         scores = scores.masked_fill(~cell.primitives.present("obj"), -torch.inf)
-    right = scores.argmax(dim=1).cpu().numpy() == pairs % cell.labels.shape[1]
-    return robustness_metrics(right, pairs, cell.labels.pairs_of("train"))
+    return measure(scores.argmax(dim=1).cpu().numpy(), cell.labels, "test")
 
 
 def analysis(cell: CellState, evaluation: Evaluation) -> Metrics:

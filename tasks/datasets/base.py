@@ -40,9 +40,10 @@ class Manifest:
 
 
 class DatasetSpec(Spec, ABC):
-    """A dataset's entry in a sweep file."""
+    """A dataset's entry in a sweep file. Where `skip_bad_images` is not given, the sweep's counts."""
 
     format: str
+    skip_bad_images: bool | None = None
     prompts: Prompts = Prompts()
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """The labels of a dataset, as numbers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
@@ -40,6 +40,10 @@ class Labels:
     def shape(self) -> tuple[int, int]:
         """How many attributes and objects there are."""
         return len(self.attrs), len(self.objs)
+
+    def select(self, rows: Sequence[int]) -> Self:
+        """The labels of some images. Attributes and objects keep their numbers."""
+        return replace(self, pairs=self.pairs[rows], splits=self.splits[rows])
 
     def rows(self, split: Split) -> NDArray[np.intp]:
         """The positions of the split's images."""

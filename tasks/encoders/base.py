@@ -2,25 +2,45 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from tasks.encoders.interface import Encoder, Mode
-from tasks.spec import Spec
+from pydantic import AfterValidator, ValidationInfo
+
+from tasks.encoders.interface import PRECISIONS, Mode
+from tasks.encoders.override import PreprocessOverride
+from tasks.errors import WeightsError
+from tasks.spec import Spec, expand, locate, one_of
+from tasks.weights.hub import HUB_ADDRESS, HUB_SCHEME
 
 if TYPE_CHECKING:
     from torch import device
 
+    from tasks.encoders.models.base import Encoder
+
+_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_SHORT_PRECISIONS = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+
 
 @dataclass(frozen=True)
 class Traits:
-    """What planning must know of a model: its own geometry, and whether it embeds text."""
+    """What planning must know of a model.
+
+    Attributes:
+        geometry: Its own geometry.
+        has_text: Whether it embeds prompts.
+        zero_shot: What its zero-shot scores read: the images' `vectors`; their `patches`, which only the loaded model
+            has; or patches that are `lost`, because its vectors come from a file.
+    """
 
     geometry: str
     has_text: bool
+    zero_shot: Literal["vectors", "patches", "lost"] = "vectors"
 
 
 @dataclass(frozen=True)
@@ -28,12 +48,18 @@ class Weights:
     """Exactly which weights a model has.
 
     Attributes:
-        identity: Everything about the model that determines its embeddings, as JSON values; no names or paths.
-        revision: The weights' commit or content hash, for the run's record.
+        identity: Everything about them that determines the embeddings, as JSON values; no names or paths.
+        revision: Their commit or content hash, for the run's record.
+        traits: What they say of the model.
+        files: Every file that loading reads, under a relative path that would suit a copy of it.
+        warnings: What had to be assumed.
     """
 
     identity: Mapping[str, Any]
     revision: str
+    traits: Traits
+    files: Mapping[str, Path] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -42,10 +68,12 @@ class Lookup:
 
     Attributes:
         digest: A file's content hash.
-        online: Whether a model hub may be asked.
+        downloads: The folder for files that do not come from a model hub.
+        online: Whether anything may be downloaded.
     """
 
     digest: Callable[[Path], str]
+    downloads: Path
     online: bool
 
 
@@ -56,28 +84,83 @@ class ModelSpec(Spec):
 
 
 class EncoderSpec(ModelSpec, ABC):
-    """A model that is run, rather than read from a file of embeddings."""
+    """A model that is run, rather than read from a file of embeddings.
+
+    Attributes:
+        fix: How a user supplies the weights. It ends every message about them.
+        precision: Of the image tower. `auto` is float32 on a CPU, and half precision on a GPU.
+        decoder: `auto` allows nvJPEG on a GPU.
+        preprocess: What to change in the model's own preprocessing.
+    """
+
+    fix: ClassVar[str]
+
+    precision: Annotated[str, one_of(("auto", *PRECISIONS), _SHORT_PRECISIONS)] = "auto"
+    decoder: Annotated[str, one_of(("auto", "pil"))] = "auto"
+    preprocess: PreprocessOverride = PreprocessOverride()
 
     def modes(self) -> tuple[Mode, ...]:
-        """Every mode that the model may run in, the most exact first."""
-        return (Mode(),)
+        """Every mode that the model may run in. The first runs anywhere, and the last is the one to try first."""
+        precisions = ("float32", "bfloat16", "float16") if self.precision == "auto" else (self.precision,)
+        decoders = ("pil", "nvjpeg") if self.decoder == "auto" else ("pil",)
+        return tuple(Mode(precision, decoder) for precision in precisions for decoder in decoders)
 
-    @abstractmethod
     def identify(self, lookup: Lookup) -> Weights:
         """Find the weights, without loading them.
 
         Raises:
             WeightsError: If they cannot be found.
         """
+        with self._offering_fix():
+            return self._identify(lookup)
 
-    @abstractmethod
-    def traits(self) -> Traits:
-        """What the files on this machine say of the model, or else its name."""
-
-    @abstractmethod
     def load(self, weights: Weights, device: device) -> Encoder:
         """Load the weights that `identify` found.
 
         Raises:
             WeightsError: If they cannot be had, or do not fit the model.
         """
+        with self._offering_fix():
+            encoder = self._load(weights, device)
+        if changes := self.preprocess.changes():
+            encoder.override(changes)
+        return encoder
+
+    @abstractmethod
+    def guess_traits(self) -> Traits:
+        """What the model's name suggests, for a plan that is made without its weights."""
+
+    @abstractmethod
+    def _identify(self, lookup: Lookup) -> Weights: ...
+
+    @abstractmethod
+    def _load(self, weights: Weights, device: device) -> Encoder: ...
+
+    @contextmanager
+    def _offering_fix(self) -> Iterator[None]:
+        try:
+            yield
+        except WeightsError as error:
+            raise WeightsError(f"{str(error).removesuffix('.')}. {self.fix}") from error
+
+
+def _weights_source(text: str, info: ValidationInfo) -> str:
+    if not (expanded := expand(text).strip()).startswith((HUB_SCHEME, "http://", "https://")):
+        return str(locate(text, info))
+    if not HUB_ADDRESS.fullmatch(expanded):
+        raise ValueError(f"expected a file's path, or {HUB_SCHEME}owner/repository/file, but found {expanded!r}")
+    return expanded
+
+
+def name_or_path(text: str, info: ValidationInfo) -> str:
+    """A name as it is, and a file or a folder as an absolute path."""
+    path, name = locate(text, info), expand(text).strip()
+    if name.startswith(HUB_SCHEME):
+        return _weights_source(text, info)
+    looks_like_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith(_WEIGHTS_SUFFIXES)
+    return str(path) if looks_like_path or os.path.exists(path) else name  # noqa: PTH110 - Path's own may raise
+
+
+# An absolute path, or an address on the hub.
+WeightsSource = Annotated[str, AfterValidator(_weights_source)]
+NameOrPath = Annotated[str, AfterValidator(name_or_path)]

@@ -1,30 +1,17 @@
 """What passes between an encoder and the rest of the program. It imports neither torch nor pydantic."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-    from torch import Tensor
-
-
-class Encoder(Protocol):
-    """A loaded model."""
-
-    def transform(self, image: Image) -> Tensor:
-        """An RGB image as the `(3, height, width)` input of the model."""
-
-    def encode_images(self, pixels: Tensor) -> Tensor:
-        """`(n, 3, height, width)` inputs as `(n, d)` stored vectors."""
+PRECISIONS = ("float32", "float16", "bfloat16")
+DECODERS = ("pil", "nvjpeg")
 
 
 class Mode(NamedTuple):
-    """What the hardware adds to a model's identity. Vectors of different modes are never mixed."""
+    """What the hardware adds to the identity of a model's image vectors. Those of different modes are never mixed."""
 
     precision: str = "float32"
     decoder: str = "pil"
@@ -32,10 +19,10 @@ class Mode(NamedTuple):
 
 @dataclass(frozen=True)
 class Profile:
-    """What is known of a model only once it is loaded."""
+    """What is known of a model only once it is loaded: its `curvature`, and the kind of `device` that it is on."""
 
-    mode: Mode
-    curvature: float | None = None
+    curvature: float | None
+    device: str
 
 
 @dataclass(frozen=True)

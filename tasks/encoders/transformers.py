@@ -1,62 +1,65 @@
-"""The `transformers` encoder: vision backbones from the Hugging Face Hub or a folder."""
+"""The `transformers` encoder: vision backbones, CLIP and SigLIP, from the Hugging Face Hub or a folder."""
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from pydantic import AfterValidator, ValidationInfo
-
-from tasks.encoders.base import EncoderSpec, Lookup, Traits, Weights
-from tasks.encoders.hub import commit_of, hub_file
-from tasks.encoders.interface import Encoder
+from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights
 from tasks.errors import WeightsError
-from tasks.spec import expand, locate, one_of
+from tasks.spec import one_of
+from tasks.weights.contents import read_config
+from tasks.weights.hub import commit_of, hub_file
 
 if TYPE_CHECKING:
     from torch import device
 
-_MODEL_FILES = (".json", ".safetensors", ".bin", ".txt", ".model")
-FIX = "To use a copy of your own, set `name` to a folder written by `save_pretrained`."
+    from tasks.encoders.models.base import Encoder
 
+Pooling = Annotated[str, one_of(("cls", "patch_mean"))]
 
-def _repository_or_folder(name: str, info: ValidationInfo) -> str:
-    """A hub repository's name as it is, and a folder as an absolute path."""
-    folder, name = locate(name, info), expand(name)
-    is_path = os.path.exists(folder) or name.startswith((".", "/", "~")) or name.count("/") > 1  # noqa: PTH110
-    return str(folder) if is_path else name
+MODEL_FILES = (".json", ".safetensors", ".bin", ".txt", ".model")
+_CONFIG = "config.json"
+_WITH_TEXT = ("clip", "siglip")
+_BACKBONE, _DUAL = Traits("euclidean", has_text=False), Traits("spherical", has_text=True)
 
 
 class TransformersSpec(EncoderSpec):
     """A repository or folder `name`. A repository stays at the commit that was first downloaded, or at `revision`."""
 
-    name: Annotated[str, AfterValidator(_repository_or_folder)]
+    fix = "To use a copy of your own, set `name` to a folder written by `save_pretrained`."
+
+    name: NameOrPath
     revision: str | None = None
-    pooling: Annotated[str, one_of(("cls", "patch_mean"))] = "cls"
+    pooling: Pooling = "cls"
 
-    @property
-    def folder(self) -> Path | None:
-        """The model's folder, unless it is on the hub."""
-        return Path(self.name) if Path(self.name).is_absolute() else None
+    def guess_traits(self) -> Traits:
+        return _DUAL if any(word in Path(self.name).name.lower() for word in _WITH_TEXT) else _BACKBONE
 
-    def identify(self, lookup: Lookup) -> Weights:
-        if self.folder is None:
-            try:
-                commit = commit_of(hub_file(self.name, "config.json", self.revision, online=lookup.online))
-            except WeightsError as error:
-                raise WeightsError(f"{error}. {FIX}") from error
-            return Weights({"commit": commit, "pooling": self.pooling}, commit)
-        if not (self.folder / "config.json").is_file():
-            raise WeightsError(f"{self.folder} is not a model's folder: it has no config.json. {FIX}")
-        files = {f.name: lookup.digest(f) for f in sorted(self.folder.iterdir()) if f.suffix in _MODEL_FILES}
-        revision = ", ".join(f"{name} sha256:{digest}" for name, digest in files.items() if not name.endswith(".json"))
-        return Weights({"files": files, "pooling": self.pooling}, revision)
+    def _identify(self, lookup: Lookup) -> Weights:
+        on_hub = not Path(self.name).is_absolute()
+        config = Path(self.name, _CONFIG)
+        if on_hub:
+            config = hub_file(self.name, _CONFIG, revision=self.revision, online=lookup.online)
+        traits = _DUAL if read_config(config).get("model_type") in _WITH_TEXT else _BACKBONE
+        if traits.has_text and self.pooling != "cls":
+            raise WeightsError(f"{self.name} pools for itself, into the space of its texts. Delete `pooling`")
+        if on_hub:
+            return Weights({"commit": commit_of(config), "pooling": self.pooling}, commit_of(config), traits)
+        files = {file.name: file for file in sorted(config.parent.iterdir()) if file.suffix in MODEL_FILES}
+        digests = {name: lookup.digest(file) for name, file in files.items()}
+        revision = ", ".join(f"{name} sha256:{digests[name]}" for name in files if name.endswith(MODEL_FILES[1:3]))
+        return Weights({"files": digests, "pooling": self.pooling}, revision, traits, files)
 
-    def traits(self) -> Traits:
-        return Traits("euclidean", has_text=False)
+    def _load(self, weights: Weights, device: device) -> Encoder:
+        from tasks.encoders.models.transformers import Backbone, DualEncoder
 
-    def load(self, weights: Weights, device: device) -> Encoder:
-        from tasks.encoders.backbone import Backbone
+        if weights.traits.has_text:
+            return DualEncoder(*self._source(weights), device)
+        return Backbone(*self._source(weights), self.pooling, device)
 
-        return Backbone(self.name, weights.identity.get("commit"), self.pooling, device)
+    def _source(self, weights: Weights) -> tuple[str, str | None]:
+        """The name and the revision for `from_pretrained`."""
+        if "commit" in weights.identity:
+            return self.name, weights.identity["commit"]
+        return str(weights.files[_CONFIG].parent), None

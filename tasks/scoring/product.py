@@ -28,7 +28,7 @@ class ProductScorer(Scorer):
             keys = self._keys(pairs, dtype)
 
         def scores_of(rows: slice) -> Tensor:
-            with _without_tf32():
+            with without_tf32():
                 scores = self._queries[rows].to(dtype) @ keys.T
             return scores.view(len(scores), groups, -1)
 
@@ -42,7 +42,8 @@ class ProductScorer(Scorer):
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
+    """Make float32 products on a GPU keep all their digits."""
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
     try:

@@ -72,3 +72,14 @@ def test_wrong_options(refusal, stored, options, message):
 def test_a_message_cannot_act_on_the_terminal(refusal):
     found = refusal(datasets={"d": {"format": "table", "path": "[red]\x1b[2J:smile:.csv"}})
     assert "[red]\\x1b[2J:smile:.csv" in found and "\x1b" not in found
+
+
+def test_hyperbolic_embeddings_need_their_curvature(refusal, stored):
+    assert "`curvature: 1.0`" in refusal(
+        models={"m": {"encoder": "precomputed", "path": "mine.npz", "geometry": "hyperbolic"}}
+    )
+
+
+def test_embeddings_of_a_newer_format(refusal, tmp_path, stored):
+    np.savez(tmp_path / "mine.npz", **stored, format_version=2)
+    assert "Upgrade orch" in refusal()

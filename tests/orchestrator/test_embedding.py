@@ -5,10 +5,13 @@ import shutil
 import pytest
 from polars.testing import assert_frame_equal
 
-from tests.support.command import embedded_counts, heavy_imports, metrics_of, statuses
-from tests.support.synthetic import make_labels, write_image, write_images, write_sweep
+from tests.support.command import embedded_counts, heavy_imports, metrics_of, record_of, statuses
+from tests.support.synthetic import file_of, make_image, make_labels, write_image, write_images, write_sweep
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
+
+# A whole JPEG with a sound header, and a Huffman table that is not.
+BROKEN_INSIDE = file_of(make_image(0), "JPEG").replace(b"\xff\xc4", b"\xff\xc4\x00\x04\xff\xff\xff\xc4", 1)
 
 
 @pytest.fixture
@@ -56,3 +59,34 @@ def test_models_take_turns_and_one_without_weights_fails_alone(orch, tmp_path, n
     assert statuses(tmp_path) == ["failed", "failed", "computed", "computed"]
     assert embedded_counts(tmp_path) == [len(names)] * 2
     assert "model 'absent'" in done.err and "model 'cut'" in done.err and "save_pretrained" in done.err
+
+
+def test_bad_images_are_listed_together_and_skipped_only_on_request(orch, tmp_path, names, dino):
+    (tmp_path / names[0]).unlink()
+    (tmp_path / names[1]).write_text("<html>")
+    (tmp_path / names[2]).write_bytes(BROKEN_INSIDE)
+    done = orch("sweep", write_sweep(tmp_path, models={"dino": dino}))
+    flaws = [f"{names[0]} is missing", f"{names[1]} is not an image", f"{names[2]} is unreadable"]
+    assert done.status == 2 and all(flaw in done.err for flaw in [*flaws, "skip_bad_images"])
+
+    assert orch("sweep", sweep := write_sweep(tmp_path, models={"dino": dino}, skip_bad_images=True)).status == 0
+    assert list(record_of(tmp_path)["skipped"][0]["images"]) == names[:3]
+    report, skipping = orch("report").out, metrics_of(tmp_path)
+    assert all(flaw in report for flaw in [*flaws, "3 images skipped"])
+    assert orch("embed", sweep, "--output", "out").status == 0
+    exported = {"dino": {"encoder": "precomputed", "path": "out/{dataset}/dino.npz"}}
+    assert orch("sweep", write_sweep(tmp_path, models=exported, skip_bad_images=True)).status == 0
+    assert_frame_equal(metrics_of(tmp_path), skipping)
+
+    lines = (tmp_path / "labels.csv").read_text().splitlines()
+    (tmp_path / "labels.csv").write_text("\n".join(lines[:1] + lines[4:]))
+    orch("sweep", write_sweep(tmp_path, models={"dino": dino}))
+    assert_frame_equal(metrics_of(tmp_path), skipping)
+
+
+def test_damage_that_shows_late_loses_no_embedding(orch, tmp_path, names, dino):
+    (tmp_path / names[0]).write_bytes(BROKEN_INSIDE)
+    done = orch("sweep", write_sweep(tmp_path, models={"dino": dino}))
+    assert done.status == 1 and f"{names[0]} is unreadable" in done.err and "skip_bad_images" in done.err
+    write_image(tmp_path / names[0], seed=0)
+    assert orch("sweep", "sweep.yaml").status == 0 and embedded_counts(tmp_path) == [1]

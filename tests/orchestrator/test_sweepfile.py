@@ -101,7 +101,7 @@ def test_any_damage_gives_a_sweep_or_a_message_that_names_the_file(tmp_path_fact
         ("0.01", "0,01", "line 9.*expected a number"),
         ("temperature: 0.01", "models: [mm]", "line 9.*'mm' is not one of the sweep's models. Did you mean 'm'"),
         (", path: m.npz", "", "line 2.*the key 'path' is missing"),
-        ("m.npz", "m.npz, geometry: hyperbolic", "line 2.*curvature"),
+        ("m.npz", "m.npz, geometry: spherical, curvature: 1", "line 2.*curvature"),
         ("labels.csv", '"${ORCH_DATA}/l.csv"', "line 4.*ORCH_DATA is not set"),
         ("labels.csv", "${ORCH_DATA}/l.csv", "line 4.*Put quotes around"),
         ("temperature: 0.01", "prompts: {pair: 'a {attribute}'}", "line 9.*must hold {attr} and {obj}"),

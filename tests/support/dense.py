@@ -236,3 +236,14 @@ def dense_metrics(scores, true, seen, objects):
     metrics["hm_field"], metrics["auc_field"] = curve(gaps, field)
     metrics["hm_exact"], metrics["auc_exact"] = curve(gaps, [-np.inf, *gaps])
     return metrics
+
+
+def literal_pooled_scores(patches, queries):
+    """Talk2DINO's zero-shot score of every image for every query, with each pooled vector built."""
+
+    def unit(vectors):
+        return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+    patches, queries = np.asarray(patches, float), unit(np.asarray(queries, float))
+    weights = np.exp(np.einsum("nmd,qd->nqm", unit(patches), queries))
+    return np.einsum("nqd,qd->nq", unit(weights / weights.sum(axis=2, keepdims=True) @ patches), queries)

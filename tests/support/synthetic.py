@@ -1,6 +1,7 @@
 """Small seeded datasets, in memory and as the files that users write."""
 
 import csv
+import io
 
 import numpy as np
 import yaml
@@ -50,10 +51,20 @@ def write_table(folder, labels, suffix=".png"):
     return names
 
 
+def make_image(seed, size=(40, 48)):
+    blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+    return Image.fromarray(blocks).resize(size, Image.Resampling.BICUBIC)
+
+
+def file_of(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
 def write_image(path, seed, size=(40, 48)):
     path.parent.mkdir(parents=True, exist_ok=True)
-    blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
-    Image.fromarray(blocks).resize(size, Image.Resampling.BICUBIC).save(path)
+    make_image(seed, size).save(path)
 
 
 def write_images(folder, labels, suffix=".png"):

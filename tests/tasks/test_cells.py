@@ -151,3 +151,14 @@ def test_analysis(geometry, whitening):
         for kind, members in (("attr", oracle.intrinsic("attr")), ("obj", oracle.intrinsic("obj")), ("pair", points)):
             expected[f"radius_{kind}"] = space.length(space.log(space.origin(10), members)).mean()
     assert metrics_of(settings, Evaluation("analysis"), *data) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("geometry", "whitening"), list(product(GEOMETRIES, ("none", "paper"))))
+def test_a_gpu_gives_the_cpus_metrics(geometry, whitening):
+    inputs = make_embeddings(make_labels(attrs=12, objs=14), geometry, width=48)
+    evaluations = [Evaluation("czsl", method, world) for method in METHODS for world in WORLDS]
+    evaluations += [Evaluation("robustness", "gde_prim"), Evaluation("analysis")]
+    settings = settings_of(geometry, "alignment", whitening)
+    on_cpu, on_gpu = (evaluate_cell(settings, evaluations, *inputs, device=device) for device in ("cpu", "cuda"))
+    assert on_gpu == [pytest.approx(metrics, abs=1e-3) for metrics in on_cpu]

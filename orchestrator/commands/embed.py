@@ -1,0 +1,42 @@
+"""`orch embed`: from a sweep file to a `precomputed` file for each model and dataset."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from orchestrator.atomic import require_writable
+from orchestrator.commands.prepare import prepare, running_ray
+from orchestrator.planning.plan import Subject
+from orchestrator.runs.export import Export
+from orchestrator.sources.encoded import EncodedSource
+from orchestrator.sweepfile.schema import Sweep
+from orchestrator.terminal.reporter import Reporter
+
+
+def run_embed(
+    sweep: Sweep, output: Path, cache_folder: Path, reporter: Reporter, *, only: Sequence[str] = (), force: bool = False
+) -> dict[Subject, str]:
+    """Embed what is selected and not cached, write the files, and return why any is missing.
+
+    Raises:
+        InputError: Before any work, with every problem that was found.
+        StorageError: If a file cannot be written.
+    """
+    require_writable(output, "--output")
+    prepared = prepare(sweep, cache_folder, reporter, only=only, force=force)
+    survey, jobs = prepared.survey, prepared.selected.jobs()
+    for warning in survey.warnings_of(jobs):
+        reporter.warn(warning)
+    export, lacking = Export(output, jobs, reporter, force=force), []
+    for subject in jobs:
+        if (source := survey.sources.get(subject)) is None:
+            export.fail([subject], survey.problems[subject][0])
+        elif isinstance(source, EncodedSource) and export.shortfall(subject, source):
+            lacking.append(subject)
+        else:
+            export.write(subject, source)
+    if lacking:
+        with running_ray(reporter):
+            from orchestrator.execution.exporter import Exporter
+
+            Exporter(export, survey.sources, reporter).run(lacking)
+    return export.failures

@@ -1,0 +1,69 @@
+"""What `orch sweep` and `orch embed` do before any work: plan, look at the files, and refuse bad input."""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.atomic import require_writable
+from orchestrator.cache.store import Cache
+from orchestrator.execution.embedded import embedded_ray
+from orchestrator.planning.plan import Plan
+from orchestrator.planning.planner import make_plan
+from orchestrator.planning.selection import Selection
+from orchestrator.sources.survey import Survey
+from orchestrator.sweepfile.schema import Sweep
+from orchestrator.terminal.plan import omission_lines
+from orchestrator.terminal.reporter import Reporter
+from tasks.errors import InputError, first_few
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A sweep's whole `plan`, the `selected` part of it, and what was found of its files."""
+
+    cache: Cache
+    survey: Survey
+    plan: Plan
+    selected: Plan
+
+
+def prepare(sweep: Sweep, cache_folder: Path, reporter: Reporter, *, only: Sequence[str], force: bool) -> Prepared:
+    """Get ready. Missing weights cost only their model's cells; any other problem stops the sweep.
+
+    Raises:
+        InputError: With every problem that was found.
+    """
+    selection = Selection.parse(only, sweep)
+    require_writable(cache_folder, "--cache")
+    cache = Cache(cache_folder)
+    survey = Survey(sweep, cache, reporter, thorough=selection.subjects(sweep))
+    plan = make_plan(sweep, survey.traits)
+    selected = selection.narrow(plan)
+    survey.settle(plan.jobs())
+    if not (jobs := selected.jobs()):
+        why = first_few(omission_lines(selected.omissions)) or " Check --only against `orch sweep --dry-run`."
+        raise InputError(f"the sweep has no cell to run.{why}")
+    survey.check_stored(jobs, force=force)
+    problems = survey.problems_of(jobs)
+    if any(isinstance(problem, InputError) for problem in problems) or not survey.sources.keys() & jobs.keys():
+        raise InputError("\n".join(map(str, problems)))
+    return Prepared(cache, survey, plan, selected)
+
+
+@contextmanager
+def running_ray(reporter: Reporter) -> Iterator[None]:
+    """Start Ray, and say where its dashboard is."""
+    with embedded_ray() as dashboard:
+        if dashboard:
+            reporter.note(f"Dashboard: {dashboard}  (for its token: {_ray_command()} get-auth-token)")
+        yield
+
+
+def _ray_command() -> str:
+    """How to call the `ray` of this installation from the user's shell."""
+    beside = Path(sys.executable).with_name("ray")
+    return shlex.quote(str(beside)) if beside.exists() and shutil.which("ray") != str(beside) else "ray"

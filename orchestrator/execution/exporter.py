@@ -1,0 +1,29 @@
+"""Embedding for an export."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+
+from orchestrator.execution.supply import Supply
+from orchestrator.planning.plan import Subject
+from orchestrator.runs.export import Export
+from orchestrator.sources.base import Source
+from orchestrator.sources.encoded import EncodedSource, Shortfall
+from orchestrator.terminal.reporter import Reporter
+
+
+class Exporter(Supply):
+    """Writes each subject's file as soon as its embeddings exist."""
+
+    def __init__(self, export: Export, sources: Mapping[Subject, Source], reporter: Reporter) -> None:
+        super().__init__(sources, reporter)
+        self._export, self._writing = export, asyncio.Lock()
+
+    def _shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:
+        return self._export.shortfall(subject, source)
+
+    async def _use(self, subject: Subject) -> None:
+        async with self._writing:
+            await asyncio.to_thread(self._export.write, subject, self._sources[subject])
+
+    def _fail(self, subjects: Sequence[Subject], error: Exception) -> None:
+        self._export.fail(subjects, error)

@@ -1,0 +1,119 @@
+"""Supplying embeddings: each model is loaded once, if at all, and embeds its datasets in turn."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from typing import Any
+
+from orchestrator.atomic import StorageError
+from orchestrator.execution.crew import Crew, Slots
+from orchestrator.execution.embedding import Embedding
+from orchestrator.execution.resources import Resources
+from orchestrator.planning.plan import Job, Subject
+from orchestrator.sources.base import Source
+from orchestrator.sources.encoded import EncodedSource, Shortfall
+from orchestrator.terminal.reporter import Reporter
+from tasks.errors import WeightsError, counted
+
+
+class Supply(ABC):
+    """Brings the embeddings of some subjects into the cache. A subclass says what is needed, and uses it.
+
+    Attributes:
+        embedded: How many images and prompts each subject had embedded, and in how many seconds.
+    """
+
+    def __init__(self, sources: Mapping[Subject, Source], reporter: Reporter) -> None:
+        self.resources, self.embedded = Resources.current(), list[dict[str, Any]]()
+        self._sources, self._reporter = sources, reporter
+        self._slots, self._group = Slots(lambda: self.resources), asyncio.TaskGroup()
+        cores, gpus = counted(self.resources.cpus, "CPU core"), counted(self.resources.gpus, "GPU")
+        reporter.note(f"Running on {cores} and {gpus}")
+
+    def run(self, subjects: Sequence[Subject]) -> None:
+        """Bring each subject to its use or its failure, on the Ray that is running.
+
+        Raises:
+            StorageError: If something cannot be kept. Going on would only waste work.
+        """
+
+        async def run_all() -> None:
+            async with self._group:
+                for model in dict.fromkeys(model for model, _ in subjects):
+                    self._group.create_task(self._run_model([subject for subject in subjects if subject[0] == model]))
+
+        try:
+            asyncio.run(run_all())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    @abstractmethod
+    def _shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:
+        """What the subject lacks, in its source's present mode. It is called in a thread."""
+
+    @abstractmethod
+    async def _use(self, subject: Subject) -> None:
+        """Do what the subject's embeddings were needed for."""
+
+    @abstractmethod
+    def _fail(self, subjects: Sequence[Subject], error: Exception) -> None:
+        """Give up on subjects."""
+
+    def _mode_changed(self, subject: Subject) -> None:  # noqa: B027 - it is optional
+        """Take note that the subject's vectors will be of another mode than was thought."""
+
+    async def _use_model(self, crew: Crew, source: EncodedSource, jobs: Sequence[Job]) -> None:  # noqa: B027
+        """Do the jobs that need the model itself."""
+
+    async def _run_model(self, subjects: Sequence[Subject]) -> None:
+        lacking: dict[Subject, tuple[EncodedSource, Shortfall]] = {}
+        for subject in subjects:
+            source = self._sources[subject]
+            with self._failing([subject]):
+                if isinstance(source, EncodedSource) and (
+                    shortfall := await asyncio.to_thread(self._shortfall, subject, source)
+                ):
+                    lacking[subject] = source, shortfall
+                else:
+                    self._group.create_task(self._use_or_fail(subject))
+        if not lacking:
+            return
+        model, (source, _) = subjects[0][0], next(iter(lacking.values()))
+        self._reporter.note(f"Loading {model}")
+        async with AsyncExitStack() as stack:
+            with self._failing(list(lacking)):
+                crew = await stack.enter_async_context(Crew.hired(self._slots, model, source.spec, source.weights))
+                source.remember(crew.profile)
+                for subject, (source, shortfall) in lacking.items():
+                    with self._failing([subject]):
+                        await self._supply(crew, subject, source, shortfall)
+
+    async def _supply(self, crew: Crew, subject: Subject, source: EncodedSource, shortfall: Shortfall) -> None:
+        began, embedding = time.monotonic(), Embedding(crew, source, "/".join(subject), self._reporter)
+        if (mode := await embedding.best_mode(shortfall)) != source.mode:
+            source.mode = mode
+            self._mode_changed(subject)
+            shortfall = await asyncio.to_thread(self._shortfall, subject, source)
+        await embedding.fill(shortfall)
+        counts = {"images": len(shortfall.rows), "prompts": len(shortfall.prompts), "seconds": time.monotonic() - began}
+        self.embedded.append({"model": subject[0], "dataset": subject[1], **counts})
+        self._group.create_task(self._use_or_fail(subject))
+        await self._use_model(crew, source, shortfall.pooled)
+
+    async def _use_or_fail(self, subject: Subject) -> None:
+        with self._failing([subject]):
+            await self._use(subject)
+
+    @contextmanager
+    def _failing(self, subjects: Sequence[Subject]) -> Iterator[None]:
+        """Turn an error into the subjects' failure, so that all others go on."""
+        try:
+            yield
+        except StorageError:
+            raise
+        except Exception as error:
+            if isinstance(cause := getattr(error, "cause", error), WeightsError):
+                cause.args = (f"model {subjects[0][0]!r}: {cause}",)
+            self._fail(subjects, error)

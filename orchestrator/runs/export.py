@@ -1,0 +1,54 @@
+"""The folder of embeddings that `orch embed` writes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrator.atomic import atomic_write
+from orchestrator.planning.plan import Job, Subject
+from orchestrator.runs.recorder import Failure
+from orchestrator.sources.base import Source
+from orchestrator.sources.encoded import EncodedSource, Shortfall
+from orchestrator.sources.stored import StoredSource
+from orchestrator.terminal.reporter import Reporter
+from tasks.encoders.embedding_file import write_embeddings
+from tasks.errors import counted
+from tasks.filenames import file_name
+
+
+class Export:
+    """A file for each subject, with all its images and the prompts that its jobs read.
+
+    Attributes:
+        failures: Why a subject got no file.
+    """
+
+    def __init__(self, folder: Path, jobs: Mapping[Subject, Sequence[Job]], reporter: Reporter, *, force: bool) -> None:
+        self.failures: dict[Subject, str] = {}
+        self._folder, self._jobs, self._reporter, self._force = folder, jobs, reporter, force
+
+    def shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:
+        """What has to be embedded first."""
+        return replace(source.shortfall(self._jobs[subject], force=self._force, all_images=True), pooled=[])
+
+    def write(self, subject: Subject, source: Source) -> None:
+        """Write a subject's file, from embeddings that exist."""
+        path = self._folder / file_name(subject[1]) / f"{file_name(subject[0])}.npz"
+        if isinstance(source, StoredSource) and path.exists() and path.samefile(source.file.path):
+            return self._reporter.note(f"{path}: this is the model's own file, so it stays as it is")
+        names, embeddings, prompts = (
+            source.dataset.manifest.images,
+            source.embeddings(),
+            source.prompts(self._jobs[subject]),
+        )
+        texts = (prompts, source.texts(prompts)) if prompts else None
+        with atomic_write(path) as file:
+            write_embeddings(file, (names, embeddings.vectors), texts, source.traits, embeddings.curvature)
+        lost = "; zero-shot scores need the model itself" * (source.traits.zero_shot != "vectors")
+        return self._reporter.note(f"{path}: {counted(len(names), 'image')}, {counted(len(prompts), 'prompt')}{lost}")
+
+    def fail(self, subjects: Sequence[Subject], error: BaseException) -> None:
+        """Give up on subjects."""
+        if (message := Failure.of(error).error) not in self.failures.values():
+            self._reporter.warn(f"{'/'.join(subjects[0])}: {message}", kind="failed")
+        self.failures |= dict.fromkeys(subjects, message)

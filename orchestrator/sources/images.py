@@ -1,0 +1,104 @@
+"""A dataset whose images have been looked at: their identity and their content."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from orchestrator.cache.files import Check, FileIndex, Finding
+from orchestrator.cache.keys import digest_of
+from orchestrator.cache.store import Cache
+from orchestrator.sources.dataset import Dataset, listed
+from orchestrator.terminal.reporter import Reporter
+from tasks.datasets.base import DrawnImages
+from tasks.datasets.labels import SPLITS
+from tasks.errors import InputError, MissingInputError, counted, first_few
+
+SKIP_ADVICE = "Restore them, or set `skip_bad_images: true` to go on without them"
+
+
+class ImageSet(Dataset):
+    """`contents` holds each image's content hash."""
+
+    def __init__(self, whole: Dataset, findings: Sequence[Finding], index: FileIndex | None = None) -> None:
+        super().__init__(whole.name, whole.manifest, _flaws(whole, findings))
+        self.contents, self._index = [finding.digest for finding in findings if not finding.flaw], index
+
+    def read(self, rows: Sequence[int]) -> list[bytes]:
+        """The image files of these rows, exactly as they were hashed."""
+        source, names = self.manifest.source, [self.manifest.images[row] for row in rows]
+        if not isinstance(source, Path):
+            return [source.read(name) for name in names]
+        assert self._index is not None
+        files = []
+        for name in names:
+            if (content := self._index.read(name)) is None:
+                raise InputError(f"{source / name} changed or went away during the run. Run again.")
+            files.append(content)
+        return files
+
+    def refuse(self, rejected: Mapping[str, str]) -> None:
+        """Raise an error that lists the images that an encoder rejected, by content hash, if there are any."""
+        names = zip(self.manifest.images, self.contents, strict=True)
+        if flaws := {name: rejected[content] for name, content in names if content in rejected}:
+            unreadable = not any(flaw.startswith("has an embedding") for flaw in flaws.values())
+            raise InputError(
+                f"dataset {self.name!r}: {counted(len(flaws), 'image')} cannot be used; the others' embeddings are "
+                f"kept. {SKIP_ADVICE if unreadable else 'Check the model, or delete their rows'}:{listed(flaws)}"
+            )
+
+    def _find_warnings(self) -> list[str]:
+        if not (copies := self._copies()):
+            return super()._find_warnings()
+        about = f"dataset {self.name!r}: {counted(len(copies), 'image')} with the same content as another"
+        return [*super()._find_warnings(), f"{about}; each counts:{first_few(copies)}"]
+
+    def _copies(self) -> list[str]:
+        """Equal content under two paths, those that cross splits first."""
+        names, splits = self.manifest.images, self.labels.splits
+        first: dict[str, int] = {}
+        twins = [(first.setdefault(content, row), row) for row, content in enumerate(self.contents)]
+        twins = sorted((t for t in twins if names[t[0]] != names[t[1]]), key=lambda t: splits[t[0]] == splits[t[1]])
+        return [" = ".join(f"{names[row]} ({SPLITS[splits[row]]})" for row in rows) for rows in twins]
+
+
+def recall_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet | None:
+    """The dataset's images, if they are all known without reading any. With `skip`, bad ones are left out."""
+    source, names = dataset.manifest.source, dataset.manifest.images
+    if not isinstance(source, Path):
+        return _drawn(dataset, source)
+    index = cache.file_index(source)
+    recalled = index.recall(names, Check.IMAGE_PIXELS if skip else Check.IMAGE_HEADER)
+    findings = [finding for finding in recalled if finding and (skip or not finding.flaw)]
+    usable = len(findings) == len(names) and any(finding.digest for finding in findings)
+    return ImageSet(dataset, findings, index) if usable else None
+
+
+def examine_images(dataset: Dataset, cache: Cache, reporter: Reporter, *, skip: bool) -> ImageSet:
+    """The dataset's images, reading those that are new or changed.
+
+    Headers are enough while all is well. But an error is to list every bad image, and which are skipped must not
+    depend on the model, so for either all are decoded.
+
+    Raises:
+        MissingInputError: Listing the images that cannot be used, unless they are to be skipped.
+    """
+    source, names = dataset.manifest.source, dataset.manifest.images
+    if not isinstance(source, Path):
+        return _drawn(dataset, source)
+    index = cache.file_index(source)
+    for check in (Check.IMAGE_PIXELS,) if skip else (Check.IMAGE_HEADER, Check.IMAGE_PIXELS):
+        with reporter.meter(f"Checking {dataset.name}", len(names), "images", fleeting=True) as meter:
+            findings = index.examine(names, check, meter.advance)
+        if skip or not (flaws := _flaws(dataset, findings)):
+            return ImageSet(dataset, findings, index)
+    raise MissingInputError(
+        f"dataset {dataset.name!r}: {counted(len(flaws), 'image')} cannot be used. Their paths are relative to "
+        f"{source}. {SKIP_ADVICE}:{listed(flaws)}"
+    )
+
+
+def _drawn(dataset: Dataset, source: DrawnImages) -> ImageSet:
+    return ImageSet(dataset, [Finding(digest_of(source.recipe(name))) for name in dataset.manifest.images])
+
+
+def _flaws(dataset: Dataset, findings: Sequence[Finding]) -> dict[str, str]:
+    return {name: found.flaw for name, found in zip(dataset.manifest.images, findings, strict=True) if found.flaw}

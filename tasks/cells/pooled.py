@@ -1,0 +1,56 @@
+"""A zero-shot cell whose scores need the images' patches, and so is computed where the model is."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from tasks.catalog import METHODS, PromptKind
+from tasks.cells.inputs import Evaluation, Texts
+from tasks.datasets.labels import Labels, Split
+from tasks.errors import NumericalError
+from tasks.metrics.observations import Observation
+from tasks.scoring.additive import AdditiveScorer
+from tasks.scoring.pooled import PooledScorer, pooled_scores
+from tasks.scoring.scorer import Scorer
+
+
+class PooledCell:
+    """The prompts of some evaluations, on a device. Each candidate's text pools the patches, and no label does."""
+
+    def __init__(
+        self, labels: Labels, evaluations: Sequence[Evaluation], texts: Texts, split: Split, device: torch.device
+    ) -> None:
+        def tensor(array: NDArray[np.generic]) -> Tensor:
+            return torch.tensor(array, device=device)
+
+        self._evaluations, self._seen = evaluations, tensor(labels.mask("train"))
+        self._candidates = {e.world: tensor(labels.candidates(e.world, split)) for e in evaluations if e.world}
+        self._numbers = {kind: tensor(table.numbers) for kind, table in texts.items()}
+        self._queries = {kind: normalize(tensor(table.vectors), dim=1) for kind, table in texts.items()}
+
+    def observe(self, patches: Tensor, true_pairs: NDArray[np.int64]) -> list[Observation]:
+        """Each evaluation's observation of `(n, M, d)` patches. `true_pairs` only pick a score for the summary."""
+        if not patches.isfinite().all():
+            raise NumericalError("an image's patches are not finite; set the model's `precision` to float32")
+        concepts: dict[PromptKind, Tensor] = {
+            kind: pooled_scores(patches, queries) for kind, queries in self._queries.items() if kind != "pair"
+        }
+        pairs = torch.tensor(true_pairs, device=patches.device)
+
+        def observed(evaluation: Evaluation) -> Observation:
+            if evaluation.world is None:
+                return concepts["obj"].argmax(dim=1).cpu().numpy()
+            scorer: Scorer = PooledScorer(patches, self._pair_queries)
+            if METHODS[str(evaluation.method)].additive:
+                scorer = AdditiveScorer(concepts["attr"], concepts["obj"])
+            return scorer.summarise(pairs, self._seen, self._candidates[evaluation.world])
+
+        return list(map(observed, self._evaluations))
+
+    def _pair_queries(self, pairs: Tensor) -> Tensor:
+        queries = self._queries["pair"]
+        return queries if len(pairs) == len(queries) else queries[torch.searchsorted(self._numbers["pair"], pairs)]

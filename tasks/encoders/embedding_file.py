@@ -1,0 +1,144 @@
+"""The `.npz` format in which users bring embeddings, and `orch embed` exports them."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tasks.catalog import GEOMETRIES
+from tasks.datasets.base import image_name
+from tasks.encoders.base import Traits
+from tasks.encoders.interface import flawed_rows
+from tasks.errors import InputError, counted, first_few, suggest
+from tasks.textfile import require_file
+
+FORMAT_VERSION = 1
+
+Named = tuple[Sequence[str], NDArray[np.float32]]
+
+_UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+
+
+def write_embeddings(
+    file: BinaryIO, images: Named, texts: Named | None, traits: Traits, curvature: float | None
+) -> None:
+    """Write names with their vectors, and what a sweep file would otherwise have to say of them."""
+    arrays: dict[str, Any] = {"format_version": FORMAT_VERSION, "geometry": traits.geometry}
+    arrays["zero_shot"] = traits.zero_shot == "vectors"
+    for kind, named in (("image", images), ("text", texts)):
+        if named:
+            arrays |= {f"{kind}s": np.array(named[0], dtype=str), f"{kind}_embeddings": named[1]}
+    np.savez(file, allow_pickle=False, **arrays | ({"curvature": curvature} if curvature else {}))
+
+
+class EmbeddingFile:
+    """An `.npz` with `images` and `image_embeddings`, and perhaps `texts` and `text_embeddings`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def header(self) -> tuple[Traits, float | None]:
+        """The traits and the curvature that the file states, or else the defaults. No vector is read."""
+        with self._open() as arrays:
+            if ("texts" in arrays) != ("text_embeddings" in arrays):
+                raise InputError(f"{self.path}: `texts` and `text_embeddings` go together. Save both, or neither.")
+            if (version := self._value(arrays, "format_version", "iuf", FORMAT_VERSION)) > FORMAT_VERSION:
+                raise InputError(
+                    f"{self.path}: it has format {version}, and this orch reads up to {FORMAT_VERSION}. Upgrade orch."
+                )
+            if (geometry := self._value(arrays, "geometry", "U", "euclidean")) not in GEOMETRIES:
+                raise InputError(f"{self.path}: unknown `geometry` {geometry!r}. {suggest(geometry, GEOMETRIES)}")
+            curvature, plain = self._value(arrays, "curvature", "iuf", 0), self._value(arrays, "zero_shot", "b", True)
+            traits = Traits(geometry, "texts" in arrays, "vectors" if plain else "lost")
+            return traits, float(curvature) if 0 < curvature < np.inf else None
+
+    def image_names(self) -> set[str]:
+        """Those that the file has a vector for."""
+        with self._open() as arrays:
+            return set(map(image_name, self._names(arrays, "image")))
+
+    def images(self, names: Sequence[str]) -> NDArray[np.float32]:
+        """The vectors of these images."""
+        fix = "`images` must hold the dataset's image names as its table writes them"
+        return self._select("image", names, "image", fix)
+
+    def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
+        """The vectors of these prompts."""
+        fix = "Add them to `texts`, or set `prompts` in the sweep file to the wording that was embedded"
+        return self._select("text", prompts, "prompt", fix)
+
+    def _select(self, kind: str, wanted: Sequence[str], noun: str, fix: str) -> NDArray[np.float32]:
+        names, vectors = self._read(kind)
+        rows: dict[str, int] = {}
+        for row, name in enumerate(map(image_name, names) if kind == "image" else names):
+            if (other := rows.setdefault(name, row)) != row and not _alike(vectors[row], vectors[other]):
+                raise InputError(f"{self.path}: `{kind}s` holds {name!r} twice, with different vectors. Keep one.")
+        if missing := [repr(name) for name in dict.fromkeys(wanted) if name not in rows]:
+            example = f" Its first is {names[0]!r}." if names else ""
+            raise InputError(
+                f"{self.path}: no embedding for {counted(len(missing), noun)}. {fix}.{example} Missing:"
+                + first_few(missing)
+            )
+        with np.errstate(over="ignore"):  # an overflow is reported below, as infinite
+            chosen = vectors[[rows[name] for name in wanted]].astype(np.float32, copy=False)
+        if flaws := [f"{wanted[row]!r} {flaw}" for row, flaw in flawed_rows(chosen).items()]:
+            raise InputError(f"{self.path}: `{kind}_embeddings` is unusable. Embed these again:{first_few(flaws)}")
+        return chosen
+
+    def _read(self, kind: str) -> tuple[list[str], NDArray[Any]]:
+        with self._open() as arrays:
+            names, vectors = self._names(arrays, kind), self._array(arrays, f"{kind}_embeddings")
+        if vectors.ndim != 2 or vectors.dtype.kind not in "fiu" or len(vectors) != len(names) or not vectors.shape[1]:
+            raise InputError(
+                f"{self.path}: `{kind}_embeddings` must be numbers, one row for each of the {len(names):,} "
+                f"`{kind}s`, but is {vectors.dtype}{vectors.shape}."
+            )
+        return names, vectors
+
+    def _names(self, arrays: np.lib.npyio.NpzFile, kind: str) -> list[str]:
+        names = self._array(arrays, f"{kind}s")
+        if names.ndim != 1 or names.dtype.kind not in "USiu":
+            raise InputError(f"{self.path}: `{kind}s` must be a flat array of strings, not {names.dtype}{names.shape}.")
+        return [n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in names.tolist()]
+
+    def _value(self, arrays: np.lib.npyio.NpzFile, name: str, kinds: str, default: Any) -> Any:
+        if name not in arrays:
+            return default
+        if (array := self._array(arrays, name)).size != 1 or array.dtype.kind not in kinds:
+            raise InputError(f"{self.path}: `{name}` must be one value, such as {default!r}. Correct or rename it.")
+        return array.item()
+
+    @contextmanager
+    def _open(self) -> Iterator[np.lib.npyio.NpzFile]:
+        require_file(self.path, "the embeddings")
+        with self.path.open("rb") as file:
+            try:
+                arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
+            except _UNREADABLE:
+                raise InputError(f"{self.path}: this is not a whole .npz file. Save it with numpy.savez.") from None
+            yield arrays
+
+    def _array(self, arrays: np.lib.npyio.NpzFile, name: str) -> NDArray[Any]:
+        if name not in arrays:
+            raise InputError(
+                f"{self.path}: no array `{name}`; it has {', '.join(arrays) or 'none'}. Save one so named."
+            )
+        try:
+            return arrays[name]
+        except _UNREADABLE as error:
+            if "allow_pickle" in str(error):
+                raise InputError(
+                    f"{self.path}: `{name}` holds pickled Python objects, which are never loaded. "
+                    "Save strings as numpy.array(values, dtype=str), and vectors as floats."
+                ) from None
+            raise InputError(f"{self.path}: `{name}` is damaged ({error}). Save the file again.") from None
+
+
+def _alike(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """Equal but for the rounding that differs from batch to batch."""
+    return bool(np.linalg.norm(first.astype(float) - second) <= 1e-2 * np.linalg.norm(first.astype(float)))

@@ -1,0 +1,45 @@
+"""The `meru` encoder: MERU, HyCoCLIP and their CLIP baseline, which share a checkpoint format."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from tasks.encoders.base import EncoderSpec, Lookup, Traits, Weights, WeightsSource
+from tasks.errors import WeightsError
+from tasks.weights.contents import stored_names
+from tasks.weights.hub import weights_file
+
+if TYPE_CHECKING:
+    from torch import device
+
+    from tasks.encoders.models.base import Encoder
+
+_FILE = "checkpoint"
+
+
+class MeruSpec(EncoderSpec):
+    """A `checkpoint`. It tells every size but the image tower's `heads`, which the published widths imply."""
+
+    fix = "To use a copy of your own, set `checkpoint` to its file, such as meru_vit_b.pth."
+
+    checkpoint: WeightsSource
+    heads: Annotated[int, Field(ge=1)] | None = None
+
+    def guess_traits(self) -> Traits:
+        return Traits("spherical" if Path(self.checkpoint).name.startswith("clip") else "hyperbolic", has_text=True)
+
+    def _identify(self, lookup: Lookup) -> Weights:
+        file = weights_file(self.checkpoint, online=lookup.online)
+        names = {name.removeprefix("module.").removeprefix("_orig_mod.") for name in stored_names(file)}
+        if "textual.posit_embed" not in names:
+            raise WeightsError(f"{file} is not a MERU-format checkpoint: it has no textual.posit_embed")
+        traits, digest = Traits("hyperbolic" if "curv" in names else "spherical", has_text=True), lookup.digest(file)
+        return Weights({"checkpoint": digest, "heads": self.heads}, f"sha256:{digest}", traits, {_FILE: file})
+
+    def _load(self, weights: Weights, device: device) -> Encoder:
+        from tasks.encoders.models.meru import Meru
+
+        return Meru(weights.files[_FILE], weights.traits.geometry == "hyperbolic", self.heads, device)

@@ -1,0 +1,1 @@
+"""Loaded models. These modules import torch, so only a worker imports them."""

@@ -1,0 +1,150 @@
+"""Running a causal text transformer once for each distinct prefix, with no padding.
+
+A token's state depends only on the tokens before it. So prompts form a tree of prefixes, and each node is computed
+once. In sorted order the nodes come depth first. A run of them then attends only to itself and to the ancestors of its
+first node, so attention is a small masked product for each run.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+Tokens = tuple[int, ...]
+
+_RUN = 32
+_MOST_NODES = {"cpu": 1024}  # so that a layer's activations stay in the processor's cache
+_MOST_ACCELERATOR_NODES = 32_768
+_PROBES = ("a photo of a sliced banana", "a photo of a ripe banana.", "A photo", "a photo of a dog's 2 t_shirts")
+_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One block, split around its attention.
+
+    Attributes:
+        heads: How many attention heads it has.
+        project: From `(n, d)` states to their queries, keys and values.
+        finish: From the states and what they attended to, to the next states.
+    """
+
+    heads: int
+    project: Callable[[Tensor], Sequence[Tensor]]
+    finish: Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class CausalTower:
+    """A text tower that is read at each prompt's last token.
+
+    Attributes:
+        tokenize: Each prompt's tokens, up to the one that is read.
+        token_vectors: `(vocabulary, d)`.
+        position_vectors: `(context, d)`.
+        layers: The blocks.
+        read: From `(n, d)` last states to features.
+    """
+
+    tokenize: Callable[[Sequence[str]], list[Tokens]]
+    token_vectors: Tensor
+    position_vectors: Tensor
+    layers: Sequence[Layer]
+    read: Callable[[Tensor], Tensor]
+
+    def __call__(self, prompts: Sequence[str]) -> Tensor:
+        """`(n, d)` features."""
+        device, sequences = self.token_vectors.device, self.tokenize(prompts)
+        rows = {tokens: row for row, tokens in enumerate(sorted(set(sequences)))}
+        trees = _trees(list(rows), _MOST_NODES.get(device.type, _MOST_ACCELERATOR_NODES))
+        return torch.cat([self._features(tree) for tree in trees])[[rows[tokens] for tokens in sequences]]
+
+    def reproduces(self, own: Callable[[Sequence[str]], Tensor]) -> bool:
+        """Whether this gives a library's `own` features. If not, the model is not built as it was taken to be."""
+        with torch.inference_mode():
+            found, wanted = self(_PROBES), own(_PROBES)
+        return found.shape == wanted.shape and bool((found - wanted).norm() <= _TOLERANCE * wanted.norm())
+
+    def _features(self, tree: "_Tree") -> Tensor:
+        device = self.token_vectors.device
+        tokens, depths, ends = (torch.tensor(part, device=device) for part in (tree.tokens, tree.depths, tree.ends))
+        runs = _Runs.of(tree, device)
+        states = self.token_vectors[tokens] + self.position_vectors[depths]
+        for layer in self.layers:
+            attended = runs.attend(layer.heads, *layer.project(states))
+            if layer is self.layers[-1]:  # nothing reads the other nodes any more
+                states, attended = states[ends], attended[ends]
+            states = layer.finish(states, attended)
+        return self.read(states)
+
+
+class _Tree:
+    """The distinct prefixes of sorted sequences, depth first. `ends` are the nodes of the whole sequences."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.depths: list[int] = []
+        self.ends: list[int] = []
+        self.stops: list[int] = []  # the node after each one's last descendant
+        self.ancestors: list[list[int]] = []  # of each run's first node
+        self._path: list[int] = []
+
+    def add(self, sequence: Tokens) -> None:
+        shared, most = 0, min(len(sequence), len(self._path))
+        while shared < most and self.tokens[self._path[shared]] == sequence[shared]:
+            shared += 1
+        del self._path[shared:]
+        for depth in range(shared, len(sequence)):
+            if len(self.tokens) % _RUN == 0:
+                self.ancestors.append(self._path.copy())
+            self._path.append(len(self.tokens))
+            self.tokens.append(sequence[depth])
+            self.depths.append(depth)
+            self.stops.append(0)
+        for node in self._path:
+            self.stops[node] = len(self.tokens)
+        self.ends.append(self._path[-1])
+
+
+def _trees(sequences: Sequence[Tokens], most_nodes: int) -> Iterator[_Tree]:
+    tree = _Tree()
+    for sequence in sequences:
+        if len(tree.tokens) >= most_nodes:
+            yield tree
+            tree = _Tree()
+        tree.add(sequence)
+    yield tree
+
+
+@dataclass(frozen=True)
+class _Runs:
+    """For each run, the `(runs, keys)` nodes that it may attend to, and a `(runs, 1, _RUN, keys)` mask."""
+
+    keys: Tensor
+    mask: Tensor
+
+    @classmethod
+    def of(cls, tree: _Tree, device: torch.device) -> Self:
+        count, depth = len(tree.tokens), max(map(len, tree.ancestors))
+        above = [[-1] * (depth - len(nodes)) + nodes for nodes in tree.ancestors]
+        own = torch.arange(len(above) * _RUN, device=device).view(-1, _RUN)
+        keys = torch.cat([torch.tensor(above, dtype=torch.long, device=device), own], dim=1)
+        real, keys = (keys >= 0) & (keys < count), keys.clamp(0, count - 1)
+        # The last run is filled up with copies of the last node, so that no query is without a key.
+        queries, stops = own.clamp_max(count - 1)[:, :, None], torch.tensor(tree.stops, device=device)
+        return cls(keys, (real[:, None] & (keys[:, None] <= queries) & (queries < stops[keys][:, None]))[:, None])
+
+    def attend(self, heads: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        count, width = queries.shape
+
+        def by_head(states: Tensor) -> Tensor:
+            return states.reshape(len(self.keys), -1, heads, width // heads).transpose(1, 2)
+
+        keys, values = (by_head(part.index_select(0, self.keys.flatten())) for part in (keys, values))
+        attended = scaled_dot_product_attention(
+            by_head(pad(queries, (0, 0, 0, -count % _RUN))), keys, values, self.mask
+        )
+        return attended.transpose(1, 2).reshape(-1, width)[:count]

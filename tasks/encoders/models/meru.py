@@ -1,0 +1,101 @@
+"""Running a MERU-format checkpoint: a timm ViT, and CLIP's text transformer with plain GELU."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from open_clip.tokenizer import SimpleTokenizer
+from open_clip.transformer import ResidualAttentionBlock
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+
+from tasks.encoders.models.base import Encoder
+from tasks.encoders.models.causal import CausalTower
+from tasks.encoders.models.clip_text import WordTokenizer, split_block
+from tasks.errors import WeightsError
+from tasks.images.preprocess import Preprocess
+from tasks.weights.state import State, load_exactly, read_state
+
+_KIND = "a MERU-format checkpoint"
+_HEAD_WIDTH = 64
+_SMALL_HEADS = {384: 12}  # these ViT-S have twice timm's heads
+_UNUSED = ("logit_scale", "textual.attn_mask")
+_HYPERBOLIC = ("curv", "visual_alpha", "textual_alpha")
+
+
+class Meru(Encoder):
+    """The space coordinates of a hyperbolic model's points, or the baseline's unnormalised features."""
+
+    def __init__(self, file: Path, hyperbolic: bool, heads: int | None, device: torch.device) -> None:
+        state = {key: value for key, value in read_state(file).items() if key not in _UNUSED}
+        try:
+            model = _build(state, hyperbolic, heads)
+        except (KeyError, ValueError, IndexError) as error:
+            raise WeightsError(f"{file} is not {_KIND}: a tensor is missing or misshapen ({error})") from error
+        load_exactly(model, state, file, _KIND)
+        self._model = model.to(device).eval()
+        self.curvature = math.exp(float(model.curv)) if hyperbolic else None
+
+        side, text = model.visual.patch_embed.img_size[0], model.textual
+        mean, std = (tuple(values.flatten().tolist()) for values in (model.pixel_mean, model.pixel_std))
+        super().__init__(nn.Sequential(model.visual, model.visual_proj), Preprocess(side, side, mean=mean, std=std))
+        self._text_tower = CausalTower(
+            WordTokenizer(SimpleTokenizer(context_length=len(text.posit_embed))),
+            text.token_embed.weight,
+            text.posit_embed,
+            list(map(split_block, text.resblocks)),
+            nn.Sequential(text.ln_final, model.textual_proj),
+        )
+
+    def finish(self, features: Tensor) -> Tensor:
+        return self._place(features, "visual_alpha")
+
+    def encode_texts(self, prompts: Sequence[str]) -> Tensor:
+        return self._place(self._text_tower(prompts), "textual_alpha")
+
+    def _place(self, features: Tensor, log_scale: str) -> Tensor:
+        """Scale, and take Exp at the origin. `tasks.geometry` has that too, but encoders must run without geoopt."""
+        if self.curvature is None:
+            return features.float()
+        tangents = features.double() * getattr(self._model, log_scale).double().exp()
+        angles = (math.sqrt(self.curvature) * tangents.norm(dim=-1, keepdim=True)).clamp_min(1e-100)
+        return (tangents * angles.sinh() / angles).float()
+
+
+def _build(state: State, hyperbolic: bool, heads: int | None) -> Any:
+    """Modules of the sizes that `state` shows, under its names."""
+
+    def depth(prefix: str) -> int:
+        return len({key.removeprefix(prefix).partition(".")[0] for key in state if key.startswith(prefix)})
+
+    width, _, patch, _ = state["visual.patch_embed.proj.weight"].shape
+    if width % (heads := heads or _SMALL_HEADS.get(width, max(width // _HEAD_WIDTH, 1))):
+        raise WeightsError(f"{heads} heads do not divide the image tower's width of {width}. Set `heads`")
+    model = nn.Module()
+    model.visual = VisionTransformer(
+        img_size=patch * math.isqrt(state["visual.pos_embed"].shape[1] - 1),
+        patch_size=patch,
+        num_classes=0,
+        embed_dim=width,
+        depth=depth("visual.blocks."),
+        num_heads=heads,
+        norm_layer=partial(nn.LayerNorm, eps=1e-5),
+        weight_init="skip",
+    )
+    context, text_width = state["textual.posit_embed"].shape
+    text_heads, shared_width = max(text_width // _HEAD_WIDTH, 1), len(state["visual_proj.weight"])
+    model.textual = text = nn.Module()
+    text.token_embed = nn.Embedding(len(state["textual.token_embed.weight"]), text_width)
+    text.posit_embed = nn.Parameter(torch.empty(context, text_width))
+    blocks = [ResidualAttentionBlock(text_width, text_heads) for _ in range(depth("textual.resblocks."))]
+    text.resblocks, text.ln_final = nn.ModuleList(blocks), nn.LayerNorm(text_width)
+    model.visual_proj = nn.Linear(width, shared_width, bias=False)
+    model.textual_proj = nn.Linear(text_width, shared_width, bias=False)
+    for name in ("pixel_mean", "pixel_std"):
+        model.register_buffer(name, torch.empty(3, 1, 1))
+    for name in _HYPERBOLIC * hyperbolic:
+        model.register_buffer(name, torch.empty(()))
+    return model

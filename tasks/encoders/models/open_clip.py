@@ -1,0 +1,102 @@
+"""Running a model of the open_clip library."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import open_clip
+import torch
+from open_clip.convert import convert_state_dict
+from open_clip.model import convert_to_custom_text_state_dict
+from open_clip.transform import PreprocessCfg, image_transform_v2
+from open_clip.transformer import ResidualAttentionBlock
+from torch import Tensor, nn
+
+from tasks.encoders.models.base import Call, Encoder
+from tasks.encoders.models.causal import CausalTower
+from tasks.encoders.models.clip_text import WordTokenizer, split_block
+from tasks.errors import WeightsError, first_line
+from tasks.images.preprocess import INTERPOLATIONS, Preprocess
+from tasks.weights.open_clip import CONFIG
+from tasks.weights.state import State, load_exactly, read_state
+
+TextTower = Callable[[Sequence[str]], Tensor]
+
+# Entries that older files have or lack, and that no feature passes through.
+_UNUSED = ("logit_scale", "logit_bias", "position_ids", "input_resolution", "context_length", "vocab_size")
+_PADDED_BATCH = 256
+
+
+class OpenClip(Encoder):
+    """Both towers' features, unnormalised."""
+
+    def __init__(
+        self,
+        name: str,
+        architecture: Mapping[str, Any],
+        preprocess: Mapping[str, Any],
+        file: Path,
+        device: torch.device,
+    ) -> None:
+        """`name` is the one from which open_clip finds the tokenizer."""
+        logging.getLogger("open_clip").setLevel(logging.ERROR)  # it would warn that the model starts without weights
+        state = read_state(file)
+        try:
+            model, tokenizer = _build(architecture), open_clip.get_tokenizer(name)
+        except Exception as error:  # an architecture may need files from the hub, or be none for images
+            raise WeightsError(f"open_clip cannot build {name}: {first_line(error)}") from error
+        load_exactly(model, _modernised(model, state), file, f"a checkpoint of {name.removeprefix('local-dir:')}")
+        model.to(device).eval()
+        settings = PreprocessCfg(**{"size": model.visual.preprocess_cfg["size"], **preprocess})
+        tower = Call(lambda model, pixels: model.encode_image(pixels, normalize=False), model)
+        super().__init__(tower, _recipe(settings), image_transform_v2(settings, is_train=False))
+        self.text_tower = _text_tower(model, tokenizer, device)
+
+    def encode_texts(self, prompts: Sequence[str]) -> Tensor:
+        return self.text_tower(prompts)
+
+
+def _build(architecture: Mapping[str, Any]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, CONFIG).write_text(json.dumps({"model_cfg": architecture}))
+        return open_clip.create_model(f"local-dir:{folder}", load_weights=False, pretrained_text=False)
+
+
+def _modernised(model: nn.Module, state: State) -> State:
+    """Under today's names. Unlike open_clip's own loader, this never resizes weights that are of another model."""
+    state = convert_state_dict(model, state)
+    if "positional_embedding" in state and not hasattr(model, "positional_embedding"):
+        state = convert_to_custom_text_state_dict(state)
+    own = {key: value for key, value in model.state_dict().items() if key.endswith(_UNUSED)}
+    return {key: value for key, value in state.items() if not key.endswith(_UNUSED)} | own
+
+
+def _recipe(settings: PreprocessCfg) -> Preprocess | None:
+    height, width = settings.input_size[1:]
+    if height != width or settings.resize_mode == "longest" or settings.interpolation not in INTERPOLATIONS:
+        return None
+    squash = settings.resize_mode == "squash"
+    return Preprocess(width, width, squash, tuple(settings.mean), tuple(settings.std), settings.interpolation)
+
+
+def _text_tower(model: Any, tokenizer: Any, device: torch.device) -> TextTower:
+    def padded(prompts: Sequence[str]) -> Tensor:
+        batches = tokenizer(list(prompts)).split(_PADDED_BATCH)
+        return torch.cat([model.encode_text(tokens.to(device), normalize=False) for tokens in batches])
+
+    text = getattr(model, "text", model)
+    blocks = getattr(getattr(text, "transformer", None), "resblocks", [None])
+    usual = all(type(block) is ResidualAttentionBlock for block in blocks)
+    if not usual or getattr(text, "attn_mask", None) is None or type(tokenizer) is not open_clip.SimpleTokenizer:
+        return padded
+
+    def read(states: Tensor) -> Tensor:
+        states, projection = text.ln_final(states), text.text_projection
+        return states if projection is None else projection(states) if callable(projection) else states @ projection
+
+    layers = list(map(split_block, blocks))
+    tower = CausalTower(WordTokenizer(tokenizer), text.token_embedding.weight, text.positional_embedding, layers, read)
+    return tower if tokenizer.reduction_fn is None and tower.reproduces(padded) else padded

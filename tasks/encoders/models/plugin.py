@@ -1,0 +1,59 @@
+"""Running a user's own encoder."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tasks.encoders.models.base import Call, Encoder, Tower
+from tasks.errors import WeightsError
+from tasks.images.preprocess import Preprocess
+
+_TEXT_BATCH = 256
+
+
+class Plugin(Encoder):
+    """An instance of a class with `encode_images`, and perhaps `preprocess` or `transform`, and `encode_texts`."""
+
+    def __init__(self, made: type, options: Mapping[str, Any], hyperbolic: bool, device: torch.device) -> None:
+        try:
+            inspect.signature(made).bind(device, **options)
+        except TypeError as error:
+            raise WeightsError(
+                f"{made.__name__} cannot be made as {made.__name__}(device, **options): {error}"
+            ) from None
+        self._own, self._device = made(device, **options), device
+        if isinstance(self._own, torch.nn.Module):
+            self._own.to(device).eval()
+        if hyperbolic:
+            self.curvature = float(getattr(self._own, "curvature", None) or 0)
+            if not self.curvature > 0:
+                raise WeightsError(f"{made.__name__} is hyperbolic, so it needs a `curvature` above 0")
+        transform, settings = getattr(self._own, "transform", None), getattr(self._own, "preprocess", None)
+        try:
+            preprocess = None if transform and settings is None else Preprocess(**settings or {})
+        except TypeError as error:
+            raise WeightsError(
+                f"{made.__name__}.preprocess must be a dict of the keys of `preprocess`: {error}"
+            ) from None
+        super().__init__(Call(lambda pixels: self._rows("encode_images", pixels)), preprocess, transform)
+
+    def tower_in(self, dtype: torch.dtype) -> Tower:
+        def autocast(pixels: Tensor) -> Tensor:
+            with torch.autocast(self._device.type, dtype):
+                return self.tower(pixels.float())
+
+        return self.tower if dtype == torch.float32 else autocast
+
+    def encode_texts(self, prompts: Sequence[str]) -> Tensor:
+        batches = (list(prompts[start : start + _TEXT_BATCH]) for start in range(0, len(prompts), _TEXT_BATCH))
+        return torch.cat([self._rows("encode_texts", batch) for batch in batches]).float()
+
+    def _rows(self, method: str, inputs: Any) -> Tensor:
+        vectors = torch.as_tensor(getattr(self._own, method)(inputs), device=self._device)
+        if vectors.ndim != 2 or len(vectors) != len(inputs):
+            shape = tuple(vectors.shape)
+            raise WeightsError(f"`{method}` must return one row for each of its {len(inputs)} inputs, not {shape}.")
+        return vectors

@@ -1,0 +1,38 @@
+"""Running Talk2DINO: DINOv2 for images, and a small network that takes CLIP's text features to its space."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from tasks.encoders.models.open_clip import TextTower
+from tasks.encoders.models.transformers import Backbone
+from tasks.weights.state import load_exactly, read_state
+
+
+class Talk2Dino(Backbone):
+    """Images are embedded as by the backbone alone: never pooled by a text, which could only be their label."""
+
+    def __init__(
+        self, name: str, revision: str | None, pooling: str, text_tower: TextTower, file: Path, device: torch.device
+    ) -> None:
+        super().__init__(name, revision, pooling, device)
+        with torch.inference_mode():
+            text_width, width = text_tower(["a"]).shape[1], self.config.hidden_size
+        self._text_tower, self._projection = text_tower, _Projection(text_width, width)
+        state = {key.replace("linear_layer2.", "hidden_layers.0."): value for key, value in read_state(file).items()}
+        load_exactly(self._projection, state, file, f"a Talk2DINO projection from {text_width} to {width} dimensions")
+        self._projection.to(device)
+
+    def encode_texts(self, prompts: Sequence[str]) -> Tensor:
+        return self._projection(self._text_tower(prompts))
+
+
+class _Projection(nn.Module):
+    def __init__(self, text_width: int, width: int) -> None:
+        super().__init__()
+        self.linear_layer, self.hidden_layers = nn.Linear(text_width, width), nn.Sequential(nn.Linear(width, width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.hidden_layers(self.linear_layer(features).tanh())

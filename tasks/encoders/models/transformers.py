@@ -1,0 +1,146 @@
+"""Running a vision backbone, a CLIP or a SigLIP of the transformers library."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from PIL.Image import Image
+from torch import Tensor
+
+from tasks.encoders.models.base import Call, Encoder
+from tasks.encoders.models.causal import CausalTower, Layer, Tokens
+from tasks.errors import WeightsError, first_line
+from tasks.images.preprocess import INTERPOLATIONS, Preprocess
+
+# Weights that no embedding passes through, and that checkpoints saved with another head lack.
+_UNUSED = ("pooler.", "mask_token")
+_SPECIAL_TOKENS = ("cls_token", "class_embedding", "distillation_token", "register_tokens")
+_PADDED_BATCH = 256
+_LEAST_VOCABULARY = 16
+
+
+class Backbone(Encoder):
+    """The class token, or the mean patch, of a model's last layer."""
+
+    def __init__(self, name: str, revision: str | None, pooling: str, device: torch.device) -> None:
+        model, processor = _load_model(name, revision), _fetch(transformers.AutoImageProcessor, name, revision)
+        if model.main_input_name != "pixel_values":
+            raise WeightsError(f"{name} is a {type(model).__name__}, not a vision backbone, a CLIP or a SigLIP")
+        if getattr(model.config, "mask_ratio", 0):
+            model.config.mask_ratio = 0.0  # a masked autoencoder would hide random patches
+        tokens = [value for key, value in model.named_parameters() if key.rpartition(".")[2] in _SPECIAL_TOKENS]
+        self._special, self._pooling = sum(value.numel() // value.shape[-1] for value in tokens), pooling
+        if pooling == "cls" and not self._special:
+            raise WeightsError(f"{name} has no class token. Set `pooling: patch_mean`")
+        self.config = model.config
+        tower = Call(lambda model, pixels: model(pixel_values=pixels).last_hidden_state, model.to(device))
+        super().__init__(tower, _recipe(processor), partial(_process, processor))
+
+    def finish(self, features: Tensor) -> Tensor:
+        return self.patches(features).mean(dim=1) if self._pooling == "patch_mean" else features[:, 0].float()
+
+    def patches(self, features: Tensor) -> Tensor:
+        is_feature_map = features.ndim == 4
+        return (features.flatten(2).transpose(1, 2) if is_feature_map else features[:, self._special :]).float()
+
+
+class DualEncoder(Encoder):
+    """The unnormalised image and text features of a CLIP or a SigLIP."""
+
+    def __init__(self, name: str, revision: str | None, device: torch.device) -> None:
+        model, processor = (
+            _load_model(name, revision).to(device),
+            _fetch(transformers.AutoImageProcessor, name, revision),
+        )
+        self._model, self._tokenizer = model, _fetch(transformers.AutoTokenizer, name, revision)
+        if len(self._tokenizer) < _LEAST_VOCABULARY:  # without its files, the library makes an empty one
+            raise WeightsError(f"{name} has no tokenizer. Save the model's processor beside it")
+        self._context = model.config.text_config.max_position_embeddings
+        tower = Call(lambda model, pixels: model.get_image_features(pixel_values=pixels).pooler_output, model)
+        super().__init__(tower, _recipe(processor), partial(_process, processor))
+        causal = self._causal_tower() if model.config.model_type == "clip" else None
+        self.text_tower = causal if causal and causal.reproduces(self._padded) else self._padded
+
+    def encode_texts(self, prompts: Sequence[str]) -> Tensor:
+        return self.text_tower(prompts)
+
+    def _padded(self, prompts: Sequence[str]) -> Tensor:
+        """Padded to the full length and unmasked, as SigLIP was trained. A causal tower never sees the padding."""
+        options = {"padding": "max_length", "truncation": True, "max_length": self._context, "return_tensors": "pt"}
+        batches = self._tokenizer(list(prompts), **options)["input_ids"].to(self._model.device).split(_PADDED_BATCH)
+        return torch.cat([self._model.get_text_features(input_ids=tokens).pooler_output for tokens in batches])
+
+    def _causal_tower(self) -> CausalTower:
+        text = self._model.text_model
+        return CausalTower(
+            self._tokens,
+            text.embeddings.token_embedding.weight,
+            text.embeddings.position_embedding.weight,
+            list(map(_split_layer, text.encoder.layers)),
+            torch.nn.Sequential(text.final_layer_norm, self._model.text_projection),
+        )
+
+    def _tokens(self, prompts: Sequence[str]) -> list[Tokens]:
+        sequences = self._tokenizer(list(prompts), truncation=True, max_length=self._context)["input_ids"]
+        return [tuple(tokens[: tokens.index(self._tokenizer.eos_token_id) + 1]) for tokens in sequences]
+
+
+def _split_layer(layer: Any) -> Layer:
+    attention = layer.self_attn
+
+    def project(states: Tensor) -> Sequence[Tensor]:
+        normed = layer.layer_norm1(states)
+        return attention.q_proj(normed), attention.k_proj(normed), attention.v_proj(normed)
+
+    def finish(states: Tensor, attended: Tensor) -> Tensor:
+        states = states + attention.out_proj(attended)
+        return states + layer.mlp(layer.layer_norm2(states))
+
+    return Layer(attention.num_heads, project, finish)
+
+
+def _fetch(kind: Any, name: str, revision: str | None, **options: Any) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        return kind.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
+    except Exception as error:  # each file format and the hub raise errors of their own
+        raise WeightsError(f"cannot load {name}: {first_line(error)}") from error
+
+
+def _load_model(name: str, revision: str | None) -> Any:
+    options = {"dtype": torch.float32, "weights_only": True, "output_loading_info": True}
+    model, report = _fetch(transformers.AutoModel, name, revision, **options)
+    if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED)):
+        raise WeightsError(f"{name} lacks {len(missing)} of its model's weights, such as {missing[0]}")
+    return model
+
+
+def _process(processor: Any, image: Image) -> Tensor:
+    return processor(images=image, return_tensors="pt")["pixel_values"][0]
+
+
+def _recipe(processor: Any) -> Preprocess | None:
+    """A processor's settings, if they are those of a resize, a square crop and a normalisation."""
+    settings = processor.to_dict()
+    size, crop_size = dict(settings.get("size") or {}), dict(settings.get("crop_size") or {})
+    method = next((name for name, code in INTERPOLATIONS.items() if code == settings.get("resample")), None)
+    if not (method and all(settings.get(step) for step in ("do_resize", "do_rescale", "do_normalize"))):
+        return None
+    squash = not size.get("shortest_edge")
+    resize = size.get("height") if squash else size["shortest_edge"]
+    if not resize or size.get("longest_edge") or size.get("width") not in (None, resize):
+        return None
+    if settings.get("crop_pct") and not squash:  # as ConvNeXt and ResNet have it
+        crop, squash = resize, resize >= 384
+        resize = resize if squash else int(resize / settings["crop_pct"])
+    elif settings.get("do_center_crop") and crop_size.get("height") == crop_size.get("width"):
+        crop = crop_size.get("height", 0)
+    else:
+        crop = resize * squash
+    mean, std = (
+        torch.tensor(settings[key], dtype=torch.float64).expand(3).tolist() for key in ("image_mean", "image_std")
+    )
+    return Preprocess(resize, crop, squash, tuple(mean), tuple(std), method) if 0 < crop <= resize else None

@@ -1,0 +1,84 @@
+"""The `open_clip` encoder: any of that library's architectures, with published weights or a file."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Self
+
+from pydantic import AfterValidator, ValidationInfo, model_validator
+
+from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights, name_or_path
+from tasks.errors import nearest
+from tasks.weights import open_clip
+from tasks.weights.hub import HUB_SCHEME
+
+if TYPE_CHECKING:
+    from torch import device
+
+    from tasks.encoders.models.open_clip import OpenClip
+
+_FILE = "open_clip/weights"
+_TOKENIZER_FILES = (".json", ".txt", ".model")
+
+
+def _architecture(text: str, info: ValidationInfo) -> str:
+    known = {name.lower(): name for name in open_clip.architectures()}
+    if name := known.get(text.strip().lower().replace("/", "-").replace("@336px", "-336")):
+        return name
+    if text.startswith(open_clip.HUB_PREFIX):
+        return text
+    if Path(folder := name_or_path(text.removeprefix("local-dir:"), info)).is_absolute():
+        return folder
+    raise ValueError(
+        f"open_clip has no architecture {text!r}. {nearest(text, known.values())}"
+        f"Give one of its names, a folder, or {open_clip.HUB_PREFIX}owner/repository"
+    )
+
+
+Architecture = Annotated[str, AfterValidator(_architecture)]
+
+
+class OpenClipSpec(EncoderSpec):
+    """An architecture `name` with its `pretrained` tag or file; or a folder or repository that describes itself."""
+
+    fix = "To use a copy of your own, set `pretrained` to its file, such as open_clip_model.safetensors."
+
+    name: Architecture
+    pretrained: NameOrPath | None = None
+    quick_gelu: bool | None = None
+
+    @model_validator(mode="after")
+    def _check_pretrained(self) -> Self:
+        is_file = self.pretrained is not None and self.pretrained.startswith(("/", HUB_SCHEME))
+        if self.name in open_clip.architectures():
+            if self.pretrained is None:
+                tags = ", ".join(open_clip.tags_of(self.name)) or "it has none"
+                raise ValueError(f"the key 'pretrained' is missing. Give a file, or a tag of {self.name}: {tags}")
+        elif self.pretrained and not is_file:
+            raise ValueError(f"a tag such as {self.pretrained!r} goes with an architecture's name only. Delete it")
+        return self
+
+    def guess_traits(self) -> Traits:
+        return Traits("spherical", has_text=True)
+
+    def _identify(self, lookup: Lookup) -> Weights:
+        found = open_clip.find(self.name, self.pretrained, self.quick_gelu, online=lookup.online)
+        files = {_FILE: found.file}
+        if Path(self.name).is_absolute():
+            beside = sorted(file for file in Path(self.name).iterdir() if file.suffix in _TOKENIZER_FILES)
+            files |= {f"open_clip/{file.name}": file for file in beside}
+        digests = {name: lookup.digest(file) for name, file in files.items()}
+        identity = {"files": digests, "architecture": found.architecture, "preprocess": found.preprocess}
+        warning = (
+            f"{found.file} is run with plain GELU. The weights of OpenAI, MetaCLIP and DFN need QuickGELU, and are "
+            "silently wrong without it. Set `quick_gelu` to true or false."
+        )
+        return Weights(identity, f"sha256:{digests[_FILE]}", self.guess_traits(), files, [warning] * found.assumed_gelu)
+
+    def _load(self, weights: Weights, device: device) -> OpenClip:
+        from tasks.encoders.models.open_clip import OpenClip
+
+        config = weights.files.get(f"open_clip/{open_clip.CONFIG}")
+        name = f"local-dir:{config.parent}" if config else self.name
+        architecture, preprocess = weights.identity["architecture"], weights.identity["preprocess"]
+        return OpenClip(name, architecture, preprocess, weights.files[_FILE], device)

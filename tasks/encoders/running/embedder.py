@@ -1,0 +1,147 @@
+"""From the bytes of image files, and from prompts, to stored vectors."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from tasks.encoders.interface import Embedded, Mode, Profile, flawed_rows
+from tasks.encoders.models.base import Encoder
+from tasks.encoders.running.forward import Forward, batch_size_for
+from tasks.encoders.running.pixels import Batch, Decoder
+from tasks.errors import WeightsError, first_line
+
+# A quicker mode is used only if each sample's vector is this close to that of the exact one.
+LEAST_COSINE = 0.999
+_MOST_LENGTH_CHANGE = 0.02
+
+_CPU_CHUNK = 32  # images that are decoded together, by all threads, before they all turn to the forward pass
+_AHEAD = 2
+
+
+class Embedder:
+    """Feeds an encoder. On a GPU, decoding runs ahead of the forward pass, even across the calls of two threads."""
+
+    def __init__(self, encoder: Encoder, device: torch.device, threads: int) -> None:
+        self.encoder, self.device = encoder, device
+        self._decoder, self._decoding = Decoder(encoder, device, threads), ThreadPoolExecutor(1)
+        self._forwards: dict[str, Forward] = {}
+        self._turn = threading.Lock()
+        if device.type == "cuda":  # float32 is to mean float32, and convolutions default to TF32
+            torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
+
+    @torch.inference_mode()
+    def profile(self) -> Profile:
+        """What is known of the model, once it has shown that it can embed an image.
+
+        Raises:
+            WeightsError: If it cannot take what its preprocessing makes.
+        """
+        pixels = self.encoder.transform(Image.new("RGB", (320, 240), "gray"))[None].to(self.device)
+        try:
+            self.encoder.finish(self.encoder.tower(pixels))
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, AssertionError) as error:
+            size = " x ".join(map(str, pixels.shape[2:]))
+            raise WeightsError(
+                f"it fails on an input of {size} pixels ({first_line(error)}). Check `preprocess`."
+            ) from error
+        return Profile(self.encoder.curvature, self.device.type)
+
+    def choose_mode(self, modes: Sequence[Mode], samples: Sequence[bytes]) -> Mode:
+        """The last of `modes` that works here and gives the first one's vectors for the samples; or else the first."""
+        exact = self.images(samples, modes[0])
+        for mode in reversed(modes[1:]):
+            if len(exact.vectors) and (mode.decoder == "pil" or self.encoder.preprocess):
+                with suppress(Exception):  # a GPU, a driver or a model may lack anything that the mode needs
+                    if _agree(self.images(samples, mode, exactly=True), exact):
+                        return mode
+        return modes[0]
+
+    @torch.inference_mode()
+    def images(self, files: Sequence[bytes], mode: Mode, images_left: int = 0, *, exactly: bool = False) -> Embedded:
+        """Embed image files, of a job that has `images_left` for this device.
+
+        An image that overflows half precision is embedded in float32, unless the mode is to be followed `exactly`.
+        """
+        rejected: dict[int, str] = {}
+        parts = list(self.features(files, mode, self.encoder.finish, rejected, images_left))
+        places = [place for place in range(len(files)) if place not in rejected]
+        vectors = torch.cat(parts).cpu().numpy() if parts else np.empty((0, 0), np.float32)
+        if mode.precision != "float32" and not exactly:
+            for row in flawed_rows(vectors):
+                if len(again := self.images([files[places[row]]], Mode("float32", mode.decoder)).vectors):
+                    vectors[row] = again[0]
+        return _without_flaws(vectors, places, rejected)
+
+    @torch.inference_mode()
+    def texts(self, prompts: Sequence[str]) -> Embedded:
+        """Embed prompts, always in float32. Sorted ones share the most work."""
+        with self._turn:
+            return _without_flaws(self._text_vectors(prompts).cpu().numpy(), range(len(prompts)), {})
+
+    def features(
+        self,
+        files: Sequence[bytes],
+        mode: Mode,
+        finish: Callable[[Tensor], Tensor],
+        rejected: dict[int, str],
+        images_left: int = 0,
+    ) -> Iterator[Tensor]:
+        """`finish` of the tower's features, some images at a time. Those that cannot be decoded go into `rejected`."""
+        on_gpu, dtype = self.device.type == "cuda", getattr(torch, mode.precision)
+        with self._turn:
+            if mode.precision not in self._forwards:
+                self._forwards[mode.precision] = Forward(self.encoder.tower_in(dtype), batch_size_for(self.device))
+        forward = self._forwards[mode.precision]
+        size = forward.batch_size if on_gpu else _CPU_CHUNK
+        starts = deque(range(0, len(files), size))
+        ahead: deque[tuple[int, Future[Batch]]] = deque()
+        while starts or ahead:
+            while starts and len(ahead) <= _AHEAD * on_gpu:
+                start = starts.popleft()
+                ahead.append(
+                    (
+                        start,
+                        self._decoding.submit(self._decoder.batch, files[start : start + size], mode.decoder, dtype),
+                    )
+                )
+            start, decoding = ahead.popleft()
+            batch = decoding.result()
+            rejected |= {start + place: why for place, why in batch.rejected.items()}
+            if batch.pixels is not None:
+                with self._turn:
+                    if on_gpu and images_left:
+                        forward.compile_if_repaid(batch.pixels, images_left)
+                    features = forward(batch.pixels, finish)
+                yield features
+
+    def _text_vectors(self, prompts: Sequence[str]) -> Tensor:
+        try:
+            return self.encoder.encode_texts(prompts)
+        except torch.OutOfMemoryError:
+            if len(prompts) == 1:
+                raise
+        half = len(prompts) // 2
+        return torch.cat([self._text_vectors(prompts[:half]), self._text_vectors(prompts[half:])])
+
+
+def _without_flaws(vectors: np.ndarray, places: Sequence[int], rejected: dict[int, str]) -> Embedded:
+    flaws = flawed_rows(vectors)
+    rejected = rejected | {places[row]: f"has an embedding that {flaw}" for row, flaw in flaws.items()}
+    return Embedded(np.delete(vectors, list(flaws), axis=0), rejected)
+
+
+def _agree(found: Embedded, exact: Embedded) -> bool:
+    if found.rejected.keys() != exact.rejected.keys():
+        return False
+    lengths, exact_lengths = (np.linalg.norm(side.vectors.astype(float), axis=1) for side in (found, exact))
+    cosines = np.vecdot(found.vectors.astype(float), exact.vectors) / (lengths * exact_lengths)
+    return bool(cosines.min() >= LEAST_COSINE and abs(lengths / exact_lengths - 1).max() <= _MOST_LENGTH_CHANGE)

@@ -1,0 +1,74 @@
+"""The image tower's forward pass: in batches that fit the device, and compiled if the job is long enough."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tasks.encoders.models.base import Tower
+
+_CPU_BATCH = 4  # larger ones leave the processor's cache, and are slower
+_GPU_BATCHES = {30 << 30: 256, 14 << 30: 128, 0: 64}  # by the least memory for each
+
+# What compiling a ViT costs, and the share of its time that this saves.
+COMPILE_SECONDS = 45.0
+COMPILE_SAVING = 0.15
+
+
+def batch_size_for(device: torch.device) -> int:
+    """Where to start. It halves whenever memory runs out."""
+    if device.type != "cuda":
+        return _CPU_BATCH
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return next(size for least, size in _GPU_BATCHES.items() if memory >= least)
+
+
+class Forward:
+    """One tower in one precision."""
+
+    def __init__(self, tower: Tower, batch_size: int) -> None:
+        self.batch_size, self._tower = batch_size, tower
+        self.compiled: Tower | None = None
+        self._may_compile = True
+        self._seconds_each: float | None = None
+
+    def __call__(self, pixels: Tensor, finish: Callable[[Tensor], Tensor]) -> Tensor:
+        """`finish` of the features of all `pixels`."""
+        parts, start = [], 0
+        while start < len(pixels):
+            batch = pixels[start : start + self.batch_size]
+            try:
+                parts.append(finish(self._features(batch)))
+                start += len(batch)
+                continue
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise
+            # Only now is the error gone, and with it the tensors of its frames.
+            self.batch_size, self.compiled, self._may_compile = len(batch) // 2, None, False
+            torch.cuda.empty_cache()
+        return torch.cat(parts)
+
+    def compile_if_repaid(self, pixels: Tensor, images_left: int) -> None:
+        """Compile if that saves more on `images_left` than it costs. A full batch of `pixels` is timed, once."""
+        if not self._may_compile or len(pixels) < self.batch_size:
+            return
+        if self._seconds_each is None:
+            self._seconds_each = min(self._time(pixels[: self.batch_size]) for _ in range(2)) / self.batch_size
+        if self._may_compile and images_left * self._seconds_each * COMPILE_SAVING > COMPILE_SECONDS:
+            self.compiled, self._may_compile = torch.compile(self._tower, dynamic=False), False
+
+    def _features(self, batch: Tensor) -> Tensor:
+        if self.compiled is not None and len(batch) == self.batch_size:  # any other size would be compiled anew
+            try:
+                return self.compiled(batch)
+            except Exception:  # the compiler needs tools that may be missing, and can't trace every model
+                self.compiled = None
+        return self._tower(batch)
+
+    def _time(self, batch: Tensor) -> float:
+        batch.sum().item()  # a GPU works behind the program; reading a value waits for it
+        began = time.perf_counter()
+        self(batch, lambda features: features.flatten()[:1]).sum().item()
+        return time.perf_counter() - began

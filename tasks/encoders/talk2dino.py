@@ -1,0 +1,95 @@
+"""The `talk2dino` encoder: DINOv2, with CLIP's text features projected into its space."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tasks.download import DownloadError, download
+from tasks.encoders.base import Lookup, NameOrPath, Traits, Weights, WeightsSource
+from tasks.encoders.open_clip import Architecture, OpenClipSpec
+from tasks.encoders.transformers import Pooling, TransformersSpec
+from tasks.errors import WeightsError
+from tasks.weights.contents import stored_names
+from tasks.weights.hub import weights_file
+from tasks.weights.open_clip import architectures
+
+if TYPE_CHECKING:
+    from torch import device
+
+    from tasks.encoders.models.base import Encoder
+
+SOURCE = "https://raw.githubusercontent.com/lorebianchi98/Talk2DINO/4918c2df1d00c644ecc7f34de070694af1a8bc69/weights"
+# The published projection of each backbone, and its git blob id.
+PROJECTIONS = {
+    "dinov2-with-registers-base": ("vitb_mlp_infonce.pth", "2e8fd64706f39b247c71a0b10a46c3d98cff440e"),
+    "dinov2-with-registers-large": ("vitl_mlp_infonce.pth", "21a0038cc793403648264fe9c90a29c9533770a3"),
+}
+
+_FILE = "projection/weights"
+
+
+class Talk2DinoSpec(TransformersSpec):
+    """A DINOv2 `name`, its `projection`, and the open_clip model whose text features that takes."""
+
+    fix = (
+        "To use copies of your own, set `name` to DINOv2's folder, `projection` to Talk2DINO's .pth file, and "
+        "`text_pretrained` to the open_clip file of OpenAI's ViT-B-16."
+    )
+
+    pooling: Pooling = "patch_mean"
+    projection: WeightsSource | None = None
+    text_name: Architecture = "ViT-B-16"
+    text_pretrained: NameOrPath | None = None
+
+    def guess_traits(self) -> Traits:
+        return Traits("euclidean", has_text=True, zero_shot="patches")
+
+    def _identify(self, lookup: Lookup) -> Weights:
+        image, text = super()._identify(lookup), self._text_model()._identify(lookup)
+        if image.traits.has_text:
+            raise WeightsError(f"{self.name} has a text tower of its own, so it is no DINOv2")
+        file = weights_file(self.projection, online=lookup.online) if self.projection else self._published(lookup)
+        if "linear_layer.weight" not in stored_names(file):
+            raise WeightsError(f"{file} is not a Talk2DINO projection: it has no linear_layer.weight")
+        digest = lookup.digest(file)
+        return Weights(
+            {**image.identity, "text": text.identity, "projection": digest},
+            f"{image.revision}, text {text.revision}, projection sha256:{digest}",
+            self.guess_traits(),
+            {**image.files, **text.files, _FILE: file},
+        )
+
+    def _load(self, weights: Weights, device: device) -> Encoder:
+        from tasks.encoders.models.talk2dino import Talk2Dino
+
+        text = self._text_model()._load(Weights(weights.identity["text"], "", weights.traits, weights.files), device)
+        return Talk2Dino(*self._source(weights), self.pooling, text.text_tower, weights.files[_FILE], device)
+
+    def _text_model(self) -> OpenClipSpec:
+        """The projections were trained on OpenAI's weights, so a bare file is taken to need QuickGELU."""
+        built_in = self.text_name in architectures()
+        pretrained = self.text_pretrained or ("openai" if built_in else None)
+        return OpenClipSpec.model_construct(name=self.text_name, pretrained=pretrained, quick_gelu=built_in or None)
+
+    def _published(self, lookup: Lookup) -> Path:
+        if (backbone := Path(self.name).name) not in PROJECTIONS:
+            raise WeightsError(f"a projection is published only for {' and '.join(PROJECTIONS)}")
+        name, blob = PROJECTIONS[backbone]
+        target, flaw_of = lookup.downloads / blob / name, partial(_flaw, blob)
+        if target.is_file() and not flaw_of(target):
+            return target
+        if not lookup.online:
+            raise WeightsError(f"{SOURCE}/{name} has not been downloaded yet")
+        try:
+            return download(f"{SOURCE}/{name}", target, flaw_of)
+        except DownloadError as error:
+            raise WeightsError(str(error)) from error
+
+
+def _flaw(blob: str, file: Path) -> str | None:
+    content = file.read_bytes()
+    found = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+    return None if found == blob else f"is not the published one (its git blob id is {found}, not {blob})"

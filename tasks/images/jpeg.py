@@ -1,0 +1,36 @@
+"""Reading a JPEG's header, many times quicker than an image library opens the file."""
+
+from typing import NamedTuple
+
+_START, _END = b"\xff\xd8", b"\xff\xd9"
+_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
+_SCAN, _ADOBE = 0xDA, 0xEE
+
+
+class Size(NamedTuple):
+    """In pixels."""
+
+    width: int
+    height: int
+
+
+def ordinary_jpeg(file: bytes) -> Size | None:
+    """The size of a whole 8-bit grey or YCbCr JPEG, which every decoder reads alike. None for any other file."""
+    if not (file.startswith(_START) and file.endswith(_END)):
+        return None
+    place, size = len(_START), None
+    while place + 4 <= len(file) and file[place] == 0xFF:
+        marker, length = file[place + 1], int.from_bytes(file[place + 2 : place + 4])
+        if marker == _SCAN:
+            return size
+        body = file[place + 4 : place + 2 + min(length, 20)]
+        if marker == _ADOBE and body.startswith(b"Adobe") and body[11:12] != b"\x01":
+            return None  # its channels are not YCbCr
+        if marker in _HUFFMAN_FRAMES:
+            if len(body) < 9 or body[0] != 8 or body[5] not in (1, 3) or body[6::3] == b"RGB":
+                return None
+            size = Size(int.from_bytes(body[3:5]), int.from_bytes(body[1:3]))
+            if not min(size):
+                return None
+        place += 2 + length
+    return None

@@ -1,0 +1,64 @@
+"""How an image becomes a model's input: resize, crop the centre, and normalise."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+Channels = tuple[float, float, float]
+
+IMAGENET_MEAN: Channels = (0.485, 0.456, 0.406)
+IMAGENET_STD: Channels = (0.229, 0.224, 0.225)
+INTERPOLATIONS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
+
+_MOST_OBLONG = 16
+
+
+def is_oblong(width: int, height: int) -> bool:
+    """Whether resizing the whole image by its short side could take an unreasonable amount of memory."""
+    return max(width, height) > _MOST_OBLONG * min(width, height)
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """A recipe that every decoding path can follow.
+
+    Attributes:
+        resize: The length of the short side after resizing; of both sides with `squash`.
+        crop: The side of the central square that is kept.
+        squash: Whether the aspect ratio is given up.
+        mean: Of each channel, on a scale from 0 to 1.
+        std: Likewise.
+        interpolation: `bicubic` or `bilinear`, both antialiased.
+    """
+
+    resize: int = 224
+    crop: int = 224
+    squash: bool = False
+    mean: Channels = IMAGENET_MEAN
+    std: Channels = IMAGENET_STD
+    interpolation: str = "bicubic"
+
+    def layout(self, width: int, height: int) -> tuple[int, int, int, int]:
+        """The width and height after resizing, and the crop's left and top. They round as torchvision does."""
+        if self.squash:
+            width = height = self.resize
+        else:
+            short = min(width, height)
+            width, height = self.resize * width // short, self.resize * height // short
+        return width, height, round((width - self.crop) / 2), round((height - self.crop) / 2)
+
+    def apply(self, image: Image.Image) -> NDArray[np.float32]:
+        """An RGB image as `(3, crop, crop)` inputs."""
+        width, height, left, top = self.layout(*image.size)
+        box, method = (left, top, left + self.crop, top + self.crop), INTERPOLATIONS[self.interpolation]
+        if is_oblong(width, height):  # resize only the part that is kept
+            x, y = image.width / width, image.height / height
+            part = (left * x, top * y, min(box[2] * x, image.width), min(box[3] * y, image.height))
+            image = image.resize((self.crop, self.crop), method, box=part)
+        else:
+            image = image.resize((width, height), method).crop(box)
+        values = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
+        mean, std = np.array([self.mean, self.std], dtype=np.float32)[..., None, None]
+        return (values / 255 - mean) / std

@@ -1,0 +1,99 @@
+"""A user's own class, named as `module:Class`. Its module lies beside the sweep file, or is installed.
+
+The module may import torch, and planning must not. So it is described by a process of its own, which this file is.
+"""
+
+import importlib
+import json
+import re
+import subprocess
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tasks.errors import InputError, nearest
+
+REFERENCE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
+
+_MARK = "\n--- orch plug-in ---\n"
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a class has, found without making an instance.
+
+    Attributes:
+        attributes: Its public attributes: plain values as they are, and `True` for any other that is not None.
+        files: The source files that define it, by their paths on the import path: its module and those of its bases
+            unless they are orch's, and every module that it imported from the sweep's folder.
+    """
+
+    attributes: dict[str, Any]
+    files: dict[str, Path]
+
+
+def import_class(reference: str, folder: Path) -> type:
+    """The class. `folder` comes last on the import path, so that its files hide no installed package."""
+    module_name, _, name = reference.partition(":")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    importlib.invalidate_caches()
+    module = importlib.import_module(module_name)
+    if not isinstance(found := getattr(module, name, None), type):
+        classes = [key for key, value in vars(module).items() if isinstance(value, type)]
+        raise InputError(f"{module.__file__ or module_name} has no class {name!r}. {nearest(name, classes)}".strip())
+    return found
+
+
+def describe(reference: str, folder: Path) -> Description:
+    """Import a class in another process, and say what it has.
+
+    Raises:
+        InputError: If it cannot be imported.
+    """
+    command = [sys.executable, "-B", "-P", "-m", __name__, reference, str(folder)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    _, marked, answer = done.stdout.decode(errors="replace").rpartition(_MARK)
+    found: Any = (
+        json.loads(answer.partition("\n")[0]) if marked else {"error": f"Python ended with status {done.returncode}"}
+    )
+    if "error" in found:
+        raise InputError(f"cannot import the plug-in {reference}: {found['error']}")
+    return Description(found["attributes"], {name: Path(path) for name, path in found["files"].items()})
+
+
+def _examine(reference: str, folder: Path) -> dict[str, Any]:
+    try:
+        found = import_class(reference, folder)
+    except InputError as error:
+        return {"error": str(error)}
+    except BaseException as error:  # a user's module may raise anything, or exit
+        if isinstance(error, ModuleNotFoundError) and error.name == re.split(r"[.:]", reference)[0]:
+            return {"error": f"there is no {error.name}.py in {folder}, and no such package is installed."}
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(str(folder))
+        ]
+        return {"error": f"{''.join(f'{f.filename}, line {f.lineno}: ' for f in frames[-1:])}{error!r}"}
+    values = {name: getattr(found, name, None) for name in dir(found) if not name.startswith("_")}
+    attributes = {name: v if isinstance(v, str | int | float | None) else True for name, v in values.items()}
+    own = [base.__module__ for base in found.__mro__ if not base.__module__.startswith(("torch.", "tasks."))]
+    return {"attributes": attributes, "files": _source_files(folder, [reference.partition(":")[0], *own])}
+
+
+def _source_files(folder: Path, own: Sequence[str]) -> dict[str, str]:
+    files = {}
+    for name, module in sorted(sys.modules.items()):
+        path = getattr(module, "__dict__", {}).get("__file__")
+        if not isinstance(path, str) or not path.endswith(".py") or name == "__main__":
+            continue
+        relative = name.replace(".", "/") + ("/__init__.py" if path.endswith("__init__.py") else ".py")
+        if name in own or (Path(path) == folder / relative and not name.startswith(("tasks", "orchestrator"))):
+            files[relative] = path
+    return files
+
+
+if __name__ == "__main__":
+    print(_MARK + json.dumps(_examine(sys.argv[1], Path(sys.argv[2]))))

@@ -1,0 +1,133 @@
+"""Finding an open_clip model's architecture and weights, without importing torch."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tasks.errors import WeightsError, suggest
+from tasks.weights.contents import read_config, stored_names
+from tasks.weights.hub import HUB_SCHEME, hub_file, weights_file
+
+CONFIG = "open_clip_config.json"
+HUB_PREFIX = "hf-hub:"
+
+_WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+_PREPROCESS_KEYS = ("mean", "std", "interpolation", "resize_mode")
+_QUICK_SUFFIX = "-quickgelu"
+
+
+@dataclass(frozen=True)
+class Found:
+    """An open_clip model.
+
+    Attributes:
+        file: Its weights.
+        architecture: open_clip's `model_cfg`, with the `quick_gelu` that the weights need.
+        preprocess: Those of open_clip's `preprocess_cfg` that differ from its defaults.
+        assumed_gelu: Whether nothing told the activation, of an architecture that is published with both.
+    """
+
+    file: Path
+    architecture: Mapping[str, Any]
+    preprocess: Mapping[str, Any] = field(default_factory=dict)
+    assumed_gelu: bool = False
+
+
+def architectures() -> dict[str, Path]:
+    """open_clip's own architectures, and the file that describes each."""
+    return {path.stem: path for path in sorted((_library() / "model_configs").glob("*.json"))}
+
+
+def tags_of(architecture: str) -> list[str]:
+    """The names of an architecture's published weights."""
+    return _pretrained().list_pretrained_tags_by_model(architecture)
+
+
+def find(name: str, pretrained: str | None, quick_gelu: bool | None, *, online: bool) -> Found:
+    """Find a model, downloading it if it has to.
+
+    Args:
+        name: An architecture, a folder's absolute path, or `hf-hub:owner/repository`.
+        pretrained: A tag, or a file as `weights_file` takes it. A folder or a repository needs none.
+        quick_gelu: The activation, where neither the name, a tag nor a configuration beside the file gives it.
+        online: Whether anything may be downloaded.
+
+    Raises:
+        WeightsError: With the cause alone.
+    """
+    is_file = pretrained is not None and pretrained.startswith(("/", HUB_SCHEME))
+    file = weights_file(pretrained, online=online) if pretrained and is_file else None
+    known: bool | None = None
+    if name in architectures():
+        architecture = read_config(architectures()[name])
+        if file is None:
+            about = _tag(name, str(pretrained))
+            repository, _, own_name = about["hf_hub"].rpartition("/")
+            file = hub_file(repository, *([own_name] if own_name else _WEIGHTS), online=online)
+            known = about.get("quick_gelu", False)
+        elif file.name in _WEIGHTS and file.with_name(CONFIG).is_file():
+            beside, about = _described(file.with_name(CONFIG))
+            known = beside.get("quick_gelu", False)
+        else:
+            about = {}
+        stated = architecture.get("quick_gelu", quick_gelu)
+    else:
+        if name.startswith(HUB_PREFIX):
+            config = hub_file(name.removeprefix(HUB_PREFIX), CONFIG, online=online)
+            file = file or hub_file(name.removeprefix(HUB_PREFIX), *_WEIGHTS, online=online)
+        else:
+            config = Path(name, CONFIG)
+        architecture, about = _described(config)
+        file = file or _weights_in(config.parent)
+        known, stated = architecture.get("quick_gelu", False), quick_gelu
+    if len({choice for choice in (known, stated, quick_gelu) if choice is not None}) > 1:
+        needed = "QuickGELU" if (stated if known is None else known) else "plain GELU"
+        raise WeightsError(f"these weights need {needed}, but `name` or `quick_gelu` asks for the other")
+    stored_names(file)
+    return Found(
+        file,
+        architecture | {"quick_gelu": bool(known or stated)},
+        {key: about[key] for key in _PREPROCESS_KEYS if about.get(key) is not None},
+        assumed_gelu=known is None and stated is None and name + _QUICK_SUFFIX in architectures(),
+    )
+
+
+def _tag(architecture: str, tag: str) -> dict[str, Any]:
+    if about := _pretrained().get_pretrained_cfg(architecture, tag):
+        return about
+    raise WeightsError(f"{architecture} has no weights tagged {tag!r}. {suggest(tag, tags_of(architecture))}")
+
+
+def _described(config: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    described = read_config(config)
+    if not isinstance(described.get("model_cfg"), dict):
+        raise WeightsError(f"{config} has no `model_cfg`")
+    return described["model_cfg"], described.get("preprocess_cfg") or {}
+
+
+def _weights_in(folder: Path) -> Path:
+    usual = [folder / name for name in _WEIGHTS if (folder / name).is_file()]
+    others = [path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin", ".pt", ".pth")]
+    if not usual and len(others) != 1:
+        raise WeightsError(f"{folder} has no {_WEIGHTS[0]}")
+    return (usual or others)[0]
+
+
+def _library() -> Path:
+    spec = importlib.util.find_spec("open_clip")
+    assert spec and spec.origin, "open_clip is not installed"
+    return Path(spec.origin).parent
+
+
+@cache
+def _pretrained() -> ModuleType:
+    """open_clip's table of tags. It needs no torch, but its package does, so it is imported under another."""
+    package = sys.modules["_open_clip_tables"] = ModuleType("_open_clip_tables")
+    package.__path__ = [str(_library())]
+    return importlib.import_module("_open_clip_tables.pretrained")

@@ -1,0 +1,113 @@
+"""The image path. On a CPU, the `nvjpeg` decoder is the GPU's code over libjpeg; with a GPU, all runs there too."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tasks.encoders.interface import Mode
+from tasks.encoders.models.base import Call, Encoder
+from tasks.encoders.running import forward, pixels
+from tasks.encoders.running.embedder import LEAST_COSINE, Embedder
+from tasks.encoders.running.forward import Forward
+from tasks.images.preprocess import Preprocess
+from tests.support.checkpoints import CPU, embedder_of
+from tests.support.synthetic import file_of, make_image
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+MODES = [Mode(), Mode("float32", "nvjpeg")]
+JPEGS = [file_of(make_image(seed, (60 + seed % 3 * 21, 70)), "JPEG", quality=95) for seed in range(40)]
+
+
+def cosines(first, second):
+    return (first * second).sum(axis=1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
+
+
+def plain(function=lambda pixels: pixels.flatten(1), preprocess=Preprocess(32, 32), transform=None):  # noqa: B008
+    return Embedder(Encoder(Call(function), preprocess, transform), CPU, 2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mode", [Mode("float32", "nvjpeg"), Mode("float16", "nvjpeg"), Mode("bfloat16")])
+def test_a_mixed_batch_gives_the_exact_vectors_in_order(tmp_path, tiny_clip, device, mode):
+    image, rotated = make_image(50, (80, 64)), Image.Exif()
+    rotated[0x0112] = 6
+    odd = [file_of(image), file_of(image.convert("CMYK"), "JPEG"), b"junk", file_of(image.convert("L"), "JPEG")]
+    odd += [file_of(make_image(1, size), "JPEG") for size in ((1, 1), (60_000, 1), (40, 9000))]
+    files = [*JPEGS[:5], *odd, JPEGS[5][:-99], *JPEGS[6:], file_of(image, "JPEG"), file_of(image, "JPEG", exif=rotated)]
+    embedder = embedder_of(tmp_path, torch.device(device), encoder="open_clip", name=tiny_clip)
+    exact, found = embedder.images(files, Mode()), embedder.images(files, mode)
+    assert list(found.rejected) == list(exact.rejected) == [7, 12]
+    assert found.vectors.dtype == np.float32 and cosines(found.vectors, exact.vectors).min() > LEAST_COSINE
+    np.testing.assert_allclose(exact.vectors[5], embedder.images(odd[:1], Mode()).vectors[0], atol=1e-4)
+    for vectors in (exact.vectors, found.vectors):
+        assert cosines(vectors[-1:], vectors[-2:-1]) > 0.9999
+
+
+@pytest.mark.parametrize("recipe", [Preprocess(40, 32), Preprocess(90, 80, True, interpolation="bilinear")])
+def test_both_paths_give_the_same_pixels(monkeypatch, recipe):
+    monkeypatch.setattr(pixels, "_GROUP_PIXELS", 30_000)
+    exact, found = (plain(preprocess=recipe).images(JPEGS, mode).vectors for mode in MODES)
+    assert 0 < abs(found - exact).mean() < 0.01
+
+
+def test_a_group_that_the_decoder_fails_goes_through_pil():
+    files = [JPEGS[0], JPEGS[1].replace(b"\xff\xc4", b"\xff\xc4\x00\x04\xff\xff\xff\xc4", 1), JPEGS[2]]
+    exact, found = (plain().images(files, mode) for mode in MODES)
+    assert list(found.rejected) == [1]
+    np.testing.assert_array_equal(found.vectors, exact.vectors)
+
+
+def test_the_quickest_mode_that_agrees_is_chosen():
+    modes = [Mode(), Mode("float16"), Mode("float16", "nvjpeg")]
+    recipe = Preprocess(32, 32)
+
+    def mirrored(image):
+        return torch.from_numpy(recipe.apply(image)).flip(2)
+
+    assert plain().choose_mode(modes, JPEGS) == modes[2]
+    assert plain(transform=mirrored).choose_mode(modes, JPEGS) == modes[1]
+    assert plain(preprocess=None, transform=mirrored).choose_mode(modes, JPEGS) == modes[1]
+    assert plain(lambda pixels: pixels.flatten(1) * 60_000).choose_mode(modes, JPEGS) == modes[0]
+    assert plain(lambda pixels: pixels.flatten(1) @ torch.ones(3072, 2)).choose_mode(modes, JPEGS) == modes[0]
+
+
+def test_an_overflow_of_half_precision_is_mended_and_nan_is_rejected():
+    overflowing = plain(lambda pixels: pixels.flatten(1) * 60_000)
+    found = overflowing.images([b"", *JPEGS[:3]], Mode("float16"))
+    np.testing.assert_allclose(found.vectors, overflowing.images(JPEGS[:3], Mode()).vectors, rtol=0.01)
+    assert plain(lambda pixels: pixels.flatten(1) / 0).images(JPEGS[:1], Mode("float16")).rejected == {
+        0: "has an embedding that holds NaN or infinity"
+    }
+
+
+def test_the_batch_halves_until_it_fits():
+    def tower(batch):
+        if len(batch) > room:
+            raise torch.OutOfMemoryError
+        return 2 * batch
+
+    room, run, inputs = 5, Forward(tower, 64), torch.arange(70.0)
+    assert torch.equal(run(inputs, torch.neg), -2 * inputs) and run.batch_size == 4
+    room = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        run(inputs, torch.neg)
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_only_a_long_job_is_compiled_and_only_its_full_batches(monkeypatch, works):
+    sizes = []
+
+    def backend(graph, inputs):
+        sizes.append(len(inputs[0]))
+        return graph.forward if works else 1 / 0
+
+    compile_with = torch.compile
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda tower, **options: compile_with(tower, backend=backend, **options))
+    monkeypatch.setattr(Forward, "_time", lambda self, batch: 0.001 * len(batch))
+    run, inputs = Forward(Call(torch.sin), 4), torch.randn(10, 2)
+    break_even = int(forward.COMPILE_SECONDS / forward.COMPILE_SAVING / 0.001)
+    for images_left, compiled in ((break_even - 9, []), (break_even + 9, [4]), (break_even + 9, [4])):
+        run.compile_if_repaid(inputs, images_left)
+        assert torch.allclose(run(inputs, torch.neg), -inputs.sin()) and sizes == compiled
