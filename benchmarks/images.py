@@ -51,18 +51,18 @@ def loader_loop(model: nn.Module, workers: int, paths: Sequence[Path]) -> np.nda
 
 
 def tuned(embedder: Embedder, mode: Mode, images_left: int, paths: Sequence[Path]) -> np.ndarray:
-    """As an actor is called: on a GPU, with two requests at a time."""
+    """As an actor is called: with two requests at a time."""
 
     def request(start: int) -> np.ndarray:
         return embedder.images([path.read_bytes() for path in paths[start : start + size]], mode, images_left).vectors
 
     size = 512 if ON_GPU else 16
-    with ThreadPoolExecutor(1 + ON_GPU) as callers:
+    with ThreadPoolExecutor(2) as callers:
         return np.concatenate(list(callers.map(request, range(0, len(paths), size))))
 
 
 def forward_alone(tower: Callable[[Tensor], Tensor], dtype: torch.dtype, paths: Sequence[Path]) -> np.ndarray:
-    pixels = torch.randn(batch_size_for(DEVICE), 3, 224, 224, device=DEVICE, dtype=dtype)
+    pixels = torch.randn(batch_size_for(DEVICE) if ON_GPU else 4, 3, 224, 224, device=DEVICE, dtype=dtype)
     with torch.inference_mode():
         return torch.cat([tower(pixels) for _ in range(0, len(paths), len(pixels))]).float().cpu().numpy()
 

@@ -9,7 +9,7 @@ from orchestrator.planning.plan import Job
 from tasks.catalog import METHODS
 from tasks.cells.inputs import Embeddings
 
-_ACTOR_THREADS = 4  # a forward pass gains little from more
+_ACTOR_THREADS = 4  # more would contend for Python's lock
 _MOST_CELL_THREADS = 8
 _WORKER_BYTES = 700 << 20  # a process that has imported torch
 _GPU_SHARE = 0.25
@@ -68,9 +68,10 @@ class Resources:
     def actor_options(self) -> dict[str, Any]:
         """An encoder on a GPU holds no CPU, so that cells can always run beside it.
 
-        It takes two requests at once, so that one is decoded while the other is in the forward pass.
+        Any encoder takes two requests at once, so that its device does not idle between them.
         """
-        return {"num_gpus": 1, "num_cpus": 0, "max_concurrency": 2} if self.gpus else {"num_cpus": self.actor_threads}
+        devices = {"num_gpus": 1, "num_cpus": 0} if self.gpus else {"num_cpus": self.actor_threads}
+        return devices | {"max_concurrency": 2}
 
     def cell_options(self, job: Job, embeddings: Embeddings, text_bytes: int, *, rivals: int) -> dict[str, Any]:
         """The threads, memory and GPU share of a job that runs among `rivals` others."""

@@ -35,8 +35,10 @@ def _claim_device(threads: int) -> str:
     """Use what Ray gave this worker, and no more."""
     import torch
 
+    from tasks.encoders.running.threads import use_threads
+
     reuse_freed_memory()
-    torch.set_num_threads(max(threads, 1))
+    use_threads(max(threads, 1))
     # Ray's GPUs are only numbers, so torch has the last word.
     return "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"
 
@@ -48,7 +50,7 @@ class EncoderActor:
         self._name, self._spec, self._weights, self._threads = name, spec, weights, threads
         self._loaded: tuple[Embedder, Profile] | None = None
         self._pooled: tuple[str, PooledCell] | None = None
-        self._lock = threading.Lock()
+        self._loading, self._scoring = threading.Lock(), threading.Lock()
 
     def __repr__(self) -> str:
         return f"Encoder[{self._name}]"
@@ -74,27 +76,24 @@ class EncoderActor:
         from tasks.cells.pooled import PooledCell
 
         embedder = self._load()[0]
-        rejected: dict[int, str] = {}
         with torch.inference_mode():
-            patches = list(embedder.features(files, mode, embedder.encoder.patches, rejected))
+            patches, rejected = embedder.features(files, mode, embedder.encoder.patches)
             if rejected:
                 return [], rejected
-            with self._lock:
+            with self._scoring:
                 if self._pooled is None or self._pooled[0] != work.key:
                     self._pooled = None  # two cells' prompts may not fit
                     self._pooled = work.key, PooledCell(**ray.get(work.arguments), device=embedder.device)
-                return self._pooled[1].observe(torch.cat(patches), true_pairs), {}
+                return self._pooled[1].observe(patches, true_pairs), {}
 
     def _load(self) -> tuple["Embedder", Profile]:
         import torch
 
         from tasks.encoders.running.embedder import Embedder
 
-        with self._lock:
+        with self._loading:
+            device = torch.device(_claim_device(self._threads))  # for each of the actor's threads
             if self._loaded is None:
-                device = torch.device(_claim_device(self._threads))
-                if device.type == "cuda":  # the cores are for decoding, an image each
-                    torch.set_num_threads(1)
                 embedder = Embedder(self._spec.load(self._weights, device), device, self._threads)
                 self._loaded = embedder, embedder.profile()
             return self._loaded

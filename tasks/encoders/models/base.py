@@ -25,9 +25,11 @@ class Encoder:
         tower: From `(n, 3, height, width)` inputs to features, in float32.
         preprocess: The model's recipe, if its preprocessing can be put as one. The GPU's path needs it.
         curvature: The `c` of a hyperbolic model.
+        thread_safe: Whether several threads may run the tower at once.
     """
 
     curvature: float | None = None
+    thread_safe = True
 
     def __init__(self, tower: nn.Module, preprocess: Preprocess | None, transform: Transform | None = None) -> None:
         """`transform` is the library's own preprocessing. It is preferred, so that features match exactly."""

@@ -17,6 +17,8 @@ _TEXT_BATCH = 256
 class Plugin(Encoder):
     """An instance of a class with `encode_images`, and perhaps `preprocess` or `transform`, and `encode_texts`."""
 
+    thread_safe = False
+
     def __init__(self, made: type, options: Mapping[str, Any], hyperbolic: bool, device: torch.device) -> None:
         try:
             inspect.signature(made).bind(device, **options)

@@ -1,10 +1,8 @@
 """From the bytes of image files, and from prompts, to stored vectors."""
 
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import torch
@@ -14,25 +12,34 @@ from torch import Tensor
 from tasks.encoders.interface import Embedded, Mode, Profile, flawed_rows
 from tasks.encoders.models.base import Encoder
 from tasks.encoders.running.forward import Forward, batch_size_for
-from tasks.encoders.running.pixels import Batch, Decoder
+from tasks.encoders.running.pixels import Decoder
+from tasks.encoders.running.threads import thread_pool
 from tasks.errors import WeightsError, first_line
 
 # A quicker mode is used only if each sample's vector is this close to that of the exact one.
 LEAST_COSINE = 0.999
 _MOST_LENGTH_CHANGE = 0.02
 
-_CPU_CHUNK = 32  # images that are decoded together, by all threads, before they all turn to the forward pass
-_AHEAD = 2
+_GPU_LANES = 3  # a batch being decoded, one waiting, and one in the forward pass
 
 
 class Embedder:
-    """Feeds an encoder. On a GPU, decoding runs ahead of the forward pass, even across the calls of two threads."""
+    """Feeds an encoder. Each batch is decoded and passed forward in one of a few lanes, which all callers share.
+
+    On a CPU each core is a lane, which is quicker than sharing each product among the cores. On a GPU the lanes take
+    turns at each step, so that decoding runs beside the forward pass.
+    """
 
     def __init__(self, encoder: Encoder, device: torch.device, threads: int) -> None:
         self.encoder, self.device = encoder, device
-        self._decoder, self._decoding = Decoder(encoder, device, threads), ThreadPoolExecutor(1)
+        self._decoder = Decoder(encoder, device, threads)
         self._forwards: dict[str, Forward] = {}
         self._turn = threading.Lock()
+        self._side_by_side = device.type == "cpu" and encoder.thread_safe
+        if device.type == "cuda":
+            self._lanes = thread_pool(_GPU_LANES)
+        else:
+            self._lanes = thread_pool(threads) if self._side_by_side else thread_pool(1, torch_threads=threads)
         if device.type == "cuda":  # float32 is to mean float32, and convolutions default to TF32
             torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
 
@@ -71,10 +78,9 @@ class Embedder:
 
         An image that overflows half precision is embedded in float32, unless the mode is to be followed `exactly`.
         """
-        rejected: dict[int, str] = {}
-        parts = list(self.features(files, mode, self.encoder.finish, rejected, images_left))
+        features, rejected = self.features(files, mode, self.encoder.finish, images_left)
         places = [place for place in range(len(files)) if place not in rejected]
-        vectors = torch.cat(parts).cpu().numpy() if parts else np.empty((0, 0), np.float32)
+        vectors = features.cpu().numpy()
         if mode.precision != "float32" and not exactly:
             for row in flawed_rows(vectors):
                 if len(again := self.images([files[places[row]]], Mode("float32", mode.decoder)).vectors):
@@ -88,40 +94,31 @@ class Embedder:
             return _without_flaws(self._text_vectors(prompts).cpu().numpy(), range(len(prompts)), {})
 
     def features(
-        self,
-        files: Sequence[bytes],
-        mode: Mode,
-        finish: Callable[[Tensor], Tensor],
-        rejected: dict[int, str],
-        images_left: int = 0,
-    ) -> Iterator[Tensor]:
-        """`finish` of the tower's features, some images at a time. Those that cannot be decoded go into `rejected`."""
+        self, files: Sequence[bytes], mode: Mode, finish: Callable[[Tensor], Tensor], images_left: int = 0
+    ) -> tuple[Tensor, dict[int, str]]:
+        """`finish` of the tower's features of the files that can be decoded, and why each other cannot."""
         on_gpu, dtype = self.device.type == "cuda", getattr(torch, mode.precision)
         with self._turn:
             if mode.precision not in self._forwards:
                 self._forwards[mode.precision] = Forward(self.encoder.tower_in(dtype), batch_size_for(self.device))
         forward = self._forwards[mode.precision]
-        size = forward.batch_size if on_gpu else _CPU_CHUNK
-        starts = deque(range(0, len(files), size))
-        ahead: deque[tuple[int, Future[Batch]]] = deque()
-        while starts or ahead:
-            while starts and len(ahead) <= _AHEAD * on_gpu:
-                start = starts.popleft()
-                ahead.append(
-                    (
-                        start,
-                        self._decoding.submit(self._decoder.batch, files[start : start + size], mode.decoder, dtype),
-                    )
-                )
-            start, decoding = ahead.popleft()
-            batch = decoding.result()
-            rejected |= {start + place: why for place, why in batch.rejected.items()}
-            if batch.pixels is not None:
-                with self._turn:
-                    if on_gpu and images_left:
-                        forward.compile_if_repaid(batch.pixels, images_left)
-                    features = forward(batch.pixels, finish)
-                yield features
+
+        @torch.inference_mode()
+        def run(start: int) -> tuple[Tensor | None, dict[int, str]]:
+            batch = self._decoder.batch(files[start : start + size], mode.decoder, dtype)
+            flaws = {start + place: why for place, why in batch.rejected.items()}
+            if batch.pixels is None:
+                return None, flaws
+            with nullcontext() if self._side_by_side else self._turn:
+                if on_gpu and images_left:
+                    forward.compile_if_repaid(batch.pixels, images_left)
+                return forward(batch.pixels, finish), flaws
+
+        size = forward.batch_size
+        outcomes = list(self._lanes.map(run, range(0, len(files), size)))
+        rejected = {place: why for _, flaws in outcomes for place, why in flaws.items()}
+        parts = [features for features, _ in outcomes if features is not None]
+        return torch.cat(parts) if parts else torch.empty(0, 0), rejected
 
     def _text_vectors(self, prompts: Sequence[str]) -> Tensor:
         try:

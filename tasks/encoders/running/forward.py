@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tasks.encoders.models.base import Tower
 
-_CPU_BATCH = 4  # larger ones leave the processor's cache, and are slower
+_CPU_BATCH = 2  # for each core; larger ones are no quicker, and share out less evenly
 _GPU_BATCHES = {30 << 30: 256, 14 << 30: 128, 0: 64}  # by the least memory for each
 
 # What compiling a ViT costs, and the share of its time that this saves.

@@ -1,9 +1,9 @@
 """From image files to a batch of inputs on the device: by PIL in threads, or by nvJPEG and a resize on the GPU."""
 
+import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from tasks.encoders.models.base import Encoder
+from tasks.encoders.running.threads import thread_pool
 from tasks.errors import WeightsError
 from tasks.images.decoding import BadImageError, decode
 from tasks.images.jpeg import ordinary_jpeg
@@ -34,11 +35,12 @@ class Batch:
 
 
 class Decoder:
-    """Makes batches. On a GPU it works on a stream of its own, beside the forward pass; call it from one thread."""
+    """Makes batches. On a GPU it works on a stream of its own, beside the forward pass, for one caller at a time."""
 
     def __init__(self, encoder: Encoder, device: torch.device, threads: int) -> None:
-        self._encoder, self._device, self._pool = encoder, device, ThreadPoolExecutor(threads)
+        self._encoder, self._device, self._pool = encoder, device, thread_pool(threads)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._turn = threading.Lock()
 
     @torch.inference_mode()
     def batch(self, files: Sequence[bytes], decoder: str, dtype: torch.dtype) -> Batch:
@@ -84,9 +86,11 @@ class Decoder:
 
     @contextmanager
     def _own_stream(self) -> Iterator[None]:
-        with torch.cuda.stream(self._stream):
+        if self._stream is None:
             yield
-        if self._stream is not None:
+            return
+        with self._turn, torch.cuda.stream(self._stream):
+            yield
             self._stream.synchronize()
 
 

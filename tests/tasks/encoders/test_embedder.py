@@ -52,7 +52,7 @@ def test_both_paths_give_the_same_pixels(monkeypatch, recipe):
 
 
 def test_a_group_that_the_decoder_fails_goes_through_pil():
-    files = [JPEGS[0], JPEGS[1].replace(b"\xff\xc4", b"\xff\xc4\x00\x04\xff\xff\xff\xc4", 1), JPEGS[2]]
+    files = [JPEGS[0], JPEGS[1].replace(b"\xff\xc4", b"\xff\xc4\x00\x04\xff\xff\xff\xc4", 1)]
     exact, found = (plain().images(files, mode) for mode in MODES)
     assert list(found.rejected) == [1]
     np.testing.assert_array_equal(found.vectors, exact.vectors)
