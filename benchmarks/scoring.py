@@ -34,7 +34,7 @@ def scoring_seconds(embeddings: Embeddings, geometry: str) -> dict[str, float]:
         times = []
         for _ in range(4):
             began = time.perf_counter()
-            czsl(cell, Evaluation("czsl", method, "open"))
+            czsl(cell, Evaluation("czsl", method, "open"), "test")
             times.append(time.perf_counter() - began)
         seconds[method] = statistics.median(times[1:])  # the first includes the fit
     return seconds

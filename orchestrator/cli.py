@@ -31,6 +31,15 @@ Only = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY=A,B", help="Keep only these models, datasets, experiments, ... May be repeated."),
 ]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change a value of the file, as in models.m.name=x. May be repeated."
+    ),
+]
+
+data = typer.Typer(help="Get and check datasets.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(data, name="data")
 
 
 def _print_version(asked: bool) -> None:
@@ -54,6 +63,7 @@ def sweep(
     results: Results = Path("results"),
     cache: CacheFolder = None,
     only: Only = None,
+    overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the cells and what is cached; do nothing.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="With --dry-run, print the cells as JSON.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Recompute embeddings and cells that are cached.")] = False,
@@ -68,7 +78,7 @@ def sweep(
 
     if as_json and not dry_run:
         raise typer.BadParameter("--json goes with --dry-run")
-    loaded = load_sweep(file.expanduser())
+    loaded = load_sweep(file.expanduser(), overrides or ())
     if dry_run:
         from orchestrator.commands import dry_run as planning
 
@@ -93,6 +103,7 @@ def embed(
     ],
     cache: CacheFolder = None,
     only: Only = None,
+    overrides: Overrides = None,
     force: Annotated[bool, typer.Option("--force", help="Recompute embeddings that are cached.")] = False,
 ) -> None:
     """Only embed a sweep's images and prompts, and export them as `precomputed` files."""
@@ -101,7 +112,7 @@ def embed(
     from orchestrator.sweepfile.load import load_sweep
     from orchestrator.terminal.reporter import Reporter
 
-    loaded = load_sweep(file.expanduser())
+    loaded = load_sweep(file.expanduser(), overrides or ())
     if run_embed(loaded, output.expanduser(), cache_folder(cache), Reporter(), only=only or (), force=force):
         raise typer.Exit(FAILED)
 
@@ -125,10 +136,43 @@ def report(
     print_report(make_console(), read_run(find_run(run, results.expanduser())), metrics)
 
 
+@data.command("check")
+def data_check(file: SweepFile, cache: CacheFolder = None, only: Only = None, overrides: Overrides = None) -> None:
+    """Show each dataset's counts beside the published ones, its bad images, and concepts absent from training."""
+    from orchestrator.cache.store import cache_folder
+    from orchestrator.commands.data_check import check_data
+    from orchestrator.sweepfile.load import load_sweep
+    from orchestrator.terminal.reporter import Reporter
+
+    check_data(load_sweep(file.expanduser(), overrides or ()), cache_folder(cache), Reporter(), only=only or ())
+
+
+@data.command("get")
+def data_get(
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="NAME", help="mit-states, ut-zappos, vaw-czsl, clothing16k, cgqa, waterbirds or celeba."
+        ),
+    ],
+    to: Annotated[
+        Path, typer.Option(metavar="DIR", envvar="ORCH_DATA", help="The folder that holds a folder for each dataset.")
+    ] = Path("data"),
+    archive: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A local copy of one of its archives. May be repeated.")
+    ] = None,
+) -> None:
+    """Download, verify and unpack a benchmark; or, if it has no direct link, say how to get it."""
+    from orchestrator.commands.data_get import get_dataset
+    from orchestrator.terminal.reporter import Reporter
+
+    get_dataset(name, to.expanduser(), [path.expanduser() for path in archive or ()], Reporter())
+
+
 def main() -> None:
     """Run `orch`, and turn what a user can mend into a message and an exit status."""
     from orchestrator.atomic import StorageError
-    from tasks.errors import InputError
+    from tasks.errors import DownloadError, InputError
 
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -137,7 +181,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
     try:
         app()
-    except (InputError, StorageError) as error:
+    except (InputError, StorageError, DownloadError) as error:
         from orchestrator.terminal.reporter import Reporter
 
         Reporter().warn(str(error), kind="error")

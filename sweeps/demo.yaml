@@ -15,6 +15,12 @@ experiments:
     whitening: [none, paper]
     methods: [gde_pair, gde_prim, int_prim]
 
+  # Let Ray Tune choose how hard to whiten, on the validation images.
+  tuned:
+    geometry: spherical
+    whitening: paper
+    strength: {tune: [0.25, 0.5, 0.75, 1]}
+
   # Recognise the figure alone. How does its worst colour or pattern fare?
   groups:
     task: robustness

@@ -75,6 +75,10 @@ TASKS = {
     "analysis": "tasks.cells.evaluate:analysis",
 }
 
+# What tuning maximises on the validation split.
+CRITERIA = {"czsl": "auc_exact", "robustness": "worst_group_acc"}
+TUNABLE = ("temperature", "shrinkage", "strength")
+
 WHITENINGS = ("none", "paper")
 BASE_POINTS = ("weighted", "unweighted")
 WORLDS = ("open", "closed")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tasks.errors import first_line
+from tasks.errors import DownloadError, first_line
 from tasks.textfile import is_web_page
 
 Progress = Callable[[int, int | None], None]
@@ -19,10 +19,6 @@ _CHUNK = 1 << 18
 _TIMEOUT_SECONDS = 30
 _IDLE_ATTEMPTS = 3  # in a row that bring no new byte
 _PAUSE_SECONDS = 0.5
-
-
-class DownloadError(Exception):
-    """The message gives the address and the cause; the caller knows the fix."""
 
 
 def download(

@@ -16,6 +16,10 @@ class WeightsError(Exception):
     """A model's weights cannot be had or used. Only that model's cells fail."""
 
 
+class DownloadError(Exception):
+    """A file cannot be had from its address, or is not the right one."""
+
+
 class NumericalError(ArithmeticError):
     """The data admits no trustworthy answer, as when a mean does not converge."""
 

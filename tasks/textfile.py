@@ -1,7 +1,9 @@
 """Reading the text files that people write, however their editor saved them."""
 
 import codecs
+import gzip
 import os
+import zlib
 from pathlib import Path
 
 from tasks.errors import InputError, MissingInputError, suggest
@@ -13,7 +15,9 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
+_OTHER_KINDS = {b"PK\x03\x04": "a spreadsheet or a zip archive", b"\xd0\xcf\x11\xe0": "a spreadsheet"}
 FALLBACK_ENCODING = "cp1252"
+MAX_BYTES = 1 << 29
 
 
 def require_file(path: Path, what: str) -> None:
@@ -35,12 +39,33 @@ def is_web_page(start: bytes) -> bool:
     return start.removeprefix(codecs.BOM_UTF8).lstrip().lower().startswith((b"<!doctype", b"<html", b"<head"))
 
 
+def read_bytes(path: Path) -> bytes:
+    """A file's content, unpacked if it is gzipped."""
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"\x1f\x8b"
+        file.seek(0)
+        try:
+            raw = (gzip.GzipFile(fileobj=file) if zipped else file).read(MAX_BYTES + 1)
+        except (OSError, EOFError, zlib.error) as error:
+            raise InputError(f"{path}: this file is cut off or damaged ({error}). Get it again.") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path}: it holds over {MAX_BYTES:,} bytes. Is it the right file?")
+    if raw[257:262] == b"ustar":
+        raise InputError(f"{path}: this file is a tar archive. Unpack it, and give the path of what it holds.")
+    return raw
+
+
 def read_text(path: Path, *, encoding: str | None = None) -> tuple[str, bool]:
     """A file's text with plain line ends, and whether its encoding had to be guessed.
 
     Unicode is recognised in all its forms. Anything else is taken for `FALLBACK_ENCODING`.
     """
-    raw = path.read_bytes()
+    raw = read_bytes(path)
+    if is_web_page(raw[:64]):
+        raise InputError(f"{path}: this is a web page, perhaps a login or a quota notice. Download the file again.")
+    for mark, kind in _OTHER_KINDS.items():
+        if raw.startswith(mark):
+            raise InputError(f"{path}: this file is {kind}. Unpack it, or save it as plain text.")
     guessed = False
     declared = encoding or _unicode_form(raw)
     try:

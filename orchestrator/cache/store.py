@@ -10,7 +10,7 @@ from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.cache.files import Check, FileIndex
 from orchestrator.cache.sealed import read_sealed, write_sealed
 from tasks.errors import InputError
-from tasks.metrics import Metrics
+from tasks.metrics import Result
 
 # Each version of the layout has a folder of its own, so a release never misreads another's files.
 CACHE_VERSION = 1
@@ -60,17 +60,17 @@ class Cache:
         return (self._root / "results").is_dir()
 
     def has_result(self, key: str) -> bool:
-        """Whether an evaluation's metrics are there, undamaged."""
+        """Whether an evaluation's result is there, undamaged."""
         return self.read_result(key) is not None
 
-    def read_result(self, key: str) -> Metrics | None:
-        """The metrics of one evaluation, or None if they are missing or damaged."""
+    def read_result(self, key: str) -> Result | None:
+        """The result of one evaluation, or None if it is missing or damaged."""
         stored = read_sealed(self._result_path(key))
-        return None if stored is None else stored["metrics"]
+        return None if stored is None else Result(**stored)
 
-    def write_result(self, key: str, metrics: Metrics) -> None:
-        """Keep the metrics of one evaluation."""
-        write_sealed(self._result_path(key), {"metrics": metrics})
+    def write_result(self, key: str, result: Result) -> None:
+        """Keep the result of one evaluation."""
+        write_sealed(self._result_path(key), vars(result))
 
     def _model_folder(self, model_key: str) -> Path:
         return self._root / "embeddings" / model_key[:32]

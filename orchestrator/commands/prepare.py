@@ -48,6 +48,7 @@ def prepare(sweep: Sweep, cache_folder: Path, reporter: Reporter, *, only: Seque
         why = first_few(omission_lines(selected.omissions)) or " Check --only against `orch sweep --dry-run`."
         raise InputError(f"the sweep has no cell to run.{why}")
     survey.check_stored(jobs, force=force)
+    survey.check_tuning(jobs)
     problems = survey.problems_of(jobs)
     if any(isinstance(problem, InputError) for problem in problems) or not survey.sources.keys() & jobs.keys():
         raise InputError("\n".join(map(str, problems)))

@@ -36,6 +36,9 @@ class Embedding:
         if not shortfall.rows and not shortfall.pooled:
             return source.mode
         if not self._crew.has_gpu:
+            if source.mode != modes[0]:
+                cached = " and ".join(source.mode)
+                self._reporter.note(f"{self._label}: its cached vectors are a GPU's ({cached}), so a CPU starts afresh")
             return modes[0]
         if 2 * await asyncio.to_thread(source.image_store().count, source.contents) > count > len(shortfall.rows):
             return source.mode

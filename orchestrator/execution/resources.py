@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import ray
 
+from orchestrator.execution.inputs import Inputs
 from orchestrator.planning.plan import Job
 from tasks.catalog import METHODS
-from tasks.cells.inputs import Embeddings
 
 _ACTOR_THREADS = 4  # more would contend for Python's lock
 _MOST_CELL_THREADS = 8
@@ -73,15 +73,15 @@ class Resources:
         devices = {"num_gpus": 1, "num_cpus": 0} if self.gpus else {"num_cpus": self.actor_threads}
         return devices | {"max_concurrency": 2}
 
-    def cell_options(self, job: Job, embeddings: Embeddings, text_bytes: int, *, rivals: int) -> dict[str, Any]:
+    def cell_options(self, job: Job, inputs: Inputs, *, rivals: int) -> dict[str, Any]:
         """The threads, memory and GPU share of a job that runs among `rivals` others."""
-        labels = embeddings.labels
+        labels = inputs.labels
         threads = max(min(self.cpus // (rivals + 1), self._most_cpus, _MOST_CELL_THREADS), 1)
         visits_pairs = any(e.world == "open" and e.method and not METHODS[e.method].additive for e in job.evaluations)
         scores = len(labels.rows("test")) * labels.shape[0] * labels.shape[1] * visits_pairs
         gpus = _GPU_SHARE if self.gpus and scores >= _GPU_WORTHY_SCORES else 0
         # Points are float64, and a concept's may be copied for its mean.
-        memory = _WORKER_BYTES + 3 * embeddings.vectors.nbytes + text_bytes
+        memory = _WORKER_BYTES + 3 * inputs.image_bytes + inputs.text_bytes
         # What no machine has would wait for ever.
         fitting = [node for node in self.nodes if node.cpus and node.gpus >= gpus] or self.nodes
         roomiest = max(fitting, key=lambda node: node.memory)

@@ -1,17 +1,17 @@
 """A sweep's order of work: cells start as soon as their embeddings exist."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 
-from orchestrator.atomic import StorageError
 from orchestrator.execution.cells import CellRunner
 from orchestrator.execution.crew import Crew
 from orchestrator.execution.pooled import observe_pooled
 from orchestrator.execution.supply import Supply
+from orchestrator.execution.tuning import Tuning
 from orchestrator.planning.plan import Job, Subject
 from orchestrator.runs.ledger import Ledger
+from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
 from orchestrator.terminal.reporter import Meter, Reporter
 from tasks.metrics.observations import measure
@@ -31,6 +31,7 @@ class _Scheduler(Supply):
     def __init__(self, ledger: Ledger, reporter: Reporter, meter: Meter) -> None:
         super().__init__(ledger.sources, reporter)
         self._ledger, self._cells = ledger, CellRunner(ledger, self.resources, meter)
+        self._tuning = Tuning(self._cells, reporter)
         ledger.recorder.hardware["nodes"] = [asdict(node) for node in self.resources.nodes]
         ledger.recorder.embedding = self.embedded
 
@@ -42,27 +43,24 @@ class _Scheduler(Supply):
 
     async def _use(self, subject: Subject) -> None:
         source = self._sources[subject]
-        if jobs := [job for job in self._ledger.pending[subject] if not source.needs_patches(job)]:
-            with self._failing_jobs(jobs):
-                await self._cells.run(source, jobs)
+        jobs = [job for job in self._ledger.pending[subject] if not source.needs_patches(job)]
+        if tuned := [job for job in jobs if job.cell.tuned]:
+            self._group.create_task(self._tune(source, tuned))
+        if plain := [job for job in jobs if not job.cell.tuned]:
+            await self._cells.run(source, plain)
+
+    async def _tune(self, source: Source, jobs: Sequence[Job]) -> None:
+        if not self.resources.gpus:  # trials hold on to their cores, which an encoder may be waiting for
+            await self._models_done.wait()
+        await self._tuning.run(source, jobs)
 
     async def _use_model(self, crew: Crew, source: EncodedSource, jobs: Sequence[Job]) -> None:
         for job in jobs:
             began = time.monotonic()
-            with self._failing_jobs([job]):
+            with self._cells.settling([job]):
                 observations = await observe_pooled(crew, source, job, "test", self._reporter)
                 results = [measure(observation, source.dataset.labels, "test") for observation in observations]
                 self._ledger.finish(job, results, time.monotonic() - began)
-            self._cells.count_one()
 
     def _fail(self, subjects: Sequence[Subject], error: Exception) -> None:
         self._ledger.fail([job for subject in subjects for job in self._ledger.pending[subject]], error)
-
-    @contextmanager
-    def _failing_jobs(self, jobs: Sequence[Job]) -> Iterator[None]:
-        try:
-            yield
-        except StorageError:
-            raise
-        except Exception as error:
-            self._ledger.fail([job for job in jobs if job in self._ledger.pending[job.cell.subject]], error)

@@ -29,6 +29,7 @@ class Supply(ABC):
         self.resources, self.embedded = Resources.current(), list[dict[str, Any]]()
         self._sources, self._reporter = sources, reporter
         self._slots, self._group = Slots(lambda: self.resources), asyncio.TaskGroup()
+        self._models_done = asyncio.Event()
         cores, gpus = counted(self.resources.cpus, "CPU core"), counted(self.resources.gpus, "GPU")
         reporter.note(f"Running on {cores} and {gpus}")
 
@@ -41,8 +42,10 @@ class Supply(ABC):
 
         async def run_all() -> None:
             async with self._group:
-                for model in dict.fromkeys(model for model, _ in subjects):
-                    self._group.create_task(self._run_model([subject for subject in subjects if subject[0] == model]))
+                models = dict.fromkeys(model for model, _ in subjects)
+                runs = [self._run_model([subject for subject in subjects if subject[0] == model]) for model in models]
+                await asyncio.wait(map(self._group.create_task, runs))
+                self._models_done.set()
 
         try:
             asyncio.run(run_all())

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from tasks.catalog import PromptKind
 from tasks.cells.inputs import Embeddings, Evaluation, Settings, TextTable
+from tasks.datasets.labels import Split
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Embedded, Mode, Profile
 from tasks.memory import reuse_freed_memory
-from tasks.metrics import Metrics
+from tasks.metrics import Result
 from tasks.metrics.observations import Observation
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ class EncoderActor:
 
         embedder = self._load()[0]
         with torch.inference_mode():
-            patches, rejected = embedder.features(files, mode, embedder.encoder.patches)
+            patches, rejected = embedder.patches(files, mode)
             if rejected:
                 return [], rejected
             with self._scoring:
@@ -100,11 +101,18 @@ class EncoderActor:
 
 
 def run_cell(
-    settings: Settings, evaluations: Sequence[Evaluation], embeddings: Embeddings, threads: int, **texts: TextTable
-) -> tuple[list[Metrics], float]:
-    """A cell's metrics, and the seconds that they took. Ray fetches only arguments, so each table of texts is one."""
+    settings: Settings,
+    evaluations: Sequence[Evaluation],
+    split: Split,
+    embeddings: Embeddings,
+    threads: int,
+    **texts: TextTable,
+) -> tuple[list[Result], float]:
+    """A cell's results, and the seconds that they took. Ray fetches only arguments, so each table of texts is one."""
     from tasks.cells.evaluate import evaluate_cell
 
     device, began = _claim_device(threads), time.perf_counter()
     tables = {cast(PromptKind, kind): table for kind, table in texts.items()}
-    return evaluate_cell(settings, evaluations, embeddings, tables, device=device), time.perf_counter() - began
+    return evaluate_cell(
+        settings, evaluations, embeddings, tables, split=split, device=device
+    ), time.perf_counter() - began

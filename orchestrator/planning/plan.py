@@ -1,8 +1,9 @@
 """A plan, as plain data."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 from orchestrator.cache.keys import digest_of
@@ -10,16 +11,21 @@ from tasks.cells.inputs import Evaluation, Settings
 from tasks.datasets.prompts import Prompts
 
 Subject = tuple[str, str]  # a model's name and a dataset's
+Search = tuple[tuple[str, tuple[float, ...]], ...]  # settings, each with the values to try
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One fit of one model on one dataset. `prompts` is None unless the cell reads some."""
+    """One fit of one model on one dataset. `prompts` is None unless the cell reads some.
+
+    The numbers that are `tuned` are None in its settings. Each of its evaluations takes the best of its `trials`.
+    """
 
     model: str
     dataset: str
     settings: Settings
     prompts: Prompts | None = None
+    tuned: Search = ()
 
     @property
     def subject(self) -> Subject:
@@ -29,7 +35,16 @@ class Cell:
     def definition(self) -> dict[str, Any]:
         """The settings and prompts that apply. A setting that is None is left out, so that adding one keeps ids."""
         settings = {name: value for name, value in asdict(self.settings).items() if value is not None}
-        return settings | ({"prompts": self.prompts.model_dump()} if self.prompts else {})
+        return settings | dict(self.tuned) | ({"prompts": self.prompts.model_dump()} if self.prompts else {})
+
+    @cached_property
+    def trials(self) -> list["Cell"]:
+        """An untuned cell for each combination of the values to try."""
+        names = [name for name, _ in self.tuned]
+        choices: list[dict[str, Any]] = [
+            dict(zip(names, each, strict=True)) for each in product(*dict(self.tuned).values())
+        ]
+        return [replace(self, settings=replace(self.settings, **choice), tuned=()) for choice in choices]
 
     @cached_property
     def id(self) -> str:
@@ -45,7 +60,7 @@ class Cell:
             parts.append("whitened")
         if settings.base_point == "unweighted":
             parts.append("unweighted-base")
-        return "/".join(parts)
+        return "/".join(parts + ["tuned"] * bool(self.tuned))
 
 
 @dataclass(frozen=True)
@@ -64,6 +79,7 @@ class Entry:
             "model": self.cell.model,
             "dataset": self.cell.dataset,
             **asdict(self.cell.settings),
+            "tuned": {name: list(values) for name, values in self.cell.tuned},
             "methods": _listed(evaluation.method for evaluation in self.evaluations),
             "worlds": _listed(evaluation.world for evaluation in self.evaluations),
             "cell": self.cell.id,

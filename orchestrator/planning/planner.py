@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
-from orchestrator.planning.plan import Cell, Entry, Omission, Plan, Subject
+from orchestrator.planning.plan import Cell, Entry, Omission, Plan, Search, Subject
 from orchestrator.sweepfile.schema import NATIVE, Experiment, Sweep
-from tasks.catalog import GEOMETRIES, METHODS, WEIGHTINGS
+from orchestrator.sweepfile.tuning import Tuned
+from tasks.catalog import CRITERIA, GEOMETRIES, METHODS, TUNABLE, WEIGHTINGS
 from tasks.cells.inputs import Evaluation, Settings
 from tasks.encoders.base import Traits
+
+Fit = tuple[Settings, Search]
 
 _NO_TEXT = "the model has no text embeddings"
 
@@ -22,20 +25,19 @@ def make_plan(sweep: Sweep, traits: Mapping[Subject, Traits]) -> Plan:
             prompts = sweep.prompts_for(name, subject[1])
             cells, left_out = _expand(experiment, traits[subject])
             omissions += [Omission(name, what, why, subject) for what, why in left_out]
-            for settings, evaluations in cells.items():
+            for (settings, tuned), evaluations in cells.items():
                 reads_text = settings.aligned or settings.weighting is None
-                entries.append(Entry(name, Cell(*subject, settings, prompts if reads_text else None), evaluations))
+                cell = Cell(*subject, settings, prompts if reads_text else None, tuned)
+                entries.append(Entry(name, cell, evaluations))
     return Plan(tuple(entries), tuple(omissions))
 
 
-def _expand(
-    experiment: Experiment, traits: Traits
-) -> tuple[dict[Settings, tuple[Evaluation, ...]], list[tuple[str, str]]]:
+def _expand(experiment: Experiment, traits: Traits) -> tuple[dict[Fit, tuple[Evaluation, ...]], list[tuple[str, str]]]:
     """One subject's cells, and what is left out and why.
 
     Zero-shot methods fit nothing, so they get one cell of their own, whatever the weightings and base points.
     """
-    cells: dict[Settings, tuple[Evaluation, ...]] = {}
+    cells: dict[Fit, tuple[Evaluation, ...]] = {}
     left_out: list[tuple[str, str]] = []
     geometries = list(dict.fromkeys(traits.geometry if name == NATIVE else name for name in experiment.geometry))
     methods = _methods(experiment)
@@ -48,12 +50,15 @@ def _expand(
         elif traits.geometry not in geometries or "none" not in experiment.whitening:
             left_out.append((", ".join(zero_shot), "zero-shot scores need the native geometry and no whitening"))
         else:
-            cells[Settings(traits.geometry)] = _evaluations(experiment, zero_shot)
+            cells[Settings(traits.geometry), ()] = _evaluations(experiment, zero_shot)
 
     if evaluations := _evaluations(experiment, [method for method in methods if method not in zero_shot]):
         weightings = [name for name in experiment.weighting if traits.has_text or not WEIGHTINGS[name].aligned]
         left_out += [(f"weighting {name}", _NO_TEXT) for name in experiment.weighting if name not in weightings]
-        cells |= dict.fromkeys(_fits(experiment, geometries, weightings), evaluations)
+        fits = list(_fits(experiment, geometries, weightings))
+        usable = [fit for fit in fits if not fit[1] or experiment.task in CRITERIA]
+        left_out += [("tuned settings", "analysis has no accuracy to tune by")] * (usable != fits)
+        cells |= dict.fromkeys(usable, evaluations)
     return cells, left_out
 
 
@@ -70,7 +75,7 @@ def _evaluations(experiment: Experiment, methods: Sequence[str]) -> tuple[Evalua
     return tuple(Evaluation(experiment.task, method, world) for world in worlds for method in methods)
 
 
-def _fits(experiment: Experiment, geometries: Sequence[str], weightings: Sequence[str]) -> Iterator[Settings]:
+def _fits(experiment: Experiment, geometries: Sequence[str], weightings: Sequence[str]) -> Iterator[Fit]:
     axes = product(geometries, weightings, experiment.whitening, experiment.base_point)
     for geometry, weighting, whitening, base_point in axes:
         defaults, whitened = GEOMETRIES[geometry], whitening != "none"
@@ -78,7 +83,9 @@ def _fits(experiment: Experiment, geometries: Sequence[str], weightings: Sequenc
         shrinkages = (experiment.shrinkage or (defaults.shrinkage,)) if whitened else (None,)
         strengths = (experiment.strength or (defaults.strength,)) if whitened else (None,)
         for numbers in product(temperatures, shrinkages, strengths):
-            yield Settings(geometry, weighting, whitening, base_point, *numbers)
+            fixed = [None if isinstance(number, Tuned) else number for number in numbers]
+            tuned = tuple((name, n.tune) for name, n in zip(TUNABLE, numbers, strict=True) if isinstance(n, Tuned))
+            yield Settings(geometry, weighting, whitening, base_point, *fixed), tuned
 
 
 def _idle_keys(experiment: Experiment) -> Iterator[tuple[str, str]]:

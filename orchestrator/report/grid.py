@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.runs.folder import AXES, Run
+from orchestrator.terminal.settings import marking_tuned
 from tasks.metrics import Metrics
 
 _NUMBERS = ("temperature", "shrinkage", "strength")
@@ -77,7 +78,7 @@ def grids(run: Run) -> Iterator[Grid]:
         absent = "failed" if cell["status"] == "failed" else "pending"
         for world in cell["worlds"] or [None]:
             places = {method: (cell["experiment"], cell["cell"], world, method) for method in cell["methods"] or [None]}
-            row = Row(cell, {method: values.get(place, absent) for method, place in places.items()})
+            row = Row(marking_tuned(cell), {method: values.get(place, absent) for method, place in places.items()})
             groups.setdefault((cell["experiment"], cell["task"], cell["dataset"], world), []).append(row)
     for key, rows in groups.items():
         yield Grid(*key, _with_zero_shot(rows))

@@ -34,6 +34,8 @@ def print_report(console: Console, run: Run, metrics: Sequence[str] = ()) -> Non
                 console.print()
                 console.print(_title(grid, part))
                 console.print(table)
+    for line in _choices(run):
+        console.print(line)
     console.print()
     for note in [_LEGEND] * any(grid.task != "analysis" for grid in found) + [NOTES[m] for m in NOTES if m in shown]:
         console.print(note, style="dim")
@@ -45,6 +47,20 @@ def print_report(console: Console, run: Run, metrics: Sequence[str] = ()) -> Non
     for error, labels in failures.items():
         more = f" and {len(labels) - 1:,} more" if len(labels) > 1 else ""
         console.print(Text.assemble(("failed: ", "red"), f"{inert(labels[0])}{more}: {inert_lines(error)}"))
+
+
+def _choices(run: Run) -> Iterator[str]:
+    """What tuning chose, a line for each evaluation."""
+    cells = {cell["cell"]: cell for cell in run.record["cells"]}
+    chosen = [row for row in run.table("trials").filter("chosen").to_dicts() if row["cell"] in cells]
+    if chosen:
+        yield "\nChosen on validation data"
+    heading = None
+    for row, settings in zip(chosen, aligned_settings(chosen, ("geometry", "weighting", "base_point")), strict=True):
+        if heading != (heading := f"  {row['experiment']}: {row['model']} on {row['dataset']}, {settings}"):
+            yield inert(heading)
+        values = ", ".join(setting_words(name, row[name]) for name in cells[row["cell"]]["tuned"])
+        yield f"    {row['method']}{', closed world' * (row['world'] == 'closed')}: {values}"
 
 
 def _progress(run: Run) -> str:

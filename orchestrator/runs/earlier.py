@@ -2,15 +2,18 @@
 
 import json
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from orchestrator.atomic import atomic_write
-from orchestrator.runs.folder import METRICS_FILE, RECORD_FILE, SCHEMA, NewerRunError, read_run
+from orchestrator.runs.folder import METRICS_FILE, RECORD_FILE, SCHEMA, SPLITS_FOLDER, TABLES, NewerRunError, read_run
+from orchestrator.runs.frames import results_of
+from tasks.cells.inputs import Evaluation
 from tasks.errors import InputError
-from tasks.metrics import Metrics
+from tasks.metrics import Result
 
 # The entry of the Parquet file's own metadata that says what produced each cell's rows. It lies there, rather than
 # in run.json, because one file is replaced in one step and two are not.
@@ -22,11 +25,11 @@ class Earlier:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        paths = [folder / name for name in (METRICS_FILE, RECORD_FILE)]
-        self._files = {path.name: path.read_bytes() for path in paths if path.is_file()}
+        paths = [folder / RECORD_FILE, *folder.glob("*.parquet"), *folder.glob(f"{SPLITS_FOLDER}/*.parquet")]
+        self._files = {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
         self._rows: pl.DataFrame | None = None
+        self._tables: dict[str, pl.DataFrame] = {}
         self._origins: dict[str, list[str]] = {}
-        self._metrics: dict[tuple[Any, ...], Metrics] = {}
         self.record: dict[str, Any] = {}
         try:
             run = read_run(folder)
@@ -34,18 +37,20 @@ class Earlier:
             raise
         except InputError:
             return
-        self._rows, self.record = run.metrics, run.record
+        self._rows, self._tables, self.record = run.metrics, {name: run.table(name) for name in TABLES}, run.record
         self._origins = json.loads(pl.read_parquet_metadata(self._files[METRICS_FILE]).get(ORIGINS, "{}"))
-        for *place, metric, value in run.metrics.select("cell", "task", "method", "world", "metric", "value").rows():
-            self._metrics.setdefault(tuple(place), {})[metric] = value
 
     def origin(self, cell: str) -> list[str] | None:
         """The hashes of the sweep's entries, and of the vectors and formulas, behind a cell's rows."""
         return self._origins.get(cell)
 
-    def metrics(self, cell: str, task: str, method: str | None, world: str | None) -> Metrics | None:
-        """The rows of one evaluation."""
-        return self._metrics.get((cell, task, method, world))
+    def result(self, cell: str, evaluation: Evaluation) -> Result | None:
+        """What the files hold of one evaluation."""
+        return self._results.get((cell, evaluation.task, evaluation.method, evaluation.world))
+
+    @cached_property
+    def _results(self) -> dict[tuple[Any, ...], Result]:
+        return {} if self._rows is None else results_of(self._rows, self._tables)
 
     def protect(self, rows: pl.DataFrame) -> Path | None:
         """Copy the files aside, once, if writing `rows` would lose or change any of theirs. Returns where."""

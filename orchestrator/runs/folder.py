@@ -7,6 +7,7 @@ from typing import Any
 
 import polars as pl
 
+from tasks.catalog import TUNABLE
 from tasks.errors import InputError, first_line, suggest
 from tasks.filenames import file_name
 
@@ -22,6 +23,20 @@ SCHEMA = pl.Schema(
     + [(name, pl.Float64()) for name in ("value", "low", "high", *NUMBERS)]
 )
 
+# The tables beside the metrics, each in a file of its name. Their rows start with the columns that tell an evaluation.
+KEY = ("cell", "task", "method", "world")
+_ABOUT = {name: kind for name, kind in SCHEMA.items() if kind == pl.String and name != "metric"}
+TABLES = {
+    "curves": pl.Schema(_ABOUT | {"calibration": pl.String(), "seen": pl.Float64(), "unseen": pl.Float64()}),
+    "radii": pl.Schema(_ABOUT | {"kind": pl.String(), "name": pl.String(), "radius": pl.Float64()}),
+    "trials": pl.Schema(
+        _ABOUT
+        | dict.fromkeys(TUNABLE, pl.Float64())
+        | {"metric": pl.String(), "value": pl.Float64(), "chosen": pl.Boolean()}
+    ),
+}
+SPLITS_FOLDER = "splits"
+
 
 class NewerRunError(InputError):
     """A run that a later release wrote."""
@@ -34,6 +49,13 @@ class Run:
     folder: Path
     record: dict[str, Any]
     metrics: pl.DataFrame
+
+    def table(self, name: str) -> pl.DataFrame:
+        """One of `TABLES`. It is empty if its file is missing or damaged."""
+        try:
+            return pl.read_parquet((self.folder / f"{name}.parquet").read_bytes()).select(TABLES[name].names())
+        except (OSError, pl.exceptions.PolarsError):
+            return pl.DataFrame(schema=TABLES[name])
 
 
 def find_run(run: str | None, results: Path) -> Path:

@@ -5,12 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import Job, Subject
 from orchestrator.runs.recorder import Recorder
+from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
-from tasks.metrics import Metrics
+from tasks.metrics import Result
 
 
 class Ledger:
-    """The `pending` jobs of each subject that has a source. With `force`, nothing cached counts."""
+    """The `pending` jobs of each subject that has a source. With `force`, nothing cached counts.
+
+    Attributes:
+        ended: How many jobs have finished or failed in this run.
+    """
 
     def __init__(
         self,
@@ -23,6 +28,7 @@ class Ledger:
     ) -> None:
         self.sources, self.recorder, self.force = sources, recorder, force
         self.pending: dict[Subject, list[Job]] = {}
+        self.ended = 0
         self._jobs, self._cache = jobs, cache
         for subject in jobs:
             if subject in sources:
@@ -36,7 +42,7 @@ class Ledger:
                 evaluation: self.sources[subject].result_key(job.cell, evaluation) for evaluation in job.evaluations
             }
             found = {} if self.force else {evaluation: self._cache.read_result(key) for evaluation, key in keys.items()}
-            cached = {evaluation: metrics for evaluation, metrics in found.items() if metrics is not None}
+            cached = {evaluation: result for evaluation, result in found.items() if result is not None}
             self.recorder.forget(job.cell, job.evaluations)
             self.recorder.add(job.cell, cached)
             if missing := tuple(evaluation for evaluation in job.evaluations if evaluation not in cached):
@@ -46,13 +52,18 @@ class Ledger:
         """How many jobs are pending."""
         return sum(map(len, self.pending.values()))
 
-    def finish(self, job: Job, results: Sequence[Metrics], seconds: float) -> None:
+    def trials(self, job: Job) -> Trials:
+        """A tuned job's trials, with those that are cached."""
+        return Trials(job, self.sources[job.cell.subject], self._cache, force=self.force)
+
+    def finish(self, job: Job, results: Sequence[Result], seconds: float) -> None:
         """Keep a job's results."""
         by_evaluation = dict(zip(job.evaluations, results, strict=True))
-        for evaluation, metrics in by_evaluation.items():
-            self._cache.write_result(self.sources[job.cell.subject].result_key(job.cell, evaluation), metrics)
+        for evaluation, result in by_evaluation.items():
+            self._cache.write_result(self.sources[job.cell.subject].result_key(job.cell, evaluation), result)
         self.recorder.add(job.cell, by_evaluation, seconds=seconds)
         self.pending[job.cell.subject].remove(job)
+        self.ended += 1
         self.recorder.save_if_due()
 
     def fail(self, jobs: Iterable[Job], error: BaseException) -> None:
@@ -61,4 +72,5 @@ class Ledger:
             self.recorder.fail([job.cell for job in failed], error)
             for job in failed:
                 self.pending[job.cell.subject].remove(job)
+            self.ended += len(failed)
             self.recorder.save_if_due()

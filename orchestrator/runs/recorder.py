@@ -1,6 +1,5 @@
 """Gathering a run's results, and writing its folder."""
 
-import io
 import json
 import time
 import traceback
@@ -10,13 +9,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-import polars as pl
-
 from orchestrator.atomic import atomic_write
 from orchestrator.cache.keys import digest_of
 from orchestrator.planning.plan import Cell, Entry, Plan, Subject
 from orchestrator.runs.earlier import ORIGINS, Earlier
-from orchestrator.runs.folder import METRICS_FILE, RECORD_FILE, RUN_VERSION, SCHEMA
+from orchestrator.runs.folder import METRICS_FILE, RECORD_FILE, RUN_VERSION, SPLITS_FOLDER, TABLES
+from orchestrator.runs.frames import Described, metrics_frame, parquet, split_frame, table_frame
 from orchestrator.runs.provenance import driver_hardware, versions
 from orchestrator.sources.base import Source
 from orchestrator.sweepfile.schema import Sweep
@@ -24,9 +22,11 @@ from orchestrator.terminal.reporter import Reporter
 from tasks.catalog import FORMULA_VERSION
 from tasks.cells.inputs import Evaluation
 from tasks.errors import InputError, NumericalError, WeightsError
-from tasks.metrics import Metrics
+from tasks.filenames import file_name
+from tasks.metrics import Result
 
 _SAVE_SECONDS = 3.0
+_VERSION = {"orch.format_version": str(RUN_VERSION)}
 
 
 @dataclass(frozen=True)
@@ -67,19 +67,21 @@ class Recorder:
         self.embedding: list[dict[str, Any]] = []
         self._earlier = Earlier(folder)
         self._cells = {entry.cell.id: entry.cell for entry in plan.entries}
-        self._results: dict[tuple[str, Evaluation], Metrics] = {}
+        self._results: dict[tuple[str, Evaluation], Result] = {}
         self._seconds: dict[str, float] = {}
         self._started, self._clock = datetime.now(UTC), time.monotonic()
         self._due, self._versions = 0.0, versions()
+        made = {name: source.dataset.whole for (_, name), source in sources.items() if source.dataset.whole.made_split}
+        self._unsaved_splits = {f"{SPLITS_FOLDER}/{file_name(name)}.parquet": split_frame(made[name]) for name in made}
 
     @property
     def computed(self) -> int:
         """How many cells this run has computed."""
         return len(self._seconds)
 
-    def add(self, cell: Cell, results: Mapping[Evaluation, Metrics], *, seconds: float | None = None) -> None:
+    def add(self, cell: Cell, results: Mapping[Evaluation, Result], *, seconds: float | None = None) -> None:
         """Take results that were computed in `seconds`, or else found in the cache."""
-        self._results |= {(cell.id, evaluation): metrics for evaluation, metrics in results.items()}
+        self._results |= {(cell.id, evaluation): result for evaluation, result in results.items()}
         if seconds is not None:
             self._seconds[cell.id] = seconds
 
@@ -104,21 +106,26 @@ class Recorder:
     def save(self, status: str) -> None:
         """Write the folder."""
         began = time.monotonic()
-        rows: list[dict[str, Any]] = []
+        found: list[Described] = []
         cells, origins = [], {}
         current = {subject: self._origin(subject) for subject in {cell.subject for cell in self._cells.values()}}
         for entry in self._plan.entries:
             results, origin = self._gather(entry, current[entry.cell.subject])
             described = entry.describe()
-            for evaluation, metrics in results.items():
-                rows += [described | asdict(evaluation) | {"metric": k, "value": v} for k, v in metrics.items()]
+            for evaluation, result in results.items():
+                found.append((described | asdict(evaluation), result))
                 origins[entry.cell.id] = origin
             cells.append(described | self._status(entry, results))
-        table = pl.DataFrame({name: [row.get(name) for row in rows] for name in SCHEMA}, schema=SCHEMA)
-        if copy := self._earlier.protect(table):
+        metrics = metrics_frame(found)
+        if copy := self._earlier.protect(metrics):
             self._reporter.note(f"Earlier results that this run replaces are kept in {copy}")
+        frames = self._unsaved_splits | {f"{name}.parquet": table_frame(name, found) for name in TABLES}
+        for name, frame in frames.items():
+            with atomic_write(self.folder / name) as file:
+                file.write(parquet(frame, _VERSION))
+        self._unsaved_splits = {}
         with atomic_write(self.folder / METRICS_FILE) as file:
-            file.write(_parquet(table, {"orch.format_version": str(RUN_VERSION), ORIGINS: json.dumps(origins)}))
+            file.write(parquet(metrics, _VERSION | {ORIGINS: json.dumps(origins)}))
         with atomic_write(self.folder / RECORD_FILE) as file:
             file.write(json.dumps(self._record(status, cells), indent=1).encode())
         self._due = time.monotonic() + max(_SAVE_SECONDS, 20 * (time.monotonic() - began))
@@ -129,20 +136,20 @@ class Recorder:
         vectors = digest_of([FORMULA_VERSION, self._sources[subject].key]) if subject in self._sources else ""
         return [digest_of([spec.model_dump(mode="json", exclude_defaults=True) for spec in specs]), vectors]
 
-    def _gather(self, entry: Entry, origin: list[str]) -> tuple[dict[Evaluation, Metrics], list[str]]:
+    def _gather(self, entry: Entry, origin: list[str]) -> tuple[dict[Evaluation, Result], list[str]]:
         """An entry's results, from this run or else from the earlier one, and their origin."""
         cell, earlier = entry.cell.id, self._earlier.origin(entry.cell.id)
         usable = earlier is not None and (earlier[1] == origin[1] if origin[1] else earlier[0] == origin[0])
         results = {}
         for evaluation in entry.evaluations:
-            metrics = self._results.get((cell, evaluation))
-            if metrics is None and usable:
-                metrics = self._earlier.metrics(cell, evaluation.task, evaluation.method, evaluation.world)
-            if metrics is not None:
-                results[evaluation] = metrics
+            result = self._results.get((cell, evaluation))
+            if result is None and usable:
+                result = self._earlier.result(cell, evaluation)
+            if result is not None:
+                results[evaluation] = result
         return results, earlier if earlier and usable and not origin[1] else origin
 
-    def _status(self, entry: Entry, results: Mapping[Evaluation, Metrics]) -> dict[str, Any]:
+    def _status(self, entry: Entry, results: Mapping[Evaluation, Result]) -> dict[str, Any]:
         cell = entry.cell.id
         if all((cell, evaluation) in self._results for evaluation in entry.evaluations):
             status = "computed" if cell in self._seconds else "cached"
@@ -181,10 +188,3 @@ class Recorder:
                 for cell, failure in self.failures.items()
             ],
         }
-
-
-def _parquet(table: pl.DataFrame, metadata: dict[str, str]) -> bytes:
-    # Polars would turn a full disk's OSError into an error of its own.
-    buffer = io.BytesIO()
-    table.write_parquet(buffer, metadata=metadata)
-    return buffer.getvalue()

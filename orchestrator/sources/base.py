@@ -13,6 +13,7 @@ from orchestrator.planning.plan import Cell, Job
 from orchestrator.sources.dataset import Dataset
 from tasks.catalog import FORMULA_VERSION, PromptKind
 from tasks.cells.inputs import Embeddings, Evaluation, prompts_needed
+from tasks.datasets.labels import Split
 from tasks.encoders.base import Traits
 
 # For each kind of prompt, the numbers of the pairs or concepts that are needed, and their prompts.
@@ -50,9 +51,9 @@ class Source(ABC):
         """What the user should know before trusting the numbers."""
         return self.dataset.warnings
 
-    def result_key(self, cell: Cell, evaluation: Evaluation) -> str:
-        """The hash of everything that determines an evaluation's metrics."""
-        return digest_of([FORMULA_VERSION, self.key, cell.definition, asdict(evaluation)])
+    def result_key(self, cell: Cell, evaluation: Evaluation, split: Split = "test") -> str:
+        """The hash of everything that determines an evaluation's result on a split."""
+        return digest_of([FORMULA_VERSION, self.key, cell.definition, asdict(evaluation), split])
 
     def wording(self, job: Job) -> Wording:
         """The prompts that a job reads."""

@@ -2,22 +2,22 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
 
 from orchestrator.cache.keys import digest_bytes, digest_of
 from tasks.datasets.base import Manifest
+from tasks.datasets.published import differing_counts
 from tasks.errors import InputError, counted, first_few
 
 
 class Dataset:
-    """A manifest without the images that are `skipped`, each for the reason given."""
+    """A `manifest`: the `whole` one without the images that are `skipped`, each for the reason given."""
 
     def __init__(self, name: str, manifest: Manifest, skipped: Mapping[str, str] | None = None) -> None:
-        self.name, self.skipped = name, dict(skipped or {})
+        self.name, self.whole, self.skipped = name, manifest, dict(skipped or {})
         if self.skipped:
             rows = [row for row, image in enumerate(manifest.images) if image not in self.skipped]
-            manifest = replace(manifest, images=[manifest.images[r] for r in rows], labels=manifest.labels.select(rows))
+            manifest = manifest.select(rows)
             if not len(manifest.labels.rows("train")) or not len(manifest.labels.rows("test")):
                 raise InputError(
                     f"dataset {name!r}: skipping its bad images leaves none for training or none for testing. "
@@ -38,6 +38,8 @@ class Dataset:
 
     def _find_warnings(self) -> list[str]:
         found = [*self.manifest.warnings]
+        if difference := differing_counts(self.manifest):
+            found.append(f"dataset {self.name!r}: {difference}")
         if self.skipped:
             found.append(
                 f"dataset {self.name!r}: {counted(len(self.skipped), 'image')} skipped, as `skip_bad_images` allows:"

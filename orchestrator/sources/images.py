@@ -24,7 +24,7 @@ class ImageSet(Dataset):
 
     def read(self, rows: Sequence[int]) -> list[bytes]:
         """The image files of these rows, exactly as they were hashed."""
-        source, names = self.manifest.source, [self.manifest.images[row] for row in rows]
+        source, names = self.manifest.source, [self.manifest.files[row] for row in rows]
         if not isinstance(source, Path):
             return [source.read(name) for name in names]
         assert self._index is not None
@@ -62,7 +62,7 @@ class ImageSet(Dataset):
 
 def recall_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet | None:
     """The dataset's images, if they are all known without reading any. With `skip`, bad ones are left out."""
-    source, names = dataset.manifest.source, dataset.manifest.images
+    source, names = dataset.manifest.source, dataset.manifest.files
     if not isinstance(source, Path):
         return _drawn(dataset, source)
     index = cache.file_index(source)
@@ -81,7 +81,7 @@ def examine_images(dataset: Dataset, cache: Cache, reporter: Reporter, *, skip: 
     Raises:
         MissingInputError: Listing the images that cannot be used, unless they are to be skipped.
     """
-    source, names = dataset.manifest.source, dataset.manifest.images
+    source, names = dataset.manifest.source, dataset.manifest.files
     if not isinstance(source, Path):
         return _drawn(dataset, source)
     index = cache.file_index(source)

@@ -66,6 +66,19 @@ class Survey:
                 if force or not all(map(self._cache.has_result, keys)):
                     self._attempt(subject, partial(source.check, work))
 
+    def check_tuning(self, jobs: Mapping[Subject, Sequence[Job]]) -> None:
+        """Look for tuned jobs whose dataset's validation split cannot choose."""
+        for subject, work in jobs.items():
+            tasks = {evaluation.task for job in work if job.cell.tuned for evaluation in job.evaluations}
+            if tasks and subject in self.sources:
+                images, seen, unseen = self.sources[subject].dataset.labels.counts("val")
+                if not images or ("czsl" in tasks and not (seen and unseen)):
+                    lack = f"images of {'unseen' if seen else 'seen'} pairs" if images else "images"
+                    message = f"dataset {subject[1]!r}: tuning chooses on the `val` split, which has no {lack}."
+                    self.problems[subject].append(
+                        InputError(f"{message} Add some, or give numbers in place of `tune`.")
+                    )
+
     def _examine(self, subject: Subject, *, thorough: bool) -> None:
         model, name = subject
         spec = self._sweep.models[model]

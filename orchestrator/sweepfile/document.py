@@ -26,15 +26,23 @@ _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map
 
 @dataclass
 class Document:
-    """The `data` of the file at `path`."""
+    """The `data` of the file at `path`, and the option behind each place that is `overridden`."""
 
     path: Path
     data: Any = None
+    overridden: dict[Place, str] = field(default_factory=dict)
     _lines: dict[Place, int] = field(default_factory=dict)
     _values: int = 0
 
     def where(self, place: Place) -> str:
         """The file, the line and the keys that lead to `place`, for the start of a message."""
+        for start, option in reversed(self.overridden.items()):
+            if (
+                place
+                and place[: len(start)] == start[: len(place)]
+                and (len(place) >= len(start) or place not in self._lines)
+            ):
+                return option
         known = next((place[:end] for end in range(len(place), 0, -1) if place[:end] in self._lines), None)
         keys = ".".join(step for step in place if isinstance(step, str))
         return f"{self.path}{f', line {self._lines[known]}' if known else ''}{f' ({keys})' if keys else ''}"
@@ -86,7 +94,11 @@ def read_document(path: Path) -> Document:
         InputError: If it is missing or broken, or repeats a key.
     """
     require_file(path, "the sweep file")
-    text, _ = read_text(path)
+    return parse_document(path, read_text(path)[0])
+
+
+def parse_document(path: Path, text: str) -> Document:
+    """The same for a text, which messages say is from `path`."""
     try:
         root = _compose(text)
     except yaml.MarkedYAMLError as error:

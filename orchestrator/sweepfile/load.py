@@ -1,12 +1,13 @@
 """From a file to a `Sweep`, or to a message that says where the file is wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from orchestrator.sweepfile.document import Document, read_document
+from orchestrator.sweepfile.overrides import apply_override
 from orchestrator.sweepfile.schema import Sweep
 from tasks.errors import InputError, suggest
 from tasks.spec import UnknownKeyError
@@ -22,8 +23,8 @@ _EXPECTED = {
 }
 
 
-def load_sweep(path: Path) -> Sweep:
-    """Read and validate a sweep file. No file that it names is opened.
+def load_sweep(path: Path, overrides: Sequence[str] = ()) -> Sweep:
+    """Read a sweep file, apply `overrides` such as `name=other`, and validate it. No file that it names is opened.
 
     Raises:
         InputError: With the line, the cause and the fix of each problem.
@@ -31,6 +32,8 @@ def load_sweep(path: Path) -> Sweep:
     document = read_document(path)
     if not isinstance(document.data, dict):
         raise InputError(f"{path}: this is not a sweep. It needs the keys `models`, `datasets` and `experiments`.")
+    for option in overrides:
+        apply_override(document, option)
     data = document.data | {"name": document.data.get("name") or path.stem}
     try:
         sweep = Sweep.model_validate(data, context={"folder": path.absolute().parent})

@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, ValidationInfo
 
+from orchestrator.sweepfile.tuning import Tuned, number_or_tuned
 from tasks.catalog import BASE_POINTS, DEFAULT_TEMPERATURE, GEOMETRIES, METHODS, TASKS, WEIGHTINGS, WHITENINGS, WORLDS
 from tasks.datasets.base import DatasetSpec
 from tasks.datasets.formats import FORMATS
@@ -69,9 +70,9 @@ class Experiment(Spec):
     base_point: Axis[Annotated[str, one_of(BASE_POINTS)]] = ("weighted",)
     world: Axis[Annotated[str, one_of(WORLDS)]] = ("open",)
     methods: Axis[Annotated[str, one_of(METHODS)]] | None = None
-    temperature: Axis[Annotated[float, Field(gt=0)]] = (DEFAULT_TEMPERATURE,)
-    shrinkage: Axis[Annotated[float, Field(ge=0, le=1)]] | None = None
-    strength: Axis[Annotated[float, Field(ge=0)]] | None = None
+    temperature: Axis[Annotated[float | Tuned, number_or_tuned(gt=0)]] = (DEFAULT_TEMPERATURE,)
+    shrinkage: Axis[Annotated[float | Tuned, number_or_tuned(ge=0, le=1)]] | None = None
+    strength: Axis[Annotated[float | Tuned, number_or_tuned(ge=0)]] | None = None
     prompts: Prompts = Prompts()
 
 

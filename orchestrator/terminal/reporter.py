@@ -20,6 +20,7 @@ class Meter:
         self.label, self.total, self.done = inert(label), total, 0
         self._reporter, self._unit = reporter, unit
         self._started: float | None = None
+        self._before = 0
         self.shown = time.monotonic()
 
     def start(self) -> None:
@@ -31,12 +32,18 @@ class Meter:
         self.done += count
         self._reporter.show(self)
 
+    def set(self, done: int, total: int) -> None:
+        """Say how far the stage is. Work that was done before the first call does not count for the rate."""
+        self._before = self._before if self.total else done - 1
+        self.total = total
+        self.advance(done - self.done)
+
     def status(self) -> str:
         """The count, the rate and the time left."""
         count = f"{self.done:,}/{self.total:,} {self._unit}"
         if not self.done or not self._started or (seconds := time.monotonic() - self._started) <= 0:
             return count
-        rate = self.done / seconds
+        rate = max(self.done - self._before, 1) / seconds
         speed = f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:,.1f} s each"
         if self.done >= self.total:
             return f"{count}, {speed}, took {timedelta(seconds=round(seconds))}"

@@ -4,6 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 SETTINGS = ("geometry", "weighting", "whitening", "base_point", "temperature", "shrinkage", "strength")
+TUNED = "tuned"
+
+
+def marking_tuned(cell: Mapping[str, Any]) -> dict[str, Any]:
+    """A described cell, with `TUNED` for each number that is."""
+    return {**cell, **dict.fromkeys(cell["tuned"], TUNED)}
 
 
 def setting_words(name: str, value: Any) -> str:
@@ -19,7 +25,7 @@ def setting_words(name: str, value: Any) -> str:
             return f"{value} base"
         case "geometry" | "weighting", _:
             return value
-    return f"{name} {value:g}"
+    return f"{name} {value if value == TUNED else format(value, 'g')}"
 
 
 def aligned_settings(cells: Iterable[Mapping[str, Any]], names: Sequence[str] = SETTINGS) -> list[str]:

@@ -1,4 +1,4 @@
-"""The three tasks. Each turns a cell and one evaluation into metrics."""
+"""The three tasks. Each turns a cell and one evaluation into a result."""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ from tasks.cells.inputs import Embeddings, Evaluation, Settings, Texts
 from tasks.cells.state import CellState
 from tasks.datasets.labels import Split
 from tasks.errors import NumericalError
-from tasks.metrics import Metrics
-from tasks.metrics.analysis import analysis_metrics
+from tasks.metrics import Result
+from tasks.metrics.analysis import analysis_result
 from tasks.metrics.observations import measure
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.summary import Summary
@@ -20,12 +20,22 @@ from tasks.scoring.summary import Summary
 
 @torch.inference_mode()
 def evaluate_cell(
-    settings: Settings, evaluations: Sequence[Evaluation], embeddings: Embeddings, texts: Texts, *, device: str = "cpu"
-) -> list[Metrics]:
-    """Fit a cell once, and return the metrics of each of `evaluations`."""
+    settings: Settings,
+    evaluations: Sequence[Evaluation],
+    embeddings: Embeddings,
+    texts: Texts,
+    *,
+    split: Split = "test",
+    device: str = "cpu",
+) -> list[Result]:
+    """Fit a cell once, and return the result of each of `evaluations` on a split."""
     cell = CellState(settings, embeddings, texts, torch.device(device))
-    results: list[Metrics] = [resolve_name(TASKS[evaluation.task])(cell, evaluation) for evaluation in evaluations]
-    if broken := [name for metrics in results for name, value in metrics.items() if not math.isfinite(value or 0)]:
+    results: list[Result] = [
+        resolve_name(TASKS[evaluation.task])(cell, evaluation, split) for evaluation in evaluations
+    ]
+    if broken := [
+        name for result in results for name, value in result.metrics.items() if not math.isfinite(value or 0)
+    ]:
         raise NumericalError(f"{broken[0]} is not finite; check the embeddings' scale and the curvature")
     return results
 
@@ -45,22 +55,22 @@ def summarise(cell: CellState, method: str, world: str, split: Split, *, k: int 
     return scorer.summarise(true_pairs, seen, candidates, k=k)
 
 
-def czsl(cell: CellState, evaluation: Evaluation) -> Metrics:
-    """Predict each test image's pair."""
+def czsl(cell: CellState, evaluation: Evaluation, split: Split) -> Result:
+    """Predict each image's pair."""
     assert evaluation.method and evaluation.world
-    return measure(summarise(cell, evaluation.method, evaluation.world, "test"), cell.labels, "test")
+    return measure(summarise(cell, evaluation.method, evaluation.world, split), cell.labels, split)
 
 
-def robustness(cell: CellState, evaluation: Evaluation) -> Metrics:
-    """Predict each test image's object, from the object's own term."""
+def robustness(cell: CellState, evaluation: Evaluation, split: Split) -> Result:
+    """Predict each image's object, from the object's own term."""
     assert evaluation.method
     entry = METHODS[evaluation.method]
-    scores = resolve_name(entry.code)(cell, cell.points("test"), "obj")
+    scores = resolve_name(entry.code)(cell, cell.points(split), "obj")
     if not entry.zero_shot:
         scores = scores.masked_fill(~cell.primitives.present("obj"), -torch.inf)
-    return measure(scores.argmax(dim=1).cpu().numpy(), cell.labels, "test")
+    return measure(scores.argmax(dim=1).cpu().numpy(), cell.labels, split)
 
 
-def analysis(cell: CellState, evaluation: Evaluation) -> Metrics:
-    """Describe the training images and their primitives."""
-    return analysis_metrics(cell.primitives)
+def analysis(cell: CellState, evaluation: Evaluation, split: Split) -> Result:
+    """Describe the training images and their primitives, whatever the split."""
+    return analysis_result(cell.primitives, cell.labels)

@@ -35,7 +35,7 @@ class PooledCell:
     def observe(self, patches: Tensor, true_pairs: NDArray[np.int64]) -> list[Observation]:
         """Each evaluation's observation of `(n, M, d)` patches. `true_pairs` only pick a score for the summary."""
         if not patches.isfinite().all():
-            raise NumericalError("an image's patches are not finite; set the model's `precision` to float32")
+            raise NumericalError("an image's patches are not finite; check the model's weights")
         concepts: dict[PromptKind, Tensor] = {
             kind: pooled_scores(patches, queries) for kind, queries in self._queries.items() if kind != "pair"
         }

@@ -3,9 +3,9 @@
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 from tasks.datasets.labels import Labels
 from tasks.datasets.prompts import Prompts
@@ -31,12 +31,28 @@ class Manifest:
         labels: Their labels.
         source: The folder that the names are relative to, or what draws the images.
         warnings: What the user should know about how the dataset was read.
+        paths: Where each image lies, relative to the folder, if that is not its name.
+        benchmark: Which published dataset this seems to be.
+        made_split: Whether the split is orch's own.
     """
 
     images: Sequence[str]
     labels: Labels
     source: Path | DrawnImages
     warnings: Sequence[str] = ()
+    paths: Sequence[str] | None = None
+    benchmark: str | None = None
+    made_split: bool = False
+
+    @property
+    def files(self) -> Sequence[str]:
+        """What to ask the source for, for each image."""
+        return self.images if self.paths is None else self.paths
+
+    def select(self, rows: Sequence[int]) -> Self:
+        """The manifest of some of the images."""
+        images, paths = ([names[row] for row in rows] for names in (self.images, self.files))
+        return replace(self, images=images, paths=paths, labels=self.labels.select(rows))
 
 
 class DatasetSpec(Spec, ABC):

@@ -1,6 +1,6 @@
 """The labels of a dataset, as numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -28,10 +28,13 @@ class Labels:
     splits: NDArray[np.int8]
 
     @classmethod
-    def from_names(cls, attrs: Sequence[str], objs: Sequence[str], splits: Sequence[Split]) -> Self:
-        """Number the attribute, object and split of each image."""
-        attr_numbers = {name: number for number, name in enumerate(sorted(set(attrs)))}
-        obj_numbers = {name: number for number, name in enumerate(sorted(set(objs)))}
+    def from_names(
+        cls, attrs: Sequence[str], objs: Sequence[str], splits: Sequence[Split], listed: Iterable[tuple[str, str]] = ()
+    ) -> Self:
+        """Number the attribute, object and split of each image. The concepts of `listed` pairs need no image."""
+        more = list(listed)
+        attr_numbers = {name: number for number, name in enumerate(sorted({*attrs, *(attr for attr, _ in more)}))}
+        obj_numbers = {name: number for number, name in enumerate(sorted({*objs, *(obj for _, obj in more)}))}
         pairs = [attr_numbers[a] * len(obj_numbers) + obj_numbers[o] for a, o in zip(attrs, objs, strict=True)]
         places = np.array([SPLITS.index(split) for split in splits], dtype=np.int8)
         return cls(tuple(attr_numbers), tuple(obj_numbers), np.array(pairs, dtype=np.int64), places)
@@ -58,6 +61,11 @@ class Labels:
         mask = np.zeros(self.shape, dtype=bool)
         mask.flat[self.pairs_of(split)] = True
         return mask
+
+    def counts(self, split: Split) -> tuple[int, int, int]:
+        """How many images, seen pairs and unseen pairs the split has."""
+        pairs, seen = self.mask(split), self.mask("train")
+        return len(self.rows(split)), int((pairs & seen).sum()), int((pairs & ~seen).sum())
 
     def candidates(self, world: str, split: Split) -> NDArray[np.bool_]:
         """`(A, O)` the pairs that compete for the split's images."""

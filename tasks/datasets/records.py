@@ -2,8 +2,7 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from tasks.datasets.base import Manifest, image_name
 from tasks.datasets.labels import SPLITS, Labels, Split
 from tasks.errors import InputError, counted, first_few, suggest
 
-_SPLIT_NAMES: dict[str, Split] = {
+SPLIT_NAMES: dict[str, Split] = {
     "train": "train",
     "training": "train",
     "val": "val",
@@ -30,18 +29,39 @@ class Record(NamedTuple):
     image: str
     attr: str
     obj: str
-    split: str
+    split: str = "train"
 
 
-def build_manifest(file: Path, records: Sequence[Record], folder: Path, warnings: Sequence[str] = ()) -> Manifest:
-    """The manifest of the records of `file`, whose images lie in `folder`.
+def tidy_records(file: Path, records: Sequence[Record], notes: list[str]) -> list[Record]:
+    """The records with one spelling for each label. What is merged is added to `notes`.
+
+    Raises:
+        InputError: On an empty value.
+    """
+    if empty := [f"{r.place}: no {Record._fields[r.index('')]}" for r in records if "" in r]:
+        raise InputError(f"{file}: every row needs a value in each column. Fill in or delete:{first_few(empty)}")
+    attrs = _spellings(file, [record.attr for record in records], notes)
+    objs = _spellings(file, [record.obj for record in records], notes)
+    return [
+        r if attrs[r.attr] == r.attr and objs[r.obj] == r.obj else r._replace(attr=attrs[r.attr], obj=objs[r.obj])
+        for r in records
+    ]
+
+
+def build_manifest(
+    file: Path,
+    records: Sequence[Record],
+    folder: Path,
+    warnings: Sequence[str] = (),
+    listed: Iterable[tuple[str, str]] = (),
+) -> Manifest:
+    """The manifest of the records of `file`, whose images lie in `folder`. `listed` pairs add to the vocabulary.
 
     Raises:
         InputError: On an empty value, an unknown split, an image in two splits, or no training or test images.
     """
     notes = list(warnings)
-    if empty := [f"{r.place}: no {Record._fields[r.index('')]}" for r in records if "" in r]:
-        raise InputError(f"{file}: every row needs a value in each column. Fill in or delete:{first_few(empty)}")
+    records = tidy_records(file, records, notes)
     images, splits = [image_name(record.image) for record in records], [_split(file, record) for record in records]
     notes += _check_repeats(file, records, images, splits)
     counts = Counter(splits)
@@ -49,13 +69,12 @@ def build_manifest(file: Path, records: Sequence[Record], folder: Path, warnings
         if split not in counts:
             found = ", ".join(f"{count:,} {split}" for split, count in counts.items()) or "no rows"
             raise InputError(f"{file}: no {name} images ({found}). Give some rows the split {split!r}.")
-    attrs = _unify(file, [record.attr for record in records], notes)
-    objs = _unify(file, [record.obj for record in records], notes)
-    return Manifest(images, Labels.from_names(attrs, objs, splits), folder, notes)
+    labels = Labels.from_names([record.attr for record in records], [record.obj for record in records], splits, listed)
+    return Manifest(images, labels, folder, notes)
 
 
 def _split(file: Path, record: Record) -> Split:
-    if split := _SPLIT_NAMES.get(record.split.lower()):
+    if split := SPLIT_NAMES.get(record.split.lower()):
         return split
     raise InputError(f"{file}, {record.place}: unknown split {record.split!r}. {suggest(record.split, SPLITS)}")
 
@@ -75,13 +94,13 @@ def _check_repeats(file: Path, records: Sequence[Record], images: Sequence[str],
     return []
 
 
-def _unify(file: Path, labels: Sequence[str], notes: list[str]) -> list[str]:
-    """Give labels that differ only in letter case or spacing their commonest spelling."""
-    tidy = cache(lambda label: " ".join(unicodedata.normalize("NFC", label).split()))
+def _spellings(file: Path, labels: Sequence[str], notes: list[str]) -> dict[str, str]:
+    """For each label, the commonest spelling of those that differ from it only in letter case or spacing."""
+    counts = Counter(labels)
+    tidy = {label: " ".join(unicodedata.normalize("NFC", label).split()) for label in counts}
     chosen: dict[str, str] = {}
-    spelling: dict[str, str] = {}
-    for label, _ in Counter(map(tidy, labels)).most_common():
-        spelling[label] = chosen.setdefault(label.lower(), label)
-    if merged := [f"{label!r} as {kept!r}" for label, kept in spelling.items() if label != kept]:
-        notes.append(f"{file}: labels that differ only in letter case are read as one:{first_few(merged)}")
-    return [spelling[tidy(label)] for label in labels]
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        chosen.setdefault(tidy[label].lower(), tidy[label])
+    if merged := [f"{label!r} as {kept!r}" for label in set(tidy.values()) if (kept := chosen[label.lower()]) != label]:
+        notes.append(f"{file}: labels that differ only in letter case are read as one:{first_few(sorted(merged))}")
+    return {label: chosen[tidy[label].lower()] for label in counts}

@@ -1,36 +1,35 @@
 """The `table` format: a CSV, TSV or Parquet file with a row for each image."""
 
 import codecs
-import csv
-import io
 import re
-from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Annotated
 
 from pydantic import AfterValidator
 
-from tasks.datasets.base import DatasetSpec, Manifest
-from tasks.datasets.records import Record, build_manifest
-from tasks.errors import InputError, suggest
+from tasks.datasets.base import Manifest
+from tasks.datasets.holdout import HoldoutSpec
+from tasks.datasets.records import SPLIT_NAMES, Record, build_manifest
+from tasks.datasets.sheet import Sheet, SheetReader
+from tasks.errors import InputError, nearest
 from tasks.spec import Spec, SweepPath
-from tasks.textfile import FALLBACK_ENCODING, read_text, require_file
+from tasks.textfile import require_file
 
 _HEADINGS = {
-    "image": ("image", "imagepath", "path", "filepath", "file", "filename"),
-    "attr": ("attr", "attribute"),
-    "obj": ("obj", "object"),
-    "split": ("split", "set"),
-}
-_SEPARATORS = ",;\t| "
-_HEADER_SEARCH_ROWS = 50
-_PADDING = " \t\n\xa0\u200b\u202f\u3000"
-_OTHER_KINDS = {
-    b"PK\x03\x04": "a spreadsheet or a zip archive",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet",
-    b"\x1f\x8b": "compressed",
-    b"<!doctype": "a web page",
-    b"<html": "a web page",
+    "image": (
+        "imagepath",
+        "imagefile",
+        "imagename",
+        "images",
+        "img",
+        "imgpath",
+        "path",
+        "filepath",
+        "file",
+        "filename",
+    ),
+    "attr": ("attribute", "attributes", "attrs"),
+    "obj": ("object", "objects", "objs"),
+    "split": ("set", "splits", "subset", "partition"),
 }
 
 
@@ -51,110 +50,39 @@ class Columns(Spec):
     split: str | None = None
 
 
-class TableSpec(DatasetSpec):
-    """A table at `path`. Image paths are relative to its folder, and every value is text."""
+class TableSpec(HoldoutSpec):
+    """A table at `path`. Image paths are relative to the folder `images`, by default the table's own."""
 
     path: SweepPath
+    images: SweepPath | None = None
     columns: Columns = Columns()
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
 
     def load(self) -> Manifest:
         require_file(self.path, "the labels table")
-        with self.path.open("rb") as file:
-            start = file.read(64)
-        if start.startswith(b"PAR1"):
-            return build_manifest(self.path, self._parquet_records(), self.path.parent)
-        for mark, kind in _OTHER_KINDS.items():
-            if start.lstrip().lower().startswith(mark.lower()):
-                raise InputError(f"{self.path}: this file is {kind}. Give the table as CSV, TSV or Parquet.")
-        text, guessed = read_text(self.path, encoding=self.encoding)
-        note = (
-            f"{self.path}: not UTF-8, so read as {FALLBACK_ENCODING}. If that is wrong, set the dataset's `encoding`."
+        given = self.columns.model_dump(exclude_none=True)
+        sheet, folder = (
+            SheetReader(self.path, _HEADINGS, given, ["split"], self.encoding).read(),
+            self.images or self.path.parent,
         )
-        return build_manifest(self.path, self._text_records(text), self.path.parent, [note] if guessed else [])
+        records = [Record(place, *(row[column] for column in sheet.places.values())) for place, row in sheet.rows]
+        if "split" in sheet.places:
+            self.refuse_holdout_keys(self.path)
+            return build_manifest(self.path, records, folder, sheet.warnings)
+        self._refuse_unrecognised_split(sheet)
+        return self.split_and_build(self.path, records, folder, sheet.warnings)
 
-    def _parquet_records(self) -> list[Record]:
-        import polars as pl
-
-        try:
-            frame = pl.read_parquet(io.BytesIO(self.path.read_bytes()))
-            columns = [frame[:, place].cast(pl.String).fill_null("") for place in self._places(frame.columns, "header")]
-        except pl.exceptions.PolarsError as error:
-            raise InputError(f"{self.path}: cannot read this Parquet file ({error}). Save it again.") from None
-        rows = enumerate(zip(*columns, strict=True), start=1)
-        return [Record(f"row {n}", *(value.strip(_PADDING) for value in row)) for n, row in rows if any(row)]
-
-    def _text_records(self, text: str) -> list[Record]:
-        separator, header_line, header = self._find_header(text)
-        places = self._places(header, f"line {header_line}")
-        records = []
-        for line, row in self._rows(text, separator):
-            if line <= header_line or row == header:
-                continue
-            if any(row[len(header) :]):
+    def _refuse_unrecognised_split(self, sheet: Sheet) -> None:
+        """A split of our own must never replace the user's because of its heading. Giving a `seed` asks for it."""
+        for place, heading in enumerate(sheet.header) if "seed" not in self.model_fields_set else ():
+            values = [row[place].lower() for _, row in sheet.rows]
+            named_so = nearest("split", [heading.lower()]) or {"train", "test", "fold"} & set(
+                re.split(r"[\W_]", heading.lower())
+            )
+            if place not in sheet.places.values() and (
+                named_so or 2 * sum(v in SPLIT_NAMES for v in values) > len(values)
+            ):
                 raise InputError(
-                    f"{self.path}, line {line}: {len(row)} values under {len(header)} headings. "
-                    f"Put quotes around a value that holds {separator!r}, or add the missing heading."
+                    f"{self.path}: there is no column 'split', but {heading!r} looks like one. Name it in the sweep "
+                    f"file with `columns: {{split: {heading}}}`, or set `seed: 0` to have the images split anew."
                 )
-            if row[0].startswith("#") and not any(row[1:]):
-                continue
-            record = Record(f"line {line}", *(row[place] if place < len(row) else "" for place in places))
-            if any("\n" in value for value in record):
-                raise InputError(f"{self.path}, line {line}: a value runs over several lines. Close its quote.")
-            records.append(record)
-        return records
-
-    def _find_header(self, text: str) -> tuple[str, int, list[str]]:
-        """The separator and the early row that show the most of the wanted headings."""
-        start = "\n".join(text.lstrip("\n").split("\n", _HEADER_SEARCH_ROWS)[:_HEADER_SEARCH_ROWS])
-        start = text[: len(text) - len(text.lstrip("\n"))] + start
-        options = [
-            (sum(bool(self._matches(column, row)) for column in _HEADINGS), separator, line, row)
-            for separator in _SEPARATORS
-            for line, row in islice(self._rows(start, separator), _HEADER_SEARCH_ROWS)
-        ]
-        if not options:
-            raise InputError(f"{self.path}: the table is empty. It needs the columns {', '.join(_HEADINGS)}.")
-        return max(options, key=lambda option: option[0])[1:]
-
-    def _rows(self, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-        """The rows that hold something, each with the line on which it starts."""
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        line = 1
-        try:
-            for row in reader:
-                if any(values := [value.strip(_PADDING) for value in row]):
-                    yield line, values
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(f"{self.path}, line {line}: {error}. Is a quote left open?") from None
-
-    def _matches(self, column: str, header: Sequence[str]) -> list[int]:
-        """The places of the best heading for `column`."""
-        given = getattr(self.columns, column)
-        if given in header:
-            return [place for place, heading in enumerate(header) if heading == given]
-        headings = [_plain(heading) for heading in header]
-        if given is None and column not in headings:
-            return [place for place, heading in enumerate(headings) if heading in _HEADINGS[column]]
-        return [place for place, heading in enumerate(headings) if heading == _plain(given or column)]
-
-    def _places(self, header: Sequence[str], where: str) -> list[int]:
-        places = []
-        for column in _HEADINGS:
-            found, wanted = self._matches(column, header), getattr(self.columns, column) or column
-            fix = f"or name the right one in the sweep file with `columns: {{{column}: ...}}`"
-            if not found:
-                raise InputError(
-                    f"{self.path}, {where}: no column {wanted!r}. Add that heading, {fix}. "
-                    + suggest(wanted, [heading[:40] for heading in header[:20]])
-                )
-            if len(found) > 1:
-                names = " and ".join(repr(header[place]) for place in found)
-                raise InputError(f"{self.path}, {where}: {names} could each be {wanted!r}. Rename one, {fix}.")
-            places.append(found[0])
-        return places
-
-
-def _plain(heading: str) -> str:
-    return re.sub(r"[\W_]+", "", heading.lower())

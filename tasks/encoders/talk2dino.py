@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tasks.download import DownloadError, download
+from tasks.download import download
 from tasks.encoders.base import Lookup, NameOrPath, Traits, Weights, WeightsSource
 from tasks.encoders.open_clip import Architecture, OpenClipSpec
 from tasks.encoders.transformers import Pooling, TransformersSpec
-from tasks.errors import WeightsError
+from tasks.errors import DownloadError, WeightsError
 from tasks.weights.contents import stored_names
 from tasks.weights.hub import weights_file
 from tasks.weights.open_clip import architectures

@@ -19,6 +19,7 @@ MAX_PIXELS = 150_000_000
 
 # EPS is left out, because PIL reads it by running another program on it.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jp2", ".ppm", ".pgm")
 
 # PIL's warning is for images that MAX_PIXELS allows, and a damaged EXIF block is of no concern.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)

@@ -31,6 +31,8 @@ class Preprocess:
         mean: Of each channel, on a scale from 0 to 1.
         std: Likewise.
         interpolation: `bicubic` or `bilinear`, both antialiased.
+        round_down: Whether a crop between two pixels moves up and left, as in transformers; or to the even one, as in
+            torchvision.
     """
 
     resize: int = 224
@@ -39,15 +41,17 @@ class Preprocess:
     mean: Channels = IMAGENET_MEAN
     std: Channels = IMAGENET_STD
     interpolation: str = "bicubic"
+    round_down: bool = False
 
     def layout(self, width: int, height: int) -> tuple[int, int, int, int]:
-        """The width and height after resizing, and the crop's left and top. They round as torchvision does."""
+        """The width and height after resizing, and the crop's left and top."""
         if self.squash:
             width = height = self.resize
         else:
             short = min(width, height)
             width, height = self.resize * width // short, self.resize * height // short
-        return width, height, round((width - self.crop) / 2), round((height - self.crop) / 2)
+        whole = int if self.round_down else round
+        return width, height, whole((width - self.crop) / 2), whole((height - self.crop) / 2)
 
     def apply(self, image: Image.Image) -> NDArray[np.float32]:
         """An RGB image as `(3, crop, crop)` inputs."""

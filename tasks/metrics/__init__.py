@@ -1,3 +1,22 @@
 """The numbers that a run reports. Accuracies are in percent, and what is undefined is None."""
 
+from dataclasses import dataclass, field
+from typing import Any
+
 Metrics = dict[str, float | None]
+Table = dict[str, list[Any]]  # columns of JSON values
+
+
+@dataclass(frozen=True)
+class Result:
+    """One evaluation's outcome.
+
+    Attributes:
+        metrics: Its numbers.
+        tables: What figures are drawn from, by the name of the run's file that gathers them.
+        chosen: The settings that were chosen on validation data.
+    """
+
+    metrics: Metrics
+    tables: dict[str, Table] = field(default_factory=dict)
+    chosen: dict[str, float] = field(default_factory=dict)

@@ -1,22 +1,24 @@
 """How spread out the training images are, and how far apart their primitives stand."""
 
-from itertools import combinations
+from itertools import combinations, compress
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tasks.blocks import blocks_of
 from tasks.catalog import Concept
+from tasks.datasets.labels import Labels
 from tasks.fitting.primitives import Primitives
 from tasks.geometry.mean import frechet_mean
-from tasks.metrics import Metrics
+from tasks.metrics import Metrics, Result
 
 _KINDS: tuple[Concept, ...] = ("attr", "obj")
 _RANK_CUT = 1e-6
 _MI_FLOOR = 1e-9  # keeps a canonical correlation of 1 finite
 
 
-def analysis_metrics(primitives: Primitives) -> Metrics:
+def analysis_result(primitives: Primitives, labels: Labels) -> Result:
     """Variances, the dependence between attributes, objects and pairs, and radii where the geometry has them."""
     geometry, points, base = primitives.geometry, primitives.points, primitives.base
     centre = frechet_mean(geometry, points)
@@ -31,13 +33,20 @@ def analysis_metrics(primitives: Primitives) -> Metrics:
     tables["pair"] = geometry.coordinates(base, primitives.pair_tangents())
     metrics |= _dependence({name: tables[name] - tables[name].mean(dim=0) for name in ("obj", "attr", "pair")})
 
-    if (radii := geometry.radius(points)) is not None:
-        for kind in _KINDS:
-            concept_radii = geometry.radius(primitives.intrinsic(kind)[primitives.present(kind)])
-            assert concept_radii is not None
-            metrics[f"radius_{kind}"] = float(concept_radii.mean())
-        metrics["radius_pair"] = float(radii.mean())
-    return metrics
+    if (radii := geometry.radius(points)) is None:
+        return Result(metrics)
+    rows: list[tuple[str, str, float]] = []
+    for kind, names in zip(_KINDS, (labels.attrs, labels.objs), strict=True):
+        present = primitives.present(kind)
+        concept_radii = geometry.radius(primitives.intrinsic(kind)[present])
+        assert concept_radii is not None
+        metrics[f"radius_{kind}"] = float(concept_radii.mean())
+        rows += [(kind, *row) for row in zip(compress(names, present.tolist()), concept_radii.tolist(), strict=True)]
+    metrics["radius_pair"] = float(radii.mean())
+    rows += [("image", str(n), float(radius)) for n, radius in enumerate(np.percentile(radii.cpu(), range(101)))]
+    return Result(
+        metrics, {"radii": dict(zip(("kind", "name", "radius"), map(list, zip(*rows, strict=True)), strict=True))}
+    )
 
 
 def _dependence(tables: dict[str, Tensor]) -> Metrics:

@@ -17,12 +17,22 @@ class Curve(NamedTuple):
 
     def best_harmonic_mean(self) -> float:
         """In percent. Where both accuracies are 0, so is their mean."""
-        total = self.seen + self.unseen
-        return 100 * float((2 * self.seen * self.unseen / np.where(total > 0, total, 1)).max())
+        return 100 * float(self._harmonic_means().max())
 
     def area(self) -> float:
         """Under `seen` over `unseen`, as a percentage of the unit square."""
         return 100 * float(np.trapezoid(self.seen, self.unseen))
+
+    def outline(self, most: int) -> "Curve":
+        """Its distinct points, thinned to about `most`. Both ends and the best harmonic mean stay."""
+        moves = np.flatnonzero(np.append(True, (np.diff(self.seen) != 0) | (np.diff(self.unseen) != 0)))
+        spaced = moves[np.linspace(0, len(moves) - 1, most).round().astype(int)]
+        kept = np.union1d(spaced, self._harmonic_means().argmax())
+        return Curve(self.seen[kept], self.unseen[kept])
+
+    def _harmonic_means(self) -> Floats:
+        total = self.seen + self.unseen
+        return 2 * self.seen * self.unseen / np.where(total > 0, total, 1)
 
 
 def thin(values: Floats) -> Floats:

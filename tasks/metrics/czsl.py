@@ -3,16 +3,17 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.metrics import Metrics
+from tasks.metrics import Metrics, Result, Table
 from tasks.metrics.calibration import Curve, Flags, thin, trace_curve
 from tasks.scoring.summary import SOFTMAX_TEMPERATURE, Summary
 
 _CALIBRATIONS = ("", "_field", "_exact")
 _FIELD_MARGIN = 1e-4
+_CURVE_POINTS = 100
 
 
-def czsl_metrics(summary: Summary, true_pairs: NDArray[np.int64], seen: Flags) -> Metrics:
-    """All metrics of one method in one world.
+def czsl_result(summary: Summary, true_pairs: NDArray[np.int64], seen: Flags) -> Result:
+    """All metrics of one method in one world, and its seen-unseen curves.
 
     Args:
         summary: The images' scores.
@@ -31,7 +32,13 @@ def czsl_metrics(summary: Summary, true_pairs: NDArray[np.int64], seen: Flags) -
     metrics["pair_acc"] = _percent(best == true_pairs)
     metrics["attr_acc"] = _percent(best // objects == true_pairs // objects)
     metrics["obj_acc"] = _percent(best % objects == true_pairs % objects)
-    return metrics
+    table: Table = {"calibration": [], "seen": [], "unseen": []}
+    for suffix, curve in curves.items():
+        outline = curve.outline(_CURVE_POINTS)
+        table["calibration"] += [suffix[1:] or "paper"] * len(outline.seen)
+        table["seen"] += (100 * outline.seen).tolist()
+        table["unseen"] += (100 * outline.unseen).tolist()
+    return Result(metrics, {"curves": table})
 
 
 def best_pairs(summary: Summary) -> NDArray[np.int64]:

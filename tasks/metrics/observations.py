@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tasks.datasets.labels import Labels, Split
-from tasks.metrics import Metrics
-from tasks.metrics.czsl import czsl_metrics
+from tasks.metrics import Result
+from tasks.metrics.czsl import czsl_result
 from tasks.metrics.robustness import robustness_metrics
 from tasks.scoring.summary import Summary
 
@@ -23,9 +23,9 @@ def join(parts: Sequence[Observation]) -> Observation:
     return np.concatenate([part for part in parts if not isinstance(part, Summary)])
 
 
-def measure(observation: Observation, labels: Labels, split: Split) -> Metrics:
-    """The metrics of the task that made the observation."""
+def measure(observation: Observation, labels: Labels, split: Split) -> Result:
+    """The result of the task that made the observation."""
     pairs = labels.pairs_of(split)
     if isinstance(observation, Summary):
-        return czsl_metrics(observation, pairs, labels.mask("train"))
-    return robustness_metrics(observation == pairs % labels.shape[1], pairs, labels.pairs_of("train"))
+        return czsl_result(observation, pairs, labels.mask("train"))
+    return Result(robustness_metrics(observation == pairs % labels.shape[1], pairs, labels.pairs_of("train")))

@@ -129,3 +129,22 @@ def test_a_sweeps_name_cannot_leave_the_results_folder(orch, tmp_path):
     assert orch("sweep", write_sweep(tmp_path, name="../a/b", experiments=grid())).status == 0
     assert len(list((tmp_path / "results").glob("*/run.json"))) == 1
     assert orch("report", "../a/b").out.startswith("../a/b: 1 cell")
+
+
+def test_the_curves_are_kept_and_reach_the_reported_harmonic_means(orch, tmp_path):
+    orch("sweep", write_sweep(tmp_path, experiments=grid()))
+    curves, values = (
+        pl.read_parquet(tmp_path / "results/test/curves.parquet"),
+        dict(metrics_of(tmp_path).select("metric", "value").rows()),
+    )
+    for calibration, metric in (("paper", "hm"), ("field", "hm_field"), ("exact", "hm_exact")):
+        seen, unseen = curves.filter(calibration=calibration).select("seen", "unseen")
+        assert (2 * seen * unseen / (seen + unseen)).max() == pytest.approx(values[metric])
+
+
+def test_a_split_that_was_made_is_saved_as_a_table(orch, tmp_path):
+    pl.read_csv(tmp_path / "labels.csv").drop("split").write_csv(tmp_path / "labels.csv")
+    assert "made with seed 0" in orch("sweep", write_sweep(tmp_path, experiments=grid())).err
+    saved = {"toy": {"format": "table", "path": "results/test/splits/toy.parquet", "images": "."}}
+    assert not orch("sweep", write_sweep(tmp_path, experiments=grid(), datasets=saved)).err
+    assert statuses(tmp_path) == ["cached"]

@@ -95,6 +95,10 @@ def test_any_damage_gives_a_sweep_or_a_message_that_names_the_file(tmp_path_fact
         ("whitening", "weighting", "line 8.*duplicate key 'weighting', first given on line 7"),
         ("alignment", "aligned", "line 7.*Did you mean 'alignment'"),
         ("    temperature: 0.01", "\ttemperature:", "line 9: broken YAML.*Indent with spaces"),
+        ("0.01", "{tune: [0.1, -1]}", "line 9.*greater than 0"),
+        ("0.01", "{tuen: [0.1]}", "line 9.*Did you mean 'tune'"),
+        ("0.01", "{tune: {low: 0.1, high: 0.3}}", "line 9.*'samples' is missing"),
+        ("0.01", "{tune: {low: 0.3, high: 0.1, samples: 3}}", "line 9.*less than `high`"),
         ("[none]", "[]", "line 8.*the list is empty"),
         ("0.01", "0", "line 9.*greater than 0"),
         ("0.01", "nan", "line 9.*finite"),
@@ -112,3 +116,41 @@ def test_any_damage_gives_a_sweep_or_a_message_that_names_the_file(tmp_path_fact
 def test_a_mistake_is_named_with_its_line(tmp_path, old, new, message):
     with pytest.raises(InputError, match=f"study.yaml.*{message}"):
         load(tmp_path, PLAIN.replace(old, new))
+
+
+def test_a_range_to_tune(tmp_path):
+    sweep = load(tmp_path, PLAIN.replace("0.01", "{tune: {min: 1e-3, max: 1, samples: 4, scale: log}}"))
+    assert sweep.experiments["main"].temperature[0].tune == (0.001, 0.01, 0.1, 1)
+
+
+def test_values_from_the_command_line(tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    (tmp_path / "here" / "mine.csv").touch()
+    monkeypatch.chdir(tmp_path / "here")
+    load(tmp_path, PLAIN.replace("  m:", "  v1.5:"))
+    options = ["models.v1.5.path={dataset}/a=b.npz", "datasets.d.path=mine.csv", "prompts.obj={obj}", "name=007"]
+    sweep = load_sweep(
+        tmp_path / "study.yaml", [*options, "experiments.main.world=[open, closed]", "experiments.main.weighting="]
+    )
+    assert (sweep.models["v1.5"].path, sweep.datasets["d"].path) == (
+        tmp_path / "{dataset}/a=b.npz",
+        tmp_path / "here/mine.csv",
+    )
+    assert (sweep.prompts.obj, sweep.name) == ("{obj}", "007")
+    assert (sweep.experiments["main"].world, sweep.experiments["main"].weighting) == (("open", "closed"), ("uniform",))
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("name", "expected KEY=VALUE"),
+        ("models.mm.path=x", "Did you mean 'm'"),
+        ("models.m.pth=x", "Did you mean 'path'"),
+        ("promts.obj=x", "Did you mean 'prompts'"),
+        ("experiments.main.temperature=hot", "expected a number"),
+    ],
+)
+def test_a_mistake_on_the_command_line_names_its_option(tmp_path, option, message):
+    load(tmp_path, PLAIN)
+    with pytest.raises(InputError, match=f"^--set {option}: .*{message}"):
+        load_sweep(tmp_path / "study.yaml", [option])

@@ -69,7 +69,7 @@ def test_talk2dino_pools_the_patches_by_each_candidate(orch, tmp_path, files, ti
     assert heavy_imports("sweep", sweep, cwd=tmp_path) == []
     table, embedder = metrics_of(tmp_path), embedder_of(tmp_path, **tiny_talk2dino)
     with torch.inference_mode():
-        patches = embedder.features(files, Mode(), embedder.encoder.patches)[0].numpy()
+        patches = embedder.patches(files, Mode())[0].numpy()
     texts = texts_of(embedder)
     pairs, attrs, objs = (literal_pooled_scores(patches[LABELS.rows("test")], t.vectors) for t in texts.values())
     for world in ("open", "closed"):

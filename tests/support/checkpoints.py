@@ -56,10 +56,14 @@ def write_open_clip(folder, text=(), preprocess=(), **architecture):
     return folder
 
 
-def write_meru(path, hyperbolic=True, seed=0):
+def write_meru(path, hyperbolic=True, seed=0, side=2):
     """With training state beside the model, as the published files have."""
     width, text = 64, 128
-    shapes = {"visual.cls_token": (1, 1, width), "visual.pos_embed": (1, 5, width), "textual.posit_embed": (77, text)}
+    shapes = {
+        "visual.cls_token": (1, 1, width),
+        "visual.pos_embed": (1, 1 + side**2, width),
+        "textual.posit_embed": (77, text),
+    }
     shapes |= {"textual.token_embed.weight": (49408, text), "visual_proj.weight": (16, width)}
     shapes |= {"textual_proj.weight": (16, text)}
     layers = {"visual.patch_embed.proj.": (width, 3, 16, 16), "visual.norm.": (width,), "textual.ln_final.": (text,)}

@@ -24,7 +24,7 @@ def settings_of(geometry, weighting="uniform", whitening="none", base_point="wei
 
 
 def metrics_of(settings, evaluation, embeddings, texts):
-    return evaluate_cell(settings, [evaluation], embeddings, texts)[0]
+    return evaluate_cell(settings, [evaluation], embeddings, texts)[0].metrics
 
 
 def assert_like_dense(settings, embeddings, texts, methods=FITTED):
@@ -161,4 +161,4 @@ def test_a_gpu_gives_the_cpus_metrics(geometry, whitening):
     evaluations += [Evaluation("robustness", "gde_prim"), Evaluation("analysis")]
     settings = settings_of(geometry, "alignment", whitening)
     on_cpu, on_gpu = (evaluate_cell(settings, evaluations, *inputs, device=device) for device in ("cpu", "cuda"))
-    assert on_gpu == [pytest.approx(metrics, abs=1e-3) for metrics in on_cpu]
+    assert [result.metrics for result in on_gpu] == [pytest.approx(result.metrics, abs=1e-3) for result in on_cpu]

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 
 from tasks.encoders.models.base import Call, Encoder, Tower
+from tasks.encoders.override import PreprocessOverride
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess
 
@@ -34,13 +36,17 @@ class Plugin(Encoder):
             if not self.curvature > 0:
                 raise WeightsError(f"{made.__name__} is hyperbolic, so it needs a `curvature` above 0")
         transform, settings = getattr(self._own, "transform", None), getattr(self._own, "preprocess", None)
-        try:
-            preprocess = None if transform and settings is None else Preprocess(**settings or {})
-        except TypeError as error:
-            raise WeightsError(
-                f"{made.__name__}.preprocess must be a dict of the keys of `preprocess`: {error}"
-            ) from None
-        super().__init__(Call(lambda pixels: self._rows("encode_images", pixels)), preprocess, transform)
+        recipe = None if transform and settings is None else Preprocess()
+        super().__init__(Call(lambda pixels: self._rows("encode_images", pixels)), recipe, transform)
+        if settings is not None:
+            try:
+                self.override(PreprocessOverride.model_validate(settings).changes())
+            except ValidationError as error:
+                first = error.errors()[0]
+                raise WeightsError(
+                    f"{'.'.join(map(str, [made.__name__, 'preprocess', *first['loc']]))}: {first['msg']}"
+                ) from None
+            self._transform = transform
 
     def tower_in(self, dtype: torch.dtype) -> Tower:
         def autocast(pixels: Tensor) -> Tensor:

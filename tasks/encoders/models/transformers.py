@@ -15,7 +15,7 @@ from tasks.errors import WeightsError, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess
 
 # Weights that no embedding passes through, and that checkpoints saved with another head lack.
-_UNUSED = ("pooler.", "mask_token")
+_UNUSED = ("pooler.", "mask_token", "position_ids")
 _SPECIAL_TOKENS = ("cls_token", "class_embedding", "distillation_token", "register_tokens")
 _PADDED_BATCH = 256
 _LEAST_VOCABULARY = 16
@@ -115,6 +115,11 @@ def _load_model(name: str, revision: str | None) -> Any:
     model, report = _fetch(transformers.AutoModel, name, revision, **options)
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED)):
         raise WeightsError(f"{name} lacks {len(missing)} of its model's weights, such as {missing[0]}")
+    # The head of another task is left over rightly; a layer that the configuration forgot is not.
+    own = tuple(f"{child}." for child, _ in model.named_children())
+    extra = (key.removeprefix(f"{model.base_model_prefix}.") for key in report["unexpected_keys"])
+    if left := sorted(key for key in extra if key.startswith(own) and not any(part in key for part in _UNUSED)):
+        raise WeightsError(f"{name} has {len(left)} weights that its config.json has no place for, such as {left[0]}")
     return model
 
 
@@ -143,4 +148,8 @@ def _recipe(processor: Any) -> Preprocess | None:
     mean, std = (
         torch.tensor(settings[key], dtype=torch.float64).expand(3).tolist() for key in ("image_mean", "image_std")
     )
-    return Preprocess(resize, crop, squash, tuple(mean), tuple(std), method) if 0 < crop <= resize else None
+    return (
+        Preprocess(resize, crop, squash, tuple(mean), tuple(std), method, round_down=True)
+        if 0 < crop <= resize
+        else None
+    )

@@ -41,7 +41,7 @@ class Embedder:
         else:
             self._lanes = thread_pool(threads) if self._side_by_side else thread_pool(1, torch_threads=threads)
         if device.type == "cuda":  # float32 is to mean float32, and convolutions default to TF32
-            torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
+            torch.backends.cudnn.allow_tf32 = False
 
     @torch.inference_mode()
     def profile(self) -> Profile:
@@ -68,7 +68,9 @@ class Embedder:
         for mode in reversed(modes[1:]):
             if len(exact.vectors) and (mode.decoder == "pil" or self.encoder.preprocess):
                 with suppress(Exception):  # a GPU, a driver or a model may lack anything that the mode needs
-                    if _agree(self.images(samples, mode, exactly=True), exact):
+                    self._decoder.by_nvjpeg = self._decoder.refused_by_nvjpeg = 0
+                    agrees = _agree(self.images(samples, mode, exactly=True), exact)
+                    if agrees and (self._decoder.by_nvjpeg or not self._decoder.refused_by_nvjpeg):
                         return mode
         return modes[0]
 
@@ -78,7 +80,7 @@ class Embedder:
 
         An image that overflows half precision is embedded in float32, unless the mode is to be followed `exactly`.
         """
-        features, rejected = self.features(files, mode, self.encoder.finish, images_left)
+        features, rejected = self._features(files, mode, self.encoder.finish, images_left)
         places = [place for place in range(len(files)) if place not in rejected]
         vectors = features.cpu().numpy()
         if mode.precision != "float32" and not exactly:
@@ -88,12 +90,20 @@ class Embedder:
         return _without_flaws(vectors, places, rejected)
 
     @torch.inference_mode()
+    def patches(self, files: Sequence[bytes], mode: Mode) -> tuple[Tensor, dict[int, str]]:
+        """The `(n, M, d)` patches of the files that can be decoded, and why each other cannot."""
+        patches, rejected = self._features(files, mode, self.encoder.patches)
+        if mode.precision != "float32" and not patches.isfinite().all():
+            return self.patches(files, Mode("float32", mode.decoder))
+        return patches, rejected
+
+    @torch.inference_mode()
     def texts(self, prompts: Sequence[str]) -> Embedded:
         """Embed prompts, always in float32. Sorted ones share the most work."""
         with self._turn:
             return _without_flaws(self._text_vectors(prompts).cpu().numpy(), range(len(prompts)), {})
 
-    def features(
+    def _features(
         self, files: Sequence[bytes], mode: Mode, finish: Callable[[Tensor], Tensor], images_left: int = 0
     ) -> tuple[Tensor, dict[int, str]]:
         """`finish` of the tower's features of the files that can be decoded, and why each other cannot."""
@@ -105,7 +115,11 @@ class Embedder:
 
         @torch.inference_mode()
         def run(start: int) -> tuple[Tensor | None, dict[int, str]]:
-            batch = self._decoder.batch(files[start : start + size], mode.decoder, dtype)
+            try:
+                batch = self._decoder.batch(files[start : start + size], mode.decoder, dtype)
+            except torch.OutOfMemoryError:
+                forward.batch_size = min(forward.batch_size, max(size // 2, 1))
+                raise
             flaws = {start + place: why for place, why in batch.rejected.items()}
             if batch.pixels is None:
                 return None, flaws
@@ -114,8 +128,14 @@ class Embedder:
                     forward.compile_if_repaid(batch.pixels, images_left)
                 return forward(batch.pixels, finish), flaws
 
-        size = forward.batch_size
-        outcomes = list(self._lanes.map(run, range(0, len(files), size)))
+        while True:
+            size = forward.batch_size
+            try:
+                outcomes = list(self._lanes.map(run, range(0, len(files), size)))
+                break
+            except torch.OutOfMemoryError:
+                if size == 1 or forward.batch_size >= size:
+                    raise
         rejected = {place: why for _, flaws in outcomes for place, why in flaws.items()}
         parts = [features for features, _ in outcomes if features is not None]
         return torch.cat(parts) if parts else torch.empty(0, 0), rejected

@@ -1,5 +1,6 @@
 """The image tower's forward pass: in batches that fit the device, and compiled if the job is long enough."""
 
+import logging
 import time
 from collections.abc import Callable
 
@@ -7,6 +8,9 @@ import torch
 from torch import Tensor
 
 from tasks.encoders.models.base import Tower
+from tasks.errors import first_line
+
+_LOG = logging.getLogger(__name__)
 
 _CPU_BATCH = 2  # for each core; larger ones are no quicker, and share out less evenly
 _GPU_BATCHES = {30 << 30: 256, 14 << 30: 128, 0: 64}  # by the least memory for each
@@ -63,7 +67,8 @@ class Forward:
         if self.compiled is not None and len(batch) == self.batch_size:  # any other size would be compiled anew
             try:
                 return self.compiled(batch)
-            except Exception:  # the compiler needs tools that may be missing, and can't trace every model
+            except Exception as error:  # the compiler needs tools that may be missing, and can't trace every model
+                _LOG.warning("The image tower goes on uncompiled: %s", first_line(error))
                 self.compiled = None
         return self._tower(batch)
 

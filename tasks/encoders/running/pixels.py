@@ -35,12 +35,16 @@ class Batch:
 
 
 class Decoder:
-    """Makes batches. On a GPU it works on a stream of its own, beside the forward pass, for one caller at a time."""
+    """Makes batches. On a GPU it works on a stream of its own, beside the forward pass, for one caller at a time.
+
+    It counts the files that were decoded `by_nvjpeg`, and those `refused_by_nvjpeg`.
+    """
 
     def __init__(self, encoder: Encoder, device: torch.device, threads: int) -> None:
         self._encoder, self._device, self._pool = encoder, device, thread_pool(threads)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._turn = threading.Lock()
+        self.by_nvjpeg = self.refused_by_nvjpeg = 0
 
     @torch.inference_mode()
     def batch(self, files: Sequence[bytes], decoder: str, dtype: torch.dtype) -> Batch:
@@ -52,7 +56,9 @@ class Decoder:
             for places in _groups(sizes):
                 try:
                     parts.append((places, self._by_nvjpeg([files[place] for place in places])))
+                    self.by_nvjpeg += len(places)
                 except RuntimeError:  # one damaged file, or a lack of memory, fails its whole group
+                    self.refused_by_nvjpeg += len(places)
                     jobs |= {place: self._pool.submit(self._by_pil, files[place]) for place in places}
             outcomes = {place: jobs[place].result() for place in sorted(jobs)}
             if inputs := {place: outcome for place, outcome in outcomes.items() if isinstance(outcome, Tensor)}:

@@ -111,3 +111,25 @@ def test_only_a_long_job_is_compiled_and_only_its_full_batches(monkeypatch, work
     for images_left, compiled in ((break_even - 9, []), (break_even + 9, [4]), (break_even + 9, [4])):
         run.compile_if_repaid(inputs, images_left)
         assert torch.allclose(run(inputs, torch.neg), -inputs.sin()) and sizes == compiled
+
+
+@pytest.mark.parametrize("width", range(64, 72))
+def test_the_recipe_of_a_transformers_model_crops_where_its_processor_does(tmp_path, tiny_dinov2, width):
+    encoder, image = embedder_of(tmp_path, encoder="transformers", name=tiny_dinov2).encoder, make_image(0, (width, 32))
+    np.testing.assert_allclose(encoder.preprocess.apply(image), encoder.transform(image), atol=0.02)
+
+
+def test_a_decoder_that_never_works_is_not_chosen(monkeypatch):
+    monkeypatch.setattr(pixels.Decoder, "_by_nvjpeg", lambda *_: torch.ones(2) @ torch.ones(3))
+    assert plain().choose_mode(MODES, JPEGS) == Mode()
+
+
+def test_the_batch_halves_if_its_pixels_do_not_fit(monkeypatch):
+    def batch(decoder, files, *arguments):
+        if len(files) > 1:
+            raise torch.OutOfMemoryError
+        return make_batch(decoder, files, *arguments)
+
+    expected, make_batch = plain().images(JPEGS, Mode()).vectors, pixels.Decoder.batch
+    monkeypatch.setattr(pixels.Decoder, "batch", batch)
+    np.testing.assert_array_equal(plain().images(JPEGS, Mode()).vectors, expected)

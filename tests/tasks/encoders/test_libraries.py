@@ -14,9 +14,10 @@ from torchvision import transforms
 
 from tasks.encoders.interface import Mode
 from tasks.encoders.models.causal import CausalTower
+from tasks.encoders.models.plugin import Plugin
 from tasks.errors import InputError, WeightsError
 from tasks.weights import open_clip as finding
-from tests.support.checkpoints import TEXT, VISION, embedder_of, identify, spec_of, write_dual, write_open_clip
+from tests.support.checkpoints import CPU, TEXT, VISION, embedder_of, identify, spec_of, write_dual, write_open_clip
 from tests.support.synthetic import file_of, make_image
 
 IMAGES = [make_image(seed, size) for seed, size in enumerate([(40, 48), (97, 50), (33, 130), (32, 32), (9, 7)])]
@@ -230,3 +231,24 @@ def test_a_meru_checkpoint_from_the_hub(tmp_path, tiny_meru, hub):
     assert on_hub.identity == identify(tmp_path, spec_of(tmp_path, **tiny_meru)).identity
     with pytest.raises(WeightsError, match=r"other\.pth of 'lab/meru'.*set `checkpoint` to its file"):
         embedder_of(tmp_path, encoder="meru", checkpoint="hf://lab/meru/other.pth")
+
+
+def test_a_task_head_may_be_left_over_but_no_layer(tmp_path, tiny_dinov2):
+    folder = shutil.copytree(tiny_dinov2, tmp_path / "model")
+    transformers.AutoModelForImageClassification.from_pretrained(tiny_dinov2).save_pretrained(folder)
+    expected = embedder_of(tmp_path, encoder="transformers", name=tiny_dinov2).images(FILES, Mode()).vectors
+    assert_features(embedder_of(tmp_path, encoder="transformers", name=folder), expected)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"num_hidden_layers": 1, "out_features": None, "out_indices": None})
+    )
+    with pytest.raises(WeightsError, match="has no place for"):
+        embedder_of(tmp_path, encoder="transformers", name=folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"resize": 64}, "crop 224 pixels out of 64"), ({"interpolation": "nearest"}, "bicubic")]
+)
+def test_a_plug_ins_preprocessing_is_checked(settings, message):
+    with pytest.raises(WeightsError, match=message):
+        Plugin(type("Mine", (), {"preprocess": settings, "__init__": lambda self, device: None}), {}, False, CPU)

@@ -87,6 +87,6 @@ def test_the_real_backbone_and_projection(reference, tmp_path):
 
     files = [path.read_bytes() for path in paths]
     np.testing.assert_allclose(embedder.images(files, Mode()).vectors, patches.mean(dim=1), atol=1e-4)
-    found = embedder.features(files, Mode(), embedder.encoder.patches)[0]
+    found = embedder.patches(files, Mode())[0]
     scores = pooled_scores(found, normalize(torch.tensor(embedder.texts(PROMPTS).vectors)))
     np.testing.assert_allclose(scores, literal_pooled_scores(patches, texts), atol=1e-5)

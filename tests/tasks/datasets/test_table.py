@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 
 import polars as pl
@@ -6,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tasks.datasets.labels import SPLITS
 from tasks.datasets.table import TableSpec
 from tasks.errors import InputError
+from tests.support.layouts import rows_of
 
 PLAIN = "image,attr,obj,split\na/1.jpg,NA,007,train\na/2.jpg,café,None,val\na/3.jpg,NA,None,test\n"
 ROWS = [("a/1.jpg", "NA", "007", "train"), ("a/2.jpg", "café", "None", "val"), ("a/3.jpg", "NA", "None", "test")]
@@ -18,12 +19,6 @@ def load(folder, content, **keys):
     path = folder / "labels.csv"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return TableSpec(format="table", path=path, **keys).load()
-
-
-def rows_of(manifest):
-    labels, objs = manifest.labels, len(manifest.labels.objs)
-    entries = zip(manifest.images, labels.pairs, labels.splits, strict=True)
-    return [(image, labels.attrs[pair // objs], labels.objs[pair % objs], SPLITS[s]) for image, pair, s in entries]
 
 
 VARIANTS = {
@@ -36,6 +31,7 @@ VARIANTS = {
     "byte-order mark": PLAIN.encode("utf-8-sig"),
     "utf-16": PLAIN.encode("utf-16"),
     "windows encoding": PLAIN.encode("cp1252"),
+    "gzipped": gzip.compress(PLAIN.encode()),
     "a title": "My labels, final\n\n" + PLAIN,
     "a separator hint": "sep=;\n" + PLAIN.replace(",", ";"),
     "empty rows": PLAIN.replace("\n", "\n,,,\n\n"),
@@ -93,6 +89,8 @@ def test_any_label_survives_a_csv_writer(tmp_path_factory, label, separator, enc
         (PLAIN.replace("café", "red, ripe"), "line 3: 5 values under 4 headings"),
         (PLAIN.replace("café", '"café'), "line 3: a value runs over several lines"),
         (PLAIN.replace("split\n", "split,obj\n"), "could each be 'obj'"),
+        (PLAIN.replace("split", "splt"), "no column 'split', but 'splt' looks like one"),
+        (PLAIN.replace("split", "usage"), "'usage' looks like one.*seed"),
         (b"PK\x03\x04...", "spreadsheet"),
         ("<!DOCTYPE html><html>", "web page"),
     ],

@@ -1,0 +1,79 @@
+"""`orch data check`: each dataset's counts beside the published ones, and what is wrong with it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+
+from orchestrator.cache.store import Cache
+from orchestrator.planning.selection import Selection
+from orchestrator.sources.dataset import Dataset
+from orchestrator.sources.images import examine_images
+from orchestrator.sweepfile.schema import Sweep
+from orchestrator.terminal.reporter import Reporter
+from orchestrator.terminal.text import inert, inert_lines, make_console
+from tasks.datasets.labels import SPLITS
+from tasks.datasets.published import BENCHMARKS
+from tasks.encoders.base import EncoderSpec
+from tasks.errors import InputError, counted
+
+
+def check_data(sweep: Sweep, cache_folder: Path, reporter: Reporter, *, only: Sequence[str]) -> None:
+    """Print a section for each selected dataset.
+
+    Raises:
+        InputError: After that, naming the datasets that a sweep would refuse.
+    """
+    subjects, console, unusable = Selection.parse(only, sweep).subjects(sweep), make_console(), []
+    for name in dict.fromkeys(dataset for _, dataset in subjects) if only else sweep.datasets:
+        console.print(inert(name), style="bold")
+        models = [model for model, dataset in subjects if dataset == name] or list(sweep.models)
+        dataset, verdict = None, "Its images are not looked at, as its models are all precomputed."
+        try:
+            dataset = Dataset(name, sweep.datasets[name].load())
+            console.print(_vocabulary(dataset), _counts(dataset), sep="\n")
+            if any(isinstance(sweep.models[model], EncoderSpec) for model in models):
+                dataset = examine_images(dataset, Cache(cache_folder), reporter, skip=sweep.skips_bad_images(name))
+                verdict = f"All {counted(len(dataset.contents), 'image')} that will be used are there."
+        except InputError as error:
+            unusable.append(name)
+            verdict = f"error: {error}"
+        trained = (
+            ["Every attribute and object has a training image."]
+            if dataset and not any(dataset.labels.untrained())
+            else []
+        )
+        for line in [
+            *trained,
+            *(f"warning: {warning}" for warning in (dataset.warnings if dataset else ())),
+            verdict,
+            "",
+        ]:
+            console.print(inert_lines(line), soft_wrap=True)
+    if unusable:
+        raise InputError(f"{counted(len(unusable), 'dataset')} cannot be used: {', '.join(unusable)}")
+
+
+def _vocabulary(dataset: Dataset) -> str:
+    (attrs, objs), known = dataset.labels.shape, BENCHMARKS.get(dataset.manifest.benchmark or "")
+    line = f"{counted(attrs, 'attribute')} by {counted(objs, 'object')}: {attrs * objs:,} pairs in the open world"
+    if known is None:
+        return line
+    doubt = "" if known.confirmed else ", which are unconfirmed,"
+    return (
+        f"{line}\n{known.title} has {known.shape[0]} by {known.shape[1]}; its published counts{doubt} are in brackets"
+    )
+
+
+def _counts(dataset: Dataset) -> Table:
+    known = BENCHMARKS.get(dataset.manifest.benchmark or "")
+    table = Table("split", box=box.SIMPLE_HEAD, show_edge=False)
+    for heading in ("images", "seen pairs", "unseen pairs"):
+        table.add_column(heading, justify="right")
+    for split in SPLITS:
+        found = dataset.labels.counts(split)
+        published = [f" ({count:,})" for count in known.counts[split]] if known else [""] * 3
+        row = [f"{count:,}{other}" for count, other in zip(found, published, strict=True)]
+        table.add_row(split, *row, "differs" if known and found != known.counts[split] else "")
+    return table

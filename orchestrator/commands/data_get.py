@@ -1,0 +1,117 @@
+"""`orch data get`: download and unpack a benchmark, or say how."""
+
+import hashlib
+from collections.abc import Sequence
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+
+from filelock import FileLock
+
+from orchestrator.atomic import require_writable
+from orchestrator.data.sources import ORIGINS, Archive
+from orchestrator.data.unpack import BadArchiveError, members_of, unpack
+from orchestrator.terminal.reporter import Meter, Reporter
+from tasks.datasets.layout import find_root
+from tasks.datasets.published import BENCHMARKS, named_by
+from tasks.download import download
+from tasks.errors import DownloadError, InputError, MissingInputError, suggest
+from tasks.textfile import require_file
+
+_MEGABYTE = 10**6
+
+
+def get_dataset(name: str, data_folder: Path, local: Sequence[Path], reporter: Reporter) -> None:
+    """Bring what is lacking of a benchmark into its folder, from `local` archives where those are given.
+
+    Raises:
+        InputError: On an unknown name, or a local archive that is not one of the dataset's.
+        DownloadError: If an archive cannot be had.
+        StorageError: If it cannot be unpacked.
+    """
+    if (known := named_by(Path(name))) is None:
+        raise InputError(f"there is no dataset {name!r}. {suggest(name, ORIGINS)}")
+    origin, title, folder = ORIGINS[known], BENCHMARKS[known].title, _folder(data_folder.absolute(), known)
+    if not origin.archives:
+        if local:
+            raise InputError(f"{title} comes in no fixed archive. `orch data get {known}` says how to unpack it.")
+        reporter.note(
+            f"{title} has no direct link, so nothing was downloaded.\n{origin.instructions.format(folder=folder)}"
+        )
+    else:
+        require_writable(folder, "--to")
+        given = {_identify(path, origin.archives, title): path for path in local}
+        with FileLock(folder / ".lock"):
+            for archive in sorted(origin.archives, key=lambda archive: archive not in given):
+                if archive in given or not any(any(folder.glob(sign)) for sign in archive.signs):
+                    _bring(archive, given.get(archive), folder, reporter)
+        reporter.note(f"{title} is in {folder}")
+    reporter.note(f"Its format is `{origin.format}`; `orch data check` verifies it. {origin.terms} Check its terms.")
+
+
+def _folder(data_folder: Path, name: str) -> Path:
+    """The dataset's folder, under any of its names that is in use, but not the folder of its raw images."""
+    try:
+        found = find_root(data_folder / name)
+    except MissingInputError:
+        return data_folder / name
+    return data_folder / name if found.name in ("release_dataset", "ut-zap50k-images") else found
+
+
+def _identify(path: Path, archives: Sequence[Archive], title: str) -> Archive:
+    require_file(path, "the archive")
+    with members_of(path) as members:
+        names = [str(member.name) for member in members]
+    for archive in archives:
+        if any(fnmatch(name, archive.marker) for name in names):
+            if flaw := _wrong_hash(archive, path):
+                raise BadArchiveError(path, flaw)
+            return archive
+    raise InputError(
+        f"{path} is no archive of {title}: it holds nothing like {' or '.join(a.marker for a in archives)}."
+    )
+
+
+def _bring(archive: Archive, local: Path | None, folder: Path, reporter: Reporter) -> None:
+    name = archive.url.rpartition("/")[2]
+    try:
+        if (path := local) is None:
+            with reporter.meter(f"Downloading {name}", 0, "MB") as meter:
+                path = download(
+                    archive.url, folder / ".downloads" / name, partial(_flaw, archive), partial(_show, meter)
+                )
+        with reporter.meter(f"Unpacking {path.name}", 0, "files") as meter:
+            unpack(path, folder, archive.inner, meter.set)
+    except DownloadError as error:
+        raise DownloadError(
+            f"{error}. Run again to go on, or get the file by other means and pass --archive."
+        ) from None
+    except BadArchiveError as error:
+        if local:
+            raise
+        (folder / ".downloads" / name).unlink()
+        raise DownloadError(f"{archive.url} gave a file that {error.flaw}. Run again to download it anew.") from None
+    if not local:
+        path.unlink()
+
+
+def _show(meter: Meter, done: int, total: int | None) -> None:
+    meter.set(-(-done // _MEGABYTE), -(-(total or done + _MEGABYTE) // _MEGABYTE))
+
+
+def _flaw(archive: Archive, path: Path) -> str | None:
+    try:
+        with members_of(path) as members:
+            if not any(fnmatch(str(member.name), archive.marker) for member in members):
+                return f"holds nothing like {archive.marker}"
+    except BadArchiveError as error:
+        return _wrong_hash(archive, path) or error.flaw
+    return _wrong_hash(archive, path)
+
+
+def _wrong_hash(archive: Archive, path: Path) -> str | None:
+    if archive.sha256 is None:
+        return None
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    return None if found == archive.sha256 else f"has the wrong checksum (SHA-256 {found}, not {archive.sha256})"

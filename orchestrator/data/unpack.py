@@ -1,0 +1,125 @@
+"""Unpacking a zip or tar archive so that nothing lands outside its folder, and nothing half done stays."""
+
+import gzip
+import lzma
+import shutil
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import IO
+
+from orchestrator.atomic import StorageError
+from tasks.errors import InputError, first_line
+from tasks.textfile import is_web_page
+
+_DAMAGE = (
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    gzip.BadGzipFile,
+    lzma.LZMAError,
+    zlib.error,
+    EOFError,
+    NotImplementedError,
+)
+
+
+class BadArchiveError(InputError):
+    """Its `flaw` completes a sentence that starts with the archive."""
+
+    def __init__(self, path: Path, flaw: str) -> None:
+        super().__init__(f"{path} {flaw}. Nothing of it was unpacked.")
+        self.flaw = flaw
+
+
+@dataclass(frozen=True)
+class Member:
+    """A plain file in an archive."""
+
+    name: PurePosixPath
+    size: int
+    open: Callable[[], IO[bytes] | None]
+
+
+@contextmanager
+def members_of(path: Path) -> Iterator[list[Member]]:
+    """An archive's files.
+
+    Raises:
+        BadArchiveError: If it is no whole archive, or holds a link, a device or a path that leads outside.
+    """
+
+    def checked(name: str, plain: bool) -> PurePosixPath:
+        if not plain:
+            raise BadArchiveError(path, f"holds a link or a device, {name!r}")
+        if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+            raise BadArchiveError(path, f"holds {name!r}, which would lie outside the folder")
+        return PurePosixPath(name)
+
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start or is_web_page(start):
+        raise BadArchiveError(path, "is a web page, not an archive" if start else "is empty")
+    try:
+        if start.startswith(b"PK"):
+            with zipfile.ZipFile(path) as zipped:
+                infos = [info for info in zipped.infolist() if not info.is_dir()]
+                yield [
+                    Member(
+                        checked(i.filename, not stat.S_ISLNK(i.external_attr >> 16)),
+                        i.file_size,
+                        partial(zipped.open, i),
+                    )
+                    for i in infos
+                ]
+        else:
+            with tarfile.open(path) as tar:
+                files = [info for info in tar if not info.isdir()]
+                while tar.fileobj.read(1 << 20):  # a compressed stream's checksum is at its very end
+                    pass
+                yield [Member(checked(i.name, i.isfile()), i.size, partial(tar.extractfile, i)) for i in files]
+    except _DAMAGE as error:
+        raise BadArchiveError(path, f"is cut off, damaged or no archive ({first_line(error)})") from None
+
+
+def unpack(path: Path, folder: Path, inner: str, advance: Callable[[int, int], None]) -> None:
+    """Add the files of the archive's folder `inner` to `folder`. Files that are there already stay as they are.
+
+    Raises:
+        BadArchiveError: If the archive is unsafe or damaged.
+        StorageError: If it does not fit, or cannot be written.
+    """
+    staging = folder / ".unpacking"
+    try:
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(parents=True)
+        with members_of(path) as members:
+            wanted = [m for m in members if m.name.is_relative_to(inner) and "__MACOSX" not in m.name.parts]
+            if (size := sum(member.size for member in wanted)) > (free := shutil.disk_usage(folder).free):
+                raise StorageError(f"{path} unpacks to {size:,} bytes, and {folder} has room for {free:,}.")
+            for done, member in enumerate(wanted, start=1):
+                target, source = staging / member.name.relative_to(inner), member.open()
+                assert source is not None
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with source, target.open("wb") as file:
+                    shutil.copyfileobj(source, file)
+                advance(done, len(wanted))
+        _merge(staging, folder)
+    except OSError as error:
+        raise StorageError(f"cannot unpack {path} into {folder}: {error.strerror or error}.") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _merge(source: Path, folder: Path) -> None:
+    """Folders go first: a later run takes the small files beside them for a sign that all is there."""
+    for entry in sorted(source.iterdir(), key=Path.is_file):
+        if not (target := folder / entry.name).exists():
+            entry.rename(target)
+        elif entry.is_dir() and target.is_dir():
+            _merge(entry, target)

@@ -1,0 +1,82 @@
+"""A subject's vectors in the object store, with only as many subjects there at once as fit."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from orchestrator.planning.plan import Job
+from orchestrator.sources.base import Source
+from tasks.cells.inputs import Embeddings, TextTable
+from tasks.datasets.labels import Labels
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One job's vectors.
+
+    Attributes:
+        labels: The images' labels.
+        embeddings: A reference to their `Embeddings`.
+        texts: A reference to the `TextTable` of each kind of prompt.
+        image_bytes: The size of the first.
+        text_bytes: That of the others.
+    """
+
+    labels: Labels
+    embeddings: Any
+    texts: dict[str, Any]
+    image_bytes: int
+    text_bytes: int
+
+
+class InputStore:
+    """Hands out inputs while they take less than `room` bytes, or there are no others."""
+
+    def __init__(self, room: int) -> None:
+        self._room, self._held = room, 0
+        self._loading, self._released = asyncio.Lock(), asyncio.Event()
+
+    @asynccontextmanager
+    async def holding(self, source: Source, jobs: Sequence[Job]) -> AsyncIterator[list[Inputs]]:
+        """Each job's inputs. Jobs that read the same prompts share one table."""
+        async with self._loading:
+            embeddings, tables, places = await asyncio.to_thread(_read, source, jobs)
+            sizes = [embeddings.vectors.nbytes, *(table.vectors.nbytes for table in tables)]
+            while self._held and self._held + sum(sizes) > self._room:
+                self._released.clear()
+                await self._released.wait()
+            references = await asyncio.to_thread(list, map(ray.put, [embeddings, *tables]))
+            self._held += sum(sizes)
+        labels = embeddings.labels
+        del embeddings, tables  # the object store has them now
+        try:
+            yield [
+                Inputs(
+                    labels,
+                    references[0],
+                    {kind: references[1 + place] for kind, place in own.items()},
+                    sizes[0],
+                    sum(sizes[1 + place] for place in own.values()),
+                )
+                for own in places
+            ]
+        finally:
+            self._held -= sum(sizes)
+            self._released.set()
+
+
+def _read(source: Source, jobs: Sequence[Job]) -> tuple[Embeddings, list[TextTable], list[dict[str, int]]]:
+    tables: list[TextTable] = []
+    known: dict[tuple[bytes, tuple[str, ...]], int] = {}
+    places: list[dict[str, int]] = []
+    for job in jobs:
+        places.append({})
+        for kind, (numbers, prompts) in source.wording(job).items():
+            places[-1][kind] = known.setdefault((numbers.tobytes(), tuple(prompts)), len(tables))
+            if places[-1][kind] == len(tables):
+                tables.append(TextTable(numbers, source.texts(prompts)))
+    return source.embeddings(), tables, places

@@ -1,0 +1,86 @@
+"""Running trials under Ray Tune. It runs in a worker of its own, as two Tuners cannot share a process."""
+
+import json
+import os
+import queue
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from orchestrator.execution.workers import run_cell
+from tasks.cells.inputs import Evaluation, Settings
+from tasks.errors import NumericalError
+from tasks.metrics import Metrics
+
+_RESTARTS = 2
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One fit, to be scored on the validation split. Its vectors are references into the object store."""
+
+    name: str
+    settings: Settings
+    evaluations: Sequence[Evaluation]
+    embeddings: Any
+    texts: Mapping[str, Any]
+
+
+def run_trials(
+    trials: Sequence[Trial], needs: Mapping[str, float], at_once: int
+) -> Iterator[tuple[int, list[Metrics]]]:
+    """Yield each trial's place and metrics as it ends. `needs` are the Ray resources of one.
+
+    Raises:
+        RuntimeError: Once the others have ended, if a trial fails for another reason than its numbers.
+    """
+    os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
+    from ray import tune
+
+    ended: queue.SimpleQueue[tuple[int, list[Metrics]] | None] = queue.SimpleQueue()
+
+    class Relay(tune.Callback):
+        def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any) -> None:
+            ended.put((trial.config["place"], json.loads(result["metrics"])))
+
+    trainable = tune.with_parameters(_run_trial, trials=trials, threads=int(needs["CPU"]))
+    with tempfile.TemporaryDirectory(prefix="orch-tune-") as folder, ThreadPoolExecutor(1) as thread:
+        tuner = tune.Tuner(
+            tune.with_resources(trainable, tune.PlacementGroupFactory([dict(needs)])),
+            param_space={"place": tune.grid_search(list(range(len(trials))))},
+            tune_config=tune.TuneConfig(
+                reuse_actors=True,
+                max_concurrent_trials=at_once,
+                trial_name_creator=lambda trial: trials[trial.config["place"]].name,
+                trial_dirname_creator=lambda trial: trial.trial_id,
+            ),
+            run_config=tune.RunConfig(
+                name="trials",
+                storage_path=folder,
+                verbose=0,
+                callbacks=[Relay()],
+                failure_config=tune.FailureConfig(_RESTARTS),
+            ),
+        )
+        fitting = thread.submit(tuner.fit)
+        fitting.add_done_callback(lambda _: ended.put(None))
+        yield from iter(ended.get, None)
+        if errors := fitting.result().errors:
+            raise RuntimeError(f"a trial failed: {getattr(errors[0], 'cause', None) or errors[0]}") from errors[0]
+
+
+def _run_trial(config: Mapping[str, int], trials: Sequence[Trial], threads: int) -> None:
+    from ray import tune
+
+    trial = trials[config["place"]]
+    texts = {kind: ray.get(table) for kind, table in trial.texts.items()}
+    try:
+        results, _ = run_cell(trial.settings, trial.evaluations, "val", ray.get(trial.embeddings), threads, **texts)
+        metrics = [result.metrics for result in results]
+    except NumericalError:
+        metrics = [{} for _ in trial.evaluations]
+    tune.report({"metrics": json.dumps(metrics)})

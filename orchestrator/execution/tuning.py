@@ -1,0 +1,86 @@
+"""Running tuned cells: trials on the validation split, and then each winner on the test split."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+
+from orchestrator.atomic import StorageError
+from orchestrator.execution.cells import ATTEMPTS, CRASHES, CellRunner
+from orchestrator.execution.inputs import Inputs
+from orchestrator.execution.tuner import Trial, run_trials
+from orchestrator.planning.plan import Job
+from orchestrator.runs.trials import Trials
+from orchestrator.sources.base import Source
+from orchestrator.terminal.reporter import Meter, Reporter
+from tasks.cells.inputs import Evaluation
+from tasks.metrics import Result
+
+# Its worker ends with it, and so lets go of the references that Tune has pinned.
+_run_trials = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(run_trials)
+
+
+class Tuning:
+    """One Tuner at a time, for all tuned jobs of a subject. It leaves half of the cores to any untuned cells."""
+
+    def __init__(self, cells: CellRunner, reporter: Reporter) -> None:
+        self._cells, self._ledger, self._reporter, self._turn = cells, cells.ledger, reporter, asyncio.Lock()
+
+    async def run(self, source: Source, jobs: Sequence[Job]) -> None:
+        """Run tuned jobs of one subject to their results or failures."""
+        with self._cells.settling(jobs):
+            async with self._turn, self._cells.store.holding(source, jobs) as inputs:
+                began, searches = time.monotonic(), list(zip(map(self._ledger.trials, jobs), inputs, strict=True))
+                error = await self._try_all(searches, "/".join(jobs[0].cell.subject))
+                seconds = (time.monotonic() - began) / len(jobs)
+                await asyncio.gather(*(self._finish(*search, seconds, error) for search in searches))
+
+    async def _try_all(self, searches: Sequence[tuple[Trials, Inputs]], label: str) -> Exception | None:
+        """Run the lacking trials, and return why any still lack."""
+        if not (count := sum(len(trials.lacking()) for trials, _ in searches)):
+            return None
+        with self._reporter.meter(f"Tuning {label}", count, "trials") as meter:
+            for attempt in range(1, ATTEMPTS + 1):
+                try:
+                    await self._try_lacking(searches, label, meter)
+                except StorageError:
+                    raise
+                except Exception as error:
+                    if attempt == ATTEMPTS or not isinstance(error, CRASHES):
+                        return error
+        return None
+
+    async def _try_lacking(self, searches: Sequence[tuple[Trials, Inputs]], label: str, meter: Meter) -> None:
+        if not (work := [(trials, job, inputs) for trials, inputs in searches for job in trials.lacking()]):
+            return
+        resources = self._cells.resources
+        others = any(not job.cell.tuned for jobs in self._ledger.pending.values() for job in jobs)
+        options = [resources.cell_options(job, inputs, rivals=len(work) - 1) for _, job, inputs in work]
+        names = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
+        needs = {name: most for key, name in names.items() if (most := max(each[key] for each in options))}
+        at_once = max(resources.cpus // (1 + others) // needs["CPU"], 1)
+        plain = [
+            Trial(f"trial {j.cell.label}", j.cell.settings, j.evaluations, i.embeddings, i.texts) for _, j, i in work
+        ]
+        stream: Any = _run_trials.options(name=f"tune {label}").remote(plain, needs, at_once)
+        try:
+            async for reference in stream:
+                place, metrics = await reference
+                work[place][0].add(work[place][1], list(map(Result, metrics)))
+                meter.advance()
+        except BaseException:
+            ray.cancel(stream, force=True)
+            raise
+
+    async def _finish(self, trials: Trials, inputs: Inputs, seconds: float, error: Exception | None) -> None:
+        with self._cells.settling([trials.job]):
+            if trials.lacking():
+                raise error or RuntimeError("Ray Tune ended before all trials had run")
+            results: dict[Evaluation, Result] = {}
+            for winner in trials.winners():
+                found, took = await self._cells.compute(winner, inputs)
+                results |= dict(zip(winner.evaluations, found, strict=True))
+                seconds += took
+            self._ledger.finish(trials.job, [trials.annotate(e, results[e]) for e in trials.job.evaluations], seconds)

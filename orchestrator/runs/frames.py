@@ -1,0 +1,83 @@
+"""From results to the tables of a run's folder, and back."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from orchestrator.runs.folder import KEY, NUMBERS, SCHEMA, TABLES
+from tasks.datasets.base import Manifest
+from tasks.datasets.labels import SPLITS
+from tasks.metrics import Result, Table
+
+# What tells an evaluation, by column, and its result.
+Described = tuple[Mapping[str, Any], Result]
+
+
+def metrics_frame(results: Sequence[Described]) -> pl.DataFrame:
+    """One row for each number."""
+    parts: list[tuple[Mapping[str, Any], Table]] = [
+        ({**about, **result.chosen}, {"metric": list(result.metrics), "value": list(result.metrics.values())})
+        for about, result in results
+    ]
+    return _frame(parts, SCHEMA)
+
+
+def table_frame(name: str, results: Sequence[Described]) -> pl.DataFrame:
+    """The rows of all results' tables of that name."""
+    return _frame([(about, result.tables[name]) for about, result in results if name in result.tables], TABLES[name])
+
+
+def results_of(metrics: pl.DataFrame, tables: Mapping[str, pl.DataFrame]) -> dict[tuple[Any, ...], Result]:
+    """The results that made these frames, by `KEY`."""
+
+    def parts(frame: pl.DataFrame) -> dict[tuple[Any, ...], pl.DataFrame]:
+        once = frame.filter(pl.col("experiment") == pl.col("experiment").first().over(KEY))
+        return once.partition_by(KEY, as_dict=True)
+
+    results = {}
+    for key, rows in parts(metrics).items():
+        numbers = {name: rows[name][0] for name in NUMBERS if rows[name][0] is not None}
+        results[key] = Result(dict(rows.select("metric", "value").rows()), {}, numbers)
+    for name, frame in tables.items():
+        own = frame.columns[frame.columns.index("cell") + 1 :]
+        for key, rows in parts(frame).items():
+            if key in results:
+                results[key].tables[name] = rows.select(own).to_dict(as_series=False)
+    return results
+
+
+def split_frame(manifest: Manifest) -> pl.DataFrame:
+    """A dataset's labels in the `table` format."""
+    labels, (attrs, objs) = manifest.labels, np.divmod(manifest.labels.pairs, manifest.labels.shape[1])
+    columns = {"attr": (labels.attrs, attrs), "obj": (labels.objs, objs), "split": (SPLITS, labels.splits)}
+    named = {name: pl.Series(list(map(_storable, names))).gather(numbers) for name, (names, numbers) in columns.items()}
+    return pl.DataFrame({"image": list(map(_storable, manifest.images))} | named)
+
+
+def parquet(frame: pl.DataFrame, metadata: dict[str, str]) -> bytes:
+    """A frame's file. It is made in memory, as Polars would turn a full disk's OSError into an error of its own."""
+    buffer = io.BytesIO()
+    frame.write_parquet(buffer, metadata=metadata)
+    return buffer.getvalue()
+
+
+def _storable(name: str) -> str:
+    """A file's name may hold bytes that are no text."""
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _frame(parts: Sequence[tuple[Mapping[str, Any], Table]], schema: pl.Schema) -> pl.DataFrame:
+    """Each part's table, with the part's other values repeated on every row."""
+    own = set(parts[0][1]) if parts else set()
+    owners = np.repeat(np.arange(len(parts)), [len(next(iter(table.values()))) for _, table in parts])
+    return pl.DataFrame(
+        [
+            pl.Series(name, [value for _, table in parts for value in table[name]], kind)
+            if name in own
+            else pl.Series(name, [about.get(name) for about, _ in parts], kind).gather(owners)
+            for name, kind in schema.items()
+        ]
+    )

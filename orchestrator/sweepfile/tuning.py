@@ -1,0 +1,61 @@
+"""A number that is to be chosen on validation data: `{tune: [...]}`, or `{tune: {low, high, samples}}`."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+from pydantic import Field, TypeAdapter, model_validator
+from pydantic.functional_validators import PlainValidator
+
+from tasks.spec import Spec, UnknownKeyError, one_of
+
+MAX_SAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """The values to try. Of equally good ones, the first is taken."""
+
+    tune: tuple[float, ...]
+
+
+class _Range(Spec):
+    low: float
+    high: float
+    samples: Annotated[int, Field(ge=2, le=MAX_SAMPLES)]
+    scale: Annotated[str, one_of(("linear", "log"))] = "linear"
+
+    @model_validator(mode="after")
+    def _check_ends(self) -> Self:
+        if self.low >= self.high or (self.scale == "log" and self.low <= 0):
+            raise ValueError("`low` must be less than `high`, and above 0 on a log scale")
+        return self
+
+    def values(self) -> list[float]:
+        """Evenly spaced, with both ends. Rounding lets them meet the same numbers of a list in the cache."""
+        steps, low, high = [step / (self.samples - 1) for step in range(self.samples)], self.low, self.high
+        exact = [low * (high / low) ** step if self.scale == "log" else low + (high - low) * step for step in steps]
+        return [float(f"{value:.10g}") for value in exact]
+
+
+def number_or_tuned(**bounds: float) -> PlainValidator:
+    """A validator for a number within `bounds`, or for such numbers to choose from."""
+    number: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(allow_inf_nan=False, **bounds)])
+
+    def read(given: Any) -> float | Tuned:
+        if not isinstance(given, dict):
+            return number.validate_python(given)
+        if unknown := [key for key in given if key != "tune"]:
+            raise UnknownKeyError(unknown[0], ["tune"])
+        if not (search := given.get("tune")):
+            raise ValueError(
+                "expected values to try, as in {tune: [0.1, 0.2]} or {tune: {low: 0.1, high: 1, samples: 10}}"
+            )
+        if isinstance(search, dict):
+            search = _Range.model_validate(
+                {{"min": "low", "max": "high"}.get(k, k): v for k, v in search.items()}
+            ).values()
+        return Tuned(
+            tuple(dict.fromkeys(map(number.validate_python, search if isinstance(search, list) else [search])))
+        )
+
+    return PlainValidator(read)

@@ -1,0 +1,101 @@
+"""The `czsl` format: the layout that MIT-States, UT-Zappos, VAW-CZSL, Clothing16K and C-GQA share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tasks.datasets.base import DatasetSpec, Manifest
+from tasks.datasets.layout import find_root, locate_images, search, under
+from tasks.datasets.pair_lists import read_pair_lists
+from tasks.datasets.published import BENCHMARKS, named_by, recognise
+from tasks.datasets.records import Record, build_manifest
+from tasks.datasets.t7 import read_t7
+from tasks.errors import InputError, MissingInputError, counted, first_few
+from tasks.spec import SweepPath
+
+METADATA = "metadata_compositional-split-natural.t7"
+
+_UNUSED = "NA"
+
+
+class CzslSpec(DatasetSpec):
+    """The dataset's folder, or its `.t7` file, at `path`. `images` is their folder, if it is somewhere unusual."""
+
+    path: SweepPath
+    images: SweepPath | None = None
+
+    def load(self) -> Manifest:
+        root = find_root(self.path)
+        return read_common_layout(root, self.path if self.path.is_file() else _find_metadata(root), self.images)
+
+
+def read_common_layout(root: Path, file: Path, images: Path | None = None) -> Manifest:
+    """The dataset that a `.t7` describes. An image's split is its record's `set`: the pair lists overlap."""
+    numbered = [(n, r) for n, r in enumerate(read_t7(file), start=1) if _UNUSED not in (r["attr"], r["set"])]
+    if not numbered:
+        raise InputError(f"{file}: it has no usable record. Download it again.")
+    notes: list[str] = []
+    lists_folder = file.with_name(file.name.removeprefix("metadata_").partition(".t7")[0])
+    lists = read_pair_lists(lists_folder, {(r["attr"], r["obj"]) for _, r in numbered}, notes)
+    listed = set().union(*lists.values()) if lists else set()
+    if lists:
+        kept = [(n, r) for n, r in numbered if (r["attr"], r["obj"]) in listed]
+        if len(kept) < len(numbered):
+            notes.append(
+                f"{file}: {counted(len(numbered) - len(kept), 'record')} left out, as no list has their pairs."
+            )
+        numbered, trained = kept, {(r["attr"], r["obj"]) for _, r in kept if r["set"] == "train"}
+        for pairs, what in (
+            (lists["train"] - trained, "with no training image, which count as unseen"),
+            (trained - lists["train"], "too few: these have training images, and count as seen"),
+        ):
+            if pairs:
+                names = first_few([" ".join(pair) for pair in sorted(pairs)], limit=5)
+                notes.append(f"{lists_folder / 'train_pairs.txt'} lists {counted(len(pairs), 'pair')} {what}:{names}")
+    records = [Record(f"record {n}", r["image"], r["attr"], r["obj"], r["set"]) for n, r in numbered]
+    manifest = build_manifest(file, records, root, notes, listed - {(r.attr, r.obj) for r in records})
+    paths = _locate(root, file.parent, images, [record for _, record in numbered])
+    return replace(manifest, paths=paths, benchmark=recognise(root, manifest.labels))
+
+
+def _locate(root: Path, home: Path, chosen: Path | None, records: Sequence[Mapping[str, str]]) -> list[str]:
+    """Reorganised images lie under their names; raw ones under `attr obj` folders, or under their `_image`."""
+
+    def spaced(record: Mapping[str, str]) -> str:
+        return record["image"].replace(f"{record['attr']}_{record['obj']}/", f"{record['attr']} {record['obj']}/", 1)
+
+    spellings: list[list[str | None]] = [[r["image"] for r in records], list(map(spaced, records))]
+    spellings.append([record.get("_image") for record in records])
+    names = (
+        "images",
+        "images/images",
+        "release_dataset/images",
+        "_images",
+        "ut-zap50k-images",
+        "images/ut-zap50k-images",
+    )
+    places = [base / name for base in dict.fromkeys((home, root)) for name in names]
+    places += [root.parent / "release_dataset/images", root.parent / "ut-zap50k-images", home]
+    folders = [chosen] if chosen else [folder for folder in places if folder.is_dir() or folder == places[0]]
+    return locate_images(root, len(records), [under(root, folder, each) for folder in folders for each in spellings])
+
+
+def _find_metadata(root: Path) -> Path:
+    for pattern in (METADATA, "metadata*.t7", "metadata*.t7.gz"):
+        if len(files := search(root, pattern, depth=1)) > 1:
+            raise InputError(
+                f"{root}: it holds several splits. Give one as the path:{first_few(list(map(str, files)))}"
+            )
+        if files:
+            return files[0]
+    if search(root, "train_part1.json"):
+        raise InputError(
+            f"{root}: this is VAW itself, which has many labels an object and no compositional split. "
+            "VAW-CZSL is a release of its own: see `orch data get vaw-czsl`."
+        )
+    name = named_by(root)
+    advice = f"Run `orch data get {name}`" if name in BENCHMARKS else "See `orch data get --help`"
+    raise MissingInputError(
+        f"{root}: there is no {METADATA}, which gives each image's labels and split. It is a download of its own, "
+        f"apart from the images. {advice}, or use `format: folders` to have a split made."
+    )

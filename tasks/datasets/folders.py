@@ -1,0 +1,92 @@
+"""The `folders` format: images in `attr_obj/` or `attr/obj/`, perhaps under `train/`, `val/` and `test/`."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from tasks.datasets.base import Manifest
+from tasks.datasets.holdout import HoldoutSpec
+from tasks.datasets.layout import entries
+from tasks.datasets.records import SPLIT_NAMES, Record, build_manifest
+from tasks.errors import InputError, MissingInputError, counted, first_few
+from tasks.images.decoding import SUFFIXES
+from tasks.spec import SweepPath
+
+_SEPARATORS = ("+", "_", " ")
+_MOST_DEPTH = 6
+
+Parts = tuple[str, ...]
+
+
+class FoldersSpec(HoldoutSpec):
+    """The folder at `path`. `separator` is what stands between a folder's attribute and its object."""
+
+    path: SweepPath
+    separator: Annotated[str, Field(min_length=1)] | None = None
+
+    def load(self) -> Manifest:
+        if not self.path.is_dir():
+            raise MissingInputError(f"{self.path}: no such folder. Correct the dataset's path.")
+        files = list(_walk(self.path))
+        images = [parts for parts in files if parts[-1].lower().endswith(SUFFIXES)]
+        nested = [parts for parts in images if len(parts) > 1]
+        if not nested:
+            raise InputError(f"{self.path}: no images lie in its subfolders. Name those `attr_obj` or `attr/obj`.")
+        ignored = ["/".join(parts) for parts in set(images) ^ {parts for parts in files if len(parts) > 1}]
+        note = f"{self.path}: {counted(len(ignored), 'file')} ignored, as no image in a pair's folder:"
+        notes = [note + first_few(sorted(ignored), limit=5)] * bool(ignored)
+
+        folders = {parts[:-1] for parts in nested}
+        start = 0  # folders that hold everything, such as `images`, say nothing
+        while len({folder[start] for folder in folders}) == 1 and min(map(len, folders)) > start + 1:
+            start += 1
+        has_splits = all(folder[start].lower() in SPLIT_NAMES and len(folder) > start + 1 for folder in folders)
+        pairs = self._pairs({folder[start + has_splits :] for folder in folders})
+        records = [
+            Record(
+                "/".join(parts),
+                "/".join(parts),
+                *pairs[parts[start + has_splits : -1]],
+                *parts[start : start + has_splits],
+            )
+            for parts in nested
+        ]
+        if has_splits:
+            self.refuse_holdout_keys(self.path)
+        manifest = (build_manifest if has_splits else self.split_and_build)(self.path, records, self.path, notes)
+        return replace(manifest, paths=[record.image for record in records])
+
+    def _pairs(self, folders: Collection[Parts]) -> dict[Parts, tuple[str, str]]:
+        depths = {len(folder): "/".join(folder) for folder in sorted(folders, reverse=True)}
+        if set(depths) == {2}:
+            return {folder: (folder[0], folder[1]) for folder in folders}
+        if set(depths) != {1}:
+            raise InputError(
+                f"{self.path}: images must all lie in `attr_obj/`, or all in `attr/obj/`. There are some in:"
+                + first_few(list(depths.values()))
+            )
+        names = sorted(folder[0] for folder in folders)
+        misfits = {
+            mark: [n for n in names if n.count(mark) != 1]
+            for mark in ([self.separator] if self.separator else _SEPARATORS)
+        }
+        fitting = [mark for mark in misfits if not misfits[mark]]
+        if not fitting or (len(fitting) > 1 and "+" not in fitting):
+            raise InputError(
+                f"{self.path}: it is unclear where the attribute ends in these folders' names. Each needs exactly one "
+                "`_`, space or `+` to cut at; set `separator` to choose, or use `attr/obj/` folders:"
+                + first_few(min(misfits.values(), key=len) or names)
+            )
+        return {(name,): (name.partition(fitting[0])[0], name.partition(fitting[0])[2]) for name in names}
+
+
+def _walk(folder: Path, above: Parts = ()) -> Iterator[Parts]:
+    for entry in entries(folder):
+        if not entry.is_dir():
+            if entry.name.lower() not in ("thumbs.db", "desktop.ini"):
+                yield *above, entry.name
+        elif len(above) < _MOST_DEPTH:  # a link may lead in a circle
+            yield from _walk(Path(entry.path), (*above, entry.name))

@@ -1,0 +1,101 @@
+"""Finding a benchmark's files wherever its download, or one of the field's scripts, has put them. Nothing is moved."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatch
+from functools import cache
+from pathlib import Path
+
+from tasks.datasets.published import BENCHMARKS, named_by
+from tasks.errors import InputError, MissingInputError, nearest
+
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".7z")
+_IMAGE_FOLDERS = ("images", "_images", "img_align_celeba", "ut-zap50k-images")
+
+# From an image's row to its path under the root, if this layout has one for it.
+Layout = Callable[[int], str | None]
+
+
+def entries(folder: Path | str) -> list[os.DirEntry[str]]:
+    """A folder's entries by name, without the hidden ones that archivers and desktops leave; none if it is absent."""
+    try:
+        with os.scandir(folder) as found:
+            return sorted((e for e in found if not e.name.startswith((".", "__MACOSX"))), key=lambda entry: entry.name)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise InputError(f"{folder}: cannot read this folder ({error.strerror}).") from None
+
+
+def find_root(path: Path) -> Path:
+    """The folder that `path` means: itself, that of a file, or one beside it with another name of the same benchmark.
+
+    Raises:
+        InputError: If there is none, or it is an archive.
+    """
+    if os.path.isdir(path):  # noqa: PTH112 - Path's own raises on a name that is too long
+        return path
+    if os.path.exists(path):  # noqa: PTH110
+        if path.name.lower().endswith(_ARCHIVES):
+            raise InputError(
+                f"{path}: this is an archive. Unpack it, as `orch data get --archive` does, and give the folder."
+            )
+        return path.parent
+    siblings = {entry.name.lower(): entry for entry in entries(path.parent) if entry.is_dir()}
+    for name in BENCHMARKS[benchmark].folders if (benchmark := named_by(path)) else ():
+        if name in siblings:
+            return Path(siblings[name].path)
+    advice = f"Run `orch data get {benchmark}`, or correct" if benchmark else "Correct"
+    guess = nearest(path.name, [entry.name for entry in siblings.values()])
+    raise MissingInputError(f"{path}: no such folder. {guess}{advice} the dataset's path.")
+
+
+def search(root: Path, pattern: str, *, depth: int = 2) -> list[Path]:
+    """The nearest entries to `root` whose names match, in any letter case. Folders of images are not entered."""
+    level = [root]
+    for _ in range(depth + 1):
+        found = [entry for folder in level for entry in entries(folder)]
+        if matches := [Path(entry.path) for entry in found if fnmatch(entry.name.lower(), pattern)]:
+            return matches
+        level = [Path(entry.path) for entry in found if entry.name not in _IMAGE_FOLDERS and entry.is_dir()]
+    return []
+
+
+def by_file_name(root: Path, folder: Path, names: Sequence[str]) -> Layout:
+    """The layout in which images keep only their file names, in the subfolders of `folder`."""
+
+    @cache
+    def paths() -> dict[str, str]:
+        start = os.path.relpath(folder, root)
+        return {
+            file.name: f"{start}/{part.name}/{file.name}" for part in entries(folder) for file in entries(part.path)
+        }
+
+    return lambda row: paths().get(names[row].rpartition("/")[2])
+
+
+def locate_images(root: Path, count: int, layouts: Sequence[Layout]) -> list[str]:
+    """Each image's path in the first layout that has its file. A missing one gets that of the commonest layout."""
+
+    @cache
+    def listing(folder: str) -> frozenset[str]:
+        try:
+            return frozenset(os.listdir(root / folder))  # noqa: PTH208
+        except (OSError, ValueError):
+            return frozenset()
+
+    def places(row: int) -> Iterator[tuple[Layout, str]]:
+        for layout in layouts:
+            if (path := layout(row)) and (parts := path.rpartition("/"))[2] in listing(parts[0]):
+                yield layout, path
+
+    found = [next(places(row), None) for row in range(count)]
+    usual, _ = next(iter(Counter(place[0] for place in found if place).most_common()), (layouts[0], 0))
+    return [place[1] if place else usual(row) or str(layouts[0](row)) for row, place in enumerate(found)]
+
+
+def under(root: Path, folder: Path, names: Sequence[str | None]) -> Layout:
+    """The layout in which `names` are relative to `folder`."""
+    start = os.path.relpath(folder, root)
+    return lambda row: names[row] and f"{start}/{names[row]}"

@@ -1,0 +1,155 @@
+"""Reading named columns from a CSV, TSV or Parquet file, however it was saved. Every value is text."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from tasks.errors import InputError, suggest
+from tasks.textfile import FALLBACK_ENCODING, read_text
+
+_SEPARATORS = ",;\t| "
+_HEADER_SEARCH_ROWS = 50
+_PADDING = " \t\n\xa0\u200b\u202f\u3000"
+
+Row = tuple[str, list[str]]  # its place, such as `line 7`, and its values
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A file's `header` and `rows`, which are as long as it; and the `places` of the wanted columns that it has."""
+
+    header: list[str]
+    rows: list[Row]
+    places: dict[str, int]
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class SheetReader:
+    """Finds the `wanted` columns of the file at `path`.
+
+    Attributes:
+        path: The file.
+        wanted: Each column's name, and the other headings that may stand for it.
+        given: The headings that the user named, by column. None if there is no key to name them with.
+        optional: The columns that may be absent.
+        encoding: The user's choice.
+    """
+
+    path: Path
+    wanted: Mapping[str, Sequence[str]]
+    given: Mapping[str, str] | None = None
+    optional: Collection[str] = ()
+    encoding: str | None = None
+
+    def read(self) -> Sheet:
+        """Read the file.
+
+        Raises:
+            InputError: If it is malformed, or a column is missing or ambiguous.
+        """
+        with self.path.open("rb") as file:
+            if file.read(4) == b"PAR1":
+                return self._parquet()
+        text, guessed = read_text(self.path, encoding=self.encoding)
+        separator, header_line, header = self._find_header(text)
+        places, rows = self._places(header, f"line {header_line}"), []
+        for line, row in self._rows(text, separator):
+            if line <= header_line or row == header or (row[0].startswith("#") and not any(row[1:])):
+                continue
+            if any(row[len(header) :]):
+                raise InputError(
+                    f"{self.path}, line {line}: {len(row)} values under {len(header)} headings. "
+                    f"Put quotes around a value that holds {separator!r}, or add the missing heading."
+                )
+            row += [""] * (len(header) - len(row))
+            if any("\n" in row[place] for place in places.values()):
+                raise InputError(f"{self.path}, line {line}: a value runs over several lines. Close its quote.")
+            rows.append((f"line {line}", row))
+        note = (
+            f"{self.path}: not UTF-8, so read as {FALLBACK_ENCODING}. If that is wrong, set the dataset's `encoding`."
+        )
+        return Sheet(header, rows, places, [note] * (guessed and self.given is not None))
+
+    def _parquet(self) -> Sheet:
+        import polars as pl
+
+        try:
+            frame = pl.read_parquet(io.BytesIO(self.path.read_bytes()))
+            places = self._places(frame.columns, "header")
+            columns = [
+                column.cast(pl.String).fill_null("")
+                if place in places.values() or column.dtype in (pl.String, pl.Categorical)
+                else [""] * len(frame)
+                for place, column in enumerate(frame)
+            ]
+        except pl.exceptions.PolarsError as error:
+            raise InputError(f"{self.path}: cannot read this Parquet file ({error}). Save it again.") from None
+        rows = enumerate(zip(*columns, strict=True), start=1)
+        return Sheet(
+            frame.columns, [(f"row {n}", [v.strip(_PADDING) for v in row]) for n, row in rows if any(row)], places
+        )
+
+    def _find_header(self, text: str) -> tuple[str, int, list[str]]:
+        """The separator and the early row that show the most of the wanted headings."""
+        start = "\n".join(text.lstrip("\n").split("\n", _HEADER_SEARCH_ROWS)[:_HEADER_SEARCH_ROWS])
+        start = text[: len(text) - len(text.lstrip("\n"))] + start
+        options = [
+            (sum(bool(self._matches(column, row)) for column in self.wanted), separator, line, row)
+            for separator in _SEPARATORS
+            for line, row in islice(self._rows(start, separator), _HEADER_SEARCH_ROWS)
+        ]
+        if not options:
+            raise InputError(f"{self.path}: the table is empty. It needs the columns {', '.join(self.wanted)}.")
+        return max(options, key=lambda option: option[0])[1:]
+
+    def _rows(self, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+        """The rows that hold something, each with the line on which it starts."""
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        line = 1
+        try:
+            for row in reader:
+                if any(values := [value.strip(_PADDING) for value in row]):
+                    yield line, values
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(f"{self.path}, line {line}: {error}. Is a quote left open?") from None
+
+    def _matches(self, column: str, header: Sequence[str]) -> list[int]:
+        """The places of the best heading for `column`."""
+        given = (self.given or {}).get(column)
+        if given in header:
+            return [place for place, heading in enumerate(header) if heading == given]
+        headings = [_plain(heading) for heading in header]
+        if given is None and _plain(column) not in headings:
+            return [place for place, heading in enumerate(headings) if heading in self.wanted[column]]
+        return [place for place, heading in enumerate(headings) if heading == _plain(given or column)]
+
+    def _places(self, header: Sequence[str], where: str) -> dict[str, int]:
+        places = {}
+        for column in self.wanted:
+            found, given = self._matches(column, header), (self.given or {}).get(column)
+            fix = (
+                ""
+                if self.given is None
+                else f", or name the right one in the sweep file with `columns: {{{column}: ...}}`"
+            )
+            if not found and (given or column not in self.optional):
+                raise InputError(
+                    f"{self.path}, {where}: no column {given or column!r}. Add that heading{fix}. "
+                    + suggest(given or column, [heading[:40] for heading in header[:20]])
+                )
+            if len(found) > 1:
+                names = " and ".join(repr(header[place]) for place in found)
+                raise InputError(f"{self.path}, {where}: {names} could each be {given or column!r}. Rename one{fix}.")
+            if found:
+                places[column] = found[0]
+        return places
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]+", "", heading.lower())

@@ -1,0 +1,45 @@
+"""The `waterbirds` format. The attribute is the background, and the object the kind of bird."""
+
+from dataclasses import replace
+
+from tasks.datasets.base import DatasetSpec, Manifest
+from tasks.datasets.groups import SPLIT_CODES, decoded, reorganised
+from tasks.datasets.layout import by_file_name, find_root, locate_images, search, under
+from tasks.datasets.records import Record, build_manifest
+from tasks.datasets.sheet import SheetReader
+from tasks.errors import InputError, first_few
+from tasks.spec import SweepPath
+
+_CODES = {"place": {"0": "land", "1": "water"}, "y": {"0": "landbird", "1": "waterbird"}, "split": SPLIT_CODES}
+
+
+class WaterbirdsSpec(DatasetSpec):
+    """The dataset's folder, or its `metadata.csv`, at `path`."""
+
+    path: SweepPath
+
+    def load(self) -> Manifest:
+        root = find_root(self.path)
+        files = [self.path] if self.path.is_file() else search(root, "metadata.csv") or search(root, "metadata*.csv*")
+        if not files:
+            return reorganised(root, "waterbirds", "metadata.csv")
+        if len(files) > 1:
+            raise InputError(
+                f"{root}: it holds several tables. Give one as the path:{first_few(list(map(str, files)))}"
+            )
+        sheet = SheetReader(file := files[0], dict.fromkeys(["img_filename", *_CODES], ())).read()
+        records = [
+            Record(
+                place,
+                row[sheet.places["img_filename"]],
+                *(decoded(codes, row[sheet.places[column]], file, place, column) for column, codes in _CODES.items()),
+            )
+            for place, row in sheet.rows
+        ]
+        manifest = build_manifest(file, records, root)
+        moved = [
+            by_file_name(root, home / "images", manifest.images)
+            for home in (root, file.parent, root.parent / "waterbirds")
+        ]
+        paths = locate_images(root, len(records), [under(root, file.parent, manifest.images), *moved])
+        return replace(manifest, paths=paths, benchmark="waterbirds")

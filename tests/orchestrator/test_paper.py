@@ -1,0 +1,62 @@
+"""The bundled sweeps of the paper."""
+
+import json
+
+import polars as pl
+import pytest
+
+from orchestrator.sweepfile.load import load_sweep
+from tests.support.checkpoints import VISION, write_meru, write_open_clip
+from tests.support.command import ROOT, metrics_of, record_of
+from tests.support.layouts import VOCABULARIES, write_celeba, write_czsl, write_waterbirds
+
+PAPER = ROOT / "sweeps" / "paper.yaml"
+PUBLISHED = pl.read_csv(ROOT / "results" / "published.csv")
+KEYS = ["dataset", "model", "geometry", "weighting", "whitening", "method"]
+TASKS = {3: "robustness", 5: "analysis"}
+
+
+def test_the_plan_has_a_cell_for_every_published_figure(orch, monkeypatch, tmp_path):
+    monkeypatch.setenv("ORCH_DATA", str(tmp_path))
+    planned = {
+        (cell["task"], *(cell[key] for key in KEYS[:-1]), method)
+        for cell in json.loads(orch("sweep", PAPER, "--dry-run", "--json").out)["cells"]
+        if cell["worlds"] in (["open"], [])
+        and cell["base_point"] != "unweighted"
+        and cell["temperature"] in (0.09, None)
+        for method in cell["methods"] or [None]
+    }
+    assert len(PUBLISHED) == 829
+    assert {(TASKS.get(table, "czsl"), *row) for table, *row in PUBLISHED.select("table", *KEYS).rows()} <= planned
+
+
+def test_the_tuned_sweep_differs_only_in_its_experiments():
+    paper, tuned = load_sweep(PAPER), load_sweep(PAPER.with_name("paper-tuned.yaml"))
+    assert (paper.models, paper.datasets, paper.prompts) == (tuned.models, tuned.datasets, tuned.prompts)
+    assert tuned.experiments["main"].temperature[0].tune == tuple(n / 100 for n in range(1, 31))
+
+
+@pytest.mark.usefixtures("shared_ray")
+def test_the_paper_runs_on_miniature_data_and_models(orch, monkeypatch, tmp_path, tiny_talk2dino):
+    monkeypatch.setenv("ORCH_DATA", str(data := tmp_path / "data"))
+    for name in VOCABULARIES:
+        write_czsl(data / name.replace("ut-zappos", "ut-zap50k"), name, raw=True)
+    write_waterbirds(data)
+    write_celeba(data / "celeba", "kaggle")
+    write_open_clip(tmp_path / "clip", quick_gelu=True, vision_cfg=VISION | {"image_size": 224, "patch_size": 56})
+    changes = ["clip-l.name=clip", "clip-l.pretrained=clip/open_clip_model.safetensors"]
+    changes += [f"dinov2-l.{key}={tiny_talk2dino[key]}" for key in ("name", "projection", "text_name")]
+    for seed, name in enumerate(("clip-b", "meru-b", "hycoclip-b")):
+        changes.append(f"{name}.checkpoint={write_meru(tmp_path / f'{name}.pth', seed > 0, seed, side=14).name}")
+    done = orch("sweep", PAPER, *(part for change in changes for part in ("--set", f"models.{change}")))
+    assert done.status == 0, done.err
+
+    ours = metrics_of(tmp_path, "paper").filter(pl.col("value").is_not_null())
+    assert PUBLISHED.join(ours, on=[*KEYS, "metric"], how="anti", nulls_equal=True).is_empty()
+    assert not record_of(tmp_path, "paper")["left_out"] and orch("report").status == 0
+    radii = pl.read_parquet(tmp_path / "results/paper/radii.parquet").filter(
+        experiment="radii", model="meru-b", dataset="vaw-czsl"
+    )
+    mean = ours.filter(cell=radii["cell"][0], experiment="radii", metric="radius_obj")["value"].item()
+    assert radii.filter(kind="obj")["name"].to_list() == VOCABULARIES["vaw-czsl"][1]
+    assert radii.filter(kind="obj")["radius"].mean() == pytest.approx(mean)
