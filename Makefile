@@ -9,7 +9,7 @@ demo: install
 	$(BIN)/orch report results/demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 lint: install
 	$(BIN)/ruff check .

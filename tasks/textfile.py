@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import os
+import re
 import zlib
 from pathlib import Path
 
@@ -81,7 +82,10 @@ def read_text(path: Path, *, encoding: str | None = None) -> tuple[str, bool]:
     if "\0" in text:
         raise InputError(f"{path}: this is not a text file. Save it as plain UTF-8 text.")
     # Files that were joined keep their byte-order marks, and old Windows tools end a file with Ctrl-Z.
-    return text.replace("\ufeff", "").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n"), guessed
+    text = text.replace("\ufeff", "").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    if text.lstrip().startswith("```"):  # copied from a page with its code fence; the lines keep their numbers
+        text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
+    return text, guessed
 
 
 def _unicode_form(raw: bytes) -> str | None:

@@ -17,6 +17,8 @@ from tasks.errors import NumericalError
 from tasks.metrics import Metrics
 
 _RESTARTS = 2
+# Tune pickles its callbacks, so they cannot hold this themselves.
+_ended: queue.SimpleQueue[tuple[int, list[Metrics]] | None] = queue.SimpleQueue()
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,9 @@ def run_trials(
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
     from ray import tune
 
-    ended: queue.SimpleQueue[tuple[int, list[Metrics]] | None] = queue.SimpleQueue()
-
     class Relay(tune.Callback):
         def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any) -> None:
-            ended.put((trial.config["place"], json.loads(result["metrics"])))
+            _relay(trial.config["place"], result["metrics"])
 
     trainable = tune.with_parameters(_run_trial, trials=trials, threads=int(needs["CPU"]))
     with tempfile.TemporaryDirectory(prefix="orch-tune-") as folder, ThreadPoolExecutor(1) as thread:
@@ -67,10 +67,15 @@ def run_trials(
             ),
         )
         fitting = thread.submit(tuner.fit)
-        fitting.add_done_callback(lambda _: ended.put(None))
-        yield from iter(ended.get, None)
+        fitting.add_done_callback(lambda _: _ended.put(None))
+        while (outcome := _ended.get()) is not None:
+            yield outcome
         if errors := fitting.result().errors:
             raise RuntimeError(f"a trial failed: {getattr(errors[0], 'cause', None) or errors[0]}") from errors[0]
+
+
+def _relay(place: int, metrics: str) -> None:
+    _ended.put((place, json.loads(metrics)))
 
 
 def _run_trial(config: Mapping[str, int], trials: Sequence[Trial], threads: int) -> None:

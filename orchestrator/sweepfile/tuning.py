@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from pydantic import Field, TypeAdapter, model_validator
-from pydantic.functional_validators import PlainValidator
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
 from tasks.spec import Spec, UnknownKeyError, one_of
 
@@ -37,7 +36,7 @@ class _Range(Spec):
         return [float(f"{value:.10g}") for value in exact]
 
 
-def number_or_tuned(**bounds: float) -> PlainValidator:
+def number_or_tuned(**bounds: float) -> BeforeValidator:
     """A validator for a number within `bounds`, or for such numbers to choose from."""
     number: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(allow_inf_nan=False, **bounds)])
 
@@ -58,4 +57,4 @@ def number_or_tuned(**bounds: float) -> PlainValidator:
             tuple(dict.fromkeys(map(number.validate_python, search if isinstance(search, list) else [search])))
         )
 
-    return PlainValidator(read)
+    return BeforeValidator(read)

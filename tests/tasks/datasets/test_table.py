@@ -32,6 +32,7 @@ VARIANTS = {
     "utf-16": PLAIN.encode("utf-16"),
     "windows encoding": PLAIN.encode("cp1252"),
     "gzipped": gzip.compress(PLAIN.encode()),
+    "a code fence": f"```csv\n{PLAIN}```\n",
     "a title": "My labels, final\n\n" + PLAIN,
     "a separator hint": "sep=;\n" + PLAIN.replace(",", ";"),
     "empty rows": PLAIN.replace("\n", "\n,,,\n\n"),
