@@ -10,8 +10,9 @@ import torch
 import transformers
 
 from benchmarks.photos import write_photos
+from orchestrator.commands.session import Session
 from orchestrator.commands.sweep import run_sweep
-from orchestrator.execution.embedded import embedded_ray
+from orchestrator.execution.options import RayOptions
 from orchestrator.sweepfile.load import load_sweep
 from orchestrator.terminal.reporter import Reporter
 from tasks.memory import reuse_freed_memory
@@ -46,7 +47,8 @@ def bare_rate(model: torch.nn.Module, batch_size: int, count: int) -> float:
 
 def actor_rate(folder: Path) -> float:
     """From the first file read to the last shard written. Loading the model is not counted, on either side."""
-    done = run_sweep(load_sweep(folder / "study.yaml"), folder, folder / "cache", Reporter(quiet=True), force=True)
+    with Session(RayOptions(cpu=True), reporter := Reporter(quiet=True)) as session:
+        done = run_sweep(load_sweep(folder / "study.yaml"), folder, folder / "cache", session, reporter, force=True)
     (timing,) = json.loads((done.folder / "run.json").read_text())["timings"]["embedding"]
     return timing["images"] / timing["seconds"]
 
@@ -61,8 +63,7 @@ def main() -> None:
         best, ratios = max(rates, key=rates.__getitem__), []
         for _ in range(ROUNDS):  # in turns, as a machine's speed drifts; Ray is not running beside the baseline
             before = bare_rate(model, best, IMAGES // 2)
-            with embedded_ray(num_gpus=0):
-                through = actor_rate(folder)
+            through = actor_rate(folder)
             bare = (before + bare_rate(model, best, IMAGES // 2)) / 2
             ratios.append(through / bare)
             print(f"  bare {bare:.1f}/s, through the actor {through:.1f}/s: {ratios[-1]:.2f} times")

@@ -1,7 +1,5 @@
 """The `orch` command line. Each command imports its code when it is run, so that help is instant."""
 
-import os
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,8 +7,9 @@ from typing import Annotated
 import typer
 
 from orchestrator import __version__
-
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+from orchestrator.commands.orders import INTERRUPTED, Order, explaining, stop_like_ctrl_c
+from orchestrator.execution.options import CELL_SECONDS, GPU_WAIT_SECONDS, RayOptions
+from orchestrator.terminal.reporter import Reporter
 
 app = typer.Typer(
     help="Sweep training-free compositional recognition over frozen vision encoders, on Ray.",
@@ -21,10 +20,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-SweepFile = Annotated[Path, typer.Argument(metavar="FILE", help="The sweep file.", show_default=False)]
+SweepFile = Annotated[str, typer.Argument(metavar="FILE", help="The sweep file.", show_default=False)]
 Results = Annotated[Path, typer.Option(metavar="DIR", help="The folder that holds a folder for each run.")]
 CacheFolder = Annotated[
-    Path | None,
+    str | None,
     typer.Option("--cache", metavar="DIR", help="The cache's folder.  [default: $ORCH_CACHE, or the user's cache]"),
 ]
 Only = Annotated[
@@ -37,9 +36,26 @@ Overrides = Annotated[
         "--set", metavar="KEY=VALUE", help="Change a value of the file, as in models.m.name=x. May be repeated."
     ),
 ]
+Local = Annotated[bool, typer.Option("--local", help="Run on this machine, whatever names a cluster.")]
+Address = Annotated[
+    str | None, typer.Option(metavar="A", help="A dashboard's http://HOST:8265, or a Ray to join: HOST:6379 or auto.")
+]
+Cluster = Annotated[Path | None, typer.Option(metavar="FILE", help="The file with which `ray up` started the cluster.")]
+Cpu = Annotated[bool, typer.Option("--cpu", help="Use no GPU, and wait for none.")]
+GpuWait = Annotated[float, typer.Option(metavar="SECONDS", min=0, help="How long to wait on a cluster with no GPU.")]
+JobName = Annotated[
+    str | None, typer.Argument(metavar="[JOB]", help="A job's id, or a sweep's name.  [default: the latest]")
+]
 
 data = typer.Typer(help="Get and check datasets.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(data, name="data")
+
+
+class _Reported(Exception):
+    """A command has said all there is to say, and ends with this `status`."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
 
 
 def _print_version(asked: bool) -> None:
@@ -57,6 +73,12 @@ def _options(
     """Options of `orch` itself."""
 
 
+def _dispatch(order: Order, local: bool, address: str | None, cluster: Path | None) -> None:
+    from orchestrator.commands.dispatch import dispatch, target_of
+
+    raise _Reported(dispatch(order, target_of(order, local=local, address=address, cluster=cluster)))
+
+
 @app.command()
 def sweep(
     file: SweepFile,
@@ -67,32 +89,30 @@ def sweep(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the cells and what is cached; do nothing.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="With --dry-run, print the cells as JSON.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Recompute embeddings and cells that are cached.")] = False,
-    local: Annotated[bool, typer.Option("--local", help="Run on this machine.")] = False,
+    local: Local = False,
+    address: Address = None,
+    cluster: Cluster = None,
+    cpu: Cpu = False,
+    gpu_wait: GpuWait = GPU_WAIT_SECONDS,
+    cell_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0.001, max=1e6, help="How long one cell may run.")
+    ] = CELL_SECONDS,
+    keep_alive: Annotated[
+        bool, typer.Option("--keep-alive", help="Keep an embedded dashboard open afterwards.")
+    ] = False,
 ) -> None:
     """Run a sweep's grid. What is cached is not computed again, so running again resumes."""
-    import shlex
-
-    from orchestrator.cache.store import cache_folder
-    from orchestrator.sweepfile.load import load_sweep
-    from orchestrator.terminal.reporter import Reporter
-
     if as_json and not dry_run:
         raise typer.BadParameter("--json goes with --dry-run")
-    loaded = load_sweep(file.expanduser(), overrides or ())
+    options = RayOptions(None, cpu, keep_alive, cell_timeout, gpu_wait)
+    order = Order("sweep", file, str(results), cache, only or (), overrides or (), force=force, ray=options)
     if dry_run:
         from orchestrator.commands import dry_run as planning
+        from orchestrator.commands.dispatch import target_of
 
-        planning.dry_run(loaded, cache_folder(cache), only=only or (), force=force, as_json=as_json)
-        return
-    from orchestrator.commands.sweep import run_sweep
-
-    reporter = Reporter()
-    done = run_sweep(loaded, results.expanduser(), cache_folder(cache), reporter, only=only or (), force=force)
-    reporter.note(f"{done.computed:,} computed, {done.cached:,} cached, {done.failed:,} failed")
-    reporter.note(f"See the results with: orch report {shlex.quote(str(done.folder))}")
-    if done.failed:
-        reporter.warn(f"the tracebacks are in {done.folder / 'run.json'}", kind="failed")
-        raise typer.Exit(FAILED)
+        planning.dry_run(order, target_of(order, local=local, address=address, cluster=cluster), as_json=as_json)
+    else:
+        _dispatch(order, local, address, cluster)
 
 
 @app.command()
@@ -105,16 +125,45 @@ def embed(
     only: Only = None,
     overrides: Overrides = None,
     force: Annotated[bool, typer.Option("--force", help="Recompute embeddings that are cached.")] = False,
+    local: Local = False,
+    address: Address = None,
+    cluster: Cluster = None,
+    cpu: Cpu = False,
+    gpu_wait: GpuWait = GPU_WAIT_SECONDS,
 ) -> None:
     """Only embed a sweep's images and prompts, and export them as `precomputed` files."""
-    from orchestrator.cache.store import cache_folder
-    from orchestrator.commands.embed import run_embed
-    from orchestrator.sweepfile.load import load_sweep
-    from orchestrator.terminal.reporter import Reporter
+    options = RayOptions(cpu=cpu, gpu_wait_seconds=gpu_wait)
+    order = Order("embed", file, str(output), cache, only or (), overrides or (), force=force, ray=options)
+    _dispatch(order, local, address, cluster)
 
-    loaded = load_sweep(file.expanduser(), overrides or ())
-    if run_embed(loaded, output.expanduser(), cache_folder(cache), Reporter(), only=only or (), force=force):
-        raise typer.Exit(FAILED)
+
+@app.command()
+def status(address: Address = None, cluster: Cluster = None) -> None:
+    """List a cluster's jobs, and how far they are. The cluster is by default the one that was used last."""
+    from orchestrator.cluster.target import Target
+    from orchestrator.commands import jobs
+
+    jobs.show_status(Target.of_jobs(address, cluster), Reporter())
+
+
+@app.command()
+def attach(
+    job: JobName = None, results: Results = Path("results"), address: Address = None, cluster: Cluster = None
+) -> None:
+    """Follow a job on a cluster, and fetch its run's folder."""
+    from orchestrator.cluster.target import Target
+    from orchestrator.commands import jobs
+
+    raise _Reported(jobs.attach(job, Target.of_jobs(address, cluster), results.expanduser(), Reporter()))
+
+
+@app.command()
+def cancel(job: JobName = None, address: Address = None, cluster: Cluster = None) -> None:
+    """Stop a job on a cluster. What it has finished is kept."""
+    from orchestrator.cluster.target import Target
+    from orchestrator.commands import jobs
+
+    jobs.cancel(job, Target.of_jobs(address, cluster), Reporter())
 
 
 @app.command()
@@ -137,14 +186,17 @@ def report(
 
 
 @data.command("check")
-def data_check(file: SweepFile, cache: CacheFolder = None, only: Only = None, overrides: Overrides = None) -> None:
+def data_check(
+    file: SweepFile,
+    cache: CacheFolder = None,
+    only: Only = None,
+    overrides: Overrides = None,
+    local: Local = False,
+    address: Address = None,
+    cluster: Cluster = None,
+) -> None:
     """Show each dataset's counts beside the published ones, its bad images, and concepts absent from training."""
-    from orchestrator.cache.store import cache_folder
-    from orchestrator.commands.data_check import check_data
-    from orchestrator.sweepfile.load import load_sweep
-    from orchestrator.terminal.reporter import Reporter
-
-    check_data(load_sweep(file.expanduser(), overrides or ()), cache_folder(cache), Reporter(), only=only or ())
+    _dispatch(Order("check", file, None, cache, only or (), overrides or ()), local, address, cluster)
 
 
 @data.command("get")
@@ -156,37 +208,34 @@ def data_get(
         ),
     ],
     to: Annotated[
-        Path, typer.Option(metavar="DIR", envvar="ORCH_DATA", help="The folder that holds a folder for each dataset.")
-    ] = Path("data"),
-    archive: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="A local copy of one of its archives. May be repeated.")
+        str | None, typer.Option(metavar="DIR", help="The folder of all datasets.  [default: $ORCH_DATA, or data]")
     ] = None,
+    archive: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="A copy of one of its archives. May be repeated.")
+    ] = None,
+    local: Local = False,
+    address: Address = None,
+    cluster: Cluster = None,
 ) -> None:
     """Download, verify and unpack a benchmark; or, if it has no direct link, say how to get it."""
-    from orchestrator.commands.data_get import get_dataset
-    from orchestrator.terminal.reporter import Reporter
-
-    get_dataset(name, to.expanduser(), [path.expanduser() for path in archive or ()], Reporter())
+    _dispatch(Order("get", name, to, archives=archive or ()), local, address, cluster)
 
 
 def main() -> None:
     """Run `orch`, and turn what a user can mend into a message and an exit status."""
-    from orchestrator.atomic import StorageError
-    from tasks.errors import DownloadError, InputError
+
+    def run() -> int:
+        try:
+            app()
+        except _Reported as reported:
+            return reported.status
+        except SystemExit as stop:
+            if stop.code == INTERRUPTED:
+                print("Interrupted. What was finished is saved; run again to go on.", file=sys.stderr)
+            raise
+        return 0
 
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    # A batch system's request to stop is treated like Ctrl-C, which saves what is done.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
-    try:
-        app()
-    except (InputError, StorageError, DownloadError) as error:
-        from orchestrator.terminal.reporter import Reporter
-
-        Reporter().warn(str(error), kind="error")
-        sys.exit(BAD_INPUT if isinstance(error, InputError) else FAILED)
-    except SystemExit as stop:
-        if stop.code == INTERRUPTED:
-            print("Interrupted. What was finished is saved; run again to go on.", file=sys.stderr)
-        raise
+    stop_like_ctrl_c()
+    sys.exit(explaining(run, Reporter()))

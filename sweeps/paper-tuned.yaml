@@ -1,6 +1,7 @@
 # The paper's main and robustness tables, with the temperature chosen on validation data over GDE's range.
 # Its models, datasets and prompts are those of paper.yaml, so the two share all embeddings.
 name: paper-tuned
+cluster: ../cluster.yaml  # to run on this machine, pass --local
 
 # The authors' wording. Their code leaves underscores in prompts.
 prompts:

@@ -20,6 +20,10 @@ class DownloadError(Exception):
     """A file cannot be had from its address, or is not the right one."""
 
 
+class LimitError(Exception):
+    """Work took more time, or more attempts, than it may."""
+
+
 class NumericalError(ArithmeticError):
     """The data admits no trustworthy answer, as when a mean does not converge."""
 

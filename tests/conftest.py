@@ -41,7 +41,7 @@ def scratch_cache(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def shared_ray(scratch_home):
     """One Ray for all tests that run `orch` in this process."""
-    from orchestrator.execution.embedded import embedded_ray
+    from orchestrator.execution.startup import embedded_ray
 
     with embedded_ray(num_cpus=2, object_store_memory=512 << 20, include_dashboard=False):
         yield

@@ -1,1 +1,1 @@
-"""What is kept between runs, keyed by what determines its value. Only the driver writes here."""
+"""What is kept between runs, keyed by what determines its value. Workers write only their copies of weights."""

@@ -16,7 +16,7 @@ from tasks.metrics import Result
 CACHE_VERSION = 1
 
 
-def cache_folder(chosen: Path | None = None) -> Path:
+def cache_folder(chosen: Path | str | None = None) -> Path:
     """The chosen folder, or else `$ORCH_CACHE`, or else the user's cache folder."""
     return Path(chosen or os.environ.get("ORCH_CACHE") or platformdirs.user_cache_path("orch")).expanduser()
 
@@ -42,6 +42,11 @@ class Cache:
     def downloads(self) -> Path:
         """The folder for weights that do not come from a model hub."""
         return self._root / "downloads"
+
+    @property
+    def shipped(self) -> Path:
+        """The folder for a worker's copies of the driver's checkpoints and plug-ins."""
+        return self._root / "shipped"
 
     def embeddings(self, model_key: str, kind: str) -> EmbeddingStore:
         """A model's vectors of one `kind` of input."""

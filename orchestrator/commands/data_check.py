@@ -1,5 +1,6 @@
 """`orch data check`: each dataset's counts beside the published ones, and what is wrong with it."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from orchestrator.sources.dataset import Dataset
 from orchestrator.sources.images import examine_images
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.reporter import Reporter
-from orchestrator.terminal.text import inert, inert_lines, make_console
+from orchestrator.terminal.text import inert, make_console
 from tasks.datasets.labels import SPLITS
 from tasks.datasets.published import BENCHMARKS
 from tasks.encoders.base import EncoderSpec
@@ -25,14 +26,14 @@ def check_data(sweep: Sweep, cache_folder: Path, reporter: Reporter, *, only: Se
     Raises:
         InputError: After that, naming the datasets that a sweep would refuse.
     """
-    subjects, console, unusable = Selection.parse(only, sweep).subjects(sweep), make_console(), []
+    subjects, unusable = Selection.parse(only, sweep).subjects(sweep), []
     for name in dict.fromkeys(dataset for _, dataset in subjects) if only else sweep.datasets:
-        console.print(inert(name), style="bold")
+        reporter.note(inert(name))
         models = [model for model, dataset in subjects if dataset == name] or list(sweep.models)
         dataset, verdict = None, "Its images are not looked at, as its models are all precomputed."
         try:
             dataset = Dataset(name, sweep.datasets[name].load())
-            console.print(_vocabulary(dataset), _counts(dataset), sep="\n")
+            reporter.note(f"{_vocabulary(dataset)}\n{_counts(dataset)}")
             if any(isinstance(sweep.models[model], EncoderSpec) for model in models):
                 dataset = examine_images(dataset, Cache(cache_folder), reporter, skip=sweep.skips_bad_images(name))
                 verdict = f"All {counted(len(dataset.contents), 'image')} that will be used are there."
@@ -50,7 +51,7 @@ def check_data(sweep: Sweep, cache_folder: Path, reporter: Reporter, *, only: Se
             verdict,
             "",
         ]:
-            console.print(inert_lines(line), soft_wrap=True)
+            reporter.note(line)
     if unusable:
         raise InputError(f"{counted(len(unusable), 'dataset')} cannot be used: {', '.join(unusable)}")
 
@@ -66,7 +67,7 @@ def _vocabulary(dataset: Dataset) -> str:
     )
 
 
-def _counts(dataset: Dataset) -> Table:
+def _counts(dataset: Dataset) -> str:
     known = BENCHMARKS.get(dataset.manifest.benchmark or "")
     table = Table("split", box=box.SIMPLE_HEAD, show_edge=False)
     for heading in ("images", "seen pairs", "unseen pairs"):
@@ -76,4 +77,5 @@ def _counts(dataset: Dataset) -> Table:
         published = [f" ({count:,})" for count in known.counts[split]] if known else [""] * 3
         row = [f"{count:,}{other}" for count, other in zip(found, published, strict=True)]
         table.add_row(split, *row, "differs" if known and found != known.counts[split] else "")
-    return table
+    make_console(file=(text := io.StringIO()), width=80).print(table)
+    return text.getvalue().rstrip()

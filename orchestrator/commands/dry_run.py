@@ -1,35 +1,42 @@
 """`orch sweep --dry-run`: the plan, and how much of it is cached. It writes nothing, and reads no image."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
-from orchestrator.cache.store import Cache
+from orchestrator.cache.store import Cache, cache_folder
+from orchestrator.cluster.bundle import preview
+from orchestrator.cluster.target import Target
+from orchestrator.commands.orders import Order
 from orchestrator.planning.plan import Entry
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.selection import Selection
 from orchestrator.sources.survey import Survey
-from orchestrator.sweepfile.schema import Sweep
+from orchestrator.sweepfile.load import load_sweep
 from orchestrator.terminal.plan import print_plan
 from orchestrator.terminal.reporter import Reporter
 from tasks.errors import InputError, MissingInputError, WeightsError
 
 
-def dry_run(sweep: Sweep, cache_folder: Path, *, only: Sequence[str], force: bool, as_json: bool) -> None:
-    """Print the plan. Files that are absent are noted; files that are malformed are refused."""
-    selection, cache = Selection.parse(only, sweep), Cache(cache_folder, read_only=True)
+def dry_run(order: Order, target: Target, *, as_json: bool) -> None:
+    """Print the plan. Files that are absent are noted; files that are malformed are refused.
+
+    For a sweep that would run on a cluster's head, this machine's files and cache say nothing.
+    """
+    remote, force = target.takes_jobs, order.force
+    sweep = preview(order) if remote else load_sweep(Path(order.subject).expanduser(), order.overrides)
+    selection, cache = Selection.parse(order.only, sweep), Cache(cache_folder(order.cache), read_only=True)
     reporter = Reporter(quiet=True)
     survey = Survey(sweep, cache, reporter)
     whole = make_plan(sweep, survey.traits)
     plan = selection.narrow(whole)
     survey.settle(whole.jobs())
-    problems = survey.problems_of(selection.subjects(sweep))
+    problems = [] if remote else survey.problems_of(selection.subjects(sweep))
     if malformed := [problem for problem in problems if not isinstance(problem, MissingInputError | WeightsError)]:
         raise InputError("\n".join(map(str, malformed)))
 
     def is_cached(entry: Entry) -> bool | None:
-        if force:
-            return False
+        if force or remote:
+            return False if force else None
         if source := survey.sources.get(entry.cell.subject):
             return all(cache.has_result(source.result_key(entry.cell, evaluation)) for evaluation in entry.evaluations)
         absent = any(isinstance(problem, InputError) for problem in survey.problems[entry.cell.subject])
@@ -40,3 +47,5 @@ def dry_run(sweep: Sweep, cache_folder: Path, *, only: Sequence[str], force: boo
         print(json.dumps({"cells": cells}, indent=1))
     else:
         print_plan(sweep.name, cells, plan.omissions, [str(problem) for problem in problems])
+        if remote:
+            Reporter().note(f"It runs on {target.file or target.address}. For this machine's cache, add --local")

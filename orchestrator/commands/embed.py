@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.atomic import require_writable
-from orchestrator.commands.prepare import prepare, running_ray
+from orchestrator.commands.prepare import prepare
+from orchestrator.commands.session import Session
 from orchestrator.planning.plan import Subject
 from orchestrator.runs.export import Export
 from orchestrator.sources.encoded import EncodedSource
@@ -13,7 +14,14 @@ from orchestrator.terminal.reporter import Reporter
 
 
 def run_embed(
-    sweep: Sweep, output: Path, cache_folder: Path, reporter: Reporter, *, only: Sequence[str] = (), force: bool = False
+    sweep: Sweep,
+    output: Path,
+    cache_folder: Path,
+    session: Session,
+    reporter: Reporter,
+    *,
+    only: Sequence[str] = (),
+    force: bool = False,
 ) -> dict[Subject, str]:
     """Embed what is selected and not cached, write the files, and return why any is missing.
 
@@ -35,8 +43,8 @@ def run_embed(
         else:
             export.write(subject, source)
     if lacking:
-        with running_ray(reporter):
-            from orchestrator.execution.exporter import Exporter
+        session.start()
+        from orchestrator.execution.exporter import Exporter
 
-            Exporter(export, survey.sources, reporter).run(lacking)
+        Exporter(export, survey.sources, session.options, reporter).run(lacking)
     return export.failures

@@ -1,16 +1,11 @@
 """What `orch sweep` and `orch embed` do before any work: plan, look at the files, and refuse bad input."""
 
-import shlex
-import shutil
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.atomic import require_writable
 from orchestrator.cache.store import Cache
-from orchestrator.execution.embedded import embedded_ray
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.selection import Selection
@@ -53,18 +48,3 @@ def prepare(sweep: Sweep, cache_folder: Path, reporter: Reporter, *, only: Seque
     if any(isinstance(problem, InputError) for problem in problems) or not survey.sources.keys() & jobs.keys():
         raise InputError("\n".join(map(str, problems)))
     return Prepared(cache, survey, plan, selected)
-
-
-@contextmanager
-def running_ray(reporter: Reporter) -> Iterator[None]:
-    """Start Ray, and say where its dashboard is."""
-    with embedded_ray() as dashboard:
-        if dashboard:
-            reporter.note(f"Dashboard: {dashboard}  (for its token: {_ray_command()} get-auth-token)")
-        yield
-
-
-def _ray_command() -> str:
-    """How to call the `ray` of this installation from the user's shell."""
-    beside = Path(sys.executable).with_name("ray")
-    return shlex.quote(str(beside)) if beside.exists() and shutil.which("ray") != str(beside) else "ray"

@@ -8,7 +8,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from orchestrator.atomic import require_writable
-from orchestrator.commands.prepare import prepare, running_ray
+from orchestrator.commands.prepare import prepare
+from orchestrator.commands.session import Session
 from orchestrator.runs.ledger import Ledger
 from orchestrator.runs.recorder import Recorder
 from orchestrator.sweepfile.schema import Sweep
@@ -32,6 +33,7 @@ def run_sweep(
     sweep: Sweep,
     results: Path,
     cache_folder: Path,
+    session: Session,
     reporter: Reporter,
     *,
     only: Sequence[str] = (),
@@ -60,20 +62,20 @@ def run_sweep(
             if subject not in survey.sources:
                 recorder.fail([job.cell for job in jobs[subject]], survey.problems[subject][0])
         reporter.note(f"{sweep.name}: {counted(total, 'cell')}, {ledger.count():,} to compute")
-        _compute(ledger, reporter)
+        _compute(ledger, session, reporter)
     failed = len(recorder.failures)
     return Finished(folder, recorder.computed, total - recorder.computed - failed, failed)
 
 
-def _compute(ledger: Ledger, reporter: Reporter) -> None:
+def _compute(ledger: Ledger, session: Session, reporter: Reporter) -> None:
     status = "interrupted"
     try:
         if ledger.count():
             ledger.recorder.save("running")
-            with running_ray(reporter):
-                from orchestrator.execution.scheduler import execute
+            session.start()
+            from orchestrator.execution.scheduler import execute
 
-                execute(ledger, reporter)
+            execute(ledger, session.options, reporter)
         status = "failed" if ledger.recorder.failures else "finished"
     finally:
         ledger.recorder.save(status)

@@ -2,26 +2,26 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import ray
-from ray.exceptions import NodeDiedError, OutOfMemoryError, WorkerCrashedError
+from ray.util.metrics import Counter
 
 from orchestrator.atomic import StorageError
+from orchestrator.execution.crashes import ATTEMPTS, CRASHES, GaveUpError
 from orchestrator.execution.inputs import Inputs, InputStore
 from orchestrator.execution.resources import Resources
-from orchestrator.execution.workers import run_cell
+from orchestrator.execution.workers import Assignment, run_cell
 from orchestrator.planning.plan import Job
 from orchestrator.runs.ledger import Ledger
 from orchestrator.sources.base import Source
 from orchestrator.terminal.reporter import Meter
+from tasks.datasets.labels import Split
 from tasks.metrics import Result
 
-ATTEMPTS = 3
-CRASHES = (WorkerCrashedError, NodeDiedError, OutOfMemoryError)
+_CHECK_SECONDS = 5.0
 
-# Ray's own retries have no limit for a task that runs out of memory, so the driver does the retrying.
 _run_cell = ray.remote(max_retries=0)(run_cell)
 
 
@@ -31,6 +31,7 @@ class CellRunner:
     def __init__(self, ledger: Ledger, resources: Resources, meter: Meter) -> None:
         self.ledger, self.resources, self._meter = ledger, resources, meter
         self.store = InputStore(min(node.object_store for node in resources.nodes) // 2)
+        self._counter = Counter("orch_cells", "Cells that have finished or failed")
 
     async def run(self, source: Source, jobs: Sequence[Job]) -> None:
         """Run jobs of one subject to their results or failures."""
@@ -46,13 +47,21 @@ class CellRunner:
 
     async def compute(self, job: Job, inputs: Inputs) -> tuple[list[Result], float]:
         """An untuned job's results, and their seconds. It is tried again if its worker dies."""
-        options = self.resources.cell_options(job, inputs, rivals=self.ledger.count() - 1)
-        task = _run_cell.options(name=f"cell {job.cell.label}", **options)
-        arguments: Any = job.cell.settings, job.evaluations, "test", inputs.embeddings, options["num_cpus"]
-        for _ in range(ATTEMPTS - 1):
-            with suppress(*CRASHES):
-                return await _outcome(task.remote(*arguments, **inputs.texts))
-        return await _outcome(task.remote(*arguments, **inputs.texts))
+        crashes = 0
+        while True:
+            options = self.resources.cell_options(job, inputs, rivals=self.ledger.count() - 1)
+            work = self.assignment(job, "test", options["num_cpus"])
+            task = _run_cell.options(name=f"cell {job.cell.label}", **options)
+            try:
+                if outcome := await self._outcome(task.remote(work, inputs.embeddings, **inputs.texts), options):
+                    return outcome
+            except CRASHES as error:
+                if (crashes := crashes + 1) >= ATTEMPTS:
+                    raise GaveUpError("its worker") from error
+
+    def assignment(self, job: Job, split: Split, threads: int) -> Assignment:
+        """What a worker needs to know of an untuned job."""
+        return Assignment(job.cell.settings, job.evaluations, split, threads, self.resources.options.cell_seconds)
 
     @contextmanager
     def settling(self, jobs: Sequence[Job]) -> Iterator[None]:
@@ -64,12 +73,18 @@ class CellRunner:
         except Exception as error:
             self.ledger.fail([job for job in jobs if job in self.ledger.pending[job.cell.subject]], error)
         self._meter.total = self.ledger.ended + self.ledger.count()
-        self._meter.advance(self.ledger.ended - self._meter.done)
+        if newly := self.ledger.ended - self._meter.done:
+            self._counter.inc(newly)
+            self._meter.advance(newly)
 
-
-async def _outcome(reference: Any) -> Any:
-    try:
-        return await reference
-    except asyncio.CancelledError:
-        ray.cancel(reference, force=True)
-        raise
+    async def _outcome(self, reference: Any, options: dict[str, Any]) -> Any:
+        """A task's value; or None if the machines that could run it are gone, so that it must ask for less."""
+        value = asyncio.ensure_future(reference)
+        try:
+            while self.resources.can_place(options):
+                if (await asyncio.wait([value], timeout=_CHECK_SECONDS))[0]:
+                    return value.result()
+            return None
+        finally:
+            if value.cancel():
+                ray.cancel(reference, force=True)

@@ -1,7 +1,8 @@
-"""The actors of one model, and how models share the devices."""
+"""The actors of one model. One that dies is replaced, and its requests go to the others or to its successor."""
 
 import asyncio
-from collections import deque
+import itertools
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -9,18 +10,21 @@ from typing import Any
 
 import ray
 
-from orchestrator.execution.resources import Resources
-from orchestrator.execution.workers import EncoderActor
+from orchestrator.execution.actor import EncoderActor
+from orchestrator.execution.crashes import ATTEMPTS, CRASHES, GaveUpError
+from orchestrator.execution.shipping import Parcel
+from orchestrator.execution.slots import POLL_SECONDS, Slots
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Profile
 
-_IN_FLIGHT = 3  # requests for each actor: one being read, one waiting, one being computed
+_IN_FLIGHT = 3  # requests for each actor: one being read, and two being computed
 _BACKLOG = 12  # requests for each actor, beyond which loading the model once more pays
-_RESTARTS = 3
-_POLL_SECONDS = 0.1
+_NODE_BACKLOG = 200  # and beyond which starting a machine does
+
+_numbers = itertools.count(1)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
     """One call of an actor's `method`. Its arguments are made, in a thread, only when an actor is nearly free."""
 
@@ -28,42 +32,32 @@ class Request:
     name: str
     arguments: Callable[[], tuple[Any, ...]]
     receive: Callable[[Any], Awaitable[None]]
+    crashes: int = 0
 
 
-class Slots:
-    """The places where an encoder can run. A model that has none comes before one that wants another."""
+@dataclass(eq=False)
+class _Member:
+    """An actor, which is `loading` until that gives its node's id."""
 
-    def __init__(self, resources: Callable[[], Resources]) -> None:
-        self.resources = resources
-        self._taken = 0
-        self._queue = asyncio.Lock()
-
-    async def take_first(self) -> None:
-        """Wait for a slot, in turn."""
-        async with self._queue:
-            while self._taken >= self.resources().actor_slots:
-                await asyncio.sleep(_POLL_SECONDS)
-            self._taken += 1
-
-    def take_spare(self) -> bool:
-        """Take a slot if no model is waiting for it."""
-        spare = not self._queue.locked() and self._taken < self.resources().actor_slots
-        self._taken += spare
-        return spare
-
-    def release(self) -> None:
-        """Give a slot back."""
-        self._taken -= 1
+    actor: Any
+    loading: asyncio.Task[str]
 
 
 class Crew:
-    """One actor, and more while there is a backlog and devices are idle."""
+    """One actor, and more while there is a backlog and devices are idle.
+
+    Attributes:
+        profile: What the loaded model says of itself.
+        answered: How many requests each node has answered, by its id.
+    """
 
     profile: Profile
 
     def __init__(self, slots: Slots, name: str, spec: EncoderSpec, weights: Weights) -> None:
-        self._slots, self._name, self._spec, self._weights = slots, name, spec, weights
-        self._actors: list[Any] = []
+        self._slots, self._name, self._spec, self._parcel = slots, name, spec, Parcel.of(weights)
+        self._members: list[_Member] = []
+        self._failed_loads = 0
+        self.answered: Counter[str] = Counter()
 
     @classmethod
     @asynccontextmanager
@@ -72,12 +66,14 @@ class Crew:
         crew = cls(slots, name, spec, weights)
         await slots.take_first()
         try:
-            crew.profile = await crew._load(crew._start())
+            crew._start()
+            crew.profile = await crew.ask("profile")
             yield crew
         finally:
-            for actor in crew._actors:
-                ray.kill(actor)
+            for _ in range(max(crew.size, 1)):
                 slots.release()
+            for member in list(crew._members):
+                crew._dismiss(member)
 
     @property
     def has_gpu(self) -> bool:
@@ -86,51 +82,92 @@ class Crew:
     @property
     def size(self) -> int:
         """How many actors it has now."""
-        return len(self._actors)
+        return len(self._members)
 
     async def ask(self, method: str, *arguments: Any) -> Any:
         """One actor's answer."""
-        return await getattr(self._actors[0], method).options(name=f"{method} {self._name}").remote(*arguments)
+        answers: asyncio.Queue[Any] = asyncio.Queue()
+        await self.serve([Request(method, f"{method} {self._name}", lambda: arguments, answers.put)])
+        return answers.get_nowait()
 
     async def serve(self, requests: Iterable[Request]) -> None:
-        """Answer all requests, in any order. The first error ends them all."""
-        queue = deque(requests)
-        unanswered = len(queue)
+        """Answer all requests, in any order. The first error ends them all.
 
-        async def answer(actor: Any) -> None:
-            nonlocal unanswered
-            await self._load(actor)
-            while queue:
-                request = queue.popleft()
-                arguments = await asyncio.to_thread(request.arguments)
-                await request.receive(
-                    await getattr(actor, request.method).options(name=request.name).remote(*arguments)
-                )
-                unanswered -= 1
-
-        def employ(actor: Any) -> set[asyncio.Task[None]]:
-            return {asyncio.create_task(answer(actor)) for _ in range(_IN_FLIGHT)}
-
-        workers = {worker for actor in self._actors for worker in employ(actor)}
+        Raises:
+            GaveUpError: If actors keep dying.
+        """
+        queue, calls = deque(requests), dict[asyncio.Task[None], _Member]()
         try:
-            while unanswered:
-                if len(queue) > _BACKLOG * len(self._actors) and self._slots.take_spare():
-                    workers |= employ(self._start())
-                done, _ = await asyncio.wait(workers, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-                for worker in done:
-                    worker.result()
-                workers -= done
+            while queue or calls:
+                backlog = len(queue) / self.size
+                if backlog > _BACKLOG and self._slots.take_spare(worth_a_node=backlog > _NODE_BACKLOG):
+                    self._start()
+                if not (ready := [member for member in list(self._members) if self._is_ready(member)]):
+                    self._slots.watch()
+                for busy, member in itertools.product(range(_IN_FLIGHT), ready):
+                    if queue and sum(other is member for other in calls.values()) <= busy:
+                        calls[asyncio.create_task(self._call(member, queue.popleft(), queue))] = member
+                awaited: list[asyncio.Task[Any]] = [*calls, *(m.loading for m in self._members if m not in ready)]
+                await asyncio.wait(awaited, timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                for call in [call for call in calls if call.done()]:
+                    del calls[call]
+                    call.result()
         finally:
-            for worker in workers:
-                worker.cancel()
-            await asyncio.gather(*workers, return_exceptions=True)
+            for call in calls:
+                call.cancel()
+            await asyncio.gather(*calls, return_exceptions=True)
 
-    def _start(self) -> Any:
-        resources = self._slots.resources()
-        # A finite number of task retries can run out before Ray has noticed that a node is dead.
-        actor_class = ray.remote(max_restarts=_RESTARTS, max_task_retries=-1, **resources.actor_options())(EncoderActor)
-        self._actors.append(actor_class.remote(self._name, self._spec, self._weights, resources.actor_threads))
-        return self._actors[-1]
+    async def _call(self, member: _Member, request: Request, queue: deque[Request]) -> None:
+        arguments = await asyncio.to_thread(request.arguments)
+        try:
+            answer = await getattr(member.actor, request.method).options(name=request.name).remote(*arguments)
+        except CRASHES as error:
+            request.crashes += 1
+            if request.crashes >= ATTEMPTS:
+                raise GaveUpError("its encoder") from error
+            queue.append(request)  # last, so that it is not among those that the next crash costs
+            self._replace(member)
+        else:
+            self.answered[member.loading.result()] += 1
+            await request.receive(answer)
 
-    async def _load(self, actor: Any) -> Profile:
-        return await actor.profile.options(name=f"load {self._name}").remote()
+    def _is_ready(self, member: _Member) -> bool:
+        if not member.loading.done():
+            return False
+        try:
+            member.loading.result()
+        except CRASHES as error:
+            self._failed_loads += 1
+            if self._failed_loads >= ATTEMPTS * self.size:
+                raise GaveUpError("its encoder, while loading,") from error
+            self._replace(member)
+            return False
+        return True
+
+    def _replace(self, member: _Member) -> None:
+        if member in self._members:
+            self._dismiss(member)
+            self._start()
+
+    def _dismiss(self, member: _Member) -> None:
+        self._members.remove(member)
+        member.loading.cancel()
+        ray.kill(member.actor)
+
+    def _start(self) -> None:
+        # Ray could restart it, but only blindly: it would need its files again, and might die of the same request.
+        options = self._slots.resources.actor_options()
+        actor_class: Any = ray.remote(max_restarts=0, **options)(EncoderActor)
+        actor = actor_class.options(name=f"encoder {self._name} #{next(_numbers)}").remote(
+            self._name, self._spec, self._parcel
+        )
+        self._members.append(_Member(actor, asyncio.create_task(self._load(actor))))
+
+    async def _load(self, actor: Any) -> str:
+        if not await actor.has_files.options(name=f"start {self._name}").remote():
+            chunks = self._parcel.chunks()
+            while piece := await asyncio.to_thread(next, chunks, None):
+                await actor.receive.options(name=f"ship {self._name}").remote(*piece)
+        node: str = await actor.load.options(name=f"load {self._name}").remote()
+        self._failed_loads = 0
+        return node

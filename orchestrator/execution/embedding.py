@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from ray.util.metrics import Counter
+
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.execution.crew import Crew, Request
 from orchestrator.sources.dataset import listed
@@ -85,12 +87,18 @@ class Embedding:
             kept = [key for key in keys[part] if key not in rejected]
             await asyncio.shield(asyncio.wrap_future(writer.submit(store.add, kept, embedded.vectors)))
             meter.advance(len(keys[part]))
+            counter.inc(len(keys[part]), {"source": self._label})
 
         parts = [slice(start, start + size) for start in range(0, len(keys), size)]
-        name = f"embed {method} {self._label}"
+        counter = Counter(f"orch_{method}", f"Embedded {method}", tag_keys=("source",))
+        # The dashboard groups tasks by name, so each tenth gets a bar of its own.
+        names = (f"embed {method} {self._label}, from {10 * (10 * part.start // len(keys)):02}%" for part in parts)
+        requests = (
+            Request(method, n, partial(arguments, p), partial(receive, p)) for n, p in zip(names, parts, strict=True)
+        )
         with ThreadPoolExecutor(1) as writer, self._reporter.meter(self._label, len(keys), method) as meter:
             try:
-                await self._crew.serve(Request(method, name, partial(arguments, p), partial(receive, p)) for p in parts)
+                await self._crew.serve(requests)
             finally:
                 writer.submit(store.flush).result()
         return rejected

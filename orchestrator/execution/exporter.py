@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 
+from orchestrator.execution.options import RayOptions
 from orchestrator.execution.supply import Supply
 from orchestrator.planning.plan import Subject
 from orchestrator.runs.export import Export
@@ -14,8 +15,10 @@ from orchestrator.terminal.reporter import Reporter
 class Exporter(Supply):
     """Writes each subject's file as soon as its embeddings exist."""
 
-    def __init__(self, export: Export, sources: Mapping[Subject, Source], reporter: Reporter) -> None:
-        super().__init__(sources, reporter)
+    def __init__(
+        self, export: Export, sources: Mapping[Subject, Source], options: RayOptions, reporter: Reporter
+    ) -> None:
+        super().__init__(sources, options, reporter)
         self._export, self._writing = export, asyncio.Lock()
 
     def _shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:

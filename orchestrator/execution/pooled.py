@@ -7,9 +7,9 @@ from typing import Any
 
 import ray
 
+from orchestrator.execution.actor import PooledWork
 from orchestrator.execution.crew import Crew, Request
 from orchestrator.execution.embedding import IMAGES_PER_REQUEST
-from orchestrator.execution.workers import PooledWork
 from orchestrator.planning.plan import Job
 from orchestrator.sources.encoded import EncodedSource
 from orchestrator.terminal.reporter import Reporter

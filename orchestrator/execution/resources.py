@@ -1,11 +1,13 @@
-"""What the cluster has, and what each actor and cell asks of it."""
+"""What the cluster has now, and what each actor and cell asks of it."""
 
+import time
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import ray
 
 from orchestrator.execution.inputs import Inputs
+from orchestrator.execution.options import RayOptions
 from orchestrator.planning.plan import Job
 from tasks.catalog import METHODS
 
@@ -14,12 +16,15 @@ _MOST_CELL_THREADS = 8
 _WORKER_BYTES = 700 << 20  # a process that has imported torch
 _GPU_SHARE = 0.25
 _GPU_WORTHY_SCORES = 10**9  # with fewer, a CPU is done before a new process has started CUDA
+_FRESH_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class Node:
     """The resources of one machine."""
 
+    id: str
+    address: str
     cpus: int
     gpus: int
     memory: int
@@ -27,66 +32,84 @@ class Node:
     accelerator: str | None
 
 
-@dataclass(frozen=True)
+def live_nodes() -> list[Node]:
+    """Ask Ray."""
+    nodes = []
+    for node in (node for node in ray.nodes() if node["Alive"]):
+        resources = node["Resources"]
+        cpus, gpus, memory, store = (int(resources.get(n, 0)) for n in ("CPU", "GPU", "memory", "object_store_memory"))
+        kinds = [name.partition(":")[2] for name in resources if name.startswith("accelerator_type:")]
+        nodes.append(
+            Node(node["NodeID"], node["NodeManagerAddress"], cpus, gpus, memory, store, next(iter(kinds), None))
+        )
+    return nodes
+
+
 class Resources:
-    """The machines that are alive."""
+    """The machines that are alive.
 
-    nodes: tuple[Node, ...]
+    Attributes:
+        known: Every machine that has been, by its id.
+        wants_gpus: Whether encoders run on GPUs. On a cluster they do even if it has none yet.
+    """
 
-    @classmethod
-    def current(cls) -> Self:
-        """Ask Ray."""
-        nodes = []
-        for resources in (node["Resources"] for node in ray.nodes() if node["Alive"]):
-            amounts = (int(resources.get(name, 0)) for name in ("CPU", "GPU", "memory", "object_store_memory"))
-            kinds = [name.partition(":")[2] for name in resources if name.startswith("accelerator_type:")]
-            cpus, gpus, memory, object_store = amounts
-            nodes.append(Node(cpus, gpus, memory, object_store, next(iter(kinds), None)))
-        return cls(tuple(nodes))
+    def __init__(self, options: RayOptions) -> None:
+        self.options, self.known = options, dict[str, Node]()
+        self._nodes, self._asked = list[Node](), -_FRESH_SECONDS
+        self.wants_gpus = not options.cpu and (options.address is not None or bool(self.gpus))
+
+    @property
+    def nodes(self) -> list[Node]:
+        if time.monotonic() - self._asked >= _FRESH_SECONDS:
+            self._nodes, self._asked = live_nodes(), time.monotonic()
+            self.known |= {node.id: node for node in self._nodes}
+        return self._nodes
 
     @property
     def gpus(self) -> int:
-        return sum(node.gpus for node in self.nodes)
+        """Those that may be used."""
+        return 0 if self.options.cpu else sum(node.gpus for node in self.nodes)
 
     @property
     def cpus(self) -> int:
         return sum(node.cpus for node in self.nodes)
 
     @property
-    def actor_threads(self) -> int:
-        """How many threads an encoder computes with, or decodes with if it has a GPU."""
-        if self.gpus:
-            return max(min(node.cpus // node.gpus for node in self.nodes if node.gpus), 1)
-        cpus = max(self._most_cpus, 1)
-        return cpus // max(cpus // _ACTOR_THREADS, 1)
-
-    @property
     def actor_slots(self) -> int:
         """How many encoders can run at once."""
-        return self.gpus or max(sum(node.cpus // self.actor_threads for node in self.nodes), 1)
+        return self.gpus if self.wants_gpus else sum(node.cpus // self._actor_cpus for node in self.nodes)
 
     def actor_options(self) -> dict[str, Any]:
         """An encoder on a GPU holds no CPU, so that cells can always run beside it.
 
         Any encoder takes two requests at once, so that its device does not idle between them.
         """
-        devices = {"num_gpus": 1, "num_cpus": 0} if self.gpus else {"num_cpus": self.actor_threads}
+        devices = {"num_gpus": 1, "num_cpus": 0} if self.wants_gpus else {"num_cpus": self._actor_cpus}
         return devices | {"max_concurrency": 2}
 
     def cell_options(self, job: Job, inputs: Inputs, *, rivals: int) -> dict[str, Any]:
         """The threads, memory and GPU share of a job that runs among `rivals` others."""
         labels = inputs.labels
-        threads = max(min(self.cpus // (rivals + 1), self._most_cpus, _MOST_CELL_THREADS), 1)
         visits_pairs = any(e.world == "open" and e.method and not METHODS[e.method].additive for e in job.evaluations)
         scores = len(labels.rows("test")) * labels.shape[0] * labels.shape[1] * visits_pairs
-        gpus = _GPU_SHARE if self.gpus and scores >= _GPU_WORTHY_SCORES else 0
+        with_gpus = [
+            node for node in self.nodes if node.cpus and node.gpus and self.gpus and scores >= _GPU_WORTHY_SCORES
+        ]
         # Points are float64, and a concept's may be copied for its mean.
         memory = _WORKER_BYTES + 3 * inputs.image_bytes + inputs.text_bytes
         # What no machine has would wait for ever.
-        fitting = [node for node in self.nodes if node.cpus and node.gpus >= gpus] or self.nodes
-        roomiest = max(fitting, key=lambda node: node.memory)
-        return {"num_cpus": min(threads, roomiest.cpus), "num_gpus": gpus, "memory": min(memory, roomiest.memory)}
+        roomiest = max(with_gpus or self.nodes, key=lambda node: (node.cpus > 0, node.memory))
+        threads = max(min(self.cpus // (rivals + 1), roomiest.cpus, _MOST_CELL_THREADS), 1)
+        return {"num_cpus": threads, "num_gpus": _GPU_SHARE * bool(with_gpus), "memory": min(memory, roomiest.memory)}
+
+    def can_place(self, options: dict[str, Any]) -> bool:
+        """Whether some machine has what a task asks for; or none has a core, so that asking for less is no use."""
+        needs = options["num_cpus"], options["num_gpus"], options["memory"]
+        return not self.cpus or any(
+            n.cpus >= needs[0] and n.gpus >= needs[1] and n.memory >= needs[2] for n in self.nodes
+        )
 
     @property
-    def _most_cpus(self) -> int:
-        return max(node.cpus for node in self.nodes)
+    def _actor_cpus(self) -> int:
+        cpus = min((node.cpus for node in self.nodes if node.cpus), default=1)
+        return cpus // max(cpus // _ACTOR_THREADS, 1)

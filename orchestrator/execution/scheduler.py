@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from orchestrator.execution.cells import CellRunner
 from orchestrator.execution.crew import Crew
+from orchestrator.execution.options import RayOptions
 from orchestrator.execution.pooled import observe_pooled
 from orchestrator.execution.supply import Supply
 from orchestrator.execution.tuning import Tuning
@@ -17,22 +18,25 @@ from orchestrator.terminal.reporter import Meter, Reporter
 from tasks.metrics.observations import measure
 
 
-def execute(ledger: Ledger, reporter: Reporter) -> None:
+def execute(ledger: Ledger, options: RayOptions, reporter: Reporter) -> None:
     """Bring every pending job to a result or a failure, on the Ray that is running.
 
     Raises:
         StorageError: If a result cannot be kept.
     """
     with reporter.meter("Cells", ledger.count(), "cells", started=False) as meter:
-        _Scheduler(ledger, reporter, meter).run([subject for subject, jobs in ledger.pending.items() if jobs])
+        scheduler = _Scheduler(ledger, options, reporter, meter)
+        try:
+            scheduler.run([subject for subject, jobs in ledger.pending.items() if jobs])
+        finally:
+            ledger.recorder.hardware["nodes"] = [asdict(node) for node in scheduler.resources.known.values()]
 
 
 class _Scheduler(Supply):
-    def __init__(self, ledger: Ledger, reporter: Reporter, meter: Meter) -> None:
-        super().__init__(ledger.sources, reporter)
+    def __init__(self, ledger: Ledger, options: RayOptions, reporter: Reporter, meter: Meter) -> None:
+        super().__init__(ledger.sources, options, reporter)
         self._ledger, self._cells = ledger, CellRunner(ledger, self.resources, meter)
         self._tuning = Tuning(self._cells, reporter)
-        ledger.recorder.hardware["nodes"] = [asdict(node) for node in self.resources.nodes]
         ledger.recorder.embedding = self.embedded
 
     def _shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:
@@ -50,7 +54,7 @@ class _Scheduler(Supply):
             await self._cells.run(source, plain)
 
     async def _tune(self, source: Source, jobs: Sequence[Job]) -> None:
-        if not self.resources.gpus:  # trials hold on to their cores, which an encoder may be waiting for
+        if not self.resources.wants_gpus:  # trials hold on to their cores, which an encoder may be waiting for
             await self._models_done.wait()
         await self._tuning.run(source, jobs)
 

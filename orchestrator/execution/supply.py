@@ -8,9 +8,11 @@ from contextlib import AsyncExitStack, contextmanager
 from typing import Any
 
 from orchestrator.atomic import StorageError
-from orchestrator.execution.crew import Crew, Slots
+from orchestrator.execution.crew import Crew
 from orchestrator.execution.embedding import Embedding
+from orchestrator.execution.options import RayOptions
 from orchestrator.execution.resources import Resources
+from orchestrator.execution.slots import Slots
 from orchestrator.planning.plan import Job, Subject
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
@@ -22,13 +24,13 @@ class Supply(ABC):
     """Brings the embeddings of some subjects into the cache. A subclass says what is needed, and uses it.
 
     Attributes:
-        embedded: How many images and prompts each subject had embedded, and in how many seconds.
+        embedded: How many images and prompts each subject had embedded, in how many seconds, and by which nodes.
     """
 
-    def __init__(self, sources: Mapping[Subject, Source], reporter: Reporter) -> None:
-        self.resources, self.embedded = Resources.current(), list[dict[str, Any]]()
+    def __init__(self, sources: Mapping[Subject, Source], options: RayOptions, reporter: Reporter) -> None:
+        self.resources, self.embedded = Resources(options), list[dict[str, Any]]()
         self._sources, self._reporter = sources, reporter
-        self._slots, self._group = Slots(lambda: self.resources), asyncio.TaskGroup()
+        self._slots, self._group = Slots(self.resources, reporter), asyncio.TaskGroup()
         self._models_done = asyncio.Event()
         cores, gpus = counted(self.resources.cpus, "CPU core"), counted(self.resources.gpus, "GPU")
         reporter.note(f"Running on {cores} and {gpus}")
@@ -99,9 +101,10 @@ class Supply(ABC):
             source.mode = mode
             self._mode_changed(subject)
             shortfall = await asyncio.to_thread(self._shortfall, subject, source)
+        crew.answered.clear()
         await embedding.fill(shortfall)
         counts = {"images": len(shortfall.rows), "prompts": len(shortfall.prompts), "seconds": time.monotonic() - began}
-        self.embedded.append({"model": subject[0], "dataset": subject[1], **counts})
+        self.embedded.append({"model": subject[0], "dataset": subject[1], **counts, "requests": dict(crew.answered)})
         self._group.create_task(self._use_or_fail(subject))
         await self._use_model(crew, source, shortfall.pooled)
 

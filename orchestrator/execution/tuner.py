@@ -11,8 +11,7 @@ from typing import Any
 
 import ray
 
-from orchestrator.execution.workers import run_cell
-from tasks.cells.inputs import Evaluation, Settings
+from orchestrator.execution.workers import Assignment, run_cell
 from tasks.errors import NumericalError
 from tasks.metrics import Metrics
 
@@ -26,8 +25,7 @@ class Trial:
     """One fit, to be scored on the validation split. Its vectors are references into the object store."""
 
     name: str
-    settings: Settings
-    evaluations: Sequence[Evaluation]
+    work: Assignment
     embeddings: Any
     texts: Mapping[str, Any]
 
@@ -47,7 +45,7 @@ def run_trials(
         def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any) -> None:
             _relay(trial.config["place"], result["metrics"])
 
-    trainable = tune.with_parameters(_run_trial, trials=trials, threads=int(needs["CPU"]))
+    trainable = tune.with_parameters(_run_trial, trials=trials)
     with tempfile.TemporaryDirectory(prefix="orch-tune-") as folder, ThreadPoolExecutor(1) as thread:
         tuner = tune.Tuner(
             tune.with_resources(trainable, tune.PlacementGroupFactory([dict(needs)])),
@@ -78,14 +76,14 @@ def _relay(place: int, metrics: str) -> None:
     _ended.put((place, json.loads(metrics)))
 
 
-def _run_trial(config: Mapping[str, int], trials: Sequence[Trial], threads: int) -> None:
+def _run_trial(config: Mapping[str, int], trials: Sequence[Trial]) -> None:
     from ray import tune
 
     trial = trials[config["place"]]
     texts = {kind: ray.get(table) for kind, table in trial.texts.items()}
     try:
-        results, _ = run_cell(trial.settings, trial.evaluations, "val", ray.get(trial.embeddings), threads, **texts)
+        results, _ = run_cell(trial.work, ray.get(trial.embeddings), **texts)
         metrics = [result.metrics for result in results]
     except NumericalError:
-        metrics = [{} for _ in trial.evaluations]
+        metrics = [{} for _ in trial.work.evaluations]
     tune.report({"metrics": json.dumps(metrics)})

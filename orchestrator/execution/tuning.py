@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.atomic import StorageError
-from orchestrator.execution.cells import ATTEMPTS, CRASHES, CellRunner
+from orchestrator.execution.cells import CellRunner
+from orchestrator.execution.crashes import ATTEMPTS, CRASHES
 from orchestrator.execution.inputs import Inputs
 from orchestrator.execution.tuner import Trial, run_trials
 from orchestrator.planning.plan import Job
@@ -62,9 +64,11 @@ class Tuning:
         needs = {name: most for key, name in names.items() if (most := max(each[key] for each in options))}
         at_once = max(resources.cpus // (1 + others) // needs["CPU"], 1)
         plain = [
-            Trial(f"trial {j.cell.label}", j.cell.settings, j.evaluations, i.embeddings, i.texts) for _, j, i in work
+            Trial(f"trial {j.cell.label}", self._cells.assignment(j, "val", needs["CPU"]), i.embeddings, i.texts)
+            for _, j, i in work
         ]
-        stream: Any = _run_trials.options(name=f"tune {label}").remote(plain, needs, at_once)
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        stream: Any = _run_trials.options(name=f"tune {label}", scheduling_strategy=here).remote(plain, needs, at_once)
         try:
             async for reference in stream:
                 place, metrics = await reference

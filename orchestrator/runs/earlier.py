@@ -9,7 +9,14 @@ from typing import Any
 import polars as pl
 
 from orchestrator.atomic import atomic_write
-from orchestrator.runs.folder import METRICS_FILE, RECORD_FILE, SCHEMA, SPLITS_FOLDER, TABLES, NewerRunError, read_run
+from orchestrator.runs.folder import (
+    METRICS_FILE,
+    SCHEMA,
+    TABLES,
+    NewerRunError,
+    read_run,
+    run_files,
+)
 from orchestrator.runs.frames import results_of
 from tasks.cells.inputs import Evaluation
 from tasks.errors import InputError
@@ -25,8 +32,7 @@ class Earlier:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        paths = [folder / RECORD_FILE, *folder.glob("*.parquet"), *folder.glob(f"{SPLITS_FOLDER}/*.parquet")]
-        self._files = {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
+        self._files = run_files(folder)
         self._rows: pl.DataFrame | None = None
         self._tables: dict[str, pl.DataFrame] = {}
         self._origins: dict[str, list[str]] = {}

@@ -75,6 +75,12 @@ def find_run(run: str | None, results: Path) -> Path:
     raise InputError(f"{run}: this is no run's folder, as it has no {RECORD_FILE}.{hint}")
 
 
+def run_files(folder: Path) -> dict[str, bytes]:
+    """The content of each file of a run, by its path in the folder. The record comes last, as it is written last."""
+    paths = [*folder.glob(f"{SPLITS_FOLDER}/*.parquet"), *folder.glob("*.parquet"), folder / RECORD_FILE]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
+
+
 def read_run(folder: Path) -> Run:
     """Read a run.
 

@@ -21,7 +21,7 @@ from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.reporter import Reporter
 from tasks.catalog import FORMULA_VERSION
 from tasks.cells.inputs import Evaluation
-from tasks.errors import InputError, NumericalError, WeightsError
+from tasks.errors import InputError, LimitError, NumericalError, WeightsError
 from tasks.filenames import file_name
 from tasks.metrics import Result
 
@@ -40,7 +40,7 @@ class Failure:
     def of(cls, error: BaseException) -> Self:
         """From an exception, which may be Ray's wrapper of one that a worker raised."""
         cause = getattr(error, "cause", None) or error
-        worded = isinstance(cause, InputError | WeightsError | NumericalError)
+        worded = isinstance(cause, InputError | WeightsError | NumericalError | LimitError)
         trace = getattr(error, "traceback_str", None) or "".join(traceback.format_exception(error))
         return cls(str(cause) if worded else f"{type(cause).__name__}: {cause}", trace)
 

@@ -23,20 +23,30 @@ _EXPECTED = {
 }
 
 
-def load_sweep(path: Path, overrides: Sequence[str] = ()) -> Sweep:
-    """Read a sweep file, apply `overrides` such as `name=other`, and validate it. No file that it names is opened.
-
-    Raises:
-        InputError: With the line, the cause and the fix of each problem.
-    """
+def read_sweep(path: Path, overrides: Sequence[str] = ()) -> Document:
+    """A sweep file with `overrides`, such as `name=other`, applied. It is not validated yet."""
     document = read_document(path)
     if not isinstance(document.data, dict):
         raise InputError(f"{path}: this is not a sweep. It needs the keys `models`, `datasets` and `experiments`.")
     for option in overrides:
         apply_override(document, option)
-    data = document.data | {"name": document.data.get("name") or path.stem}
+    return document
+
+
+def load_sweep(path: Path, overrides: Sequence[str] = ()) -> Sweep:
+    """Read and validate a sweep file. No file that it names is opened.
+
+    Raises:
+        InputError: With the line, the cause and the fix of each problem.
+    """
+    return validate(read_sweep(path, overrides), path.absolute().parent)
+
+
+def validate(document: Document, folder: Path, code: Path | None = None) -> Sweep:
+    """The sweep whose paths are relative to `folder`, and whose plug-ins lie there or in `code`."""
+    data = document.data | {"name": document.data.get("name") or document.path.stem}
     try:
-        sweep = Sweep.model_validate(data, context={"folder": path.absolute().parent})
+        sweep = Sweep.model_validate(data, context={"folder": folder, "code": code or folder})
     except ValidationError as error:
         problems = [_describe(document, details) for details in error.errors()]
     else:

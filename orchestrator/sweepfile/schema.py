@@ -93,6 +93,7 @@ class Sweep(Spec):
     ] = {"main": Experiment()}  # noqa: RUF012 - pydantic copies it
     prompts: Prompts = Prompts()
     skip_bad_images: bool = False
+    cluster: str | None = None
 
     def skips_bad_images(self, dataset: str) -> bool:
         """The dataset's own setting, or else the sweep's."""

@@ -78,18 +78,26 @@ class Reporter:
         meter = Meter(self, label, total, unit)
         if started:
             meter.start()
+        try:
+            with self.showing(meter):
+                yield meter
+        finally:
+            if not fleeting:
+                self.note(f"{meter.label}: {meter.status()}")
+
+    @contextmanager
+    def showing(self, meter: Meter) -> Iterator[None]:
+        """Give a meter a bar, if this is a terminal."""
         if self._live:
             self._bars.start()
-            self._tasks[meter] = self._bars.add_task(meter.label, total=total, status=meter.status())
+            self._tasks[meter] = self._bars.add_task(meter.label, total=meter.total, status=meter.status())
         try:
-            yield meter
+            yield
         finally:
             if meter in self._tasks:
                 self._bars.remove_task(self._tasks.pop(meter))
                 if not self._tasks:
                     self._bars.stop()
-            if not fleeting:
-                self.note(f"{meter.label}: {meter.status()}")
 
     def show(self, meter: Meter) -> None:
         """Bring a meter's bar up to date, or print its line if one is due."""
@@ -97,4 +105,4 @@ class Reporter:
             self._bars.update(self._tasks[meter], total=meter.total, completed=meter.done, status=meter.status())
         elif time.monotonic() - meter.shown >= LINE_SECONDS and meter.done < meter.total:
             meter.shown = time.monotonic()
-            self.note(f"{meter.label}: {meter.status()}")
+            self._out.print(f"{meter.label}: {meter.status()}", soft_wrap=True)

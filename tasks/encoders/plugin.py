@@ -41,7 +41,7 @@ class PluginSpec(EncoderSpec):
         return {name: value(typed(given)) for name, given in options.items()}
 
     def model_post_init(self, context: Any) -> None:
-        self._folder = (context or {}).get("folder", Path.cwd())
+        self._folder = (context or {}).get("code", Path.cwd())
 
     def guess_traits(self) -> Traits:
         return Traits("euclidean", has_text=True)

@@ -23,7 +23,7 @@ def test_ray_still_has_the_private_parts_that_keep_it_from_probing_clouds(tmp_pa
     from ray._private import node, ray_constants, services
     from ray.dashboard.modules.usage_stats import usage_stats_head
 
-    from orchestrator.execution.embedded import _no_cloud_probe
+    from orchestrator.execution.startup import _no_cloud_probe
 
     monkeypatch.setattr(services, "start_api_server", lambda: os.environ["HOME"])
     with _no_cloud_probe(tmp_path):

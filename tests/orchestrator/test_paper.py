@@ -48,7 +48,7 @@ def test_the_paper_runs_on_miniature_data_and_models(orch, monkeypatch, tmp_path
     changes += [f"dinov2-l.{key}={tiny_talk2dino[key]}" for key in ("name", "projection", "text_name")]
     for seed, name in enumerate(("clip-b", "meru-b", "hycoclip-b")):
         changes.append(f"{name}.checkpoint={write_meru(tmp_path / f'{name}.pth', seed > 0, seed, side=14).name}")
-    done = orch("sweep", PAPER, *(part for change in changes for part in ("--set", f"models.{change}")))
+    done = orch("sweep", PAPER, "--local", *(part for change in changes for part in ("--set", f"models.{change}")))
     assert done.status == 0, done.err
 
     ours = metrics_of(tmp_path, "paper").filter(pl.col("value").is_not_null())

@@ -1,9 +1,10 @@
-"""A Ray of the sweep's own, which listens on loopback alone and contacts nothing."""
+"""Starting a Ray of the sweep's own, which listens on loopback alone and contacts nothing; or joining one."""
 
 import logging
 import os
 import signal
 import site
+import socket
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -12,15 +13,18 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from tasks.errors import InputError
+from tasks.errors import InputError, first_line
 
+WORKER_ENVIRONMENT = {
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # a task that was given no GPU sees none
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would copy the working folder to its workers
+}
 # Ray reads the first of these when it is imported. Without it, servers listen on the machine's network address.
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # a task that was given no GPU sees none
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would copy the working folder to its workers
+    **WORKER_ENVIRONMENT,
 }
 _FOLDER_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME", "RAY_TMPDIR", "RAY_AUTH_TOKEN_PATH")
 
@@ -56,6 +60,44 @@ def embedded_ray(**options: Any) -> Iterator[str | None]:
                 yield f"http://{context.dashboard_url}" if context.dashboard_url else None
             finally:
                 ray.shutdown()
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[str | None]:
+    """Be a driver on the Ray at `address`, and yield its dashboard's address.
+
+    Raises:
+        InputError: If there is none.
+    """
+    with mock.patch.dict(os.environ, WORKER_ENVIRONMENT):
+        import ray
+
+        if ray.is_initialized():
+            yield None
+            return
+        try:
+            if address != "auto":  # Ray itself would go on trying for many minutes
+                host, _, port = address.rpartition(":")
+                socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+            # A job's own runtime environment has these variables already.
+            environment = {} if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else {"env_vars": WORKER_ENVIRONMENT}
+            with (
+                tempfile.TemporaryDirectory(prefix="orch-") as scratch,
+                chdir(scratch),
+                _keeping_handler(signal.SIGTERM),
+            ):
+                context = ray.init(
+                    address, runtime_env=environment or None, logging_level=logging.ERROR, log_to_driver=False
+                )
+        except (OSError, ValueError, OverflowError) as error:
+            raise InputError(
+                f"no Ray answers at {address} ({first_line(error)}). Check --address and RAY_ADDRESS, start a cluster "
+                "with `ray up`, or run on this machine with --local."
+            ) from None
+        try:
+            yield f"http://{context.dashboard_url}" if context.dashboard_url else None
+        finally:
+            ray.shutdown()
 
 
 @contextmanager

@@ -1,0 +1,67 @@
+# AWS: a head that holds the data, and GPU spot workers that start when a sweep needs them and stop when idle.
+# This file passes Ray's validation, but has never been launched. It needs `pip install boto3` and AWS credentials.
+# Fill in what starts with YOUR_, and run `ray up cluster.aws.yaml` in this folder.
+cluster_name: orch
+max_workers: 4
+idle_timeout_minutes: 5
+
+provider:
+  type: aws
+  region: us-east-1
+  # `ray down` then stops the head rather than deleting it, so its data, caches and results stay, and so does its disk's bill.
+  cache_stopped_nodes: true
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 8}
+    node_config:
+      InstanceType: m7i.2xlarge
+      ImageId: &image YOUR_IMAGE  # an Ubuntu 24.04 Deep Learning Base AMI of your region, which has NVIDIA's driver
+      # A group that admits SSH from your address, and everything from itself. The dashboard is reached through SSH.
+      # The group that Ray would make opens SSH to the whole internet, whatever rules are added to it.
+      SecurityGroupIds: &groups [YOUR_SECURITY_GROUP]
+      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 300, VolumeType: gp3}}]
+  gpu:
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      InstanceType: g6.2xlarge
+      ImageId: *image
+      SecurityGroupIds: *groups
+      InstanceMarketOptions: {MarketType: spot}
+      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 150, VolumeType: gp3}}]
+
+# The project is copied to each host and installed there, by a Python of 3.11 or later that is the same on all.
+file_mounts:
+  "~/orch/src": "."
+rsync_exclude: [".git", ".venv", ".*_cache", ".hypothesis", "__pycache__", "/data", "/results/*/", "/build", "*.egg-info"]
+
+head_setup_commands: []
+worker_setup_commands: []
+setup_commands:
+  - sudo apt-get -o DPkg::Lock::Timeout=300 update -q && sudo apt-get -o DPkg::Lock::Timeout=300 install -qy python3-venv
+  - test -d ~/orch/venv || python3 -m venv ~/orch/venv
+  - ~/orch/venv/bin/pip install --quiet ~/orch/src boto3
+  # `ray down` and `ray attach` look for `ray` on the PATH.
+  - grep -qs orch/venv/bin ~/.bashrc || echo 'export PATH="$PATH:$HOME/orch/venv/bin"' >> ~/.bashrc
+
+# ORCH_DATA is the folder of the datasets, which only the head needs. Jobs and workers inherit what is set here.
+# The launcher would limit every process to one thread, so OMP_NUM_THREADS is unset.
+head_start_ray_commands:
+  - ~/orch/venv/bin/ray stop
+  - >-
+    . ~/orch/venv/bin/activate; unset OMP_NUM_THREADS; ulimit -n "$(ulimit -Hn)";
+    export ORCH_DATA=~/orch/data RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/;
+    ray start --head --port=6379 --dashboard-host=127.0.0.1
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+
+worker_start_ray_commands:
+  - ~/orch/venv/bin/ray stop
+  - >-
+    . ~/orch/venv/bin/activate; unset OMP_NUM_THREADS; ulimit -n "$(ulimit -Hn)";
+    ray start --address=$RAY_HEAD_IP:6379

@@ -1,0 +1,64 @@
+"""What a job takes to the head: this installation's code, the order, the sweep file and its plug-ins."""
+
+import json
+import os
+import re
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from unittest import mock
+
+import orchestrator
+import tasks
+from orchestrator.commands.orders import Order
+from orchestrator.sweepfile.load import load_sweep
+from orchestrator.sweepfile.schema import Sweep
+from tasks.encoders.plugin import PluginSpec
+from tasks.errors import InputError
+from tasks.textfile import read_text
+
+ORDER_FILE = "order.json"
+# Apart from the top, which is on every worker's import path: a user's tasks.py would hide ours.
+SWEEP_FOLDER = "sweep"
+
+_MOST_CODE_BYTES = 20 << 20
+_CODE_DEPTH = 4
+
+
+def preview(order: Order) -> Sweep:
+    """An order's sweep, validated here, although variables that it uses may be set on the head alone."""
+    path = Path(order.subject).expanduser()
+    names = re.findall(r"\$\{(\w+)\}", "\n".join([read_text(path)[0], *order.overrides]))
+    with mock.patch.dict(os.environ, {name: f"/{name}" for name in names if not os.environ.get(name)}):
+        return load_sweep(path, order.overrides)
+
+
+def write_bundle(folder: Path, order: Order, job_id: str, sweep: Sweep | None) -> None:
+    """Fill a job's working folder."""
+    for package in (orchestrator, tasks):
+        shutil.copytree(package.__path__[0], folder / package.__name__, ignore=shutil.ignore_patterns("__pycache__"))
+    home = None
+    if sweep is not None:
+        home = (path := Path(order.subject).expanduser().absolute()).parent
+        (folder / SWEEP_FOLDER).mkdir()
+        shutil.copyfile(path, folder / SWEEP_FOLDER / path.name)
+        if any(isinstance(model, PluginSpec) for model in sweep.models.values()):
+            _copy_code(home, folder / SWEEP_FOLDER)
+    described = {"id": job_id, "order": asdict(order), "home": home and str(home)}
+    (folder / ORDER_FILE).write_text(json.dumps(described))
+
+
+def _copy_code(source: Path, target: Path) -> None:
+    """Every Python file that `source` could give, as the laptop may lack the libraries to find out which are used."""
+    size = 0
+    for place, folders, files in os.walk(source):
+        relative = Path(place).relative_to(source)
+        deeper = len(relative.parts) < _CODE_DEPTH
+        folders[:] = [n for n in folders if deeper and n.isidentifier() and not Path(place, n, "pyvenv.cfg").exists()]
+        for file in (Path(place, name) for name in files if name.endswith(".py") and Path(place, name).is_file()):
+            if (size := size + file.stat().st_size) > _MOST_CODE_BYTES:
+                raise InputError(
+                    f"{source} holds over {_MOST_CODE_BYTES:,} bytes of Python. Give the sweep a folder of its own."
+                )
+            (target / relative).mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target / relative / file.name)

@@ -1,0 +1,119 @@
+"""Showing a job's progress as if it ran here, and bringing its run's folder back."""
+
+import io
+import json
+import time
+import zipfile
+from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import polars as pl
+
+from orchestrator.atomic import atomic_write
+from orchestrator.cluster.link import Link, is_running
+from orchestrator.cluster.publisher import STATE_VERSION, run_file, state_file
+from orchestrator.commands.orders import FAILED, INTERRUPTED, point_to_run
+from orchestrator.runs.earlier import Earlier
+from orchestrator.runs.folder import METRICS_FILE
+from orchestrator.terminal.reporter import Meter, Reporter
+from tasks.errors import InputError
+from tasks.filenames import file_name
+
+_POLL_SECONDS = 0.5
+_LAST_LINES = 15
+
+
+def read_state(link: Link, job: dict[str, Any]) -> dict[str, Any] | None:
+    """What a job has published, if anything.
+
+    Raises:
+        InputError: If a newer release did.
+    """
+    try:
+        state = json.loads(link.file(job, state_file(job["submission_id"])) or b"")
+    except ValueError:
+        return None
+    if state["version"] > STATE_VERSION:
+        raise InputError(f"the job {job['submission_id']} is from a newer orch. Upgrade this one.")
+    return state
+
+
+class _Relayed(Meter):
+    text = ""
+
+    def status(self) -> str:
+        return self.text
+
+
+class Follower:
+    """Follows one job, over one link after another."""
+
+    def __init__(self, job_id: str, results: Path, reporter: Reporter) -> None:
+        self.job_id, self._results, self._reporter = job_id, results, reporter
+        self._shown, self._fetched = 0, None
+        self._meters: dict[str, tuple[_Relayed, ExitStack]] = {}
+
+    def follow(self, link: Link) -> int:
+        """Wait for the job's end, and return its exit status."""
+        try:
+            while True:
+                job = link.job(self.job_id)  # first: once it has ended, its state is final
+                if state := read_state(link, job):
+                    self._show(state["messages"], state["meters"])
+                    folder = self._fetch(link, job, state["run"])
+                    if state["status"] is not None:
+                        if folder and state["status"] != INTERRUPTED:
+                            point_to_run(self._reporter, folder, state["status"] == FAILED)
+                        return state["status"]
+                if not is_running(job):
+                    return self._ended_abruptly(link, job)
+                time.sleep(_POLL_SECONDS)
+        finally:
+            self._show([], {})
+
+    def _ended_abruptly(self, link: Link, job: dict[str, Any]) -> int:
+        if job["status"] == "STOPPED":
+            self._reporter.note("Cancelled. What was finished is saved; run again to go on.")
+            return INTERRUPTED
+        lines = (link.output(self.job_id) or job.get("message") or "").strip().splitlines()[-_LAST_LINES:]
+        advice = "Run again to go on. If a module is missing, install orch on the cluster again with `ray up`"
+        self._reporter.warn(
+            "\n".join([f"the job {self.job_id} ended abruptly. {advice}. It ended with:", *lines]), kind="error"
+        )
+        return FAILED
+
+    def _show(self, messages: list[tuple[str | None, str]], meters: dict[str, Any]) -> None:
+        for key in self._meters.keys() - meters.keys():
+            self._meters.pop(key)[1].close()
+        for kind, message in messages[self._shown :]:
+            self._shown += 1
+            if kind:
+                self._reporter.warn(message, kind=kind)
+            else:
+                self._reporter.note(message)
+        for key, (label, done, total, text) in meters.items():
+            if key not in self._meters:
+                self._meters[key] = (meter := _Relayed(self._reporter, label, total, "")), (stack := ExitStack())
+                stack.enter_context(self._reporter.showing(meter))
+            meter = self._meters[key][0]
+            meter.label, meter.text = label, text
+            meter.set(done, total)
+
+    def _fetch(self, link: Link, job: dict[str, Any], run: dict[str, Any] | None) -> Path | None:
+        if run is None:
+            return None
+        folder = self._results / file_name(run["name"])
+        if run["written"] != self._fetched:
+            try:
+                with zipfile.ZipFile(io.BytesIO(link.file(job, run_file(self.job_id)) or b"")) as archive:
+                    files = {name: archive.read(name) for name in archive.namelist()}
+            except zipfile.BadZipFile:
+                raise ConnectionError("the run's folder did not arrive whole") from None
+            if copy := Earlier(folder).protect(pl.read_parquet(files[METRICS_FILE])):
+                self._reporter.note(f"Earlier results that this run replaces are kept in {copy}")
+            for name, content in files.items():
+                with atomic_write(folder.joinpath(*map(file_name, PurePosixPath(name).parts))) as file:
+                    file.write(content)
+            self._fetched = run["written"]
+        return folder

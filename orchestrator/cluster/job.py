@@ -1,0 +1,61 @@
+"""A job's program, on the head. Its working folder is the one that `bundle` wrote."""
+
+import json
+import os
+import sys
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrator.cluster.bundle import ORDER_FILE, SWEEP_FOLDER
+from orchestrator.cluster.publisher import Publisher
+from orchestrator.commands.orders import FAILED, INTERRUPTED, Order, carry_out, explaining, stop_like_ctrl_c
+from orchestrator.execution.options import RayOptions
+from orchestrator.execution.startup import joined_ray
+from orchestrator.sweepfile.load import read_sweep, validate
+from orchestrator.sweepfile.schema import Sweep
+from tasks.filenames import file_name
+
+
+def main() -> int:
+    """Carry out the order in the head's `$ORCH_HOME`, as the job's own folder is temporary."""
+    bundle, home = Path.cwd(), Path(os.environ.get("ORCH_HOME") or "~/orch").expanduser()
+    given = json.loads((bundle / ORDER_FILE).read_text())
+    order = Order(**given["order"] | {"ray": replace(RayOptions(**given["order"]["ray"]), address="auto")})
+
+    def load() -> Sweep:
+        # A head that shares the laptop's files reads relative paths as the laptop would.
+        file = bundle / SWEEP_FOLDER / Path(order.subject).name
+        twin = Path(given["home"], file.name)
+        folder = twin.parent if twin.is_file() else home / "sweeps"
+        (home / "sweeps").mkdir(exist_ok=True)
+        publisher.note(f"On the head, the sweep's relative paths start at {folder}")
+        document = read_sweep(file, order.overrides)
+        document.path = Path(order.subject)
+        sweep = validate(document, folder, code=file.parent)
+        if order.command == "sweep":
+            publisher.watch(home / "results" / file_name(sweep.name))
+        return sweep
+
+    stop_like_ctrl_c()
+    with joined_ray(os.environ.get("RAY_ADDRESS") or "auto"):
+        from ray._private.worker import global_worker
+
+        assert global_worker.node is not None
+        publisher, status = Publisher(Path(global_worker.node.get_logs_dir_path()), given["id"]), FAILED
+        try:
+            home.mkdir(parents=True, exist_ok=True)
+            os.chdir(home)
+            status = explaining(lambda: carry_out(order, load, publisher, lambda *_: None), publisher)
+        except KeyboardInterrupt:
+            publisher.note("Cancelled. What was finished is saved; run again to go on.")
+            status = INTERRUPTED
+        except Exception:
+            publisher.warn(traceback.format_exc(), kind="error")
+        finally:
+            publisher.close(status)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

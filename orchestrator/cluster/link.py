@@ -1,0 +1,125 @@
+"""A connection to a cluster's dashboard."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import requests
+
+from orchestrator.cluster.target import Target
+from orchestrator.cluster.tunnel import tunnel
+from tasks.errors import InputError, suggest
+
+MARK = "orch"  # the key of a job's metadata that makes it ours
+
+_TIMEOUT_SECONDS = 30
+
+
+class Link:
+    """Its methods raise `ConnectionError` if the dashboard does not answer."""
+
+    def __init__(self, url: str) -> None:
+        self.url, self._session = url, requests.Session()
+        file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
+        token = os.environ.get("RAY_AUTH_TOKEN") or (file.read_text().strip() if file.is_file() else "")
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._session.trust_env = not url.startswith("http://127.0.0.1:")  # no proxy leads there
+
+    def jobs(self) -> list[dict[str, Any]]:
+        """The jobs of orch, oldest first."""
+        ours = [job for job in self._ask("/api/jobs/").json() if MARK in (job.get("metadata") or {})]
+        return sorted(ours, key=lambda job: job["start_time"])
+
+    def find(self, name: str | None) -> dict[str, Any]:
+        """The job with this id, or else the latest of the sweep with this name, or of all; a running one first.
+
+        Raises:
+            InputError: If there is none.
+        """
+        jobs = self.jobs()
+        if found := [job for job in jobs if name in (None, job["submission_id"], job["metadata"][MARK])]:
+            return max(reversed(found), key=is_running)
+        if name is None or not jobs:
+            raise InputError("the cluster has had no job of orch since it was started. Run `orch sweep`.")
+        raise InputError(f"there is no job {name!r}. {suggest(name, [job['submission_id'] for job in jobs[-10:]])}")
+
+    def job(self, job_id: str) -> dict[str, Any]:
+        """What Ray knows of a job."""
+        return self._ask(f"/api/jobs/{job_id}").json()
+
+    def output(self, job_id: str) -> str:
+        """All that a job has printed."""
+        return self._ask(f"/api/jobs/{job_id}/logs").json()["logs"]
+
+    def stop(self, job_id: str) -> None:
+        """Ask a job to stop."""
+        self._ask(f"/api/jobs/{job_id}/stop", method="POST")
+
+    def file(self, job: dict[str, Any], name: str) -> bytes | None:
+        """A file that a job has left among its node's logs, or None if there is none yet."""
+        if not job.get("driver_node_id"):
+            return None
+        asked = {"node_id": job["driver_node_id"], "filename": name, "lines": -1}
+        response = self._ask("/api/v0/logs/file", asked, may_fail=True)
+        return response.content if response.ok else None
+
+    def submit(self, job_id: str, name: str, entrypoint: str, runtime_env: dict[str, Any]) -> None:
+        """Upload a job's working folder, and start it."""
+        # Ray's client would let these variables win over the address that it is given.
+        others = {k: v for k, v in os.environ.items() if k not in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")}
+        direct = {} if self._session.trust_env else {"no_proxy": "127.0.0.1"}
+        with mock.patch.dict(os.environ, others | direct, clear=True):
+            from ray.job_submission import JobSubmissionClient
+
+            logging.disable(logging.INFO)
+            try:
+                client = JobSubmissionClient(self.url, headers=dict(self._headers))
+                client.submit_job(
+                    entrypoint=entrypoint, submission_id=job_id, runtime_env=runtime_env, metadata={MARK: name}
+                )
+            except (RuntimeError, requests.RequestException) as error:
+                raise ConnectionError(f"it refused the job ({str(error).strip().splitlines()[-1]})") from error
+            finally:
+                logging.disable(logging.NOTSET)
+
+    def _ask(self, path: str, query: Any = None, *, method: str = "GET", may_fail: bool = False) -> requests.Response:
+        try:
+            response = self._session.request(
+                method, self.url + path, query, headers=self._headers, timeout=_TIMEOUT_SECONDS
+            )
+        except requests.RequestException:
+            raise ConnectionError("its dashboard does not answer") from None
+        if response.status_code in (401, 403):
+            raise InputError(
+                "the cluster wants another token. Set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on its head."
+            )
+        if not response.ok and not may_fail:
+            raise ConnectionError(f"its dashboard answers {response.status_code} {response.reason}")
+        return response
+
+
+def is_running(job: dict[str, Any]) -> bool:
+    """Whether a job has yet to end."""
+    return job["status"] in ("PENDING", "RUNNING")
+
+
+@contextmanager
+def connect(target: Target) -> Iterator[Link]:
+    """A link that works.
+
+    Raises:
+        InputError: If the cluster is not up, or is lost and the caller lets that pass.
+    """
+    try:
+        with ExitStack() as stack:
+            link = Link(stack.enter_context(tunnel(Path(target.file))) if target.file else str(target.address))
+            link.jobs()
+            yield link
+    except BrokenPipeError:
+        raise
+    except ConnectionError as error:
+        raise target.not_up(str(error)) from None

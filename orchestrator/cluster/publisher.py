@@ -1,0 +1,98 @@
+"""A job's progress and its run's folder, left where the dashboard serves them."""
+
+import json
+import threading
+import time
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from orchestrator.atomic import StorageError, atomic_write
+from orchestrator.runs.folder import RECORD_FILE, run_files
+from orchestrator.terminal.reporter import Meter, Reporter
+
+STATE_VERSION = 1
+
+_STATE_SECONDS = 0.5
+_RUN_SECONDS = 20.0
+
+
+def state_file(job_id: str) -> str:
+    """The name of the JSON with a job's `messages`, `meters`, `run` and exit `status`."""
+    return f"{job_id}.state.json"
+
+
+def run_file(job_id: str) -> str:
+    """The name of the archive of a job's run."""
+    return f"{job_id}.run.zip"
+
+
+class Publisher(Reporter):
+    """Prints to the job's log, and keeps the job's files in `logs` up to date."""
+
+    def __init__(self, logs: Path, job_id: str) -> None:
+        super().__init__()
+        self._logs, self._id = logs, job_id
+        self._run: Path | None = None
+        self._before: int | None = None
+        self._messages: list[tuple[str | None, str]] = []
+        self._meters: list[Meter] = []
+        self._packed: dict[str, Any] | None = None
+        self._pack_due, self._closing = 0.0, threading.Event()
+        self._thread = threading.Thread(target=self._keep_publishing, daemon=True)
+        self._thread.start()
+
+    def note(self, message: str) -> None:
+        super().note(message)
+        self._messages.append((None, message))
+
+    def warn(self, message: str, *, kind: str = "warning") -> None:
+        super().warn(message, kind=kind)
+        self._messages.append((kind, message))
+
+    @contextmanager
+    def showing(self, meter: Meter) -> Iterator[None]:
+        self._meters.append(meter)
+        try:
+            yield
+        finally:
+            self._meters.remove(meter)
+
+    def watch(self, run: Path) -> None:
+        """Publish a run's folder whenever it has been written anew."""
+        self._before = _written(run)
+        self._run = run
+
+    def close(self, status: int) -> None:
+        """Publish the end."""
+        self._closing.set()
+        self._thread.join()
+        self._pack_due = 0.0
+        self._publish(status)
+
+    def _keep_publishing(self) -> None:
+        while not self._closing.wait(_STATE_SECONDS):
+            with suppress(StorageError, OSError):  # the sweep matters more than the news of it
+                self._publish(None)
+
+    def _publish(self, status: int | None) -> None:
+        if self._run and time.monotonic() >= self._pack_due:
+            self._pack(self._run)
+        meters = {id(m): [m.label, m.done, m.total, m.status()] for m in list(self._meters)}
+        state = {"version": STATE_VERSION, "messages": list(self._messages), "meters": meters}
+        with atomic_write(self._logs / state_file(self._id)) as file:
+            file.write(json.dumps(state | {"run": self._packed, "status": status}).encode())
+
+    def _pack(self, run: Path) -> None:
+        if (written := _written(run)) in (None, self._before, self._packed and self._packed["written"]):
+            return
+        with atomic_write(self._logs / run_file(self._id)) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, content in run_files(run).items():
+                archive.writestr(name, content)
+        self._packed, self._pack_due = {"name": run.name, "written": written}, time.monotonic() + _RUN_SECONDS
+
+
+def _written(run: Path) -> int | None:
+    return (run / RECORD_FILE).stat().st_mtime_ns if (run / RECORD_FILE).is_file() else None

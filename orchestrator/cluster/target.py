@@ -1,0 +1,73 @@
+"""Where a command runs."""
+
+import os
+import shlex
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+from orchestrator.cache.sealed import read_sealed, write_sealed
+from orchestrator.cache.store import cache_folder
+from tasks.errors import InputError
+
+_LAST = "last-cluster"
+
+
+class NotUpError(InputError):
+    """A cluster does not answer."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """A cluster's launcher `file`, or an `address`; with neither, this machine."""
+
+    file: str | None = None
+    address: str | None = None
+
+    @classmethod
+    def choose(cls, *, local: bool, address: str | None, cluster: Path | None, named: Path | None = None) -> Self:
+        """The first of `--local`, `--address` or `RAY_ADDRESS`, `--cluster`, and the sweep's `named` file."""
+        address = address or os.environ.get("RAY_ADDRESS")
+        if local or address == "local":
+            return cls()
+        if address and "://" in address and not address.startswith(("http://", "https://")):
+            raise InputError(f"the address {address} is not supported. Give the dashboard's, such as http://HOST:8265.")
+        if address:
+            return cls(address=address.rstrip("/"))
+        return cls(str(file.expanduser().resolve()) if (file := cluster or named) else None)
+
+    @classmethod
+    def of_jobs(cls, address: str | None, cluster: Path | None) -> Self:
+        """The cluster whose jobs are meant: the one given, or else the one that was used last.
+
+        Raises:
+            InputError: If there is none.
+        """
+        if (target := cls.choose(local=False, address=address, cluster=cluster)).takes_jobs:
+            return target
+        if target.address is None and (last := read_sealed(cache_folder() / _LAST)):
+            return cls(**last)
+        raise InputError(
+            "only a sweep on a cluster is a job. Give --cluster FILE or --address http://HOST:8265; "
+            "for a sweep on this machine, see `orch report`."
+        )
+
+    @property
+    def takes_jobs(self) -> bool:
+        """Whether the command is submitted, rather than run by this process."""
+        return bool(self.file or (self.address and "://" in self.address))
+
+    def remember(self) -> None:
+        """Make it the default of `of_jobs`."""
+        write_sealed(cache_folder() / _LAST, asdict(self))
+
+    def not_up(self, cause: str) -> NotUpError:
+        """The error for a cluster that does not answer."""
+        start = (
+            f"Start it with `ray up {shlex.quote(self.file)}`"
+            if self.file
+            else "Check the address, start it with `ray up`"
+        )
+        return NotUpError(
+            f"the cluster {self.file or self.address} is not up: {cause}. {start}, or run on this machine with --local."
+        )

@@ -1,0 +1,40 @@
+"""Sending an order to where it runs."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from orchestrator.cluster.target import Target
+from orchestrator.commands.orders import Order, carry_out, point_to_run
+from orchestrator.terminal.reporter import Reporter
+from tasks.errors import InputError
+
+
+def target_of(order: Order, *, local: bool, address: str | None, cluster: Path | None) -> Target:
+    """Where the options, or else the sweep file's `cluster`, say that an order runs."""
+    from orchestrator.sweepfile.load import read_sweep
+    from tasks.spec import expand
+
+    named = None
+    if order.command != "get":
+        document = read_sweep(path := Path(order.subject).expanduser(), order.overrides)
+        if isinstance(text := document.data.get("cluster"), str) and not (local or address or cluster):
+            try:
+                named = path.parent / Path(expand(text)).expanduser() if expand(text).strip() else None
+            except (ValueError, RuntimeError) as error:
+                raise InputError(f"{document.where(('cluster',))}: {error}.") from None
+    return Target.choose(local=local, address=address, cluster=cluster, named=named)
+
+
+def dispatch(order: Order, target: Target) -> int:
+    """Carry out an order here, or have a cluster's head do it. Returns the exit status."""
+    from orchestrator.sweepfile.load import load_sweep
+
+    reporter = Reporter()
+    if target.takes_jobs:
+        from orchestrator.commands.jobs import submit
+
+        return submit(order, target, reporter)
+    order = replace(order, ray=replace(order.ray, address=target.address))
+    load = partial(load_sweep, Path(order.subject).expanduser(), order.overrides)
+    return carry_out(order, load, reporter, partial(point_to_run, reporter))

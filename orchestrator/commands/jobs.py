@@ -1,0 +1,118 @@
+"""Commands on a cluster: submitting one, and `orch status`, `orch attach` and `orch cancel`."""
+
+import re
+import secrets
+import shlex
+import tempfile
+import time
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+from orchestrator.atomic import require_writable
+from orchestrator.cluster.bundle import preview, write_bundle
+from orchestrator.cluster.follower import Follower, read_state
+from orchestrator.cluster.link import Link, connect, is_running
+from orchestrator.cluster.target import NotUpError, Target
+from orchestrator.commands.orders import FAILED, INTERRUPTED, Order
+from orchestrator.commands.session import dashboard_line
+from orchestrator.execution.startup import WORKER_ENVIRONMENT
+from orchestrator.planning.selection import Selection
+from orchestrator.terminal.reporter import Reporter
+
+RECONNECT_SECONDS = 120.0
+
+_STOP_SECONDS = 30  # for a job to save, before Ray kills it
+_LISTED = 10
+
+
+def submit(order: Order, target: Target, reporter: Reporter) -> int:
+    """Have the head carry out an order, follow it, and return its exit status."""
+    results, sweep = Path("results"), None if order.command == "get" else preview(order)
+    if sweep:
+        Selection.parse(order.only, sweep)
+    if order.command == "sweep":
+        require_writable(results := Path(order.folder or results).expanduser(), "--results")
+        order = replace(order, folder=None)
+    name = sweep.name if sweep else order.subject
+    label = re.sub(r"[^A-Za-z0-9]+", "-", f"{order.command} {name}")[:50]
+    job_id = f"orch-{label}-{datetime.now():%m%d-%H%M}-{secrets.token_hex(2)}"
+    with connect(target) as link, tempfile.TemporaryDirectory(prefix="orch-") as folder:
+        write_bundle(Path(folder), order, job_id, sweep)
+        variables = WORKER_ENVIRONMENT | {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS), "PYTHONUNBUFFERED": "1"}
+        link.submit(job_id, name, "python -m orchestrator.cluster.job", {"working_dir": folder, "env_vars": variables})
+        target.remember()
+        reporter.note(f"Submitted {job_id}. It goes on if this terminal closes")
+        status = _follow(link, follower := Follower(job_id, results, reporter), reporter)
+    return _follow_again(target, follower, reporter) if status is None else status
+
+
+def attach(name: str | None, target: Target, results: Path, reporter: Reporter) -> int:
+    """Follow a job from its start, and return its exit status."""
+    require_writable(results, "--results")
+    with connect(target) as link:
+        follower = Follower(link.find(name)["submission_id"], results, reporter)
+        status = _follow(link, follower, reporter)
+    return _follow_again(target, follower, reporter) if status is None else status
+
+
+def show_status(target: Target, reporter: Reporter) -> None:
+    """List the running jobs with their progress, and the latest others."""
+    with connect(target) as link:
+        jobs = link.jobs()
+        for job in (job for place, job in enumerate(jobs) if is_running(job) or place >= len(jobs) - _LISTED):
+            words = {"SUCCEEDED": "finished", "STOPPED": "cancelled"}.get(job["status"], job["status"].lower())
+            since = datetime.fromtimestamp((job["end_time"] or job["start_time"]) / 1000)
+            reporter.note(f"{job['submission_id']}  {words}, since {since:%Y-%m-%d %H:%M}")
+            if state := read_state(link, job):
+                lines = [f"{label}: {text}" for label, _, _, text in state["meters"].values()]
+                for line in [*(message.partition("\n")[0] for _, message in state["messages"][-1:]), *lines]:
+                    reporter.note(f"  {line}")
+        if not jobs:
+            reporter.note("The cluster is up, and has had no job of orch")
+
+
+def cancel(name: str | None, target: Target, reporter: Reporter) -> None:
+    """Stop a job, and wait until it has saved what it finished."""
+    with connect(target) as link:
+        job_id = (job := link.find(name))["submission_id"]
+        if not is_running(job):
+            return reporter.note(f"{job_id} has already ended")
+        link.stop(job_id)
+        while is_running(link.job(job_id)):
+            time.sleep(0.5)
+    return reporter.note(f"Cancelled {job_id}. What was finished is saved; run again to go on.")
+
+
+def _follow(link: Link, follower: Follower, reporter: Reporter) -> int | None:
+    """The job's exit status, or None if the link is lost."""
+    try:
+        reporter.note(dashboard_line(link.url))
+        return follower.follow(link)
+    except ConnectionError:
+        return None
+    except KeyboardInterrupt:
+        reporter.note(f"Detached. {_how_to_go_on(follower)}")
+        return INTERRUPTED
+
+
+def _follow_again(target: Target, follower: Follower, reporter: Reporter) -> int:
+    reporter.warn(f"the connection to the cluster is lost; trying again for {RECONNECT_SECONDS:g} s")
+    deadline = time.monotonic() + RECONNECT_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(2)
+        began = time.monotonic()
+        try:
+            with connect(target) as link:
+                if (status := _follow(link, follower, reporter)) is not None:
+                    return status
+        except NotUpError:
+            continue
+        deadline += time.monotonic() - began
+    reporter.warn(f"the cluster does not answer. {_how_to_go_on(follower)}", kind="error")
+    return FAILED
+
+
+def _how_to_go_on(follower: Follower) -> str:
+    job_id = shlex.quote(follower.job_id)
+    return f"The job goes on: follow it with `orch attach {job_id}`, or stop it with `orch cancel {job_id}`."

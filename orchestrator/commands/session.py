@@ -1,0 +1,46 @@
+"""Ray, for as long as a command needs it."""
+
+import shlex
+import shutil
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self
+
+from orchestrator.execution.options import RayOptions
+from orchestrator.execution.startup import embedded_ray, joined_ray
+from orchestrator.terminal.reporter import Reporter
+
+
+class Session:
+    """A context in which Ray is started or joined once it is asked for, and left at the end."""
+
+    def __init__(self, options: RayOptions, reporter: Reporter) -> None:
+        self.options, self._reporter, self._stack = options, reporter, ExitStack()
+        self._started = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        with self._stack:
+            if self.options.keep_alive and self.options.address is None and error is None:
+                self.start()
+                with suppress(KeyboardInterrupt):
+                    self._reporter.note("The dashboard stays open. Press Ctrl-C to close it")
+                    threading.Event().wait()
+
+    def start(self) -> None:
+        """Have Ray running, and say where its dashboard is."""
+        if not self._started:
+            address, self._started = self.options.address, True
+            if dashboard := self._stack.enter_context(joined_ray(address) if address else embedded_ray()):
+                self._reporter.note(dashboard_line(dashboard))
+
+
+def dashboard_line(url: str) -> str:
+    """Where the dashboard is, and how to get its token with the `ray` of this installation."""
+    beside = Path(sys.executable).with_name("ray")
+    command = shlex.quote(str(beside)) if beside.exists() and shutil.which("ray") != str(beside) else "ray"
+    return f"Dashboard: {url}  (for its token: {command} get-auth-token)"
