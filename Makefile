@@ -2,14 +2,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark install
+.PHONY: demo test test-cluster lint benchmark install
 
 demo: install
 	$(BIN)/orch sweep sweeps/demo.yaml
 	$(BIN)/orch report results/demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/isolated
+
+# It needs root, sshd, rsync, ip and strace. `ray stop` kills by name, so it runs in namespaces of its own.
+test-cluster: install
+	unshare --net --pid --mount --fork --kill-child --mount-proc bash -c '$(BIN)/pytest tests/isolated; exit $$?'
 
 lint: install
 	$(BIN)/ruff check .

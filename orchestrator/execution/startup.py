@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from orchestrator.execution.watchdog import watched_folder
 from tasks.errors import InputError, first_line
 
 WORKER_ENVIRONMENT = {
@@ -52,10 +53,10 @@ def embedded_ray(**options: Any) -> Iterator[str | None]:
                 "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before `import ray`, or call ray.init() yourself."
             )
         defaults: dict[str, Any] = {"include_dashboard": True, "logging_level": logging.ERROR, "log_to_driver": False}
-        with tempfile.TemporaryDirectory(prefix="orch-") as scratch:
+        with watched_folder() as scratch:
             try:
                 # Ray puts the current folder on its workers' import path, where a user's tasks.py would hide ours.
-                with _no_cloud_probe(Path(scratch)), chdir(scratch), _keeping_handler(signal.SIGTERM):
+                with _no_cloud_probe(scratch), chdir(scratch), _keeping_handler(signal.SIGTERM):
                     context = ray.init(address="local", dashboard_host="127.0.0.1", **defaults | options)
                 yield f"http://{context.dashboard_url}" if context.dashboard_url else None
             finally:

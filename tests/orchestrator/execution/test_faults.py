@@ -1,0 +1,100 @@
+"""Cells that die or hang, and caches that are damaged or shared."""
+
+import os
+import signal
+import time
+from unittest import mock
+
+import numpy as np
+import pytest
+from polars.testing import assert_frame_equal
+
+from tests.support.command import embedded_counts, metrics_of, record_of, statuses
+from tests.support.study import EXPERIMENTS, write_study
+from tests.support.synthetic import write_sweep
+
+pytestmark = pytest.mark.usefixtures("shared_ray")
+
+
+@pytest.fixture
+def sabotage(monkeypatch):
+    """Have workers call a function of a cell's settings as they begin to fit it."""
+    import ray
+
+    from orchestrator.execution import cells, workers
+
+    def install(act):
+        def run_cell(*arguments, **texts):
+            from tasks.cells import evaluate
+
+            def acting(settings, *others, real=evaluate.evaluate_cell, **options):
+                act(settings)
+                return real(settings, *others, **options)
+
+            with mock.patch.object(evaluate, "evaluate_cell", acting), mock.patch.object(workers, "GRACE_SECONDS", 1):
+                return workers.run_cell(*arguments, **texts)
+
+        monkeypatch.setattr(cells, "_run_cell", ray.remote(max_retries=0)(run_cell))
+
+    return install
+
+
+@pytest.fixture
+def clean(orch, tmp_path, stored):
+    orch("sweep", write_sweep(tmp_path, experiments=EXPERIMENTS), "--cache", "clean", "--results", "clean/results")
+    return metrics_of(tmp_path / "clean")
+
+
+def test_a_cell_whose_worker_is_killed_is_run_again(orch, tmp_path, clean, sabotage):
+    def die_once(settings, mark=tmp_path / "died"):
+        if (settings.geometry, settings.weighting) == ("spherical", "sample") and not mark.exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sabotage(die_once)
+    assert orch("sweep", "sweep.yaml").status == 0 and (tmp_path / "died").exists()
+    assert_frame_equal(metrics_of(tmp_path), clean, check_exact=True)
+
+
+def test_cells_that_always_hang_or_exhaust_memory_fail_alone(orch, tmp_path, clean, sabotage):
+    def misbehave(settings):
+        match settings.geometry, settings.weighting:
+            case "euclidean", "sample":
+                time.sleep(600)
+            case "spherical", "sample":
+                np.empty(1 << 58)
+            case "hyperbolic", "sample":  # deaf to signals, like a stuck library, until its process is ended
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+                signal.signal(signal.SIGALRM, signal.SIG_IGN)
+                time.sleep(600)
+
+    sabotage(misbehave)
+    assert orch("sweep", "sweep.yaml", "--cell-timeout", 3).status == 1
+    errors = {failure["label"].split("/")[2]: failure["error"] for failure in record_of(tmp_path)["failures"]}
+    assert "over 3 s" in errors["euclidean"] and "MemoryError" in errors["spherical"]
+    assert "died 3 times" in errors["hyperbolic"]
+    assert_frame_equal(metrics_of(tmp_path), clean.filter(~clean["weighting"].eq_missing("sample")))
+
+
+def test_a_forced_rerun_that_fails_keeps_the_earlier_results(orch, tmp_path, clean, sabotage):
+    sabotage(lambda settings: 1 / 0)
+    assert orch("sweep", "sweep.yaml", "--force", "--results", "clean/results").status == 1
+    assert set(statuses(tmp_path / "clean")) == {"failed"}
+    assert_frame_equal(metrics_of(tmp_path / "clean"), clean)
+
+
+def test_damaged_cache_files_are_computed_again(orch, tmp_path):
+    images = write_study(tmp_path)
+    orch("sweep", "sweep.yaml")
+    clean, random = metrics_of(tmp_path), np.random.default_rng(0)
+
+    def flip(content):
+        place = len(content) // 2 + random.integers(len(content) // 4)
+        return content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :]
+
+    for damage in (flip, lambda content: content[: len(content) // 2]):
+        for path in filter(os.path.isfile, (tmp_path / "cache").rglob("*")):
+            path.write_bytes(damage(path.read_bytes()))
+        assert orch("sweep", "sweep.yaml").status == 0
+        assert (statuses(tmp_path), embedded_counts(tmp_path)) == (["computed"] * 6, [images])
+        assert_frame_equal(metrics_of(tmp_path), clean, check_exact=True)

@@ -1,0 +1,96 @@
+"""Sweeps on several nodes with logical GPUs, which come and go."""
+
+import os
+import re
+import signal
+
+import pytest
+from polars.testing import assert_frame_equal
+
+from tests.support.command import metrics_of, orch_process, record_of, statuses
+from tests.support.nodes import running_nodes
+from tests.support.processes import running
+from tests.support.study import witnessed, write_study
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    with running_nodes(tmp_path_factory.mktemp("head")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def notes(tmp_path):
+    (folder := tmp_path / "notes").mkdir()
+    return folder
+
+
+def test_models_wait_for_a_gpu_and_then_take_turns_on_it(nodes, tmp_path, notes):
+    write_study(tmp_path, models=5, options={"notes": str(notes)}, experiments={"main": {}})
+    arguments = ("sweep", "sweep.yaml", "--address", nodes.address, "--cache", "cache")
+    impatient = orch_process(*arguments, "--gpu-wait", 1, cwd=tmp_path, env=nodes.env)
+    assert impatient.status == 1 and "has had no GPU for 1 s" in impatient.err and not witnessed(notes)
+
+    with running(*arguments, cwd=tmp_path, env=nodes.env) as sweep:
+        sweep.until("Waiting for a GPU node")
+        node = nodes.add(gpus=1)
+        assert sweep.status() == 0
+    nodes.kill(node)
+    assert statuses(tmp_path) == ["computed"] * 5
+    assert [(note["node"], note["gpus"]) for note in witnessed(notes)] == [(node, "0")] * 5
+
+
+def test_one_model_takes_every_gpu_and_outlives_an_actor_and_a_node(nodes, orch, shared_ray, tmp_path, notes):
+    write_study(tmp_path, concepts=13, options={"notes": str(notes)})
+    (notes / "hold").touch()
+    first = nodes.add(gpus=2)
+    arguments = ("sweep", "sweep.yaml", "--address", nodes.address, "--cache", "faulty")
+    with running(*arguments, cwd=tmp_path, env=nodes.env) as sweep:
+        sweep.until(lambda: len(witnessed(notes)) == 2)
+        second = nodes.add(gpus=2)
+        sweep.until(lambda: len(witnessed(notes)) == 4)
+        places = {(note["node"], note["gpus"]): note["pid"] for note in witnessed(notes)}
+        assert places.keys() == {(node, gpu) for node in (first, second) for gpu in "01"}
+
+        os.kill(places[first, "0"], signal.SIGKILL)
+        sweep.until(lambda: len(witnessed(notes)) == 5)
+        nodes.kill(second)
+        (notes / "hold").unlink()
+        assert sweep.status() == 0
+    nodes.kill(first)
+    assert {first, second} <= {node["id"] for node in record_of(tmp_path)["hardware"]["nodes"]}
+    faulty = metrics_of(tmp_path)
+    assert "6 computed" in orch("sweep", "sweep.yaml").out
+    assert_frame_equal(faulty, metrics_of(tmp_path), check_exact=True)
+
+
+def test_a_job_outlives_its_terminal_and_can_be_cancelled(nodes, tmp_path, notes):
+    write_study(tmp_path, options={"notes": str(notes)})
+    (notes / "hold").touch()
+    env = nodes.env | {"ORCH_CACHE": str(tmp_path / "cache")}
+
+    def orch(*arguments):
+        done = orch_process(*arguments, cwd=tmp_path, env=env)
+        return done.status, done.out + done.err
+
+    arguments = ("sweep", "sweep.yaml", "--address", nodes.dashboard, "--cpu")
+    with running(*arguments, cwd=tmp_path, env=env) as sweep:
+        sweep.until(lambda: witnessed(notes))
+        sweep.process.send_signal(signal.SIGINT)
+        assert sweep.status() == 130 and "orch attach orch-sweep-test-" in sweep.output
+    assert re.search(r"orch-sweep-test-\S+ +running.*m0/toy: \d+/\d+ images", orch("status")[1], re.DOTALL)
+    assert "Did you mean" in orch("cancel", re.search(r"orch-sweep-test-\S+", sweep.output)[0] + "x")[1]
+    assert "Cancelled orch-sweep-test-" in orch("cancel", "test")[1]
+    assert orch("attach")[0] == 130 and record_of(tmp_path)["status"] == "interrupted"
+
+    with running(*arguments, cwd=tmp_path, env=env) as sweep:
+        sweep.until("Submitted")
+    (notes / "hold").unlink()
+    status, output = orch("attach")
+    assert status == 0 and "6 computed" in output and "orch report results/test" in output
+    assert statuses(tmp_path) == ["computed"] * 6
+
+
+def test_another_token_is_refused_in_words(nodes, tmp_path):
+    done = orch_process("status", "--address", nodes.dashboard, cwd=tmp_path, env=nodes.env | {"RAY_AUTH_TOKEN": "no"})
+    assert done.status == 2 and "RAY_AUTH_TOKEN" in done.err
