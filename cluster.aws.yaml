@@ -38,13 +38,22 @@ available_node_types:
 
 # The project is copied to each host and installed there, by a Python of 3.11 or later that is the same on all.
 file_mounts:
-  "~/orch/src": "."
-rsync_exclude: [".git", ".venv", ".*_cache", ".hypothesis", "__pycache__", "/data", "/results/*/", "/build", "*.egg-info"]
+  ~/orch/src/pyproject.toml: pyproject.toml
+  ~/orch/src/README.md: README.md
+  ~/orch/src/orchestrator: orchestrator
+  ~/orch/src/tasks: tasks
+  # The package links to these.
+  ~/orch/src/sweeps: sweeps
+  ~/orch/src/results/published.csv: results/published.csv
+  ~/orch/src/cluster.yaml: cluster.yaml
+  ~/orch/src/cluster.aws.yaml: cluster.aws.yaml
+rsync_exclude: [__pycache__]
 
 head_setup_commands: []
 worker_setup_commands: []
 setup_commands:
   - sudo apt-get -o DPkg::Lock::Timeout=300 update -q && sudo apt-get -o DPkg::Lock::Timeout=300 install -qy python3-venv
+  - mkdir -p ~/orch/data
   - test -d ~/orch/venv || python3 -m venv ~/orch/venv
   - ~/orch/venv/bin/pip install --quiet ~/orch/src boto3
   # `ray down` and `ray attach` look for `ray` on the PATH.

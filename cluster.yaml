@@ -14,10 +14,19 @@ auth:
 
 # The project is copied to each host and installed there, by a Python of 3.11 or later that is the same on all.
 file_mounts:
-  "~/orch/src": "."
-rsync_exclude: [".git", ".venv", ".*_cache", ".hypothesis", "__pycache__", "/data", "/results/*/", "/build", "*.egg-info"]
+  ~/orch/src/pyproject.toml: pyproject.toml
+  ~/orch/src/README.md: README.md
+  ~/orch/src/orchestrator: orchestrator
+  ~/orch/src/tasks: tasks
+  # The package links to these.
+  ~/orch/src/sweeps: sweeps
+  ~/orch/src/results/published.csv: results/published.csv
+  ~/orch/src/cluster.yaml: cluster.yaml
+  ~/orch/src/cluster.aws.yaml: cluster.aws.yaml
+rsync_exclude: [__pycache__]
 
 setup_commands:
+  - mkdir -p ~/orch/data
   - test -d ~/orch/venv || python3 -m venv ~/orch/venv
   - ~/orch/venv/bin/pip install --quiet ~/orch/src
   # `ray down` and `ray attach` look for `ray` on the PATH.

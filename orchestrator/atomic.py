@@ -34,6 +34,12 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         ) from error
 
 
+def write_file(path: Path, content: bytes) -> None:
+    """The same for content that is at hand."""
+    with atomic_write(path) as file:
+        file.write(content)
+
+
 def require_writable(folder: Path, option: str) -> None:
     """Refuse a folder that could not be created or written, naming the `option` that chooses another."""
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))

@@ -172,17 +172,35 @@ def report(
         str | None, typer.Argument(metavar="[RUN]", help="A run's folder or name.  [default: the latest]")
     ] = None,
     results: Results = Path("results"),
+    form: Annotated[
+        str | None,
+        typer.Option("--format", metavar="F", help="rich, markdown, latex, csv or html.  [default: by --output]"),
+    ] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report to this file.")] = None,
+    figures: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write figures, as PNG and PDF.")] = None,
+    against: Annotated[str | None, typer.Option(metavar="RUN", help="Compare with `paper`, or another run.")] = None,
+    experiment: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Show only these experiments.")] = None,
     metric: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="Show these metrics, or `all`, in place of the usual ones.")
     ] = None,
+    only: Only = None,
+    intervals: Annotated[bool, typer.Option("--intervals", help="Show each number's 95% interval.")] = False,
+    decimals: Annotated[int, typer.Option(metavar="N", min=0, max=15, help="How many decimals to show.")] = 2,
 ) -> None:
-    """Show a run's results."""
-    from orchestrator.report.terminal import print_report
+    """Show what won, whether the difference is real, and how it compares with the paper."""
+    from orchestrator.commands import report as reporting
+    from orchestrator.report.compose import View
+    from orchestrator.report.document import Digits
     from orchestrator.runs.folder import find_run, read_run
-    from orchestrator.terminal.text import make_console
 
+    found = read_run(find_run(run, results := results.expanduser()))
+    other = against if against in (None, "paper") else read_run(find_run(against, results))
+    filters = [*(only or ()), *(f"experiment={names}" for names in experiment or ())]
     metrics = [name.strip() for option in metric or () for name in option.split(",")]
-    print_report(make_console(), read_run(find_run(run, results.expanduser())), metrics)
+    view = View(filters, metrics, other, Digits(decimals), intervals)
+    reporting.report(
+        found, view, form=form, output=output and output.expanduser(), figures=figures and figures.expanduser()
+    )
 
 
 @data.command("check")

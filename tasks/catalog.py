@@ -82,3 +82,9 @@ TUNABLE = ("temperature", "shrinkage", "strength")
 WHITENINGS = ("none", "paper")
 BASE_POINTS = ("weighted", "unweighted")
 WORLDS = ("open", "closed")
+
+
+def usual_numbers(geometry: str) -> dict[str, float]:
+    """The default of each of `TUNABLE`."""
+    entry = GEOMETRIES[geometry]
+    return {"temperature": DEFAULT_TEMPERATURE, "shrinkage": entry.shrinkage, "strength": entry.strength}

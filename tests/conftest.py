@@ -3,15 +3,13 @@ import os
 # Before anything imports Ray: keep it on loopback.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
-import signal
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import settings
 
-from tests.support.command import Outcome
+from tests.support.command import Outcome, orch_here
 from tests.support.server import serving
 from tests.support.synthetic import make_embeddings, make_labels, stored_arrays, write_table
 
@@ -50,19 +48,13 @@ def shared_ray(scratch_home):
 @pytest.fixture
 def orch(tmp_path, monkeypatch, capsys):
     """Run `orch` in this process, from the test's folder."""
-    from orchestrator.cli import main
 
     def run(*arguments):
         capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["orch", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return Outcome(stop.value.code or 0, *capsys.readouterr())
+        return Outcome(orch_here(*arguments), *capsys.readouterr())
 
     monkeypatch.chdir(tmp_path)
-    handler = signal.getsignal(signal.SIGTERM)
-    yield run
-    signal.signal(signal.SIGTERM, handler)
+    return run
 
 
 @pytest.fixture

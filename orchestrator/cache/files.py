@@ -16,7 +16,7 @@ from tasks.images.decoding import flaw_of
 
 _READERS = 8
 _CHUNK = 256
-_MOST_IMAGE_BYTES = 1 << 30
+MOST_IMAGE_BYTES = 1 << 30
 
 
 class Check(IntEnum):
@@ -87,8 +87,8 @@ class FileIndex:
             return _unreadable(error)
         if not stat.S_ISREG(status.st_mode):
             return Finding(flaw="is not a file")
-        if check and status.st_size > _MOST_IMAGE_BYTES:
-            return Finding(flaw=f"is too large (the limit is {_MOST_IMAGE_BYTES:,} bytes)")
+        if check and status.st_size > MOST_IMAGE_BYTES:
+            return Finding(flaw=f"is too large (the limit is {MOST_IMAGE_BYTES:,} bytes)")
         stamp, checked, digest, flaw = self._entries.get(name, ("", 0, "", None))
         if stamp != _stamp(status) or (checked < check and not flaw):
             return None

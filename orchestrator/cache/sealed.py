@@ -4,15 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from orchestrator.atomic import atomic_write
+from orchestrator.atomic import write_file
 from orchestrator.cache.keys import digest_bytes
 
 
 def write_sealed(path: Path, value: Any) -> None:
     """Write two lines: the checksum of the second, and `value`."""
     content = json.dumps(value, allow_nan=False).encode()
-    with atomic_write(path) as file:
-        file.write(digest_bytes(content).encode() + b"\n" + content)
+    write_file(path, digest_bytes(content).encode() + b"\n" + content)
 
 
 def read_sealed(path: Path) -> Any:

@@ -1,16 +1,20 @@
 """The cache folder."""
 
+import base64
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
+from orchestrator.atomic import write_file
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.cache.files import Check, FileIndex
 from orchestrator.cache.sealed import read_sealed, write_sealed
 from tasks.errors import InputError
 from tasks.metrics import Result
+from tasks.metrics.outcomes import outcomes_name
 
 # Each version of the layout has a folder of its own, so a release never misreads another's files.
 CACHE_VERSION = 1
@@ -70,12 +74,28 @@ class Cache:
 
     def read_result(self, key: str) -> Result | None:
         """The result of one evaluation, or None if it is missing or damaged."""
-        stored = read_sealed(self._result_path(key))
-        return None if stored is None else Result(**stored)
+        if (stored := read_sealed(path := self._result_path(key))) is None:
+            return None
+        if "outcomes" not in stored["tables"]:
+            return Result(**stored)
+        try:
+            outcomes = path.with_suffix(".npz").read_bytes()
+        except OSError:
+            return None
+        whole = [outcomes_name(outcomes)] == stored["tables"]["outcomes"]["file"]
+        return Result(**stored, outcomes=outcomes) if whole else None
 
     def write_result(self, key: str, result: Result) -> None:
         """Keep the result of one evaluation."""
-        write_sealed(self._result_path(key), vars(result))
+        if result.outcomes:
+            write_file(self._result_path(key).with_suffix(".npz"), result.outcomes)
+        write_sealed(self._result_path(key), {name: part for name, part in vars(result).items() if name != "outcomes"})
+
+    def thumbnail(self, key: str, make: Callable[[], bytes]) -> bytes:
+        """A small picture of the image with this hash, which is made if it is not there."""
+        if (text := read_sealed(path := self._root / "thumbnails" / key[:32])) is None:
+            write_sealed(path, text := base64.b64encode(make()).decode())
+        return base64.b64decode(text)
 
     def _model_folder(self, model_key: str) -> Path:
         return self._root / "embeddings" / model_key[:32]

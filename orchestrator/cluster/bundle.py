@@ -10,6 +10,7 @@ from unittest import mock
 
 import orchestrator
 import tasks
+from orchestrator.cache.keys import digest_bytes, digest_of
 from orchestrator.commands.orders import Order
 from orchestrator.sweepfile.load import load_sweep
 from orchestrator.sweepfile.schema import Sweep
@@ -33,8 +34,8 @@ def preview(order: Order) -> Sweep:
         return load_sweep(path, order.overrides)
 
 
-def write_bundle(folder: Path, order: Order, job_id: str, sweep: Sweep | None) -> None:
-    """Fill a job's working folder."""
+def write_bundle(folder: Path, order: Order, job_id: str, sweep: Sweep | None) -> str:
+    """Fill a job's working folder, and return a hash of what it asks for."""
     for package in (orchestrator, tasks):
         shutil.copytree(package.__path__[0], folder / package.__name__, ignore=shutil.ignore_patterns("__pycache__"))
     home = None
@@ -45,7 +46,9 @@ def write_bundle(folder: Path, order: Order, job_id: str, sweep: Sweep | None) -
         if any(isinstance(model, PluginSpec) for model in sweep.models.values()):
             _copy_code(home, folder / SWEEP_FOLDER)
     described = {"id": job_id, "order": asdict(order), "home": home and str(home)}
+    files = [digest_bytes(path.read_bytes()) for path in sorted(folder.rglob("*")) if path.is_file()]
     (folder / ORDER_FILE).write_text(json.dumps(described))
+    return digest_of([described | {"id": None}, files])[:16]
 
 
 def _copy_code(source: Path, target: Path) -> None:

@@ -10,12 +10,12 @@ from typing import Any
 
 import polars as pl
 
-from orchestrator.atomic import atomic_write
+from orchestrator.atomic import write_file
 from orchestrator.cluster.link import Link, is_running
 from orchestrator.cluster.publisher import STATE_VERSION, run_file, state_file
 from orchestrator.commands.orders import FAILED, INTERRUPTED, point_to_run
 from orchestrator.runs.earlier import Earlier
-from orchestrator.runs.folder import METRICS_FILE
+from orchestrator.runs.folder import METRICS_FILE, read_run
 from orchestrator.terminal.reporter import Meter, Reporter
 from tasks.errors import InputError
 from tasks.filenames import file_name
@@ -113,7 +113,7 @@ class Follower:
             if copy := Earlier(folder).protect(pl.read_parquet(files[METRICS_FILE])):
                 self._reporter.note(f"Earlier results that this run replaces are kept in {copy}")
             for name, content in files.items():
-                with atomic_write(folder.joinpath(*map(file_name, PurePosixPath(name).parts))) as file:
-                    file.write(content)
+                write_file(folder.joinpath(*map(file_name, PurePosixPath(name).parts)), content)
+            read_run(folder).prune()
             self._fetched = run["written"]
         return folder

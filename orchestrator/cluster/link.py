@@ -31,18 +31,22 @@ class Link:
 
     def jobs(self) -> list[dict[str, Any]]:
         """The jobs of orch, oldest first."""
-        ours = [job for job in self._ask("/api/jobs/").json() if MARK in (job.get("metadata") or {})]
+        try:
+            ours = [job for job in self._ask("/api/jobs/").json() if MARK in (job.get("metadata") or {})]
+        except (ValueError, AttributeError, TypeError):
+            raise ConnectionError("what answers there is no Ray dashboard") from None
         return sorted(ours, key=lambda job: job["start_time"])
 
     def find(self, name: str | None) -> dict[str, Any]:
-        """The job with this id, or else the latest of the sweep with this name, or of all; a running one first.
+        """The job with this id; or else of those with this name, or of all, the oldest running or the latest sweep.
 
         Raises:
             InputError: If there is none.
         """
         jobs = self.jobs()
         if found := [job for job in jobs if name in (None, job["submission_id"], job["metadata"][MARK])]:
-            return max(reversed(found), key=is_running)
+            sweeps = [job for job in found if job["submission_id"].startswith("orch-sweep-")]
+            return next(filter(is_running, found), (sweeps or found)[-1])
         if name is None or not jobs:
             raise InputError("the cluster has had no job of orch since it was started. Run `orch sweep`.")
         raise InputError(f"there is no job {name!r}. {suggest(name, [job['submission_id'] for job in jobs[-10:]])}")
@@ -67,7 +71,7 @@ class Link:
         response = self._ask("/api/v0/logs/file", asked, may_fail=True)
         return response.content if response.ok else None
 
-    def submit(self, job_id: str, name: str, entrypoint: str, runtime_env: dict[str, Any]) -> None:
+    def submit(self, job_id: str, metadata: dict[str, str], entrypoint: str, runtime_env: dict[str, Any]) -> None:
         """Upload a job's working folder, and start it."""
         # Ray's client would let these variables win over the address that it is given.
         others = {k: v for k, v in os.environ.items() if k not in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")}
@@ -79,7 +83,7 @@ class Link:
             try:
                 client = JobSubmissionClient(self.url, headers=dict(self._headers))
                 client.submit_job(
-                    entrypoint=entrypoint, submission_id=job_id, runtime_env=runtime_env, metadata={MARK: name}
+                    entrypoint=entrypoint, submission_id=job_id, runtime_env=runtime_env, metadata=metadata
                 )
             except (RuntimeError, requests.RequestException) as error:
                 raise ConnectionError(f"it refused the job ({str(error).strip().splitlines()[-1]})") from error

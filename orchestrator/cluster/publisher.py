@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from orchestrator.atomic import StorageError, atomic_write
-from orchestrator.runs.folder import RECORD_FILE, run_files
+from orchestrator.atomic import StorageError, atomic_write, write_file
+from orchestrator.runs.folder import RECORD_FILE, lasting_files, run_files
 from orchestrator.terminal.reporter import Meter, Reporter
 
 STATE_VERSION = 1
@@ -37,6 +37,7 @@ class Publisher(Reporter):
         self._logs, self._id = logs, job_id
         self._run: Path | None = None
         self._before: int | None = None
+        self._last: int | None = None
         self._messages: list[tuple[str | None, str]] = []
         self._meters: list[Meter] = []
         self._packed: dict[str, Any] | None = None
@@ -69,7 +70,6 @@ class Publisher(Reporter):
         """Publish the end."""
         self._closing.set()
         self._thread.join()
-        self._pack_due = 0.0
         self._publish(status)
 
     def _keep_publishing(self) -> None:
@@ -78,20 +78,25 @@ class Publisher(Reporter):
                 self._publish(None)
 
     def _publish(self, status: int | None) -> None:
-        if self._run and time.monotonic() >= self._pack_due:
-            self._pack(self._run)
+        if self._run and (status is not None or time.monotonic() >= self._pack_due):
+            self._pack(self._run, whole=status is not None)
         meters = {id(m): [m.label, m.done, m.total, m.status()] for m in list(self._meters)}
         state = {"version": STATE_VERSION, "messages": list(self._messages), "meters": meters}
-        with atomic_write(self._logs / state_file(self._id)) as file:
-            file.write(json.dumps(state | {"run": self._packed, "status": status}).encode())
+        write_file(
+            self._logs / state_file(self._id), json.dumps(state | {"run": self._packed, "status": status}).encode()
+        )
 
-    def _pack(self, run: Path) -> None:
-        if (written := _written(run)) in (None, self._before, self._packed and self._packed["written"]):
+    def _pack(self, run: Path, *, whole: bool) -> None:
+        """The outcomes are large, so they wait for the end."""
+        if (written := _written(run)) == self._before or (written == self._last and not whole):
             return
         with atomic_write(self._logs / run_file(self._id)) as file, zipfile.ZipFile(file, "w") as archive:
+            for path in lasting_files(run) if whole else ():
+                archive.write(path, path.relative_to(run))
             for name, content in run_files(run).items():
                 archive.writestr(name, content)
-        self._packed, self._pack_due = {"name": run.name, "written": written}, time.monotonic() + _RUN_SECONDS
+        self._last, self._pack_due = written, time.monotonic() + _RUN_SECONDS
+        self._packed = {"name": run.name, "written": time.time_ns()}
 
 
 def _written(run: Path) -> int | None:

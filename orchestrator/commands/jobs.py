@@ -12,7 +12,7 @@ from pathlib import Path
 from orchestrator.atomic import require_writable
 from orchestrator.cluster.bundle import preview, write_bundle
 from orchestrator.cluster.follower import Follower, read_state
-from orchestrator.cluster.link import Link, connect, is_running
+from orchestrator.cluster.link import MARK, Link, connect, is_running
 from orchestrator.cluster.target import NotUpError, Target
 from orchestrator.commands.orders import FAILED, INTERRUPTED, Order
 from orchestrator.commands.session import dashboard_line
@@ -38,11 +38,15 @@ def submit(order: Order, target: Target, reporter: Reporter) -> int:
     label = re.sub(r"[^A-Za-z0-9]+", "-", f"{order.command} {name}")[:50]
     job_id = f"orch-{label}-{datetime.now():%m%d-%H%M}-{secrets.token_hex(2)}"
     with connect(target) as link, tempfile.TemporaryDirectory(prefix="orch-") as folder:
-        write_bundle(Path(folder), order, job_id, sweep)
-        variables = WORKER_ENVIRONMENT | {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS), "PYTHONUNBUFFERED": "1"}
-        link.submit(job_id, name, "python -m orchestrator.cluster.job", {"working_dir": folder, "env_vars": variables})
+        metadata = {MARK: name, "request": write_bundle(Path(folder), order, job_id, sweep)}
+        if same := [job["submission_id"] for job in link.jobs() if is_running(job) and job["metadata"] == metadata]:
+            reporter.note(f"The same command is running as {(job_id := same[0])}, so this follows it")
+        else:
+            variables = WORKER_ENVIRONMENT | {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS), "PYTHONUNBUFFERED": "1"}
+            environment = {"working_dir": folder, "env_vars": variables}
+            link.submit(job_id, metadata, "python -m orchestrator.cluster.job", environment)
+            reporter.note(f"Submitted {job_id}. It goes on if this terminal closes")
         target.remember()
-        reporter.note(f"Submitted {job_id}. It goes on if this terminal closes")
         status = _follow(link, follower := Follower(job_id, results, reporter), reporter)
     return _follow_again(target, follower, reporter) if status is None else status
 

@@ -10,7 +10,9 @@ from filelock import FileLock, Timeout
 from orchestrator.atomic import require_writable
 from orchestrator.commands.prepare import prepare
 from orchestrator.commands.session import Session
+from orchestrator.runs.folder import read_run
 from orchestrator.runs.ledger import Ledger
+from orchestrator.runs.pictures import save_pictures
 from orchestrator.runs.recorder import Recorder
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.plan import omission_lines
@@ -63,6 +65,8 @@ def run_sweep(
                 recorder.fail([job.cell for job in jobs[subject]], survey.problems[subject][0])
         reporter.note(f"{sweep.name}: {counted(total, 'cell')}, {ledger.count():,} to compute")
         _compute(ledger, session, reporter)
+        save_pictures(run := read_run(folder), survey.sources, prepared.cache)
+        run.prune()
     failed = len(recorder.failures)
     return Finished(folder, recorder.computed, total - recorder.computed - failed, failed)
 

@@ -1,7 +1,7 @@
 """The encoder actor. torch is imported in its process, and never in the driver."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -36,17 +36,23 @@ class EncoderActor:
     _profile: Profile
 
     def __init__(self, name: str, spec: EncoderSpec, parcel: Parcel) -> None:
-        self._name, self._spec, self._delivery = name, spec, Delivery(parcel)
+        self._name, self._spec, self._parcel = name, spec, parcel
+        self._delivery: Delivery | None = None
         self._pooled: tuple[str, PooledCell] | None = None
         self._scoring, self._threads = threading.Lock(), 1
 
     def __repr__(self) -> str:
         return f"Encoder[{self._name}]"
 
-    def has_files(self) -> bool:
-        return self._delivery.weights() is not None
+    def sees_files(self) -> bool:
+        return self._parcel.is_here()
+
+    def has_copy(self, digests: Mapping[str, str | None]) -> bool:
+        self._delivery = Delivery(digests)
+        return self._delivery.is_whole()
 
     def receive(self, name: str, chunk: bytes) -> None:
+        assert self._delivery is not None
         self._delivery.receive(name, chunk)
 
     def load(self) -> str:
@@ -55,9 +61,8 @@ class EncoderActor:
 
         from tasks.encoders.running.embedder import Embedder
 
-        self._delivery.complete()
-        context, weights = ray.get_runtime_context(), self._delivery.weights()
-        assert weights is not None
+        context, weights = ray.get_runtime_context(), self._parcel.weights
+        weights = self._delivery.complete(weights) if self._delivery else weights
         node = next(node for node in live_nodes() if node.id == context.get_node_id())
         # On a GPU it holds no core, and decodes with that GPU's share of them.
         self._threads = max(int(context.get_assigned_resources().get("CPU", 0)) or node.cpus // max(node.gpus, 1), 1)

@@ -20,8 +20,6 @@ from orchestrator.terminal.reporter import Meter
 from tasks.datasets.labels import Split
 from tasks.metrics import Result
 
-_CHECK_SECONDS = 5.0
-
 _run_cell = ray.remote(max_retries=0)(run_cell)
 
 
@@ -78,13 +76,10 @@ class CellRunner:
             self._meter.advance(newly)
 
     async def _outcome(self, reference: Any, options: dict[str, Any]) -> Any:
-        """A task's value; or None if the machines that could run it are gone, so that it must ask for less."""
+        """A task's value; or None if it must ask for less."""
         value = asyncio.ensure_future(reference)
         try:
-            while self.resources.can_place(options):
-                if (await asyncio.wait([value], timeout=_CHECK_SECONDS))[0]:
-                    return value.result()
-            return None
+            return value.result() if await self.resources.outlast(value, options) else None
         finally:
             if value.cancel():
                 ray.cancel(reference, force=True)

@@ -14,6 +14,7 @@ from orchestrator.execution.actor import EncoderActor
 from orchestrator.execution.crashes import ATTEMPTS, CRASHES, GaveUpError
 from orchestrator.execution.shipping import Parcel
 from orchestrator.execution.slots import POLL_SECONDS, Slots
+from orchestrator.runs.recorder import Failure
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Profile
 
@@ -56,7 +57,7 @@ class Crew:
     def __init__(self, slots: Slots, name: str, spec: EncoderSpec, weights: Weights) -> None:
         self._slots, self._name, self._spec, self._parcel = slots, name, spec, Parcel.of(weights)
         self._members: list[_Member] = []
-        self._failed_loads = 0
+        self._failed_loads, self._may_grow = 0, True
         self.answered: Counter[str] = Counter()
 
     @classmethod
@@ -68,6 +69,10 @@ class Crew:
         try:
             crew._start()
             crew.profile = await crew.ask("profile")
+            if slots.resources.wants_gpus and not crew.has_gpu:
+                slots.reporter.warn(
+                    f"{name} runs on a CPU, as torch cannot use the GPU that Ray gave it. Check the driver"
+                )
             yield crew
         finally:
             for _ in range(max(crew.size, 1)):
@@ -99,7 +104,7 @@ class Crew:
         queue, calls = deque(requests), dict[asyncio.Task[None], _Member]()
         try:
             while queue or calls:
-                backlog = len(queue) / self.size
+                backlog = self._may_grow * len(queue) / self.size
                 if backlog > _BACKLOG and self._slots.take_spare(worth_a_node=backlog > _NODE_BACKLOG):
                     self._start()
                 if not (ready := [member for member in list(self._members) if self._is_ready(member)]):
@@ -125,11 +130,19 @@ class Crew:
             request.crashes += 1
             if request.crashes >= ATTEMPTS:
                 raise GaveUpError("its encoder") from error
-            queue.append(request)  # last, so that it is not among those that the next crash costs
             self._replace(member)
+            # Others may have died with it, and each would cost the request an attempt.
+            await asyncio.gather(*(self._check(other) for other in self._members if other.loading.done()))
+            queue.append(request)  # last, so that it is not among those that the next crash costs
         else:
             self.answered[member.loading.result()] += 1
             await request.receive(answer)
+
+    async def _check(self, member: _Member) -> None:
+        try:
+            await member.actor.sees_files.options(name=f"check {self._name}").remote()
+        except CRASHES:
+            self._replace(member)
 
     def _is_ready(self, member: _Member) -> bool:
         if not member.loading.done():
@@ -141,6 +154,14 @@ class Crew:
             if self._failed_loads >= ATTEMPTS * self.size:
                 raise GaveUpError("its encoder, while loading,") from error
             self._replace(member)
+            return False
+        except Exception as error:
+            if not any(other.loading.done() and not other.loading.exception() for other in self._members):
+                raise
+            self._slots.reporter.warn(f"{self._name} goes on without a further encoder: {Failure.of(error).error}")
+            self._dismiss(member)
+            self._slots.release()
+            self._may_grow = False
             return False
         return True
 
@@ -164,7 +185,8 @@ class Crew:
         self._members.append(_Member(actor, asyncio.create_task(self._load(actor))))
 
     async def _load(self, actor: Any) -> str:
-        if not await actor.has_files.options(name=f"start {self._name}").remote():
+        shared = await actor.sees_files.options(name=f"start {self._name}").remote()
+        if not shared and not await actor.has_copy.remote(await asyncio.to_thread(self._parcel.digests)):
             chunks = self._parcel.chunks()
             while piece := await asyncio.to_thread(next, chunks, None):
                 await actor.receive.options(name=f"ship {self._name}").remote(*piece)

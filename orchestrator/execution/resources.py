@@ -1,5 +1,6 @@
 """What the cluster has now, and what each actor and cell asks of it."""
 
+import asyncio
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ _WORKER_BYTES = 700 << 20  # a process that has imported torch
 _GPU_SHARE = 0.25
 _GPU_WORTHY_SCORES = 10**9  # with fewer, a CPU is done before a new process has started CUDA
 _FRESH_SECONDS = 1.0
+_CHECK_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,14 @@ class Resources:
         threads = max(min(self.cpus // (rivals + 1), roomiest.cpus, _MOST_CELL_THREADS), 1)
         return {"num_cpus": threads, "num_gpus": _GPU_SHARE * bool(with_gpus), "memory": min(memory, roomiest.memory)}
 
-    def can_place(self, options: dict[str, Any]) -> bool:
+    async def outlast(self, work: asyncio.Future[Any], options: dict[str, Any]) -> bool:
+        """Wait for work that asks for `options`. False if the machines that could run it go first."""
+        while self._can_place(options):
+            if (await asyncio.wait([work], timeout=_CHECK_SECONDS))[0]:
+                return True
+        return False
+
+    def _can_place(self, options: dict[str, Any]) -> bool:
         """Whether some machine has what a task asks for; or none has a core, so that asking for less is no use."""
         needs = options["num_cpus"], options["num_gpus"], options["memory"]
         return not self.cpus or any(

@@ -1,5 +1,6 @@
 """A sweep's order of work: cells start as soon as their embeddings exist."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -15,7 +16,7 @@ from orchestrator.runs.ledger import Ledger
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
 from orchestrator.terminal.reporter import Meter, Reporter
-from tasks.metrics.observations import measure
+from tasks.metrics.observations import Observation, measure
 
 
 def execute(ledger: Ledger, options: RayOptions, reporter: Reporter) -> None:
@@ -62,8 +63,14 @@ class _Scheduler(Supply):
         for job in jobs:
             began = time.monotonic()
             with self._cells.settling([job]):
-                observations = await observe_pooled(crew, source, job, "test", self._reporter)
-                results = [measure(observation, source.dataset.labels, "test") for observation in observations]
+                labels, tests = source.dataset.labels, await observe_pooled(crew, source, job, "test", self._reporter)
+                checks: Sequence[Observation | None] = [None] * len(tests)
+                if labels.can_calibrate() and any(evaluation.world for evaluation in job.evaluations):
+                    checks = await observe_pooled(crew, source, job, "val", self._reporter)
+                results = [
+                    await asyncio.to_thread(measure, test, labels, "test", check)
+                    for test, check in zip(tests, checks, strict=True)
+                ]
                 self._ledger.finish(job, results, time.monotonic() - began)
 
     def _fail(self, subjects: Sequence[Subject], error: Exception) -> None:

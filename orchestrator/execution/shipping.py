@@ -1,6 +1,6 @@
 """Bringing a model's files to a node that cannot see the driver's. Each node keeps its copy for the next run."""
 
-import os
+import hashlib
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
@@ -27,54 +27,53 @@ class Parcel:
     def of(cls, weights: Weights) -> Self:
         return cls(weights, {name: _stamp(path) for name, path in weights.files.items()})
 
+    def is_here(self) -> bool:
+        """Whether this machine sees the files as they were."""
+        return all(_stamp(path) == self.stamps[name] for name, path in self.weights.files.items())
+
+    def digests(self) -> dict[str, str | None]:
+        """The hash of each file."""
+        found = {name: _digest(path) for name, path in self.weights.files.items()}
+        if not self.is_here():
+            raise WeightsError("its files changed during the run. Run again.")
+        return found
+
     def chunks(self) -> Iterator[tuple[str, bytes]]:
-        """Every file's name and content, in pieces, with an empty one at its end."""
+        """Every file's name and content, in pieces, of which the first is empty."""
         for name, path in self.weights.files.items():
+            yield name, b""
             with path.open("rb") as file:
                 while chunk := file.read(_CHUNK):
                     yield name, chunk
-            if _stamp(path) != self.stamps[name]:
-                raise WeightsError(f"{path} changed during the run. Run again.")
-            yield name, b""
 
 
 class Delivery:
-    """A parcel's other end, on a worker."""
+    """A worker's copy of the files with these `digests`."""
 
-    def __init__(self, parcel: Parcel) -> None:
-        self._parcel = parcel
-        self._folder = (
-            Cache(cache_folder()).shipped / digest_of([dict(parcel.weights.identity), dict(parcel.stamps)])[:32]
-        )
+    def __init__(self, digests: Mapping[str, str | None]) -> None:
+        self._digests, self._folder = digests, Cache(cache_folder()).shipped / digest_of(dict(digests))[:32]
         self._staging = self._folder.with_name(f".{uuid.uuid4().hex}.part")
 
-    def weights(self) -> Weights | None:
-        """The weights with paths that hold here, or None if their files must be sent."""
-        weights, stamps = self._parcel.weights, self._parcel.stamps
-        if all(_stamp(path) == stamps[name] for name, path in weights.files.items()):
-            return weights
-        copies = {name: self._folder / name for name in weights.files}
-        whole = all(
-            (found := _stamp(copies[name])) and stamp and found[0] == stamp[0] for name, stamp in stamps.items()
-        )
-        return replace(weights, files=copies) if whole else None
+    def is_whole(self) -> bool:
+        """Whether every file is there, undamaged."""
+        return all(_digest(self._folder / name) == digest for name, digest in self._digests.items())
 
     def receive(self, name: str, chunk: bytes) -> None:
         """Take the next piece of a file."""
         (path := self._staging / name).parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
             file.write(chunk)
-            if not chunk:
-                os.fsync(file.fileno())
 
-    def complete(self) -> None:
-        """Put any received files in place, each in one step, as another actor of this node may be doing the same."""
-        if not self._staging.exists():
-            return
-        for name in self._parcel.stamps:
-            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (self._staging / name).replace(self._folder / name)
-        shutil.rmtree(self._staging)
+    def complete(self, weights: Weights) -> Weights:
+        """The weights with the copy's paths. Each file moves in one step, as another actor may be doing the same."""
+        if self._staging.exists():
+            for name in self._digests:
+                (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (self._staging / name).replace(self._folder / name)
+            shutil.rmtree(self._staging)
+            if not self.is_whole():
+                raise WeightsError("its files changed on their way to a worker. Run again.")
+        return replace(weights, files={name: self._folder / name for name in weights.files})
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
@@ -83,3 +82,11 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns
+
+
+def _digest(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None

@@ -17,7 +17,7 @@ class Slots:
     """The places where an encoder can run. A model that has none comes before one that wants another."""
 
     def __init__(self, resources: Resources, reporter: Reporter) -> None:
-        self.resources, self._reporter = resources, reporter
+        self.resources, self.reporter = resources, reporter
         self._taken, self._queue = 0, asyncio.Lock()
         self._ahead = _AHEAD * (resources.options.address is not None)
         self._lacking_since: float | None = None
@@ -57,4 +57,4 @@ class Slots:
             )
         if waited >= self._reminders * _REMINDER_SECONDS:
             self._reminders += 1
-            self._reporter.note(f"Waiting for a GPU node, for up to {limit - waited:,.0f} s. To use CPUs, pass --cpu")
+            self.reporter.note(f"Waiting for a GPU node, for up to {limit - waited:,.0f} s. To use CPUs, pass --cpu")

@@ -78,8 +78,7 @@ def joined_ray(address: str) -> Iterator[str | None]:
             return
         try:
             if address != "auto":  # Ray itself would go on trying for many minutes
-                host, _, port = address.rpartition(":")
-                socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+                _require_grpc(address)
             # A job's own runtime environment has these variables already.
             environment = {} if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else {"env_vars": WORKER_ENVIRONMENT}
             with (
@@ -99,6 +98,15 @@ def joined_ray(address: str) -> Iterator[str | None]:
             yield f"http://{context.dashboard_url}" if context.dashboard_url else None
         finally:
             ray.shutdown()
+
+
+def _require_grpc(address: str) -> None:
+    """Raise an `OSError` or a `ValueError` unless the answer to HTTP/2's greeting is its frame of settings."""
+    host, _, port = address.rpartition(":")
+    with socket.create_connection((host.strip("[]"), int(port)), timeout=10) as connection:
+        connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        if connection.recv(9)[3:4] != b"\x04":
+            raise ValueError(f"another server does; for a dashboard, write http://{address}")
 
 
 @contextmanager

@@ -61,7 +61,8 @@ class Tuning:
         others = any(not job.cell.tuned for jobs in self._ledger.pending.values() for job in jobs)
         options = [resources.cell_options(job, inputs, rivals=len(work) - 1) for _, job, inputs in work]
         names = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
-        needs = {name: most for key, name in names.items() if (most := max(each[key] for each in options))}
+        most = {key: max(each[key] for each in options) for key in names}
+        needs = {name: most[key] for key, name in names.items() if most[key]}
         at_once = max(resources.cpus // (1 + others) // needs["CPU"], 1)
         plain = [
             Trial(f"trial {j.cell.label}", self._cells.assignment(j, "val", needs["CPU"]), i.embeddings, i.texts)
@@ -69,14 +70,20 @@ class Tuning:
         ]
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         stream: Any = _run_trials.options(name=f"tune {label}", scheduling_strategy=here).remote(plain, needs, at_once)
-        try:
+
+        async def collect() -> None:
             async for reference in stream:
                 place, metrics = await reference
                 work[place][0].add(work[place][1], list(map(Result, metrics)))
                 meter.advance()
-        except BaseException:
-            ray.cancel(stream, force=True)
-            raise
+
+        collecting = asyncio.create_task(collect())
+        try:
+            if await resources.outlast(collecting, most):  # otherwise the next attempt asks for less
+                collecting.result()
+        finally:
+            if collecting.cancel() or collecting.exception():
+                ray.cancel(stream, force=True)
 
     async def _finish(self, trials: Trials, inputs: Inputs, seconds: float, error: Exception | None) -> None:
         with self._cells.settling([trials.job]):

@@ -33,6 +33,11 @@ class Selection:
             "whitening": list(WHITENINGS),
             "base_point": list(BASE_POINTS),
         }
+        return cls.among(options, choices)
+
+    @classmethod
+    def among(cls, options: Sequence[str], choices: Mapping[str, Sequence[str]]) -> Self:
+        """The same, for the keys and values of `choices`."""
         allowed: dict[str, frozenset[str]] = {}
         for option in options:
             key, equals, text = option.partition("=")
@@ -55,14 +60,15 @@ class Selection:
             (model, dataset)
             for name, experiment in sweep.experiments.items()
             for model, dataset in sweep.subjects(name)
-            if self._admits({"experiment": name, "task": experiment.task, "model": model, "dataset": dataset})
+            if self.admits({"experiment": name, "task": experiment.task, "model": model, "dataset": dataset})
         )
         return list(dict.fromkeys(found))
 
     def narrow(self, plan: Plan) -> Plan:
         """The selected part of a plan."""
-        entries = tuple(entry for entry in plan.entries if self._admits(entry.describe()))
-        return Plan(entries, tuple(omission for omission in plan.omissions if self._admits(omission.describe())))
+        entries = tuple(entry for entry in plan.entries if self.admits(entry.describe()))
+        return Plan(entries, tuple(omission for omission in plan.omissions if self.admits(omission.describe())))
 
-    def _admits(self, values: Mapping[str, object]) -> bool:
+    def admits(self, values: Mapping[str, object]) -> bool:
+        """Whether those of `values` that are narrowed are allowed."""
         return all(values[key] in allowed for key, allowed in self.allowed.items() if key in values)

@@ -1,1 +1,1 @@
-"""Showing a run. Nothing here imports torch or Ray."""
+"""Showing a run: `compose` makes a `Document`, and `formats` write it. Nothing here imports torch or Ray."""

@@ -1,18 +1,11 @@
-"""A run's numbers in the paper's arrangement: models down, methods across."""
+"""Scores in the paper's arrangement: models down, methods across."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
-from orchestrator.runs.folder import AXES, Run
-from orchestrator.terminal.settings import marking_tuned
-from tasks.metrics import Metrics
-
-_NUMBERS = ("temperature", "shrinkage", "strength")
-_LOWER_IS_BETTER = ("gap",)
-
-# A method's metrics, or the reason why it has none: `failed` or `pending`.
-Outcome = Metrics | str
+from orchestrator.runs.scores import Score, grouped
+from orchestrator.terminal.settings import SETTINGS, setting_words, shown_settings, telling_apart
 
 
 @dataclass(frozen=True)
@@ -20,80 +13,73 @@ class Row:
     """One model under one choice of settings. In `analysis`, the only method is None."""
 
     settings: Mapping[str, Any]
-    outcomes: dict[str | None, Outcome] = field(default_factory=dict)
+    scores: Mapping[str | None, Score]
 
-    def value(self, method: str | None, metric: str) -> float | None:
-        outcome = self.outcomes.get(method)
-        return outcome.get(metric) if isinstance(outcome, dict) else None
+    def labels(self, axes: Sequence[str]) -> list[str]:
+        """The model, and the words of some settings."""
+        return [self.settings["model"], *(setting_words(axis, self.settings[axis]) for axis in axes)]
 
 
 @dataclass(frozen=True)
 class Grid:
-    """One experiment on one dataset, in one world."""
+    """Scores of one task, on one dataset and in one world."""
 
-    experiment: str
+    name: str
     task: str
     dataset: str
     world: str | None
     rows: Sequence[Row]
 
+    @classmethod
+    def of(cls, name: str, scores: Iterable[Score]) -> list[Self]:
+        """Arrange scores, in as many grids as that takes."""
+        return [
+            cls(name, task, dataset, world, _rows(members))
+            for (task, dataset, world), members in grouped(scores, ("task", "dataset", "world")).items()
+        ]
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} on {self.dataset}"
+
+    @property
+    def scores(self) -> list[Score]:
+        return list(dict.fromkeys(score for row in self.rows for score in row.scores.values()))
+
     @property
     def methods(self) -> list[str | None]:
-        return list(dict.fromkeys(method for row in self.rows for method in row.outcomes))
-
-    @property
-    def metrics(self) -> list[str]:
-        """Those that any cell has."""
-        outcomes = (outcome for row in self.rows for outcome in row.outcomes.values() if isinstance(outcome, dict))
-        return list(dict.fromkeys(metric for outcome in outcomes for metric in outcome))
+        return list(dict.fromkeys(method for row in self.rows for method in row.scores))
 
     def axes(self) -> list[str]:
-        """The settings that tell the rows apart, leaving out a number that follows from the others."""
-        axes = [axis for axis in AXES if len(self._values([axis])) > 1]
-        count = len(self._values(["model", *axes]))
-        return axes + [number for number in _NUMBERS if len(self._values(["model", *axes, number])) > count]
+        """The settings that tell the rows apart."""
+        return telling_apart([row.settings for row in self.rows])
 
-    def constants(self) -> dict[str, Any]:
-        """The settings that all rows share."""
-        values = {axis: self._values([axis]) for axis in (*AXES, *_NUMBERS)}
-        return {axis: next(iter(found))[0] for axis, found in values.items() if len(found) == 1}
-
-    def best(self, metric: str, rows: Sequence[Row] | None = None) -> float | None:
-        """The best value of `rows`, or of all, to the two decimals that are shown; None if it has no rival."""
-        values = [row.value(method, metric) for row in rows or self.rows for method in row.outcomes]
-        shown = [round(value, 2) for value in values if value is not None]
-        return (min if metric in _LOWER_IS_BETTER else max)(shown) if len(shown) > 1 else None
-
-    def _values(self, axes: Sequence[str]) -> set[tuple[Any, ...]]:
-        return {tuple(row.settings[axis] for axis in axes) for row in self.rows}
+    def about(self) -> str:
+        """The world, and the settings that all rows share."""
+        first = self.rows[0].settings
+        shared = [name for name in SETTINGS if all(row.settings[name] == first[name] for row in self.rows)]
+        words = filter(None, (setting_words(name, first[name]) for name in shared))
+        return ", ".join([f"{self.world} world" if self.world else self.task, *words])
 
 
-def grids(run: Run) -> Iterator[Grid]:
-    """The grids of a run, in the sweep file's order."""
-    values: dict[tuple[Any, ...], Metrics] = {}
-    for *place, metric, value in run.metrics.select("experiment", "cell", "world", "method", "metric", "value").rows():
-        values.setdefault(tuple(place), {})[metric] = value
-    groups: dict[tuple[str, str, str, str | None], list[Row]] = {}
-    for cell in run.record["cells"]:
-        absent = "failed" if cell["status"] == "failed" else "pending"
-        for world in cell["worlds"] or [None]:
-            places = {method: (cell["experiment"], cell["cell"], world, method) for method in cell["methods"] or [None]}
-            row = Row(marking_tuned(cell), {method: values.get(place, absent) for method, place in places.items()})
-            groups.setdefault((cell["experiment"], cell["task"], cell["dataset"], world), []).append(row)
-    for key, rows in groups.items():
-        yield Grid(*key, _with_zero_shot(rows))
+def grids(scores: Iterable[Score]) -> list[Grid]:
+    """Those of each experiment."""
+    return [grid for (name,), members in grouped(scores, ("experiment",)).items() for grid in Grid.of(name, members)]
 
 
-def _with_zero_shot(rows: Sequence[Row]) -> list[Row]:
-    """Show zero-shot results beside the fitted ones of the same points, whatever their weights."""
+def _rows(scores: Sequence[Score]) -> list[Row]:
+    """Zero-shot scores stand beside the fitted ones of the same points, whatever their weights."""
 
     def points(row: Row) -> tuple[Any, ...]:
-        return row.settings["model"], row.settings["geometry"], row.settings["whitening"]
+        return tuple(row.settings[name] for name in ("model", "geometry", "whitening"))
 
-    zero_shot = {points(row): row.outcomes for row in rows if row.settings["weighting"] is None}
+    models = list(dict.fromkeys(score["model"] for score in scores))
+    cells = sorted(grouped(scores, ("cell",)).values(), key=lambda cell: models.index(cell[0]["model"]))
+    rows = [Row(shown_settings(cell[0].about), {score["method"]: score for score in cell}) for cell in cells]
+    zero_shot = {points(row): row.scores for row in rows if row.settings["weighting"] is None}
     fitted = {points(row) for row in rows if row.settings["weighting"] is not None}
     return [
-        Row(row.settings, zero_shot.get(points(row), {}) | row.outcomes)
+        Row(row.settings, {**zero_shot.get(points(row), {}), **row.scores})
         for row in rows
         if row.settings["weighting"] is not None or points(row) not in fitted
     ]

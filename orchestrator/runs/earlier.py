@@ -8,12 +8,13 @@ from typing import Any
 
 import polars as pl
 
-from orchestrator.atomic import atomic_write
+from orchestrator.atomic import write_file
 from orchestrator.runs.folder import (
     METRICS_FILE,
     SCHEMA,
     TABLES,
     NewerRunError,
+    lasting_files,
     read_run,
     run_files,
 )
@@ -32,7 +33,7 @@ class Earlier:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._files = run_files(folder)
+        self._files, self._lasting = run_files(folder), lasting_files(folder)
         self._rows: pl.DataFrame | None = None
         self._tables: dict[str, pl.DataFrame] = {}
         self._origins: dict[str, list[str]] = {}
@@ -65,8 +66,9 @@ class Earlier:
         if self._rows is not None and self._rows.join(rows, on=SCHEMA.names(), how="anti", nulls_equal=True).is_empty():
             return None
         copy = self._folder / "earlier" / datetime.now(UTC).strftime("%Y-%m-%dT%H%M%S.%fZ")
+        for path in filter(Path.is_file, self._lasting):
+            write_file(copy / path.relative_to(self._folder), path.read_bytes())
         for name, content in self._files.items():
-            with atomic_write(copy / name) as file:
-                file.write(content)
+            write_file(copy / name, content)
         self._files = {}
         return copy

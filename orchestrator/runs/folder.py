@@ -6,19 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
+from numpy.typing import NDArray
 
 from tasks.catalog import TUNABLE
 from tasks.errors import InputError, first_line, suggest
 from tasks.filenames import file_name
+from tasks.metrics.outcomes import read_outcome
 
 RUN_VERSION = 1
 METRICS_FILE = "metrics.parquet"
 RECORD_FILE = "run.json"
 
-AXES = ("geometry", "weighting", "whitening", "base_point")
+_AXES = ("geometry", "weighting", "whitening", "base_point")
 NUMBERS = ("temperature", "shrinkage", "strength", "gls_shrinkage")
 SCHEMA = pl.Schema(
-    [(name, pl.String()) for name in ("experiment", "task", "model", "dataset", *AXES)]
+    [(name, pl.String()) for name in ("experiment", "task", "model", "dataset", *_AXES)]
     + [(name, pl.String()) for name in ("world", "method", "metric", "cell")]
     + [(name, pl.Float64()) for name in ("value", "low", "high", *NUMBERS)]
 )
@@ -34,8 +36,17 @@ TABLES = {
         | dict.fromkeys(TUNABLE, pl.Float64())
         | {"metric": pl.String(), "value": pl.Float64(), "chosen": pl.Boolean()}
     ),
+    "outcomes": pl.Schema(_ABOUT | {"file": pl.String()}),
 }
+PICTURES = pl.Schema(
+    dict.fromkeys(("dataset", "outcomes", "image", "attr", "obj", "predicted_attr", "predicted_obj"), pl.String())
+    | {"lead": pl.Float64(), "jpeg": pl.Binary()}
+)
 SPLITS_FOLDER = "splits"
+# The files of these two are named after their content, and never change.
+OUTCOMES_FOLDER = "outcomes"
+LABELS_FOLDER = "labels"
+CONCEPTS = "orch.concepts"  # the entry of a labels file's own metadata
 
 
 class NewerRunError(InputError):
@@ -51,11 +62,36 @@ class Run:
     metrics: pl.DataFrame
 
     def table(self, name: str) -> pl.DataFrame:
-        """One of `TABLES`. It is empty if its file is missing or damaged."""
+        """One of `TABLES`, or `pictures`. It is empty if its file is missing or damaged."""
+        schema = PICTURES if name == "pictures" else TABLES[name]
         try:
-            return pl.read_parquet((self.folder / f"{name}.parquet").read_bytes()).select(TABLES[name].names())
+            return pl.read_parquet((self.folder / f"{name}.parquet").read_bytes()).select(schema.names())
         except (OSError, pl.exceptions.PolarsError):
-            return pl.DataFrame(schema=TABLES[name])
+            return pl.DataFrame(schema=schema)
+
+    def data(self, model: str, dataset: str) -> dict[str, Any]:
+        """What the record says of a dataset as one model had it; nothing if the model never had it."""
+        return next((d for d in self.record.get("data", ()) if (d["model"], d["dataset"]) == (model, dataset)), {})
+
+    def outcome(self, file: str | None, name: str) -> NDArray[Any] | None:
+        """An array of a file that the table `outcomes` names, if it is there."""
+        return read_outcome(self.folder / OUTCOMES_FOLDER / file_name(file), name) if file else None
+
+    def test_images(self, model: str, dataset: str) -> tuple[pl.DataFrame, list[str], list[str]] | None:
+        """The rows that outcomes belong to, and the attributes and objects in the order of their numbers."""
+        try:
+            content = (self.folder / LABELS_FOLDER / file_name(self.data(model, dataset)["labels"])).read_bytes()
+            attrs, objs = json.loads(pl.read_parquet_metadata(content)[CONCEPTS])
+            return pl.read_parquet(content), attrs, objs
+        except (OSError, KeyError, pl.exceptions.PolarsError):
+            return None
+
+    def prune(self) -> None:
+        """Delete the outcomes and labels that nothing names any more."""
+        named = {*self.table("outcomes")["file"], *(entry["labels"] for entry in self.record["data"])}
+        for path in lasting_files(self.folder):
+            if path.name not in named:
+                path.unlink(missing_ok=True)
 
 
 def find_run(run: str | None, results: Path) -> Path:
@@ -75,8 +111,13 @@ def find_run(run: str | None, results: Path) -> Path:
     raise InputError(f"{run}: this is no run's folder, as it has no {RECORD_FILE}.{hint}")
 
 
+def lasting_files(folder: Path) -> list[Path]:
+    """The files of a run that never change."""
+    return [*folder.glob(f"{OUTCOMES_FOLDER}/*.npz"), *folder.glob(f"{LABELS_FOLDER}/*.parquet")]
+
+
 def run_files(folder: Path) -> dict[str, bytes]:
-    """The content of each file of a run, by its path in the folder. The record comes last, as it is written last."""
+    """The content of each other file, by its path in the folder. The record comes last, as it is written last."""
     paths = [*folder.glob(f"{SPLITS_FOLDER}/*.parquet"), *folder.glob("*.parquet"), folder / RECORD_FILE]
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
 
@@ -95,7 +136,7 @@ def read_run(folder: Path) -> Run:
                 f"{path}: this run has format {record['format_version']}, and this orch reads up to {RUN_VERSION}. "
                 "Upgrade orch."
             )
-        if missing := [key for key in ("name", "status", "cells", "failures") if key not in record]:
+        if missing := [key for key in ("name", "status", "sweep", "cells", "failures") if key not in record]:
             raise KeyError(missing[0])
         path = folder / METRICS_FILE
         return Run(folder, record, pl.read_parquet(path.read_bytes()).select(SCHEMA.names()))

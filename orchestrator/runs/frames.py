@@ -1,13 +1,14 @@
 """From results to the tables of a run's folder, and back."""
 
 import io
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from orchestrator.runs.folder import KEY, NUMBERS, SCHEMA, TABLES
+from orchestrator.runs.folder import CONCEPTS, KEY, NUMBERS, RUN_VERSION, SCHEMA, TABLES
 from tasks.datasets.base import Manifest
 from tasks.datasets.labels import SPLITS
 from tasks.metrics import Result, Table
@@ -18,11 +19,13 @@ Described = tuple[Mapping[str, Any], Result]
 
 def metrics_frame(results: Sequence[Described]) -> pl.DataFrame:
     """One row for each number."""
-    parts: list[tuple[Mapping[str, Any], Table]] = [
-        ({**about, **result.chosen}, {"metric": list(result.metrics), "value": list(result.metrics.values())})
-        for about, result in results
-    ]
-    return _frame(parts, SCHEMA)
+
+    def numbers(result: Result) -> Table:
+        bounds = [result.intervals.get(metric, (None, None)) for metric in result.metrics]
+        table: Table = {"metric": list(result.metrics), "value": list(result.metrics.values())}
+        return table | {"low": [low for low, _ in bounds], "high": [high for _, high in bounds]}
+
+    return _frame([({**about, **result.chosen}, numbers(result)) for about, result in results], SCHEMA)
 
 
 def table_frame(name: str, results: Sequence[Described]) -> pl.DataFrame:
@@ -40,7 +43,8 @@ def results_of(metrics: pl.DataFrame, tables: Mapping[str, pl.DataFrame]) -> dic
     results = {}
     for key, rows in parts(metrics).items():
         numbers = {name: rows[name][0] for name in NUMBERS if rows[name][0] is not None}
-        results[key] = Result(dict(rows.select("metric", "value").rows()), {}, numbers)
+        intervals = {metric: bounds for metric, *bounds in rows.select("metric", "low", "high").drop_nulls().rows()}
+        results[key] = Result(dict(rows.select("metric", "value").rows()), {}, numbers, intervals)
     for name, frame in tables.items():
         own = frame.columns[frame.columns.index("cell") + 1 :]
         for key, rows in parts(frame).items():
@@ -53,18 +57,26 @@ def split_frame(manifest: Manifest) -> pl.DataFrame:
     """A dataset's labels in the `table` format."""
     labels, (attrs, objs) = manifest.labels, np.divmod(manifest.labels.pairs, manifest.labels.shape[1])
     columns = {"attr": (labels.attrs, attrs), "obj": (labels.objs, objs), "split": (SPLITS, labels.splits)}
-    named = {name: pl.Series(list(map(_storable, names))).gather(numbers) for name, (names, numbers) in columns.items()}
-    return pl.DataFrame({"image": list(map(_storable, manifest.images))} | named)
+    named = {name: pl.Series(list(map(storable, names))).gather(numbers) for name, (names, numbers) in columns.items()}
+    return pl.DataFrame({"image": list(map(storable, manifest.images))} | named)
 
 
-def parquet(frame: pl.DataFrame, metadata: dict[str, str]) -> bytes:
+def labels_file(manifest: Manifest) -> bytes:
+    """A dataset's test images in order, with their labels and whether their pair is seen."""
+    labels = manifest.labels
+    seen = pl.Series("seen", labels.mask("train").ravel()[labels.pairs_of("test")])
+    frame = split_frame(manifest.select(labels.rows("test").tolist())).drop("split").with_columns(seen)
+    return parquet(frame, {CONCEPTS: json.dumps([list(map(storable, names)) for names in (labels.attrs, labels.objs)])})
+
+
+def parquet(frame: pl.DataFrame, metadata: Mapping[str, str] | None = None) -> bytes:
     """A frame's file. It is made in memory, as Polars would turn a full disk's OSError into an error of its own."""
     buffer = io.BytesIO()
-    frame.write_parquet(buffer, metadata=metadata)
+    frame.write_parquet(buffer, metadata={"orch.format_version": str(RUN_VERSION), **(metadata or {})})
     return buffer.getvalue()
 
 
-def _storable(name: str) -> str:
+def storable(name: str) -> str:
     """A file's name may hold bytes that are no text."""
     return name.encode(errors="backslashreplace").decode()
 

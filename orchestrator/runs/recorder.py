@@ -3,18 +3,26 @@
 import json
 import time
 import traceback
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-from orchestrator.atomic import atomic_write
+from orchestrator.atomic import write_file
 from orchestrator.cache.keys import digest_of
 from orchestrator.planning.plan import Cell, Entry, Plan, Subject
 from orchestrator.runs.earlier import ORIGINS, Earlier
-from orchestrator.runs.folder import METRICS_FILE, RECORD_FILE, RUN_VERSION, SPLITS_FOLDER, TABLES
-from orchestrator.runs.frames import Described, metrics_frame, parquet, split_frame, table_frame
+from orchestrator.runs.folder import (
+    LABELS_FOLDER,
+    METRICS_FILE,
+    OUTCOMES_FOLDER,
+    RECORD_FILE,
+    RUN_VERSION,
+    SPLITS_FOLDER,
+    TABLES,
+)
+from orchestrator.runs.frames import Described, labels_file, metrics_frame, parquet, split_frame, table_frame
 from orchestrator.runs.provenance import driver_hardware, versions
 from orchestrator.sources.base import Source
 from orchestrator.sweepfile.schema import Sweep
@@ -26,7 +34,6 @@ from tasks.filenames import file_name
 from tasks.metrics import Result
 
 _SAVE_SECONDS = 3.0
-_VERSION = {"orch.format_version": str(RUN_VERSION)}
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,8 @@ class Recorder:
         self._due, self._versions = 0.0, versions()
         made = {name: source.dataset.whole for (_, name), source in sources.items() if source.dataset.whole.made_split}
         self._unsaved_splits = {f"{SPLITS_FOLDER}/{file_name(name)}.parquet": split_frame(made[name]) for name in made}
+        for dataset in dict.fromkeys(source.dataset for source in sources.values()):
+            self._keep(f"{LABELS_FOLDER}/{dataset.description['labels']}", labels_file(dataset.manifest))
 
     @property
     def computed(self) -> int:
@@ -81,7 +90,10 @@ class Recorder:
 
     def add(self, cell: Cell, results: Mapping[Evaluation, Result], *, seconds: float | None = None) -> None:
         """Take results that were computed in `seconds`, or else found in the cache."""
-        self._results |= {(cell.id, evaluation): result for evaluation, result in results.items()}
+        for evaluation, result in results.items():
+            if result.outcomes:
+                self._keep(f"{OUTCOMES_FOLDER}/{result.tables['outcomes']['file'][0]}", result.outcomes)
+            self._results[cell.id, evaluation] = replace(result, outcomes=b"")
         if seconds is not None:
             self._seconds[cell.id] = seconds
 
@@ -121,14 +133,21 @@ class Recorder:
             self._reporter.note(f"Earlier results that this run replaces are kept in {copy}")
         frames = self._unsaved_splits | {f"{name}.parquet": table_frame(name, found) for name in TABLES}
         for name, frame in frames.items():
-            with atomic_write(self.folder / name) as file:
-                file.write(parquet(frame, _VERSION))
+            write_file(self.folder / name, parquet(frame))
         self._unsaved_splits = {}
-        with atomic_write(self.folder / METRICS_FILE) as file:
-            file.write(parquet(metrics, _VERSION | {ORIGINS: json.dumps(origins)}))
-        with atomic_write(self.folder / RECORD_FILE) as file:
-            file.write(json.dumps(self._record(status, cells), indent=1).encode())
+        write_file(self.folder / METRICS_FILE, parquet(metrics, {ORIGINS: json.dumps(origins)}))
+        write_file(self.folder / RECORD_FILE, json.dumps(self._record(status, cells), indent=1).encode())
         self._due = time.monotonic() + max(_SAVE_SECONDS, 20 * (time.monotonic() - began))
+
+    def _keep(self, name: str, content: bytes) -> None:
+        if not (path := self.folder / name).is_file() or path.read_bytes() != content:
+            write_file(path, content)
+
+    def _by_subject(self, key: str, describe: Callable[[Source], dict[str, Any]]) -> list[dict[str, Any]]:
+        """An entry for each subject of the plan: of its source, or else the one that the earlier record has."""
+        entries = {(entry["model"], entry["dataset"]): entry for entry in self._earlier.record.get(key, [])}
+        entries |= {s: {"model": s[0], "dataset": s[1], **describe(source)} for s, source in self._sources.items()}
+        return [entries[s] for s in dict.fromkeys(cell.subject for cell in self._cells.values()) if s in entries]
 
     def _origin(self, subject: Subject) -> list[str]:
         """The hash of a subject's entries in the sweep file, and that of its vectors and the formulas, if known."""
@@ -161,10 +180,6 @@ class Recorder:
         return {"prompts": prompts, "status": status, "seconds": self._seconds.get(cell)}
 
     def _record(self, status: str, cells: list[dict[str, Any]]) -> dict[str, Any]:
-        earlier = self._earlier.record
-        used = dict.fromkeys(cell.subject for cell in self._cells.values())
-        weights = {(entry["model"], entry["dataset"]): entry for entry in earlier.get("weights", [])}
-        weights |= {s: {"model": s[0], "dataset": s[1], **source.describe()} for s, source in self._sources.items()}
         return {
             "format_version": RUN_VERSION,
             "name": self._sweep.name,
@@ -172,7 +187,8 @@ class Recorder:
             "started": self._started.isoformat(timespec="seconds"),
             "sweep": self._sweep.model_dump(mode="json"),
             "versions": self._versions,
-            "weights": [weights[subject] for subject in used if subject in weights],
+            "weights": self._by_subject("weights", lambda source: source.describe()),
+            "data": self._by_subject("data", lambda source: source.dataset.description),
             "hardware": self.hardware,
             "timings": {"seconds": time.monotonic() - self._clock, "embedding": self.embedding},
             "warnings": self.warnings,

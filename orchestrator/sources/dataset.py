@@ -1,11 +1,16 @@
 """A dataset of a sweep."""
 
+import os
 from collections import Counter
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
 
+from orchestrator.cache.files import MOST_IMAGE_BYTES
 from orchestrator.cache.keys import digest_bytes, digest_of
 from tasks.datasets.base import Manifest
+from tasks.datasets.labels import SPLITS
 from tasks.datasets.published import differing_counts
 from tasks.errors import InputError, counted, first_few
 
@@ -30,6 +35,26 @@ class Dataset:
         """The hash of the labels and splits."""
         numbers = self.labels.pairs.astype("<i8").tobytes() + self.labels.splits.tobytes()
         return digest_of([self.labels.attrs, self.labels.objs, digest_bytes(numbers)])
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """What a run's record says of it. Outcomes can be paired if their `test_images` are the same."""
+        tested = digest_of([self.manifest.images[row] for row in self.labels.rows("test")])[:24]
+        return {
+            "benchmark": self.manifest.benchmark,
+            "images": {split: len(self.labels.rows(split)) for split in SPLITS},
+            "test_images": tested,
+            "labels": f"{digest_of([tested, self.labels_key])[:24]}.parquet",
+        }
+
+    def image(self, row: int) -> tuple[str, Callable[[], bytes]] | None:
+        """A hash that stands for an image, and a way to read it; None if its file is not at hand."""
+        source, name = self.manifest.source, self.manifest.files[row]
+        if not isinstance(source, Path):
+            return digest_of(source.recipe(name)), partial(source.read, name)
+        if not os.path.isfile(path := source / name) or (status := path.stat()).st_size > MOST_IMAGE_BYTES:  # noqa: PTH113
+            return None
+        return digest_of([str(path), status.st_size, status.st_ctime_ns]), path.read_bytes
 
     @cached_property
     def warnings(self) -> list[str]:

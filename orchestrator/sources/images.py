@@ -1,6 +1,6 @@
 """A dataset whose images have been looked at: their identity and their content."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from orchestrator.cache.files import Check, FileIndex, Finding
@@ -34,6 +34,9 @@ class ImageSet(Dataset):
                 raise InputError(f"{source / name} changed or went away during the run. Run again.")
             files.append(content)
         return files
+
+    def image(self, row: int) -> tuple[str, Callable[[], bytes]]:
+        return self.contents[row], lambda: self.read([row])[0]
 
     def refuse(self, rejected: Mapping[str, str]) -> None:
         """Raise an error that lists the images that an encoder rejected, by content hash, if there are any."""

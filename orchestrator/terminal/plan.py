@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 
 from orchestrator.planning.plan import Omission
-from orchestrator.terminal.settings import aligned_settings, marking_tuned
+from orchestrator.terminal.settings import aligned_settings, shown_settings
 from orchestrator.terminal.text import inert, inert_lines, make_console
 from tasks.errors import counted
 
@@ -55,5 +55,5 @@ def print_plan(
 def _print_subject(console: Console, subject: str, cells: Sequence[Mapping[str, Any]]) -> None:
     methods = ", ".join(dict.fromkeys(method for cell in cells for method in cell["methods"]))
     console.print(f"  {inert(subject)}{': ' * bool(methods)}{methods}", soft_wrap=True)
-    for cell, settings in zip(cells, aligned_settings(map(marking_tuned, cells)), strict=True):
+    for cell, settings in zip(cells, aligned_settings(map(shown_settings, cells)), strict=True):
         console.print(f"    {_STATES[cell['cached']]:<12}{settings}", soft_wrap=True)

@@ -3,13 +3,25 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-SETTINGS = ("geometry", "weighting", "whitening", "base_point", "temperature", "shrinkage", "strength")
+CHOICES = ("geometry", "weighting", "whitening", "base_point")
+SETTINGS = (*CHOICES, "temperature", "shrinkage", "strength")
 TUNED = "tuned"
 
 
-def marking_tuned(cell: Mapping[str, Any]) -> dict[str, Any]:
+def shown_settings(cell: Mapping[str, Any]) -> dict[str, Any]:
     """A described cell, with `TUNED` for each number that is."""
     return {**cell, **dict.fromkeys(cell["tuned"], TUNED)}
+
+
+def telling_apart(cells: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The settings in which cells differ, leaving out a number that follows from the model and the other settings."""
+
+    def kinds(names: Sequence[str]) -> int:
+        return len({tuple(cell[name] for name in names) for cell in cells})
+
+    axes = [name for name in CHOICES if kinds([name]) > 1]
+    count = kinds(["model", *axes])
+    return axes + [name for name in SETTINGS if name not in CHOICES and kinds(["model", *axes, name]) > count]
 
 
 def setting_words(name: str, value: Any) -> str:

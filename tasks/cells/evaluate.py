@@ -15,6 +15,7 @@ from tasks.metrics import Result
 from tasks.metrics.analysis import analysis_result
 from tasks.metrics.observations import measure
 from tasks.scoring.additive import AdditiveScorer
+from tasks.scoring.scorer import guess_objects
 from tasks.scoring.summary import Summary
 
 
@@ -58,7 +59,9 @@ def summarise(cell: CellState, method: str, world: str, split: Split, *, k: int 
 def czsl(cell: CellState, evaluation: Evaluation, split: Split) -> Result:
     """Predict each image's pair."""
     assert evaluation.method and evaluation.world
-    return measure(summarise(cell, evaluation.method, evaluation.world, split), cell.labels, split)
+    method, world, calibrates = evaluation.method, evaluation.world, split == "test" and cell.labels.can_calibrate()
+    validation = summarise(cell, method, world, "val") if calibrates else None
+    return measure(summarise(cell, method, world, split), cell.labels, split, validation)
 
 
 def robustness(cell: CellState, evaluation: Evaluation, split: Split) -> Result:
@@ -68,7 +71,7 @@ def robustness(cell: CellState, evaluation: Evaluation, split: Split) -> Result:
     scores = resolve_name(entry.code)(cell, cell.points(split), "obj")
     if not entry.zero_shot:
         scores = scores.masked_fill(~cell.primitives.present("obj"), -torch.inf)
-    return measure(scores.argmax(dim=1).cpu().numpy(), cell.labels, split)
+    return measure(guess_objects(scores, cell.tensor(cell.labels.pairs_of(split))), cell.labels, split)
 
 
 def analysis(cell: CellState, evaluation: Evaluation, split: Split) -> Result:

@@ -80,6 +80,8 @@ def prompts_needed(labels: Labels, work: Iterable[tuple[Settings, Evaluation]]) 
                 needed["attr"] = np.arange(attrs)
         elif method and method.zero_shot and evaluation.world:
             pairs |= labels.candidates(evaluation.world, "test")
+            if labels.can_calibrate():
+                pairs |= labels.candidates(evaluation.world, "val")
     if pairs.any():
         needed["pair"] = np.flatnonzero(pairs)
     return needed

@@ -15,7 +15,7 @@ from tasks.errors import NumericalError
 from tasks.metrics.observations import Observation
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.pooled import PooledScorer, pooled_scores
-from tasks.scoring.scorer import Scorer
+from tasks.scoring.scorer import Scorer, guess_objects
 
 
 class PooledCell:
@@ -43,7 +43,7 @@ class PooledCell:
 
         def observed(evaluation: Evaluation) -> Observation:
             if evaluation.world is None:
-                return concepts["obj"].argmax(dim=1).cpu().numpy()
+                return guess_objects(concepts["obj"], pairs)
             scorer: Scorer = PooledScorer(patches, self._pair_queries)
             if METHODS[str(evaluation.method)].additive:
                 scorer = AdditiveScorer(concepts["attr"], concepts["obj"])

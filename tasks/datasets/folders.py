@@ -44,6 +44,14 @@ class FoldersSpec(HoldoutSpec):
         while len({folder[start] for folder in folders}) == 1 and min(map(len, folders)) > start + 1:
             start += 1
         has_splits = all(folder[start].lower() in SPLIT_NAMES and len(folder) > start + 1 for folder in folders)
+        tops = {folder[start] for folder in folders if len(folder) > start + 1}
+        if "train" in map(str.lower, tops) and (
+            others := sorted(top for top in tops if top.lower() not in SPLIT_NAMES)
+        ):
+            raise InputError(
+                f"{self.path}: beside `train` there are folders that name no split. Rename them `val` or `test`, or "
+                f"move them away:{first_few(others)}"
+            )
         pairs = self._pairs({folder[start + has_splits :] for folder in folders})
         records = [
             Record(

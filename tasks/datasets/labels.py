@@ -67,6 +67,10 @@ class Labels:
         pairs, seen = self.mask(split), self.mask("train")
         return len(self.rows(split)), int((pairs & seen).sum()), int((pairs & ~seen).sum())
 
+    def can_calibrate(self) -> bool:
+        """Whether the validation split has images of both seen and unseen pairs."""
+        return all(self.counts("val"))
+
     def candidates(self, world: str, split: Split) -> NDArray[np.bool_]:
         """`(A, O)` the pairs that compete for the split's images."""
         return np.ones(self.shape, dtype=bool) if world == "open" else self.mask("train") | self.mask(split)

@@ -58,8 +58,11 @@ class SheetReader:
         text, guessed = read_text(self.path, encoding=self.encoding)
         separator, header_line, header = self._find_header(text)
         places, rows = self._places(header, f"line {header_line}"), []
-        for line, row in self._rows(text, separator):
-            if line <= header_line or row == header or (row[0].startswith("#") and not any(row[1:])):
+        body = [(line, row) for line, row in self._rows(text, separator) if line > header_line]
+        if all(len(row) == len(header) + 1 and row[0].isdecimal() and row[-1] for _, row in body):
+            body = [(line, row[1:]) for line, row in body]  # R numbers its rows, under no heading
+        for line, row in body:
+            if row == header or (row[0].startswith("#") and not any(row[1:])):
                 continue
             if any(row[len(header) :]):
                 raise InputError(
@@ -98,11 +101,12 @@ class SheetReader:
         """The separator and the early row that show the most of the wanted headings."""
         start = "\n".join(text.lstrip("\n").split("\n", _HEADER_SEARCH_ROWS)[:_HEADER_SEARCH_ROWS])
         start = text[: len(text) - len(text.lstrip("\n"))] + start
-        options = [
-            (sum(bool(self._matches(column, row)) for column in self.wanted), separator, line, row)
-            for separator in _SEPARATORS
-            for line, row in islice(self._rows(start, separator), _HEADER_SEARCH_ROWS)
-        ]
+        options = []
+        for separator in _SEPARATORS:
+            rows = list(islice(self._rows(start, separator), _HEADER_SEARCH_ROWS))
+            for line, row in rows:  # a title may hold the same words, but the rows below it do not fit it
+                found = sum(bool(self._matches(column, row)) for column in self.wanted)
+                options.append(((found, len(rows[-1][1]) == len(row)), separator, line, row))
         if not options:
             raise InputError(f"{self.path}: the table is empty. It needs the columns {', '.join(self.wanted)}.")
         return max(options, key=lambda option: option[0])[1:]

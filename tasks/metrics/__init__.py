@@ -15,8 +15,12 @@ class Result:
         metrics: Its numbers.
         tables: What figures are drawn from, by the name of the run's file that gathers them.
         chosen: The settings that were chosen on validation data.
+        intervals: The 95% interval of each number that has one.
+        outcomes: The content of the file that its table `outcomes` names, if any. See `tasks.metrics.outcomes`.
     """
 
     metrics: Metrics
     tables: dict[str, Table] = field(default_factory=dict)
     chosen: dict[str, float] = field(default_factory=dict)
+    intervals: dict[str, list[float]] = field(default_factory=dict)
+    outcomes: bytes = field(default=b"", repr=False)

@@ -3,65 +3,105 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.metrics import Metrics, Result, Table
-from tasks.metrics.calibration import Curve, Flags, thin, trace_curve
-from tasks.scoring.summary import SOFTMAX_TEMPERATURE, Summary
+from tasks.metrics import Table
+from tasks.metrics.bootstrap import Counts, Flags, Floats, once, ratio
+from tasks.metrics.calibration import Contest, Curve, Ordered
+from tasks.scoring.summary import NO_PAIR, SOFTMAX_TEMPERATURE, Summary
 
-_CALIBRATIONS = ("", "_field", "_exact")
 _FIELD_MARGIN = 1e-4
 _CURVE_POINTS = 100
 
 
-def czsl_result(summary: Summary, true_pairs: NDArray[np.int64], seen: Flags) -> Result:
-    """All metrics of one method in one world, and its seen-unseen curves.
+class CzslMetrics:
+    """The metrics of one method in one world, when an image is won if its pair is among the `k` best.
 
     Args:
-        summary: The images' scores.
+        summary: The images' scores, for at least `k` candidates of each kind.
         true_pairs: `(n,)` their pairs.
         seen: `(A, O)` whether a pair has a training image.
+        k: How many guesses an image has.
+        bias: The one that was chosen on validation data, if any.
+
+    Attributes:
+        right: `(n,)` whether the true pair is among the `k` best of its kind.
+        gaps: `(n,)` the bias at which it then enters or leaves the `k` best of all.
     """
-    is_seen = seen.ravel()[true_pairs]
-    right = np.where(is_seen, summary.seen_pairs[:, 0], summary.unseen_pairs[:, 0]) == true_pairs
-    curves = _curves(summary, is_seen, right) if 0 < is_seen.sum() < len(is_seen) else {}
-    metrics: Metrics = {"seen": _percent(right[is_seen]), "unseen": _percent(right[~is_seen])}
-    for suffix in _CALIBRATIONS:
-        metrics[f"hm{suffix}"] = curves[suffix].best_harmonic_mean() if curves else None
-        metrics[f"auc{suffix}"] = curves[suffix].area() if curves else None
 
-    best, objects = best_pairs(summary), seen.shape[1]
-    metrics["pair_acc"] = _percent(best == true_pairs)
-    metrics["attr_acc"] = _percent(best // objects == true_pairs // objects)
-    metrics["obj_acc"] = _percent(best % objects == true_pairs % objects)
-    table: Table = {"calibration": [], "seen": [], "unseen": []}
-    for suffix, curve in curves.items():
-        outline = curve.outline(_CURVE_POINTS)
-        table["calibration"] += [suffix[1:] or "paper"] * len(outline.seen)
-        table["seen"] += (100 * outline.seen).tolist()
-        table["unseen"] += (100 * outline.unseen).tolist()
-    return Result(metrics, {"curves": table})
+    def __init__(
+        self, summary: Summary, true_pairs: NDArray[np.int64], seen: Flags, *, k: int = 1, bias: float | None = None
+    ) -> None:
+        is_seen, objects = seen.ravel()[true_pairs], seen.shape[1]
+        found = (
+            np.where(is_seen[:, None], summary.seen_pairs[:, :k], summary.unseen_pairs[:, :k]) == true_pairs[:, None]
+        )
+        self.right = right = np.asarray(found.any(axis=1))
+        # With r pairs of its own kind ahead of it, the true pair has to beat the (k - r)-th of the other kind.
+        images, own = np.arange(len(found)), found.argmax(axis=1)
+        seen_score = summary.seen_scores[images, np.where(is_seen, own, k - 1 - own)]
+        unseen_score = summary.unseen_scores[images, np.where(is_seen, k - 1 - own, own)]
+        self.gaps = seen_score - unseen_score
+
+        def value(scores: Floats) -> Floats:
+            return np.exp(scores / SOFTMAX_TEMPERATURE - summary.log_sum_exp)
+
+        last_seen = summary.seen_scores[:, k - 1]
+        self._exact = Contest(self.gaps, is_seen, right)
+        self._paper = Contest(value(seen_score) - value(unseen_score), is_seen, right)
+        self._paper_biases = Ordered(value(last_seen) - value(summary.true_scores), ~is_seen)
+        self._field_biases = Ordered(last_seen - unseen_score - _FIELD_MARGIN, ~is_seen & right)
+        self._corners, self._bias = self._exact.corners(), bias
+
+        best, true = best_pairs(summary, k=k), true_pairs[:, None]
+        hits = [
+            best == true,
+            best // objects == true // objects,
+            (best % objects == true % objects) & (best != NO_PAIR),
+        ]
+        flags = [is_seen, ~is_seen, is_seen & right, ~is_seen & right, *(hit.any(axis=1) for hit in hits)]
+        at_bias = self.gaps <= (bias or 0.0)
+        flags += [is_seen & right & ~at_bias, ~is_seen & right & at_bias]
+        self._flags = np.stack(flags, axis=1).astype(np.float32)
+
+    def __call__(self, counts: Counts) -> dict[str, Floats]:
+        """Each metric's value in each draw."""
+        seen, unseen, seen_right, unseen_right, pairs, attrs, objs, kept, won = self._sums(counts)
+        metrics = {"seen": 100 * ratio(seen_right, seen), "unseen": 100 * ratio(unseen_right, unseen)}
+        for suffix, curve in self._curves(counts, (seen, unseen)).items():
+            metrics[f"hm{suffix}"] = curve.harmonic_means().max(axis=1)
+            metrics[f"auc{suffix}"] = curve.area()
+        deployed = Curve(ratio(kept, seen), ratio(won, unseen)).harmonic_means()
+        metrics["hm_val"] = np.full(len(counts), np.nan) if self._bias is None else deployed
+        plain = {"pair_acc": pairs, "attr_acc": attrs, "obj_acc": objs}
+        return metrics | {name: 100 * ratio(hits, seen + unseen) for name, hits in plain.items()}
+
+    def best_bias(self) -> float:
+        """The bias that gives these images their `hm_exact`."""
+        return self._exact.best_bias()
+
+    def curves(self) -> Table:
+        """The outline of each calibration's curve, if the images are of both kinds."""
+        table: Table = {"calibration": [], "seen": [], "unseen": []}
+        seen, unseen, *_ = self._sums(counts := once(len(self.gaps)))
+        for suffix, curve in self._curves(counts, (seen, unseen)).items() if seen and unseen else ():
+            outline = curve.outline(_CURVE_POINTS)
+            table["calibration"] += [suffix[1:] or "paper"] * len(outline.seen)
+            table["seen"] += (100 * outline.seen).tolist()
+            table["unseen"] += (100 * outline.unseen).tolist()
+        return table
+
+    def _sums(self, counts: Counts) -> Floats:
+        return (counts.astype(np.float32) @ self._flags).T.astype(np.float64)
+
+    def _curves(self, counts: Counts, sizes: tuple[Floats, Floats]) -> dict[str, Curve]:
+        return {
+            "": self._paper.trace(counts, sizes, self._paper_biases.thin(counts, 0.0)),
+            "_field": self._exact.trace(counts, sizes, self._field_biases.thin(counts, np.inf)),
+            "_exact": self._exact.trace(counts, sizes, self._corners),
+        }
 
 
-def best_pairs(summary: Summary) -> NDArray[np.int64]:
-    """`(n,)` each image's best candidate with no bias; the first of equals."""
-    seen, unseen = summary.seen_pairs[:, 0], summary.unseen_pairs[:, 0]
-    gaps = summary.seen_scores[:, 0] - summary.unseen_scores[:, 0]
-    return np.where((gaps > 0) | ((gaps == 0) & (seen < unseen)), seen, unseen)
-
-
-def _curves(summary: Summary, is_seen: Flags, right: Flags) -> dict[str, Curve]:
-    seen, unseen = summary.seen_scores[:, 0], summary.unseen_scores[:, 0]
-    seen_value, unseen_value, true_value = np.exp(
-        np.stack([seen, unseen, summary.true_scores]) / SOFTMAX_TEMPERATURE - summary.log_sum_exp
-    )
-    gaps = seen - unseen
-    paper = np.append(thin((seen_value - true_value)[~is_seen]), 0.0)
-    field = np.append(thin(gaps[~is_seen & right] - _FIELD_MARGIN), np.inf)
-    return {
-        "": trace_curve(seen_value - unseen_value, is_seen, right, paper),
-        "_field": trace_curve(gaps, is_seen, right, field),
-        "_exact": trace_curve(gaps, is_seen, right, np.append(gaps, -np.inf)),
-    }
-
-
-def _percent(right: Flags) -> float | None:
-    return 100 * float(right.mean()) if len(right) else None
+def best_pairs(summary: Summary, *, k: int = 1, bias: float = 0.0) -> NDArray[np.int64]:
+    """`(n, k)` each image's best candidates, with `bias` added to the unseen ones; the first of equals."""
+    pairs = np.hstack([summary.seen_pairs, summary.unseen_pairs])
+    scores = np.hstack([summary.seen_scores, summary.unseen_scores + bias])
+    return np.take_along_axis(pairs, np.lexsort((pairs, -scores))[:, :k], axis=1)

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.metrics import Metrics
+from tasks.metrics.bootstrap import Counts, Flags, Floats, ratio
 
 
-def robustness_metrics(right: NDArray[np.bool_], groups: NDArray[np.int64], train_groups: NDArray[np.int64]) -> Metrics:
+class RobustnessMetrics:
     """Average, worst-group and train-weighted accuracy.
 
     Args:
@@ -14,13 +14,18 @@ def robustness_metrics(right: NDArray[np.bool_], groups: NDArray[np.int64], trai
         groups: `(n,)` their groups.
         train_groups: The groups of the training images.
     """
-    present, members = np.unique(groups, return_inverse=True)
-    accuracies = 100 * np.bincount(members, right) / np.bincount(members)
-    shares = np.bincount(train_groups, minlength=present[-1] + 1)[present]
-    average, worst = 100 * float(right.mean()), float(accuracies.min())
-    return {
-        "avg_acc": average,
-        "worst_group_acc": worst,
-        "gap": average - worst,
-        "weighted_acc": float(np.average(accuracies, weights=shares)) if shares.any() else None,
-    }
+
+    def __init__(self, right: Flags, groups: NDArray[np.int64], train_groups: NDArray[np.int64]) -> None:
+        self._order = groups.argsort(kind="stable")
+        present, self._starts = np.unique(groups[self._order], return_index=True)
+        self._right = right[self._order]
+        self._shares = np.bincount(train_groups, minlength=present[-1] + 1)[present]
+
+    def __call__(self, counts: Counts) -> dict[str, Floats]:
+        """Each metric's value in each draw, over the groups that the draw has."""
+        counts = counts.take(self._order, axis=1)
+        sizes, hits = (np.add.reduceat(c, self._starts, axis=1, dtype=np.int32) for c in (counts, counts * self._right))
+        accuracies, shares = 100 * ratio(hits, sizes), self._shares * (sizes > 0)
+        average, worst = 100 * ratio(hits.sum(axis=1), sizes.sum(axis=1)), np.nanmin(accuracies, axis=1)
+        weighted = ratio(np.nansum(accuracies * shares, axis=1), shares.sum(axis=1))
+        return {"avg_acc": average, "worst_group_acc": worst, "gap": average - worst, "weighted_acc": weighted}

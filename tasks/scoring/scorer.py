@@ -10,7 +10,7 @@ from torch import Tensor
 from tasks.blocks import row_blocks
 from tasks.errors import NumericalError
 from tasks.scoring.ranking import Ranked, best_columns, pair_numbers
-from tasks.scoring.summary import SOFTMAX_TEMPERATURE, Summary
+from tasks.scoring.summary import SOFTMAX_TEMPERATURE, Guesses, Summary
 
 BlockScores = Callable[[slice], Tensor]
 
@@ -89,6 +89,13 @@ def gather_summary(seen: Ranked, unseen: Ranked, true_scores: Tensor, log_sum_ex
     """Bring a summary's parts back from the device."""
     parts = (seen.places, seen.scores, unseen.places, unseen.scores, true_scores, log_sum_exp)
     return Summary(*(part.cpu().numpy() for part in parts))
+
+
+def guess_objects(scores: Tensor, true_pairs: Tensor) -> Guesses:
+    """Reduce `(n, O)` scores of objects."""
+    best, objects = scores.max(dim=1)
+    true = scores.gather(1, true_pairs[:, None] % scores.shape[1])[:, 0]
+    return Guesses(objects.cpu().numpy(), (best - true).double().cpu().numpy())
 
 
 def _sum_exp_(scores: Tensor, peak: Tensor) -> Tensor:

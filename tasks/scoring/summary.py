@@ -28,3 +28,11 @@ class Summary:
     unseen_scores: NDArray[np.float64]
     true_scores: NDArray[np.float64]
     log_sum_exp: NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Guesses:
+    """The `(n,)` best `objects` of some images, and the `leads` of their scores over the true objects'."""
+
+    objects: NDArray[np.int64]
+    leads: NDArray[np.float64]

@@ -23,10 +23,11 @@ HEAD, WORKER = "10.77.0.2", "10.77.0.3"
 def lab(tmp_path):
     """The project in `laptop`, with its cluster file filled in; and two hosts that see nothing but their homes."""
     laptop, home = tmp_path / "laptop", tmp_path / "home"
-    for name in ("orchestrator", "tasks"):
-        shutil.copytree(ROOT / name, laptop / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, laptop)
+    for name in ("orchestrator", "tasks", "sweeps"):
+        shutil.copytree(ROOT / name, laptop / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    (laptop / "results").mkdir()
+    for name in ("pyproject.toml", "README.md", "cluster.aws.yaml", "results/published.csv"):
+        shutil.copy(ROOT / name, laptop / name)
     text = (ROOT / "cluster.yaml").read_text().replace("YOUR_GPU_HOST", HEAD).replace("YOUR_USER", "root")
     text = text.replace("worker_ips: []", f"worker_ips: [{WORKER}]")
     sizes = "--num-gpus=1 --num-cpus=1 --object-store-memory=200000000"
@@ -62,7 +63,6 @@ def test_up_sweep_report_down(lab, tmp_path, orch, request):
     # The images and the weights are on the head alone; the sweep and its plug-in on the laptop alone.
     data, datasets = tmp_path / "head/orch/data", {"toy": {"format": "table", "path": "${ORCH_DATA}/labels.csv"}}
     images = write_study(data, models=2, datasets=datasets, cluster="../cluster.yaml")
-    (laptop / "sweeps").mkdir()
     (data / "witness.py").rename(laptop / "sweeps/witness.py")
     (laptop / "sweeps/test.yaml").write_text(
         (data / "sweep.yaml").read_text().replace(": gains", ": ${ORCH_DATA}/gains")

@@ -53,7 +53,26 @@ def test_the_paper_runs_on_miniature_data_and_models(orch, monkeypatch, tmp_path
 
     ours = metrics_of(tmp_path, "paper").filter(pl.col("value").is_not_null())
     assert PUBLISHED.join(ours, on=[*KEYS, "metric"], how="anti", nulls_equal=True).is_empty()
-    assert not record_of(tmp_path, "paper")["left_out"] and orch("report").status == 0
+    assert not record_of(tmp_path, "paper")["left_out"]
+
+    def report(*options):
+        return pl.read_csv(orch("report", "--format", "csv", *options).out.encode(), infer_schema_length=None)
+
+    def numbered(rows):
+        return rows.with_columns(pl.col("table").str.extract(r"^Table (\d)").cast(int))
+
+    assert PUBLISHED.join(numbered(report()), on=["table", *KEYS, "metric"], how="anti", nulls_equal=True).is_empty()
+    beside = numbered(report("--against", "paper", "--decimals", 6)).filter(
+        pl.col("base_point").ne_missing("unweighted")
+    )
+    both = PUBLISHED.join(beside, on=["table", *KEYS, "metric"], nulls_equal=True, suffix="_ours")
+    assert len(both) == 829 and (both["value"] - both["paper"]).abs().max() < 1e-6
+    assert (both["value_ours"] - both["paper"] - both["difference"]).abs().max() < 1e-5
+    assert set(both.filter(pl.col("notes").str.contains("true label"))["model"]) == {"dinov2-l"}
+    assert set(both.filter(pl.col("notes").str.contains("base point"))["method"]) == {"gde_pair", "gde_prim", None}
+    text = " ".join(orch("report", "--against", "paper").out.split())
+    assert "829 of the 829" in text and "This copy of MIT-States has other" in text and "squashes" not in text
+    assert "cannot test" not in orch("report", "--format", "markdown").out
     radii = pl.read_parquet(tmp_path / "results/paper/radii.parquet").filter(
         experiment="radii", model="meru-b", dataset="vaw-czsl"
     )

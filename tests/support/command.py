@@ -1,12 +1,15 @@
 """Running `orch` as a user does."""
 
 import json
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import polars as pl
+import pytest
 
 ROOT = Path(__file__).parents[2]
 ORCH = str(Path(sys.executable).with_name("orch"))
@@ -17,6 +20,17 @@ class Outcome:
     status: int
     out: str
     err: str
+
+
+def orch_here(*arguments):
+    """In this process. Returns the exit status."""
+    from orchestrator.cli import main
+
+    handler = signal.getsignal(signal.SIGTERM)
+    with mock.patch.object(sys, "argv", ["orch", *map(str, arguments)]), pytest.raises(SystemExit) as stop:
+        main()
+    signal.signal(signal.SIGTERM, handler)
+    return stop.value.code or 0
 
 
 def orch_process(*arguments, cwd, env=None):

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tasks import blocks
-from tasks.metrics.czsl import czsl_result
+from tasks.metrics.bootstrap import once
+from tasks.metrics.czsl import CzslMetrics
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.composed import ComposedScorer
 from tasks.scoring.product import ProductScorer
@@ -75,7 +76,7 @@ def test_ties_are_settled_as_in_the_dense_metrics(seed, levels):
     scorer, matrix = scorer_and_matrix("additive", random, 3, 3, levels)
     seen, true = random.permutation(9).reshape(3, 3) < 5, np.arange(IMAGES) % 9
     summary = scorer.summarise(torch.tensor(true), torch.tensor(seen), torch.ones(3, 3, dtype=torch.bool))
-    found, expected = czsl_result(summary, true, seen).metrics, dense_metrics(matrix, true, seen.ravel(), 3)
+    found, expected = CzslMetrics(summary, true, seen)(once(IMAGES)), dense_metrics(matrix, true, seen.ravel(), 3)
     # Two images' softmax values can be equal on paper and differ in the last bit, so the paper's curve is left out.
     for name in expected.keys() - {"hm", "auc"}:
         assert found[name] == pytest.approx(expected[name]), name

@@ -20,7 +20,7 @@ def cached_vectors(cache):
 
 
 def cached_results(cache):
-    return list(cache.glob("v1/results/*/[!.]*"))
+    return [path for path in cache.glob("v1/results/*/*") if "." not in path.name]
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from tests.support.command import metrics_of, orch_process, record_of, statuses
 from tests.support.nodes import running_nodes
 from tests.support.processes import running
 from tests.support.study import witnessed, write_study
+from tests.support.synthetic import write_sweep
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,7 @@ def test_models_wait_for_a_gpu_and_then_take_turns_on_it(nodes, tmp_path, notes)
         node = nodes.add(gpus=1)
         assert sweep.status() == 0
     nodes.kill(node)
-    assert statuses(tmp_path) == ["computed"] * 5
+    assert statuses(tmp_path) == ["computed"] * 5 and "m0 runs on a CPU" in sweep.output
     assert [(note["node"], note["gpus"]) for note in witnessed(notes)] == [(node, "0")] * 5
 
 
@@ -83,8 +84,9 @@ def test_a_job_outlives_its_terminal_and_can_be_cancelled(nodes, tmp_path, notes
     assert "Cancelled orch-sweep-test-" in orch("cancel", "test")[1]
     assert orch("attach")[0] == 130 and record_of(tmp_path)["status"] == "interrupted"
 
-    with running(*arguments, cwd=tmp_path, env=env) as sweep:
-        sweep.until("Submitted")
+    for words in ("Submitted", "The same command is running"):
+        with running(*arguments, cwd=tmp_path, env=env) as sweep:
+            sweep.until(words)
     (notes / "hold").unlink()
     status, output = orch("attach")
     assert status == 0 and "6 computed" in output and "orch report results/test" in output
@@ -94,3 +96,18 @@ def test_a_job_outlives_its_terminal_and_can_be_cancelled(nodes, tmp_path, notes
 def test_another_token_is_refused_in_words(nodes, tmp_path):
     done = orch_process("status", "--address", nodes.dashboard, cwd=tmp_path, env=nodes.env | {"RAY_AUTH_TOKEN": "no"})
     assert done.status == 2 and "RAY_AUTH_TOKEN" in done.err
+
+
+def test_a_dashboard_without_its_scheme_is_refused_in_words(nodes, tmp_path, stored):
+    address = nodes.dashboard.removeprefix("http://")
+    done = orch_process("sweep", write_sweep(tmp_path), "--address", address, cwd=tmp_path, env=nodes.env)
+    assert done.status == 2 and f"write {nodes.dashboard}" in done.err
+
+
+def test_trials_ask_for_less_when_the_largest_node_dies(nodes, tmp_path, stored):
+    large = nodes.add(gpus=0, cpus=8)
+    sweep = write_sweep(tmp_path, experiments={"main": {"whitening": "paper", "strength": {"tune": [0.5, 1]}}})
+    with running("sweep", sweep, "--address", nodes.address, "--cache", "cache", cwd=tmp_path, env=nodes.env) as sweep:
+        sweep.until("Running on")
+        nodes.kill(large)
+        assert sweep.status() == 0

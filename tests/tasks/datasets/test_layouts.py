@@ -157,6 +157,7 @@ def test_folders_with_a_split_of_their_own(tmp_path):
         (["red_teddy_bear/1.png", "red_hat/1.png"], "unclear.*red_teddy_bear"),
         (["light blue_hat/1.png", "red teddy_bear/1.png"], "unclear.*`separator`"),
         (["red_hat/1.png", "blue/hat/1.png"], "must all lie in"),
+        (["train/red_hat/1.png", "test/red_car/1.png", "eval/red_car/1.png"], "name no split.*eval"),
         (["1.png"], "no images lie in its subfolders"),
     ],
 )

@@ -34,6 +34,10 @@ VARIANTS = {
     "gzipped": gzip.compress(PLAIN.encode()),
     "a code fence": f"```csv\n{PLAIN}```\n",
     "a title": "My labels, final\n\n" + PLAIN,
+    "a title with the headings' words": "Image set with attribute and object labels by split\n" + PLAIN,
+    "R's row numbers": "".join(
+        f"{n or ''} {line}\n".lstrip() for n, line in enumerate(PLAIN.replace(",", " ").split("\n")[:-1])
+    ),
     "a separator hint": "sep=;\n" + PLAIN.replace(",", ";"),
     "empty rows": PLAIN.replace("\n", "\n,,,\n\n"),
     "an index column": "".join(f"{n or ''},{line}\n" for n, line in enumerate(PLAIN.splitlines())),

@@ -1,0 +1,1 @@
+../../sweeps/demo.yaml

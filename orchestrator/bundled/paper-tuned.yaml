@@ -1,0 +1,1 @@
+../../sweeps/paper-tuned.yaml

@@ -1,0 +1,57 @@
+"""A run beside the paper."""
+
+from collections.abc import Iterator, Sequence
+from statistics import mean
+
+from orchestrator.report.comparison import Comparison, comparison_table
+from orchestrator.report.differences import differences, doubts
+from orchestrator.report.document import Digits, Entry, Point, Section
+from orchestrator.report.paper import TITLES, Figure, figures, matches
+from orchestrator.runs.scores import Estimate, Score
+
+_TITLE = "Against the paper"
+
+
+def against_paper(scores: Sequence[Score], asked: Sequence[str], digits: Digits) -> list[Section]:
+    """A summary, and the paper's tables with ours, the published value and the difference."""
+    found = matches(scores)
+    wanted = [f for f in figures() if f.key in found and (not asked or "all" in asked or f.metric in asked)]
+    if not wanted:
+        words = "Nothing to compare: this run has none of the paper's models on one of its datasets, with its settings."
+        return [Section(_TITLE, [Point(words)], summary=True)]
+    parts: dict[str, list[Comparison]] = {}
+    for figure in wanted:
+        for score in found[figure.key]:
+            title = f"Table {figure.table}: {TITLES[figure.table]} on {score['dataset']}"
+            parts.setdefault(title, []).append(_beside(score, figure, digits))
+    notes: dict[str, int] = {}
+    tables = [comparison_table(title, "paper", compared, digits, notes) for title, compared in parts.items()]
+    points = list(_summary([_beside(found[figure.key][0], figure, digits) for figure in wanted], digits))
+    warnings = dict.fromkeys(text for f in wanted for applies, text in doubts(found[f.key][0], f) if applies)
+    return [
+        Section(_TITLE, [*points, *(Point(f"warning: {text}") for text in warnings)], summary=True),
+        Section("Figure by figure", tables=tables, notes=[f"[{number}] {text}" for text, number in notes.items()]),
+    ]
+
+
+def _beside(score: Score, figure: Figure, digits: Digits) -> Comparison:
+    difference = None
+    if ours := score.metrics.get(figure.metric):
+        difference = Estimate(ours.value - figure.value, *(end - figure.value for end in ours[1:] if end is not None))
+    entry = Entry(digits.number(figure.value, statistic=score["task"] == "analysis"))
+    return Comparison(score, figure.metric, entry, figure.value, difference, differences(score, figure))
+
+
+def _summary(compared: Sequence[Comparison], digits: Digits) -> Iterator[Point]:
+    def agreement(some: Sequence[Comparison]) -> str:
+        found = [c.difference for c in some if c.difference]
+        inside, apart = sum(not d.sign for d in found), digits.number(mean(abs(d.value) for d in found))
+        return f"{inside:,} of {len(found):,} within our 95% interval; {apart} points apart on average"
+
+    done = [c for c in compared if c.difference]
+    lacking = f", and {len(compared) - len(done):,} failed, pending or undefined" * (len(done) < len(compared))
+    yield Point(f"{len(done):,} of the {len(figures()):,} published figures compared{lacking}")
+    if accuracies := [c for c in done if c.score["task"] != "analysis"]:
+        models = dict.fromkeys(c.score["model"] for c in accuracies)
+        lines = [f"{model}: {agreement([c for c in accuracies if c.score['model'] == model])}" for model in models]
+        yield Point(f"Accuracies: {agreement(accuracies)}", lines * (len(lines) > 1))

@@ -1,0 +1,94 @@
+"""A verdict on each of the paper's claims that a run can test."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from orchestrator.report.document import Point, Section
+from orchestrator.runs.scores import Estimate, Score, distinct, grouped
+from orchestrator.terminal.settings import SETTINGS
+from tasks.errors import counted
+
+_METRICS = {"czsl": ("hm", "hm_exact"), "robustness": ("worst_group_acc",)}
+_SAME = ("model", "dataset", "task", "world", "method", "tuned", "prompts", *SETTINGS)
+_FITTING = ("weighting", "base_point", "temperature", "tuned", "prompts")
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Scores whose `setting` is `ahead` should beat those where it is `behind`, all else but the `free` being equal.
+
+    `name` tells it from the claim's other contrasts. It is filled in with the first score's settings, and scores with
+    different names are counted apart.
+    """
+
+    setting: str
+    ahead: str
+    behind: str
+    name: str = "{ahead} over {behind}"
+    free: Sequence[str] = ()
+    applies: Callable[[Score], bool] = lambda score: score["task"] == "czsl"
+
+    def pairs(self, scores: Sequence[Score]) -> Iterator[tuple[Score, Score]]:
+        same = [name for name in _SAME if name not in (self.setting, *self.free)]
+        for group in grouped(filter(self.applies, scores), same).values():
+            sides = grouped(group, [self.setting])
+            yield from product(sides.get((self.ahead,), ()), sides.get((self.behind,), ()))
+
+
+def _is_dinov2(score: Score) -> bool:
+    return score["task"] == "czsl" and "dinov2" in f"{score['model']} {score.spec.get('name')}".lower()
+
+
+CLAIMS = {
+    "Primitives beat pairs": [
+        Contrast("method", "zs_prim", "zs_pair"),
+        Contrast("method", "gde_prim", "gde_pair"),
+        Contrast("method", "int_prim", "gde_pair"),
+    ],
+    "Whitening helps a dataset of low variance, which in the paper is UT-Zappos": [
+        Contrast("whitening", "paper", "none", "on {dataset}", ("shrinkage", "strength", "tuned"))
+    ],
+    "Object primitives raise worst-group accuracy": [
+        Contrast("method", method, "zs_prim", free=_FITTING, applies=lambda score: score["task"] == "robustness")
+        for method in ("gde_prim", "int_prim")
+    ],
+    "Intrinsic primitives beat tangent ones in hyperbolic space": [
+        Contrast(
+            "method", "int_prim", "gde_prim", "{base_point} base point", (), lambda s: s["geometry"] == "hyperbolic"
+        )
+    ],
+    "Euclidean beats spherical for DINOv2": [
+        Contrast("geometry", "euclidean", "spherical", "", ("shrinkage", "strength"), _is_dinov2)
+    ],
+    "Weighted primitives beat uniform ones": [
+        Contrast("weighting", "alignment", "uniform", "", ("temperature", "tuned", "prompts"))
+    ],
+}
+
+
+def claims(scores: Sequence[Score]) -> Section:
+    """How often each claim holds."""
+    done = [score for score in distinct(scores) if score.metrics and score["task"] in _METRICS]
+    verdicts = {
+        claim: [line for one in contrasts for line in _verdicts(one, done)] for claim, contrasts in CLAIMS.items()
+    }
+    points = [Point(claim, lines) for claim, lines in verdicts.items() if lines]
+    note = "Significantly means by a paired 95% interval, with no correction for the number of cells."
+    note += f" This run cannot test the other {len(CLAIMS) - len(points)}." * (len(points) < len(CLAIMS))
+    return Section("The paper's claims", points, notes=[note], summary=True)
+
+
+def _verdicts(contrast: Contrast, scores: Sequence[Score]) -> Iterator[str]:
+    leads: dict[str, list[Estimate]] = {}
+    for ahead, behind in contrast.pairs(scores):
+        name = contrast.name.format(ahead=contrast.ahead, behind=contrast.behind, **ahead.about)
+        for metric in _METRICS[ahead["task"]]:
+            if lead := ahead.minus(behind, metric):
+                leads.setdefault(f"{name}{', ' * bool(name)}by {metric}", []).append(lead)
+    for name, found in leads.items():
+        holds, signs = sum(lead.value > 0 for lead in found), [lead.sign for lead in found]
+        verdict = f"{name}: holds in {holds:,} of {counted(len(found), 'cell')}"
+        if all(lead.low is not None for lead in found):
+            verdict += f", {signs.count(1):,} significantly"
+        yield verdict + f"; significantly reversed in {signs.count(-1):,}" * (-1 in signs)

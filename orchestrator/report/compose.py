@@ -1,0 +1,109 @@
+"""What a report says, and in which order."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orchestrator.planning.selection import Selection
+from orchestrator.report.against_paper import against_paper
+from orchestrator.report.against_run import against_run
+from orchestrator.report.claims import claims
+from orchestrator.report.document import Digits, Document, Point, Section
+from orchestrator.report.grid import grids
+from orchestrator.report.labels import PLACE, phrases, place_of
+from orchestrator.report.paper import paper_grids
+from orchestrator.report.tables import NOTES, grid_table, metric_groups
+from orchestrator.report.winners import winners
+from orchestrator.runs.folder import Run
+from orchestrator.runs.scores import Score, distinct, grouped, metrics_of
+from orchestrator.terminal.settings import CHOICES, setting_words
+from tasks.errors import InputError, counted, suggest
+
+_FILTERS = ("experiment", "task", "model", "dataset", *CHOICES, "world", "method")
+
+
+@dataclass(frozen=True)
+class View:
+    """What the reader asked for. `against` is another run, or `paper`."""
+
+    only: Sequence[str]
+    metrics: Sequence[str]
+    against: Run | str | None
+    digits: Digits
+    intervals: bool
+
+
+def select(scores: Sequence[Score], view: View) -> list[Score]:
+    """The scores that the filters admit.
+
+    Raises:
+        InputError: If they name something that the run does not have, or admit nothing.
+    """
+    if not scores:
+        raise InputError("the run has no cells. Run its sweep again.")
+    choices = {key: list(dict.fromkeys(str(score[key]) for score in scores if score[key])) for key in _FILTERS}
+    selection = Selection.among(view.only, choices)
+    if not (shown := [score for score in scores if selection.admits(score.about)]):
+        raise InputError("no result of the run passes every filter.")
+    known = metrics_of(shown)
+    for metric in view.metrics:
+        if known and metric not in (*known, "all"):
+            raise InputError(f"--metric {metric}: the run has no such metric. {suggest(metric, [*known, 'all'])}")
+    return shown
+
+
+def compose(run: Run, planned: Sequence[Score], shown: Sequence[Score], view: View) -> Document:
+    """The report on the `shown` ones of a run's `planned` scores."""
+    if view.against is None:
+        sections = [winners(shown, view.digits), claims(shown), _results(planned, shown, view), _choices(shown)]
+    elif isinstance(view.against, Run):
+        sections = against_run(shown, view.against, view.metrics, view.digits)
+    else:
+        sections = against_paper(shown, view.metrics, view.digits)
+    sections = [section for section in (_problems(run), *sections) if section.points or section.tables]
+    return Document(run.record["name"], _progress(run), sections, view.intervals)
+
+
+def _results(planned: Sequence[Score], shown: Sequence[Score], view: View) -> Section:
+    """The paper's tables if the run has them, and then every grid that holds more."""
+    by_experiment = view.metrics or any(option.startswith("experiment") for option in view.only)
+    chosen = [] if by_experiment else list(paper_grids(planned, shown))
+    covered = {score.identity for grid, _ in chosen for score in grid.scores}
+    for grid in grids(shown):
+        if any(score.identity not in covered for score in grid.scores):
+            chosen += [(grid, metrics) for metrics in metric_groups(grid.scores, view.metrics)]
+    notes = [note for metric, note in NOTES.items() if any(metric in metrics for _, metrics in chosen)]
+    return Section("Results", tables=[grid_table(*each, view.digits) for each in chosen], notes=notes)
+
+
+def _choices(scores: Sequence[Score]) -> Section:
+    points = []
+    for place, members in grouped(distinct(scores), PLACE).items():
+        lines = [
+            f"{name}: {', '.join(setting_words(*choice) for choice in score.chosen.items())}"
+            for score, name in phrases(members).items()
+            if score.chosen
+        ]
+        points += [Point(place_of(*place), lines)] * bool(lines)
+    return Section("Chosen on validation data", points)
+
+
+def _problems(run: Run) -> Section:
+    failures: dict[str, list[str]] = {}
+    for failure in run.record["failures"]:
+        failures.setdefault(failure["error"], []).append(failure["label"])
+    messages = [
+        f"failed: {labels[0]}{f' and {len(labels) - 1:,} more' * (len(labels) > 1)}: {error}"
+        for error, labels in failures.items()
+    ]
+    messages += [f"warning: {warning}" for warning in run.record.get("warnings", ())]
+    lines = [[line.strip() for line in message.split("\n")] for message in messages]
+    return Section("Problems", [Point(first, rest) for first, *rest in lines], summary=True)
+
+
+def _progress(run: Run) -> str:
+    lacking = {cell["cell"]: cell["status"] for cell in run.record["cells"] if cell["status"] in ("failed", "pending")}
+    parts = [counted(len({cell["cell"] for cell in run.record["cells"]}), "cell")]
+    parts += [f"{count:,} {status}" for status, count in Counter(lacking.values()).items()]
+    ending = {"running": " (not finished)", "interrupted": " (interrupted)"}.get(run.record["status"], "")
+    return ", ".join(parts) + ending

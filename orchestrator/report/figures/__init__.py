@@ -1,0 +1,17 @@
+"""The figures of a run. Each module's `draw` takes the run and the scores that are shown."""
+
+from collections.abc import Sequence
+
+from orchestrator.report.figures import curves, heat_map, radii, samples, tuning, variance
+from orchestrator.report.figures.drawing import Drawing, styled
+from orchestrator.runs.folder import Run
+from orchestrator.runs.scores import Score
+
+_KINDS = (curves, heat_map, tuning, variance, radii, samples)
+
+
+def draw_all(run: Run, scores: Sequence[Score]) -> list[Drawing]:
+    """Every figure for which the run has the data."""
+    done = [score for score in scores if score.metrics]
+    with styled():
+        return [drawing for kind in _KINDS for drawing in kind.draw(run, done)]

@@ -1,0 +1,87 @@
+"""What all figures share."""
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from orchestrator.terminal.text import inert
+from tasks.catalog import METHODS
+
+MOST_PANELS = 20
+# Okabe and Ito's, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")
+
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a label may hold dollars
+    "text.usetex": False,
+    "pdf.fonttype": 42,  # publishers refuse Type 3
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """The context in which figures are made and saved."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout not applied")
+        yield
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """A figure, and the `name` of its files."""
+
+    name: str
+    title: str
+    figure: Figure
+
+    def file(self, kind: str, *, dpi: int = 200) -> bytes:
+        """As `png` or `pdf`."""
+        with styled():
+            self.figure.savefig(buffer := io.BytesIO(), format=kind, dpi=dpi)
+        return buffer.getvalue()
+
+    def legend(self) -> None:
+        """One for all panels, below them."""
+        found = [axes.get_legend_handles_labels() for axes in self.figure.axes]
+        named = {label: handle for handles, labels in found for handle, label in zip(handles, labels, strict=True)}
+        columns = max(int(self.figure.get_figwidth() / (0.55 + 0.06 * max(map(len, named), default=1))), 1)
+        self.figure.legend(named.values(), named, loc="outside lower center", ncols=min(len(named), columns))
+
+
+def panels(
+    name: str, title: str, count: int, *, size: tuple[float, float] = (2.9, 2.5), across: int = 4, shared: bool = False
+) -> tuple[Drawing, list[Axes]]:
+    """A drawing with a panel of `size` inches for each of `count` things, or for the first `MOST_PANELS`."""
+    title += f" (the first {MOST_PANELS} of {count:,})" * (count > MOST_PANELS)
+    count = min(count, MOST_PANELS)
+    columns = math.ceil(count / (rows := math.ceil(count / across)))
+    figure = Figure((width := max(size[0] * columns, 5.5), size[1] * rows + 0.9), layout="constrained")
+    figure.suptitle(wrapped(title, int(width * 11)), fontweight="bold", fontsize=10)
+    first = figure.add_subplot(rows, columns, 1)
+    like = {"sharex": first, "sharey": first} if shared else {}
+    others = [figure.add_subplot(rows, columns, place + 1, **like) for place in range(1, count)]
+    return Drawing(name, title, figure), [first, *others]
+
+
+def colour_of(method: str | None) -> str:
+    """The same in every figure."""
+    return dict(zip(METHODS, COLOURS, strict=False)).get(str(method), COLOURS[-1])
+
+
+def wrapped(text: str, width: int = 36) -> str:
+    """A user's text, in a few short lines."""
+    return textwrap.fill(" ".join(inert(text).split()), width, max_lines=4, placeholder="…")

@@ -1,0 +1,58 @@
+"""The accuracy of each dataset's best result, by attribute and object."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from matplotlib.patches import Rectangle
+
+from orchestrator.report.figures.drawing import Drawing, panels, wrapped
+from orchestrator.report.labels import PLACE, phrases, place_of
+from orchestrator.runs.folder import Run
+from orchestrator.runs.scores import Score, leaders
+from tasks.metrics.bootstrap import Flags, Floats, ratio
+
+_MOST_CONCEPTS = 40
+_MOST_WRITTEN = 16
+
+
+def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
+    for (dataset, task, world), order in leaders((score for score in scores if score.outcomes), PLACE).items():
+        predicted, found = run.outcome(order[0].outcomes, "predicted"), run.test_images(order[0]["model"], dataset)
+        if predicted is None or found is None or len(found[0]) != len(predicted):
+            continue
+        images, *names = found
+        true = tuple(
+            images[k].replace_strict(n, range(len(n))).to_numpy() for k, n in zip(("attr", "obj"), names, strict=True)
+        )
+        right = predicted == (true[0] * len(names[1]) + true[1] if task == "czsl" else true[1])
+        sizes, hits, unseen = np.zeros((3, *map(len, names)))
+        for table, values in ((sizes, 1), (hits, right), (unseen, ~images["seen"].to_numpy())):
+            np.add.at(table, true, values)
+        kept = [np.sort(np.argsort(-sizes.sum(axis), kind="stable")[:_MOST_CONCEPTS]) for axis in (1, 0)]
+        part = np.ix_(*kept)
+
+        title = f"{'Pair' if task == 'czsl' else 'Object'} accuracy on {place_of(dataset, task, world)}: "
+        title += phrases(order)[order[0]] + ". Unseen pairs are framed" * bool(unseen.any())
+        title += f". The {_MOST_CONCEPTS} commonest attributes and objects" * (sizes[part].size < sizes.size)
+        attrs, objs = ([wrapped(own[n], 24) for n in numbers] for own, numbers in zip(names, kept, strict=True))
+        yield _map(
+            f"accuracy-{dataset}-{world or task}", title, 100 * ratio(hits, sizes)[part], unseen[part] > 0, attrs, objs
+        )
+
+
+def _map(name: str, title: str, accuracy: Floats, unseen: Flags, attrs: list[str], objs: list[str]) -> Drawing:
+    step = 0.5 if (written := max(accuracy.shape) <= _MOST_WRITTEN) else 0.2
+    drawing, (panel,) = panels(name, title, 1, size=(3 + step * len(objs), 1.3 + step * len(attrs)))
+    picture = panel.imshow(accuracy, cmap="Blues", vmin=0, vmax=100, aspect="auto")
+    panel.set_facecolor("#d9d9d9")
+    drawing.figure.colorbar(picture, label="accuracy (%); grey: no test image")
+    panel.set_yticks(range(len(attrs)), attrs)
+    panel.set_xticks(range(len(objs)), objs, rotation=45, ha="right", rotation_mode="anchor")
+    for row, column in np.argwhere(unseen):
+        panel.add_patch(
+            Rectangle((column - 0.45, row - 0.45), 0.9, 0.9, fill=False, color="#d55e00", lw=3 * step + 0.5)
+        )
+    for row, column in np.argwhere(~np.isnan(accuracy) & written):
+        value = accuracy[row, column]
+        panel.text(column, row, f"{value:.0f}", ha="center", va="center", color="white" if value > 60 else "black")
+    return drawing

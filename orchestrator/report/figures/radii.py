@@ -1,0 +1,28 @@
+"""How far attributes, objects and images lie from the hyperbolic origin, as in the paper's Figures 4 and 5."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from orchestrator.report.figures.drawing import COLOURS, Drawing, panels, wrapped
+from orchestrator.report.labels import phrases
+from orchestrator.runs.folder import Run
+from orchestrator.runs.scores import ROWS, Score, distinct, grouped
+
+_KINDS = {"attr": "attributes", "obj": "objects", "image": "images"}
+
+
+def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
+    radii = run.table("radii").partition_by(ROWS, as_dict=True)
+    for (dataset,), members in grouped((s for s in distinct(scores) if s.key(ROWS) in radii), ("dataset",)).items():
+        drawing, axes = panels(f"radii-{dataset}", f"Distance from the origin on {dataset}", len(members))
+        for panel, (score, name) in zip(axes, phrases(members).items(), strict=False):
+            kinds, values = radii[score.key(ROWS)].select("kind", "radius")
+            values = values.round(9)  # bins cannot be as narrow as rounding error
+            edges = np.histogram_bin_edges(values.to_numpy(), 30).tolist()
+            for colour, (kind, label) in zip(COLOURS, _KINDS.items(), strict=False):
+                own = values.filter(kinds == kind).to_numpy()
+                panel.hist(own, edges, weights=np.full(len(own), 100 / len(own)), color=colour, alpha=0.6, label=label)
+            panel.set(title=wrapped(name), xlabel="radius", ylabel="share (%)")
+        drawing.legend()
+        yield drawing

@@ -1,0 +1,30 @@
+"""Intrinsic variance by dataset, as in the paper's Figure 3."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from orchestrator.report.figures.drawing import COLOURS, Drawing, panels, wrapped
+from orchestrator.report.labels import phrases
+from orchestrator.runs.folder import Run
+from orchestrator.runs.scores import Score, grouped
+
+_BARS = {"variance_attr": "attribute primitives", "variance_obj": "object primitives", "variance": "images"}
+_WIDTH = 0.27
+
+
+def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
+    for (experiment,), members in grouped((s for s in scores if s["task"] == "analysis"), ("experiment",)).items():
+        parts: dict[str, list[Score]] = {}
+        for score, name in phrases(members).items():
+            parts.setdefault(name, []).append(score)
+        drawing, axes = panels(f"variance-{experiment}", f"Intrinsic variance by dataset: {experiment}", len(parts))
+        for panel, (name, own) in zip(axes, parts.items(), strict=False):
+            places = np.arange(len(own))
+            for shift, (metric, label) in enumerate(_BARS.items()):
+                values = [found.value if (found := score.metrics.get(metric)) else np.nan for score in own]
+                panel.bar(places + _WIDTH * (shift - 1), values, _WIDTH, color=COLOURS[shift], label=label)
+            panel.set_xticks(places, [wrapped(score["dataset"], 16) for score in own], rotation=20 * (len(own) > 2))
+            panel.set(title=wrapped(name), ylabel="mean squared length")
+        drawing.legend()
+        yield drawing

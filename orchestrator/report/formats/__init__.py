@@ -1,0 +1,1 @@
+"""Writing a document. In each format, users' text stays text."""

@@ -1,0 +1,103 @@
+"""The report as LaTeX. The file compiles by itself, and can be put into a paper that loads booktabs."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+
+from orchestrator.report.document import CLEARLY, LEGEND, Document, Entry, Section, Table
+from orchestrator.terminal.text import inert
+
+_START = r"""% Compile this file, or \input it into a document that loads booktabs and graphicx.
+\expandafter\ifx\csname @nodocument\endcsname\relax
+  \def\orchend{}
+\else
+  \documentclass{article}
+  \usepackage[T1]{fontenc}
+  \usepackage[margin=2cm]{geometry}
+  \usepackage{booktabs,graphicx}
+  \def\orchend{\end{document}}
+  \begin{document}
+\fi
+% A character that pdfLaTeX does not know is shown by its number.
+\DeclareRobustCommand\orchchar[2]{\ifdefined\Umathcode#2\else
+  \ifcsname u8:\detokenize{#2}\endcsname#2\else[U+#1]\fi\fi}
+% A table that is wider than the line is scaled down.
+\providecommand\orchfit[1]{\ifdefined\resizebox
+  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{#1}\else#1\fi}
+"""
+_FORMS = {
+    "overall": r"\textbf{%s}\rlap{$^\dagger$}",
+    "best": r"\textbf{%s}",
+    "tied": r"\underline{%s}",
+    "differs": r"\textbf{%s}",
+    "": "%s",
+}
+_NAMES = {
+    "\\": "backslash",
+    "~": "asciitilde",
+    "^": "asciicircum",
+    "<": "less",
+    ">": "greater",
+    "|": "bar",
+    "`": "asciigrave",
+}
+_SPECIAL = {sign: rf"\text{name}{{}}" for sign, name in _NAMES.items()} | {sign: f"\\{sign}" for sign in "&%$#_{}"}
+_ROWS = 45  # on a page
+_FLOATS = 12  # LaTeX holds back only so many
+
+
+def latex(document: Document) -> str:
+    """The whole text."""
+    lines = [_START, rf"\section*{{{_escaped(f'{document.title}: {document.status}')}}}"]
+    for section in document.sections:
+        lines += _section(section, document.intervals)
+    return "\n".join([*lines, r"\orchend", ""])
+
+
+def _section(section: Section, intervals: bool) -> Iterator[str]:
+    yield rf"\subsection*{{{_escaped(section.title)}}}"
+    for point in section.points:
+        yield rf"\par\noindent {_escaped(point.text)}"
+        yield from (rf"\par\noindent\quad {_escaped(detail)}" for detail in point.details)
+    legend = [f"{_FORMS[mark] % '0.0'}~~{LEGEND[mark]}." for mark in section.marks()]
+    notes = [" ".join([*legend, _escaped(CLEARLY)])] * bool(legend) + list(map(_escaped, section.notes))
+    yield from (rf"\par\noindent{{\small {note}}}" for note in notes)
+    pieces = [(table, start) for table in section.tables for start in range(0, len(table.rows), _ROWS)]
+    for count, (table, start) in enumerate(pieces, 1):
+        yield from _table(table, slice(start, start + _ROWS), intervals)
+        yield r"\clearpage" * (count % _FLOATS == 0)
+
+
+def _table(table: Table, rows: slice, intervals: bool) -> Iterator[str]:
+    def line(cells: Sequence[str]) -> str:
+        return " & ".join(cells) + r" \\"
+
+    def shown(entry: Entry) -> str:
+        number, interval = (re.sub(r"-(?=\d)", "$-$", t).replace("±", r"$\pm$") for t in (entry.text, entry.interval))
+        return _FORMS[entry.mark] % number + rf" {{\scriptsize{interval}}}" * bool(intervals and interval)
+
+    labels = len(table.headings)
+    yield r"\begin{table}[htbp]\centering\small"
+    yield rf"\caption{{{_escaped(table.title + f' ({table.about})' * bool(table.about))}}}\smallskip"
+    yield rf"\orchfit{{\begin{{tabular}}{{{'l' * labels}{'r' * len(table.columns)}}}"
+    yield r"\toprule"
+    if groups := table.groups():
+        yield line([""] * labels + [rf"\multicolumn{{{span}}}{{c}}{{{_escaped(group)}}}" for group, span in groups])
+        ends = accumulate((span for _, span in groups), initial=labels)
+        yield "".join(rf"\cmidrule(lr){{{before + 1}-{last}}}" for before, last in pairwise(ends))
+    yield line([*map(_escaped, [*table.headings, *(column.name for column in table.columns)])])
+    yield r"\midrule"
+    for words, (_, entries) in zip(table.labels()[rows], table.rows[rows], strict=True):
+        yield line([*map(_escaped, words), *map(shown, entries)])
+    yield from (r"\bottomrule", r"\end{tabular}}", r"\end{table}")
+
+
+def _escaped(text: str) -> str:
+    def spelled(match: re.Match[str]) -> str:
+        # In braces, a bracket or a star is no argument of the command before it, and two signs make no ligature.
+        sign = match[0]
+        if sign.isascii():
+            return _SPECIAL.get(sign) or f"{{{sign}}}"
+        return rf"\orchchar{{{ord(sign):04X}}}{{{sign}}}"
+
+    return re.sub(r"[\\~^<>|`&%$#_{}\[\]*]|([-,'])(?=\1)|[^ -~]", spelled, inert(text))

@@ -1,0 +1,51 @@
+"""The report as GitHub's Markdown."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from orchestrator.report.document import CLEARLY, LEGEND, Document, Entry, Table
+from orchestrator.terminal.text import inert
+
+_FORMS = {"overall": "**{}** †", "best": "**{}**", "tied": "*{}*", "differs": "**{}**", "": "{}"}
+# What could start a link, emphasis, code, mathematics, an emoji, a table's cell or a block.
+_ACTIVE = re.compile(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]")
+_LIST = re.compile(r"^(\d+)([.)]\s)")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def markdown(document: Document) -> str:
+    """The whole text."""
+    blocks = [f"# {_escaped(document.title)}", document.status]
+    for section in document.sections:
+        blocks.append(f"## {_escaped(section.title)}")
+        items = [
+            [f"- {_escaped(p.text)}", *(f"  - {_escaped(detail)}" for detail in p.details)] for p in section.points
+        ]
+        blocks.append("\n".join(line for item in items for line in item))
+        for table in section.tables:
+            blocks += [
+                f"### {_escaped(table.title)}",
+                _escaped(table.about),
+                "\n".join(_lines(table, document.intervals)),
+            ]
+        if legend := [f"{_FORMS[mark].format('0.0')} {LEGEND[mark]}." for mark in section.marks()]:
+            blocks.append(" ".join([*legend, CLEARLY]))
+        blocks += map(_escaped, section.notes)
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _lines(table: Table, intervals: bool) -> Iterator[str]:
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    def shown(entry: Entry) -> str:
+        return f"{_FORMS[entry.mark].format(entry.text)} {entry.interval * intervals}".strip()
+
+    yield line(map(_escaped, [*table.headings, *(f"{column.group} {column.name}" for column in table.columns)]))
+    yield line(["---"] * len(table.headings) + ["---:"] * len(table.columns))
+    for labels, (_, entries) in zip(table.labels(), table.rows, strict=True):
+        yield line([*map(_escaped, labels), *map(shown, entries)])
+
+
+def _escaped(text: str) -> str:
+    return _LIST.sub(r"\1\\\2", _ACTIVE.sub(r"\\\g<0>", inert(text).strip())).translate(_ENTITIES)

@@ -1,0 +1,96 @@
+"""Which of a run's scores are the paper's, and its published figures for them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import polars as pl
+
+from orchestrator import bundled
+from orchestrator.report.grid import Grid
+from orchestrator.runs.scores import Score, distinct
+from orchestrator.sweepfile.load import load_sweep
+from orchestrator.sweepfile.schema import Sweep
+from tasks.catalog import usual_numbers
+
+TITLES = {
+    1: "recognition",
+    2: "whitening",
+    3: "robustness",
+    4: "DINOv2's geometry",
+    5: "separation of primitives",
+    6: "weighting",
+    7: "object and attribute accuracy",
+    8: "seen and pair accuracy",
+}
+_TASKS = {3: "robustness", 5: "analysis"}
+_SETTINGS = ("geometry", "weighting", "whitening", "method")
+_WEIGHTS = ("encoder", "name", "pretrained", "checkpoint", "pooling", "projection", "text_pretrained")
+
+Key = tuple[Any, ...]  # the task, the paper's dataset and model, and `_SETTINGS`
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One published number."""
+
+    table: int
+    key: Key
+    metric: str
+    value: float
+
+
+@cache
+def figures() -> list[Figure]:
+    """All of the paper's eight tables."""
+    rows = pl.read_csv((bundled.FOLDER / "published.csv").read_bytes())
+    return [
+        Figure(table, (_TASKS.get(table, "czsl"), *key), metric, value)
+        for table, *key, metric, value in rows.select("table", "dataset", "model", *_SETTINGS, "metric", "value").rows()
+    ]
+
+
+@cache
+def paper_sweep() -> Sweep:
+    """The sweep that has the authors' models and prompts."""
+    return load_sweep(bundled.FOLDER / "paper.yaml", ())
+
+
+def named_weights(score: Score) -> str | None:
+    """The paper's model whose published weights a score's model names."""
+    own, models = [score.spec.get(key) for key in _WEIGHTS], paper_sweep().models
+    return next((name for name in models if own == [getattr(models[name], key, None) for key in _WEIGHTS]), None)
+
+
+def key_of(score: Score) -> Key | None:
+    """Where the paper would have a score, with either base point; None if its model or its settings are others.
+
+    A model that is read from a file is taken at its name's word.
+    """
+    spec, usual = score.spec, usual_numbers(score["geometry"])
+    local = ":" in spec["encoder"] or any(str(spec.get(key)).startswith("/") for key in (*_WEIGHTS, "path"))
+    if score["tuned"] or score["world"] == "closed" or any(score[name] not in (None, usual[name]) for name in usual):
+        return None
+    model = score["model"] if local else named_weights(score)
+    return (score["task"], score.data.get("benchmark") or score["dataset"], model, *score.key(_SETTINGS))
+
+
+def matches(scores: Sequence[Score]) -> dict[Key, list[Score]]:
+    """The scores for each key that has a published figure; those with the default base point first."""
+    published, found = {figure.key for figure in figures()}, dict[Key, list[Score]]()
+    for score in sorted(distinct(scores), key=lambda score: score["base_point"] == "unweighted"):
+        if (key := key_of(score)) and key in published:
+            found.setdefault(key, []).append(score)
+    return found
+
+
+def paper_grids(planned: Sequence[Score], shown: Sequence[Score]) -> Iterator[tuple[Grid, list[str]]]:
+    """The `shown` part of each table of the paper that is `planned` in full, with its metrics."""
+    found, admitted = matches(planned), {score.identity for score in shown}
+    for number, title in TITLES.items():
+        own = [figure for figure in figures() if figure.table == number]
+        if all(figure.key in found for figure in own):
+            scores = dict.fromkeys(found[figure.key][0] for figure in own)
+            for grid in Grid.of(f"Table {number}: {title}", (score for score in scores if score.identity in admitted)):
+                yield grid, list(dict.fromkeys(figure.metric for figure in own))

@@ -1,0 +1,75 @@
+"""From a grid to tables, with winners marked as far as the intervals allow."""
+
+from collections.abc import Sequence
+
+from orchestrator.report.document import Column, Digits, Entry, Mark, Table
+from orchestrator.report.grid import Grid
+from orchestrator.report.labels import record_of
+from orchestrator.runs.scores import Score, grouped, metrics_of, ranked
+
+_USUAL = {"czsl": ("hm", "unseen", "hm_exact"), "robustness": ("avg_acc", "worst_group_acc", "gap")}
+NOTES = {
+    "hm_exact": "hm is the paper's calibration. hm_exact does not depend on a method's scale: compare methods by it.",
+    "mi_obj_attr": (
+        "mi_obj_attr depends on which pairs are seen, not on the model. The other two mi values saturate, at 10.36 "
+        "a component, when there are fewer seen pairs than dimensions."
+    ),
+}
+
+
+def metric_groups(scores: Sequence[Score], asked: Sequence[str]) -> list[list[str]]:
+    """The metrics to show of one task's scores, in groups that belong in one table."""
+    task, known = scores[0]["task"], metrics_of(scores)
+    usual = list(_USUAL.get(task, known or ("variance",)))
+    if "all" in asked:
+        metrics = list(dict.fromkeys([*usual, *known]))
+    else:
+        metrics = [metric for metric in asked if metric in known] if known and asked else usual
+    families: dict[str, list[str]] = {}
+    for metric in metrics:
+        families.setdefault(metric.partition("_")[0] * (task == "analysis"), []).append(metric)
+    return list(families.values())
+
+
+def grid_table(grid: Grid, metrics: Sequence[str], digits: Digits) -> Table:
+    """A column for each method and metric."""
+    axes, places = grid.axes(), [(method, metric) for method in grid.methods for metric in metrics]
+    overall = {metric: front(grid.scores, metric) for metric in metrics}
+    contests = list(map(tuple, _rivals(grid)))
+    fronts = {(rivals, metric): front(rivals, metric) for rivals in set(contests) for metric in metrics}
+    rows, records = [], {}
+    for row, rivals in zip(grid.rows, contests, strict=True):
+        entries = []
+        for method, metric in places:
+            if (score := row.scores.get(method)) is None:
+                entries.append(Entry())
+                continue
+            best = fronts[rivals, metric]
+            mark: Mark = "" if score not in best else "tied" if len(best) > 1 else "best"
+            entries.append(entry_of(score, metric, digits, "overall" if overall[metric] == [score] else mark))
+            records[score, metric] = record_of(score, metric) | {"mark": entries[-1].mark}
+        rows.append((row.labels(axes), entries))
+    columns = [Column(metric, method or "", metric) for method, metric in places]
+    return Table(grid.title, grid.about(), ["model", *axes], columns, rows, list(records.values()))
+
+
+def entry_of(score: Score, metric: str, digits: Digits, mark: Mark = "") -> Entry:
+    """A score's number, or why it has none."""
+    if (found := score.metrics.get(metric)) is None:
+        return Entry("-" if score.metrics else score.state)
+    return Entry(digits.number(found.value, statistic=score["task"] == "analysis"), digits.interval(found), mark)
+
+
+def front(scores: Sequence[Score], metric: str) -> list[Score]:
+    """The best score and those that are not clearly behind it; none, if that would be all."""
+    order = ranked(scores, metric)
+    found = [score for score in order if not ((lead := order[0].minus(score, metric)) and lead.sign)]
+    return found if len(found) < len(order) else []
+
+
+def _rivals(grid: Grid) -> list[list[Score]]:
+    """For each row, the scores among which its marks are given."""
+    if len(grid.methods) > 1:
+        return [list(row.scores.values()) for row in grid.rows]
+    models = grouped(grid.scores, ("model",))
+    return [models[row.settings["model"],] for row in grid.rows]

@@ -1,0 +1,33 @@
+"""What won, and whether its lead is real."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from orchestrator.report.document import Digits, Point, Section
+from orchestrator.report.labels import PLACE, phrases, place_of
+from orchestrator.runs.scores import Score, leaders
+
+
+def winners(scores: Sequence[Score], digits: Digits) -> Section:
+    """The best score of each dataset, task and world."""
+    points = []
+    for place, order in leaders(scores, PLACE).items():
+        names = phrases(order)
+        points.append(Point(f"{place_of(*place)}: {names[order[0]]}", list(_details(order, names, digits))))
+    note = "Brackets are 95% bootstrap intervals over test images. The best of many is a little optimistic."
+    return Section("What won", points, notes=[note], summary=True)
+
+
+def _details(order: Sequence[Score], names: Mapping[Score, str], digits: Digits) -> Iterator[str]:
+    best, metric = order[0], str(order[0].headline)
+    yield ", ".join(
+        f"{name} {digits.estimate(found)}" for name in (metric, "hm_val") if (found := best.metrics.get(name))
+    )
+    if not (leads := [lead for other in order[1:] if (lead := best.minus(other, metric))]):
+        return
+    yield f"Next is {names[order[1]]}, behind by {digits.estimate(leads[0])}"
+    if any(lead.low is None for lead in leads):
+        yield "Some outcomes are missing, or of other test images, so no winner can be named"
+    elif close := sum(not lead.sign for lead in leads):
+        yield f"No clear winner: it is clearly ahead of {len(leads) - close:,} of the other {len(leads):,}"
+    else:
+        yield "A clear winner"

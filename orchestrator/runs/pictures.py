@@ -1,0 +1,76 @@
+"""The thumbnails of a run: samples of each dataset, and the most confident mistakes of each model's best result."""
+
+import io
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from orchestrator.atomic import write_file
+from orchestrator.cache.store import Cache
+from orchestrator.planning.plan import Subject
+from orchestrator.runs.folder import PICTURES, Run
+from orchestrator.runs.frames import parquet, storable
+from orchestrator.runs.scores import leaders, scores_of
+from orchestrator.sources.base import Source
+from orchestrator.sources.dataset import Dataset
+from tasks.errors import InputError
+from tasks.images.decoding import BadImageError, decode
+
+_COUNT = 12
+_SIDE = 160
+
+
+def save_pictures(run: Run, sources: Mapping[Subject, Source], cache: Cache) -> None:
+    """Write `pictures.parquet`. Those of a dataset that this run did not look at stay while their results do."""
+    datasets = {name: source.dataset for (_, name), source in sources.items()}
+    rows = [row for dataset in datasets.values() for row in _samples(dataset, cache)]
+    earlier = run.table("pictures")
+    rows += earlier.filter(pl.col("outcomes").is_null(), ~pl.col("dataset").is_in(list(datasets))).to_dicts()
+    best = leaders(scores_of(run), ("model", "dataset", "task"))
+    for (model, name, task), file in {key: ranked[0].outcomes for key, ranked in best.items()}.items():
+        if source := sources.get((model, name)):
+            rows += _mistakes(run, file, task, source.dataset, cache)
+        else:
+            rows += earlier.filter(dataset=name, outcomes=file).to_dicts()
+    write_file(run.folder / "pictures.parquet", parquet(pl.DataFrame(rows, PICTURES).unique(maintain_order=True)))
+
+
+def _samples(dataset: Dataset, cache: Cache) -> Iterator[dict[str, Any]]:
+    rows = np.random.RandomState(0).permutation(dataset.labels.rows("train"))
+    firsts = rows[np.sort(np.unique(dataset.labels.pairs[rows], return_index=True)[1])[:_COUNT]]
+    for row in sorted(firsts, key=lambda row: dataset.labels.pairs[row]):
+        yield from _picture(dataset, row, cache)
+
+
+def _mistakes(run: Run, file: str | None, task: str, dataset: Dataset, cache: Cache) -> Iterator[dict[str, Any]]:
+    predicted, leads, labels = run.outcome(file, "predicted"), run.outcome(file, "lead"), dataset.labels
+    if predicted is None or leads is None:
+        return
+    wrong = np.flatnonzero((leads > 0) & np.isfinite(leads))  # an infinite lead is over a pair that could not compete
+    for place in wrong[np.argsort(-leads[wrong], kind="stable")[:_COUNT]]:
+        attr, obj = divmod(predicted[place], labels.shape[1])
+        guess = {"predicted_attr": storable(labels.attrs[attr]) if task == "czsl" else None}
+        guess["predicted_obj"] = storable(labels.objs[obj])
+        for picture in _picture(dataset, labels.rows("test")[place], cache):
+            yield picture | guess | {"outcomes": file, "lead": float(leads[place])}
+
+
+def _picture(dataset: Dataset, row: int, cache: Cache) -> Iterator[dict[str, Any]]:
+    """One image's row, if it can be read."""
+    if (found := dataset.image(row)) is None:
+        return
+    try:
+        jpeg = cache.thumbnail(found[0], lambda: _thumbnail(found[1]()))
+    except (BadImageError, InputError, OSError):
+        return
+    attr, obj = divmod(dataset.labels.pairs[row], dataset.labels.shape[1])
+    names = {"image": dataset.manifest.images[row], "attr": dataset.labels.attrs[attr], "obj": dataset.labels.objs[obj]}
+    yield {"dataset": dataset.name, "jpeg": jpeg} | {key: storable(name) for key, name in names.items()}
+
+
+def _thumbnail(file: bytes) -> bytes:
+    (image := decode(file)).thumbnail((_SIDE, _SIDE))
+    image.save(buffer := io.BytesIO(), "JPEG", quality=85)
+    return buffer.getvalue()

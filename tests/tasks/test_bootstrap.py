@@ -1,0 +1,102 @@
+"""Bootstrap draws against resampled data, and the coverage of their intervals."""
+
+import io
+from dataclasses import astuple
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tasks.datasets.labels import Labels
+from tasks.metrics.bootstrap import interval, once, resample
+from tasks.metrics.czsl import CzslMetrics
+from tasks.metrics.observations import measure
+from tasks.metrics.robustness import RobustnessMetrics
+from tasks.scoring.additive import AdditiveScorer
+from tasks.scoring.summary import Summary
+from tests.support.dense import dense_metrics
+
+SEEN = (np.add.outer(np.arange(4), np.arange(4)) % 3) > 0
+
+
+def scored(random, true, noise=None, k=1):
+    """A summary, and the whole matrix, of a method that is right about half of the time."""
+    noise = random.normal(size=(2, len(true), 4)) if noise is None else noise
+    attrs, objs = (0.05 * (noise + 1.5 * np.eye(4)[np.stack(np.divmod(true, 4))])).astype(np.float32)
+    scorer, candidates = AdditiveScorer(torch.tensor(attrs), torch.tensor(objs)), torch.ones(4, 4, dtype=torch.bool)
+    summary = scorer.summarise(torch.tensor(true), torch.tensor(SEEN), candidates, k=k)
+    return summary, (attrs[:, :, None] + objs[:, None]).reshape(len(true), -1).astype(float)
+
+
+def part(summary, rows):
+    return Summary(*(array[rows] for array in astuple(summary)))
+
+
+@given(seed=st.integers(0, 10**6), images=st.integers(40, 200))
+def test_a_draw_gives_the_metrics_of_the_resampled_images(seed, images):
+    random = np.random.default_rng(seed)
+    true, rows = np.arange(images) % 16, random.integers(images, size=images)
+    (summary, matrix), counts = scored(random, true), np.bincount(rows, minlength=images)[None].astype(np.uint8)
+    found = CzslMetrics(summary, true, SEEN)(counts)
+    for name, expected in dense_metrics(matrix[rows], true[rows], SEEN.ravel(), 4).items():
+        assert found[name] == pytest.approx(expected), name
+    right, train = random.random(images) < 0.7, random.integers(16, size=50)
+    expected = RobustnessMetrics(right[rows], true[rows], train)(once(images))
+    for name, found in RobustnessMetrics(right, true, train)(counts).items():
+        assert found == pytest.approx(expected[name]), name
+
+
+@given(seed=st.integers(0, 10**6))
+def test_hm_val_is_the_test_hm_at_the_bias_that_is_best_on_validation_images(seed):
+    random, train = np.random.default_rng(seed), np.flatnonzero(SEEN)
+    true = np.arange(96) % 16
+    (val, _), (test, matrix) = scored(random, true), scored(random, true)
+    splits = np.repeat(np.arange(3, dtype=np.int8), [len(train), 96, 96])
+    labels = Labels(tuple("abcd"), tuple("wxyz"), np.concatenate([train, true, true]), splits)
+    itself = measure(test, labels, "test", test).metrics
+    assert (
+        itself["hm_val"] == pytest.approx(itself["hm_exact"])
+        and measure(test, labels, "test").metrics["hm_val"] is None
+    )
+
+    result = measure(test, labels, "test", val)
+    right = (matrix + np.load(io.BytesIO(result.outcomes))["bias"] * ~SEEN.ravel()).argmax(axis=1) == true
+    seen, unseen = right[SEEN.ravel()[true]].mean(), right[~SEEN.ravel()[true]].mean()
+    assert result.metrics["hm_val"] == pytest.approx(200 * seen * unseen / (seen + unseen))
+    assert all(low <= result.metrics[name] <= high for name, (low, high) in result.intervals.items())
+
+
+def coverage(images, trials):
+    """How often each metric's interval, and that of its difference between two methods, holds the population's."""
+    random, size = np.random.default_rng(0), 200_000
+    true, noise = random.integers(16, size=size), random.normal(size=(2, size, 4))
+    methods = [scored(random, true, own)[0] for own in (noise, noise + 0.6 * random.normal(size=noise.shape))]
+
+    def statistic(summary, pairs):
+        czsl = CzslMetrics(summary, pairs, SEEN, bias=0.0)
+        groups = RobustnessMetrics(summary.seen_pairs[:, 0] % 4 == pairs % 4, pairs // 8, np.arange(2))
+        return lambda counts: czsl(counts) | groups(counts)
+
+    first, second = (statistic(method, true)(once(size)) for method in methods)
+    hits = {}
+    for _ in range(trials):
+        rows = random.integers(size, size=images)
+        statistics = [statistic(part(method, rows), true[rows]) for method in methods]
+        (value, other), (draws, others) = (
+            [s(once(images)) for s in statistics],
+            [resample(s, images) for s in statistics],
+        )
+        for name in first:
+            low, high = interval(value[name][0], draws[name])
+            hits.setdefault(name, []).append(low <= first[name][0] <= high)
+            low, high = interval((value[name] - other[name])[0], draws[name] - others[name])
+            hits.setdefault(f"difference of {name}", []).append(low <= (first[name] - second[name])[0] <= high)
+    return {name: np.mean(found) for name, found in hits.items()}
+
+
+def test_the_intervals_cover_at_about_95_percent():
+    found = coverage(images=300, trials=300)
+    for name in ("seen", "unseen", "pair_acc", "attr_acc", "obj_acc", "hm_val", "auc_exact", "avg_acc"):
+        assert 0.915 <= found[name] <= 0.985 and 0.915 <= found[f"difference of {name}"] <= 0.985, name
