@@ -11,10 +11,13 @@ import torch
 from benchmarks.dense import dense_seconds
 from benchmarks.synthetic import MIT_STATES, VAW_CZSL, Size, labels_of, vectors_of
 from tasks.catalog import GEOMETRIES
-from tasks.cells.evaluate import czsl, evaluate_cell
+from tasks.cells.evaluate import evaluate_cell
 from tasks.cells.inputs import Embeddings, Evaluation, Settings
+from tasks.cells.recogniser import Recogniser
 from tasks.cells.state import CellState
 from tasks.memory import reuse_freed_memory
+from tasks.metrics.bootstrap import once
+from tasks.metrics.czsl import CzslMetrics
 
 WIDTH = 768
 METHODS = ("gde_pair", "gde_prim", "int_prim")
@@ -29,12 +32,13 @@ def synthetic_embeddings(size: Size) -> Embeddings:
 def scoring_seconds(embeddings: Embeddings, geometry: str) -> dict[str, float]:
     """For each method, the median time from fitted primitives and test points to all open-world metrics."""
     cell = CellState(Settings(geometry, "uniform", "none", "weighted"), embeddings, {}, torch.device("cpu"))
-    seconds = {}
+    seconds, true_pairs, seen = {}, cell.labels.pairs_of("test"), cell.labels.mask("train")
     for method in METHODS:
         times = []
         for _ in range(4):
             began = time.perf_counter()
-            czsl(cell, Evaluation("czsl", method, "open"), "test")
+            summary = Recogniser.fit(cell, Evaluation("czsl", method, "open")).observe("test")
+            CzslMetrics(summary, true_pairs, seen)(once(len(true_pairs)))
             times.append(time.perf_counter() - began)
         seconds[method] = statistics.median(times[1:])  # the first includes the fit
     return seconds

@@ -1,3 +1,23 @@
 """What runs, where and when: the sweep file, the plan, the caches, Ray, and the report."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from orchestrator.api import SweepError, load_run, predictions, run_sweep
+    from orchestrator.runs.folder import Run
+    from tasks.classifier import PrimitiveClassifier
+    from tasks.errors import InputError
+
 __version__ = "0.1.0"
+
+__all__ = ["InputError", "PrimitiveClassifier", "Run", "SweepError", "load_run", "predictions", "run_sweep"]
+
+_MODULES = {"InputError": "tasks.errors", "PrimitiveClassifier": "tasks.classifier", "Run": "orchestrator.runs.folder"}
+
+
+def __getattr__(name: str) -> object:
+    """The public names are imported when they are first used, so that the command starts quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES.get(name, "orchestrator.api")), name)

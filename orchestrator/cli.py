@@ -76,7 +76,7 @@ def _options(
 def _dispatch(order: Order, local: bool, address: str | None, cluster: Path | None) -> None:
     from orchestrator.commands.dispatch import dispatch, target_of
 
-    raise _Reported(dispatch(order, target_of(order, local=local, address=address, cluster=cluster)))
+    raise _Reported(dispatch(order, target_of(order, local=local, address=address, cluster=cluster), Reporter()))
 
 
 @app.command()
@@ -135,6 +135,53 @@ def embed(
     options = RayOptions(cpu=cpu, gpu_wait_seconds=gpu_wait)
     order = Order("embed", file, str(output), cache, only or (), overrides or (), force=force, ray=options)
     _dispatch(order, local, address, cluster)
+
+
+@app.command()
+def fit(
+    file: SweepFile,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")] = Path("model.safetensors"),
+    cache: CacheFolder = None,
+    only: Only = None,
+    overrides: Overrides = None,
+    local: Local = False,
+    address: Address = None,
+    cluster: Cluster = None,
+    cpu: Cpu = False,
+    gpu_wait: GpuWait = GPU_WAIT_SECONDS,
+) -> None:
+    """Save one method of one cell, with its whitening and its calibrated bias, for `orch predict`."""
+    options = RayOptions(cpu=cpu, gpu_wait_seconds=gpu_wait)
+    _dispatch(Order("fit", file, str(output), cache, only or (), overrides or (), ray=options), local, address, cluster)
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A file of `orch fit`.", show_default=False)],
+    images: Annotated[
+        list[Path], typer.Argument(metavar="IMAGES...", help="Files, folders, or .npz files of embeddings.")
+    ],
+    top: Annotated[int, typer.Option(metavar="K", min=1, max=100, help="How many pairs for each image.")] = 3,
+    bias: Annotated[
+        float | None, typer.Option(metavar="B", help="Of unseen pairs.  [default: the calibrated one]")
+    ] = None,
+    form: Annotated[
+        str | None, typer.Option("--format", metavar="F", help="table, csv or jsonl.  [default: by --output]")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the labels to this file.")] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the encoder, such as a path."),
+    ] = None,
+    plugins: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder of the encoder's plug-in.")] = None,
+    cache: CacheFolder = None,
+) -> None:
+    """Label images with their best pairs, each marked seen or unseen."""
+    from orchestrator.cache.store import Cache, cache_folder
+    from orchestrator.commands import predict as predicting
+
+    request = predicting.Request(model, images, top, bias, form, output, overrides or (), plugins)
+    raise _Reported(int(predicting.predict(request, Cache(cache_folder(cache)), Reporter())))
 
 
 @app.command()

@@ -36,17 +36,19 @@ class WeightingEntry:
 
 @dataclass(frozen=True)
 class MethodEntry:
-    """A function of `tasks.methods`.
+    """A `tasks.methods.base.Method`.
 
     Attributes:
-        code: Where the function is.
-        additive: It scores concepts, and a pair gets the sum of its two. Only such a method has an object term.
-        zero_shot: It reads prompts and fits nothing.
+        code: Where the class is.
+        object_term: It scores objects by themselves, as `robustness` needs.
+        zero_shot: It reads prompts and fits nothing: those of concepts if it has an object term, or else of pairs.
+        usual: It is one of the paper's, which run unless others are named.
     """
 
     code: str
-    additive: bool
+    object_term: bool
     zero_shot: bool = False
+    usual: bool = True
 
 
 GEOMETRIES = {
@@ -62,18 +64,16 @@ WEIGHTINGS = {
 }
 
 METHODS = {
-    "zs_pair": MethodEntry("tasks.methods.zero_shot:pair_scores", additive=False, zero_shot=True),
-    "zs_prim": MethodEntry("tasks.methods.zero_shot:concept_scores", additive=True, zero_shot=True),
-    "gde_pair": MethodEntry("tasks.methods.tangent:pair_scores", additive=False),
-    "gde_prim": MethodEntry("tasks.methods.tangent:concept_scores", additive=True),
-    "int_prim": MethodEntry("tasks.methods.intrinsic:concept_scores", additive=True),
+    "zs_pair": MethodEntry("tasks.methods.zero_shot:PairPrompts", object_term=False, zero_shot=True),
+    "zs_prim": MethodEntry("tasks.methods.zero_shot:ConceptPrompts", object_term=True, zero_shot=True),
+    "gde_pair": MethodEntry("tasks.methods.tangent:TangentPairs", object_term=False),
+    "gde_prim": MethodEntry("tasks.methods.tangent:TangentConcepts", object_term=True),
+    "int_prim": MethodEntry("tasks.methods.intrinsic:IntrinsicConcepts", object_term=True),
+    "gls_pair": MethodEntry("tasks.methods.least_squares:LeastSquares", object_term=True, usual=False),
 }
+_OWN_METHOD = MethodEntry("tasks.methods.own:OwnMethod", object_term=True, usual=False)
 
-TASKS = {
-    "czsl": "tasks.cells.evaluate:czsl",
-    "robustness": "tasks.cells.evaluate:robustness",
-    "analysis": "tasks.cells.evaluate:analysis",
-}
+TASKS = ("czsl", "robustness", "analysis")
 
 # What tuning maximises on the validation split.
 CRITERIA = {"czsl": "auc_exact", "robustness": "worst_group_acc"}
@@ -82,6 +82,18 @@ TUNABLE = ("temperature", "shrinkage", "strength")
 WHITENINGS = ("none", "paper")
 BASE_POINTS = ("weighted", "unweighted")
 WORLDS = ("open", "closed")
+FEASIBILITIES = ("none", "primitives")
+SOURCES = ("images", "texts")
+
+
+def method_entry(name: str) -> MethodEntry:
+    """That of a method of the table, or of a user's `module:Class`."""
+    return METHODS.get(name, _OWN_METHOD)
+
+
+def is_aligned(weighting: str | None) -> bool:
+    """Whether a weighting's weights come from prompts."""
+    return weighting in WEIGHTINGS and WEIGHTINGS[weighting].aligned
 
 
 def usual_numbers(geometry: str) -> dict[str, float]:

@@ -3,22 +3,26 @@
 The module may import torch, and planning must not. So it is described by a process of its own, which this file is.
 """
 
+import hashlib
 import importlib
 import json
 import re
 import subprocess
 import sys
+import tempfile
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tasks.errors import InputError, nearest
 
-REFERENCE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
+_REFERENCE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 
 _MARK = "\n--- orch plug-in ---\n"
+_installed: dict[str, str] = {}  # the digest of the code behind each reference
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,54 @@ class Description:
 
     attributes: dict[str, Any]
     files: dict[str, Path]
+
+
+@dataclass(frozen=True)
+class Code:
+    """A class's `reference`, and the content of the files that define it. It is small enough to travel with a task."""
+
+    reference: str
+    files: dict[str, bytes]
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(sorted(self.files.items())).encode()).hexdigest()
+
+    def install(self) -> None:
+        """Make this version of the class the one that its reference gives in this process."""
+        if _installed.get(self.reference) == self.digest:
+            return
+        with tempfile.TemporaryDirectory(prefix="orch-") as folder:
+            for name, content in self.files.items():
+                (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
+                sys.modules.pop(name.removesuffix(".py").removesuffix("/__init__").replace("/", "."), None)
+            try:
+                import_class(self.reference, Path(folder))
+            finally:
+                sys.path.remove(folder)
+        _installed[self.reference] = self.digest
+
+
+def as_reference(text: str) -> str | None:
+    """`module:Class`, also if its module was written as a file's path; None if the text is no such thing."""
+    reference = text.strip().replace(".py:", ":").removeprefix("./").replace("/", ".")
+    return reference if _REFERENCE.fullmatch(reference) else None
+
+
+def read_code(reference: str, folder: Path, needs: Sequence[Sequence[str]]) -> Code:
+    """The code of a class that has one method of each of `needs`.
+
+    Raises:
+        InputError: If it cannot be imported, or lacks one.
+    """
+    found = describe(reference, folder)
+    for names in needs:
+        if not any(map(found.attributes.get, names)):
+            raise InputError(
+                f"the plug-in {reference} has no method `{'` or `'.join(names)}`. See the manual's Python page."
+            )
+    return Code(reference, {name: path.read_bytes() for name, path in found.files.items()})
 
 
 def import_class(reference: str, folder: Path) -> type:

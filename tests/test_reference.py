@@ -23,10 +23,13 @@ def test_dinov2_small_on_photographs(reference, shared_ray, orch, tmp_path):
         tmp_path,
         models={"dino": {"encoder": "transformers", "name": "facebook/dinov2-small", "pooling": "cls"}},
         datasets={"veg": {"format": "table", "path": str(reference / "data" / "vegnet" / "labels.csv")}},
-        experiments={"main": {"geometry": "spherical", "whitening": ["none", "paper"]}},
+        experiments={
+            "main": {"geometry": "spherical", "whitening": ["none", "paper"]},
+            "gls": {"geometry": "spherical", "methods": "gls_pair"},
+        },
     )
     assert orch("sweep", sweep).status == 0
     values = metrics_of(tmp_path).filter(pl.col("metric") == "hm_exact")["value"].to_list()
-    assert values == pytest.approx([46.8, 44.7, 37.9, 53.6, 49.3, 49.5], abs=1.5)
+    assert values == pytest.approx([46.8, 44.7, 37.9, 53.6, 49.3, 49.5, 65.9], abs=1.5)
     report = orch("report").out
     assert all(f"{value:.2f}" in report for value in values)

@@ -52,6 +52,11 @@ class Cache:
         """The folder for a worker's copies of the driver's checkpoints and plug-ins."""
         return self._root / "shipped"
 
+    @property
+    def plugins(self) -> Path:
+        """The folder of notes on where the plug-ins lie with which this user has fitted."""
+        return self._root / "plugins"
+
     def embeddings(self, model_key: str, kind: str) -> EmbeddingStore:
         """A model's vectors of one `kind` of input."""
         return EmbeddingStore(self._model_folder(model_key) / kind)

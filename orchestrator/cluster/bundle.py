@@ -43,7 +43,7 @@ def write_bundle(folder: Path, order: Order, job_id: str, sweep: Sweep | None) -
         home = (path := Path(order.subject).expanduser().absolute()).parent
         (folder / SWEEP_FOLDER).mkdir()
         shutil.copyfile(path, folder / SWEEP_FOLDER / path.name)
-        if any(isinstance(model, PluginSpec) for model in sweep.models.values()):
+        if sweep.own_classes() or any(isinstance(model, PluginSpec) for model in sweep.models.values()):
             _copy_code(home, folder / SWEEP_FOLDER)
     described = {"id": job_id, "order": asdict(order), "home": home and str(home)}
     files = [digest_bytes(path.read_bytes()) for path in sorted(folder.rglob("*")) if path.is_file()]

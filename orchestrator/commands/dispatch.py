@@ -1,13 +1,18 @@
 """Sending an order to where it runs."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from orchestrator.cluster.target import Target
 from orchestrator.commands.orders import Order, carry_out, point_to_run
 from orchestrator.terminal.reporter import Reporter
 from tasks.errors import InputError
+
+if TYPE_CHECKING:
+    from orchestrator.sweepfile.schema import Sweep
 
 
 def target_of(order: Order, *, local: bool, address: str | None, cluster: Path | None) -> Target:
@@ -26,15 +31,14 @@ def target_of(order: Order, *, local: bool, address: str | None, cluster: Path |
     return Target.choose(local=local, address=address, cluster=cluster, named=named)
 
 
-def dispatch(order: Order, target: Target) -> int:
-    """Carry out an order here, or have a cluster's head do it. Returns the exit status."""
+def dispatch(order: Order, target: Target, reporter: Reporter, load: Callable[[], "Sweep"] | None = None) -> int:
+    """Carry out an order here, where `load` may stand in for its file, or on a cluster. Returns the exit status."""
     from orchestrator.sweepfile.load import load_sweep
 
-    reporter = Reporter()
     if target.takes_jobs:
         from orchestrator.commands.jobs import submit
 
         return submit(order, target, reporter)
     order = replace(order, ray=replace(order.ray, address=target.address))
-    load = partial(load_sweep, Path(order.subject).expanduser(), order.overrides)
+    load = load or partial(load_sweep, Path(order.subject).expanduser(), order.overrides)
     return carry_out(order, load, reporter, partial(point_to_run, reporter))

@@ -9,6 +9,7 @@ from orchestrator.commands.session import Session
 from orchestrator.planning.plan import Subject
 from orchestrator.runs.export import Export
 from orchestrator.sources.encoded import EncodedSource
+from orchestrator.sources.survey import Survey
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.reporter import Reporter
 
@@ -31,10 +32,14 @@ def run_embed(
     """
     require_writable(output, "--output")
     prepared = prepare(sweep, cache_folder, reporter, only=only, force=force)
-    survey, jobs = prepared.survey, prepared.selected.jobs()
+    return supply(Export(output, prepared.selected.jobs(), reporter, force=force), prepared.survey, session, reporter)
+
+
+def supply(export: Export, survey: Survey, session: Session, reporter: Reporter) -> dict[Subject, str]:
+    """Have an export write each of its subjects, starting Ray if any lacks embeddings. Returns why any failed."""
+    jobs, lacking = export.jobs, []
     for warning in survey.warnings_of(jobs):
         reporter.warn(warning)
-    export, lacking = Export(output, jobs, reporter, force=force), []
     for subject in jobs:
         if (source := survey.sources.get(subject)) is None:
             export.fail([subject], survey.problems[subject][0])

@@ -30,7 +30,7 @@ class Order:
         folder: Where the command writes: `--results`, `--output` or `--to`.
     """
 
-    command: Literal["sweep", "embed", "check", "get"]
+    command: Literal["sweep", "embed", "fit", "check", "get"]
     subject: str
     folder: str | None = None
     cache: str | None = None
@@ -66,6 +66,10 @@ def carry_out(
             from orchestrator.commands.embed import run_embed
 
             return FAILED * bool(run_embed(sweep, folder, cache, session, reporter, only=order.only, force=order.force))
+        if order.command == "fit":
+            from orchestrator.commands.fit import run_fit
+
+            return FAILED * run_fit(sweep, folder, cache, session, reporter, only=order.only)
         from orchestrator.commands.sweep import run_sweep
 
         done = run_sweep(sweep, folder, cache, session, reporter, only=order.only, force=order.force)

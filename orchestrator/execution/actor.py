@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from orchestrator.execution.resources import live_nodes
 from orchestrator.execution.shipping import Delivery, Parcel
 from orchestrator.execution.workers import claim_device
+from tasks.cells.inputs import Embeddings, Settings
 from tasks.encoders.base import EncoderSpec
 from tasks.encoders.interface import Embedded, Mode, Profile
 from tasks.metrics.observations import Observation
+from tasks.metrics.threshold import Thresholds
 
 if TYPE_CHECKING:
     from tasks.cells.pooled import PooledCell
@@ -101,6 +103,16 @@ class EncoderActor:
                     self._pooled = None  # two cells' prompts may not fit
                     self._pooled = work.key, PooledCell(**ray.get(work.arguments), device=embedder.device)
                 return self._pooled[1].observe(patches, true_pairs), {}
+
+    def thresholds(self, settings: Settings, embeddings: Embeddings) -> Thresholds:
+        """Those of a zero-shot cell. A task could not find them: this actor may hold every core meanwhile."""
+        import torch
+
+        from tasks.cells.recogniser import thresholds_of
+        from tasks.cells.state import CellState
+
+        cell = CellState(settings, embeddings, {}, self._ready().device)
+        return thresholds_of(cell, torch.ones(cell.labels.shape, dtype=torch.bool))
 
     def _ready(self) -> "Embedder":
         claim_device(self._threads)  # each of the actor's threads has a setting of its own

@@ -59,7 +59,8 @@ class CellRunner:
 
     def assignment(self, job: Job, split: Split, threads: int) -> Assignment:
         """What a worker needs to know of an untuned job."""
-        return Assignment(job.cell.settings, job.evaluations, split, threads, self.resources.options.cell_seconds)
+        code, seconds = self.ledger.sources[job.cell.subject].code_of(job), self.resources.options.cell_seconds
+        return Assignment(job.cell.settings, job.evaluations, split, threads, seconds, code)
 
     @contextmanager
     def settling(self, jobs: Sequence[Job]) -> Iterator[None]:

@@ -2,9 +2,11 @@
 
 import asyncio
 import uuid
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import ray
 
 from orchestrator.execution.actor import PooledWork
@@ -13,19 +15,52 @@ from orchestrator.execution.embedding import IMAGES_PER_REQUEST
 from orchestrator.planning.plan import Job
 from orchestrator.sources.encoded import EncodedSource
 from orchestrator.terminal.reporter import Reporter
-from tasks.cells.inputs import TextTable
+from tasks.cells.inputs import Evaluation, TextTable
 from tasks.datasets.labels import Split
-from tasks.metrics.observations import Observation, join
+from tasks.metrics import Result
+from tasks.metrics.bootstrap import Flags
+from tasks.metrics.observations import Observation, join, measure
+from tasks.metrics.threshold import Thresholds
 
 
-async def observe_pooled(
-    crew: Crew, source: EncodedSource, job: Job, split: Split, reporter: Reporter
-) -> list[Observation]:
-    """The observation of a split for each of a job's evaluations. Its prompts must be in the cache.
+async def pooled_results(crew: Crew, source: EncodedSource, job: Job, reporter: Reporter) -> list[Result]:
+    """The result of each of a job's evaluations. Its prompts must be in the cache.
 
     Raises:
         InputError: Listing the images that could not be decoded.
     """
+    labels, observe = source.dataset.labels, partial(_observe, crew, source, job, reporter)
+    allowed = dict.fromkeys(job.evaluations, np.ones(labels.shape, dtype=bool))
+    chosen: dict[Evaluation, dict[str, float]] = {evaluation: {} for evaluation in job.evaluations}
+    if job.cell.settings.feasibility:
+        thresholds: Thresholds = await crew.ask(
+            "thresholds", job.cell.settings, await asyncio.to_thread(source.embeddings)
+        )
+        bands = thresholds.bands()
+        summaries: list[Any] = await observe("val", [(replace(e, top_k=()), band) for e in allowed for band in bands])
+        for place, evaluation in enumerate(job.evaluations):
+            threshold = thresholds.choose(summaries[place * len(bands) :][: len(bands)])
+            allowed[evaluation], chosen[evaluation] = thresholds.kept(threshold), {"feasibility_threshold": threshold}
+
+    def questions(split: Split) -> list[tuple[Evaluation, Flags]]:
+        return [(e, mask & labels.candidates(e.world or "open", split)) for e, mask in allowed.items()]
+
+    tests, calibrates = await observe("test", questions("test")), labels.can_choose() and any(e.world for e in allowed)
+    checks = await observe("val", questions("val")) if calibrates else [None] * len(tests)
+    return [
+        replace(await asyncio.to_thread(measure, test, labels, "test", check, e.top_k), chosen=chosen[e])
+        for e, test, check in zip(job.evaluations, tests, checks, strict=True)
+    ]
+
+
+async def _observe(
+    crew: Crew,
+    source: EncodedSource,
+    job: Job,
+    reporter: Reporter,
+    split: Split,
+    questions: list[tuple[Evaluation, Flags]],
+) -> list[Observation]:
     labels, rows, size = source.dataset.labels, source.dataset.labels.rows(split), IMAGES_PER_REQUEST[crew.has_gpu]
 
     def share() -> PooledWork:
@@ -34,7 +69,7 @@ async def observe_pooled(
         }
         return PooledWork(
             uuid.uuid4().hex,
-            ray.put({"labels": labels, "evaluations": job.evaluations, "texts": texts, "split": split}),
+            ray.put({"seen": labels.mask("train"), "questions": questions, "texts": texts}),
         )
 
     work = await asyncio.to_thread(share)

@@ -10,7 +10,6 @@ import ray
 from orchestrator.execution.inputs import Inputs
 from orchestrator.execution.options import RayOptions
 from orchestrator.planning.plan import Job
-from tasks.catalog import METHODS
 
 _ACTOR_THREADS = 4  # more would contend for Python's lock
 _MOST_CELL_THREADS = 8
@@ -92,13 +91,13 @@ class Resources:
     def cell_options(self, job: Job, inputs: Inputs, *, rivals: int) -> dict[str, Any]:
         """The threads, memory and GPU share of a job that runs among `rivals` others."""
         labels = inputs.labels
-        visits_pairs = any(e.world == "open" and e.method and not METHODS[e.method].additive for e in job.evaluations)
+        visits_pairs = any(e.world == "open" and str(e.method).endswith("_pair") for e in job.evaluations)
         scores = len(labels.rows("test")) * labels.shape[0] * labels.shape[1] * visits_pairs
         with_gpus = [
             node for node in self.nodes if node.cpus and node.gpus and self.gpus and scores >= _GPU_WORTHY_SCORES
         ]
         # Points are float64, and a concept's may be copied for its mean.
-        memory = _WORKER_BYTES + 3 * inputs.image_bytes + inputs.text_bytes
+        memory = _WORKER_BYTES + 3 * inputs.image_bytes + inputs.text_bytes * (3 if job.cell.settings.source else 1)
         # What no machine has would wait for ever.
         roomiest = max(with_gpus or self.nodes, key=lambda node: (node.cpus > 0, node.memory))
         threads = max(min(self.cpus // (rivals + 1), roomiest.cpus, _MOST_CELL_THREADS), 1)

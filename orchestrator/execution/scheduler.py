@@ -1,6 +1,5 @@
 """A sweep's order of work: cells start as soon as their embeddings exist."""
 
-import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -8,7 +7,7 @@ from dataclasses import asdict
 from orchestrator.execution.cells import CellRunner
 from orchestrator.execution.crew import Crew
 from orchestrator.execution.options import RayOptions
-from orchestrator.execution.pooled import observe_pooled
+from orchestrator.execution.pooled import pooled_results
 from orchestrator.execution.supply import Supply
 from orchestrator.execution.tuning import Tuning
 from orchestrator.planning.plan import Job, Subject
@@ -16,7 +15,6 @@ from orchestrator.runs.ledger import Ledger
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
 from orchestrator.terminal.reporter import Meter, Reporter
-from tasks.metrics.observations import Observation, measure
 
 
 def execute(ledger: Ledger, options: RayOptions, reporter: Reporter) -> None:
@@ -63,14 +61,7 @@ class _Scheduler(Supply):
         for job in jobs:
             began = time.monotonic()
             with self._cells.settling([job]):
-                labels, tests = source.dataset.labels, await observe_pooled(crew, source, job, "test", self._reporter)
-                checks: Sequence[Observation | None] = [None] * len(tests)
-                if labels.can_calibrate() and any(evaluation.world for evaluation in job.evaluations):
-                    checks = await observe_pooled(crew, source, job, "val", self._reporter)
-                results = [
-                    await asyncio.to_thread(measure, test, labels, "test", check)
-                    for test, check in zip(tests, checks, strict=True)
-                ]
+                results = await pooled_results(crew, source, job, self._reporter)
                 self._ledger.finish(job, results, time.monotonic() - began)
 
     def _fail(self, subjects: Sequence[Subject], error: Exception) -> None:

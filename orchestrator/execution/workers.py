@@ -17,19 +17,21 @@ from tasks.datasets.labels import Split
 from tasks.errors import LimitError
 from tasks.memory import reuse_freed_memory
 from tasks.metrics import Result
+from tasks.plugins import Code
 
 GRACE_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """A fit, what to score on which split, and the threads and seconds that it may take."""
+    """A fit, what to score on which split, the threads and seconds that it may take, and the user's classes."""
 
     settings: Settings
     evaluations: Sequence[Evaluation]
     split: Split
     threads: int
     seconds: float
+    code: Sequence[Code]
 
 
 def claim_device(threads: int) -> str:
@@ -51,6 +53,8 @@ def run_cell(work: Assignment, embeddings: Embeddings, **texts: TextTable) -> tu
     device, began = claim_device(work.threads), time.perf_counter()
     tables = {cast(PromptKind, kind): table for kind, table in texts.items()}
     with _time_limit(work.seconds):
+        for code in work.code:
+            code.install()
         results = evaluate_cell(work.settings, work.evaluations, embeddings, tables, split=work.split, device=device)
     return results, time.perf_counter() - began
 

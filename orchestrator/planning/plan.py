@@ -60,6 +60,8 @@ class Cell:
             parts.append("whitened")
         if settings.base_point == "unweighted":
             parts.append("unweighted-base")
+        parts += ["texts"] * bool(settings.source) + ["feasible"] * bool(settings.feasibility)
+        parts += [f"{settings.shots}-shot-{settings.seed}"] * bool(settings.shots)
         return "/".join(parts + ["tuned"] * bool(self.tuned))
 
 
@@ -73,12 +75,15 @@ class Entry:
 
     def describe(self) -> dict[str, Any]:
         """As JSON values."""
+        settings, task = self.cell.settings, self.evaluations[0].task
         return {
             "experiment": self.experiment,
-            "task": self.evaluations[0].task,
+            "task": task,
             "model": self.cell.model,
             "dataset": self.cell.dataset,
-            **asdict(self.cell.settings),
+            **asdict(settings),
+            "feasibility": (settings.feasibility or "none") if task == "czsl" else None,
+            "source": (settings.source or "images") if settings.weighting else None,
             "tuned": {name: list(values) for name, values in self.cell.tuned},
             "methods": _listed(evaluation.method for evaluation in self.evaluations),
             "worlds": _listed(evaluation.world for evaluation in self.evaluations),
@@ -92,6 +97,11 @@ class Job:
 
     cell: Cell
     evaluations: tuple[Evaluation, ...]
+
+    @property
+    def names(self) -> list[str | None]:
+        """Its weighting and its methods, any of which may be a user's class."""
+        return [self.cell.settings.weighting, *(evaluation.method for evaluation in self.evaluations)]
 
 
 @dataclass(frozen=True)

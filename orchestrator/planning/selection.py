@@ -1,12 +1,22 @@
 """`--only`: narrowing a plan."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from orchestrator.planning.plan import Plan, Subject
 from orchestrator.sweepfile.schema import Sweep
-from tasks.catalog import BASE_POINTS, GEOMETRIES, TASKS, WEIGHTINGS, WHITENINGS
+from tasks.catalog import (
+    BASE_POINTS,
+    FEASIBILITIES,
+    GEOMETRIES,
+    METHODS,
+    SOURCES,
+    TASKS,
+    WEIGHTINGS,
+    WHITENINGS,
+    WORLDS,
+)
 from tasks.errors import InputError, suggest
 
 
@@ -29,9 +39,16 @@ class Selection:
             "model": list(sweep.models),
             "dataset": list(sweep.datasets),
             "geometry": list(GEOMETRIES),
-            "weighting": list(WEIGHTINGS),
+            "weighting": [*WEIGHTINGS, *sweep.own_classes()],
             "whitening": list(WHITENINGS),
             "base_point": list(BASE_POINTS),
+            "feasibility": list(FEASIBILITIES),
+            "source": list(SOURCES),
+            "shots": list({str(n or "all"): n for each in sweep.experiments.values() for n in each.shots}),
+            "seed": list({str(n): n for each in sweep.experiments.values() for n in each.seeds}),
+            "world": list(WORLDS),
+            "method": [*METHODS, *sweep.own_classes()],
+            "cell": [],
         }
         return cls.among(options, choices)
 
@@ -41,7 +58,7 @@ class Selection:
         allowed: dict[str, frozenset[str]] = {}
         for option in options:
             key, equals, text = option.partition("=")
-            key = key.strip().removesuffix("s")
+            key = key.strip() if key.strip() in choices else key.strip().removesuffix("s")
             if not equals:
                 raise InputError(f"--only {option}: expected KEY=VALUE,VALUE, as in --only model={choices['model'][0]}")
             if key not in choices:
@@ -49,7 +66,7 @@ class Selection:
             # A name may itself hold a comma.
             values = [text] if text in choices[key] else [value.strip() for value in text.split(",")]
             for value in values:
-                if value not in choices[key]:
+                if key != "cell" and value not in choices[key]:
                     raise InputError(f"--only {option}: unknown {key} {value!r}. {suggest(value, choices[key])}")
             allowed[key] = allowed.get(key, frozenset()).union(values)
         return cls(allowed)
@@ -66,9 +83,18 @@ class Selection:
 
     def narrow(self, plan: Plan) -> Plan:
         """The selected part of a plan."""
-        entries = tuple(entry for entry in plan.entries if self.admits(entry.describe()))
+        narrowed = (
+            replace(entry, evaluations=tuple(e for e in entry.evaluations if self.admits(vars(e))))
+            for entry in plan.entries
+        )
+        entries = tuple(entry for entry in narrowed if entry.evaluations and self.admits(entry.describe()))
         return Plan(entries, tuple(omission for omission in plan.omissions if self.admits(omission.describe())))
 
     def admits(self, values: Mapping[str, object]) -> bool:
         """Whether those of `values` that are narrowed are allowed."""
-        return all(values[key] in allowed for key, allowed in self.allowed.items() if key in values)
+        return all(spelled(key, values[key]) in allowed for key, allowed in self.allowed.items() if key in values)
+
+
+def spelled(key: str, value: object) -> str:
+    """A value as an option names it; empty for one that does not apply."""
+    return "all" * (key == "shots") if value is None else str(value)

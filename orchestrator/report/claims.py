@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from itertools import product
 
 from orchestrator.report.document import Point, Section
+from orchestrator.report.paper import is_beyond
 from orchestrator.runs.scores import Estimate, Score, distinct, grouped
 from orchestrator.terminal.settings import SETTINGS
 from tasks.errors import counted
 
 _METRICS = {"czsl": ("hm", "hm_exact"), "robustness": ("worst_group_acc",)}
 _SAME = ("model", "dataset", "task", "world", "method", "tuned", "prompts", *SETTINGS)
-_FITTING = ("weighting", "base_point", "temperature", "tuned", "prompts")
+_FITTING = ("weighting", "base_point", "temperature", "tuned", "prompts", "source")
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ CLAIMS = {
 
 def claims(scores: Sequence[Score]) -> Section:
     """How often each claim holds."""
-    done = [score for score in distinct(scores) if score.metrics and score["task"] in _METRICS]
+    done = [score for score in distinct(scores) if score.metrics and score["task"] in _METRICS and not is_beyond(score)]
     verdicts = {
         claim: [line for one in contrasts for line in _verdicts(one, done)] for claim, contrasts in CLAIMS.items()
     }

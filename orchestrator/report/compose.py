@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.planning.selection import Selection
+from orchestrator.planning.selection import Selection, spelled
 from orchestrator.report.against_paper import against_paper
 from orchestrator.report.against_run import against_run
 from orchestrator.report.claims import claims
@@ -19,7 +19,8 @@ from orchestrator.runs.scores import Score, distinct, grouped, metrics_of
 from orchestrator.terminal.settings import CHOICES, setting_words
 from tasks.errors import InputError, counted, suggest
 
-_FILTERS = ("experiment", "task", "model", "dataset", *CHOICES, "world", "method")
+_FILTERS = ("experiment", "task", "model", "dataset", *CHOICES, "world", "method", "cell")
+_SATURATED = "The scores of gls_pair saturate the softmax of the paper's calibration, so its hm means little."
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def select(scores: Sequence[Score], view: View) -> list[Score]:
     """
     if not scores:
         raise InputError("the run has no cells. Run its sweep again.")
-    choices = {key: list(dict.fromkeys(str(score[key]) for score in scores if score[key])) for key in _FILTERS}
+    choices = {key: list(filter(None, dict.fromkeys(spelled(key, score[key]) for score in scores))) for key in _FILTERS}
     selection = Selection.among(view.only, choices)
     if not (shown := [score for score in scores if selection.admits(score.about)]):
         raise InputError("no result of the run passes every filter.")
@@ -73,6 +74,8 @@ def _results(planned: Sequence[Score], shown: Sequence[Score], view: View) -> Se
         if any(score.identity not in covered for score in grid.scores):
             chosen += [(grid, metrics) for metrics in metric_groups(grid.scores, view.metrics)]
     notes = [note for metric, note in NOTES.items() if any(metric in metrics for _, metrics in chosen)]
+    notes += ["A few-shot number is the mean over seeds, with its standard deviation."] * any(s.seeds for s in shown)
+    notes += [_SATURATED] * any("gls_pair" in grid.methods and "hm" in metrics for grid, metrics in chosen)
     return Section("Results", tables=[grid_table(*each, view.digits) for each in chosen], notes=notes)
 
 
@@ -85,7 +88,7 @@ def _choices(scores: Sequence[Score]) -> Section:
             if score.chosen
         ]
         points += [Point(place_of(*place), lines)] * bool(lines)
-    return Section("Chosen on validation data", points)
+    return Section("Chosen without the test images", points)
 
 
 def _problems(run: Run) -> Section:

@@ -17,7 +17,8 @@ class Row:
 
     def labels(self, axes: Sequence[str]) -> list[str]:
         """The model, and the words of some settings."""
-        return [self.settings["model"], *(setting_words(axis, self.settings[axis]) for axis in axes)]
+        words = {axis: setting_words(axis, self.settings[axis]) for axis in axes}
+        return [self.settings["model"], *(word or "all shots" * (axis == "shots") for axis, word in words.items())]
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def _rows(scores: Sequence[Score]) -> list[Row]:
     """Zero-shot scores stand beside the fitted ones of the same points, whatever their weights."""
 
     def points(row: Row) -> tuple[Any, ...]:
-        return tuple(row.settings[name] for name in ("model", "geometry", "whitening"))
+        return tuple(row.settings[name] for name in ("model", "geometry", "whitening", "feasibility"))
 
     models = list(dict.fromkeys(score["model"] for score in scores))
     cells = sorted(grouped(scores, ("cell",)).values(), key=lambda cell: models.index(cell[0]["model"]))

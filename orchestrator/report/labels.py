@@ -41,4 +41,4 @@ def record_of(score: Score, metric: str) -> dict[str, Any]:
     """The columns of `metrics.parquet` for one number, and whether it exists."""
     known = {**score.about, **score.used, "metric": metric}
     known |= found._asdict() if (found := score.metrics.get(metric)) else {}
-    return {name: known.get(name) for name in SCHEMA} | {"status": score.state}
+    return {name: known.get(name) for name in SCHEMA} | {"spread": score.spread.get(metric), "status": score.state}

@@ -12,7 +12,7 @@ from orchestrator.report.grid import Grid
 from orchestrator.runs.scores import Score, distinct
 from orchestrator.sweepfile.load import load_sweep
 from orchestrator.sweepfile.schema import Sweep
-from tasks.catalog import usual_numbers
+from tasks.catalog import method_entry, usual_numbers
 
 TITLES = {
     1: "recognition",
@@ -63,6 +63,12 @@ def named_weights(score: Score) -> str | None:
     return next((name for name in models if own == [getattr(models[name], key, None) for key in _WEIGHTS]), None)
 
 
+def is_beyond(score: Score) -> bool:
+    """Whether its method, or one of its axes, is not the paper's."""
+    usual = score["method"] is None or method_entry(score["method"]).usual
+    return not usual or bool(score["shots"]) or score["source"] == "texts" or score["feasibility"] == "primitives"
+
+
 def key_of(score: Score) -> Key | None:
     """Where the paper would have a score, with either base point; None if its model or its settings are others.
 
@@ -70,7 +76,9 @@ def key_of(score: Score) -> Key | None:
     """
     spec, usual = score.spec, usual_numbers(score["geometry"])
     local = ":" in spec["encoder"] or any(str(spec.get(key)).startswith("/") for key in (*_WEIGHTS, "path"))
-    if score["tuned"] or score["world"] == "closed" or any(score[name] not in (None, usual[name]) for name in usual):
+    if is_beyond(score) or score["world"] == "closed" or score["tuned"]:
+        return None
+    if any(score[name] not in (None, usual[name]) for name in usual):
         return None
     model = score["model"] if local else named_weights(score)
     return (score["task"], score.data.get("benchmark") or score["dataset"], model, *score.key(_SETTINGS))

@@ -21,6 +21,7 @@ def metric_groups(scores: Sequence[Score], asked: Sequence[str]) -> list[list[st
     """The metrics to show of one task's scores, in groups that belong in one table."""
     task, known = scores[0]["task"], metrics_of(scores)
     usual = list(_USUAL.get(task, known or ("variance",)))
+    usual += [metric for metric in known if metric.startswith("hm_exact@")]
     if "all" in asked:
         metrics = list(dict.fromkeys([*usual, *known]))
     else:
@@ -57,7 +58,9 @@ def entry_of(score: Score, metric: str, digits: Digits, mark: Mark = "") -> Entr
     """A score's number, or why it has none."""
     if (found := score.metrics.get(metric)) is None:
         return Entry("-" if score.metrics else score.state)
-    return Entry(digits.number(found.value, statistic=score["task"] == "analysis"), digits.interval(found), mark)
+    numbers = [found.value, *([score.spread[metric]] if score.seeds else [])]
+    text = "±".join(digits.number(number, statistic=score["task"] == "analysis") for number in numbers)
+    return Entry(text, digits.interval(found), mark)
 
 
 def front(scores: Sequence[Score], metric: str) -> list[Score]:

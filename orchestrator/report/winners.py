@@ -28,6 +28,6 @@ def _details(order: Sequence[Score], names: Mapping[Score, str], digits: Digits)
     if any(lead.low is None for lead in leads):
         yield "Some outcomes are missing, or of other test images, so no winner can be named"
     elif close := sum(not lead.sign for lead in leads):
-        yield f"No clear winner: it is clearly ahead of {len(leads) - close:,} of the other {len(leads):,}"
+        yield f"No clear winner: {close + 1:,} of {len(order):,} share the lead"
     else:
         yield "A clear winner"

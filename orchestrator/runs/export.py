@@ -25,21 +25,21 @@ class Export:
 
     def __init__(self, folder: Path, jobs: Mapping[Subject, Sequence[Job]], reporter: Reporter, *, force: bool) -> None:
         self.failures: dict[Subject, str] = {}
-        self._folder, self._jobs, self._reporter, self._force = folder, jobs, reporter, force
+        self._output, self.jobs, self._reporter, self._force = folder, jobs, reporter, force
 
     def shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:
         """What has to be embedded first."""
-        return replace(source.shortfall(self._jobs[subject], force=self._force, all_images=True), pooled=[])
+        return replace(source.shortfall(self.jobs[subject], force=self._force, all_images=True), pooled=[])
 
     def write(self, subject: Subject, source: Source) -> None:
         """Write a subject's file, from embeddings that exist."""
-        path = self._folder / file_name(subject[1]) / f"{file_name(subject[0])}.npz"
+        path = self._output / file_name(subject[1]) / f"{file_name(subject[0])}.npz"
         if isinstance(source, StoredSource) and path.exists() and path.samefile(source.file.path):
             return self._reporter.note(f"{path}: this is the model's own file, so it stays as it is")
         names, embeddings, prompts = (
             source.dataset.manifest.images,
             source.embeddings(),
-            source.prompts(self._jobs[subject]),
+            source.prompts(self.jobs[subject]),
         )
         texts = (prompts, source.texts(prompts)) if prompts else None
         with atomic_write(path) as file:

@@ -17,12 +17,13 @@ RUN_VERSION = 1
 METRICS_FILE = "metrics.parquet"
 RECORD_FILE = "run.json"
 
-_AXES = ("geometry", "weighting", "whitening", "base_point")
-NUMBERS = ("temperature", "shrinkage", "strength", "gls_shrinkage")
+_AXES = ("geometry", "weighting", "whitening", "base_point", "feasibility", "source")
+NUMBERS = ("temperature", "shrinkage", "strength", "gls_shrinkage", "feasibility_threshold")
 SCHEMA = pl.Schema(
     [(name, pl.String()) for name in ("experiment", "task", "model", "dataset", *_AXES)]
     + [(name, pl.String()) for name in ("world", "method", "metric", "cell")]
     + [(name, pl.Float64()) for name in ("value", "low", "high", *NUMBERS)]
+    + [(name, pl.Int64()) for name in ("shots", "seed")]
 )
 
 # The tables beside the metrics, each in a file of its name. Their rows start with the columns that tell an evaluation.

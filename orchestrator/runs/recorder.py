@@ -152,7 +152,9 @@ class Recorder:
     def _origin(self, subject: Subject) -> list[str]:
         """The hash of a subject's entries in the sweep file, and that of its vectors and the formulas, if known."""
         specs = [self._sweep.models[subject[0]], self._sweep.datasets[subject[1]]]
-        vectors = digest_of([FORMULA_VERSION, self._sources[subject].key]) if subject in self._sources else ""
+        vectors = ""
+        if source := self._sources.get(subject):
+            vectors = digest_of([FORMULA_VERSION, source.key, *(code.digest for code in source.code.values())])
         return [digest_of([spec.model_dump(mode="json", exclude_defaults=True) for spec in specs]), vectors]
 
     def _gather(self, entry: Entry, origin: list[str]) -> tuple[dict[Evaluation, Result], list[str]]:
@@ -189,6 +191,7 @@ class Recorder:
             "versions": self._versions,
             "weights": self._by_subject("weights", lambda source: source.describe()),
             "data": self._by_subject("data", lambda source: source.dataset.description),
+            "code": {name: f"sha256:{own.digest}" for s in self._sources.values() for name, own in s.code.items()},
             "hardware": self.hardware,
             "timings": {"seconds": time.monotonic() - self._clock, "embedding": self.embedding},
             "warnings": self.warnings,

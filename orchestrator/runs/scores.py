@@ -13,6 +13,7 @@ from tasks.metrics.outcomes import DRAWS_PREFIX
 LOWER_IS_BETTER = ("gap",)
 ROWS = ("experiment", "cell", "world", "method")  # what tells a score's rows in the run's tables
 
+_BY_SEED = ("seed", "cell", "status", "seconds")
 _HEADLINES = ("hm_exact", "pair_acc", "worst_group_acc")
 
 
@@ -39,6 +40,8 @@ class Score:
         metrics: Empty if it has no result; None for what is undefined.
         used: The settings' numbers, with those that were chosen on validation data.
         outcomes: The name of its file of outcomes.
+        seeds: The few-shot scores whose mean it is, if any.
+        spread: Each metric's standard deviation over those.
     """
 
     run: Run
@@ -46,6 +49,8 @@ class Score:
     metrics: dict[str, Estimate | None] = field(default_factory=dict)
     used: dict[str, float] = field(default_factory=dict)
     outcomes: str | None = None
+    seeds: Sequence["Score"] = ()
+    spread: dict[str, float] = field(default_factory=dict)
     _draws: dict[str, Floats | None] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Any:
@@ -87,7 +92,10 @@ class Score:
 
     def draws(self, metric: str) -> Floats | None:
         """A metric's bootstrap draws, if the run's folder has them."""
-        if metric not in self._draws:
+        if metric not in self._draws and self.seeds:
+            parts = [draws for seed in self.seeds if (draws := seed.draws(metric)) is not None]
+            self._draws[metric] = np.mean(parts, axis=0) if len(parts) == len(self.seeds) else None
+        elif metric not in self._draws:
             found = self.run.outcome(self.outcomes, DRAWS_PREFIX + metric)
             self._draws[metric] = None if found is None else found.astype(np.float64)
         return self._draws[metric]
@@ -120,7 +128,26 @@ def scores_of(run: Run) -> list[Score]:
     for *place, file in run.table("outcomes").select(*ROWS, "file").rows():
         if score := scores.get(tuple(place)):
             score.outcomes = file
-    return list(scores.values())
+    groups = (
+        grouped(scores.values(), [name for name in next(iter(scores.values())).about if name not in _BY_SEED])
+        if scores
+        else {}
+    )
+    return [_averaged(group) if len(group) > 1 else group[0] for group in groups.values()]
+
+
+def _averaged(seeds: Sequence[Score]) -> Score:
+    """The mean over seeds, once each has a result. Its draws are the means of theirs."""
+    first, status = seeds[0], "failed" if any(score.state == "failed" for score in seeds) else "pending"
+    about = {**first.about, "seed": None, "cell": f"{first['cell']}+{len(seeds) - 1}", "status": status}
+    mean = Score(first.run, about, seeds=seeds)
+    for metric in first.metrics if all(score.metrics for score in seeds) else ():
+        mean.metrics[metric] = None
+        if len(values := [found.value for score in seeds if (found := score.metrics[metric])]) == len(seeds):
+            value, draws = float(np.mean(values)), mean.draws(metric)
+            mean.metrics[metric] = Estimate(value, *(draws is not None and interval(value, draws)) or ())
+            mean.spread[metric] = float(np.std(values, ddof=1))
+    return mean
 
 
 def grouped(scores: Iterable[Score], names: Sequence[str]) -> dict[tuple[Any, ...], list[Score]]:

@@ -1,7 +1,7 @@
 """One model's view of one dataset."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -15,6 +15,7 @@ from tasks.catalog import FORMULA_VERSION, PromptKind
 from tasks.cells.inputs import Embeddings, Evaluation, prompts_needed
 from tasks.datasets.labels import Split
 from tasks.encoders.base import Traits
+from tasks.plugins import Code
 
 # For each kind of prompt, the numbers of the pairs or concepts that are needed, and their prompts.
 Wording = dict[PromptKind, tuple[NDArray[np.int64], list[str]]]
@@ -25,6 +26,7 @@ class Source(ABC):
 
     def __init__(self, dataset: Dataset, traits: Traits) -> None:
         self.dataset, self.traits = dataset, traits
+        self.code: Mapping[str, Code] = {}  # of the users' own methods and weightings
 
     @property
     @abstractmethod
@@ -53,7 +55,12 @@ class Source(ABC):
 
     def result_key(self, cell: Cell, evaluation: Evaluation, split: Split = "test") -> str:
         """The hash of everything that determines an evaluation's result on a split."""
-        return digest_of([FORMULA_VERSION, self.key, cell.definition, asdict(evaluation), split])
+        code = [own.digest for own in self.code_of(Job(cell, (evaluation,)))]
+        return digest_of([FORMULA_VERSION, self.key, cell.definition, asdict(evaluation), split, code])
+
+    def code_of(self, job: Job) -> list[Code]:
+        """The users' own classes that a job names."""
+        return [self.code[name] for name in dict.fromkeys(job.names) if name and name in self.code]
 
     def wording(self, job: Job) -> Wording:
         """The prompts that a job reads."""

@@ -94,7 +94,7 @@ class EncodedSource(Source):
     def shortfall(self, jobs: Sequence[Job], *, force: bool, all_images: bool = False) -> Shortfall:
         """What the jobs need and the cache lacks; with `force`, all that they need. Equal images count once."""
         pooled = list(filter(self.needs_patches, jobs))
-        reads_images = all_images or len(pooled) < len(jobs)
+        reads_images = all_images or any(job not in pooled or job.cell.settings.feasibility for job in jobs)
         rows = {content: row for row, content in enumerate(self.contents)} if reads_images else {}
         prompts = {prompt_key(prompt): prompt for prompt in self.prompts(jobs)}
         cached = set() if force else self.image_store().present(rows) | self.text_store().present(prompts)

@@ -16,9 +16,12 @@ from orchestrator.terminal.reporter import Reporter
 from tasks.encoders.base import EncoderSpec, Lookup, Traits
 from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.errors import InputError, WeightsError
+from tasks.plugins import read_code
 
 T = TypeVar("T")
 Problem = InputError | WeightsError
+
+_NEEDS = {"method": [["fit"], ["concept_scores", "pair_scores"]], "weighting": [["weights"]]}
 
 
 class Survey:
@@ -67,17 +70,18 @@ class Survey:
                     self._attempt(subject, partial(source.check, work))
 
     def check_tuning(self, jobs: Mapping[Subject, Sequence[Job]]) -> None:
-        """Look for tuned jobs whose dataset's validation split cannot choose."""
+        """Look for jobs that need a validation split which can choose, and lack one."""
         for subject, work in jobs.items():
-            tasks = {evaluation.task for job in work if job.cell.tuned for evaluation in job.evaluations}
-            if tasks and subject in self.sources:
-                images, seen, unseen = self.sources[subject].dataset.labels.counts("val")
-                if not images or ("czsl" in tasks and not (seen and unseen)):
+            for job in work if subject in self.sources else ():
+                labels, tuned = self.sources[subject].dataset.labels, bool(job.cell.tuned)
+                if (tuned or job.cell.settings.feasibility) and not all(
+                    labels.can_choose(e.task) for e in job.evaluations
+                ):
+                    images, seen, _ = labels.counts("val")
                     lack = f"images of {'unseen' if seen else 'seen'} pairs" if images else "images"
-                    message = f"dataset {subject[1]!r}: tuning chooses on the `val` split, which has no {lack}."
-                    self.problems[subject].append(
-                        InputError(f"{message} Add some, or give numbers in place of `tune`.")
-                    )
+                    what, fix = ("tuning", "give numbers in place of `tune`") if tuned else ("feasibility", "delete it")
+                    message = f"dataset {subject[1]!r}: {what} chooses on the `val` split, which has no {lack}."
+                    self.problems[subject].append(InputError(f"{message} Add some, or {fix}."))
 
     def _examine(self, subject: Subject, *, thorough: bool) -> None:
         model, name = subject
@@ -101,7 +105,14 @@ class Survey:
             self.traits[subject] = weights.traits if weights else spec.guess_traits()
             if weights and images:
                 source = EncodedSource(spec, weights, images, self._cache)
+        code = {
+            reference: self._once(
+                subject, "code", reference, partial(read_code, reference, self._sweep.code_folder, _NEEDS[kind])
+            )
+            for reference, kind in self._sweep.own_classes().items()
+        }
         if source:
+            source.code = {reference: found for reference, found in code.items() if found}
             self.sources[subject] = source
 
     def _once(self, subject: Subject, question: str, name: str, find: Callable[[], T]) -> T | None:

@@ -19,6 +19,8 @@ _EXPECTED = {
     "string_type": "expected a single text (in quotes, if it starts with a brace or a bracket)",
     "float_type": "expected a number",
     "float_parsing": "expected a number, such as 0.09",
+    "int_parsing": "expected a whole number",
+    "int_type": "expected a whole number",
     "too_short": "expected at least one entry",
 }
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-CHOICES = ("geometry", "weighting", "whitening", "base_point")
-SETTINGS = (*CHOICES, "temperature", "shrinkage", "strength")
+CHOICES = ("geometry", "weighting", "whitening", "base_point", "source", "shots", "feasibility")
+SETTINGS = (*CHOICES, "temperature", "shrinkage", "strength", "gls_shrinkage", "seed")
 TUNED = "tuned"
 
 
@@ -19,7 +19,7 @@ def telling_apart(cells: Sequence[Mapping[str, Any]]) -> list[str]:
     def kinds(names: Sequence[str]) -> int:
         return len({tuple(cell[name] for name in names) for cell in cells})
 
-    axes = [name for name in CHOICES if kinds([name]) > 1]
+    axes = [name for name in CHOICES if len({setting_words(name, cell[name]) for cell in cells}) > 1]
     count = kinds(["model", *axes])
     return axes + [name for name in SETTINGS if name not in CHOICES and kinds(["model", *axes, name]) > count]
 
@@ -29,8 +29,14 @@ def setting_words(name: str, value: Any) -> str:
     match name, value:
         case "weighting", None:
             return "zero-shot"
-        case (_, None) | ("whitening", "none") | ("base_point", "weighted"):
+        case (_, None) | ("whitening" | "feasibility", "none") | ("base_point", "weighted") | ("source", "images"):
             return ""
+        case "feasibility", _:
+            return "feasible"
+        case "source", _:
+            return "from texts"
+        case "shots", _:
+            return f"{value}-shot"
         case "whitening", _:
             return "whitened"
         case "base_point", _:

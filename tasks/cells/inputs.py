@@ -6,13 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.catalog import METHODS, WEIGHTINGS, PromptKind
+from tasks.catalog import PromptKind, is_aligned, method_entry
 from tasks.datasets.labels import Labels
 
 
 @dataclass(frozen=True)
 class Settings:
-    """How a cell is fitted. What does not apply is None; a zero-shot cell fits nothing, and has no weighting."""
+    """How a cell is fitted. What does not apply is None; a zero-shot cell fits nothing, and has no weighting.
+
+    Attributes:
+        gls_shrinkage: None lets `gls_pair` choose.
+        feasibility: `primitives`, or None for no filter.
+        source: `texts`, or None for images.
+        shots: How many training images of each pair are drawn with `seed`, or None for all.
+    """
 
     geometry: str
     weighting: str | None = None
@@ -21,20 +28,31 @@ class Settings:
     temperature: float | None = None
     shrinkage: float | None = None
     strength: float | None = None
+    gls_shrinkage: float | None = None
+    feasibility: str | None = None
+    source: str | None = None
+    shots: int | None = None
+    seed: int | None = None
 
     @property
-    def aligned(self) -> bool:
-        """Whether the weights come from prompts."""
-        return self.weighting is not None and WEIGHTINGS[self.weighting].aligned
+    def reads_text(self) -> bool:
+        """Whether the cell needs prompts."""
+        return self.weighting is None or is_aligned(self.weighting) or self.source is not None
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One set of metrics that is asked of a cell."""
+    """One set of metrics that is asked of a cell. `top_k` holds any numbers of guesses besides 1."""
 
     task: str
     method: str | None = None
     world: str | None = None
+    top_k: tuple[int, ...] = ()
+
+    @property
+    def k(self) -> int:
+        """How many candidates of each kind its metrics read."""
+        return max(self.top_k, default=1)
 
 
 @dataclass(frozen=True)
@@ -71,16 +89,17 @@ def prompts_needed(labels: Labels, work: Iterable[tuple[Settings, Evaluation]]) 
     pairs = np.zeros(labels.shape, dtype=bool)
     needed: dict[PromptKind, NDArray[np.int64]] = {}
     for settings, evaluation in work:
-        if settings.aligned:
+        pairs |= settings.source is not None
+        if is_aligned(settings.weighting):
             pairs |= labels.mask("train")
-        method = METHODS[evaluation.method] if evaluation.method else None
-        if method and method.zero_shot and method.additive:
+        method = method_entry(evaluation.method) if evaluation.method else None
+        if method and method.zero_shot and method.object_term:
             needed["obj"] = np.arange(objs)
             if evaluation.world:
                 needed["attr"] = np.arange(attrs)
         elif method and method.zero_shot and evaluation.world:
             pairs |= labels.candidates(evaluation.world, "test")
-            if labels.can_calibrate():
+            if labels.can_choose():
                 pairs |= labels.candidates(evaluation.world, "val")
     if pairs.any():
         needed["pair"] = np.flatnonzero(pairs)

@@ -1,7 +1,8 @@
 """A cell's points and fitted parts, each computed once and only if something asks for it."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any
 
@@ -11,41 +12,52 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tasks.blocks import row_blocks
-from tasks.catalog import GEOMETRIES, WEIGHTINGS, PromptKind
+from tasks.catalog import WEIGHTINGS, PromptKind, is_aligned
 from tasks.cells.inputs import Embeddings, Settings, Texts
+from tasks.cells.placement import Placement, make_geometry
 from tasks.datasets.labels import Split
 from tasks.fitting.primitives import Primitives
+from tasks.fitting.regression import Regression
+from tasks.fitting.weights import own_weights
 from tasks.fitting.whitening import Whitening
-from tasks.geometry.base import Geometry
-
-
-def make_geometry(name: str, curvature: float | None = None) -> Geometry:
-    """The geometry of that name, with a model's curvature if it has one."""
-    return resolve_name(GEOMETRIES[name].code)(*([] if curvature is None else [curvature]))
 
 
 class CellState:
     """What methods read: the cell's `geometry`, its `primitives`, and the points of images and prompts."""
 
     def __init__(self, settings: Settings, embeddings: Embeddings, texts: Texts, device: torch.device) -> None:
-        self.settings, self.labels, self.device = settings, embeddings.labels, device
+        self.settings, self.device, labels = settings, device, embeddings.labels
+        self.labels = labels.few_shot(settings.shots, settings.seed or 0) if settings.shots else labels
         self._vectors, self._texts = embeddings.vectors, texts
         self._native = make_geometry(embeddings.geometry, embeddings.curvature)
-        self.geometry = self._native if settings.geometry == embeddings.geometry else make_geometry(settings.geometry)
+        self._unwhitened = Placement(embeddings.geometry, embeddings.curvature)
+        if settings.geometry != embeddings.geometry:
+            squares = self._map("train", lambda vectors, _: vectors.square().sum(dim=1))
+            self._unwhitened = Placement(settings.geometry, scale=float(squares.mean().sqrt()))
+        self.geometry = self._unwhitened.geometry
         self._points: dict[Split, Tensor] = {}
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         """A copy of `array`, which may be read-only, on the cell's device."""
         return torch.tensor(array, device=self.device)
 
+    @cached_property
+    def placement(self) -> Placement:
+        """How any image's vector becomes a point."""
+        shrinkage, strength = self.settings.shrinkage, self.settings.strength
+        if self.settings.whitening == "none":
+            return self._unwhitened
+        assert shrinkage is not None and strength is not None
+        points = self._map("train", lambda vectors, _: self._unwhitened.points(vectors))
+        whitening = Whitening.fit(self.geometry, points, shrinkage=shrinkage, strength=strength)
+        self._points["train"] = whitening.apply_(points)
+        return replace(self._unwhitened, whitening=whitening)
+
     def points(self, split: Split) -> Tensor:
         """`(n, d)` the split's images in the cell's geometry, whitened if the cell is."""
-        if split == "train":
-            return self._training[0]
+        placement = self.placement
         if split not in self._points:
-            points = self._unwhitened(split)
-            whitening = None if self.settings.whitening == "none" else self._training[1]
-            self._points[split] = whitening.apply_(points) if whitening else points
+            self._points[split] = self._map(split, lambda vectors, _: placement.points(vectors))
         return self._points[split]
 
     def text_points(self, kind: PromptKind, numbers: Tensor | None = None) -> Tensor:
@@ -56,32 +68,25 @@ class CellState:
 
     @cached_property
     def primitives(self) -> Primitives:
-        """The primitives of the training images."""
-        settings, pairs = self.settings, self.tensor(self.labels.pairs_of("train"))
-        assert settings.weighting is not None, "a zero-shot cell has no primitives"
-        weigh = resolve_name(WEIGHTINGS[settings.weighting].code)
-        weights = weigh(pairs, self._alignment(pairs), settings.temperature) if settings.aligned else weigh(pairs)
-        weighted_base = settings.base_point == "weighted"
-        return Primitives(self.geometry, self.points("train"), pairs, weights, self.labels.shape, weighted_base)
+        """Those of the training images, or of all pair prompts. A zero-shot cell's have uniform weights."""
+        settings, weighting = self.settings, self.settings.weighting or "uniform"
+        if settings.source is None:
+            points, pairs = self.points("train"), self.tensor(self.labels.pairs_of("train"))
+        else:
+            table = self._texts["pair"]
+            points = self._rows(table.vectors, table.numbers, lambda vectors, _: self.placement.points(vectors))
+            pairs = self.tensor(table.numbers)
+        if weighting not in WEIGHTINGS:
+            weights = own_weights(weighting, points, pairs)
+        else:
+            alignment = (self._alignment(pairs), settings.temperature) if is_aligned(weighting) else ()
+            weights = resolve_name(WEIGHTINGS[weighting].code)(pairs, *alignment)
+        return Primitives(self.geometry, points, pairs, weights, self.labels.shape, settings.base_point != "unweighted")
 
     @cached_property
-    def _training(self) -> tuple[Tensor, Whitening | None]:
-        points, shrinkage, strength = self._unwhitened("train"), self.settings.shrinkage, self.settings.strength
-        if self.settings.whitening == "none":
-            return points, None
-        assert shrinkage is not None and strength is not None
-        whitening = Whitening.fit(self.geometry, points, shrinkage=shrinkage, strength=strength)
-        return whitening.apply_(points), whitening
-
-    @cached_property
-    def _scale(self) -> float:
-        """The RMS length of the stored training vectors."""
-        return float(self._map("train", lambda vectors, _: vectors.square().sum(dim=1)).mean().sqrt())
-
-    def _unwhitened(self, split: Split) -> Tensor:
-        native = self.geometry is self._native
-        place = self.geometry.from_stored if native else partial(self.geometry.from_foreign, scale=self._scale)
-        return self._map(split, lambda vectors, _: place(vectors))
+    def regression(self) -> Regression:
+        """The least-squares fit to the same points and weights."""
+        return Regression.fit(self.primitives)
 
     def _alignment(self, pairs: Tensor) -> Tensor:
         """Each training image's similarity to its pair's prompt, before any whitening or change of geometry."""
@@ -93,13 +98,17 @@ class CellState:
         return self._map("train", similarity)
 
     def _map(self, split: Split, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
-        """Apply `function` to the split's stored vectors in float64 blocks, so that they are never all copied."""
-        images = self.labels.rows(split)
+        return self._rows(self._vectors, self.labels.rows(split), function)
+
+    def _rows(
+        self, vectors: NDArray[np.float32], chosen: NDArray[np.int64], function: Callable[[Tensor, slice], Tensor]
+    ) -> Tensor:
+        """Apply `function` to the `chosen` vectors in float64 blocks, so that they are never all copied."""
         result: Tensor | None = None
-        for rows in row_blocks(len(images), self._vectors.shape[1], self.device):
-            block = function(torch.from_numpy(self._vectors[images[rows]]).to(self.device, torch.float64), rows)
+        for rows in row_blocks(len(chosen), vectors.shape[1], self.device):
+            block = function(torch.from_numpy(vectors[chosen[rows]]).to(self.device, torch.float64), rows)
             if result is None:
-                result = block.new_empty(len(images), *block.shape[1:])
+                result = block.new_empty(len(chosen), *block.shape[1:])
             result[rows] = block
-        assert result is not None, f"the {split} split has no images"
+        assert result is not None, "the split has no images"
         return result

@@ -43,6 +43,11 @@ class PluginSpec(EncoderSpec):
     def model_post_init(self, context: Any) -> None:
         self._folder = (context or {}).get("code", Path.cwd())
 
+    @property
+    def folder(self) -> Path:
+        """Where its module lies, unless that is installed."""
+        return self._folder
+
     def guess_traits(self) -> Traits:
         return Traits("euclidean", has_text=True)
 

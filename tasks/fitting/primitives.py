@@ -55,14 +55,18 @@ class Primitives:
         """`(concepts,)` whether each has a training image."""
         return self._counts(kind) > 0
 
+    def coordinates(self, kind: Concept) -> Tensor:
+        """`tangent` in orthonormal coordinates."""
+        return self.geometry.coordinates(self.base, self.tangent(kind))
+
     def pair_tangents(self) -> Tensor:
         """`(seen, d)` the weighted mean of each seen pair's tangent vectors."""
-        sums, masses = self._pair_sums
+        sums, masses = self.pair_sums
         return sums / masses[:, None]
 
     def tangent(self, kind: Concept) -> Tensor:
         """`(concepts, d)` the weighted mean tangent vector of each concept, minus that of all images."""
-        sums, masses = self._pair_sums
+        sums, masses = self.pair_sums
         concepts, present = self.concepts(kind, self.seen_pairs), self.present(kind)
         means = sums.new_zeros(len(present), sums.shape[1]).index_add_(0, concepts, sums)
         means /= torch.bincount(concepts, masses, minlength=len(present))[:, None]
@@ -86,7 +90,7 @@ class Primitives:
         return torch.bincount(self.concepts(kind, self.pairs), minlength=self.shape[kind == "obj"])
 
     @cached_property
-    def _pair_sums(self) -> tuple[Tensor, Tensor]:
+    def pair_sums(self) -> tuple[Tensor, Tensor]:
         """Each seen pair's weighted sum of tangent vectors, and its sum of weights."""
         groups = torch.searchsorted(self.seen_pairs, self.pairs)
         sums = self.points.new_zeros(len(self.seen_pairs), self.points.shape[1])

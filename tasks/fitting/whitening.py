@@ -34,7 +34,7 @@ class Whitening:
         width = geometry.coordinates(mean, mean).shape[-1]
         covariance = points.new_zeros(width, width)
         for rows in blocks_of(points):
-            tangents = geometry.coordinates(mean, geometry.log(mean, points[rows]))
+            tangents = geometry.log_coordinates(mean, points[rows])
             covariance.addmm_(tangents.T, tangents)
         covariance /= max(len(points) - 1, 1)
         total = float(covariance.trace())
@@ -53,7 +53,7 @@ class Whitening:
         """Whiten `(n, d)` points in place, and return them."""
         geometry = self.geometry
         for rows in blocks_of(points):
-            tangents = geometry.coordinates(self.mean, geometry.log(self.mean, points[rows])) @ self.matrix
+            tangents = geometry.log_coordinates(self.mean, points[rows]) @ self.matrix
             tangents *= (geometry.longest_tangent / tangents.norm(dim=-1, keepdim=True)).clamp_max(1)
             points[rows] = geometry.exp_whitened(self.mean, tangents)
         return points

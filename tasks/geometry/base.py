@@ -82,6 +82,10 @@ class Geometry(ABC):
         """`tangents` in coordinates whose plain dot product is the tangent inner product."""
         return tangents
 
+    def log_coordinates(self, base: Tensor, points: Tensor) -> Tensor:
+        """`log` in those coordinates."""
+        return self.coordinates(base, self.log(base, points))
+
     def exp_whitened(self, base: Tensor, coordinates: Tensor) -> Tensor:
         """The points that whitening makes of tangent `coordinates` taken at `base`."""
         return self.exp(base, coordinates)

@@ -1,5 +1,1 @@
-"""The methods: how an image scores each pair, or each concept.
-
-A method that is additive is a function `(cell, points, kind) -> (n, concepts) scores`. Any other is a function
-`(cell, points) -> Scorer`. Products with concept vectors are taken in float64, which keeps them out of TF32.
-"""
+"""The methods: how an image scores each pair. Products with concept vectors are in float64, and so never in TF32."""

@@ -1,11 +1,26 @@
 """`int_prim`: primitives as points on the manifold."""
 
+from dataclasses import dataclass
+from typing import Self
+
 from torch import Tensor
 
-from tasks.catalog import Concept
+from tasks.cells.inputs import Evaluation
 from tasks.cells.state import CellState
+from tasks.methods.base import Additive
 
 
-def concept_scores(cell: CellState, points: Tensor, kind: Concept) -> Tensor:
+@dataclass(frozen=True)
+class IntrinsicConcepts(Additive):
     """`s(x, mu_k)`."""
-    return cell.geometry.pairwise_similarity(points, cell.primitives.intrinsic(kind))
+
+    attrs: Tensor
+    objs: Tensor
+
+    @classmethod
+    def fit(cls, cell: CellState, evaluation: Evaluation) -> list[Self]:
+        return [cls(cell.geometry, cell.primitives.intrinsic("attr"), cell.primitives.intrinsic("obj"))]
+
+    def concept_scores(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        queries = self.geometry.as_query(points)
+        return queries @ self.geometry.as_key(self.attrs).T, queries @ self.geometry.as_key(self.objs).T

@@ -1,30 +1,46 @@
 """`gde_pair` and `gde_prim`: primitives as vectors in the tangent space at the base point."""
 
+from dataclasses import dataclass
+from typing import Self
+
 import torch
 from torch import Tensor
 
-from tasks.blocks import blocks_of
-from tasks.catalog import Concept
+from tasks.cells.inputs import Evaluation
 from tasks.cells.state import CellState
 from tasks.geometry.base import unit
+from tasks.methods.base import Additive, Method, tangent_products
 from tasks.scoring.composed import ComposedScorer
 
 
-def pair_scores(cell: CellState, points: Tensor) -> ComposedScorer:
+@dataclass(frozen=True)
+class _Tangent(Method):
+    base: Tensor
+    attrs: Tensor
+    objs: Tensor
+
+    @classmethod
+    def fit(cls, cell: CellState, evaluation: Evaluation) -> list[Self]:
+        primitives = cell.primitives
+        return [cls(cell.geometry, primitives.base, primitives.tangent("attr"), primitives.tangent("obj"))]
+
+    def _coordinates(self) -> list[Tensor]:
+        return [self.geometry.coordinates(self.base, vectors) for vectors in (self.attrs, self.objs)]
+
+
+class TangentPairs(_Tangent):
     """`s(x, Exp_base(v_a + v_o))`, from the products of `x` with the base point and each primitive."""
-    geometry, base = cell.geometry, cell.primitives.base
-    attrs, objs = cell.primitives.tangent("attr"), cell.primitives.tangent("obj")
-    lengths = torch.cdist(geometry.coordinates(base, attrs), -geometry.coordinates(base, objs))
-    alpha, beta = geometry.key_coefficients(base, lengths, (attrs @ base)[:, None] + objs @ base)
-    queries = geometry.as_query(points)
-    return ComposedScorer(alpha, beta, queries @ base, queries @ attrs.T, queries @ objs.T)
+
+    def scorer(self, points: Tensor) -> ComposedScorer:
+        base, (attrs, objs) = self.base, self._coordinates()
+        along_base = (self.attrs @ base)[:, None] + self.objs @ base
+        alpha, beta = self.geometry.key_coefficients(base, torch.cdist(attrs, -objs), along_base)
+        queries = self.geometry.as_query(points)
+        return ComposedScorer(alpha, beta, queries @ base, queries @ self.attrs.T, queries @ self.objs.T)
 
 
-def concept_scores(cell: CellState, points: Tensor, kind: Concept) -> Tensor:
+class TangentConcepts(_Tangent, Additive):
     """`cos(Log_base x, v_k)`, in the tangent inner product."""
-    geometry, base = cell.geometry, cell.primitives.base
-    directions = unit(geometry.coordinates(base, cell.primitives.tangent(kind)))
-    scores = points.new_empty(len(points), len(directions))
-    for rows in blocks_of(points):
-        scores[rows] = unit(geometry.coordinates(base, geometry.log(base, points[rows]))) @ directions.T
-    return scores
+
+    def concept_scores(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        return tangent_products(self.geometry, self.base, points, list(map(unit, self._coordinates())), cosine=True)

@@ -1,18 +1,38 @@
 """`zs_pair` and `zs_prim`: similarity to the embeddings of prompts."""
 
+from dataclasses import dataclass
+from typing import Self
+
 from torch import Tensor
 
-from tasks.catalog import Concept
+from tasks.cells.inputs import Evaluation
 from tasks.cells.state import CellState
+from tasks.methods.base import Additive, Method
 from tasks.scoring.product import ProductScorer
 
 
-def pair_scores(cell: CellState, points: Tensor) -> ProductScorer:
+@dataclass(frozen=True)
+class _Prompted(Method):
+    cell: CellState
+
+    @classmethod
+    def fit(cls, cell: CellState, evaluation: Evaluation) -> list[Self]:
+        return [cls(cell.geometry, cell)]
+
+
+class PairPrompts(_Prompted):
     """`s(x, text(a, o))`."""
-    geometry = cell.geometry
-    return ProductScorer(geometry.as_query(points), lambda pairs: geometry.as_key(cell.text_points("pair", pairs)))
+
+    def scorer(self, points: Tensor) -> ProductScorer:
+        geometry, cell = self.geometry, self.cell
+        return ProductScorer(geometry.as_query(points), lambda pairs: geometry.as_key(cell.text_points("pair", pairs)))
 
 
-def concept_scores(cell: CellState, points: Tensor, kind: Concept) -> Tensor:
+class ConceptPrompts(_Prompted, Additive):
     """`s(x, text(k))`."""
-    return cell.geometry.pairwise_similarity(points, cell.text_points(kind))
+
+    def concept_scores(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        return self.geometry.pairwise_similarity(points, self.cell.text_points("attr")), self.object_scores(points)
+
+    def object_scores(self, points: Tensor) -> Tensor:
+        return self.geometry.pairwise_similarity(points, self.cell.text_points("obj"))

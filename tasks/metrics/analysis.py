@@ -27,7 +27,7 @@ def analysis_result(primitives: Primitives, labels: Labels) -> Result:
 
     tables: dict[str, Tensor] = {}
     for kind in _KINDS:
-        vectors = geometry.coordinates(base, primitives.tangent(kind))
+        vectors = primitives.coordinates(kind)
         metrics[f"variance_{kind}"] = float(vectors[primitives.present(kind)].square().sum(dim=1).mean())
         tables[kind] = vectors[primitives.concepts(kind, primitives.seen_pairs)]
     tables["pair"] = geometry.coordinates(base, primitives.pair_tangents())

@@ -51,7 +51,7 @@ class CzslMetrics:
         self._field_biases = Ordered(last_seen - unseen_score - _FIELD_MARGIN, ~is_seen & right)
         self._corners, self._bias = self._exact.corners(), bias
 
-        best, true = best_pairs(summary, k=k), true_pairs[:, None]
+        best, true = best_pairs(summary, k=k)[0], true_pairs[:, None]
         hits = [
             best == true,
             best // objects == true // objects,
@@ -100,8 +100,9 @@ class CzslMetrics:
         }
 
 
-def best_pairs(summary: Summary, *, k: int = 1, bias: float = 0.0) -> NDArray[np.int64]:
-    """`(n, k)` each image's best candidates, with `bias` added to the unseen ones; the first of equals."""
+def best_pairs(summary: Summary, *, k: int = 1, bias: float = 0.0) -> tuple[NDArray[np.int64], Floats]:
+    """`(n, k)` each image's best candidates and their scores, `bias` added to the unseen ones; first of equals."""
     pairs = np.hstack([summary.seen_pairs, summary.unseen_pairs])
     scores = np.hstack([summary.seen_scores, summary.unseen_scores + bias])
-    return np.take_along_axis(pairs, np.lexsort((pairs, -scores))[:, :k], axis=1)
+    order = np.lexsort((pairs, -scores))[:, :k]
+    return np.take_along_axis(pairs, order, axis=1), np.take_along_axis(scores, order, axis=1)

@@ -30,6 +30,14 @@ def test_the_plan_has_a_cell_for_every_published_figure(orch, monkeypatch, tmp_p
     assert {(TASKS.get(table, "czsl"), *row) for table, *row in PUBLISHED.select("table", *KEYS).rows()} <= planned
 
 
+def test_beyond_has_the_papers_models_and_datasets_with_their_own_preprocessing(orch):
+    paper, beyond = load_sweep(PAPER), load_sweep(PAPER.with_name("beyond.yaml"))
+    assert paper.datasets == beyond.datasets and not any(model.preprocess.changes() for model in beyond.models.values())
+    assert paper.models.keys() == beyond.models.keys()
+    cells = json.loads(orch("sweep", PAPER.with_name("beyond.yaml"), "--dry-run", "--json").out)["cells"]
+    assert {"primitives", "texts", 16} <= {cell[key] for cell in cells for key in ("feasibility", "source", "shots")}
+
+
 def test_the_tuned_sweep_differs_only_in_its_experiments():
     paper, tuned = load_sweep(PAPER), load_sweep(PAPER.with_name("paper-tuned.yaml"))
     assert (paper.models, paper.datasets, paper.prompts) == (tuned.models, tuned.datasets, tuned.prompts)

@@ -53,18 +53,17 @@ def test_every_value_is_shown_whole_within_the_width(orch, run, monkeypatch, wid
 
 
 def test_a_winner_is_marked_only_if_its_paired_intervals_exclude_zero(orch, run, tmp_path):
-    options = ("--format", "csv", "--experiment", "main", "--metric", "hm_exact", "--only", "weighting=alignment")
+    options = ("--format", "csv", "--experiment", "main", "--metric", "hm_exact,unseen", "--only", "weighting=uniform")
     rows, kinds = rows_of(orch("report", *options, "--decimals", 9).out), set()
-    for cell in {row["cell"] for row in rows}:
-        best, *others = sorted((row for row in rows if row["cell"] == cell), key=lambda row: -float(row["value"]))
-        leads = [draws_of(tmp_path, best, "hm_exact") - draws_of(tmp_path, row, "hm_exact") for row in others]
-        clear = [np.percentile(lead, 2.5) > 0 for lead in leads]
+    for cell, metric in {(row["cell"], row["metric"]) for row in rows}:
+        own = [row for row in rows if (row["cell"], row["metric"]) == (cell, metric)]
+        best, *others = sorted(own, key=lambda row: -float(row["value"]))
+        draws = draws_of(tmp_path, best, metric)
+        clear = [np.percentile(draws - draws_of(tmp_path, row, metric), 2.5) > 0 for row in others]
         kinds.add(all(clear))
         assert (best["mark"] in ("best", "overall")) == all(clear)
         assert [row["mark"] for row in others] == ["" if ahead or not any(clear) else "tied" for ahead in clear]
-        assert [float(best["low"]), float(best["high"])] == pytest.approx(
-            np.percentile(draws_of(tmp_path, best, "hm_exact"), [2.5, 97.5]), abs=1e-4
-        )
+        assert [float(best["low"]), float(best["high"])] == pytest.approx(np.percentile(draws, [2.5, 97.5]), abs=1e-4)
     assert kinds == {True, False}
 
     shutil.rmtree(tmp_path / "results/test/outcomes")

@@ -25,9 +25,11 @@ def test_the_table_of_metrics(orch, tmp_path):
     assert done.status == 0 and "3 computed, 0 cached, 0 failed" in done.out
     table = metrics_of(tmp_path)
     texts = ["experiment", "task", "model", "dataset", "geometry", "weighting", "whitening", "base_point"]
-    texts += ["world", "method", "metric", "cell"]
-    numbers = ["value", "low", "high", "temperature", "shrinkage", "strength", "gls_shrinkage"]
-    assert dict(table.schema) == dict.fromkeys(texts, pl.String) | dict.fromkeys(numbers, pl.Float64)
+    texts += ["world", "method", "metric", "cell", "feasibility", "source"]
+    numbers = ["value", "low", "high", "temperature", "shrinkage", "strength", "gls_shrinkage", "feasibility_threshold"]
+    assert dict(table.schema) == dict.fromkeys(texts, pl.String) | dict.fromkeys(numbers, pl.Float64) | dict.fromkeys(
+        ["shots", "seed"], pl.Int64
+    )
     assert table.select("experiment", "cell", "world", "method", "metric").is_unique().all()
     shown = table.select("task", "method", "weighting", "base_point", "world", "temperature").unique().rows()
     assert {

@@ -64,7 +64,8 @@ def test_only_new_prompts_are_embedded_and_only_images_depend_on_preprocessing(o
 
 
 def test_talk2dino_pools_the_patches_by_each_candidate(orch, tmp_path, files, tiny_talk2dino):
-    sweep = write_sweep(tmp_path, models={"dino": tiny_talk2dino}, experiments=EXPERIMENTS)
+    feasible = {"feasibility": "primitives", "methods": ["zs_pair", "zs_prim"], "top_k": 2}
+    sweep = write_sweep(tmp_path, models={"dino": tiny_talk2dino}, experiments=EXPERIMENTS | {"feasible": feasible})
     assert orch("sweep", sweep).status == 0
     assert heavy_imports("sweep", sweep, cwd=tmp_path) == []
     table, embedder = metrics_of(tmp_path), embedder_of(tmp_path, **tiny_talk2dino)
@@ -81,6 +82,11 @@ def test_talk2dino_pools_the_patches_by_each_candidate(orch, tmp_path, files, ti
     plain = Embeddings(LABELS, patches.mean(axis=1), "euclidean")
     oracle = DenseCell(Settings("euclidean", "alignment", "none", "weighted", 0.09), plain, texts)
     assert_metrics(table, "gde_pair", oracle.scores("gde_pair", "open"))
+    filtered = table.filter(experiment="feasible", method="zs_pair").with_columns(experiment=pl.lit("main"))
+    feasibility = DenseCell(Settings("euclidean", "uniform", "none", "weighted"), plain, texts).feasibility()
+    kept = LABELS.mask("train") | (feasibility >= filtered["feasibility_threshold"][0] - 1e-5)
+    assert_metrics(filtered, "zs_pair", np.where(kept.ravel(), pairs, -np.inf))
+    assert filtered.filter(metric="hm_val@2")["value"].item() is not None
 
 
 def test_exported_files_stand_in_for_their_models(orch, tmp_path, files, tiny_meru, tiny_talk2dino):

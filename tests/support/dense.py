@@ -175,6 +175,36 @@ class DenseCell:
             [self.space.mean(points[r], self.weights[r]) if r.any() else self.base for r in self.members(kind)]
         )
 
+    def least_squares(self, shrinkage):
+        """Test images by pairs, and by objects, from the whole design matrix and an explicit inverse."""
+        attrs, objs = self.labels.shape
+        logs = (self.logs @ self.space.boost(self.base).T)[:, 1:] if isinstance(self.space, Hyperboloid) else self.logs
+        design = np.hstack([np.eye(attrs)[self.concepts["attr"]], np.eye(objs)[self.concepts["obj"]]])
+        weights = self.weights / self.weights.sum() * len(np.unique(design, axis=0))
+        weighted = design.T * weights
+        effects = np.linalg.solve(weighted @ design + 0.1 * np.eye(attrs + objs), weighted @ logs[self.train])
+        residuals = logs[self.train] - design @ effects
+        covariance = (residuals.T * weights) @ residuals / weights.sum()
+        average = np.trace(covariance) / (self.points.shape[1] - self.space.curved)
+        precision = np.linalg.inv((1 - shrinkage) * covariance + shrinkage * average * np.eye(len(covariance)))
+
+        def scores(centres):
+            differences = logs[self.test][:, None] - centres
+            return -np.einsum("npd,de,npe->np", differences, precision, differences) / 2
+
+        return scores((effects[:attrs, None] + effects[attrs:]).reshape(attrs * objs, -1)), scores(effects[attrs:])
+
+    def feasibility(self):
+        seen, attrs, objs = self.labels.mask("train"), self.tangent("attr"), self.tangent("obj")
+        found = np.zeros(seen.shape)
+        for attr, obj in np.argwhere(~seen):
+            by_obj, by_attr = (
+                self.space.cosine(objs[obj], objs[seen[attr]]),
+                self.space.cosine(attrs[attr], attrs[seen[:, obj]]),
+            )
+            found[attr, obj] = (by_obj.max() + by_attr.max()) / 2
+        return found
+
     def term(self, method, kind):
         """Test images by concepts; minus infinity for a concept that has no primitive."""
         if method == "zs_prim":

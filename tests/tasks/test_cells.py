@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from tasks.catalog import GEOMETRIES, METHODS, WEIGHTINGS, WORLDS
-from tasks.cells.evaluate import evaluate_cell, summarise
+from tasks.cells.evaluate import evaluate_cell
 from tasks.cells.inputs import Evaluation, Settings
+from tasks.cells.recogniser import Recogniser
 from tasks.cells.state import CellState
 from tasks.datasets.labels import Labels
 from tests.support.dense import DenseCell, dense_metrics
 from tests.support.synthetic import make_embeddings, make_labels
 
-FITTED = [name for name, entry in METHODS.items() if not entry.zero_shot]
+FITTED = [name for name, entry in METHODS.items() if entry.usual and not entry.zero_shot]
 ZERO_SHOT = [name for name, entry in METHODS.items() if entry.zero_shot]
 
 
@@ -35,7 +36,10 @@ def assert_like_dense(settings, embeddings, texts, methods=FITTED):
         labels.mask("train").ravel(),
     )
     for method, world in product(methods, WORLDS):
-        scores, summary = oracle.scores(method, world), summarise(cell, method, world, "test")
+        scores, summary = (
+            oracle.scores(method, world),
+            Recogniser.fit(cell, Evaluation("czsl", method, world)).observe("test"),
+        )
         np.testing.assert_allclose(summary.true_scores, scores[np.arange(len(true)), true], rtol=1e-5, atol=1e-4)
         np.testing.assert_allclose(summary.unseen_scores[:, 0], scores[:, ~seen].max(1), rtol=1e-5, atol=1e-4)
         found = metrics_of(settings, Evaluation("czsl", method, world), embeddings, texts)

@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.report.document import Digits, Document
 from orchestrator.terminal.spreadsheet import csv_text
 
-_MEASURED = ("value", "low", "high", "paper", "other", "difference", "difference_low", "difference_high")
+_MEASURED = ("value", "low", "high", "spread", "paper", "other", "difference", "difference_low", "difference_high")
 
 
 def records(document: Document, digits: Digits) -> str:

@@ -1,0 +1,134 @@
+"""Running sweeps and reading runs from Python."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from orchestrator.cluster.target import Target
+from orchestrator.commands.dispatch import dispatch, target_of
+from orchestrator.commands.orders import BAD_INPUT, INTERRUPTED, Order
+from orchestrator.execution.options import RayOptions
+from orchestrator.runs.folder import KEY, Run, find_run, read_run
+from orchestrator.sweepfile.document import Document
+from orchestrator.sweepfile.load import read_sweep, validate
+from orchestrator.sweepfile.overrides import apply_override
+from orchestrator.terminal.reporter import Reporter
+from tasks.errors import InputError, suggest
+from tasks.filenames import file_name
+
+
+class SweepError(Exception):
+    """Cells failed. The others are saved, and are in `run`."""
+
+    def __init__(self, run: Run) -> None:
+        errors = dict.fromkeys(failure["error"] for failure in run.record["failures"])
+        super().__init__(f"cells of {run.folder} failed: {'; '.join(errors)}")
+        self.run = run
+
+
+def run_sweep(
+    sweep: str | Path | Mapping[str, Any],
+    *,
+    results: str | Path = "results",
+    cache: str | Path | None = None,
+    only: Mapping[str, Any] | None = None,
+    overrides: Sequence[str] = (),
+    force: bool = False,
+    local: bool = False,
+    address: str | None = None,
+    cluster: str | Path | None = None,
+    cpu: bool = False,
+    quiet: bool = False,
+) -> pl.DataFrame:
+    """Do what `orch sweep` does, and return the run's metrics.
+
+    Args:
+        sweep: A sweep file, or its content as a dict. A dict's paths start at the current folder.
+        results: The folder that holds a folder for each run.
+        cache: The cache's folder.
+        only: For some keys of `--only`, the value or the values to keep.
+        overrides: Texts such as `models.m.name=x`.
+        force: Whether to recompute what is cached.
+        local: Whether to run on this machine, whatever names a cluster.
+        address: A dashboard's, or that of a Ray to join.
+        cluster: A cluster's file.
+        cpu: Whether to use no GPU.
+        quiet: Whether to print warnings alone.
+
+    Raises:
+        InputError: Before any work, if the sweep or its data is not usable.
+        SweepError: If cells failed.
+    """
+    filters = [
+        f"{k}={v}"
+        for k, values in (only or {}).items()
+        for v in (values if isinstance(values, list | tuple) else [values])
+    ]
+    options, chosen = RayOptions(cpu=cpu), Path(cluster) if cluster else None
+    order = Order(
+        "sweep", "", str(results), str(cache) if cache else None, filters, overrides, force=force, ray=options
+    )
+    if isinstance(sweep, Mapping):
+        document = Document(Path("sweep"), json.loads(json.dumps(sweep, default=os.fspath)))
+        for option in overrides:
+            apply_override(document, option)
+        target = Target.choose(
+            local=local,
+            address=address,
+            cluster=chosen,
+            named=document.data.get("cluster") and Path(document.data["cluster"]),
+        )
+        if target.takes_jobs:
+            raise InputError("a sweep travels to a cluster as a file. Save it as one, or pass local=True.")
+    else:
+        order, document = replace(order, subject=str(sweep)), read_sweep(Path(sweep).expanduser(), overrides)
+        target = target_of(order, local=local, address=address, cluster=chosen)
+    status = dispatch(order, target, Reporter(quiet=quiet), lambda: validate(document, document.path.absolute().parent))
+    if status == INTERRUPTED:
+        raise KeyboardInterrupt
+    if status == BAD_INPUT:
+        raise InputError("the cluster's head refused the sweep; its message is above.")
+    run = read_run(Path(results).expanduser() / file_name(str(document.data.get("name") or document.path.stem)))
+    if status:
+        raise SweepError(run)
+    return run.metrics
+
+
+def load_run(run: str | Path | None = None, *, results: str | Path = "results") -> Run:
+    """A run by its folder or its sweep's name; by default the latest under `results`.
+
+    Raises:
+        InputError: If there is none, or it is damaged or of a newer format.
+    """
+    return read_run(find_run(None if run is None else str(run), Path(results).expanduser()))
+
+
+def predictions(run: Run, **columns: Any) -> pl.DataFrame:
+    """Each test image with its labels, and its prediction with no bias and with the calibrated one.
+
+    `columns` are values of the metrics' columns, such as `method="gls_pair"`, that single out one result.
+
+    Raises:
+        InputError: If they do not, or the run lacks its outcomes.
+    """
+    if unknown := [name for name in columns if name not in run.metrics.columns]:
+        raise InputError(f"unknown column {unknown[0]!r}. {suggest(unknown[0], run.metrics.columns)}")
+    rows = run.metrics.filter(True, *(pl.col(name).eq_missing(value) for name, value in columns.items()))
+    if len(found := run.table("outcomes").join(rows, on=KEY, how="semi", nulls_equal=True).unique(KEY)) != 1:
+        raise InputError(f"{len(found):,} results have these values, and one is needed.")
+    model, dataset, task, file = found.select("model", "dataset", "task", "file").row(0)
+    arrays = {name: run.outcome(file, name) for name in ("predicted", "calibrated")}
+    if (tested := run.test_images(model, dataset)) is None or arrays["predicted"] is None:
+        raise InputError(f"{run.folder} lacks these outcomes. Run the sweep again; what is cached is not recomputed.")
+    frame, attrs, objs = tested
+    for name, numbers in arrays.items():
+        if numbers is not None:
+            parts = {"attr": pl.Series(attrs).gather(numbers // len(objs))} if task == "czsl" else {}
+            parts["obj"] = pl.Series(objs).gather(numbers % len(objs))
+            frame = frame.with_columns(column.alias(f"{name}_{kind}") for kind, column in parts.items())
+    return frame

@@ -1,0 +1,149 @@
+"""`orch predict`: labelling images with a fitted file, in this process."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from rich.cells import cell_len, set_cell_size
+
+from orchestrator.atomic import require_writable, write_file
+from orchestrator.cache.files import MOST_IMAGE_BYTES
+from orchestrator.cache.store import Cache
+from orchestrator.sources.recorded import find_encoder
+from orchestrator.terminal.reporter import Reporter
+from orchestrator.terminal.spreadsheet import csv_text
+from orchestrator.terminal.text import inert
+from tasks.cells.fitted import Fitted, Guess
+from tasks.encoders.embedding_file import EmbeddingFile
+from tasks.encoders.interface import Embedded
+from tasks.encoders.running.embedder import Embedder
+from tasks.errors import InputError, WeightsError, suggest
+from tasks.images.decoding import SUFFIXES
+
+FORMATS = {"table": ".txt", "csv": ".csv", "jsonl": ".jsonl"}
+
+_BATCH = 64
+_COLUMNS = ("image", "rank", *Guess._fields)
+
+Labelled = tuple[str, list[Guess]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command's arguments."""
+
+    model: Path
+    inputs: Sequence[Path]
+    top: int
+    bias: float | None
+    form: str | None
+    output: Path | None
+    overrides: Sequence[str]
+    plugins: Path | None
+
+
+def predict(request: Request, store: Cache, reporter: Reporter) -> bool:
+    """Label every image that can be read. Returns whether any could not.
+
+    Raises:
+        InputError: Before any work.
+    """
+    output = request.output
+    form = request.form or next((name for name in FORMATS if output and output.suffix == FORMATS[name]), "table")
+    if form not in FORMATS:
+        raise InputError(f"--format {form}: unknown format. {suggest(form, FORMATS)}")
+    if output:
+        require_writable(output.parent, "--output")
+    fitted, files = Fitted.load(request.model), list(dict.fromkeys(f for path in request.inputs for f in _files(path)))
+    labelled, flaws = list[Labelled](), list[str]()
+
+    @cache
+    def embed() -> Callable[[Sequence[bytes]], Embedded]:
+        described = fitted.about.get("encoder", {})
+        spec, weights = find_encoder(request.model, described, store, request.overrides, request.plugins)
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        try:
+            embedder = Embedder(spec.load(weights, device), device, torch.get_num_threads())
+        except WeightsError as error:
+            raise InputError(f"{request.model}: {error}") from None
+        return lambda contents: embedder.images(contents, spec.modes()[0])
+
+    def label(names: Sequence[str], vectors: NDArray[np.float32]) -> None:
+        labelled.extend(zip(names, fitted.guesses(vectors, request.top, request.bias) if names else (), strict=True))
+
+    for stored in (EmbeddingFile(file) for file in files if file.suffix == ".npz"):
+        label(names := sorted(stored.image_names()), stored.images(names))
+    images = [file for file in files if file.suffix != ".npz"]
+    with Reporter(quiet=not (output or sys.stdout.isatty())).meter(
+        "Labelling", len(images), "images", fleeting=True
+    ) as meter:
+        for start in range(0, len(images), _BATCH):
+            contents = dict(_read(images[start : start + _BATCH], flaws))
+            if names := list(contents):
+                embedded = embed()(list(contents.values()))
+                flaws += [f"{names[place]} {why}" for place, why in embedded.rejected.items()]
+                label([name for place, name in enumerate(names) if place not in embedded.rejected], embedded.vectors)
+            meter.advance(len(images[start : start + _BATCH]))
+    text = _written(labelled, form)
+    write_file(output, text.encode()) if output else sys.stdout.write(text)
+    for flaw in flaws:
+        reporter.warn(flaw, kind="failed")
+    return bool(flaws)
+
+
+def _files(path: Path) -> list[Path]:
+    """A file as it is, and a folder's images at any depth."""
+    if not path.is_dir():
+        return [path]
+    found = []
+    for place, folders, names in os.walk(path):
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        found += [Path(place, name) for name in sorted(names) if name.lower().endswith(SUFFIXES) and name[0] != "."]
+    if not found:
+        raise InputError(f"{path}: this folder holds no images.")
+    return found
+
+
+def _read(files: Sequence[Path], flaws: list[str]) -> Iterator[tuple[str, bytes]]:
+    for file in files:
+        try:
+            if file.stat().st_size > MOST_IMAGE_BYTES or not file.is_file():
+                flaws.append(f"{file} is too large, or no ordinary file")
+            else:
+                yield str(file), file.read_bytes()
+        except OSError as error:
+            flaws.append(f"{file} cannot be read ({error.strerror})")
+
+
+def _written(labelled: Sequence[Labelled], form: str) -> str:
+    if form == "jsonl":
+        lines = ({"image": name, "predictions": [guess._asdict() for guess in guesses]} for name, guesses in labelled)
+        return "".join(json.dumps(line) + "\n" for line in lines)
+    rows: list[dict[str, Any]] = [
+        {"image": name, "rank": rank, **guess._asdict()}
+        for name, guesses in labelled
+        for rank, guess in enumerate(guesses, 1)
+    ]
+    if form == "csv":
+        return csv_text(_COLUMNS, rows)
+    kinds = {True: "seen", False: "unseen", None: ""}
+    cells = [["image", "attr", "obj", "pair", "score"]] + [
+        [
+            inert(r["image"]) * (r["rank"] == 1),
+            inert(str(r["attr"] or "")),
+            inert(str(r["obj"])),
+            kinds[r["seen"]],
+            f"{r['score']: .3f}",
+        ]
+        for r in rows
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    return "".join("  ".join(map(set_cell_size, line, widths)).rstrip() + "\n" for line in cells)

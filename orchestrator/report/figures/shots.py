@@ -1,0 +1,37 @@
+"""Few-shot curves: the mean over seeds, in a band of one standard deviation."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from orchestrator.report.figures.drawing import Drawing, colour_of, panels, wrapped
+from orchestrator.report.grid import Row, grids
+from orchestrator.runs.folder import Run
+from orchestrator.runs.scores import Score
+
+
+def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
+    for grid in grids(score for score in scores if score.headline and score["source"] == "images"):
+        counts = sorted({row.settings["shots"] for row in grid.rows}, key=lambda shots: shots or np.inf)
+        if len(counts) < 2:
+            continue
+        parts: dict[str, list[Row]] = {}
+        for row in sorted(grid.rows, key=lambda row: counts.index(row.settings["shots"])):
+            parts.setdefault(" ".join(row.labels([axis for axis in grid.axes() if axis != "shots"])), []).append(row)
+        name, metric = f"shots-{grid.name}-{grid.dataset}-{grid.world or grid.task}", str(grid.scores[0].headline)
+        drawing, axes = panels(name, f"Few-shot curves: {grid.title} ({grid.about()})", len(parts), shared=True)
+        for panel, (label, rows) in zip(axes, parts.items(), strict=False):
+            for method in grid.methods:
+                own = [row.scores[method] for row in rows if method in row.scores]
+                points = [
+                    (counts.index(s["shots"]), m.value, s.spread.get(metric, 0))
+                    for s in own
+                    if (m := s.metrics[metric])
+                ]
+                places, means, spreads = np.array(points).reshape(-1, 3).T
+                panel.plot(places, means, "-o", markersize=4, color=colour_of(method), label=method)
+                panel.fill_between(places, means - spreads, means + spreads, color=colour_of(method), alpha=0.2, lw=0)
+            panel.set_xticks(range(len(counts)), [str(shots or "all") for shots in counts])
+            panel.set(title=wrapped(label), xlabel="training images of each pair", ylabel=metric)
+        drawing.legend()
+        yield drawing

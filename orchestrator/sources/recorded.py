@@ -1,0 +1,74 @@
+"""The encoder that a fitted file names, and finding that very one again."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator.cache.keys import digest_of
+from orchestrator.cache.sealed import read_sealed, write_sealed
+from orchestrator.cache.store import Cache, cache_folder
+from orchestrator.sources.base import Source
+from orchestrator.sources.encoded import EncodedSource
+from orchestrator.sweepfile.document import Document
+from orchestrator.sweepfile.load import validate
+from orchestrator.sweepfile.overrides import apply_override
+from tasks.encoders.base import EncoderSpec, Lookup, ModelSpec, Weights
+from tasks.encoders.plugin import PluginSpec
+from tasks.errors import InputError, WeightsError
+
+
+def describe_encoder(spec: ModelSpec, source: Source) -> dict[str, Any]:
+    """JSON values for the file. A file must not choose what code runs, so a plug-in's folder is noted here."""
+    described = {"spec": spec.model_dump(mode="json", exclude_defaults=True), **source.describe()}
+    if isinstance(source, EncodedSource):
+        described["key"] = _key(source.spec, source.weights)
+        if "commit" in source.weights.identity:
+            described["spec"]["revision"] = source.weights.identity["commit"]
+        if isinstance(spec, PluginSpec):
+            write_sealed(_note_of(described), str(spec.folder))
+    return described
+
+
+def find_encoder(
+    file: Path, described: Mapping[str, Any], cache: Cache, overrides: Sequence[str], plugins: Path | None
+) -> tuple[EncoderSpec, Weights]:
+    """The encoder, with `overrides` of its keys, and with its plug-in from the folder `plugins`.
+
+    Raises:
+        InputError: If it cannot be found, or is not the same.
+    """
+    if "key" not in described or "${" in json.dumps(described["spec"]):
+        raise InputError(
+            f"{file} names no encoder that can be run. Give an .npz file of embeddings in place of images."
+        )
+    code = plugins or Path(read_sealed(_note_of(described)) or "")
+    datasets = {"none": {"format": "shapes"}}
+    document = Document(file, {"models": {"encoder": dict(described["spec"])}, "datasets": datasets})
+    for option in overrides:
+        apply_override(document, f"models.encoder.{option}")
+    spec = validate(document, Path.cwd(), code.absolute()).models["encoder"]
+    if isinstance(spec, PluginSpec) and not (plugins or code.is_absolute()):
+        raise InputError(
+            f"{file} needs the plug-in {spec.encoder}. If you trust that code, name its folder with --plugins."
+        )
+    if not isinstance(spec, EncoderSpec):
+        raise InputError(f"{file} names no encoder that can be run.")
+    try:
+        weights = spec.identify(Lookup(cache.file_digest, cache.downloads, online=True))
+    except WeightsError as error:
+        raise InputError(f"{file}: {error} Here, that is --set KEY=VALUE.") from None
+    if _key(spec, weights) != described["key"]:
+        raise InputError(
+            f"{file} was fitted with other weights, code or preprocessing ({described['revision']}) than are here "
+            f"({weights.revision}). Point --set at the same ones, or fit again."
+        )
+    return spec, weights
+
+
+def _key(spec: EncoderSpec, weights: Weights) -> str:
+    return digest_of([spec.encoder, dict(weights.identity), spec.preprocess.changes()])
+
+
+def _note_of(described: Mapping[str, Any]) -> Path:
+    return Cache(cache_folder()).plugins / digest_of([described["key"], described["spec"]["encoder"]])[:32]

@@ -1,0 +1,71 @@
+"""The weighted ridge regression `t ~ b_a + b_o` of tangent vectors, in orthonormal coordinates."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from tasks.blocks import blocks_of
+from tasks.fitting.primitives import Primitives
+
+RIDGE = 0.1  # beside a mass of 1 for the average seen pair
+
+
+@dataclass(frozen=True)
+class Regression:
+    """The effects, and the eigendecomposition of the residuals' weighted covariance.
+
+    Attributes:
+        attrs: `(A, d)`; zero for a concept with no training image.
+        objs: `(O, d)` likewise.
+        variances: `(d,)` the eigenvalues.
+        axes: `(d, d)` the eigenvectors, as columns.
+        dimension: The manifold's.
+        freedom: The weights' effective number of images, less the number of effects.
+    """
+
+    attrs: Tensor
+    objs: Tensor
+    variances: Tensor
+    axes: Tensor
+    dimension: int
+    freedom: float
+
+    @classmethod
+    def fit(cls, primitives: Primitives) -> Self:
+        geometry, base, (attrs, objs) = primitives.geometry, primitives.base, primitives.shape
+        (sums, masses), seen, weights = primitives.pair_sums, primitives.seen_pairs, primitives.weights
+        sums, scale = geometry.coordinates(base, sums), len(seen) / masses.sum()
+
+        def unknowns(pairs: Tensor) -> tuple[Tensor, Tensor]:
+            return pairs // objs, attrs + pairs % objs
+
+        gram, moments = sums.new_zeros(attrs + objs, attrs + objs), sums.new_zeros(attrs + objs, sums.shape[1])
+        for row in unknowns(seen):
+            moments.index_add_(0, row, sums * scale)
+            for column in unknowns(seen):
+                gram.index_put_((row, column), masses * scale, accumulate=True)
+        gram.diagonal().add_(RIDGE)
+        effects = torch.linalg.solve(gram, moments)
+
+        covariance = sums.new_zeros(sums.shape[1], sums.shape[1])
+        for rows in blocks_of(primitives.points):
+            attr, obj = unknowns(primitives.pairs[rows])
+            residuals = geometry.log_coordinates(base, primitives.points[rows]) - effects[attr] - effects[obj]
+            covariance.addmm_(residuals.T * weights[rows], residuals)
+        variances, axes = torch.linalg.eigh(covariance / weights.sum())
+        fitted = int(primitives.present("attr").sum() + primitives.present("obj").sum())
+        freedom = float(weights.sum() ** 2 / weights.square().sum()) - fitted
+        return cls(effects[:attrs], effects[attrs:], variances.clamp_min(0), axes, geometry.dimension(base), freedom)
+
+    def precision_times(self, vectors: Tensor, shrinkage: float) -> Tensor:
+        """`(m, d)` vectors times the inverse of the shrunk covariance. With no residuals, it is isotropic."""
+        average = float(self.variances.sum()) / self.dimension or 1.0
+        return vectors @ self.axes / ((1 - shrinkage) * self.variances + shrinkage * average) @ self.axes.T
+
+    def oracle_shrinkage(self) -> float:
+        """The oracle approximating shrinkage of Chen, Wiesel, Eldar and Hero (2010), for large dimensions."""
+        total, squares = float(self.variances.sum()), float(self.variances.square().sum())
+        spread = (max(self.freedom, 0) + 1) * (squares - total**2 / self.dimension)
+        return min((squares + total**2) / spread, 1.0) if spread > 0 else 1.0
