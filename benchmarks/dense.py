@@ -7,11 +7,12 @@ import torch
 from benchmarks.synthetic import Size
 
 _BIASES = 23  # none, an infinite one, and the 21 of the calibration
+_SCORES = 40_000_000  # that are timed
 
 
-def dense_seconds(size: Size, width: int, *, share: float = 0.1) -> float:
-    """The time for one method. The work is linear in the images, so a `share` of them is timed and scaled up."""
-    images, pairs = max(int(size.images[2] * share), 1), size.attrs * size.objs
+def dense_seconds(size: Size, width: int) -> float:
+    """The time for one method. The work is linear in the images, so some of them are timed and scaled up."""
+    images = min(_SCORES // (pairs := size.attrs * size.objs), size.images[2])
     queries, keys = torch.randn(images, width), torch.randn(pairs, width)
     is_unseen = torch.ones(pairs, dtype=torch.bool)
     is_unseen[torch.randperm(pairs)[: size.seen]] = False

@@ -14,9 +14,13 @@ def write_photos(folder: Path, count: int) -> list[Path]:
     pictures = [_picture(seed) for seed in range(min(count, _DISTINCT))]
     paths = [folder / f"{number}.jpg" for number in range(count)]
     for number, path in enumerate(paths):
-        picture, comment = pictures[number % _DISTINCT], b"\xff\xfe\x00\x0a%08d" % number
-        path.write_bytes(picture[:20] + comment + picture[20:])  # after the JFIF header
+        path.write_bytes(numbered(pictures[number % _DISTINCT], number))
     return paths
+
+
+def numbered(jpeg: bytes, number: int) -> bytes:
+    """The same picture in other bytes: a comment follows the JFIF header."""
+    return jpeg[:20] + b"\xff\xfe\x00\x0a%08d" % number + jpeg[20:]
 
 
 def _picture(seed: int) -> bytes:

@@ -1,11 +1,14 @@
 """Seeded synthetic labels and embeddings with the sizes of real datasets. Their accuracies mean nothing."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.datasets.labels import Labels
+from tasks.datasets.labels import SPLITS, Labels
+from tasks.datasets.prompts import Prompts
+from tasks.datasets.published import BENCHMARKS
 
 
 @dataclass(frozen=True)
@@ -19,8 +22,14 @@ class Size:
     images: tuple[int, int, int]
 
 
-MIT_STATES = Size(115, 245, 1_262, (300, 400), (30_338, 10_420, 12_995))
-VAW_CZSL = Size(440, 541, 11_175, (2_322, 2_470), (72_203, 9_524, 10_856))
+def _size(name: str) -> Size:
+    known = BENCHMARKS[name]
+    images, seen, unseen = zip(*known.counts.values(), strict=True)
+    return Size(*known.shape, seen[0], unseen[1:], images)
+
+
+SIZES = {name: _size(name) for name in BENCHMARKS}
+MIT_STATES, VAW_CZSL = SIZES["mit-states"], SIZES["vaw-czsl"]
 
 
 def labels_of(size: Size, seed: int = 0) -> Labels:
@@ -53,3 +62,29 @@ def vectors_of(
         block += 3 * offset + 0.4 * attrs[numbers // shape[1]] + 0.7 * objs[numbers % shape[1]]
     vectors /= 5 * width**0.5
     return vectors
+
+
+def write_table(path: Path, labels: Labels) -> list[str]:
+    """Write labels in the `table` format, and return the images' names."""
+    names, (attrs, objs) = (
+        [f"{row // 1000}/{row}.jpg" for row in range(len(labels.pairs))],
+        np.divmod(labels.pairs, labels.shape[1]),
+    )
+    rows = zip(names, attrs, objs, labels.splits, strict=True)
+    lines = [f"{name},{labels.attrs[attr]},{labels.objs[obj]},{SPLITS[split]}" for name, attr, obj, split in rows]
+    path.write_text("\n".join(["image,attr,obj,split", *lines]))
+    return names
+
+
+def write_stored(path: Path, names: list[str], labels: Labels, width: int, prompts: Prompts | None = None) -> None:
+    """Write a `precomputed` file; with `prompts`, also those of every pair and concept."""
+    arrays = {"images": np.array(names), "image_embeddings": vectors_of(labels.shape, labels.pairs, width)}
+    if prompts:
+        attrs, objs = map(np.arange, labels.shape)
+        numbers = {"pair": np.arange(len(attrs) * len(objs)), "attr": attrs, "obj": objs}
+        arrays["texts"] = np.array(
+            [text for kind, own in numbers.items() for text in prompts.fill(kind, labels, own.tolist())]
+        )
+        pairs = np.concatenate([numbers["pair"], attrs * len(objs), objs])
+        arrays["text_embeddings"] = vectors_of(labels.shape, pairs, width, noise=1.0)
+    np.savez(path, **arrays)

@@ -1,7 +1,8 @@
 """Filling the embedding cache with what one model lacks for one dataset."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -19,6 +20,8 @@ from tasks.errors import WeightsError, counted
 # Without and with a GPU: a second's work, or a few.
 IMAGES_PER_REQUEST = {False: 16, True: 512}
 _PROMPTS_PER_REQUEST = {False: 1024, True: 8192}
+_LARGEST_REQUEST = IMAGES_PER_REQUEST[True]
+_TIMED_REQUESTS = 64
 _SAMPLES = 64
 
 
@@ -89,16 +92,21 @@ class Embedding:
             meter.advance(len(keys[part]))
             counter.inc(len(keys[part]), {"source": self._label})
 
-        parts = [slice(start, start + size) for start in range(0, len(keys), size)]
+        def requests(start: int, stop: int, step: int) -> Iterator[Request]:
+            for part in (slice(first, min(first + step, stop)) for first in range(start, stop, step)):
+                # The dashboard groups tasks by name, so each tenth gets a bar of its own.
+                name = f"embed {method} {self._label}, from {10 * (10 * part.start // len(keys)):02}%"
+                yield Request(method, name, partial(arguments, part), partial(receive, part))
+
         counter = Counter(f"orch_{method}", f"Embedded {method}", tag_keys=("source",))
-        # The dashboard groups tasks by name, so each tenth gets a bar of its own.
-        names = (f"embed {method} {self._label}, from {10 * (10 * part.start // len(keys)):02}%" for part in parts)
-        requests = (
-            Request(method, n, partial(arguments, p), partial(receive, p)) for n, p in zip(names, parts, strict=True)
-        )
+        timed = min(len(keys), _TIMED_REQUESTS * size) if size < _LARGEST_REQUEST else len(keys)
         with ThreadPoolExecutor(1) as writer, self._reporter.meter(self._label, len(keys), method) as meter:
             try:
-                await self._crew.serve(requests)
+                began = time.monotonic()
+                await self._crew.serve(requests(0, timed, size))
+                # A model that is quick on a CPU would spend its time on small requests' overhead.
+                growth = int(_TIMED_REQUESTS / (time.monotonic() - began) / self._crew.size) or 1
+                await self._crew.serve(requests(timed, len(keys), min(size * growth, _LARGEST_REQUEST)))
             finally:
                 writer.submit(store.flush).result()
         return rejected

@@ -17,6 +17,7 @@ from orchestrator.execution.watchdog import watched_folder
 from tasks.errors import InputError, first_line
 
 WORKER_ENVIRONMENT = {
+    "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages, which makes a large array's first use much cheaper
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # a task that was given no GPU sees none
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would copy the working folder to its workers
 }

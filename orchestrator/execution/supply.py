@@ -102,8 +102,10 @@ class Supply(ABC):
             self._mode_changed(subject)
             shortfall = await asyncio.to_thread(self._shortfall, subject, source)
         crew.answered.clear()
+        spent = time.process_time()
         await embedding.fill(shortfall)
         counts = {"images": len(shortfall.rows), "prompts": len(shortfall.prompts), "seconds": time.monotonic() - began}
+        counts["driver_seconds"] = time.process_time() - spent
         self.embedded.append({"model": subject[0], "dataset": subject[1], **counts, "requests": dict(crew.answered)})
         self._group.create_task(self._use_or_fail(subject))
         await self._use_model(crew, source, shortfall.pooled)

@@ -81,7 +81,7 @@ class Fitted:
             rows = zip(*(part.tolist() for part in best_columns(terms[:, None], k)), strict=True)
             return [[Guess(None, objs[o], None, s) for s, o in zip(*row, strict=True) if s > -np.inf] for row in rows]
         unknown, seen = torch.zeros(len(points), dtype=torch.int64), self.seen.flatten().tolist()
-        summary = self.method.scorer(points).summarise(unknown, self.seen, self.candidates, k=k)
+        summary = self.method.scorer(points).summarise(unknown, self.seen, self.candidates, k=k, softmax=False)
         best = best_pairs(summary, k=k, bias=(self.about["bias"] or 0.0) if bias is None else bias)
         return [
             [

@@ -73,7 +73,8 @@ class Recogniser:
     def _summaries(self, split: Split, masks: list[Tensor], k: int) -> list[Summary]:
         cell, scorer = self.cell, self.method.scorer(self.cell.points(split))
         true_pairs, seen = cell.tensor(cell.labels.pairs_of(split)), cell.tensor(cell.labels.mask("train"))
-        return [scorer.summarise(true_pairs, seen, mask, k=k) for mask in masks]
+        # No choice reads the paper's calibration.
+        return [scorer.summarise(true_pairs, seen, mask, k=k, softmax=split == "test") for mask in masks]
 
     def _feasible(self) -> Self:
         cell = self.cell

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tasks.blocks import blocks_of
+from tasks.blocks import add_symmetric_, blocks_of
 from tasks.fitting.primitives import Primitives
 
 RIDGE = 0.1  # beside a mass of 1 for the average seen pair
@@ -53,7 +53,7 @@ class Regression:
         for rows in blocks_of(primitives.points):
             attr, obj = unknowns(primitives.pairs[rows])
             residuals = geometry.log_coordinates(base, primitives.points[rows]) - effects[attr] - effects[obj]
-            covariance.addmm_(residuals.T * weights[rows], residuals)
+            add_symmetric_(covariance, residuals * weights[rows, None], residuals)
         variances, axes = torch.linalg.eigh(covariance / weights.sum())
         fitted = int(primitives.present("attr").sum() + primitives.present("obj").sum())
         freedom = float(weights.sum() ** 2 / weights.square().sum()) - fitted

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tasks.blocks import blocks_of
+from tasks.blocks import add_symmetric_, blocks_of
 from tasks.errors import NumericalError
 from tasks.geometry.base import Geometry
 from tasks.geometry.mean import TOLERANCE, frechet_mean
@@ -35,7 +35,7 @@ class Whitening:
         covariance = points.new_zeros(width, width)
         for rows in blocks_of(points):
             tangents = geometry.log_coordinates(mean, points[rows])
-            covariance.addmm_(tangents.T, tangents)
+            add_symmetric_(covariance, tangents, tangents)
         covariance /= max(len(points) - 1, 1)
         total = float(covariance.trace())
         if total**0.5 <= geometry.rounding(mean) + (TOLERANCE if geometry.curved else 0):

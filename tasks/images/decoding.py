@@ -7,7 +7,7 @@ applied, and an alpha channel is dropped.
 import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -36,6 +36,9 @@ def decode(file: bytes) -> Image.Image:
     Raises:
         BadImageError: If the file is no image, is damaged, or is too large.
     """
+    if (size := ordinary_jpeg(file)) and size.width * size.height <= MAX_PIXELS:
+        with suppress(ValueError, OSError):  # the same decoder, without PIL's slow reading of the header
+            return Image.frombytes("RGB", size, file, "jpeg", "RGB", "")
     with _opened(file) as image:
         return (_eight_bits(image) if image.mode[0] in "IF" else image).convert("RGB")
 

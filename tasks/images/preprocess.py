@@ -1,6 +1,7 @@
 """How an image becomes a model's input: resize, crop the centre, and normalise."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,7 +63,12 @@ class Preprocess:
             part = (left * x, top * y, min(box[2] * x, image.width), min(box[3] * y, image.height))
             image = image.resize((self.crop, self.crop), method, box=part)
         else:
-            image = image.resize((width, height), method).crop(box)
-        values = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
-        mean, std = np.array([self.mean, self.std], dtype=np.float32)[..., None, None]
-        return (values / 255 - mean) / std
+            image = image if image.size == (width, height) else image.resize((width, height), method)
+            image = image if image.size == (self.crop, self.crop) else image.crop(box)
+        pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(self.crop, self.crop, 3)
+        values, (mean, std) = pixels.transpose(2, 0, 1).astype(np.float32, order="C"), self._statistics
+        return (values / np.float32(255) - mean) / std
+
+    @cached_property
+    def _statistics(self) -> tuple[NDArray[np.float32], ...]:
+        return tuple(np.array([self.mean, self.std], dtype=np.float32)[..., None, None])

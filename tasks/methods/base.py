@@ -1,7 +1,7 @@
 """The interface of a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,9 +11,10 @@ from torch import Tensor
 from tasks.blocks import blocks_of
 from tasks.cells.inputs import Evaluation
 from tasks.cells.state import CellState
-from tasks.geometry.base import Geometry, unit
+from tasks.geometry.base import Geometry
 from tasks.scoring.additive import AdditiveScorer
-from tasks.scoring.scorer import Scorer
+from tasks.scoring.product import without_tf32
+from tasks.scoring.scorer import Scorer, score_dtype
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Additive(Method):
     """A pair's score is its attribute's plus its object's."""
 
     @abstractmethod
-    def concept_scores(self, points: Tensor) -> tuple[Tensor, Tensor]:
+    def concept_scores(self, points: Tensor) -> Sequence[Tensor]:
         """`(n, A)` and `(n, O)`."""
 
     def scorer(self, points: Tensor) -> Scorer:
@@ -55,13 +56,17 @@ class Additive(Method):
         return self.concept_scores(points)[1]
 
 
-def tangent_products(
-    geometry: Geometry, base: Tensor, points: Tensor, keys: Sequence[Tensor], *, cosine: bool = False
-) -> tuple[Tensor, Tensor]:
-    """The products of each point's Log with the attributes' and the objects' `keys`, in orthonormal coordinates."""
-    stacked = torch.cat(list(keys))
-    scores = points.new_empty(len(points), len(stacked))
-    for rows in blocks_of(points):
-        tangents = geometry.log_coordinates(base, points[rows])
-        scores[rows] = (unit(tangents) if cosine else tangents) @ stacked.T
-    return scores[:, : len(keys[0])], scores[:, len(keys[0]) :]
+def products(points: Tensor, query: Callable[[Tensor], Tensor], *keys: Tensor) -> tuple[Tensor, ...]:
+    """For each set of `keys`, their float64 products with the `query` of each point.
+
+    What the keys have in common is multiplied in float64, and the rest in float32 wherever that loses nothing.
+    """
+    stacked = torch.cat(keys)
+    rest = stacked - (common := stacked.mean(dim=0))
+    scores, longest = points.new_empty(len(points), len(stacked)), rest.norm(dim=1).max()
+    with without_tf32():
+        for rows in blocks_of(points):
+            queries = query(points[rows])
+            dtype = score_dtype(queries.norm(dim=1).max() * longest)
+            torch.add(queries.to(dtype) @ rest.to(dtype).T, (queries @ common)[:, None], out=scores[rows])
+    return scores.split([len(own) for own in keys], dim=1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tasks.cells.inputs import Evaluation
 from tasks.cells.state import CellState
-from tasks.methods.base import Additive
+from tasks.methods.base import Additive, products
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,5 @@ class IntrinsicConcepts(Additive):
     def fit(cls, cell: CellState, evaluation: Evaluation) -> list[Self]:
         return [cls(cell.geometry, cell.primitives.intrinsic("attr"), cell.primitives.intrinsic("obj"))]
 
-    def concept_scores(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        queries = self.geometry.as_query(points)
-        return queries @ self.geometry.as_key(self.attrs).T, queries @ self.geometry.as_key(self.objs).T
+    def concept_scores(self, points: Tensor) -> tuple[Tensor, ...]:
+        return products(points, self.geometry.as_query, *map(self.geometry.as_key, (self.attrs, self.objs)))

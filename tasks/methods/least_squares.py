@@ -1,6 +1,7 @@
 """`gls_pair`: the Mahalanobis distance from an image's Log to the sum of two least-squares effects."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from tasks.cells.inputs import Evaluation
 from tasks.cells.state import CellState
-from tasks.methods.base import Method, tangent_products
+from tasks.methods.base import Method, products
 from tasks.scoring.composed import ComposedScorer
 
 SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 0.6, 0.9, 1.0)
@@ -65,6 +66,6 @@ class LeastSquares(Method):
 
     def _terms(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The score of each effect alone."""
-        attrs, objs = tangent_products(self.geometry, self.base, points, [self.attr_keys, self.obj_keys])
+        attrs, objs = products(points, partial(self.geometry.log_coordinates, self.base), self.attr_keys, self.obj_keys)
         vecdot = torch.linalg.vecdot
         return attrs - vecdot(self.attrs, self.attr_keys) / 2, objs - vecdot(self.objs, self.obj_keys) / 2

@@ -9,7 +9,7 @@ from torch import Tensor
 from tasks.cells.inputs import Evaluation
 from tasks.cells.state import CellState
 from tasks.geometry.base import unit
-from tasks.methods.base import Additive, Method, tangent_products
+from tasks.methods.base import Additive, Method, products
 from tasks.scoring.composed import ComposedScorer
 
 
@@ -35,12 +35,14 @@ class TangentPairs(_Tangent):
         base, (attrs, objs) = self.base, self._coordinates()
         along_base = (self.attrs @ base)[:, None] + self.objs @ base
         alpha, beta = self.geometry.key_coefficients(base, torch.cdist(attrs, -objs), along_base)
-        queries = self.geometry.as_query(points)
-        return ComposedScorer(alpha, beta, queries @ base, queries @ self.attrs.T, queries @ self.objs.T)
+        (along,) = products(points, self.geometry.as_query, base[None])
+        terms = products(points, self.geometry.as_query, self.attrs, self.objs)
+        return ComposedScorer(alpha, beta, along[:, 0], *terms)
 
 
 class TangentConcepts(_Tangent, Additive):
     """`cos(Log_base x, v_k)`, in the tangent inner product."""
 
-    def concept_scores(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        return tangent_products(self.geometry, self.base, points, list(map(unit, self._coordinates())), cosine=True)
+    def concept_scores(self, points: Tensor) -> tuple[Tensor, ...]:
+        directions = map(unit, self._coordinates())
+        return products(points, lambda block: unit(self.geometry.log_coordinates(self.base, block)), *directions)

@@ -49,6 +49,7 @@ class CzslMetrics:
         self._paper = Contest(value(seen_score) - value(unseen_score), is_seen, right)
         self._paper_biases = Ordered(value(last_seen) - value(summary.true_scores), ~is_seen)
         self._field_biases = Ordered(last_seen - unseen_score - _FIELD_MARGIN, ~is_seen & right)
+        self._has_softmax = not np.isnan(summary.log_sum_exp).any()
         self._corners, self._bias = self._exact.corners(), bias
 
         best, true = best_pairs(summary, k=k)[0], true_pairs[:, None]
@@ -93,8 +94,10 @@ class CzslMetrics:
         return (counts.astype(np.float32) @ self._flags).T.astype(np.float64)
 
     def _curves(self, counts: Counts, sizes: tuple[Floats, Floats]) -> dict[str, Curve]:
-        return {
-            "": self._paper.trace(counts, sizes, self._paper_biases.thin(counts, 0.0)),
+        paper = (
+            {"": self._paper.trace(counts, sizes, self._paper_biases.thin(counts, 0.0))} if self._has_softmax else {}
+        )
+        return paper | {
             "_field": self._exact.trace(counts, sizes, self._field_biases.thin(counts, np.inf)),
             "_exact": self._exact.trace(counts, sizes, self._corners),
         }

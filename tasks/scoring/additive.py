@@ -31,10 +31,12 @@ class AdditiveScorer(Scorer):
 
         return scores_of
 
-    def summarise(self, true_pairs: Tensor, seen: Tensor, candidates: Tensor, *, k: int = 1) -> Summary:
+    def summarise(
+        self, true_pairs: Tensor, seen: Tensor, candidates: Tensor, *, k: int = 1, softmax: bool = True
+    ) -> Summary:
         product = as_product(candidates)
         if product is None:
-            return super().summarise(true_pairs, seen, candidates, k=k)
+            return super().summarise(true_pairs, seen, candidates, k=k, softmax=softmax)
         attrs, objs = product
         log_sum_exp = torch.logsumexp(self._attr_scores[:, attrs].double() / SOFTMAX_TEMPERATURE, dim=1)
         log_sum_exp += torch.logsumexp(self._obj_scores[:, objs].double() / SOFTMAX_TEMPERATURE, dim=1)

@@ -14,7 +14,7 @@ from tasks.scoring.scorer import BlockScores, Scorer, score_dtype
 class ProductScorer(Scorer):
     """`score(pair) = query . key(pair)`, from `(n, d)` queries and a function from pair numbers to keys."""
 
-    least_rows = 192  # with fewer, the product waits on memory for the keys
+    least_rows = 256  # with fewer, the product waits on memory for the keys
 
     def __init__(self, queries: Tensor, keys_of: Callable[[Tensor], Tensor]) -> None:
         self._queries, self._keys_of = queries, keys_of

@@ -48,7 +48,9 @@ class Scorer(ABC):
         grouped. The caller may overwrite it.
         """
 
-    def summarise(self, true_pairs: Tensor, seen: Tensor, candidates: Tensor, *, k: int = 1) -> Summary:
+    def summarise(
+        self, true_pairs: Tensor, seen: Tensor, candidates: Tensor, *, k: int = 1, softmax: bool = True
+    ) -> Summary:
         """Reduce each image's scores.
 
         Args:
@@ -56,13 +58,14 @@ class Scorer(ABC):
             seen: `(A, O)` whether a pair has a training image.
             candidates: `(A, O)` whether a pair competes.
             k: How many seen and how many unseen candidates to keep.
+            softmax: Whether the log-sum-exp is needed. If not, it may be NaN.
         """
         count, device = len(true_pairs), true_pairs.device
         pairs = pair_numbers(candidates)
         seen_columns = seen.flatten()[pairs].nonzero()[:, 0]
         true_columns = torch.searchsorted(pairs, true_pairs).clamp_max(len(pairs) - 1)
         best_seen, best_unseen = Ranked.empty(count, k, device), Ranked.empty(count, k, device)
-        true_scores, log_sum_exp = torch.empty(2, count, dtype=torch.float64, device=device)
+        true_scores, log_sum_exp = torch.full((2, count), torch.nan, dtype=torch.float64, device=device)
 
         scores_of = self.blocks(candidates)
         for rows in row_blocks(count, len(pairs), device, at_least=self.least_rows):
@@ -76,7 +79,8 @@ class Scorer(ABC):
             flat.index_fill_(1, seen_columns, -torch.inf)
             scores, columns = best_columns(block, k)
             best_unseen.put(rows, scores, pairs[columns])
-
+            if not softmax:
+                continue
             peak = torch.maximum(best_seen.scores[rows, 0], best_unseen.scores[rows, 0])
             total = _sum_exp_(flat, peak) + _sum_exp_(seen_block, peak)
             log_sum_exp[rows] = peak / SOFTMAX_TEMPERATURE + total.log()

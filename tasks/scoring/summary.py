@@ -19,7 +19,7 @@ class Summary:
         unseen_pairs: `(n, k)` the best unseen candidates.
         unseen_scores: `(n, k)` their scores.
         true_scores: `(n,)` the true pair's score. Where that pair is among the best, it has the same bits.
-        log_sum_exp: `(n,)` of `score / SOFTMAX_TEMPERATURE` over all candidates.
+        log_sum_exp: `(n,)` of `score / SOFTMAX_TEMPERATURE` over all candidates, or NaN if it was not asked for.
     """
 
     seen_pairs: NDArray[np.int64]

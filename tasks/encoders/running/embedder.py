@@ -110,7 +110,10 @@ class Embedder:
         on_gpu, dtype = self.device.type == "cuda", getattr(torch, mode.precision)
         with self._turn:
             if mode.precision not in self._forwards:
-                self._forwards[mode.precision] = Forward(self.encoder.tower_in(dtype), batch_size_for(self.device))
+                side = self.encoder.preprocess.crop if self.encoder.preprocess else None
+                self._forwards[mode.precision] = Forward(
+                    self.encoder.tower_in(dtype), batch_size_for(self.device, side)
+                )
         forward = self._forwards[mode.precision]
 
         @torch.inference_mode()

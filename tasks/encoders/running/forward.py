@@ -13,6 +13,7 @@ from tasks.errors import first_line
 _LOG = logging.getLogger(__name__)
 
 _CPU_BATCH = 2  # for each core; larger ones are no quicker, and share out less evenly
+_USUAL_SIDE = 224
 _GPU_BATCHES = {30 << 30: 256, 14 << 30: 128, 0: 64}  # by the least memory for each
 
 # What compiling a ViT costs, and the share of its time that this saves.
@@ -20,10 +21,10 @@ COMPILE_SECONDS = 45.0
 COMPILE_SAVING = 0.15
 
 
-def batch_size_for(device: torch.device) -> int:
-    """Where to start. It halves whenever memory runs out."""
+def batch_size_for(device: torch.device, side: int | None = None) -> int:
+    """Where to start, for inputs of that `side`. It halves whenever memory runs out."""
     if device.type != "cuda":
-        return _CPU_BATCH
+        return min(_CPU_BATCH * max(_USUAL_SIDE // (side or _USUAL_SIDE), 1) ** 2, _GPU_BATCHES[0])
     memory = torch.cuda.get_device_properties(device).total_memory
     return next(size for least, size in _GPU_BATCHES.items() if memory >= least)
 

@@ -25,6 +25,8 @@ _GROUP_PIXELS = 1 << 26  # that are decoded at once
 warnings.filterwarnings("ignore", message="The given buffer is not writable")  # it is only read
 warnings.filterwarnings("ignore", category=DeprecationWarning, module="torchvision.io")
 
+_TINY_BYTES = 4096  # such a file is decoded sooner than another thread has taken it up
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -50,7 +52,10 @@ class Decoder:
     def batch(self, files: Sequence[bytes], decoder: str, dtype: torch.dtype) -> Batch:
         """With the `decoder` nvjpeg, whatever that cannot take goes through PIL."""
         sizes = {place: size for place, file in enumerate(files) if decoder == "nvjpeg" and (size := _fit(file))}
-        jobs = {place: self._pool.submit(self._by_pil, file) for place, file in enumerate(files) if place not in sizes}
+        others = {place: file for place, file in enumerate(files) if place not in sizes}
+        jobs = {
+            place: self._pool.submit(self._by_pil, file) for place, file in others.items() if len(file) > _TINY_BYTES
+        }
         parts: list[tuple[list[int], Tensor]] = []
         with self._own_stream():
             for places in _groups(sizes):
@@ -60,7 +65,10 @@ class Decoder:
                 except RuntimeError:  # one damaged file, or a lack of memory, fails its whole group
                     self.refused_by_nvjpeg += len(places)
                     jobs |= {place: self._pool.submit(self._by_pil, files[place]) for place in places}
-            outcomes = {place: jobs[place].result() for place in sorted(jobs)}
+            outcomes = {
+                place: jobs[place].result() if place in jobs else self._by_pil(files[place])
+                for place in sorted({*others, *jobs})
+            }
             if inputs := {place: outcome for place, outcome in outcomes.items() if isinstance(outcome, Tensor)}:
                 if len({tensor.shape for tensor in inputs.values()}) > 1:
                     raise WeightsError("its inputs differ in size from image to image. Give it a `preprocess`.")
