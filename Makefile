@@ -22,6 +22,9 @@ lint: install
 
 benchmark: install
 	$(BIN)/python -m benchmarks.scoring
+	$(BIN)/python -m benchmarks.cells
+	$(BIN)/python -m benchmarks.paper
+	$(BIN)/python -m benchmarks.feed
 	$(BIN)/python -m benchmarks.actor
 	$(BIN)/python -m benchmarks.images
 	$(BIN)/python -m benchmarks.texts

@@ -7,6 +7,19 @@ from typing import Annotated
 import typer
 
 from orchestrator import __version__
+from orchestrator.commands.options import (
+    Address,
+    CacheFolder,
+    Cluster,
+    Cpu,
+    GpuWait,
+    JobName,
+    Local,
+    Only,
+    Overrides,
+    Results,
+    SweepFile,
+)
 from orchestrator.commands.orders import INTERRUPTED, Order, explaining, stop_like_ctrl_c
 from orchestrator.execution.options import CELL_SECONDS, GPU_WAIT_SECONDS, RayOptions
 from orchestrator.terminal.reporter import Reporter
@@ -20,35 +33,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-SweepFile = Annotated[str, typer.Argument(metavar="FILE", help="The sweep file.", show_default=False)]
-Results = Annotated[Path, typer.Option(metavar="DIR", help="The folder that holds a folder for each run.")]
-CacheFolder = Annotated[
-    str | None,
-    typer.Option("--cache", metavar="DIR", help="The cache's folder.  [default: $ORCH_CACHE, or the user's cache]"),
-]
-Only = Annotated[
-    list[str] | None,
-    typer.Option(metavar="KEY=A,B", help="Keep only these models, datasets, experiments, ... May be repeated."),
-]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set", metavar="KEY=VALUE", help="Change a value of the file, as in models.m.name=x. May be repeated."
-    ),
-]
-Local = Annotated[bool, typer.Option("--local", help="Run on this machine, whatever names a cluster.")]
-Address = Annotated[
-    str | None, typer.Option(metavar="A", help="A dashboard's http://HOST:8265, or a Ray to join: HOST:6379 or auto.")
-]
-Cluster = Annotated[Path | None, typer.Option(metavar="FILE", help="The file with which `ray up` started the cluster.")]
-Cpu = Annotated[bool, typer.Option("--cpu", help="Use no GPU, and wait for none.")]
-GpuWait = Annotated[float, typer.Option(metavar="SECONDS", min=0, help="How long to wait on a cluster with no GPU.")]
-JobName = Annotated[
-    str | None, typer.Argument(metavar="[JOB]", help="A job's id, or a sweep's name.  [default: the latest]")
-]
-
 data = typer.Typer(help="Get and check datasets.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(data, name="data")
+caches = typer.Typer(rich_markup_mode=None)
+app.add_typer(caches, name="cache")
 
 
 class _Reported(Exception):
@@ -248,6 +236,45 @@ def report(
     reporting.report(
         found, view, form=form, output=output and output.expanduser(), figures=figures and figures.expanduser()
     )
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write them.")] = Path()) -> None:
+    """Write the bundled sweeps and cluster files into a folder. No file is overwritten."""
+    from orchestrator.commands import init as starting
+
+    starting.init(folder.expanduser(), Reporter())
+
+
+@caches.callback(invoke_without_command=True)
+def cache_show(context: typer.Context, cache: CacheFolder = None) -> None:
+    """Show what this machine's cache holds, or prune it."""
+    from orchestrator.cache.store import Cache, cache_folder
+    from orchestrator.commands.cache import show_cache
+
+    context.obj = cache
+    if context.invoked_subcommand is None:
+        show_cache(Cache(cache_folder(cache)), Reporter())
+
+
+@caches.command("prune")
+def cache_prune(
+    context: typer.Context,
+    what: Annotated[
+        list[str] | None, typer.Argument(metavar="[WHAT]...", help="Kinds or ids that `orch cache` shows, or all.")
+    ] = None,
+    older_than: Annotated[
+        float | None,
+        typer.Option(metavar="DAYS", min=0, help="Only what is unused for so long.  [default: 30 without WHAT]"),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say how much that is.")] = False,
+    cache: CacheFolder = None,
+) -> None:
+    """Delete from the cache. Runs' folders and the Hugging Face cache are not touched."""
+    from orchestrator.cache.store import Cache, cache_folder
+    from orchestrator.commands.cache import prune_cache
+
+    prune_cache(Cache(cache_folder(cache or context.obj)), what or (), older_than, Reporter(), dry_run=dry_run)
 
 
 @data.command("check")

@@ -40,28 +40,28 @@ def is_web_page(start: bytes) -> bool:
     return start.removeprefix(codecs.BOM_UTF8).lstrip().lower().startswith((b"<!doctype", b"<html", b"<head"))
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, most: int = MAX_BYTES) -> bytes:
     """A file's content, unpacked if it is gzipped."""
     with path.open("rb") as file:
         zipped = file.read(2) == b"\x1f\x8b"
         file.seek(0)
         try:
-            raw = (gzip.GzipFile(fileobj=file) if zipped else file).read(MAX_BYTES + 1)
+            raw = (gzip.GzipFile(fileobj=file) if zipped else file).read(most + 1)
         except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"{path}: this file is cut off or damaged ({error}). Get it again.") from None
-    if len(raw) > MAX_BYTES:
-        raise InputError(f"{path}: it holds over {MAX_BYTES:,} bytes. Is it the right file?")
+    if len(raw) > most:
+        raise InputError(f"{path}: it holds over {most:,} bytes, which is the limit. Is it the right file?")
     if raw[257:262] == b"ustar":
         raise InputError(f"{path}: this file is a tar archive. Unpack it, and give the path of what it holds.")
     return raw
 
 
-def read_text(path: Path, *, encoding: str | None = None) -> tuple[str, bool]:
+def read_text(path: Path, *, encoding: str | None = None, most: int = MAX_BYTES) -> tuple[str, bool]:
     """A file's text with plain line ends, and whether its encoding had to be guessed.
 
     Unicode is recognised in all its forms. Anything else is taken for `FALLBACK_ENCODING`.
     """
-    raw = read_bytes(path)
+    raw = read_bytes(path, most)
     if is_web_page(raw[:64]):
         raise InputError(f"{path}: this is a web page, perhaps a login or a quota notice. Download the file again.")
     for mark, kind in _OTHER_KINDS.items():

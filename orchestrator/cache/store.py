@@ -3,6 +3,7 @@
 import base64
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +30,11 @@ class Cache:
     """File hashes, embeddings and results. With `read_only`, looking things up writes nothing."""
 
     def __init__(self, folder: Path, *, read_only: bool = False) -> None:
-        self._root, self._read_only = folder.absolute() / f"v{CACHE_VERSION}", read_only
+        self.root, self._read_only = folder.absolute() / f"v{CACHE_VERSION}", read_only
 
     def file_index(self, folder: Path) -> FileIndex:
         """The hashes of the files under `folder`."""
-        return FileIndex(self._root / "files", folder, read_only=self._read_only)
+        return FileIndex(self.root / "files", folder, read_only=self._read_only)
 
     def file_digest(self, path: Path) -> str:
         """The hash of one file, which is read only if it changed."""
@@ -45,17 +46,17 @@ class Cache:
     @property
     def downloads(self) -> Path:
         """The folder for weights that do not come from a model hub."""
-        return self._root / "downloads"
+        return self.root / "downloads"
 
     @property
     def shipped(self) -> Path:
         """The folder for a worker's copies of the driver's checkpoints and plug-ins."""
-        return self._root / "shipped"
+        return self.root / "shipped"
 
     @property
     def plugins(self) -> Path:
         """The folder of notes on where the plug-ins lie with which this user has fitted."""
-        return self._root / "plugins"
+        return self.root / "plugins"
 
     def embeddings(self, model_key: str, kind: str) -> EmbeddingStore:
         """A model's vectors of one `kind` of input."""
@@ -63,7 +64,8 @@ class Cache:
 
     def read_fact(self, model_key: str, name: str) -> Any:
         """Something that was learned while the model was loaded, or None."""
-        return read_sealed(self._model_folder(model_key) / name)
+        self._mark_used(path := self._model_folder(model_key) / name)
+        return read_sealed(path)
 
     def write_fact(self, model_key: str, name: str, value: Any) -> None:
         """Keep JSON values beside a model's vectors."""
@@ -71,7 +73,7 @@ class Cache:
 
     def has_any_result(self) -> bool:
         """Whether any result is cached at all."""
-        return (self._root / "results").is_dir()
+        return (self.root / "results").is_dir()
 
     def has_result(self, key: str) -> bool:
         """Whether an evaluation's result is there, undamaged."""
@@ -81,6 +83,7 @@ class Cache:
         """The result of one evaluation, or None if it is missing or damaged."""
         if (stored := read_sealed(path := self._result_path(key))) is None:
             return None
+        self._mark_used(path)
         if "outcomes" not in stored["tables"]:
             return Result(**stored)
         try:
@@ -98,12 +101,19 @@ class Cache:
 
     def thumbnail(self, key: str, make: Callable[[], bytes]) -> bytes:
         """A small picture of the image with this hash, which is made if it is not there."""
-        if (text := read_sealed(path := self._root / "thumbnails" / key[:32])) is None:
+        if (text := read_sealed(path := self.root / "thumbnails" / key[:32])) is None:
             write_sealed(path, text := base64.b64encode(make()).decode())
+        self._mark_used(path)
         return base64.b64decode(text)
 
+    def _mark_used(self, path: Path) -> None:
+        """Pruning goes by the time of the last change, as file systems often keep none of the last read."""
+        if not self._read_only:
+            with suppress(OSError):
+                os.utime(path)
+
     def _model_folder(self, model_key: str) -> Path:
-        return self._root / "embeddings" / model_key[:32]
+        return self.root / "embeddings" / model_key[:32]
 
     def _result_path(self, key: str) -> Path:
-        return self._root / "results" / key[:2] / key[2:32]
+        return self.root / "results" / key[:2] / key[2:32]

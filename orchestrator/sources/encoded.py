@@ -90,6 +90,8 @@ class EncodedSource(Source):
     def remember(self, profile: Profile) -> None:
         """Keep what the loaded model said of itself."""
         self._cache.write_fact(self._model_key, "profile", {"curvature": profile.curvature})
+        keys = self.spec.model_dump(mode="json", exclude_defaults=True, exclude={"preprocess", "precision", "decoder"})
+        self._cache.write_fact(self._model_key, "name", " ".join(map(str, keys.values())))
 
     def shortfall(self, jobs: Sequence[Job], *, force: bool, all_images: bool = False) -> Shortfall:
         """What the jobs need and the cache lacks; with `force`, all that they need. Equal images count once."""

@@ -19,6 +19,7 @@ from tasks.textfile import read_text, require_file
 
 Place = tuple[str | int, ...]
 
+MAX_BYTES = 1 << 19
 MAX_VALUES = 200_000
 MAX_DEPTH = 30
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|timestamp|merge|value)")
@@ -48,7 +49,7 @@ class Document:
         return f"{self.path}{f', line {self._lines[known]}' if known else ''}{f' ({keys})' if keys else ''}"
 
     def _convert(self, node: yaml.Node, place: Place, depth: int = 0) -> Any:
-        self._values += 1
+        self._values += 1 + len(node.value) // 64  # each alias of a long text is a copy
         if depth > MAX_DEPTH or self._values > MAX_VALUES:
             raise InputError(
                 f"{self.where(place[:3])}: a sweep file may hold {MAX_VALUES:,} values, nested {MAX_DEPTH} deep. "
@@ -94,7 +95,7 @@ def read_document(path: Path) -> Document:
         InputError: If it is missing or broken, or repeats a key.
     """
     require_file(path, "the sweep file")
-    return parse_document(path, read_text(path)[0])
+    return parse_document(path, read_text(path, most=MAX_BYTES)[0])
 
 
 def parse_document(path: Path, text: str) -> Document:

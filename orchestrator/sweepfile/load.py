@@ -1,6 +1,7 @@
 """From a file to a `Sweep`, or to a message that says where the file is wrong."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -9,6 +10,8 @@ from pydantic_core import ErrorDetails
 from orchestrator.sweepfile.document import Document, read_document
 from orchestrator.sweepfile.overrides import apply_override
 from orchestrator.sweepfile.schema import Sweep
+from orchestrator.sweepfile.size import count_fits
+from orchestrator.sweepfile.tuning import MAX_CELLS
 from tasks.errors import InputError, suggest
 from tasks.spec import UnknownKeyError
 
@@ -50,12 +53,17 @@ def validate(document: Document, folder: Path, code: Path | None = None) -> Swee
     try:
         sweep = Sweep.model_validate(data, context={"folder": folder, "code": code or folder})
     except ValidationError as error:
-        problems = [_describe(document, details) for details in error.errors()]
+        problems = [_describe(document, details) for details in error.errors()[:_MOST_PROBLEMS]]
     else:
-        problems = list(_unknown_names(document, sweep))
+        problems = list(islice(_unknown_names(document, sweep), _MOST_PROBLEMS))
+        if (count := count_fits(sweep)) > MAX_CELLS:
+            problems.append(
+                f"{document.path}: this sweep has {count:,} cells and trials, and the limit is {MAX_CELLS:,}. Its axes "
+                "multiply: shorten some, or split the sweep."
+            )
         if not problems:
             return sweep
-    raise InputError("\n".join(problems[:_MOST_PROBLEMS]))
+    raise InputError("\n".join(problems))
 
 
 def _describe(document: Document, details: ErrorDetails) -> str:

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationInfo, model_validator
 
 from tasks.spec import Spec, UnknownKeyError, one_of
 
 MAX_SAMPLES = 1000
+MAX_CELLS = 50_000  # of a sweep, trials included
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def number_or_tuned(**bounds: float) -> BeforeValidator:
     """A validator for a number within `bounds`, or for such numbers to choose from."""
     number: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(allow_inf_nan=False, **bounds)])
 
-    def read(given: Any) -> float | Tuned:
+    def read(given: Any, info: ValidationInfo) -> float | Tuned:
         if not isinstance(given, dict):
             return number.validate_python(given)
         if unknown := [key for key in given if key != "tune"]:
@@ -49,10 +50,14 @@ def number_or_tuned(**bounds: float) -> BeforeValidator:
             raise ValueError(
                 "expected values to try, as in {tune: [0.1, 0.2]} or {tune: {low: 0.1, high: 1, samples: 10}}"
             )
+        tally = {} if info.context is None else info.context  # a few bytes of ranges can stand for millions of values
+        if tally.get("values", 0) > MAX_CELLS:
+            raise ValueError(f"the sweep has over {MAX_CELLS:,} values to try, which is the limit of cells and trials")
         if isinstance(search, dict):
             search = _Range.model_validate(
                 {{"min": "low", "max": "high"}.get(k, k): v for k, v in search.items()}
             ).values()
+            tally["values"] = tally.get("values", 0) + len(search)
         return Tuned(
             tuple(dict.fromkeys(map(number.validate_python, search if isinstance(search, list) else [search])))
         )

@@ -7,8 +7,21 @@ from typing import Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tasks.errors import InputError
+
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
+MAX_PAIRS = 5_000_000
+MAX_CONCEPTS = 20_000
+
+
+def require_few_pairs(attrs: int, objs: int, where: str = "the labels") -> None:
+    """Refuse a vocabulary beyond the limits."""
+    if attrs * objs > MAX_PAIRS or attrs + objs > MAX_CONCEPTS:
+        raise InputError(
+            f"{where}: {attrs:,} attributes and {objs:,} objects make {attrs * objs:,} pairs, and the limits are "
+            f"{MAX_PAIRS:,} pairs and {MAX_CONCEPTS:,} concepts. Is a column of names or numbers taken for a label?"
+        )
 
 
 @dataclass(frozen=True)
@@ -35,6 +48,7 @@ class Labels:
         more = list(listed)
         attr_numbers = {name: number for number, name in enumerate(sorted({*attrs, *(attr for attr, _ in more)}))}
         obj_numbers = {name: number for number, name in enumerate(sorted({*objs, *(obj for _, obj in more)}))}
+        require_few_pairs(len(attr_numbers), len(obj_numbers))
         pairs = [attr_numbers[a] * len(obj_numbers) + obj_numbers[o] for a, o in zip(attrs, objs, strict=True)]
         places = np.array([SPLITS.index(split) for split in splits], dtype=np.int8)
         return cls(tuple(attr_numbers), tuple(obj_numbers), np.array(pairs, dtype=np.int64), places)

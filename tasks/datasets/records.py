@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tasks.datasets.base import Manifest, image_name
-from tasks.datasets.labels import SPLITS, Labels, Split
+from tasks.datasets.labels import SPLITS, Labels, Split, require_few_pairs
 from tasks.errors import InputError, counted, first_few, suggest
 
 SPLIT_NAMES: dict[str, Split] = {
@@ -42,6 +42,7 @@ def tidy_records(file: Path, records: Sequence[Record], notes: list[str]) -> lis
         raise InputError(f"{file}: every row needs a value in each column. Fill in or delete:{first_few(empty)}")
     attrs = _spellings(file, [record.attr for record in records], notes)
     objs = _spellings(file, [record.obj for record in records], notes)
+    require_few_pairs(len(set(attrs.values())), len(set(objs.values())), str(file))
     return [
         r if attrs[r.attr] == r.attr and objs[r.obj] == r.obj else r._replace(attr=attrs[r.attr], obj=objs[r.obj])
         for r in records

@@ -67,7 +67,7 @@ class Preprocess:
             image = image if image.size == (self.crop, self.crop) else image.crop(box)
         pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(self.crop, self.crop, 3)
         values, (mean, std) = pixels.transpose(2, 0, 1).astype(np.float32, order="C"), self._statistics
-        return (values / np.float32(255) - mean) / std
+        return np.asarray((values / 255 - mean) / std, np.float32)
 
     @cached_property
     def _statistics(self) -> tuple[NDArray[np.float32], ...]:

@@ -1,0 +1,52 @@
+"""What a cache holds, in the pieces that can be deleted."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.cache.sealed import read_sealed
+from orchestrator.cache.store import Cache
+
+KINDS = {
+    "embeddings": "vectors of images and prompts",
+    "results": "results of cells and trials",
+    "files": "hashes of images and weights",
+    "thumbnails": "thumbnails for reports",
+    "downloads": "weights from outside a model hub",
+    "shipped": "a worker's copies of weights",
+}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Files or a folder that go together, their `size` in bytes, and when they were last written or `used`."""
+
+    paths: Sequence[Path]
+    size: int
+    used: float
+
+    @property
+    def id(self) -> str:
+        return self.paths[0].name[:8]
+
+    @property
+    def name(self) -> str:
+        """The model whose vectors these are."""
+        return read_sealed(self.paths[0] / "name") or "unknown"
+
+    def delete(self) -> None:
+        for path in self.paths:
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+
+
+def pieces(cache: Cache, kind: str) -> Iterator[Piece]:
+    """Those of one of `KINDS`."""
+    groups: dict[Path, list[Path]] = {}
+    for path in sorted((cache.root / kind).glob("*/*" if kind == "results" else "*")):
+        groups.setdefault(path.with_suffix(""), []).append(path)
+    for paths in groups.values():
+        with suppress(FileNotFoundError):  # a sweep may be replacing a file
+            found = [file.lstat() for path in paths for file in (path, *path.rglob("*")) if not file.is_dir()]
+            yield Piece(paths, sum(status.st_size for status in found), max((s.st_mtime for s in found), default=0))

@@ -1,0 +1,45 @@
+"""`orch cache`: showing and pruning."""
+
+import time
+from collections.abc import Sequence
+from datetime import date
+
+from rich.filesize import decimal
+
+from orchestrator.cache.store import Cache
+from orchestrator.cache.usage import KINDS, pieces
+from orchestrator.terminal.reporter import Reporter
+from tasks.errors import InputError, counted, suggest
+
+UNUSED_DAYS = 30
+
+
+def show_cache(cache: Cache, reporter: Reporter) -> None:
+    """The size of each kind, and of each model's embeddings."""
+    found = {kind: list(pieces(cache, kind)) for kind in KINDS}
+    reporter.note(f"{cache.root.parent}: {decimal(sum(piece.size for own in found.values() for piece in own))}")
+    for kind, own in found.items():
+        reporter.note(f"  {kind:<11}{decimal(sum(piece.size for piece in own)):>10}  {KINDS[kind]}")
+        for piece in own if kind == "embeddings" else ():
+            reporter.note(
+                f"    {piece.id} {decimal(piece.size):>10}  used {date.fromtimestamp(piece.used)}  {piece.name}"
+            )
+
+
+def prune_cache(cache: Cache, what: Sequence[str], days: float | None, reporter: Reporter, *, dry_run: bool) -> None:
+    """Delete the kinds or the models that `what` names, or any, as far as they have been unused for `days`.
+
+    Raises:
+        InputError: If a name is neither.
+    """
+    found = {kind: list(pieces(cache, kind)) for kind in KINDS}
+    choices = found | {piece.id: [piece] for piece in found["embeddings"]}
+    choices["all"] = [piece for own in found.values() for piece in own]
+    if unknown := [name for name in what if name not in choices]:
+        raise InputError(f"the cache has no {unknown[0]!r}. {suggest(unknown[0], choices)}")
+    before = time.time() - 86_400 * (UNUSED_DAYS * (not what) if days is None else days)
+    doomed = {piece.paths[0]: piece for name in what or ["all"] for piece in choices[name] if piece.used <= before}
+    for piece in () if dry_run else doomed.values():
+        piece.delete()
+    size = decimal(sum(piece.size for piece in doomed.values()))
+    reporter.note(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(doomed), 'item')}, {size}")

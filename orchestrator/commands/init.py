@@ -1,0 +1,36 @@
+"""`orch init`: the bundled sweeps and cluster files, for someone who has no checkout."""
+
+import os
+import re
+from importlib import metadata
+from pathlib import Path
+
+from orchestrator import bundled
+from orchestrator.atomic import require_writable, write_file
+from orchestrator.terminal.reporter import Reporter
+
+_MOUNTS = """# Each host gets orch's libraries, by a Python of 3.11 or later that is the same on all. A job brings orch itself.
+file_mounts:
+  ~/orch/requirements.txt: cluster-requirements.txt
+"""
+
+
+def init(folder: Path, reporter: Reporter) -> None:
+    """Write the files that are not there yet."""
+    require_writable(folder, "the folder")
+    needed = [line for line in metadata.requires("orch-czsl") or () if "extra ==" not in line]
+    files = {"cluster-requirements.txt": "".join(f"{line}\n" for line in needed)}
+    for path in sorted(bundled.FOLDER.glob("*.yaml")):
+        text = path.read_text(encoding="utf-8")
+        if path.name.startswith("cluster"):
+            text = re.sub(r"(?m)^# The project is copied.*\n(.+\n)+", _MOUNTS, text)
+            files[path.name] = text.replace("--quiet ~/orch/src", "--quiet -r ~/orch/requirements.txt")
+        else:
+            files[f"sweeps/{path.name}"] = text
+    for name, text in files.items():
+        if os.path.lexists(folder / name):
+            reporter.note(f"Kept {folder / name}, which exists")
+        else:
+            write_file(folder / name, text.encode())
+            reporter.note(f"Wrote {folder / name}")
+    reporter.note("In that folder, try: orch sweep sweeps/demo.yaml && orch report")

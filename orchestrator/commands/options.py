@@ -1,0 +1,33 @@
+"""The arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+SweepFile = Annotated[str, typer.Argument(metavar="FILE", help="The sweep file.", show_default=False)]
+Results = Annotated[Path, typer.Option(metavar="DIR", help="The folder that holds a folder for each run.")]
+CacheFolder = Annotated[
+    str | None,
+    typer.Option("--cache", metavar="DIR", help="The cache's folder.  [default: $ORCH_CACHE, or the user's cache]"),
+]
+Only = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=A,B", help="Keep only these models, datasets, experiments, ... May be repeated."),
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change a value of the file, as in models.m.name=x. May be repeated."
+    ),
+]
+Local = Annotated[bool, typer.Option("--local", help="Run on this machine, whatever names a cluster.")]
+Address = Annotated[
+    str | None, typer.Option(metavar="A", help="A dashboard's http://HOST:8265, or a Ray to join: HOST:6379 or auto.")
+]
+Cluster = Annotated[Path | None, typer.Option(metavar="FILE", help="The file with which `ray up` started the cluster.")]
+Cpu = Annotated[bool, typer.Option("--cpu", help="Use no GPU, and wait for none.")]
+GpuWait = Annotated[float, typer.Option(metavar="SECONDS", min=0, help="How long to wait on a cluster with no GPU.")]
+JobName = Annotated[
+    str | None, typer.Argument(metavar="[JOB]", help="A job's id, or a sweep's name.  [default: the latest]")
+]
