@@ -2,14 +2,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster lint benchmark install
+.PHONY: demo test test-slow test-cluster lint benchmark install
 
 demo: install
 	$(BIN)/orch sweep sweeps/demo.yaml
 	$(BIN)/orch report results/demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/isolated
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/isolated -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -m slow
 
 # It needs root, sshd, rsync, ip and strace. `ray stop` kills by name, so it runs in namespaces of its own.
 test-cluster: install

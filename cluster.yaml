@@ -1,5 +1,5 @@
 # A lab's own GPU machines, over SSH. Fill in what starts with YOUR_, and run `ray up cluster.yaml` in this folder.
-# docs/clusters.md has the rest.
+# The manual's page on clusters has the rest.
 cluster_name: orch
 
 provider:

@@ -1,5 +1,5 @@
 # Every table and figure of "Compositionality with Primitives" (Vaish et al., arXiv 2610.29811), and two more ablations.
-# Set ORCH_DATA to the folder that holds the datasets. docs/paper.md says how to get them, and how orch differs.
+# Set ORCH_DATA to the folder that holds the datasets. The manual says how to get them, and how orch differs.
 name: paper
 cluster: ../cluster.yaml  # to run on this machine, pass --local
 

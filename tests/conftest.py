@@ -2,6 +2,8 @@ import os
 
 # Before anything imports Ray: keep it on loopback.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+# Tests share the cores, so a thread that waits must not spin.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 from pathlib import Path
 

@@ -1,7 +1,7 @@
 """Every example in the README and the manual, in one folder, in the order in which a reader meets them.
 
-A block that starts with a comment such as `# study.yaml` is saved under that name. Python blocks and `orch` commands are
-run, and YAML blocks are planned. Commands for a cluster are only parsed here: `tests/isolated` has one to run them on.
+A block that starts with a comment such as `# study.yaml` is saved under that name. Python blocks and `orch` commands
+are run, and YAML blocks are planned. Commands for a cluster are only parsed here; `tests/isolated` has a cluster.
 """
 
 import re
@@ -69,7 +69,8 @@ def test_the_examples(orch, shared_ray, tmp_path, monkeypatch):
                     if "ray up" in text or "pip install" in text:  # tests/test_wheel.py installs
                         parse(arguments)
                     else:
-                        assert (done := orch(*arguments)).status == 0, (page.name, arguments, done.err)
+                        done = orch(*arguments)
+                        assert done.status == 0, (page.name, arguments, done.err)
             else:
                 assert kind == "text", page.name
 

@@ -18,6 +18,7 @@ def test_the_conformance_sweep(reference, shared_ray, orch):
 
 
 @pytest.mark.download
+@pytest.mark.slow
 def test_dinov2_small_on_photographs(reference, shared_ray, orch, tmp_path):
     sweep = write_sweep(
         tmp_path,

@@ -9,7 +9,7 @@ from orchestrator import bundled
 from orchestrator.atomic import require_writable, write_file
 from orchestrator.terminal.reporter import Reporter
 
-_MOUNTS = """# Each host gets orch's libraries, by a Python of 3.11 or later that is the same on all. A job brings orch itself.
+_MOUNTS = """# Each host needs the same Python, 3.11 or later, and gets orch's libraries. A job brings orch itself.
 file_mounts:
   ~/orch/requirements.txt: cluster-requirements.txt
 """

@@ -7,9 +7,11 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import cast
 
 import ray
+from threadpoolctl import ThreadpoolController
 
 from tasks.catalog import PromptKind
 from tasks.cells.inputs import Embeddings, Evaluation, Settings, TextTable
@@ -42,8 +44,15 @@ def claim_device(threads: int) -> str:
 
     reuse_freed_memory()
     use_threads(max(threads, 1))
+    _libraries().limit(limits=max(threads, 1), user_api="blas")
     # Ray's GPUs are only numbers, so torch has the last word.
     return "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"
+
+
+@cache
+def _libraries() -> ThreadpoolController:
+    """NumPy's BLAS has threads of its own."""
+    return ThreadpoolController()
 
 
 def run_cell(work: Assignment, embeddings: Embeddings, **texts: TextTable) -> tuple[list[Result], float]:

@@ -1,6 +1,7 @@
 """Looking at the files that a sweep names, before any work."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from tasks.plugins import read_code
 T = TypeVar("T")
 Problem = InputError | WeightsError
 
+_READERS = 2  # each holds a whole file, twice
 _NEEDS = {"method": [["fit"], ["concept_scores", "pair_scores"]], "weighting": [["weights"]]}
 
 
@@ -63,11 +65,18 @@ class Survey:
 
     def check_stored(self, jobs: Mapping[Subject, Sequence[Job]], *, force: bool) -> None:
         """Look for problems inside the `precomputed` files whose jobs are not all cached."""
-        for subject, work in jobs.items():
+
+        def check(subject: Subject) -> None:
             if isinstance(source := self.sources.get(subject), StoredSource):
-                keys = [source.result_key(job.cell, evaluation) for job in work for evaluation in job.evaluations]
+                keys = [source.result_key(job.cell, e) for job in jobs[subject] for e in job.evaluations]
                 if force or not all(map(self._cache.has_result, keys)):
-                    self._attempt(subject, partial(source.check, work))
+                    self._attempt(subject, partial(source.check, jobs[subject]))
+
+        pool = ThreadPoolExecutor(_READERS)
+        try:
+            list(pool.map(check, jobs))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def check_tuning(self, jobs: Mapping[Subject, Sequence[Job]]) -> None:
         """Look for jobs that need a validation split which can choose, and lack one."""

@@ -6,8 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tasks.blocks import add_symmetric_, blocks_of
+from tasks.blocks import blocks_of
 from tasks.fitting.primitives import Primitives
+from tasks.matrices import multiply
 
 RIDGE = 0.1  # beside a mass of 1 for the average seen pair
 
@@ -53,7 +54,8 @@ class Regression:
         for rows in blocks_of(primitives.points):
             attr, obj = unknowns(primitives.pairs[rows])
             residuals = geometry.log_coordinates(base, primitives.points[rows]) - effects[attr] - effects[obj]
-            add_symmetric_(covariance, residuals * weights[rows, None], residuals)
+            residuals *= weights[rows, None].sqrt()
+            covariance += multiply(residuals.T, residuals)
         variances, axes = torch.linalg.eigh(covariance / weights.sum())
         fitted = int(primitives.present("attr").sum() + primitives.present("obj").sum())
         freedom = float(weights.sum() ** 2 / weights.square().sum()) - fitted

@@ -6,10 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tasks.blocks import add_symmetric_, blocks_of
+from tasks.blocks import blocks_of
 from tasks.errors import NumericalError
 from tasks.geometry.base import Geometry
 from tasks.geometry.mean import TOLERANCE, frechet_mean
+from tasks.matrices import multiply
 
 # The least eigenvalue, as a share of the average one. It keeps directions without variance from blowing up.
 EIGENVALUE_FLOOR = 1e-4
@@ -35,7 +36,7 @@ class Whitening:
         covariance = points.new_zeros(width, width)
         for rows in blocks_of(points):
             tangents = geometry.log_coordinates(mean, points[rows])
-            add_symmetric_(covariance, tangents, tangents)
+            covariance += multiply(tangents.T, tangents)
         covariance /= max(len(points) - 1, 1)
         total = float(covariance.trace())
         if total**0.5 <= geometry.rounding(mean) + (TOLERANCE if geometry.curved else 0):
@@ -53,7 +54,7 @@ class Whitening:
         """Whiten `(n, d)` points in place, and return them."""
         geometry = self.geometry
         for rows in blocks_of(points):
-            tangents = geometry.log_coordinates(self.mean, points[rows]) @ self.matrix
+            tangents = multiply(geometry.log_coordinates(self.mean, points[rows]), self.matrix)
             tangents *= (geometry.longest_tangent / tangents.norm(dim=-1, keepdim=True)).clamp_max(1)
             points[rows] = geometry.exp_whitened(self.mean, tangents)
         return points

@@ -12,8 +12,8 @@ from tasks.blocks import blocks_of
 from tasks.cells.inputs import Evaluation
 from tasks.cells.state import CellState
 from tasks.geometry.base import Geometry
+from tasks.matrices import multiply
 from tasks.scoring.additive import AdditiveScorer
-from tasks.scoring.product import without_tf32
 from tasks.scoring.scorer import Scorer, score_dtype
 
 
@@ -64,9 +64,8 @@ def products(points: Tensor, query: Callable[[Tensor], Tensor], *keys: Tensor) -
     stacked = torch.cat(keys)
     rest = stacked - (common := stacked.mean(dim=0))
     scores, longest = points.new_empty(len(points), len(stacked)), rest.norm(dim=1).max()
-    with without_tf32():
-        for rows in blocks_of(points):
-            queries = query(points[rows])
-            dtype = score_dtype(queries.norm(dim=1).max() * longest)
-            torch.add(queries.to(dtype) @ rest.to(dtype).T, (queries @ common)[:, None], out=scores[rows])
+    for rows in blocks_of(points):
+        queries = query(points[rows])
+        dtype = score_dtype(queries.norm(dim=1).max() * longest)
+        torch.add(multiply(queries.to(dtype), rest.to(dtype).T), (queries @ common)[:, None], out=scores[rows])
     return scores.split([len(own) for own in keys], dim=1)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tasks.blocks import row_blocks
-from tasks.scoring.ranking import Ranked, as_product, best_columns, pair_numbers
+from tasks.scoring.ranking import Ranked, as_product, best_columns
 from tasks.scoring.scorer import BlockScores, Scorer, gather_summary, score_dtype
 from tasks.scoring.summary import SOFTMAX_TEMPERATURE, Summary
 
@@ -48,12 +48,19 @@ class AdditiveScorer(Scorer):
         return gather_summary(best_seen, self._best_unseen(attrs, objs, seen, k), true_scores, log_sum_exp)
 
     def _best_listed(self, mask: Tensor, k: int) -> Ranked:
-        count, pairs, scores_of = len(self._attr_scores), pair_numbers(mask), self.blocks(mask)
-        best = Ranked.empty(count, k, mask.device)
-        if len(pairs):
-            for rows in row_blocks(count, len(pairs), mask.device):
-                scores, columns = best_columns(scores_of(rows), k)
-                best.put(rows, scores, pairs[columns])
+        """Find each attribute's peak, and then search the `k` attributes with the highest."""
+        best, width = Ranked.empty(len(self._attr_scores), k, mask.device), mask.shape[1]
+        if not len(attrs := mask.any(dim=1).nonzero()[:, 0]):
+            return best
+        by_object = self._obj_scores.T.contiguous()
+        peaks = (
+            torch.stack([by_object[partners].amax(dim=0) for partners in mask[attrs]]).T + self._attr_scores[:, attrs]
+        )
+        for rows in row_blocks(len(peaks), k * width, mask.device):
+            top = attrs[best_columns(peaks[rows, None].contiguous(), min(k, len(attrs))).places.sort(dim=1).values]
+            block = self._attr_scores[rows].gather(1, top)[:, :, None] + self._obj_scores[rows, None]
+            scores, columns = best_columns(block.masked_fill_(~mask[top], -torch.inf), k)
+            best.put(rows, scores, top.gather(1, columns // width) * width + columns % width)
         return best
 
     def _best_unseen(self, attrs: Tensor, objs: Tensor, seen: Tensor, k: int) -> Ranked:

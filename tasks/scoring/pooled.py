@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from tasks.blocks import row_blocks
-from tasks.scoring.product import without_tf32
+from tasks.matrices import without_tf32
 from tasks.scoring.ranking import pair_numbers
 from tasks.scoring.scorer import BlockScores, Scorer
 

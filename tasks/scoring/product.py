@@ -1,20 +1,21 @@
 """Scores of pairs that each have a vector of their own."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from tasks.blocks import blocks_of
+from tasks.matrices import multiply
 from tasks.scoring.ranking import as_product, pair_numbers
 from tasks.scoring.scorer import BlockScores, Scorer, score_dtype
+
+_LEAST_ROWS = 512  # with fewer, the product waits on memory for the keys
+_MOST_SCORES = 1 << 27
 
 
 class ProductScorer(Scorer):
     """`score(pair) = query . key(pair)`, from `(n, d)` queries and a function from pair numbers to keys."""
-
-    least_rows = 256  # with fewer, the product waits on memory for the keys
 
     def __init__(self, queries: Tensor, keys_of: Callable[[Tensor], Tensor]) -> None:
         self._queries, self._keys_of = queries, keys_of
@@ -27,10 +28,17 @@ class ProductScorer(Scorer):
         if dtype != keys.dtype:
             keys = self._keys(pairs, dtype)
 
+        ahead, held = min(_LEAST_ROWS, _MOST_SCORES // len(pairs)), range(0)
+        scores = keys.new_empty(0)
+
         def scores_of(rows: slice) -> Tensor:
-            with without_tf32():
-                scores = self._queries[rows].to(dtype) @ keys.T
-            return scores.view(len(scores), groups, -1)
+            nonlocal held, scores
+            if rows.start not in held or rows.stop - 1 not in held:
+                size = max(ahead - ahead % (rows.stop - rows.start), rows.stop - rows.start)
+                queries = self._queries[rows.start : rows.start + size].to(dtype)
+                held = range(rows.start, rows.start + len(queries))
+                scores = multiply(queries, keys.T, scores[: len(queries)] if len(scores) >= len(queries) else None)
+            return scores[rows.start - held.start : rows.stop - held.start].view(rows.stop - rows.start, groups, -1)
 
         return scores_of
 
@@ -39,14 +47,3 @@ class ProductScorer(Scorer):
         for rows in blocks_of(keys):
             keys[rows] = self._keys_of(pairs[rows])
         return keys
-
-
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    """Make float32 products on a GPU keep all their digits."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before

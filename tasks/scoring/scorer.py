@@ -32,20 +32,14 @@ def score_dtype(largest_term: Tensor) -> torch.dtype:
 
 
 class Scorer(ABC):
-    """The score of every pair for each image of a split.
-
-    Attributes:
-        least_rows: The fewest images for which computing a block is efficient.
-    """
-
-    least_rows = 1
+    """The score of every pair for each image of a split."""
 
     @abstractmethod
     def blocks(self, mask: Tensor) -> BlockScores:
         """A function from a slice of the images to their scores for the pairs of the `(A, O)` mask.
 
         Its result is `(images, groups, width)`, with the pairs in order along the last two axes however they are
-        grouped. The caller may overwrite it.
+        grouped. The caller asks for each image once, in order, and may overwrite the result.
         """
 
     def summarise(
@@ -68,7 +62,7 @@ class Scorer(ABC):
         true_scores, log_sum_exp = torch.full((2, count), torch.nan, dtype=torch.float64, device=device)
 
         scores_of = self.blocks(candidates)
-        for rows in row_blocks(count, len(pairs), device, at_least=self.least_rows):
+        for rows in row_blocks(count, len(pairs), device):
             block = scores_of(rows)
             flat = block.view(len(block), -1)
             true_scores[rows] = flat.gather(1, true_columns[rows, None])[:, 0]
