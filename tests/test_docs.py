@@ -7,7 +7,6 @@ are run, and YAML blocks are planned. Commands for a cluster are only parsed her
 import re
 import shlex
 import subprocess
-from pathlib import Path
 
 import pytest
 import typer.main
@@ -79,8 +78,9 @@ def test_the_readme_lists_every_page_and_every_link_leads_somewhere():
     assert set(MANUAL) == set((ROOT / "docs").glob("*.md"))
     for page in PAGES:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (target := page.parent / file if file else page).exists(), (page.name, file)
-            headings = re.findall(r"(?m)^#+ (.*)", Path(target).read_text()) if anchor else []
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (
                 anchor
             )

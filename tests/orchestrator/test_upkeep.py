@@ -29,6 +29,7 @@ def test_init_writes_files_that_work_and_overwrites_none(orch, tmp_path):
 @pytest.mark.usefixtures("shared_ray")
 def test_a_cached_rerun_opens_no_image_and_pruning_spares_what_it_used(orch, tmp_path):
     write_study(tmp_path, experiments={"main": {"weighting": ["uniform", "sample"]}})
+    orch("sweep", "sweep.yaml", "--only", "weighting=uniform")
     orch("sweep", "sweep.yaml")
     for path in (tmp_path / "cache").rglob("*"):
         os.utime(path, (0, 0))
