@@ -118,6 +118,7 @@ def predictions(run: Run, **columns: Any) -> pl.DataFrame:
     """
     if unknown := [name for name in columns if name not in run.metrics.columns]:
         raise InputError(f"unknown column {unknown[0]!r}. {suggest(unknown[0], run.metrics.columns)}")
+    columns |= {"shots": None} if columns.get("shots") == "all" else {}
     rows = run.metrics.filter(True, *(pl.col(name).eq_missing(value) for name, value in columns.items()))
     if len(found := run.table("outcomes").join(rows, on=KEY, how="semi", nulls_equal=True).unique(KEY)) != 1:
         raise InputError(f"{len(found):,} results have these values, and one is needed.")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Self
 
 import numpy as np
@@ -72,11 +73,16 @@ class PrimitiveClassifier:
         native = "euclidean" if self.curvature is None else "hyperbolic"
         embeddings = Embeddings(labels, np.concatenate(list(vectors.values())), native, self.curvature)
         cell = CellState(settings, embeddings, {}, torch.device("cpu"))
-        return self._take(Fitted.of(Recogniser.fit(cell, Evaluation("czsl", self.method, "open")), widths.pop()))
+        return self._take(
+            Fitted.of(
+                Recogniser.fit(cell, Evaluation("czsl", self.method, "open")), widths.pop(), curvature=self.curvature
+            )
+        )
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
         """`(n, 2)` each vector's attribute and object."""
-        return np.array([guesses[0][:2] for guesses in self.predict_top(X, 1)])
+        pairs = [guesses[0][:2] for guesses in self.predict_top(X, 1)]
+        return np.array(pairs, dtype=None if type(pairs[0][0]) is type(pairs[0][1]) else object)
 
     def predict_top(self, X: ArrayLike, k: int = 3) -> list[list[Guess]]:
         """Each vector's `k` best pairs, each with its `attr`, `obj`, `seen` and `score`."""
@@ -103,15 +109,18 @@ class PrimitiveClassifier:
 
     def save(self, path: str | Path) -> None:
         """Write the fit, in the format of `orch fit`."""
-        content, partial = self._model().to_bytes(), Path(f"{path}.part")
+        content, partial = self._model().to_bytes(), Path(f"{path}.part").expanduser()
         partial.write_bytes(content)
-        partial.replace(path)
+        partial.replace(Path(path).expanduser())
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """A fitted classifier, from a file of `save` or of `orch fit`."""
         fitted = Fitted.load(Path(path).expanduser())
-        known = fitted.about["settings"] | {"method": fitted.about["method"], "curvature": fitted.placement.curvature}
+        known = fitted.about["settings"] | {
+            "method": fitted.about["method"],
+            "curvature": fitted.about.get("curvature", fitted.placement.curvature),
+        }
         return cls(**{f.name: known[f.name] for f in fields(cls) if known.get(f.name) is not None})._take(fitted)
 
     def _take(self, fitted: Fitted) -> Self:
@@ -127,7 +136,12 @@ class PrimitiveClassifier:
     def _settings(self) -> Settings:
         for name, choices in _CHOICES.items():
             value = str(getattr(self, name))
-            if value not in choices and not (name in ("method", "weighting") and ":" in value):
+            if name in ("method", "weighting") and ":" in value:
+                try:
+                    resolve_name(value)
+                except (ImportError, AttributeError, ValueError) as error:
+                    raise InputError(f"cannot import the {name} {value}: {error}") from None
+            elif value not in choices:
                 raise InputError(f"unknown {name} {value!r}. {suggest(value, choices)}")
         usual = catalog.usual_numbers(self.geometry)
         shrinkage, strength = (
@@ -158,8 +172,14 @@ def _vectors(given: Any) -> NDArray[np.float32]:
 
 
 def _pairs(given: Any, count: int) -> NDArray[Any]:
-    if (pairs := np.asarray(given)).shape != (count, 2):
+    if (pairs := np.asarray(given).astype(object) if hasattr(given, "shape") else np.array(given, object)).shape != (
+        count,
+        2,
+    ):
         raise InputError(
             f"y must hold an attribute and an object for each of {count:,} rows, but has the shape {pairs.shape}."
         )
+    pairs = np.vectorize(lambda label: label.item() if isinstance(label, np.generic) else label, otypes=[object])(pairs)
+    if any(set(map(type, column)) not in ({str}, {int}, {bool}) for column in pairs.T):
+        raise InputError("each column of y must hold texts alone, or whole numbers alone, with none missing.")
     return pairs

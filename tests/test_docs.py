@@ -69,7 +69,7 @@ def test_the_examples(orch, shared_ray, tmp_path, monkeypatch):
                         parse(arguments)
                     else:
                         done = orch(*arguments)
-                        assert done.status == 0, (page.name, arguments, done.err)
+                        assert done.status == 0 and " 0 of this run" not in done.out, (page.name, arguments, done.err)
             else:
                 assert kind == "text", page.name
 

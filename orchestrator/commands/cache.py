@@ -27,7 +27,7 @@ def show_cache(cache: Cache, reporter: Reporter) -> None:
 
 
 def prune_cache(cache: Cache, what: Sequence[str], days: float | None, reporter: Reporter, *, dry_run: bool) -> None:
-    """Delete the kinds or the models that `what` names, or any, as far as they have been unused for `days`.
+    """Delete the kinds or models that `what` names, or any but downloads, if they have been unused for `days`.
 
     Raises:
         InputError: If a name is neither.
@@ -38,7 +38,12 @@ def prune_cache(cache: Cache, what: Sequence[str], days: float | None, reporter:
     if unknown := [name for name in what if name not in choices]:
         raise InputError(f"the cache has no {unknown[0]!r}. {suggest(unknown[0], choices)}")
     before = time.time() - 86_400 * (UNUSED_DAYS * (not what) if days is None else days)
-    doomed = {piece.paths[0]: piece for name in what or ["all"] for piece in choices[name] if piece.used <= before}
+    doomed = {
+        piece.paths[0]: piece
+        for name in what or KINDS.keys() - {"downloads"}
+        for piece in choices[name]
+        if piece.used <= before
+    }
     for piece in () if dry_run else doomed.values():
         piece.delete()
     size = decimal(sum(piece.size for piece in doomed.values()))

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from orchestrator import __version__
-from orchestrator.atomic import require_writable, write_file
+from orchestrator.atomic import write_file
 from orchestrator.cache.store import Cache
 from orchestrator.commands.embed import supply
+from orchestrator.commands.output import require_output
 from orchestrator.commands.prepare import prepare
 from orchestrator.commands.session import Session
 from orchestrator.planning.plan import Entry, Job, Subject
@@ -41,9 +42,9 @@ def run_fit(
     Raises:
         InputError: Before any work, also if the selection is not one method of one cell.
     """
-    require_writable(output.parent, "--output")
-    if output.is_dir():
-        raise InputError(f"--output {output}: this is a folder. Name a file, such as model.safetensors.")
+    if output.exists() and output.suffix != ".safetensors":
+        raise InputError(f"--output {output}: this exists, and is no fitted file. Name one such as model.safetensors.")
+    require_output(output)
     prepared = prepare(sweep, cache_folder, reporter, only=only, force=False)
     job = _only_job(prepared.selected.entries)
     return bool(supply(_Fitting(output, job, sweep, prepared.cache, reporter), prepared.survey, session, reporter))

@@ -14,9 +14,10 @@ import torch
 from numpy.typing import NDArray
 from rich.cells import cell_len, set_cell_size
 
-from orchestrator.atomic import require_writable, write_file
+from orchestrator.atomic import write_file
 from orchestrator.cache.files import MOST_IMAGE_BYTES
 from orchestrator.cache.store import Cache
+from orchestrator.commands.output import format_of, require_output
 from orchestrator.sources.recorded import find_encoder
 from orchestrator.terminal.reporter import Reporter
 from orchestrator.terminal.spreadsheet import csv_text
@@ -25,10 +26,10 @@ from tasks.cells.fitted import Fitted, Guess
 from tasks.encoders.embedding_file import EmbeddingFile
 from tasks.encoders.interface import Embedded
 from tasks.encoders.running.embedder import Embedder
-from tasks.errors import InputError, WeightsError, suggest
+from tasks.errors import InputError, WeightsError
 from tasks.images.decoding import SUFFIXES
 
-FORMATS = {"table": ".txt", "csv": ".csv", "jsonl": ".jsonl"}
+FORMATS = {"table": (), "csv": (".csv",), "jsonl": (".jsonl", ".json")}
 
 _BATCH = 64
 _COLUMNS = ("image", "rank", *Guess._fields)
@@ -56,13 +57,10 @@ def predict(request: Request, store: Cache, reporter: Reporter) -> bool:
     Raises:
         InputError: Before any work.
     """
-    output = request.output
-    form = request.form or next((name for name in FORMATS if output and output.suffix == FORMATS[name]), "table")
-    if form not in FORMATS:
-        raise InputError(f"--format {form}: unknown format. {suggest(form, FORMATS)}")
-    if output:
-        require_writable(output.parent, "--output")
+    output, form = request.output, format_of(request.form, request.output, FORMATS)
     fitted, files = Fitted.load(request.model), list(dict.fromkeys(f for path in request.inputs for f in _files(path)))
+    if output:
+        require_output(output, [request.model, *files])
     labelled, flaws = list[Labelled](), list[str]()
 
     @cache

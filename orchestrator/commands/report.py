@@ -5,19 +5,20 @@ import sys
 from pathlib import Path
 
 from orchestrator.atomic import require_writable, write_file
+from orchestrator.commands.output import format_of, require_output
 from orchestrator.report.compose import View, compose, select
 from orchestrator.report.formats.latex import latex
 from orchestrator.report.formats.markdown import markdown
 from orchestrator.report.formats.records import records
 from orchestrator.report.formats.terminal import print_document
-from orchestrator.runs.folder import RECORD_FILE, Run
+from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import scores_of
 from orchestrator.terminal.reporter import Reporter
 from orchestrator.terminal.text import make_console
-from tasks.errors import InputError, counted, suggest
+from tasks.errors import counted
 from tasks.filenames import file_name
 
-FORMATS = {"rich": ".txt", "markdown": ".md", "latex": ".tex", "csv": ".csv", "html": ".html"}
+FORMATS = {"rich": (), "markdown": (".md",), "latex": (".tex",), "csv": (".csv",), "html": (".html", ".htm")}
 
 
 def report(run: Run, view: View, *, form: str | None, output: Path | None, figures: Path | None) -> None:
@@ -26,10 +27,13 @@ def report(run: Run, view: View, *, form: str | None, output: Path | None, figur
     Raises:
         InputError: If an option does not fit the run.
     """
-    form = _format_of(form, output)
+    form = format_of(form, output, FORMATS)
     if form == "html" and output is None and sys.stdout.isatty():
         output = run.folder / "report.html"
-    _check_places(output, figures)
+    if output:
+        require_output(output)
+    if figures:
+        require_writable(figures, "--figures")
     shown = select(planned := scores_of(run), view)
     document, drawings = compose(run, planned, shown, view), []
     if figures or form == "html":
@@ -47,6 +51,8 @@ def report(run: Run, view: View, *, form: str | None, output: Path | None, figur
             text = captured.getvalue()
         case "csv":
             text = records(document, view.digits)
+            if not any(section.tables for section in document.sections):
+                Reporter().warn(document.sections[-1].points[0].text)
         case _:
             text = latex(document) if form == "latex" else markdown(document)
     if output:
@@ -59,22 +65,3 @@ def report(run: Run, view: View, *, form: str | None, output: Path | None, figur
             for kind in ("png", "pdf"):
                 write_file(figures / f"{file_name(drawing.name)}.{kind}", drawing.file(kind))
         Reporter().warn(f"{counted(len(drawings), 'figure')} in {figures}, as PNG and PDF", kind="wrote")
-
-
-def _format_of(asked: str | None, output: Path | None) -> str:
-    if asked is None:
-        return next((name for name, suffix in FORMATS.items() if output and output.suffix.lower() == suffix), "rich")
-    if asked.lower() not in FORMATS:
-        raise InputError(f"--format {asked}: unknown format. {suggest(asked, FORMATS)}")
-    return asked.lower()
-
-
-def _check_places(output: Path | None, figures: Path | None) -> None:
-    if output:
-        require_writable(output.parent, "--output")
-        if output.exists() and not output.is_file():
-            raise InputError(f"--output {output}: this is no file. Name one, or leave the option out.")
-        if (output.parent / RECORD_FILE).is_file() and output.suffix in (".parquet", ".json"):
-            raise InputError(f"--output {output}: that could overwrite a run's results. Choose another name.")
-    if figures:
-        require_writable(figures, "--figures")

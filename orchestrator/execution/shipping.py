@@ -73,7 +73,10 @@ class Delivery:
             shutil.rmtree(self._staging)
             if not self.is_whole():
                 raise WeightsError("its files changed on their way to a worker. Run again.")
-        return replace(weights, files={name: self._folder / name for name in weights.files})
+        copies = {name: self._folder / name for name in weights.files}
+        for path in copies.values():
+            path.touch()  # pruning goes by this time
+        return replace(weights, files=copies)
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

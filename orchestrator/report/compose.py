@@ -44,7 +44,7 @@ def select(scores: Sequence[Score], view: View) -> list[Score]:
         raise InputError("the run has no cells. Run its sweep again.")
     choices = {key: list(filter(None, dict.fromkeys(spelled(key, score[key]) for score in scores))) for key in _FILTERS}
     selection = Selection.among(view.only, choices)
-    if not (shown := [score for score in scores if selection.admits(score.about)]):
+    if not (shown := [score for score in scores if any(selection.admits(s.about) for s in score.seeds or [score])]):
         raise InputError("no result of the run passes every filter.")
     known = metrics_of(shown)
     for metric in view.metrics:

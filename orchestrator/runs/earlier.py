@@ -51,13 +51,17 @@ class Earlier:
         """The hashes of the sweep's entries, and of the vectors and formulas, behind a cell's rows."""
         return self._origins.get(cell)
 
-    def result(self, cell: str, evaluation: Evaluation) -> Result | None:
-        """What the files hold of one evaluation."""
-        return self._results.get((cell, evaluation.task, evaluation.method, evaluation.world))
+    def result(self, experiment: str, cell: str, evaluation: Evaluation) -> Result | None:
+        """What the files hold of one evaluation; if they can, for that experiment, whose `top_k` may be its own."""
+        found = self._results.get((cell, evaluation.task, evaluation.method, evaluation.world), {})
+        return found.get(experiment) or next(iter(found.values()), None)
 
     @cached_property
-    def _results(self) -> dict[tuple[Any, ...], Result]:
-        return {} if self._rows is None else results_of(self._rows, self._tables)
+    def _results(self) -> dict[tuple[Any, ...], dict[str, Result]]:
+        found: dict[tuple[Any, ...], dict[str, Result]] = {}
+        for (experiment, *key), result in () if self._rows is None else results_of(self._rows, self._tables).items():
+            found.setdefault(tuple(key), {})[experiment] = result
+        return found
 
     def protect(self, rows: pl.DataFrame) -> Path | None:
         """Copy the files aside, once, if writing `rows` would lose or change any of theirs. Returns where."""

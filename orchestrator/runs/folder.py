@@ -64,7 +64,8 @@ class Run:
 
     def table(self, name: str) -> pl.DataFrame:
         """One of `TABLES`, or `pictures`. It is empty if its file is missing or damaged."""
-        schema = PICTURES if name == "pictures" else TABLES[name]
+        if (schema := (known := TABLES | {"pictures": PICTURES}).get(name)) is None:
+            raise InputError(f"a run has no table {name!r}. {suggest(name, known)}")
         try:
             return pl.read_parquet((self.folder / f"{name}.parquet").read_bytes()).select(schema.names())
         except (OSError, pl.exceptions.PolarsError):

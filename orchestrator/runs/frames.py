@@ -34,11 +34,10 @@ def table_frame(name: str, results: Sequence[Described]) -> pl.DataFrame:
 
 
 def results_of(metrics: pl.DataFrame, tables: Mapping[str, pl.DataFrame]) -> dict[tuple[Any, ...], Result]:
-    """The results that made these frames, by `KEY`."""
+    """The results that made these frames, by their experiment and `KEY`."""
 
     def parts(frame: pl.DataFrame) -> dict[tuple[Any, ...], pl.DataFrame]:
-        once = frame.filter(pl.col("experiment") == pl.col("experiment").first().over(KEY))
-        return once.partition_by(KEY, as_dict=True)
+        return frame.partition_by("experiment", *KEY, as_dict=True)
 
     results = {}
     for key, rows in parts(metrics).items():

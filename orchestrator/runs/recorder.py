@@ -74,6 +74,11 @@ class Recorder:
         self.embedding: list[dict[str, Any]] = []
         self._earlier = Earlier(folder)
         self._cells = {entry.cell.id: entry.cell for entry in plan.entries}
+        self._code = {
+            job.cell.id: "".join(sorted(code.digest for code in sources[subject].code_of(job)))
+            for subject, jobs in plan.jobs().items()
+            for job in jobs * (subject in sources)
+        }
         self._results: dict[tuple[str, Evaluation], Result] = {}
         self._seconds: dict[str, float] = {}
         self._started, self._clock = datetime.now(UTC), time.monotonic()
@@ -122,7 +127,8 @@ class Recorder:
         cells, origins = [], {}
         current = {subject: self._origin(subject) for subject in {cell.subject for cell in self._cells.values()}}
         for entry in self._plan.entries:
-            results, origin = self._gather(entry, current[entry.cell.subject])
+            specs, vectors = current[entry.cell.subject]
+            results, origin = self._gather(entry, [specs, vectors + self._code.get(entry.cell.id, "")])
             described = entry.describe()
             for evaluation, result in results.items():
                 found.append((described | asdict(evaluation), result))
@@ -152,9 +158,7 @@ class Recorder:
     def _origin(self, subject: Subject) -> list[str]:
         """The hash of a subject's entries in the sweep file, and that of its vectors and the formulas, if known."""
         specs = [self._sweep.models[subject[0]], self._sweep.datasets[subject[1]]]
-        vectors = ""
-        if source := self._sources.get(subject):
-            vectors = digest_of([FORMULA_VERSION, source.key, *(code.digest for code in source.code.values())])
+        vectors = digest_of([FORMULA_VERSION, self._sources[subject].key]) if subject in self._sources else ""
         return [digest_of([spec.model_dump(mode="json", exclude_defaults=True) for spec in specs]), vectors]
 
     def _gather(self, entry: Entry, origin: list[str]) -> tuple[dict[Evaluation, Result], list[str]]:
@@ -165,7 +169,7 @@ class Recorder:
         for evaluation in entry.evaluations:
             result = self._results.get((cell, evaluation))
             if result is None and usable:
-                result = self._earlier.result(cell, evaluation)
+                result = self._earlier.result(entry.experiment, cell, evaluation)
             if result is not None:
                 results[evaluation] = result
         return results, earlier if earlier and usable and not origin[1] else origin

@@ -160,7 +160,7 @@ def grouped(scores: Iterable[Score], names: Sequence[str]) -> dict[tuple[Any, ..
 
 def distinct(scores: Iterable[Score]) -> list[Score]:
     """Once each, though several experiments ask for it."""
-    return [same[0] for same in grouped(scores, KEY).values()]
+    return [max(same, key=lambda score: len(score.metrics)) for same in grouped(scores, KEY).values()]
 
 
 def metrics_of(scores: Iterable[Score]) -> list[str]:

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 PRECISIONS = ("float32", "float16", "bfloat16")
-DECODERS = ("pil", "nvjpeg")
 
 
 class Mode(NamedTuple):

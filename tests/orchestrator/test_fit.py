@@ -77,6 +77,9 @@ def test_a_tuned_fit_of_stored_embeddings_and_files_that_are_none(orch, tmp_path
     assert len(both) and (both["predicted_obj"] == both["obj_right"]).all()
     assert "Give an .npz file" in orch("predict", "model.safetensors", "labels.csv").err
 
+    assert "one of the inputs" in orch("predict", "model.safetensors", "mine.npz", "--output", "mine.npz").err
+    assert "no fitted file" in orch("fit", "sweep.yaml", "--output", "results/test/metrics.parquet").err
+
     content = (tmp_path / "model.safetensors").read_bytes()
     (tmp_path / "newer").write_bytes(content.replace(b'"orch.format_version":"1"', b'"orch.format_version":"2"'))
     (tmp_path / "cut").write_bytes(content[:-9])
@@ -126,3 +129,14 @@ def test_few_shot_results_are_reported_as_mean_and_spread(orch, tmp_path, stored
     values = rows.filter(shots=1)["value"]
     assert f"{values.mean():.2f}±{values.std():.2f}" in orch("report", "--figures", "f").out
     assert (tmp_path / "f/shots-main-d-open.pdf").exists()
+
+
+def test_a_narrowed_rerun_keeps_each_experiments_rows_though_a_plug_in_changes(tmp_path, stored):
+    (tmp_path / "own.py").write_text(OWN)
+    plain = {"methods": "int_prim"}
+    sweep = write_sweep(
+        tmp_path, experiments={"one": plain, "three": plain | {"top_k": 3}, "own": plain | {"weighting": "own:Equal"}}
+    )
+    before = run_sweep(sweep, results=tmp_path)
+    (tmp_path / "own.py").write_text(OWN + "# changed")
+    assert run_sweep(sweep, results=tmp_path, only={"experiment": "own"}).equals(before)

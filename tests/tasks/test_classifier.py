@@ -18,7 +18,7 @@ def arrays(embeddings, split):
 
 @pytest.mark.parametrize("method", ["gde_pair", "gde_prim", "int_prim", "gls_pair"])
 @pytest.mark.parametrize(
-    ("native", "geometry"), [("euclidean", "hyperbolic"), ("hyperbolic", "hyperbolic"), ("euclidean", "spherical")]
+    ("native", "geometry"), [("euclidean", "hyperbolic"), ("hyperbolic", "hyperbolic"), ("hyperbolic", "spherical")]
 )
 def test_it_predicts_what_a_cell_does_also_from_its_file(tmp_path, method, native, geometry):
     embeddings, texts = make_embeddings(LABELS, native)
@@ -46,6 +46,8 @@ def test_it_predicts_what_a_cell_does_also_from_its_file(tmp_path, method, nativ
 def test_numbers_are_labels_too():
     X, y = np.eye(4)[[0, 0, 1]] + np.eye(4)[[2, 3, 2]], [(7, 1), (7, 2), (10, 1)]
     assert PrimitiveClassifier(method="gde_pair").fit(X, y).predict([[0, 1, 0, 1]]).tolist() == [[10, 2]]
+    mixed = [(str(attr), obj) for attr, obj in y]
+    assert PrimitiveClassifier(method="gde_pair").fit(X, mixed).score(X, mixed) == 1
 
 
 @pytest.mark.parametrize(
@@ -56,6 +58,8 @@ def test_numbers_are_labels_too():
         (lambda X, y: PrimitiveClassifier().set_params(shrink=1), "Did you mean 'shrinkage'"),
         (lambda X, y: PrimitiveClassifier(gls_shrinkage=0).fit(X, y), "gls_shrinkage above 0"),
         (lambda X, y: PrimitiveClassifier(feasibility="primitives").fit(X, y), "needs X_val"),
+        (lambda X, y: PrimitiveClassifier(method="nope:X").fit(X, y), "cannot import"),
+        (lambda X, y: PrimitiveClassifier().fit(X, [(None, "o0"), *y[1:]]), "none missing"),
         (lambda X, y: PrimitiveClassifier().fit(X, y[1:]), "y must hold"),
         (lambda X, y: PrimitiveClassifier().fit(X * np.nan, y), "row 0 of X holds NaN"),
         (lambda X, y: PrimitiveClassifier().fit(X, y).predict(X[:, :3]), "3 wide"),

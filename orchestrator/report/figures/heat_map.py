@@ -17,7 +17,10 @@ _MOST_WRITTEN = 16
 
 def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
     for (dataset, task, world), order in leaders((score for score in scores if score.outcomes), PLACE).items():
-        predicted, found = run.outcome(order[0].outcomes, "predicted"), run.test_images(order[0]["model"], dataset)
+        best, bias = order[0], run.outcome(order[0].outcomes, "bias")
+        calibrated = bias is not None and not np.isnan(bias)
+        predicted = run.outcome(best.outcomes, "calibrated" if calibrated else "predicted")
+        found = run.test_images(best["model"], dataset)
         if predicted is None or found is None or len(found[0]) != len(predicted):
             continue
         images, *names = found
@@ -32,7 +35,8 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
         part = np.ix_(*kept)
 
         title = f"{'Pair' if task == 'czsl' else 'Object'} accuracy on {place_of(dataset, task, world)}: "
-        title += phrases(order)[order[0]] + ". Unseen pairs are framed" * bool(unseen.any())
+        title += phrases(order)[best] + (", calibrated on val" if calibrated else ", with no bias") * (task == "czsl")
+        title += ". Unseen pairs are framed" * bool(unseen.any())
         title += f". The {_MOST_CONCEPTS} commonest attributes and objects" * (sizes[part].size < sizes.size)
         attrs, objs = ([wrapped(own[n], 24) for n in numbers] for own, numbers in zip(names, kept, strict=True))
         yield _map(
