@@ -12,11 +12,11 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/isolated -m "not slow"
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest --numprocesses 2 --ignore tests/isolated -m slow
 
 # It needs root, sshd, rsync, ip and strace. `ray stop` kills by name, so it runs in namespaces of its own.
 test-cluster: install
-	unshare --net --pid --mount --fork --kill-child --mount-proc bash -c '$(BIN)/pytest tests/isolated; exit $$?'
+	unshare --net --pid --mount --fork --kill-child --mount-proc bash -c '$(BIN)/pytest tests/isolated $(ARGS); exit $$?'
 
 lint: install
 	$(BIN)/ruff check .

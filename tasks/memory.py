@@ -1,9 +1,22 @@
-"""Making the C allocator suit arrays that come and go."""
+"""Making a worker's allocator and garbage collector suit its work."""
 
 import ctypes
+import gc
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Spare large imports the garbage collector, which would walk their lasting objects again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def reuse_freed_memory() -> None:

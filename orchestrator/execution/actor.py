@@ -15,6 +15,7 @@ from orchestrator.execution.workers import claim_device
 from tasks.cells.inputs import Embeddings, Settings
 from tasks.encoders.base import EncoderSpec
 from tasks.encoders.interface import Embedded, Mode, Profile
+from tasks.memory import importing
 from tasks.metrics.observations import Observation
 from tasks.metrics.threshold import Thresholds
 
@@ -57,6 +58,7 @@ class EncoderActor:
         assert self._delivery is not None
         self._delivery.receive(name, chunk)
 
+    @importing()
     def load(self) -> str:
         """Load the model, and return the node's id."""
         import torch

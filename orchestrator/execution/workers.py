@@ -17,7 +17,7 @@ from tasks.catalog import PromptKind
 from tasks.cells.inputs import Embeddings, Evaluation, Settings, TextTable
 from tasks.datasets.labels import Split
 from tasks.errors import LimitError
-from tasks.memory import reuse_freed_memory
+from tasks.memory import importing, reuse_freed_memory
 from tasks.metrics import Result
 from tasks.plugins import Code
 
@@ -57,7 +57,8 @@ def _libraries() -> ThreadpoolController:
 
 def run_cell(work: Assignment, embeddings: Embeddings, **texts: TextTable) -> tuple[list[Result], float]:
     """A cell's results, and the seconds that they took. Ray fetches only arguments, so each table of texts is one."""
-    from tasks.cells.evaluate import evaluate_cell
+    with importing():
+        from tasks.cells.evaluate import evaluate_cell
 
     device, began = claim_device(work.threads), time.perf_counter()
     tables = {cast(PromptKind, kind): table for kind, table in texts.items()}

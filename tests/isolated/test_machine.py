@@ -52,7 +52,7 @@ def test_a_sweep_and_its_dashboard_stay_on_loopback(tmp_path):
     assert addresses and [address for address in addresses if not address.is_loopback] == []
 
 
-@pytest.mark.parametrize("option", ["--cache", "--results"])
+@pytest.mark.parametrize("option", ["--cache", pytest.param("--results", marks=pytest.mark.slow)])
 def test_a_full_disk_damages_nothing(orch, shared_ray, tmp_path, option):
     write_study(tmp_path)
     (small := tmp_path / "small").mkdir()

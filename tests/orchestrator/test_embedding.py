@@ -45,6 +45,7 @@ def test_each_image_is_embedded_once(orch, tmp_path, names, dino):
     assert "1 image with the same content as another" in done.err
 
 
+@pytest.mark.slow
 def test_models_take_turns_and_one_without_weights_fails_alone(orch, tmp_path, names, dino):
     shutil.copytree(dino["name"], tmp_path / "cut")
     (tmp_path / "cut" / "model.safetensors").write_bytes(b"cut off")
@@ -84,6 +85,7 @@ def test_bad_images_are_listed_together_and_skipped_only_on_request(orch, tmp_pa
     assert_frame_equal(metrics_of(tmp_path), skipping)
 
 
+@pytest.mark.slow
 def test_damage_that_shows_late_loses_no_embedding(orch, tmp_path, names, dino):
     (tmp_path / names[0]).write_bytes(BROKEN_INSIDE)
     done = orch("sweep", write_sweep(tmp_path, models={"dino": dino}))

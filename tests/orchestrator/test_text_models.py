@@ -53,6 +53,7 @@ def test_all_five_methods_with_alignment_weights(orch, tmp_path, files, tiny_mer
             assert_metrics(metrics_of(tmp_path).filter(model=name), method, oracle.scores(method, "open"))
 
 
+@pytest.mark.slow
 def test_only_new_prompts_are_embedded_and_only_images_depend_on_preprocessing(orch, tmp_path, files, tiny_meru):
     orch("sweep", write_sweep(tmp_path, models={"m": tiny_meru}))
     orch("sweep", write_sweep(tmp_path, models={"m": tiny_meru}, prompts={"obj": "a {obj}"}))
@@ -89,6 +90,7 @@ def test_talk2dino_pools_the_patches_by_each_candidate(orch, tmp_path, files, ti
     assert filtered.filter(metric="hm_val@2")["value"].item() is not None
 
 
+@pytest.mark.slow
 def test_exported_files_stand_in_for_their_models(orch, tmp_path, files, tiny_meru, tiny_talk2dino):
     models = {"meru": tiny_meru, "a/b": tiny_talk2dino, "gone": {"encoder": "meru", "checkpoint": "gone.pth"}}
     sweep = write_sweep(tmp_path, models=models, experiments=EXPERIMENTS)
@@ -129,6 +131,7 @@ class Colours:
 
 
 @pytest.mark.usefixtures("files")
+@pytest.mark.slow
 def test_a_plug_in_counts_by_its_source_and_its_files(orch, tmp_path):
     (tmp_path / "helpers").mkdir()
     for name, text in {

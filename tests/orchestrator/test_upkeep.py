@@ -29,13 +29,16 @@ def test_init_writes_files_that_work_and_overwrites_none(orch, tmp_path):
 @pytest.mark.usefixtures("shared_ray")
 def test_a_cached_rerun_opens_no_image_and_pruning_spares_what_it_used(orch, tmp_path):
     write_study(tmp_path, experiments={"main": {"weighting": ["uniform", "sample"]}})
-    orch("sweep", "sweep.yaml", "--only", "weighting=uniform")
+    orch("sweep", "sweep.yaml", "--set", "experiments.main.weighting=uniform")
     orch("sweep", "sweep.yaml")
     for path in (tmp_path / "cache").rglob("*"):
         os.utime(path, (0, 0))
     opened, folder = [], str(tmp_path / "images")
     sys.addaudithook(lambda event, about: event == "open" and str(about[0]).startswith(folder) and opened.append(about))
-    assert "1 cached" in orch("sweep", "sweep.yaml", "--only", "weighting=uniform", "--results", "other").out
+    assert (
+        "1 cached"
+        in orch("sweep", "sweep.yaml", "--set", "experiments.main.weighting=uniform", "--results", "other").out
+    )
     assert not opened and (tmp_path / "images/0.png").read_bytes() and opened
 
     assert re.search(r"\n    \w{8} .* kB  used 2.*witness:Witness", orch("cache").out)

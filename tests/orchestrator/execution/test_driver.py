@@ -16,7 +16,7 @@ from tests.support.synthetic import write_sweep
 
 
 def cached_vectors(cache):
-    return sum(len(np.load(shard)["keys"]) for shard in cache.rglob("*.npz"))
+    return sum(len(np.load(shard)["keys"]) for shard in cache.glob("v1/embeddings/**/*.npz"))
 
 
 def cached_results(cache):

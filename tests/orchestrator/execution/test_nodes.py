@@ -104,6 +104,7 @@ def test_a_dashboard_without_its_scheme_is_refused_in_words(nodes, tmp_path, sto
     assert done.status == 2 and f"write {nodes.dashboard}" in done.err
 
 
+@pytest.mark.slow
 def test_trials_ask_for_less_when_the_largest_node_dies(nodes, tmp_path, stored):
     large = nodes.add(gpus=0, cpus=8)
     sweep = write_sweep(tmp_path, experiments={"main": {"whitening": "paper", "strength": {"tune": [0.5, 1]}}})
