@@ -16,7 +16,7 @@ from orchestrator.cluster.link import MARK, Link, connect, is_running
 from orchestrator.cluster.target import NotUpError, Target
 from orchestrator.commands.orders import FAILED, INTERRUPTED, Order
 from orchestrator.commands.session import dashboard_line
-from orchestrator.execution.startup import WORKER_ENVIRONMENT
+from orchestrator.execution.options import WORKER_ENVIRONMENT
 from orchestrator.planning.selection import Selection
 from orchestrator.terminal.reporter import Reporter
 

@@ -4,6 +4,12 @@ from dataclasses import dataclass
 
 CELL_SECONDS = 1800.0
 GPU_WAIT_SECONDS = 1800.0
+WORKER_ENVIRONMENT = {
+    "OPENBLAS_THREAD_TIMEOUT": "12",  # after a product, NumPy's threads would spin on the cores that torch needs next
+    "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages, which makes a large array's first use much cheaper
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # a task that was given no GPU sees none
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would copy the working folder to its workers
+}
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from orchestrator.execution.options import WORKER_ENVIRONMENT
 from orchestrator.execution.watchdog import watched_folder
 from tasks.errors import InputError, first_line
 
-WORKER_ENVIRONMENT = {
-    "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages, which makes a large array's first use much cheaper
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # a task that was given no GPU sees none
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would copy the working folder to its workers
-}
 # Ray reads the first of these when it is imported. Without it, servers listen on the machine's network address.
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
