@@ -25,7 +25,6 @@ from orchestrator.terminal.settings import CHOICES, setting_words
 from tasks.catalog import TUNABLE
 from tasks.cells.evaluate import evaluate_cell
 from tasks.cells.fitted import Fitted, require_savable
-from tasks.cells.inputs import TextTable
 from tasks.cells.recogniser import Recogniser
 from tasks.cells.state import CellState
 from tasks.errors import InputError, NumericalError, first_few
@@ -78,9 +77,7 @@ class _Fitting(Export):
     @torch.inference_mode()
     def write(self, subject: Subject, source: Source) -> None:
         job, embeddings = self._job, source.embeddings()
-        texts = {
-            kind: TextTable(numbers, source.texts(prompts)) for kind, (numbers, prompts) in source.wording(job).items()
-        }
+        texts = source.tables(job)
         for code in source.code_of(job):
             code.install()
         try:

@@ -15,7 +15,7 @@ from orchestrator.execution.embedding import IMAGES_PER_REQUEST
 from orchestrator.planning.plan import Job
 from orchestrator.sources.encoded import EncodedSource
 from orchestrator.terminal.reporter import Reporter
-from tasks.cells.inputs import Evaluation, TextTable
+from tasks.cells.inputs import Evaluation
 from tasks.datasets.labels import Split
 from tasks.metrics import Result
 from tasks.metrics.bootstrap import Flags
@@ -64,12 +64,9 @@ async def _observe(
     labels, rows, size = source.dataset.labels, source.dataset.labels.rows(split), IMAGES_PER_REQUEST[crew.has_gpu]
 
     def share() -> PooledWork:
-        texts = {
-            kind: TextTable(numbers, source.texts(prompts)) for kind, (numbers, prompts) in source.wording(job).items()
-        }
         return PooledWork(
             uuid.uuid4().hex,
-            ray.put({"seen": labels.mask("train"), "questions": questions, "texts": texts}),
+            ray.put({"seen": labels.mask("train"), "questions": questions, "texts": source.tables(job)}),
         )
 
     work = await asyncio.to_thread(share)

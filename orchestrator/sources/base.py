@@ -12,7 +12,7 @@ from orchestrator.cache.keys import digest_of
 from orchestrator.planning.plan import Cell, Job
 from orchestrator.sources.dataset import Dataset
 from tasks.catalog import FORMULA_VERSION, PromptKind
-from tasks.cells.inputs import Embeddings, Evaluation, prompts_needed
+from tasks.cells.inputs import Embeddings, Evaluation, Texts, TextTable, prompts_needed
 from tasks.datasets.labels import Split
 from tasks.encoders.base import Traits
 from tasks.plugins import Code
@@ -69,6 +69,10 @@ class Source(ABC):
         labels = self.dataset.labels
         needed = prompts_needed(labels, [(job.cell.settings, evaluation) for evaluation in job.evaluations])
         return {kind: (numbers, prompts.fill(kind, labels, numbers.tolist())) for kind, numbers in needed.items()}
+
+    def tables(self, job: Job) -> Texts:
+        """The vectors of those prompts."""
+        return {kind: TextTable(numbers, self.texts(prompts)) for kind, (numbers, prompts) in self.wording(job).items()}
 
     def prompts(self, jobs: Iterable[Job]) -> list[str]:
         """Every prompt that any of the jobs reads, once, in sorted order."""
