@@ -1,6 +1,7 @@
 """The files of a run, and finding and reading them."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,8 @@ SPLITS_FOLDER = "splits"
 # The files of these two are named after their content, and never change.
 OUTCOMES_FOLDER = "outcomes"
 LABELS_FOLDER = "labels"
+# Every run's metrics have these columns. Any other may be newer than the run that is read.
+_ESSENTIAL = ("experiment", "task", "model", "dataset", "world", "method", "metric", "cell", "value")
 CONCEPTS = "orch.concepts"  # the entry of a labels file's own metadata
 
 
@@ -67,7 +70,7 @@ class Run:
         if (schema := (known := TABLES | {"pictures": PICTURES}).get(name)) is None:
             raise InputError(f"a run has no table {name!r}. {suggest(name, known)}")
         try:
-            return pl.read_parquet((self.folder / f"{name}.parquet").read_bytes()).select(schema.names())
+            return _read_table(self.folder / f"{name}.parquet", schema)
         except (OSError, pl.exceptions.PolarsError):
             return pl.DataFrame(schema=schema)
 
@@ -141,8 +144,17 @@ def read_run(folder: Path) -> Run:
         if missing := [key for key in ("name", "status", "sweep", "cells", "failures") if key not in record]:
             raise KeyError(missing[0])
         path = folder / METRICS_FILE
-        return Run(folder, record, pl.read_parquet(path.read_bytes()).select(SCHEMA.names()))
+        return Run(folder, record, _read_table(path, SCHEMA, _ESSENTIAL))
     except (OSError, ValueError, KeyError, TypeError, pl.exceptions.PolarsError) as error:
         raise InputError(
             f"{path}: missing or damaged ({first_line(error)}). Run the sweep again; what is cached is not recomputed."
         ) from None
+
+
+def _read_table(path: Path, schema: pl.Schema, essential: Sequence[str] = ()) -> pl.DataFrame:
+    """Read a table with today's columns. A column that was added after the file was written is null."""
+    frame = pl.read_parquet(path.read_bytes())
+    return frame.select(
+        name if name in frame.columns or name in essential else pl.lit(None, kind).alias(name)
+        for name, kind in schema.items()
+    )

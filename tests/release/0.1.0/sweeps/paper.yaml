@@ -1,0 +1,135 @@
+# Every table and figure of "Compositionality with Primitives" (Vaish et al., arXiv 2610.29811), and two more ablations.
+# Set ORCH_DATA to the folder that holds the datasets. The manual says how to get them, and how orch differs.
+name: paper
+cluster: ../cluster.yaml  # to run on this machine, pass --local
+
+# The authors' wording. Their code leaves underscores in prompts.
+prompts:
+  pair: "an image of a {attr} {obj}"
+  attr: "A picture of something {attr}"
+  obj: "A picture of {obj}"
+  underscores: keep
+
+models:
+  clip-l:
+    encoder: open_clip
+    name: ViT-L-14
+    pretrained: openai
+    quick_gelu: true
+    # The authors' preprocessing, which is the same for every model.
+    preprocess: &authors {resize: 256, squash: true, crop: 224, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
+  dinov2-l: {encoder: talk2dino, name: facebook/dinov2-with-registers-large, preprocess: *authors}
+  clip-b: {encoder: meru, checkpoint: "hf://avik-pal/hycoclip/clip_vit_b.pth", preprocess: *authors}
+  meru-b: {encoder: meru, checkpoint: "hf://avik-pal/hycoclip/meru_vit_b.pth", preprocess: *authors}
+  hycoclip-b: {encoder: meru, checkpoint: "hf://avik-pal/hycoclip/hycoclip_vit_b.pth", preprocess: *authors}
+
+datasets:
+  mit-states: {format: czsl, path: "${ORCH_DATA:-../data}/mit-states"}
+  ut-zappos: {format: czsl, path: "${ORCH_DATA:-../data}/ut-zappos"}
+  vaw-czsl: {format: czsl, path: "${ORCH_DATA:-../data}/vaw-czsl"}
+  clothing16k: {format: czsl, path: "${ORCH_DATA:-../data}/clothing16k"}
+  waterbirds:
+    format: waterbirds
+    path: "${ORCH_DATA:-../data}/waterbirds"
+    prompts:
+      pair: "This is a {attr} background. This is a picture of a {obj}."
+      attr: "This is a {attr} background."
+      obj: "This is a picture of a {obj}."
+  celeba:
+    format: celeba
+    path: "${ORCH_DATA:-../data}/celeba"
+    prompts:
+      pair: "A photo of a {attr}. A photo of a celebrity with {obj} hair."
+      attr: "A photo of a {attr}."
+      obj: "A photo of a celebrity with {obj} hair."
+
+# Cells that experiments share run once.
+experiments:
+  # Table 1, and the unwhitened columns of Table 2.
+  main:
+    datasets: &compositional [mit-states, vaw-czsl, clothing16k, ut-zappos]
+    weighting: alignment
+    temperature: &temperature 0.09
+
+  # Table 2. The unwhitened cells with the same weights show what whitening alone does.
+  whitening:
+    datasets: ut-zappos
+    weighting: uniform
+    whitening: [none, paper]
+    methods: &fitted [gde_pair, gde_prim, int_prim]
+
+  # Table 3.
+  robustness:
+    task: robustness
+    datasets: &grouped [waterbirds, celeba]
+    weighting: alignment
+    temperature: *temperature
+
+  # Table 4.
+  dinov2-geometry:
+    models: dinov2-l
+    datasets: &large [mit-states, vaw-czsl]
+    geometry: [euclidean, spherical]
+    weighting: alignment
+    temperature: *temperature
+    methods: *fitted
+
+  # Table 5.
+  separation:
+    task: analysis
+    datasets: *compositional
+    weighting: alignment
+    temperature: *temperature
+
+  # Table 6.
+  weighting:
+    datasets: *large
+    weighting: [alignment, uniform]
+    temperature: *temperature
+    methods: gde_prim
+
+  # Tables 7 and 8: attr_acc, obj_acc, seen and pair_acc of the main cells.
+  extended:
+    datasets: *compositional
+    weighting: alignment
+    temperature: *temperature
+
+  # Figure 3.
+  variance:
+    task: analysis
+    datasets: *compositional
+    weighting: uniform
+    whitening: [none, paper]
+
+  # Figures 4 and 5.
+  radii:
+    task: analysis
+    models: &hyperbolic [meru-b, hycoclip-b]
+    datasets: *compositional
+    weighting: alignment
+    temperature: *temperature
+
+  # Not in the paper: the authors take the hyperbolic base point unweighted, and the spherical one weighted.
+  base-point:
+    models: *hyperbolic
+    datasets: *compositional
+    weighting: alignment
+    temperature: *temperature
+    base_point: [weighted, unweighted]
+    methods: *fitted
+
+  base-point-robustness:
+    task: robustness
+    models: *hyperbolic
+    datasets: *grouped
+    weighting: alignment
+    temperature: *temperature
+    base_point: [weighted, unweighted]
+    methods: [gde_prim, int_prim]
+
+  # Not in the paper: robustness with weights that use no group labels.
+  robustness-without-groups:
+    task: robustness
+    datasets: *grouped
+    weighting: sample
+    methods: [gde_prim, int_prim]

@@ -1,0 +1,146 @@
+"""What each release stored still opens, and what programs written against it rely on is still there.
+
+Each folder beside this file was written by the release of that name, through `record.py`.
+"""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+from orchestrator import PrimitiveClassifier, load_run, predictions
+from orchestrator.runs import folder as run_folder
+from tests.release import interface
+from tests.support.command import metrics_of, record_of, statuses
+
+RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
+TABLES = ("curves", "radii", "trials", "outcomes", "pictures")
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request, tmp_path):
+    """Copy a release's files into the test's folder, its cache included, and return the original folder."""
+    shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+    return request.param
+
+
+@pytest.fixture
+def promised(release):
+    return json.loads((release / "expected/interface.json").read_text())
+
+
+def assert_holds(found, stored, **tolerances):
+    """Later versions may add columns, but every stored one keeps its name, its type and its values."""
+    assert_frame_equal(found.select(stored.columns), stored, **tolerances or {"check_exact": True})
+
+
+def output_of(done):
+    assert done.status == 0, done.err
+    return pl.read_csv(io.StringIO(done.out), infer_schema_length=None)
+
+
+def assert_run_opens_whole(release):
+    run = load_run("test")
+    assert_holds(run.metrics, metrics_of(release))
+    for name in TABLES:
+        assert_holds(run.table(name), stored := pl.read_parquet(release / f"results/test/{name}.parquet"))
+        assert len(stored)
+    assert_holds(predictions(run, experiment="tuned"), pl.read_csv(release / "expected/predictions.csv"))
+
+
+def test_a_run_opens_whole_and_gives_the_same_report(release, orch):
+    assert_run_opens_whole(release)
+    report = output_of(orch("report", "--format", "csv", "--metric", "hm_exact,worst_group_acc"))
+    assert_holds(report, pl.read_csv(release / "expected/report.csv", infer_schema_length=None))
+    assert orch("report", "--output", "page.html", "--against", "paper").status == 0
+
+
+def test_a_new_column_leaves_a_run_readable(release, orch, monkeypatch):
+    monkeypatch.setattr(run_folder, "SCHEMA", pl.Schema(run_folder.SCHEMA | {"later": pl.Int64()}))
+    monkeypatch.setitem(run_folder.TABLES, "curves", pl.Schema(run_folder.TABLES["curves"] | {"later": pl.String()}))
+    assert_run_opens_whole(release)
+    run = load_run("test")
+    assert run.metrics["later"].is_null().all() and run.table("curves")["later"].is_null().all()
+
+
+def test_a_file_without_a_released_column_is_still_called_damaged(release, orch, tmp_path):
+    metrics_of(release).drop("value").write_parquet(tmp_path / "results/test/metrics.parquet")
+    done = orch("report")
+    assert done.status == 2 and "metrics.parquet: missing or damaged" in done.err and "value" in done.err
+
+
+def test_a_cache_answers_the_whole_sweep_and_the_export(release, orch, tmp_path):
+    done = orch("sweep", "sweep.yaml")
+    assert done.status == 0 and set(statuses(tmp_path)) == {"cached"} and "Running on" not in done.out
+    assert_run_opens_whole(release)
+    assert record_of(release).keys() <= record_of(tmp_path).keys()
+    assert not (tmp_path / "results/test/earlier").exists()
+
+    done = orch("embed", "sweep.yaml", "--output", "again")
+    assert done.status == 0 and "Loading" not in done.out
+    for file in (release / "embeddings").rglob("*.npz"):
+        again = np.load(tmp_path / "again" / file.relative_to(release / "embeddings"))
+        for name, array in np.load(file).items():
+            np.testing.assert_array_equal(again[name], array)
+
+
+@pytest.mark.usefixtures("shared_ray")
+def test_a_narrowed_sweep_keeps_the_other_rows_of_a_stored_run(release, orch, tmp_path):
+    assert orch("data", "check", "sweep.yaml", "--cache", "empty").status == 0  # the moved images are hashed anew
+    assert orch("sweep", "sweep.yaml", "--only", "experiment=texts", "--cache", "empty").status == 0
+    assert set(statuses(tmp_path)) == {"computed", "kept"}
+    assert_holds(metrics_of(tmp_path), metrics_of(release), abs_tol=1e-6)
+
+
+@pytest.mark.usefixtures("shared_ray")
+def test_exported_embeddings_and_plug_ins_give_the_same_numbers(release, orch, tmp_path):
+    exported = "models.colours={encoder: precomputed, path: 'embeddings/{dataset}/colours.npz'}"
+    only = ("--only", "model=colours,stored", "--only", "experiment=main,beyond,own,groups,structure")
+    assert orch("sweep", "sweep.yaml", "--set", exported, *only, "--cache", "empty", "--results", "new").status == 0
+    found = load_run("new/test").metrics
+    stored = metrics_of(release).join(found, on="experiment", how="semi", maintain_order="left")
+    assert found["experiment"].n_unique() == 5
+    assert_holds(found, stored, abs_tol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("colours", ["images", "--plugins", ".", "--set", "options.gains=gains.txt"]),
+        ("dino", ["images", "--set", "name=dino"]),
+        ("tuned", ["stored.npz"]),
+        ("groups", ["stored.npz"]),
+    ],
+)
+def test_a_fitted_file_gives_the_same_labels(release, orch, name, arguments):
+    found = output_of(orch("predict", f"fitted/{name}.safetensors", *arguments, "--top", 2, "--format", "csv"))
+    assert_holds(found, pl.read_csv(release / f"expected/{name}.csv"), abs_tol=1e-4)
+
+
+def test_a_classifier_gives_the_same_labels(release):
+    classifier = PrimitiveClassifier.load(release / "fitted/classifier.safetensors")
+    guesses = classifier.predict_top(np.load(release / "stored.npz")["image_embeddings"], 1)
+    found = pl.DataFrame([row[0]._asdict() for row in guesses])
+    assert_holds(found, pl.read_csv(release / "expected/classifier.csv"), abs_tol=1e-4)
+    assert (classifier.method, classifier.whitening) == ("gls_pair", "paper")
+
+
+@pytest.mark.parametrize(("part", "describe"), [("commands", interface.commands), ("python", interface.python_names)])
+def test_every_flag_and_parameter_remains_and_none_is_newly_required(promised, part, describe):
+    today = describe()
+    for name, parameters in promised[part].items():
+        assert parameters.items() <= today[name].items(), name
+        assert not [key for key in today[name].keys() - parameters if today[name][key].endswith("required")], name
+
+
+def test_every_sweep_key_and_cell_id_remains(release, promised):
+    assert set(promised["sweep_keys"]) <= set(interface.sweep_keys())
+    assert set(promised["dry_run_keys"]) <= interface.planned_cells(release / "sweep.yaml")[0].keys()
+    assert {name: interface.cell_ids(release / "sweeps" / name) for name in promised["cell_ids"]} == promised[
+        "cell_ids"
+    ]
