@@ -16,6 +16,10 @@ class WeightsError(Exception):
     """A model's weights cannot be had or used. Only that model's cells fail."""
 
 
+class NotDownloadedError(WeightsError):
+    """A model's weights are not on this machine, and downloading them was not allowed."""
+
+
 class DownloadError(Exception):
     """A file cannot be had from its address, or is not the right one."""
 

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.command import Outcome, orch_here
+from tests.support.hub import serving_hub
 from tests.support.server import serving
 from tests.support.synthetic import make_embeddings, make_labels, stored_arrays, write_table
 
@@ -119,6 +120,25 @@ def tiny_talk2dino(tmp_path_factory, tiny_dinov2, tiny_clip):
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with serving() as running:
+        yield running
+
+
+@pytest.fixture
+def hub_server(tmp_path, monkeypatch):
+    """Point the Hub's client, here and in child processes, at a local server and at an empty cache with no token."""
+    from huggingface_hub import constants
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    with serving_hub() as running:
+        paths = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_TOKEN_PATH": str(tmp_path / "token")}
+        for name, value in paths.items():
+            monkeypatch.setattr(constants, name, value)
+            monkeypatch.setenv(name, value)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, running.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", running.url)
+        monkeypatch.setenv("HF_ENDPOINT", running.url)
         yield running
 
 

@@ -141,7 +141,7 @@ class EncoderSpec(ModelSpec, ABC):
         try:
             yield
         except WeightsError as error:
-            raise WeightsError(f"{str(error).removesuffix('.')}. {self.fix}") from error
+            raise type(error)(f"{str(error).removesuffix('.')}. {self.fix}") from error
 
 
 def _weights_source(text: str, info: ValidationInfo) -> str:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from tasks.encoders.base import EncoderSpec, Lookup, Traits, Weights, WeightsSource
 from tasks.errors import WeightsError
-from tasks.weights.contents import stored_names
+from tasks.weights.contents import tensor_shapes
 from tasks.weights.hub import weights_file
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class MeruSpec(EncoderSpec):
 
     def _identify(self, lookup: Lookup) -> Weights:
         file = weights_file(self.checkpoint, online=lookup.online)
-        names = {name.removeprefix("module.").removeprefix("_orig_mod.") for name in stored_names(file)}
+        names = tensor_shapes(file)
         if "textual.posit_embed" not in names:
             raise WeightsError(f"{file} is not a MERU-format checkpoint: it has no textual.posit_embed")
         traits, digest = Traits("hyperbolic" if "curv" in names else "spherical", has_text=True), lookup.digest(file)

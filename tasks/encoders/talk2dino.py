@@ -11,8 +11,8 @@ from tasks.download import download
 from tasks.encoders.base import Lookup, NameOrPath, Traits, Weights, WeightsSource
 from tasks.encoders.open_clip import Architecture, OpenClipSpec
 from tasks.encoders.transformers import Pooling, TransformersSpec
-from tasks.errors import DownloadError, WeightsError
-from tasks.weights.contents import stored_names
+from tasks.errors import DownloadError, NotDownloadedError, WeightsError
+from tasks.weights.contents import tensor_shapes
 from tasks.weights.hub import weights_file
 from tasks.weights.open_clip import architectures
 
@@ -52,7 +52,7 @@ class Talk2DinoSpec(TransformersSpec):
         if image.traits.has_text:
             raise WeightsError(f"{self.name} has a text tower of its own, so it is no DINOv2")
         file = weights_file(self.projection, online=lookup.online) if self.projection else self._published(lookup)
-        if "linear_layer.weight" not in stored_names(file):
+        if "linear_layer.weight" not in tensor_shapes(file):
             raise WeightsError(f"{file} is not a Talk2DINO projection: it has no linear_layer.weight")
         digest = lookup.digest(file)
         return Weights(
@@ -66,7 +66,8 @@ class Talk2DinoSpec(TransformersSpec):
         from tasks.encoders.models.talk2dino import Talk2Dino
 
         text = self._text_model()._load(Weights(weights.identity["text"], "", weights.traits, weights.files), device)
-        return Talk2Dino(*self._source(weights), self.pooling, text.text_tower, weights.files[_FILE], device)
+        with self._loading(weights) as source:
+            return Talk2Dino(*source, self.pooling, text.text_tower, weights.files[_FILE], device)
 
     def _text_model(self) -> OpenClipSpec:
         """The projections were trained on OpenAI's weights, so a bare file is taken to need QuickGELU."""
@@ -82,7 +83,7 @@ class Talk2DinoSpec(TransformersSpec):
         if target.is_file() and not flaw_of(target):
             return target
         if not lookup.online:
-            raise WeightsError(f"{SOURCE}/{name} has not been downloaded yet")
+            raise NotDownloadedError(f"{SOURCE}/{name} has not been downloaded yet")
         try:
             return download(f"{SOURCE}/{name}", target, flaw_of)
         except DownloadError as error:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +11,7 @@ from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights
 from tasks.errors import WeightsError
 from tasks.spec import one_of
 from tasks.weights.contents import read_config
-from tasks.weights.hub import commit_of, hub_file
+from tasks.weights.hub import HubFile, commit_of
 
 if TYPE_CHECKING:
     from torch import device
@@ -20,6 +22,7 @@ Pooling = Annotated[str, one_of(("cls", "patch_mean"))]
 
 MODEL_FILES = (".json", ".safetensors", ".bin", ".txt", ".model")
 _CONFIG = "config.json"
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _WITH_TEXT = ("clip", "siglip")
 _BACKBONE, _DUAL = Traits("euclidean", has_text=False), Traits("spherical", has_text=True)
 
@@ -40,7 +43,7 @@ class TransformersSpec(EncoderSpec):
         on_hub = not Path(self.name).is_absolute()
         config = Path(self.name, _CONFIG)
         if on_hub:
-            config = hub_file(self.name, _CONFIG, revision=self.revision, online=lookup.online)
+            config = HubFile(self.name, (_CONFIG,), self.revision).get(online=lookup.online)
         traits = _DUAL if read_config(config).get("model_type") in _WITH_TEXT else _BACKBONE
         if traits.has_text and self.pooling != "cls":
             raise WeightsError(f"{self.name} pools for itself, into the space of its texts. Delete `pooling`")
@@ -54,12 +57,23 @@ class TransformersSpec(EncoderSpec):
     def _load(self, weights: Weights, device: device) -> Encoder:
         from tasks.encoders.models.transformers import Backbone, DualEncoder
 
-        if weights.traits.has_text:
-            return DualEncoder(*self._source(weights), device)
-        return Backbone(*self._source(weights), self.pooling, device)
+        with self._loading(weights) as source:
+            if weights.traits.has_text:
+                return DualEncoder(*source, device)
+            return Backbone(*source, self.pooling, device)
 
-    def _source(self, weights: Weights) -> tuple[str, str | None]:
-        """The name and the revision for `from_pretrained`."""
-        if "commit" in weights.identity:
-            return self.name, weights.identity["commit"]
-        return str(weights.files[_CONFIG].parent), None
+    @contextmanager
+    def _loading(self, weights: Weights) -> Iterator[tuple[str, str | None]]:
+        """Yield the name and the revision for `from_pretrained`.
+
+        The library reports weights that the Hub refuses it as absent, so after a failure the Hub is asked why.
+        """
+        if "commit" not in weights.identity:
+            yield str(weights.files[_CONFIG].parent), None
+            return
+        try:
+            yield self.name, weights.identity["commit"]
+        except WeightsError:
+            if not (file := HubFile(self.name, _WEIGHTS, weights.identity["commit"])).cached():
+                file.remote_size()
+            raise

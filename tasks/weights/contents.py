@@ -1,15 +1,22 @@
-"""What a model's files hold, found without torch and without unpickling anything."""
+"""Finding out what a model's files hold, without torch and without running anything that they name."""
 
 import json
-import pickletools
+import pickle
+import re
 import zipfile
+from collections import OrderedDict
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 from tasks.errors import WeightsError, first_line
 from tasks.textfile import is_web_page
 
-_LEGACY_PICKLES = 4  # a magic number, a version and the system's details, and then the object
+Shapes = dict[str, tuple[int, ...]]
+
+_LEGACY_HEADERS = 3  # in torch's old format, a magic number, a version and the system's details precede the object
+_MOST_HEADER_BYTES = 100 << 20
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # distributed and compiled training put these before each name
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -32,35 +39,93 @@ def is_safetensors(path: Path) -> bool:
         return file.read(9)[8:] == b"{"
 
 
-def stored_names(path: Path) -> set[str]:
-    """Every string in a checkpoint's structure, among them the names of its tensors.
+def state_dict_of(stored: Any, path: Path) -> dict[str, Any]:
+    """Return the state dict of a loaded checkpoint, in which it may stand alone or beside training state.
+
+    Raises:
+        WeightsError: If there is none.
+    """
+    for key in ("state_dict", "model"):
+        if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
+            stored = stored[key]
+    if not isinstance(stored, Mapping):
+        raise WeightsError(
+            f"{path} holds no state dict, either alone or under `model` or `state_dict`. If it is a whole pickled "
+            "model that you trust, load it yourself and save its state dict"
+        )
+    return {_WRAPPERS.sub("", str(key)): value for key, value in stored.items()}
+
+
+def tensor_shapes(path: Path) -> Shapes:
+    """Return the shape of each tensor of a checkpoint's state dict, by name. None of its numbers is read.
 
     Raises:
         WeightsError: If the file is no whole checkpoint that can be read safely.
     """
     try:
         with path.open("rb") as file:
-            return _names(path, file)
-    except (OSError, ValueError, StopIteration, zipfile.BadZipFile) as error:
+            return _shapes(path, file)
+    except WeightsError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
         cause = error.strerror if isinstance(error, OSError) and error.strerror else "it is cut off, or something else"
         raise WeightsError(f"{path} cannot be read as a torch or safetensors checkpoint: {cause}") from error
 
 
-def _names(path: Path, file: BinaryIO) -> set[str]:
+def _shapes(path: Path, file: IO[bytes]) -> Shapes:
     start = file.read(64)
     if is_web_page(start) or start.startswith(b"version https://git-lfs"):
         raise WeightsError(f"{path} is a web page or a Git LFS pointer, not the weights. Download the file itself")
     if is_safetensors(path):
         file.seek(8)
-        return set(json.loads(file.read(min(int.from_bytes(start[:8], "little"), 100 << 20))))
+        header = json.loads(file.read(min(int.from_bytes(start[:8], "little"), _MOST_HEADER_BYTES)))
+        header.pop("__metadata__", None)
+        return {name: tuple(entry["shape"]) for name, entry in state_dict_of(header, path).items()}
     file.seek(0)
     if not start.startswith(b"PK"):
-        return {name for _ in range(_LEGACY_PICKLES) for name in _strings(file)}
+        for _ in range(_LEGACY_HEADERS):
+            _StructureReader(file).load()
+        return _StructureReader(file).shapes(path)
     with zipfile.ZipFile(file) as archive:
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
             raise WeightsError(f"{path} is a TorchScript archive, which holds code and is never loaded")
-        return _strings(archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl"))))
+        with archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl"))) as member:
+            return _StructureReader(member).shapes(path)
 
 
-def _strings(pickle: BinaryIO | bytes) -> set[str]:
-    return {value for _, value, _ in pickletools.genops(pickle) if isinstance(value, str)}
+class _Placeholder:
+    """Stands for any object of a pickle. It remembers the `arguments` that it was made with, and drops all else."""
+
+    arguments: tuple[Any, ...] = ()
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def _ignore(self, *_: Any) -> None:
+        pass
+
+    __setstate__ = __setitem__ = append = extend = _ignore
+
+    def shape(self) -> tuple[int, ...] | None:
+        """Return the shape of the tensor that this stands for, or None if it is something else."""
+        match self.arguments:
+            case (_Placeholder() as tensor, *_):  # a parameter wraps its tensor
+                return tensor.shape()
+            case (None, int(), tuple() as size, tuple(), *_):  # storage, offset, size and strides
+                return size
+        return None
+
+
+class _StructureReader(pickle.Unpickler):
+    """An unpickler that imports nothing: every class and function that the file names becomes a placeholder."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return OrderedDict if (module, name) == ("collections", "OrderedDict") else type(name, (_Placeholder,), {})
+
+    def persistent_load(self, storage: Any) -> None:
+        return None
+
+    def shapes(self, path: Path) -> Shapes:
+        state = state_dict_of(self.load(), path)
+        shapes = {name: value.shape() for name, value in state.items() if isinstance(value, _Placeholder)}
+        return {name: shape for name, shape in shapes.items() if shape is not None}

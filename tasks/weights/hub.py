@@ -1,36 +1,142 @@
 """Finding files on the Hugging Face Hub."""
 
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
+from typing import TypeVar
 
-from tasks.errors import WeightsError, first_line
+from tasks.errors import NotDownloadedError, WeightsError, first_line
+
+T = TypeVar("T")
 
 HUB_SCHEME = "hf://"
 HUB_ADDRESS = re.compile(r"hf://(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<name>.+)")
+_ANSWER_SECONDS = 10
+_HOW_TO_LOG_IN = (
+    "set HF_TOKEN to a token from huggingface.co/settings/tokens, or run `hf auth login`. On a cluster, do that on the "
+    "head and on every GPU host: run `~/orch/venv/bin/hf auth login` there, or export HF_TOKEN before `ray start`"
+)
 
 
-def hub_file(repository: str, *names: str, revision: str | None = None, online: bool) -> Path:
-    """The first of `names` that a repository has, in the hub's local cache. A copy there is used without asking.
+@dataclass(frozen=True)
+class HubFile:
+    """A file of a repository on the Hub. Of several `names`, the first that the repository has is meant."""
 
-    Raises:
-        WeightsError: With the cause alone; the caller knows the model and the fix.
+    repository: str
+    names: tuple[str, ...]
+    revision: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.names[0]} of {self.repository!r}"
+
+    def cached(self) -> Path | None:
+        """Return the copy in the Hub's local cache, if there is one."""
+        from huggingface_hub import try_to_load_from_cache
+
+        with self._explaining():
+            found = (try_to_load_from_cache(self.repository, name, revision=self.revision) for name in self.names)
+            return next((Path(path) for path in found if isinstance(path, str)), None)
+
+    def get(self, *, online: bool) -> Path:
+        """Return the copy in the Hub's local cache. It is downloaded only if there is none.
+
+        Raises:
+            WeightsError: With the cause alone; the caller knows the model, and how to give a file instead.
+        """
+        from huggingface_hub import hf_hub_download
+
+        if cached := self.cached():
+            return cached
+        if not online:
+            raise NotDownloadedError(f"cannot get {self} from the Hugging Face Hub: it has not been downloaded yet")
+        return Path(self._first(lambda name: hf_hub_download(self.repository, name, revision=self.revision)))
+
+    def remote_size(self) -> int:
+        """Ask the Hub how many bytes the file has, which also shows that this machine may download it.
+
+        Raises:
+            WeightsError: As `get` would.
+        """
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        def ask(name: str) -> int:
+            url = hf_hub_url(self.repository, name, revision=self.revision)
+            return get_hf_file_metadata(url, timeout=_ANSWER_SECONDS).size or 0
+
+        return self._first(ask)
+
+    def _first(self, request: Callable[[str], T]) -> T:
+        from huggingface_hub.errors import RemoteEntryNotFoundError
+
+        with self._explaining():
+            for name in self.names[:-1]:
+                with suppress(RemoteEntryNotFoundError):
+                    return request(name)
+            return request(self.names[-1])
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the Hub's client raises its HTTP library's errors as well as its own
+            cause = hub_refusal(error) or first_line(error)
+            raise WeightsError(f"cannot get {self} from the Hugging Face Hub: {cause}") from error
+
+
+def hub_refusal(error: BaseException) -> str | None:
+    """Say why the Hub gave no file and what to do about it, or return None if the error is not about the Hub.
+
+    Libraries wrap the Hub's errors in their own, so the whole chain of causes is read.
     """
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import constants, errors, get_token
 
-    try:
-        for name in names:
-            if isinstance(cached := try_to_load_from_cache(repository, name, revision=revision), str):
-                return Path(cached)
-        for name in names[:-1] if online else ():
-            try:
-                return Path(hf_hub_download(repository, name, revision=revision))
-            except errors.RemoteEntryNotFoundError:
-                continue
-        name = names[-1]
-        return Path(hf_hub_download(repository, name, revision=revision, local_files_only=not online))
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        cause = first_line(error.__cause__ or error) if online else "it has not been downloaded yet"
-        raise WeightsError(f"cannot get {names[0]} of {repository!r} from the Hugging Face Hub: {cause}") from error
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None:
+        chain.append(cause)
+    answer = next((link for link in chain if isinstance(link, errors.HfHubHTTPError)), None)
+    if answer is None:
+        if any(isinstance(link, errors.OfflineModeIsEnabled) for link in chain):
+            return "it has not been downloaded yet, and HF_HUB_OFFLINE forbids that. Unset the variable"
+        if failure := next(filter(_is_network_failure, chain), None):
+            return (
+                f"there is no connection to {constants.ENDPOINT} ({first_line(failure)}). Check the network and "
+                "https_proxy, or download it elsewhere and copy the Hub's cache folder (HF_HOME) here"
+            )
+        return None
+    has_token, status = get_token() is not None, answer.response.status_code
+    match answer:
+        case errors.GatedRepoError() if has_token and status != HTTPStatus.UNAUTHORIZED:
+            return "the repository is gated, and this token's account has no access. Accept the terms on its web page"
+        case errors.GatedRepoError():
+            return f"the repository is gated. Accept the terms on its web page, and then {_HOW_TO_LOG_IN}"
+        case errors.RevisionNotFoundError():
+            return "the repository has no such revision"
+        case errors.RemoteEntryNotFoundError():
+            return "the repository has no such file"
+        case _ if has_token and status == HTTPStatus.UNAUTHORIZED:
+            return f"the Hub rejects this machine's token, which may have expired. To replace it, {_HOW_TO_LOG_IN}"
+        case errors.RepositoryNotFoundError() if has_token:
+            return "there is no such repository, or this token's account may not see it. Check its name"
+        case errors.RepositoryNotFoundError():
+            return (
+                "there is no such repository, or it is private; without a token the Hub does not say which. "
+                f"Check its name, or {_HOW_TO_LOG_IN}"
+            )
+    return f"it answers {status} {answer.response.reason_phrase}"
+
+
+def _is_network_failure(error: BaseException) -> bool:
+    """The Hub's client has changed its HTTP library between releases, so that library's errors are told by name."""
+    return any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+
+
+def hub_file_at(source: str) -> HubFile | None:
+    """Parse `hf://owner/repository[@revision]/file`, or return None for any other text."""
+    address = HUB_ADDRESS.fullmatch(source)
+    return HubFile(address["repository"], (address["name"],), address["revision"]) if address else None
 
 
 def weights_file(source: str, *, online: bool) -> Path:
@@ -39,8 +145,8 @@ def weights_file(source: str, *, online: bool) -> Path:
     Raises:
         WeightsError: With the cause alone.
     """
-    if address := HUB_ADDRESS.fullmatch(source):
-        return hub_file(address["repository"], address["name"], revision=address["revision"], online=online)
+    if on_hub := hub_file_at(source):
+        return on_hub.get(online=online)
     if not Path(source).is_file():
         raise WeightsError(f"{source} is {'a folder, not a file' if Path(source).is_dir() else 'missing'}")
     return Path(source)

@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from tasks.errors import WeightsError, suggest
-from tasks.weights.contents import read_config, stored_names
-from tasks.weights.hub import HUB_SCHEME, hub_file, weights_file
+from tasks.weights.contents import read_config, tensor_shapes
+from tasks.weights.hub import HUB_SCHEME, HubFile, weights_file
 
 CONFIG = "open_clip_config.json"
 HUB_PREFIX = "hf-hub:"
@@ -68,8 +68,7 @@ def find(name: str, pretrained: str | None, quick_gelu: bool | None, *, online: 
         architecture = read_config(architectures()[name])
         if file is None:
             about = _tag(name, str(pretrained))
-            repository, _, own_name = about["hf_hub"].rpartition("/")
-            file = hub_file(repository, *([own_name] if own_name else _WEIGHTS), online=online)
+            file = _tagged_weights(about).get(online=online)
             known = about.get("quick_gelu", False)
         elif file.name in _WEIGHTS and file.with_name(CONFIG).is_file():
             beside, about = _described(file.with_name(CONFIG))
@@ -79,8 +78,8 @@ def find(name: str, pretrained: str | None, quick_gelu: bool | None, *, online: 
         stated = architecture.get("quick_gelu", quick_gelu)
     else:
         if name.startswith(HUB_PREFIX):
-            config = hub_file(name.removeprefix(HUB_PREFIX), CONFIG, online=online)
-            file = file or hub_file(name.removeprefix(HUB_PREFIX), *_WEIGHTS, online=online)
+            config = HubFile(name.removeprefix(HUB_PREFIX), (CONFIG,)).get(online=online)
+            file = file or HubFile(name.removeprefix(HUB_PREFIX), _WEIGHTS).get(online=online)
         else:
             config = Path(name, CONFIG)
         architecture, about = _described(config)
@@ -89,7 +88,7 @@ def find(name: str, pretrained: str | None, quick_gelu: bool | None, *, online: 
     if len({choice for choice in (known, stated, quick_gelu) if choice is not None}) > 1:
         needed = "QuickGELU" if (stated if known is None else known) else "plain GELU"
         raise WeightsError(f"these weights need {needed}, but `name` or `quick_gelu` asks for the other")
-    stored_names(file)
+    tensor_shapes(file)
     return Found(
         file,
         architecture | {"quick_gelu": bool(known or stated)},
@@ -102,6 +101,11 @@ def _tag(architecture: str, tag: str) -> dict[str, Any]:
     if about := _pretrained().get_pretrained_cfg(architecture, tag):
         return about
     raise WeightsError(f"{architecture} has no weights tagged {tag!r}. {suggest(tag, tags_of(architecture))}")
+
+
+def _tagged_weights(about: Mapping[str, Any]) -> HubFile:
+    repository, _, own_name = about["hf_hub"].rpartition("/")
+    return HubFile(repository, (own_name,) if own_name else _WEIGHTS)
 
 
 def _described(config: Path) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -3,7 +3,7 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -12,41 +12,75 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from tasks.errors import WeightsError, counted, first_line
-from tasks.weights.contents import is_safetensors
+from tasks.weights.contents import is_safetensors, state_dict_of
 
 State = dict[str, Tensor]
 
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # of distributed and of compiled training
-
 
 def read_state(path: Path) -> State:
-    """A file's state dict, which may stand alone or beside training state.
+    """Read a file's state dict. Whatever stands beside it, such as a training configuration, is ignored.
 
     Raises:
         WeightsError: If the file is damaged, holds no state dict, or could only be read by running its code.
     """
     try:
-        if is_safetensors(path):
-            stored: Any = load_file(path)
-        else:
-            with path.open("rb") as file:  # given a path, torch would judge the format by the name
-                mapped = zipfile.is_zipfile(file) and path.suffix != ".safetensors"
-                file.seek(0)
-                stored = torch.load(path if mapped else file, map_location="cpu", weights_only=True, mmap=mapped)
+        stored = load_file(path) if is_safetensors(path) else _load_pickled(path)
     except Exception as error:  # each format raises errors of its own
         refused = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
         if isinstance(error, pickle.UnpicklingError) and refused:
             raise WeightsError(
-                f"{path} holds a {refused[1] or refused[2]}, and torch's safe loader refuses that class. If you trust "
-                "the file, load it yourself and save its state dict alone"
+                f"{path} holds a {refused[1] or refused[2]}, which torch's safe loader refuses. Nothing of it was run. "
+                "If you trust the file, load it yourself and save its state dict alone"
             ) from error
         raise WeightsError(f"{path} is damaged, or is no checkpoint ({first_line(error)})") from error
-    for key in ("state_dict", "model"):
-        if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
-            stored = stored[key]
-    if not isinstance(stored, Mapping) or not all(isinstance(value, Tensor) for value in stored.values()):
-        raise WeightsError(f"{path} holds no state dict, either alone or under `model` or `state_dict`")
-    return {_WRAPPERS.sub("", str(key)): value for key, value in stored.items()}
+    state = state_dict_of(stored, path)
+    if others := [name for name, value in state.items() if not isinstance(value, Tensor)]:
+        raise WeightsError(
+            f"{path} holds no state dict, either alone or under `model` or `state_dict`: {others[0]} is no tensor"
+        )
+    return state
+
+
+def _load_pickled(path: Path) -> Any:
+    """Load a file of `torch.save` with torch's safe loader, which is given a stand-in for each class that it refuses.
+
+    The published MERU and HyCoCLIP files need this. Their optimizer state holds OmegaConf lists, and each of those
+    brings its whole training configuration, so no fixed list of allowed classes would do.
+    """
+    with path.open("rb") as file:
+        if not zipfile.is_zipfile(file):  # torch cannot list the classes of a file in its format from before 1.6
+            file.seek(0)
+            return torch.load(file, map_location="cpu", weights_only=True)
+        file.seek(0)
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+        file.seek(0)
+        mapped = path.suffix != ".safetensors"  # given a path, torch would judge the format by the name
+        with torch.serialization.safe_globals([(_stand_in(name), name) for name in names]):
+            return torch.load(path if mapped else file, map_location="cpu", weights_only=True, mmap=mapped)
+
+
+def _stand_in(name: str) -> type:
+    """Make a class that does nothing, to take the place of the class or function with this full name."""
+    return type(name, (_IgnoredMapping if name.lower().endswith("dict") else _Ignored,), {"__module__": "pickled"})
+
+
+class _Ignored(list[Any]):
+    """Accepts any arguments and any state. It is a list because the safe loader appends to nothing else."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class _IgnoredMapping:
+    """Makes a plain mapping, because the safe loader sets items in nothing else."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
 
 
 def load_exactly(module: nn.Module, state: State, path: Path, kind: str) -> None:

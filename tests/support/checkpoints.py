@@ -1,11 +1,15 @@
 """Small models with seeded weights, saved in the real formats."""
 
 import json
+import signal
 import string
+from pathlib import Path
 
+import numpy as np
 import open_clip
 import torch
 import transformers
+from omegaconf import OmegaConf
 from safetensors.torch import save_file
 
 from orchestrator.cache.store import Cache
@@ -81,8 +85,23 @@ def write_meru(path, hyperbolic=True, seed=0, side=2):
     state |= {"logit_scale": torch.tensor(2.0), "textual.attn_mask": torch.ones(77, 77, dtype=torch.bool).triu(1)}
     if hyperbolic:
         state |= {k: torch.tensor(v).log() for k, v in (("curv", 0.3), ("visual_alpha", 0.2), ("textual_alpha", 0.1))}
-    torch.save({"model": state, "iteration": 10, "optimizer": {"state": {}, "param_groups": [{"lr": 0.1}]}}, path)
+    torch.save({"model": state, **training_state()}, path)
     return path
+
+
+def training_state():
+    """What MERU's trainer saves beside the model. `betas` is an OmegaConf list, which pickles its whole config.
+
+    That config names the hyperbolic parameters even in the CLIP baseline, which has none.
+    """
+    decay = {"weight_decay": "${..weight_decay}", "exclude_params": ["logit_scale", "visual_alpha", "curv"]}
+    optimizer = {"_target_": torch.optim.AdamW, "params": decay, "betas": (0.9, 0.98), "weight_decay": 0.2}
+    train = {"output": Path("output"), "seed": "${oc.decode:'0'}", "mode": signal.Signals.SIGINT}
+    config = OmegaConf.create({"optim": {"optimizer": optimizer}, "train": train}, flags={"allow_objects": True})
+    OmegaConf.get_cache(config)["resolver"]["key"] = 1
+    state = {0: {"step": torch.tensor(10.0), "exp_avg": torch.ones(3)}}
+    groups = [{"lr": np.float64(0.1), "betas": config.optim.optimizer.betas, "params": [0]}]
+    return {"iteration": 10, "optimizer": {"state": state, "param_groups": groups}, "scaler": {"scale": 65536.0}}
 
 
 def write_projection(path, text_width=16, width=24, second="hidden_layers.0"):

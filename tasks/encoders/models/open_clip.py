@@ -20,6 +20,7 @@ from tasks.encoders.models.causal import CausalTower
 from tasks.encoders.models.clip_text import WordTokenizer, split_block
 from tasks.errors import WeightsError, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess
+from tasks.weights.hub import hub_refusal
 from tasks.weights.open_clip import CONFIG
 from tasks.weights.state import State, load_exactly, read_state
 
@@ -47,7 +48,7 @@ class OpenClip(Encoder):
         try:
             model, tokenizer = _build(architecture), open_clip.get_tokenizer(name)
         except Exception as error:  # an architecture may need files from the hub, or be none for images
-            raise WeightsError(f"open_clip cannot build {name}: {first_line(error)}") from error
+            raise WeightsError(f"open_clip cannot build {name}: {hub_refusal(error) or first_line(error)}") from error
         load_exactly(model, _modernised(model, state), file, f"a checkpoint of {name.removeprefix('local-dir:')}")
         model.to(device).eval()
         settings = PreprocessCfg(**{"size": model.visual.preprocess_cfg["size"], **preprocess})

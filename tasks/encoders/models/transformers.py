@@ -13,6 +13,7 @@ from tasks.encoders.models.base import Call, Encoder
 from tasks.encoders.models.causal import CausalTower, Layer, Tokens
 from tasks.errors import WeightsError, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess
+from tasks.weights.hub import hub_refusal
 
 # Weights that no embedding passes through, and that checkpoints saved with another head lack.
 _UNUSED = ("pooler.", "mask_token", "position_ids")
@@ -107,7 +108,7 @@ def _fetch(kind: Any, name: str, revision: str | None, **options: Any) -> Any:
     try:
         return kind.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
     except Exception as error:  # each file format and the hub raise errors of their own
-        raise WeightsError(f"cannot load {name}: {first_line(error)}") from error
+        raise WeightsError(f"cannot load {name}: {hub_refusal(error) or first_line(error)}") from error
 
 
 def _load_model(name: str, revision: str | None) -> Any:

@@ -1,5 +1,9 @@
 import argparse
+import os
+import pickle
 import runpy
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +13,9 @@ from safetensors.torch import save_file
 from tasks.encoders.interface import Mode
 from tasks.errors import WeightsError
 from tasks.geometry.hyperbolic import Hyperbolic
-from tests.support.checkpoints import embedder_of, identify, spec_of, write_meru
+from tasks.weights.contents import tensor_shapes
+from tasks.weights.state import read_state
+from tests.support.checkpoints import embedder_of, identify, spec_of, training_state, write_meru
 from tests.support.synthetic import file_of, make_image
 
 
@@ -19,13 +25,13 @@ def vectors(embedder):
 
 @pytest.fixture
 def state(tiny_meru):
-    return torch.load(tiny_meru["checkpoint"], weights_only=True)["model"]
+    return read_state(Path(tiny_meru["checkpoint"]))
 
 
 @pytest.mark.parametrize("name", [f"{kind}_vit_{size}" for kind in ("clip", "meru", "hycoclip") for size in "sb"])
 def test_the_authors_own_outputs(reference, tmp_path, name):
     folder, file = reference / "checkpoints", tmp_path / "weights.pth"
-    torch.save(runpy.run_path(str(folder / "seeded_checkpoint.py"))["checkpoint"](name), file)
+    torch.save(runpy.run_path(str(folder / "seeded_checkpoint.py"))["checkpoint"](name) | training_state(), file)
     embedder, expected = embedder_of(tmp_path, encoder="meru", checkpoint=file), np.load(folder / "expected.npz")
     file.unlink()
     images = embedder.images([(folder / f"image{n}.png").read_bytes() for n in range(2)], Mode())
@@ -49,6 +55,8 @@ def test_the_content_and_not_the_name_tells_the_geometry(tmp_path):
     [
         torch.save,
         save_file,
+        lambda state, path: torch.save({"model": state, "options": argparse.Namespace(a=np.ones(2))}, path),
+        lambda state, path: torch.save({key: torch.nn.Parameter(value, False) for key, value in state.items()}, path),
         lambda state, path: torch.save({"model": state}, path, _use_new_zipfile_serialization=False),
         lambda state, path: torch.save({"model": {f"module.{key}": value for key, value in state.items()}}, path),
     ],
@@ -67,7 +75,7 @@ def cut_off(state, path):
 @pytest.mark.parametrize(
     ("save", "message"),
     [
-        (lambda state, path: torch.save({"model": state, "options": argparse.Namespace()}, path), "argparse.Namespace"),
+        (lambda state, path: torch.save(torch.nn.Linear(1, 1), path), "whole pickled model"),
         (lambda state, path: torch.save({"weight": torch.ones(1)}, path), "not a MERU-format checkpoint"),
         (lambda state, path: torch.save({k: v for k, v in state.items() if k != "visual_alpha"}, path), "visual_alpha"),
         (lambda state, path: torch.save({k: v for k, v in state.items() if "_proj.w" not in k}, path), "visual_proj"),
@@ -81,3 +89,38 @@ def test_a_file_of_the_wrong_kind(tmp_path, state, save, message):
     save(state, tmp_path / "wrong.pth")
     with pytest.raises(WeightsError, match=f"wrong.pth .*{message}.*set `checkpoint`"):
         embedder_of(tmp_path, encoder="meru", checkpoint="wrong.pth")
+
+
+def test_a_file_as_published_is_one_that_torch_itself_refuses(tiny_meru, state):
+    with pytest.raises(pickle.UnpicklingError, match="GLOBAL"):
+        torch.load(tiny_meru["checkpoint"], weights_only=True)
+    assert "omegaconf.listconfig.ListConfig" in torch.serialization.get_unsafe_globals_in_checkpoint(
+        tiny_meru["checkpoint"]
+    )
+    assert tensor_shapes(Path(tiny_meru["checkpoint"])) == {key: tuple(value.shape) for key, value in state.items()}
+
+
+class Calling:
+    """An object that an ordinary unpickler rebuilds by calling a function."""
+
+    def __init__(self, *call):
+        self.call = call
+
+    def __reduce__(self):
+        return self.call
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("function", [os.system, subprocess.getoutput, exec])
+def test_nothing_that_a_file_names_is_run(tmp_path, tiny_meru, state, function, zipped):
+    mark = tmp_path / "mark"
+    code = f"open({str(mark)!r}, 'w').close()" if function is exec else f"touch {mark}"
+    saved = {"model": state, "optimizer": Calling(function, (code,))}
+    torch.save(saved, tmp_path / "file.pth", _use_new_zipfile_serialization=zipped)
+    if zipped and function is not os.system:
+        found = vectors(embedder_of(tmp_path, encoder="meru", checkpoint="file.pth"))
+        np.testing.assert_array_equal(found, vectors(embedder_of(tmp_path, **tiny_meru)))
+    else:
+        with pytest.raises(WeightsError, match=f"{function.__name__}, which torch's safe loader refuses"):
+            embedder_of(tmp_path, encoder="meru", checkpoint="file.pth")
+    assert not mark.exists()
