@@ -1,6 +1,14 @@
-# What orch adds to the paper, on the paper's datasets, with each model's own preprocessing and orch's default prompts.
+# What orch adds to the paper, on the paper's datasets, with the authors' prompts and each model's own preprocessing.
 name: beyond
 cluster: ../cluster.yaml  # to run on this machine, pass --local
+
+# The authors' wording, and how their code writes labels into it.
+prompts:
+  pair: "an image of a {attr} {obj}"
+  attr: "A picture of something {attr}"
+  obj: "A picture of {obj}"
+  in_pairs: {underscores: keep}
+  in_concepts: {dots: keep, capitals: keep}
 
 models:
   clip-l:
@@ -22,16 +30,15 @@ datasets:
     format: waterbirds
     path: "${ORCH_DATA:-../data}/waterbirds"
     prompts:
-      pair: "This is a {attr} background. This is a picture of a {obj}."
-      attr: "This is a {attr} background."
-      obj: "This is a picture of a {obj}."
+      pair: "This is a picture of a {attr}. This is a picture of a {obj}."
+      in_pairs: {phrases: {land: wood, water: port}}
   celeba:
     format: celeba
     path: "${ORCH_DATA:-../data}/celeba"
     prompts:
       pair: "A photo of a {attr}. A photo of a celebrity with {obj} hair."
-      attr: "A photo of a {attr}."
-      obj: "A photo of a celebrity with {obj} hair."
+      in_pairs: {phrases: {female: woman, male: man}}
+      in_concepts: {phrases: {blond: blonde}}
 
 experiments:
   # Least squares beside the paper's methods, also with two and three guesses.

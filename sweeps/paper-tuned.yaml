@@ -3,12 +3,13 @@
 name: paper-tuned
 cluster: ../cluster.yaml  # to run on this machine, pass --local
 
-# The authors' wording. Their code leaves underscores in prompts.
+# The authors' wording, and how their code writes labels into it.
 prompts:
   pair: "an image of a {attr} {obj}"
   attr: "A picture of something {attr}"
   obj: "A picture of {obj}"
-  underscores: keep
+  in_pairs: {underscores: keep}
+  in_concepts: {dots: keep, capitals: keep}
 
 models:
   clip-l:
@@ -32,16 +33,15 @@ datasets:
     format: waterbirds
     path: "${ORCH_DATA:-../data}/waterbirds"
     prompts:
-      pair: "This is a {attr} background. This is a picture of a {obj}."
-      attr: "This is a {attr} background."
-      obj: "This is a picture of a {obj}."
+      pair: "This is a picture of a {attr}. This is a picture of a {obj}."
+      in_pairs: {phrases: {land: wood, water: port}}
   celeba:
     format: celeba
     path: "${ORCH_DATA:-../data}/celeba"
     prompts:
       pair: "A photo of a {attr}. A photo of a celebrity with {obj} hair."
-      attr: "A photo of a {attr}."
-      obj: "A photo of a celebrity with {obj} hair."
+      in_pairs: {phrases: {female: woman, male: man}}
+      in_concepts: {phrases: {blond: blonde}}
 
 experiments:
   main:

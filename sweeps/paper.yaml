@@ -3,12 +3,13 @@
 name: paper
 cluster: ../cluster.yaml  # to run on this machine, pass --local
 
-# The authors' wording. Their code leaves underscores in prompts.
+# The authors' wording, and how their code writes labels into it.
 prompts:
   pair: "an image of a {attr} {obj}"
   attr: "A picture of something {attr}"
   obj: "A picture of {obj}"
-  underscores: keep
+  in_pairs: {underscores: keep}
+  in_concepts: {dots: keep, capitals: keep}
 
 models:
   clip-l:
@@ -32,16 +33,15 @@ datasets:
     format: waterbirds
     path: "${ORCH_DATA:-../data}/waterbirds"
     prompts:
-      pair: "This is a {attr} background. This is a picture of a {obj}."
-      attr: "This is a {attr} background."
-      obj: "This is a picture of a {obj}."
+      pair: "This is a picture of a {attr}. This is a picture of a {obj}."
+      in_pairs: {phrases: {land: wood, water: port}}
   celeba:
     format: celeba
     path: "${ORCH_DATA:-../data}/celeba"
     prompts:
       pair: "A photo of a {attr}. A photo of a celebrity with {obj} hair."
-      attr: "A photo of a {attr}."
-      obj: "A photo of a celebrity with {obj} hair."
+      in_pairs: {phrases: {female: woman, male: man}}
+      in_concepts: {phrases: {blond: blonde}}
 
 # Cells that experiments share run once.
 experiments:
@@ -94,12 +94,19 @@ experiments:
     weighting: alignment
     temperature: *temperature
 
-  # Figure 3.
+  # Figure 3. Its weights come from the prompts before whitening, and are uniform after it.
   variance:
     task: analysis
     datasets: *compositional
+    weighting: alignment
+    temperature: *temperature
+    intrinsic_variance: true
+  variance-whitened:
+    task: analysis
+    datasets: *compositional
     weighting: uniform
-    whitening: [none, paper]
+    whitening: paper
+    intrinsic_variance: true
 
   # Figures 4 and 5.
   radii:
@@ -110,12 +117,13 @@ experiments:
     temperature: *temperature
 
   # Not in the paper: the authors take the hyperbolic base point unweighted, and the spherical one weighted.
+  # `authors` also composes pairs as their code does, which changes gde_pair alone.
   base-point:
     models: *hyperbolic
     datasets: *compositional
     weighting: alignment
     temperature: *temperature
-    base_point: [weighted, unweighted]
+    base_point: [weighted, unweighted, authors]
     methods: *fitted
 
   base-point-robustness:

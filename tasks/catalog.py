@@ -80,7 +80,8 @@ CRITERIA = {"czsl": "auc_exact", "robustness": "worst_group_acc"}
 TUNABLE = ("temperature", "shrinkage", "strength")
 
 WHITENINGS = ("none", "paper")
-BASE_POINTS = ("weighted", "unweighted")
+# `authors` is `unweighted`, with the weighted mean tangent vector added to each composed pair.
+BASE_POINTS = ("weighted", "unweighted", "authors")
 WORLDS = ("open", "closed")
 FEASIBILITIES = ("none", "primitives")
 SOURCES = ("images", "texts")

@@ -13,7 +13,7 @@ from orchestrator.data.sources import ORIGINS, Archive
 from orchestrator.data.unpack import BadArchiveError, members_of, unpack
 from orchestrator.terminal.reporter import Meter, Reporter
 from tasks.datasets.layout import find_root
-from tasks.datasets.published import BENCHMARKS, named_by
+from tasks.datasets.published import AUTHORS_SPLITS, BENCHMARKS, named_by
 from tasks.download import download
 from tasks.errors import DownloadError, InputError, MissingInputError, suggest
 from tasks.textfile import require_file
@@ -83,9 +83,10 @@ def _bring(archive: Archive, local: Path | None, folder: Path, reporter: Reporte
         with reporter.meter(f"Unpacking {path.name}", 0, "files") as meter:
             unpack(path, folder, archive.inner, meter.set)
     except DownloadError as error:
-        raise DownloadError(
-            f"{error}. Run again to go on, or get the file by other means and pass --archive."
-        ) from None
+        advice = "Run again to go on, or get the file by other means and pass --archive."
+        if archive.marker.endswith(".t7"):
+            advice += f" {AUTHORS_SPLITS}"
+        raise DownloadError(f"{error}. {advice}") from None
     except BadArchiveError as error:
         if local:
             raise

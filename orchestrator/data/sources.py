@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tasks.datasets.published import AUTHORS_SPLITS
+
 
 @dataclass(frozen=True)
 class Archive:
@@ -42,10 +44,14 @@ def _splits(inner: str) -> Archive:
     )
 
 
-_COMMON_LAYOUT = """so that these exist:
+_COMMON_LAYOUT = (
+    """so that these exist:
   {folder}/images/
   {folder}/metadata_compositional-split-natural.t7
-  {folder}/compositional-split-natural/train_pairs.txt, val_pairs.txt and test_pairs.txt (optional)"""
+  {folder}/compositional-split-natural/train_pairs.txt, val_pairs.txt and test_pairs.txt (optional)
+"""
+    + AUTHORS_SPLITS
+)
 
 ORIGINS = {
     "mit-states": Origin(

@@ -35,7 +35,7 @@ class Cell:
     def definition(self) -> dict[str, Any]:
         """The settings and prompts that apply. A setting that is None is left out, so that adding one keeps ids."""
         settings = {name: value for name, value in asdict(self.settings).items() if value is not None}
-        return settings | dict(self.tuned) | ({"prompts": self.prompts.model_dump()} if self.prompts else {})
+        return settings | dict(self.tuned) | ({"prompts": self.prompts.definition()} if self.prompts else {})
 
     @cached_property
     def trials(self) -> list["Cell"]:
@@ -58,8 +58,8 @@ class Cell:
         parts = [self.model, self.dataset, settings.geometry, settings.weighting or "zero-shot"]
         if settings.whitening != "none":
             parts.append("whitened")
-        if settings.base_point == "unweighted":
-            parts.append("unweighted-base")
+        if settings.base_point not in (None, "weighted"):
+            parts.append(f"{settings.base_point}-base")
         parts += ["texts"] * bool(settings.source) + ["feasible"] * bool(settings.feasibility)
         parts += [f"{settings.shots}-shot-{settings.seed}"] * bool(settings.shots)
         return "/".join(parts + ["tuned"] * bool(self.tuned))

@@ -90,10 +90,10 @@ def _methods(experiment: Experiment) -> list[str]:
 
 
 def _evaluations(experiment: Experiment, methods: Sequence[str]) -> tuple[Evaluation, ...]:
+    if experiment.task == "analysis":
+        return (Evaluation("analysis", intrinsic_variance=experiment.intrinsic_variance),)
     if experiment.task != "czsl":
-        return tuple(
-            Evaluation(experiment.task, method) for method in (methods if experiment.task in CRITERIA else [None])
-        )
+        return tuple(Evaluation(experiment.task, method) for method in methods)
     top_k = tuple(sorted(set(experiment.top_k) - {1}))
     return tuple(Evaluation("czsl", method, world, top_k) for world in experiment.world for method in methods)
 
@@ -123,6 +123,8 @@ def _idle_keys(experiment: Experiment) -> Iterator[tuple[str, str]]:
         yield "world", "only the task czsl has worlds"
     if "top_k" in given and experiment.task != "czsl":
         yield "top_k", "only the task czsl ranks pairs"
+    if experiment.intrinsic_variance and experiment.task != "analysis":
+        yield "intrinsic_variance", "only the task analysis measures variances"
     if "primitives" in experiment.feasibility and (experiment.task != "czsl" or "open" not in experiment.world):
         yield "feasibility", "only the open world is filtered"
     if "gls_shrinkage" in given and "gls_pair" not in _methods(experiment):

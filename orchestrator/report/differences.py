@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from orchestrator.report.paper import Figure, named_weights, paper_sweep
 from orchestrator.runs.scores import Score
+from tasks.catalog import PromptKind
+from tasks.datasets.prompts import Prompts
 from tasks.datasets.published import BENCHMARKS
 
 
@@ -29,14 +31,32 @@ def _of_the_sweep(score: Score, figure: Figure) -> Iterator[tuple[object, str]]:
         score.spec.get("preprocess") != paper.models[model].model_dump(mode="json")["preprocess"],
         "The paper squashes every image to 256, crops 224 and uses ImageNet's statistics. This sweep does not say so.",
     )
-    ours, theirs = score["prompts"], paper.prompts_for("main", dataset).model_dump()
     yield (
-        ours and any(ours[key] != theirs[key] for key in ours if key != "underscores"),
-        "The prompts are not the paper's.",
+        _precision(score) in ("float16", "bfloat16"),
+        "The paper embeds images in float32, and this run in half precision. `precision: float32` changes that.",
     )
-    yield (
-        ours and dataset == "vaw-czsl" and ours["underscores"] != theirs["underscores"],
-        "The paper leaves underscores in prompts. This run has spaces.",
+    yield _has_other_prompts(score, paper.prompts_for("main", dataset)), "The prompts are not the paper's."
+
+
+def _precision(score: Score) -> str | None:
+    entries = (entry for entry in score.run.record.get("weights", ()) if entry["model"] == score["model"])
+    return next((entry.get("precision") for entry in entries if entry["dataset"] == score["dataset"]), None)
+
+
+def _has_other_prompts(score: Score, theirs: Prompts) -> bool:
+    """Whether a prompt that a score reads has another template than the authors', or other words for a label."""
+    if not score["prompts"]:
+        return False
+    ours = Prompts.model_validate(score["prompts"])
+    kinds: list[PromptKind] = ["pair"]
+    if score["method"] == "zs_prim":
+        kinds = ["attr", "obj"] if score["world"] else ["obj"]
+    _, attrs, objs = score.run.test_images(score["model"], score["dataset"]) or (None, [], [])
+    labels = {"pair": attrs + objs, "attr": attrs, "obj": objs}
+    return any(
+        getattr(ours, kind) != getattr(theirs, kind)
+        or ours.words(kind, labels[kind]) != theirs.words(kind, labels[kind])
+        for kind in kinds
     )
 
 
@@ -52,6 +72,18 @@ def _of_the_method(score: Score, figure: Figure) -> Iterator[tuple[object, str]]
         "The paper takes the hyperbolic base point unweighted. This cell's is weighted.",
     )
     yield (
+        geometry == "hyperbolic" and score["base_point"] != "authors" and method == "gde_pair",
+        "The paper adds the mean tangent vector to each hyperbolic pair, as `base_point: authors` does.",
+    )
+    yield (
+        geometry == "hyperbolic" and weighting,
+        "The paper stops each hyperbolic mean after 10 steps. orch's have converged.",
+    )
+    yield (
+        geometry == "hyperbolic" and whitening != "none",
+        "The paper centres hyperbolic whitening at the Lorentz centroid, and orch at the Fréchet mean.",
+    )
+    yield (
         geometry == "hyperbolic",
         "The paper takes tangent cosines of ambient coordinates, uses curvature 0.1 in scores and 1 in weights, and "
         "normalises zs_prim's texts. orch uses the Lorentz product and the checkpoint's curvature.",
@@ -61,12 +93,8 @@ def _of_the_method(score: Score, figure: Figure) -> Iterator[tuple[object, str]]
         "The paper's Euclidean whitening rotates to the principal axes. orch's is symmetric.",
     )
     yield (
-        dataset == "ut-zappos" and method == "zs_prim",
-        "The paper turns a label's dots into spaces in pair prompts only. orch does in all.",
-    )
-    yield (
         task == "robustness" and method == "gde_prim",
-        "The paper aligns these weights with pair texts recomposed from several wordings. orch uses the pair's text.",
+        "The paper aligns these weights with pair texts recomposed from their primitives. orch uses the pair's text.",
     )
     yield (
         task == "robustness" and weighting,

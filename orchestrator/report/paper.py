@@ -70,7 +70,7 @@ def is_beyond(score: Score) -> bool:
 
 
 def key_of(score: Score) -> Key | None:
-    """Where the paper would have a score, with either base point; None if its model or its settings are others.
+    """Where the paper would have a score, with any base point; None if its model or its settings are others.
 
     A model that is read from a file is taken at its name's word.
     """
@@ -87,7 +87,7 @@ def key_of(score: Score) -> Key | None:
 def matches(scores: Sequence[Score]) -> dict[Key, list[Score]]:
     """The scores for each key that has a published figure; those with the default base point first."""
     published, found = {figure.key for figure in figures()}, dict[Key, list[Score]]()
-    for score in sorted(distinct(scores), key=lambda score: score["base_point"] == "unweighted"):
+    for score in sorted(distinct(scores), key=lambda score: score["base_point"] not in (None, "weighted")):
         if (key := key_of(score)) and key in published:
             found.setdefault(key, []).append(score)
     return found

@@ -74,8 +74,8 @@ class Recorder:
         self.embedding: list[dict[str, Any]] = []
         self._earlier = Earlier(folder)
         self._cells = {entry.cell.id: entry.cell for entry in plan.entries}
-        self._code = {
-            job.cell.id: "".join(sorted(code.digest for code in sources[subject].code_of(job)))
+        self._dependencies = {
+            job.cell.id: "".join(sorted(sources[subject].dependencies(job)))
             for subject, jobs in plan.jobs().items()
             for job in jobs * (subject in sources)
         }
@@ -128,7 +128,7 @@ class Recorder:
         current = {subject: self._origin(subject) for subject in {cell.subject for cell in self._cells.values()}}
         for entry in self._plan.entries:
             specs, vectors = current[entry.cell.subject]
-            results, origin = self._gather(entry, [specs, vectors + self._code.get(entry.cell.id, "")])
+            results, origin = self._gather(entry, [specs, vectors + self._dependencies.get(entry.cell.id, "")])
             described = entry.describe()
             for evaluation, result in results.items():
                 found.append((described | asdict(evaluation), result))
@@ -182,7 +182,7 @@ class Recorder:
             status = "failed"
         else:
             status = "kept" if len(results) == len(entry.evaluations) else "pending"
-        prompts = entry.cell.prompts.model_dump() if entry.cell.prompts else None
+        prompts = entry.cell.prompts.definition() if entry.cell.prompts else None
         return {"prompts": prompts, "status": status, "seconds": self._seconds.get(cell)}
 
     def _record(self, status: str, cells: list[dict[str, Any]]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -55,8 +54,12 @@ class Source(ABC):
 
     def result_key(self, cell: Cell, evaluation: Evaluation, split: Split = "test") -> str:
         """The hash of everything that determines an evaluation's result on a split."""
-        code = [own.digest for own in self.code_of(Job(cell, (evaluation,)))]
-        return digest_of([FORMULA_VERSION, self.key, cell.definition, asdict(evaluation), split, code])
+        others = self.dependencies(Job(cell, (evaluation,)))
+        return digest_of([FORMULA_VERSION, self.key, cell.definition, evaluation.definition, split, others])
+
+    def dependencies(self, job: Job) -> list[str]:
+        """List what a job's results depend on besides its settings and this source's key, such as users' code."""
+        return [own.digest for own in self.code_of(job)]
 
     def code_of(self, job: Job) -> list[Code]:
         """The users' own classes that a job names."""

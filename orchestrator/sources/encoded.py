@@ -72,6 +72,13 @@ class EncodedSource(Source):
     def warnings(self) -> list[str]:
         return [*super().warnings(), *self.weights.warnings]
 
+    def dependencies(self, job: Job) -> list[str]:
+        """Release 0.1.0 passed capitals on to every model, so the results that this changes have keys of their own."""
+        prompts = self.prompts([job]) if self.traits.lower_case else []
+        if any(prompt != self._as_asked(prompt) for prompt in prompts):
+            return [*super().dependencies(job), "lower case"]
+        return super().dependencies(job)
+
     def choose_mode(self, jobs: Sequence[Job]) -> None:
         """Take the mode in which most is cached, so that a rerun on other hardware loads no model."""
 
@@ -98,7 +105,7 @@ class EncodedSource(Source):
         pooled = list(filter(self.needs_patches, jobs))
         reads_images = all_images or any(job not in pooled or job.cell.settings.feasibility for job in jobs)
         rows = {content: row for row, content in enumerate(self.contents)} if reads_images else {}
-        prompts = {prompt_key(prompt): prompt for prompt in self.prompts(jobs)}
+        prompts = {prompt_key(prompt): prompt for prompt in sorted(map(self._as_asked, self.prompts(jobs)))}
         cached = set() if force else self.image_store().present(rows) | self.text_store().present(prompts)
         return Shortfall(
             [row for key, row in rows.items() if key not in cached],
@@ -112,12 +119,16 @@ class EncodedSource(Source):
         return Embeddings(self.dataset.labels, self.image_store().read(self.contents), self.traits.geometry, curvature)
 
     def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
-        return self.text_store().read([prompt_key(prompt) for prompt in prompts])
+        return self.text_store().read([prompt_key(self._as_asked(prompt)) for prompt in prompts])
 
     def describe(self) -> dict[str, Any]:
         profile = self._cache.read_fact(self._model_key, "profile") or {}
         about = {"revision": self.weights.revision, "geometry": self.traits.geometry}
         return about | profile | self.mode._asdict()
+
+    def _as_asked(self, prompt: str) -> str:
+        """Return a prompt as the model is given it, which is also the text that its vector is cached under."""
+        return prompt.lower() if self.traits.lower_case else prompt
 
     @cached_property
     def _data_key(self) -> str:

@@ -111,6 +111,7 @@ class Experiment(Spec):
     shots: Axis[Shots] = (None,)
     seeds: Annotated[Axis[Annotated[int, Field(ge=0, lt=2**32)]], BeforeValidator(_seeds)] = (0, 1, 2, 3, 4)
     top_k: Axis[Annotated[int, Field(ge=1, le=MAX_K)]] = (1,)
+    intrinsic_variance: bool = False
     prompts: Prompts = Prompts()
 
 

@@ -38,7 +38,7 @@ def evaluate_cell(
 
 def _evaluate(cell: CellState, evaluation: Evaluation, split: Split) -> Result:
     if evaluation.task == "analysis":  # of the training images, whatever the split
-        return analysis_result(cell.primitives, cell.labels)
+        return analysis_result(cell.primitives, cell.labels, intrinsic_variance=evaluation.intrinsic_variance)
     fit = Recogniser.fit(cell, evaluation)
     return replace(
         measure(fit.observe(split), cell.labels, split, fit.validation(), evaluation.top_k), chosen=fit.chosen

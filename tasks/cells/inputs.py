@@ -1,7 +1,8 @@
 """What a cell is given. It is plain data and NumPy arrays, so that it travels between processes without copies."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,12 +43,23 @@ class Settings:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One set of metrics that is asked of a cell. `top_k` holds any numbers of guesses besides 1."""
+    """One set of metrics that is asked of a cell.
+
+    Attributes:
+        top_k: Any numbers of guesses besides 1.
+        intrinsic_variance: Whether an analysis also gives the variances of the intrinsic primitives.
+    """
 
     task: str
     method: str | None = None
     world: str | None = None
     top_k: tuple[int, ...] = ()
+    intrinsic_variance: bool = False
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        """The JSON values that identify it in the cache. An option counts only if it is on, so older keys hold."""
+        return {name: value for name, value in asdict(self).items() if value is not False}
 
     @property
     def k(self) -> int:

@@ -81,7 +81,8 @@ class CellState:
         else:
             alignment = (self._alignment(pairs), settings.temperature) if is_aligned(weighting) else ()
             weights = resolve_name(WEIGHTINGS[weighting].code)(pairs, *alignment)
-        return Primitives(self.geometry, points, pairs, weights, self.labels.shape, settings.base_point != "unweighted")
+        weighted_base = settings.base_point in (None, "weighted")
+        return Primitives(self.geometry, points, pairs, weights, self.labels.shape, weighted_base)
 
     @cached_property
     def regression(self) -> Regression:

@@ -7,7 +7,7 @@ from pathlib import Path
 from tasks.datasets.base import DatasetSpec, Manifest
 from tasks.datasets.layout import find_root, locate_images, search, under
 from tasks.datasets.pair_lists import read_pair_lists
-from tasks.datasets.published import BENCHMARKS, named_by, recognise
+from tasks.datasets.published import AUTHORS_SPLITS, BENCHMARKS, named_by, recognise
 from tasks.datasets.records import Record, build_manifest
 from tasks.datasets.t7 import read_t7
 from tasks.errors import InputError, MissingInputError, counted, first_few
@@ -97,5 +97,5 @@ def _find_metadata(root: Path) -> Path:
     advice = f"Run `orch data get {name}`" if name in BENCHMARKS else "See `orch data get --help`"
     raise MissingInputError(
         f"{root}: there is no {METADATA}, which gives each image's labels and split. It is a download of its own, "
-        f"apart from the images. {advice}, or use `format: folders` to have a split made."
+        f"apart from the images. {advice}, or use `format: folders` to have a split made. {AUTHORS_SPLITS}"
     )

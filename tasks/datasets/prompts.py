@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import ValidationInfo, field_validator
 
@@ -12,6 +12,20 @@ from tasks.spec import Spec, one_of
 
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _PLACEHOLDERS = {"pair": {"attr", "obj"}, "attr": {"attr"}, "obj": {"obj"}}
+Underscores = Annotated[str, one_of(("spaces", "keep"), {"space": "spaces"})]
+Dots = Underscores
+Capitals = Annotated[str, one_of(("lower", "keep"))]
+# Cell ids and cache keys include these keys only where they are used, so that those of release 0.1.0 stay the same.
+_NEWER_KEYS = ("dots", "capitals", "in_pairs", "in_concepts")
+
+
+class Spelling(Spec):
+    """Changes to how labels are written, for one kind of prompt. A key that is None is taken from `Prompts`."""
+
+    underscores: Underscores | None = None
+    dots: Dots | None = None
+    capitals: Capitals | None = None
+    phrases: dict[str, str] = {}  # noqa: RUF012 - pydantic copies it
 
 
 class Prompts(Spec):
@@ -21,15 +35,23 @@ class Prompts(Spec):
         pair: The template of a pair.
         attr: The template of an attribute.
         obj: The template of an object.
-        underscores: Whether those in a label become spaces, as dots do, or are kept.
+        underscores: Whether a label's underscores become spaces, or are kept.
+        dots: Whether its dots become spaces, or are kept.
+        capitals: Whether its capital letters become lower case, or are kept.
         phrases: Words that replace a label, exactly as they are written.
+        in_pairs: What differs from those four keys in the prompts of pairs.
+        in_concepts: What differs from them in the prompts of single attributes and objects.
     """
 
     pair: str = "a photo of a {attr} {obj}"
     attr: str = "a photo of something {attr}"
     obj: str = "a photo of a {obj}"
-    underscores: Annotated[str, one_of(("spaces", "keep"), {"space": "spaces"})] = "spaces"
+    underscores: Underscores = "spaces"
+    dots: Dots = "spaces"
+    capitals: Capitals = "lower"
     phrases: dict[str, str] = {}  # noqa: RUF012 - pydantic copies it
+    in_pairs: Spelling = Spelling()
+    in_concepts: Spelling = Spelling()
 
     @field_validator("pair", "attr", "obj")
     @classmethod
@@ -41,21 +63,34 @@ class Prompts(Spec):
         return template
 
     def overridden_by(self, other: Self) -> Self:
-        """These prompts, with every key that `other` gives taken from there."""
-        given = other.model_dump(exclude_unset=True)
-        return self.model_copy(update=given | {"phrases": self.phrases | other.phrases})
+        """Return these prompts with every key that `other` gives taken from there. Mappings are merged key by key."""
+        return self.model_validate(_merged(self.model_dump(), other.model_dump(exclude_unset=True)))
+
+    def definition(self) -> dict[str, Any]:
+        """Return the JSON values that identify these prompts."""
+        used = self.model_dump(include=set(_NEWER_KEYS), exclude_defaults=True)
+        return self.model_dump(exclude=set(_NEWER_KEYS)) | used
+
+    def words(self, kind: PromptKind, labels: Iterable[str]) -> list[str]:
+        """Return the words that stand for each label in one kind of prompt."""
+        own = self.in_pairs if kind == "pair" else self.in_concepts
+        rules = {"_": own.underscores or self.underscores, ".": own.dots or self.dots}
+        spaces = {ord(character): " " for character, rule in rules.items() if rule == "spaces"}
+        change_case = str.lower if (own.capitals or self.capitals) == "lower" else str
+        phrases = self.phrases | own.phrases
+        return [phrases.get(label, change_case(label.translate(spaces))) for label in labels]
 
     def fill(self, kind: PromptKind, labels: Labels, numbers: Iterable[int]) -> list[str]:
         """The prompts of the pairs, attributes or objects with these numbers."""
-        attrs, objs = [self._words(label) for label in labels.attrs], [self._words(label) for label in labels.objs]
+        attrs, objs = self.words(kind, labels.attrs), self.words(kind, labels.objs)
         # Lone braces are doubled, so that format() sees the placeholders alone.
         template = re.sub(r"(\{attr\}|\{obj\})|[{}]", lambda match: match[1] or match[0] * 2, getattr(self, kind))
         if kind == "pair":
             return [template.format(attr=attrs[n // len(objs)], obj=objs[n % len(objs)]) for n in numbers]
         return [template.format_map({kind: (attrs if kind == "attr" else objs)[n]}) for n in numbers]
 
-    def _words(self, label: str) -> str:
-        if label in self.phrases:
-            return self.phrases[label]
-        words = label.replace(".", " ").lower()
-        return words if self.underscores == "keep" else words.replace("_", " ")
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    return base | {
+        key: _merged(base[key], value) if isinstance(value, dict) else value for key, value in changes.items()
+    }

@@ -9,6 +9,11 @@ import numpy as np
 from tasks.datasets.base import Manifest
 from tasks.datasets.labels import SPLITS, Labels, Split
 
+AUTHORS_SPLITS = (
+    "If the split's .t7 file is hard to get, look for it in the repository of the paper's authors; no pair lists are "
+    "needed beside it: https://github.com/nis-research/compositionality-with-primitives/tree/306bef89/data"
+)
+
 
 @dataclass(frozen=True)
 class Benchmark:

@@ -36,11 +36,13 @@ class Traits:
         has_text: Whether it embeds prompts.
         zero_shot: What its zero-shot scores read: the images' `vectors`; their `patches`, which only the loaded model
             has; or patches that are `lost`, because its vectors come from a file.
+        lower_case: Whether its prompts must be put in lower case, because its tokenizer leaves that undone.
     """
 
     geometry: str
     has_text: bool
     zero_shot: Literal["vectors", "patches", "lost"] = "vectors"
+    lower_case: bool = False
 
 
 @dataclass(frozen=True)

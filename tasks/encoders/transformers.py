@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights
 from tasks.errors import WeightsError
@@ -24,6 +25,7 @@ MODEL_FILES = (".json", ".safetensors", ".bin", ".txt", ".model")
 _CONFIG = "config.json"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _WITH_TEXT = ("clip", "siglip")
+_GEMMA_VOCABULARY = 256_000
 _BACKBONE, _DUAL = Traits("euclidean", has_text=False), Traits("spherical", has_text=True)
 
 
@@ -44,7 +46,7 @@ class TransformersSpec(EncoderSpec):
         config = Path(self.name, _CONFIG)
         if on_hub:
             config = HubFile(self.name, (_CONFIG,), self.revision).get(online=lookup.online)
-        traits = _DUAL if read_config(config).get("model_type") in _WITH_TEXT else _BACKBONE
+        traits = _traits(read_config(config))
         if traits.has_text and self.pooling != "cls":
             raise WeightsError(f"{self.name} pools for itself, into the space of its texts. Delete `pooling`")
         if on_hub:
@@ -77,3 +79,15 @@ class TransformersSpec(EncoderSpec):
             if not (file := HubFile(self.name, _WEIGHTS, weights.identity["commit"])).cached():
                 file.remote_size()
             raise
+
+
+def _traits(config: dict[str, Any]) -> Traits:
+    """Tell a model's traits from its `config.json`.
+
+    SigLIP 2 has the `model_type` of the first SigLIP, and differs in using Gemma's tokenizer. It was trained on lower
+    case, and that tokenizer keeps capitals.
+    """
+    if config.get("model_type") not in _WITH_TEXT:
+        return _BACKBONE
+    vocabulary = (config.get("text_config") or {}).get("vocab_size", 0)
+    return replace(_DUAL, lower_case=config["model_type"] == "siglip" and vocabulary >= _GEMMA_VOCABULARY)

@@ -64,13 +64,18 @@ class Primitives:
         sums, masses = self.pair_sums
         return sums / masses[:, None]
 
+    def mean_tangent(self) -> Tensor:
+        """Return the `(d,)` weighted mean of all tangent vectors. It is zero if the base point is weighted."""
+        sums, masses = self.pair_sums
+        return sums.sum(dim=0) / masses.sum()
+
     def tangent(self, kind: Concept) -> Tensor:
         """`(concepts, d)` the weighted mean tangent vector of each concept, minus that of all images."""
         sums, masses = self.pair_sums
         concepts, present = self.concepts(kind, self.seen_pairs), self.present(kind)
         means = sums.new_zeros(len(present), sums.shape[1]).index_add_(0, concepts, sums)
         means /= torch.bincount(concepts, masses, minlength=len(present))[:, None]
-        vectors = means - sums.sum(dim=0) / masses.sum()
+        vectors = means - self.mean_tangent()
         # A concept that every image has is the overall mean. Rounding must not lend it a direction.
         real = present & (vectors.norm(dim=1) > self.geometry.rounding(self.base)) & (present.sum() > 1)
         return torch.where(real[:, None], vectors, 0.0)

@@ -1,6 +1,6 @@
 """`gde_pair` and `gde_prim`: primitives as vectors in the tangent space at the base point."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -30,6 +30,14 @@ class _Tangent(Method):
 
 class TangentPairs(_Tangent):
     """`s(x, Exp_base(v_a + v_o))`, from the products of `x` with the base point and each primitive."""
+
+    @classmethod
+    def fit(cls, cell: CellState, evaluation: Evaluation) -> list[Self]:
+        (method,) = super().fit(cell, evaluation)
+        if cell.settings.base_point == "authors":
+            # The authors compose `Exp_base(v + v_a + v_o)`. Each pair has one attribute, so `v` can be added to those.
+            return [replace(method, attrs=method.attrs + cell.primitives.mean_tangent())]
+        return [method]
 
     def scorer(self, points: Tensor) -> ComposedScorer:
         base, (attrs, objs) = self.base, self._coordinates()

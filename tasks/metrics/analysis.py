@@ -18,7 +18,7 @@ _RANK_CUT = 1e-6
 _MI_FLOOR = 1e-9  # keeps a canonical correlation of 1 finite
 
 
-def analysis_result(primitives: Primitives, labels: Labels) -> Result:
+def analysis_result(primitives: Primitives, labels: Labels, *, intrinsic_variance: bool = False) -> Result:
     """Variances, the dependence between attributes, objects and pairs, and radii where the geometry has them."""
     geometry, points, base = primitives.geometry, primitives.points, primitives.base
     centre = frechet_mean(geometry, points)
@@ -30,6 +30,8 @@ def analysis_result(primitives: Primitives, labels: Labels) -> Result:
         vectors = primitives.coordinates(kind)
         metrics[f"variance_{kind}"] = float(vectors[primitives.present(kind)].square().sum(dim=1).mean())
         tables[kind] = vectors[primitives.concepts(kind, primitives.seen_pairs)]
+    if intrinsic_variance:
+        metrics |= _intrinsic_variances(primitives)
     tables["pair"] = geometry.coordinates(base, primitives.pair_tangents())
     metrics |= _dependence({name: tables[name] - tables[name].mean(dim=0) for name in ("obj", "attr", "pair")})
 
@@ -47,6 +49,16 @@ def analysis_result(primitives: Primitives, labels: Labels) -> Result:
     return Result(
         metrics, {"radii": dict(zip(("kind", "name", "radius"), map(list, zip(*rows, strict=True)), strict=True))}
     )
+
+
+def _intrinsic_variances(primitives: Primitives) -> Metrics:
+    """Return the mean squared distance of the intrinsic primitives from the images' weighted mean, for each kind."""
+    geometry, metrics = primitives.geometry, Metrics()
+    centre = frechet_mean(geometry, primitives.points, primitives.weights)
+    for kind in _KINDS:
+        distances = geometry.distance(centre, primitives.intrinsic(kind)[primitives.present(kind)])
+        metrics[f"variance_{kind}_intrinsic"] = float(distances.square().mean())
+    return metrics
 
 
 def _dependence(tables: dict[str, Tensor]) -> Metrics:

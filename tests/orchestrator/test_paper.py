@@ -1,6 +1,8 @@
 """The bundled sweeps of the paper."""
 
 import json
+import shutil
+from itertools import product
 
 import polars as pl
 import pytest
@@ -22,7 +24,7 @@ def test_the_plan_has_a_cell_for_every_published_figure(orch, monkeypatch, tmp_p
         (cell["task"], *(cell[key] for key in KEYS[:-1]), method)
         for cell in json.loads(orch("sweep", PAPER, "--dry-run", "--json").out)["cells"]
         if cell["worlds"] in (["open"], [])
-        and cell["base_point"] != "unweighted"
+        and cell["base_point"] in ("weighted", None)
         and cell["temperature"] in (0.09, None)
         for method in cell["methods"] or [None]
     }
@@ -33,7 +35,7 @@ def test_the_plan_has_a_cell_for_every_published_figure(orch, monkeypatch, tmp_p
 def test_beyond_has_the_papers_models_and_datasets_with_their_own_preprocessing(orch):
     paper, beyond = load_sweep(PAPER), load_sweep(PAPER.with_name("beyond.yaml"))
     assert paper.datasets == beyond.datasets and not any(model.preprocess.changes() for model in beyond.models.values())
-    assert paper.models.keys() == beyond.models.keys()
+    assert (paper.models.keys(), paper.prompts) == (beyond.models.keys(), beyond.prompts)
     cells = json.loads(orch("sweep", PAPER.with_name("beyond.yaml"), "--dry-run", "--json").out)["cells"]
     assert {"primitives", "texts", 16} <= {cell[key] for cell in cells for key in ("feasibility", "source", "shots")}
 
@@ -44,13 +46,72 @@ def test_the_tuned_sweep_differs_only_in_its_experiments():
     assert tuned.experiments["main"].temperature[0].tune == tuple(n / 100 for n in range(1, 31))
 
 
-@pytest.mark.usefixtures("shared_ray")
-def test_the_paper_runs_on_miniature_data_and_models(orch, monkeypatch, tmp_path, tiny_talk2dino):
+@pytest.fixture
+def benchmarks(monkeypatch, tmp_path):
+    """Write miniatures of the paper's six datasets, and point `ORCH_DATA` at them."""
     monkeypatch.setenv("ORCH_DATA", str(data := tmp_path / "data"))
     for name in VOCABULARIES:
         write_czsl(data / name.replace("ut-zappos", "ut-zap50k"), name, raw=True)
     write_waterbirds(data)
     write_celeba(data / "celeba", "kaggle")
+
+
+LOGGING_ENCODER = """
+import numpy as np
+
+class Logging:
+    preprocess = {"resize": 4, "crop": 4}
+
+    def __init__(self, device, log):
+        self.log = log
+
+    def encode_images(self, pixels):
+        return pixels.flatten(1)
+
+    def encode_texts(self, prompts):
+        with open(self.log, "a") as file:
+            file.writelines(prompt + "\\n" for prompt in prompts)
+        return np.random.default_rng(0).normal(size=(len(prompts), 48))
+"""
+
+
+def authors_prompts():
+    """Every prompt of the miniature datasets, with its labels written out as the authors' code writes them."""
+    in_pairs = [
+        (["old", "ripe", "wet"], ["apple", "car", "dog"]),
+        (["faux fur", "leather", "suede"], ["boots mid-calf", "sandals", "shoes flats"]),
+        (["chain-link", "in_the_air", "orange"], ["orange", "t_shirt", "teddy_bear"]),
+        (["black", "blue", "red"], ["dress", "shirt", "suit"]),
+    ]
+    attrs = "old|ripe|wet|Faux.Fur|Leather|Suede|chain-link|in the air|orange|black|blue|red"
+    objs = "apple|car|dog|Boots.Mid-Calf|Sandals|Shoes.Flats|orange|t shirt|teddy bear|dress|shirt|suit"
+    return {
+        *(f"an image of a {attr} {obj}" for own in in_pairs for attr, obj in product(*own)),
+        *(f"A picture of something {attr}" for attr in attrs.split("|")),
+        *(f"A picture of {obj}" for obj in [*objs.split("|"), "landbird", "waterbird", "blonde", "dark"]),
+        *(
+            f"This is a picture of a {place}. This is a picture of a {bird}."
+            for place, bird in product(["wood", "port"], ["landbird", "waterbird"])
+        ),
+        *(
+            f"A photo of a {person}. A photo of a celebrity with {hair} hair."
+            for person, hair in product(["woman", "man"], ["blond", "dark"])
+        ),
+    }
+
+
+@pytest.mark.usefixtures("shared_ray", "benchmarks")
+def test_an_encoder_is_asked_exactly_the_authors_strings(orch, tmp_path):
+    (tmp_path / "logger.py").write_text(LOGGING_ENCODER)
+    sweep, log = shutil.copy(PAPER, tmp_path), tmp_path / "asked.txt"
+    model = f"models.clip-l={{encoder: 'logger:Logging', options: {{log: {log}}}}}"
+    done = orch("sweep", sweep, "--local", "--only", "model=clip-l", "--set", model)
+    assert done.status == 0, done.err
+    assert sorted(log.read_text().splitlines()) == sorted(authors_prompts())
+
+
+@pytest.mark.usefixtures("shared_ray", "benchmarks")
+def test_the_paper_runs_on_miniature_data_and_models(orch, tmp_path, tiny_talk2dino):
     write_open_clip(tmp_path / "clip", quick_gelu=True, vision_cfg=VISION | {"image_size": 224, "patch_size": 56})
     changes = ["clip-l.name=clip", "clip-l.pretrained=clip/open_clip_model.safetensors"]
     changes += [f"dinov2-l.{key}={tiny_talk2dino[key]}" for key in ("name", "projection", "text_name")]
@@ -71,7 +132,7 @@ def test_the_paper_runs_on_miniature_data_and_models(orch, monkeypatch, tmp_path
 
     assert PUBLISHED.join(numbered(report()), on=["table", *KEYS, "metric"], how="anti", nulls_equal=True).is_empty()
     beside = numbered(report("--against", "paper", "--decimals", 6)).filter(
-        pl.col("base_point").ne_missing("unweighted")
+        pl.col("base_point").fill_null("weighted") == "weighted"
     )
     both = PUBLISHED.join(beside, on=["table", *KEYS, "metric"], nulls_equal=True, suffix="_ours")
     assert len(both) == 829 and (both["value"] - both["paper"]).abs().max() < 1e-6
@@ -80,6 +141,8 @@ def test_the_paper_runs_on_miniature_data_and_models(orch, monkeypatch, tmp_path
     assert set(both.filter(pl.col("notes").str.contains("base point"))["method"]) == {"gde_pair", "gde_prim", None}
     text = " ".join(orch("report", "--against", "paper").out.split())
     assert "829 of the 829" in text and "This copy of MIT-States has other" in text and "squashes" not in text
+    assert "prompts are not" not in text
+    assert len(ours.filter(metric="variance_obj_intrinsic")) == 40 and "authors" in set(ours["base_point"])
     assert "cannot test" not in orch("report", "--format", "markdown").out
     radii = pl.read_parquet(tmp_path / "results/paper/radii.parquet").filter(
         experiment="radii", model="meru-b", dataset="vaw-czsl"

@@ -154,3 +154,13 @@ def test_a_mistake_on_the_command_line_names_its_option(tmp_path, option, messag
     load(tmp_path, PLAIN)
     with pytest.raises(InputError, match=f"^--set {option}: .*{message}"):
         load_sweep(tmp_path / "study.yaml", [option])
+
+
+def test_how_labels_are_spelled_is_merged_key_by_key(tmp_path):
+    text = PLAIN.replace("labels.csv", "l.csv, prompts: {in_pairs: {phrases: {x: ex}}, dots: keep}")
+    text += (
+        "prompts: {in_pairs: {underscores: keep, phrases: {y: why}}, in_concepts: {capitals: keep}, phrases: {x: X}}"
+    )
+    prompts = load(tmp_path, text).prompts_for("main", "d")
+    assert prompts.words("pair", ["A.b_c", "x", "y"]) == ["a.b_c", "ex", "why"]
+    assert prompts.words("obj", ["A.b_c", "x", "y"]) == ["A.b c", "X", "y"]

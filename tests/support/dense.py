@@ -132,6 +132,7 @@ class DenseCell:
     def __init__(self, settings, embeddings, texts):
         self.labels, stored = embeddings.labels, embeddings.vectors.astype(float)
         self.train, self.test = self.labels.splits == 0, self.labels.splits == 2
+        self.base_point = settings.base_point
         self.space = native = space_of(embeddings.geometry, embeddings.curvature)
         self.texts = {kind: native.place(table.vectors.astype(float)) for kind, table in texts.items()}
         self.points = native.place(stored)
@@ -221,6 +222,8 @@ class DenseCell:
             scores = self.space.similarity(self.points[self.test], self.texts["pair"])
         elif method == "gde_pair":
             sums = (self.tangent("attr")[:, None] + self.tangent("obj")[None]).reshape(-1, len(self.base))
+            if self.base_point == "authors":
+                sums += self.mean_log(slice(None))
             scores = self.space.similarity(self.points[self.test], self.space.exp(self.base, sums))
             present = np.outer(*([rows.any() for rows in self.members(kind)] for kind in ("attr", "obj")))
             scores[:, ~present.ravel()] = -np.inf

@@ -53,7 +53,7 @@ def assert_like_dense(settings, embeddings, texts, methods=FITTED):
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 @pytest.mark.parametrize("weighting", WEIGHTINGS)
 @pytest.mark.parametrize("whitening", ["none", "paper"])
-@pytest.mark.parametrize(("base_point", "seed"), [("weighted", 1), ("unweighted", 2)])
+@pytest.mark.parametrize(("base_point", "seed"), [("weighted", 1), ("unweighted", 2), ("authors", 3)])
 def test_fitted_methods(geometry, weighting, whitening, base_point, seed):
     data = make_embeddings(make_labels(seed), geometry, seed)
     assert_like_dense(settings_of(geometry, weighting, whitening, base_point), *data)
@@ -155,6 +155,23 @@ def test_analysis(geometry, whitening):
         for kind, members in (("attr", oracle.intrinsic("attr")), ("obj", oracle.intrinsic("obj")), ("pair", points)):
             expected[f"radius_{kind}"] = space.length(space.log(space.origin(10), members)).mean()
     assert metrics_of(settings, Evaluation("analysis"), *data) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.parametrize("base_point", ["weighted", "unweighted"])
+def test_intrinsic_variances_are_taken_around_the_weighted_mean(geometry, base_point):
+    settings = settings_of(geometry, "alignment", base_point=base_point)
+    data = make_embeddings(thinned(make_labels(), 0), geometry, scale=0.5)
+    oracle, found = (
+        DenseCell(settings, *data),
+        metrics_of(settings, Evaluation("analysis", intrinsic_variance=True), *data),
+    )
+    centre = oracle.space.mean(oracle.points[oracle.train], oracle.weights)
+    for kind in ("attr", "obj"):
+        primitives = oracle.intrinsic(kind)[[rows.any() for rows in oracle.members(kind)]]
+        expected = (oracle.space.length(oracle.space.log(centre, primitives)) ** 2).mean()
+        assert found.pop(f"variance_{kind}_intrinsic") == pytest.approx(expected, rel=1e-6)
+    assert found == metrics_of(settings, Evaluation("analysis"), *data)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -1,4 +1,4 @@
-"""Intrinsic variance by dataset, as in the paper's Figure 3."""
+"""Variances by dataset. With those of the intrinsic primitives, this is the paper's Figure 3."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,9 +7,17 @@ import numpy as np
 from orchestrator.report.figures.drawing import COLOURS, Drawing, panels, wrapped
 from orchestrator.report.labels import phrases
 from orchestrator.runs.folder import Run
-from orchestrator.runs.scores import Score, grouped
+from orchestrator.runs.scores import Score, grouped, metrics_of
 
-_BARS = {"variance_attr": "attribute primitives", "variance_obj": "object primitives", "variance": "images"}
+# The metric and the label of each bar, by the kind of primitive.
+_BARS = {
+    "tangent": {"variance_attr": "attribute primitives", "variance_obj": "object primitives", "variance": "images"},
+    "intrinsic": {
+        "variance_attr_intrinsic": "attribute primitives",
+        "variance_obj_intrinsic": "object primitives",
+        "variance": "images",
+    },
+}
 _WIDTH = 0.27
 
 
@@ -18,13 +26,15 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
         parts: dict[str, list[Score]] = {}
         for score, name in phrases(members).items():
             parts.setdefault(name, []).append(score)
-        drawing, axes = panels(f"variance-{experiment}", f"Intrinsic variance by dataset: {experiment}", len(parts))
+        kind = "intrinsic" if "variance_attr_intrinsic" in metrics_of(members) else "tangent"
+        title = f"Variance of images and {kind} primitives: {experiment}"
+        drawing, axes = panels(f"variance-{experiment}", title, len(parts))
         for panel, (name, own) in zip(axes, parts.items(), strict=False):
             places = np.arange(len(own))
-            for shift, (metric, label) in enumerate(_BARS.items()):
+            for shift, (metric, label) in enumerate(_BARS[kind].items()):
                 values = [found.value if (found := score.metrics.get(metric)) else np.nan for score in own]
                 panel.bar(places + _WIDTH * (shift - 1), values, _WIDTH, color=COLOURS[shift], label=label)
             panel.set_xticks(places, [wrapped(score["dataset"], 16) for score in own], rotation=20 * (len(own) > 2))
-            panel.set(title=wrapped(name), ylabel="mean squared length")
+            panel.set(title=wrapped(name), ylabel="mean squared distance")
         drawing.legend()
         yield drawing
