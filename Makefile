@@ -1,8 +1,8 @@
-# Every target sets up .venv first, if it has to.
+# Every target but benchmark-gpu sets up .venv first, if it has to.
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-cluster lint benchmark install
+.PHONY: demo test test-slow test-cluster lint benchmark benchmark-gpu install
 
 demo: install
 	$(BIN)/orch sweep sweeps/demo.yaml
@@ -30,7 +30,12 @@ benchmark: install
 	$(BIN)/python -m benchmarks.feed
 	$(BIN)/python -m benchmarks.actor
 	$(BIN)/python -m benchmarks.images
+	$(BIN)/python -m benchmarks.decoding
 	$(BIN)/python -m benchmarks.texts
+
+# This one installs nothing, so that it also runs on a bare machine with torch, torchvision and geoopt.
+benchmark-gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu
 
 install: .venv/.installed
 

@@ -36,8 +36,9 @@ available_node_types:
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 150, VolumeType: gp3}}]
 
-# The project is copied to each host and installed there, by a Python of 3.11 or later that is the same on all.
+# The project is copied to each host and installed there.
 file_mounts:
+  ~/orch/setup: orchestrator/bundled/setup
   ~/orch/src/pyproject.toml: pyproject.toml
   ~/orch/src/README.md: README.md
   ~/orch/src/orchestrator: orchestrator
@@ -49,22 +50,19 @@ file_mounts:
   ~/orch/src/cluster.aws.yaml: cluster.aws.yaml
 rsync_exclude: [__pycache__]
 
-head_setup_commands: []
-worker_setup_commands: []
 setup_commands:
   - sudo apt-get -o DPkg::Lock::Timeout=300 update -q && sudo apt-get -o DPkg::Lock::Timeout=300 install -qy python3-venv
-  - mkdir -p ~/orch/data
-  - test -d ~/orch/venv || python3 -m venv ~/orch/venv
-  - ~/orch/venv/bin/pip install --quiet ~/orch/src boto3
-  # `ray down` and `ray attach` look for `ray` on the PATH.
-  - grep -qs orch/venv/bin ~/.bashrc || echo 'export PATH="$PATH:$HOME/orch/venv/bin"' >> ~/.bashrc
-
+# The head's Python, which must be 3.11 or later, decides: each worker installs with the same minor version.
+# To choose another, replace python3 below. What a plug-in needs goes at the end of both lines.
+head_setup_commands:
+  - bash ~/orch/setup/install.sh python3 ~/orch/src boto3
+worker_setup_commands:
+  - bash ~/orch/setup/install.sh same-as-head ~/orch/src boto3
 # ORCH_DATA is the folder of the datasets, which only the head needs. Jobs and workers inherit what is set here.
-# The launcher would limit every process to one thread, so OMP_NUM_THREADS is unset.
 head_start_ray_commands:
   - ~/orch/venv/bin/ray stop
   - >-
-    . ~/orch/venv/bin/activate; unset OMP_NUM_THREADS; ulimit -n "$(ulimit -Hn)";
+    . ~/orch/setup/environment.sh;
     export ORCH_DATA=~/orch/data RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/;
     ray start --head --port=6379 --dashboard-host=127.0.0.1
     --autoscaling-config=~/ray_bootstrap_config.yaml
@@ -72,5 +70,5 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ~/orch/venv/bin/ray stop
   - >-
-    . ~/orch/venv/bin/activate; unset OMP_NUM_THREADS; ulimit -n "$(ulimit -Hn)";
+    . ~/orch/setup/environment.sh;
     ray start --address=$RAY_HEAD_IP:6379

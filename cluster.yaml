@@ -12,8 +12,9 @@ auth:
   # Ray copies this key to the head and leaves it there, so make one for the purpose.
   ssh_private_key: ~/.ssh/orch
 
-# The project is copied to each host and installed there, by a Python of 3.11 or later that is the same on all.
+# The project is copied to each host and installed there.
 file_mounts:
+  ~/orch/setup: orchestrator/bundled/setup
   ~/orch/src/pyproject.toml: pyproject.toml
   ~/orch/src/README.md: README.md
   ~/orch/src/orchestrator: orchestrator
@@ -25,20 +26,19 @@ file_mounts:
   ~/orch/src/cluster.aws.yaml: cluster.aws.yaml
 rsync_exclude: [__pycache__]
 
-setup_commands:
-  - mkdir -p ~/orch/data
-  - test -d ~/orch/venv || python3 -m venv ~/orch/venv
-  - ~/orch/venv/bin/pip install --quiet ~/orch/src
-  # `ray down` and `ray attach` look for `ray` on the PATH.
-  - grep -qs orch/venv/bin ~/.bashrc || echo 'export PATH="$PATH:$HOME/orch/venv/bin"' >> ~/.bashrc
-
+setup_commands: []
+# The head's Python, which must be 3.11 or later, decides: each worker installs with the same minor version.
+# To choose another, replace python3 below. What a plug-in needs goes at the end of both lines.
+head_setup_commands:
+  - bash ~/orch/setup/install.sh python3 ~/orch/src
+worker_setup_commands:
+  - bash ~/orch/setup/install.sh same-as-head ~/orch/src
 # ORCH_DATA is the folder of the datasets, which only the head needs. Jobs and workers inherit what is set here.
-# The launcher would limit every process to one thread, so OMP_NUM_THREADS is unset.
 # With Ray's newer autoscaler, the local provider's workers never join.
 head_start_ray_commands:
   - ~/orch/venv/bin/ray stop
   - >-
-    . ~/orch/venv/bin/activate; unset OMP_NUM_THREADS; ulimit -n "$(ulimit -Hn)";
+    . ~/orch/setup/environment.sh;
     export ORCH_DATA=~/orch/data RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/;
     RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --dashboard-host=127.0.0.1
     --autoscaling-config=~/ray_bootstrap_config.yaml
@@ -46,5 +46,5 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ~/orch/venv/bin/ray stop
   - >-
-    . ~/orch/venv/bin/activate; unset OMP_NUM_THREADS; ulimit -n "$(ulimit -Hn)";
+    . ~/orch/setup/environment.sh;
     ray start --address=$RAY_HEAD_IP:6379

@@ -11,7 +11,7 @@ _DISTINCT = 256
 
 def write_photos(folder: Path, count: int) -> list[Path]:
     """Files of about 520 x 390 pixels. No two have the same bytes, though their pictures repeat."""
-    pictures = [_picture(seed) for seed in range(min(count, _DISTINCT))]
+    pictures = [picture(seed) for seed in range(min(count, _DISTINCT))]
     paths = [folder / f"{number}.jpg" for number in range(count)]
     for number, path in enumerate(paths):
         path.write_bytes(numbered(pictures[number % _DISTINCT], number))
@@ -23,7 +23,7 @@ def numbered(jpeg: bytes, number: int) -> bytes:
     return jpeg[:20] + b"\xff\xfe\x00\x0a%08d" % number + jpeg[20:]
 
 
-def _picture(seed: int) -> bytes:
+def picture(seed: int) -> bytes:
     random = np.random.default_rng(seed)
     size = (int(random.integers(460, 580)), int(random.integers(340, 440)))
 

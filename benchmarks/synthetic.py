@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tasks.datasets.labels import SPLITS, Labels
-from tasks.datasets.prompts import Prompts
 from tasks.datasets.published import BENCHMARKS
+
+if TYPE_CHECKING:  # the GPU's benchmark runs without pydantic
+    from tasks.datasets.prompts import Prompts
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ def write_table(path: Path, labels: Labels) -> list[str]:
     return names
 
 
-def write_stored(path: Path, names: list[str], labels: Labels, width: int, prompts: Prompts | None = None) -> None:
+def write_stored(path: Path, names: list[str], labels: Labels, width: int, prompts: "Prompts | None" = None) -> None:
     """Write a `precomputed` file; with `prompts`, also those of every pair and concept."""
     arrays = {"images": np.array(names), "image_embeddings": vectors_of(labels.shape, labels.pairs, width)}
     if prompts:

@@ -12,6 +12,7 @@ from orchestrator.commands.options import (
     CacheFolder,
     Cluster,
     Cpu,
+    EncoderTimeout,
     GpuWait,
     JobName,
     Local,
@@ -21,7 +22,7 @@ from orchestrator.commands.options import (
     SweepFile,
 )
 from orchestrator.commands.orders import INTERRUPTED, Order, explaining, stop_like_ctrl_c
-from orchestrator.execution.options import CELL_SECONDS, GPU_WAIT_SECONDS, RayOptions
+from orchestrator.execution.options import CELL_SECONDS, ENCODER_SECONDS, GPU_WAIT_SECONDS, RayOptions
 from orchestrator.terminal.reporter import Reporter
 
 app = typer.Typer(
@@ -82,6 +83,7 @@ def sweep(
     cluster: Cluster = None,
     cpu: Cpu = False,
     gpu_wait: GpuWait = GPU_WAIT_SECONDS,
+    encoder_timeout: EncoderTimeout = ENCODER_SECONDS,
     cell_timeout: Annotated[
         float, typer.Option(metavar="SECONDS", min=0.001, max=1e6, help="How long one cell may run.")
     ] = CELL_SECONDS,
@@ -92,7 +94,7 @@ def sweep(
     """Run a sweep's grid. What is cached is not computed again, so running again resumes."""
     if as_json and not dry_run:
         raise typer.BadParameter("--json goes with --dry-run")
-    options = RayOptions(None, cpu, keep_alive, cell_timeout, gpu_wait)
+    options = RayOptions(None, cpu, keep_alive, cell_timeout, gpu_wait, encoder_timeout)
     order = Order("sweep", file, str(results), cache, only or (), overrides or (), force=force, ray=options)
     if dry_run:
         from orchestrator.commands import dry_run as planning
@@ -118,9 +120,10 @@ def embed(
     cluster: Cluster = None,
     cpu: Cpu = False,
     gpu_wait: GpuWait = GPU_WAIT_SECONDS,
+    encoder_timeout: EncoderTimeout = ENCODER_SECONDS,
 ) -> None:
     """Only embed a sweep's images and prompts, and export them as `precomputed` files."""
-    options = RayOptions(cpu=cpu, gpu_wait_seconds=gpu_wait)
+    options = RayOptions(cpu=cpu, gpu_wait_seconds=gpu_wait, encoder_seconds=encoder_timeout)
     order = Order("embed", file, str(output), cache, only or (), overrides or (), force=force, ray=options)
     _dispatch(order, local, address, cluster)
 
@@ -137,9 +140,10 @@ def fit(
     cluster: Cluster = None,
     cpu: Cpu = False,
     gpu_wait: GpuWait = GPU_WAIT_SECONDS,
+    encoder_timeout: EncoderTimeout = ENCODER_SECONDS,
 ) -> None:
     """Save one method of one cell, with its whitening and its calibrated bias, for `orch predict`."""
-    options = RayOptions(cpu=cpu, gpu_wait_seconds=gpu_wait)
+    options = RayOptions(cpu=cpu, gpu_wait_seconds=gpu_wait, encoder_seconds=encoder_timeout)
     _dispatch(Order("fit", file, str(output), cache, only or (), overrides or (), ray=options), local, address, cluster)
 
 
@@ -170,6 +174,27 @@ def predict(
 
     request = predicting.Request(model, images, top, bias, form, output, overrides or (), plugins)
     raise _Reported(int(predicting.predict(request, Cache(cache_folder(cache)), Reporter())))
+
+
+@app.command()
+def doctor(
+    file: Annotated[
+        str | None, typer.Argument(metavar="[SWEEP]", help="A sweep file, whose needs are checked too.")
+    ] = None,
+    results: Results = Path("results"),
+    cache: CacheFolder = None,
+    only: Only = None,
+    overrides: Overrides = None,
+    local: Local = False,
+    address: Address = None,
+    cluster: Cluster = None,
+    cpu: Cpu = False,
+) -> None:
+    """Check the GPUs and versions of every machine, and a sweep's weights, data, disk space and time."""
+    if not file and (only or overrides):
+        raise typer.BadParameter("--only and --set go with a sweep file")
+    order = Order("doctor", file or "", str(results), cache, only or (), overrides or (), ray=RayOptions(cpu=cpu))
+    _dispatch(order, local, address, cluster)
 
 
 @app.command()

@@ -5,6 +5,7 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # Tests share the cores, so a thread that waits must not spin.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -114,6 +115,16 @@ def tiny_talk2dino(tmp_path_factory, tiny_dinov2, tiny_clip):
         "text_name": str(tiny_clip),
         "projection": str(projection),
     }
+
+
+@pytest.fixture
+def gpu():
+    """Return a context in which `cuda` is a device: the real one if there is one, and otherwise a pretend one."""
+    import torch
+
+    from tests.support.pretend_gpu import pretend_gpu
+
+    return nullcontext if torch.cuda.is_available() else pretend_gpu
 
 
 @pytest.fixture

@@ -42,6 +42,11 @@ class FileIndex:
         self._path = indexes / digest_of(self._folder)[:32]
         self._entries: dict[str, tuple[str, int, str, str | None]] = read_sealed(self._path) or {}
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether no file of the folder has been hashed."""
+        return not self._entries
+
     def recall(self, names: Sequence[str], check: Check) -> list[Finding | None]:
         """What is known of each file without reading it; None if it is new, changed or was checked less closely."""
         return [self._recall(name, check) for name in names]

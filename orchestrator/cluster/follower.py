@@ -2,6 +2,7 @@
 
 import io
 import json
+import tempfile
 import time
 import zipfile
 from contextlib import ExitStack
@@ -30,8 +31,9 @@ def read_state(link: Link, job: dict[str, Any]) -> dict[str, Any] | None:
     Raises:
         InputError: If a newer release did.
     """
+    link.download(job, state_file(job["submission_id"]), content := io.BytesIO())
     try:
-        state = json.loads(link.file(job, state_file(job["submission_id"])) or b"")
+        state = json.loads(content.getvalue())
     except ValueError:
         return None
     if state["version"] > STATE_VERSION:
@@ -105,15 +107,20 @@ class Follower:
             return None
         folder = self._results / file_name(run["name"])
         if run["written"] != self._fetched:
-            try:
-                with zipfile.ZipFile(io.BytesIO(link.file(job, run_file(self.job_id)) or b"")) as archive:
-                    files = {name: archive.read(name) for name in archive.namelist()}
-            except zipfile.BadZipFile:
-                raise ConnectionError("the run's folder did not arrive whole") from None
-            if copy := Earlier(folder).protect(pl.read_parquet(files[METRICS_FILE])):
-                self._reporter.note(f"Earlier results that this run replaces are kept in {copy}")
-            for name, content in files.items():
-                write_file(folder.joinpath(*map(file_name, PurePosixPath(name).parts)), content)
+            with tempfile.TemporaryFile() as file:
+                link.download(job, run_file(self.job_id), file)
+                try:
+                    self._unpack(zipfile.ZipFile(file), folder)
+                except zipfile.BadZipFile:
+                    raise ConnectionError("the run's folder did not arrive whole") from None
             read_run(folder).prune()
             self._fetched = run["written"]
         return folder
+
+    def _unpack(self, archive: zipfile.ZipFile, folder: Path) -> None:
+        if damaged := archive.testzip():
+            raise zipfile.BadZipFile(damaged)
+        if copy := Earlier(folder).protect(pl.read_parquet(archive.read(METRICS_FILE))):
+            self._reporter.note(f"Earlier results that this run replaces are kept in {copy}")
+        for name in archive.namelist():
+            write_file(folder.joinpath(*map(file_name, PurePosixPath(name).parts)), archive.read(name))

@@ -5,18 +5,23 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from unittest import mock
+from urllib.parse import urlsplit
 
 import requests
 
 from orchestrator.cluster.target import Target
 from orchestrator.cluster.tunnel import tunnel
+from orchestrator.execution.proxies import LOOPBACK_NAMES, bypassing_proxies
 from tasks.errors import InputError, suggest
 
 MARK = "orch"  # the key of a job's metadata that makes it ours
 
-_TIMEOUT_SECONDS = 30
+_SILENCE_SECONDS = 30  # after which the dashboard counts as gone
+# The dashboard cuts a file off after 30 s unless it is asked for longer. A large run on a slow link needs far more.
+_TRANSFER_SECONDS = 7 * 24 * 3600
+_CHUNK_BYTES = 1 << 20
 
 
 class Link:
@@ -27,7 +32,7 @@ class Link:
         file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
         token = os.environ.get("RAY_AUTH_TOKEN") or (file.read_text().strip() if file.is_file() else "")
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self._session.trust_env = not url.startswith("http://127.0.0.1:")  # no proxy leads there
+        self._session.trust_env = urlsplit(url).hostname not in LOOPBACK_NAMES  # no proxy leads there
 
     def jobs(self) -> list[dict[str, Any]]:
         """The jobs of orch, oldest first."""
@@ -63,20 +68,22 @@ class Link:
         """Ask a job to stop."""
         self._ask(f"/api/jobs/{job_id}/stop", method="POST")
 
-    def file(self, job: dict[str, Any], name: str) -> bytes | None:
-        """A file that a job has left among its node's logs, or None if there is none yet."""
+    def download(self, job: dict[str, Any], name: str, target: IO[bytes]) -> None:
+        """Copy a file that a job has left among its node's logs into `target`; or nothing, if there is none yet."""
         if not job.get("driver_node_id"):
-            return None
-        asked = {"node_id": job["driver_node_id"], "filename": name, "lines": -1}
-        response = self._ask("/api/v0/logs/file", asked, may_fail=True)
-        return response.content if response.ok else None
+            return
+        asked = {"node_id": job["driver_node_id"], "filename": name, "lines": -1, "timeout": _TRANSFER_SECONDS}
+        with self._ask("/api/v0/logs/file", asked, is_download=True) as response:
+            try:
+                target.writelines(response.iter_content(_CHUNK_BYTES) if response.ok else ())
+            except requests.RequestException:
+                raise ConnectionError(f"{name} did not arrive whole") from None
 
     def submit(self, job_id: str, metadata: dict[str, str], entrypoint: str, runtime_env: dict[str, Any]) -> None:
         """Upload a job's working folder, and start it."""
         # Ray's client would let these variables win over the address that it is given.
         others = {k: v for k, v in os.environ.items() if k not in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")}
-        direct = {} if self._session.trust_env else {"no_proxy": "127.0.0.1"}
-        with mock.patch.dict(os.environ, others | direct, clear=True):
+        with mock.patch.dict(os.environ, others | bypassing_proxies(), clear=True):
             from ray.job_submission import JobSubmissionClient
 
             logging.disable(logging.INFO)
@@ -90,20 +97,31 @@ class Link:
             finally:
                 logging.disable(logging.NOTSET)
 
-    def _ask(self, path: str, query: Any = None, *, method: str = "GET", may_fail: bool = False) -> requests.Response:
+    def _ask(
+        self, path: str, query: Any = None, *, method: str = "GET", is_download: bool = False
+    ) -> requests.Response:
+        """Send a request. The answer to a download is read as it comes, and may say that there is no such file."""
         try:
             response = self._session.request(
-                method, self.url + path, query, headers=self._headers, timeout=_TIMEOUT_SECONDS
+                method, self.url + path, query, headers=self._headers, timeout=_SILENCE_SECONDS, stream=is_download
             )
         except requests.RequestException:
-            raise ConnectionError("its dashboard does not answer") from None
+            raise ConnectionError(f"its dashboard does not answer{self._about_proxy()}") from None
         if response.status_code in (401, 403):
             raise InputError(
                 "the cluster wants another token. Set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on its head."
             )
-        if not response.ok and not may_fail:
-            raise ConnectionError(f"its dashboard answers {response.status_code} {response.reason}")
+        if not response.ok and not is_download:
+            raise ConnectionError(
+                f"its dashboard answers {response.status_code} {response.reason}{self._about_proxy()}"
+            )
         return response
+
+    def _about_proxy(self) -> str:
+        proxies = requests.utils.get_environ_proxies(self.url) if self._session.trust_env else {}
+        if not requests.utils.select_proxy(self.url, proxies):
+            return ""
+        return f" through the proxy that this shell sets; to go directly, add {urlsplit(self.url).hostname} to no_proxy"
 
 
 def is_running(job: dict[str, Any]) -> bool:

@@ -21,7 +21,7 @@ def target_of(order: Order, *, local: bool, address: str | None, cluster: Path |
     from tasks.spec import expand
 
     named = None
-    if order.command != "get":
+    if order.has_sweep:
         document = read_sweep(path := Path(order.subject).expanduser(), order.overrides)
         if isinstance(text := document.data.get("cluster"), str) and not (local or address or cluster):
             try:

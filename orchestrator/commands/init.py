@@ -9,8 +9,9 @@ from orchestrator import bundled
 from orchestrator.atomic import require_writable, write_file
 from orchestrator.terminal.reporter import Reporter
 
-_MOUNTS = """# Each host needs the same Python, 3.11 or later, and gets orch's libraries. A job brings orch itself.
+_MOUNTS = """# Each host gets orch's libraries. A job brings orch itself.
 file_mounts:
+  ~/orch/setup: cluster-setup
   ~/orch/requirements.txt: cluster-requirements.txt
 """
 
@@ -24,9 +25,11 @@ def init(folder: Path, reporter: Reporter) -> None:
         text = path.read_text(encoding="utf-8")
         if path.name.startswith("cluster"):
             text = re.sub(r"(?m)^# The project is copied.*\n(.+\n)+", _MOUNTS, text)
-            files[path.name] = text.replace("--quiet ~/orch/src", "--quiet -r ~/orch/requirements.txt")
+            files[path.name] = text.replace("~/orch/src", "-r ~/orch/requirements.txt")
         else:
             files[f"sweeps/{path.name}"] = text
+    for path in sorted(bundled.FOLDER.glob("setup/*.sh")):
+        files[f"cluster-setup/{path.name}"] = path.read_text(encoding="utf-8")
     for name, text in files.items():
         if os.path.lexists(folder / name):
             reporter.note(f"Kept {folder / name}, which exists")

@@ -28,13 +28,14 @@ _LISTED = 10
 
 def submit(order: Order, target: Target, reporter: Reporter) -> int:
     """Have the head carry out an order, follow it, and return its exit status."""
-    results, sweep = Path("results"), None if order.command == "get" else preview(order)
+    results, sweep = Path("results"), preview(order) if order.has_sweep else None
     if sweep:
         Selection.parse(order.only, sweep)
     if order.command == "sweep":
         require_writable(results := Path(order.folder or results).expanduser(), "--results")
+    if order.command in ("sweep", "doctor"):  # the head keeps runs in a folder of its own
         order = replace(order, folder=None)
-    name = sweep.name if sweep else order.subject
+    name = sweep.name if sweep else order.subject or "machines"
     label = re.sub(r"[^A-Za-z0-9]+", "-", f"{order.command} {name}")[:50]
     job_id = f"orch-{label}-{datetime.now():%m%d-%H%M}-{secrets.token_hex(2)}"
     with connect(target) as link, tempfile.TemporaryDirectory(prefix="orch-") as folder:

@@ -28,6 +28,9 @@ Address = Annotated[
 Cluster = Annotated[Path | None, typer.Option(metavar="FILE", help="The file with which `ray up` started the cluster.")]
 Cpu = Annotated[bool, typer.Option("--cpu", help="Use no GPU, and wait for none.")]
 GpuWait = Annotated[float, typer.Option(metavar="SECONDS", min=0, help="How long to wait on a cluster with no GPU.")]
+EncoderTimeout = Annotated[
+    float, typer.Option(metavar="SECONDS", min=0.001, help="How long an encoder may take to load, or for one batch.")
+]
 JobName = Annotated[
     str | None, typer.Argument(metavar="[JOB]", help="A job's id, or a sweep's name.  [default: the latest]")
 ]

@@ -26,11 +26,11 @@ class Order:
 
     Attributes:
         command: Which one.
-        subject: The sweep file, or for `get` the dataset's name.
+        subject: The sweep file, or for `get` the dataset's name. `doctor` may have none.
         folder: Where the command writes: `--results`, `--output` or `--to`.
     """
 
-    command: Literal["sweep", "embed", "fit", "check", "get"]
+    command: Literal["sweep", "embed", "fit", "check", "get", "doctor"]
     subject: str
     folder: str | None = None
     cache: str | None = None
@@ -39,6 +39,11 @@ class Order:
     archives: Sequence[str] = ()
     force: bool = False
     ray: RayOptions = field(default_factory=RayOptions)
+
+    @property
+    def has_sweep(self) -> bool:
+        """Whether the subject is a sweep file."""
+        return self.command != "get" and (self.command != "doctor" or bool(self.subject))
 
 
 def carry_out(
@@ -54,13 +59,19 @@ def carry_out(
         folder = Path(order.folder or os.environ.get("ORCH_DATA") or "data").expanduser()
         get_dataset(order.subject, folder, [Path(path).expanduser() for path in order.archives], reporter)
         return 0
-    sweep, cache = load(), cache_folder(order.cache)
+    cache, folder = cache_folder(order.cache), Path(order.folder or "results").expanduser()
+    if order.command == "doctor":
+        from orchestrator.commands.doctor import run_doctor
+
+        with Session(order.ray, reporter) as session:
+            found = run_doctor(load() if order.has_sweep else None, folder, cache, session, reporter, only=order.only)
+        return FAILED if found else 0
+    sweep = load()
     if order.command == "check":
         from orchestrator.commands.data_check import check_data
 
         check_data(sweep, cache, reporter, only=order.only)
         return 0
-    folder = Path(order.folder or "results").expanduser()
     with Session(order.ray, reporter) as session:
         if order.command == "embed":
             from orchestrator.commands.embed import run_embed

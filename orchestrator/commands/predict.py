@@ -27,6 +27,9 @@ from tasks.encoders.embedding_file import EmbeddingFile
 from tasks.encoders.interface import Embedded
 from tasks.encoders.running.embedder import Embedder
 from tasks.errors import InputError, WeightsError
+from tasks.hardware.cards import find_cards
+from tasks.hardware.cores import usable_cores
+from tasks.hardware.devices import gpu_problem
 from tasks.images.decoding import SUFFIXES
 
 FORMATS = {"table": (), "csv": (".csv",), "jsonl": (".jsonl", ".json")}
@@ -67,9 +70,9 @@ def predict(request: Request, store: Cache, reporter: Reporter) -> bool:
     def embed() -> Callable[[Sequence[bytes]], Embedded]:
         described = fitted.about.get("encoder", {})
         spec, weights = find_encoder(request.model, described, store, request.overrides, request.plugins)
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        device = _device(reporter)
         try:
-            embedder = Embedder(spec.load(weights, device), device, torch.get_num_threads())
+            embedder = Embedder(spec.load(weights, device), device, min(torch.get_num_threads(), usable_cores()))
         except WeightsError as error:
             raise InputError(f"{request.model}: {error}") from None
         return lambda contents: embedder.images(contents, spec.modes()[0])
@@ -95,6 +98,15 @@ def predict(request: Request, store: Cache, reporter: Reporter) -> bool:
     for flaw in flaws:
         reporter.warn(flaw, kind="failed")
     return bool(flaws)
+
+
+def _device(reporter: Reporter) -> torch.device:
+    if not torch.cuda.is_available() and not find_cards():
+        return torch.device("cpu")
+    if problem := gpu_problem():
+        reporter.warn(f"the CPU does the work, as torch cannot use the GPU: {problem}", kind="GPU NOT USED")
+        return torch.device("cpu")
+    return torch.device("cuda")
 
 
 def _files(path: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,16 +12,19 @@ from numpy.typing import NDArray
 
 from orchestrator.execution.resources import live_nodes
 from orchestrator.execution.shipping import Delivery, Parcel
-from orchestrator.execution.workers import claim_device
+from orchestrator.execution.workers import claim_device, claim_threads
 from tasks.cells.inputs import Embeddings, Settings
 from tasks.encoders.base import EncoderSpec
 from tasks.encoders.interface import Embedded, Mode, Profile
+from tasks.hardware.cores import usable_cores
 from tasks.memory import importing
 from tasks.metrics.observations import Observation
 from tasks.metrics.threshold import Thresholds
 
 if TYPE_CHECKING:
-    from tasks.cells.pooled import PooledCell
+    import torch
+
+    from tasks.cells.pooled import PatchScoring
     from tasks.encoders.running.embedder import Embedder
 
 
@@ -32,6 +36,14 @@ class PooledWork:
     arguments: Any
 
 
+@dataclass(frozen=True)
+class Loaded:
+    """The id of the `node` where a model was loaded; and if it could not have its GPU, the `problem`."""
+
+    node: str
+    problem: str | None
+
+
 class EncoderActor:
     """One model on one device. It is loaded by a call, from which an error reaches the caller whole."""
 
@@ -41,8 +53,8 @@ class EncoderActor:
     def __init__(self, name: str, spec: EncoderSpec, parcel: Parcel) -> None:
         self._name, self._spec, self._parcel = name, spec, parcel
         self._delivery: Delivery | None = None
-        self._pooled: tuple[str, PooledCell] | None = None
-        self._scoring, self._threads = threading.Lock(), 1
+        self._pooled: tuple[str, PatchScoring] | None = None
+        self._switching, self._threads = threading.Lock(), 1
 
     def __repr__(self) -> str:
         return f"Encoder[{self._name}]"
@@ -59,21 +71,24 @@ class EncoderActor:
         self._delivery.receive(name, chunk)
 
     @importing()
-    def load(self) -> str:
-        """Load the model, and return the node's id."""
-        import torch
-
+    def load(self) -> Loaded:
+        """Load the model."""
         from tasks.encoders.running.embedder import Embedder
 
         context, weights = ray.get_runtime_context(), self._parcel.weights
         weights = self._delivery.complete(weights) if self._delivery else weights
         node = next(node for node in live_nodes() if node.id == context.get_node_id())
-        # On a GPU it holds no core, and decodes with that GPU's share of them.
-        self._threads = max(int(context.get_assigned_resources().get("CPU", 0)) or node.cpus // max(node.gpus, 1), 1)
-        device = torch.device(claim_device(self._threads))
+        device, problem = claim_device()
+        cores = min(node.cpus, usable_cores()) or usable_cores()
+        if device.type == "cuda":
+            # It holds no core. Its threads decode only as fast as the GPU takes images, so they use what is spare.
+            self._threads = cores
+        else:
+            self._threads = max(int(context.get_assigned_resources().get("CPU", 0)) or cores // max(node.gpus, 1), 1)
+        claim_threads(self._threads)
         self._embedder = Embedder(self._spec.load(weights, device), device, self._threads)
         self._profile = self._embedder.profile()
-        return node.id
+        return Loaded(node.id, problem)
 
     def profile(self) -> Profile:
         return self._profile
@@ -82,6 +97,7 @@ class EncoderActor:
         return self._ready().choose_mode(modes, samples)
 
     def images(self, files: Sequence[bytes], mode: Mode, images_left: int) -> Embedded:
+        self._pooled = None  # a finished cell's prompts would stay in the GPU's memory
         return self._ready().images(files, mode, images_left)
 
     def texts(self, prompts: Sequence[str]) -> Embedded:
@@ -89,33 +105,31 @@ class EncoderActor:
 
     def observe(
         self, files: Sequence[bytes], true_pairs: NDArray[np.int64], mode: Mode, work: PooledWork
-    ) -> tuple[list[Observation], dict[int, str]]:
-        """Each evaluation's observation of some images; or none, and the images that could not be decoded."""
-        import torch
+    ) -> tuple[list[Observation], dict[int, str], str | None]:
+        """Return what `PatchScoring.observe` does, and what the user should be told about the GPU's memory."""
+        from tasks.cells.pooled import PatchScoring, PooledCell
 
-        from tasks.cells.pooled import PooledCell
+        def make_cell(device: "torch.device") -> PooledCell:
+            return PooledCell(**ray.get(work.arguments), device=device)
 
         embedder = self._ready()
-        with torch.inference_mode():
-            patches, rejected = embedder.patches(files, mode)
-            if rejected:
-                return [], rejected
-            with self._scoring:
-                if self._pooled is None or self._pooled[0] != work.key:
-                    self._pooled = None  # two cells' prompts may not fit
-                    self._pooled = work.key, PooledCell(**ray.get(work.arguments), device=embedder.device)
-                return self._pooled[1].observe(patches, true_pairs), {}
+        with self._switching:
+            if self._pooled is None or self._pooled[0] != work.key:
+                self._pooled = work.key, PatchScoring(make_cell, partial(embedder.patches, mode=mode), embedder.device)
+            scoring = self._pooled[1]
+        return *scoring.observe(files, true_pairs), scoring.fallback.notice
 
     def thresholds(self, settings: Settings, embeddings: Embeddings) -> Thresholds:
-        """Those of a zero-shot cell. A task could not find them: this actor may hold every core meanwhile."""
+        """Compute a zero-shot cell's thresholds here, as a Ray task could wait forever for this actor's cores."""
         import torch
 
         from tasks.cells.recogniser import thresholds_of
         from tasks.cells.state import CellState
 
-        cell = CellState(settings, embeddings, {}, self._ready().device)
+        self._ready()
+        cell = CellState(settings, embeddings, {}, torch.device("cpu"))
         return thresholds_of(cell, torch.ones(cell.labels.shape, dtype=torch.bool))
 
     def _ready(self) -> "Embedder":
-        claim_device(self._threads)  # each of the actor's threads has a setting of its own
+        claim_threads(self._threads)  # each of the actor's threads has a setting of its own
         return self._embedder

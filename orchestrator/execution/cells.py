@@ -11,6 +11,7 @@ from ray.util.metrics import Counter
 from orchestrator.atomic import StorageError
 from orchestrator.execution.crashes import ATTEMPTS, CRASHES, GaveUpError
 from orchestrator.execution.inputs import Inputs, InputStore
+from orchestrator.execution.notices import Notices
 from orchestrator.execution.resources import Resources
 from orchestrator.execution.workers import Assignment, run_cell
 from orchestrator.planning.plan import Job
@@ -21,13 +22,15 @@ from tasks.datasets.labels import Split
 from tasks.metrics import Result
 
 _run_cell = ray.remote(max_retries=0)(run_cell)
+# A process keeps the first GPU that it used, and memory on it, for as long as it lives. So it ends with its cell.
+_run_cell_on_gpu = ray.remote(max_retries=0, max_calls=1)(run_cell)
 
 
 class CellRunner:
     """Runs the pending jobs of subjects whose embeddings exist."""
 
-    def __init__(self, ledger: Ledger, resources: Resources, meter: Meter) -> None:
-        self.ledger, self.resources, self._meter = ledger, resources, meter
+    def __init__(self, ledger: Ledger, resources: Resources, notices: Notices, meter: Meter) -> None:
+        self.ledger, self.resources, self.notices, self._meter = ledger, resources, notices, meter
         self.store = InputStore(min(node.object_store for node in resources.nodes) // 2)
         self._counter = Counter("orch_cells", "Cells that have finished or failed")
 
@@ -49,10 +52,12 @@ class CellRunner:
         while True:
             options = self.resources.cell_options(job, inputs, rivals=self.ledger.count() - 1)
             work = self.assignment(job, "test", options["num_cpus"])
-            task = _run_cell.options(name=f"cell {job.cell.label}", **options)
+            function = _run_cell_on_gpu if options["num_gpus"] else _run_cell
+            task = function.options(name=f"cell {job.cell.label}", **options)
             try:
                 if outcome := await self._outcome(task.remote(work, inputs.embeddings, **inputs.texts), options):
-                    return outcome
+                    self.notices.about(job.cell.label, outcome.notice)
+                    return outcome.results, outcome.seconds
             except CRASHES as error:
                 if (crashes := crashes + 1) >= ATTEMPTS:
                     raise GaveUpError("its worker") from error

@@ -22,3 +22,13 @@ class GaveUpError(LimitError):
             f"{what} died {ATTEMPTS} times. It ran out of memory, hung beyond its time, or lost its node; "
             "the traceback has Ray's account."
         )
+
+
+class TimeLimitError(LimitError):
+    """An encoder has given no answer in the `seconds` that it may take."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(
+            f"its encoder gave no answer for {seconds:g} s, and was ended. What it had embedded is kept. If loading "
+            "the model or one batch needs longer, raise --encoder-timeout."
+        )

@@ -10,13 +10,14 @@ from typing import Any
 
 import ray
 
-from orchestrator.execution.actor import EncoderActor
-from orchestrator.execution.crashes import ATTEMPTS, CRASHES, GaveUpError
+from orchestrator.execution.actor import EncoderActor, Loaded
+from orchestrator.execution.crashes import ATTEMPTS, CRASHES, GaveUpError, TimeLimitError
 from orchestrator.execution.shipping import Parcel
 from orchestrator.execution.slots import POLL_SECONDS, Slots
 from orchestrator.runs.recorder import Failure
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Profile
+from tasks.errors import InputError
 
 _IN_FLIGHT = 3  # requests for each actor: one being read, and two being computed
 _BACKLOG = 12  # requests for each actor, beyond which loading the model once more pays
@@ -38,10 +39,10 @@ class Request:
 
 @dataclass(eq=False)
 class _Member:
-    """An actor, which is `loading` until that gives its node's id."""
+    """An actor, which is `loading` until its model is ready."""
 
     actor: Any
-    loading: asyncio.Task[str]
+    loading: asyncio.Task[Loaded]
 
 
 class Crew:
@@ -57,7 +58,7 @@ class Crew:
     def __init__(self, slots: Slots, name: str, spec: EncoderSpec, weights: Weights) -> None:
         self._slots, self._name, self._spec, self._parcel = slots, name, spec, Parcel.of(weights)
         self._members: list[_Member] = []
-        self._failed_loads, self._may_grow = 0, True
+        self._failed_loads, self._may_grow, self.notices = 0, True, slots.notices
         self.answered: Counter[str] = Counter()
 
     @classmethod
@@ -69,10 +70,6 @@ class Crew:
         try:
             crew._start()
             crew.profile = await crew.ask("profile")
-            if slots.resources.wants_gpus and not crew.has_gpu:
-                slots.reporter.warn(
-                    f"{name} runs on a CPU, as torch cannot use the GPU that Ray gave it. Check the driver"
-                )
             yield crew
         finally:
             for _ in range(max(crew.size, 1)):
@@ -100,6 +97,7 @@ class Crew:
 
         Raises:
             GaveUpError: If actors keep dying.
+            TimeLimitError: If one hangs.
         """
         queue, calls = deque(requests), dict[asyncio.Task[None], _Member]()
         try:
@@ -125,7 +123,10 @@ class Crew:
     async def _call(self, member: _Member, request: Request, queue: deque[Request]) -> None:
         arguments = await asyncio.to_thread(request.arguments)
         try:
-            answer = await getattr(member.actor, request.method).options(name=request.name).remote(*arguments)
+            answer = await self._answer(getattr(member.actor, request.method), request.name, *arguments)
+        except TimeLimitError:
+            self._replace(member)  # the model's other datasets get a fresh one
+            raise
         except CRASHES as error:
             request.crashes += 1
             if request.crashes >= ATTEMPTS:
@@ -135,14 +136,29 @@ class Crew:
             await asyncio.gather(*(self._check(other) for other in self._members if other.loading.done()))
             queue.append(request)  # last, so that it is not among those that the next crash costs
         else:
-            self.answered[member.loading.result()] += 1
+            self.answered[member.loading.result().node] += 1
             await request.receive(answer)
 
     async def _check(self, member: _Member) -> None:
         try:
-            await member.actor.sees_files.options(name=f"check {self._name}").remote()
-        except CRASHES:
+            await self._answer(member.actor.sees_files, f"check {self._name}")
+        except (*CRASHES, TimeLimitError):
             self._replace(member)
+
+    async def _answer(self, method: Any, name: str, *arguments: Any) -> Any:
+        """Call a method of an actor that is running, under a `name` for the dashboard.
+
+        Raises:
+            TimeLimitError: If it takes longer than an encoder may.
+        """
+        seconds = self._slots.resources.options.encoder_seconds
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                return await method.options(name=name).remote(*arguments)
+        except TimeoutError:
+            if not limit.expired():  # the model's own code raised it
+                raise
+            raise TimeLimitError(seconds) from None
 
     def _is_ready(self, member: _Member) -> bool:
         if not member.loading.done():
@@ -158,7 +174,7 @@ class Crew:
         except Exception as error:
             if not any(other.loading.done() and not other.loading.exception() for other in self._members):
                 raise
-            self._slots.reporter.warn(f"{self._name} goes on without a further encoder: {Failure.of(error).error}")
+            self.notices.about(self._name, f"goes on without a further encoder: {Failure.of(error).error}")
             self._dismiss(member)
             self._slots.release()
             self._may_grow = False
@@ -184,12 +200,20 @@ class Crew:
         )
         self._members.append(_Member(actor, asyncio.create_task(self._load(actor))))
 
-    async def _load(self, actor: Any) -> str:
+    async def _load(self, actor: Any) -> Loaded:
         shared = await actor.sees_files.options(name=f"start {self._name}").remote()
         if not shared and not await actor.has_copy.remote(await asyncio.to_thread(self._parcel.digests)):
             chunks = self._parcel.chunks()
             while piece := await asyncio.to_thread(next, chunks, None):
                 await actor.receive.options(name=f"ship {self._name}").remote(*piece)
-        node: str = await actor.load.options(name=f"load {self._name}").remote()
+        loaded: Loaded = await self._answer(actor.load, f"load {self._name}")
         self._failed_loads = 0
-        return node
+        if loaded.problem:
+            if any(_is_on_gpu(member) for member in self._members):  # a CPU would hold up the GPUs' large requests
+                raise InputError(loaded.problem)
+            self.notices.unused_gpu(f"{self._name} runs on a CPU, as {loaded.problem}")
+        return loaded
+
+
+def _is_on_gpu(member: _Member) -> bool:
+    return member.loading.done() and not member.loading.exception() and not member.loading.result().problem

@@ -49,10 +49,10 @@ class Embedding:
             return source.mode
         samples = await asyncio.to_thread(source.dataset.read, range(0, count, max(count // _SAMPLES, 1))[:_SAMPLES])
         mode: Mode = await self._crew.ask("choose_mode", modes, samples)
-        if mode != modes[-1]:
+        if len(modes) > 1:
             self._reporter.note(
-                f"{self._label}: using {' and '.join(mode)}, as {' and '.join(modes[-1])} fail here or give other "
-                "vectors for a sample of its images"
+                f"{self._label}: using {' and '.join(mode)}, the quickest way that gives the exact vectors for a "
+                "sample of its images"
             )
         return mode
 

@@ -18,7 +18,7 @@ class Exporter(Supply):
     def __init__(
         self, export: Export, sources: Mapping[Subject, Source], options: RayOptions, reporter: Reporter
     ) -> None:
-        super().__init__(sources, options, reporter)
+        super().__init__(sources, options, reporter, warnings=[])
         self._export, self._writing = export, asyncio.Lock()
 
     def _shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:

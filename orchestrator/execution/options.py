@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 CELL_SECONDS = 1800.0
 GPU_WAIT_SECONDS = 1800.0
+ENCODER_SECONDS = 1800.0
 WORKER_ENVIRONMENT = {
     "OPENBLAS_THREAD_TIMEOUT": "12",  # after a product, NumPy's threads would spin on the cores that torch needs next
     "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages, which makes a large array's first use much cheaper
@@ -22,6 +23,7 @@ class RayOptions:
         keep_alive: Whether an embedded Ray stays up after the work, until Ctrl-C.
         cell_seconds: How long one try of a cell may run.
         gpu_wait_seconds: How long encoders wait on a cluster that has no GPU.
+        encoder_seconds: How long an encoder may take to load, or to answer one request.
     """
 
     address: str | None = None
@@ -29,3 +31,4 @@ class RayOptions:
     keep_alive: bool = False
     cell_seconds: float = CELL_SECONDS
     gpu_wait_seconds: float = GPU_WAIT_SECONDS
+    encoder_seconds: float = ENCODER_SECONDS

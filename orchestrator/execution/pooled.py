@@ -77,7 +77,8 @@ async def _observe(
         part = rows[start : start + size]
         return source.dataset.read(part.tolist()), labels.pairs[part], source.mode, work
 
-    async def receive(start: int, answer: tuple[list[Observation], dict[int, str]]) -> None:
+    async def receive(start: int, answer: tuple[list[Observation], dict[int, str], str | None]) -> None:
+        crew.notices.about(job.cell.label, answer[2])
         parts[start] = answer[0]
         rejected.update({source.contents[rows[start + place]]: why for place, why in answer[1].items()})
         meter.advance(len(rows[start : start + size]))

@@ -33,8 +33,8 @@ def execute(ledger: Ledger, options: RayOptions, reporter: Reporter) -> None:
 
 class _Scheduler(Supply):
     def __init__(self, ledger: Ledger, options: RayOptions, reporter: Reporter, meter: Meter) -> None:
-        super().__init__(ledger.sources, options, reporter)
-        self._ledger, self._cells = ledger, CellRunner(ledger, self.resources, meter)
+        super().__init__(ledger.sources, options, reporter, ledger.recorder.warnings)
+        self._ledger, self._cells = ledger, CellRunner(ledger, self.resources, self._notices, meter)
         self._tuning = Tuning(self._cells, reporter)
         ledger.recorder.embedding = self.embedded
 

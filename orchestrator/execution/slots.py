@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from orchestrator.execution.notices import Notices
 from orchestrator.execution.resources import Resources
 from orchestrator.terminal.reporter import Reporter
 from tasks.errors import InputError
@@ -16,8 +17,8 @@ _REMINDER_SECONDS = 60.0
 class Slots:
     """The places where an encoder can run. A model that has none comes before one that wants another."""
 
-    def __init__(self, resources: Resources, reporter: Reporter) -> None:
-        self.resources, self.reporter = resources, reporter
+    def __init__(self, resources: Resources, reporter: Reporter, notices: Notices) -> None:
+        self.resources, self.reporter, self.notices = resources, reporter, notices
         self._taken, self._queue = 0, asyncio.Lock()
         self._ahead = _AHEAD * (resources.options.address is not None)
         self._lacking_since: float | None = None
@@ -57,4 +58,7 @@ class Slots:
             )
         if waited >= self._reminders * _REMINDER_SECONDS:
             self._reminders += 1
-            self.reporter.note(f"Waiting for a GPU node, for up to {limit - waited:,.0f} s. To use CPUs, pass --cpu")
+            self.reporter.note(
+                f"Waiting for a GPU node, for up to {limit - waited:,.0f} s. To use CPUs, pass --cpu. "
+                "If there should be one, `orch doctor` says what is wrong"
+            )

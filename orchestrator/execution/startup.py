@@ -13,9 +13,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from orchestrator.atomic import require_writable
 from orchestrator.execution.options import WORKER_ENVIRONMENT
+from orchestrator.execution.proxies import bypassing_proxies
 from orchestrator.execution.watchdog import watched_folder
 from tasks.errors import InputError, first_line
+from tasks.hardware.cores import usable_cores
 
 # Ray reads the first of these when it is imported. Without it, servers listen on the machine's network address.
 _ENVIRONMENT = {
@@ -24,7 +27,18 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     **WORKER_ENVIRONMENT,
 }
-_FOLDER_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME", "RAY_TMPDIR", "RAY_AUTH_TOKEN_PATH")
+_FOLDER_VARIABLES = (
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "TORCH_HOME",
+    "XDG_CACHE_HOME",
+    "RAY_TMPDIR",
+    "TMPDIR",
+    "RAY_AUTH_TOKEN_PATH",
+)
+# A socket's path has at most 107 bytes, and Ray adds over 70 to its temporary folder's.
+_LONGEST_TEMPORARY_FOLDER = 28
+_SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
 @contextmanager
@@ -37,9 +51,9 @@ def embedded_ray(**options: Any) -> Iterator[str | None]:
     folders = {
         name: str(Path(os.environ[name]).expanduser().absolute()) for name in _FOLDER_VARIABLES if os.getenv(name)
     }
-    with mock.patch.dict(os.environ, _ENVIRONMENT | folders):
+    with mock.patch.dict(os.environ, _ENVIRONMENT | folders | bypassing_proxies()):
         import ray
-        from ray._private import ray_constants
+        from ray._private import ray_constants, utils
 
         if ray.is_initialized():
             yield None
@@ -50,7 +64,9 @@ def embedded_ray(**options: Any) -> Iterator[str | None]:
                 "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before `import ray`, or call ray.init() yourself."
             )
         defaults: dict[str, Any] = {"include_dashboard": True, "logging_level": logging.ERROR, "log_to_driver": False}
-        with watched_folder() as scratch:
+        if usable_cores() < utils.get_num_cpus():  # Ray heeds a container's quota, but not the process's affinity
+            defaults["num_cpus"] = usable_cores()
+        with _scratch_folder() as scratch:
             try:
                 # Ray puts the current folder on its workers' import path, where a user's tasks.py would hide ours.
                 with _no_cloud_probe(scratch), chdir(scratch), _keeping_handler(signal.SIGTERM):
@@ -67,7 +83,7 @@ def joined_ray(address: str) -> Iterator[str | None]:
     Raises:
         InputError: If there is none.
     """
-    with mock.patch.dict(os.environ, WORKER_ENVIRONMENT):
+    with mock.patch.dict(os.environ, WORKER_ENVIRONMENT | bypassing_proxies()):
         import ray
 
         if ray.is_initialized():
@@ -95,6 +111,34 @@ def joined_ray(address: str) -> Iterator[str | None]:
             yield f"http://{context.dashboard_url}" if context.dashboard_url else None
         finally:
             ray.shutdown()
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """Yield the folder in which Ray is started, and see to it that the paths of Ray's sockets are short enough.
+
+    Batch systems give each job a long TMPDIR. Ray then reaches it through a link in a short folder, so that its logs
+    and spilled objects still lie where the machine's owners want them.
+
+    Raises:
+        InputError: If there is no short folder for that link.
+    """
+    variable = "RAY_TMPDIR" if os.getenv("RAY_TMPDIR") else "TMPDIR"
+    wanted = Path(os.getenv(variable) or tempfile.gettempdir())
+    if len(os.fsencode(wanted)) <= _LONGEST_TEMPORARY_FOLDER:
+        with watched_folder() as scratch:
+            yield scratch
+        return
+    if (short := next((name for name in _SHORT_FOLDERS if os.access(name, os.W_OK | os.X_OK)), None)) is None:
+        raise InputError(
+            f"{variable} ({wanted}) is too long for Ray's sockets, and /tmp cannot be written. Set RAY_TMPDIR to a "
+            f"folder whose path has at most {_LONGEST_TEMPORARY_FOLDER} characters."
+        )
+    require_writable(wanted, variable)
+    wanted.mkdir(parents=True, exist_ok=True)
+    with watched_folder(short) as scratch, mock.patch.dict(os.environ, RAY_TMPDIR=str(scratch / "t")):
+        (scratch / "t").symlink_to(wanted)
+        yield scratch
 
 
 def _require_grpc(address: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from orchestrator.atomic import StorageError
 from orchestrator.execution.crew import Crew
 from orchestrator.execution.embedding import Embedding
+from orchestrator.execution.notices import Notices
 from orchestrator.execution.options import RayOptions
 from orchestrator.execution.resources import Resources
 from orchestrator.execution.slots import Slots
@@ -18,6 +19,8 @@ from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
 from orchestrator.terminal.reporter import Reporter
 from tasks.errors import WeightsError, counted
+from tasks.hardware.cards import find_cards
+from tasks.hardware.machine import probe_machine
 
 
 class Supply(ABC):
@@ -27,13 +30,20 @@ class Supply(ABC):
         embedded: How many images and prompts each subject had embedded, in how many seconds, and by which nodes.
     """
 
-    def __init__(self, sources: Mapping[Subject, Source], options: RayOptions, reporter: Reporter) -> None:
+    def __init__(
+        self, sources: Mapping[Subject, Source], options: RayOptions, reporter: Reporter, warnings: list[str]
+    ) -> None:
         self.resources, self.embedded = Resources(options), list[dict[str, Any]]()
         self._sources, self._reporter = sources, reporter
-        self._slots, self._group = Slots(self.resources, reporter), asyncio.TaskGroup()
+        self._notices = Notices(reporter, warnings)
+        self._slots, self._group = Slots(self.resources, reporter, self._notices), asyncio.TaskGroup()
         self._models_done = asyncio.Event()
         cores, gpus = counted(self.resources.cpus, "CPU core"), counted(self.resources.gpus, "GPU")
         reporter.note(f"Running on {cores} and {gpus}")
+        if options.address is None and not options.cpu and not self.resources.gpus and find_cards():
+            problems = [gpu.problem for gpu in probe_machine().gpus if gpu.problem]
+            reason = f"torch cannot use its GPU: {problems[0]}" if problems else "Ray was started without its GPU."
+            self._notices.unused_gpu(f"this machine's CPU does all the work, as {reason}")
 
     def run(self, subjects: Sequence[Subject]) -> None:
         """Bring each subject to its use or its failure, on the Ray that is running.
@@ -53,6 +63,7 @@ class Supply(ABC):
             asyncio.run(run_all())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+        self._notices.repeat()
 
     @abstractmethod
     def _shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:

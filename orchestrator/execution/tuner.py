@@ -15,9 +15,11 @@ from orchestrator.execution.workers import Assignment, run_cell
 from tasks.errors import NumericalError
 from tasks.metrics import Metrics
 
+Ended = tuple[int, list[Metrics], str | None]  # a trial's place, its metrics, and any notice about its device
+
 _RESTARTS = 2
 # Tune pickles its callbacks, so they cannot hold this themselves.
-_ended: queue.SimpleQueue[tuple[int, list[Metrics]] | None] = queue.SimpleQueue()
+_ended: queue.SimpleQueue[Ended | None] = queue.SimpleQueue()
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,8 @@ class Trial:
     texts: Mapping[str, Any]
 
 
-def run_trials(
-    trials: Sequence[Trial], needs: Mapping[str, float], at_once: int
-) -> Iterator[tuple[int, list[Metrics]]]:
-    """Yield each trial's place and metrics as it ends. `needs` are the Ray resources of one.
+def run_trials(trials: Sequence[Trial], needs: Mapping[str, float], at_once: int) -> Iterator[Ended]:
+    """Yield each trial's outcome as it ends. `needs` are the Ray resources of one.
 
     Raises:
         RuntimeError: Once the others have ended, if a trial fails for another reason than its numbers.
@@ -43,7 +43,7 @@ def run_trials(
 
     class Relay(tune.Callback):
         def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any) -> None:
-            _relay(trial.config["place"], result["metrics"])
+            _relay(trial.config["place"], result["outcome"])
 
     trainable = tune.with_parameters(_run_trial, trials=trials)
     with tempfile.TemporaryDirectory(prefix="orch-tune-") as folder, ThreadPoolExecutor(1) as thread:
@@ -72,8 +72,9 @@ def run_trials(
             raise RuntimeError(f"a trial failed: {getattr(errors[0], 'cause', None) or errors[0]}") from errors[0]
 
 
-def _relay(place: int, metrics: str) -> None:
-    _ended.put((place, json.loads(metrics)))
+def _relay(place: int, outcome: str) -> None:
+    metrics, notice = json.loads(outcome)
+    _ended.put((place, metrics, notice))
 
 
 def _run_trial(config: Mapping[str, int], trials: Sequence[Trial]) -> None:
@@ -82,8 +83,8 @@ def _run_trial(config: Mapping[str, int], trials: Sequence[Trial]) -> None:
     trial = trials[config["place"]]
     texts = {kind: ray.get(table) for kind, table in trial.texts.items()}
     try:
-        results, _ = run_cell(trial.work, ray.get(trial.embeddings), **texts)
+        results, _, notice = run_cell(trial.work, ray.get(trial.embeddings), **texts)
         metrics = [result.metrics for result in results]
     except NumericalError:
-        metrics = [{} for _ in trial.work.evaluations]
-    tune.report({"metrics": json.dumps(metrics)})
+        metrics, notice = [{} for _ in trial.work.evaluations], None
+    tune.report({"outcome": json.dumps([metrics, notice])})

@@ -73,7 +73,8 @@ class Tuning:
 
         async def collect() -> None:
             async for reference in stream:
-                place, metrics = await reference
+                place, metrics, notice = await reference
+                self._cells.notices.about(plain[place].name, notice)
                 work[place][0].add(work[place][1], list(map(Result, metrics)))
                 meter.advance()
 

@@ -17,9 +17,9 @@ import psutil
 
 
 @contextmanager
-def watched_folder() -> Iterator[Path]:
+def watched_folder(parent: str | None = None) -> Iterator[Path]:
     """A temporary folder. The processes that this one starts in it end with the context, or with this process."""
-    folder = Path(tempfile.mkdtemp(prefix="orch-")).resolve()
+    folder = Path(tempfile.mkdtemp(prefix="orch-", dir=parent)).resolve()
     command = [sys.executable, "-P", __file__, str(folder), str(os.getsid(0))]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         yield folder

@@ -2,13 +2,14 @@
 
 import faulthandler
 import signal
+import socket
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import ray
 from threadpoolctl import ThreadpoolController
@@ -20,6 +21,9 @@ from tasks.errors import LimitError
 from tasks.memory import importing, reuse_freed_memory
 from tasks.metrics import Result
 from tasks.plugins import Code
+
+if TYPE_CHECKING:
+    import torch
 
 GRACE_SECONDS = 10.0
 
@@ -36,17 +40,34 @@ class Assignment:
     code: Sequence[Code]
 
 
-def claim_device(threads: int) -> str:
-    """Use what Ray gave this worker, and no more."""
-    import torch
+class Computed(NamedTuple):
+    """A cell's results, the seconds that they took, and what the user should be told about its device."""
 
+    results: list[Result]
+    seconds: float
+    notice: str | None = None
+
+
+def claim_threads(threads: int) -> None:
+    """Compute with as many threads as Ray gave this worker, and no more."""
     from tasks.encoders.running.threads import use_threads
 
     reuse_freed_memory()
     use_threads(max(threads, 1))
     _libraries().limit(limits=max(threads, 1), user_api="blas")
-    # Ray's GPUs are only numbers, so torch has the last word.
-    return "cuda" if ray.get_gpu_ids() and torch.cuda.is_available() else "cpu"
+
+
+def claim_device() -> tuple["torch.device", str | None]:
+    """Return the device to compute on; and if that is the CPU although Ray gave this worker a GPU, the reason."""
+    import torch
+
+    from tasks.hardware.devices import gpu_problem
+
+    if not ray.get_gpu_ids():
+        return torch.device("cpu"), None
+    if problem := gpu_problem():  # Ray's GPUs are only numbers, so torch has the last word
+        return torch.device("cpu"), f"torch cannot use a GPU of {socket.gethostname()}: {problem}"
+    return torch.device("cuda"), None
 
 
 @cache
@@ -55,18 +76,28 @@ def _libraries() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def run_cell(work: Assignment, embeddings: Embeddings, **texts: TextTable) -> tuple[list[Result], float]:
-    """A cell's results, and the seconds that they took. Ray fetches only arguments, so each table of texts is one."""
+def run_cell(work: Assignment, embeddings: Embeddings, **texts: TextTable) -> Computed:
+    """Compute a cell. Ray fetches only arguments from its object store, so each table of texts is one."""
     with importing():
         from tasks.cells.evaluate import evaluate_cell
+        from tasks.hardware.fallback import MemoryFallback, release_gpu_memory
 
-    device, began = claim_device(work.threads), time.perf_counter()
+    def evaluate(device: "torch.device") -> list[Result]:
+        return evaluate_cell(work.settings, work.evaluations, embeddings, tables, split=work.split, device=str(device))
+
+    claim_threads(work.threads)
     tables = {cast(PromptKind, kind): table for kind, table in texts.items()}
+    device, problem = claim_device()
+    fallback, began = MemoryFallback(device), time.perf_counter()
     with _time_limit(work.seconds):
         for code in work.code:
             code.install()
-        results = evaluate_cell(work.settings, work.evaluations, embeddings, tables, split=work.split, device=device)
-    return results, time.perf_counter() - began
+        try:
+            results = fallback.run(evaluate)
+        finally:
+            if device.type == "cuda":  # a worker of Ray Tune goes on to its next trial
+                release_gpu_memory()
+    return Computed(results, time.perf_counter() - began, f"ran on a CPU, as {problem}" if problem else fallback.notice)
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """The software and the machine that a run used."""
 
-import os
 import platform
 from importlib import metadata
 from typing import Any
 
 from orchestrator import __version__
 from tasks.catalog import EMBEDDING_VERSION, FORMULA_VERSION
+from tasks.hardware.cores import usable_cores
 
 _PACKAGES = (
     "torch",
@@ -36,4 +36,4 @@ def versions() -> dict[str, Any]:
 
 def driver_hardware() -> dict[str, Any]:
     """The machine that runs the sweep's driver."""
-    return {"platform": platform.platform(), "cpus": os.cpu_count()}
+    return {"platform": platform.platform(), "cpus": usable_cores()}

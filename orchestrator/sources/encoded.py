@@ -114,6 +114,11 @@ class EncodedSource(Source):
             self._cache.read_fact(self._model_key, "profile") is None,
         )
 
+    def count_lacking_prompts(self, jobs: Sequence[Job]) -> int:
+        """Return about how many of the jobs' prompts have yet to be embedded, without reading any vector."""
+        keys = {prompt_key(self._as_asked(prompt)) for prompt in self.prompts(jobs)}
+        return len(keys) - self.text_store().count(keys)
+
     def embeddings(self) -> Embeddings:
         curvature = self._cache.read_fact(self._model_key, "profile")["curvature"]
         return Embeddings(self.dataset.labels, self.image_store().read(self.contents), self.traits.geometry, curvature)

@@ -68,7 +68,8 @@ def recall_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet | N
     source, names = dataset.manifest.source, dataset.manifest.files
     if not isinstance(source, Path):
         return _drawn(dataset, source)
-    index = cache.file_index(source)
+    if (index := cache.file_index(source)).is_empty:  # asking for every file's size is slow on a network's disk
+        return None
     recalled = index.recall(names, Check.IMAGE_PIXELS if skip else Check.IMAGE_HEADER)
     findings = [finding for finding in recalled if finding and (skip or not finding.flaw)]
     usable = len(findings) == len(names) and any(finding.digest for finding in findings)

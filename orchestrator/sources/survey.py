@@ -52,6 +52,10 @@ class Survey:
         """Their problems, each once."""
         return list({str(problem): problem for subject in subjects for problem in self.problems[subject]}.values())
 
+    def labels_of(self, name: str) -> tuple[Dataset | None, list[Problem]]:
+        """Return a dataset as its labels describe it, or else the problems that kept them from being read."""
+        return self._answers.get(("labels", name), (None, []))
+
     def warnings_of(self, subjects: Iterable[Subject]) -> list[str]:
         """The warnings of their sources, each once."""
         sources = [self.sources[subject] for subject in subjects if subject in self.sources]
@@ -139,5 +143,5 @@ class Survey:
         except InputError as error:
             self.problems[subject].append(error)
         except WeightsError as error:
-            self.problems[subject].append(WeightsError(f"model {subject[0]!r}: {error}"))
+            self.problems[subject].append(type(error)(f"model {subject[0]!r}: {error}"))
         return None

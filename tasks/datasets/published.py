@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tasks.datasets.base import Manifest
 from tasks.datasets.labels import SPLITS, Labels, Split
+
+if TYPE_CHECKING:
+    from tasks.datasets.base import Manifest
 
 AUTHORS_SPLITS = (
     "If the split's .t7 file is hard to get, look for it in the repository of the paper's authors; no pair lists are "
@@ -98,7 +101,7 @@ def recognise(folder: Path, labels: Labels) -> str | None:
     return shapes.get(labels.shape) or named_by(folder)
 
 
-def differing_counts(manifest: Manifest) -> str | None:
+def differing_counts(manifest: "Manifest") -> str | None:
     """How a copy of a benchmark is known to differ from the published one."""
     if manifest.benchmark is None or not (known := BENCHMARKS[manifest.benchmark]).confirmed:
         return None

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, ValidationInfo
 
-from tasks.encoders.interface import PRECISIONS, Mode
+from tasks.encoders.interface import DECODERS, PRECISIONS, Mode
+from tasks.encoders.outlook import Outlook
 from tasks.encoders.override import PreprocessOverride
 from tasks.errors import WeightsError
 from tasks.spec import Spec, expand, locate, one_of
@@ -91,20 +92,20 @@ class EncoderSpec(ModelSpec, ABC):
     Attributes:
         fix: How a user supplies the weights. It ends every message about them.
         precision: Of the image tower. `auto` is float32 on a CPU, and half precision on a GPU.
-        decoder: `auto` allows nvJPEG on a GPU.
+        decoder: `auto` is `pil` on a CPU. On a GPU it is the quickest one that gives the same vectors.
         preprocess: What to change in the model's own preprocessing.
     """
 
     fix: ClassVar[str]
 
     precision: Annotated[str, one_of(("auto", *PRECISIONS), _SHORT_PRECISIONS)] = "auto"
-    decoder: Annotated[str, one_of(("auto", "pil"))] = "auto"
+    decoder: Annotated[str, one_of(("auto", "pil", "uint8"))] = "auto"
     preprocess: PreprocessOverride = PreprocessOverride()
 
     def modes(self) -> tuple[Mode, ...]:
-        """Every mode that the model may run in. The first runs anywhere, and the last is the one to try first."""
-        precisions = ("float32", "bfloat16", "float16") if self.precision == "auto" else (self.precision,)
-        decoders = ("pil", "nvjpeg") if self.decoder == "auto" else ("pil",)
+        """Return every mode that the model may run in, from the most exact to the least. The first runs anywhere."""
+        precisions = PRECISIONS if self.precision == "auto" else (self.precision,)
+        decoders = DECODERS if self.decoder == "auto" else (self.decoder,)
         return tuple(Mode(precision, decoder) for precision in precisions for decoder in decoders)
 
     def identify(self, lookup: Lookup) -> Weights:
@@ -115,6 +116,15 @@ class EncoderSpec(ModelSpec, ABC):
         """
         with self._offering_fix():
             return self._identify(lookup)
+
+    def outlook(self, lookup: Lookup) -> Outlook:
+        """Say what the model will download and what it costs. Small files may be downloaded for that, but no weights.
+
+        Raises:
+            WeightsError: If such a file cannot be had.
+        """
+        with self._offering_fix():
+            return self._outlook(lookup)
 
     def load(self, weights: Weights, device: device) -> Encoder:
         """Load the weights that `identify` found.
@@ -131,6 +141,9 @@ class EncoderSpec(ModelSpec, ABC):
     @abstractmethod
     def guess_traits(self) -> Traits:
         """What the model's name suggests, for a plan that is made without its weights."""
+
+    def _outlook(self, lookup: Lookup) -> Outlook:
+        return Outlook()
 
     @abstractmethod
     def _identify(self, lookup: Lookup) -> Weights: ...

@@ -6,7 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+# Both run from the most exact to the least.
 PRECISIONS = ("float32", "float16", "bfloat16")
+DECODERS = (
+    "pil",  # PIL decodes, and the model's own preprocessing makes float32 inputs
+    "uint8",  # PIL decodes, the CPU shrinks large images as bytes, and the device does the rest
+    "nvjpeg",  # the GPU decodes, resizes and normalises
+)
 
 
 class Mode(NamedTuple):

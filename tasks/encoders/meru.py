@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from tasks.encoders.base import EncoderSpec, Lookup, Traits, Weights, WeightsSource
+from tasks.encoders.outlook import SHARED_PREFIX_TOKENS, Outlook, transformer_flops
 from tasks.errors import WeightsError
 from tasks.weights.contents import tensor_shapes
-from tasks.weights.hub import weights_file
+from tasks.weights.hub import hub_file_at, weights_file
 
 if TYPE_CHECKING:
     from torch import device
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from tasks.encoders.models.base import Encoder
 
 _FILE = "checkpoint"
+# The width and depth of each published image tower, by the end of its file's name. All see 197 tokens.
+_TOWERS = {"vit_s": (384, 12), "vit_b": (768, 12), "vit_l": (1024, 24)}
 
 
 class MeruSpec(EncoderSpec):
@@ -30,6 +33,13 @@ class MeruSpec(EncoderSpec):
 
     def guess_traits(self) -> Traits:
         return Traits("spherical" if Path(self.checkpoint).name.startswith("clip") else "hyperbolic", has_text=True)
+
+    def _outlook(self, lookup: Lookup) -> Outlook:
+        on_hub, name = hub_file_at(self.checkpoint), Path(self.checkpoint).stem
+        image_flops = next((transformer_flops(*size, 197) for end, size in _TOWERS.items() if name.endswith(end)), None)
+        return Outlook(
+            [on_hub] if on_hub else [], (), image_flops, transformer_flops(512, 12, SHARED_PREFIX_TOKENS), 512
+        )
 
     def _identify(self, lookup: Lookup) -> Weights:
         file = weights_file(self.checkpoint, online=lookup.online)

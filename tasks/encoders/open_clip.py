@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import AfterValidator, ValidationInfo, model_validator
 
 from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights, name_or_path
+from tasks.encoders.outlook import SHARED_PREFIX_TOKENS, Outlook, transformer_flops
 from tasks.errors import nearest
 from tasks.weights import open_clip
 from tasks.weights.hub import HUB_SCHEME
@@ -60,6 +61,16 @@ class OpenClipSpec(EncoderSpec):
 
     def guess_traits(self) -> Traits:
         return Traits("spherical", has_text=True)
+
+    def _outlook(self, lookup: Lookup) -> Outlook:
+        architecture, on_hub = open_clip.preview(self.name, self.pretrained, online=lookup.online)
+        vision, text, image_flops = architecture.get("vision_cfg", {}), architecture.get("text_cfg", {}), None
+        if all(isinstance(vision.get(key), int) for key in ("width", "layers", "image_size", "patch_size")):
+            tokens = 1 + (vision["image_size"] // vision["patch_size"]) ** 2
+            image_flops = transformer_flops(vision["width"], vision["layers"], tokens)
+        tokens = text.get("context_length", 77) if text.get("no_causal_mask") else SHARED_PREFIX_TOKENS
+        prompt_flops = transformer_flops(text.get("width", 512), text.get("layers", 12), tokens)
+        return Outlook([on_hub] if on_hub else [], (), image_flops, prompt_flops, architecture.get("embed_dim", 768))
 
     def _identify(self, lookup: Lookup) -> Weights:
         found = open_clip.find(self.name, self.pretrained, self.quick_gelu, online=lookup.online)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from tasks.download import download
 from tasks.encoders.base import Lookup, NameOrPath, Traits, Weights, WeightsSource
 from tasks.encoders.open_clip import Architecture, OpenClipSpec
+from tasks.encoders.outlook import Outlook
 from tasks.encoders.transformers import Pooling, TransformersSpec
 from tasks.errors import DownloadError, NotDownloadedError, WeightsError
 from tasks.weights.contents import tensor_shapes
@@ -47,11 +49,19 @@ class Talk2DinoSpec(TransformersSpec):
     def guess_traits(self) -> Traits:
         return Traits("euclidean", has_text=True, zero_shot="patches")
 
+    def _outlook(self, lookup: Lookup) -> Outlook:
+        image, text = super()._outlook(lookup), self._text_model()._outlook(lookup)
+        self._projection_file(lookup)  # it is small, and only downloading it shows that its address answers
+        return replace(image, hub_files=text.hub_files, prompt_flops=text.prompt_flops)
+
+    def _projection_file(self, lookup: Lookup) -> Path:
+        return weights_file(self.projection, online=lookup.online) if self.projection else self._published(lookup)
+
     def _identify(self, lookup: Lookup) -> Weights:
         image, text = super()._identify(lookup), self._text_model()._identify(lookup)
         if image.traits.has_text:
             raise WeightsError(f"{self.name} has a text tower of its own, so it is no DINOv2")
-        file = weights_file(self.projection, online=lookup.online) if self.projection else self._published(lookup)
+        file = self._projection_file(lookup)
         if "linear_layer.weight" not in tensor_shapes(file):
             raise WeightsError(f"{file} is not a Talk2DINO projection: it has no linear_layer.weight")
         digest = lookup.digest(file)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights
+from tasks.encoders.outlook import SHARED_PREFIX_TOKENS, Outlook, transformer_flops
 from tasks.errors import WeightsError
 from tasks.spec import one_of
 from tasks.weights.contents import read_config
@@ -25,6 +26,13 @@ MODEL_FILES = (".json", ".safetensors", ".bin", ".txt", ".model")
 _CONFIG = "config.json"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _WITH_TEXT = ("clip", "siglip")
+_BASE_SIZES = {
+    "hidden_size": 768,
+    "num_hidden_layers": 12,
+    "image_size": 224,
+    "patch_size": 16,
+    "max_position_embeddings": 64,
+}
 _GEMMA_VOCABULARY = 256_000
 _BACKBONE, _DUAL = Traits("euclidean", has_text=False), Traits("spherical", has_text=True)
 
@@ -41,11 +49,29 @@ class TransformersSpec(EncoderSpec):
     def guess_traits(self) -> Traits:
         return _DUAL if any(word in Path(self.name).name.lower() for word in _WITH_TEXT) else _BACKBONE
 
+    def _outlook(self, lookup: Lookup) -> Outlook:
+        config = read_config(file := self._config_file(lookup))
+        files = [] if Path(self.name).is_absolute() else [HubFile(self.name, _WEIGHTS, commit_of(file))]
+        if not _traits(config).has_text and "patch_size" not in config:
+            return Outlook(worker_files=files)
+        # A configuration may leave out the sizes of a base model.
+        vision, text = (_BASE_SIZES | (config.get(key) or config) for key in ("vision_config", "text_config"))
+        side = self.preprocess.crop or (vision["image_size"] if "vision_config" in config else 224)
+        sizes = (vision["hidden_size"], vision["num_hidden_layers"], side, vision["patch_size"])
+        if not all(isinstance(size, int) for size in sizes):
+            return Outlook(worker_files=files)
+        image_flops = transformer_flops(*sizes[:2], 1 + (side // vision["patch_size"]) ** 2)
+        tokens = SHARED_PREFIX_TOKENS if config.get("model_type") == "clip" else text["max_position_embeddings"]
+        prompt_flops = transformer_flops(text["hidden_size"], text["num_hidden_layers"], tokens)
+        return Outlook((), files, image_flops, prompt_flops, vision["hidden_size"])
+
+    def _config_file(self, lookup: Lookup) -> Path:
+        if Path(self.name).is_absolute():
+            return Path(self.name, _CONFIG)
+        return HubFile(self.name, (_CONFIG,), self.revision).get(online=lookup.online)
+
     def _identify(self, lookup: Lookup) -> Weights:
-        on_hub = not Path(self.name).is_absolute()
-        config = Path(self.name, _CONFIG)
-        if on_hub:
-            config = HubFile(self.name, (_CONFIG,), self.revision).get(online=lookup.online)
+        on_hub, config = not Path(self.name).is_absolute(), self._config_file(lookup)
         traits = _traits(read_config(config))
         if traits.has_text and self.pooling != "cls":
             raise WeightsError(f"{self.name} pools for itself, into the space of its texts. Delete `pooling`")

@@ -34,6 +34,7 @@ class Preprocess:
         interpolation: `bicubic` or `bilinear`, both antialiased.
         round_down: Whether a crop between two pixels moves up and left, as in transformers; or to the even one, as in
             torchvision.
+        by_torch: Whether the model's own library resizes with torch, as transformers does, rather than with PIL.
     """
 
     resize: int = 224
@@ -43,6 +44,7 @@ class Preprocess:
     std: Channels = IMAGENET_STD
     interpolation: str = "bicubic"
     round_down: bool = False
+    by_torch: bool = False
 
     def layout(self, width: int, height: int) -> tuple[int, int, int, int]:
         """The width and height after resizing, and the crop's left and top."""
@@ -54,18 +56,20 @@ class Preprocess:
         whole = int if self.round_down else round
         return width, height, whole((width - self.crop) / 2), whole((height - self.crop) / 2)
 
-    def apply(self, image: Image.Image) -> NDArray[np.float32]:
-        """An RGB image as `(3, crop, crop)` inputs."""
+    def resize_and_crop(self, image: Image.Image) -> Image.Image:
+        """Bring an image to `crop` by `crop` pixels with PIL."""
         width, height, left, top = self.layout(*image.size)
         box, method = (left, top, left + self.crop, top + self.crop), INTERPOLATIONS[self.interpolation]
         if is_oblong(width, height):  # resize only the part that is kept
             x, y = image.width / width, image.height / height
             part = (left * x, top * y, min(box[2] * x, image.width), min(box[3] * y, image.height))
-            image = image.resize((self.crop, self.crop), method, box=part)
-        else:
-            image = image if image.size == (width, height) else image.resize((width, height), method)
-            image = image if image.size == (self.crop, self.crop) else image.crop(box)
-        pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(self.crop, self.crop, 3)
+            return image.resize((self.crop, self.crop), method, box=part)
+        image = image if image.size == (width, height) else image.resize((width, height), method)
+        return image if image.size == (self.crop, self.crop) else image.crop(box)
+
+    def apply(self, image: Image.Image) -> NDArray[np.float32]:
+        """An RGB image as `(3, crop, crop)` inputs."""
+        pixels = np.frombuffer(self.resize_and_crop(image).tobytes(), np.uint8).reshape(self.crop, self.crop, 3)
         values, (mean, std) = pixels.transpose(2, 0, 1).astype(np.float32, order="C"), self._statistics
         return np.asarray((values / 255 - mean) / std, np.float32)
 

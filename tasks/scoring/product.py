@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tasks.blocks import blocks_of
+from tasks.blocks import block_limit, blocks_of
 from tasks.matrices import multiply
 from tasks.scoring.ranking import as_product, pair_numbers
 from tasks.scoring.scorer import BlockScores, Scorer, score_dtype
@@ -28,7 +28,7 @@ class ProductScorer(Scorer):
         if dtype != keys.dtype:
             keys = self._keys(pairs, dtype)
 
-        ahead, held = min(_LEAST_ROWS, _MOST_SCORES // len(pairs)), range(0)
+        ahead, held = min(_LEAST_ROWS, block_limit(_MOST_SCORES) // len(pairs)), range(0)
         scores = keys.new_empty(0)
 
         def scores_of(rows: slice) -> Tensor:

@@ -125,6 +125,10 @@ def hub_refusal(error: BaseException) -> str | None:
                 "there is no such repository, or it is private; without a token the Hub does not say which. "
                 f"Check its name, or {_HOW_TO_LOG_IN}"
             )
+        case _ if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            return (
+                f"access is refused ({status}), by the Hub or by a proxy. If it is private or gated, {_HOW_TO_LOG_IN}"
+            )
     return f"it answers {status} {answer.response.reason_phrase}"
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from tasks.errors import WeightsError, suggest
 from tasks.weights.contents import read_config, tensor_shapes
-from tasks.weights.hub import HUB_SCHEME, HubFile, weights_file
+from tasks.weights.hub import HUB_SCHEME, HubFile, hub_file_at, weights_file
 
 CONFIG = "open_clip_config.json"
 HUB_PREFIX = "hf-hub:"
@@ -95,6 +95,19 @@ def find(name: str, pretrained: str | None, quick_gelu: bool | None, *, online: 
         {key: about[key] for key in _PREPROCESS_KEYS if about.get(key) is not None},
         assumed_gelu=known is None and stated is None and name + _QUICK_SUFFIX in architectures(),
     )
+
+
+def preview(name: str, pretrained: str | None, *, online: bool) -> tuple[Mapping[str, Any], HubFile | None]:
+    """Return the architecture that `find` would, and its weights if they are on the Hub. Those are not downloaded."""
+    is_file = pretrained is not None and pretrained.startswith(("/", HUB_SCHEME))
+    given = hub_file_at(pretrained or "")
+    if name in architectures():
+        return read_config(architectures()[name]), given if is_file else _tagged_weights(_tag(name, str(pretrained)))
+    if name.startswith(HUB_PREFIX):
+        repository = name.removeprefix(HUB_PREFIX)
+        config = HubFile(repository, (CONFIG,)).get(online=online)
+        return _described(config)[0], given if is_file else HubFile(repository, _WEIGHTS)
+    return _described(Path(name, CONFIG))[0], given
 
 
 def _tag(architecture: str, tag: str) -> dict[str, Any]:

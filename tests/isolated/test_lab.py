@@ -1,8 +1,10 @@
 """The shipped cluster file, from `ray up` to `ray down`, over real SSH."""
 
 import os
+import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -86,6 +88,19 @@ def test_up_sweep_report_down(lab, tmp_path, orch, request):
     assert {addresses[node] for entry in record["timings"]["embedding"] for node in entry["requests"]} == {HEAD, WORKER}
     status, output = typed("report")
     assert status == 0 and "test: 12 cells" in output and "finished" in typed("status")[1]
+
+    status, output = typed("doctor", "sweeps/test.yaml")
+    assert status == 1 and f"Machine worker ({WORKER})" in output and "Every node has Ray" in output
+    assert "2 problems" in output and "Every result is cached" in output  # the GPUs are only numbers
+    assert (tmp_path / "worker/orch/setup/head-python").read_text() == "{}.{}\n".format(*sys.version_info)
+
+    # The worker leaves, and the launcher cannot bring it back, as it now has another Ray.
+    (packages,) = tmp_path.glob("worker/orch/venv/lib/*/site-packages")
+    (packages / "ray-2.0.0.dist-info").mkdir()
+    (packages / "ray-2.0.0.dist-info/METADATA").write_text("Name: ray\nVersion: 2.0.0\n")
+    for raylet in raylets(worker):
+        raylet.kill()
+    wait_for(lambda: re.search(rf"{WORKER} cannot join: .* Ray 2.0.0", typed("doctor", "--cluster", "cluster.yaml")[1]))
 
     ray("down")
     assert not raylets(head) and "is not up" in typed("status")[1]

@@ -20,7 +20,7 @@ def test_init_writes_files_that_work_and_overwrites_none(orch, tmp_path):
         assert orch("sweep", f"sweeps/{name}.yaml", "--dry-run").status == 0
     for name in ("cluster.yaml", "cluster.aws.yaml"):
         validate_config(prepare_config(config := yaml.safe_load(text := (tmp_path / name).read_text())))
-        assert "orch/src" not in text and all(map(os.path.isfile, config["file_mounts"].values()))
+        assert "orch/src" not in text and all(map(os.path.exists, config["file_mounts"].values()))
     assert "ray[default,tune]" in (tmp_path / "cluster-requirements.txt").read_text()
     (tmp_path / "cluster.yaml").write_text("mine")
     assert "Kept cluster.yaml" in orch("init").out and (tmp_path / "cluster.yaml").read_text() == "mine"

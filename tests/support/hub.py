@@ -14,7 +14,8 @@ class Handler(BaseHTTPRequestHandler):
         self._answer()
 
     def do_GET(self):
-        self.server.downloads.append(self.path)
+        if "/resolve/" in self.path:
+            self.server.downloads.append(self.path)
         self.wfile.write(self._answer())
 
     def _answer(self):

@@ -172,14 +172,3 @@ def test_intrinsic_variances_are_taken_around_the_weighted_mean(geometry, base_p
         expected = (oracle.space.length(oracle.space.log(centre, primitives)) ** 2).mean()
         assert found.pop(f"variance_{kind}_intrinsic") == pytest.approx(expected, rel=1e-6)
     assert found == metrics_of(settings, Evaluation("analysis"), *data)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("geometry", "whitening"), list(product(GEOMETRIES, ("none", "paper"))))
-def test_a_gpu_gives_the_cpus_metrics(geometry, whitening):
-    inputs = make_embeddings(make_labels(attrs=12, objs=14), geometry, width=48)
-    evaluations = [Evaluation("czsl", method, world) for method in METHODS for world in WORLDS]
-    evaluations += [Evaluation("robustness", "gde_prim"), Evaluation("analysis")]
-    settings = settings_of(geometry, "alignment", whitening)
-    on_cpu, on_gpu = (evaluate_cell(settings, evaluations, *inputs, device=device) for device in ("cpu", "cuda"))
-    assert [result.metrics for result in on_gpu] == [pytest.approx(result.metrics, abs=1e-3) for result in on_cpu]

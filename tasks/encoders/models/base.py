@@ -45,7 +45,7 @@ class Encoder:
             raise WeightsError(
                 f"its preprocessing can only be replaced whole. Add {', '.join(lacking)} to `preprocess`."
             )
-        recipe = replace(self.preprocess or Preprocess(), **changes)
+        recipe = replace(self.preprocess or Preprocess(), **changes, by_torch=False)
         if recipe.crop > recipe.resize:
             raise WeightsError(f"`preprocess` would crop {recipe.crop} pixels out of {recipe.resize}. Give both sizes.")
         self.preprocess, self._transform = recipe, None

@@ -146,11 +146,12 @@ def _recipe(processor: Any) -> Preprocess | None:
         crop = crop_size.get("height", 0)
     else:
         crop = resize * squash
+    by_torch = getattr(processor, "backend", None) == "torchvision"
     mean, std = (
         torch.tensor(settings[key], dtype=torch.float64).expand(3).tolist() for key in ("image_mean", "image_std")
     )
     return (
-        Preprocess(resize, crop, squash, tuple(mean), tuple(std), method, round_down=True)
+        Preprocess(resize, crop, squash, tuple(mean), tuple(std), method, round_down=True, by_torch=by_torch)
         if 0 < crop <= resize
         else None
     )

@@ -1,8 +1,10 @@
 """From the bytes of image files, and from prompts, to stored vectors."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,14 +13,11 @@ from torch import Tensor
 
 from tasks.encoders.interface import Embedded, Mode, Profile, flawed_rows
 from tasks.encoders.models.base import Encoder
-from tasks.encoders.running.forward import Forward, batch_size_for
+from tasks.encoders.running.choice import quickest_mode, same_vectors
+from tasks.encoders.running.forward import Forward, batch_size_for, least_seconds
 from tasks.encoders.running.pixels import Decoder
 from tasks.encoders.running.threads import thread_pool
 from tasks.errors import WeightsError, first_line
-
-# A quicker mode is used only if each sample's vector is this close to that of the exact one.
-LEAST_COSINE = 0.999
-_MOST_LENGTH_CHANGE = 0.02
 
 _GPU_LANES = 3  # a batch being decoded, one waiting, and one in the forward pass
 
@@ -34,6 +33,7 @@ class Embedder:
         self.encoder, self.device = encoder, device
         self._decoder = Decoder(encoder, device, threads)
         self._forwards: dict[str, Forward] = {}
+        self._forward_seconds: dict[str, float] = {}  # for an image, by precision
         self._turn = threading.Lock()
         self._side_by_side = device.type == "cpu" and encoder.thread_safe
         if device.type == "cuda":
@@ -63,16 +63,45 @@ class Embedder:
         return Profile(self.encoder.curvature, self.device.type)
 
     def choose_mode(self, modes: Sequence[Mode], samples: Sequence[bytes]) -> Mode:
-        """The last of `modes` that works here and gives the first one's vectors for the samples; or else the first."""
-        exact = self.images(samples, modes[0])
-        for mode in reversed(modes[1:]):
-            if len(exact.vectors) and (mode.decoder == "pil" or self.encoder.preprocess):
-                with suppress(Exception):  # a GPU, a driver or a model may lack anything that the mode needs
-                    self._decoder.by_nvjpeg = self._decoder.refused_by_nvjpeg = 0
-                    agrees = _agree(self.images(samples, mode, exactly=True), exact)
-                    if agrees and (self._decoder.by_nvjpeg or not self._decoder.refused_by_nvjpeg):
-                        return mode
-        return modes[0]
+        """Time `modes` on sample files, and return the quickest that gives the vectors of the first, exact one."""
+        if len(modes) == 1 or not len((exact := self.images(samples, modes[0])).vectors):
+            return modes[0]
+
+        def agrees(mode: Mode) -> bool:
+            with suppress(Exception):
+                return same_vectors(self.images(samples, mode, exactly=True), exact)
+            return False
+
+        seconds = self.time_modes(modes, samples)
+        mode = quickest_mode({modes[0]: math.inf} | seconds, agrees)
+        # Each other precision holds a copy of the weights.
+        self._forwards = {name: forward for name, forward in self._forwards.items() if name == mode.precision}
+        return mode
+
+    @torch.inference_mode()
+    def time_modes(self, modes: Sequence[Mode], samples: Sequence[bytes]) -> dict[Mode, float]:
+        """Return the seconds that an image takes in each mode that works here: its decoding plus its forward pass.
+
+        The two steps are timed apart, so three precisions and three decoders cost six timings rather than nine.
+        """
+        decoding, pixels = {}, self._decoder.batch(samples, modes[0].decoder, torch.float32).pixels
+        assert pixels is not None, "no sample can be decoded"
+        for decoder in dict.fromkeys(mode.decoder for mode in modes):
+            if decoder == modes[0].decoder or self.encoder.preprocess:
+                with suppress(Exception):  # a GPU, a driver or a library may lack anything that a mode needs
+                    self._decoder.by_nvjpeg = 0
+                    seconds = least_seconds(partial(self._decoder.batch, samples, decoder, torch.float32))
+                    if decoder != "nvjpeg" or self._decoder.by_nvjpeg:
+                        decoding[decoder] = seconds / len(samples)
+        for precision in {mode.precision for mode in modes} - self._forward_seconds.keys():
+            with suppress(Exception):
+                inputs = pixels.to(getattr(torch, precision))
+                self._forward_seconds[precision] = self._forward(precision).seconds_each(inputs)
+        return {
+            mode: decoding[mode.decoder] + self._forward_seconds[mode.precision]
+            for mode in modes
+            if mode.decoder in decoding and mode.precision in self._forward_seconds
+        }
 
     @torch.inference_mode()
     def images(self, files: Sequence[bytes], mode: Mode, images_left: int = 0, *, exactly: bool = False) -> Embedded:
@@ -108,13 +137,7 @@ class Embedder:
     ) -> tuple[Tensor, dict[int, str]]:
         """`finish` of the tower's features of the files that can be decoded, and why each other cannot."""
         on_gpu, dtype = self.device.type == "cuda", getattr(torch, mode.precision)
-        with self._turn:
-            if mode.precision not in self._forwards:
-                side = self.encoder.preprocess.crop if self.encoder.preprocess else None
-                self._forwards[mode.precision] = Forward(
-                    self.encoder.tower_in(dtype), batch_size_for(self.device, side)
-                )
-        forward = self._forwards[mode.precision]
+        forward = self._forward(mode.precision)
 
         @torch.inference_mode()
         def run(start: int) -> tuple[Tensor | None, dict[int, str]]:
@@ -143,6 +166,14 @@ class Embedder:
         parts = [features for features, _ in outcomes if features is not None]
         return torch.cat(parts) if parts else torch.empty(0, 0), rejected
 
+    def _forward(self, precision: str) -> Forward:
+        with self._turn:
+            if precision not in self._forwards:
+                side = self.encoder.preprocess.crop if self.encoder.preprocess else None
+                tower = self.encoder.tower_in(getattr(torch, precision))
+                self._forwards[precision] = Forward(tower, batch_size_for(self.device, side))
+            return self._forwards[precision]
+
     def _text_vectors(self, prompts: Sequence[str]) -> Tensor:
         try:
             return self.encoder.encode_texts(prompts)
@@ -157,11 +188,3 @@ def _without_flaws(vectors: np.ndarray, places: Sequence[int], rejected: dict[in
     flaws = flawed_rows(vectors)
     rejected = rejected | {places[row]: f"has an embedding that {flaw}" for row, flaw in flaws.items()}
     return Embedded(np.delete(vectors, list(flaws), axis=0), rejected)
-
-
-def _agree(found: Embedded, exact: Embedded) -> bool:
-    if found.rejected.keys() != exact.rejected.keys():
-        return False
-    lengths, exact_lengths = (np.linalg.norm(side.vectors.astype(float), axis=1) for side in (found, exact))
-    cosines = np.vecdot(found.vectors.astype(float), exact.vectors) / (lengths * exact_lengths)
-    return bool(cosines.min() >= LEAST_COSINE and abs(lengths / exact_lengths - 1).max() <= _MOST_LENGTH_CHANGE)

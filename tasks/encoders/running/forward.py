@@ -60,7 +60,7 @@ class Forward:
         if not self._may_compile or len(pixels) < self.batch_size:
             return
         if self._seconds_each is None:
-            self._seconds_each = min(self._time(pixels[: self.batch_size]) for _ in range(2)) / self.batch_size
+            self._seconds_each = self.seconds_each(pixels[: self.batch_size])
         if self._may_compile and images_left * self._seconds_each * COMPILE_SAVING > COMPILE_SECONDS:
             self.compiled, self._may_compile = torch.compile(self._tower, dynamic=False), False
 
@@ -73,8 +73,17 @@ class Forward:
                 self.compiled = None
         return self._tower(batch)
 
-    def _time(self, batch: Tensor) -> float:
-        batch.sum().item()  # a GPU works behind the program; reading a value waits for it
+    def seconds_each(self, pixels: Tensor) -> float:
+        """Time the forward pass of some pixels, and return the seconds for each image."""
+        pixels.sum().item()  # a GPU works behind the program; reading a value waits for it
+        return least_seconds(lambda: self(pixels, lambda features: features.flatten()[:1]).sum().item()) / len(pixels)
+
+
+def least_seconds(work: Callable[[], object]) -> float:
+    """Time some work twice and return the lesser time, as a first run also sets up libraries and memory."""
+    times = []
+    for _ in range(2):
         began = time.perf_counter()
-        self(batch, lambda features: features.flatten()[:1]).sum().item()
-        return time.perf_counter() - began
+        work()
+        times.append(time.perf_counter() - began)
+    return min(times)

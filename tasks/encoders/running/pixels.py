@@ -1,31 +1,45 @@
-"""From image files to a batch of inputs on the device: by PIL in threads, or by nvJPEG and a resize on the GPU."""
+"""From image files to a batch of inputs on the device, by one of the decoders of `tasks.encoders.interface`."""
 
 import threading
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from tasks.encoders.models.base import Encoder
+from tasks.encoders.running.resizing import MOST_PIXELS, levels_to_send, normalise, resize_on_device
 from tasks.encoders.running.threads import thread_pool
 from tasks.errors import WeightsError
 from tasks.images.decoding import BadImageError, decode
 from tasks.images.jpeg import ordinary_jpeg
 from tasks.images.preprocess import Preprocess, is_oblong
 
+T = TypeVar("T")
+
 _LEAST_SIDE = 32  # below it, the decoders' different ways of filling in colour show
-_MOST_PIXELS = 1 << 25  # of an image for nvJPEG
-_GROUP_PIXELS = 1 << 26  # that are decoded at once
+_GROUP_PIXELS = 1 << 26  # that nvJPEG decodes at once
+_MOST_FILES_IN_JOB = 8  # handing a thread its job takes about a tenth of the time of one small image
+_TINY_BYTES = 4096  # a CPU's lane decodes such files sooner than another thread has taken them up
 
 warnings.filterwarnings("ignore", message="The given buffer is not writable")  # it is only read
 warnings.filterwarnings("ignore", category=DeprecationWarning, module="torchvision.io")
 
-_TINY_BYTES = 4096  # such a file is decoded sooner than another thread has taken it up
+Part = tuple[list[int], Tensor]  # the places of some of a batch's files, and their pixels
+
+
+class Staged(NamedTuple):
+    """The `values` that the device is sent for the files at some `places`, and whether they are resized already."""
+
+    places: list[int]
+    values: Tensor
+    is_resized: bool
 
 
 @dataclass(frozen=True)
@@ -37,69 +51,105 @@ class Batch:
 
 
 class Decoder:
-    """Makes batches. On a GPU it works on a stream of its own, beside the forward pass, for one caller at a time.
+    """Makes batches with a pool of threads. On a GPU it uses a stream of its own, beside the forward pass.
 
-    It counts the files that were decoded `by_nvjpeg`, and those `refused_by_nvjpeg`.
+    It counts the files that were decoded `by_nvjpeg`.
     """
 
     def __init__(self, encoder: Encoder, device: torch.device, threads: int) -> None:
-        self._encoder, self._device, self._pool = encoder, device, thread_pool(threads)
+        self._encoder, self._device, self._threads, self._pool = encoder, device, threads, thread_pool(threads)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._turn = threading.Lock()
-        self.by_nvjpeg = self.refused_by_nvjpeg = 0
+        self.by_nvjpeg = 0
 
     @torch.inference_mode()
     def batch(self, files: Sequence[bytes], decoder: str, dtype: torch.dtype) -> Batch:
-        """With the `decoder` nvjpeg, whatever that cannot take goes through PIL."""
-        sizes = {place: size for place, file in enumerate(files) if decoder == "nvjpeg" and (size := _fit(file))}
-        others = {place: file for place, file in enumerate(files) if place not in sizes}
-        jobs = {
-            place: self._pool.submit(self._by_pil, file) for place, file in others.items() if len(file) > _TINY_BYTES
-        }
-        parts: list[tuple[list[int], Tensor]] = []
+        """Decode a batch. What nvJPEG cannot take is decoded on the CPU."""
+        recipe = None if decoder == "pil" else self._encoder.preprocess
+        parts = self._nvjpeg_parts(files, recipe) if recipe and decoder == "nvjpeg" else []
+        done = {place for places, _ in parts for place in places}
+        staged, rejected = self.stage({place: file for place, file in enumerate(files) if place not in done}, recipe)
         with self._own_stream():
-            for places in _groups(sizes):
-                try:
-                    parts.append((places, self._by_nvjpeg([files[place] for place in places])))
-                    self.by_nvjpeg += len(places)
-                except RuntimeError:  # one damaged file, or a lack of memory, fails its whole group
-                    self.refused_by_nvjpeg += len(places)
-                    jobs |= {place: self._pool.submit(self._by_pil, files[place]) for place in places}
-            outcomes = {
-                place: jobs[place].result() if place in jobs else self._by_pil(files[place])
-                for place in sorted({*others, *jobs})
-            }
-            if inputs := {place: outcome for place, outcome in outcomes.items() if isinstance(outcome, Tensor)}:
-                if len({tensor.shape for tensor in inputs.values()}) > 1:
-                    raise WeightsError("its inputs differ in size from image to image. Give it a `preprocess`.")
-                parts.append((list(inputs), torch.stack(list(inputs.values())).to(self._device)))
-            pixels = _in_order(parts).to(dtype) if parts else None
+            for places, values, is_resized in staged:
+                sent = values.to(self._device, non_blocking=True)
+                if recipe:
+                    levels = sent[..., :3].permute(0, 3, 1, 2)
+                    sent = levels.float() if is_resized else resize_on_device(recipe, levels)
+                parts.append((places, sent))
+            pixels = _in_order(parts) if parts else None
+            if pixels is not None:
+                pixels = (normalise(recipe, pixels) if recipe else pixels).to(dtype)
         if pixels is not None and self._stream is not None:
             pixels.record_stream(torch.cuda.default_stream(self._device))
-        return Batch(pixels, {place: outcome for place, outcome in outcomes.items() if isinstance(outcome, str)})
+        return Batch(pixels, rejected)
 
-    def _by_pil(self, file: bytes) -> Tensor | str:
-        try:
-            return self._encoder.transform(decode(file))
-        except BadImageError as error:
-            return str(error)
+    def stage(self, files: Mapping[int, bytes], recipe: Preprocess | None) -> tuple[list[Staged], dict[int, str]]:
+        """Do the CPU's share of the work: return what the device is sent, and why any file is missing from it.
 
-    def _by_nvjpeg(self, files: Sequence[bytes]) -> Tensor:
-        """On a CPU, torchvision decodes with libjpeg instead, and all else is the same."""
-        # torchvision means to drop this. The choice of a mode will then fall back to PIL.
+        With a recipe the images stay in bytes. Without one they become the model's own float32 inputs.
+        """
+        if recipe is None:
+            inputs, rejected = self._each(files, self._encoder.transform)
+            if len({tensor.shape for tensor in inputs.values()}) > 1:
+                raise WeightsError("its inputs differ in size from image to image. Give it a `preprocess`.")
+            return [Staged(list(inputs), torch.stack(list(inputs.values())), True)] if inputs else [], rejected
+
+        images, rejected = self._each(files, partial(levels_to_send, recipe))
+        kinds, staged = {place: (image.values.shape, image.is_resized) for place, image in images.items()}, []
+        for (shape, is_resized), places in _places_by_kind(kinds).items():
+            # A GPU copies pinned memory by itself, while this thread goes on.
+            values = torch.empty((len(places), *shape), dtype=torch.uint8, pin_memory=self._stream is not None)
+            np.stack([images[place].values for place in places], out=values.numpy())
+            staged.append(Staged(places, values, is_resized))
+        return staged, rejected
+
+    def _each(self, files: Mapping[int, bytes], prepare: Callable[[Image], T]) -> tuple[dict[int, T], dict[int, str]]:
+        """Decode and `prepare` each file in the pool. Return the values in order, and the flaws of the bad files."""
+        values: dict[int, T] = {}
+        rejected: dict[int, str] = {}
+
+        def run(places: Sequence[int]) -> None:
+            for place in places:
+                try:
+                    values[place] = prepare(decode(files[place]))
+                except BadImageError as error:
+                    rejected[place] = str(error)
+
+        places = list(files)
+        if self._stream is None and max(map(len, files.values()), default=0) <= _TINY_BYTES:
+            run(places)
+        else:
+            size = min(max(len(places) // self._threads, 1), _MOST_FILES_IN_JOB)
+            list(self._pool.map(run, (places[start : start + size] for start in range(0, len(places), size))))
+        return {place: values[place] for place in places if place in values}, dict(sorted(rejected.items()))
+
+    def _nvjpeg_parts(self, files: Sequence[bytes], recipe: Preprocess) -> list[Part]:
+        parts = []
+        for places in _groups({place: size for place, file in enumerate(files) if (size := _fit(file))}):
+            # One damaged file, or a lack of memory, fails its whole group.
+            with suppress(RuntimeError), self._own_stream():
+                parts.append((places, self._by_nvjpeg([files[place] for place in places], recipe)))
+                self.by_nvjpeg += len(places)
+        return parts
+
+    def _by_nvjpeg(self, files: Sequence[bytes], recipe: Preprocess) -> Tensor:
+        """Decode and resize on the device. On a CPU, torchvision decodes with libjpeg, and all else is the same."""
+        # torchvision means to drop this. The choice of a mode will then fall back to the other decoders.
         from torchvision.io import ImageReadMode, decode_jpeg
 
-        assert self._encoder.preprocess is not None
-        if (
-            self._stream is not None
-        ):  # nvJPEG writes from yet another stream, into memory that earlier work may still be reading
+        if self._stream is not None:
+            # nvJPEG writes from yet another stream, into memory that earlier work may still be reading.
             self._stream.synchronize()
         encoded = [torch.frombuffer(file, dtype=torch.uint8) for file in files]
         images = decode_jpeg(encoded, mode=ImageReadMode.RGB, device=self._device)
-        return _preprocess(self._encoder.preprocess, images)
+        groups = _places_by_kind({place: image.shape for place, image in enumerate(images)}).values()
+        return _in_order(
+            [(places, resize_on_device(recipe, torch.stack([images[place] for place in places]))) for places in groups]
+        )
 
     @contextmanager
     def _own_stream(self) -> Iterator[None]:
+        """Work on the decoder's stream, one caller at a time, and wait for that work to end."""
         if self._stream is None:
             yield
             return
@@ -111,7 +161,7 @@ class Decoder:
 def _fit(file: bytes) -> int:
     """The pixels of a file that nvJPEG should take, or 0."""
     size = ordinary_jpeg(file)
-    fits = size and min(size) >= _LEAST_SIDE and not is_oblong(*size) and size.width * size.height <= _MOST_PIXELS
+    fits = size and min(size) >= _LEAST_SIDE and not is_oblong(*size) and size.width * size.height <= MOST_PIXELS
     return size.width * size.height if size and fits else 0
 
 
@@ -128,24 +178,15 @@ def _groups(sizes: Mapping[int, int]) -> Iterator[list[int]]:
         yield group
 
 
-def _preprocess(recipe: Preprocess, images: Sequence[Tensor]) -> Tensor:
-    """Follow a recipe on `(3, height, width)` bytes. Images of one size are resized together."""
-    by_shape: defaultdict[torch.Size, list[int]] = defaultdict(list)
-    for place, image in enumerate(images):
-        by_shape[image.shape].append(place)
-    parts = []
-    for shape, places in by_shape.items():
-        width, height, left, top = recipe.layout(shape[2], shape[1])
-        group = torch.stack([images[place] for place in places]) if len(places) > 1 else images[places[0]][None]
-        resized = interpolate(group.float(), (height, width), mode=recipe.interpolation, antialias=True)
-        parts.append((places, resized[:, :, top : top + recipe.crop, left : left + recipe.crop]))
-    pixels = _in_order(parts)
-    mean, std = 255 * pixels.new_tensor([recipe.mean, recipe.std])[..., None, None]
-    return (pixels.clamp(0, 255).round_() - mean).div_(std)
+def _places_by_kind(kinds: Mapping[int, T]) -> dict[T, list[int]]:
+    groups: dict[T, list[int]] = {}
+    for place, kind in kinds.items():
+        groups.setdefault(kind, []).append(place)
+    return groups
 
 
-def _in_order(parts: Sequence[tuple[list[int], Tensor]]) -> Tensor:
-    """The rows of all parts, sorted by their places. Those of each part are in order."""
+def _in_order(parts: Sequence[Part]) -> Tensor:
+    """Join the rows of all parts, sorted by their places. Those of each part are in order already."""
     if len(parts) == 1:
         return parts[0][1]
     order = torch.tensor([place for places, _ in parts for place in places]).argsort()

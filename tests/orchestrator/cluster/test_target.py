@@ -57,3 +57,12 @@ def test_the_aws_workers_are_gpu_spot_machines_that_scale_from_none():
     assert config["provider"]["region"] and (gpu["min_workers"], gpu["resources"]["GPU"]) == (0, 1)
     assert gpu["node_config"]["InstanceMarketOptions"] == {"MarketType": "spot"}
     assert all(kind["node_config"]["SecurityGroupIds"] for kind in config["available_node_types"].values())
+
+
+def test_a_proxy_that_stands_before_a_dashboard_is_named(orch, monkeypatch, closed_port):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{closed_port}")
+    monkeypatch.setenv("no_proxy", "")
+    done = orch("status", "--address", f"http://127.0.0.2:{closed_port}")
+    assert done.status == 2 and "add 127.0.0.2 to no_proxy" in done.err
+    done = orch("status", "--address", f"http://localhost:{closed_port}")
+    assert done.status == 2 and "proxy" not in done.err

@@ -6,11 +6,13 @@ import time
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 from polars.testing import assert_frame_equal
 
 from tests.support.command import embedded_counts, metrics_of, record_of, statuses
-from tests.support.study import EXPERIMENTS, write_study
+from tests.support.processes import wait_for
+from tests.support.study import EXPERIMENTS, witnessed, write_study
 from tests.support.synthetic import write_sweep
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
@@ -74,6 +76,17 @@ def test_cells_that_always_hang_or_exhaust_memory_fail_alone(orch, tmp_path, cle
     assert "over 3 s" in errors["euclidean"] and "MemoryError" in errors["spherical"]
     assert "died 3 times" in errors["hyperbolic"]
     assert_frame_equal(metrics_of(tmp_path), clean.filter(~clean["weighting"].eq_missing("sample")))
+
+
+def test_an_encoder_that_hangs_is_ended_at_its_limit(orch, tmp_path):
+    (notes := tmp_path / "notes").mkdir()
+    (notes / "hold").touch()
+    images = write_study(tmp_path, concepts=7, options={"notes": str(notes)}, experiments={"main": {}})
+    done = orch("sweep", "sweep.yaml", "--encoder-timeout", 20)
+    assert done.status == 1 and "gave no answer for 20 s" in done.err and "--encoder-timeout" in done.err
+    wait_for(lambda: not psutil.pid_exists(witnessed(notes)[0]["pid"]), 30)
+    (notes / "hold").unlink()
+    assert orch("sweep", "sweep.yaml").status == 0 and embedded_counts(tmp_path)[0] < images
 
 
 def test_a_forced_rerun_that_fails_keeps_the_earlier_results(orch, tmp_path, clean, sabotage):

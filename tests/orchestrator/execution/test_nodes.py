@@ -1,8 +1,11 @@
 """Sweeps on several nodes with logical GPUs, which come and go."""
 
+import io
 import os
 import re
 import signal
+import time
+from pathlib import Path
 
 import pytest
 from polars.testing import assert_frame_equal
@@ -68,7 +71,7 @@ def test_one_model_takes_every_gpu_and_outlives_an_actor_and_a_node(nodes, orch,
 def test_a_job_outlives_its_terminal_and_can_be_cancelled(nodes, tmp_path, notes):
     write_study(tmp_path, options={"notes": str(notes)})
     (notes / "hold").touch()
-    env = nodes.env | {"ORCH_CACHE": str(tmp_path / "cache")}
+    env = nodes.env | {"ORCH_CACHE": str(tmp_path / "cache"), "http_proxy": "http://127.0.0.1:9", "no_proxy": ""}
 
     def orch(*arguments):
         done = orch_process(*arguments, cwd=tmp_path, env=env)
@@ -93,6 +96,15 @@ def test_a_job_outlives_its_terminal_and_can_be_cancelled(nodes, tmp_path, notes
     assert statuses(tmp_path) == ["computed"] * 6
 
 
+def test_the_doctor_examines_every_node(nodes, tmp_path, stored):
+    node = nodes.add(gpus=1)
+    done = orch_process("doctor", write_sweep(tmp_path), "--address", nodes.dashboard, cwd=tmp_path, env=nodes.env)
+    nodes.kill(node)
+    assert done.status == 1 and done.out.count("Machine ") == 2 and "1 problem, 0 warnings" in done.out
+    for words in ("Ray counts 1 GPU here, and torch finds 0", "Every node has Python 3.", "and 3 CPU cores"):
+        assert words in done.out
+
+
 def test_another_token_is_refused_in_words(nodes, tmp_path):
     done = orch_process("status", "--address", nodes.dashboard, cwd=tmp_path, env=nodes.env | {"RAY_AUTH_TOKEN": "no"})
     assert done.status == 2 and "RAY_AUTH_TOKEN" in done.err
@@ -112,3 +124,23 @@ def test_trials_ask_for_less_when_the_largest_node_dies(nodes, tmp_path, stored)
         sweep.until("Running on")
         nodes.kill(large)
         assert sweep.status() == 0
+
+
+@pytest.mark.slow
+def test_a_download_may_take_longer_than_the_dashboards_own_limit(nodes, monkeypatch):
+    from orchestrator.cluster.link import Link
+
+    class SlowDisk(io.BytesIO):
+        """Takes 36 s over the first chunks, so that the rest is still on the head when 30 s have passed."""
+
+        def writelines(self, chunks):
+            for number, chunk in enumerate(chunks):
+                time.sleep(3 if number < 12 else 0)
+                self.write(chunk)
+
+    monkeypatch.setenv("RAY_AUTH_TOKEN", nodes.env["RAY_AUTH_TOKEN"])
+    link, content = Link(nodes.dashboard), os.urandom(1 << 20) * 200
+    Path(nodes.env["RAY_TMPDIR"], "ray/session_latest/logs/large.zip").write_bytes(content)
+    (head,) = (node for node in link._ask("/api/v0/nodes").json()["data"]["result"]["result"] if node["is_head_node"])
+    link.download({"driver_node_id": head["node_id"]}, "large.zip", arrived := SlowDisk())
+    assert len(arrived.getvalue()) == len(content) and hash(arrived.getvalue()) == hash(content)

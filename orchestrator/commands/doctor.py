@@ -1,0 +1,121 @@
+"""`orch doctor`: what would stop a sweep or slow it down, found before any long work."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from orchestrator.cache.store import Cache
+from orchestrator.commands.session import Session
+from orchestrator.doctor.disks import check_disks, disk_of
+from orchestrator.doctor.estimate import Estimate, Estimator
+from orchestrator.doctor.findings import Finding, Level
+from orchestrator.doctor.hosts import check_absent_hosts
+from orchestrator.doctor.inputs import Inputs
+from orchestrator.doctor.machines import Machine, as_node, check_agreement, check_machine, examine_machine
+from orchestrator.sweepfile.schema import Sweep
+from orchestrator.terminal.reporter import Reporter
+from tasks.errors import counted, first_line
+from tasks.weights.hub import HubFile
+
+_NODE_SECONDS = 240.0  # within which every node must have answered
+
+
+def run_doctor(
+    sweep: Sweep | None, results: Path, cache_folder: Path, session: Session, reporter: Reporter, *, only: Sequence[str]
+) -> bool:
+    """Print a section for each machine and for each part of the sweep. Returns whether there is a problem."""
+    counts: Counter[Level] = Counter()
+
+    def show(title: str, findings: Iterable[Finding]) -> None:
+        lines = [title]
+        for finding in findings:
+            counts[finding.level] += 1
+            lines.append(f"  {finding.level:<9}{textwrap.indent(finding.text, ' ' * 11).lstrip()}")
+        reporter.note("\n".join([*lines, ""]))
+
+    cache_disk = disk_of(cache_folder)
+    inputs = Inputs(sweep, only, Cache(cache_folder, read_only=not cache_disk.is_writable)) if sweep else None
+    outlooks = list(inputs.outlooks.values()) if inputs else []
+    head_files = [file for outlook in outlooks for file in outlook.hub_files]
+    worker_files = [file for outlook in outlooks for file in outlook.worker_files]
+    if session.options.address is None:
+        machines, of_cluster = [examine_machine([*head_files, *worker_files])], list[Finding]()
+    else:
+        machines, of_cluster = _examine_cluster(session, head_files, worker_files)
+    for machine in machines:
+        show(f"Machine {machine.name}", check_machine(machine))
+    if of_cluster:
+        show("Cluster", of_cluster)
+
+    estimate = Estimate()
+    if inputs and machines:
+        show("Models", inputs.check_models(machines))
+        show("Data", inputs.check_data())
+        estimator = Estimator(inputs, machines, use_gpus=not session.options.cpu)
+        estimate = estimator.estimate()
+        show("Time", _describe_time(estimate, estimator))
+    for machine in machines:
+        downloads = sum(size for size in machine.downloads.values() if isinstance(size, int))
+        needs = [(machine.hub_disk, downloads, "HF_HOME")]
+        if machine is machines[0]:
+            needs.append((cache_disk, estimate.embedding_bytes + estimate.result_bytes, "--cache"))
+            needs.append((disk_of(results), estimate.result_bytes, "--results"))
+        show(f"Disks of {machine.name}", check_disks(needs))
+    reporter.note(f"{counted(counts[Level.PROBLEM], 'problem')}, {counted(counts[Level.WARNING], 'warning')}")
+    return bool(counts[Level.PROBLEM])
+
+
+def _examine_cluster(
+    session: Session, head_files: Sequence[HubFile], worker_files: Sequence[HubFile]
+) -> tuple[list[Machine], list[Finding]]:
+    """Return the nodes that answer, with the driver's first, and what was found of the cluster as a whole."""
+    session.start()
+    from orchestrator.execution.every_node import on_every_node
+    from orchestrator.execution.resources import Node
+
+    on_cpus = session.options.cpu
+
+    def examine(node: Node, is_driver: bool) -> Machine:
+        files = [*head_files] if is_driver else []
+        if is_driver or node.gpus or on_cpus:
+            files += worker_files
+        return as_node(examine_machine(files), node.address, node.cpus, node.gpus)
+
+    answers = on_every_node(examine, _NODE_SECONDS)
+    machines = [answer for answer in answers.values() if isinstance(answer, Machine)]
+    findings = [
+        Finding(Level.PROBLEM, f"{node.address} cannot run orch ({first_line(answer)}). Run `ray up` again.")
+        for node, answer in answers.items()
+        if isinstance(answer, Exception)
+    ]
+    if machines:
+        findings += check_agreement(machines)
+        findings += check_absent_hosts(machines[0], [node.address for node in answers])
+    return machines, findings
+
+
+def _describe_time(estimate: Estimate, estimator: Estimator) -> Iterator[Finding]:
+    if estimate.unread:
+        yield Finding(
+            Level.WARNING, f"Without their labels, there is no estimate for {', '.join(sorted(estimate.unread))}"
+        )
+    if not estimate.cells:
+        if not estimate.unread:
+            yield Finding(Level.OK, "Every result is cached")
+        return
+    devices = f"{counted(len(estimator.gpus), 'GPU')} and {counted(estimator.cores, 'CPU core')}"
+    total = _duration(estimate.embedding_seconds + estimate.cell_seconds)
+    embedding = f"{_duration(estimate.embedding_seconds)} to embed {counted(estimate.images, 'image')}"
+    cells = f"{_duration(estimate.cell_seconds)} for {counted(estimate.cells, 'cell')}"
+    yield Finding(Level.OK, f"Roughly {total} on {devices}, downloads aside: {embedding}, and {cells}")
+    if estimate.unsized:
+        names = ", ".join(sorted(estimate.unsized))
+        yield Finding(Level.WARNING, f"That leaves out the forward passes of {names}, whose size is not known")
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * length:
+            return counted(round(seconds / length), unit)
+    return counted(round(seconds), "second")

@@ -1,0 +1,116 @@
+"""A rough estimate of a sweep's time and of the bytes that it writes.
+
+Embedding is timed by the operations that the models' sizes imply, at a share of each device's measured speed. The
+costs of cells are constants, which were fitted to `benchmarks.cells` and `benchmarks.paper` on one machine.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from orchestrator.doctor.inputs import Inputs
+from orchestrator.doctor.machines import Machine
+from orchestrator.planning.plan import Job, Subject
+from orchestrator.sources.encoded import EncodedSource
+from tasks.cells.inputs import prompts_needed
+from tasks.datasets.labels import Labels
+from tasks.encoders.outlook import Outlook
+
+# The share of a large product's speed that a transformer's forward pass reaches.
+_GPU_EFFICIENCY, _CPU_EFFICIENCY = 0.5, 0.8
+_RESIZING_SECONDS = 0.0003
+_START_SECONDS = 15.0  # for Ray, and again for each model
+# One core's seconds: for a cell at all, for each number of its embeddings, and for each score that it visits.
+_CELL_SECONDS, _NUMBER_SECONDS, _SCORE_SECONDS = 0.1, 1e-7, 2e-9
+_PATCHES = 256  # of an image, in Talk2DINO's pooled scores
+_RESULT_BYTES, _RESULT_BYTES_PER_IMAGE = 60_000, 12
+
+
+@dataclass
+class Estimate:
+    """The work that is not cached yet, and what it will cost.
+
+    It leaves out the forward passes of models that are `unsized`, and all work on datasets that are `unread`.
+    """
+
+    images: int = 0
+    cells: int = 0
+    embedding_seconds: float = 0.0
+    cell_seconds: float = 0.0
+    embedding_bytes: int = 0
+    result_bytes: int = 0
+    unsized: set[str] = field(default_factory=set)
+    unread: set[str] = field(default_factory=set)
+
+
+class Estimator:
+    """Adds up a sweep's work on some machines, which work side by side."""
+
+    def __init__(self, inputs: Inputs, machines: Sequence[Machine], *, use_gpus: bool) -> None:
+        self._inputs, self._estimate, self._loaded = inputs, Estimate(), set[str]()
+        self.gpus = [gpu for machine in machines for gpu in machine.usable_gpus] if use_gpus else []
+        self.cores = max(sum(machine.cores for machine in machines), 1)
+        devices = self.gpus or [machine.probe.cpu for machine in machines]
+        efficiency = _GPU_EFFICIENCY if self.gpus else _CPU_EFFICIENCY
+        self._float32_flops = max(efficiency * sum(device.flops for device in devices), 1.0)
+        self._image_flops = max(efficiency * sum(device.best_flops for device in devices), 1.0)
+
+    def estimate(self) -> Estimate:
+        """Go through the sweep's jobs, and return their sum."""
+        for subject, jobs in self._inputs.jobs.items():
+            dataset, _ = self._inputs.survey.labels_of(subject[1])
+            if dataset is None:
+                self._estimate.unread.add(subject[1])
+            elif pending := [job for job in jobs if not self._is_cached(job)]:
+                if subject[0] in self._inputs.outlooks:
+                    self._add_embedding(subject, pending, dataset.labels)
+                for job in pending:
+                    self._add_cell(job, dataset.labels)
+        if self._estimate.cells:
+            self._estimate.cell_seconds += _START_SECONDS
+        self._estimate.embedding_seconds += _START_SECONDS * len(self._loaded)
+        return self._estimate
+
+    def _is_cached(self, job: Job) -> bool:
+        source = self._inputs.survey.sources.get(job.cell.subject)
+        return source is not None and all(
+            self._inputs.cache.has_result(source.result_key(job.cell, evaluation)) for evaluation in job.evaluations
+        )
+
+    def _add_embedding(self, subject: Subject, jobs: Sequence[Job], labels: Labels) -> None:
+        total, outlook, images = self._estimate, self._inputs.outlooks[subject[0]], len(labels.pairs)
+        needed = prompts_needed(labels, [(job.cell.settings, each) for job in jobs for each in job.evaluations])
+        prompts = sum(map(len, needed.values()))
+        if isinstance(source := self._inputs.survey.sources.get(subject), EncodedSource):
+            images = len(set(source.contents)) - source.image_store().count(source.contents)
+            prompts = source.count_lacking_prompts(jobs)
+        if not images and not prompts:
+            return
+        self._loaded.add(subject[0])
+        if outlook.image_flops is None:
+            total.unsized.add(subject[0])
+        decoding = (self._inputs.decoding_seconds.get(subject[1], 0) + _RESIZING_SECONDS) / self.cores
+        total.images += images
+        total.embedding_seconds += images * max(decoding, (outlook.image_flops or 0) / self._image_flops)
+        total.embedding_seconds += prompts * outlook.prompt_flops / self._float32_flops
+        total.embedding_bytes += (images + prompts) * (4 * outlook.width + 64)
+
+    def _add_cell(self, job: Job, labels: Labels) -> None:
+        total, outlook = self._estimate, self._inputs.outlooks.get(job.cell.model, Outlook())
+        scored = len(labels.rows("val")) + len(labels.rows("test"))
+        is_zero_shot = job.cell.settings.weighting is None
+        is_pooled = is_zero_shot and self._inputs.survey.traits[job.cell.subject].zero_shot == "patches"
+        seconds = _CELL_SECONDS + _NUMBER_SECONDS * outlook.width * (scored if is_zero_shot else len(labels.pairs))
+        flops = 0.0
+        for evaluation in job.evaluations:
+            if evaluation.world and str(evaluation.method).endswith("_pair"):
+                scores = scored * int(labels.candidates(evaluation.world, "test").sum())
+                seconds += _SCORE_SECONDS * scores
+                if is_zero_shot:
+                    flops += 2 * scores * (_PATCHES * (outlook.width + _PATCHES) if is_pooled else outlook.width)
+        if is_pooled:  # the patches are not cached, so these images pass through the model again
+            total.cell_seconds += scored * (outlook.image_flops or 0) / self._image_flops
+        total.cells += 1
+        total.cell_seconds += len(job.cell.trials) * seconds / self.cores + flops / self._float32_flops
+        total.result_bytes += len(job.evaluations) * (
+            _RESULT_BYTES + _RESULT_BYTES_PER_IMAGE * len(labels.rows("test"))
+        )

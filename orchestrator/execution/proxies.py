@@ -1,0 +1,14 @@
+"""Keeping a lab's web proxy out of this machine's connections to itself."""
+
+import os
+
+LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
+
+
+def bypassing_proxies() -> dict[str, str]:
+    """Return the variables that add loopback to the user's `no_proxy`. Downloads still go through the proxy."""
+    given = os.getenv("no_proxy") or os.getenv("NO_PROXY") or ""
+    if given.strip() == "*":
+        return {}
+    hosts = ",".join(dict.fromkeys(filter(None, [*given.split(","), *LOOPBACK_NAMES])))
+    return {"no_proxy": hosts, "NO_PROXY": hosts}

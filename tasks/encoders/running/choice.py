@@ -1,0 +1,36 @@
+"""Choosing the precision and the decoder in which a GPU embeds a dataset."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+
+import numpy as np
+
+from tasks.encoders.interface import Embedded, Mode
+
+# A quicker mode is used only if each sample's vector is this close to that of the exact one.
+LEAST_COSINE = 0.999
+_MOST_LENGTH_CHANGE = 0.02
+# A more exact mode wins unless it is slower by more than this. Otherwise noise would decide between equally quick ones.
+_TIE = 1.05
+
+
+def quickest_mode(seconds: Mapping[Mode, float], agrees: Callable[[Mode], bool]) -> Mode:
+    """Return the quickest mode that agrees with the exact one.
+
+    Args:
+        seconds: The time that each mode takes for an image, from the exact mode to the least exact one.
+        agrees: Whether a mode gives the exact mode's vectors. This is costly, so it is asked of as few as possible.
+    """
+    exact = next(iter(seconds))
+    passes = cache(lambda mode: mode == exact or agrees(mode))
+    quickest = next(filter(passes, sorted(seconds, key=seconds.__getitem__)))
+    return next(mode for mode in seconds if seconds[mode] <= _TIE * seconds[quickest] and passes(mode))
+
+
+def same_vectors(found: Embedded, exact: Embedded) -> bool:
+    """Whether two embeddings of the same files are close enough, in direction and length, to stand for each other."""
+    if found.rejected.keys() != exact.rejected.keys():
+        return False
+    lengths, exact_lengths = (np.linalg.norm(side.vectors.astype(float), axis=1) for side in (found, exact))
+    cosines = np.vecdot(found.vectors.astype(float), exact.vectors) / (lengths * exact_lengths)
+    return bool(cosines.min() >= LEAST_COSINE and abs(lengths / exact_lengths - 1).max() <= _MOST_LENGTH_CHANGE)

@@ -1,0 +1,143 @@
+"""Finding a machine's NVIDIA cards without torch, and explaining why a build of torch cannot use one."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+Capability = tuple[int, int]  # a card's generation, which NVIDIA calls its compute capability: (7, 0) is a V100
+
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
+_ANSWER_SECONDS = 20
+_LEAST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
+# The release that `PUBLISHED_BUILDS` describes, and the torchvision that goes with it.
+TORCH_RELEASE, _TORCHVISION_RELEASE = "2.14.1", "0.29.1"
+
+
+@dataclass(frozen=True)
+class Card:
+    """An NVIDIA card as its driver describes it. Old drivers do not tell the `capability`."""
+
+    name: str
+    driver: str | None = None
+    capability: Capability | None = None
+
+
+@dataclass(frozen=True)
+class Cards:
+    """The cards that a process is meant to see, or the `fault` that keeps the driver from listing them."""
+
+    found: Sequence[Card] = ()
+    fault: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.found or self.fault)
+
+
+@dataclass(frozen=True)
+class Build:
+    """A build of torch: the version of CUDA that it brings, and the oldest and newest cards that it has code for."""
+
+    cuda: str
+    oldest: Capability
+    newest: Capability
+
+    @property
+    def least_driver(self) -> int:
+        return _LEAST_DRIVERS.get(self.cuda.partition(".")[0], 0)
+
+    def suits_driver(self, card: Card) -> bool:
+        return card.driver is None or int(card.driver.partition(".")[0]) >= self.least_driver
+
+    def suits_card(self, card: Card) -> bool:
+        return card.capability is None or (self.oldest <= card.capability and card.capability[0] <= self.newest[0])
+
+    def pip_line(self) -> str:
+        """Return the command that installs this build into the running Python."""
+        tag = "cu" + self.cuda.replace(".", "")
+        packages = f"torch=={TORCH_RELEASE}+{tag} torchvision=={_TORCHVISION_RELEASE}+{tag}"
+        return f"{shlex.quote(sys.executable)} -m pip install {packages} --index-url https://download.pytorch.org/whl/{tag}"
+
+
+PUBLISHED_BUILDS = (Build("13.0", (7, 5), (12, 0)), Build("12.6", (5, 0), (9, 0)))
+
+
+def find_cards() -> Cards:
+    """Ask `nvidia-smi` for the cards that `CUDA_VISIBLE_DEVICES` leaves visible."""
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is not None and chosen.strip() in ("", "-1"):
+        return Cards()
+    if shutil.which("nvidia-smi") is None:
+        fault = "there is an NVIDIA card, but no `nvidia-smi`. Install NVIDIA's driver, or give the container the GPU"
+        return Cards(fault=fault if _has_pci_card() else None)
+    for fields in ("index,uuid,driver_version,compute_cap,name", "index,uuid,driver_version,count,name"):
+        command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS, check=False)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return Cards(fault=f"`nvidia-smi` does not answer ({error}). The driver may need a restart of the machine")
+        if done.returncode == 0:
+            return Cards(_parse_cards(done.stdout, chosen))
+    said = " ".join((done.stdout + done.stderr).split())[:200]
+    if "mismatch" in said:
+        return Cards(fault=f"`nvidia-smi` says {said!r}. The driver was updated, so restart the machine")
+    return Cards(fault=f"`nvidia-smi` says {said!r}. Mend NVIDIA's driver" if _has_pci_card() else None)
+
+
+def explain(cards: Cards, installed: Build | None, error: str) -> str:
+    """Say why torch fails with `error` on these cards, and what mends it. A torch for CPUs alone has no build."""
+    if cards.fault:
+        return f"{cards.fault}."
+    if not cards.found:
+        return f"torch says {error!r}, and `nvidia-smi` shows no card."
+    if installed is None:
+        return (
+            f"this torch was built for CPUs alone, so it cannot use the {cards.found[0].name}. {_remedy(cards.found)}"
+        )
+    for card in cards.found:
+        if card.capability and not installed.suits_card(card):
+            has, low, high = ("{}.{}".format(*each) for each in (card.capability, installed.oldest, installed.newest))
+            cause = f"the {card.name} has compute capability {has}, and this torch has code for {low} to {high}"
+            return f"{cause}. {_remedy(cards.found)}"
+        if not installed.suits_driver(card):
+            needs = f"this torch's CUDA {installed.cuda} needs {installed.least_driver} or later"
+            return f"the {card.name} has driver {card.driver}, and {needs}. {_remedy(cards.found)}"
+    return (
+        f"torch says {error!r}, although the driver and the {cards.found[0].name} suit it. "
+        "See with `nvidia-smi` whether another program fills the card or holds it exclusively."
+    )
+
+
+def _remedy(cards: Sequence[Card]) -> str:
+    fitting = [build for build in PUBLISHED_BUILDS if all(map(build.suits_card, cards))]
+    if not fitting:
+        return f"No build of torch {TORCH_RELEASE} suits every card here; hide the odd one with CUDA_VISIBLE_DEVICES."
+    if usable := [build for build in fitting if all(map(build.suits_driver, cards))]:
+        return f"To mend it, run:\n  {usable[0].pip_line()}"
+    return f"Update the driver to {fitting[0].least_driver} or later, and then run:\n  {fitting[0].pip_line()}"
+
+
+def _parse_cards(table: str, chosen: str | None) -> list[Card]:
+    wanted = None if chosen is None else [name.strip() for name in chosen.split(",")]
+    cards = []
+    for row in (line.split(", ", 4) for line in table.splitlines() if line.count(", ") >= 4):
+        index, uuid, driver, capability, name = row
+        if wanted is None or any(each == index or uuid.startswith(each) for each in wanted):
+            major, _, minor = capability.partition(".")
+            cards.append(Card(name, driver, (int(major), int(minor)) if minor.isdecimal() else None))
+    return cards
+
+
+def _has_pci_card() -> bool:
+    for device in _PCI_DEVICES.glob("*"):
+        with suppress(OSError):
+            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+            if vendor.startswith(_NVIDIA_VENDOR) and kind.startswith(_DISPLAY_CLASS):
+                return True
+    return False

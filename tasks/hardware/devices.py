@@ -1,0 +1,45 @@
+"""Finding out whether torch can really compute on a GPU.
+
+`torch.cuda.is_available()` is not enough. It is false, with no reason given, when the driver is too old; and it is
+true for a card that torch has no code for, whose first operation then fails.
+"""
+
+import re
+import warnings
+from dataclasses import replace
+
+import torch
+
+from tasks.errors import first_line
+from tasks.hardware.cards import PUBLISHED_BUILDS, Build, Card, Cards, explain, find_cards
+
+
+def gpu_problem(index: int = 0) -> str | None:
+    """Compute on a GPU, and return why that failed and what mends it, or None if it worked."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch's own account would stand beside ours
+            torch.ones(2, device=torch.device("cuda", index)).sum().item()
+    except (RuntimeError, AssertionError) as error:  # a torch without CUDA raises the second
+        return explain(_with_card_of(index, find_cards()), _installed_build(), first_line(error))
+    return None
+
+
+def _with_card_of(index: int, cards: Cards) -> Cards:
+    """Put first the card that torch gives this index. It may number the cards differently from `nvidia-smi`."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            known = torch.cuda.get_device_properties(index)
+    except (RuntimeError, AssertionError):
+        return cards
+    card = Card(known.name, cards.found[0].driver if cards.found else None, (known.major, known.minor))
+    return replace(cards, found=[card, *cards.found], fault=None)
+
+
+def _installed_build() -> Build | None:
+    if (cuda := torch.version.cuda) is None:
+        return None
+    # torch lists the cards that it has code for only while it can see one.
+    names = re.findall(r"sm_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if listed := [(int(major), int(minor)) for major, minor in names]:
+        return Build(cuda, min(listed), max(listed))
+    return next((build for build in PUBLISHED_BUILDS if build.cuda == cuda), Build(cuda, (0, 0), (99, 0)))

@@ -1,0 +1,102 @@
+"""`orch doctor` on this machine. The tests of nodes and of the lab run it on clusters."""
+
+import shutil
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from orchestrator.doctor import machines
+from orchestrator.doctor.findings import Level
+from orchestrator.sweepfile.load import load_sweep
+from tasks.encoders.base import Lookup
+from tasks.hardware.machine import Device, Probe, probe_machine
+from tests.support.command import ROOT
+from tests.support.nvidia import install_nvidia_smi
+from tests.support.study import write_study
+from tests.support.synthetic import make_labels, write_images, write_sweep
+
+probed_once = cache(probe_machine)
+
+
+@pytest.fixture
+def doctor(orch, monkeypatch):
+    """Run the command, with one real probe of this machine for all tests, and return its status and its words."""
+
+    def run(*arguments):
+        done = orch("doctor", *arguments)
+        return done.status, done.out
+
+    monkeypatch.setattr(machines, "probe_machine", probed_once)
+    return run
+
+
+@pytest.mark.skipif(torch.version.cuda != "13.0" or torch.cuda.is_available(), reason="needs CUDA 13, and no real GPU")
+def test_an_old_driver_gets_the_line_that_mends_it(orch, tmp_path, monkeypatch):
+    install_nvidia_smi(tmp_path, monkeypatch, driver="550.54.15")
+    done = orch("doctor")
+    assert done.status == 1 and "PROBLEM  torch cannot use GPU 0" in done.out and "needs 580 or later" in done.out
+    assert "-m pip install torch==2.14.1+cu126" in done.out and not (tmp_path / "cache").exists()
+
+
+def test_weights_are_asked_for_but_not_downloaded(doctor, tmp_path, hub_server, tiny_dinov2, tiny_meru):
+    write_images(tmp_path, make_labels())
+    hub_server.files |= {file.name: file.read_bytes() for file in tiny_dinov2.iterdir()} | {"w.pth": bytes(5000)}
+    models = {
+        "open": {"encoder": "meru", "checkpoint": "hf://lab/open/w.pth"},
+        "gated": {"encoder": "meru", "checkpoint": "hf://lab/gated/w.pth"},
+        "dino": {"encoder": "transformers", "name": "lab/open"},
+        "here": tiny_meru,
+        "gone": {"encoder": "meru", "checkpoint": "gone.pth"},
+        "stored": {"encoder": "precomputed", "path": "gone.npz"},
+    }
+    status, out = doctor(write_sweep(tmp_path, models=models))
+    assert status == 1 and "3 problems" in out and [Path(path).name for path in hub_server.downloads] == ["config.json"]
+    for words in ("open: its weights can be downloaded (5.0 kB)", "dino: its weights can be", "here: its files are at"):
+        assert words in out
+    assert all(words in out for words in ("is gated", "HF_TOKEN", "gone.pth is missing", "gone.npz: no such file"))
+    assert doctor("sweep.yaml", "--only", "model=open,dino")[0] == 0
+
+
+def test_missing_images_and_a_full_disk_are_problems(doctor, tmp_path, monkeypatch):
+    images = write_study(tmp_path)
+    status, out = doctor("sweep.yaml")
+    assert status == 0 and f"toy: {images} labelled images" in out and "forward passes of m0" in out
+    usage = shutil.disk_usage(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1000))
+        status, out = doctor("sweep.yaml")
+    assert status == 1 and "PROBLEM  Only 1.0 kB are free" in out
+    shutil.rmtree(tmp_path / "images")
+    status, out = doctor("sweep.yaml", "--results", "labels.csv")
+    assert status == 1 and "images/0.png is missing" in out and "cannot be written. Change --results" in out
+
+
+@pytest.mark.usefixtures("shared_ray")
+def test_the_estimate_counts_only_what_is_not_cached(doctor, orch, tmp_path):
+    images = write_study(tmp_path)
+    assert f"to embed {images} images" in doctor("sweep.yaml")[1]
+    assert orch("sweep", "sweep.yaml", "--only", "weighting=sample").status == 0
+    out = doctor("sweep.yaml")[1]
+    assert "to embed 0 images" in out and "for 3 cells" in out
+    assert "Every result is cached" in doctor("sweep.yaml", "--only", "weighting=sample")[1]
+
+
+def test_the_papers_models_cost_what_their_architectures_are_known_to(tmp_path):
+    models, lookup = load_sweep(ROOT / "sweeps/paper.yaml").models, Lookup(str, tmp_path, online=False)
+    costs = [models[name].outlook(lookup).image_flops / 1e9 for name in ("clip-l", "meru-b")]
+    assert costs == pytest.approx([162, 35], abs=0.5)
+
+
+def test_nodes_must_agree_in_pythons_minor_version_and_in_ray():
+    head = machines.Machine("head", "3.11.7", "2.61.0", 8, Probe("2.14.1+cu130", Device("CPU")), False, None, {}, 1)
+
+    def complaints(**changes):
+        found = machines.check_agreement([head, replace(head, name="worker", **changes)])
+        return [(finding.level, finding.text.split()[0]) for finding in found if finding.level != Level.OK]
+
+    assert complaints(python="3.11.2", probe=replace(head.probe, torch="2.14.1+cu126")) == []
+    assert complaints(python="3.12.3", ray="2.61.1") == [(Level.PROBLEM, "Python"), (Level.PROBLEM, "Ray")]
+    assert complaints(probe=replace(head.probe, torch="2.9.1")) == [(Level.WARNING, "torch")]
