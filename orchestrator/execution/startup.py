@@ -123,22 +123,24 @@ def _scratch_folder() -> Iterator[Path]:
     Raises:
         InputError: If there is no short folder for that link.
     """
-    variable = "RAY_TMPDIR" if os.getenv("RAY_TMPDIR") else "TMPDIR"
-    wanted = Path(os.getenv(variable) or tempfile.gettempdir())
-    if len(os.fsencode(wanted)) <= _LONGEST_TEMPORARY_FOLDER:
-        with watched_folder() as scratch:
+    tempfile.gettempdir()  # this process remembers the real folder, which outlasts the link
+    folders = {name: Path(os.environ[name]) for name in ("RAY_TMPDIR", "TMPDIR") if os.getenv(name)}
+    long = {name: folder for name, folder in folders.items() if len(os.fsencode(folder)) > _LONGEST_TEMPORARY_FOLDER}
+    short = next((name for name in _SHORT_FOLDERS if os.access(name, os.W_OK | os.X_OK)), None)
+    for name, folder in long.items():
+        if short is None:
+            raise InputError(
+                f"{name} ({folder}) is too long for Ray's sockets, and /tmp cannot be written. Set it to a folder "
+                f"whose path has at most {_LONGEST_TEMPORARY_FOLDER} characters."
+            )
+        require_writable(folder, name)
+        folder.mkdir(parents=True, exist_ok=True)
+    with watched_folder(short if long else None) as scratch:
+        links = {name: scratch / str(number) for number, name in enumerate(long)}
+        for name, link in links.items():
+            link.symlink_to(long[name])
+        with mock.patch.dict(os.environ, {name: str(link) for name, link in links.items()}):
             yield scratch
-        return
-    if (short := next((name for name in _SHORT_FOLDERS if os.access(name, os.W_OK | os.X_OK)), None)) is None:
-        raise InputError(
-            f"{variable} ({wanted}) is too long for Ray's sockets, and /tmp cannot be written. Set RAY_TMPDIR to a "
-            f"folder whose path has at most {_LONGEST_TEMPORARY_FOLDER} characters."
-        )
-    require_writable(wanted, variable)
-    wanted.mkdir(parents=True, exist_ok=True)
-    with watched_folder(short) as scratch, mock.patch.dict(os.environ, RAY_TMPDIR=str(scratch / "t")):
-        (scratch / "t").symlink_to(wanted)
-        yield scratch
 
 
 def _require_grpc(address: str) -> None:

@@ -78,7 +78,6 @@ class PretendGpu:
 
     def replacements(self):
         """Return what stands in for each part of `torch.cuda` that the product calls."""
-        stream = type("Stream", (torch.Stream,), {"synchronize": lambda self: None})(device="cpu")
         major, minor = self.capability
         card = SimpleNamespace(name="Pretend GPU", major=major, minor=minor, total_memory=self.memory)
         constants = {
@@ -91,16 +90,24 @@ class PretendGpu:
             "get_device_properties": card,
             "get_device_name": card.name,
             "get_arch_list": ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"],
-            "Stream": stream,
-            "default_stream": stream,
+            "default_stream": _Stream(),
             "stream": contextlib.nullcontext(),
             "synchronize": None,
             "empty_cache": None,
         }
         return {name: lambda *_, value=value: value for name, value in constants.items()} | {
+            "Stream": _Stream,
             "max_memory_allocated": lambda *_: self.peak,
             "reset_peak_memory_stats": lambda *_: setattr(self, "peak", self.used),
         }
+
+
+class _Stream(torch.Stream):
+    def __new__(cls, device=None):
+        return super().__new__(cls, device="cpu")
+
+    def synchronize(self):
+        pass
 
 
 class _Placing(TorchFunctionMode):

@@ -15,6 +15,6 @@ if [ "${no_proxy:-${NO_PROXY:-}}" != "*" ]; then
 fi
 
 # A socket's path has at most 107 bytes, and Ray adds over 70 to its temporary folder's.
-if [ -z "${RAY_TMPDIR:-}" ] && [ "$(printf %s "${TMPDIR:-}" | wc -c)" -gt 28 ]; then
-  export RAY_TMPDIR=/tmp
+if [ "$(printf %s "${TMPDIR:-}" | wc -c)" -gt 28 ]; then
+  export TMPDIR=/tmp
 fi

@@ -68,6 +68,6 @@ def test_ray_starts_with_short_sockets_and_past_the_proxy(host, tmp_path):
         return dict(line.split("=", 1) for line in host(". orch/setup/environment.sh; env", **variables).stdout.split())
 
     found = environment(TMPDIR="/scratch/" + "x" * 40, OMP_NUM_THREADS="1", NO_PROXY=".lab", RAY_HEAD_IP="head")
-    assert found["RAY_TMPDIR"] == "/tmp" and "OMP_NUM_THREADS" not in found
+    assert found["TMPDIR"] == "/tmp" and "OMP_NUM_THREADS" not in found
     assert found["no_proxy"].startswith(".lab,127.0.0.1,localhost,head") and found["NO_PROXY"] == found["no_proxy"]
-    assert "RAY_TMPDIR" not in environment(TMPDIR="/scratch")
+    assert environment(TMPDIR="/scratch")["TMPDIR"] == "/scratch"
