@@ -97,13 +97,18 @@ def measure_images(name: str, scale: Scale, paths: Sequence[Path]) -> bool:
     exact = Embedder(Encoder(tower, Preprocess()), CPU, usable_cores()).images(samples[:16], Mode())
     embedder = Embedder(Encoder(copy.deepcopy(tower).to(GPU), Preprocess()), GPU, usable_cores())
     print(f"{name}, from JPEG files of about 520 x 390:")
-    agrees = verdict(same_vectors(embedder.images(samples[:16], Mode()), exact), "float32 and pil, with the CPU")
-    for mode, seconds in embedder.time_modes(MODES, samples).items():
+
+    def check(mode: Mode) -> bool:
+        return verdict(same_vectors(embedder.images(samples[:16], mode), exact), f"{' and '.join(mode)}, with the CPU")
+
+    agreed, working = [check(Mode()), check(Mode("float32", "uint8"))], embedder.time_modes(MODES, samples)
+    for mode, seconds in working.items():
         found = embedder.images(samples[:16], mode, exactly=True).vectors
         cosine = float((normalize(torch.tensor(found)) * normalize(torch.tensor(exact.vectors))).sum(dim=1).min())
         print(f"  {' and '.join(mode):<20} {1000 * seconds:6.2f} ms an image, least cosine to the CPU's {cosine:.5f}")
     mode, seconds = timed(partial(embedder.choose_mode, MODES, samples))
     print(f"  orch chose {' and '.join(mode)} in {seconds:.1f} s")
+    agreed.append(check(mode))
 
     dtype = getattr(torch, mode.precision)
     ways = {
@@ -112,16 +117,22 @@ def measure_images(name: str, scale: Scale, paths: Sequence[Path]) -> bool:
         "forward pass alone": partial(forward_alone, embedder.encoder.tower_in(dtype), GPU, dtype, paths),
     }
     for decoder in DECODERS:
-        ways[f"orch with {decoder}"] = partial(through_embedder, embedder, mode._replace(decoder=decoder), 0, paths)
+        if (own_mode := mode._replace(decoder=decoder)) in working:
+            ways[f"orch with {decoder}"] = partial(through_embedder, embedder, own_mode, 0, paths)
+        else:
+            print(f"  {decoder} does not work here")
     rates = {way: rate(run, scale) for way, run in ways.items()}
     if scale.compiles:
         compiled = partial(through_embedder, embedder, mode, 10**9, paths)
         print(f"  compiling, with the first {len(paths):,} images, took {timed(compiled)[1]:.0f} s")
-        rates["orch, compiled"] = rate(compiled, scale)
+        if embedder.is_compiled(mode):
+            rates["orch, compiled"] = rate(compiled, scale)
+        else:
+            print("  the tower could not be compiled")
     baseline = rates["the paper's loop"]
     for way, own in rates.items():
         print(f"  {way:<20} {own:8,.0f} images/s, {own / baseline:6.1f} times the paper's loop")
-    return agrees
+    return all(agreed)
 
 
 @torch.inference_mode()

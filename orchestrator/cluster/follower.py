@@ -13,7 +13,7 @@ import polars as pl
 
 from orchestrator.atomic import write_file
 from orchestrator.cluster.link import Link, is_running
-from orchestrator.cluster.publisher import STATE_VERSION, run_file, state_file
+from orchestrator.cluster.publisher import STATE_VERSION, part_file, run_file, state_file
 from orchestrator.commands.orders import FAILED, INTERRUPTED, point_to_run
 from orchestrator.runs.earlier import Earlier
 from orchestrator.runs.folder import METRICS_FILE, read_run
@@ -54,6 +54,7 @@ class Follower:
     def __init__(self, job_id: str, results: Path, reporter: Reporter) -> None:
         self.job_id, self._results, self._reporter = job_id, results, reporter
         self._shown, self._fetched = 0, None
+        self._parts: list[bytes] = []  # those of a large run that have arrived; a new link goes on from there
         self._meters: dict[str, tuple[_Relayed, ExitStack]] = {}
 
     def follow(self, link: Link) -> int:
@@ -107,8 +108,15 @@ class Follower:
             return None
         folder = self._results / file_name(run["name"])
         if run["written"] != self._fetched:
+            for number in range(len(self._parts), run.get("parts", 0)):
+                link.download(job, part_file(self.job_id, number), part := io.BytesIO())
+                self._parts.append(part.getvalue())
             with tempfile.TemporaryFile() as file:
-                link.download(job, run_file(self.job_id), file)
+                if self._parts:
+                    file.writelines(self._parts)
+                    self._parts.clear()
+                else:
+                    link.download(job, run_file(self.job_id), file)
                 try:
                     self._unpack(zipfile.ZipFile(file), folder)
                 except zipfile.BadZipFile:

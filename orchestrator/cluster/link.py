@@ -19,8 +19,7 @@ from tasks.errors import InputError, suggest
 MARK = "orch"  # the key of a job's metadata that makes it ours
 
 _SILENCE_SECONDS = 30  # after which the dashboard counts as gone
-# The dashboard cuts a file off after 30 s unless it is asked for longer. A large run on a slow link needs far more.
-_TRANSFER_SECONDS = 7 * 24 * 3600
+_TRANSFER_SECONDS = 300  # the most that the dashboard allows for one file; unasked, it allows 30
 _CHUNK_BYTES = 1 << 20
 
 

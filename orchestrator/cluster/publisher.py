@@ -1,6 +1,7 @@
 """A job's progress and its run's folder, left where the dashboard serves them."""
 
 import json
+import math
 import threading
 import time
 import zipfile
@@ -17,6 +18,8 @@ STATE_VERSION = 1
 
 _STATE_SECONDS = 0.5
 _RUN_SECONDS = 20.0
+# The dashboard cuts any transfer off after five minutes, whatever it is asked. A part takes that long at 14 kB/s.
+_PART_BYTES = 4 << 20
 
 
 def state_file(job_id: str) -> str:
@@ -27,6 +30,11 @@ def state_file(job_id: str) -> str:
 def run_file(job_id: str) -> str:
     """The name of the archive of a job's run."""
     return f"{job_id}.run.zip"
+
+
+def part_file(job_id: str, number: int) -> str:
+    """Return the name of one part of that archive. A large one is also published in parts when the job ends."""
+    return f"{run_file(job_id)}.{number}"
 
 
 class Publisher(Reporter):
@@ -96,7 +104,18 @@ class Publisher(Reporter):
             for name, content in run_files(run).items():
                 archive.writestr(name, content)
         self._last, self._pack_due = written, time.monotonic() + _RUN_SECONDS
-        self._packed = {"name": run.name, "written": time.time_ns()}
+        self._packed = {"name": run.name, "written": time.time_ns(), "parts": self._cut_archive() if whole else 0}
+
+    def _cut_archive(self) -> int:
+        """Publish a large archive in parts, and return how many there are."""
+        archive = self._logs / run_file(self._id)
+        count = math.ceil(archive.stat().st_size / _PART_BYTES)
+        if count == 1:
+            return 0
+        with archive.open("rb") as file:
+            for number in range(count):
+                write_file(self._logs / part_file(self._id, number), file.read(_PART_BYTES))
+        return count
 
 
 def _written(run: Path) -> int | None:

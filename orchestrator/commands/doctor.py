@@ -44,7 +44,7 @@ def run_doctor(
     else:
         machines, of_cluster = _examine_cluster(session, head_files, worker_files)
     for machine in machines:
-        show(f"Machine {machine.name}", check_machine(machine))
+        show(f"Machine {machine.name}", check_machine(machine, use_gpus=not session.options.cpu))
     if of_cluster:
         show("Cluster", of_cluster)
 
@@ -85,12 +85,12 @@ def _examine_cluster(
     answers = on_every_node(examine, _NODE_SECONDS)
     machines = [answer for answer in answers.values() if isinstance(answer, Machine)]
     findings = [
-        Finding(Level.PROBLEM, f"{node.address} cannot run orch ({first_line(answer)}). Run `ray up` again.")
+        Finding(Level.PROBLEM, f"{node.address} cannot run orch ({first_line(answer)}). Run `ray down`, then `ray up`.")
         for node, answer in answers.items()
         if isinstance(answer, Exception)
     ]
     if machines:
-        findings += check_agreement(machines)
+        findings += check_agreement(machines, use_gpus=not on_cpus)
         findings += check_absent_hosts(machines[0], [node.address for node in answers])
     return machines, findings
 

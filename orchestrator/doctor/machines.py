@@ -73,7 +73,7 @@ def as_node(machine: Machine, address: str, cpus: int, gpus: int) -> Machine:
     return replace(machine, name=f"{machine.name} ({address})", cores=min(machine.cores, cpus), ray_gpus=gpus)
 
 
-def check_machine(machine: Machine) -> Iterator[Finding]:
+def check_machine(machine: Machine, *, use_gpus: bool = True) -> Iterator[Finding]:
     """Report one machine's versions and devices."""
     probe = machine.probe
     versions = f"Python {machine.python}, Ray {machine.ray}, torch {probe.torch or 'unknown'}"
@@ -81,6 +81,7 @@ def check_machine(machine: Machine) -> Iterator[Finding]:
     yield Finding(Level.OK, f"It has {'a' if machine.has_token else 'no'} token for the Hugging Face Hub")
     if probe.cpu.problem:
         yield Finding(Level.PROBLEM, probe.cpu.problem)
+    if probe.cpu.problem or not use_gpus:
         return
     for gpu in probe.gpus:
         if gpu.problem:
@@ -95,7 +96,7 @@ def check_machine(machine: Machine) -> Iterator[Finding]:
         yield Finding(Level.OK, "It has no NVIDIA GPU")
 
 
-def check_agreement(machines: Sequence[Machine]) -> Iterator[Finding]:
+def check_agreement(machines: Sequence[Machine], *, use_gpus: bool = True) -> Iterator[Finding]:
     """Report whether the nodes of a cluster have the same versions, and whether there is a GPU among them."""
     versions = {
         "Python": [minor_version(machine.python) for machine in machines],
@@ -109,8 +110,8 @@ def check_agreement(machines: Sequence[Machine]) -> Iterator[Finding]:
         elif name == "torch":
             yield Finding(Level.WARNING, f"torch differs, so the last digits of embeddings may: {listing}")
         else:
-            yield Finding(Level.PROBLEM, f"{name} differs: {listing}. Install one version on all with `ray up`.")
-    if not any(machine.ray_gpus for machine in machines):
+            yield Finding(Level.PROBLEM, f"{name} differs: {listing}. Run `ray down`, then `ray up`.")
+    if use_gpus and not any(machine.ray_gpus for machine in machines):
         yield Finding(Level.WARNING, "No node has a GPU now, so encoders would wait for one. --cpu uses the cores.")
 
 

@@ -97,7 +97,9 @@ class EncoderActor:
         return self._ready().choose_mode(modes, samples)
 
     def images(self, files: Sequence[bytes], mode: Mode, images_left: int) -> Embedded:
-        self._pooled = None  # a finished cell's prompts would stay in the GPU's memory
+        if self._pooled:  # a finished cell's prompts would stay in the GPU's memory
+            self._pooled = None
+            self._embedder.forget_memory_limits()
         return self._ready().images(files, mode, images_left)
 
     def texts(self, prompts: Sequence[str]) -> Embedded:
@@ -115,6 +117,7 @@ class EncoderActor:
         embedder = self._ready()
         with self._switching:
             if self._pooled is None or self._pooled[0] != work.key:
+                embedder.forget_memory_limits()
                 self._pooled = work.key, PatchScoring(make_cell, partial(embedder.patches, mode=mode), embedder.device)
             scoring = self._pooled[1]
         return *scoring.observe(files, true_pairs), scoring.fallback.notice

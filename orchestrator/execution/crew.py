@@ -26,6 +26,10 @@ _NODE_BACKLOG = 200  # and beyond which starting a machine does
 _numbers = itertools.count(1)
 
 
+class _FaultyNodeError(Exception):
+    """An actor could not use its GPU, and another machine has one."""
+
+
 @dataclass
 class Request:
     """One call of an actor's `method`. Its arguments are made, in a thread, only when an actor is nearly free."""
@@ -59,6 +63,7 @@ class Crew:
         self._slots, self._name, self._spec, self._parcel = slots, name, spec, Parcel.of(weights)
         self._members: list[_Member] = []
         self._failed_loads, self._may_grow, self.notices = 0, True, slots.notices
+        self._has_had_gpu = False
         self.answered: Counter[str] = Counter()
 
     @classmethod
@@ -165,6 +170,9 @@ class Crew:
             return False
         try:
             member.loading.result()
+        except _FaultyNodeError:
+            self._replace(member)
+            return False
         except CRASHES as error:
             self._failed_loads += 1
             if self._failed_loads >= ATTEMPTS * self.size:
@@ -209,11 +217,14 @@ class Crew:
         loaded: Loaded = await self._answer(actor.load, f"load {self._name}")
         self._failed_loads = 0
         if loaded.problem:
-            if any(_is_on_gpu(member) for member in self._members):  # a CPU would hold up the GPUs' large requests
+            resources = self._slots.resources
+            resources.faulty.add(loaded.node)
+            if resources.sound_gpus:
+                self.notices.unused_gpu(f"{self._name} moves to another machine, as {loaded.problem}")
+                raise _FaultyNodeError
+            if self._has_had_gpu:  # a CPU would hold up requests that were sized for a GPU
                 raise InputError(loaded.problem)
             self.notices.unused_gpu(f"{self._name} runs on a CPU, as {loaded.problem}")
+        else:
+            self._has_had_gpu = True
         return loaded
-
-
-def _is_on_gpu(member: _Member) -> bool:
-    return member.loading.done() and not member.loading.exception() and not member.loading.result().problem

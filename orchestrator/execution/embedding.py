@@ -51,8 +51,8 @@ class Embedding:
         mode: Mode = await self._crew.ask("choose_mode", modes, samples)
         if len(modes) > 1:
             self._reporter.note(
-                f"{self._label}: using {' and '.join(mode)}, the quickest way that gives the exact vectors for a "
-                "sample of its images"
+                f"{self._label}: using {' and '.join(mode)}, the quickest way whose vectors agree with the exact "
+                "ones on a sample of its images"
             )
         return mode
 

@@ -51,11 +51,13 @@ class Resources:
 
     Attributes:
         known: Every machine that has been, by its id.
+        faulty: The ids of the machines where torch could not use a GPU.
         wants_gpus: Whether encoders run on GPUs. On a cluster they do even if it has none yet.
     """
 
     def __init__(self, options: RayOptions) -> None:
         self.options, self.known = options, dict[str, Node]()
+        self.faulty: set[str] = set()
         self._nodes, self._asked = list[Node](), -_FRESH_SECONDS
         self.wants_gpus = not options.cpu and (options.address is not None or bool(self.gpus))
 
@@ -72,6 +74,11 @@ class Resources:
         return 0 if self.options.cpu else sum(node.gpus for node in self.nodes)
 
     @property
+    def sound_gpus(self) -> int:
+        """Those on machines that are not known to be faulty."""
+        return sum(node.gpus for node in self.nodes if node.id not in self.faulty)
+
+    @property
     def cpus(self) -> int:
         return sum(node.cpus for node in self.nodes)
 
@@ -86,7 +93,11 @@ class Resources:
         Any encoder takes two requests at once, so that its device does not idle between them.
         """
         devices = {"num_gpus": 1, "num_cpus": 0} if self.wants_gpus else {"num_cpus": self._actor_cpus}
-        return devices | {"max_concurrency": 2}
+        options: dict[str, Any] = devices | {"max_concurrency": 2}
+        if self.faulty and self.sound_gpus:
+            options["label_selector"] = {"ray.io/node-id": f"!in({','.join(sorted(self.faulty))})"}
+            options["fallback_strategy"] = [{"label_selector": {}}]  # in case the other machines go
+        return options
 
     def cell_options(self, job: Job, inputs: Inputs, *, rivals: int) -> dict[str, Any]:
         """The threads, memory and GPU share of a job that runs among `rivals` others."""

@@ -60,5 +60,5 @@ class Slots:
             self._reminders += 1
             self.reporter.note(
                 f"Waiting for a GPU node, for up to {limit - waited:,.0f} s. To use CPUs, pass --cpu. "
-                "If there should be one, `orch doctor` says what is wrong"
+                "If there should be one, `orch doctor SWEEP` says what is wrong"
             )

@@ -55,6 +55,7 @@ class EncodedSource(Source):
         self.spec, self.weights, self.contents, self._cache = spec, weights, dataset.contents, cache
         self._model_key = digest_of([EMBEDDING_VERSION, spec.encoder, dict(weights.identity)])
         self._preprocess_key = digest_of(spec.preprocess.changes())[:16]
+        self._capitals: dict[str, bool] = {}
         self.mode = spec.modes()[0]
 
     @property
@@ -74,8 +75,7 @@ class EncodedSource(Source):
 
     def dependencies(self, job: Job) -> list[str]:
         """Release 0.1.0 passed capitals on to every model, so the results that this changes have keys of their own."""
-        prompts = self.prompts([job]) if self.traits.lower_case else []
-        if any(prompt != self._as_asked(prompt) for prompt in prompts):
+        if self.traits.lower_case and self._has_capitals(job):
             return [*super().dependencies(job), "lower case"]
         return super().dependencies(job)
 
@@ -130,6 +130,14 @@ class EncodedSource(Source):
         profile = self._cache.read_fact(self._model_key, "profile") or {}
         about = {"revision": self.weights.revision, "geometry": self.traits.geometry}
         return about | profile | self.mode._asdict()
+
+    def _has_capitals(self, job: Job) -> bool:
+        """Whether any prompt of a job has a capital. An open world's prompts are many, so the answer is kept."""
+        key = digest_of([job.cell.definition, [evaluation.definition for evaluation in job.evaluations]])
+        if key not in self._capitals:
+            worded = self.wording(job).values()
+            self._capitals[key] = any(prompt != prompt.lower() for _, prompts in worded for prompt in prompts)
+        return self._capitals[key]
 
     def _as_asked(self, prompt: str) -> str:
         """Return a prompt as the model is given it, which is also the text that its vector is cached under."""

@@ -116,6 +116,8 @@ def explain(cards: Cards, installed: Build | None, error: str) -> str:
 
 def _remedy(cards: Sequence[Card]) -> str:
     fitting = [build for build in PUBLISHED_BUILDS if all(map(build.suits_card, cards))]
+    if not any(card.capability for card in cards):  # a driver too old to tell runs only cards of the oldest build
+        fitting = fitting[-1:]
     if not fitting:
         return f"No build of torch {TORCH_RELEASE} suits every card here; hide the odd one with CUDA_VISIBLE_DEVICES."
     if usable := [build for build in fitting if all(map(build.suits_driver, cards))]:

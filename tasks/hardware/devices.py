@@ -13,13 +13,16 @@ import torch
 from tasks.errors import first_line
 from tasks.hardware.cards import PUBLISHED_BUILDS, Build, Card, Cards, explain, find_cards
 
+# A torch without CUDA raises the second, and a check that torch put off until CUDA's start the third.
+_CUDA_FAILURES = (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError)
+
 
 def gpu_problem(index: int = 0) -> str | None:
     """Compute on a GPU, and return why that failed and what mends it, or None if it worked."""
     try:
         with warnings.catch_warnings(action="ignore"):  # torch's own account would stand beside ours
             torch.ones(2, device=torch.device("cuda", index)).sum().item()
-    except (RuntimeError, AssertionError) as error:  # a torch without CUDA raises the second
+    except _CUDA_FAILURES as error:
         return explain(_with_card_of(index, find_cards()), _installed_build(), first_line(error))
     return None
 
@@ -29,7 +32,7 @@ def _with_card_of(index: int, cards: Cards) -> Cards:
     try:
         with warnings.catch_warnings(action="ignore"):
             known = torch.cuda.get_device_properties(index)
-    except (RuntimeError, AssertionError):
+    except _CUDA_FAILURES:
         return cards
     card = Card(known.name, cards.found[0].driver if cards.found else None, (known.major, known.minor))
     return replace(cards, found=[card, *cards.found], fault=None)

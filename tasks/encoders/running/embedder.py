@@ -126,6 +126,15 @@ class Embedder:
             return self.patches(files, Mode("float32", mode.decoder))
         return patches, rejected
 
+    def is_compiled(self, mode: Mode) -> bool:
+        """Whether full batches in this mode go through a compiled tower."""
+        return self._forward(mode.precision).compiled is not None
+
+    def forget_memory_limits(self) -> None:
+        """Go back to full batches, after other work that filled the device's memory has ended."""
+        with self._turn:
+            self._forwards.clear()
+
     @torch.inference_mode()
     def texts(self, prompts: Sequence[str]) -> Embedded:
         """Embed prompts, always in float32. Sorted ones share the most work."""

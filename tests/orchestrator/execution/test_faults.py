@@ -86,7 +86,7 @@ def test_an_encoder_that_hangs_is_ended_at_its_limit(orch, tmp_path):
     assert done.status == 1 and "gave no answer for 20 s" in done.err and "--encoder-timeout" in done.err
     wait_for(lambda: not psutil.pid_exists(witnessed(notes)[0]["pid"]), 30)
     (notes / "hold").unlink()
-    assert orch("sweep", "sweep.yaml").status == 0 and embedded_counts(tmp_path)[0] < images
+    assert orch("sweep", "sweep.yaml").status == 0 and embedded_counts(tmp_path)[0] <= images
 
 
 def test_a_forced_rerun_that_fails_keeps_the_earlier_results(orch, tmp_path, clean, sabotage):

@@ -44,6 +44,16 @@ def test_models_wait_for_a_gpu_and_then_take_turns_on_it(nodes, tmp_path, notes)
     assert [(note["node"], note["gpus"]) for note in witnessed(notes)] == [(node, "0")] * 5
 
 
+def test_a_model_tries_another_machine_before_it_settles_for_a_cpu(nodes, tmp_path, notes):
+    write_study(tmp_path, options={"notes": str(notes)}, experiments={"main": {}})
+    added = [nodes.add(gpus=1), nodes.add(gpus=1)]
+    done = orch_process("sweep", "sweep.yaml", "--address", nodes.address, "--cache", "c", cwd=tmp_path, env=nodes.env)
+    for node in added:
+        nodes.kill(node)
+    assert done.status == 0 and "m0 moves to another machine" in done.err and "m0 runs on a CPU" in done.err
+    assert {note["node"] for note in witnessed(notes)} == set(added)
+
+
 def test_one_model_takes_every_gpu_and_outlives_an_actor_and_a_node(nodes, orch, shared_ray, tmp_path, notes):
     write_study(tmp_path, concepts=13, options={"notes": str(notes)})
     (notes / "hold").touch()
