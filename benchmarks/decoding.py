@@ -23,6 +23,7 @@ from tasks.encoders.running.embedder import Embedder
 from tasks.encoders.running.pixels import Decoder
 from tasks.images.preprocess import Preprocess
 from tasks.memory import reuse_freed_memory
+from tasks.weights.guard import content_digest
 
 SIZES = {"UT-Zappos": (136, 102), "CelebA": (178, 218), "the web": (520, 390)}
 RECIPES = {"the authors' preprocessing": Preprocess(256, 224, squash=True), "CLIP's": Preprocess(224, 224)}
@@ -58,7 +59,7 @@ def load_model(name: str) -> Embedder:
 
     spec = TransformersSpec(encoder="transformers", name=name, preprocess={"resize": 256, "squash": True, "crop": 224})
     device = torch.device("cpu")
-    return Embedder(spec.load(spec.identify(Lookup(str, Path(), online=True)), device), device, 2)
+    return Embedder(spec.load(spec.identify(Lookup(content_digest, Path(), online=True)), device), device, 2)
 
 
 def main() -> None:

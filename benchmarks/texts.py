@@ -15,6 +15,7 @@ from tasks.encoders.base import Lookup
 from tasks.encoders.open_clip import OpenClipSpec
 from tasks.encoders.running.embedder import Embedder
 from tasks.memory import reuse_freed_memory
+from tasks.weights.guard import content_digest
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BLOCK = (20, 541)
@@ -46,7 +47,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         torch.save(model.state_dict(), file := Path(folder, "random.pt"))
         spec = OpenClipSpec(encoder="open_clip", name=options.model, pretrained=str(file))
-        embedder = Embedder(spec.load(spec.identify(Lookup(str, Path(folder), online=False)), DEVICE), DEVICE, 1)
+        embedder = Embedder(
+            spec.load(spec.identify(Lookup(content_digest, Path(folder), online=False)), DEVICE), DEVICE, 1
+        )
     print(
         f"{options.model}, random weights, {len(prompts):,} prompts of {options.labels or 'common words'}, on {DEVICE}."
     )

@@ -11,8 +11,9 @@ import polars as pl
 
 from orchestrator.cluster.target import Target
 from orchestrator.commands.dispatch import dispatch, target_of
-from orchestrator.commands.orders import BAD_INPUT, INTERRUPTED, Order
+from orchestrator.commands.orders import BAD_INPUT, Order
 from orchestrator.execution.options import RayOptions
+from orchestrator.interrupts import INTERRUPTED
 from orchestrator.runs.folder import KEY, Run, find_run, read_run
 from orchestrator.sweepfile.document import Document
 from orchestrator.sweepfile.load import read_sweep, validate

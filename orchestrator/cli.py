@@ -21,9 +21,11 @@ from orchestrator.commands.options import (
     Results,
     SweepFile,
 )
-from orchestrator.commands.orders import INTERRUPTED, Order, explaining, stop_like_ctrl_c
+from orchestrator.commands.orders import Order, explaining
 from orchestrator.execution.options import CELL_SECONDS, ENCODER_SECONDS, GPU_WAIT_SECONDS, RayOptions
+from orchestrator.interrupts import INTERRUPTED, stop_like_ctrl_c
 from orchestrator.terminal.reporter import Reporter
+from orchestrator.terminal.streams import outlive_readers
 
 app = typer.Typer(
     help="Sweep training-free compositional recognition over frozen vision encoders, on Ray.",
@@ -352,7 +354,6 @@ def main() -> None:
             raise
         return 0
 
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    outlive_readers()
     stop_like_ctrl_c()
     sys.exit(explaining(run, Reporter()))

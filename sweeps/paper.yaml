@@ -17,8 +17,9 @@ models:
     name: ViT-L-14
     pretrained: openai
     quick_gelu: true
-    # The authors' preprocessing, which is the same for every model.
-    preprocess: &authors {resize: 256, squash: true, crop: 224, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
+    # The authors' preprocessing, which is the same for every model. Their loader ignores EXIF and transparency.
+    preprocess: &authors
+      {as_stored: true, resize: 256, squash: true, crop: 224, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
   dinov2-l: {encoder: talk2dino, name: facebook/dinov2-with-registers-large, preprocess: *authors}
   clip-b: {encoder: meru, checkpoint: "hf://avik-pal/hycoclip/clip_vit_b.pth", preprocess: *authors}
   meru-b: {encoder: meru, checkpoint: "hf://avik-pal/hycoclip/meru_vit_b.pth", preprocess: *authors}

@@ -1,5 +1,7 @@
 """Fitting and predicting on one's own arrays, in scikit-learn's manner."""
 
+import uuid
+import warnings
 from dataclasses import dataclass, fields
 from pathlib import Path
 from pkgutil import resolve_name
@@ -10,11 +12,12 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from tasks import catalog
-from tasks.cells.fitted import Fitted, Guess
+from tasks.cells.fitted import Fitted, Guess, require_fitted_or_free
 from tasks.cells.inputs import Embeddings, Evaluation, Settings
 from tasks.cells.recogniser import Recogniser
 from tasks.cells.state import CellState
 from tasks.datasets.labels import Labels, Split
+from tasks.doubts import whitening_warning
 from tasks.encoders.interface import flawed_rows
 from tasks.errors import InputError, suggest
 
@@ -70,6 +73,8 @@ class PrimitiveClassifier:
         settings = self._settings()
         if settings.feasibility and not labels.can_choose():
             raise InputError("feasibility needs X_val and y_val, with both seen and unseen pairs.")
+        if doubt := whitening_warning(settings, labels, min(widths)):
+            warnings.warn(doubt, stacklevel=3)  # the decorator is one level
         native = "euclidean" if self.curvature is None else "hyperbolic"
         embeddings = Embeddings(labels, np.concatenate(list(vectors.values())), native, self.curvature)
         cell = CellState(settings, embeddings, {}, torch.device("cpu"))
@@ -80,7 +85,7 @@ class PrimitiveClassifier:
         )
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
-        """`(n, 2)` each vector's attribute and object."""
+        """`(n, 2)` each vector's attribute and object. A `robustness` fit has None for every attribute."""
         pairs = [guesses[0][:2] for guesses in self.predict_top(X, 1)]
         return np.array(pairs, dtype=None if type(pairs[0][0]) is type(pairs[0][1]) else object)
 
@@ -91,8 +96,14 @@ class PrimitiveClassifier:
         return self._model().guesses(_vectors(X), k)
 
     def score(self, X: ArrayLike, y: ArrayLike) -> float:
-        """The share of vectors whose whole pair is predicted, from 0 to 1."""
+        """The share of vectors whose whole pair is predicted, from 0 to 1.
+
+        A `robustness` fit predicts objects alone, so only they count, and `y` may be the objects without attributes.
+        """
         predicted = self.predict(X)
+        if self._model().about["task"] == "robustness":
+            objects = _pairs([[obj, obj] for obj in np.asarray(y)] if np.ndim(y) == 1 else y, len(predicted))[:, 1]
+            return float((predicted[:, 1] == objects.astype(str)).mean())
         return float((predicted == _pairs(y, len(predicted))).all(axis=1).mean())
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -108,10 +119,15 @@ class PrimitiveClassifier:
         return self
 
     def save(self, path: str | Path) -> None:
-        """Write the fit, in the format of `orch fit`."""
-        content, partial = self._model().to_bytes(), Path(f"{path}.part").expanduser()
-        partial.write_bytes(content)
-        partial.replace(Path(path).expanduser())
+        """Write the fit, in the format of `orch fit`.
+
+        Raises:
+            InputError: If the path holds another kind of file.
+        """
+        content, target = self._model().to_bytes(), Path(path).expanduser()
+        require_fitted_or_free(target)
+        (partial := target.with_name(f".{uuid.uuid4().hex}.part")).write_bytes(content)
+        partial.replace(target)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:

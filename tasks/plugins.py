@@ -11,18 +11,19 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tasks.errors import InputError, nearest
+from tasks.plugin_files import SourceFinder
 
 _REFERENCE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 
 _MARK = "\n--- orch plug-in ---\n"
-_installed: dict[str, str] = {}  # the digest of the code behind each reference
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,13 @@ class Description:
     Attributes:
         attributes: Its public attributes: plain values as they are, and `True` for any other that is not None.
         files: The source files that define it, by their paths on the import path: its module and those of its bases
-            unless they are orch's, and every module that it imported from the sweep's folder.
+            unless they are orch's, and all the user's own code that those import.
+        overlooked: The names of those files that release 0.1.0 left out of a plug-in's identity.
     """
 
     attributes: dict[str, Any]
     files: dict[str, Path]
+    overlooked: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -50,20 +53,29 @@ class Code:
     def digest(self) -> str:
         return hashlib.sha256(repr(sorted(self.files.items())).encode()).hexdigest()
 
-    def install(self) -> None:
-        """Make this version of the class the one that its reference gives in this process."""
-        if _installed.get(self.reference) == self.digest:
-            return
-        with tempfile.TemporaryDirectory(prefix="orch-") as folder:
-            for name, content in self.files.items():
-                (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)
-                sys.modules.pop(name.removesuffix(".py").removesuffix("/__init__").replace("/", "."), None)
-            try:
-                import_class(self.reference, Path(folder))
-            finally:
-                sys.path.remove(folder)
-        _installed[self.reference] = self.digest
+
+@contextmanager
+def installed(codes: Sequence[Code]) -> Iterator[None]:
+    """Have each reference give this version of its class, and leave none of its modules for later work to find."""
+    if not codes:
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="orch-") as folder:
+        for name, content in (file for code in codes for file in code.files.items()):
+            (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        names = [name.removesuffix(".py").removesuffix("/__init__") for code in codes for name in code.files]
+        for name in names:
+            sys.modules.pop(name.replace("/", "."), None)
+        try:
+            for code in codes:
+                import_class(code.reference, Path(folder))
+            yield
+        finally:
+            sys.path[:] = [place for place in sys.path if not str(place).startswith(folder)]
+            for name, module in list(sys.modules.items()):
+                if str(getattr(module, "__dict__", {}).get("__file__")).startswith(folder):
+                    del sys.modules[name]
 
 
 def as_reference(text: str) -> str | None:
@@ -93,6 +105,7 @@ def import_class(reference: str, folder: Path) -> type:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     importlib.invalidate_caches()
+    sys.dont_write_bytecode = True  # Python would prefer it to an edit of the same length within the same second
     module = importlib.import_module(module_name)
     if not isinstance(found := getattr(module, name, None), type):
         classes = [key for key, value in vars(module).items() if isinstance(value, type)]
@@ -114,10 +127,13 @@ def describe(reference: str, folder: Path) -> Description:
     )
     if "error" in found:
         raise InputError(f"cannot import the plug-in {reference}: {found['error']}")
-    return Description(found["attributes"], {name: Path(path) for name, path in found["files"].items()})
+    # A library may have run code from a temporary file, which is gone by now.
+    files = {name: Path(path) for name, path in found["files"].items() if Path(path).is_file()}
+    return Description(found["attributes"], files, found["overlooked"])
 
 
 def _examine(reference: str, folder: Path) -> dict[str, Any]:
+    finder = SourceFinder(folder)
     try:
         found = import_class(reference, folder)
     except InputError as error:
@@ -132,19 +148,8 @@ def _examine(reference: str, folder: Path) -> dict[str, Any]:
     values = {name: getattr(found, name, None) for name in dir(found) if not name.startswith("_")}
     attributes = {name: v if isinstance(v, str | int | float | None) else True for name, v in values.items()}
     own = [base.__module__ for base in found.__mro__ if not base.__module__.startswith(("torch.", "tasks."))]
-    return {"attributes": attributes, "files": _source_files(folder, [reference.partition(":")[0], *own])}
-
-
-def _source_files(folder: Path, own: Sequence[str]) -> dict[str, str]:
-    files = {}
-    for name, module in sorted(sys.modules.items()):
-        path = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(path, str) or not path.endswith(".py") or name == "__main__":
-            continue
-        relative = name.replace(".", "/") + ("/__init__.py" if path.endswith("__init__.py") else ".py")
-        if name in own or (Path(path) == folder / relative and not name.startswith(("tasks", "orchestrator"))):
-            files[relative] = path
-    return files
+    files, overlooked = finder.files([reference.partition(":")[0], *own])
+    return {"attributes": attributes, "files": files, "overlooked": overlooked}
 
 
 if __name__ == "__main__":

@@ -2,22 +2,19 @@
 
 import codecs
 import gzip
+import math
 import os
 import re
 import zlib
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from tasks.errors import InputError, MissingInputError, suggest
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+# Text holds zero bytes only if its characters are wider than a byte.
+_ENCODINGS = {False: ["utf_8", "cp1252"], True: ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]}
 _OTHER_KINDS = {b"PK\x03\x04": "a spreadsheet or a zip archive", b"\xd0\xcf\x11\xe0": "a spreadsheet"}
-FALLBACK_ENCODING = "cp1252"
 MAX_BYTES = 1 << 29
 
 
@@ -56,10 +53,10 @@ def read_bytes(path: Path, most: int = MAX_BYTES) -> bytes:
     return raw
 
 
-def read_text(path: Path, *, encoding: str | None = None, most: int = MAX_BYTES) -> tuple[str, bool]:
-    """A file's text with plain line ends, and whether its encoding had to be guessed.
+def read_text(path: Path, notes: list[str] | None = None, *, encoding: str | None = None, most: int = MAX_BYTES) -> str:
+    """A file's text with plain line ends. Without an `encoding`, it must be in a form of Unicode or in Windows-1252.
 
-    Unicode is recognised in all its forms. Anything else is taken for `FALLBACK_ENCODING`.
+    Any bytes pass for Windows-1252, so a warning about that is added to `notes`.
     """
     raw = read_bytes(path, most)
     if is_web_page(raw[:64]):
@@ -67,33 +64,27 @@ def read_text(path: Path, *, encoding: str | None = None, most: int = MAX_BYTES)
     for mark, kind in _OTHER_KINDS.items():
         if raw.startswith(mark):
             raise InputError(f"{path}: this file is {kind}. Unpack it, or save it as plain text.")
-    guessed = False
-    declared = encoding or _unicode_form(raw)
     try:
-        try:
-            text = raw.decode(declared or "utf-8")
-        except UnicodeDecodeError:
-            if declared:
-                raise
-            text, guessed = raw.decode(FALLBACK_ENCODING), True
+        text = raw.decode(encoding or _encoding_of(raw, path, [] if notes is None else notes))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not {declared or 'UTF-8'} text. Save it as UTF-8.") from None
+        raise InputError(f"{path}, line {line}: this is not {encoding or 'UTF-8'} text. Save it as UTF-8.") from None
     if "\0" in text:
         raise InputError(f"{path}: this is not a text file. Save it as plain UTF-8 text.")
     # Files that were joined keep their byte-order marks, and old Windows tools end a file with Ctrl-Z.
     text = text.replace("\ufeff", "").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if text.lstrip().startswith("```"):  # copied from a page with its code fence; the lines keep their numbers
         text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
-    return text, guessed
+    return text
 
 
-def _unicode_form(raw: bytes) -> str | None:
-    for mark, name in _MARKS:
-        if raw.startswith(mark):
-            return name
-    start = raw[:200]
-    for name, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
-        if high_bytes.count(0) > 0.8 * len(high_bytes) and start.count(0) < 0.6 * len(start):
-            return name
-    return None
+def _encoding_of(raw: bytes, path: Path, notes: list[str]) -> str:
+    # With any threshold, the library would refuse some tables of file names as too unlike prose.
+    fitting = from_bytes(raw, cp_isolation=_ENCODINGS[b"\0" in raw], threshold=math.inf, preemptive_behaviour=False)
+    found = min((match.encoding for match in fitting), key="cp1252".__eq__, default="utf_8")
+    if found != "cp1252":
+        return found
+    if not raw.decode(errors="ignore").isascii():  # UTF-8 with a stray byte, which is to be refused
+        return "utf_8"
+    notes.append(f"{path}: not UTF-8, so read as Windows-1252. If its accents look wrong, save it as UTF-8.")
+    return found

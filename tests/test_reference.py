@@ -32,5 +32,5 @@ def test_dinov2_small_on_photographs(reference, shared_ray, orch, tmp_path):
     assert orch("sweep", sweep).status == 0
     values = metrics_of(tmp_path).filter(pl.col("metric") == "hm_exact")["value"].to_list()
     assert values == pytest.approx([46.8, 44.7, 37.9, 53.6, 49.3, 49.5, 65.9], abs=1.5)
-    report = orch("report").out
+    report = orch("report").succeeded().out
     assert all(f"{value:.2f}" in report for value in values)

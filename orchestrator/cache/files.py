@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import stat
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from enum import IntEnum
@@ -12,8 +13,10 @@ from typing import NamedTuple
 
 from orchestrator.cache.keys import digest_bytes, digest_of
 from orchestrator.cache.sealed import read_sealed, write_sealed
-from tasks.images.decoding import flaw_of
+from tasks.images.decoding import examine
+from tasks.images.rendering import Quirk
 
+_INDEX_VERSION = 2  # the first had no quirks. Its files have other names, and are left to be pruned
 _READERS = 8
 _CHUNK = 256
 MOST_IMAGE_BYTES = 1 << 30
@@ -28,10 +31,11 @@ class Check(IntEnum):
 
 
 class Finding(NamedTuple):
-    """A file's hash, or else its flaw, in words that follow its name."""
+    """A file's hash, or else its flaw, in words that follow its name. An image may have `quirks`."""
 
     digest: str = ""
     flaw: str | None = None
+    quirks: Quirk = Quirk.NONE
 
 
 class FileIndex:
@@ -39,8 +43,8 @@ class FileIndex:
 
     def __init__(self, indexes: Path, folder: Path, *, read_only: bool = False) -> None:
         self._folder, self._read_only = os.path.realpath(folder), read_only
-        self._path = indexes / digest_of(self._folder)[:32]
-        self._entries: dict[str, tuple[str, int, str, str | None]] = read_sealed(self._path) or {}
+        self._path = indexes / digest_of([_INDEX_VERSION, self._folder])[:32]
+        self._entries: dict[str, tuple[str, int, str, str | None, int]] = read_sealed(self._path) or {}
 
     @property
     def is_empty(self) -> bool:
@@ -76,7 +80,7 @@ class FileIndex:
 
     def read(self, name: str) -> bytes | None:
         """The content that was hashed, or None if the file has changed or gone since."""
-        stamp, _, digest, _ = self._entries[name]
+        stamp, _, digest, *_ = self._entries[name]
         try:
             with self._open(name) as file:
                 content = file.readall()
@@ -94,24 +98,28 @@ class FileIndex:
             return Finding(flaw="is not a file")
         if check and status.st_size > MOST_IMAGE_BYTES:
             return Finding(flaw=f"is too large (the limit is {MOST_IMAGE_BYTES:,} bytes)")
-        stamp, checked, digest, flaw = self._entries.get(name, ("", 0, "", None))
+        stamp, checked, digest, flaw, quirks = self._entries.get(name, ("", 0, "", None, 0))
         if stamp != _stamp(status) or (checked < check and not flaw):
             return None
-        return Finding(flaw=flaw) if flaw and check else Finding(digest)
+        return Finding(flaw=flaw) if flaw and check else Finding(digest, None, Quirk(quirks))
 
     def _examine(self, name: str, check: Check) -> Finding:
         try:
             with self._open(name) as file:
-                stamp = _stamp(os.fstat(file.fileno()))  # taken first: a later write then shows as a change
+                stamp = _stamp(status := os.fstat(file.fileno()))  # taken first: a later write then shows as a change
+                _outwait_tick(status.st_ctime_ns)
                 if check:
                     content = file.readall()
-                    digest, flaw = digest_bytes(content), flaw_of(content, thorough=check == Check.IMAGE_PIXELS)
+                    digest, (flaw, quirks) = (
+                        digest_bytes(content),
+                        examine(content, thorough=check == Check.IMAGE_PIXELS),
+                    )
                 else:
-                    digest, flaw = hashlib.file_digest(file, "sha256").hexdigest(), None
+                    digest, flaw, quirks = hashlib.file_digest(file, "sha256").hexdigest(), None, Quirk.NONE
         except OSError as error:
             return _unreadable(error)
-        self._entries[name] = stamp, check, digest, flaw
-        return Finding(flaw=flaw) if flaw else Finding(digest)
+        self._entries[name] = stamp, check, digest, flaw, int(quirks)
+        return Finding(flaw=flaw) if flaw else Finding(digest, None, quirks)
 
     def _open(self, name: str) -> io.FileIO:
         return io.FileIO(os.path.join(self._folder, name))  # noqa: PTH118
@@ -125,3 +133,10 @@ def _unreadable(error: OSError) -> Finding:
 def _stamp(status: os.stat_result) -> str:
     # The change time catches a copy that keeps the size and the modification time.
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def _outwait_tick(changed_ns: int) -> None:
+    """Wait until a further write would get another time. Some file systems count in steps of one or two seconds."""
+    tick = 0.01 if changed_ns % 10**9 else 2.0
+    if 0 <= (age := time.time() - changed_ns / 1e9) < tick:
+        time.sleep(tick - age)

@@ -62,6 +62,15 @@ class Cache:
         """A model's vectors of one `kind` of input."""
         return EmbeddingStore(self._model_folder(model_key) / kind)
 
+    def generation(self, model_key: str) -> int:
+        """Return which set of a model's vectors and results is current. It is 0 until `--force` finds them outdated."""
+        names = (path.name for path in self._generations(model_key).glob("*"))
+        return max(map(int, filter(str.isdecimal, names)), default=0)
+
+    def start_generation(self, model_key: str, after: int) -> None:
+        """Set aside all that a model's generation `after` holds, in one step."""
+        write_file(self._generations(model_key) / str(after + 1), b"")
+
     def read_fact(self, model_key: str, name: str) -> Any:
         """Something that was learned while the model was loaded, or None."""
         self._mark_used(path := self._model_folder(model_key) / name)
@@ -99,6 +108,15 @@ class Cache:
             write_file(self._result_path(key).with_suffix(".npz"), result.outcomes)
         write_sealed(self._result_path(key), {name: part for name, part in vars(result).items() if name != "outcomes"})
 
+    def read_note(self, key: str) -> Any:
+        """Return the JSON values that were worked out about some embeddings, or None."""
+        self._mark_used(path := self.root / "notes" / key[:32])
+        return read_sealed(path)
+
+    def write_note(self, key: str, value: Any) -> None:
+        """Keep such values."""
+        write_sealed(self.root / "notes" / key[:32], value)
+
     def thumbnail(self, key: str, make: Callable[[], bytes]) -> bytes:
         """A small picture of the image with this hash, which is made if it is not there."""
         if (text := read_sealed(path := self.root / "thumbnails" / key[:32])) is None:
@@ -114,6 +132,10 @@ class Cache:
 
     def _model_folder(self, model_key: str) -> Path:
         return self.root / "embeddings" / model_key[:32]
+
+    def _generations(self, model_key: str) -> Path:
+        """Pruning leaves this folder alone, or outdated results would count again."""
+        return self.root / "generations" / model_key[:32]
 
     def _result_path(self, key: str) -> Path:
         return self.root / "results" / key[:2] / key[2:32]

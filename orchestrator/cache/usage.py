@@ -1,5 +1,6 @@
 """What a cache holds, in the pieces that can be deleted."""
 
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,10 +14,14 @@ KINDS = {
     "embeddings": "vectors of images and prompts",
     "results": "results of cells and trials",
     "files": "hashes of images and weights",
+    "notes": "findings about embeddings",
     "thumbnails": "thumbnails for reports",
     "downloads": "weights from outside a model hub",
     "shipped": "a worker's copies of weights",
 }
+
+# The cache's folder may be one that the user keeps other things in. orch names its own by hashes.
+_OWN_NAME = re.compile(r"[0-9a-f]{32}|[0-9a-f]{30}(\.npz)?|[0-9a-f]{40}|\.[0-9a-f]{32}\.part")
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,9 @@ class Piece:
 def pieces(cache: Cache, kind: str) -> Iterator[Piece]:
     """Those of one of `KINDS`."""
     groups: dict[Path, list[Path]] = {}
-    for path in sorted((cache.root / kind).glob("*/*" if kind == "results" else "*")):
-        groups.setdefault(path.with_suffix(""), []).append(path)
+    for path in sorted((cache.root / kind).glob("[0-9a-f][0-9a-f]/*" if kind == "results" else "*")):
+        if _OWN_NAME.fullmatch(path.name):
+            groups.setdefault(path.with_suffix(""), []).append(path)
     for paths in groups.values():
         with suppress(FileNotFoundError):  # a sweep may be replacing a file
             found = [file.lstat() for path in paths for file in (path, *path.rglob("*")) if not file.is_dir()]

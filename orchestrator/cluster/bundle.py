@@ -16,6 +16,7 @@ from orchestrator.sweepfile.load import load_sweep
 from orchestrator.sweepfile.schema import Sweep
 from tasks.encoders.plugin import PluginSpec
 from tasks.errors import InputError
+from tasks.plugin_files import code_folders
 from tasks.textfile import read_text
 
 ORDER_FILE = "order.json"
@@ -23,13 +24,12 @@ ORDER_FILE = "order.json"
 SWEEP_FOLDER = "sweep"
 
 _MOST_CODE_BYTES = 20 << 20
-_CODE_DEPTH = 4
 
 
 def preview(order: Order) -> Sweep:
     """An order's sweep, validated here, although variables that it uses may be set on the head alone."""
     path = Path(order.subject).expanduser()
-    names = re.findall(r"\$\{(\w+)\}", "\n".join([read_text(path)[0], *order.overrides]))
+    names = re.findall(r"\$\{(\w+)\}", "\n".join([read_text(path), *order.overrides]))
     with mock.patch.dict(os.environ, {name: f"/{name}" for name in names if not os.environ.get(name)}):
         return load_sweep(path, order.overrides)
 
@@ -54,11 +54,9 @@ def write_bundle(folder: Path, order: Order, job_id: str, sweep: Sweep | None) -
 def _copy_code(source: Path, target: Path) -> None:
     """Every Python file that `source` could give, as the laptop may lack the libraries to find out which are used."""
     size = 0
-    for place, folders, files in os.walk(source):
-        relative = Path(place).relative_to(source)
-        deeper = len(relative.parts) < _CODE_DEPTH
-        folders[:] = [n for n in folders if deeper and n.isidentifier() and not Path(place, n, "pyvenv.cfg").exists()]
-        for file in (Path(place, name) for name in files if name.endswith(".py") and Path(place, name).is_file()):
+    for place in code_folders(source):
+        relative = place.relative_to(source)
+        for file in filter(Path.is_file, place.glob("*.py")):
             if (size := size + file.stat().st_size) > _MOST_CODE_BYTES:
                 raise InputError(
                     f"{source} holds over {_MOST_CODE_BYTES:,} bytes of Python. Give the sweep a folder of its own."

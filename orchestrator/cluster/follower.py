@@ -14,9 +14,10 @@ import polars as pl
 from orchestrator.atomic import write_file
 from orchestrator.cluster.link import Link, is_running
 from orchestrator.cluster.publisher import STATE_VERSION, part_file, run_file, state_file
-from orchestrator.commands.orders import FAILED, INTERRUPTED, point_to_run
+from orchestrator.commands.orders import FAILED, point_to_run
+from orchestrator.interrupts import INTERRUPTED
 from orchestrator.runs.earlier import Earlier
-from orchestrator.runs.folder import METRICS_FILE, read_run
+from orchestrator.runs.folder import METRICS_FILE, SPLITS_FOLDER, read_run, require_own
 from orchestrator.terminal.reporter import Meter, Reporter
 from tasks.errors import InputError
 from tasks.filenames import file_name
@@ -128,6 +129,7 @@ class Follower:
     def _unpack(self, archive: zipfile.ZipFile, folder: Path) -> None:
         if damaged := archive.testzip():
             raise zipfile.BadZipFile(damaged)
+        require_own(folder, [name for name in archive.namelist() if name.startswith(f"{SPLITS_FOLDER}/")])
         if copy := Earlier(folder).protect(pl.read_parquet(archive.read(METRICS_FILE))):
             self._reporter.note(f"Earlier results that this run replaces are kept in {copy}")
         for name in archive.namelist():

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from orchestrator.cluster.bundle import ORDER_FILE, SWEEP_FOLDER
 from orchestrator.cluster.publisher import Publisher
-from orchestrator.commands.orders import FAILED, INTERRUPTED, Order, carry_out, explaining, stop_like_ctrl_c
+from orchestrator.commands.orders import FAILED, Order, carry_out, explaining
 from orchestrator.execution.options import RayOptions
 from orchestrator.execution.startup import joined_ray
+from orchestrator.interrupts import INTERRUPTED, stop_like_ctrl_c
 from orchestrator.sweepfile.load import read_sweep, validate
 from orchestrator.sweepfile.schema import Sweep
 from tasks.filenames import file_name

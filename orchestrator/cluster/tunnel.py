@@ -78,7 +78,7 @@ def _read(file: Path) -> dict[str, Any]:
     if not file.is_file():
         raise ConnectionError("there is no such file")
     try:
-        config = yaml.safe_load(read_text(file)[0])
+        config = yaml.safe_load(read_text(file))
     except yaml.YAMLError as error:
         raise InputError(f"{file}: broken YAML: {' '.join(str(error).split())}") from None
     if not isinstance(config, dict) or not isinstance(config.get("provider"), dict):

@@ -33,13 +33,14 @@ def check_data(sweep: Sweep, cache_folder: Path, reporter: Reporter, *, only: Se
         dataset, verdict = None, "Its images are not looked at, as its models are all precomputed."
         try:
             dataset = Dataset(name, sweep.datasets[name].load())
-            reporter.note(f"{_vocabulary(dataset)}\n{_counts(dataset)}")
             if any(isinstance(sweep.models[model], EncoderSpec) for model in models):
                 dataset = examine_images(dataset, Cache(cache_folder), reporter, skip=sweep.skips_bad_images(name))
                 verdict = f"All {counted(len(dataset.contents), 'image')} that will be used are there."
         except InputError as error:
             unusable.append(name)
             verdict = f"error: {error}"
+        if dataset:
+            reporter.note(f"{_vocabulary(dataset)}\n{_counts(dataset)}")
         trained = (
             ["Every attribute and object has a training image."]
             if dataset and not any(dataset.labels.untrained())

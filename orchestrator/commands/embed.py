@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.atomic import require_writable
-from orchestrator.commands.prepare import prepare
+from orchestrator.commands.prepare import Prepared, prepare
 from orchestrator.commands.session import Session
 from orchestrator.planning.plan import Subject
 from orchestrator.runs.export import Export
+from orchestrator.sources.doubts import doubts_about
 from orchestrator.sources.encoded import EncodedSource
-from orchestrator.sources.survey import Survey
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.reporter import Reporter
 
@@ -32,12 +32,14 @@ def run_embed(
     """
     require_writable(output, "--output")
     prepared = prepare(sweep, cache_folder, reporter, only=only, force=force)
-    return supply(Export(output, prepared.selected.jobs(), reporter, force=force), prepared.survey, session, reporter)
+    export = Export(output, prepared.selected.jobs(), reporter, force=force)
+    export.require_room(prepared.survey.sources)
+    return supply(export, prepared, session, reporter)
 
 
-def supply(export: Export, survey: Survey, session: Session, reporter: Reporter) -> dict[Subject, str]:
+def supply(export: Export, prepared: Prepared, session: Session, reporter: Reporter) -> dict[Subject, str]:
     """Have an export write each of its subjects, starting Ray if any lacks embeddings. Returns why any failed."""
-    jobs, lacking = export.jobs, []
+    survey, jobs, lacking = prepared.survey, export.jobs, []
     for warning in survey.warnings_of(jobs):
         reporter.warn(warning)
     for subject in jobs:
@@ -52,4 +54,7 @@ def supply(export: Export, survey: Survey, session: Session, reporter: Reporter)
         from orchestrator.execution.exporter import Exporter
 
         Exporter(export, survey.sources, session.options, reporter).run(lacking)
+    for subject in (subject for subject in jobs if subject not in export.failures):
+        for doubt in doubts_about(survey.sources[subject], jobs[subject], prepared.cache):
+            reporter.warn(doubt)
     return export.failures

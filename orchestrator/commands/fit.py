@@ -24,11 +24,12 @@ from orchestrator.terminal.reporter import Reporter
 from orchestrator.terminal.settings import CHOICES, setting_words
 from tasks.catalog import TUNABLE
 from tasks.cells.evaluate import evaluate_cell
-from tasks.cells.fitted import Fitted, require_savable
+from tasks.cells.fitted import Fitted, require_fitted_or_free, require_savable
 from tasks.cells.recogniser import Recogniser
 from tasks.cells.state import CellState
 from tasks.errors import InputError, NumericalError, first_few
 from tasks.metrics import Result
+from tasks.plugins import installed
 
 _KEYS = ("experiment", "task", "model", "dataset", *CHOICES, "seed", "world", "method")
 
@@ -41,12 +42,11 @@ def run_fit(
     Raises:
         InputError: Before any work, also if the selection is not one method of one cell.
     """
-    if output.exists() and output.suffix != ".safetensors":
-        raise InputError(f"--output {output}: this exists, and is no fitted file. Name one such as model.safetensors.")
     require_output(output)
+    require_fitted_or_free(output)
     prepared = prepare(sweep, cache_folder, reporter, only=only, force=False)
     job = _only_job(prepared.selected.entries)
-    return bool(supply(_Fitting(output, job, sweep, prepared.cache, reporter), prepared.survey, session, reporter))
+    return bool(supply(_Fitting(output, job, sweep, prepared.cache, reporter), prepared, session, reporter))
 
 
 def _only_job(entries: Sequence[Entry]) -> Job:
@@ -74,12 +74,14 @@ class _Fitting(Export):
         super().__init__(output, {job.cell.subject: [job]}, reporter, force=False)
         self._job, self._spec, self._cache = job, sweep.models[job.cell.model], cache
 
-    @torch.inference_mode()
     def write(self, subject: Subject, source: Source) -> None:
+        with installed(source.code_of(self._job)):
+            self._fit(subject, source)
+
+    @torch.inference_mode()
+    def _fit(self, subject: Subject, source: Source) -> None:
         job, embeddings = self._job, source.embeddings()
         texts = source.tables(job)
-        for code in source.code_of(job):
-            code.install()
         try:
             if job.cell.tuned:
                 trials = Trials(job, source, self._cache, force=False)

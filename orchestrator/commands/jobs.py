@@ -14,11 +14,14 @@ from orchestrator.cluster.bundle import preview, write_bundle
 from orchestrator.cluster.follower import Follower, read_state
 from orchestrator.cluster.link import MARK, Link, connect, is_running
 from orchestrator.cluster.target import NotUpError, Target
-from orchestrator.commands.orders import FAILED, INTERRUPTED, Order
+from orchestrator.commands.orders import FAILED, Order
 from orchestrator.commands.session import dashboard_line
 from orchestrator.execution.options import WORKER_ENVIRONMENT
+from orchestrator.interrupts import INTERRUPTED
 from orchestrator.planning.selection import Selection
+from orchestrator.runs.folder import require_own
 from orchestrator.terminal.reporter import Reporter
+from tasks.filenames import file_name
 
 RECONNECT_SECONDS = 120.0
 
@@ -33,6 +36,8 @@ def submit(order: Order, target: Target, reporter: Reporter) -> int:
         Selection.parse(order.only, sweep)
     if order.command == "sweep":
         require_writable(results := Path(order.folder or results).expanduser(), "--results")
+        assert sweep is not None
+        require_own(results / file_name(sweep.name))
     if order.command in ("sweep", "doctor"):  # the head keeps runs in a folder of its own
         order = replace(order, folder=None)
     name = sweep.name if sweep else order.subject or "machines"

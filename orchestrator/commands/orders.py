@@ -3,21 +3,20 @@
 import errno
 import os
 import shlex
-import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from orchestrator.atomic import StorageError
-from orchestrator.execution.options import RayOptions
+from orchestrator.execution.options import RayFailedError, RayOptions
 from orchestrator.terminal.reporter import Reporter
 from tasks.errors import DownloadError, InputError
 
 if TYPE_CHECKING:
     from orchestrator.sweepfile.schema import Sweep
 
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+FAILED, BAD_INPUT = 1, 2
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def explaining(action: Callable[[], int], reporter: Reporter) -> int:
     """An action's exit status. What a user can mend becomes a message."""
     try:
         return action()
-    except (InputError, StorageError, DownloadError) as error:
+    except (InputError, StorageError, DownloadError, RayFailedError) as error:
         reporter.warn(str(error), kind="error")
         return BAD_INPUT if isinstance(error, InputError) else FAILED
     except OSError as error:
@@ -109,9 +108,3 @@ def point_to_run(reporter: Reporter, folder: Path, failed: bool) -> None:
     reporter.note(f"See the results with: orch report {shlex.quote(str(folder))}")
     if failed:
         reporter.warn(f"the tracebacks are in {folder / 'run.json'}", kind="failed")
-
-
-def stop_like_ctrl_c() -> None:
-    """Treat a batch system's or Ray's request to stop like Ctrl-C, which saves what is done."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGINT))

@@ -1,7 +1,6 @@
 """`orch predict`: labelling images with a fitted file, in this process."""
 
 import json
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,19 +22,24 @@ from orchestrator.terminal.reporter import Reporter
 from orchestrator.terminal.spreadsheet import csv_text
 from orchestrator.terminal.text import inert
 from tasks.cells.fitted import Fitted, Guess
+from tasks.datasets.layout import walk
 from tasks.encoders.embedding_file import EmbeddingFile
 from tasks.encoders.interface import Embedded
 from tasks.encoders.running.embedder import Embedder
-from tasks.errors import InputError, WeightsError
+from tasks.errors import InputError, WeightsError, counted, first_few
 from tasks.hardware.cards import find_cards
 from tasks.hardware.cores import usable_cores
 from tasks.hardware.devices import gpu_problem
-from tasks.images.decoding import SUFFIXES
+from tasks.images.decoding import is_image
+from tasks.ownership import require_replaceable, starts_like
 
 FORMATS = {"table": (), "csv": (".csv",), "jsonl": (".jsonl", ".json")}
 
 _BATCH = 64
 _COLUMNS = ("image", "rank", *Guess._fields)
+_IS_PREDICTIONS = starts_like(
+    rb'image,rank,attr,obj,seen,score\n|\{"image": .*, "predictions": |image +attr +obj +pair '
+)
 
 Labelled = tuple[str, list[Guess]]
 
@@ -61,9 +65,11 @@ def predict(request: Request, store: Cache, reporter: Reporter) -> bool:
         InputError: Before any work.
     """
     output, form = request.output, format_of(request.form, request.output, FORMATS)
-    fitted, files = Fitted.load(request.model), list(dict.fromkeys(f for path in request.inputs for f in _files(path)))
+    fitted, passed_over = Fitted.load(request.model), list[Path]()
+    files = list(dict.fromkeys(file for path in request.inputs for file in _files(path, passed_over)))
     if output:
         require_output(output, [request.model, *files])
+        require_replaceable(output, "a list of predictions", _IS_PREDICTIONS)
     labelled, flaws = list[Labelled](), list[str]()
 
     @cache
@@ -95,6 +101,8 @@ def predict(request: Request, store: Cache, reporter: Reporter) -> bool:
             meter.advance(len(images[start : start + _BATCH]))
     text = _written(labelled, form)
     write_file(output, text.encode()) if output else sys.stdout.write(text)
+    if others := [str(file) for file in passed_over if file not in (output, request.model, *request.inputs)]:
+        reporter.warn(f"passed over {counted(len(others), 'file')} of no known image format:{first_few(others)}")
     for flaw in flaws:
         reporter.warn(flaw, kind="failed")
     return bool(flaws)
@@ -109,14 +117,13 @@ def _device(reporter: Reporter) -> torch.device:
     return torch.device("cuda")
 
 
-def _files(path: Path) -> list[Path]:
-    """A file as it is, and a folder's images at any depth."""
+def _files(path: Path, passed_over: list[Path]) -> list[Path]:
+    """A file as it is, and a folder's images at any depth. The folder's other files are added to `passed_over`."""
     if not path.is_dir():
         return [path]
-    found = []
-    for place, folders, names in os.walk(path):
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        found += [Path(place, name) for name in sorted(names) if name.lower().endswith(SUFFIXES) and name[0] != "."]
+    found: list[Path] = []
+    for file in (path.joinpath(*parts) for parts in sorted(walk(path), key=lambda parts: (parts[:-1], parts[-1]))):
+        (found if is_image(file) else passed_over).append(file)
     if not found:
         raise InputError(f"{path}: this folder holds no images.")
     return found

@@ -17,8 +17,19 @@ from orchestrator.terminal.reporter import Reporter
 from orchestrator.terminal.text import make_console
 from tasks.errors import counted
 from tasks.filenames import file_name
+from tasks.ownership import require_replaceable, starts_like
 
 FORMATS = {"rich": (), "markdown": (".md",), "latex": (".tex",), "csv": (".csv",), "html": (".html", ".htm")}
+
+# How a report starts in each of those formats. Its title is the sweep's name, which a terminal's lines may wrap.
+_IS_REPORT = starts_like(
+    rb"(.*\n){0,2}.*:\s[\d,]+\scells?\b"
+    rb"|# .*\n\n[\d,]+ cells?\b"
+    rb"|% Compile this file, or \\input it"
+    rb"|table(,experiment,task,|\n\Z)"
+    rb"|<!doctype html>\n(.*\n){4}.*\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\""
+)
+_IS_FIGURE = starts_like(rb"(?s)(\x89PNG|%PDF).*Matplotlib")
 
 
 def report(run: Run, view: View, *, form: str | None, output: Path | None, figures: Path | None) -> None:
@@ -32,6 +43,7 @@ def report(run: Run, view: View, *, form: str | None, output: Path | None, figur
         output = run.folder / "report.html"
     if output:
         require_output(output)
+        require_replaceable(output, "a report", _IS_REPORT)
     if figures:
         require_writable(figures, "--figures")
     shown = select(planned := scores_of(run), view)
@@ -40,6 +52,9 @@ def report(run: Run, view: View, *, form: str | None, output: Path | None, figur
         from orchestrator.report.figures import draw_all
 
         drawings = draw_all(run, shown)
+    files = {figures / f"{file_name(d.name)}.{kind}": d for d in drawings for kind in ("png", "pdf") if figures}
+    for path in files:
+        require_replaceable(path, "a figure", _IS_FIGURE)
     match form:
         case "html":
             from orchestrator.report.formats.page import page
@@ -61,7 +76,6 @@ def report(run: Run, view: View, *, form: str | None, output: Path | None, figur
     else:
         sys.stdout.write(text)
     if figures:
-        for drawing in drawings:
-            for kind in ("png", "pdf"):
-                write_file(figures / f"{file_name(drawing.name)}.{kind}", drawing.file(kind))
+        for path, drawing in files.items():
+            write_file(path, drawing.file(path.suffix[1:]))
         Reporter().warn(f"{counted(len(drawings), 'figure')} in {figures}, as PNG and PDF", kind="wrote")

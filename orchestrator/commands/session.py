@@ -3,14 +3,15 @@
 import shlex
 import shutil
 import sys
-import threading
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from orchestrator.execution.options import RayOptions
 from orchestrator.execution.startup import embedded_ray, joined_ray
 from orchestrator.terminal.reporter import Reporter
+from orchestrator.terminal.streams import has_lost_terminal
 
 
 class Session:
@@ -23,13 +24,17 @@ class Session:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: Any) -> None:
+        if error is not None:
+            self._stack.__exit__(kind, error, trace)  # if Ray has died, that is raised in its place
+            return
         with self._stack:
-            if self.options.keep_alive and self.options.address is None and error is None:
+            if self.options.keep_alive and self.options.address is None:
                 self.start()
                 with suppress(KeyboardInterrupt):
                     self._reporter.note("The dashboard stays open. Press Ctrl-C to close it")
-                    threading.Event().wait()
+                    while not has_lost_terminal():
+                        time.sleep(1)
 
     def start(self) -> None:
         """Have Ray running, and say where its dashboard is."""

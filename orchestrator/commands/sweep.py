@@ -1,7 +1,7 @@
 """`orch sweep`: from a sweep file to a run's folder."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,9 @@ from filelock import FileLock, Timeout
 from orchestrator.atomic import require_writable
 from orchestrator.commands.prepare import prepare
 from orchestrator.commands.session import Session
-from orchestrator.runs.folder import read_run
+from orchestrator.execution.options import RayFailedError
+from orchestrator.runs.aftermath import status_corrected
+from orchestrator.runs.folder import RECORD_FILE, read_run, require_own
 from orchestrator.runs.ledger import Ledger
 from orchestrator.runs.pictures import save_pictures
 from orchestrator.runs.recorder import Recorder
@@ -19,6 +21,8 @@ from orchestrator.terminal.plan import omission_lines
 from orchestrator.terminal.reporter import Reporter
 from tasks.errors import counted
 from tasks.filenames import file_name
+
+_LOCK_FILE = ".lock"
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ def run_sweep(
         StorageError: If a file cannot be written.
     """
     require_writable(folder := results / file_name(sweep.name), "--results")
+    require_own(folder)
     prepared = prepare(sweep, cache_folder, reporter, only=only, force=force)
     survey, selected, jobs = prepared.survey, prepared.selected, prepared.selected.jobs()
 
@@ -72,23 +77,30 @@ def run_sweep(
 
 
 def _compute(ledger: Ledger, session: Session, reporter: Reporter) -> None:
-    status = "interrupted"
-    try:
-        if ledger.count():
-            ledger.recorder.save("running")
-            session.start()
-            from orchestrator.execution.scheduler import execute
+    recorder, status, has_work = ledger.recorder, "interrupted", bool(ledger.count())
+    with status_corrected(recorder.folder / RECORD_FILE, recorder.folder / _LOCK_FILE) if has_work else nullcontext():
+        try:
+            if has_work:
+                recorder.save("running")
+                session.start()
+                from orchestrator.execution.scheduler import execute
 
-            execute(ledger, session.options, reporter)
-        status = "failed" if ledger.recorder.failures else "finished"
-    finally:
-        ledger.recorder.save(status)
+                execute(ledger, session.options, reporter)
+            for doubt in ledger.doubts():
+                recorder.warnings.append(doubt)
+                reporter.warn(doubt)
+            status = "failed" if recorder.failures else "finished"
+        except RayFailedError:
+            status = "failed"
+            raise
+        finally:
+            ledger.close(status)
 
 
 @contextmanager
 def _locked(folder: Path, reporter: Reporter) -> Iterator[None]:
     """Keep two sweeps from writing one folder at once."""
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / _LOCK_FILE)
     try:
         lock.acquire(blocking=False)
     except Timeout:

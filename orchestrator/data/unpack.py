@@ -2,6 +2,7 @@
 
 import gzip
 import lzma
+import os
 import shutil
 import stat
 import tarfile
@@ -119,7 +120,7 @@ def unpack(path: Path, folder: Path, inner: str, advance: Callable[[int, int], N
 def _merge(source: Path, folder: Path) -> None:
     """Folders go first: a later run takes the small files beside them for a sign that all is there."""
     for entry in sorted(source.iterdir(), key=Path.is_file):
-        if not (target := folder / entry.name).exists():
+        if not os.path.lexists(target := folder / entry.name):
             entry.rename(target)
         elif entry.is_dir() and target.is_dir():
             _merge(entry, target)

@@ -62,7 +62,7 @@ class EncoderActor:
     def sees_files(self) -> bool:
         return self._parcel.is_here()
 
-    def has_copy(self, digests: Mapping[str, str | None]) -> bool:
+    def has_copy(self, digests: Mapping[str, str]) -> bool:
         self._delivery = Delivery(digests)
         return self._delivery.is_whole()
 

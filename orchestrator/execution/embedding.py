@@ -11,6 +11,7 @@ from ray.util.metrics import Counter
 
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.execution.crew import Crew, Request
+from orchestrator.execution.outdated import Cached, OutdatedError
 from orchestrator.sources.dataset import listed
 from orchestrator.sources.encoded import EncodedSource, Shortfall, prompt_key
 from orchestrator.terminal.reporter import Reporter
@@ -62,23 +63,41 @@ class Embedding:
         Raises:
             InputError: Listing the images that could not be embedded, once the others are.
             WeightsError: Likewise for prompts.
+            OutdatedError: If it is forced, and the model disagrees with the cache. Nothing that disagrees is stored.
         """
-        source, rows, prompts, has_gpu = self._source, shortfall.rows, shortfall.prompts, self._crew.has_gpu
+        source, prompts, has_gpu = self._source, shortfall.prompts, self._crew.has_gpu
+        compares, cached_images, cached_texts = shortfall.forced and not source.is_renewed, Cached(), Cached()
+        if compares:
+            if source.contradicts(self._crew.profile):
+                raise OutdatedError
+            cached_images = await asyncio.to_thread(Cached.of, source.image_store(), source.contents, source.mode)
+            cached_texts = await asyncio.to_thread(Cached.of, source.text_store(), list(map(prompt_key, prompts)))
+        source.remember(self._crew.profile)
+        # Cached images go first, so that no new one joins vectors that are about to prove outdated.
+        rows = sorted(shortfall.rows, key=lambda row: source.contents[row] not in cached_images.vectors)
 
         def files(part: slice) -> tuple[Any, ...]:
             return source.dataset.read(rows[part]), source.mode, (len(rows) - part.start) // self._crew.size
 
         keys = [source.contents[row] for row in rows]
         source.dataset.refuse(
-            await self._embed("images", keys, IMAGES_PER_REQUEST[has_gpu], source.image_store(), files)
+            await self._embed("images", keys, IMAGES_PER_REQUEST[has_gpu], source.image_store(), cached_images, files),
+            source.contents,
         )
         keys, size = list(map(prompt_key, prompts)), _PROMPTS_PER_REQUEST[has_gpu]
-        if rejected := await self._embed("texts", keys, size, source.text_store(), lambda part: (prompts[part],)):
+        store = source.text_store()
+        if rejected := await self._embed("texts", keys, size, store, cached_texts, lambda part: (prompts[part],)):
             flaws = {repr(prompt): rejected[key] for prompt, key in zip(prompts, keys, strict=True) if key in rejected}
             raise WeightsError(f"it cannot embed {counted(len(flaws), 'prompt')}:{listed(flaws)}")
 
     async def _embed(
-        self, method: str, keys: Sequence[str], size: int, store: EmbeddingStore, arguments: Callable[[slice], Any]
+        self,
+        method: str,
+        keys: Sequence[str],
+        size: int,
+        store: EmbeddingStore,
+        cached: Cached,
+        arguments: Callable[[slice], Any],
     ) -> dict[str, str]:
         """Call an actor's `method` for every part of `keys`, and return why any were rejected."""
         rejected: dict[str, str] = {}
@@ -88,6 +107,7 @@ class Embedding:
         async def receive(part: slice, embedded: Embedded) -> None:
             rejected.update({keys[part][place]: why for place, why in embedded.rejected.items()})
             kept = [key for key in keys[part] if key not in rejected]
+            cached.compare(kept, embedded.vectors)
             await asyncio.shield(asyncio.wrap_future(writer.submit(store.add, kept, embedded.vectors)))
             meter.advance(len(keys[part]))
             counter.inc(len(keys[part]), {"source": self._label})

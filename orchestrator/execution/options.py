@@ -32,3 +32,7 @@ class RayOptions:
     cell_seconds: float = CELL_SECONDS
     gpu_wait_seconds: float = GPU_WAIT_SECONDS
     encoder_seconds: float = ENCODER_SECONDS
+
+
+class RayFailedError(Exception):
+    """The Ray that orch runs itself did not start, or has died."""

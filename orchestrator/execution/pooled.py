@@ -86,5 +86,5 @@ async def _observe(
     starts, name = range(0, len(rows), size), f"cell {job.cell.label}"
     with reporter.meter(job.cell.label, len(rows), "images") as meter:
         await crew.serve(Request("observe", name, partial(arguments, at), partial(receive, at)) for at in starts)
-    source.dataset.refuse(rejected)
+    source.dataset.refuse(rejected, source.contents)
     return [join(observations) for observations in zip(*(parts[start] for start in starts), strict=True)]

@@ -41,7 +41,7 @@ class _Scheduler(Supply):
     def _shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:
         return source.shortfall(self._ledger.pending[subject], force=self._ledger.force)
 
-    def _mode_changed(self, subject: Subject) -> None:
+    def _vectors_changed(self, subject: Subject) -> None:
         self._ledger.look_up(subject)
 
     async def _use(self, subject: Subject) -> None:

@@ -1,6 +1,5 @@
 """Bringing a model's files to a node that cannot see the driver's. Each node keeps its copy for the next run."""
 
-import hashlib
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
@@ -12,6 +11,7 @@ from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache, cache_folder
 from tasks.encoders.base import Weights
 from tasks.errors import WeightsError
+from tasks.weights.guard import content_digest
 
 _CHUNK = 32 << 20
 
@@ -31,9 +31,9 @@ class Parcel:
         """Whether this machine sees the files as they were."""
         return all(_stamp(path) == self.stamps[name] for name, path in self.weights.files.items())
 
-    def digests(self) -> dict[str, str | None]:
+    def digests(self) -> dict[str, str]:
         """The hash of each file."""
-        found = {name: _digest(path) for name, path in self.weights.files.items()}
+        found = {name: content_digest(path) for name, path in self.weights.files.items()}
         if not self.is_here():
             raise WeightsError("its files changed during the run. Run again.")
         return found
@@ -50,13 +50,13 @@ class Parcel:
 class Delivery:
     """A worker's copy of the files with these `digests`."""
 
-    def __init__(self, digests: Mapping[str, str | None]) -> None:
+    def __init__(self, digests: Mapping[str, str]) -> None:
         self._digests, self._folder = digests, Cache(cache_folder()).shipped / digest_of(dict(digests))[:32]
         self._staging = self._folder.with_name(f".{uuid.uuid4().hex}.part")
 
     def is_whole(self) -> bool:
         """Whether every file is there, undamaged."""
-        return all(_digest(self._folder / name) == digest for name, digest in self._digests.items())
+        return all(content_digest(self._folder / name) == digest for name, digest in self._digests.items())
 
     def receive(self, name: str, chunk: bytes) -> None:
         """Take the next piece of a file."""
@@ -85,11 +85,3 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns
-
-
-def _digest(path: Path) -> str | None:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return None

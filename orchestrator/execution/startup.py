@@ -14,8 +14,9 @@ from typing import Any
 from unittest import mock
 
 from orchestrator.atomic import require_writable
-from orchestrator.execution.options import WORKER_ENVIRONMENT
+from orchestrator.execution.options import WORKER_ENVIRONMENT, RayFailedError
 from orchestrator.execution.proxies import bypassing_proxies
+from orchestrator.execution.vigil import keeping_vigil
 from orchestrator.execution.watchdog import watched_folder
 from tasks.errors import InputError, first_line
 from tasks.hardware.cores import usable_cores
@@ -53,7 +54,7 @@ def embedded_ray(**options: Any) -> Iterator[str | None]:
     }
     with mock.patch.dict(os.environ, _ENVIRONMENT | folders | bypassing_proxies()):
         import ray
-        from ray._private import ray_constants, utils
+        from ray._private import ray_constants, utils, worker
 
         if ray.is_initialized():
             yield None
@@ -69,9 +70,13 @@ def embedded_ray(**options: Any) -> Iterator[str | None]:
         with _scratch_folder() as scratch:
             try:
                 # Ray puts the current folder on its workers' import path, where a user's tasks.py would hide ours.
-                with _no_cloud_probe(scratch), chdir(scratch), _keeping_handler(signal.SIGTERM):
+                with _explaining_start(), _no_cloud_probe(scratch), chdir(scratch), _keeping_handler(signal.SIGTERM):
                     context = ray.init(address="local", dashboard_host="127.0.0.1", **defaults | options)
-                yield f"http://{context.dashboard_url}" if context.dashboard_url else None
+                node = worker.global_worker.node
+                assert node is not None
+                servers = {name: node.all_processes[name][0].process for name in ("gcs_server", "raylet")}
+                with keeping_vigil(servers, str(Path(node.get_logs_dir_path()).resolve())):
+                    yield f"http://{context.dashboard_url}" if context.dashboard_url else None
             finally:
                 ray.shutdown()
 
@@ -111,6 +116,16 @@ def joined_ray(address: str) -> Iterator[str | None]:
             yield f"http://{context.dashboard_url}" if context.dashboard_url else None
         finally:
             ray.shutdown()
+
+
+@contextmanager
+def _explaining_start() -> Iterator[None]:
+    """Turn whatever keeps Ray from starting into one line. Ray raises errors of many kinds, and bare ones too."""
+    try:
+        yield
+    except Exception as error:
+        logs = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()).resolve() / "ray/session_latest/logs"
+        raise RayFailedError(f"Ray did not start ({first_line(error)}). Its logs, if any, are in {logs}.") from error
 
 
 @contextmanager

@@ -12,8 +12,10 @@ from orchestrator.execution.crew import Crew
 from orchestrator.execution.embedding import Embedding
 from orchestrator.execution.notices import Notices
 from orchestrator.execution.options import RayOptions
+from orchestrator.execution.outdated import OutdatedError
 from orchestrator.execution.resources import Resources
 from orchestrator.execution.slots import Slots
+from orchestrator.interrupts import run_cancellable
 from orchestrator.planning.plan import Job, Subject
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
@@ -60,7 +62,7 @@ class Supply(ABC):
                 self._models_done.set()
 
         try:
-            asyncio.run(run_all())
+            run_cancellable(run_all())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         self._notices.repeat()
@@ -77,8 +79,8 @@ class Supply(ABC):
     def _fail(self, subjects: Sequence[Subject], error: Exception) -> None:
         """Give up on subjects."""
 
-    def _mode_changed(self, subject: Subject) -> None:  # noqa: B027 - it is optional
-        """Take note that the subject's vectors will be of another mode than was thought."""
+    def _vectors_changed(self, subject: Subject) -> None:  # noqa: B027 - it is optional
+        """Take note that the subject's vectors will be of another mode or generation than was thought."""
 
     async def _use_model(self, crew: Crew, source: EncodedSource, jobs: Sequence[Job]) -> None:  # noqa: B027
         """Do the jobs that need the model itself."""
@@ -101,20 +103,27 @@ class Supply(ABC):
         async with AsyncExitStack() as stack:
             with self._failing(list(lacking)):
                 crew = await stack.enter_async_context(Crew.hired(self._slots, model, source.spec, source.weights))
-                source.remember(crew.profile)
                 for subject, (source, shortfall) in lacking.items():
                     with self._failing([subject]):
                         await self._supply(crew, subject, source, shortfall)
 
     async def _supply(self, crew: Crew, subject: Subject, source: EncodedSource, shortfall: Shortfall) -> None:
         began, embedding = time.monotonic(), Embedding(crew, source, "/".join(subject), self._reporter)
-        if (mode := await embedding.best_mode(shortfall)) != source.mode:
-            source.mode = mode
-            self._mode_changed(subject)
+        key = source.key
+        if shortfall.forced:
+            source.follow_renewal()
+        source.mode = await embedding.best_mode(shortfall)
+        if source.key != key:
+            self._vectors_changed(subject)
             shortfall = await asyncio.to_thread(self._shortfall, subject, source)
         crew.answered.clear()
         spent = time.process_time()
-        await embedding.fill(shortfall)
+        try:
+            await embedding.fill(shortfall)
+        except OutdatedError:
+            source.renew()
+            self._reporter.note(f"{subject[0]} gives other vectors than the cache holds, so all of those are set aside")
+            await embedding.fill(shortfall)
         counts = {"images": len(shortfall.rows), "prompts": len(shortfall.prompts), "seconds": time.monotonic() - began}
         counts["driver_seconds"] = time.process_time() - spent
         self.embedded.append({"model": subject[0], "dataset": subject[1], **counts, "requests": dict(crew.answered)})

@@ -20,7 +20,7 @@ from tasks.datasets.labels import Split
 from tasks.errors import LimitError
 from tasks.memory import importing, reuse_freed_memory
 from tasks.metrics import Result
-from tasks.plugins import Code
+from tasks.plugins import Code, installed
 
 if TYPE_CHECKING:
     import torch
@@ -89,9 +89,7 @@ def run_cell(work: Assignment, embeddings: Embeddings, **texts: TextTable) -> Co
     tables = {cast(PromptKind, kind): table for kind, table in texts.items()}
     device, problem = claim_device()
     fallback, began = MemoryFallback(device), time.perf_counter()
-    with _time_limit(work.seconds):
-        for code in work.code:
-            code.install()
+    with _time_limit(work.seconds), installed(work.code):
         try:
             results = fallback.run(evaluate)
         finally:

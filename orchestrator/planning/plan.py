@@ -1,7 +1,8 @@
 """A plan, as plain data."""
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -19,6 +20,7 @@ class Cell:
     """One fit of one model on one dataset. `prompts` is None unless the cell reads some.
 
     The numbers that are `tuned` are None in its settings. Each of its evaluations takes the best of its `trials`.
+    Its `tag` ends its label, if another cell of the plan would have the same.
     """
 
     model: str
@@ -26,6 +28,7 @@ class Cell:
     settings: Settings
     prompts: Prompts | None = None
     tuned: Search = ()
+    tag: str = field(default="", compare=False)
 
     @property
     def subject(self) -> Subject:
@@ -44,7 +47,11 @@ class Cell:
         choices: list[dict[str, Any]] = [
             dict(zip(names, each, strict=True)) for each in product(*dict(self.tuned).values())
         ]
-        return [replace(self, settings=replace(self.settings, **choice), tuned=()) for choice in choices]
+        tags = ["/".join(filter(None, [self.tag, "tuned", _spelled(choice)])) for choice in choices]
+        return [
+            replace(self, settings=replace(self.settings, **choice), tuned=(), tag=tag)
+            for choice, tag in zip(choices, tags, strict=True)
+        ]
 
     @cached_property
     def id(self) -> str:
@@ -62,7 +69,29 @@ class Cell:
             parts.append(f"{settings.base_point}-base")
         parts += ["texts"] * bool(settings.source) + ["feasible"] * bool(settings.feasibility)
         parts += [f"{settings.shots}-shot-{settings.seed}"] * bool(settings.shots)
-        return "/".join(parts + ["tuned"] * bool(self.tuned))
+        return "/".join(parts + ["tuned"] * bool(self.tuned) + [self.tag] * bool(self.tag))
+
+
+def distinguishing_tags(cells: Iterable[Cell]) -> dict[str, str]:
+    """Return, by id, the tag that gives each cell a label of its own: the numbers that set it apart, or else its id."""
+    namesakes: dict[str, dict[str, Cell]] = {}
+    for cell in cells:
+        namesakes.setdefault(cell.label, {})[cell.id] = cell
+    tagged = {}
+    for group in namesakes.values():
+        numbers = [{k: v for k, v in cell.definition.items() if isinstance(v, int | float)} for cell in group.values()]
+        shared = set.intersection(*(set(own.items()) for own in numbers))
+        tags = [
+            _spelled({name: value for name, value in own.items() if (name, value) not in shared}) for own in numbers
+        ]
+        counts = Counter(tags)
+        for cell, tag in zip(group.values(), tags, strict=True):
+            tagged[cell.id] = tag if counts[tag] == 1 else f"{tag}#{cell.id}"
+    return tagged
+
+
+def _spelled(numbers: Mapping[str, float]) -> str:
+    return ",".join(f"{name}={value}" for name, value in numbers.items())
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
-from orchestrator.planning.plan import Cell, Entry, Omission, Plan, Search, Subject
+from orchestrator.planning.plan import Cell, Entry, Omission, Plan, Search, Subject, distinguishing_tags
 from orchestrator.sweepfile.schema import NATIVE, Experiment, Sweep
 from orchestrator.sweepfile.tuning import Tuned
 from tasks.catalog import CRITERIA, GEOMETRIES, METHODS, TUNABLE, is_aligned, method_entry
@@ -29,6 +29,8 @@ def make_plan(sweep: Sweep, traits: Mapping[Subject, Traits]) -> Plan:
             for (settings, tuned), evaluations in cells.items():
                 cell = Cell(*subject, settings, prompts if settings.reads_text else None, tuned)
                 entries.append(Entry(name, cell, evaluations))
+    tags = distinguishing_tags(entry.cell for entry in entries)
+    entries = [replace(e, cell=replace(e.cell, tag=tags[e.cell.id])) if tags[e.cell.id] else e for e in entries]
     return Plan(tuple(entries), tuple(omissions))
 
 

@@ -27,8 +27,13 @@ def doubts(score: Score, figure: Figure) -> Iterator[tuple[object, str]]:
 
 def _of_the_sweep(score: Score, figure: Figure) -> Iterator[tuple[object, str]]:
     (_, dataset, model, *_), paper = figure.key, paper_sweep()
+    ours, theirs = score.spec.get("preprocess") or {}, paper.models[model].model_dump(mode="json")["preprocess"]
     yield (
-        score.spec.get("preprocess") != paper.models[model].model_dump(mode="json")["preprocess"],
+        ours and not ours.get("as_stored", True),  # release 0.1.0 had no such key, and took all pixels as stored
+        "The paper ignores EXIF orientation and transparency. This sweep lacks `preprocess: {as_stored: true}`.",
+    )
+    yield (
+        any(ours.get(key) != value for key, value in theirs.items() if key not in ("as_stored", "background")),
         "The paper squashes every image to 256, crops 224 and uses ImageNet's statistics. This sweep does not say so.",
     )
     yield (

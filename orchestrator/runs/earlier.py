@@ -14,6 +14,7 @@ from orchestrator.runs.folder import (
     SCHEMA,
     TABLES,
     NewerRunError,
+    is_marked,
     lasting_files,
     read_run,
     run_files,
@@ -34,6 +35,8 @@ class Earlier:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._files, self._lasting = run_files(folder), lasting_files(folder)
+        # A table that another program has saved may hold the user's own work, such as a further column.
+        self._is_edited = not all(is_marked(folder / name) for name in self._files if name.endswith(".parquet"))
         self._rows: pl.DataFrame | None = None
         self._tables: dict[str, pl.DataFrame] = {}
         self._origins: dict[str, list[str]] = {}
@@ -67,7 +70,8 @@ class Earlier:
         """Copy the files aside, once, if writing `rows` would lose or change any of theirs. Returns where."""
         if not self._files:
             return None
-        if self._rows is not None and self._rows.join(rows, on=SCHEMA.names(), how="anti", nulls_equal=True).is_empty():
+        lost = None if self._rows is None else self._rows.join(rows, on=SCHEMA.names(), how="anti", nulls_equal=True)
+        if lost is not None and lost.is_empty() and not self._is_edited:
             return None
         copy = self._folder / "earlier" / datetime.now(UTC).strftime("%Y-%m-%dT%H%M%S.%fZ")
         for path in filter(Path.is_file, self._lasting):

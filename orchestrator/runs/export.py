@@ -11,9 +11,10 @@ from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
 from orchestrator.sources.stored import StoredSource
 from orchestrator.terminal.reporter import Reporter
-from tasks.encoders.embedding_file import write_embeddings
+from tasks.encoders.embedding_file import EmbeddingFile, write_embeddings
 from tasks.errors import counted
 from tasks.filenames import file_name
+from tasks.ownership import require_replaceable
 
 
 class Export:
@@ -31,10 +32,15 @@ class Export:
         """What has to be embedded first."""
         return replace(source.shortfall(self.jobs[subject], force=self._force, all_images=True), pooled=[])
 
+    def require_room(self, sources: Mapping[Subject, Source]) -> None:
+        """Refuse, before any work, to replace a file that is not an earlier export."""
+        for subject in self.jobs:
+            if (source := sources.get(subject)) and not _is_source(path := self._path(subject), source):
+                require_replaceable(path, "a file of embeddings", lambda file: EmbeddingFile(file).is_exported())
+
     def write(self, subject: Subject, source: Source) -> None:
         """Write a subject's file, from embeddings that exist."""
-        path = self._output / file_name(subject[1]) / f"{file_name(subject[0])}.npz"
-        if isinstance(source, StoredSource) and path.exists() and path.samefile(source.file.path):
+        if _is_source(path := self._path(subject), source):
             return self._reporter.note(f"{path}: this is the model's own file, so it stays as it is")
         names, embeddings, prompts = (
             source.dataset.manifest.images,
@@ -52,3 +58,10 @@ class Export:
         if (message := Failure.of(error).error) not in self.failures.values():
             self._reporter.warn(f"{'/'.join(subjects[0])}: {message}", kind="failed")
         self.failures |= dict.fromkeys(subjects, message)
+
+    def _path(self, subject: Subject) -> Path:
+        return self._output / file_name(subject[1]) / f"{file_name(subject[0])}.npz"
+
+
+def _is_source(path: Path, source: Source) -> bool:
+    return isinstance(source, StoredSource) and path.exists() and path.samefile(source.file.path)

@@ -1,7 +1,9 @@
 """The files of a run, and finding and reading them."""
 
 import json
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 from tasks.catalog import TUNABLE
 from tasks.errors import InputError, first_line, suggest
 from tasks.filenames import file_name
-from tasks.metrics.outcomes import read_outcome
+from tasks.metrics.outcomes import outcomes_name, read_outcome
 
 RUN_VERSION = 1
 METRICS_FILE = "metrics.parquet"
@@ -44,13 +46,16 @@ PICTURES = pl.Schema(
     dict.fromkeys(("dataset", "outcomes", "image", "attr", "obj", "predicted_attr", "predicted_obj"), pl.String())
     | {"lead": pl.Float64(), "jpeg": pl.Binary()}
 )
+TABLE_FILES = (*(f"{name}.parquet" for name in (*TABLES, "pictures")), METRICS_FILE)
 SPLITS_FOLDER = "splits"
 # The files of these two are named after their content, and never change.
 OUTCOMES_FOLDER = "outcomes"
 LABELS_FOLDER = "labels"
+_LASTING_NAME = re.compile(r"[0-9a-f]{24}")
 # Every run's metrics have these columns. Any other may be newer than the run that is read.
 _ESSENTIAL = ("experiment", "task", "model", "dataset", "world", "method", "metric", "cell", "value")
 CONCEPTS = "orch.concepts"  # the entry of a labels file's own metadata
+VERSION_MARK = "orch.format_version"  # the entry that every table of a run has, and that tells it from a user's
 
 
 class NewerRunError(InputError):
@@ -92,10 +97,10 @@ class Run:
             return None
 
     def prune(self) -> None:
-        """Delete the outcomes and labels that nothing names any more."""
+        """Delete the outcomes and labels that orch wrote and nothing names any more."""
         named = {*self.table("outcomes")["file"], *(entry["labels"] for entry in self.record["data"])}
         for path in lasting_files(self.folder):
-            if path.name not in named:
+            if path.name not in named and (is_marked(path) or path.name == outcomes_name(path.read_bytes())):
                 path.unlink(missing_ok=True)
 
 
@@ -118,12 +123,43 @@ def find_run(run: str | None, results: Path) -> Path:
 
 def lasting_files(folder: Path) -> list[Path]:
     """The files of a run that never change."""
-    return [*folder.glob(f"{OUTCOMES_FOLDER}/*.npz"), *folder.glob(f"{LABELS_FOLDER}/*.parquet")]
+    paths = [*folder.glob(f"{OUTCOMES_FOLDER}/*.npz"), *folder.glob(f"{LABELS_FOLDER}/*.parquet")]
+    return [path for path in paths if _LASTING_NAME.fullmatch(path.stem) and path.is_file()]
+
+
+def is_marked(path: Path) -> bool:
+    """Whether a file is a table as orch wrote it. Another program that saves it again drops the mark."""
+    try:
+        with path.open("rb") as file:
+            return VERSION_MARK in pl.read_parquet_metadata(file)
+    except (OSError, pl.exceptions.PolarsError):
+        return False
+
+
+def require_own(folder: Path, splits: Iterable[str] = ()) -> None:
+    """Refuse to write a run, with the files `splits`, if that would replace a file that orch did not write."""
+    paths = [folder / name for name in (*TABLE_FILES, RECORD_FILE)]
+    foreign = [path for name in splits if os.path.lexists(path := folder / name) and not is_marked(path)]
+    if not any(map(is_marked, paths)) and not _is_record(folder / RECORD_FILE):
+        foreign += filter(os.path.lexists, paths)
+    if foreign:
+        raise InputError(
+            f"{foreign[0]}: the run would replace this file, which orch did not write. Move it, or change --results "
+            "or the sweep's `name`."
+        )
+
+
+def _is_record(path: Path) -> bool:
+    try:
+        return {"format_version", "sweep", "cells"} <= json.loads(path.read_bytes()).keys()
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
 def run_files(folder: Path) -> dict[str, bytes]:
     """The content of each other file, by its path in the folder. The record comes last, as it is written last."""
-    paths = [*folder.glob(f"{SPLITS_FOLDER}/*.parquet"), *folder.glob("*.parquet"), folder / RECORD_FILE]
+    paths = list(filter(is_marked, folder.glob(f"{SPLITS_FOLDER}/*.parquet")))
+    paths += [folder / name for name in (*TABLE_FILES, RECORD_FILE)]
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
 
 
@@ -152,9 +188,12 @@ def read_run(folder: Path) -> Run:
 
 
 def _read_table(path: Path, schema: pl.Schema, essential: Sequence[str] = ()) -> pl.DataFrame:
-    """Read a table with today's columns. A column that was added after the file was written is null."""
-    frame = pl.read_parquet(path.read_bytes())
+    """Read a table with today's columns and types. A column that was added after the file was written is null.
+
+    pandas saves whole numbers with gaps as floats, and a column of nothing but gaps with no type.
+    """
+    frame = pl.read_parquet(path.read_bytes()).fill_nan(None)
     return frame.select(
-        name if name in frame.columns or name in essential else pl.lit(None, kind).alias(name)
+        pl.col(name).cast(kind) if name in frame.columns or name in essential else pl.lit(None, kind).alias(name)
         for name, kind in schema.items()
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from orchestrator.runs.folder import CONCEPTS, KEY, NUMBERS, RUN_VERSION, SCHEMA, TABLES
+from orchestrator.runs.folder import CONCEPTS, KEY, NUMBERS, RUN_VERSION, SCHEMA, TABLES, VERSION_MARK
 from tasks.datasets.base import Manifest
 from tasks.datasets.labels import SPLITS
 from tasks.metrics import Result, Table
@@ -71,7 +71,7 @@ def labels_file(manifest: Manifest) -> bytes:
 def parquet(frame: pl.DataFrame, metadata: Mapping[str, str] | None = None) -> bytes:
     """A frame's file. It is made in memory, as Polars would turn a full disk's OSError into an error of its own."""
     buffer = io.BytesIO()
-    frame.write_parquet(buffer, metadata={"orch.format_version": str(RUN_VERSION), **(metadata or {})})
+    frame.write_parquet(buffer, metadata={VERSION_MARK: str(RUN_VERSION), **(metadata or {})})
     return buffer.getvalue()
 
 

@@ -1,12 +1,15 @@
 """Which of the selected results exist. A result goes to the cache first, and then to the run's folder."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 from orchestrator.cache.store import Cache
-from orchestrator.planning.plan import Job, Subject
+from orchestrator.planning.plan import Cell, Job, Subject
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
+from orchestrator.sources.doubts import doubts_about
+from tasks.cells.inputs import Evaluation
 from tasks.metrics import Result
 
 
@@ -38,15 +41,28 @@ class Ledger:
         """Record what the cache has for the subject's present vectors, and leave the rest pending."""
         self.pending[subject] = []
         for job in self._jobs[subject]:
-            keys = {
-                evaluation: self.sources[subject].result_key(job.cell, evaluation) for evaluation in job.evaluations
-            }
-            found = {} if self.force else {evaluation: self._cache.read_result(key) for evaluation, key in keys.items()}
+            found = {} if self.force else {each: self._cached(job.cell, each) for each in job.evaluations}
             cached = {evaluation: result for evaluation, result in found.items() if result is not None}
             self.recorder.forget(job.cell, job.evaluations)
             self.recorder.add(job.cell, cached)
             if missing := tuple(evaluation for evaluation in job.evaluations if evaluation not in cached):
                 self.pending[subject].append(Job(job.cell, missing))
+
+    def doubts(self) -> list[str]:
+        """Return what the embeddings of the selected subjects give cause to warn of."""
+        subjects = [subject for subject in self._jobs if subject in self.sources]
+        return [doubt for s in subjects for doubt in doubts_about(self.sources[s], self._jobs[s], self._cache)]
+
+    def close(self, status: str) -> None:
+        """Save the run for the last time, with any of its files that were deleted meanwhile and the cache has."""
+        for subject, jobs in self._jobs.items():
+            for job in jobs if subject in self.sources else ():
+                for evaluation in job.evaluations:
+                    self.recorder.restore(job.cell, evaluation, partial(self._cached, job.cell, evaluation))
+        self.recorder.save(status)
+
+    def _cached(self, cell: Cell, evaluation: Evaluation) -> Result | None:
+        return self._cache.read_result(self.sources[cell.subject].result_key(cell, evaluation))
 
     def count(self) -> int:
         """How many jobs are pending."""

@@ -19,18 +19,18 @@ from orchestrator.runs.folder import (
     OUTCOMES_FOLDER,
     RECORD_FILE,
     RUN_VERSION,
-    SPLITS_FOLDER,
     TABLES,
+    require_own,
 )
-from orchestrator.runs.frames import Described, labels_file, metrics_frame, parquet, split_frame, table_frame
+from orchestrator.runs.frames import Described, labels_file, metrics_frame, parquet, table_frame
 from orchestrator.runs.provenance import driver_hardware, versions
+from orchestrator.runs.splits import split_files
 from orchestrator.sources.base import Source
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.reporter import Reporter
 from tasks.catalog import FORMULA_VERSION
 from tasks.cells.inputs import Evaluation
 from tasks.errors import InputError, LimitError, NumericalError, WeightsError
-from tasks.filenames import file_name
 from tasks.metrics import Result
 
 _SAVE_SECONDS = 3.0
@@ -83,10 +83,14 @@ class Recorder:
         self._seconds: dict[str, float] = {}
         self._started, self._clock = datetime.now(UTC), time.monotonic()
         self._due, self._versions = 0.0, versions()
-        made = {name: source.dataset.whole for (_, name), source in sources.items() if source.dataset.whole.made_split}
-        self._unsaved_splits = {f"{SPLITS_FOLDER}/{file_name(name)}.parquet": split_frame(made[name]) for name in made}
-        for dataset in dict.fromkeys(source.dataset for source in sources.values()):
-            self._keep(f"{LABELS_FOLDER}/{dataset.description['labels']}", labels_file(dataset.manifest))
+        self._unsaved_splits = self._splits = split_files(sources)
+        require_own(folder, self._splits)
+        datasets = dict.fromkeys(source.dataset for source in sources.values())
+        self._labels = {
+            f"{LABELS_FOLDER}/{each.description['labels']}": labels_file(each.manifest) for each in datasets
+        }
+        for name, content in self._labels.items():
+            self._keep(name, content)
 
     @property
     def computed(self) -> int:
@@ -97,10 +101,17 @@ class Recorder:
         """Take results that were computed in `seconds`, or else found in the cache."""
         for evaluation, result in results.items():
             if result.outcomes:
-                self._keep(f"{OUTCOMES_FOLDER}/{result.tables['outcomes']['file'][0]}", result.outcomes)
+                self._keep(_outcomes_file(result), result.outcomes)
             self._results[cell.id, evaluation] = replace(result, outcomes=b"")
         if seconds is not None:
             self._seconds[cell.id] = seconds
+
+    def restore(self, cell: Cell, evaluation: Evaluation, read: Callable[[], Result | None]) -> None:
+        """Write a result's outcomes again if they were deleted during the run, and `read` can still supply them."""
+        result = self._results.get((cell.id, evaluation))
+        is_lost = result and "outcomes" in result.tables and not (self.folder / _outcomes_file(result)).is_file()
+        if is_lost and (whole := read()):
+            self._keep(_outcomes_file(whole), whole.outcomes)
 
     def forget(self, cell: Cell, evaluations: Iterable[Evaluation]) -> None:
         """Drop results that came from other vectors than the cell will now get."""
@@ -137,6 +148,10 @@ class Recorder:
         metrics = metrics_frame(found)
         if copy := self._earlier.protect(metrics):
             self._reporter.note(f"Earlier results that this run replaces are kept in {copy}")
+        if not all((self.folder / name).is_file() for name in self._labels):  # the folder was deleted during the run
+            self._unsaved_splits = self._splits
+            for name, content in self._labels.items():
+                self._keep(name, content)
         frames = self._unsaved_splits | {f"{name}.parquet": table_frame(name, found) for name in TABLES}
         for name, frame in frames.items():
             write_file(self.folder / name, parquet(frame))
@@ -211,3 +226,7 @@ class Recorder:
                 for cell, failure in self.failures.items()
             ],
         }
+
+
+def _outcomes_file(result: Result) -> str:
+    return f"{OUTCOMES_FOLDER}/{result.tables['outcomes']['file'][0]}"

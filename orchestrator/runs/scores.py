@@ -141,7 +141,8 @@ def _averaged(seeds: Sequence[Score]) -> Score:
     first, status = seeds[0], "failed" if any(score.state == "failed" for score in seeds) else "pending"
     about = {**first.about, "seed": None, "cell": f"{first['cell']}+{len(seeds) - 1}", "status": status}
     mean = Score(first.run, about, seeds=seeds)
-    for metric in first.metrics if all(score.metrics for score in seeds) else ():
+    # Seeds that were computed under different `top_k` have only some metrics in common.
+    for metric in (name for name in first.metrics if all(name in score.metrics for score in seeds)):
         mean.metrics[metric] = None
         if len(values := [found.value for score in seeds if (found := score.metrics[metric])]) == len(seeds):
             value, draws = float(np.mean(values)), mean.draws(metric)

@@ -44,6 +44,10 @@ class Source(ABC):
     def describe(self) -> dict[str, Any]:
         """What the run's record says of the vectors' origin."""
 
+    def image_identities(self) -> Sequence[str]:
+        """Return a text for each image, which is the same for two only if they are known to be the same picture."""
+        return self.dataset.manifest.images
+
     def needs_patches(self, job: Job) -> bool:
         """Whether only the loaded model can compute a job."""
         return self.traits.zero_shot == "patches" and job.cell.settings.weighting is None

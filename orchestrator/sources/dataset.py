@@ -16,13 +16,12 @@ from tasks.errors import InputError, counted, first_few
 
 
 class Dataset:
-    """A `manifest`: the `whole` one without the images that are `skipped`, each for the reason given."""
+    """A `manifest` without the images that are `skipped`, each for the reason given."""
 
     def __init__(self, name: str, manifest: Manifest, skipped: Mapping[str, str] | None = None) -> None:
-        self.name, self.whole, self.skipped = name, manifest, dict(skipped or {})
+        self.name, self.skipped = name, dict(skipped or {})
         if self.skipped:
-            rows = [row for row, image in enumerate(manifest.images) if image not in self.skipped]
-            manifest = manifest.select(rows)
+            manifest = manifest.without(self.skipped)
             if not len(manifest.labels.rows("train")) or not len(manifest.labels.rows("test")):
                 raise InputError(
                     f"dataset {name!r}: skipping its bad images leaves none for training or none for testing. "
@@ -54,7 +53,7 @@ class Dataset:
             return digest_of(source.recipe(name)), partial(source.read, name)
         if not os.path.isfile(path := source / name) or (status := path.stat()).st_size > MOST_IMAGE_BYTES:  # noqa: PTH113
             return None
-        return digest_of([str(path), status.st_size, status.st_ctime_ns]), path.read_bytes
+        return digest_of([str(path), status.st_size, status.st_ctime_ns, "as viewed"]), path.read_bytes
 
     @cached_property
     def warnings(self) -> list[str]:

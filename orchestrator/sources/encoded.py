@@ -1,5 +1,6 @@
 """Vectors that an encoder computes, and the embedding cache keeps."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.atomic import StorageError
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.cache.keys import digest_bytes, digest_of
 from orchestrator.cache.store import Cache
@@ -29,12 +31,14 @@ class Shortfall:
         prompts: The prompts to embed, in sorted order.
         pooled: The jobs that need patches.
         profile: Whether the model has yet to describe itself.
+        forced: Whether it includes what is cached.
     """
 
     rows: list[int]
     prompts: list[str]
     pooled: list[Job]
     profile: bool
+    forced: bool
 
     def __bool__(self) -> bool:
         return bool(self.rows or self.prompts or self.pooled or self.profile)
@@ -52,8 +56,10 @@ class EncodedSource(Source):
 
     def __init__(self, spec: EncoderSpec, weights: Weights, dataset: ImageSet, cache: Cache) -> None:
         super().__init__(dataset, weights.traits)
-        self.spec, self.weights, self.contents, self._cache = spec, weights, dataset.contents, cache
-        self._model_key = digest_of([EMBEDDING_VERSION, spec.encoder, dict(weights.identity)])
+        self.spec, self.weights, self._cache = spec, weights, cache
+        self.contents = dataset.keys(spec.preprocess.rendering())
+        self._weights_key = digest_of([EMBEDDING_VERSION, spec.encoder, dict(weights.identity)])
+        self._generation = self._first_generation = cache.generation(self._weights_key)
         self._preprocess_key = digest_of(spec.preprocess.changes())[:16]
         self._capitals: dict[str, bool] = {}
         self.mode = spec.modes()[0]
@@ -61,6 +67,25 @@ class EncodedSource(Source):
     @property
     def key(self) -> str:
         return digest_of([self._model_key, self._preprocess_key, self.mode, self._data_key])
+
+    @property
+    def is_renewed(self) -> bool:
+        """Whether its cached vectors were set aside during this run."""
+        return self._generation != self._first_generation
+
+    def renew(self) -> None:
+        """Set aside all the model's cached vectors and results, as it now gives other vectors than those."""
+        self._cache.start_generation(self._weights_key, after=self._generation)
+        self.follow_renewal()
+
+    def follow_renewal(self) -> None:
+        """Take up the model's newest generation, which another of its datasets may have started."""
+        self._generation = self._cache.generation(self._weights_key)
+
+    def contradicts(self, profile: Profile) -> bool:
+        """Whether the loaded model has another curvature than its cached vectors go with."""
+        known = self._cache.read_fact(self._model_key, "profile")
+        return known is not None and not math.isclose(known["curvature"] or 0, profile.curvature or 0, rel_tol=1e-5)
 
     def image_store(self) -> EmbeddingStore:
         """The images' vectors, by content hash."""
@@ -71,7 +96,8 @@ class EncodedSource(Source):
         return self._cache.embeddings(self._model_key, "texts")
 
     def warnings(self) -> list[str]:
-        return [*super().warnings(), *self.weights.warnings]
+        rendered = self.dataset.rendering_warnings(self.spec.preprocess.rendering())
+        return [*super().warnings(), *rendered, *self.weights.warnings]
 
     def dependencies(self, job: Job) -> list[str]:
         """Release 0.1.0 passed capitals on to every model, so the results that this changes have keys of their own."""
@@ -112,6 +138,7 @@ class EncodedSource(Source):
             [prompt for key, prompt in prompts.items() if key not in cached],
             pooled,
             self._cache.read_fact(self._model_key, "profile") is None,
+            force,
         )
 
     def count_lacking_prompts(self, jobs: Sequence[Job]) -> int:
@@ -120,8 +147,13 @@ class EncodedSource(Source):
         return len(keys) - self.text_store().count(keys)
 
     def embeddings(self) -> Embeddings:
-        curvature = self._cache.read_fact(self._model_key, "profile")["curvature"]
-        return Embeddings(self.dataset.labels, self.image_store().read(self.contents), self.traits.geometry, curvature)
+        vectors = self.image_store().read(self.contents)
+        if (profile := self._cache.read_fact(self._model_key, "profile")) is None:
+            raise StorageError(f"{self._cache.root}: the cache was deleted or damaged during the run. Run again.")
+        return Embeddings(self.dataset.labels, vectors, self.traits.geometry, profile["curvature"])
+
+    def image_identities(self) -> Sequence[str]:
+        return self.contents
 
     def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
         return self.text_store().read([prompt_key(self._as_asked(prompt)) for prompt in prompts])
@@ -142,6 +174,10 @@ class EncodedSource(Source):
     def _as_asked(self, prompt: str) -> str:
         """Return a prompt as the model is given it, which is also the text that its vector is cached under."""
         return prompt.lower() if self.traits.lower_case else prompt
+
+    @property
+    def _model_key(self) -> str:
+        return digest_of([self._weights_key, self._generation]) if self._generation else self._weights_key
 
     @cached_property
     def _data_key(self) -> str:

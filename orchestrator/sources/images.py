@@ -11,6 +11,7 @@ from orchestrator.terminal.reporter import Reporter
 from tasks.datasets.base import DrawnImages
 from tasks.datasets.labels import SPLITS
 from tasks.errors import InputError, MissingInputError, counted, first_few
+from tasks.images.rendering import Quirk, Rendering
 
 SKIP_ADVICE = "Restore them, or set `skip_bad_images: true` to go on without them"
 
@@ -21,6 +22,22 @@ class ImageSet(Dataset):
     def __init__(self, whole: Dataset, findings: Sequence[Finding], index: FileIndex | None = None) -> None:
         super().__init__(whole.name, whole.manifest, _flaws(whole, findings))
         self.contents, self._index = [finding.digest for finding in findings if not finding.flaw], index
+        self._quirks = [finding.quirks for finding in findings if not finding.flaw]
+
+    def keys(self, rendering: Rendering) -> list[str]:
+        """Return what each image's vector is cached under: its content hash, unless `rendering` changes its pixels."""
+        return [self._key(row, rendering) for row in range(len(self.contents))]
+
+    def rendering_warnings(self, rendering: Rendering) -> list[str]:
+        """Return what the user should know of how these images are turned into pictures."""
+        names = [name for name, own in zip(self.manifest.images, self._quirks, strict=True) if Quirk.STRETCHED in own]
+        effect = (
+            "`as_stored` leaves them nearly black or flat"
+            if rendering.as_stored
+            else "each is stretched from its darkest value to its brightest, so their brightness cannot be compared"
+        )
+        about = f"{counted(len(names), 'image')} of more than 8 bits whose values suit their range badly"
+        return [f"dataset {self.name!r} has {about}; {effect}:{first_few(names, limit=5)}"] * bool(names)
 
     def read(self, rows: Sequence[int]) -> list[bytes]:
         """The image files of these rows, exactly as they were hashed."""
@@ -36,17 +53,21 @@ class ImageSet(Dataset):
         return files
 
     def image(self, row: int) -> tuple[str, Callable[[], bytes]]:
-        return self.contents[row], lambda: self.read([row])[0]
+        return self._key(row, Rendering()), lambda: self.read([row])[0]
 
-    def refuse(self, rejected: Mapping[str, str]) -> None:
-        """Raise an error that lists the images that an encoder rejected, by content hash, if there are any."""
-        names = zip(self.manifest.images, self.contents, strict=True)
+    def refuse(self, rejected: Mapping[str, str], keys: Sequence[str]) -> None:
+        """Raise an error that lists the images that an encoder rejected, by their `keys`, if there are any."""
+        names = zip(self.manifest.images, keys, strict=True)
         if flaws := {name: rejected[content] for name, content in names if content in rejected}:
             unreadable = not any(flaw.startswith("has an embedding") for flaw in flaws.values())
             raise InputError(
                 f"dataset {self.name!r}: {counted(len(flaws), 'image')} cannot be used; the others' embeddings are "
                 f"kept. {SKIP_ADVICE if unreadable else 'Check the model, or delete their rows'}:{listed(flaws)}"
             )
+
+    def _key(self, row: int, rendering: Rendering) -> str:
+        effect = rendering.effect_on(self._quirks[row])
+        return digest_of([self.contents[row], effect]) if effect else self.contents[row]
 
     def _find_warnings(self) -> list[str]:
         if not (copies := self._copies()):

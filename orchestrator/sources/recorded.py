@@ -22,7 +22,7 @@ def describe_encoder(spec: ModelSpec, source: Source) -> dict[str, Any]:
     """JSON values for the file. A file must not choose what code runs, so a plug-in's folder is noted here."""
     described = {"spec": spec.model_dump(mode="json", exclude_defaults=True), **source.describe()}
     if isinstance(source, EncodedSource):
-        described["key"] = _key(source.spec, source.weights)
+        described["key"] = _key(source.spec, source.weights.identity)
         if "commit" in source.weights.identity:
             described["spec"]["revision"] = source.weights.identity["commit"]
         if isinstance(spec, PluginSpec):
@@ -58,7 +58,8 @@ def find_encoder(
         weights = spec.identify(Lookup(cache.file_digest, cache.downloads, online=True))
     except WeightsError as error:
         raise InputError(f"{file}: {error} Here, that is --set KEY=VALUE.") from None
-    if _key(spec, weights) != described["key"]:
+    identities = (weights.identity, weights.former_identity or weights.identity)
+    if described["key"] not in (_key(spec, identity) for identity in identities):
         raise InputError(
             f"{file} was fitted with other weights, code or preprocessing ({described['revision']}) than are here "
             f"({weights.revision}). Point --set at the same ones, or fit again."
@@ -66,8 +67,8 @@ def find_encoder(
     return spec, weights
 
 
-def _key(spec: EncoderSpec, weights: Weights) -> str:
-    return digest_of([spec.encoder, dict(weights.identity), spec.preprocess.changes()])
+def _key(spec: EncoderSpec, identity: Mapping[str, Any]) -> str:
+    return digest_of([spec.encoder, dict(identity), spec.preprocess.changes()])
 
 
 def _note_of(described: Mapping[str, Any]) -> Path:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 from orchestrator.cache.store import Cache
@@ -57,9 +58,9 @@ class Survey:
         return self._answers.get(("labels", name), (None, []))
 
     def warnings_of(self, subjects: Iterable[Subject]) -> list[str]:
-        """The warnings of their sources, each once."""
+        """The warnings of the sweep file and of their sources, each once."""
         sources = [self.sources[subject] for subject in subjects if subject in self.sources]
-        return list(dict.fromkeys(warning for source in sources for warning in source.warnings()))
+        return list(dict.fromkeys(chain(self._sweep.file_warnings, *(source.warnings() for source in sources))))
 
     def settle(self, jobs: Mapping[Subject, Sequence[Job]]) -> None:
         """Let each model that is run take the mode in which most of its jobs are cached."""

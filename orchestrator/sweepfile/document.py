@@ -6,7 +6,7 @@ something else, and no YAML tag ever constructs an object.
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,11 +27,15 @@ _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map
 
 @dataclass
 class Document:
-    """The `data` of the file at `path`, and the option behind each place that is `overridden`."""
+    """The `data` of the file at `path`, and the option behind each place that is `overridden`.
+
+    Its `warnings` are about how the file was read.
+    """
 
     path: Path
     data: Any = None
     overridden: dict[Place, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
     _lines: dict[Place, int] = field(default_factory=dict)
     _values: int = 0
 
@@ -95,7 +99,8 @@ def read_document(path: Path) -> Document:
         InputError: If it is missing or broken, or repeats a key.
     """
     require_file(path, "the sweep file")
-    return parse_document(path, read_text(path, most=MAX_BYTES)[0])
+    warnings: list[str] = []
+    return replace(parse_document(path, read_text(path, warnings, most=MAX_BYTES)), warnings=warnings)
 
 
 def parse_document(path: Path, text: str) -> Document:

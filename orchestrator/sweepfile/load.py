@@ -51,7 +51,8 @@ def validate(document: Document, folder: Path, code: Path | None = None) -> Swee
     """The sweep whose paths are relative to `folder`, and whose plug-ins lie there or in `code`."""
     data = document.data | {"name": document.data.get("name") or document.path.stem}
     try:
-        sweep = Sweep.model_validate(data, context={"folder": folder, "code": code or folder})
+        context = {"folder": folder, "code": code or folder, "warnings": document.warnings}
+        sweep = Sweep.model_validate(data, context=context)
     except ValidationError as error:
         problems = [_describe(document, details) for details in error.errors()[:_MOST_PROBLEMS]]
     else:

@@ -134,9 +134,16 @@ class Sweep(Spec):
     skip_bad_images: bool = False
     cluster: str | None = None
     _code: Path = PrivateAttr()
+    _warnings: list[str] = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:
         self._code = (context or {}).get("code", Path.cwd())
+        self._warnings = (context or {}).get("warnings", [])
+
+    @property
+    def file_warnings(self) -> list[str]:
+        """What the user should know about how its file was read."""
+        return self._warnings
 
     @property
     def code_folder(self) -> Path:

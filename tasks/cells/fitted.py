@@ -21,6 +21,7 @@ from tasks.fitting.whitening import Whitening
 from tasks.methods.base import Method
 from tasks.metrics.czsl import best_pairs
 from tasks.metrics.observations import choose_bias
+from tasks.ownership import require_replaceable, starts_like
 from tasks.scoring.ranking import best_columns
 from tasks.scoring.summary import NO_PAIR, Summary
 from tasks.textfile import require_file
@@ -139,6 +140,11 @@ class Fitted:
         fitted = cls(about, placement, method, tensors["seen"], tensors["candidates"])
         fitted.guesses(np.ones((1, about["width"]), np.float32), 1)  # whether its parts fit together
         return fitted
+
+
+def require_fitted_or_free(path: Path) -> None:
+    """Refuse to write a fit over any other file, such as a model's weights."""
+    require_replaceable(path, "a fitted file", starts_like(rb'(?s).{8}\{"__metadata__":\{.*"orch\.fitted":'))
 
 
 def require_savable(method: str) -> None:

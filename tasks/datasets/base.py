@@ -2,8 +2,8 @@
 
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol, Self
 
@@ -33,7 +33,7 @@ class Manifest:
         warnings: What the user should know about how the dataset was read.
         paths: Where each image lies, relative to the folder, if that is not its name.
         benchmark: Which published dataset this seems to be.
-        made_split: Whether the split is orch's own.
+        split_anew: If the split is orch's own, what makes it again without some of the images.
     """
 
     images: Sequence[str]
@@ -42,12 +42,22 @@ class Manifest:
     warnings: Sequence[str] = ()
     paths: Sequence[str] | None = None
     benchmark: str | None = None
-    made_split: bool = False
+    split_anew: Callable[[Collection[str]], "Manifest"] | None = field(default=None, compare=False)
+
+    @property
+    def made_split(self) -> bool:
+        """Whether the split is orch's own."""
+        return self.split_anew is not None
 
     @property
     def files(self) -> Sequence[str]:
         """What to ask the source for, for each image."""
         return self.images if self.paths is None else self.paths
+
+    def without(self, images: Collection[str]) -> "Manifest":
+        """Return the manifest that lacks some images. A made split is made as if they had never been listed."""
+        kept = self.select([row for row, image in enumerate(self.images) if image not in images])
+        return replace(self.split_anew(images), paths=kept.paths) if self.split_anew and kept.images else kept
 
     def select(self, rows: Sequence[int]) -> Self:
         """The manifest of some of the images."""

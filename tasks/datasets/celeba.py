@@ -54,7 +54,7 @@ def _find_list(root: Path, name: str) -> Path | None:
 
 def _lines(file: Path) -> Iterator[tuple[str, list[str]]]:
     """No value of these lists holds a space, and copies separate them by anything."""
-    for number, line in enumerate(read_text(file)[0].translate(_TO_SPACES).split("\n"), start=1):
+    for number, line in enumerate(read_text(file).translate(_TO_SPACES).split("\n"), start=1):
         if values := line.split():
             yield f"line {number}", values
 

@@ -1,22 +1,20 @@
 """The `folders` format: images in `attr_obj/` or `attr/obj/`, perhaps under `train/`, `val/` and `test/`."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
 from tasks.datasets.base import Manifest
 from tasks.datasets.holdout import HoldoutSpec
-from tasks.datasets.layout import entries
+from tasks.datasets.layout import walk
 from tasks.datasets.records import SPLIT_NAMES, Record, build_manifest
 from tasks.errors import InputError, MissingInputError, counted, first_few
 from tasks.images.decoding import SUFFIXES
 from tasks.spec import SweepPath
 
 _SEPARATORS = ("+", "_", " ")
-_MOST_DEPTH = 6
 
 Parts = tuple[str, ...]
 
@@ -30,7 +28,7 @@ class FoldersSpec(HoldoutSpec):
     def load(self) -> Manifest:
         if not self.path.is_dir():
             raise MissingInputError(f"{self.path}: no such folder. Correct the dataset's path.")
-        files = list(_walk(self.path))
+        files = list(walk(self.path))
         images = [parts for parts in files if parts[-1].lower().endswith(SUFFIXES)]
         nested = [parts for parts in images if len(parts) > 1]
         if not nested:
@@ -89,12 +87,3 @@ class FoldersSpec(HoldoutSpec):
                 + first_few(min(misfits.values(), key=len) or names)
             )
         return {(name,): (name.partition(fitting[0])[0], name.partition(fitting[0])[2]) for name in names}
-
-
-def _walk(folder: Path, above: Parts = ()) -> Iterator[Parts]:
-    for entry in entries(folder):
-        if not entry.is_dir():
-            if entry.name.lower() not in ("thumbs.db", "desktop.ini"):
-                yield *above, entry.name
-        elif len(above) < _MOST_DEPTH:  # a link may lead in a circle
-            yield from _walk(Path(entry.path), (*above, entry.name))

@@ -50,7 +50,12 @@ class HoldoutSpec(DatasetSpec):
 
     def split_and_build(self, path: Path, records: Sequence[Record], folder: Path, warnings: Sequence[str]) -> Manifest:
         """The manifest of records that have no split."""
-        notes = list(warnings)
+
+        def split_anew(left_out: Collection[str]) -> Manifest:
+            kept = [record for record in listed if image_name(record.image) not in left_out]
+            return self.split_and_build(path, kept, folder, warnings)
+
+        listed, notes = records, list(warnings)
         records = tidy_records(path, records, notes)
         members: defaultdict[Pair, set[str]] = defaultdict(set)
         for record in records:
@@ -66,7 +71,7 @@ class HoldoutSpec(DatasetSpec):
             f"{path}: the images come without a split, so one is made with seed {self.seed}. It holds {len(unseen):,} "
             f"of {len(members):,} pairs out of training, and is saved with the run."
         )
-        return replace(build_manifest(path, records, folder, notes), made_split=True)
+        return replace(build_manifest(path, records, folder, notes), split_anew=split_anew)
 
     def _hold_out(self, pairs: Collection[Pair]) -> dict[Pair, int]:
         """Numbered pairs whose attribute and object each stay in another; first those that leave each in two."""

@@ -28,6 +28,17 @@ def entries(folder: Path | str) -> list[os.DirEntry[str]]:
         raise InputError(f"{folder}: cannot read this folder ({error.strerror}).") from None
 
 
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """Yield the parts of the relative path of each file under a folder. Links are followed, but not in a circle."""
+    above = (*above, folder.resolve())
+    for entry in entries(folder):
+        if not entry.is_dir():
+            if entry.name.lower() not in ("thumbs.db", "desktop.ini"):
+                yield (entry.name,)
+        elif Path(entry.path).resolve() not in above:
+            yield from ((entry.name, *parts) for parts in walk(Path(entry.path), above))
+
+
 def find_root(path: Path) -> Path:
     """The folder that `path` means: itself, that of a file, or one beside it with another name of the same benchmark.
 

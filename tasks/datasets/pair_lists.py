@@ -32,7 +32,7 @@ def read_pair_lists(folder: Path, recorded: Collection[Pair], notes: list[str]) 
 
     return {
         split: {
-            pair_of(path, n, line) for n, line in enumerate(read_text(path)[0].split("\n"), start=1) if line.strip()
+            pair_of(path, n, line) for n, line in enumerate(read_text(path, notes).split("\n"), start=1) if line.strip()
         }
         for split, path in paths.items()
     }

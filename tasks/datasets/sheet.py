@@ -2,6 +2,7 @@
 
 import csv
 import io
+import posixpath
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from tasks.errors import InputError, suggest
-from tasks.textfile import FALLBACK_ENCODING, read_text
+from tasks.textfile import read_text
 
 _SEPARATORS = ",;\t| "
 _HEADER_SEARCH_ROWS = 50
@@ -55,12 +56,14 @@ class SheetReader:
         with self.path.open("rb") as file:
             if file.read(4) == b"PAR1":
                 return self._parquet()
-        text, guessed = read_text(self.path, encoding=self.encoding)
+        notes: list[str] = []
+        text = read_text(self.path, notes, encoding=self.encoding)
         separator, header_line, header = self._find_header(text)
         places, rows = self._places(header, f"line {header_line}"), []
         body = [(line, row) for line, row in self._rows(text, separator) if line > header_line]
         if all(len(row) == len(header) + 1 and row[0].isdecimal() and row[-1] for _, row in body):
             body = [(line, row[1:]) for line, row in body]  # R numbers its rows, under no heading
+        self._refuse_open_quotes(text.split("\n"), separator, body, places)
         for line, row in body:
             if row == header or (row[0].startswith("#") and not any(row[1:])):
                 continue
@@ -73,10 +76,38 @@ class SheetReader:
             if any("\n" in row[place] for place in places.values()):
                 raise InputError(f"{self.path}, line {line}: a value runs over several lines. Close its quote.")
             rows.append((f"line {line}", row))
-        note = (
-            f"{self.path}: not UTF-8, so read as {FALLBACK_ENCODING}. If that is wrong, set the dataset's `encoding`."
-        )
-        return Sheet(header, rows, places, [note] * (guessed and self.given is not None))
+        advice = " Or name its encoding in the dataset's key `encoding`." * (self.given is not None)
+        return Sheet(header, rows, places, [note + advice for note in notes])
+
+    def _refuse_open_quotes(
+        self, lines: Sequence[str], separator: str, body: Sequence[tuple[int, list[str]]], places: Mapping[str, int]
+    ) -> None:
+        """Refuse a quote that swallows later rows. A caption that properly runs over several lines is allowed."""
+        ends = [line - 1 for line, _ in body[1:]] + [len(lines)]
+        spans = [(line, end) for (line, row), end in zip(body, ends, strict=False) if "\n" in "".join(row)]
+        if not spans:
+            return
+        # What tells a row from prose is a known label or split, or a file name with a known suffix.
+        known = {(p, _kind_of(row[p])) for _, row in body for p in places.values() if any(row[p : p + 1])}
+
+        def is_row(line: str) -> bool:
+            values = [value.strip(_PADDING + '"') for value in line.split(separator)]
+            return len(values) > max(places.values()) and any(
+                (p, _kind_of(values[p])) in known for p in places.values()
+            )
+
+        for line, end in spans:
+            own = [f"{text}\n" for text in lines[line - 1 : end]]
+            try:
+                next(csv.reader(own, delimiter=separator, skipinitialspace=True, strict=True))
+                is_open = sum(map(is_row, own)) > 1
+            except csv.Error:
+                is_open = True
+            if is_open:
+                raise InputError(
+                    f"{self.path}, line {line}: a value runs over several lines, and takes in the rows below. Close "
+                    'its quote; a quote that belongs to the text is written "" inside quotes.'
+                )
 
     def _parquet(self) -> Sheet:
         import polars as pl
@@ -157,3 +188,8 @@ class SheetReader:
 
 def _plain(heading: str) -> str:
     return re.sub(r"[\W_]+", "", heading.lower())
+
+
+def _kind_of(value: str) -> str:
+    """Return a file name's suffix, or else the value itself."""
+    return posixpath.splitext(value)[1].strip(".") or value

@@ -6,7 +6,8 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
@@ -17,6 +18,7 @@ from tasks.encoders.outlook import Outlook
 from tasks.encoders.override import PreprocessOverride
 from tasks.errors import WeightsError
 from tasks.spec import Spec, expand, locate, one_of
+from tasks.weights.guard import FileGuard
 from tasks.weights.hub import HUB_ADDRESS, HUB_SCHEME
 
 if TYPE_CHECKING:
@@ -56,6 +58,8 @@ class Weights:
         traits: What they say of the model.
         files: Every file that loading reads, under a relative path that would suit a copy of it.
         warnings: What had to be assumed.
+        digests: The hash of each of `files`, as it went into the identity.
+        former_identity: The identity that release 0.1.0 gave them and its fitted files name, if that differs.
     """
 
     identity: Mapping[str, Any]
@@ -63,6 +67,8 @@ class Weights:
     traits: Traits
     files: Mapping[str, Path] = field(default_factory=dict)
     warnings: Sequence[str] = ()
+    digests: Mapping[str, str] = field(default_factory=dict)
+    former_identity: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -91,12 +97,14 @@ class EncoderSpec(ModelSpec, ABC):
 
     Attributes:
         fix: How a user supplies the weights. It ends every message about them.
+        runs_own_code: Whether it is the user's code, which may read its files at any time, and may write to them.
         precision: Of the image tower. `auto` is float32 on a CPU, and half precision on a GPU.
         decoder: `auto` is `pil` on a CPU. On a GPU it is the quickest one that gives the same vectors.
         preprocess: What to change in the model's own preprocessing.
     """
 
     fix: ClassVar[str]
+    runs_own_code: ClassVar[bool] = False
 
     precision: Annotated[str, one_of(("auto", *PRECISIONS), _SHORT_PRECISIONS)] = "auto"
     decoder: Annotated[str, one_of(("auto", "pil", "uint8"))] = "auto"
@@ -114,8 +122,10 @@ class EncoderSpec(ModelSpec, ABC):
         Raises:
             WeightsError: If they cannot be found.
         """
+        digest = cache(lookup.digest)  # one answer for each file, even if it is being rewritten
         with self._offering_fix():
-            return self._identify(lookup)
+            weights = self._identify(replace(lookup, digest=digest))
+        return replace(weights, digests={name: digest(path) for name, path in weights.files.items()})
 
     def outlook(self, lookup: Lookup) -> Outlook:
         """Say what the model will download and what it costs. Small files may be downloaded for that, but no weights.
@@ -130,12 +140,23 @@ class EncoderSpec(ModelSpec, ABC):
         """Load the weights that `identify` found.
 
         Raises:
-            WeightsError: If they cannot be had, or do not fit the model.
+            WeightsError: If they cannot be had, do not fit the model, or have changed since.
         """
-        with self._offering_fix():
-            encoder = self._load(weights, device)
+        digests = {weights.files[name]: digest for name, digest in weights.digests.items()}
+        guard = FileGuard(digests, spare_own_writes=self.runs_own_code)
+        try:
+            with self._offering_fix():
+                encoder = self._load(weights, device)
+        except Exception:
+            guard.check()  # a file that is half written explains any error
+            raise
+        if self.runs_own_code:
+            encoder.guard = guard
+        else:
+            guard.check()
         if changes := self.preprocess.changes():
             encoder.override(changes)
+        encoder.rendering = self.preprocess.rendering()
         return encoder
 
     @abstractmethod

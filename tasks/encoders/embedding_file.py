@@ -57,6 +57,15 @@ class EmbeddingFile:
             traits = Traits(geometry, "texts" in arrays, "vectors" if plain else "lost")
             return traits, float(curvature) if 0 < curvature < np.inf else None
 
+    def is_exported(self) -> bool:
+        """Whether `write_embeddings` wrote the file, going by its arrays."""
+        always = {"format_version", "geometry", "zero_shot", "images", "image_embeddings"}
+        try:
+            with self._open() as arrays:
+                return set(arrays) - {"texts", "text_embeddings", "curvature"} == always
+        except InputError:
+            return False
+
     def image_names(self) -> set[str]:
         """Those that the file has a vector for."""
         with self._open() as arrays:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from pydantic import PrivateAttr, ValidationInfo, field_validator
 
 from tasks.catalog import GEOMETRIES
 from tasks.encoders.base import EncoderSpec, Lookup, Traits, Weights
+from tasks.encoders.option_files import MOST_FILES, files_in, is_folder_path, named_paths
 from tasks.errors import InputError, suggest
 from tasks.plugins import describe, import_class
 from tasks.spec import expand, locate, typed
@@ -23,11 +25,18 @@ _CODE = "code/"
 
 
 class PluginSpec(EncoderSpec):
-    """A class that is made as `Class(device, **options)`. An option that names a file counts by its content."""
+    """A class that is made as `Class(device, **options)`.
+
+    Attributes:
+        options: One that names a file or a folder counts by that one's content.
+        unhashed: The options whose folders do not count, because the class downloads or writes into them.
+    """
 
     fix = "The manual's page on encoders gives the protocol."
+    runs_own_code = True
 
     options: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies it
+    unhashed: list[str] = ["cache_dir"]  # noqa: RUF012
     _folder: Path = PrivateAttr()
 
     @field_validator("options")
@@ -36,7 +45,10 @@ class PluginSpec(EncoderSpec):
         def value(given: Any) -> Any:
             if not isinstance(given, str) or not given.strip():
                 return given
-            return locate(given, info) if os.path.isfile(locate(given, info)) else expand(given)  # noqa: PTH113
+            if os.path.isfile(path := locate(given, info)):  # noqa: PTH113
+                return path
+            text = expand(given)
+            return str(path) if is_folder_path(text, path) and not Path(text).is_absolute() else text
 
         return {name: value(typed(given)) for name, given in options.items()}
 
@@ -61,11 +73,39 @@ class PluginSpec(EncoderSpec):
             )
         files = {_CODE + name: path for name, path in found.files.items()}
         files |= {_option_file(name, path): path for name, path in self.options.items() if isinstance(path, Path)}
-        digests = {name: lookup.digest(path) for name, path in files.items()}
+        former = files.keys() - {_CODE + name for name in found.overlooked}
+        within, warnings = self._files_within_options()
+        digests = {name: lookup.digest(path) for name, path in (files | within).items()}
         options = {name: value for name, value in self.options.items() if not isinstance(value, Path)}
+        former_identity = {"files": {name: digests[name] for name in former}, "options": options}
+        # A folder counts by its content alone, so that it can be moved.
+        options = {name: value for name, value in options.items() if not self._copy_of(name, within)}
         revision = ", ".join(f"{Path(name).name} sha256:{digest}" for name, digest in digests.items())
         traits = Traits(geometry, has_text=bool(found.attributes.get("encode_texts")))
-        return Weights({"files": digests, "options": options}, revision, traits, files)
+        identity = {"files": digests, "options": options}
+        return Weights(identity, revision, traits, files | within, warnings, former_identity=former_identity)
+
+    def _files_within_options(self) -> tuple[dict[str, Path], list[str]]:
+        """Return the files in the options' folders and those that their lists and mappings name, and any warnings."""
+        files, warnings = dict[str, Path](), []
+        for name, value in self.options.items():
+            for number, path in enumerate(() if name in self.unhashed else named_paths(value, self._folder)):
+                if (found := files_in(path) if path.is_dir() else {path.name: path}) is None:
+                    warnings.append(
+                        f"the option `{name}` of {self.encoder} names {path}, which has over {MOST_FILES:,} files. "
+                        f"Changes there go unnoticed, so pass --force after any; `unhashed: [{name}]` accepts that."
+                    )
+                files |= {_option_folder(name, number) + inner: file for inner, file in (found or {}).items()}
+        return files, warnings
+
+    def _copy_of(self, name: str, files: Mapping[str, Path]) -> str | None:
+        """If an option is a folder's absolute path, return where that folder lies among `files`."""
+        if isinstance(value := self.options[name], str) and Path(value).is_absolute():
+            for key, path in files.items():
+                if (inner := key.removeprefix(_option_folder(name, 0))) != key:
+                    folder = path.parents[inner.count("/")]
+                    return value if folder == Path(value) else str(folder)
+        return None
 
     def _load(self, weights: Weights, device: device) -> Encoder:
         from tasks.encoders.models.plugin import Plugin
@@ -73,7 +113,8 @@ class PluginSpec(EncoderSpec):
         name, file = next((name, file) for name, file in weights.files.items() if self._defines(name))
         made = import_class(self.encoder, file.parents[name.count("/") - 1])
         paths = {n: weights.files[_option_file(n, path)] for n, path in self.options.items() if isinstance(path, Path)}
-        return Plugin(made, self.options | paths, weights.traits.geometry == "hyperbolic", device)
+        folders = {n: folder for n in self.options if (folder := self._copy_of(n, weights.files))}
+        return Plugin(made, self.options | paths | folders, weights.traits.geometry == "hyperbolic", device)
 
     def _defines(self, name: str) -> bool:
         module = _CODE + self.encoder.partition(":")[0].replace(".", "/")
@@ -82,3 +123,7 @@ class PluginSpec(EncoderSpec):
 
 def _option_file(name: str, path: Path) -> str:
     return f"options/{name.encode().hex()}{path.suffix}"
+
+
+def _option_folder(name: str, number: int) -> str:
+    return f"folders/{name.encode().hex()}/{number}/"

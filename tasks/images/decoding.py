@@ -1,25 +1,27 @@
-"""From the bytes of an image file to RGB pixels, or to the reason why there are none.
-
-Pixels are taken as they are stored. As in the encoders' own libraries, EXIF rotation and colour profiles are not
-applied, and an alpha channel is dropped.
-"""
+"""From the bytes of an image file to RGB pixels, or to the reason why there are none."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
-import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
 from tasks.errors import first_line
-from tasks.images.jpeg import ordinary_jpeg
+from tasks.images.jpeg import exif_of, ordinary_jpeg
+from tasks.images.rendering import Quirk, Rendering, is_deep, turn_of
 
 MAX_PIXELS = 150_000_000
 
 # EPS is left out, because PIL reads it by running another program on it.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jp2", ".ppm", ".pgm")
+_HEIC = re.compile(rb"(?s).{4}ftyp(hei[cxms]|hev[cx]|m[is]f1)")
+
+# Editors leave megabytes of history in a PNG. PIL's own limit on one block of metadata is a megabyte.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = 256 << 20
 
 # PIL's warning is for images that MAX_PIXELS allows, and a damaged EXIF block is of no concern.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -30,40 +32,63 @@ class BadImageError(Exception):
     """The message completes a sentence that starts with the image's name."""
 
 
-def decode(file: bytes) -> Image.Image:
-    """The first frame, in 8-bit RGB.
+def decode(file: bytes, rendering: Rendering = Rendering()) -> Image.Image:  # noqa: B008 - it is immutable
+    """The first frame, in 8-bit RGB. Colour profiles are not applied.
 
     Raises:
         BadImageError: If the file is no image, is damaged, or is too large.
     """
     if (size := ordinary_jpeg(file)) and size.width * size.height <= MAX_PIXELS:
         with suppress(ValueError, OSError):  # the same decoder, without PIL's slow reading of the header
-            return Image.frombytes("RGB", size, file, "jpeg", "RGB", "")
+            image = Image.frombytes("RGB", size, file, "jpeg", "RGB", "")
+            turn = None if rendering.as_stored else turn_of(exif_of(file))
+            return image if turn is None else image.transpose(turn)
     with _opened(file) as image:
-        return (_eight_bits(image) if image.mode[0] in "IF" else image).convert("RGB")
+        return rendering.apply(image)[0]
 
 
-def flaw_of(file: bytes, *, thorough: bool) -> str | None:
-    """Why an image cannot be used. Unless `thorough`, damage inside a whole JPEG or PNG may be missed."""
+def examine(file: bytes, *, thorough: bool) -> tuple[str | None, Quirk]:
+    """Return why an image cannot be used, if so; and how its picture differs from its stored pixels.
+
+    Unless `thorough`, damage inside a whole JPEG or PNG may be missed.
+    """
     if not thorough and (size := ordinary_jpeg(file)) and size.width * size.height <= MAX_PIXELS:
-        return None
+        return None, Quirk.NONE if turn_of(exif_of(file)) is None else Quirk.TURNED
     try:
         with _opened(file) as image:
-            if not thorough and image.format == "PNG" and _checksums_hold(file):
-                return None
+            if not thorough and image.format == "PNG":
+                is_plain = not (
+                    image.has_transparency_data or is_deep(image) or b"eXIf" in file or "exif" in image.info
+                )
+                if is_plain and b"Raw profile type exif" not in file and _checksums_hold(file):
+                    return None, Quirk.NONE
             image.draft(None, (1, 1))  # a JPEG is still read to its end, but at an eighth of its size
-            image.load()
+            return None, Rendering().apply(image)[1]
     except BadImageError as error:
-        return str(error)
-    return None
+        return str(error), Quirk.NONE
+
+
+def is_image(path: Path) -> bool:
+    """Whether a file is meant as an image, going by its suffix or else by its header."""
+    if path.name.lower().endswith((*SUFFIXES, ".heic", ".heif")):
+        return True
+    with suppress(Exception):  # whatever keeps it from being opened
+        if path.is_file():
+            with path.open("rb") as file:
+                return bool(_HEIC.match(file.read(12)) or Image.open(file, formats=_readable_formats()))
+    return False
+
+
+def _readable_formats() -> list[str]:
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
 
 
 @contextmanager
 def _opened(file: bytes) -> Iterator[Image.Image]:
     too_large = f"is too large (the limit is {MAX_PIXELS:,} pixels)"
     try:
-        Image.init()
-        image = Image.open(io.BytesIO(file), formats=[name for name in _FORMATS if name in Image.OPEN])
+        image = Image.open(io.BytesIO(file), formats=_readable_formats())
         if image.width * image.height > MAX_PIXELS:
             raise BadImageError(too_large)
         yield image
@@ -72,6 +97,8 @@ def _opened(file: bytes) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise BadImageError(too_large) from None
     except UnidentifiedImageError:
+        if _HEIC.match(file):
+            raise BadImageError("is a HEIC image, which has to be converted to JPEG first") from None
         raise BadImageError("is not an image of a known format" if file else "is empty") from None
     except Exception as error:  # each of PIL's decoders raises errors of its own
         raise BadImageError(f"is unreadable ({first_line(error)})") from None
@@ -84,11 +111,3 @@ def _checksums_hold(png: bytes) -> bool:
     except BadImageError:
         return False
     return True
-
-
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """Scale a deep grey image, which `convert` would clip to white."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    # 32-bit pixels have no agreed range, so theirs is taken to be the least usual one that holds them.
-    white = 65535 if ";16" in image.mode else next((top for top in (1, 255) if values.max() <= top), 65535)
-    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
-_SCAN, _ADOBE = 0xDA, 0xEE
+_SCAN, _EXIF, _ADOBE = 0xDA, 0xE1, 0xEE
 
 
 class Size(NamedTuple):
@@ -33,4 +33,15 @@ def ordinary_jpeg(file: bytes) -> Size | None:
             if not min(size):
                 return None
         place += 2 + length
+    return None
+
+
+def exif_of(file: bytes) -> bytes | None:
+    """Return the EXIF block of an ordinary JPEG, if it has one."""
+    place = len(_START)
+    while file[place + 1] != _SCAN:
+        end = place + 2 + int.from_bytes(file[place + 2 : place + 4])
+        if file[place + 1] == _EXIF and file.startswith(b"Exif\0\0", place + 4):
+            return file[place + 4 : end]
+        place = end
     return None

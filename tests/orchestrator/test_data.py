@@ -117,8 +117,8 @@ def test_a_local_archive(get, server, tmp_path):
 
 def test_instructions_where_there_is_no_link(orch, monkeypatch, tmp_path):
     monkeypatch.setenv("ORCH_DATA", str(tmp_path / "sets"))
-    assert f"{tmp_path}/sets/vaw-czsl/images/" in orch("data", "get", "VAW").out
-    assert "Did you mean 'celeba'" in orch("data", "get", "celba").err
+    assert f"{tmp_path}/sets/vaw-czsl/images/" in orch("data", "get", "VAW").succeeded().out
+    assert "Did you mean 'celeba'" in orch("data", "get", "celba").refused().err
 
 
 def test_check(orch, tmp_path, tiny_meru):

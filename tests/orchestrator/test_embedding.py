@@ -35,12 +35,12 @@ def test_each_image_is_embedded_once(orch, tmp_path, names, dino):
     assert_frame_equal(metrics_of(tmp_path), first)
 
     sweep = write_sweep(tmp_path, models={"dino": dino}, experiments={"main": {"weighting": ["uniform", "sample"]}})
-    assert "Loading" not in orch("sweep", sweep).out
+    assert "Loading" not in orch("sweep", sweep).succeeded().out
     assert (statuses(tmp_path), embedded_counts(tmp_path)) == (["cached", "computed"], [])
 
     write_image(tmp_path / names[1], seed=1000)
     shutil.copy(tmp_path / names[2], tmp_path / names[3])
-    done = orch("sweep", sweep)
+    done = orch("sweep", sweep).succeeded()
     assert (statuses(tmp_path), embedded_counts(tmp_path)) == (["computed", "computed"], [1])
     assert "1 image with the same content as another" in done.err
 
@@ -72,7 +72,7 @@ def test_bad_images_are_listed_together_and_skipped_only_on_request(orch, tmp_pa
 
     assert orch("sweep", sweep := write_sweep(tmp_path, models={"dino": dino}, skip_bad_images=True)).status == 0
     assert list(record_of(tmp_path)["skipped"][0]["images"]) == names[:3]
-    report, skipping = orch("report").out, metrics_of(tmp_path)
+    report, skipping = orch("report").succeeded().out, metrics_of(tmp_path)
     assert all(flaw in report for flaw in [*flaws, "3 images skipped"])
     assert orch("embed", sweep, "--output", "out").status == 0
     exported = {"dino": {"encoder": "precomputed", "path": "out/{dataset}/dino.npz"}}
@@ -81,7 +81,7 @@ def test_bad_images_are_listed_together_and_skipped_only_on_request(orch, tmp_pa
 
     lines = (tmp_path / "labels.csv").read_text().splitlines()
     (tmp_path / "labels.csv").write_text("\n".join(lines[:1] + lines[4:]))
-    orch("sweep", write_sweep(tmp_path, models={"dino": dino}))
+    orch("sweep", write_sweep(tmp_path, models={"dino": dino})).succeeded()
     assert_frame_equal(metrics_of(tmp_path), skipping)
 
 

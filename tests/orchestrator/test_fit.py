@@ -43,12 +43,12 @@ SIGN = 1
 def test_predict_reproduces_the_sweep_and_names_what_it_cannot_read(orch, tmp_path, monkeypatch):
     axes = {"geometry": "hyperbolic", "whitening": "paper", "feasibility": "primitives"}
     write_study(tmp_path, experiments={"main": {**axes, "methods": ["gls_pair", "int_prim"]}})
-    assert "--only method=gls_pair or int_prim" in orch("fit", "sweep.yaml").err
-    assert "gls_shrinkage" in orch("fit", "sweep.yaml", "--only", "method=gls_pair").out
+    assert "--only method=gls_pair or int_prim" in orch("fit", "sweep.yaml").refused().err
+    assert "gls_shrinkage" in orch("fit", "sweep.yaml", "--only", "method=gls_pair").succeeded().out
     run_sweep("sweep.yaml", quiet=True)
     expected = predictions(load_run(), method="gls_pair")
     for kind, options in (("calibrated", ()), ("predicted", ("--bias", 0))):
-        done = orch("predict", "model.safetensors", "images", "--format", "csv", *options)
+        done = orch("predict", "model.safetensors", "images", "--format", "csv", *options).succeeded()
         found = expected.select("image").join(
             pl.read_csv(io.StringIO(done.out)).filter(rank=1), on="image", maintain_order="left"
         )
@@ -62,23 +62,23 @@ def test_predict_reproduces_the_sweep_and_names_what_it_cannot_read(orch, tmp_pa
     assert json.loads(done.out)["image"] == "images/0.png" and len(json.loads(done.out)["predictions"]) == 2
 
     monkeypatch.setenv("ORCH_CACHE", str(tmp_path / "another user's"))
-    assert "name its folder with --plugins" in orch("predict", "model.safetensors", "images").err
+    assert "name its folder with --plugins" in orch("predict", "model.safetensors", "images").refused().err
     (tmp_path / "gains0.txt").write_text("1\n" * 48)
-    assert "fitted with other weights" in orch("predict", "model.safetensors", "images", "--plugins", ".").err
+    assert "fitted with other weights" in orch("predict", "model.safetensors", "images", "--plugins", ".").refused().err
 
 
 def test_a_tuned_fit_of_stored_embeddings_and_files_that_are_none(orch, tmp_path, stored):
     main = {"task": "robustness", "whitening": "paper", "strength": {"tune": [0.1, 1]}, "methods": "gde_prim"}
     assert orch("fit", write_sweep(tmp_path, experiments={"main": main})).status == 0
     strength = run_sweep("sweep.yaml", cache="other", quiet=True)["strength"][0]
-    assert f"strength {strength:g}" in orch("fit", "sweep.yaml").out
+    assert f"strength {strength:g}" in orch("fit", "sweep.yaml").succeeded().out
     assert orch("predict", "model.safetensors", "mine.npz", "--top", 1, "--output", "labels.out.csv").status == 0
     both = predictions(load_run("test")).join(pl.read_csv("labels.out.csv"), on="image")
     assert len(both) and (both["predicted_obj"] == both["obj_right"]).all()
-    assert "Give an .npz file" in orch("predict", "model.safetensors", "labels.csv").err
+    assert "Give an .npz file" in orch("predict", "model.safetensors", "labels.csv").refused().err
 
-    assert "one of the inputs" in orch("predict", "model.safetensors", "mine.npz", "--output", "mine.npz").err
-    assert "no fitted file" in orch("fit", "sweep.yaml", "--output", "results/test/metrics.parquet").err
+    assert "one of the inputs" in orch("predict", "model.safetensors", "mine.npz", "--output", "mine.npz").refused().err
+    assert "overwrite a run" in orch("fit", "sweep.yaml", "--output", "results/test/metrics.parquet").refused().err
 
     content = (tmp_path / "model.safetensors").read_bytes()
     (tmp_path / "newer").write_bytes(content.replace(b'"orch.format_version":"1"', b'"orch.format_version":"2"'))
@@ -102,7 +102,7 @@ def test_own_methods_and_weightings_count_by_their_source(orch, tmp_path, stored
         table.filter(pl.col("metric").is_in(["hm_exact", "avg_acc"])).group_by("metric").agg(pl.col("value").round(6))
     )
     assert [(len(own), len(set(own))) for own in values["value"].to_list()] == [(6, 1), (6, 1)]
-    assert "own:Pairs" in orch("report").out
+    assert "own:Pairs" in orch("report").succeeded().out
 
     (tmp_path / "own.py").write_text(OWN.replace("SIGN = 1", "SIGN = -1"))
     with pytest.raises(SweepError, match="`weights` must return") as raised:
@@ -127,7 +127,7 @@ def test_few_shot_results_are_reported_as_mean_and_spread(orch, tmp_path, stored
         ("texts", None, None),
     ]
     values = rows.filter(shots=1)["value"]
-    assert f"{values.mean():.2f}±{values.std():.2f}" in orch("report", "--figures", "f").out
+    assert f"{values.mean():.2f}±{values.std():.2f}" in orch("report", "--figures", "f").succeeded().out
     assert (tmp_path / "f/shots-main-d-open.pdf").exists()
 
 

@@ -22,7 +22,7 @@ def test_the_plan_has_a_cell_for_every_published_figure(orch, monkeypatch, tmp_p
     monkeypatch.setenv("ORCH_DATA", str(tmp_path))
     planned = {
         (cell["task"], *(cell[key] for key in KEYS[:-1]), method)
-        for cell in json.loads(orch("sweep", PAPER, "--dry-run", "--json").out)["cells"]
+        for cell in json.loads(orch("sweep", PAPER, "--dry-run", "--json").succeeded().out)["cells"]
         if cell["worlds"] in (["open"], [])
         and cell["base_point"] in ("weighted", None)
         and cell["temperature"] in (0.09, None)
@@ -36,7 +36,7 @@ def test_beyond_has_the_papers_models_and_datasets_with_their_own_preprocessing(
     paper, beyond = load_sweep(PAPER), load_sweep(PAPER.with_name("beyond.yaml"))
     assert paper.datasets == beyond.datasets and not any(model.preprocess.changes() for model in beyond.models.values())
     assert (paper.models.keys(), paper.prompts) == (beyond.models.keys(), beyond.prompts)
-    cells = json.loads(orch("sweep", PAPER.with_name("beyond.yaml"), "--dry-run", "--json").out)["cells"]
+    cells = json.loads(orch("sweep", PAPER.with_name("beyond.yaml"), "--dry-run", "--json").succeeded().out)["cells"]
     assert {"primitives", "texts", 16} <= {cell[key] for cell in cells for key in ("feasibility", "source", "shots")}
 
 
@@ -125,7 +125,9 @@ def test_the_paper_runs_on_miniature_data_and_models(orch, tmp_path, tiny_talk2d
     assert not record_of(tmp_path, "paper")["left_out"]
 
     def report(*options):
-        return pl.read_csv(orch("report", "--format", "csv", *options).out.encode(), infer_schema_length=None)
+        return pl.read_csv(
+            orch("report", "--format", "csv", *options).succeeded().out.encode(), infer_schema_length=None
+        )
 
     def numbered(rows):
         return rows.with_columns(pl.col("table").str.extract(r"^Table (\d)").cast(int))
@@ -139,11 +141,11 @@ def test_the_paper_runs_on_miniature_data_and_models(orch, tmp_path, tiny_talk2d
     assert (both["value_ours"] - both["paper"] - both["difference"]).abs().max() < 1e-5
     assert set(both.filter(pl.col("notes").str.contains("true label"))["model"]) == {"dinov2-l"}
     assert set(both.filter(pl.col("notes").str.contains("base point"))["method"]) == {"gde_pair", "gde_prim", None}
-    text = " ".join(orch("report", "--against", "paper").out.split())
+    text = " ".join(orch("report", "--against", "paper").succeeded().out.split())
     assert "829 of the 829" in text and "This copy of MIT-States has other" in text and "squashes" not in text
     assert "prompts are not" not in text
     assert len(ours.filter(metric="variance_obj_intrinsic")) == 40 and "authors" in set(ours["base_point"])
-    assert "cannot test" not in orch("report", "--format", "markdown").out
+    assert "cannot test" not in orch("report", "--format", "markdown").succeeded().out
     radii = pl.read_parquet(tmp_path / "results/paper/radii.parquet").filter(
         experiment="radii", model="meru-b", dataset="vaw-czsl"
     )

@@ -52,7 +52,7 @@ def test_experiments_share_cells_unless_their_prompts_matter(plan):
 def test_what_cannot_exist_is_left_out_with_its_reason(orch, tmp_path, stored):
     np.savez(tmp_path / "mine.npz", images=stored["images"], image_embeddings=stored["image_embeddings"])
     sweep = write_sweep(tmp_path, experiments={"main": {"weighting": ["alignment", "sample"]}})
-    out = orch("sweep", sweep, "--dry-run").out
+    out = orch("sweep", sweep, "--dry-run").succeeded().out
     assert "main: zs_pair, zs_prim for mine (the model has no text embeddings)" in out
     assert "main: weighting alignment for mine" in out
     assert "1 cell: 1 to compute" in out
@@ -66,5 +66,8 @@ def test_only_narrows_by_every_key(plan):
 
 def test_a_dry_run_needs_no_data(orch, tmp_path):
     sweep = write_sweep(tmp_path)
-    assert column(json.loads(orch("sweep", sweep, "--dry-run", "--json").out)["cells"], "cached") == [(None,)] * 2
-    assert "labels.csv: no such file" in orch("sweep", sweep, "--dry-run").out
+    assert (
+        column(json.loads(orch("sweep", sweep, "--dry-run", "--json").succeeded().out)["cells"], "cached")
+        == [(None,)] * 2
+    )
+    assert "labels.csv: no such file" in orch("sweep", sweep, "--dry-run").succeeded().out

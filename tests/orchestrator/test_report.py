@@ -45,7 +45,7 @@ def draws_of(folder, row, metric):
 @pytest.mark.parametrize("width", [60, 80, 160])
 def test_every_value_is_shown_whole_within_the_width(orch, run, monkeypatch, width):
     monkeypatch.setenv("COLUMNS", str(width))
-    out = orch("report").out
+    out = orch("report").succeeded().out
     assert max(map(len, out.splitlines())) <= width and "…" not in out and "\x1b" not in out
     for metric in ("hm", "unseen", "hm_exact", "worst_group_acc"):
         assert all(f"{value:.2f}" in out for value in run.filter(metric=metric)["value"])
@@ -54,7 +54,7 @@ def test_every_value_is_shown_whole_within_the_width(orch, run, monkeypatch, wid
 
 def test_a_winner_is_marked_only_if_its_paired_intervals_exclude_zero(orch, run, tmp_path):
     options = ("--format", "csv", "--experiment", "main", "--metric", "hm_exact,unseen", "--only", "weighting=uniform")
-    rows, kinds = rows_of(orch("report", *options, "--decimals", 9).out), set()
+    rows, kinds = rows_of(orch("report", *options, "--decimals", 9).succeeded().out), set()
     for cell, metric in {(row["cell"], row["metric"]) for row in rows}:
         own = [row for row in rows if (row["cell"], row["metric"]) == (cell, metric)]
         best, *others = sorted(own, key=lambda row: -float(row["value"]))
@@ -67,12 +67,12 @@ def test_a_winner_is_marked_only_if_its_paired_intervals_exclude_zero(orch, run,
     assert kinds == {True, False}
 
     shutil.rmtree(tmp_path / "results/test/outcomes")
-    assert {row["mark"] for row in rows_of(orch("report", *options).out)} == {""}
-    assert "no winner can be named" in " ".join(orch("report").out.split())
+    assert {row["mark"] for row in rows_of(orch("report", *options).succeeded().out)} == {""}
+    assert "no winner can be named" in " ".join(orch("report").succeeded().out.split())
 
 
 def test_the_summary_names_the_best_and_counts_the_claims(orch, run):
-    text = orch("report", "--format", "markdown").out.replace("\\", "")
+    text = orch("report", "--format", "markdown").succeeded().out.replace("\\", "")
     best = run.filter(metric="hm_exact").sort("value").row(-1, named=True)
     assert "hm_exact {value:.2f} [{low:.2f}, {high:.2f}], hm_val".format(**best) in text
     wide = run.filter(metric="hm").unique(["cell", "method"]).pivot("method", index="cell", values="value")
@@ -86,12 +86,14 @@ def test_the_summary_names_the_best_and_counts_the_claims(orch, run):
 
 
 def test_labels_stay_text_in_markdown_and_csv(orch, run):
-    tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(orch("report", "--format", "markdown").out)
+    tokens = (
+        MarkdownIt().enable(["table", "strikethrough"]).parse(orch("report", "--format", "markdown").succeeded().out)
+    )
     inline = [child for token in tokens for child in token.children or ()]
     assert {child.type for child in inline} <= {"text", "strong_open", "strong_close", "em_open", "em_close"}
     assert {label.replace("\x1b", "\\x1b") for label in LABELS} <= {child.content for child in inline}
 
-    rows = rows_of(orch("report", "--format", "csv", "--metric", "all", "--decimals", 12).out)
+    rows = rows_of(orch("report", "--format", "csv", "--metric", "all", "--decimals", 12).succeeded().out)
     assert {"'=1+1", "<script>", "[red]", "a_b%"} <= {row["model"] for row in rows} and len(rows) == len(run)
     assert sorted(float(r["value"]) for r in rows if r["value"]) == pytest.approx(
         run["value"].drop_nulls().sort().to_list()
@@ -134,7 +136,7 @@ def test_the_mistakes_are_the_most_confident_ones(run, tmp_path):
 def test_against_another_run_and_the_paper(orch, run, finished, tmp_path):
     change = ("--set", "experiments.main.temperature=0.01", "--only", "experiment=main", "--only", "model=[red]")
     assert orch("sweep", finished / "sweep.yaml", "--results", "cold", *change).status == 0
-    rows = rows_of(orch("report", "cold/test", "--against", "test", "--format", "csv", "--decimals", 6).out)
+    rows = rows_of(orch("report", "cold/test", "--against", "test", "--format", "csv", "--decimals", 6).succeeded().out)
     assert {row["status"] for row in rows} == {"done", "pending"}
     rows = [row for row in rows if row["status"] == "done"]
     for row in rows:
@@ -142,10 +144,10 @@ def test_against_another_run_and_the_paper(orch, run, finished, tmp_path):
         assert float(row["difference_low"]) <= float(row["difference"]) <= float(row["difference_high"])
     moved = {row["weighting"] for row in rows if float(row["difference_high"]) or float(row["difference_low"])}
     assert moved == {"alignment"} and re.search(
-        r"hm_exact: \S+ on average", orch("report", "cold/test", "--against", "test").out
+        r"hm_exact: \S+ on average", orch("report", "cold/test", "--against", "test").succeeded().out
     )
-    assert "pending" in orch("report", "cold/test").out
-    assert "Nothing to compare" in orch("report", "--against", "paper").out
+    assert "pending" in orch("report", "cold/test").succeeded().out
+    assert "Nothing to compare" in orch("report", "--against", "paper").succeeded().out
 
 
 def test_options_that_do_not_fit_and_a_run_that_cannot_be_read(orch, run, finished, tmp_path):
@@ -162,7 +164,7 @@ def test_options_that_do_not_fit_and_a_run_that_cannot_be_read(orch, run, finish
     assert "no runs here" in refusal("--results", "elsewhere")
     assert "Did you mean 'test'" in refusal("tset")
     pl.DataFrame(schema=run.schema).write_parquet(tmp_path / "results/test/metrics.parquet")
-    assert "pending" in orch("report").out and orch("report", "--format", "html").status == 0
+    assert "pending" in orch("report").succeeded().out and orch("report", "--format", "html").status == 0
     (tmp_path / "results/test/metrics.parquet").write_bytes(b"")
     assert "metrics.parquet: missing or damaged" in refusal()
     (tmp_path / "results/test/run.json").write_text(json.dumps({"format_version": 99}))

@@ -34,7 +34,7 @@ def test_siglip_on_a_few_fashion_photographs(reference, orch, tmp_path):
         expected = theirs[f"{kind}_embeddings"][rows]
         assert len(rows) >= 15
         np.testing.assert_allclose(ours[f"{kind}_embeddings"], expected, rtol=2e-3, atol=2e-3)  # theirs is float16
-    metrics, report = metrics_of(tmp_path), orch("report")
+    metrics, report = metrics_of(tmp_path), orch("report").succeeded()
     assert metrics["method"].n_unique() == 5 and value_of(metrics, method="zs_pair", metric="obj_acc") > 90
     assert report.status == 0 and "zs_pair" in report.out
 

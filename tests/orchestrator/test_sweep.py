@@ -54,7 +54,7 @@ def test_the_table_of_metrics(orch, tmp_path):
 
 
 def test_only_what_is_new_is_computed(orch, tmp_path):
-    orch("sweep", write_sweep(tmp_path, experiments=grid()))
+    orch("sweep", write_sweep(tmp_path, experiments=grid())).succeeded()
     first = metrics_of(tmp_path)
     assert heavy_imports("sweep", "sweep.yaml", cwd=tmp_path) == []
     assert heavy_imports("report", cwd=tmp_path) == []
@@ -62,36 +62,38 @@ def test_only_what_is_new_is_computed(orch, tmp_path):
     assert_frame_equal(metrics_of(tmp_path), first)
 
     sweep = write_sweep(tmp_path, experiments=grid(weighting=["uniform", "sample"]))
-    assert [cell["cached"] for cell in json.loads(orch("sweep", sweep, "--dry-run", "--json").out)["cells"]] == [
+    assert [
+        cell["cached"] for cell in json.loads(orch("sweep", sweep, "--dry-run", "--json").succeeded().out)["cells"]
+    ] == [
         True,
         False,
     ]
-    orch("sweep", sweep)
+    orch("sweep", sweep).succeeded()
     assert statuses(tmp_path) == ["cached", "computed"]
-    orch("sweep", sweep, "--force")
+    orch("sweep", sweep, "--force").succeeded()
     assert statuses(tmp_path) == ["computed", "computed"]
 
 
 def test_names_are_no_part_of_a_cache_key(orch, tmp_path):
-    orch("sweep", write_sweep(tmp_path, experiments=grid()))
+    orch("sweep", write_sweep(tmp_path, experiments=grid())).succeeded()
     (tmp_path / "mine.npz").rename(tmp_path / "other.npz")
     orch(
         "sweep",
         write_sweep(tmp_path, experiments=grid(), models={"new": {"encoder": "precomputed", "path": "other.npz"}}),
-    )
+    ).succeeded()
     assert statuses(tmp_path) == ["cached"]
 
 
 @pytest.mark.parametrize("changed", ["labels", "embeddings"])
 def test_changed_data_is_recomputed_and_the_earlier_run_kept(orch, tmp_path, stored, changed):
     sweep = write_sweep(tmp_path, experiments=grid())
-    orch("sweep", sweep)
+    orch("sweep", sweep).succeeded()
     first = metrics_of(tmp_path)
     if changed == "labels":
         (tmp_path / "labels.csv").write_text((tmp_path / "labels.csv").read_text().replace("a0,", "a1,", 9))
     else:
         np.savez(tmp_path / "mine.npz", **stored | {"image_embeddings": stored["image_embeddings"][:, :3]})
-    orch("sweep", sweep)
+    orch("sweep", sweep).succeeded()
     assert statuses(tmp_path) == ["computed"]
     (copy,) = (tmp_path / "results/test/earlier").iterdir()
     assert_frame_equal(pl.read_parquet(copy / "metrics.parquet"), first)
@@ -99,13 +101,13 @@ def test_changed_data_is_recomputed_and_the_earlier_run_kept(orch, tmp_path, sto
 
 def test_a_narrowed_rerun_keeps_the_other_rows_unless_they_are_out_of_date(orch, tmp_path, stored):
     sweep = write_sweep(tmp_path, experiments=grid(weighting=["uniform", "sample"]))
-    orch("sweep", sweep, "--only", "weighting=sample")
+    orch("sweep", sweep, "--only", "weighting=sample").succeeded()
     assert statuses(tmp_path) == ["pending", "computed"]
-    orch("sweep", sweep, "--only", "weighting=uniform", "--cache", "elsewhere")
+    orch("sweep", sweep, "--only", "weighting=uniform", "--cache", "elsewhere").succeeded()
     assert statuses(tmp_path) == ["computed", "kept"]
     assert set(metrics_of(tmp_path)["weighting"]) == {"uniform", "sample"}
     np.savez(tmp_path / "mine.npz", **stored | {"image_embeddings": stored["image_embeddings"][:, :3]})
-    orch("sweep", sweep, "--only", "weighting=uniform")
+    orch("sweep", sweep, "--only", "weighting=uniform").succeeded()
     assert set(metrics_of(tmp_path)["weighting"]) == {"uniform"}
 
 
@@ -116,25 +118,25 @@ def test_a_failed_cell_is_recorded_and_the_others_finish(orch, tmp_path, stored)
     assert statuses(tmp_path) == ["failed", "computed"]
     assert "whitening.py" in record_of(tmp_path)["failures"][0]["traceback"]
     assert set(metrics_of(tmp_path)["whitening"]) == {"none"}
-    assert "failed: mine/toy/euclidean/uniform/whitened: whitening needs" in orch("report").out
+    assert "failed: mine/toy/euclidean/uniform/whitened: whitening needs" in orch("report").succeeded().out
 
 
 def test_the_run_says_which_concepts_have_no_training_image(orch, tmp_path):
     table = (tmp_path / "labels.csv").read_text()
     (tmp_path / "labels.csv").write_text(table.replace("a0,o0,test", "rare,o0,test"))
-    done = orch("sweep", write_sweep(tmp_path, experiments=grid()))
+    done = orch("sweep", write_sweep(tmp_path, experiments=grid())).succeeded()
     assert f"{table.count('a0,o0,test')} test image" in done.err and "attribute rare" in done.err
-    assert "attribute rare" in orch("report").out
+    assert "attribute rare" in orch("report").succeeded().out
 
 
 def test_a_sweeps_name_cannot_leave_the_results_folder(orch, tmp_path):
     assert orch("sweep", write_sweep(tmp_path, name="../a/b", experiments=grid())).status == 0
     assert len(list((tmp_path / "results").glob("*/run.json"))) == 1
-    assert orch("report", "../a/b").out.startswith("../a/b: 1 cell")
+    assert orch("report", "../a/b").succeeded().out.startswith("../a/b: 1 cell")
 
 
 def test_the_curves_are_kept_and_reach_the_reported_harmonic_means(orch, tmp_path):
-    orch("sweep", write_sweep(tmp_path, experiments=grid()))
+    orch("sweep", write_sweep(tmp_path, experiments=grid())).succeeded()
     curves, values = (
         pl.read_parquet(tmp_path / "results/test/curves.parquet"),
         dict(metrics_of(tmp_path).select("metric", "value").rows()),
@@ -146,7 +148,7 @@ def test_the_curves_are_kept_and_reach_the_reported_harmonic_means(orch, tmp_pat
 
 def test_a_split_that_was_made_is_saved_as_a_table(orch, tmp_path):
     pl.read_csv(tmp_path / "labels.csv").drop("split").write_csv(tmp_path / "labels.csv")
-    assert "made with seed 0" in orch("sweep", write_sweep(tmp_path, experiments=grid())).err
+    assert "made with seed 0" in orch("sweep", write_sweep(tmp_path, experiments=grid())).succeeded().err
     saved = {"toy": {"format": "table", "path": "results/test/splits/toy.parquet", "images": "."}}
-    assert not orch("sweep", write_sweep(tmp_path, experiments=grid(), datasets=saved)).err
+    assert not orch("sweep", write_sweep(tmp_path, experiments=grid(), datasets=saved)).succeeded().err
     assert statuses(tmp_path) == ["cached"]

@@ -55,11 +55,11 @@ def test_all_five_methods_with_alignment_weights(orch, tmp_path, files, tiny_mer
 
 @pytest.mark.slow
 def test_only_new_prompts_are_embedded_and_only_images_depend_on_preprocessing(orch, tmp_path, files, tiny_meru):
-    orch("sweep", write_sweep(tmp_path, models={"m": tiny_meru}))
-    orch("sweep", write_sweep(tmp_path, models={"m": tiny_meru}, prompts={"obj": "a {obj}"}))
+    orch("sweep", write_sweep(tmp_path, models={"m": tiny_meru})).succeeded()
+    orch("sweep", write_sweep(tmp_path, models={"m": tiny_meru}, prompts={"obj": "a {obj}"})).succeeded()
     assert (embedded_counts(tmp_path), embedded_counts(tmp_path, "prompts")) == ([0], [4])
     for change in ({"preprocess": {"squash": True}}, {"precision": "bf16"}):
-        orch("sweep", write_sweep(tmp_path, models={"m": tiny_meru | change}))
+        orch("sweep", write_sweep(tmp_path, models={"m": tiny_meru | change})).succeeded()
         assert (embedded_counts(tmp_path), embedded_counts(tmp_path, "prompts")) == ([len(files)], [0])
     assert record_of(tmp_path)["weights"][0]["precision"] == "bfloat16"
 
@@ -97,14 +97,14 @@ def test_exported_files_stand_in_for_their_models(orch, tmp_path, files, tiny_me
     done = orch("embed", sweep, "--output", "out")
     assert done.status == 1 and "model 'gone'" in done.err and not (tmp_path / "results").exists()
     assert heavy_imports("embed", sweep, "--output", "again", "--only", "model=meru", cwd=tmp_path) == []
-    orch("sweep", sweep)
+    orch("sweep", sweep).succeeded()
     direct = metrics_of(tmp_path).filter((pl.col("model") == "meru") | pl.col("weighting").is_not_null())
     assert not any(embedded_counts(tmp_path))
 
     dino, meru = sorted((tmp_path / "out" / "toy").iterdir())
     assert np.load(meru)["images"].tolist() == [f"images/{row}.jpg" for row in range(len(files))]
     models = {name: {"encoder": "precomputed", "path": str(path)} for name, path in (("meru", meru), ("a/b", dino))}
-    done = orch("sweep", write_sweep(tmp_path, models=models, experiments=EXPERIMENTS))
+    done = orch("sweep", write_sweep(tmp_path, models=models, experiments=EXPERIMENTS)).succeeded()
     assert "zs_pair, zs_prim for a/b (its zero-shot scores need patches" in done.out
     assert_frame_equal(metrics_of(tmp_path), direct)
 
@@ -143,7 +143,9 @@ def test_a_plug_in_counts_by_its_source_and_its_files(orch, tmp_path):
         (tmp_path / name).write_text(text)
     model = {"encoder": "mine:Colours", "options": {"gains": "gains.txt", "power": 3, "label": "007"}}
     sweep = write_sweep(tmp_path, models={"mine": model})
-    assert json.loads(orch("sweep", sweep, "--dry-run", "--json").out)["cells"][0]["geometry"] == "hyperbolic"
+    assert (
+        json.loads(orch("sweep", sweep, "--dry-run", "--json").succeeded().out)["cells"][0]["geometry"] == "hyperbolic"
+    )
     assert orch("sweep", sweep).status == 0 and metrics_of(tmp_path)["method"].n_unique() == 5
     for name, text, status in (
         ("tasks.py", "", "cached"),
@@ -151,7 +153,7 @@ def test_a_plug_in_counts_by_its_source_and_its_files(orch, tmp_path):
         ("gains.txt", "0.2", "computed"),
     ):
         (tmp_path / name).write_text(text)
-        orch("sweep", sweep)
+        orch("sweep", sweep).succeeded()
         assert statuses(tmp_path) == [status] * 2
 
 

@@ -58,19 +58,19 @@ def test_each_method_and_world_takes_its_best_trial_on_validation_data(orch, tmp
         )
         assert dict(rows.select("metric", "value").rows()) == pytest.approx(direct(best.to_dicts()[0], "test"))
     assert trials.filter("chosen").select("temperature", "strength").n_unique() > 1
-    assert "toy, closed world\n    mine gde_pair: temperature" in orch("report", "--only", "task=czsl").out
+    assert "toy, closed world\n    mine gde_pair: temperature" in orch("report", "--only", "task=czsl").succeeded().out
 
     assert heavy_imports("sweep", sweep, cwd=tmp_path) == []
-    orch("sweep", sweep, "--only", "experiment=plain", "--cache", "other")
+    orch("sweep", sweep, "--only", "experiment=plain", "--cache", "other").succeeded()
     assert statuses(tmp_path) == ["kept", "kept", "computed"]
     assert_frame_equal(trials_of(tmp_path), trials)
     assert_frame_equal(metrics_of(tmp_path), table)
-    assert "2/2 trials" in orch("sweep", write_sweep(tmp_path, experiments=tuned([0.02, 0.1, 1]))).out
+    assert "2/2 trials" in orch("sweep", write_sweep(tmp_path, experiments=tuned([0.02, 0.1, 1]))).succeeded().out
 
     pairs, test = LABELS.pairs.copy(), LABELS.rows("test")
     pairs[test] = np.random.default_rng(0).permutation(pairs[test])
     write_table(tmp_path, type(LABELS)(LABELS.attrs, LABELS.objs, pairs, LABELS.splits))
-    orch("sweep", write_sweep(tmp_path, experiments=tuned([0.02, 1])))
+    orch("sweep", write_sweep(tmp_path, experiments=tuned([0.02, 1]))).succeeded()
     assert_frame_equal(trials_of(tmp_path), trials)
     assert not metrics_of(tmp_path).equals(table)
 
@@ -83,7 +83,9 @@ def test_tuning_needs_validation_images(orch, tmp_path):
 
 def test_the_plan_shows_what_is_tuned(orch, tmp_path):
     grid = {"whitening": "paper", "shrinkage": [0.5, {"tune": [0, 1]}]}
-    out = orch(
-        "sweep", write_sweep(tmp_path, experiments={"a": grid, "b": grid | {"task": "analysis"}}), "--dry-run"
-    ).out
+    out = (
+        orch("sweep", write_sweep(tmp_path, experiments={"a": grid, "b": grid | {"task": "analysis"}}), "--dry-run")
+        .succeeded()
+        .out
+    )
     assert out.count("shrinkage 0.5") == 2 and out.count("shrinkage tuned") == 1 and "no accuracy to tune by" in out

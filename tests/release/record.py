@@ -117,15 +117,21 @@ def orch(*arguments):
 
 def write_outputs():
     (expected := WORK / "expected").mkdir()
-    orch("sweep", "sweep.yaml")
-    orch("embed", "sweep.yaml", "--output", "embeddings")
-    (expected / "report.csv").write_text(orch("report", "--format", "csv", "--metric", "hm_exact,worst_group_acc"))
+    orch("sweep", "sweep.yaml").succeeded()
+    orch("embed", "sweep.yaml", "--output", "embeddings").succeeded()
+    (expected / "report.csv").write_text(
+        orch("report", "--format", "csv", "--metric", "hm_exact,worst_group_acc").succeeded()
+    )
     run = orchestrator.load_run(results=WORK / "results")
     orchestrator.predictions(run, experiment="tuned").write_csv(expected / "predictions.csv")
     for name, only in FITS.items():
-        orch("fit", "sweep.yaml", "--output", f"fitted/{name}.safetensors", *(f"--only={each}" for each in only))
+        orch(
+            "fit", "sweep.yaml", "--output", f"fitted/{name}.safetensors", *(f"--only={each}" for each in only)
+        ).succeeded()
         inputs = "images" if name in MODELS else "stored.npz"
-        orch("predict", f"fitted/{name}.safetensors", inputs, "--top", "2", "--output", f"expected/{name}.csv")
+        orch(
+            "predict", f"fitted/{name}.safetensors", inputs, "--top", "2", "--output", f"expected/{name}.csv"
+        ).succeeded()
 
     stored, table = np.load(WORK / "stored.npz"), pl.read_csv(WORK / "labels.csv")
     vectors, pairs = stored["image_embeddings"][::-1], table.select("attr", "obj").to_numpy()

@@ -55,7 +55,7 @@ def assert_run_opens_whole(release):
 
 def test_a_run_opens_whole_and_gives_the_same_report(release, orch):
     assert_run_opens_whole(release)
-    report = output_of(orch("report", "--format", "csv", "--metric", "hm_exact,worst_group_acc"))
+    report = output_of(orch("report", "--format", "csv", "--metric", "hm_exact,worst_group_acc").succeeded())
     assert_holds(report, pl.read_csv(release / "expected/report.csv", infer_schema_length=None))
     assert orch("report", "--output", "page.html", "--against", "paper").status == 0
 
@@ -118,7 +118,9 @@ def test_exported_embeddings_and_plug_ins_give_the_same_numbers(release, orch, t
     ],
 )
 def test_a_fitted_file_gives_the_same_labels(release, orch, name, arguments):
-    found = output_of(orch("predict", f"fitted/{name}.safetensors", *arguments, "--top", 2, "--format", "csv"))
+    found = output_of(
+        orch("predict", f"fitted/{name}.safetensors", *arguments, "--top", 2, "--format", "csv").succeeded()
+    )
     assert_holds(found, pl.read_csv(release / f"expected/{name}.csv"), abs_tol=1e-4)
 
 

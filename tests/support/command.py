@@ -21,15 +21,26 @@ class Outcome:
     out: str
     err: str
 
+    def succeeded(self):
+        """Assert that the exit status is 0."""
+        assert self.status == 0, self.out + self.err
+        return self
+
+    def refused(self):
+        """Assert that the exit status is 2, for bad input."""
+        assert self.status == 2, self.out + self.err
+        return self
+
 
 def orch_here(*arguments):
     """In this process. Returns the exit status."""
     from orchestrator.cli import main
 
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     with mock.patch.object(sys, "argv", ["orch", *map(str, arguments)]), pytest.raises(SystemExit) as stop:
         main()
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
     return stop.value.code or 0
 
 

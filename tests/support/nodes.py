@@ -69,7 +69,12 @@ def _serve():
         print("=", json.dumps([cluster.address, f"http://127.0.0.1:{ports['dashboard_port']}"]), flush=True)
         for request in map(json.loads, sys.stdin):
             if isinstance(request, dict):
-                node = cluster.add_node(**request, dashboard_agent_listen_port=_free_port())
+                node = cluster.add_node(
+                    # Like real machines, each unpacks a job's files into a folder of its own.
+                    **request,
+                    dashboard_agent_listen_port=(port := _free_port()),
+                    runtime_env_dir_name=f"node{port}",
+                )
                 nodes[node.node_id] = node
             else:
                 cluster.remove_node(node := nodes.pop(request), allow_graceful=False)

@@ -21,6 +21,7 @@ def write_study(folder, *, models=1, concepts=5, options=None, **keys):
         entries[f"m{seed}"] = {
             "encoder": "witness:Witness",
             "options": {"gains": f"gains{seed}.txt", **(options or {})},
+            "unhashed": ["notes"],
         }
     write_sweep(folder, **{"models": entries, "experiments": EXPERIMENTS} | keys)
     return len(names)

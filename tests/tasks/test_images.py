@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision import transforms
 
-from tasks.images.decoding import BadImageError, decode, flaw_of
+from tasks.images.decoding import BadImageError, decode, examine
 from tasks.images.jpeg import ordinary_jpeg
 from tasks.images.preprocess import IMAGENET_MEAN, IMAGENET_STD, Preprocess
 from tests.support.synthetic import file_of, make_image
@@ -17,6 +17,10 @@ from tests.support.synthetic import file_of, make_image
 COLOUR = make_image(0, (64, 48))
 GREY = COLOUR.convert("L")
 JPEG = file_of(COLOUR, "JPEG")
+
+
+def flaw_of(file, *, thorough):
+    return examine(file, thorough=thorough)[0]
 
 
 def png_claiming(width, height):

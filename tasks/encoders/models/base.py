@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess, is_oblong
+from tasks.images.rendering import Rendering
+from tasks.weights.guard import FileGuard
 
 Tower = Callable[[Tensor], Tensor]
 Transform = Callable[[Image], Tensor]
@@ -26,9 +28,13 @@ class Encoder:
         preprocess: The model's recipe, if its preprocessing can be put as one. The GPU's path needs it.
         curvature: The `c` of a hyperbolic model.
         thread_safe: Whether several threads may run the tower at once.
+        rendering: How it wants image files turned into pixels.
+        guard: What watches its files, if it may still read them after it is loaded.
     """
 
     curvature: float | None = None
+    rendering = Rendering()
+    guard: FileGuard | None = None
     thread_safe = True
 
     def __init__(self, tower: nn.Module, preprocess: Preprocess | None, transform: Transform | None = None) -> None:
@@ -49,6 +55,11 @@ class Encoder:
         if recipe.crop > recipe.resize:
             raise WeightsError(f"`preprocess` would crop {recipe.crop} pixels out of {recipe.resize}. Give both sizes.")
         self.preprocess, self._transform = recipe, None
+
+    def check_files(self) -> None:
+        """Raise a `WeightsError` if what it has computed may come from other files than those that were hashed."""
+        if self.guard:
+            self.guard.check()
 
     def transform(self, image: Image) -> Tensor:
         """An RGB image as the `(3, height, width)` input of the tower."""

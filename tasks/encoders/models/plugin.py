@@ -40,12 +40,17 @@ class Plugin(Encoder):
         super().__init__(Call(lambda pixels: self._rows("encode_images", pixels)), recipe, transform)
         if settings is not None:
             try:
-                self.override(PreprocessOverride.model_validate(settings).changes())
+                given = PreprocessOverride.model_validate(settings)
             except ValidationError as error:
                 first = error.errors()[0]
                 raise WeightsError(
                     f"{'.'.join(map(str, [made.__name__, 'preprocess', *first['loc']]))}: {first['msg']}"
                 ) from None
+            if given.as_stored is not None or given.background:  # the cache's keys need them before any code runs
+                raise WeightsError(
+                    "`as_stored` and `background` belong in the sweep file's `preprocess`, not the class's"
+                )
+            self.override(given.changes())
             self._transform = transform
 
     def tower_in(self, dtype: torch.dtype) -> Tower:

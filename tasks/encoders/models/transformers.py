@@ -121,6 +121,9 @@ def _load_model(name: str, revision: str | None) -> Any:
     extra = (key.removeprefix(f"{model.base_model_prefix}.") for key in report["unexpected_keys"])
     if left := sorted(key for key in extra if key.startswith(own) and not any(part in key for part in _UNUSED)):
         raise WeightsError(f"{name} has {len(left)} weights that its config.json has no place for, such as {left[0]}")
+    if revision is None:  # the library maps a folder's files into memory, where overwriting them would change the model
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()
     return model
 
 

@@ -60,6 +60,8 @@ class Embedder:
             raise WeightsError(
                 f"it fails on an input of {size} pixels ({first_line(error)}). Check `preprocess`."
             ) from error
+        finally:
+            self.encoder.check_files()
         return Profile(self.encoder.curvature, self.device.type)
 
     def choose_mode(self, modes: Sequence[Mode], samples: Sequence[bytes]) -> Mode:
@@ -139,7 +141,9 @@ class Embedder:
     def texts(self, prompts: Sequence[str]) -> Embedded:
         """Embed prompts, always in float32. Sorted ones share the most work."""
         with self._turn:
-            return _without_flaws(self._text_vectors(prompts).cpu().numpy(), range(len(prompts)), {})
+            vectors = self._text_vectors(prompts).cpu().numpy()
+        self.encoder.check_files()
+        return _without_flaws(vectors, range(len(prompts)), {})
 
     def _features(
         self, files: Sequence[bytes], mode: Mode, finish: Callable[[Tensor], Tensor], images_left: int = 0
@@ -171,6 +175,7 @@ class Embedder:
             except torch.OutOfMemoryError:
                 if size == 1 or forward.batch_size >= size:
                     raise
+        self.encoder.check_files()
         rejected = {place: why for _, flaws in outcomes for place, why in flaws.items()}
         parts = [features for features, _ in outcomes if features is not None]
         return torch.cat(parts) if parts else torch.empty(0, 0), rejected

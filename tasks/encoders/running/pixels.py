@@ -18,8 +18,9 @@ from tasks.encoders.running.resizing import MOST_PIXELS, levels_to_send, normali
 from tasks.encoders.running.threads import thread_pool
 from tasks.errors import WeightsError
 from tasks.images.decoding import BadImageError, decode
-from tasks.images.jpeg import ordinary_jpeg
+from tasks.images.jpeg import exif_of, ordinary_jpeg
 from tasks.images.preprocess import Preprocess, is_oblong
+from tasks.images.rendering import turn_of
 
 T = TypeVar("T")
 
@@ -111,7 +112,7 @@ class Decoder:
         def run(places: Sequence[int]) -> None:
             for place in places:
                 try:
-                    values[place] = prepare(decode(files[place]))
+                    values[place] = prepare(decode(files[place], self._encoder.rendering))
                 except BadImageError as error:
                     rejected[place] = str(error)
 
@@ -125,7 +126,10 @@ class Decoder:
 
     def _nvjpeg_parts(self, files: Sequence[bytes], recipe: Preprocess) -> list[Part]:
         parts = []
-        for places in _groups({place: size for place, file in enumerate(files) if (size := _fit(file))}):
+        sizes = {place: size for place, file in enumerate(files) if (size := _fit(file))}
+        if not self._encoder.rendering.as_stored:  # nvJPEG would leave them on their side
+            sizes = {place: size for place, size in sizes.items() if turn_of(exif_of(files[place])) is None}
+        for places in _groups(sizes):
             # One damaged file, or a lack of memory, fails its whole group.
             with suppress(RuntimeError), self._own_stream():
                 parts.append((places, self._by_nvjpeg([files[place] for place in places], recipe)))

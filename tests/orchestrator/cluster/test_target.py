@@ -18,7 +18,12 @@ def closed_port():
 
 def test_the_order_in_which_a_cluster_is_chosen(orch, tmp_path, monkeypatch, stored):
     def place(*options):
-        return orch("sweep", "sweep.yaml", "--dry-run", *options).out.partition("It runs on ")[2].partition(". ")[0]
+        return (
+            orch("sweep", "sweep.yaml", "--dry-run", *options)
+            .succeeded()
+            .out.partition("It runs on ")[2]
+            .partition(". ")[0]
+        )
 
     write_sweep(tmp_path)
     assert place() == ""
@@ -37,8 +42,8 @@ def test_a_cluster_that_is_not_up_starts_nothing_here(orch, tmp_path, stored, cl
         done = orch("sweep", "sweep.yaml", *options)
         assert done.status == 2 and all(words in done.err for words in ("is not up", "ray up", "--local"))
     assert not (tmp_path / "results").exists()
-    assert "no cluster file" in orch("sweep", "sweep.yaml", "--cluster", "sweep.yaml").err
-    assert "only a sweep on a cluster is a job" in orch("status").err
+    assert "no cluster file" in orch("sweep", "sweep.yaml", "--cluster", "sweep.yaml").refused().err
+    assert "only a sweep on a cluster is a job" in orch("status").refused().err
 
 
 @pytest.mark.parametrize("name", ["cluster.yaml", "cluster.aws.yaml"])

@@ -27,7 +27,7 @@ def cached_results(cache):
 def clean(orch, shared_ray, tmp_path):
     def run():
         without_delay = ("--set", "models.m0.options.seconds=0")
-        orch("sweep", "sweep.yaml", "--cache", "clean", "--results", "clean/results", *without_delay)
+        orch("sweep", "sweep.yaml", "--cache", "clean", "--results", "clean/results", *without_delay).succeeded()
         return metrics_of(tmp_path / "clean")
 
     return run
@@ -77,8 +77,8 @@ def test_two_sweeps_fill_one_cache_at_once(tmp_path, orch, shared_ray):
         one.until(lambda: len(witnessed(notes)) == 2)
         (notes / "hold").unlink()
         assert (one.status(), two.status()) == (0, 0)
-    assert "0 computed, 6 cached" in orch("sweep", "sweep.yaml").out
-    assert "6 computed" in orch("sweep", "sweep.yaml", "--cache", "clean", "--results", "clean/results").out
+    assert "0 computed, 6 cached" in orch("sweep", "sweep.yaml").succeeded().out
+    assert "6 computed" in orch("sweep", "sweep.yaml", "--cache", "clean", "--results", "clean/results").succeeded().out
     for folder in (".", "one", "two"):
         assert_frame_equal(metrics_of(tmp_path / folder), metrics_of(tmp_path / "clean"), check_exact=True)
 

@@ -43,7 +43,9 @@ def sabotage(monkeypatch):
 
 @pytest.fixture
 def clean(orch, tmp_path, stored):
-    orch("sweep", write_sweep(tmp_path, experiments=EXPERIMENTS), "--cache", "clean", "--results", "clean/results")
+    orch(
+        "sweep", write_sweep(tmp_path, experiments=EXPERIMENTS), "--cache", "clean", "--results", "clean/results"
+    ).succeeded()
     return metrics_of(tmp_path / "clean")
 
 
@@ -98,7 +100,7 @@ def test_a_forced_rerun_that_fails_keeps_the_earlier_results(orch, tmp_path, cle
 
 def test_damaged_cache_files_are_computed_again(orch, tmp_path):
     images = write_study(tmp_path)
-    orch("sweep", "sweep.yaml")
+    orch("sweep", "sweep.yaml").succeeded()
     clean, random = metrics_of(tmp_path), np.random.default_rng(0)
 
     def flip(content):

@@ -85,7 +85,7 @@ def test_cells_and_trials_that_do_not_fit_the_gpu_run_on_the_cpu_and_say_so(tmp_
         sweep_with_gpu(tmp_path, memory=100).stderr.count("ran out of GPU memory, so it was computed on the CPU") == 1
     )
     assert {"trial", "mine/toy/euclidean/uniform"} <= {line.split()[0] for line in record_of(tmp_path)["warnings"]}
-    assert "ran out of GPU memory" in " ".join(orch("report").out.split())
+    assert "ran out of GPU memory" in " ".join(orch("report").succeeded().out.split())
     assert_frame_equal(metrics_of(tmp_path), on_cpu())
 
 

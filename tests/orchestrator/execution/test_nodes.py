@@ -44,14 +44,14 @@ def test_models_wait_for_a_gpu_and_then_take_turns_on_it(nodes, tmp_path, notes)
     assert [(note["node"], note["gpus"]) for note in witnessed(notes)] == [(node, "0")] * 5
 
 
-def test_a_model_tries_another_machine_before_it_settles_for_a_cpu(nodes, tmp_path, notes):
-    write_study(tmp_path, options={"notes": str(notes)}, experiments={"main": {}})
+def test_a_model_tries_another_machine_before_it_settles_for_a_cpu(nodes, tmp_path):
+    write_study(tmp_path, experiments={"main": {}})
     added = [nodes.add(gpus=1), nodes.add(gpus=1)]
     done = orch_process("sweep", "sweep.yaml", "--address", nodes.address, "--cache", "c", cwd=tmp_path, env=nodes.env)
     for node in added:
         nodes.kill(node)
     assert done.status == 0 and "m0 moves to another machine" in done.err and "m0 runs on a CPU" in done.err
-    assert {note["node"] for note in witnessed(notes)} == set(added)
+    assert statuses(tmp_path) == ["computed"]
 
 
 def test_one_model_takes_every_gpu_and_outlives_an_actor_and_a_node(nodes, orch, shared_ray, tmp_path, notes):
@@ -74,7 +74,7 @@ def test_one_model_takes_every_gpu_and_outlives_an_actor_and_a_node(nodes, orch,
     nodes.kill(first)
     assert {first, second} <= {node["id"] for node in record_of(tmp_path)["hardware"]["nodes"]}
     faulty = metrics_of(tmp_path)
-    assert "6 computed" in orch("sweep", "sweep.yaml").out
+    assert "6 computed" in orch("sweep", "sweep.yaml").succeeded().out
     assert_frame_equal(faulty, metrics_of(tmp_path), check_exact=True)
 
 
@@ -84,25 +84,25 @@ def test_a_job_outlives_its_terminal_and_can_be_cancelled(nodes, tmp_path, notes
     env = nodes.env | {"ORCH_CACHE": str(tmp_path / "cache"), "http_proxy": "http://127.0.0.1:9", "no_proxy": ""}
 
     def orch(*arguments):
-        done = orch_process(*arguments, cwd=tmp_path, env=env)
-        return done.status, done.out + done.err
+        return orch_process(*arguments, cwd=tmp_path, env=env)
 
     arguments = ("sweep", "sweep.yaml", "--address", nodes.dashboard, "--cpu")
     with running(*arguments, cwd=tmp_path, env=env) as sweep:
         sweep.until(lambda: witnessed(notes))
         sweep.process.send_signal(signal.SIGINT)
         assert sweep.status() == 130 and "orch attach orch-sweep-test-" in sweep.output
-    assert re.search(r"orch-sweep-test-\S+ +running.*m0/toy: \d+/\d+ images", orch("status")[1], re.DOTALL)
-    assert "Did you mean" in orch("cancel", re.search(r"orch-sweep-test-\S+", sweep.output)[0] + "x")[1]
-    assert "Cancelled orch-sweep-test-" in orch("cancel", "test")[1]
-    assert orch("attach")[0] == 130 and record_of(tmp_path)["status"] == "interrupted"
+    assert re.search(r"orch-sweep-test-\S+ +running.*m0/toy: \d+/\d+ images", orch("status").succeeded().out, re.DOTALL)
+    mistyped = orch("cancel", re.search(r"orch-sweep-test-\S+", sweep.output)[0] + "x")
+    assert mistyped.status == 2 and "Did you mean" in mistyped.err
+    assert "Cancelled orch-sweep-test-" in orch("cancel", "test").succeeded().out
+    assert orch("attach").status == 130 and record_of(tmp_path)["status"] == "interrupted"
 
     for words in ("Submitted", "The same command is running"):
         with running(*arguments, cwd=tmp_path, env=env) as sweep:
             sweep.until(words)
     (notes / "hold").unlink()
-    status, output = orch("attach")
-    assert status == 0 and "6 computed" in output and "orch report results/test" in output
+    output = orch("attach").succeeded().out
+    assert "6 computed" in output and "orch report results/test" in output
     assert statuses(tmp_path) == ["computed"] * 6
 
 

@@ -1,0 +1,56 @@
+"""Stopping in good order at Ctrl-C, however often it is pressed."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+INTERRUPTED = 130
+
+_cancellers: list[Callable[[], object]] = []  # one while `run_cancellable` is at work
+
+
+def stop_like_ctrl_c() -> None:
+    """Have Ctrl-C, or a batch system's or Ray's request to stop, save what is done. The third cuts that short."""
+    presses = count(1)
+
+    def stop(*_: object) -> None:
+        if (number := next(presses)) == 1:
+            if not cancel_work():
+                raise KeyboardInterrupt
+        elif number == 2:
+            with suppress(OSError):  # the interrupted code may be inside `print`
+                os.write(2, b"Stopping, and saving what is finished. Press Ctrl-C once more to quit at once.\n")
+        else:
+            os._exit(INTERRUPTED)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+
+
+def cancel_work() -> bool:
+    """Cancel what `run_cancellable` is running, from any thread. Returns whether there is such work."""
+    for cancel in (found := list(_cancellers)):
+        cancel()
+    return bool(found)
+
+
+def run_cancellable(work: Coroutine[Any, Any, None]) -> None:
+    """Run a coroutine. An interruption cancels it at its next `await`, and then raises `KeyboardInterrupt` here."""
+
+    async def run() -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task is not None
+        _cancellers.append(cancel := lambda: loop.call_soon_threadsafe(task.cancel))
+        try:
+            await work
+        finally:
+            _cancellers.remove(cancel)
+
+    try:
+        asyncio.run(run())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None

@@ -1,0 +1,43 @@
+"""Correcting the status of a run whose sweep was killed. A process of its own does it, which this file is.
+
+Ray ends its driver without warning when it dies itself, and so does a machine that runs out of memory.
+"""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+_ALL_IS_WELL = b"done"
+
+
+@contextmanager
+def status_corrected(record: Path, lock: Path) -> Iterator[None]:
+    """If this process dies within the context, turn the status `running` in the run's `record` into `interrupted`."""
+    command = [sys.executable, "-P", __file__, str(record.absolute()), str(lock.absolute())]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as helper:
+        try:
+            yield
+        finally:
+            helper.communicate(_ALL_IS_WELL)
+
+
+def _correct(path: Path, lock: Path) -> None:
+    from orchestrator.atomic import StorageError, write_file
+
+    # If the lock stays taken, another sweep has the folder by now, and the status is that one's.
+    with suppress(OSError, ValueError, StorageError), FileLock(lock, timeout=1):
+        if (record := json.loads(path.read_bytes()))["status"] == "running":
+            write_file(path, json.dumps(record | {"status": "interrupted"}, indent=1).encode())
+            print(
+                "error: the sweep was killed, or its Ray died. What was finished is cached; run again to go on.",
+                file=sys.stderr,
+            )
+
+
+if __name__ == "__main__" and sys.stdin.buffer.read() != _ALL_IS_WELL:
+    _correct(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,0 +1,27 @@
+"""The splits that orch made, as a run's folder keeps them."""
+
+from collections.abc import Mapping
+
+import polars as pl
+
+from orchestrator.planning.plan import Subject
+from orchestrator.runs.folder import SPLITS_FOLDER
+from orchestrator.runs.frames import split_frame
+from orchestrator.sources.base import Source
+from orchestrator.sources.dataset import Dataset
+from tasks.filenames import file_name
+
+
+def split_files(sources: Mapping[Subject, Source]) -> dict[str, pl.DataFrame]:
+    """Return the table of each made split, by its path in the run's folder.
+
+    A model that skips other images than the dataset's first model has another split, and so a file of its own.
+    """
+    files, firsts = {}, dict[str, Dataset]()
+    for (model, name), source in sources.items():
+        if (dataset := source.dataset).manifest.made_split:
+            first = firsts.setdefault(name, dataset)
+            stem = name if dataset.skipped.keys() == first.skipped.keys() else f"{name} for {model}"
+            if (path := f"{SPLITS_FOLDER}/{file_name(stem)}.parquet") not in files:
+                files[path] = split_frame(dataset.manifest)
+    return files

@@ -1,0 +1,27 @@
+"""Warnings that can be given only once a subject's embeddings exist."""
+
+from collections.abc import Sequence
+
+from orchestrator.atomic import StorageError
+from orchestrator.cache.keys import digest_of
+from orchestrator.cache.store import Cache
+from orchestrator.planning.plan import Job
+from orchestrator.sources.base import Source
+from tasks.doubts import sameness_warning, whitening_warning
+from tasks.errors import InputError
+
+
+def doubts_about(source: Source, jobs: Sequence[Job], cache: Cache) -> list[str]:
+    """Return why one subject's results may mislead. What it learns is cached, so a rerun reads no vector."""
+    names = source.dataset.manifest.images
+    key = digest_of(["doubts", source.key, source.dataset.description["test_images"]])
+    if (known := cache.read_note(key)) is None:
+        try:
+            vectors = source.embeddings().vectors
+        except (StorageError, InputError):  # they failed, were pruned, or were never needed
+            return []
+        known = {"width": vectors.shape[1], "sameness": sameness_warning(vectors, names, source.image_identities())}
+        cache.write_note(key, known)
+    whitenings = (whitening_warning(job.cell.settings, source.dataset.labels, known["width"]) for job in jobs)
+    found = dict.fromkeys(filter(None, [known["sameness"], *whitenings]))
+    return [f"{'/'.join(jobs[0].cell.subject)}: {warning}" for warning in found]

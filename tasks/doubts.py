@@ -1,0 +1,49 @@
+"""Signs, in the embeddings themselves, that the numbers computed from them would mislead."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tasks.cells.inputs import Settings
+from tasks.datasets.labels import Labels
+from tasks.errors import counted, first_few
+
+# These two are shares of the vectors' length. Trained encoders spread different images by over 0.3.
+_ROUNDING = 1e-5
+_LEAST_SPREAD = 0.01
+_SPREAD_SAMPLE = 4096
+_IMAGES_PER_DIMENSION = 3  # that whitening without shrinkage needs
+
+
+def sameness_warning(vectors: NDArray[np.float32], names: Sequence[str], identities: Sequence[str]) -> str | None:
+    """Say if different images have the same vector, or all have nearly the same. Equal `identities` are one image."""
+    sample = vectors[:: max(len(vectors) // _SPREAD_SAMPLE, 1)].astype(np.float64)
+    if len(set(identities)) > 1 and np.linalg.norm(sample - sample.mean(0)) < _LEAST_SPREAD * np.linalg.norm(sample):
+        return "all images have nearly the same embedding. Check that they are not blank, and the model's weights."
+    # Equal vectors are neighbours when all are sorted along any direction.
+    along = vectors @ np.random.default_rng(0).standard_normal(vectors.shape[1:], np.float32)
+    order, lengths = np.argsort(along, kind="stable"), np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
+    twins = []
+    for place in np.flatnonzero(np.diff(along[order]) <= 4 * _ROUNDING * lengths[order[1:]]):
+        first, second = order[place : place + 2]
+        apart = np.linalg.norm(vectors[first] - vectors[second])
+        if identities[first] != identities[second] and apart <= _ROUNDING * lengths[first]:
+            twins.append(f"{names[first]} = {names[second]}")
+    if not twins:
+        return None
+    about = f"{counted(len(twins), 'image')} with the same embedding as a different file"
+    return f"{about}. They may be copies, or look blank to the model:{first_few(twins, limit=5)}"
+
+
+def whitening_warning(settings: Settings, labels: Labels, width: int) -> str | None:
+    """Say if whitening has too few training images for its covariance, and no shrinkage to make up for it."""
+    if settings.whitening == "none" or settings.shrinkage != 0 or not settings.strength:
+        return None
+    count = len((labels.few_shot(settings.shots, 0) if settings.shots else labels).rows("train"))
+    if count >= _IMAGES_PER_DIMENSION * width:
+        return None
+    return (
+        f"{settings.geometry} whitening has {counted(count, 'training image')} for {width:,} dimensions. With under "
+        f"{_IMAGES_PER_DIMENSION} for each, it magnifies noise and accuracy can collapse. Set `shrinkage`, such as 0.1."
+    )

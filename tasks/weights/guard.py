@@ -1,0 +1,75 @@
+"""Making sure that the files which a model reads are the ones that were hashed.
+
+A training job may overwrite its checkpoint at any moment. The new weights' vectors would be cached as the old ones'.
+"""
+
+import hashlib
+import os
+import sys
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tasks.errors import WeightsError
+
+
+def content_digest(path: Path) -> str:
+    """Return the SHA-256 of a file, or an empty string if it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return ""
+
+
+class FileGuard:
+    """Watches files from its creation on. Each is hashed at once, and again whenever its size or its times change.
+
+    Args:
+        digests: The hash that each file must have.
+        spare_own_writes: Whether to overlook files that this process opens for writing, such as a plug-in's log.
+    """
+
+    def __init__(self, digests: Mapping[Path, str], *, spare_own_writes: bool = False) -> None:
+        self._digests, self._stamps, self._changed = digests, dict[Path, Any](), set[Path]()
+        self._written = _written_files() if spare_own_writes else set()
+        self._look()
+
+    def check(self) -> None:
+        """Raise a `WeightsError` if a file has had other content than it must."""
+        self._look()
+        for path in sorted(self._changed):
+            if os.path.realpath(path) not in self._written:
+                raise WeightsError(
+                    f"{path} changed during the run, and nothing from its new content was cached. Run again; if a "
+                    "program keeps writing it, name a copy of it in the sweep file."
+                )
+
+    def _look(self) -> None:
+        for path, digest in self._digests.items():
+            if path not in self._changed and (stamp := _stamp(path)) != self._stamps.get(path):
+                self._stamps[path] = stamp
+                if content_digest(path) != digest:
+                    self._changed.add(path)
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@cache
+def _written_files() -> set[str]:
+    """Return the set to which, from now on, each file is added that this process opens for appending or anew."""
+    written: set[str] = set()
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and arguments[2] & os.O_WRONLY and not isinstance(arguments[0], int):
+            written.add(os.path.realpath(os.fsdecode(arguments[0])))
+
+    sys.addaudithook(note)
+    return written
