@@ -184,7 +184,7 @@ def _vectors(given: Any) -> NDArray[np.float32]:
         raise InputError(f"X must have a row for each image, but has the shape {vectors.shape}.")
     if flaws := flawed_rows(vectors):
         raise InputError("row {} of X {}.".format(*next(iter(flaws.items()))))
-    return vectors
+    return np.ascontiguousarray(vectors)  # torch refuses a reversed view
 
 
 def _pairs(given: Any, count: int) -> NDArray[Any]:

@@ -84,7 +84,11 @@ class SheetReader:
     ) -> None:
         """Refuse a quote that swallows later rows. A caption that properly runs over several lines is allowed."""
         ends = [line - 1 for line, _ in body[1:]] + [len(lines)]
-        spans = [(line, end) for (line, row), end in zip(body, ends, strict=False) if "\n" in "".join(row)]
+        spans = [
+            (line, end)
+            for (line, _), end in zip(body, ends, strict=False)
+            if any(later.strip(_PADDING + separator + '"') for later in lines[line:end])
+        ]
         if not spans:
             return
         # What tells a row from prose is a known label or split, or a file name with a known suffix.

@@ -50,7 +50,9 @@ class Rendering:
         turn, is_grey = turn_of(image.info.get("exif")), image.mode[0] in "IF"
         if self.as_stored:
             return (_eight_bits(image) if is_grey else image).convert("RGB"), quirks
-        alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data and not is_grey else None
+        alpha = None
+        if image.has_transparency_data and not is_grey:
+            alpha = (image := image.convert("RGBA")).getchannel("A")
         if deep and (stretched := _stretched(image if is_grey else image.convert("RGB"))):
             image, quirks = stretched, Quirk.STRETCHED
         elif is_grey:

@@ -91,10 +91,8 @@ def test_a_models_folder_is_checked_when_loaded_and_may_change_afterwards(tmp_pa
 
 def test_a_plug_in_may_append_to_a_file_that_it_is_given(orch, tmp_path):
     write_layered(tmp_path)
-    logging = (
-        "self.batches += 1\n        with open(self.trap.with_name('listed.txt'), 'a') as log: print('#', file=log)"
-    )
-    (plugin := tmp_path / "layered.py").write_text(plugin.read_text().replace("self.batches += 1", logging))
+    logging = "self.images += 1\n        with open(self.trap.with_name('listed.txt'), 'a') as log: print('#', file=log)"
+    (plugin := tmp_path / "layered.py").write_text(plugin.read_text().replace("self.images += len(pixels)", logging))
     assert "1 computed" in orch("sweep", "sweep.yaml").succeeded().out
 
 

@@ -25,11 +25,11 @@ class Layered:
             self.gains = self.gains * np.random.default_rng(seed).uniform(0.5, 2, 48)
         # No key covers these two, as none covers a library's version.
         self.gains *= np.loadtxt(unkeyed + "gains")
-        self.batches, self.trap = 0, Path(unkeyed + "trap")
+        self.images, self.trap = 0, Path(unkeyed + "trap")
 
     def encode_images(self, pixels):
-        self.batches += 1
-        if self.batches > 12 and self.trap.exists():
+        self.images += len(pixels)
+        if self.images > 40 and self.trap.exists():
             raise RuntimeError("stopped halfway")
         return pixels.flatten(1).cpu().numpy() * self.gains
 """

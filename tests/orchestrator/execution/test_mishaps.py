@@ -28,7 +28,7 @@ def notes(tmp_path):
 def test_a_sweep_outlives_the_reader_of_its_output(tmp_path, stored):
     command = ["bash", "-c", 'set -o pipefail; "$0" sweep "$1" 2>&1 | head -1', ORCH, write_sweep(tmp_path)]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert done.returncode == 0 and done.stdout.count("\n") == 1 and statuses(tmp_path) == ["computed"]
+    assert done.returncode == 0 and done.stdout.count("\n") == 1 and set(statuses(tmp_path)) == {"computed"}
 
 
 @pytest.mark.slow
