@@ -1,11 +1,12 @@
 """Finding the source files that a plug-in runs: all the user's own code, and none of an installed library."""
 
 import ast
+import hashlib
 import importlib.util
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,8 @@ class SourceFinder:
                 read.add(real)
                 unread += self._imported_by(path)
                 if real not in known:
-                    further[self._name_of(path, "/".join(path.parts[-2:]))] = str(path)
+                    outside = f"outside/{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}/{path.name}"
+                    further[self._name_of(path, outside)] = str(path)
         return further | files, sorted(further.keys() - files.keys())
 
     def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -102,6 +104,13 @@ class SourceFinder:
     @cached_property
     def _nearby(self) -> list[Path]:
         return list(code_folders(self._folder))
+
+
+def users_files(modules: Iterable[str]) -> list[Path]:
+    """Return the files of those of some imported modules that are the user's own code."""
+    public = (name for name in sorted(modules) if not name.startswith("_"))  # torch generates private ones
+    files = (getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in public)
+    return [Path(file) for file in files if isinstance(file, str) and _is_users(Path(file))]
 
 
 def _is_users(path: Path) -> bool:

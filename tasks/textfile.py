@@ -14,6 +14,8 @@ from tasks.errors import InputError, MissingInputError, suggest
 
 # Text holds zero bytes only if its characters are wider than a byte.
 _ENCODINGS = {False: ["utf_8", "cp1252"], True: ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]}
+# A Western accent, a dash, a byte-order mark, or two of any other character, in UTF-8. Windows-1252 prose has none.
+_UTF_8_ACCENT = re.compile(rb"[\xc2\xc3][\x80-\xbf]|[\xe2\xef][\x80-\xbf]{2}|([\xc4-\xf4][\x80-\xbf]{1,3}){2}")
 _OTHER_KINDS = {b"PK\x03\x04": "a spreadsheet or a zip archive", b"\xd0\xcf\x11\xe0": "a spreadsheet"}
 MAX_BYTES = 1 << 29
 
@@ -84,7 +86,7 @@ def _encoding_of(raw: bytes, path: Path, notes: list[str]) -> str:
     found = min((match.encoding for match in fitting), key="cp1252".__eq__, default="utf_8")
     if found != "cp1252":
         return found
-    if not raw.decode(errors="ignore").isascii():  # UTF-8 with a stray byte, which is to be refused
+    if _UTF_8_ACCENT.search(raw):  # UTF-8 with a stray byte, which is to be refused
         return "utf_8"
     notes.append(f"{path}: not UTF-8, so read as Windows-1252. If its accents look wrong, save it as UTF-8.")
     return found

@@ -102,7 +102,7 @@ def predict(request: Request, store: Cache, reporter: Reporter) -> bool:
     text = _written(labelled, form)
     write_file(output, text.encode()) if output else sys.stdout.write(text)
     if others := [str(file) for file in passed_over if file not in (output, request.model, *request.inputs)]:
-        reporter.warn(f"passed over {counted(len(others), 'file')} of no known image format:{first_few(others)}")
+        reporter.warn(f"passed over {counted(len(others), 'file')} that cannot be read as an image:{first_few(others)}")
     for flaw in flaws:
         reporter.warn(flaw, kind="failed")
     return bool(flaws)
@@ -122,7 +122,9 @@ def _files(path: Path, passed_over: list[Path]) -> list[Path]:
     if not path.is_dir():
         return [path]
     found: list[Path] = []
-    for file in (path.joinpath(*parts) for parts in sorted(walk(path), key=lambda parts: (parts[:-1], parts[-1]))):
+    for file in (
+        path.joinpath(*parts) for parts in sorted(walk(path, strict=False), key=lambda parts: (parts[:-1], parts[-1]))
+    ):
         (found if is_image(file) else passed_over).append(file)
     if not found:
         raise InputError(f"{path}: this folder holds no images.")

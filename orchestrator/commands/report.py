@@ -23,13 +23,11 @@ FORMATS = {"rich": (), "markdown": (".md",), "latex": (".tex",), "csv": (".csv",
 
 # How a report starts in each of those formats. Its title is the sweep's name, which a terminal's lines may wrap.
 _IS_REPORT = starts_like(
-    rb"(.*\n){0,2}.*:\s[\d,]+\scells?\b"
-    rb"|# .*\n\n[\d,]+ cells?\b"
+    rb"((.+\n){0,2}.*:\s|# .*\n\n)[\d,]+\scells?(,\s[\d,]+\s(failed|pending))*(\s\((not\sfinished|interrupted)\))?\n\n"
     rb"|% Compile this file, or \\input it"
     rb"|table(,experiment,task,|\n\Z)"
     rb"|<!doctype html>\n(.*\n){4}.*\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\""
 )
-_IS_FIGURE = starts_like(rb"(?s)(\x89PNG|%PDF).*Matplotlib")
 
 
 def report(run: Run, view: View, *, form: str | None, output: Path | None, figures: Path | None) -> None:
@@ -53,8 +51,11 @@ def report(run: Run, view: View, *, form: str | None, output: Path | None, figur
 
         drawings = draw_all(run, shown)
     files = {figures / f"{file_name(d.name)}.{kind}": d for d in drawings for kind in ("png", "pdf") if figures}
-    for path in files:
-        require_replaceable(path, "a figure", _IS_FIGURE)
+    if files:
+        from orchestrator.report.figures.drawing import is_figure
+
+        for path in files:
+            require_replaceable(path, "a figure", is_figure)
     match form:
         case "html":
             from orchestrator.report.formats.page import page

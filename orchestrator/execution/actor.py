@@ -1,5 +1,6 @@
 """The encoder actor. torch is imported in its process, and never in the driver."""
 
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -38,10 +39,11 @@ class PooledWork:
 
 @dataclass(frozen=True)
 class Loaded:
-    """The id of the `node` where a model was loaded; and if it could not have its GPU, the `problem`."""
+    """The id of the `node` where a model was loaded, the `problem` if it could not have its GPU, and any `concerns`."""
 
     node: str
     problem: str | None
+    concerns: Sequence[str]
 
 
 class EncoderActor:
@@ -86,9 +88,10 @@ class EncoderActor:
         else:
             self._threads = max(int(context.get_assigned_resources().get("CPU", 0)) or cores // max(node.gpus, 1), 1)
         claim_threads(self._threads)
+        imported = set(sys.modules)
         self._embedder = Embedder(self._spec.load(weights, device), device, self._threads)
         self._profile = self._embedder.profile()
-        return Loaded(node.id, problem)
+        return Loaded(node.id, problem, list(self._spec.concerns(weights, set(sys.modules) - imported)))
 
     def profile(self) -> Profile:
         return self._profile

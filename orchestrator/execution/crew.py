@@ -216,6 +216,8 @@ class Crew:
                 await actor.receive.options(name=f"ship {self._name}").remote(*piece)
         loaded: Loaded = await self._answer(actor.load, f"load {self._name}")
         self._failed_loads = 0
+        for concern in loaded.concerns:
+            self.notices.about(self._name, concern)
         if loaded.problem:
             resources = self._slots.resources
             resources.faulty.add(loaded.node)

@@ -63,6 +63,8 @@ def find_encoder(
         raise InputError(
             f"{file} was fitted with other weights, code or preprocessing ({described['revision']}) than are here "
             f"({weights.revision}). Point --set at the same ones, or fit again."
+            + " A folder that the plug-in writes into must be listed under `unhashed`."
+            * isinstance(spec, PluginSpec)
         )
     return spec, weights
 

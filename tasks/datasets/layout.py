@@ -28,15 +28,18 @@ def entries(folder: Path | str) -> list[os.DirEntry[str]]:
         raise InputError(f"{folder}: cannot read this folder ({error.strerror}).") from None
 
 
-def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[str, ...]]:
-    """Yield the parts of the relative path of each file under a folder. Links are followed, but not in a circle."""
+def walk(folder: Path, above: tuple[Path, ...] = (), *, strict: bool = True) -> Iterator[tuple[str, ...]]:
+    """Yield the parts of the relative path of each file under a folder. Links are followed, but not in a circle.
+
+    A subfolder that cannot be read is an error if `strict`, and is otherwise yielded like a file.
+    """
     above = (*above, folder.resolve())
     for entry in entries(folder):
-        if not entry.is_dir():
+        if not entry.is_dir() or not (strict or os.access(entry, os.R_OK | os.X_OK)):
             if entry.name.lower() not in ("thumbs.db", "desktop.ini"):
                 yield (entry.name,)
         elif Path(entry.path).resolve() not in above:
-            yield from ((entry.name, *parts) for parts in walk(Path(entry.path), above))
+            yield from ((entry.name, *parts) for parts in walk(Path(entry.path), above, strict=strict))
 
 
 def find_root(path: Path) -> Path:

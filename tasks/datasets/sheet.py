@@ -60,10 +60,11 @@ class SheetReader:
         text = read_text(self.path, notes, encoding=self.encoding)
         separator, header_line, header = self._find_header(text)
         places, rows = self._places(header, f"line {header_line}"), []
-        body = [(line, row) for line, row in self._rows(text, separator) if line > header_line]
+        found = list(self._rows(text, separator))
+        self._refuse_open_quotes(text.split("\n"), separator, [row for row in found if row[0] >= header_line], places)
+        body = [(line, row) for line, row in found if line > header_line]
         if all(len(row) == len(header) + 1 and row[0].isdecimal() and row[-1] for _, row in body):
             body = [(line, row[1:]) for line, row in body]  # R numbers its rows, under no heading
-        self._refuse_open_quotes(text.split("\n"), separator, body, places)
         for line, row in body:
             if row == header or (row[0].startswith("#") and not any(row[1:])):
                 continue
@@ -91,14 +92,15 @@ class SheetReader:
         ]
         if not spans:
             return
-        # What tells a row from prose is a known label or split, or a file name with a known suffix.
+        # What tells a row from prose is a file name with a known suffix, or mostly known labels and splits.
         known = {(p, _kind_of(row[p])) for _, row in body for p in places.values() if any(row[p : p + 1])}
 
         def is_row(line: str) -> bool:
             values = [value.strip(_PADDING + '"') for value in line.split(separator)]
-            return len(values) > max(places.values()) and any(
-                (p, _kind_of(values[p])) in known for p in places.values()
-            )
+            if len(values) <= max(places.values()):
+                return False
+            fits = [(place, _kind_of(values[place])) in known for place in places.values()]
+            return fits[0] or 2 * sum(fits) > len(fits)  # the first wanted column is the image's
 
         for line, end in spans:
             own = [f"{text}\n" for text in lines[line - 1 : end]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -158,6 +158,10 @@ class EncoderSpec(ModelSpec, ABC):
             encoder.override(changes)
         encoder.rendering = self.preprocess.rendering()
         return encoder
+
+    def concerns(self, weights: Weights, modules: Collection[str]) -> Iterator[str]:
+        """Yield warnings, in words that follow the model's name, once loading it has imported these `modules`."""
+        yield from ()
 
     @abstractmethod
     def guess_traits(self) -> Traits:

@@ -10,13 +10,6 @@ from tasks.images.decoding import SUFFIXES
 
 MOST_FILES = 1000  # in one folder; more are a dataset rather than a model
 
-_MODEL_ENDINGS = ("config.json", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".npz", ".npy")
-
-
-def is_folder_path(text: str, path: Path) -> bool:
-    """Whether an option's `text`, which leads to `path`, surely means that folder. A bare word may be just a word."""
-    return os.path.isdir(path) and ("/" in text or _holds(path, _MODEL_ENDINGS))  # noqa: PTH112
-
 
 def named_paths(value: Any, home: Path) -> Iterator[Path]:
     """Yield the files and folders that any text within an option's value may name, relative to the folder `home`."""
@@ -29,7 +22,7 @@ def named_paths(value: Any, home: Path) -> Iterator[Path]:
             yield path
         # A folder that holds the sweep holds its results too, and would never be the same twice.
         elif os.path.isdir(path) and not home.resolve().is_relative_to(path.resolve()):  # noqa: PTH112, SIM102
-            if "/" in value or _holds(path, ("",), but=SUFFIXES):
+            if "/" in value or _holds_more_than_images(path):
                 yield path
 
 
@@ -47,6 +40,8 @@ def files_in(folder: Path) -> dict[str, Path] | None:
     return {path.relative_to(folder).as_posix(): path for path in readable}
 
 
-def _holds(folder: Path, endings: tuple[str, ...], but: tuple[str, ...] = ()) -> bool:
-    names = next(os.walk(folder), ("", [], []))[2]
-    return any(name.lower().endswith(endings) and not name.lower().endswith(but) and name[0] != "." for name in names)
+def _holds_more_than_images(folder: Path) -> bool:
+    """Whether a folder could be a model's. A word such as `images` may be only a word."""
+    return any(
+        not name.lower().endswith(SUFFIXES) and name[0] != "." for name in next(os.walk(folder), ("", [], []))[2]
+    )

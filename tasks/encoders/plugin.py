@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +11,12 @@ from pydantic import PrivateAttr, ValidationInfo, field_validator
 
 from tasks.catalog import GEOMETRIES
 from tasks.encoders.base import EncoderSpec, Lookup, Traits, Weights
-from tasks.encoders.option_files import MOST_FILES, files_in, is_folder_path, named_paths
+from tasks.encoders.option_files import MOST_FILES, files_in, named_paths
 from tasks.errors import InputError, suggest
+from tasks.plugin_files import users_files
 from tasks.plugins import describe, import_class
 from tasks.spec import expand, locate, typed
+from tasks.weights.guard import written_files
 
 if TYPE_CHECKING:
     from torch import device
@@ -38,6 +40,7 @@ class PluginSpec(EncoderSpec):
     options: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies it
     unhashed: list[str] = ["cache_dir"]  # noqa: RUF012
     _folder: Path = PrivateAttr()
+    _home: Path = PrivateAttr()  # where the sweep's relative paths start
 
     @field_validator("options")
     @classmethod
@@ -45,15 +48,13 @@ class PluginSpec(EncoderSpec):
         def value(given: Any) -> Any:
             if not isinstance(given, str) or not given.strip():
                 return given
-            if os.path.isfile(path := locate(given, info)):  # noqa: PTH113
-                return path
-            text = expand(given)
-            return str(path) if is_folder_path(text, path) and not Path(text).is_absolute() else text
+            return locate(given, info) if os.path.isfile(locate(given, info)) else expand(given)  # noqa: PTH113
 
         return {name: value(typed(given)) for name, given in options.items()}
 
     def model_post_init(self, context: Any) -> None:
         self._folder = (context or {}).get("code", Path.cwd())
+        self._home = (context or {}).get("folder", self._folder)
 
     @property
     def folder(self) -> Path:
@@ -62,6 +63,21 @@ class PluginSpec(EncoderSpec):
 
     def guess_traits(self) -> Traits:
         return Traits("euclidean", has_text=True)
+
+    def concerns(self, weights: Weights, modules: Collection[str]) -> Iterator[str]:
+        hashed = {os.path.realpath(path) for path in weights.files.values()}
+        if unseen := [path for path in users_files(modules) if os.path.realpath(path) not in hashed]:
+            yield (
+                f"imports {unseen[0]} in a way that could not be foreseen, so the cache will not notice edits to it. "
+                "Import it at the top of the plug-in, or pass --force after an edit."
+            )
+        for name in self.options:
+            folders = [path.resolve() for path in self._paths_of(name)]
+            if any(Path(file).is_relative_to(folder) for file in list(written_files()) for folder in folders):
+                yield (
+                    f"writes where its option `{name}` points, so it will count as a new model on every run. Add "
+                    f"`unhashed: [{name}]` to its keys."
+                )
 
     def _identify(self, lookup: Lookup) -> Weights:
         found = describe(self.encoder, self._folder)
@@ -88,19 +104,27 @@ class PluginSpec(EncoderSpec):
     def _files_within_options(self) -> tuple[dict[str, Path], list[str]]:
         """Return the files in the options' folders and those that their lists and mappings name, and any warnings."""
         files, warnings = dict[str, Path](), []
-        for name, value in self.options.items():
-            for number, path in enumerate(() if name in self.unhashed else named_paths(value, self._folder)):
-                if (found := files_in(path) if path.is_dir() else {path.name: path}) is None:
+        for name in self.options:
+            for number, path in enumerate(self._paths_of(name)):
+                if not path.is_dir():
+                    files[f"listed/{name.encode().hex()}/{number}"] = path
+                elif (found := files_in(path)) is not None:
+                    files |= {_option_folder(name, number) + inner: file for inner, file in found.items()}
+                else:
                     warnings.append(
                         f"the option `{name}` of {self.encoder} names {path}, which has over {MOST_FILES:,} files. "
                         f"Changes there go unnoticed, so pass --force after any; `unhashed: [{name}]` accepts that."
                     )
-                files |= {_option_folder(name, number) + inner: file for inner, file in (found or {}).items()}
         return files, warnings
 
+    def _paths_of(self, name: str) -> list[Path]:
+        """Return what an option names from the sweep's folder, or else from the plug-in's, as in `orch predict`."""
+        value = None if name in self.unhashed else self.options[name]
+        return list(named_paths(value, self._home)) or list(named_paths(value, self._folder))
+
     def _copy_of(self, name: str, files: Mapping[str, Path]) -> str | None:
-        """If an option is a folder's absolute path, return where that folder lies among `files`."""
-        if isinstance(value := self.options[name], str) and Path(value).is_absolute():
+        """If an option is a folder's path, return where that folder lies among `files`. A bare word stays a word."""
+        if isinstance(value := self.options[name], str) and "/" in value:
             for key, path in files.items():
                 if (inner := key.removeprefix(_option_folder(name, 0))) != key:
                     folder = path.parents[inner.count("/")]

@@ -19,6 +19,7 @@ _TURNS = {
 }
 # A deep image is stretched if its brightest value, or the span of its values, is below this share of its range.
 _DARK, _FLAT = 1 / 4, 1 / 16
+_HOT_PIXELS = 0.001  # the share of the brightest that do not count: a sensor's faults, or a burnt-in mark
 
 
 class Quirk(IntFlag):
@@ -99,9 +100,11 @@ def _stretched(image: Image.Image) -> Image.Image | None:
     """Return a deep image with its darkest value black and its brightest white, unless its whole range suits it."""
     values = np.asarray(image, dtype=np.float32)
     finite = values[np.isfinite(values)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-    white = _white_of(image, high)
-    if low == high or (low >= 0 and _DARK * white <= high <= white and high - low >= _FLAT * white):
+    if not finite.size or (low := float(finite.min())) == (brightest := float(finite.max())):
+        return image if image.mode == "RGB" and not values.any() else None  # all it shows may be in the lost bits
+    white, high = _white_of(image, brightest), float(np.quantile(finite, 1 - _HOT_PIXELS, method="higher"))
+    high = high if high > low else brightest
+    if low >= 0 and _DARK * white <= high <= white and high - low >= _FLAT * white:
         return None
     levels = (np.nan_to_num(values, nan=low, posinf=high, neginf=low) - low) * (255 / (high - low))
     return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))

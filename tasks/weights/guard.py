@@ -33,7 +33,7 @@ class FileGuard:
 
     def __init__(self, digests: Mapping[Path, str], *, spare_own_writes: bool = False) -> None:
         self._digests, self._stamps, self._changed = digests, dict[Path, Any](), set[Path]()
-        self._written = _written_files() if spare_own_writes else set()
+        self._written = written_files() if spare_own_writes else set()
         self._look()
 
     def check(self) -> None:
@@ -63,7 +63,7 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 @cache
-def _written_files() -> set[str]:
+def written_files() -> set[str]:
     """Return the set to which, from now on, each file is added that this process opens for appending or anew."""
     written: set[str] = set()
 

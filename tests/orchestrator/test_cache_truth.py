@@ -48,7 +48,7 @@ def test_every_file_that_a_plug_in_reads_is_part_of_its_identity(tmp_path):
 
 def test_a_saved_folder_may_be_relative_and_may_move(orch, tmp_path):
     write_layered(tmp_path)
-    orch("sweep", "sweep.yaml", "--set", "models.m.options.folder=saved").succeeded()
+    orch("sweep", "sweep.yaml", "--set", "models.m.options.folder=./saved").succeeded()
     (tmp_path / "saved").rename(tmp_path / "moved")
     assert "1 cached" in orch("sweep", "sweep.yaml", "--set", "models.m.options.folder=./moved").succeeded().out
 
@@ -94,6 +94,28 @@ def test_a_plug_in_may_append_to_a_file_that_it_is_given(orch, tmp_path):
     logging = "self.images += 1\n        with open(self.trap.with_name('listed.txt'), 'a') as log: print('#', file=log)"
     (plugin := tmp_path / "layered.py").write_text(plugin.read_text().replace("self.images += len(pixels)", logging))
     assert "1 computed" in orch("sweep", "sweep.yaml").succeeded().out
+
+
+def test_words_and_unhashed_folders_reach_a_plug_in_as_typed(tmp_path):
+    write_layered(tmp_path)
+    (tmp_path / "typed.py").write_text(
+        "class Typed:\n def __init__(self, device, **o): self.o = o\n encode_images = 1\n"
+    )
+    options = {"arch": "saved", "cache_dir": "./saved", "path": "./saved"}
+    write_sweep(tmp_path, models={"m": {"encoder": "typed:Typed", "options": options}})
+    spec, weights = identify(tmp_path)
+    assert spec.load(weights, torch.device("cpu"))._own.o == options | {"path": str(tmp_path / "saved")}
+    # What release 0.1.0 hashed, and so what its fitted files name.
+    assert weights.former_identity == {"files": {"code/typed.py": weights.digests["code/typed.py"]}, "options": options}
+
+
+def test_what_the_key_cannot_cover_is_warned_of(orch, tmp_path):
+    write_layered(tmp_path)
+    (tmp_path / "hidden.py").write_text("")
+    sly = "import lazy; __import__('hid' + 'den'); Path(folder, 'log').write_text('loaded')"
+    (plugin := tmp_path / "layered.py").write_text(plugin.read_text().replace("import lazy", sly))
+    said = orch("sweep", "sweep.yaml").succeeded().err
+    assert "hidden.py in a way that could not be foreseen" in said and "`unhashed: [folder]`" in said
 
 
 def test_an_interrupted_force_never_mixes_old_and_new_vectors(orch, tmp_path):

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import polars as pl
 import pytest
+from matplotlib.figure import Figure
 from safetensors.numpy import save_file
 
 from tests.support.synthetic import write_sweep
@@ -26,7 +27,7 @@ def plant(folder, *names):
         elif path.suffix == ".safetensors":
             save_file({"weight": np.ones(3)}, path)
         else:
-            path.write_text("# Mine\n\nimage,attr,obj\n")
+            path.write_text("Sample A: 300 cells counted\n\nimage,attr,obj\n")
     before = {name: (folder / name).read_bytes() for name in names}
     return lambda: all((folder / name).is_file() and (folder / name).read_bytes() == before[name] for name in names)
 
@@ -92,8 +93,10 @@ def test_figures_replace_only_figures(orch, tmp_path):
     orch("sweep", write_sweep(tmp_path, experiments=ONE_FIT)).succeeded()
     for _ in range(2):
         orch("report", "--figures", "figures").succeeded()
-    intact = plant(tmp_path, figure := next((tmp_path / "figures").glob("*.pdf")).relative_to(tmp_path))
-    assert f"{figure}: this exists" in orch("report", "--figures", "figures").refused().err and intact()
+    Figure().savefig(mine := next((tmp_path / "figures").glob("*.png")))
+    before = mine.read_bytes()
+    assert f"{mine.name}: this exists" in orch("report", "--figures", "figures").refused().err
+    assert mine.read_bytes() == before
 
 
 def test_the_classifier_does_not_save_over_a_models_weights(tmp_path):

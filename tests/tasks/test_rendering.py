@@ -60,6 +60,11 @@ def test_a_deep_image_that_uses_little_of_its_range_is_stretched(values):
     np.testing.assert_allclose(shown[..., 0], RAMP * 255, atol=1)
 
 
+def test_a_hot_pixel_does_not_keep_an_image_dark():
+    (values := (np.tile(RAMP, (4, 4)) * 4095).astype(np.uint16))[5, 5] = 65535
+    assert np.asarray(decode(file_of(Image.fromarray(values)))).mean() == pytest.approx(127.5, abs=1)
+
+
 def test_twelve_bits_in_a_colour_png_are_stretched():
     def chunk(kind, body):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -31,6 +32,9 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
 }
 
+# A file says that orch made it, so that a later report may replace it.
+_MAKER, _MAKER_KEYS = "orch report, with Matplotlib", {"png": "Software", "pdf": "Creator"}
+
 
 @contextmanager
 def styled() -> Iterator[None]:
@@ -51,7 +55,7 @@ class Drawing:
     def file(self, kind: str, *, dpi: int = 200) -> bytes:
         """As `png` or `pdf`."""
         with styled():
-            self.figure.savefig(buffer := io.BytesIO(), format=kind, dpi=dpi)
+            self.figure.savefig(buffer := io.BytesIO(), format=kind, dpi=dpi, metadata={_MAKER_KEYS[kind]: _MAKER})
         return buffer.getvalue()
 
     def legend(self) -> None:
@@ -85,3 +89,12 @@ def colour_of(method: str | None) -> str:
 def wrapped(text: str, width: int = 36) -> str:
     """A user's text, in a few short lines."""
     return textwrap.fill(" ".join(inert(text).split()), width, max_lines=4, placeholder="…")
+
+
+def is_figure(path: Path) -> bool:
+    """Whether a report wrote a file. Release 0.1.0 left no mark, but always a PDF and a PNG of 200 dots an inch."""
+    if _MAKER.encode() in path.read_bytes():
+        return True
+    png, pdf = (path.with_suffix(suffix) for suffix in (".png", ".pdf"))
+    is_pair = all(file.is_file() and b"Matplotlib" in file.read_bytes() for file in (png, pdf))
+    return is_pair and b"pHYs" + round(200 / 0.0254).to_bytes(4) in png.read_bytes()

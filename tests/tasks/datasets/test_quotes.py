@@ -40,8 +40,18 @@ def test_the_line_is_that_of_the_quote(tmp_path):
         read(tmp_path, text)
 
 
+def test_an_open_quote_in_the_header_is_refused(tmp_path):
+    text = "".join(",".join(row) + "\n" for row in rows_with(["x", "x", '"a, b"', "x"], 4)).replace("note", '"note')
+    with pytest.raises(InputError, match="line 1: a value runs over several lines"):
+        read(tmp_path, text)
+
+
 @pytest.mark.parametrize("place", range(5))
 def test_a_caption_may_run_over_several_lines(tmp_path, place):
-    notes = ["plain", 'red, ripe, "sliced", wet, cold, fresh.\n\nOne, two, three, four, five.\nThe end', "two\nlines"]
+    notes = [
+        "plain",
+        'red, ripe, "sliced", wet, cold, fresh.\n\nOne, two, three, four, five.\nThe end',
+        "A car\nTags: a, a0, b, c, d, e",
+    ]
     csv.writer(text := io.StringIO()).writerows(rows_with(notes, place))
     assert len(read(tmp_path, text.getvalue())) == 3
