@@ -1,7 +1,7 @@
 """A rough estimate of a sweep's time and of the bytes that it writes.
 
 Embedding is timed by the operations that the models' sizes imply, at a share of each device's measured speed. The
-costs of cells are constants, which were fitted to `benchmarks.cells` and `benchmarks.paper` on one machine.
+costs of cells are constants, set by what `benchmarks.cells` and `benchmarks.paper` measured on one machine.
 """
 
 from collections.abc import Sequence

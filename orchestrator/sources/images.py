@@ -34,8 +34,8 @@ class ImageSet(Dataset):
         effect = (
             "`as_stored` leaves them nearly black or flat"
             if rendering.as_stored
-            else "each is stretched from its darkest value to its brightest, so their brightness cannot be compared, and "
-            "one in colour keeps few levels or none. To avoid that, convert them to 8 bits"
+            else "each is stretched from its darkest value to its brightest, so their brightness cannot be compared, "
+            "and one in colour keeps few levels or none. To avoid that, convert them to 8 bits"
         )
         about = f"{counted(len(names), 'image')} of more than 8 bits in which little of the range is used"
         return [f"dataset {self.name!r} has {about}; {effect}:{first_few(names, limit=5)}"] * bool(names)

@@ -1,11 +1,13 @@
 """The image path. On a CPU, the `nvjpeg` decoder is the GPU's code over libjpeg."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tasks.encoders.interface import Mode
 from tasks.encoders.models.base import Call, Encoder
@@ -37,7 +39,9 @@ def test_a_mixed_batch_gives_the_exact_vectors_in_order(tmp_path, tiny_clip, mod
     rotated[0x0112] = 6
     odd = [file_of(image), file_of(image.convert("CMYK"), "JPEG"), b"junk", file_of(image.convert("L"), "JPEG")]
     odd += [file_of(make_image(1, size), "JPEG") for size in ((1, 1), (60_000, 1), (40, 9000))]
-    files = [*JPEGS[:5], *odd, JPEGS[5][:-99], *JPEGS[6:], file_of(image, "JPEG"), file_of(image, "JPEG", exif=rotated)]
+    sideways = file_of(image, "JPEG", exif=rotated)
+    upright = file_of(ImageOps.exif_transpose(Image.open(io.BytesIO(sideways))))
+    files = [*JPEGS[:5], *odd, JPEGS[5][:-99], *JPEGS[6:], upright, sideways]
     embedder = embedder_of(tmp_path, encoder="open_clip", name=tiny_clip)
     exact, found = embedder.images(files, Mode()), embedder.images(files, mode)
     assert list(found.rejected) == list(exact.rejected) == [7, 12]
