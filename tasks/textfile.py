@@ -12,7 +12,7 @@ from charset_normalizer import from_bytes
 
 from tasks.errors import InputError, MissingInputError, suggest
 
-# Text holds zero bytes only if its characters are wider than a byte.
+# Text holds many zero bytes only if its characters are wider than a byte.
 _ENCODINGS = {False: ["utf_8", "cp1252"], True: ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]}
 # A Western accent, a dash, a byte-order mark, or two of any other character, in UTF-8. Windows-1252 prose has none.
 _UTF_8_ACCENT = re.compile(rb"[\xc2\xc3][\x80-\xbf]|[\xe2\xef][\x80-\xbf]{2}|([\xc4-\xf4][\x80-\xbf]{1,3}){2}")
@@ -82,7 +82,8 @@ def read_text(path: Path, notes: list[str] | None = None, *, encoding: str | Non
 
 def _encoding_of(raw: bytes, path: Path, notes: list[str]) -> str:
     # With any threshold, the library would refuse some tables of file names as too unlike prose.
-    fitting = from_bytes(raw, cp_isolation=_ENCODINGS[b"\0" in raw], threshold=math.inf, preemptive_behaviour=False)
+    is_wide = raw.count(0) > len(raw) // 100
+    fitting = from_bytes(raw, cp_isolation=_ENCODINGS[is_wide], threshold=math.inf, preemptive_behaviour=False)
     found = min((match.encoding for match in fitting), key="cp1252".__eq__, default="utf_8")
     if found != "cp1252":
         return found
