@@ -6,12 +6,12 @@ import re
 import shutil
 from dataclasses import asdict
 from pathlib import Path
-from unittest import mock
 
 import orchestrator
 import tasks
 from orchestrator.cache.keys import digest_bytes, digest_of
 from orchestrator.commands.orders import Order
+from orchestrator.environment import environment_with
 from orchestrator.sweepfile.load import load_sweep
 from orchestrator.sweepfile.schema import Sweep
 from tasks.encoders.plugin import PluginSpec
@@ -30,7 +30,7 @@ def preview(order: Order) -> Sweep:
     """An order's sweep, validated here, although variables that it uses may be set on the head alone."""
     path = Path(order.subject).expanduser()
     names = re.findall(r"\$\{(\w+)\}", "\n".join([read_text(path), *order.overrides]))
-    with mock.patch.dict(os.environ, {name: f"/{name}" for name in names if not os.environ.get(name)}):
+    with environment_with({name: f"/{name}" for name in names if not os.environ.get(name)}):
         return load_sweep(path, order.overrides)
 
 

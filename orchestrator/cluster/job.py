@@ -40,10 +40,9 @@ def main() -> int:
 
     stop_like_ctrl_c()
     with joined_ray(os.environ.get("RAY_ADDRESS") or "auto"):
-        from ray._private.worker import global_worker
+        from orchestrator.execution.ray_internals import logs_folder
 
-        assert global_worker.node is not None
-        publisher, status = Publisher(Path(global_worker.node.get_logs_dir_path()), given["id"]), FAILED
+        publisher, status = Publisher(logs_folder(), given["id"]), FAILED
         try:
             home.mkdir(parents=True, exist_ok=True)
             os.chdir(home)

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
-from unittest import mock
 from urllib.parse import urlsplit
 
 import requests
 
 from orchestrator.cluster.target import Target
 from orchestrator.cluster.tunnel import tunnel
+from orchestrator.environment import environment_with
 from orchestrator.execution.proxies import LOOPBACK_NAMES, bypassing_proxies
 from tasks.errors import InputError, suggest
 
@@ -81,8 +81,7 @@ class Link:
     def submit(self, job_id: str, metadata: dict[str, str], entrypoint: str, runtime_env: dict[str, Any]) -> None:
         """Upload a job's working folder, and start it."""
         # Ray's client would let these variables win over the address that it is given.
-        others = {k: v for k, v in os.environ.items() if k not in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")}
-        with mock.patch.dict(os.environ, others | bypassing_proxies(), clear=True):
+        with environment_with({"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None, **bypassing_proxies()}):
             from ray.job_submission import JobSubmissionClient
 
             logging.disable(logging.INFO)

@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import site
 import socket
 import tempfile
 import threading
@@ -11,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from orchestrator.atomic import require_writable
+from orchestrator.environment import environment_with
 from orchestrator.execution.options import WORKER_ENVIRONMENT, RayFailedError
 from orchestrator.execution.proxies import bypassing_proxies
 from orchestrator.execution.vigil import keeping_vigil
@@ -52,30 +51,35 @@ def embedded_ray(**options: Any) -> Iterator[str | None]:
     folders = {
         name: str(Path(os.environ[name]).expanduser().absolute()) for name in _FOLDER_VARIABLES if os.getenv(name)
     }
-    with mock.patch.dict(os.environ, _ENVIRONMENT | folders | bypassing_proxies()):
+    with environment_with(_ENVIRONMENT | folders | bypassing_proxies()):
         import ray
-        from ray._private import ray_constants, utils, worker
+
+        from orchestrator.execution import ray_internals
 
         if ray.is_initialized():
             yield None
             return
-        if ray_constants.ENABLE_RAY_CLUSTER:
+        if ray_internals.listens_on_network():
             raise InputError(
                 "Ray was imported before orch could confine it to this machine. Set the variable "
                 "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before `import ray`, or call ray.init() yourself."
             )
         defaults: dict[str, Any] = {"include_dashboard": True, "logging_level": logging.ERROR, "log_to_driver": False}
-        if usable_cores() < utils.get_num_cpus():  # Ray heeds a container's quota, but not the process's affinity
+        if (
+            usable_cores() < ray_internals.counted_cpus()
+        ):  # Ray heeds a container's quota, but not the process's affinity
             defaults["num_cpus"] = usable_cores()
         with _scratch_folder() as scratch:
             try:
                 # Ray puts the current folder on its workers' import path, where a user's tasks.py would hide ours.
-                with _explaining_start(), _no_cloud_probe(scratch), chdir(scratch), _keeping_handler(signal.SIGTERM):
+                with (
+                    _explaining_start(),
+                    ray_internals.no_cloud_probe(scratch),
+                    chdir(scratch),
+                    _keeping_handler(signal.SIGTERM),
+                ):
                     context = ray.init(address="local", dashboard_host="127.0.0.1", **defaults | options)
-                node = worker.global_worker.node
-                assert node is not None
-                servers = {name: node.all_processes[name][0].process for name in ("gcs_server", "raylet")}
-                with keeping_vigil(servers, str(Path(node.get_logs_dir_path()).resolve())):
+                with keeping_vigil(ray_internals.server_processes(), str(ray_internals.logs_folder().resolve())):
                     yield f"http://{context.dashboard_url}" if context.dashboard_url else None
             finally:
                 ray.shutdown()
@@ -88,7 +92,7 @@ def joined_ray(address: str) -> Iterator[str | None]:
     Raises:
         InputError: If there is none.
     """
-    with mock.patch.dict(os.environ, WORKER_ENVIRONMENT | bypassing_proxies()):
+    with environment_with(WORKER_ENVIRONMENT | bypassing_proxies()):
         import ray
 
         if ray.is_initialized():
@@ -154,7 +158,7 @@ def _scratch_folder() -> Iterator[Path]:
         links = {name: scratch / str(number) for number, name in enumerate(long)}
         for name, link in links.items():
             link.symlink_to(long[name])
-        with mock.patch.dict(os.environ, {name: str(link) for name, link in links.items()}):
+        with environment_with({name: str(link) for name, link in links.items()}):
             yield scratch
 
 
@@ -165,29 +169,6 @@ def _require_grpc(address: str) -> None:
         connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
         if connection.recv(9)[3:4] != b"\x04":
             raise ValueError(f"another server does; for a dashboard, write http://{address}")
-
-
-@contextmanager
-def _no_cloud_probe(home: Path) -> Iterator[None]:
-    """Keep the dashboard process from asking cloud metadata addresses which cloud it is in.
-
-    No setting does that. It skips the question only if its home holds a launcher's configuration, so it alone is
-    given such a home; workers keep the real one, with its model caches.
-    """
-    from ray._private import services
-
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    start_dashboard = services.start_api_server
-
-    def start_at_home(*args: Any, **kwargs: Any) -> Any:
-        moved = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
-        if (token := Path.home() / ".ray" / "auth_token").exists():
-            moved["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
-        with mock.patch.dict(os.environ, moved):
-            return start_dashboard(*args, **kwargs)
-
-    with mock.patch.object(services, "start_api_server", start_at_home):
-        yield
 
 
 @contextmanager
