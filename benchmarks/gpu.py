@@ -25,8 +25,8 @@ from benchmarks.photos import write_photos
 from benchmarks.synthetic import VAW_CZSL, Size, labels_of, vectors_of
 from benchmarks.vit import SIZES, TextTower, ViT
 from tasks.catalog import GEOMETRIES
+from tasks.cell_data.inputs import Embeddings, Evaluation, Settings, TextTable
 from tasks.cells.evaluate import evaluate_cell
-from tasks.cells.inputs import Embeddings, Evaluation, Settings, TextTable
 from tasks.encoders.interface import DECODERS, PRECISIONS, Mode
 from tasks.encoders.models.base import Encoder
 from tasks.encoders.running.choice import same_vectors

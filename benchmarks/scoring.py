@@ -11,10 +11,10 @@ import torch
 from benchmarks.dense import dense_seconds
 from benchmarks.synthetic import MIT_STATES, VAW_CZSL, Size, labels_of, vectors_of
 from tasks.catalog import GEOMETRIES
+from tasks.cell_data.inputs import Embeddings, Evaluation, Settings
+from tasks.cell_data.state import CellState
 from tasks.cells.evaluate import evaluate_cell
-from tasks.cells.inputs import Embeddings, Evaluation, Settings
 from tasks.cells.recogniser import Recogniser
-from tasks.cells.state import CellState
 from tasks.memory import reuse_freed_memory
 from tasks.metrics.bootstrap import once
 from tasks.metrics.czsl import CzslMetrics

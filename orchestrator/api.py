@@ -11,9 +11,10 @@ import polars as pl
 
 from orchestrator.cluster.target import Target
 from orchestrator.commands.dispatch import dispatch, target_of
-from orchestrator.commands.orders import BAD_INPUT, Order
 from orchestrator.execution.options import RayOptions
+from orchestrator.exit_status import BAD_INPUT
 from orchestrator.interrupts import INTERRUPTED
+from orchestrator.request import Request
 from orchestrator.runs.folder import KEY, Run, find_run, read_run
 from orchestrator.sweepfile.document import Document
 from orchestrator.sweepfile.load import read_sweep, validate
@@ -71,7 +72,7 @@ def run_sweep(
         for v in (values if isinstance(values, list | tuple) else [values])
     ]
     options, chosen = RayOptions(cpu=cpu), Path(cluster) if cluster else None
-    order = Order(
+    request = Request(
         "sweep", "", str(results), str(cache) if cache else None, filters, overrides, force=force, ray=options
     )
     if isinstance(sweep, Mapping):
@@ -87,9 +88,11 @@ def run_sweep(
         if target.takes_jobs:
             raise InputError("a sweep travels to a cluster as a file. Save it as one, or pass local=True.")
     else:
-        order, document = replace(order, subject=str(sweep)), read_sweep(Path(sweep).expanduser(), overrides)
-        target = target_of(order, local=local, address=address, cluster=chosen)
-    status = dispatch(order, target, Reporter(quiet=quiet), lambda: validate(document, document.path.absolute().parent))
+        request, document = replace(request, subject=str(sweep)), read_sweep(Path(sweep).expanduser(), overrides)
+        target = target_of(request, local=local, address=address, cluster=chosen)
+    status = dispatch(
+        request, target, Reporter(quiet=quiet), lambda: validate(document, document.path.absolute().parent)
+    )
     if status == INTERRUPTED:
         raise KeyboardInterrupt
     if status == BAD_INPUT:

@@ -21,9 +21,10 @@ from orchestrator.commands.options import (
     Results,
     SweepFile,
 )
-from orchestrator.commands.orders import Order, explaining
 from orchestrator.execution.options import CELL_SECONDS, ENCODER_SECONDS, GPU_WAIT_SECONDS, RayOptions
+from orchestrator.exit_status import exit_status_of
 from orchestrator.interrupts import INTERRUPTED, stop_like_ctrl_c
+from orchestrator.request import Request
 from orchestrator.terminal.reporter import Reporter
 from orchestrator.terminal.streams import outlive_readers
 
@@ -64,10 +65,10 @@ def _options(
     """Options of `orch` itself."""
 
 
-def _dispatch(order: Order, local: bool, address: str | None, cluster: Path | None) -> None:
+def _dispatch(request: Request, local: bool, address: str | None, cluster: Path | None) -> None:
     from orchestrator.commands.dispatch import dispatch, target_of
 
-    raise _Reported(dispatch(order, target_of(order, local=local, address=address, cluster=cluster), Reporter()))
+    raise _Reported(dispatch(request, target_of(request, local=local, address=address, cluster=cluster), Reporter()))
 
 
 @app.command()
@@ -97,14 +98,14 @@ def sweep(
     if as_json and not dry_run:
         raise typer.BadParameter("--json goes with --dry-run")
     options = RayOptions(None, cpu, keep_alive, cell_timeout, gpu_wait, encoder_timeout)
-    order = Order("sweep", file, str(results), cache, only or (), overrides or (), force=force, ray=options)
+    request = Request("sweep", file, str(results), cache, only or (), overrides or (), force=force, ray=options)
     if dry_run:
         from orchestrator.commands import dry_run as planning
         from orchestrator.commands.dispatch import target_of
 
-        planning.dry_run(order, target_of(order, local=local, address=address, cluster=cluster), as_json=as_json)
+        planning.dry_run(request, target_of(request, local=local, address=address, cluster=cluster), as_json=as_json)
     else:
-        _dispatch(order, local, address, cluster)
+        _dispatch(request, local, address, cluster)
 
 
 @app.command()
@@ -126,8 +127,8 @@ def embed(
 ) -> None:
     """Only embed a sweep's images and prompts, and export them as `precomputed` files."""
     options = RayOptions(cpu=cpu, gpu_wait_seconds=gpu_wait, encoder_seconds=encoder_timeout)
-    order = Order("embed", file, str(output), cache, only or (), overrides or (), force=force, ray=options)
-    _dispatch(order, local, address, cluster)
+    request = Request("embed", file, str(output), cache, only or (), overrides or (), force=force, ray=options)
+    _dispatch(request, local, address, cluster)
 
 
 @app.command()
@@ -146,7 +147,9 @@ def fit(
 ) -> None:
     """Save one method of one cell, with its whitening and its calibrated bias, for `orch predict`."""
     options = RayOptions(cpu=cpu, gpu_wait_seconds=gpu_wait, encoder_seconds=encoder_timeout)
-    _dispatch(Order("fit", file, str(output), cache, only or (), overrides or (), ray=options), local, address, cluster)
+    _dispatch(
+        Request("fit", file, str(output), cache, only or (), overrides or (), ray=options), local, address, cluster
+    )
 
 
 @app.command()
@@ -174,7 +177,7 @@ def predict(
     from orchestrator.cache.store import Cache, cache_folder
     from orchestrator.commands import predict as predicting
 
-    request = predicting.Request(model, images, top, bias, form, output, overrides or (), plugins)
+    request = predicting.PredictOptions(model, images, top, bias, form, output, overrides or (), plugins)
     raise _Reported(int(predicting.predict(request, Cache(cache_folder(cache)), Reporter())))
 
 
@@ -195,8 +198,8 @@ def doctor(
     """Check the GPUs and versions of every machine, and a sweep's weights, data, disk space and time."""
     if not file and (only or overrides):
         raise typer.BadParameter("--only and --set go with a sweep file")
-    order = Order("doctor", file or "", str(results), cache, only or (), overrides or (), ray=RayOptions(cpu=cpu))
-    _dispatch(order, local, address, cluster)
+    request = Request("doctor", file or "", str(results), cache, only or (), overrides or (), ray=RayOptions(cpu=cpu))
+    _dispatch(request, local, address, cluster)
 
 
 @app.command()
@@ -315,7 +318,7 @@ def data_check(
     cluster: Cluster = None,
 ) -> None:
     """Show each dataset's counts beside the published ones, its bad images, and concepts absent from training."""
-    _dispatch(Order("check", file, None, cache, only or (), overrides or ()), local, address, cluster)
+    _dispatch(Request("check", file, None, cache, only or (), overrides or ()), local, address, cluster)
 
 
 @data.command("get")
@@ -337,7 +340,7 @@ def data_get(
     cluster: Cluster = None,
 ) -> None:
     """Download, verify and unpack a benchmark; or, if it has no direct link, say how to get it."""
-    _dispatch(Order("get", name, to, archives=archive or ()), local, address, cluster)
+    _dispatch(Request("get", name, to, archives=archive or ()), local, address, cluster)
 
 
 def main() -> None:
@@ -356,4 +359,4 @@ def main() -> None:
 
     outlive_readers()
     stop_like_ctrl_c()
-    sys.exit(explaining(run, Reporter()))
+    sys.exit(exit_status_of(run, Reporter()))

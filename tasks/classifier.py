@@ -12,10 +12,10 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from tasks import catalog
+from tasks.cell_data.inputs import Embeddings, Evaluation, Settings
+from tasks.cell_data.state import CellState
 from tasks.cells.fitted import Fitted, Guess, require_fitted_or_free
-from tasks.cells.inputs import Embeddings, Evaluation, Settings
 from tasks.cells.recogniser import Recogniser
-from tasks.cells.state import CellState
 from tasks.datasets.labels import Labels, Split
 from tasks.doubts import whitening_warning
 from tasks.encoders.interface import flawed_rows

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.cells.inputs import Settings
+from tasks.cell_data.inputs import Settings
 from tasks.datasets.labels import Labels
 from tasks.errors import counted, first_few
 

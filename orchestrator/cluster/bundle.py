@@ -10,8 +10,8 @@ from pathlib import Path
 import orchestrator
 import tasks
 from orchestrator.cache.keys import digest_bytes, digest_of
-from orchestrator.commands.orders import Order
 from orchestrator.environment import environment_with
+from orchestrator.request import Request
 from orchestrator.sweepfile.load import load_sweep
 from orchestrator.sweepfile.schema import Sweep
 from tasks.encoders.plugin import PluginSpec
@@ -19,35 +19,35 @@ from tasks.errors import InputError
 from tasks.plugin_files import code_folders
 from tasks.textfile import read_text
 
-ORDER_FILE = "order.json"
+REQUEST_FILE = "request.json"
 # Apart from the top, which is on every worker's import path: a user's tasks.py would hide ours.
 SWEEP_FOLDER = "sweep"
 
 _MOST_CODE_BYTES = 20 << 20
 
 
-def preview(order: Order) -> Sweep:
+def preview(request: Request) -> Sweep:
     """An order's sweep, validated here, although variables that it uses may be set on the head alone."""
-    path = Path(order.subject).expanduser()
-    names = re.findall(r"\$\{(\w+)\}", "\n".join([read_text(path), *order.overrides]))
+    path = Path(request.subject).expanduser()
+    names = re.findall(r"\$\{(\w+)\}", "\n".join([read_text(path), *request.overrides]))
     with environment_with({name: f"/{name}" for name in names if not os.environ.get(name)}):
-        return load_sweep(path, order.overrides)
+        return load_sweep(path, request.overrides)
 
 
-def write_bundle(folder: Path, order: Order, job_id: str, sweep: Sweep | None) -> str:
+def write_bundle(folder: Path, request: Request, job_id: str, sweep: Sweep | None) -> str:
     """Fill a job's working folder, and return a hash of what it asks for."""
     for package in (orchestrator, tasks):
         shutil.copytree(package.__path__[0], folder / package.__name__, ignore=shutil.ignore_patterns("__pycache__"))
     home = None
     if sweep is not None:
-        home = (path := Path(order.subject).expanduser().absolute()).parent
+        home = (path := Path(request.subject).expanduser().absolute()).parent
         (folder / SWEEP_FOLDER).mkdir()
         shutil.copyfile(path, folder / SWEEP_FOLDER / path.name)
         if sweep.own_classes() or any(isinstance(model, PluginSpec) for model in sweep.models.values()):
             _copy_code(home, folder / SWEEP_FOLDER)
-    described = {"id": job_id, "order": asdict(order), "home": home and str(home)}
+    described = {"id": job_id, "request": asdict(request), "home": home and str(home)}
     files = [digest_bytes(path.read_bytes()) for path in sorted(folder.rglob("*")) if path.is_file()]
-    (folder / ORDER_FILE).write_text(json.dumps(described))
+    (folder / REQUEST_FILE).write_text(json.dumps(described))
     return digest_of([described | {"id": None}, files])[:16]
 
 

@@ -14,7 +14,7 @@ import polars as pl
 from orchestrator.atomic import write_file
 from orchestrator.cluster.link import Link, is_running
 from orchestrator.cluster.publisher import STATE_VERSION, part_file, run_file, state_file
-from orchestrator.commands.orders import FAILED, point_to_run
+from orchestrator.exit_status import FAILED, point_to_run
 from orchestrator.interrupts import INTERRUPTED
 from orchestrator.runs.earlier import Earlier
 from orchestrator.runs.folder import METRICS_FILE, SPLITS_FOLDER, read_run, require_own

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.cluster.target import Target
-from orchestrator.commands.orders import Order, carry_out, point_to_run
+from orchestrator.commands.run_here import run_here
+from orchestrator.exit_status import point_to_run
+from orchestrator.request import Request
 from orchestrator.terminal.reporter import Reporter
 from tasks.errors import InputError
 
@@ -15,14 +17,14 @@ if TYPE_CHECKING:
     from orchestrator.sweepfile.schema import Sweep
 
 
-def target_of(order: Order, *, local: bool, address: str | None, cluster: Path | None) -> Target:
+def target_of(request: Request, *, local: bool, address: str | None, cluster: Path | None) -> Target:
     """Where the options, or else the sweep file's `cluster`, say that an order runs."""
     from orchestrator.sweepfile.load import read_sweep
     from tasks.spec import expand
 
     named = None
-    if order.has_sweep:
-        document = read_sweep(path := Path(order.subject).expanduser(), order.overrides)
+    if request.has_sweep:
+        document = read_sweep(path := Path(request.subject).expanduser(), request.overrides)
         if isinstance(text := document.data.get("cluster"), str) and not (local or address or cluster):
             try:
                 named = path.parent / Path(expand(text)).expanduser() if expand(text).strip() else None
@@ -31,14 +33,14 @@ def target_of(order: Order, *, local: bool, address: str | None, cluster: Path |
     return Target.choose(local=local, address=address, cluster=cluster, named=named)
 
 
-def dispatch(order: Order, target: Target, reporter: Reporter, load: Callable[[], "Sweep"] | None = None) -> int:
+def dispatch(request: Request, target: Target, reporter: Reporter, load: Callable[[], "Sweep"] | None = None) -> int:
     """Carry out an order here, where `load` may stand in for its file, or on a cluster. Returns the exit status."""
     from orchestrator.sweepfile.load import load_sweep
 
     if target.takes_jobs:
         from orchestrator.commands.jobs import submit
 
-        return submit(order, target, reporter)
-    order = replace(order, ray=replace(order.ray, address=target.address))
-    load = load or partial(load_sweep, Path(order.subject).expanduser(), order.overrides)
-    return carry_out(order, load, reporter, partial(point_to_run, reporter))
+        return submit(request, target, reporter)
+    request = replace(request, ray=replace(request.ray, address=target.address))
+    load = load or partial(load_sweep, Path(request.subject).expanduser(), request.overrides)
+    return run_here(request, load, reporter, partial(point_to_run, reporter))

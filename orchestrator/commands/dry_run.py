@@ -6,10 +6,10 @@ from pathlib import Path
 from orchestrator.cache.store import Cache, cache_folder
 from orchestrator.cluster.bundle import preview
 from orchestrator.cluster.target import Target
-from orchestrator.commands.orders import Order
 from orchestrator.planning.plan import Entry
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.selection import Selection
+from orchestrator.request import Request
 from orchestrator.sources.survey import Survey
 from orchestrator.sweepfile.load import load_sweep
 from orchestrator.terminal.plan import print_plan
@@ -17,14 +17,14 @@ from orchestrator.terminal.reporter import Reporter
 from tasks.errors import InputError, MissingInputError, WeightsError
 
 
-def dry_run(order: Order, target: Target, *, as_json: bool) -> None:
+def dry_run(request: Request, target: Target, *, as_json: bool) -> None:
     """Print the plan. Files that are absent are noted; files that are malformed are refused.
 
     For a sweep that would run on a cluster's head, this machine's files and cache say nothing.
     """
-    remote, force = target.takes_jobs, order.force
-    sweep = preview(order) if remote else load_sweep(Path(order.subject).expanduser(), order.overrides)
-    selection, cache = Selection.parse(order.only, sweep), Cache(cache_folder(order.cache), read_only=True)
+    remote, force = target.takes_jobs, request.force
+    sweep = preview(request) if remote else load_sweep(Path(request.subject).expanduser(), request.overrides)
+    selection, cache = Selection.parse(request.only, sweep), Cache(cache_folder(request.cache), read_only=True)
     reporter = Reporter(quiet=True)
     survey = Survey(sweep, cache, reporter)
     whole = make_plan(sweep, survey.traits)

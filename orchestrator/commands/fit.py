@@ -23,10 +23,10 @@ from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.reporter import Reporter
 from orchestrator.terminal.settings import CHOICES, setting_words
 from tasks.catalog import TUNABLE
+from tasks.cell_data.state import CellState
 from tasks.cells.evaluate import evaluate_cell
 from tasks.cells.fitted import Fitted, require_fitted_or_free, require_savable
 from tasks.cells.recogniser import Recogniser
-from tasks.cells.state import CellState
 from tasks.errors import InputError, NumericalError, first_few
 from tasks.metrics import Result
 from tasks.plugins import installed

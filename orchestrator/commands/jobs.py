@@ -14,11 +14,12 @@ from orchestrator.cluster.bundle import preview, write_bundle
 from orchestrator.cluster.follower import Follower, read_state
 from orchestrator.cluster.link import MARK, Link, connect, is_running
 from orchestrator.cluster.target import NotUpError, Target
-from orchestrator.commands.orders import FAILED, Order
 from orchestrator.commands.session import dashboard_line
 from orchestrator.execution.options import WORKER_ENVIRONMENT
+from orchestrator.exit_status import FAILED
 from orchestrator.interrupts import INTERRUPTED
 from orchestrator.planning.selection import Selection
+from orchestrator.request import Request
 from orchestrator.runs.folder import require_own
 from orchestrator.terminal.reporter import Reporter
 from tasks.filenames import file_name
@@ -29,28 +30,28 @@ _STOP_SECONDS = 30  # for a job to save, before Ray kills it
 _LISTED = 10
 
 
-def submit(order: Order, target: Target, reporter: Reporter) -> int:
+def submit(request: Request, target: Target, reporter: Reporter) -> int:
     """Have the head carry out an order, follow it, and return its exit status."""
-    results, sweep = Path("results"), preview(order) if order.has_sweep else None
+    results, sweep = Path("results"), preview(request) if request.has_sweep else None
     if sweep:
-        Selection.parse(order.only, sweep)
-    if order.command == "sweep":
-        require_writable(results := Path(order.folder or results).expanduser(), "--results")
+        Selection.parse(request.only, sweep)
+    if request.command == "sweep":
+        require_writable(results := Path(request.folder or results).expanduser(), "--results")
         assert sweep is not None
         require_own(results / file_name(sweep.name))
-    if order.command in ("sweep", "doctor"):  # the head keeps runs in a folder of its own
-        order = replace(order, folder=None)
-    name = sweep.name if sweep else order.subject or "machines"
+    if request.command in ("sweep", "doctor"):  # the head keeps runs in a folder of its own
+        request = replace(request, folder=None)
+    name = sweep.name if sweep else request.subject or "machines"
     label = re.sub(r"[^A-Za-z0-9]+", "-", f"{order.command} {name}")[:50]
     job_id = f"orch-{label}-{datetime.now():%m%d-%H%M}-{secrets.token_hex(2)}"
     with connect(target) as link, tempfile.TemporaryDirectory(prefix="orch-") as folder:
-        metadata = {MARK: name, "request": write_bundle(Path(folder), order, job_id, sweep)}
+        metadata = {MARK: name, "request": write_bundle(Path(folder), request, job_id, sweep)}
         if same := [job["submission_id"] for job in link.jobs() if is_running(job) and job["metadata"] == metadata]:
             reporter.note(f"The same command is running as {(job_id := same[0])}, so this follows it")
         else:
             variables = WORKER_ENVIRONMENT | {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS), "PYTHONUNBUFFERED": "1"}
             environment = {"working_dir": folder, "env_vars": variables}
-            link.submit(job_id, metadata, "python -m orchestrator.cluster.job", environment)
+            link.submit(job_id, metadata, "python -m orchestrator.commands.head_job", environment)
             reporter.note(f"Submitted {job_id}. It goes on if this terminal closes")
         target.remember()
         status = _follow(link, follower := Follower(job_id, results, reporter), reporter)

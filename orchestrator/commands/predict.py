@@ -45,7 +45,7 @@ Labelled = tuple[str, list[Guess]]
 
 
 @dataclass(frozen=True)
-class Request:
+class PredictOptions:
     """The command's arguments."""
 
     model: Path
@@ -58,24 +58,24 @@ class Request:
     plugins: Path | None
 
 
-def predict(request: Request, store: Cache, reporter: Reporter) -> bool:
+def predict(options: PredictOptions, store: Cache, reporter: Reporter) -> bool:
     """Label every image that can be read. Returns whether any could not.
 
     Raises:
         InputError: Before any work.
     """
-    output, form = request.output, format_of(request.form, request.output, FORMATS)
-    fitted, passed_over = Fitted.load(request.model), list[Path]()
-    files = list(dict.fromkeys(file for path in request.inputs for file in _files(path, passed_over)))
+    output, form = options.output, format_of(options.form, options.output, FORMATS)
+    fitted, passed_over = Fitted.load(options.model), list[Path]()
+    files = list(dict.fromkeys(file for path in options.inputs for file in _files(path, passed_over)))
     if output:
-        require_output(output, [request.model, *files])
+        require_output(output, [options.model, *files])
         require_replaceable(output, "a list of predictions", _IS_PREDICTIONS)
     labelled, flaws = list[Labelled](), list[str]()
 
     @cache
     def embed() -> Callable[[Sequence[bytes]], Embedded]:
         described = fitted.about.get("encoder", {})
-        spec, weights = find_encoder(request.model, described, store, request.overrides, request.plugins)
+        spec, weights = find_encoder(options.model, described, store, options.overrides, options.plugins)
         device = _device(reporter)
         try:
             embedder = Embedder(spec.load(weights, device), device, min(torch.get_num_threads(), usable_cores()))
@@ -84,7 +84,7 @@ def predict(request: Request, store: Cache, reporter: Reporter) -> bool:
         return lambda contents: embedder.images(contents, spec.modes()[0])
 
     def label(names: Sequence[str], vectors: NDArray[np.float32]) -> None:
-        labelled.extend(zip(names, fitted.guesses(vectors, request.top, request.bias) if names else (), strict=True))
+        labelled.extend(zip(names, fitted.guesses(vectors, options.top, options.bias) if names else (), strict=True))
 
     for stored in (EmbeddingFile(file) for file in files if file.suffix == ".npz"):
         label(names := sorted(stored.image_names()), stored.images(names))
@@ -101,7 +101,7 @@ def predict(request: Request, store: Cache, reporter: Reporter) -> bool:
             meter.advance(len(images[start : start + _BATCH]))
     text = _written(labelled, form)
     write_file(output, text.encode()) if output else sys.stdout.write(text)
-    if others := [str(file) for file in passed_over if file not in (output, request.model, *request.inputs)]:
+    if others := [str(file) for file in passed_over if file not in (output, options.model, *options.inputs)]:
         reporter.warn(f"passed over {counted(len(others), 'file')} that cannot be read as an image:{first_few(others)}")
     for flaw in flaws:
         reporter.warn(flaw, kind="failed")

@@ -11,7 +11,7 @@ from orchestrator.doctor.inputs import Inputs
 from orchestrator.doctor.machines import Machine
 from orchestrator.planning.plan import Job, Subject
 from orchestrator.sources.encoded import EncodedSource
-from tasks.cells.inputs import prompts_needed
+from tasks.cell_data.inputs import prompts_needed
 from tasks.datasets.labels import Labels
 from tasks.encoders.outlook import Outlook
 

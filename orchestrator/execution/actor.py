@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from orchestrator.execution.resources import live_nodes
 from orchestrator.execution.shipping import Delivery, Parcel
 from orchestrator.execution.workers import claim_device, claim_threads
-from tasks.cells.inputs import Embeddings, Settings
+from tasks.cell_data.inputs import Embeddings, Settings
 from tasks.encoders.base import EncoderSpec
 from tasks.encoders.interface import Embedded, Mode, Profile
 from tasks.hardware.cores import usable_cores
@@ -129,8 +129,8 @@ class EncoderActor:
         """Compute a zero-shot cell's thresholds here, as a Ray task could wait forever for this actor's cores."""
         import torch
 
+        from tasks.cell_data.state import CellState
         from tasks.cells.recogniser import thresholds_of
-        from tasks.cells.state import CellState
 
         self._ready()
         cell = CellState(settings, embeddings, {}, torch.device("cpu"))

@@ -31,7 +31,7 @@ class _FaultyNodeError(Exception):
 
 
 @dataclass
-class Request:
+class ActorCall:
     """One call of an actor's `method`. Its arguments are made, in a thread, only when an actor is nearly free."""
 
     method: str
@@ -94,10 +94,10 @@ class Crew:
     async def ask(self, method: str, *arguments: Any) -> Any:
         """One actor's answer."""
         answers: asyncio.Queue[Any] = asyncio.Queue()
-        await self.serve([Request(method, f"{method} {self._name}", lambda: arguments, answers.put)])
+        await self.serve([ActorCall(method, f"{method} {self._name}", lambda: arguments, answers.put)])
         return answers.get_nowait()
 
-    async def serve(self, requests: Iterable[Request]) -> None:
+    async def serve(self, requests: Iterable[ActorCall]) -> None:
         """Answer all requests, in any order. The first error ends them all.
 
         Raises:
@@ -125,7 +125,7 @@ class Crew:
                 call.cancel()
             await asyncio.gather(*calls, return_exceptions=True)
 
-    async def _call(self, member: _Member, request: Request, queue: deque[Request]) -> None:
+    async def _call(self, member: _Member, request: ActorCall, queue: deque[ActorCall]) -> None:
         arguments = await asyncio.to_thread(request.arguments)
         try:
             answer = await self._answer(getattr(member.actor, request.method), request.name, *arguments)

@@ -10,7 +10,7 @@ from typing import Any
 from ray.util.metrics import Counter
 
 from orchestrator.cache.embeddings import EmbeddingStore
-from orchestrator.execution.crew import Crew, Request
+from orchestrator.execution.crew import ActorCall, Crew
 from orchestrator.execution.outdated import Cached, OutdatedError
 from orchestrator.sources.dataset import listed
 from orchestrator.sources.encoded import EncodedSource, Shortfall, prompt_key
@@ -112,11 +112,11 @@ class Embedding:
             meter.advance(len(keys[part]))
             counter.inc(len(keys[part]), {"source": self._label})
 
-        def requests(start: int, stop: int, step: int) -> Iterator[Request]:
+        def requests(start: int, stop: int, step: int) -> Iterator[ActorCall]:
             for part in (slice(first, min(first + step, stop)) for first in range(start, stop, step)):
                 # The dashboard groups tasks by name, so each tenth gets a bar of its own.
                 name = f"embed {method} {self._label}, from {10 * (10 * part.start // len(keys)):02}%"
-                yield Request(method, name, partial(arguments, part), partial(receive, part))
+                yield ActorCall(method, name, partial(arguments, part), partial(receive, part))
 
         counter = Counter(f"orch_{method}", f"Embedded {method}", tag_keys=("source",))
         timed = min(len(keys), _TIMED_REQUESTS * size) if size < _LARGEST_REQUEST else len(keys)

@@ -10,7 +10,7 @@ import ray
 
 from orchestrator.planning.plan import Job
 from orchestrator.sources.base import Source
-from tasks.cells.inputs import Embeddings, TextTable
+from tasks.cell_data.inputs import Embeddings, TextTable
 from tasks.datasets.labels import Labels
 
 

@@ -10,12 +10,12 @@ import numpy as np
 import ray
 
 from orchestrator.execution.actor import PooledWork
-from orchestrator.execution.crew import Crew, Request
+from orchestrator.execution.crew import ActorCall, Crew
 from orchestrator.execution.embedding import IMAGES_PER_REQUEST
 from orchestrator.planning.plan import Job
 from orchestrator.sources.encoded import EncodedSource
 from orchestrator.terminal.reporter import Reporter
-from tasks.cells.inputs import Evaluation
+from tasks.cell_data.inputs import Evaluation
 from tasks.datasets.labels import Split
 from tasks.metrics import Result
 from tasks.metrics.bootstrap import Flags
@@ -85,6 +85,6 @@ async def _observe(
 
     starts, name = range(0, len(rows), size), f"cell {job.cell.label}"
     with reporter.meter(job.cell.label, len(rows), "images") as meter:
-        await crew.serve(Request("observe", name, partial(arguments, at), partial(receive, at)) for at in starts)
+        await crew.serve(ActorCall("observe", name, partial(arguments, at), partial(receive, at)) for at in starts)
     source.dataset.refuse(rejected, source.contents)
     return [join(observations) for observations in zip(*(parts[start] for start in starts), strict=True)]

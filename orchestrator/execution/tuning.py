@@ -17,7 +17,7 @@ from orchestrator.planning.plan import Job
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
 from orchestrator.terminal.reporter import Meter, Reporter
-from tasks.cells.inputs import Evaluation
+from tasks.cell_data.inputs import Evaluation
 from tasks.metrics import Result
 
 # Its worker ends with it, and so lets go of the references that Tune has pinned.

@@ -15,7 +15,7 @@ import ray
 from threadpoolctl import ThreadpoolController
 
 from tasks.catalog import PromptKind
-from tasks.cells.inputs import Embeddings, Evaluation, Settings, TextTable
+from tasks.cell_data.inputs import Embeddings, Evaluation, Settings, TextTable
 from tasks.datasets.labels import Split
 from tasks.errors import LimitError
 from tasks.memory import importing, reuse_freed_memory

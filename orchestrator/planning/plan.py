@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from orchestrator.cache.keys import digest_of
-from tasks.cells.inputs import Evaluation, Settings
+from tasks.cell_data.inputs import Evaluation, Settings
 from tasks.datasets.prompts import Prompts
 
 Subject = tuple[str, str]  # a model's name and a dataset's

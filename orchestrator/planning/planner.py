@@ -8,7 +8,7 @@ from orchestrator.planning.plan import Cell, Entry, Omission, Plan, Search, Subj
 from orchestrator.sweepfile.schema import NATIVE, Experiment, Sweep
 from orchestrator.sweepfile.tuning import Tuned
 from tasks.catalog import CRITERIA, GEOMETRIES, METHODS, TUNABLE, is_aligned, method_entry
-from tasks.cells.inputs import Evaluation, Settings
+from tasks.cell_data.inputs import Evaluation, Settings
 from tasks.encoders.base import Traits
 
 Fit = tuple[Settings, Search]

@@ -20,7 +20,7 @@ from orchestrator.runs.folder import (
     run_files,
 )
 from orchestrator.runs.frames import results_of
-from tasks.cells.inputs import Evaluation
+from tasks.cell_data.inputs import Evaluation
 from tasks.errors import InputError
 from tasks.metrics import Result
 

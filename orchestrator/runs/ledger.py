@@ -9,7 +9,7 @@ from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
 from orchestrator.sources.doubts import doubts_about
-from tasks.cells.inputs import Evaluation
+from tasks.cell_data.inputs import Evaluation
 from tasks.metrics import Result
 
 

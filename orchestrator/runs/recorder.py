@@ -29,7 +29,7 @@ from orchestrator.sources.base import Source
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.reporter import Reporter
 from tasks.catalog import FORMULA_VERSION
-from tasks.cells.inputs import Evaluation
+from tasks.cell_data.inputs import Evaluation
 from tasks.errors import InputError, LimitError, NumericalError, WeightsError
 from tasks.metrics import Result
 

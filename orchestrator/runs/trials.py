@@ -7,7 +7,7 @@ from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import Cell, Job
 from orchestrator.sources.base import Source
 from tasks.catalog import CRITERIA, TUNABLE
-from tasks.cells.inputs import Evaluation
+from tasks.cell_data.inputs import Evaluation
 from tasks.errors import NumericalError
 from tasks.metrics import Result
 

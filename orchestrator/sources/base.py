@@ -11,7 +11,7 @@ from orchestrator.cache.keys import digest_of
 from orchestrator.planning.plan import Cell, Job
 from orchestrator.sources.dataset import Dataset
 from tasks.catalog import FORMULA_VERSION, PromptKind
-from tasks.cells.inputs import Embeddings, Evaluation, Texts, TextTable, prompts_needed
+from tasks.cell_data.inputs import Embeddings, Evaluation, Texts, TextTable, prompts_needed
 from tasks.datasets.labels import Split
 from tasks.encoders.base import Traits
 from tasks.plugins import Code

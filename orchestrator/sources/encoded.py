@@ -17,7 +17,7 @@ from orchestrator.planning.plan import Job
 from orchestrator.sources.base import Source
 from orchestrator.sources.images import ImageSet
 from tasks.catalog import EMBEDDING_VERSION
-from tasks.cells.inputs import Embeddings
+from tasks.cell_data.inputs import Embeddings
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Mode, Profile
 

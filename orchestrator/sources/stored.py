@@ -12,7 +12,7 @@ from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import Job
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
-from tasks.cells.inputs import Embeddings
+from tasks.cell_data.inputs import Embeddings
 from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.errors import InputError
 

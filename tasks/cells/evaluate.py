@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import torch
 
-from tasks.cells.inputs import Embeddings, Evaluation, Settings, Texts
+from tasks.cell_data.inputs import Embeddings, Evaluation, Settings, Texts
+from tasks.cell_data.state import CellState
 from tasks.cells.recogniser import Recogniser
-from tasks.cells.state import CellState
 from tasks.datasets.labels import Split
 from tasks.errors import NumericalError
 from tasks.metrics import Result

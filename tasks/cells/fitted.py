@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tasks.catalog import METHODS
-from tasks.cells.placement import Placement
+from tasks.cell_data.point_map import Placement
 from tasks.cells.recogniser import Recogniser
 from tasks.errors import InputError, first_line
 from tasks.fitting.whitening import Whitening

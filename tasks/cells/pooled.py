@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 
 from tasks.blocks import block_limit
 from tasks.catalog import METHODS, PromptKind
-from tasks.cells.inputs import Evaluation, Texts
+from tasks.cell_data.inputs import Evaluation, Texts
 from tasks.errors import NumericalError
 from tasks.hardware.fallback import MemoryFallback
 from tasks.metrics.bootstrap import Flags

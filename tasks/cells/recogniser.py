@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tasks.catalog import method_entry
-from tasks.cells.inputs import Evaluation
-from tasks.cells.state import CellState
+from tasks.cell_data.inputs import Evaluation
+from tasks.cell_data.state import CellState
 from tasks.datasets.labels import Split
 from tasks.fitting.feasibility import feasibility
 from tasks.methods.base import Method

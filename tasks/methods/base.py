@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tasks.blocks import blocks_of
-from tasks.cells.inputs import Evaluation
-from tasks.cells.state import CellState
+from tasks.cell_data.inputs import Evaluation
+from tasks.cell_data.state import CellState
 from tasks.geometry.base import Geometry
 from tasks.matrices import multiply
 from tasks.scoring.additive import AdditiveScorer

@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tasks.cells.inputs import Evaluation
-from tasks.cells.state import CellState
+from tasks.cell_data.inputs import Evaluation
+from tasks.cell_data.state import CellState
 from tasks.methods.base import Method, products
 from tasks.scoring.composed import ComposedScorer
 

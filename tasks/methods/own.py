@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tasks.blocks import row_blocks
-from tasks.cells.inputs import Evaluation
-from tasks.cells.state import CellState
+from tasks.cell_data.inputs import Evaluation
+from tasks.cell_data.state import CellState
 from tasks.errors import InputError
 from tasks.methods.base import Method
 from tasks.scoring.additive import AdditiveScorer

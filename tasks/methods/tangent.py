@@ -6,8 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tasks.cells.inputs import Evaluation
-from tasks.cells.state import CellState
+from tasks.cell_data.inputs import Evaluation
+from tasks.cell_data.state import CellState
 from tasks.geometry.base import unit
 from tasks.methods.base import Additive, Method, products
 from tasks.scoring.composed import ComposedScorer

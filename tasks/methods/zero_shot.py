@@ -5,8 +5,8 @@ from typing import Self
 
 from torch import Tensor
 
-from tasks.cells.inputs import Evaluation
-from tasks.cells.state import CellState
+from tasks.cell_data.inputs import Evaluation
+from tasks.cell_data.state import CellState
 from tasks.methods.base import Additive, Method
 from tasks.scoring.product import ProductScorer
 

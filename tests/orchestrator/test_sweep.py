@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from tasks.cells.inputs import Settings
+from tasks.cell_data.inputs import Settings
 from tests.support.command import heavy_imports, metrics_of, record_of, statuses
 from tests.support.dense import DenseCell, dense_metrics
 from tests.support.synthetic import make_embeddings, make_labels, write_sweep

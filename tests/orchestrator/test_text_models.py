@@ -8,7 +8,7 @@ import pytest
 import torch
 from polars.testing import assert_frame_equal
 
-from tasks.cells.inputs import Embeddings, Settings, TextTable
+from tasks.cell_data.inputs import Embeddings, Settings, TextTable
 from tasks.datasets.prompts import Prompts
 from tasks.encoders.interface import Mode
 from tests.support.checkpoints import embedder_of

@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from tasks.cell_data.inputs import Evaluation, Settings
 from tasks.cells.evaluate import evaluate_cell
-from tasks.cells.inputs import Evaluation, Settings
 from tests.support.command import heavy_imports, metrics_of, statuses
 from tests.support.synthetic import make_embeddings, make_labels, stored_arrays, write_sweep, write_table
 

@@ -7,7 +7,7 @@ import numpy as np
 import yaml
 from PIL import Image
 
-from tasks.cells.inputs import Embeddings, TextTable
+from tasks.cell_data.inputs import Embeddings, TextTable
 from tasks.datasets.labels import SPLITS, Labels
 from tasks.datasets.prompts import Prompts
 

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tasks.catalog import GEOMETRIES
+from tasks.cell_data.inputs import Embeddings, Evaluation, Settings
+from tasks.cell_data.state import CellState
 from tasks.cells.evaluate import evaluate_cell
 from tasks.cells.fitted import Fitted
-from tasks.cells.inputs import Embeddings, Evaluation, Settings
 from tasks.cells.recogniser import Recogniser
-from tasks.cells.state import CellState
 from tasks.datasets.labels import Labels
 from tasks.methods.least_squares import SHRINKAGES
 from tests.support.dense import DenseCell, dense_metrics

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from tasks.catalog import GEOMETRIES, METHODS, WEIGHTINGS, WORLDS
+from tasks.cell_data.inputs import Evaluation, Settings
+from tasks.cell_data.state import CellState
 from tasks.cells.evaluate import evaluate_cell
-from tasks.cells.inputs import Evaluation, Settings
 from tasks.cells.recogniser import Recogniser
-from tasks.cells.state import CellState
 from tasks.datasets.labels import Labels
 from tests.support.dense import DenseCell, dense_metrics
 from tests.support.synthetic import make_embeddings, make_labels

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from orchestrator import InputError, PrimitiveClassifier
+from tasks.cell_data.inputs import Evaluation, Settings
 from tasks.cells.evaluate import evaluate_cell
-from tasks.cells.inputs import Evaluation, Settings
 from tests.support.synthetic import make_embeddings, make_labels
 
 LABELS = make_labels()

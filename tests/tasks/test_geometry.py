@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tasks.cells.placement import make_geometry
+from tasks.cell_data.point_map import make_geometry
 from tasks.errors import NumericalError
 from tasks.geometry.mean import frechet_mean
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tasks.catalog import GEOMETRIES
-from tasks.cells.placement import make_geometry
+from tasks.cell_data.point_map import make_geometry
 from tasks.errors import NumericalError
 from tasks.fitting.whitening import Whitening
 from tests.support import dense

@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
+from tasks.cell_data.inputs import Embeddings, Evaluation, Settings
 from tasks.cells.evaluate import evaluate_cell
-from tasks.cells.inputs import Embeddings, Evaluation, Settings
 from tasks.datasets.celeba import _read_attributes, _read_partition
 from tasks.datasets.formats import FORMATS
 from tasks.datasets.labels import SPLITS

@@ -11,8 +11,8 @@ import torch
 
 from tasks import blocks
 from tasks.catalog import GEOMETRIES, METHODS, WORLDS
+from tasks.cell_data.inputs import Evaluation, Settings, TextTable
 from tasks.cells.evaluate import evaluate_cell
-from tasks.cells.inputs import Evaluation, Settings, TextTable
 from tasks.cells.pooled import PatchScoring, PooledCell
 from tasks.encoders.interface import Mode
 from tasks.encoders.running.choice import same_vectors

@@ -7,12 +7,14 @@ import traceback
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.cluster.bundle import ORDER_FILE, SWEEP_FOLDER
+from orchestrator.cluster.bundle import REQUEST_FILE, SWEEP_FOLDER
 from orchestrator.cluster.publisher import Publisher
-from orchestrator.commands.orders import FAILED, Order, carry_out, explaining
+from orchestrator.commands.run_here import run_here
 from orchestrator.execution.options import RayOptions
 from orchestrator.execution.startup import joined_ray
+from orchestrator.exit_status import FAILED, exit_status_of
 from orchestrator.interrupts import INTERRUPTED, stop_like_ctrl_c
+from orchestrator.request import Request
 from orchestrator.sweepfile.load import read_sweep, validate
 from orchestrator.sweepfile.schema import Sweep
 from tasks.filenames import file_name
@@ -21,20 +23,20 @@ from tasks.filenames import file_name
 def main() -> int:
     """Carry out the order in the head's `$ORCH_HOME`, as the job's own folder is temporary."""
     bundle, home = Path.cwd(), Path(os.environ.get("ORCH_HOME") or "~/orch").expanduser()
-    given = json.loads((bundle / ORDER_FILE).read_text())
-    order = Order(**given["order"] | {"ray": replace(RayOptions(**given["order"]["ray"]), address="auto")})
+    given = json.loads((bundle / REQUEST_FILE).read_text())
+    request = Request(**given["request"] | {"ray": replace(RayOptions(**given["request"]["ray"]), address="auto")})
 
     def load() -> Sweep:
         # A head that shares the laptop's files reads relative paths as the laptop would.
-        file = bundle / SWEEP_FOLDER / Path(order.subject).name
+        file = bundle / SWEEP_FOLDER / Path(request.subject).name
         twin = Path(given["home"], file.name)
         folder = twin.parent if twin.is_file() else home / "sweeps"
         (home / "sweeps").mkdir(exist_ok=True)
         publisher.note(f"On the head, the sweep's relative paths start at {folder}")
-        document = read_sweep(file, order.overrides)
-        document.path = Path(order.subject)
+        document = read_sweep(file, request.overrides)
+        document.path = Path(request.subject)
         sweep = validate(document, folder, code=file.parent)
-        if order.command == "sweep":
+        if request.command == "sweep":
             publisher.watch(home / "results" / file_name(sweep.name))
         return sweep
 
@@ -46,7 +48,7 @@ def main() -> int:
         try:
             home.mkdir(parents=True, exist_ok=True)
             os.chdir(home)
-            status = explaining(lambda: carry_out(order, load, publisher, lambda *_: None), publisher)
+            status = exit_status_of(lambda: run_here(request, load, publisher, lambda *_: None), publisher)
         except KeyboardInterrupt:
             publisher.note("Cancelled. What was finished is saved; run again to go on.")
             status = INTERRUPTED

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from tasks.blocks import row_blocks
 from tasks.catalog import WEIGHTINGS, PromptKind, is_aligned
-from tasks.cells.inputs import Embeddings, Settings, Texts
-from tasks.cells.placement import Placement, make_geometry
+from tasks.cell_data.inputs import Embeddings, Settings, Texts
+from tasks.cell_data.point_map import Placement, make_geometry
 from tasks.datasets.labels import Split
 from tasks.fitting.primitives import Primitives
 from tasks.fitting.regression import Regression

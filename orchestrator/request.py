@@ -1,0 +1,33 @@
+"""A command and its options as plain data, so that it can be run on this machine or sent to a cluster's head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from orchestrator.execution.options import RayOptions
+
+
+@dataclass(frozen=True)
+class Request:
+    """A command and its options. Paths are as the user typed them, and are resolved where the command runs.
+
+    Attributes:
+        command: The command's name.
+        subject: The sweep file, or for `get` the dataset's name. `doctor` may have none.
+        folder: Where the command writes: `--results`, `--output` or `--to`.
+    """
+
+    command: Literal["sweep", "embed", "fit", "check", "get", "doctor"]
+    subject: str
+    folder: str | None = None
+    cache: str | None = None
+    only: Sequence[str] = ()
+    overrides: Sequence[str] = ()
+    archives: Sequence[str] = ()
+    force: bool = False
+    ray: RayOptions = field(default_factory=RayOptions)
+
+    @property
+    def has_sweep(self) -> bool:
+        """Whether the subject is a sweep file."""
+        return self.command != "get" and (self.command != "doctor" or bool(self.subject))
