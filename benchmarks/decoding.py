@@ -17,13 +17,13 @@ from PIL import Image
 from torch import nn
 
 from benchmarks.photos import picture
+from tasks.checkpoints.guard import content_digest
 from tasks.encoders.interface import Mode
 from tasks.encoders.models.base import Encoder
 from tasks.encoders.running.embedder import Embedder
 from tasks.encoders.running.pixels import Decoder
 from tasks.images.preprocess import Preprocess
 from tasks.memory import reuse_freed_memory
-from tasks.weights.guard import content_digest
 
 SIZES = {"UT-Zappos": (136, 102), "CelebA": (178, 218), "the web": (520, 390)}
 RECIPES = {"the authors' preprocessing": Preprocess(256, 224, squash=True), "CLIP's": Preprocess(224, 224)}

@@ -13,8 +13,8 @@ from benchmarks.synthetic import MIT_STATES, VAW_CZSL, Size, labels_of, vectors_
 from tasks.catalog import GEOMETRIES
 from tasks.cell_data.inputs import Embeddings, Evaluation, Settings
 from tasks.cell_data.state import CellState
+from tasks.cells.estimator import Estimator
 from tasks.cells.evaluate import evaluate_cell
-from tasks.cells.recogniser import Recogniser
 from tasks.memory import reuse_freed_memory
 from tasks.metrics.bootstrap import once
 from tasks.metrics.czsl import CzslMetrics
@@ -37,7 +37,7 @@ def scoring_seconds(embeddings: Embeddings, geometry: str) -> dict[str, float]:
         times = []
         for _ in range(4):
             began = time.perf_counter()
-            summary = Recogniser.fit(cell, Evaluation("czsl", method, "open")).observe("test")
+            summary = Estimator.fit(cell, Evaluation("czsl", method, "open")).observe("test")
             CzslMetrics(summary, true_pairs, seen)(once(len(true_pairs)))
             times.append(time.perf_counter() - began)
         seconds[method] = statistics.median(times[1:])  # the first includes the fit

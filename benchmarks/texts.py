@@ -9,13 +9,13 @@ import numpy as np
 import open_clip
 import torch
 
+from tasks.checkpoints.guard import content_digest
 from tasks.datasets.labels import Labels
 from tasks.datasets.prompts import Prompts
 from tasks.encoders.base import Lookup
 from tasks.encoders.open_clip import OpenClipSpec
 from tasks.encoders.running.embedder import Embedder
 from tasks.memory import reuse_freed_memory
-from tasks.weights.guard import content_digest
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BLOCK = (20, 541)

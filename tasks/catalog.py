@@ -28,7 +28,7 @@ class GeometryEntry:
 
 @dataclass(frozen=True)
 class WeightingEntry:
-    """A function of `tasks.fitting.weights`. One that is `aligned` takes pair prompts and a temperature."""
+    """A function of `tasks.fitting.sample_weights`. One that is `aligned` takes pair prompts and a temperature."""
 
     code: str
     aligned: bool = False
@@ -58,9 +58,9 @@ GEOMETRIES = {
 }
 
 WEIGHTINGS = {
-    "alignment": WeightingEntry("tasks.fitting.weights:alignment", aligned=True),
-    "uniform": WeightingEntry("tasks.fitting.weights:uniform"),
-    "sample": WeightingEntry("tasks.fitting.weights:sample"),
+    "alignment": WeightingEntry("tasks.fitting.sample_weights:alignment", aligned=True),
+    "uniform": WeightingEntry("tasks.fitting.sample_weights:uniform"),
+    "sample": WeightingEntry("tasks.fitting.sample_weights:sample"),
 }
 
 METHODS = {

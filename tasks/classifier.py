@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike, NDArray
 from tasks import catalog
 from tasks.cell_data.inputs import Embeddings, Evaluation, Settings
 from tasks.cell_data.state import CellState
-from tasks.cells.fitted import Fitted, Guess, require_fitted_or_free
-from tasks.cells.recogniser import Recogniser
+from tasks.cells.estimator import Estimator
+from tasks.cells.saved_model import Fitted, Guess, require_fitted_or_free
 from tasks.datasets.labels import Labels, Split
-from tasks.doubts import whitening_warning
+from tasks.diagnostics import whitening_warning
 from tasks.encoders.interface import flawed_rows
 from tasks.errors import InputError, suggest
 
@@ -73,14 +73,14 @@ class PrimitiveClassifier:
         settings = self._settings()
         if settings.feasibility and not labels.can_choose():
             raise InputError("feasibility needs X_val and y_val, with both seen and unseen pairs.")
-        if doubt := whitening_warning(settings, labels, min(widths)):
-            warnings.warn(doubt, stacklevel=3)  # the decorator is one level
+        if warning := whitening_warning(settings, labels, min(widths)):
+            warnings.warn(warning, stacklevel=3)  # the decorator is one level
         native = "euclidean" if self.curvature is None else "hyperbolic"
         embeddings = Embeddings(labels, np.concatenate(list(vectors.values())), native, self.curvature)
         cell = CellState(settings, embeddings, {}, torch.device("cpu"))
         return self._take(
             Fitted.of(
-                Recogniser.fit(cell, Evaluation("czsl", self.method, "open")), widths.pop(), curvature=self.curvature
+                Estimator.fit(cell, Evaluation("czsl", self.method, "open")), widths.pop(), curvature=self.curvature
             )
         )
 
@@ -135,7 +135,7 @@ class PrimitiveClassifier:
         fitted = Fitted.load(Path(path).expanduser())
         known = fitted.about["settings"] | {
             "method": fitted.about["method"],
-            "curvature": fitted.about.get("curvature", fitted.placement.curvature),
+            "curvature": fitted.about.get("curvature", fitted.point_map.curvature),
         }
         return cls(**{f.name: known[f.name] for f in fields(cls) if known.get(f.name) is not None})._take(fitted)
 

@@ -11,8 +11,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
+from orchestrator.cache.checked_json import read_checked_json, write_checked_json
 from orchestrator.cache.keys import digest_bytes, digest_of
-from orchestrator.cache.sealed import read_sealed, write_sealed
 from tasks.images.decoding import examine
 from tasks.images.rendering import Quirk
 
@@ -44,7 +44,7 @@ class FileIndex:
     def __init__(self, indexes: Path, folder: Path, *, read_only: bool = False) -> None:
         self._folder, self._read_only = os.path.realpath(folder), read_only
         self._path = indexes / digest_of([_INDEX_VERSION, self._folder])[:32]
-        self._entries: dict[str, tuple[str, int, str, str | None, int]] = read_sealed(self._path) or {}
+        self._entries: dict[str, tuple[str, int, str, str | None, int]] = read_checked_json(self._path) or {}
 
     @property
     def is_empty(self) -> bool:
@@ -75,7 +75,7 @@ class FileIndex:
         finally:  # an interrupted run keeps what it hashed
             pool.shutdown(cancel_futures=True)
             if unknown and not self._read_only:
-                write_sealed(self._path, self._entries)
+                write_checked_json(self._path, self._entries)
         return [finding for finding in findings if finding is not None]
 
     def read(self, name: str) -> bytes | None:

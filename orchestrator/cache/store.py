@@ -10,9 +10,9 @@ from typing import Any
 import platformdirs
 
 from orchestrator.atomic import write_file
+from orchestrator.cache.checked_json import read_checked_json, write_checked_json
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.cache.files import Check, FileIndex
-from orchestrator.cache.sealed import read_sealed, write_sealed
 from tasks.errors import InputError
 from tasks.metrics import Result
 from tasks.metrics.outcomes import outcomes_name
@@ -74,11 +74,11 @@ class Cache:
     def read_fact(self, model_key: str, name: str) -> Any:
         """Something that was learned while the model was loaded, or None."""
         self._mark_used(path := self._model_folder(model_key) / name)
-        return read_sealed(path)
+        return read_checked_json(path)
 
     def write_fact(self, model_key: str, name: str, value: Any) -> None:
         """Keep JSON values beside a model's vectors."""
-        write_sealed(self._model_folder(model_key) / name, value)
+        write_checked_json(self._model_folder(model_key) / name, value)
 
     def has_any_result(self) -> bool:
         """Whether any result is cached at all."""
@@ -90,7 +90,7 @@ class Cache:
 
     def read_result(self, key: str) -> Result | None:
         """The result of one evaluation, or None if it is missing or damaged."""
-        if (stored := read_sealed(path := self._result_path(key))) is None:
+        if (stored := read_checked_json(path := self._result_path(key))) is None:
             return None
         self._mark_used(path)
         if "outcomes" not in stored["tables"]:
@@ -106,21 +106,23 @@ class Cache:
         """Keep the result of one evaluation."""
         if result.outcomes:
             write_file(self._result_path(key).with_suffix(".npz"), result.outcomes)
-        write_sealed(self._result_path(key), {name: part for name, part in vars(result).items() if name != "outcomes"})
+        write_checked_json(
+            self._result_path(key), {name: part for name, part in vars(result).items() if name != "outcomes"}
+        )
 
     def read_note(self, key: str) -> Any:
         """Return the JSON values that were worked out about some embeddings, or None."""
         self._mark_used(path := self.root / "notes" / key[:32])
-        return read_sealed(path)
+        return read_checked_json(path)
 
     def write_note(self, key: str, value: Any) -> None:
         """Keep such values."""
-        write_sealed(self.root / "notes" / key[:32], value)
+        write_checked_json(self.root / "notes" / key[:32], value)
 
     def thumbnail(self, key: str, make: Callable[[], bytes]) -> bytes:
         """A small picture of the image with this hash, which is made if it is not there."""
-        if (text := read_sealed(path := self.root / "thumbnails" / key[:32])) is None:
-            write_sealed(path, text := base64.b64encode(make()).decode())
+        if (text := read_checked_json(path := self.root / "thumbnails" / key[:32])) is None:
+            write_checked_json(path, text := base64.b64encode(make()).decode())
         self._mark_used(path)
         return base64.b64decode(text)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.cache.sealed import read_sealed
+from orchestrator.cache.checked_json import read_checked_json
 from orchestrator.cache.store import Cache
 
 KINDS = {
@@ -39,7 +39,7 @@ class Piece:
     @property
     def name(self) -> str:
         """The model whose vectors these are."""
-        return read_sealed(self.paths[0] / "name") or "unknown"
+        return read_checked_json(self.paths[0] / "name") or "unknown"
 
     def delete(self) -> None:
         for path in self.paths:

@@ -1,4 +1,4 @@
-"""What a job takes to the head: this installation's code, the order, the sweep file and its plug-ins."""
+"""The files that a job takes to a cluster's head: orch's code, the request, the sweep file and its plug-ins."""
 
 import json
 import os
@@ -27,7 +27,7 @@ _MOST_CODE_BYTES = 20 << 20
 
 
 def preview(request: Request) -> Sweep:
-    """An order's sweep, validated here, although variables that it uses may be set on the head alone."""
+    """Validate a request's sweep on this machine. Variables that only the head has are given stand-in values."""
     path = Path(request.subject).expanduser()
     names = re.findall(r"\$\{(\w+)\}", "\n".join([read_text(path), *request.overrides]))
     with environment_with({name: f"/{name}" for name in names if not os.environ.get(name)}):

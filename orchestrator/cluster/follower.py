@@ -16,8 +16,8 @@ from orchestrator.cluster.link import Link, is_running
 from orchestrator.cluster.publisher import STATE_VERSION, part_file, run_file, state_file
 from orchestrator.exit_status import FAILED, point_to_run
 from orchestrator.interrupts import INTERRUPTED
-from orchestrator.runs.earlier import Earlier
 from orchestrator.runs.folder import METRICS_FILE, SPLITS_FOLDER, read_run, require_own
+from orchestrator.runs.previous_run import PreviousRun
 from orchestrator.terminal.reporter import Meter, Reporter
 from tasks.errors import InputError
 from tasks.filenames import file_name
@@ -130,7 +130,7 @@ class Follower:
         if damaged := archive.testzip():
             raise zipfile.BadZipFile(damaged)
         require_own(folder, [name for name in archive.namelist() if name.startswith(f"{SPLITS_FOLDER}/")])
-        if copy := Earlier(folder).protect(pl.read_parquet(archive.read(METRICS_FILE))):
+        if copy := PreviousRun(folder).protect(pl.read_parquet(archive.read(METRICS_FILE))):
             self._reporter.note(f"Earlier results that this run replaces are kept in {copy}")
         for name in archive.namelist():
             write_file(folder.joinpath(*map(file_name, PurePosixPath(name).parts)), archive.read(name))

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-from orchestrator.cache.sealed import read_sealed, write_sealed
+from orchestrator.cache.checked_json import read_checked_json, write_checked_json
 from orchestrator.cache.store import cache_folder
 from tasks.errors import InputError
 
@@ -45,7 +45,7 @@ class Target:
         """
         if (target := cls.choose(local=False, address=address, cluster=cluster)).takes_jobs:
             return target
-        if target.address is None and (last := read_sealed(cache_folder() / _LAST)):
+        if target.address is None and (last := read_checked_json(cache_folder() / _LAST)):
             return cls(**last)
         raise InputError(
             "only a sweep on a cluster is a job. Give --cluster FILE or --address http://HOST:8265; "
@@ -59,7 +59,7 @@ class Target:
 
     def remember(self) -> None:
         """Make it the default of `of_jobs`."""
-        write_sealed(cache_folder() / _LAST, asdict(self))
+        write_checked_json(cache_folder() / _LAST, asdict(self))
 
     def not_up(self, cause: str) -> NotUpError:
         """The error for a cluster that does not answer."""

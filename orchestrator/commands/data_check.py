@@ -62,9 +62,9 @@ def _vocabulary(dataset: Dataset) -> str:
     line = f"{counted(attrs, 'attribute')} by {counted(objs, 'object')}: {attrs * objs:,} pairs in the open world"
     if known is None:
         return line
-    doubt = "" if known.confirmed else ", which are unconfirmed,"
+    caveat = "" if known.confirmed else ", which are unconfirmed,"
     return (
-        f"{line}\n{known.title} has {known.shape[0]} by {known.shape[1]}; its published counts{doubt} are in brackets"
+        f"{line}\n{known.title} has {known.shape[0]} by {known.shape[1]}; its published counts{caveat} are in brackets"
     )
 
 

@@ -1,4 +1,4 @@
-"""Sending an order to where it runs."""
+"""Deciding whether a request runs on this machine or on a cluster, and sending it there."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def target_of(request: Request, *, local: bool, address: str | None, cluster: Path | None) -> Target:
-    """Where the options, or else the sweep file's `cluster`, say that an order runs."""
+    """Return where a request runs, going by the options or else by the sweep file's `cluster`."""
     from orchestrator.sweepfile.load import read_sweep
     from tasks.spec import expand
 
@@ -34,7 +34,7 @@ def target_of(request: Request, *, local: bool, address: str | None, cluster: Pa
 
 
 def dispatch(request: Request, target: Target, reporter: Reporter, load: Callable[[], "Sweep"] | None = None) -> int:
-    """Carry out an order here, where `load` may stand in for its file, or on a cluster. Returns the exit status."""
+    """Run a request here or on a cluster, and return its exit status. Here, `load` may stand in for its sweep file."""
     from orchestrator.sweepfile.load import load_sweep
 
     if target.takes_jobs:

@@ -8,15 +8,15 @@ from pathlib import Path
 from orchestrator.cache.store import Cache
 from orchestrator.commands.session import Session
 from orchestrator.doctor.disks import check_disks, disk_of
-from orchestrator.doctor.estimate import Estimate, Estimator
+from orchestrator.doctor.estimate import Estimate, TimeEstimator
 from orchestrator.doctor.findings import Finding, Level
 from orchestrator.doctor.hosts import check_absent_hosts
 from orchestrator.doctor.inputs import Inputs
 from orchestrator.doctor.machines import Machine, as_node, check_agreement, check_machine, examine_machine
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.reporter import Reporter
+from tasks.checkpoints.hub import HubFile
 from tasks.errors import counted, first_line
-from tasks.weights.hub import HubFile
 
 _NODE_SECONDS = 240.0  # within which every node must have answered
 
@@ -52,7 +52,7 @@ def run_doctor(
     if inputs and machines:
         show("Models", inputs.check_models(machines))
         show("Data", inputs.check_data())
-        estimator = Estimator(inputs, machines, use_gpus=not session.options.cpu)
+        estimator = TimeEstimator(inputs, machines, use_gpus=not session.options.cpu)
         estimate = estimator.estimate()
         show("Time", _describe_time(estimate, estimator))
     for machine in machines:
@@ -95,7 +95,7 @@ def _examine_cluster(
     return machines, findings
 
 
-def _describe_time(estimate: Estimate, estimator: Estimator) -> Iterator[Finding]:
+def _describe_time(estimate: Estimate, estimator: TimeEstimator) -> Iterator[Finding]:
     if estimate.unread:
         yield Finding(
             Level.WARNING, f"Without their labels, there is no estimate for {', '.join(sorted(estimate.unread))}"

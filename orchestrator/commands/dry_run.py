@@ -10,7 +10,7 @@ from orchestrator.planning.plan import Entry
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.selection import Selection
 from orchestrator.request import Request
-from orchestrator.sources.survey import Survey
+from orchestrator.sources.preflight import Preflight
 from orchestrator.sweepfile.load import load_sweep
 from orchestrator.terminal.plan import print_plan
 from orchestrator.terminal.reporter import Reporter
@@ -26,20 +26,20 @@ def dry_run(request: Request, target: Target, *, as_json: bool) -> None:
     sweep = preview(request) if remote else load_sweep(Path(request.subject).expanduser(), request.overrides)
     selection, cache = Selection.parse(request.only, sweep), Cache(cache_folder(request.cache), read_only=True)
     reporter = Reporter(quiet=True)
-    survey = Survey(sweep, cache, reporter)
-    whole = make_plan(sweep, survey.traits)
+    preflight = Preflight(sweep, cache, reporter)
+    whole = make_plan(sweep, preflight.traits)
     plan = selection.narrow(whole)
-    survey.settle(whole.jobs())
-    problems = [] if remote else survey.problems_of(selection.subjects(sweep))
+    preflight.settle(whole.jobs())
+    problems = [] if remote else preflight.problems_of(selection.subjects(sweep))
     if malformed := [problem for problem in problems if not isinstance(problem, MissingInputError | WeightsError)]:
         raise InputError("\n".join(map(str, malformed)))
 
     def is_cached(entry: Entry) -> bool | None:
         if force or remote:
             return False if force else None
-        if source := survey.sources.get(entry.cell.subject):
+        if source := preflight.sources.get(entry.cell.subject):
             return all(cache.has_result(source.result_key(entry.cell, evaluation)) for evaluation in entry.evaluations)
-        absent = any(isinstance(problem, InputError) for problem in survey.problems[entry.cell.subject])
+        absent = any(isinstance(problem, InputError) for problem in preflight.problems[entry.cell.subject])
         return None if absent or cache.has_any_result() else False
 
     cells = [entry.describe() | {"cached": is_cached(entry)} for entry in plan.entries]

@@ -8,7 +8,7 @@ from orchestrator.commands.prepare import Prepared, prepare
 from orchestrator.commands.session import Session
 from orchestrator.planning.plan import Subject
 from orchestrator.runs.export import Export
-from orchestrator.sources.doubts import doubts_about
+from orchestrator.sources.diagnostics import diagnose
 from orchestrator.sources.encoded import EncodedSource
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.reporter import Reporter
@@ -33,18 +33,18 @@ def run_embed(
     require_writable(output, "--output")
     prepared = prepare(sweep, cache_folder, reporter, only=only, force=force)
     export = Export(output, prepared.selected.jobs(), reporter, force=force)
-    export.require_room(prepared.survey.sources)
-    return supply(export, prepared, session, reporter)
+    export.require_room(prepared.preflight.sources)
+    return run_export(export, prepared, session, reporter)
 
 
-def supply(export: Export, prepared: Prepared, session: Session, reporter: Reporter) -> dict[Subject, str]:
+def run_export(export: Export, prepared: Prepared, session: Session, reporter: Reporter) -> dict[Subject, str]:
     """Have an export write each of its subjects, starting Ray if any lacks embeddings. Returns why any failed."""
-    survey, jobs, lacking = prepared.survey, export.jobs, []
-    for warning in survey.warnings_of(jobs):
+    preflight, jobs, lacking = prepared.preflight, export.jobs, []
+    for warning in preflight.warnings_of(jobs):
         reporter.warn(warning)
     for subject in jobs:
-        if (source := survey.sources.get(subject)) is None:
-            export.fail([subject], survey.problems[subject][0])
+        if (source := preflight.sources.get(subject)) is None:
+            export.fail([subject], preflight.problems[subject][0])
         elif isinstance(source, EncodedSource) and export.shortfall(subject, source):
             lacking.append(subject)
         else:
@@ -53,8 +53,8 @@ def supply(export: Export, prepared: Prepared, session: Session, reporter: Repor
         session.start()
         from orchestrator.execution.exporter import Exporter
 
-        Exporter(export, survey.sources, session.options, reporter).run(lacking)
+        Exporter(export, preflight.sources, session.options, reporter).run(lacking)
     for subject in (subject for subject in jobs if subject not in export.failures):
-        for doubt in doubts_about(survey.sources[subject], jobs[subject], prepared.cache):
-            reporter.warn(doubt)
+        for warning in diagnose(preflight.sources[subject], jobs[subject], prepared.cache):
+            reporter.warn(warning)
     return export.failures

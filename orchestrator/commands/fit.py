@@ -9,7 +9,7 @@ import torch
 from orchestrator import __version__
 from orchestrator.atomic import write_file
 from orchestrator.cache.store import Cache
-from orchestrator.commands.embed import supply
+from orchestrator.commands.embed import run_export
 from orchestrator.commands.output import require_output
 from orchestrator.commands.prepare import prepare
 from orchestrator.commands.session import Session
@@ -18,15 +18,15 @@ from orchestrator.planning.selection import spelled
 from orchestrator.runs.export import Export
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
-from orchestrator.sources.recorded import describe_encoder
+from orchestrator.sources.saved_encoder import describe_encoder
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.reporter import Reporter
 from orchestrator.terminal.settings import CHOICES, setting_words
 from tasks.catalog import TUNABLE
 from tasks.cell_data.state import CellState
+from tasks.cells.estimator import Estimator
 from tasks.cells.evaluate import evaluate_cell
-from tasks.cells.fitted import Fitted, require_fitted_or_free, require_savable
-from tasks.cells.recogniser import Recogniser
+from tasks.cells.saved_model import Fitted, require_fitted_or_free, require_savable
 from tasks.errors import InputError, NumericalError, first_few
 from tasks.metrics import Result
 from tasks.plugins import installed
@@ -46,7 +46,7 @@ def run_fit(
     require_fitted_or_free(output)
     prepared = prepare(sweep, cache_folder, reporter, only=only, force=False)
     job = _only_job(prepared.selected.entries)
-    return bool(supply(_Fitting(output, job, sweep, prepared.cache, reporter), prepared, session, reporter))
+    return bool(run_export(_Fitting(output, job, sweep, prepared.cache, reporter), prepared, session, reporter))
 
 
 def _only_job(entries: Sequence[Entry]) -> Job:
@@ -93,7 +93,7 @@ class _Fitting(Export):
                     except NumericalError:
                         trials.add(trial, [Result({})])
                 (job,) = trials.winners()
-            fit = Recogniser.fit(
+            fit = Estimator.fit(
                 CellState(job.cell.settings, embeddings, texts, torch.device("cpu")), job.evaluations[0]
             )
             about: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""A job's program, on the head. Its working folder is the one that `bundle` wrote."""
+"""The program that a job runs on a cluster's head. Its working folder is the one that `cluster.bundle` wrote."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from tasks.filenames import file_name
 
 
 def main() -> int:
-    """Carry out the order in the head's `$ORCH_HOME`, as the job's own folder is temporary."""
+    """Run the request in the head's `$ORCH_HOME`, as the job's own folder is temporary."""
     bundle, home = Path.cwd(), Path(os.environ.get("ORCH_HOME") or "~/orch").expanduser()
     given = json.loads((bundle / REQUEST_FILE).read_text())
     request = Request(**given["request"] | {"ray": replace(RayOptions(**given["request"]["ray"]), address="auto")})

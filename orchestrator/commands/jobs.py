@@ -31,7 +31,7 @@ _LISTED = 10
 
 
 def submit(request: Request, target: Target, reporter: Reporter) -> int:
-    """Have the head carry out an order, follow it, and return its exit status."""
+    """Submit a request to the cluster's head, follow it, and return its exit status."""
     results, sweep = Path("results"), preview(request) if request.has_sweep else None
     if sweep:
         Selection.parse(request.only, sweep)
@@ -42,7 +42,7 @@ def submit(request: Request, target: Target, reporter: Reporter) -> int:
     if request.command in ("sweep", "doctor"):  # the head keeps runs in a folder of its own
         request = replace(request, folder=None)
     name = sweep.name if sweep else request.subject or "machines"
-    label = re.sub(r"[^A-Za-z0-9]+", "-", f"{order.command} {name}")[:50]
+    label = re.sub(r"[^A-Za-z0-9]+", "-", f"{request.command} {name}")[:50]
     job_id = f"orch-{label}-{datetime.now():%m%d-%H%M}-{secrets.token_hex(2)}"
     with connect(target) as link, tempfile.TemporaryDirectory(prefix="orch-") as folder:
         metadata = {MARK: name, "request": write_bundle(Path(folder), request, job_id, sweep)}

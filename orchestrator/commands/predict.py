@@ -17,11 +17,11 @@ from orchestrator.atomic import write_file
 from orchestrator.cache.files import MOST_IMAGE_BYTES
 from orchestrator.cache.store import Cache
 from orchestrator.commands.output import format_of, require_output
-from orchestrator.sources.recorded import find_encoder
+from orchestrator.sources.saved_encoder import find_encoder
 from orchestrator.terminal.reporter import Reporter
 from orchestrator.terminal.spreadsheet import csv_text
 from orchestrator.terminal.text import inert
-from tasks.cells.fitted import Fitted, Guess
+from tasks.cells.saved_model import Fitted, Guess
 from tasks.datasets.layout import walk
 from tasks.encoders.embedding_file import EmbeddingFile
 from tasks.encoders.interface import Embedded
@@ -80,7 +80,7 @@ def predict(options: PredictOptions, store: Cache, reporter: Reporter) -> bool:
         try:
             embedder = Embedder(spec.load(weights, device), device, min(torch.get_num_threads(), usable_cores()))
         except WeightsError as error:
-            raise InputError(f"{request.model}: {error}") from None
+            raise InputError(f"{options.model}: {error}") from None
         return lambda contents: embedder.images(contents, spec.modes()[0])
 
     def label(names: Sequence[str], vectors: NDArray[np.float32]) -> None:

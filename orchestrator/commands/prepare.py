@@ -9,7 +9,7 @@ from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.selection import Selection
-from orchestrator.sources.survey import Survey
+from orchestrator.sources.preflight import Preflight
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.plan import omission_lines
 from orchestrator.terminal.reporter import Reporter
@@ -21,7 +21,7 @@ class Prepared:
     """A sweep's whole `plan`, the `selected` part of it, and what was found of its files."""
 
     cache: Cache
-    survey: Survey
+    preflight: Preflight
     plan: Plan
     selected: Plan
 
@@ -35,16 +35,16 @@ def prepare(sweep: Sweep, cache_folder: Path, reporter: Reporter, *, only: Seque
     selection = Selection.parse(only, sweep)
     require_writable(cache_folder, "--cache")
     cache = Cache(cache_folder)
-    survey = Survey(sweep, cache, reporter, thorough=selection.subjects(sweep))
-    plan = make_plan(sweep, survey.traits)
+    preflight = Preflight(sweep, cache, reporter, thorough=selection.subjects(sweep))
+    plan = make_plan(sweep, preflight.traits)
     selected = selection.narrow(plan)
-    survey.settle(plan.jobs())
+    preflight.settle(plan.jobs())
     if not (jobs := selected.jobs()):
         why = first_few(omission_lines(selected.omissions)) or " Check --only against `orch sweep --dry-run`."
         raise InputError(f"the sweep has no cell to run.{why}")
-    survey.check_stored(jobs, force=force)
-    survey.check_tuning(jobs)
-    problems = survey.problems_of(jobs)
-    if any(isinstance(problem, InputError) for problem in problems) or not survey.sources.keys() & jobs.keys():
+    preflight.check_precomputed(jobs, force=force)
+    preflight.check_tuning(jobs)
+    problems = preflight.problems_of(jobs)
+    if any(isinstance(problem, InputError) for problem in problems) or not preflight.sources.keys() & jobs.keys():
         raise InputError("\n".join(map(str, problems)))
-    return Prepared(cache, survey, plan, selected)
+    return Prepared(cache, preflight, plan, selected)

@@ -7,9 +7,9 @@ from pathlib import Path
 from orchestrator.atomic import require_writable, write_file
 from orchestrator.commands.output import format_of, require_output
 from orchestrator.report.compose import View, compose, select
+from orchestrator.report.formats.csv_table import records
 from orchestrator.report.formats.latex import latex
 from orchestrator.report.formats.markdown import markdown
-from orchestrator.report.formats.records import records
 from orchestrator.report.formats.terminal import print_document
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import scores_of
@@ -58,7 +58,7 @@ def report(run: Run, view: View, *, form: str | None, output: Path | None, figur
             require_replaceable(path, "a figure", is_figure)
     match form:
         case "html":
-            from orchestrator.report.formats.page import page
+            from orchestrator.report.formats.web_page import page
 
             text = page(document, run, shown, drawings)
         case "rich":

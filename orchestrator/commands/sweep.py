@@ -11,11 +11,11 @@ from orchestrator.atomic import require_writable
 from orchestrator.commands.prepare import prepare
 from orchestrator.commands.session import Session
 from orchestrator.execution.options import RayFailedError
-from orchestrator.runs.aftermath import status_corrected
 from orchestrator.runs.folder import RECORD_FILE, read_run, require_own
-from orchestrator.runs.ledger import Ledger
+from orchestrator.runs.job_tracker import JobTracker
 from orchestrator.runs.pictures import save_pictures
 from orchestrator.runs.recorder import Recorder
+from orchestrator.runs.status_guard import status_corrected
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.plan import omission_lines
 from orchestrator.terminal.reporter import Reporter
@@ -54,30 +54,30 @@ def run_sweep(
     require_writable(folder := results / file_name(sweep.name), "--results")
     require_own(folder)
     prepared = prepare(sweep, cache_folder, reporter, only=only, force=force)
-    survey, selected, jobs = prepared.survey, prepared.selected, prepared.selected.jobs()
+    preflight, selected, jobs = prepared.preflight, prepared.selected, prepared.selected.jobs()
 
     with _locked(folder, reporter):
-        recorder = Recorder(folder, sweep, prepared.plan, survey.sources, reporter)
-        ledger = Ledger(jobs, survey.sources, prepared.cache, recorder, force=force)
+        recorder = Recorder(folder, sweep, prepared.plan, preflight.sources, reporter)
+        tracker = JobTracker(jobs, preflight.sources, prepared.cache, recorder, force=force)
         total = sum(map(len, jobs.values()))
-        recorder.warnings = survey.warnings_of(survey.sources)
-        for warning in survey.warnings_of(jobs):
+        recorder.warnings = preflight.warnings_of(preflight.sources)
+        for warning in preflight.warnings_of(jobs):
             reporter.warn(warning)
         for line in omission_lines(selected.omissions):
             reporter.note(f"Left out of {line}")
         for subject in jobs:
-            if subject not in survey.sources:
-                recorder.fail([job.cell for job in jobs[subject]], survey.problems[subject][0])
-        reporter.note(f"{sweep.name}: {counted(total, 'cell')}, {ledger.count():,} to compute")
-        _compute(ledger, session, reporter)
-        save_pictures(run := read_run(folder), survey.sources, prepared.cache)
+            if subject not in preflight.sources:
+                recorder.fail([job.cell for job in jobs[subject]], preflight.problems[subject][0])
+        reporter.note(f"{sweep.name}: {counted(total, 'cell')}, {tracker.count():,} to compute")
+        _compute(tracker, session, reporter)
+        save_pictures(run := read_run(folder), preflight.sources, prepared.cache)
         run.prune()
     failed = len(recorder.failures)
     return Finished(folder, recorder.computed, total - recorder.computed - failed, failed)
 
 
-def _compute(ledger: Ledger, session: Session, reporter: Reporter) -> None:
-    recorder, status, has_work = ledger.recorder, "interrupted", bool(ledger.count())
+def _compute(tracker: JobTracker, session: Session, reporter: Reporter) -> None:
+    recorder, status, has_work = tracker.recorder, "interrupted", bool(tracker.count())
     with status_corrected(recorder.folder / RECORD_FILE, recorder.folder / _LOCK_FILE) if has_work else nullcontext():
         try:
             if has_work:
@@ -85,16 +85,16 @@ def _compute(ledger: Ledger, session: Session, reporter: Reporter) -> None:
                 session.start()
                 from orchestrator.execution.scheduler import execute
 
-                execute(ledger, session.options, reporter)
-            for doubt in ledger.doubts():
-                recorder.warnings.append(doubt)
-                reporter.warn(doubt)
+                execute(tracker, session.options, reporter)
+            for warning in tracker.diagnose():
+                recorder.warnings.append(warning)
+                reporter.warn(warning)
             status = "failed" if recorder.failures else "finished"
         except RayFailedError:
             status = "failed"
             raise
         finally:
-            ledger.close(status)
+            tracker.close(status)
 
 
 @contextmanager

@@ -42,7 +42,7 @@ class Estimate:
     unread: set[str] = field(default_factory=set)
 
 
-class Estimator:
+class TimeEstimator:
     """Adds up a sweep's work on some machines, which work side by side."""
 
     def __init__(self, inputs: Inputs, machines: Sequence[Machine], *, use_gpus: bool) -> None:
@@ -57,7 +57,7 @@ class Estimator:
     def estimate(self) -> Estimate:
         """Go through the sweep's jobs, and return their sum."""
         for subject, jobs in self._inputs.jobs.items():
-            dataset, _ = self._inputs.survey.labels_of(subject[1])
+            dataset, _ = self._inputs.preflight.labels_of(subject[1])
             if dataset is None:
                 self._estimate.unread.add(subject[1])
             elif pending := [job for job in jobs if not self._is_cached(job)]:
@@ -71,7 +71,7 @@ class Estimator:
         return self._estimate
 
     def _is_cached(self, job: Job) -> bool:
-        source = self._inputs.survey.sources.get(job.cell.subject)
+        source = self._inputs.preflight.sources.get(job.cell.subject)
         return source is not None and all(
             self._inputs.cache.has_result(source.result_key(job.cell, evaluation)) for evaluation in job.evaluations
         )
@@ -80,7 +80,7 @@ class Estimator:
         total, outlook, images = self._estimate, self._inputs.outlooks[subject[0]], len(labels.pairs)
         needed = prompts_needed(labels, [(job.cell.settings, each) for job in jobs for each in job.evaluations])
         prompts = sum(map(len, needed.values()))
-        if isinstance(source := self._inputs.survey.sources.get(subject), EncodedSource):
+        if isinstance(source := self._inputs.preflight.sources.get(subject), EncodedSource):
             images = len(set(source.contents)) - source.image_store().count(source.contents)
             prompts = source.count_lacking_prompts(jobs)
         if not images and not prompts:
@@ -98,7 +98,7 @@ class Estimator:
         total, outlook = self._estimate, self._inputs.outlooks.get(job.cell.model, Outlook())
         scored = len(labels.rows("val")) + len(labels.rows("test"))
         is_zero_shot = job.cell.settings.weighting is None
-        is_pooled = is_zero_shot and self._inputs.survey.traits[job.cell.subject].zero_shot == "patches"
+        is_pooled = is_zero_shot and self._inputs.preflight.traits[job.cell.subject].zero_shot == "patches"
         seconds = _CELL_SECONDS + _NUMBER_SECONDS * outlook.width * (scored if is_zero_shot else len(labels.pairs))
         flops = 0.0
         for evaluation in job.evaluations:

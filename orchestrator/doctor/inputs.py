@@ -12,7 +12,7 @@ from orchestrator.doctor.machines import Machine
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.selection import Selection
 from orchestrator.sources.dataset import Dataset, listed
-from orchestrator.sources.survey import Survey
+from orchestrator.sources.preflight import Preflight
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.reporter import Reporter
 from tasks.encoders.base import EncoderSpec, Lookup
@@ -27,7 +27,7 @@ class Inputs:
     """What the selected part of a sweep needs.
 
     Attributes:
-        survey: What is at hand of its files.
+        preflight: What is known of its files without reading images or downloading weights.
         jobs: Its jobs, by model and dataset.
         outlooks: The downloads and the cost of each model that is run.
         decoding_seconds: How long an image of each dataset takes to read and decode, once `check_data` has run.
@@ -45,15 +45,15 @@ class Inputs:
                     self.outlooks[name] = spec.outlook(Lookup(cache.file_digest, cache.downloads, online=True))
                 except WeightsError as error:
                     self.outlooks[name], self._refusals[name] = Outlook(), f"model {name!r}: {error}"
-        self.survey = Survey(sweep, cache, Reporter(quiet=True))
-        self.survey.settle((plan := make_plan(sweep, self.survey.traits)).jobs())
+        self.preflight = Preflight(sweep, cache, Reporter(quiet=True))
+        self.preflight.settle((plan := make_plan(sweep, self.preflight.traits)).jobs())
         self.jobs = selection.narrow(plan).jobs()
 
     def check_models(self, machines: Sequence[Machine]) -> Iterator[Finding]:
         """Report whether each model's weights are at hand, or can be downloaded by the machines that need them."""
-        of_data = {str(problem) for name in self._sweep.datasets for problem in self.survey.labels_of(name)[1]}
+        of_data = {str(problem) for name in self._sweep.datasets for problem in self.preflight.labels_of(name)[1]}
         for name in dict.fromkeys(model for model, _ in self._subjects):
-            found = self.survey.problems_of(subject for subject in self._subjects if subject[0] == name)
+            found = self.preflight.problems_of(subject for subject in self._subjects if subject[0] == name)
             problems = [
                 str(each) for each in found if not isinstance(each, NotDownloadedError) and str(each) not in of_data
             ]
@@ -75,7 +75,7 @@ class Inputs:
     def check_data(self) -> Iterator[Finding]:
         """Report whether each dataset's labels, and a sample of its images, can be read."""
         for name in dict.fromkeys(dataset for _, dataset in self._subjects):
-            dataset, problems = self.survey.labels_of(name)
+            dataset, problems = self.preflight.labels_of(name)
             yield from (Finding(Level.PROBLEM, str(problem)) for problem in problems)
             if dataset:
                 is_embedded = any(model in self.outlooks for model, own in self._subjects if own == name)

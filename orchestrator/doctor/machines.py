@@ -8,10 +8,10 @@ from importlib import metadata
 
 from orchestrator.doctor.disks import Disk, disk_of
 from orchestrator.doctor.findings import Finding, Level
+from tasks.checkpoints.hub import HubFile
 from tasks.errors import WeightsError, counted
 from tasks.hardware.cores import usable_cores
 from tasks.hardware.machine import Device, Probe, probe_machine
-from tasks.weights.hub import HubFile
 
 
 @dataclass(frozen=True)

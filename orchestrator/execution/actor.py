@@ -12,7 +12,7 @@ import ray
 from numpy.typing import NDArray
 
 from orchestrator.execution.resources import live_nodes
-from orchestrator.execution.shipping import Delivery, Parcel
+from orchestrator.execution.weight_transfer import WeightReceiver, WeightSender
 from orchestrator.execution.workers import claim_device, claim_threads
 from tasks.cell_data.inputs import Embeddings, Settings
 from tasks.encoders.base import EncoderSpec
@@ -52,9 +52,9 @@ class EncoderActor:
     _embedder: "Embedder"
     _profile: Profile
 
-    def __init__(self, name: str, spec: EncoderSpec, parcel: Parcel) -> None:
-        self._name, self._spec, self._parcel = name, spec, parcel
-        self._delivery: Delivery | None = None
+    def __init__(self, name: str, spec: EncoderSpec, sender: WeightSender) -> None:
+        self._name, self._spec, self._sender = name, spec, sender
+        self._receiver: WeightReceiver | None = None
         self._pooled: tuple[str, PatchScoring] | None = None
         self._switching, self._threads = threading.Lock(), 1
 
@@ -62,23 +62,23 @@ class EncoderActor:
         return f"Encoder[{self._name}]"
 
     def sees_files(self) -> bool:
-        return self._parcel.is_here()
+        return self._sender.is_here()
 
     def has_copy(self, digests: Mapping[str, str]) -> bool:
-        self._delivery = Delivery(digests)
-        return self._delivery.is_whole()
+        self._receiver = WeightReceiver(digests)
+        return self._receiver.is_whole()
 
     def receive(self, name: str, chunk: bytes) -> None:
-        assert self._delivery is not None
-        self._delivery.receive(name, chunk)
+        assert self._receiver is not None
+        self._receiver.receive(name, chunk)
 
     @importing()
     def load(self) -> Loaded:
         """Load the model."""
         from tasks.encoders.running.embedder import Embedder
 
-        context, weights = ray.get_runtime_context(), self._parcel.weights
-        weights = self._delivery.complete(weights) if self._delivery else weights
+        context, weights = ray.get_runtime_context(), self._sender.weights
+        weights = self._receiver.complete(weights) if self._receiver else weights
         node = next(node for node in live_nodes() if node.id == context.get_node_id())
         device, problem = claim_device()
         cores = min(node.cpus, usable_cores()) or usable_cores()
@@ -130,7 +130,7 @@ class EncoderActor:
         import torch
 
         from tasks.cell_data.state import CellState
-        from tasks.cells.recogniser import thresholds_of
+        from tasks.cells.estimator import thresholds_of
 
         self._ready()
         cell = CellState(settings, embeddings, {}, torch.device("cpu"))

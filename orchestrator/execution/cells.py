@@ -15,7 +15,7 @@ from orchestrator.execution.notices import Notices
 from orchestrator.execution.resources import Resources
 from orchestrator.execution.workers import Assignment, run_cell
 from orchestrator.planning.plan import Job
-from orchestrator.runs.ledger import Ledger
+from orchestrator.runs.job_tracker import JobTracker
 from orchestrator.sources.base import Source
 from orchestrator.terminal.reporter import Meter
 from tasks.datasets.labels import Split
@@ -29,8 +29,8 @@ _run_cell_on_gpu = ray.remote(max_retries=0, max_calls=1)(run_cell)
 class CellRunner:
     """Runs the pending jobs of subjects whose embeddings exist."""
 
-    def __init__(self, ledger: Ledger, resources: Resources, notices: Notices, meter: Meter) -> None:
-        self.ledger, self.resources, self.notices, self._meter = ledger, resources, notices, meter
+    def __init__(self, tracker: JobTracker, resources: Resources, notices: Notices, meter: Meter) -> None:
+        self.tracker, self.resources, self.notices, self._meter = tracker, resources, notices, meter
         self.store = InputStore(min(node.object_store for node in resources.nodes) // 2)
         self._counter = Counter("orch_cells", "Cells that have finished or failed")
 
@@ -39,7 +39,7 @@ class CellRunner:
 
         async def run_one(job: Job, inputs: Inputs) -> None:
             with self.settling([job]):
-                self.ledger.finish(job, *await self.compute(job, inputs))
+                self.tracker.finish(job, *await self.compute(job, inputs))
 
         self._meter.start()
         with self.settling(jobs):
@@ -50,7 +50,7 @@ class CellRunner:
         """An untuned job's results, and their seconds. It is tried again if its worker dies."""
         crashes = 0
         while True:
-            options = self.resources.cell_options(job, inputs, rivals=self.ledger.count() - 1)
+            options = self.resources.cell_options(job, inputs, rivals=self.tracker.count() - 1)
             work = self.assignment(job, "test", options["num_cpus"])
             function = _run_cell_on_gpu if options["num_gpus"] else _run_cell
             task = function.options(name=f"cell {job.cell.label}", **options)
@@ -64,7 +64,7 @@ class CellRunner:
 
     def assignment(self, job: Job, split: Split, threads: int) -> Assignment:
         """What a worker needs to know of an untuned job."""
-        code, seconds = self.ledger.sources[job.cell.subject].code_of(job), self.resources.options.cell_seconds
+        code, seconds = self.tracker.sources[job.cell.subject].code_of(job), self.resources.options.cell_seconds
         return Assignment(job.cell.settings, job.evaluations, split, threads, seconds, code)
 
     @contextmanager
@@ -75,9 +75,9 @@ class CellRunner:
         except StorageError:
             raise
         except Exception as error:
-            self.ledger.fail([job for job in jobs if job in self.ledger.pending[job.cell.subject]], error)
-        self._meter.total = self.ledger.ended + self.ledger.count()
-        if newly := self.ledger.ended - self._meter.done:
+            self.tracker.fail([job for job in jobs if job in self.tracker.pending[job.cell.subject]], error)
+        self._meter.total = self.tracker.ended + self.tracker.count()
+        if newly := self.tracker.ended - self._meter.done:
             self._counter.inc(newly)
             self._meter.advance(newly)
 

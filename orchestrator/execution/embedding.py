@@ -10,7 +10,7 @@ from typing import Any
 from ray.util.metrics import Counter
 
 from orchestrator.cache.embeddings import EmbeddingStore
-from orchestrator.execution.crew import ActorCall, Crew
+from orchestrator.execution.actor_pool import ActorCall, ActorPool
 from orchestrator.execution.outdated import Cached, OutdatedError
 from orchestrator.sources.dataset import listed
 from orchestrator.sources.encoded import EncodedSource, Shortfall, prompt_key
@@ -27,10 +27,10 @@ _SAMPLES = 64
 
 
 class Embedding:
-    """One crew's work on one source. `label` names both."""
+    """Embeds one dataset with one model's actors. `label` names the model and the dataset in messages."""
 
-    def __init__(self, crew: Crew, source: EncodedSource, label: str, reporter: Reporter) -> None:
-        self._crew, self._source, self._label, self._reporter = crew, source, label, reporter
+    def __init__(self, actors: ActorPool, source: EncodedSource, label: str, reporter: Reporter) -> None:
+        self._actors, self._source, self._label, self._reporter = actors, source, label, reporter
 
     async def best_mode(self, shortfall: Shortfall) -> Mode:
         """The mode in which to go on.
@@ -41,7 +41,7 @@ class Embedding:
         source, modes, count = self._source, self._source.spec.modes(), len(self._source.contents)
         if not shortfall.rows and not shortfall.pooled:
             return source.mode
-        if not self._crew.has_gpu:
+        if not self._actors.has_gpu:
             if source.mode != modes[0]:
                 cached = " and ".join(source.mode)
                 self._reporter.note(f"{self._label}: its cached vectors are a GPU's ({cached}), so a CPU starts afresh")
@@ -49,7 +49,7 @@ class Embedding:
         if 2 * await asyncio.to_thread(source.image_store().count, source.contents) > count > len(shortfall.rows):
             return source.mode
         samples = await asyncio.to_thread(source.dataset.read, range(0, count, max(count // _SAMPLES, 1))[:_SAMPLES])
-        mode: Mode = await self._crew.ask("choose_mode", modes, samples)
+        mode: Mode = await self._actors.ask("choose_mode", modes, samples)
         if len(modes) > 1:
             self._reporter.note(
                 f"{self._label}: using {' and '.join(mode)}, the quickest way whose vectors agree with the exact "
@@ -65,19 +65,19 @@ class Embedding:
             WeightsError: Likewise for prompts.
             OutdatedError: If it is forced, and the model disagrees with the cache. Nothing that disagrees is stored.
         """
-        source, prompts, has_gpu = self._source, shortfall.prompts, self._crew.has_gpu
+        source, prompts, has_gpu = self._source, shortfall.prompts, self._actors.has_gpu
         compares, cached_images, cached_texts = shortfall.forced and not source.is_renewed, Cached(), Cached()
         if compares:
-            if source.contradicts(self._crew.profile):
+            if source.contradicts(self._actors.profile):
                 raise OutdatedError
             cached_images = await asyncio.to_thread(Cached.of, source.image_store(), source.contents, source.mode)
             cached_texts = await asyncio.to_thread(Cached.of, source.text_store(), list(map(prompt_key, prompts)))
-        source.remember(self._crew.profile)
+        source.remember(self._actors.profile)
         # Cached images go first, so that no new one joins vectors that are about to prove outdated.
         rows = sorted(shortfall.rows, key=lambda row: source.contents[row] not in cached_images.vectors)
 
         def files(part: slice) -> tuple[Any, ...]:
-            return source.dataset.read(rows[part]), source.mode, (len(rows) - part.start) // self._crew.size
+            return source.dataset.read(rows[part]), source.mode, (len(rows) - part.start) // self._actors.size
 
         keys = [source.contents[row] for row in rows]
         source.dataset.refuse(
@@ -123,10 +123,10 @@ class Embedding:
         with ThreadPoolExecutor(1) as writer, self._reporter.meter(self._label, len(keys), method) as meter:
             try:
                 began = time.monotonic()
-                await self._crew.serve(requests(0, timed, size))
+                await self._actors.serve(requests(0, timed, size))
                 # A model that is quick on a CPU would spend its time on small requests' overhead.
-                growth = int(_TIMED_REQUESTS / (time.monotonic() - began) / self._crew.size) or 1
-                await self._crew.serve(requests(timed, len(keys), min(size * growth, _LARGEST_REQUEST)))
+                growth = int(_TIMED_REQUESTS / (time.monotonic() - began) / self._actors.size) or 1
+                await self._actors.serve(requests(timed, len(keys), min(size * growth, _LARGEST_REQUEST)))
             finally:
                 writer.submit(store.flush).result()
         return rejected

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 
+from orchestrator.execution.embedding_stage import EmbeddingStage
 from orchestrator.execution.options import RayOptions
-from orchestrator.execution.supply import Supply
 from orchestrator.planning.plan import Subject
 from orchestrator.runs.export import Export
 from orchestrator.sources.base import Source
@@ -12,7 +12,7 @@ from orchestrator.sources.encoded import EncodedSource, Shortfall
 from orchestrator.terminal.reporter import Reporter
 
 
-class Exporter(Supply):
+class Exporter(EmbeddingStage):
     """Writes each subject's file as soon as its embeddings exist."""
 
     def __init__(

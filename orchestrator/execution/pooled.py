@@ -10,7 +10,7 @@ import numpy as np
 import ray
 
 from orchestrator.execution.actor import PooledWork
-from orchestrator.execution.crew import ActorCall, Crew
+from orchestrator.execution.actor_pool import ActorCall, ActorPool
 from orchestrator.execution.embedding import IMAGES_PER_REQUEST
 from orchestrator.planning.plan import Job
 from orchestrator.sources.encoded import EncodedSource
@@ -23,17 +23,17 @@ from tasks.metrics.observations import Observation, join, measure
 from tasks.metrics.threshold import Thresholds
 
 
-async def pooled_results(crew: Crew, source: EncodedSource, job: Job, reporter: Reporter) -> list[Result]:
+async def pooled_results(actors: ActorPool, source: EncodedSource, job: Job, reporter: Reporter) -> list[Result]:
     """The result of each of a job's evaluations. Its prompts must be in the cache.
 
     Raises:
         InputError: Listing the images that could not be decoded.
     """
-    labels, observe = source.dataset.labels, partial(_observe, crew, source, job, reporter)
+    labels, observe = source.dataset.labels, partial(_observe, actors, source, job, reporter)
     allowed = dict.fromkeys(job.evaluations, np.ones(labels.shape, dtype=bool))
     chosen: dict[Evaluation, dict[str, float]] = {evaluation: {} for evaluation in job.evaluations}
     if job.cell.settings.feasibility:
-        thresholds: Thresholds = await crew.ask(
+        thresholds: Thresholds = await actors.ask(
             "thresholds", job.cell.settings, await asyncio.to_thread(source.embeddings)
         )
         bands = thresholds.bands()
@@ -54,14 +54,14 @@ async def pooled_results(crew: Crew, source: EncodedSource, job: Job, reporter: 
 
 
 async def _observe(
-    crew: Crew,
+    actors: ActorPool,
     source: EncodedSource,
     job: Job,
     reporter: Reporter,
     split: Split,
     questions: list[tuple[Evaluation, Flags]],
 ) -> list[Observation]:
-    labels, rows, size = source.dataset.labels, source.dataset.labels.rows(split), IMAGES_PER_REQUEST[crew.has_gpu]
+    labels, rows, size = source.dataset.labels, source.dataset.labels.rows(split), IMAGES_PER_REQUEST[actors.has_gpu]
 
     def share() -> PooledWork:
         return PooledWork(
@@ -78,13 +78,13 @@ async def _observe(
         return source.dataset.read(part.tolist()), labels.pairs[part], source.mode, work
 
     async def receive(start: int, answer: tuple[list[Observation], dict[int, str], str | None]) -> None:
-        crew.notices.about(job.cell.label, answer[2])
+        actors.notices.about(job.cell.label, answer[2])
         parts[start] = answer[0]
         rejected.update({source.contents[rows[start + place]]: why for place, why in answer[1].items()})
         meter.advance(len(rows[start : start + size]))
 
     starts, name = range(0, len(rows), size), f"cell {job.cell.label}"
     with reporter.meter(job.cell.label, len(rows), "images") as meter:
-        await crew.serve(ActorCall("observe", name, partial(arguments, at), partial(receive, at)) for at in starts)
+        await actors.serve(ActorCall("observe", name, partial(arguments, at), partial(receive, at)) for at in starts)
     source.dataset.refuse(rejected, source.contents)
     return [join(observations) for observations in zip(*(parts[start] for start in starts), strict=True)]

@@ -15,7 +15,7 @@ from orchestrator.atomic import require_writable
 from orchestrator.environment import environment_with
 from orchestrator.execution.options import WORKER_ENVIRONMENT, RayFailedError
 from orchestrator.execution.proxies import bypassing_proxies
-from orchestrator.execution.vigil import keeping_vigil
+from orchestrator.execution.ray_monitor import monitoring_ray
 from orchestrator.execution.watchdog import watched_folder
 from tasks.errors import InputError, first_line
 from tasks.hardware.cores import usable_cores
@@ -79,7 +79,7 @@ def embedded_ray(**options: Any) -> Iterator[str | None]:
                     _keeping_handler(signal.SIGTERM),
                 ):
                     context = ray.init(address="local", dashboard_host="127.0.0.1", **defaults | options)
-                with keeping_vigil(ray_internals.server_processes(), str(ray_internals.logs_folder().resolve())):
+                with monitoring_ray(ray_internals.server_processes(), str(ray_internals.logs_folder().resolve())):
                     yield f"http://{context.dashboard_url}" if context.dashboard_url else None
             finally:
                 ray.shutdown()

@@ -6,7 +6,7 @@ from itertools import product
 
 from orchestrator.planning.plan import Cell, Entry, Omission, Plan, Search, Subject, distinguishing_tags
 from orchestrator.sweepfile.schema import NATIVE, Experiment, Sweep
-from orchestrator.sweepfile.tuning import Tuned
+from orchestrator.sweepfile.search_space import Tuned
 from tasks.catalog import CRITERIA, GEOMETRIES, METHODS, TUNABLE, is_aligned, method_entry
 from tasks.cell_data.inputs import Evaluation, Settings
 from tasks.encoders.base import Traits

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import mean
 
 from orchestrator.report.comparison import Comparison, comparison_table
-from orchestrator.report.differences import differences, doubts
+from orchestrator.report.differences import diagnose, differences
 from orchestrator.report.document import Digits, Entry, Point, Section
 from orchestrator.report.paper import TITLES, Figure, figures, matches
 from orchestrator.runs.scores import Estimate, Score
@@ -27,7 +27,7 @@ def against_paper(scores: Sequence[Score], asked: Sequence[str], digits: Digits)
     notes: dict[str, int] = {}
     tables = [comparison_table(title, "paper", compared, digits, notes) for title, compared in parts.items()]
     points = list(_summary([_beside(found[figure.key][0], figure, digits) for figure in wanted], digits))
-    warnings = dict.fromkeys(text for f in wanted for applies, text in doubts(found[f.key][0], f) if applies)
+    warnings = dict.fromkeys(text for f in wanted for applies, text in diagnose(found[f.key][0], f) if applies)
     return [
         Section(_TITLE, [*points, *(Point(f"warning: {text}") for text in warnings)], summary=True),
         Section("Figure by figure", tables=tables, notes=[f"[{number}] {text}" for text, number in notes.items()]),

@@ -11,11 +11,11 @@ from tasks.datasets.published import BENCHMARKS
 
 def differences(score: Score, figure: Figure) -> list[str]:
     """Those that apply to a score and the figure that it is compared with."""
-    found = (*doubts(score, figure), *_of_the_sweep(score, figure), *_of_the_method(score, figure))
+    found = (*diagnose(score, figure), *_of_the_sweep(score, figure), *_of_the_method(score, figure))
     return [text for applies, text in found if applies]
 
 
-def doubts(score: Score, figure: Figure) -> Iterator[tuple[object, str]]:
+def diagnose(score: Score, figure: Figure) -> Iterator[tuple[object, str]]:
     """Whether the data or the model may not be the paper's at all, and why."""
     images, published = score.data.get("images"), BENCHMARKS[figure.key[1]]
     yield (

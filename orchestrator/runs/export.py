@@ -9,7 +9,7 @@ from orchestrator.planning.plan import Job, Subject
 from orchestrator.runs.recorder import Failure
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
-from orchestrator.sources.stored import StoredSource
+from orchestrator.sources.precomputed import PrecomputedSource
 from orchestrator.terminal.reporter import Reporter
 from tasks.encoders.embedding_file import EmbeddingFile, write_embeddings
 from tasks.errors import counted
@@ -64,4 +64,4 @@ class Export:
 
 
 def _is_source(path: Path, source: Source) -> bool:
-    return isinstance(source, StoredSource) and path.exists() and path.samefile(source.file.path)
+    return isinstance(source, PrecomputedSource) and path.exists() and path.samefile(source.file.path)

@@ -12,7 +12,6 @@ from typing import Any, Self
 from orchestrator.atomic import write_file
 from orchestrator.cache.keys import digest_of
 from orchestrator.planning.plan import Cell, Entry, Plan, Subject
-from orchestrator.runs.earlier import ORIGINS, Earlier
 from orchestrator.runs.folder import (
     LABELS_FOLDER,
     METRICS_FILE,
@@ -23,6 +22,7 @@ from orchestrator.runs.folder import (
     require_own,
 )
 from orchestrator.runs.frames import Described, labels_file, metrics_frame, parquet, table_frame
+from orchestrator.runs.previous_run import ORIGINS, PreviousRun
 from orchestrator.runs.provenance import driver_hardware, versions
 from orchestrator.runs.splits import split_files
 from orchestrator.sources.base import Source
@@ -72,7 +72,7 @@ class Recorder:
         self.warnings: list[str] = []
         self.hardware: dict[str, Any] = {"driver": driver_hardware()}
         self.embedding: list[dict[str, Any]] = []
-        self._earlier = Earlier(folder)
+        self._previous = PreviousRun(folder)
         self._cells = {entry.cell.id: entry.cell for entry in plan.entries}
         self._dependencies = {
             job.cell.id: "".join(sorted(sources[subject].dependencies(job)))
@@ -146,7 +146,7 @@ class Recorder:
                 origins[entry.cell.id] = origin
             cells.append(described | self._status(entry, results))
         metrics = metrics_frame(found)
-        if copy := self._earlier.protect(metrics):
+        if copy := self._previous.protect(metrics):
             self._reporter.note(f"Earlier results that this run replaces are kept in {copy}")
         if not all((self.folder / name).is_file() for name in self._labels):  # the folder was deleted during the run
             self._unsaved_splits = self._splits
@@ -166,7 +166,7 @@ class Recorder:
 
     def _by_subject(self, key: str, describe: Callable[[Source], dict[str, Any]]) -> list[dict[str, Any]]:
         """An entry for each subject of the plan: of its source, or else the one that the earlier record has."""
-        entries = {(entry["model"], entry["dataset"]): entry for entry in self._earlier.record.get(key, [])}
+        entries = {(entry["model"], entry["dataset"]): entry for entry in self._previous.record.get(key, [])}
         entries |= {s: {"model": s[0], "dataset": s[1], **describe(source)} for s, source in self._sources.items()}
         return [entries[s] for s in dict.fromkeys(cell.subject for cell in self._cells.values()) if s in entries]
 
@@ -178,13 +178,13 @@ class Recorder:
 
     def _gather(self, entry: Entry, origin: list[str]) -> tuple[dict[Evaluation, Result], list[str]]:
         """An entry's results, from this run or else from the earlier one, and their origin."""
-        cell, earlier = entry.cell.id, self._earlier.origin(entry.cell.id)
+        cell, earlier = entry.cell.id, self._previous.origin(entry.cell.id)
         usable = earlier is not None and (earlier[1] == origin[1] if origin[1] else earlier[0] == origin[0])
         results = {}
         for evaluation in entry.evaluations:
             result = self._results.get((cell, evaluation))
             if result is None and usable:
-                result = self._earlier.result(entry.experiment, cell, evaluation)
+                result = self._previous.result(entry.experiment, cell, evaluation)
             if result is not None:
                 results[evaluation] = result
         return results, earlier if earlier and usable and not origin[1] else origin

@@ -10,8 +10,8 @@ from pydantic_core import ErrorDetails
 from orchestrator.sweepfile.document import Document, read_document
 from orchestrator.sweepfile.overrides import apply_override
 from orchestrator.sweepfile.schema import Sweep
+from orchestrator.sweepfile.search_space import MAX_CELLS
 from orchestrator.sweepfile.size import count_fits
-from orchestrator.sweepfile.tuning import MAX_CELLS
 from tasks.errors import InputError, suggest
 from tasks.spec import UnknownKeyError
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, SerializeAsAny, TypeAdapter, ValidationInfo
 
-from orchestrator.sweepfile.tuning import Tuned, number_or_tuned
+from orchestrator.sweepfile.search_space import Tuned, number_or_tuned
 from tasks.catalog import (
     BASE_POINTS,
     DEFAULT_TEMPERATURE,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from orchestrator.sweepfile.schema import Experiment, Sweep
-from orchestrator.sweepfile.tuning import Tuned
+from orchestrator.sweepfile.search_space import Tuned
 from tasks.catalog import is_aligned
 
 

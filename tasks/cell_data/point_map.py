@@ -17,7 +17,7 @@ def make_geometry(name: str, curvature: float | None = None) -> Geometry:
 
 
 @dataclass(frozen=True)
-class Placement:
+class PointMap:
     """A geometry's `name`, and the way into it.
 
     Attributes:

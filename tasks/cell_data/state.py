@@ -14,11 +14,11 @@ from torch import Tensor
 from tasks.blocks import row_blocks
 from tasks.catalog import WEIGHTINGS, PromptKind, is_aligned
 from tasks.cell_data.inputs import Embeddings, Settings, Texts
-from tasks.cell_data.point_map import Placement, make_geometry
+from tasks.cell_data.point_map import PointMap, make_geometry
 from tasks.datasets.labels import Split
 from tasks.fitting.primitives import Primitives
 from tasks.fitting.regression import Regression
-from tasks.fitting.weights import own_weights
+from tasks.fitting.sample_weights import own_weights
 from tasks.fitting.whitening import Whitening
 
 
@@ -30,10 +30,10 @@ class CellState:
         self.labels = labels.few_shot(settings.shots, settings.seed or 0) if settings.shots else labels
         self._vectors, self._texts = embeddings.vectors, texts
         self._native = make_geometry(embeddings.geometry, embeddings.curvature)
-        self._unwhitened = Placement(embeddings.geometry, embeddings.curvature)
+        self._unwhitened = PointMap(embeddings.geometry, embeddings.curvature)
         if settings.geometry != embeddings.geometry:
             squares = self._map("train", lambda vectors, _: vectors.square().sum(dim=1))
-            self._unwhitened = Placement(settings.geometry, scale=float(squares.mean().sqrt()))
+            self._unwhitened = PointMap(settings.geometry, scale=float(squares.mean().sqrt()))
         self.geometry = self._unwhitened.geometry
         self._points: dict[Split, Tensor] = {}
 
@@ -42,7 +42,7 @@ class CellState:
         return torch.tensor(array, device=self.device)
 
     @cached_property
-    def placement(self) -> Placement:
+    def point_map(self) -> PointMap:
         """How any image's vector becomes a point."""
         shrinkage, strength = self.settings.shrinkage, self.settings.strength
         if self.settings.whitening == "none":
@@ -55,9 +55,9 @@ class CellState:
 
     def points(self, split: Split) -> Tensor:
         """`(n, d)` the split's images in the cell's geometry, whitened if the cell is."""
-        placement = self.placement
+        point_map = self.point_map
         if split not in self._points:
-            self._points[split] = self._map(split, lambda vectors, _: placement.points(vectors))
+            self._points[split] = self._map(split, lambda vectors, _: point_map.points(vectors))
         return self._points[split]
 
     def text_points(self, kind: PromptKind, numbers: Tensor | None = None) -> Tensor:
@@ -74,7 +74,7 @@ class CellState:
             points, pairs = self.points("train"), self.tensor(self.labels.pairs_of("train"))
         else:
             table = self._texts["pair"]
-            points = self._rows(table.vectors, table.numbers, lambda vectors, _: self.placement.points(vectors))
+            points = self._rows(table.vectors, table.numbers, lambda vectors, _: self.point_map.points(vectors))
             pairs = self.tensor(table.numbers)
         if weighting not in WEIGHTINGS:
             weights = own_weights(weighting, points, pairs)

@@ -8,7 +8,7 @@ import torch
 
 from tasks.cell_data.inputs import Embeddings, Evaluation, Settings, Texts
 from tasks.cell_data.state import CellState
-from tasks.cells.recogniser import Recogniser
+from tasks.cells.estimator import Estimator
 from tasks.datasets.labels import Split
 from tasks.errors import NumericalError
 from tasks.metrics import Result
@@ -39,7 +39,7 @@ def evaluate_cell(
 def _evaluate(cell: CellState, evaluation: Evaluation, split: Split) -> Result:
     if evaluation.task == "analysis":  # of the training images, whatever the split
         return analysis_result(cell.primitives, cell.labels, intrinsic_variance=evaluation.intrinsic_variance)
-    fit = Recogniser.fit(cell, evaluation)
+    fit = Estimator.fit(cell, evaluation)
     return replace(
         measure(fit.observe(split), cell.labels, split, fit.validation(), evaluation.top_k), chosen=fit.chosen
     )

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, ValidationInfo
 
+from tasks.checkpoints.guard import FileGuard
+from tasks.checkpoints.hub import HUB_ADDRESS, HUB_SCHEME
 from tasks.encoders.interface import DECODERS, PRECISIONS, Mode
 from tasks.encoders.outlook import Outlook
 from tasks.encoders.override import PreprocessOverride
 from tasks.errors import WeightsError
 from tasks.spec import Spec, expand, locate, one_of
-from tasks.weights.guard import FileGuard
-from tasks.weights.hub import HUB_ADDRESS, HUB_SCHEME
 
 if TYPE_CHECKING:
     from torch import device

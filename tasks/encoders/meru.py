@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
+from tasks.checkpoints.contents import tensor_shapes
+from tasks.checkpoints.hub import hub_file_at, weights_file
 from tasks.encoders.base import EncoderSpec, Lookup, Traits, Weights, WeightsSource
 from tasks.encoders.outlook import SHARED_PREFIX_TOKENS, Outlook, transformer_flops
 from tasks.errors import WeightsError
-from tasks.weights.contents import tensor_shapes
-from tasks.weights.hub import hub_file_at, weights_file
 
 if TYPE_CHECKING:
     from torch import device

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import AfterValidator, ValidationInfo, model_validator
 
+from tasks.checkpoints import open_clip
+from tasks.checkpoints.hub import HUB_SCHEME
 from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights, name_or_path
 from tasks.encoders.outlook import SHARED_PREFIX_TOKENS, Outlook, transformer_flops
 from tasks.errors import nearest
-from tasks.weights import open_clip
-from tasks.weights.hub import HUB_SCHEME
 
 if TYPE_CHECKING:
     from torch import device

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tasks.weights.hub import HubFile
+from tasks.checkpoints.hub import HubFile
 
 SHARED_PREFIX_TOKENS = 3  # about what a causal text tower computes for a pair prompt, once shared prefixes are done
 

@@ -8,15 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tasks.checkpoints.contents import tensor_shapes
+from tasks.checkpoints.hub import weights_file
+from tasks.checkpoints.open_clip import architectures
 from tasks.download import download
 from tasks.encoders.base import Lookup, NameOrPath, Traits, Weights, WeightsSource
 from tasks.encoders.open_clip import Architecture, OpenClipSpec
 from tasks.encoders.outlook import Outlook
 from tasks.encoders.transformers import Pooling, TransformersSpec
 from tasks.errors import DownloadError, NotDownloadedError, WeightsError
-from tasks.weights.contents import tensor_shapes
-from tasks.weights.hub import weights_file
-from tasks.weights.open_clip import architectures
 
 if TYPE_CHECKING:
     from torch import device

@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from tasks.checkpoints.contents import read_config
+from tasks.checkpoints.hub import HubFile, commit_of
 from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights
 from tasks.encoders.outlook import SHARED_PREFIX_TOKENS, Outlook, transformer_flops
 from tasks.errors import WeightsError
 from tasks.spec import one_of
-from tasks.weights.contents import read_config
-from tasks.weights.hub import HubFile, commit_of
 
 if TYPE_CHECKING:
     from torch import device

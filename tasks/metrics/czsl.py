@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from tasks.metrics import Table
 from tasks.metrics.bootstrap import Counts, Flags, Floats, once, ratio
-from tasks.metrics.calibration import Contest, Curve, Ordered
+from tasks.metrics.seen_unseen_curve import BiasSweep, Curve, Ordered
 from tasks.scoring.summary import NO_PAIR, SOFTMAX_TEMPERATURE, Summary
 
 _FIELD_MARGIN = 1e-4
@@ -45,8 +45,8 @@ class CzslMetrics:
             return np.exp(scores / SOFTMAX_TEMPERATURE - summary.log_sum_exp)
 
         last_seen = summary.seen_scores[:, k - 1]
-        self._exact = Contest(self.gaps, is_seen, right)
-        self._paper = Contest(value(seen_score) - value(unseen_score), is_seen, right)
+        self._exact = BiasSweep(self.gaps, is_seen, right)
+        self._paper = BiasSweep(value(seen_score) - value(unseen_score), is_seen, right)
         self._paper_biases = Ordered(value(last_seen) - value(summary.true_scores), ~is_seen)
         self._field_biases = Ordered(last_seen - unseen_score - _FIELD_MARGIN, ~is_seen & right)
         self._has_softmax = not np.isnan(summary.log_sum_exp).any()

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from tasks.catalog import GEOMETRIES
 from tasks.cell_data.inputs import Embeddings, Evaluation, Settings
 from tasks.cell_data.state import CellState
+from tasks.cells.estimator import Estimator
 from tasks.cells.evaluate import evaluate_cell
-from tasks.cells.fitted import Fitted
-from tasks.cells.recogniser import Recogniser
+from tasks.cells.saved_model import Fitted
 from tasks.datasets.labels import Labels
 from tasks.methods.least_squares import SHRINKAGES
 from tests.support.dense import DenseCell, dense_metrics
@@ -56,7 +56,7 @@ def test_least_squares_and_its_object_term(geometry, weighting):
     pairs, objects = DenseCell(chosen, *data).least_squares(0.2)
     assert_same(result_of(chosen, "gls_pair", data), oracle_metrics(pairs, labels))
     cell = CellState(chosen, *data, torch.device("cpu"))
-    summary = Recogniser.fit(cell, Evaluation("czsl", "gls_pair", "open")).observe("test")
+    summary = Estimator.fit(cell, Evaluation("czsl", "gls_pair", "open")).observe("test")
     lead = pairs[:, labels.mask("train").ravel()].max(1) - pairs[np.arange(len(pairs)), labels.pairs_of("test")]
     np.testing.assert_allclose(summary.seen_scores[:, 0] - summary.true_scores, lead, atol=1e-3)
     right = objects.argmax(1) == labels.pairs_of("test") % labels.shape[1]
@@ -169,7 +169,7 @@ def test_test_labels_and_images_change_nothing_that_is_fitted_or_chosen(geometry
 
     def fitted(own):
         cell = CellState(chosen, own, texts, torch.device("cpu"))
-        model = Fitted.of(Recogniser.fit(cell, Evaluation("czsl", method, "open")), 10)
+        model = Fitted.of(Estimator.fit(cell, Evaluation("czsl", method, "open")), 10)
         return model.about, safetensors.torch.load(model.to_bytes())
 
     rows, pairs, vectors = labels.rows("test"), labels.pairs.copy(), embeddings.vectors.copy()

@@ -10,8 +10,8 @@ import torch
 from tasks.catalog import GEOMETRIES, METHODS, WEIGHTINGS, WORLDS
 from tasks.cell_data.inputs import Evaluation, Settings
 from tasks.cell_data.state import CellState
+from tasks.cells.estimator import Estimator
 from tasks.cells.evaluate import evaluate_cell
-from tasks.cells.recogniser import Recogniser
 from tasks.datasets.labels import Labels
 from tests.support.dense import DenseCell, dense_metrics
 from tests.support.synthetic import make_embeddings, make_labels
@@ -38,7 +38,7 @@ def assert_like_dense(settings, embeddings, texts, methods=FITTED):
     for method, world in product(methods, WORLDS):
         scores, summary = (
             oracle.scores(method, world),
-            Recogniser.fit(cell, Evaluation("czsl", method, world)).observe("test"),
+            Estimator.fit(cell, Evaluation("czsl", method, world)).observe("test"),
         )
         np.testing.assert_allclose(summary.true_scores, scores[np.arange(len(true)), true], rtol=1e-5, atol=1e-4)
         np.testing.assert_allclose(summary.unseen_scores[:, 0], scores[:, ~seen].max(1), rtol=1e-5, atol=1e-4)

@@ -9,10 +9,10 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from tasks.checkpoints.guard import FileGuard
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess, is_oblong
 from tasks.images.rendering import Rendering
-from tasks.weights.guard import FileGuard
 
 Tower = Callable[[Tensor], Tensor]
 Transform = Callable[[Image], Tensor]

@@ -12,12 +12,12 @@ from open_clip.transformer import ResidualAttentionBlock
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
+from tasks.checkpoints.state import State, load_exactly, read_state
 from tasks.encoders.models.base import Encoder
 from tasks.encoders.models.causal import CausalTower
 from tasks.encoders.models.clip_text import WordTokenizer, split_block
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess
-from tasks.weights.state import State, load_exactly, read_state
 
 _KIND = "a MERU-format checkpoint"
 _HEAD_WIDTH = 64

@@ -15,14 +15,14 @@ from open_clip.transform import PreprocessCfg, image_transform_v2
 from open_clip.transformer import ResidualAttentionBlock
 from torch import Tensor, nn
 
+from tasks.checkpoints.hub import hub_refusal
+from tasks.checkpoints.open_clip import CONFIG
+from tasks.checkpoints.state import State, load_exactly, read_state
 from tasks.encoders.models.base import Call, Encoder
 from tasks.encoders.models.causal import CausalTower
 from tasks.encoders.models.clip_text import WordTokenizer, split_block
 from tasks.errors import WeightsError, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess
-from tasks.weights.hub import hub_refusal
-from tasks.weights.open_clip import CONFIG
-from tasks.weights.state import State, load_exactly, read_state
 
 TextTower = Callable[[Sequence[str]], Tensor]
 

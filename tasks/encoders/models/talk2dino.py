@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from tasks.checkpoints.state import load_exactly, read_state
 from tasks.encoders.models.open_clip import TextTower
 from tasks.encoders.models.transformers import Backbone
-from tasks.weights.state import load_exactly, read_state
 
 
 class Talk2Dino(Backbone):

@@ -9,11 +9,11 @@ import transformers
 from PIL.Image import Image
 from torch import Tensor
 
+from tasks.checkpoints.hub import hub_refusal
 from tasks.encoders.models.base import Call, Encoder
 from tasks.encoders.models.causal import CausalTower, Layer, Tokens
 from tasks.errors import WeightsError, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess
-from tasks.weights.hub import hub_refusal
 
 # Weights that no embedding passes through, and that checkpoints saved with another head lack.
 _UNUSED = ("pooler.", "mask_token", "position_ids")

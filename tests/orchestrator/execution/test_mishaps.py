@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from orchestrator.runs.folder import read_run
-from orchestrator.runs.ledger import Ledger
+from orchestrator.runs.job_tracker import JobTracker
 from tests.support.command import ORCH, orch_process, record_of, statuses
 from tests.support.processes import alive, running, wait_for
 from tests.support.study import witnessed, write_study
@@ -79,13 +79,13 @@ def test_a_ray_that_dies_is_named_and_the_run_is_not_left_running(tmp_path, note
 
 
 def delete_after_the_first_cell(monkeypatch, folder):
-    def finish_and_delete(ledger, *arguments):
-        finish(ledger, *arguments)
-        if ledger.ended == 1:
+    def finish_and_delete(tracker, *arguments):
+        finish(tracker, *arguments)
+        if tracker.ended == 1:
             shutil.rmtree(folder)
 
-    finish = Ledger.finish
-    monkeypatch.setattr(Ledger, "finish", finish_and_delete)
+    finish = JobTracker.finish
+    monkeypatch.setattr(JobTracker, "finish", finish_and_delete)
 
 
 def test_results_that_are_deleted_during_the_run_come_back_whole(orch, shared_ray, tmp_path, monkeypatch):

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
+from tasks.checkpoints.hub import hub_file_at
 from tasks.errors import WeightsError
-from tasks.weights.hub import hub_file_at
 from tests.support.checkpoints import embedder_of, identify, spec_of
 from tests.support.hub import MEMBER, STRANGER
 

@@ -12,11 +12,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torchvision import transforms
 
+from tasks.checkpoints import open_clip as finding
 from tasks.encoders.interface import Mode
 from tasks.encoders.models.causal import CausalTower
 from tasks.encoders.models.plugin import Plugin
 from tasks.errors import InputError, WeightsError
-from tasks.weights import open_clip as finding
 from tests.support.checkpoints import CPU, TEXT, VISION, embedder_of, identify, spec_of, write_dual, write_open_clip
 from tests.support.synthetic import file_of, make_image
 

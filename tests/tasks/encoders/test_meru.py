@@ -10,11 +10,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from tasks.checkpoints.contents import tensor_shapes
+from tasks.checkpoints.state import read_state
 from tasks.encoders.interface import Mode
 from tasks.errors import WeightsError
 from tasks.geometry.hyperbolic import Hyperbolic
-from tasks.weights.contents import tensor_shapes
-from tasks.weights.state import read_state
 from tests.support.checkpoints import embedder_of, identify, spec_of, training_state, write_meru
 from tests.support.synthetic import file_of, make_image
 

@@ -1,4 +1,4 @@
-"""The actors of one model. One that dies is replaced, and its requests go to the others or to its successor."""
+"""The pool of Ray actors that run one model. If an actor dies, it is replaced and its calls are made again."""
 
 import asyncio
 import itertools
@@ -12,8 +12,8 @@ import ray
 
 from orchestrator.execution.actor import EncoderActor, Loaded
 from orchestrator.execution.crashes import ATTEMPTS, CRASHES, GaveUpError, TimeLimitError
-from orchestrator.execution.shipping import Parcel
-from orchestrator.execution.slots import POLL_SECONDS, Slots
+from orchestrator.execution.device_slots import POLL_SECONDS, DeviceSlots
+from orchestrator.execution.weight_transfer import WeightSender
 from orchestrator.runs.recorder import Failure
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Profile
@@ -49,7 +49,7 @@ class _Member:
     loading: asyncio.Task[Loaded]
 
 
-class Crew:
+class ActorPool:
     """One actor, and more while there is a backlog and devices are idle.
 
     Attributes:
@@ -59,8 +59,8 @@ class Crew:
 
     profile: Profile
 
-    def __init__(self, slots: Slots, name: str, spec: EncoderSpec, weights: Weights) -> None:
-        self._slots, self._name, self._spec, self._parcel = slots, name, spec, Parcel.of(weights)
+    def __init__(self, slots: DeviceSlots, name: str, spec: EncoderSpec, weights: Weights) -> None:
+        self._slots, self._name, self._spec, self._sender = slots, name, spec, WeightSender.of(weights)
         self._members: list[_Member] = []
         self._failed_loads, self._may_grow, self.notices = 0, True, slots.notices
         self._has_had_gpu = False
@@ -68,19 +68,21 @@ class Crew:
 
     @classmethod
     @asynccontextmanager
-    async def hired(cls, slots: Slots, name: str, spec: EncoderSpec, weights: Weights) -> AsyncIterator["Crew"]:
-        """A crew whose model is loaded. Its devices are free again afterwards."""
-        crew = cls(slots, name, spec, weights)
+    async def started(
+        cls, slots: DeviceSlots, name: str, spec: EncoderSpec, weights: Weights
+    ) -> AsyncIterator["ActorPool"]:
+        """Yield a pool whose model is loaded, and free its devices afterwards."""
+        actors = cls(slots, name, spec, weights)
         await slots.take_first()
         try:
-            crew._start()
-            crew.profile = await crew.ask("profile")
-            yield crew
+            actors._start()
+            actors.profile = await actors.ask("profile")
+            yield actors
         finally:
-            for _ in range(max(crew.size, 1)):
+            for _ in range(max(actors.size, 1)):
                 slots.release()
-            for member in list(crew._members):
-                crew._dismiss(member)
+            for member in list(actors._members):
+                actors._dismiss(member)
 
     @property
     def has_gpu(self) -> bool:
@@ -204,14 +206,14 @@ class Crew:
         options = self._slots.resources.actor_options()
         actor_class: Any = ray.remote(max_restarts=0, **options)(EncoderActor)
         actor = actor_class.options(name=f"encoder {self._name} #{next(_numbers)}").remote(
-            self._name, self._spec, self._parcel
+            self._name, self._spec, self._sender
         )
         self._members.append(_Member(actor, asyncio.create_task(self._load(actor))))
 
     async def _load(self, actor: Any) -> Loaded:
         shared = await actor.sees_files.options(name=f"start {self._name}").remote()
-        if not shared and not await actor.has_copy.remote(await asyncio.to_thread(self._parcel.digests)):
-            chunks = self._parcel.chunks()
+        if not shared and not await actor.has_copy.remote(await asyncio.to_thread(self._sender.digests)):
+            chunks = self._sender.chunks()
             while piece := await asyncio.to_thread(next, chunks, None):
                 await actor.receive.options(name=f"ship {self._name}").remote(*piece)
         loaded: Loaded = await self._answer(actor.load, f"load {self._name}")

@@ -1,4 +1,4 @@
-"""A recogniser that needs nothing but new vectors, and its safetensors file."""
+"""A fitted estimator that can label new vectors without its training data, and its safetensors file."""
 
 import json
 from collections.abc import Mapping
@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tasks.catalog import METHODS
-from tasks.cell_data.point_map import Placement
-from tasks.cells.recogniser import Recogniser
+from tasks.cell_data.point_map import PointMap
+from tasks.cells.estimator import Estimator
 from tasks.errors import InputError, first_line
 from tasks.fitting.whitening import Whitening
 from tasks.methods.base import Method
@@ -52,19 +52,19 @@ class Fitted:
     """
 
     about: Mapping[str, Any]
-    placement: Placement
+    point_map: PointMap
     method: Method
     seen: Tensor
     candidates: Tensor
 
     @classmethod
-    def of(cls, fit: Recogniser, width: int, **more: Any) -> Self:
-        """What is worth keeping of a recogniser, with `more` about it."""
+    def of(cls, fit: Estimator, width: int, **more: Any) -> Self:
+        """Keep what an estimator needs for predicting. `more` holds further JSON values for `about`."""
         cell, labels, validation = fit.cell, fit.cell.labels, fit.validation()
         about = {name: getattr(fit.evaluation, name) for name in ("task", "method", "world")}
         about |= {"settings": vars(cell.settings), "chosen": fit.chosen, "attrs": labels.attrs, "objs": labels.objs}
         about |= {"width": width, "bias": choose_bias(validation, labels) if isinstance(validation, Summary) else None}
-        return cls(about | more, cell.placement, fit.method, cell.tensor(labels.mask("train")), fit.candidates("test"))
+        return cls(about | more, cell.point_map, fit.method, cell.tensor(labels.mask("train")), fit.candidates("test"))
 
     @torch.inference_mode()
     def guesses(self, vectors: NDArray[np.float32], k: int, bias: float | None = None) -> list[list[Guess]]:
@@ -76,7 +76,7 @@ class Fitted:
         attrs, objs, width = self.about["attrs"], self.about["objs"], self.about["width"]
         if vectors.shape[1] != width:
             raise InputError(f"the embeddings are {vectors.shape[1]} wide, and those that were fitted {width}.")
-        points, k = self.placement.points(torch.tensor(vectors, dtype=torch.float64)), min(k, self.seen.numel())
+        points, k = self.point_map.points(torch.tensor(vectors, dtype=torch.float64)), min(k, self.seen.numel())
         if self.about["task"] != "czsl":
             terms = self.method.object_scores(points).masked_fill(~self.candidates.any(dim=0), -torch.inf)
             rows = zip(*(part.tolist() for part in best_columns(terms[:, None], k)), strict=True)
@@ -102,9 +102,9 @@ class Fitted:
         require_savable(self.about["method"])
         tensors = {f"method.{name}": getattr(self.method, name) for name in _tensor_names(type(self.method))}
         tensors |= {"seen": self.seen, "candidates": self.candidates}
-        if whitening := self.placement.whitening:
+        if whitening := self.point_map.whitening:
             tensors |= {"whitening.mean": whitening.mean, "whitening.matrix": whitening.matrix}
-        place = {name: getattr(self.placement, name) for name in ("name", "curvature", "scale")}
+        place = {name: getattr(self.point_map, name) for name in ("name", "curvature", "scale")}
         metadata = {_VERSION: str(FORMAT_VERSION), _HEADER: json.dumps({**self.about, "geometry": place})}
         return safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, metadata)
 
@@ -132,12 +132,12 @@ class Fitted:
 
     @classmethod
     def _assembled(cls, about: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
-        placement, kind = Placement(**about.pop("geometry")), resolve_name(METHODS[about["method"]].code)
+        point_map, kind = PointMap(**about.pop("geometry")), resolve_name(METHODS[about["method"]].code)
         if "whitening.mean" in tensors:
-            whitening = Whitening(placement.geometry, tensors["whitening.mean"], tensors["whitening.matrix"])
-            placement = replace(placement, whitening=whitening)
-        method = kind(placement.geometry, *(tensors[f"method.{name}"] for name in _tensor_names(kind)))
-        fitted = cls(about, placement, method, tensors["seen"], tensors["candidates"])
+            whitening = Whitening(point_map.geometry, tensors["whitening.mean"], tensors["whitening.matrix"])
+            point_map = replace(point_map, whitening=whitening)
+        method = kind(point_map.geometry, *(tensors[f"method.{name}"] for name in _tensor_names(kind)))
+        fitted = cls(about, point_map, method, tensors["seen"], tensors["candidates"])
         fitted.guesses(np.ones((1, about["width"]), np.float32), 1)  # whether its parts fit together
         return fitted
 

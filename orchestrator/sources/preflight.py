@@ -1,4 +1,4 @@
-"""Looking at the files that a sweep names, before any work."""
+"""Checking the datasets, weights and plug-ins that a sweep names, before any work starts."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,7 @@ from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
 from orchestrator.sources.encoded import EncodedSource
 from orchestrator.sources.images import examine_images, recall_images
-from orchestrator.sources.stored import StoredSource
+from orchestrator.sources.precomputed import PrecomputedSource
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.terminal.reporter import Reporter
 from tasks.encoders.base import EncoderSpec, Lookup, Traits
@@ -27,7 +27,7 @@ _READERS = 2  # each holds a whole file, twice
 _NEEDS = {"method": [["fit"], ["concept_scores", "pair_scores"]], "weighting": [["weights"]]}
 
 
-class Survey:
+class Preflight:
     """What is known of every (model, dataset) that an experiment uses.
 
     The `thorough` subjects may read images and ask a model hub. Of the others, only what is at hand is looked at.
@@ -68,11 +68,11 @@ class Survey:
             if isinstance(source, EncodedSource):
                 source.choose_mode(jobs.get(subject, ()))
 
-    def check_stored(self, jobs: Mapping[Subject, Sequence[Job]], *, force: bool) -> None:
+    def check_precomputed(self, jobs: Mapping[Subject, Sequence[Job]], *, force: bool) -> None:
         """Look for problems inside the `precomputed` files whose jobs are not all cached."""
 
         def check(subject: Subject) -> None:
-            if isinstance(source := self.sources.get(subject), StoredSource):
+            if isinstance(source := self.sources.get(subject), PrecomputedSource):
                 keys = [source.result_key(job.cell, e) for job in jobs[subject] for e in job.evaluations]
                 if force or not all(map(self._cache.has_result, keys)):
                     self._attempt(subject, partial(source.check, jobs[subject]))
@@ -107,7 +107,7 @@ class Survey:
             described = self._attempt(subject, lambda: spec.describe(name))
             self.traits[subject] = described[0] if described else spec.guess_traits()
             if dataset and described:
-                source = self._attempt(subject, lambda: StoredSource(spec, dataset, self._cache, skip=skip))
+                source = self._attempt(subject, lambda: PrecomputedSource(spec, dataset, self._cache, skip=skip))
         else:
             assert isinstance(spec, EncoderSpec)
             images = None

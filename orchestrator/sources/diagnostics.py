@@ -7,11 +7,11 @@ from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import Job
 from orchestrator.sources.base import Source
-from tasks.doubts import sameness_warning, whitening_warning
+from tasks.diagnostics import sameness_warning, whitening_warning
 from tasks.errors import InputError
 
 
-def doubts_about(source: Source, jobs: Sequence[Job], cache: Cache) -> list[str]:
+def diagnose(source: Source, jobs: Sequence[Job], cache: Cache) -> list[str]:
     """Return why one subject's results may mislead. What it learns is cached, so a rerun reads no vector."""
     names = source.dataset.manifest.images
     key = digest_of(["doubts", source.key, source.dataset.description["test_images"]])

@@ -17,7 +17,7 @@ from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.errors import InputError
 
 
-class StoredSource(Source):
+class PrecomputedSource(Source):
     """A `precomputed` model. No image file is looked at; with `skip`, images without a vector are left out."""
 
     def __init__(self, spec: PrecomputedSpec, dataset: Dataset, cache: Cache, *, skip: bool) -> None:

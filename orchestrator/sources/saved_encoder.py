@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from orchestrator.cache.checked_json import read_checked_json, write_checked_json
 from orchestrator.cache.keys import digest_of
-from orchestrator.cache.sealed import read_sealed, write_sealed
 from orchestrator.cache.store import Cache, cache_folder
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource
@@ -26,7 +26,7 @@ def describe_encoder(spec: ModelSpec, source: Source) -> dict[str, Any]:
         if "commit" in source.weights.identity:
             described["spec"]["revision"] = source.weights.identity["commit"]
         if isinstance(spec, PluginSpec):
-            write_sealed(_note_of(described), str(spec.folder))
+            write_checked_json(_note_of(described), str(spec.folder))
     return described
 
 
@@ -42,7 +42,7 @@ def find_encoder(
         raise InputError(
             f"{file} names no encoder that can be run. Give an .npz file of embeddings in place of images."
         )
-    code = plugins or Path(read_sealed(_note_of(described)) or "")
+    code = plugins or Path(read_checked_json(_note_of(described)) or "")
     datasets = {"none": {"format": "shapes"}}
     document = Document(file, {"models": {"encoder": dict(described["spec"])}, "datasets": datasets})
     for option in overrides:

@@ -1,4 +1,4 @@
-"""Which of the selected results exist. A result goes to the cache first, and then to the run's folder."""
+"""Tracking which jobs of a sweep still lack results. A new result goes to the cache, and then to the run's folder."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -8,12 +8,12 @@ from orchestrator.planning.plan import Cell, Job, Subject
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
-from orchestrator.sources.doubts import doubts_about
+from orchestrator.sources.diagnostics import diagnose
 from tasks.cell_data.inputs import Evaluation
 from tasks.metrics import Result
 
 
-class Ledger:
+class JobTracker:
     """The `pending` jobs of each subject that has a source. With `force`, nothing cached counts.
 
     Attributes:
@@ -48,10 +48,10 @@ class Ledger:
             if missing := tuple(evaluation for evaluation in job.evaluations if evaluation not in cached):
                 self.pending[subject].append(Job(job.cell, missing))
 
-    def doubts(self) -> list[str]:
+    def diagnose(self) -> list[str]:
         """Return what the embeddings of the selected subjects give cause to warn of."""
         subjects = [subject for subject in self._jobs if subject in self.sources]
-        return [doubt for s in subjects for doubt in doubts_about(self.sources[s], self._jobs[s], self._cache)]
+        return [warning for s in subjects for warning in diagnose(self.sources[s], self._jobs[s], self._cache)]
 
     def close(self, status: str) -> None:
         """Save the run for the last time, with any of its files that were deleted meanwhile and the cache has."""

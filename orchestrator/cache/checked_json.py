@@ -8,13 +8,13 @@ from orchestrator.atomic import write_file
 from orchestrator.cache.keys import digest_bytes
 
 
-def write_sealed(path: Path, value: Any) -> None:
+def write_checked_json(path: Path, value: Any) -> None:
     """Write two lines: the checksum of the second, and `value`."""
     content = json.dumps(value, allow_nan=False).encode()
     write_file(path, digest_bytes(content).encode() + b"\n" + content)
 
 
-def read_sealed(path: Path) -> Any:
+def read_checked_json(path: Path) -> Any:
     """The value, or None if the file is missing or damaged."""
     try:
         checksum, _, content = path.read_bytes().partition(b"\n")

@@ -9,15 +9,15 @@ from typing import Self
 
 from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache, cache_folder
+from tasks.checkpoints.guard import content_digest
 from tasks.encoders.base import Weights
 from tasks.errors import WeightsError
-from tasks.weights.guard import content_digest
 
 _CHUNK = 32 << 20
 
 
 @dataclass(frozen=True)
-class Parcel:
+class WeightSender:
     """Some weights, with the size and modification time of each of their files as the driver sees it."""
 
     weights: Weights
@@ -47,7 +47,7 @@ class Parcel:
                     yield name, chunk
 
 
-class Delivery:
+class WeightReceiver:
     """A worker's copy of the files with these `digests`."""
 
     def __init__(self, digests: Mapping[str, str]) -> None:

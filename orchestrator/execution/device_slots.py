@@ -1,4 +1,4 @@
-"""How models share the devices."""
+"""Sharing devices among models. A slot is one GPU, or a few CPU cores, on which one encoder actor runs."""
 
 import asyncio
 import time
@@ -14,7 +14,7 @@ _AHEAD = 2  # actors that may wait for a node, which is what makes an autoscaler
 _REMINDER_SECONDS = 60.0
 
 
-class Slots:
+class DeviceSlots:
     """The places where an encoder can run. A model that has none comes before one that wants another."""
 
     def __init__(self, resources: Resources, reporter: Reporter, notices: Notices) -> None:

@@ -12,7 +12,7 @@ from orchestrator.atomic import StorageError
 from orchestrator.execution.cells import CellRunner
 from orchestrator.execution.crashes import ATTEMPTS, CRASHES
 from orchestrator.execution.inputs import Inputs
-from orchestrator.execution.tuner import Trial, run_trials
+from orchestrator.execution.tune_worker import Trial, run_trials
 from orchestrator.planning.plan import Job
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
@@ -28,13 +28,13 @@ class Tuning:
     """One Tuner at a time, for all tuned jobs of a subject. It leaves half of the cores to any untuned cells."""
 
     def __init__(self, cells: CellRunner, reporter: Reporter) -> None:
-        self._cells, self._ledger, self._reporter, self._turn = cells, cells.ledger, reporter, asyncio.Lock()
+        self._cells, self._tracker, self._reporter, self._turn = cells, cells.tracker, reporter, asyncio.Lock()
 
     async def run(self, source: Source, jobs: Sequence[Job]) -> None:
         """Run tuned jobs of one subject to their results or failures."""
         with self._cells.settling(jobs):
             async with self._turn, self._cells.store.holding(source, jobs) as inputs:
-                began, searches = time.monotonic(), list(zip(map(self._ledger.trials, jobs), inputs, strict=True))
+                began, searches = time.monotonic(), list(zip(map(self._tracker.trials, jobs), inputs, strict=True))
                 error = await self._try_all(searches, "/".join(jobs[0].cell.subject))
                 seconds = (time.monotonic() - began) / len(jobs)
                 await asyncio.gather(*(self._finish(*search, seconds, error) for search in searches))
@@ -58,7 +58,7 @@ class Tuning:
         if not (work := [(trials, job, inputs) for trials, inputs in searches for job in trials.lacking()]):
             return
         resources = self._cells.resources
-        others = any(not job.cell.tuned for jobs in self._ledger.pending.values() for job in jobs)
+        others = any(not job.cell.tuned for jobs in self._tracker.pending.values() for job in jobs)
         options = [resources.cell_options(job, inputs, rivals=len(work) - 1) for _, job, inputs in work]
         names = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
         most = {key: max(each[key] for each in options) for key in names}
@@ -95,4 +95,4 @@ class Tuning:
                 found, took = await self._cells.compute(winner, inputs)
                 results |= dict(zip(winner.evaluations, found, strict=True))
                 seconds += took
-            self._ledger.finish(trials.job, [trials.annotate(e, results[e]) for e in trials.job.evaluations], seconds)
+            self._tracker.finish(trials.job, [trials.annotate(e, results[e]) for e in trials.job.evaluations], seconds)

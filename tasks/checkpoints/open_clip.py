@@ -10,9 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tasks.checkpoints.contents import read_config, tensor_shapes
+from tasks.checkpoints.hub import HUB_SCHEME, HubFile, hub_file_at, weights_file
 from tasks.errors import WeightsError, suggest
-from tasks.weights.contents import read_config, tensor_shapes
-from tasks.weights.hub import HUB_SCHEME, HubFile, hub_file_at, weights_file
 
 CONFIG = "open_clip_config.json"
 HUB_PREFIX = "hf-hub:"

@@ -1,4 +1,4 @@
-"""Supplying embeddings: each model is loaded once, if at all, and embeds its datasets in turn."""
+"""The stage of a command that fills the embedding cache. Each model is loaded once, and embeds its datasets in turn."""
 
 import asyncio
 import time
@@ -8,13 +8,13 @@ from contextlib import AsyncExitStack, contextmanager
 from typing import Any
 
 from orchestrator.atomic import StorageError
-from orchestrator.execution.crew import Crew
+from orchestrator.execution.actor_pool import ActorPool
+from orchestrator.execution.device_slots import DeviceSlots
 from orchestrator.execution.embedding import Embedding
 from orchestrator.execution.notices import Notices
 from orchestrator.execution.options import RayOptions
 from orchestrator.execution.outdated import OutdatedError
 from orchestrator.execution.resources import Resources
-from orchestrator.execution.slots import Slots
 from orchestrator.interrupts import run_cancellable
 from orchestrator.planning.plan import Job, Subject
 from orchestrator.sources.base import Source
@@ -25,7 +25,7 @@ from tasks.hardware.cards import find_cards
 from tasks.hardware.machine import probe_machine
 
 
-class Supply(ABC):
+class EmbeddingStage(ABC):
     """Brings the embeddings of some subjects into the cache. A subclass says what is needed, and uses it.
 
     Attributes:
@@ -38,7 +38,7 @@ class Supply(ABC):
         self.resources, self.embedded = Resources(options), list[dict[str, Any]]()
         self._sources, self._reporter = sources, reporter
         self._notices = Notices(reporter, warnings)
-        self._slots, self._group = Slots(self.resources, reporter, self._notices), asyncio.TaskGroup()
+        self._slots, self._group = DeviceSlots(self.resources, reporter, self._notices), asyncio.TaskGroup()
         self._models_done = asyncio.Event()
         cores, gpus = counted(self.resources.cpus, "CPU core"), counted(self.resources.gpus, "GPU")
         reporter.note(f"Running on {cores} and {gpus}")
@@ -82,7 +82,7 @@ class Supply(ABC):
     def _vectors_changed(self, subject: Subject) -> None:  # noqa: B027 - it is optional
         """Take note that the subject's vectors will be of another mode or generation than was thought."""
 
-    async def _use_model(self, crew: Crew, source: EncodedSource, jobs: Sequence[Job]) -> None:  # noqa: B027
+    async def _use_model(self, actors: ActorPool, source: EncodedSource, jobs: Sequence[Job]) -> None:  # noqa: B027
         """Do the jobs that need the model itself."""
 
     async def _run_model(self, subjects: Sequence[Subject]) -> None:
@@ -102,13 +102,17 @@ class Supply(ABC):
         self._reporter.note(f"Loading {model}")
         async with AsyncExitStack() as stack:
             with self._failing(list(lacking)):
-                crew = await stack.enter_async_context(Crew.hired(self._slots, model, source.spec, source.weights))
+                actors = await stack.enter_async_context(
+                    ActorPool.started(self._slots, model, source.spec, source.weights)
+                )
                 for subject, (source, shortfall) in lacking.items():
                     with self._failing([subject]):
-                        await self._supply(crew, subject, source, shortfall)
+                        await self._embed_subject(actors, subject, source, shortfall)
 
-    async def _supply(self, crew: Crew, subject: Subject, source: EncodedSource, shortfall: Shortfall) -> None:
-        began, embedding = time.monotonic(), Embedding(crew, source, "/".join(subject), self._reporter)
+    async def _embed_subject(
+        self, actors: ActorPool, subject: Subject, source: EncodedSource, shortfall: Shortfall
+    ) -> None:
+        began, embedding = time.monotonic(), Embedding(actors, source, "/".join(subject), self._reporter)
         key = source.key
         if shortfall.forced:
             source.follow_renewal()
@@ -116,7 +120,7 @@ class Supply(ABC):
         if source.key != key:
             self._vectors_changed(subject)
             shortfall = await asyncio.to_thread(self._shortfall, subject, source)
-        crew.answered.clear()
+        actors.answered.clear()
         spent = time.process_time()
         try:
             await embedding.fill(shortfall)
@@ -126,9 +130,9 @@ class Supply(ABC):
             await embedding.fill(shortfall)
         counts = {"images": len(shortfall.rows), "prompts": len(shortfall.prompts), "seconds": time.monotonic() - began}
         counts["driver_seconds"] = time.process_time() - spent
-        self.embedded.append({"model": subject[0], "dataset": subject[1], **counts, "requests": dict(crew.answered)})
+        self.embedded.append({"model": subject[0], "dataset": subject[1], **counts, "requests": dict(actors.answered)})
         self._group.create_task(self._use_or_fail(subject))
-        await self._use_model(crew, source, shortfall.pooled)
+        await self._use_model(actors, source, shortfall.pooled)
 
     async def _use_or_fail(self, subject: Subject) -> None:
         with self._failing([subject]):

@@ -1,4 +1,4 @@
-"""A fitted method, with all that validation data chooses for it. No test image has a part in that."""
+"""A method fitted on training images, with the settings that validation images chose for it. It sees no test image."""
 
 from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
@@ -20,7 +20,7 @@ from tasks.scoring.summary import Summary
 
 
 @dataclass(frozen=True)
-class Recogniser:
+class Estimator:
     """One evaluation's method in one cell.
 
     Attributes:

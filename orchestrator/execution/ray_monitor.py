@@ -15,7 +15,7 @@ _GRACE_SECONDS = 15.0  # for the work to stop in good order
 
 
 @contextmanager
-def keeping_vigil(servers: Mapping[str, Popen[bytes]], logs: str) -> Iterator[None]:
+def monitoring_ray(servers: Mapping[str, Popen[bytes]], logs: str) -> Iterator[None]:
     """Cancel the work within the context if one of the `servers` ends.
 
     Raises:

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from tasks.checkpoints.contents import is_safetensors, state_dict_of
 from tasks.errors import WeightsError, counted, first_line
-from tasks.weights.contents import is_safetensors, state_dict_of
 
 State = dict[str, Tensor]
 

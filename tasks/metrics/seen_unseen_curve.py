@@ -55,7 +55,7 @@ class Ordered:
         return np.sort(values[np.stack(places)], axis=1)
 
 
-class Contest:
+class BiasSweep:
     """Images of which a seen one is won where `gap > bias`, and an unseen one where `gap <= bias`, if it is `right`."""
 
     def __init__(self, gaps: Floats, is_seen: Flags, right: Flags) -> None:

@@ -29,7 +29,7 @@ from tasks.metrics import Result
 ORIGINS = "orch.origins"
 
 
-class Earlier:
+class PreviousRun:
     """The folder's files as this run found them."""
 
     def __init__(self, folder: Path) -> None:
