@@ -37,7 +37,9 @@ def prune_cache(cache: Cache, what: Sequence[str], days: float | None, reporter:
     choices["all"] = [piece for own in found.values() for piece in own]
     if unknown := [name for name in what if name not in choices]:
         raise InputError(f"the cache has no {unknown[0]!r}. {suggest(unknown[0], choices)}")
-    before = time.time() - 86_400 * (UNUSED_DAYS * (not what) if days is None else days)
+    if days is None:
+        days = 0 if what else UNUSED_DAYS
+    before = time.time() - 86_400 * days
     doomed = {
         piece.paths[0]: piece
         for name in what or KINDS.keys() - {"downloads"}

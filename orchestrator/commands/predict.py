@@ -156,7 +156,7 @@ def _written(labelled: Sequence[Labelled], form: str) -> str:
     kinds = {True: "seen", False: "unseen", None: ""}
     cells = [["image", "attr", "obj", "pair", "score"]] + [
         [
-            inert(r["image"]) * (r["rank"] == 1),
+            inert(r["image"]) if r["rank"] == 1 else "",
             inert(str(r["attr"] or "")),
             inert(str(r["obj"])),
             kinds[r["seen"]],

@@ -20,7 +20,7 @@ class DeviceSlots:
     def __init__(self, resources: Resources, reporter: Reporter, notices: Notices) -> None:
         self.resources, self.reporter, self.notices = resources, reporter, notices
         self._taken, self._queue = 0, asyncio.Lock()
-        self._ahead = _AHEAD * (resources.options.address is not None)
+        self._ahead = _AHEAD if resources.options.address is not None else 0
         self._lacking_since: float | None = None
         self._reminders = 0
 

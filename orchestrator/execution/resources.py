@@ -112,7 +112,7 @@ class Resources:
         # What no machine has would wait for ever.
         roomiest = max(with_gpus or self.nodes, key=lambda node: (node.cpus > 0, node.memory))
         threads = max(min(self.cpus // (rivals + 1), roomiest.cpus, _MOST_CELL_THREADS), 1)
-        return {"num_cpus": threads, "num_gpus": _GPU_SHARE * bool(with_gpus), "memory": min(memory, roomiest.memory)}
+        return {"num_cpus": threads, "num_gpus": _GPU_SHARE if with_gpus else 0, "memory": min(memory, roomiest.memory)}
 
     async def outlast(self, work: asyncio.Future[Any], options: dict[str, Any]) -> bool:
         """Wait for work that asks for `options`. False if the machines that could run it go first."""

@@ -67,9 +67,15 @@ class Cell:
             parts.append("whitened")
         if settings.base_point not in (None, "weighted"):
             parts.append(f"{settings.base_point}-base")
-        parts += ["texts"] * bool(settings.source) + ["feasible"] * bool(settings.feasibility)
-        parts += [f"{settings.shots}-shot-{settings.seed}"] * bool(settings.shots)
-        return "/".join(parts + ["tuned"] * bool(self.tuned) + [self.tag] * bool(self.tag))
+        if settings.source:
+            parts.append("texts")
+        if settings.feasibility:
+            parts.append("feasible")
+        if settings.shots:
+            parts.append(f"{settings.shots}-shot-{settings.seed}")
+        if self.tuned:
+            parts.append("tuned")
+        return "/".join([*parts, self.tag] if self.tag else parts)
 
 
 def distinguishing_tags(cells: Iterable[Cell]) -> dict[str, str]:

@@ -59,7 +59,8 @@ def _expand(experiment: Experiment, traits: Traits) -> tuple[dict[Fit, tuple[Eva
         left_out += [(f"weighting {name}", _NO_TEXT) for name in experiment.weighting if name not in weightings]
         found = list(_fits(experiment, geometries, weightings)) if "images" in experiment.source else []
         usable = [fit for fit in found if not fit[1] or experiment.task in CRITERIA]
-        left_out += [("tuned settings", "analysis has no accuracy to tune by")] * (usable != found)
+        if usable != found:
+            left_out.append(("tuned settings", "analysis has no accuracy to tune by"))
         if "texts" in experiment.source:
             if traits.has_text and "none" in experiment.whitening:
                 usable += [(Settings(name, "uniform", "none", "weighted", source="texts"), ()) for name in geometries]

@@ -97,4 +97,6 @@ class Selection:
 
 def spelled(key: str, value: object) -> str:
     """A value as an option names it; empty for one that does not apply."""
-    return "all" * (key == "shots") if value is None else str(value)
+    if value is None:
+        return "all" if key == "shots" else ""
+    return str(value)

@@ -49,9 +49,9 @@ def _summary(compared: Sequence[Comparison], digits: Digits) -> Iterator[Point]:
         return f"{inside:,} of {len(found):,} within our 95% interval; {apart} points apart on average"
 
     done = [c for c in compared if c.difference]
-    lacking = f", and {len(compared) - len(done):,} failed, pending or undefined" * (len(done) < len(compared))
+    lacking = f", and {len(compared) - len(done):,} failed, pending or undefined" if len(done) < len(compared) else ""
     yield Point(f"{len(done):,} of the {len(figures()):,} published figures compared{lacking}")
     if accuracies := [c for c in done if c.score["task"] != "analysis"]:
         models = dict.fromkeys(c.score["model"] for c in accuracies)
         lines = [f"{model}: {agreement([c for c in accuracies if c.score['model'] == model])}" for model in models]
-        yield Point(f"Accuracies: {agreement(accuracies)}", lines * (len(lines) > 1))
+        yield Point(f"Accuracies: {agreement(accuracies)}", lines if len(lines) > 1 else [])

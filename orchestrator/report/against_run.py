@@ -34,7 +34,7 @@ def _twins(ours: Sequence[Score], theirs: Sequence[Score]) -> dict[Score, Score]
     """Of the same cell; or else the only ones with the same choices. A run's only model may have another name."""
     lone = all(len({score["model"] for score in side}) == 1 for side in (ours, theirs))
     twins: dict[Score, Score] = {}
-    for names in (("cell",), ("model",) * (not lone) + CHOICES):
+    for names in (("cell",), CHOICES if lone else ("model", *CHOICES)):
         here, there = (grouped(side, (*PLACE, "method", *names)) for side in (ours, theirs))
         twins |= {own[0]: there[key][0] for key, own in here.items() if len(own) == len(there.get(key, ())) == 1}
     return {score: twins[score] for score in ours if score in twins}

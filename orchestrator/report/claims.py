@@ -76,7 +76,8 @@ def claims(scores: Sequence[Score]) -> Section:
     }
     points = [Point(claim, lines) for claim, lines in verdicts.items() if lines]
     note = "Significantly means by a paired 95% interval, with no correction for the number of cells."
-    note += f" This run cannot test the other {len(CLAIMS) - len(points)}." * (len(points) < len(CLAIMS))
+    if len(points) < len(CLAIMS):
+        note += f" This run cannot test the other {len(CLAIMS) - len(points)}."
     return Section("The paper's claims", points, notes=[note], summary=True)
 
 
@@ -86,10 +87,10 @@ def _verdicts(contrast: Contrast, scores: Sequence[Score]) -> Iterator[str]:
         name = contrast.name.format(ahead=contrast.ahead, behind=contrast.behind, **ahead.about)
         for metric in _METRICS[ahead["task"]]:
             if lead := ahead.minus(behind, metric):
-                leads.setdefault(f"{name}{', ' * bool(name)}by {metric}", []).append(lead)
+                leads.setdefault(f"{name}{', ' if name else ''}by {metric}", []).append(lead)
     for name, found in leads.items():
         holds, signs = sum(lead.value > 0 for lead in found), [lead.sign for lead in found]
         verdict = f"{name}: holds in {holds:,} of {counted(len(found), 'cell')}"
         if all(lead.low is not None for lead in found):
             verdict += f", {signs.count(1):,} significantly"
-        yield verdict + f"; significantly reversed in {signs.count(-1):,}" * (-1 in signs)
+        yield verdict + (f"; significantly reversed in {signs.count(-1):,}" if -1 in signs else "")

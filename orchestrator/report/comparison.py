@@ -47,6 +47,9 @@ def comparison_table(
         own = [places.get((score, metric)) for metric in metrics]
         numbers = sorted({notes.setdefault(reason, len(notes) + 1) for c in own if c for reason in c.reasons})
         entries = [entry for c in own for entry in (c.entries(digits) if c else [Entry()] * 3)]
-        rows.append(([*labels[score], *[f"[{','.join(map(str, numbers))}]" * bool(numbers)] * noted], entries))
+        note = f"[{','.join(map(str, numbers))}]" if numbers else ""
+        rows.append(([*labels[score], note] if noted else labels[score], entries))
     columns = [Column(name, metric, metric) for metric in metrics for name in ("ours", other, "diff")]
-    return Table(title, "", [*headings, *["notes"] * noted], columns, rows, [c.record(other) for c in compared])
+    return Table(
+        title, "", [*headings, "notes"] if noted else headings, columns, rows, [c.record(other) for c in compared]
+    )

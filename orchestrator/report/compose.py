@@ -74,8 +74,10 @@ def _results(planned: Sequence[Score], shown: Sequence[Score], view: View) -> Se
         if any(score.identity not in covered for score in grid.scores):
             chosen += [(grid, metrics) for metrics in metric_groups(grid.scores, view.metrics)]
     notes = [note for metric, note in NOTES.items() if any(metric in metrics for _, metrics in chosen)]
-    notes += ["A few-shot number is the mean over seeds, with its standard deviation."] * any(s.seeds for s in shown)
-    notes += [_SATURATED] * any("gls_pair" in grid.methods and "hm" in metrics for grid, metrics in chosen)
+    if any(s.seeds for s in shown):
+        notes.append("A few-shot number is the mean over seeds, with its standard deviation.")
+    if any("gls_pair" in grid.methods and "hm" in metrics for grid, metrics in chosen):
+        notes.append(_SATURATED)
     return Section("Results", tables=[grid_table(*each, view.digits) for each in chosen], notes=notes)
 
 
@@ -87,7 +89,8 @@ def _choices(scores: Sequence[Score]) -> Section:
             for score, name in phrases(members).items()
             if score.chosen
         ]
-        points += [Point(place_of(*place), lines)] * bool(lines)
+        if lines:
+            points.append(Point(place_of(*place), lines))
     return Section("Chosen without the test images", points)
 
 
@@ -96,7 +99,7 @@ def _problems(run: Run) -> Section:
     for failure in run.record["failures"]:
         failures.setdefault(failure["error"], []).append(failure["label"])
     messages = [
-        f"failed: {labels[0]}{f' and {len(labels) - 1:,} more' * (len(labels) > 1)}: {error}"
+        f"failed: {labels[0]}{f' and {len(labels) - 1:,} more' if len(labels) > 1 else ''}: {error}"
         for error, labels in failures.items()
     ]
     messages += [f"warning: {warning}" for warning in run.record.get("warnings", ())]

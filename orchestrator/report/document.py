@@ -100,7 +100,7 @@ class Digits:
 
     def number(self, value: float, *, statistic: bool = False, signed: bool = False) -> str:
         form = f"#.{self.decimals + 1}g" if statistic and abs(value) < 1 else f"z.{self.decimals}f"
-        return format(value, "+" * signed + form)
+        return format(value, f"+{form}" if signed else form)
 
     def interval(self, estimate: Estimate) -> str:
         if estimate.low is None or estimate.high is None:

@@ -18,7 +18,10 @@ class Row:
     def labels(self, axes: Sequence[str]) -> list[str]:
         """The model, and the words of some settings."""
         words = {axis: setting_words(axis, self.settings[axis]) for axis in axes}
-        return [self.settings["model"], *(word or "all shots" * (axis == "shots") for axis, word in words.items())]
+        return [
+            self.settings["model"],
+            *(word or ("all shots" if axis == "shots" else "") for axis, word in words.items()),
+        ]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ def described(scores: Sequence[Score]) -> tuple[list[str], dict[Score, list[str]
     """Headings, and each score's words under them: its model, the settings that tell it apart, and its method."""
     settings = {score: shown_settings(score.about) for score in scores}
     axes = telling_apart([own for own in settings.values() if own["weighting"]])
-    method = ["method"] * any(score["method"] for score in scores)
+    method = ["method"] if any(score["method"] for score in scores) else []
     return ["model", *axes, *method], {
         score: [own["model"], *(setting_words(axis, own[axis]) for axis in axes), *score.key(method)]
         for score, own in settings.items()

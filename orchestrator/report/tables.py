@@ -28,7 +28,7 @@ def metric_groups(scores: Sequence[Score], asked: Sequence[str]) -> list[list[st
         metrics = [metric for metric in asked if metric in known] if known and asked else usual
     families: dict[str, list[str]] = {}
     for metric in metrics:
-        families.setdefault(metric.partition("_")[0] * (task == "analysis"), []).append(metric)
+        families.setdefault(metric.partition("_")[0] if task == "analysis" else "", []).append(metric)
     return list(families.values())
 
 

@@ -50,7 +50,7 @@ class Export:
         texts = (prompts, source.texts(prompts)) if prompts else None
         with atomic_write(path) as file:
             write_embeddings(file, (names, embeddings.vectors), texts, source.traits, embeddings.curvature)
-        lost = "; zero-shot scores need the model itself" * (source.traits.zero_shot != "vectors")
+        lost = "; zero-shot scores need the model itself" if source.traits.zero_shot != "vectors" else ""
         return self._reporter.note(f"{path}: {counted(len(names), 'image')}, {counted(len(prompts), 'prompt')}{lost}")
 
     def fail(self, subjects: Sequence[Subject], error: BaseException) -> None:

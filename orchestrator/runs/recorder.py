@@ -77,7 +77,7 @@ class Recorder:
         self._dependencies = {
             job.cell.id: "".join(sorted(sources[subject].dependencies(job)))
             for subject, jobs in plan.jobs().items()
-            for job in jobs * (subject in sources)
+            for job in (jobs if subject in sources else [])
         }
         self._results: dict[tuple[str, Evaluation], Result] = {}
         self._seconds: dict[str, float] = {}

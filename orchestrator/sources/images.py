@@ -38,7 +38,7 @@ class ImageSet(Dataset):
             "and one in colour keeps few levels or none. To avoid that, convert them to 8 bits"
         )
         about = f"{counted(len(names), 'image')} of more than 8 bits in which little of the range is used"
-        return [f"dataset {self.name!r} has {about}; {effect}:{first_few(names, limit=5)}"] * bool(names)
+        return [f"dataset {self.name!r} has {about}; {effect}:{first_few(names, limit=5)}"] if names else []
 
     def read(self, rows: Sequence[int]) -> list[bytes]:
         """The image files of these rows, exactly as they were hashed."""

@@ -60,11 +60,12 @@ def find_encoder(
         raise InputError(f"{file}: {error} Here, that is --set KEY=VALUE.") from None
     identities = (weights.identity, weights.former_identity or weights.identity)
     if described["key"] not in (_key(spec, identity) for identity in identities):
+        advice = "Point --set at the same ones, or fit again."
+        if isinstance(spec, PluginSpec):
+            advice += " A folder that the plug-in writes into must be listed under `unhashed`."
         raise InputError(
             f"{file} was fitted with other weights, code or preprocessing ({described['revision']}) than are here "
-            f"({weights.revision}). Point --set at the same ones, or fit again."
-            + " A folder that the plug-in writes into must be listed under `unhashed`."
-            * isinstance(spec, PluginSpec)
+            f"({weights.revision}). {advice}"
         )
     return spec, weights
 

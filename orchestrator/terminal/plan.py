@@ -21,7 +21,7 @@ def omission_lines(omissions: Iterable[Omission]) -> list[str]:
         models = groups.setdefault((omission.experiment, omission.what, omission.why), {})
         models |= dict.fromkeys(omission.subject[:1] if omission.subject else ())
     return [
-        f"{experiment}: {what}{' for ' * bool(models)}{', '.join(models)} ({why})"
+        f"{experiment}: {what}{' for ' if models else ''}{', '.join(models)} ({why})"
         for (experiment, what, why), models in groups.items()
     ]
 
@@ -49,11 +49,11 @@ def print_plan(
     states = {cell["cell"]: cell["cached"] for cell in sorted(cells, key=lambda cell: not cell["cached"])}
     counts = Counter(states.values())
     totals = ", ".join(f"{counts[state]:,} {word}" for state, word in _STATES.items() if counts[state])
-    console.print(f"{inert(name)}: {counted(len(states), 'cell')}{': ' * bool(totals)}{totals}", soft_wrap=True)
+    console.print(f"{inert(name)}: {counted(len(states), 'cell')}{': ' if totals else ''}{totals}", soft_wrap=True)
 
 
 def _print_subject(console: Console, subject: str, cells: Sequence[Mapping[str, Any]]) -> None:
     methods = ", ".join(dict.fromkeys(method for cell in cells for method in cell["methods"]))
-    console.print(f"  {inert(subject)}{': ' * bool(methods)}{methods}", soft_wrap=True)
+    console.print(f"  {inert(subject)}{': ' if methods else ''}{methods}", soft_wrap=True)
     for cell, settings in zip(cells, aligned_settings(map(shown_settings, cells)), strict=True):
         console.print(f"    {_STATES[cell['cached']]:<12}{settings}", soft_wrap=True)

@@ -14,7 +14,7 @@ def csv_text(columns: Sequence[str], records: Iterable[Mapping[str, Any]]) -> st
     def cell(value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + inert(value)
+        return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + inert(value)
 
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(columns)

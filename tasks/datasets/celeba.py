@@ -39,7 +39,7 @@ class CelebaSpec(DatasetSpec):
         note = (
             f"{root}: {counted(lone, 'image')} left out, being in only one of {attributes.name} and {partition.name}."
         )
-        manifest = build_manifest(partition, records, root, [note] * bool(lone))
+        manifest = build_manifest(partition, records, root, [note] if lone else [])
 
         homes = [self.images] if self.images else search(root, _IMAGES) or [root / _IMAGES]
         layouts = [under(root, folder, manifest.images) for home in homes for folder in (home, home / _IMAGES)]

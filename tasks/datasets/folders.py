@@ -35,7 +35,7 @@ class FoldersSpec(HoldoutSpec):
             raise InputError(f"{self.path}: no images lie in its subfolders. Name those `attr_obj` or `attr/obj`.")
         ignored = ["/".join(parts) for parts in set(images) ^ {parts for parts in files if len(parts) > 1}]
         note = f"{self.path}: {counted(len(ignored), 'file')} ignored, as no image in a pair's folder:"
-        notes = [note + first_few(sorted(ignored), limit=5)] * bool(ignored)
+        notes = [note + first_few(sorted(ignored), limit=5)] if ignored else []
 
         folders = {parts[:-1] for parts in nested}
         start = 0  # folders that hold everything, such as `images`, say nothing

@@ -77,7 +77,7 @@ class SheetReader:
             if any("\n" in row[place] for place in places.values()):
                 raise InputError(f"{self.path}, line {line}: a value runs over several lines. Close its quote.")
             rows.append((f"line {line}", row))
-        advice = " Or name its encoding in the dataset's key `encoding`." * (self.given is not None)
+        advice = " Or name its encoding in the dataset's key `encoding`." if self.given is not None else ""
         return Sheet(header, rows, places, [note + advice for note in notes])
 
     def _refuse_open_quotes(

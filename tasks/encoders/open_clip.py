@@ -84,7 +84,9 @@ class OpenClipSpec(EncoderSpec):
             f"{found.file} is run with plain GELU. The weights of OpenAI, MetaCLIP and DFN need QuickGELU, and are "
             "silently wrong without it. Set `quick_gelu` to true or false."
         )
-        return Weights(identity, f"sha256:{digests[_FILE]}", self.guess_traits(), files, [warning] * found.assumed_gelu)
+        return Weights(
+            identity, f"sha256:{digests[_FILE]}", self.guess_traits(), files, [warning] if found.assumed_gelu else []
+        )
 
     def _load(self, weights: Weights, device: device) -> OpenClip:
         from tasks.encoders.models.open_clip import OpenClip

@@ -54,7 +54,7 @@ def measure(
             k: choose_bias(validation, labels, k=k) if isinstance(validation, Summary) else None for k in (1, *top_k)
         }
         by_k = {k: CzslMetrics(observation, pairs, labels.mask("train"), k=k, bias=bias) for k, bias in biases.items()}
-        statistics |= {f"@{k}" * (k > 1): metrics for k, metrics in by_k.items()}
+        statistics |= {(f"@{k}" if k > 1 else ""): metrics for k, metrics in by_k.items()}
         tables["curves"], arrays = by_k[1].curves(), _outcomes(observation, by_k[1], biases[1])
     else:
         right = observation.objects == pairs % labels.shape[1]

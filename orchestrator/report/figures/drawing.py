@@ -70,7 +70,8 @@ def panels(
     name: str, title: str, count: int, *, size: tuple[float, float] = (2.9, 2.5), across: int = 4, shared: bool = False
 ) -> tuple[Drawing, list[Axes]]:
     """A drawing with a panel of `size` inches for each of `count` things, or for the first `MOST_PANELS`."""
-    title += f" (the first {MOST_PANELS} of {count:,})" * (count > MOST_PANELS)
+    if count > MOST_PANELS:
+        title += f" (the first {MOST_PANELS} of {count:,})"
     count = min(count, MOST_PANELS)
     columns = math.ceil(count / (rows := math.ceil(count / across)))
     figure = Figure((width := max(size[0] * columns, 5.5), size[1] * rows + 0.9), layout="constrained")

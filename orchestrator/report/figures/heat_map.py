@@ -35,9 +35,13 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
         part = np.ix_(*kept)
 
         title = f"{'Pair' if task == 'czsl' else 'Object'} accuracy on {place_of(dataset, task, world)}: "
-        title += phrases(order)[best] + (", calibrated on val" if calibrated else ", with no bias") * (task == "czsl")
-        title += ". Unseen pairs are framed" * bool(unseen.any())
-        title += f". The {_MOST_CONCEPTS} commonest attributes and objects" * (sizes[part].size < sizes.size)
+        title += phrases(order)[best]
+        if task == "czsl":
+            title += ", calibrated on val" if calibrated else ", with no bias"
+        if unseen.any():
+            title += ". Unseen pairs are framed"
+        if sizes[part].size < sizes.size:
+            title += f". The {_MOST_CONCEPTS} commonest attributes and objects"
         attrs, objs = ([wrapped(own[n], 24) for n in numbers] for own, numbers in zip(names, kept, strict=True))
         yield _map(
             f"accuracy-{dataset}-{world or task}", title, 100 * ratio(hits, sizes)[part], unseen[part] > 0, attrs, objs

@@ -34,7 +34,9 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
             for shift, (metric, label) in enumerate(_BARS[kind].items()):
                 values = [found.value if (found := score.metrics.get(metric)) else np.nan for score in own]
                 panel.bar(places + _WIDTH * (shift - 1), values, _WIDTH, color=COLOURS[shift], label=label)
-            panel.set_xticks(places, [wrapped(score["dataset"], 16) for score in own], rotation=20 * (len(own) > 2))
+            panel.set_xticks(
+                places, [wrapped(score["dataset"], 16) for score in own], rotation=20 if len(own) > 2 else 0
+            )
             panel.set(title=wrapped(name), ylabel="mean squared distance")
         drawing.legend()
         yield drawing

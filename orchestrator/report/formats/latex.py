@@ -60,12 +60,12 @@ def _section(section: Section, intervals: bool) -> Iterator[str]:
         yield rf"\par\noindent {_escaped(point.text)}"
         yield from (rf"\par\noindent\quad {_escaped(detail)}" for detail in point.details)
     legend = [f"{_FORMS[mark] % '0.0'}~~{LEGEND[mark]}." for mark in section.marks()]
-    notes = [" ".join([*legend, _escaped(CLEARLY)])] * bool(legend) + list(map(_escaped, section.notes))
+    notes = ([" ".join([*legend, _escaped(CLEARLY)])] if legend else []) + list(map(_escaped, section.notes))
     yield from (rf"\par\noindent{{\small {note}}}" for note in notes)
     pieces = [(table, start) for table in section.tables for start in range(0, len(table.rows), _ROWS)]
     for count, (table, start) in enumerate(pieces, 1):
         yield from _table(table, slice(start, start + _ROWS), intervals)
-        yield r"\clearpage" * (count % _FLOATS == 0)
+        yield r"\clearpage" if count % _FLOATS == 0 else ""
 
 
 def _table(table: Table, rows: slice, intervals: bool) -> Iterator[str]:
@@ -74,11 +74,11 @@ def _table(table: Table, rows: slice, intervals: bool) -> Iterator[str]:
 
     def shown(entry: Entry) -> str:
         number, interval = (re.sub(r"-(?=\d)", "$-$", t).replace("±", r"$\pm$") for t in (entry.text, entry.interval))
-        return _FORMS[entry.mark] % number + rf" {{\scriptsize{interval}}}" * bool(intervals and interval)
+        return _FORMS[entry.mark] % number + (rf" {{\scriptsize{interval}}}" if intervals and interval else "")
 
     labels = len(table.headings)
     yield r"\begin{table}[htbp]\centering\small"
-    yield rf"\caption{{{_escaped(table.title + f' ({table.about})' * bool(table.about))}}}\smallskip"
+    yield rf"\caption{{{_escaped(f'{table.title} ({table.about})' if table.about else table.title)}}}\smallskip"
     yield rf"\orchfit{{\begin{{tabular}}{{{'l' * labels}{'r' * len(table.columns)}}}"
     yield r"\toprule"
     if groups := table.groups():

@@ -27,7 +27,7 @@ def _print_section(console: Console, section: Section, *, intervals: bool) -> No
     def indented(text: str, depth: int, style: str = "") -> None:
         for place, line in enumerate(Text(inert(text), style).wrap(console, max(console.width - depth - 2, 1))):
             line.rstrip()
-            console.print(Text(" " * (depth + 2 * bool(place))) + line, soft_wrap=True)
+            console.print(Text(" " * (depth + 2 if place else depth)) + line, soft_wrap=True)
 
     if section.points:
         console.print(f"\n{inert(section.title)}", style="bold")
@@ -38,12 +38,12 @@ def _print_section(console: Console, section: Section, *, intervals: bool) -> No
     for table in section.tables:
         for subject, lines in _fitted(table if intervals else _without_intervals(table), console.width):
             title = inert(f"{table.title}: {subject}" if subject else table.title)
-            console.print(Text.assemble("\n", (title, "bold"), f" ({inert(table.about)})" * bool(table.about)))
+            console.print(Text.assemble("\n", (title, "bold"), f" ({inert(table.about)})" if table.about else ""))
             console.print(Text("\n").join(lines), soft_wrap=True)
     legend = [f"{_SIGNS[mark]:>2} {LEGEND[mark]}" for mark in section.marks()]
     if section.tables:
         console.print()
-    for note in [*legend, *[CLEARLY] * bool(legend), *section.notes]:
+    for note in [*legend, *([CLEARLY] if legend else []), *section.notes]:
         indented(note, 0 if section.tables else 2, "dim")
 
 
@@ -65,7 +65,8 @@ def _fitted(table: Table, width: int, places: Sequence[int] | None = None) -> It
             yield from _fitted(table, width, chosen[:half])
             yield from _fitted(table, width, chosen[half:])
             lines = []
-    yield from [(subject, lines)] * bool(lines)
+    if lines:
+        yield (subject, lines)
     if rest := [place for place in places if place not in chosen]:
         yield from _fitted(table, width, rest)
 
@@ -86,7 +87,7 @@ def _lines(table: Table, places: Sequence[int], *, stacked: bool) -> tuple[str, 
     starts = [
         " ".join(set_cell_size(w, n) for w, n in [*zip(row, widths, strict=True)][stacked:] if n) for row in labels
     ]
-    starts = [table.headings[0], *(" " * stacked + start for start in starts)]
+    starts = [table.headings[0], *(f" {start}" if stacked else start for start in starts)]
     margin = max(map(cell_len, starts))
     heading, *rows = (Text(set_cell_size(s, margin)) + Text().join(c) for s, *c in zip(starts, *columns, strict=True))
 
@@ -94,7 +95,7 @@ def _lines(table: Table, places: Sequence[int], *, stacked: bool) -> tuple[str, 
     for group, span in groups:
         above += inert(group).center(sum(column[0].cell_len for column in columns[at : at + span]))
         at += span
-    lines = [*[Text(above)] * bool(groups), heading, Text("─" * heading.cell_len, "dim")]
+    lines = [*([Text(above)] if groups else []), heading, Text("─" * heading.cell_len, "dim")]
     for words, row in zip(labels, rows, strict=True):
         lines += [Text(words[0]), row] if stacked and words[0] else [row]
     for line in lines:
