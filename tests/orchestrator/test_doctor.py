@@ -39,6 +39,7 @@ def test_an_old_driver_gets_the_line_that_mends_it(orch, tmp_path, monkeypatch):
     done = orch("doctor")
     assert done.status == 1 and "PROBLEM  torch cannot use GPU 0" in done.out and "needs 580 or later" in done.out
     assert "-m pip install torch==2.14.1+cu126" in done.out and not (tmp_path / "cache").exists()
+    assert "GPU" not in orch("doctor", "--cpu").succeeded().out
 
 
 def test_weights_are_asked_for_but_not_downloaded(doctor, tmp_path, hub_server, tiny_dinov2, tiny_meru):

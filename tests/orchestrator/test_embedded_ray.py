@@ -52,10 +52,10 @@ def test_ray_still_has_the_private_parts_that_keep_it_from_probing_clouds(tmp_pa
     from ray._private import node, ray_constants, services
     from ray.dashboard.modules.usage_stats import usage_stats_head
 
-    from orchestrator.execution.startup import _no_cloud_probe
+    from orchestrator.execution.ray_internals import no_cloud_probe
 
     monkeypatch.setattr(services, "start_api_server", lambda: os.environ["HOME"])
-    with _no_cloud_probe(tmp_path):
+    with no_cloud_probe(tmp_path):
         assert services.start_api_server() == str(tmp_path) != os.environ["HOME"]
     assert "ray._private.services.start_api_server(" in inspect.getsource(node)
     assert "ray_bootstrap_config.yaml" in inspect.getsource(usage_lib.get_cluster_config_to_report) + inspect.getsource(

@@ -58,6 +58,7 @@ def test_a_driver_that_is_stopped_leaves_no_process_and_loses_little(tmp_path, o
     stop(signal.SIGKILL, lambda: len(cached_results(cache)) > before, 0.1)
 
     wait_for(lambda: not alive(stopped), 10)
+    assert record_of(tmp_path)["status"] == "interrupted"
 
     done = len(cached_results(cache))
     expected = clean()

@@ -183,3 +183,19 @@ def test_the_batch_halves_if_its_pixels_do_not_fit(monkeypatch):
     expected, make_batch = plain().images(JPEGS, Mode()).vectors, pixels.Decoder.batch
     monkeypatch.setattr(pixels.Decoder, "batch", batch)
     np.testing.assert_array_equal(plain().images(JPEGS, Mode()).vectors, expected)
+
+
+def test_batches_are_full_again_once_other_work_has_freed_the_memory():
+    def tower(batch):
+        if is_full:
+            raise torch.OutOfMemoryError
+        sizes.append(len(batch))
+        return batch.flatten(1)
+
+    embedder, is_full, sizes = plain(tower), True, []
+    with pytest.raises(torch.OutOfMemoryError):
+        embedder.images(JPEGS, Mode())
+    is_full = False
+    embedder.forget_memory_limits()
+    embedder.images(JPEGS, Mode())
+    assert max(sizes) == len(JPEGS)
