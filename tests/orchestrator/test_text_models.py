@@ -97,7 +97,7 @@ def test_exported_files_stand_in_for_their_models(orch, tmp_path, files, tiny_me
     done = orch("embed", sweep, "--output", "out")
     assert done.status == 1 and "model 'gone'" in done.err and not (tmp_path / "results").exists()
     assert heavy_imports("embed", sweep, "--output", "again", "--only", "model=meru", cwd=tmp_path) == []
-    orch("sweep", sweep).succeeded()
+    assert orch("sweep", sweep).status == 1  # for the model that is gone
     direct = metrics_of(tmp_path).filter((pl.col("model") == "meru") | pl.col("weighting").is_not_null())
     assert not any(embedded_counts(tmp_path))
 
