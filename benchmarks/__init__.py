@@ -2,6 +2,6 @@
 
 import os
 
-from orchestrator.execution.options import WORKER_ENVIRONMENT
+from orchestrator.ray_options import WORKER_ENVIRONMENT
 
 os.environ.update(WORKER_ENVIRONMENT)  # what runs in this process is to run as in a worker

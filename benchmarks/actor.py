@@ -11,10 +11,9 @@ import transformers
 
 from benchmarks.photos import write_photos
 from orchestrator.commands.session import Session
-from orchestrator.commands.sweep import run_sweep
-from orchestrator.execution.options import RayOptions
+from orchestrator.commands.sweep import compute_sweep
+from orchestrator.ray_options import RayOptions
 from orchestrator.sweepfile.load import load_sweep
-from orchestrator.terminal.reporter import Reporter
 from tasks.memory import reuse_freed_memory
 
 IMAGES, ROUNDS = 320, 3
@@ -47,8 +46,8 @@ def bare_rate(model: torch.nn.Module, batch_size: int, count: int) -> float:
 
 def actor_rate(folder: Path) -> float:
     """From the first file read to the last shard written. Loading the model is not counted, on either side."""
-    with Session(RayOptions(cpu=True), reporter := Reporter(quiet=True)) as session:
-        done = run_sweep(load_sweep(folder / "study.yaml"), folder, folder / "cache", session, reporter, force=True)
+    with Session(RayOptions(cpu=True)) as session:
+        done = compute_sweep(load_sweep(folder / "study.yaml"), folder, folder / "cache", session, force=True)
     (timing,) = json.loads((done.folder / "run.json").read_text())["timings"]["embedding"]
     return timing["images"] / timing["seconds"]
 

@@ -24,9 +24,7 @@ from benchmarks.images import forward_alone, loader_loop, through_embedder
 from benchmarks.photos import write_photos
 from benchmarks.synthetic import VAW_CZSL, Size, labels_of, vectors_of
 from benchmarks.vit import SIZES, TextTower, ViT
-from tasks.catalog import GEOMETRIES
-from tasks.cell_data.inputs import Embeddings, Evaluation, Settings, TextTable
-from tasks.cells.evaluate import evaluate_cell
+from tasks.embeddings import Embeddings, TextTable
 from tasks.encoders.interface import DECODERS, PRECISIONS, Mode
 from tasks.encoders.models.base import Encoder
 from tasks.encoders.running.choice import same_vectors
@@ -35,7 +33,10 @@ from tasks.hardware.cores import usable_cores
 from tasks.hardware.devices import gpu_problem
 from tasks.images.preprocess import Preprocess
 from tasks.memory import reuse_freed_memory
+from tasks.model.evaluate import evaluate_cell
 from tasks.scoring.pooled import pooled_scores
+from tasks.study.geometries import GEOMETRIES
+from tasks.study.settings import Evaluation, Settings
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 MODES = [Mode(*each) for each in product(PRECISIONS, DECODERS)]
@@ -155,11 +156,21 @@ def measure_cells(scale: Scale) -> bool:
     embeddings = Embeddings(labels, vectors_of(labels.shape, labels.pairs, scale.width), "euclidean")
     pairs = np.arange(labels.shape[0] * labels.shape[1])
     texts = {"pair": TextTable(pairs, vectors_of(labels.shape, pairs, scale.width, noise=1.0))}
-    cells = {"zs_pair": (Settings("euclidean"), ["zs_pair"])}
+    cells = {"zs_pair": (Settings(geometry="euclidean"), ["zs_pair"])}
     for name, entry in GEOMETRIES.items():
-        settings = Settings(name, "uniform", "paper", "weighted", None, entry.shrinkage, entry.strength)
+        settings = Settings(
+            geometry=name,
+            weighting="uniform",
+            whitening="paper",
+            base_point="weighted",
+            shrinkage=entry.shrinkage,
+            strength=entry.strength,
+        )
         cells[f"{name}, whitened, three methods"] = settings, ["gde_pair", "gde_prim", "int_prim"]
-    cells["gls_pair"] = Settings("spherical", "uniform", "none", "weighted", gls_shrinkage=0.3), ["gls_pair"]
+    cells["gls_pair"] = (
+        Settings(geometry="spherical", weighting="uniform", whitening="none", base_point="weighted", gls_shrinkage=0.3),
+        ["gls_pair"],
+    )
     print("Open-world cells of {} x {} pairs:".format(*labels.shape))
     for name, (settings, methods) in cells.items():
         run = partial(

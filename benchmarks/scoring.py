@@ -10,14 +10,15 @@ import torch
 
 from benchmarks.dense import dense_seconds
 from benchmarks.synthetic import MIT_STATES, VAW_CZSL, Size, labels_of, vectors_of
-from tasks.catalog import GEOMETRIES
-from tasks.cell_data.inputs import Embeddings, Evaluation, Settings
-from tasks.cell_data.state import CellState
-from tasks.cells.estimator import Estimator
-from tasks.cells.evaluate import evaluate_cell
+from tasks.embeddings import Embeddings
 from tasks.memory import reuse_freed_memory
 from tasks.metrics.bootstrap import once
 from tasks.metrics.czsl import CzslMetrics
+from tasks.model.estimator import Estimator
+from tasks.model.evaluate import evaluate_cell
+from tasks.model.vector_scoring import VectorScoring
+from tasks.study.geometries import GEOMETRIES
+from tasks.study.settings import Evaluation, Settings
 
 WIDTH = 768
 METHODS = ("gde_pair", "gde_prim", "int_prim")
@@ -31,13 +32,14 @@ def synthetic_embeddings(size: Size) -> Embeddings:
 @torch.inference_mode()
 def scoring_seconds(embeddings: Embeddings, geometry: str) -> dict[str, float]:
     """For each method, the median time from fitted primitives and test points to all open-world metrics."""
-    cell = CellState(Settings(geometry, "uniform", "none", "weighted"), embeddings, {}, torch.device("cpu"))
-    seconds, true_pairs, seen = {}, cell.labels.pairs_of("test"), cell.labels.mask("train")
+    settings = Settings(geometry=geometry, weighting="uniform", base_point="weighted")
+    estimator = Estimator(settings, VectorScoring(settings, embeddings, {}))
+    seconds, true_pairs, seen = {}, embeddings.labels.pairs_of("test"), embeddings.labels.mask("train")
     for method in METHODS:
         times = []
         for _ in range(4):
             began = time.perf_counter()
-            summary = Estimator.fit(cell, Evaluation("czsl", method, "open")).observe("test")
+            (summary,) = estimator.observe("test", estimator.fit([Evaluation("czsl", method, "open")]))
             CzslMetrics(summary, true_pairs, seen)(once(len(true_pairs)))
             times.append(time.perf_counter() - began)
         seconds[method] = statistics.median(times[1:])  # the first includes the fit
@@ -48,7 +50,14 @@ def whole_cell(geometry: str) -> tuple[float, float]:
     """The seconds of a whitened VAW-CZSL cell with the three methods, and this process's peak memory in GiB."""
     reuse_freed_memory()
     embeddings, defaults = synthetic_embeddings(VAW_CZSL), GEOMETRIES[geometry]
-    settings = Settings(geometry, "uniform", "paper", "weighted", None, defaults.shrinkage, defaults.strength)
+    settings = Settings(
+        geometry=geometry,
+        weighting="uniform",
+        whitening="paper",
+        base_point="weighted",
+        shrinkage=defaults.shrinkage,
+        strength=defaults.strength,
+    )
     began = time.perf_counter()
     evaluate_cell(settings, [Evaluation("czsl", method, "open") for method in METHODS], embeddings, {})
     peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]

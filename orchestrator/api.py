@@ -9,19 +9,22 @@ from typing import Any
 
 import polars as pl
 
+from orchestrator import events
 from orchestrator.cluster.target import Target
 from orchestrator.commands.dispatch import dispatch, target_of
-from orchestrator.execution.options import RayOptions
 from orchestrator.exit_status import BAD_INPUT
 from orchestrator.interrupts import INTERRUPTED
+from orchestrator.ray_options import RayOptions
 from orchestrator.request import Request
 from orchestrator.runs.folder import KEY, Run, find_run, read_run
-from orchestrator.sweepfile.document import Document
+from orchestrator.sweepfile.document import SweepDocument
 from orchestrator.sweepfile.load import read_sweep, validate
 from orchestrator.sweepfile.overrides import apply_override
-from orchestrator.terminal.reporter import Reporter
+from orchestrator.terminal.display import Display
 from tasks.errors import InputError, suggest
 from tasks.filenames import file_name
+from tasks.study.axes import AXES
+from tasks.study.tasks import TASKS
 
 
 class SweepError(Exception):
@@ -76,7 +79,7 @@ def run_sweep(
         "sweep", "", str(results), str(cache) if cache else None, filters, overrides, force=force, ray=options
     )
     if isinstance(sweep, Mapping):
-        document = Document(Path("sweep"), json.loads(json.dumps(sweep, default=os.fspath)))
+        document = SweepDocument(Path("sweep"), json.loads(json.dumps(sweep, default=os.fspath)))
         for option in overrides:
             apply_override(document, option)
         target = Target.choose(
@@ -90,9 +93,8 @@ def run_sweep(
     else:
         request, document = replace(request, subject=str(sweep)), read_sweep(Path(sweep).expanduser(), overrides)
         target = target_of(request, local=local, address=address, cluster=chosen)
-    status = dispatch(
-        request, target, Reporter(quiet=quiet), lambda: validate(document, document.path.absolute().parent)
-    )
+    with events.listening(Display(quiet=quiet)):
+        status = dispatch(request, target, lambda: validate(document, document.path.absolute().parent))
     if status == INTERRUPTED:
         raise KeyboardInterrupt
     if status == BAD_INPUT:
@@ -122,7 +124,7 @@ def predictions(run: Run, **columns: Any) -> pl.DataFrame:
     """
     if unknown := [name for name in columns if name not in run.metrics.columns]:
         raise InputError(f"unknown column {unknown[0]!r}. {suggest(unknown[0], run.metrics.columns)}")
-    columns |= {"shots": None} if columns.get("shots") == "all" else {}
+    columns |= {name: None for name, value in columns.items() if name in AXES and value == AXES[name].no_limit}
     rows = run.metrics.filter(True, *(pl.col(name).eq_missing(value) for name, value in columns.items()))
     if len(found := run.table("outcomes").join(rows, on=KEY, how="semi", nulls_equal=True).unique(KEY)) != 1:
         raise InputError(f"{len(found):,} results have these values, and one is needed.")
@@ -133,7 +135,7 @@ def predictions(run: Run, **columns: Any) -> pl.DataFrame:
     frame, attrs, objs = tested
     for name, numbers in arrays.items():
         if numbers is not None:
-            parts = {"attr": pl.Series(attrs).gather(numbers // len(objs))} if task == "czsl" else {}
+            parts = {"attr": pl.Series(attrs).gather(numbers // len(objs))} if TASKS[task].predicts_pairs else {}
             parts["obj"] = pl.Series(objs).gather(numbers % len(objs))
             frame = frame.with_columns(column.alias(f"{name}_{kind}") for kind, column in parts.items())
     return frame

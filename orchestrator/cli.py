@@ -1,13 +1,14 @@
 """The `orch` command line. Each command imports its code when it is run, so that help is instant."""
 
+import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
-from orchestrator import __version__
-from orchestrator.commands.options import (
+from orchestrator import __version__, events
+from orchestrator.cli_options import (
     Address,
     CacheFolder,
     Cluster,
@@ -21,12 +22,13 @@ from orchestrator.commands.options import (
     Results,
     SweepFile,
 )
-from orchestrator.execution.options import CELL_SECONDS, ENCODER_SECONDS, GPU_WAIT_SECONDS, RayOptions
-from orchestrator.exit_status import exit_status_of
+from orchestrator.escaping import plain_console
+from orchestrator.exit_status import FAILED, exit_status_of
 from orchestrator.interrupts import INTERRUPTED, stop_like_ctrl_c
+from orchestrator.ray_options import CELL_SECONDS, ENCODER_SECONDS, GPU_WAIT_SECONDS, RayOptions
 from orchestrator.request import Request
-from orchestrator.terminal.reporter import Reporter
-from orchestrator.terminal.streams import outlive_readers
+from orchestrator.streams import outlive_readers
+from orchestrator.terminal.display import Display
 
 app = typer.Typer(
     help="Sweep training-free compositional recognition over frozen vision encoders, on Ray.",
@@ -65,10 +67,10 @@ def _options(
     """Options of `orch` itself."""
 
 
-def _dispatch(request: Request, local: bool, address: str | None, cluster: Path | None) -> None:
+def _dispatch(request: Request, local: bool, address: str | None, cluster: Path | None) -> NoReturn:
     from orchestrator.commands.dispatch import dispatch, target_of
 
-    raise _Reported(dispatch(request, target_of(request, local=local, address=address, cluster=cluster), Reporter()))
+    raise _Reported(dispatch(request, target_of(request, local=local, address=address, cluster=cluster)))
 
 
 @app.command()
@@ -99,13 +101,20 @@ def sweep(
         raise typer.BadParameter("--json goes with --dry-run")
     options = RayOptions(None, cpu, keep_alive, cell_timeout, gpu_wait, encoder_timeout)
     request = Request("sweep", file, str(results), cache, only or (), overrides or (), force=force, ray=options)
-    if dry_run:
-        from orchestrator.commands import dry_run as planning
-        from orchestrator.commands.dispatch import target_of
-
-        planning.dry_run(request, target_of(request, local=local, address=address, cluster=cluster), as_json=as_json)
-    else:
+    if not dry_run:
         _dispatch(request, local, address, cluster)
+    from orchestrator.commands import dry_run as planning
+    from orchestrator.commands.dispatch import target_of
+    from orchestrator.terminal.plan import print_plan
+
+    target = target_of(request, local=local, address=address, cluster=cluster)
+    plan = planning.dry_run(request, target)
+    if as_json:
+        print(json.dumps({"cells": plan.cells}, indent=1))
+        return
+    print_plan(plan)
+    if target.takes_jobs:
+        events.note(f"It runs on {target.file or target.address}. For this machine's cache, add --local")
 
 
 @app.command()
@@ -178,7 +187,9 @@ def predict(
     from orchestrator.commands import predict as predicting
 
     request = predicting.PredictOptions(model, images, top, bias, form, output, overrides or (), plugins)
-    raise _Reported(int(predicting.predict(request, Cache(cache_folder(cache)), Reporter())))
+    with events.listening(Display(quiet=not (output or sys.stdout.isatty()))):  # progress must not get into a pipe
+        has_failures = predicting.predict(request, Cache(cache_folder(cache)), sys.stdout)
+    raise _Reported(FAILED if has_failures else 0)
 
 
 @app.command()
@@ -208,7 +219,7 @@ def status(address: Address = None, cluster: Cluster = None) -> None:
     from orchestrator.cluster.target import Target
     from orchestrator.commands import jobs
 
-    jobs.show_status(Target.of_jobs(address, cluster), Reporter())
+    jobs.show_status(Target.of_jobs(address, cluster))
 
 
 @app.command()
@@ -219,7 +230,7 @@ def attach(
     from orchestrator.cluster.target import Target
     from orchestrator.commands import jobs
 
-    raise _Reported(jobs.attach(job, Target.of_jobs(address, cluster), results.expanduser(), Reporter()))
+    raise _Reported(jobs.attach(job, Target.of_jobs(address, cluster), results.expanduser()))
 
 
 @app.command()
@@ -228,7 +239,7 @@ def cancel(job: JobName = None, address: Address = None, cluster: Cluster = None
     from orchestrator.cluster.target import Target
     from orchestrator.commands import jobs
 
-    jobs.cancel(job, Target.of_jobs(address, cluster), Reporter())
+    jobs.cancel(job, Target.of_jobs(address, cluster))
 
 
 @app.command()
@@ -264,7 +275,12 @@ def report(
     metrics = [name.strip() for option in metric or () for name in option.split(",")]
     view = View(filters, metrics, other, Digits(decimals), intervals)
     reporting.report(
-        found, view, form=form, output=output and output.expanduser(), figures=figures and figures.expanduser()
+        found,
+        view,
+        plain_console(),
+        form=form,
+        output=output and output.expanduser(),
+        figures=figures and figures.expanduser(),
     )
 
 
@@ -273,7 +289,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to 
     """Write the bundled sweeps and cluster files into a folder. No file is overwritten."""
     from orchestrator.commands import init as starting
 
-    starting.init(folder.expanduser(), Reporter())
+    starting.init(folder.expanduser())
 
 
 @caches.callback(invoke_without_command=True)
@@ -284,7 +300,7 @@ def cache_show(context: typer.Context, cache: CacheFolder = None) -> None:
 
     context.obj = cache
     if context.invoked_subcommand is None:
-        show_cache(Cache(cache_folder(cache)), Reporter())
+        show_cache(Cache(cache_folder(cache)))
 
 
 @caches.command("prune")
@@ -304,7 +320,7 @@ def cache_prune(
     from orchestrator.cache.store import Cache, cache_folder
     from orchestrator.commands.cache import prune_cache
 
-    prune_cache(Cache(cache_folder(cache or context.obj)), what or (), older_than, Reporter(), dry_run=dry_run)
+    prune_cache(Cache(cache_folder(cache or context.obj)), what or (), older_than, dry_run=dry_run)
 
 
 @data.command("check")
@@ -359,4 +375,5 @@ def main() -> None:
 
     outlive_readers()
     stop_like_ctrl_c()
-    sys.exit(exit_status_of(run, Reporter()))
+    with events.listening(Display()):
+        sys.exit(exit_status_of(run))

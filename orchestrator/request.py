@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from orchestrator.execution.options import RayOptions
+from orchestrator.ray_options import RayOptions
 
 
 @dataclass(frozen=True)

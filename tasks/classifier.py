@@ -1,6 +1,5 @@
 """Fitting and predicting on one's own arrays, in scikit-learn's manner."""
 
-import uuid
 import warnings
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -10,29 +9,34 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
+from sklearn.base import BaseEstimator
 
-from tasks import catalog
-from tasks.cell_data.inputs import Embeddings, Evaluation, Settings
-from tasks.cell_data.state import CellState
-from tasks.cells.estimator import Estimator
-from tasks.cells.saved_model import Fitted, Guess, require_fitted_or_free
+from tasks.atomic import replacing
 from tasks.datasets.labels import Labels, Split
 from tasks.diagnostics import whitening_warning
+from tasks.embeddings import Embeddings
 from tasks.encoders.interface import flawed_rows
 from tasks.errors import InputError, suggest
+from tasks.model.saved_model import FittedModel, Guess, require_fitted_or_free
+from tasks.study.axes import AXES
+from tasks.study.axis import Axis, Choice, Number
+from tasks.study.geometries import NATIVE
+from tasks.study.grid import evaluation_combinations, fit_combinations
+from tasks.study.methods import METHODS
+from tasks.study.settings import Evaluation, Settings
 
-_CHOICES = {
-    "method": [name for name, entry in catalog.METHODS.items() if not entry.zero_shot],
-    "geometry": list(catalog.GEOMETRIES),
-    "weighting": [name for name in catalog.WEIGHTINGS if not catalog.is_aligned(name)],
-    "whitening": catalog.WHITENINGS,
-    "base_point": catalog.BASE_POINTS,
-    "feasibility": catalog.FEASIBILITIES,
-}
+# These two are checked as axes are, although a sweep file sets them elsewhere.
+_OWN_PARAMETERS = (
+    Axis(
+        name="method",
+        values=Choice(tuple(name for name, entry in METHODS.items() if not entry.prompts), takes_plugins=True),
+    ),
+    Axis(name="curvature", values=Number(above=0)),
+)
 
 
-@dataclass(eq=False, kw_only=True)
-class PrimitiveClassifier:
+@dataclass(eq=False, repr=False, kw_only=True)
+class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn has no type annotations
     """Recognises attribute-object pairs in the open world. Its parameters are an experiment's keys.
 
     Attributes:
@@ -50,7 +54,6 @@ class PrimitiveClassifier:
     gls_shrinkage: float | None = None
     curvature: float | None = None
 
-    @torch.inference_mode()
     def fit(
         self, X: ArrayLike, y: ArrayLike, *, X_val: ArrayLike | None = None, y_val: ArrayLike | None = None
     ) -> Self:
@@ -70,19 +73,16 @@ class PrimitiveClassifier:
             raise InputError("X and X_val are not equally wide.")
         splits = [split for split, rows in vectors.items() for _ in rows]
         labels = Labels.from_names(pairs[:, 0].tolist(), pairs[:, 1].tolist(), splits)
-        settings = self._settings()
-        if settings.feasibility and not labels.can_choose():
-            raise InputError("feasibility needs X_val and y_val, with both seen and unseen pairs.")
+        evaluation = Evaluation("czsl", self.method, "open")
+        settings = self._settings(evaluation)
+        for name, value in settings.items():
+            if AXES[name].needs_validation and value and not evaluation.task_entry.can_choose(labels):
+                raise InputError(f"{name} needs X_val and y_val, with both seen and unseen pairs.")
         if warning := whitening_warning(settings, labels, min(widths)):
-            warnings.warn(warning, stacklevel=3)  # the decorator is one level
+            warnings.warn(warning, stacklevel=2)
         native = "euclidean" if self.curvature is None else "hyperbolic"
         embeddings = Embeddings(labels, np.concatenate(list(vectors.values())), native, self.curvature)
-        cell = CellState(settings, embeddings, {}, torch.device("cpu"))
-        return self._take(
-            Fitted.of(
-                Estimator.fit(cell, Evaluation("czsl", self.method, "open")), widths.pop(), curvature=self.curvature
-            )
-        )
+        return self._take(FittedModel.fit(settings, evaluation, embeddings, {}, curvature=self.curvature))
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
         """`(n, 2)` each vector's attribute and object. A `robustness` fit has None for every attribute."""
@@ -101,22 +101,21 @@ class PrimitiveClassifier:
         A `robustness` fit predicts objects alone, so only they count, and `y` may be the objects without attributes.
         """
         predicted = self.predict(X)
-        if self._model().about["task"] == "robustness":
+        if not self._model().predicts_pairs:
             objects = _pairs([[obj, obj] for obj in np.asarray(y)] if np.ndim(y) == 1 else y, len(predicted))[:, 1]
             return float((predicted[:, 1] == objects.astype(str)).mean())
         return float((predicted == _pairs(y, len(predicted))).all(axis=1).mean())
 
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The parameters, by name."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
     def set_params(self, **parameters: Any) -> Self:
-        """Change parameters for the next fit."""
-        for name, value in parameters.items():
+        """Change parameters for the next fit.
+
+        Raises:
+            InputError: If the classifier has no parameter of one of these names.
+        """
+        for name in parameters:
             if name not in self.get_params():
                 raise InputError(f"unknown parameter {name!r}. {suggest(name, self.get_params())}")
-            setattr(self, name, value)
-        return self
+        return super().set_params(**parameters)
 
     def save(self, path: str | Path) -> None:
         """Write the fit, in the format of `orch fit`.
@@ -126,51 +125,51 @@ class PrimitiveClassifier:
         """
         content, target = self._model().to_bytes(), Path(path).expanduser()
         require_fitted_or_free(target)
-        (partial := target.with_name(f".{uuid.uuid4().hex}.part")).write_bytes(content)
-        partial.replace(target)
+        with replacing(target) as file:
+            file.write(content)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """A fitted classifier, from a file of `save` or of `orch fit`."""
-        fitted = Fitted.load(Path(path).expanduser())
+        fitted = FittedModel.load(Path(path).expanduser())
         known = fitted.about["settings"] | {
             "method": fitted.about["method"],
             "curvature": fitted.about.get("curvature", fitted.point_map.curvature),
         }
         return cls(**{f.name: known[f.name] for f in fields(cls) if known.get(f.name) is not None})._take(fitted)
 
-    def _take(self, fitted: Fitted) -> Self:
+    def _take(self, fitted: FittedModel) -> Self:
         self.fitted_, self.chosen_, self.bias_ = fitted, fitted.about["chosen"], fitted.about["bias"]
         self.attrs_, self.objs_ = tuple(fitted.about["attrs"]), tuple(fitted.about["objs"])
         return self
 
-    def _model(self) -> Fitted:
+    def _model(self) -> FittedModel:
         if not hasattr(self, "fitted_"):
             raise InputError("call `fit` first.")
         return self.fitted_
 
-    def _settings(self) -> Settings:
-        for name, choices in _CHOICES.items():
-            value = str(getattr(self, name))
-            if name in ("method", "weighting") and ":" in value:
-                try:
-                    resolve_name(value)
-                except (ImportError, AttributeError, ValueError) as error:
-                    raise InputError(f"cannot import the {name} {value}: {error}") from None
-            elif value not in choices:
-                raise InputError(f"unknown {name} {value!r}. {suggest(value, choices)}")
-        usual = catalog.usual_numbers(self.geometry)
-        shrinkage, strength = (
-            usual[n] if getattr(self, n) is None else getattr(self, n) for n in ("shrinkage", "strength")
-        )
-        positive = all(number is None or 0 < number < np.inf for number in (self.gls_shrinkage, self.curvature))
-        if not (positive and 0 <= shrinkage <= 1 and 0 <= strength < np.inf and (self.gls_shrinkage or 1) <= 1):
-            raise InputError(
-                "shrinkage must be 0 to 1, gls_shrinkage above 0 to 1, strength 0 or more, curvature above 0."
-            )
-        axes = (self.geometry, self.weighting, self.whitening, self.base_point)
-        feasibility = None if self.feasibility == "none" else self.feasibility
-        return Settings(*axes, None, shrinkage, strength, self.gls_shrinkage, feasibility)
+    def _settings(self, evaluation: Evaluation) -> Settings:
+        """Check the parameters against the table of axes, and return the settings of the cell that they describe."""
+        given = self.get_params()
+        for axis in (*_OWN_PARAMETERS, *AXES.values()):
+            if axis.name in given:
+                _check(axis, given[axis.name])
+        asked = {name: axis.default if given.get(name) is None else (given[name],) for name, axis in AXES.items()}
+        return Settings(**next(evaluation_combinations(asked, next(fit_combinations(asked)), evaluation)))
+
+
+def _check(axis: Axis, value: Any) -> None:
+    """Refuse a value that is not valid for an axis, or that needs an encoder or prompts, which arrays lack."""
+    if isinstance(axis.values, Number):
+        if value is not None and value not in axis.values:
+            raise InputError(f"{axis.name} must be {axis.values}, not {value!r}.")
+    elif axis.values.takes_plugins and ":" in str(value):
+        try:
+            resolve_name(value)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise InputError(f"cannot import the {axis.name} {value}: {error}") from None
+    elif value not in (names := [name for name in axis.values.names if name not in (NATIVE, *axis.text_values)]):
+        raise InputError(f"unknown {axis.name} {str(value)!r}. {suggest(str(value), names)}")
 
 
 def _vectors(given: Any) -> NDArray[np.float32]:

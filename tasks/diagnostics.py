@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.cell_data.inputs import Settings
 from tasks.datasets.labels import Labels
 from tasks.errors import counted, first_few
+from tasks.study.settings import Settings
 
 # These two are shares of the vectors' length. Trained encoders spread different images by over 0.3.
 _ROUNDING = 1e-5
@@ -38,12 +38,12 @@ def sameness_warning(vectors: NDArray[np.float32], names: Sequence[str], identit
 
 def whitening_warning(settings: Settings, labels: Labels, width: int) -> str | None:
     """Say if whitening has too few training images for its covariance, and no shrinkage to make up for it."""
-    if settings.whitening == "none" or settings.shrinkage != 0 or not settings.strength:
+    if settings["whitening"] == "none" or settings["shrinkage"] != 0 or not settings["strength"]:
         return None
-    count = len((labels.few_shot(settings.shots, 0) if settings.shots else labels).rows("train"))
+    count = len(settings.select_images(labels).rows("train"))
     if count >= _IMAGES_PER_DIMENSION * width:
         return None
     return (
-        f"{settings.geometry} whitening has {counted(count, 'training image')} for {width:,} dimensions. With under "
+        f"{settings['geometry']} whitening has {counted(count, 'training image')} for {width:,} dimensions. With under "
         f"{_IMAGES_PER_DIMENSION} for each, it magnifies noise and accuracy can collapse. Set `shrinkage`, such as 0.1."
     )

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from orchestrator.atomic import write_file
 from orchestrator.cache.keys import digest_bytes
+from tasks.atomic import write_file
 
 
 def write_checked_json(path: Path, value: Any) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.atomic import StorageError, atomic_write
+from tasks.atomic import StorageError, atomic_write
 
 # A shard is written when either is reached, which bounds the work that a crash can lose.
 SHARD_ROWS = 16_384

@@ -30,7 +30,7 @@ class Check(IntEnum):
     IMAGE_PIXELS = 2
 
 
-class Finding(NamedTuple):
+class FileFacts(NamedTuple):
     """A file's hash, or else its flaw, in words that follow its name. An image may have `quirks`."""
 
     digest: str = ""
@@ -51,13 +51,13 @@ class FileIndex:
         """Whether no file of the folder has been hashed."""
         return not self._entries
 
-    def recall(self, names: Sequence[str], check: Check) -> list[Finding | None]:
+    def recall(self, names: Sequence[str], check: Check) -> list[FileFacts | None]:
         """What is known of each file without reading it; None if it is new, changed or was checked less closely."""
         return [self._recall(name, check) for name in names]
 
     def examine(
         self, names: Sequence[str], check: Check, advance: Callable[[int], None] = lambda count: None
-    ) -> list[Finding]:
+    ) -> list[FileFacts]:
         """The same, reading the files of which that is not known."""
         findings = self.recall(names, check)
         unknown = [place for place, finding in enumerate(findings) if finding is None]
@@ -89,21 +89,21 @@ class FileIndex:
             return None
         return content if untouched or digest_bytes(content) == digest else None
 
-    def _recall(self, name: str, check: Check) -> Finding | None:
+    def _recall(self, name: str, check: Check) -> FileFacts | None:
         try:
             status = os.stat(os.path.join(self._folder, name))  # noqa: PTH116, PTH118 - Path is several times slower
         except OSError as error:
             return _unreadable(error)
         if not stat.S_ISREG(status.st_mode):
-            return Finding(flaw="is not a file")
+            return FileFacts(flaw="is not a file")
         if check and status.st_size > MOST_IMAGE_BYTES:
-            return Finding(flaw=f"is too large (the limit is {MOST_IMAGE_BYTES:,} bytes)")
+            return FileFacts(flaw=f"is too large (the limit is {MOST_IMAGE_BYTES:,} bytes)")
         stamp, checked, digest, flaw, quirks = self._entries.get(name, ("", 0, "", None, 0))
         if stamp != _stamp(status) or (checked < check and not flaw):
             return None
-        return Finding(flaw=flaw) if flaw and check else Finding(digest, None, Quirk(quirks))
+        return FileFacts(flaw=flaw) if flaw and check else FileFacts(digest, None, Quirk(quirks))
 
-    def _examine(self, name: str, check: Check) -> Finding:
+    def _examine(self, name: str, check: Check) -> FileFacts:
         try:
             with self._open(name) as file:
                 stamp = _stamp(status := os.fstat(file.fileno()))  # taken first: a later write then shows as a change
@@ -119,15 +119,15 @@ class FileIndex:
         except OSError as error:
             return _unreadable(error)
         self._entries[name] = stamp, check, digest, flaw, int(quirks)
-        return Finding(flaw=flaw) if flaw else Finding(digest, None, quirks)
+        return FileFacts(flaw=flaw) if flaw else FileFacts(digest, None, quirks)
 
     def _open(self, name: str) -> io.FileIO:
         return io.FileIO(os.path.join(self._folder, name))  # noqa: PTH118
 
 
-def _unreadable(error: OSError) -> Finding:
+def _unreadable(error: OSError) -> FileFacts:
     missing = isinstance(error, FileNotFoundError | NotADirectoryError)
-    return Finding(flaw="is missing" if missing else f"is unreadable ({error.strerror})")
+    return FileFacts(flaw="is missing" if missing else f"is unreadable ({error.strerror})")
 
 
 def _stamp(status: os.stat_result) -> str:

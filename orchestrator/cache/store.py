@@ -9,10 +9,10 @@ from typing import Any
 
 import platformdirs
 
-from orchestrator.atomic import write_file
 from orchestrator.cache.checked_json import read_checked_json, write_checked_json
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.cache.files import Check, FileIndex
+from tasks.atomic import write_file
 from tasks.errors import InputError
 from tasks.metrics import Result
 from tasks.metrics.outcomes import outcomes_name

@@ -43,7 +43,7 @@ def write_bundle(folder: Path, request: Request, job_id: str, sweep: Sweep | Non
         home = (path := Path(request.subject).expanduser().absolute()).parent
         (folder / SWEEP_FOLDER).mkdir()
         shutil.copyfile(path, folder / SWEEP_FOLDER / path.name)
-        if sweep.own_classes() or any(isinstance(model, PluginSpec) for model in sweep.models.values()):
+        if sweep.plugin_classes() or any(isinstance(model, PluginSpec) for model in sweep.models.values()):
             _copy_code(home, folder / SWEEP_FOLDER)
     described = {"id": job_id, "request": asdict(request), "home": home and str(home)}
     files = [digest_bytes(path.read_bytes()) for path in sorted(folder.rglob("*")) if path.is_file()]

@@ -11,14 +11,15 @@ from typing import Any
 
 import polars as pl
 
-from orchestrator.atomic import write_file
+from orchestrator import events
 from orchestrator.cluster.link import Link, is_running
 from orchestrator.cluster.publisher import STATE_VERSION, part_file, run_file, state_file
+from orchestrator.events import Progress
 from orchestrator.exit_status import FAILED, point_to_run
 from orchestrator.interrupts import INTERRUPTED
 from orchestrator.runs.folder import METRICS_FILE, SPLITS_FOLDER, read_run, require_own
 from orchestrator.runs.previous_run import PreviousRun
-from orchestrator.terminal.reporter import Meter, Reporter
+from tasks.atomic import write_file
 from tasks.errors import InputError
 from tasks.filenames import file_name
 
@@ -42,7 +43,7 @@ def read_state(link: Link, job: dict[str, Any]) -> dict[str, Any] | None:
     return state
 
 
-class _Relayed(Meter):
+class _Relayed(Progress):
     text = ""
 
     def status(self) -> str:
@@ -52,8 +53,8 @@ class _Relayed(Meter):
 class Follower:
     """Follows one job, over one link after another."""
 
-    def __init__(self, job_id: str, results: Path, reporter: Reporter) -> None:
-        self.job_id, self._results, self._reporter = job_id, results, reporter
+    def __init__(self, job_id: str, results: Path) -> None:
+        self.job_id, self._results = job_id, results
         self._shown, self._fetched = 0, None
         self._parts: list[bytes] = []  # those of a large run that have arrived; a new link goes on from there
         self._meters: dict[str, tuple[_Relayed, ExitStack]] = {}
@@ -68,7 +69,7 @@ class Follower:
                     folder = self._fetch(link, job, state["run"])
                     if state["status"] is not None:
                         if folder and state["status"] != INTERRUPTED:
-                            point_to_run(self._reporter, folder, state["status"] == FAILED)
+                            point_to_run(folder, state["status"] == FAILED)
                         return state["status"]
                 if not is_running(job):
                     return self._ended_abruptly(link, job)
@@ -78,11 +79,11 @@ class Follower:
 
     def _ended_abruptly(self, link: Link, job: dict[str, Any]) -> int:
         if job["status"] == "STOPPED":
-            self._reporter.note("Cancelled. What was finished is saved; run again to go on.")
+            events.note("Cancelled. What was finished is saved; run again to go on.")
             return INTERRUPTED
         lines = (link.output(self.job_id) or job.get("message") or "").strip().splitlines()[-_LAST_LINES:]
         advice = "Run again to go on. If a module is missing, install orch on the cluster again with `ray up`"
-        self._reporter.warn(
+        events.warn(
             "\n".join([f"the job {self.job_id} ended abruptly. {advice}. It ended with:", *lines]), kind="error"
         )
         return FAILED
@@ -93,13 +94,13 @@ class Follower:
         for kind, message in messages[self._shown :]:
             self._shown += 1
             if kind:
-                self._reporter.warn(message, kind=kind)
+                events.warn(message, kind=kind)
             else:
-                self._reporter.note(message)
+                events.note(message)
         for key, (label, done, total, text) in meters.items():
             if key not in self._meters:
-                self._meters[key] = (meter := _Relayed(self._reporter, label, total, "")), (stack := ExitStack())
-                stack.enter_context(self._reporter.showing(meter))
+                self._meters[key] = (meter := _Relayed(label, total, "")), (stack := ExitStack())
+                stack.enter_context(meter)
             meter = self._meters[key][0]
             meter.label, meter.text = label, text
             meter.set(done, total)
@@ -131,6 +132,6 @@ class Follower:
             raise zipfile.BadZipFile(damaged)
         require_own(folder, [name for name in archive.namelist() if name.startswith(f"{SPLITS_FOLDER}/")])
         if copy := PreviousRun(folder).protect(pl.read_parquet(archive.read(METRICS_FILE))):
-            self._reporter.note(f"Earlier results that this run replaces are kept in {copy}")
+            events.note(f"Earlier results that this run replaces are kept in {copy}")
         for name in archive.namelist():
             write_file(folder.joinpath(*map(file_name, PurePosixPath(name).parts)), archive.read(name))

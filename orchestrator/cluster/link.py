@@ -1,4 +1,8 @@
-"""A connection to a cluster's dashboard."""
+"""A connection to a cluster's dashboard.
+
+Ray's `JobSubmissionClient` submits jobs. Everything else uses Ray's REST API directly, because that client has no time
+limit, so it would wait forever on a lost connection, and because it cannot download a node's files.
+"""
 
 import logging
 import os

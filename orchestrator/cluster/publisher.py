@@ -5,14 +5,13 @@ import math
 import threading
 import time
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from orchestrator.atomic import StorageError, atomic_write, write_file
+from orchestrator.events import Listener, Progress
 from orchestrator.runs.folder import RECORD_FILE, lasting_files, run_files
-from orchestrator.terminal.reporter import Meter, Reporter
+from tasks.atomic import StorageError, atomic_write, write_file
 
 STATE_VERSION = 1
 
@@ -37,37 +36,29 @@ def part_file(job_id: str, number: int) -> str:
     return f"{run_file(job_id)}.{number}"
 
 
-class Publisher(Reporter):
-    """Prints to the job's log, and keeps the job's files in `logs` up to date."""
+class Publisher(Listener):
+    """Listens to a job's events, and keeps the job's files in the folder `logs` up to date."""
 
     def __init__(self, logs: Path, job_id: str) -> None:
-        super().__init__()
         self._logs, self._id = logs, job_id
         self._run: Path | None = None
         self._before: int | None = None
         self._last: int | None = None
         self._messages: list[tuple[str | None, str]] = []
-        self._meters: list[Meter] = []
+        self._meters: list[Progress] = []
         self._packed: dict[str, Any] | None = None
         self._pack_due, self._closing = 0.0, threading.Event()
         self._thread = threading.Thread(target=self._keep_publishing, daemon=True)
         self._thread.start()
 
-    def note(self, message: str) -> None:
-        super().note(message)
-        self._messages.append((None, message))
+    def message(self, text: str, kind: str | None) -> None:
+        self._messages.append((kind, text))
 
-    def warn(self, message: str, *, kind: str = "warning") -> None:
-        super().warn(message, kind=kind)
-        self._messages.append((kind, message))
+    def stage_started(self, stage: Progress) -> None:
+        self._meters.append(stage)
 
-    @contextmanager
-    def showing(self, meter: Meter) -> Iterator[None]:
-        self._meters.append(meter)
-        try:
-            yield
-        finally:
-            self._meters.remove(meter)
+    def stage_ended(self, stage: Progress) -> None:
+        self._meters.remove(stage)
 
     def watch(self, run: Path) -> None:
         """Publish a run's folder whenever it has been written anew."""

@@ -6,27 +6,27 @@ from datetime import date
 
 from rich.filesize import decimal
 
+from orchestrator import events
 from orchestrator.cache.store import Cache
 from orchestrator.cache.usage import KINDS, pieces
-from orchestrator.terminal.reporter import Reporter
 from tasks.errors import InputError, counted, suggest
 
 UNUSED_DAYS = 30
 
 
-def show_cache(cache: Cache, reporter: Reporter) -> None:
+def show_cache(cache: Cache) -> None:
     """The size of each kind, and of each model's embeddings."""
     found = {kind: list(pieces(cache, kind)) for kind in KINDS}
-    reporter.note(f"{cache.root.parent}: {decimal(sum(piece.size for own in found.values() for piece in own))}")
+    events.note(f"{cache.root.parent}: {decimal(sum(piece.size for own in found.values() for piece in own))}")
     for kind, own in found.items():
-        reporter.note(f"  {kind:<11}{decimal(sum(piece.size for piece in own)):>10}  {KINDS[kind]}")
+        events.note(f"  {kind:<11}{decimal(sum(piece.size for piece in own)):>10}  {KINDS[kind]}")
         for piece in own if kind == "embeddings" else ():
-            reporter.note(
+            events.note(
                 f"    {piece.id} {decimal(piece.size):>10}  used {date.fromtimestamp(piece.used)}  {piece.name}"
             )
 
 
-def prune_cache(cache: Cache, what: Sequence[str], days: float | None, reporter: Reporter, *, dry_run: bool) -> None:
+def prune_cache(cache: Cache, what: Sequence[str], days: float | None, *, dry_run: bool) -> None:
     """Delete the kinds or models that `what` names, or any but downloads, if they have been unused for `days`.
 
     Raises:
@@ -49,4 +49,4 @@ def prune_cache(cache: Cache, what: Sequence[str], days: float | None, reporter:
     for piece in () if dry_run else doomed.values():
         piece.delete()
     size = decimal(sum(piece.size for piece in doomed.values()))
-    reporter.note(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(doomed), 'item')}, {size}")
+    events.note(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(doomed), 'item')}, {size}")

@@ -1,26 +1,25 @@
 """`orch data check`: each dataset's counts beside the published ones, and what is wrong with it."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 
 from rich import box
 from rich.table import Table
 
+from orchestrator import events
 from orchestrator.cache.store import Cache
+from orchestrator.escaping import inert, plain_text
 from orchestrator.planning.selection import Selection
 from orchestrator.sources.dataset import Dataset
 from orchestrator.sources.images import examine_images
 from orchestrator.sweepfile.schema import Sweep
-from orchestrator.terminal.reporter import Reporter
-from orchestrator.terminal.text import inert, make_console
 from tasks.datasets.labels import SPLITS
 from tasks.datasets.published import BENCHMARKS
 from tasks.encoders.base import EncoderSpec
 from tasks.errors import InputError, counted
 
 
-def check_data(sweep: Sweep, cache_folder: Path, reporter: Reporter, *, only: Sequence[str]) -> None:
+def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None:
     """Print a section for each selected dataset.
 
     Raises:
@@ -28,19 +27,19 @@ def check_data(sweep: Sweep, cache_folder: Path, reporter: Reporter, *, only: Se
     """
     subjects, unusable = Selection.parse(only, sweep).subjects(sweep), []
     for name in dict.fromkeys(dataset for _, dataset in subjects) if only else sweep.datasets:
-        reporter.note(inert(name))
+        events.note(inert(name))
         models = [model for model, dataset in subjects if dataset == name] or list(sweep.models)
         dataset, verdict = None, "Its images are not looked at, as its models are all precomputed."
         try:
             dataset = Dataset(name, sweep.datasets[name].load())
             if any(isinstance(sweep.models[model], EncoderSpec) for model in models):
-                dataset = examine_images(dataset, Cache(cache_folder), reporter, skip=sweep.skips_bad_images(name))
+                dataset = examine_images(dataset, Cache(cache_folder), skip=sweep.skips_bad_images(name))
                 verdict = f"All {counted(len(dataset.contents), 'image')} that will be used are there."
         except InputError as error:
             unusable.append(name)
             verdict = f"error: {error}"
         if dataset:
-            reporter.note(f"{_vocabulary(dataset)}\n{_counts(dataset)}")
+            events.note(f"{_vocabulary(dataset)}\n{_counts(dataset)}")
         trained = (
             ["Every attribute and object has a training image."]
             if dataset and not any(dataset.labels.untrained())
@@ -52,7 +51,7 @@ def check_data(sweep: Sweep, cache_folder: Path, reporter: Reporter, *, only: Se
             verdict,
             "",
         ]:
-            reporter.note(line)
+            events.note(line)
     if unusable:
         raise InputError(f"{counted(len(unusable), 'dataset')} cannot be used: {', '.join(unusable)}")
 
@@ -78,5 +77,4 @@ def _counts(dataset: Dataset) -> str:
         published = [f" ({count:,})" for count in known.counts[split]] if known else [""] * 3
         row = [f"{count:,}{other}" for count, other in zip(found, published, strict=True)]
         table.add_row(split, *row, "differs" if known and found != known.counts[split] else "")
-    make_console(file=(text := io.StringIO()), width=80).print(table)
-    return text.getvalue().rstrip()
+    return plain_text(table).rstrip()

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from orchestrator.atomic import require_writable
-from orchestrator.data.sources import ORIGINS, Archive
-from orchestrator.data.unpack import BadArchiveError, members_of, unpack
-from orchestrator.terminal.reporter import Meter, Reporter
+from orchestrator import events
+from orchestrator.downloads.origins import ORIGINS, Archive
+from orchestrator.downloads.unpack import BadArchiveError, members_of, unpack
+from orchestrator.events import Progress
+from tasks.atomic import require_writable
 from tasks.datasets.layout import find_root
 from tasks.datasets.published import AUTHORS_SPLITS, BENCHMARKS, named_by
 from tasks.download import download
@@ -21,7 +22,7 @@ from tasks.textfile import require_file
 _MEGABYTE = 10**6
 
 
-def get_dataset(name: str, data_folder: Path, local: Sequence[Path], reporter: Reporter) -> None:
+def get_dataset(name: str, data_folder: Path, local: Sequence[Path]) -> None:
     """Bring what is lacking of a benchmark into its folder, from `local` archives where those are given.
 
     Raises:
@@ -35,7 +36,7 @@ def get_dataset(name: str, data_folder: Path, local: Sequence[Path], reporter: R
     if not origin.archives:
         if local:
             raise InputError(f"{title} comes in no fixed archive. `orch data get {known}` says how to unpack it.")
-        reporter.note(
+        events.note(
             f"{title} has no direct link, so nothing was downloaded.\n{origin.instructions.format(folder=folder)}"
         )
     else:
@@ -44,9 +45,9 @@ def get_dataset(name: str, data_folder: Path, local: Sequence[Path], reporter: R
         with FileLock(folder / ".lock"):
             for archive in sorted(origin.archives, key=lambda archive: archive not in given):
                 if archive in given or not any(any(folder.glob(sign)) for sign in archive.signs):
-                    _bring(archive, given.get(archive), folder, reporter)
-        reporter.note(f"{title} is in {folder}")
-    reporter.note(f"Its format is `{origin.format}`; `orch data check` verifies it. {origin.terms} Check its terms.")
+                    _bring(archive, given.get(archive), folder)
+        events.note(f"{title} is in {folder}")
+    events.note(f"Its format is `{origin.format}`; `orch data check` verifies it. {origin.terms} Check its terms.")
 
 
 def _folder(data_folder: Path, name: str) -> Path:
@@ -72,15 +73,15 @@ def _identify(path: Path, archives: Sequence[Archive], title: str) -> Archive:
     )
 
 
-def _bring(archive: Archive, local: Path | None, folder: Path, reporter: Reporter) -> None:
+def _bring(archive: Archive, local: Path | None, folder: Path) -> None:
     name = archive.url.rpartition("/")[2]
     try:
         if (path := local) is None:
-            with reporter.meter(f"Downloading {name}", 0, "MB") as meter:
+            with events.progress(f"Downloading {name}", 0, "MB") as meter:
                 path = download(
                     archive.url, folder / ".downloads" / name, partial(_flaw, archive), partial(_show, meter)
                 )
-        with reporter.meter(f"Unpacking {path.name}", 0, "files") as meter:
+        with events.progress(f"Unpacking {path.name}", 0, "files") as meter:
             unpack(path, folder, archive.inner, meter.set)
     except DownloadError as error:
         advice = "Run again to go on, or get the file by other means and pass --archive."
@@ -96,7 +97,7 @@ def _bring(archive: Archive, local: Path | None, folder: Path, reporter: Reporte
         path.unlink()
 
 
-def _show(meter: Meter, done: int, total: int | None) -> None:
+def _show(meter: Progress, done: int, total: int | None) -> None:
     meter.set(-(-done // _MEGABYTE), -(-(total or done + _MEGABYTE) // _MEGABYTE))
 
 

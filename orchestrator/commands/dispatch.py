@@ -10,7 +10,6 @@ from orchestrator.cluster.target import Target
 from orchestrator.commands.run_here import run_here
 from orchestrator.exit_status import point_to_run
 from orchestrator.request import Request
-from orchestrator.terminal.reporter import Reporter
 from tasks.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,14 +32,14 @@ def target_of(request: Request, *, local: bool, address: str | None, cluster: Pa
     return Target.choose(local=local, address=address, cluster=cluster, named=named)
 
 
-def dispatch(request: Request, target: Target, reporter: Reporter, load: Callable[[], "Sweep"] | None = None) -> int:
+def dispatch(request: Request, target: Target, load: Callable[[], "Sweep"] | None = None) -> int:
     """Run a request here or on a cluster, and return its exit status. Here, `load` may stand in for its sweep file."""
     from orchestrator.sweepfile.load import load_sweep
 
     if target.takes_jobs:
         from orchestrator.commands.jobs import submit
 
-        return submit(request, target, reporter)
+        return submit(request, target)
     request = replace(request, ray=replace(request.ray, address=target.address))
     load = load or partial(load_sweep, Path(request.subject).expanduser(), request.overrides)
-    return run_here(request, load, reporter, partial(point_to_run, reporter))
+    return run_here(request, load, point_to_run)

@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from orchestrator import events
 from orchestrator.cache.store import Cache
 from orchestrator.commands.session import Session
 from orchestrator.doctor.disks import check_disks, disk_of
-from orchestrator.doctor.estimate import Estimate, TimeEstimator
+from orchestrator.doctor.estimate import TimeEstimator, WorkEstimate
 from orchestrator.doctor.findings import Finding, Level
 from orchestrator.doctor.hosts import check_absent_hosts
-from orchestrator.doctor.inputs import Inputs
 from orchestrator.doctor.machines import Machine, as_node, check_agreement, check_machine, examine_machine
+from orchestrator.doctor.sweep_needs import SweepNeeds
 from orchestrator.sweepfile.schema import Sweep
-from orchestrator.terminal.reporter import Reporter
 from tasks.checkpoints.hub import HubFile
 from tasks.errors import counted, first_line
 
@@ -22,7 +22,7 @@ _NODE_SECONDS = 240.0  # within which every node must have answered
 
 
 def run_doctor(
-    sweep: Sweep | None, results: Path, cache_folder: Path, session: Session, reporter: Reporter, *, only: Sequence[str]
+    sweep: Sweep | None, results: Path, cache_folder: Path, session: Session, *, only: Sequence[str]
 ) -> bool:
     """Print a section for each machine and for each part of the sweep. Returns whether there is a problem."""
     counts: Counter[Level] = Counter()
@@ -32,10 +32,10 @@ def run_doctor(
         for finding in findings:
             counts[finding.level] += 1
             lines.append(f"  {finding.level:<9}{textwrap.indent(finding.text, ' ' * 11).lstrip()}")
-        reporter.note("\n".join([*lines, ""]))
+        events.note("\n".join([*lines, ""]))
 
     cache_disk = disk_of(cache_folder)
-    inputs = Inputs(sweep, only, Cache(cache_folder, read_only=not cache_disk.is_writable)) if sweep else None
+    inputs = SweepNeeds(sweep, only, Cache(cache_folder, read_only=not cache_disk.is_writable)) if sweep else None
     outlooks = list(inputs.outlooks.values()) if inputs else []
     head_files = [file for outlook in outlooks for file in outlook.hub_files]
     worker_files = [file for outlook in outlooks for file in outlook.worker_files]
@@ -48,7 +48,7 @@ def run_doctor(
     if of_cluster:
         show("Cluster", of_cluster)
 
-    estimate = Estimate()
+    estimate = WorkEstimate()
     if inputs and machines:
         show("Models", inputs.check_models(machines))
         show("Data", inputs.check_data())
@@ -62,7 +62,7 @@ def run_doctor(
             needs.append((cache_disk, estimate.embedding_bytes + estimate.result_bytes, "--cache"))
             needs.append((disk_of(results), estimate.result_bytes, "--results"))
         show(f"Disks of {machine.name}", check_disks(needs))
-    reporter.note(f"{counted(counts[Level.PROBLEM], 'problem')}, {counted(counts[Level.WARNING], 'warning')}")
+    events.note(f"{counted(counts[Level.PROBLEM], 'problem')}, {counted(counts[Level.WARNING], 'warning')}")
     return bool(counts[Level.PROBLEM])
 
 
@@ -95,7 +95,7 @@ def _examine_cluster(
     return machines, findings
 
 
-def _describe_time(estimate: Estimate, estimator: TimeEstimator) -> Iterator[Finding]:
+def _describe_time(estimate: WorkEstimate, estimator: TimeEstimator) -> Iterator[Finding]:
     if estimate.unread:
         yield Finding(
             Level.WARNING, f"Without their labels, there is no estimate for {', '.join(sorted(estimate.unread))}"

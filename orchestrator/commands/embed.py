@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from orchestrator.atomic import require_writable
+from orchestrator import events
 from orchestrator.commands.prepare import Prepared, prepare
 from orchestrator.commands.session import Session
 from orchestrator.planning.plan import Subject
@@ -11,7 +11,7 @@ from orchestrator.runs.export import Export
 from orchestrator.sources.diagnostics import diagnose
 from orchestrator.sources.encoded import EncodedSource
 from orchestrator.sweepfile.schema import Sweep
-from orchestrator.terminal.reporter import Reporter
+from tasks.atomic import require_writable
 
 
 def run_embed(
@@ -19,7 +19,6 @@ def run_embed(
     output: Path,
     cache_folder: Path,
     session: Session,
-    reporter: Reporter,
     *,
     only: Sequence[str] = (),
     force: bool = False,
@@ -31,18 +30,18 @@ def run_embed(
         StorageError: If a file cannot be written.
     """
     require_writable(output, "--output")
-    prepared = prepare(sweep, cache_folder, reporter, only=only, force=force)
-    export = Export(output, prepared.selected.jobs(), reporter, force=force)
+    prepared = prepare(sweep, cache_folder, only=only, force=force)
+    export = Export(output, prepared.selected.units(), force=force)
     export.require_room(prepared.preflight.sources)
-    return run_export(export, prepared, session, reporter)
+    return run_export(export, prepared, session)
 
 
-def run_export(export: Export, prepared: Prepared, session: Session, reporter: Reporter) -> dict[Subject, str]:
+def run_export(export: Export, prepared: Prepared, session: Session) -> dict[Subject, str]:
     """Have an export write each of its subjects, starting Ray if any lacks embeddings. Returns why any failed."""
-    preflight, jobs, lacking = prepared.preflight, export.jobs, []
-    for warning in preflight.warnings_of(jobs):
-        reporter.warn(warning)
-    for subject in jobs:
+    preflight, units, lacking = prepared.preflight, export.units, []
+    for warning in preflight.warnings_of(units):
+        events.warn(warning)
+    for subject in units:
         if (source := preflight.sources.get(subject)) is None:
             export.fail([subject], preflight.problems[subject][0])
         elif isinstance(source, EncodedSource) and export.shortfall(subject, source):
@@ -53,8 +52,8 @@ def run_export(export: Export, prepared: Prepared, session: Session, reporter: R
         session.start()
         from orchestrator.execution.exporter import Exporter
 
-        Exporter(export, preflight.sources, session.options, reporter).run(lacking)
-    for subject in (subject for subject in jobs if subject not in export.failures):
-        for warning in diagnose(preflight.sources[subject], jobs[subject], prepared.cache):
-            reporter.warn(warning)
+        Exporter(export, preflight.sources, session.options).run(lacking)
+    for subject in (subject for subject in units if subject not in export.failures):
+        for warning in diagnose(preflight.sources[subject], units[subject], prepared.cache):
+            events.warn(warning)
     return export.failures

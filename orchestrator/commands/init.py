@@ -5,9 +5,8 @@ import re
 from importlib import metadata
 from pathlib import Path
 
-from orchestrator import bundled
-from orchestrator.atomic import require_writable, write_file
-from orchestrator.terminal.reporter import Reporter
+from orchestrator import bundled, events
+from tasks.atomic import require_writable, write_file
 
 _MOUNTS = """# Each host gets orch's libraries. A job brings orch itself.
 file_mounts:
@@ -16,7 +15,7 @@ file_mounts:
 """
 
 
-def init(folder: Path, reporter: Reporter) -> None:
+def init(folder: Path) -> None:
     """Write the files that are not there yet."""
     require_writable(folder, "the folder")
     needed = [line for line in metadata.requires("orch-czsl") or () if "extra ==" not in line]
@@ -32,8 +31,8 @@ def init(folder: Path, reporter: Reporter) -> None:
         files[f"cluster-setup/{path.name}"] = path.read_text(encoding="utf-8")
     for name, text in files.items():
         if os.path.lexists(folder / name):
-            reporter.note(f"Kept {folder / name}, which exists")
+            events.note(f"Kept {folder / name}, which exists")
         else:
             write_file(folder / name, text.encode())
-            reporter.note(f"Wrote {folder / name}")
-    reporter.note("In that folder, try: orch sweep sweeps/demo.yaml && orch report")
+            events.note(f"Wrote {folder / name}")
+    events.note("In that folder, try: orch sweep sweeps/demo.yaml && orch report")

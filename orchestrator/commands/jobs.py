@@ -9,19 +9,19 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from orchestrator.atomic import require_writable
+from orchestrator import events
 from orchestrator.cluster.bundle import preview, write_bundle
 from orchestrator.cluster.follower import Follower, read_state
 from orchestrator.cluster.link import MARK, Link, connect, is_running
 from orchestrator.cluster.target import NotUpError, Target
 from orchestrator.commands.session import dashboard_line
-from orchestrator.execution.options import WORKER_ENVIRONMENT
 from orchestrator.exit_status import FAILED
 from orchestrator.interrupts import INTERRUPTED
 from orchestrator.planning.selection import Selection
+from orchestrator.ray_options import WORKER_ENVIRONMENT
 from orchestrator.request import Request
 from orchestrator.runs.folder import require_own
-from orchestrator.terminal.reporter import Reporter
+from tasks.atomic import require_writable
 from tasks.filenames import file_name
 
 RECONNECT_SECONDS = 120.0
@@ -30,7 +30,7 @@ _STOP_SECONDS = 30  # for a job to save, before Ray kills it
 _LISTED = 10
 
 
-def submit(request: Request, target: Target, reporter: Reporter) -> int:
+def submit(request: Request, target: Target) -> int:
     """Submit a request to the cluster's head, follow it, and return its exit status."""
     results, sweep = Path("results"), preview(request) if request.has_sweep else None
     if sweep:
@@ -47,80 +47,80 @@ def submit(request: Request, target: Target, reporter: Reporter) -> int:
     with connect(target) as link, tempfile.TemporaryDirectory(prefix="orch-") as folder:
         metadata = {MARK: name, "request": write_bundle(Path(folder), request, job_id, sweep)}
         if same := [job["submission_id"] for job in link.jobs() if is_running(job) and job["metadata"] == metadata]:
-            reporter.note(f"The same command is running as {(job_id := same[0])}, so this follows it")
+            events.note(f"The same command is running as {(job_id := same[0])}, so this follows it")
         else:
             variables = WORKER_ENVIRONMENT | {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS), "PYTHONUNBUFFERED": "1"}
             environment = {"working_dir": folder, "env_vars": variables}
-            link.submit(job_id, metadata, "python -m orchestrator.commands.head_job", environment)
-            reporter.note(f"Submitted {job_id}. It goes on if this terminal closes")
+            link.submit(job_id, metadata, "python -m orchestrator.head_job", environment)
+            events.note(f"Submitted {job_id}. It goes on if this terminal closes")
         target.remember()
-        status = _follow(link, follower := Follower(job_id, results, reporter), reporter)
-    return _follow_again(target, follower, reporter) if status is None else status
+        status = _follow(link, follower := Follower(job_id, results))
+    return _follow_again(target, follower) if status is None else status
 
 
-def attach(name: str | None, target: Target, results: Path, reporter: Reporter) -> int:
+def attach(name: str | None, target: Target, results: Path) -> int:
     """Follow a job from its start, and return its exit status."""
     require_writable(results, "--results")
     with connect(target) as link:
-        follower = Follower(link.find(name)["submission_id"], results, reporter)
-        status = _follow(link, follower, reporter)
-    return _follow_again(target, follower, reporter) if status is None else status
+        follower = Follower(link.find(name)["submission_id"], results)
+        status = _follow(link, follower)
+    return _follow_again(target, follower) if status is None else status
 
 
-def show_status(target: Target, reporter: Reporter) -> None:
+def show_status(target: Target) -> None:
     """List the running jobs with their progress, and the latest others."""
     with connect(target) as link:
         jobs = link.jobs()
         for job in (job for place, job in enumerate(jobs) if is_running(job) or place >= len(jobs) - _LISTED):
             words = {"SUCCEEDED": "finished", "STOPPED": "cancelled"}.get(job["status"], job["status"].lower())
             since = datetime.fromtimestamp((job["end_time"] or job["start_time"]) / 1000)
-            reporter.note(f"{job['submission_id']}  {words}, since {since:%Y-%m-%d %H:%M}")
+            events.note(f"{job['submission_id']}  {words}, since {since:%Y-%m-%d %H:%M}")
             if state := read_state(link, job):
                 lines = [f"{label}: {text}" for label, _, _, text in state["meters"].values()]
                 for line in [*(message.partition("\n")[0] for _, message in state["messages"][-1:]), *lines]:
-                    reporter.note(f"  {line}")
+                    events.note(f"  {line}")
         if not jobs:
-            reporter.note("The cluster is up, and has had no job of orch")
+            events.note("The cluster is up, and has had no job of orch")
 
 
-def cancel(name: str | None, target: Target, reporter: Reporter) -> None:
+def cancel(name: str | None, target: Target) -> None:
     """Stop a job, and wait until it has saved what it finished."""
     with connect(target) as link:
         job_id = (job := link.find(name))["submission_id"]
         if not is_running(job):
-            return reporter.note(f"{job_id} has already ended")
+            return events.note(f"{job_id} has already ended")
         link.stop(job_id)
         while is_running(link.job(job_id)):
             time.sleep(0.5)
-    return reporter.note(f"Cancelled {job_id}. What was finished is saved; run again to go on.")
+    return events.note(f"Cancelled {job_id}. What was finished is saved; run again to go on.")
 
 
-def _follow(link: Link, follower: Follower, reporter: Reporter) -> int | None:
+def _follow(link: Link, follower: Follower) -> int | None:
     """The job's exit status, or None if the link is lost."""
     try:
-        reporter.note(dashboard_line(link.url))
+        events.note(dashboard_line(link.url))
         return follower.follow(link)
     except ConnectionError:
         return None
     except KeyboardInterrupt:
-        reporter.note(f"Detached. {_how_to_go_on(follower)}")
+        events.note(f"Detached. {_how_to_go_on(follower)}")
         return INTERRUPTED
 
 
-def _follow_again(target: Target, follower: Follower, reporter: Reporter) -> int:
-    reporter.warn(f"the connection to the cluster is lost; trying again for {RECONNECT_SECONDS:g} s")
+def _follow_again(target: Target, follower: Follower) -> int:
+    events.warn(f"the connection to the cluster is lost; trying again for {RECONNECT_SECONDS:g} s")
     deadline = time.monotonic() + RECONNECT_SECONDS
     while time.monotonic() < deadline:
         time.sleep(2)
         began = time.monotonic()
         try:
             with connect(target) as link:
-                if (status := _follow(link, follower, reporter)) is not None:
+                if (status := _follow(link, follower)) is not None:
                     return status
         except NotUpError:
             continue
         deadline += time.monotonic() - began
-    reporter.warn(f"the cluster does not answer. {_how_to_go_on(follower)}", kind="error")
+    events.warn(f"the cluster does not answer. {_how_to_go_on(follower)}", kind="error")
     return FAILED
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from orchestrator.atomic import require_writable
 from orchestrator.runs.folder import RECORD_FILE
+from tasks.atomic import require_writable
 from tasks.errors import InputError, suggest
 
 

@@ -1,27 +1,24 @@
 """`orch predict`: labelling images with a fitted file, in this process."""
 
 import json
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from rich.cells import cell_len, set_cell_size
+from rich.table import Column, Table
 
-from orchestrator.atomic import write_file
+from orchestrator import events
 from orchestrator.cache.files import MOST_IMAGE_BYTES
 from orchestrator.cache.store import Cache
 from orchestrator.commands.output import format_of, require_output
+from orchestrator.escaping import csv_text, inert, plain_text
 from orchestrator.sources.saved_encoder import find_encoder
-from orchestrator.terminal.reporter import Reporter
-from orchestrator.terminal.spreadsheet import csv_text
-from orchestrator.terminal.text import inert
-from tasks.cells.saved_model import Fitted, Guess
+from tasks.atomic import write_file
 from tasks.datasets.layout import walk
 from tasks.encoders.embedding_file import EmbeddingFile
 from tasks.encoders.interface import Embedded
@@ -31,6 +28,7 @@ from tasks.hardware.cards import find_cards
 from tasks.hardware.cores import usable_cores
 from tasks.hardware.devices import gpu_problem
 from tasks.images.decoding import is_image
+from tasks.model.saved_model import FittedModel, Guess
 from tasks.ownership import require_replaceable, starts_like
 
 FORMATS = {"table": (), "csv": (".csv",), "jsonl": (".jsonl", ".json")}
@@ -58,14 +56,14 @@ class PredictOptions:
     plugins: Path | None
 
 
-def predict(options: PredictOptions, store: Cache, reporter: Reporter) -> bool:
-    """Label every image that can be read. Returns whether any could not.
+def predict(options: PredictOptions, store: Cache, stream: TextIO) -> bool:
+    """Label every image that can be read, and return whether any could not. With no `output`, labels go to `stream`.
 
     Raises:
         InputError: Before any work.
     """
     output, form = options.output, format_of(options.form, options.output, FORMATS)
-    fitted, passed_over = Fitted.load(options.model), list[Path]()
+    fitted, passed_over = FittedModel.load(options.model), list[Path]()
     files = list(dict.fromkeys(file for path in options.inputs for file in _files(path, passed_over)))
     if output:
         require_output(output, [options.model, *files])
@@ -76,7 +74,7 @@ def predict(options: PredictOptions, store: Cache, reporter: Reporter) -> bool:
     def embed() -> Callable[[Sequence[bytes]], Embedded]:
         described = fitted.about.get("encoder", {})
         spec, weights = find_encoder(options.model, described, store, options.overrides, options.plugins)
-        device = _device(reporter)
+        device = _device()
         try:
             embedder = Embedder(spec.load(weights, device), device, min(torch.get_num_threads(), usable_cores()))
         except WeightsError as error:
@@ -89,9 +87,7 @@ def predict(options: PredictOptions, store: Cache, reporter: Reporter) -> bool:
     for stored in (EmbeddingFile(file) for file in files if file.suffix == ".npz"):
         label(names := sorted(stored.image_names()), stored.images(names))
     images = [file for file in files if file.suffix != ".npz"]
-    with Reporter(quiet=not (output or sys.stdout.isatty())).meter(
-        "Labelling", len(images), "images", fleeting=True
-    ) as meter:
+    with events.progress("Labelling", len(images), "images", fleeting=True) as meter:
         for start in range(0, len(images), _BATCH):
             contents = dict(_read(images[start : start + _BATCH], flaws))
             if names := list(contents):
@@ -100,19 +96,22 @@ def predict(options: PredictOptions, store: Cache, reporter: Reporter) -> bool:
                 label([name for place, name in enumerate(names) if place not in embedded.rejected], embedded.vectors)
             meter.advance(len(images[start : start + _BATCH]))
     text = _written(labelled, form)
-    write_file(output, text.encode()) if output else sys.stdout.write(text)
+    if output:
+        write_file(output, text.encode())
+    else:
+        stream.write(text)
     if others := [str(file) for file in passed_over if file not in (output, options.model, *options.inputs)]:
-        reporter.warn(f"passed over {counted(len(others), 'file')} that cannot be read as an image:{first_few(others)}")
+        events.warn(f"passed over {counted(len(others), 'file')} that cannot be read as an image:{first_few(others)}")
     for flaw in flaws:
-        reporter.warn(flaw, kind="failed")
+        events.warn(flaw, kind="failed")
     return bool(flaws)
 
 
-def _device(reporter: Reporter) -> torch.device:
+def _device() -> torch.device:
     if not torch.cuda.is_available() and not find_cards():
         return torch.device("cpu")
     if problem := gpu_problem():
-        reporter.warn(f"the CPU does the work, as torch cannot use the GPU: {problem}", kind="GPU NOT USED")
+        events.warn(f"the CPU does the work, as torch cannot use the GPU: {problem}", kind="GPU NOT USED")
         return torch.device("cpu")
     return torch.device("cuda")
 
@@ -154,15 +153,8 @@ def _written(labelled: Sequence[Labelled], form: str) -> str:
     if form == "csv":
         return csv_text(_COLUMNS, rows)
     kinds = {True: "seen", False: "unseen", None: ""}
-    cells = [["image", "attr", "obj", "pair", "score"]] + [
-        [
-            inert(r["image"]) if r["rank"] == 1 else "",
-            inert(str(r["attr"] or "")),
-            inert(str(r["obj"])),
-            kinds[r["seen"]],
-            f"{r['score']: .3f}",
-        ]
-        for r in rows
-    ]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    return "".join("  ".join(map(set_cell_size, line, widths)).rstrip() + "\n" for line in cells)
+    table = Table("image", "attr", "obj", "pair", Column("score", justify="right"), box=None, pad_edge=False)
+    for row in rows:
+        words = [row["image"] if row["rank"] == 1 else "", "" if row["attr"] is None else row["attr"], row["obj"]]
+        table.add_row(*(inert(str(word)) for word in words), kinds[row["seen"]], f"{row['score']:.3f}")
+    return plain_text(table)

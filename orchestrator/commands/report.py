@@ -1,11 +1,13 @@
 """`orch report`: from a run's folder to a document, and to figures."""
 
 import io
-import sys
 from pathlib import Path
 
-from orchestrator.atomic import require_writable, write_file
+from rich.console import Console
+
+from orchestrator import events
 from orchestrator.commands.output import format_of, require_output
+from orchestrator.escaping import plain_console
 from orchestrator.report.compose import View, compose, select
 from orchestrator.report.formats.csv_table import records
 from orchestrator.report.formats.latex import latex
@@ -13,8 +15,7 @@ from orchestrator.report.formats.markdown import markdown
 from orchestrator.report.formats.terminal import print_document
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import scores_of
-from orchestrator.terminal.reporter import Reporter
-from orchestrator.terminal.text import make_console
+from tasks.atomic import require_writable, write_file
 from tasks.errors import counted
 from tasks.filenames import file_name
 from tasks.ownership import require_replaceable, starts_like
@@ -30,14 +31,16 @@ _IS_REPORT = starts_like(
 )
 
 
-def report(run: Run, view: View, *, form: str | None, output: Path | None, figures: Path | None) -> None:
-    """Write the report to `output`, or else to standard output; and the figures into their folder, if one is given.
+def report(
+    run: Run, view: View, console: Console, *, form: str | None, output: Path | None, figures: Path | None
+) -> None:
+    """Write the report to `output`, or else to the console; and the figures into their folder, if one is given.
 
     Raises:
         InputError: If an option does not fit the run.
     """
     form = format_of(form, output, FORMATS)
-    if form == "html" and output is None and sys.stdout.isatty():
+    if form == "html" and output is None and console.file.isatty():
         output = run.folder / "report.html"
     if output:
         require_output(output)
@@ -63,20 +66,20 @@ def report(run: Run, view: View, *, form: str | None, output: Path | None, figur
             text = page(document, run, shown, drawings)
         case "rich":
             captured = io.StringIO()
-            print_document(make_console(file=captured if output else None), document)
+            print_document(plain_console(file=captured) if output else console, document)
             text = captured.getvalue()
         case "csv":
             text = records(document, view.digits)
             if not any(section.tables for section in document.sections):
-                Reporter().warn(document.sections[-1].points[0].text)
+                events.warn(document.sections[-1].points[0].text)
         case _:
             text = latex(document) if form == "latex" else markdown(document)
     if output:
         write_file(output, text.encode())
-        Reporter().note(f"Wrote {output}")
+        events.note(f"Wrote {output}")
     else:
-        sys.stdout.write(text)
+        console.file.write(text)
     if figures:
         for path, drawing in files.items():
             write_file(path, drawing.file(path.suffix[1:]))
-        Reporter().warn(f"{counted(len(drawings), 'figure')} in {figures}, as PNG and PDF", kind="wrote")
+        events.warn(f"{counted(len(drawings), 'figure')} in {figures}, as PNG and PDF", kind="wrote")

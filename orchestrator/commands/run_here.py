@@ -5,17 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from orchestrator import events
 from orchestrator.exit_status import FAILED
 from orchestrator.request import Request
-from orchestrator.terminal.reporter import Reporter
 
 if TYPE_CHECKING:
     from orchestrator.sweepfile.schema import Sweep
 
 
-def run_here(
-    request: Request, load: Callable[[], "Sweep"], reporter: Reporter, finished: Callable[[Path, bool], None]
-) -> int:
+def run_here(request: Request, load: Callable[[], "Sweep"], finished: Callable[[Path, bool], None]) -> int:
     """Run the command and return its exit status. A sweep calls `finished` with its folder and whether cells failed."""
     from orchestrator.cache.store import cache_folder
     from orchestrator.commands.session import Session
@@ -24,36 +22,34 @@ def run_here(
         from orchestrator.commands.data_get import get_dataset
 
         folder = Path(request.folder or os.environ.get("ORCH_DATA") or "data").expanduser()
-        get_dataset(request.subject, folder, [Path(path).expanduser() for path in request.archives], reporter)
+        get_dataset(request.subject, folder, [Path(path).expanduser() for path in request.archives])
         return 0
     cache, folder = cache_folder(request.cache), Path(request.folder or "results").expanduser()
     if request.command == "doctor":
         from orchestrator.commands.doctor import run_doctor
 
-        with Session(request.ray, reporter) as session:
-            found = run_doctor(
-                load() if request.has_sweep else None, folder, cache, session, reporter, only=request.only
-            )
+        with Session(request.ray) as session:
+            found = run_doctor(load() if request.has_sweep else None, folder, cache, session, only=request.only)
         return FAILED if found else 0
     sweep = load()
     if request.command == "check":
         from orchestrator.commands.data_check import check_data
 
-        check_data(sweep, cache, reporter, only=request.only)
+        check_data(sweep, cache, only=request.only)
         return 0
-    with Session(request.ray, reporter) as session:
+    with Session(request.ray) as session:
         if request.command == "embed":
             from orchestrator.commands.embed import run_embed
 
-            failures = run_embed(sweep, folder, cache, session, reporter, only=request.only, force=request.force)
+            failures = run_embed(sweep, folder, cache, session, only=request.only, force=request.force)
             return FAILED if failures else 0
         if request.command == "fit":
             from orchestrator.commands.fit import run_fit
 
-            return FAILED if run_fit(sweep, folder, cache, session, reporter, only=request.only) else 0
-        from orchestrator.commands.sweep import run_sweep
+            return FAILED if run_fit(sweep, folder, cache, session, only=request.only) else 0
+        from orchestrator.commands.sweep import compute_sweep
 
-        done = run_sweep(sweep, folder, cache, session, reporter, only=request.only, force=request.force)
-        reporter.note(f"{done.computed:,} computed, {done.cached:,} cached, {done.failed:,} failed")
+        done = compute_sweep(sweep, folder, cache, session, only=request.only, force=request.force)
+        events.note(f"{done.computed:,} computed, {done.cached:,} cached, {done.failed:,} failed")
         finished(done.folder, bool(done.failed))
         return FAILED if done.failed else 0

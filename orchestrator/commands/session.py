@@ -8,17 +8,17 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from orchestrator.execution.options import RayOptions
+from orchestrator import events
 from orchestrator.execution.startup import embedded_ray, joined_ray
-from orchestrator.terminal.reporter import Reporter
-from orchestrator.terminal.streams import has_lost_terminal
+from orchestrator.ray_options import RayOptions
+from orchestrator.streams import has_lost_terminal
 
 
 class Session:
     """A context in which Ray is started or joined once it is asked for, and left at the end."""
 
-    def __init__(self, options: RayOptions, reporter: Reporter) -> None:
-        self.options, self._reporter, self._stack = options, reporter, ExitStack()
+    def __init__(self, options: RayOptions) -> None:
+        self.options, self._stack = options, ExitStack()
         self._started = False
 
     def __enter__(self) -> Self:
@@ -32,7 +32,7 @@ class Session:
             if self.options.keep_alive and self.options.address is None:
                 self.start()
                 with suppress(KeyboardInterrupt):
-                    self._reporter.note("The dashboard stays open. Press Ctrl-C to close it")
+                    events.note("The dashboard stays open. Press Ctrl-C to close it")
                     while not has_lost_terminal():
                         time.sleep(1)
 
@@ -41,7 +41,7 @@ class Session:
         if not self._started:
             address, self._started = self.options.address, True
             if dashboard := self._stack.enter_context(joined_ray(address) if address else embedded_ray()):
-                self._reporter.note(dashboard_line(dashboard))
+                events.note(dashboard_line(dashboard))
 
 
 def dashboard_line(url: str) -> str:

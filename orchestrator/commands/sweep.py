@@ -7,18 +7,18 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from orchestrator.atomic import require_writable
+from orchestrator import events
 from orchestrator.commands.prepare import prepare
 from orchestrator.commands.session import Session
-from orchestrator.execution.options import RayFailedError
+from orchestrator.planning.plan import omission_lines
+from orchestrator.ray_options import RayFailedError
 from orchestrator.runs.folder import RECORD_FILE, read_run, require_own
-from orchestrator.runs.job_tracker import JobTracker
 from orchestrator.runs.pictures import save_pictures
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.status_guard import status_corrected
+from orchestrator.runs.work_tracker import WorkTracker
 from orchestrator.sweepfile.schema import Sweep
-from orchestrator.terminal.plan import omission_lines
-from orchestrator.terminal.reporter import Reporter
+from tasks.atomic import require_writable
 from tasks.errors import counted
 from tasks.filenames import file_name
 
@@ -35,12 +35,11 @@ class Finished:
     failed: int
 
 
-def run_sweep(
+def compute_sweep(
     sweep: Sweep,
     results: Path,
     cache_folder: Path,
     session: Session,
-    reporter: Reporter,
     *,
     only: Sequence[str] = (),
     force: bool = False,
@@ -53,30 +52,30 @@ def run_sweep(
     """
     require_writable(folder := results / file_name(sweep.name), "--results")
     require_own(folder)
-    prepared = prepare(sweep, cache_folder, reporter, only=only, force=force)
-    preflight, selected, jobs = prepared.preflight, prepared.selected, prepared.selected.jobs()
+    prepared = prepare(sweep, cache_folder, only=only, force=force)
+    preflight, selected, units = prepared.preflight, prepared.selected, prepared.selected.units()
 
-    with _locked(folder, reporter):
-        recorder = Recorder(folder, sweep, prepared.plan, preflight.sources, reporter)
-        tracker = JobTracker(jobs, preflight.sources, prepared.cache, recorder, force=force)
-        total = sum(map(len, jobs.values()))
+    with _locked(folder):
+        recorder = Recorder(folder, sweep, prepared.plan, preflight.sources)
+        tracker = WorkTracker(units, preflight.sources, prepared.cache, recorder, force=force)
+        total = sum(map(len, units.values()))
         recorder.warnings = preflight.warnings_of(preflight.sources)
-        for warning in preflight.warnings_of(jobs):
-            reporter.warn(warning)
+        for warning in preflight.warnings_of(units):
+            events.warn(warning)
         for line in omission_lines(selected.omissions):
-            reporter.note(f"Left out of {line}")
-        for subject in jobs:
+            events.note(f"Left out of {line}")
+        for subject in units:
             if subject not in preflight.sources:
-                recorder.fail([job.cell for job in jobs[subject]], preflight.problems[subject][0])
-        reporter.note(f"{sweep.name}: {counted(total, 'cell')}, {tracker.count():,} to compute")
-        _compute(tracker, session, reporter)
+                recorder.fail([unit.cell for unit in units[subject]], preflight.problems[subject][0])
+        events.note(f"{sweep.name}: {counted(total, 'cell')}, {tracker.count():,} to compute")
+        _compute(tracker, session)
         save_pictures(run := read_run(folder), preflight.sources, prepared.cache)
         run.prune()
     failed = len(recorder.failures)
     return Finished(folder, recorder.computed, total - recorder.computed - failed, failed)
 
 
-def _compute(tracker: JobTracker, session: Session, reporter: Reporter) -> None:
+def _compute(tracker: WorkTracker, session: Session) -> None:
     recorder, status, has_work = tracker.recorder, "interrupted", bool(tracker.count())
     with status_corrected(recorder.folder / RECORD_FILE, recorder.folder / _LOCK_FILE) if has_work else nullcontext():
         try:
@@ -85,10 +84,10 @@ def _compute(tracker: JobTracker, session: Session, reporter: Reporter) -> None:
                 session.start()
                 from orchestrator.execution.scheduler import execute
 
-                execute(tracker, session.options, reporter)
+                execute(tracker, session.options)
             for warning in tracker.diagnose():
                 recorder.warnings.append(warning)
-                reporter.warn(warning)
+                events.warn(warning)
             status = "failed" if recorder.failures else "finished"
         except RayFailedError:
             status = "failed"
@@ -98,13 +97,13 @@ def _compute(tracker: JobTracker, session: Session, reporter: Reporter) -> None:
 
 
 @contextmanager
-def _locked(folder: Path, reporter: Reporter) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     """Keep two sweeps from writing one folder at once."""
     lock = FileLock(folder / _LOCK_FILE)
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        reporter.note(f"Waiting for another sweep that is writing {folder}")
+        events.note(f"Waiting for another sweep that is writing {folder}")
         lock.acquire()
     try:
         yield

@@ -7,13 +7,14 @@ costs of cells are constants, set by what `benchmarks.cells` and `benchmarks.pap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.doctor.inputs import Inputs
 from orchestrator.doctor.machines import Machine
-from orchestrator.planning.plan import Job, Subject
+from orchestrator.doctor.sweep_needs import SweepNeeds
+from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.sources.encoded import EncodedSource
-from tasks.cell_data.inputs import prompts_needed
 from tasks.datasets.labels import Labels
+from tasks.embeddings import prompts_needed
 from tasks.encoders.outlook import Outlook
+from tasks.study.settings import is_zero_shot
 
 # The share of a large product's speed that a transformer's forward pass reaches.
 _GPU_EFFICIENCY, _CPU_EFFICIENCY = 0.5, 0.8
@@ -26,7 +27,7 @@ _RESULT_BYTES, _RESULT_BYTES_PER_IMAGE = 60_000, 12
 
 
 @dataclass
-class Estimate:
+class WorkEstimate:
     """The work that is not cached yet, and what it will cost.
 
     It leaves out the forward passes of models that are `unsized`, and all work on datasets that are `unread`.
@@ -45,8 +46,8 @@ class Estimate:
 class TimeEstimator:
     """Adds up a sweep's work on some machines, which work side by side."""
 
-    def __init__(self, inputs: Inputs, machines: Sequence[Machine], *, use_gpus: bool) -> None:
-        self._inputs, self._estimate, self._loaded = inputs, Estimate(), set[str]()
+    def __init__(self, inputs: SweepNeeds, machines: Sequence[Machine], *, use_gpus: bool) -> None:
+        self._inputs, self._estimate, self._loaded = inputs, WorkEstimate(), set[str]()
         self.gpus = [gpu for machine in machines for gpu in machine.usable_gpus] if use_gpus else []
         self.cores = max(sum(machine.cores for machine in machines), 1)
         devices = self.gpus or [machine.probe.cpu for machine in machines]
@@ -54,35 +55,35 @@ class TimeEstimator:
         self._float32_flops = max(efficiency * sum(device.flops for device in devices), 1.0)
         self._image_flops = max(efficiency * sum(device.best_flops for device in devices), 1.0)
 
-    def estimate(self) -> Estimate:
-        """Go through the sweep's jobs, and return their sum."""
-        for subject, jobs in self._inputs.jobs.items():
+    def estimate(self) -> WorkEstimate:
+        """Go through the sweep's units, and return their sum."""
+        for subject, units in self._inputs.units.items():
             dataset, _ = self._inputs.preflight.labels_of(subject[1])
             if dataset is None:
                 self._estimate.unread.add(subject[1])
-            elif pending := [job for job in jobs if not self._is_cached(job)]:
+            elif pending := [unit for unit in units if not self._is_cached(unit)]:
                 if subject[0] in self._inputs.outlooks:
                     self._add_embedding(subject, pending, dataset.labels)
-                for job in pending:
-                    self._add_cell(job, dataset.labels)
+                for unit in pending:
+                    self._add_cell(unit, dataset.labels)
         if self._estimate.cells:
             self._estimate.cell_seconds += _START_SECONDS
         self._estimate.embedding_seconds += _START_SECONDS * len(self._loaded)
         return self._estimate
 
-    def _is_cached(self, job: Job) -> bool:
-        source = self._inputs.preflight.sources.get(job.cell.subject)
+    def _is_cached(self, unit: WorkUnit) -> bool:
+        source = self._inputs.preflight.sources.get(unit.cell.subject)
         return source is not None and all(
-            self._inputs.cache.has_result(source.result_key(job.cell, evaluation)) for evaluation in job.evaluations
+            self._inputs.cache.has_result(source.result_key(unit.cell, evaluation)) for evaluation in unit.evaluations
         )
 
-    def _add_embedding(self, subject: Subject, jobs: Sequence[Job], labels: Labels) -> None:
+    def _add_embedding(self, subject: Subject, units: Sequence[WorkUnit], labels: Labels) -> None:
         total, outlook, images = self._estimate, self._inputs.outlooks[subject[0]], len(labels.pairs)
-        needed = prompts_needed(labels, [(job.cell.settings, each) for job in jobs for each in job.evaluations])
+        needed = prompts_needed(labels, [(unit.cell.settings, each) for unit in units for each in unit.evaluations])
         prompts = sum(map(len, needed.values()))
         if isinstance(source := self._inputs.preflight.sources.get(subject), EncodedSource):
             images = len(set(source.contents)) - source.image_store().count(source.contents)
-            prompts = source.count_lacking_prompts(jobs)
+            prompts = source.count_lacking_prompts(units)
         if not images and not prompts:
             return
         self._loaded.add(subject[0])
@@ -94,23 +95,23 @@ class TimeEstimator:
         total.embedding_seconds += prompts * outlook.prompt_flops / self._float32_flops
         total.embedding_bytes += (images + prompts) * (4 * outlook.width + 64)
 
-    def _add_cell(self, job: Job, labels: Labels) -> None:
-        total, outlook = self._estimate, self._inputs.outlooks.get(job.cell.model, Outlook())
+    def _add_cell(self, unit: WorkUnit, labels: Labels) -> None:
+        total, outlook = self._estimate, self._inputs.outlooks.get(unit.cell.model, Outlook())
         scored = len(labels.rows("val")) + len(labels.rows("test"))
-        is_zero_shot = job.cell.settings.weighting is None
-        is_pooled = is_zero_shot and self._inputs.preflight.traits[job.cell.subject].zero_shot == "patches"
-        seconds = _CELL_SECONDS + _NUMBER_SECONDS * outlook.width * (scored if is_zero_shot else len(labels.pairs))
+        zero_shot = is_zero_shot(unit.cell.settings)
+        is_pooled = zero_shot and self._inputs.preflight.traits[unit.cell.subject].zero_shot == "patches"
+        seconds = _CELL_SECONDS + _NUMBER_SECONDS * outlook.width * (scored if zero_shot else len(labels.pairs))
         flops = 0.0
-        for evaluation in job.evaluations:
-            if evaluation.world and str(evaluation.method).endswith("_pair"):
+        for evaluation in unit.evaluations:
+            if evaluation.world and evaluation.method_entry.visits_every_pair:
                 scores = scored * int(labels.candidates(evaluation.world, "test").sum())
                 seconds += _SCORE_SECONDS * scores
-                if is_zero_shot:
+                if zero_shot:
                     flops += 2 * scores * (_PATCHES * (outlook.width + _PATCHES) if is_pooled else outlook.width)
         if is_pooled:  # the patches are not cached, so these images pass through the model again
             total.cell_seconds += scored * (outlook.image_flops or 0) / self._image_flops
         total.cells += 1
-        total.cell_seconds += len(job.cell.trials) * seconds / self.cores + flops / self._float32_flops
-        total.result_bytes += len(job.evaluations) * (
+        total.cell_seconds += len(unit.cell.trials) * seconds / self.cores + flops / self._float32_flops
+        total.result_bytes += len(unit.evaluations) * (
             _RESULT_BYTES + _RESULT_BYTES_PER_IMAGE * len(labels.rows("test"))
         )

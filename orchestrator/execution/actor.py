@@ -14,19 +14,20 @@ from numpy.typing import NDArray
 from orchestrator.execution.resources import live_nodes
 from orchestrator.execution.weight_transfer import WeightReceiver, WeightSender
 from orchestrator.execution.workers import claim_device, claim_threads
-from tasks.cell_data.inputs import Embeddings, Settings
+from tasks.embeddings import Embeddings
 from tasks.encoders.base import EncoderSpec
 from tasks.encoders.interface import Embedded, Mode, Profile
 from tasks.hardware.cores import usable_cores
 from tasks.memory import importing
+from tasks.metrics.bootstrap import Floats
 from tasks.metrics.observations import Observation
-from tasks.metrics.threshold import Thresholds
+from tasks.study.settings import Settings
 
 if TYPE_CHECKING:
     import torch
 
-    from tasks.cells.pooled import PatchScoring
     from tasks.encoders.running.embedder import Embedder
+    from tasks.model.patch_scoring import PatchScoring
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class EncoderActor:
         self, files: Sequence[bytes], true_pairs: NDArray[np.int64], mode: Mode, work: PooledWork
     ) -> tuple[list[Observation], dict[int, str], str | None]:
         """Return what `PatchScoring.observe` does, and what the user should be told about the GPU's memory."""
-        from tasks.cells.pooled import PatchScoring, PooledCell
+        from tasks.model.patch_scoring import PatchScoring, PooledCell
 
         def make_cell(device: "torch.device") -> PooledCell:
             return PooledCell(**ray.get(work.arguments), device=device)
@@ -125,16 +126,12 @@ class EncoderActor:
             scoring = self._pooled[1]
         return *scoring.observe(files, true_pairs), scoring.fallback.notice
 
-    def thresholds(self, settings: Settings, embeddings: Embeddings) -> Thresholds:
-        """Compute a zero-shot cell's thresholds here, as a Ray task could wait forever for this actor's cores."""
-        import torch
-
-        from tasks.cell_data.state import CellState
-        from tasks.cells.estimator import thresholds_of
+    def feasibility(self, settings: Settings, embeddings: Embeddings) -> Floats:
+        """Compute a zero-shot cell's feasibility here, as a Ray task could wait forever for this actor's cores."""
+        from tasks.model.vector_scoring import VectorScoring
 
         self._ready()
-        cell = CellState(settings, embeddings, {}, torch.device("cpu"))
-        return thresholds_of(cell, torch.ones(cell.labels.shape, dtype=torch.bool))
+        return VectorScoring(settings, embeddings, {}).feasibility()
 
     def _ready(self) -> "Embedder":
         claim_threads(self._threads)  # each of the actor's threads has a setting of its own

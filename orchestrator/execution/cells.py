@@ -8,17 +8,16 @@ from typing import Any
 import ray
 from ray.util.metrics import Counter
 
-from orchestrator.atomic import StorageError
+from orchestrator.events import Progress
 from orchestrator.execution.crashes import ATTEMPTS, CRASHES, GaveUpError
 from orchestrator.execution.inputs import Inputs, InputStore
 from orchestrator.execution.notices import Notices
 from orchestrator.execution.resources import Resources
 from orchestrator.execution.workers import Assignment, run_cell
-from orchestrator.planning.plan import Job
-from orchestrator.runs.job_tracker import JobTracker
+from orchestrator.planning.plan import WorkUnit
+from orchestrator.runs.work_tracker import WorkTracker
 from orchestrator.sources.base import Source
-from orchestrator.terminal.reporter import Meter
-from tasks.datasets.labels import Split
+from tasks.atomic import StorageError
 from tasks.metrics import Result
 
 _run_cell = ray.remote(max_retries=0)(run_cell)
@@ -27,55 +26,55 @@ _run_cell_on_gpu = ray.remote(max_retries=0, max_calls=1)(run_cell)
 
 
 class CellRunner:
-    """Runs the pending jobs of subjects whose embeddings exist."""
+    """Runs the pending units of subjects whose embeddings exist."""
 
-    def __init__(self, tracker: JobTracker, resources: Resources, notices: Notices, meter: Meter) -> None:
+    def __init__(self, tracker: WorkTracker, resources: Resources, notices: Notices, meter: Progress) -> None:
         self.tracker, self.resources, self.notices, self._meter = tracker, resources, notices, meter
         self.store = InputStore(min(node.object_store for node in resources.nodes) // 2)
         self._counter = Counter("orch_cells", "Cells that have finished or failed")
 
-    async def run(self, source: Source, jobs: Sequence[Job]) -> None:
-        """Run jobs of one subject to their results or failures."""
+    async def run(self, source: Source, units: Sequence[WorkUnit]) -> None:
+        """Run units of one subject to their results or failures."""
 
-        async def run_one(job: Job, inputs: Inputs) -> None:
-            with self.settling([job]):
-                self.tracker.finish(job, *await self.compute(job, inputs))
+        async def run_one(unit: WorkUnit, inputs: Inputs) -> None:
+            with self.settling([unit]):
+                self.tracker.finish(unit, *await self.compute(unit, inputs))
 
         self._meter.start()
-        with self.settling(jobs):
-            async with self.store.holding(source, jobs) as inputs:
-                await asyncio.gather(*map(run_one, jobs, inputs))
+        with self.settling(units):
+            async with self.store.holding(source, units) as inputs:
+                await asyncio.gather(*map(run_one, units, inputs))
 
-    async def compute(self, job: Job, inputs: Inputs) -> tuple[list[Result], float]:
-        """An untuned job's results, and their seconds. It is tried again if its worker dies."""
+    async def compute(self, unit: WorkUnit, inputs: Inputs) -> tuple[list[Result], float]:
+        """An untuned unit's results, and their seconds. It is tried again if its worker dies."""
         crashes = 0
         while True:
-            options = self.resources.cell_options(job, inputs, rivals=self.tracker.count() - 1)
-            work = self.assignment(job, "test", options["num_cpus"])
+            options = self.resources.cell_options(unit, inputs, rivals=self.tracker.count() - 1)
+            work = self.assignment(unit, options["num_cpus"])
             function = _run_cell_on_gpu if options["num_gpus"] else _run_cell
-            task = function.options(name=f"cell {job.cell.label}", **options)
+            task = function.options(name=f"cell {unit.cell.label}", **options)
             try:
                 if outcome := await self._outcome(task.remote(work, inputs.embeddings, **inputs.texts), options):
-                    self.notices.about(job.cell.label, outcome.notice)
+                    self.notices.about(unit.cell.label, outcome.notice)
                     return outcome.results, outcome.seconds
             except CRASHES as error:
                 if (crashes := crashes + 1) >= ATTEMPTS:
                     raise GaveUpError("its worker") from error
 
-    def assignment(self, job: Job, split: Split, threads: int) -> Assignment:
-        """What a worker needs to know of an untuned job."""
-        code, seconds = self.tracker.sources[job.cell.subject].code_of(job), self.resources.options.cell_seconds
-        return Assignment(job.cell.settings, job.evaluations, split, threads, seconds, code)
+    def assignment(self, unit: WorkUnit, threads: int, *, is_trial: bool = False) -> Assignment:
+        """What a worker needs to know of an untuned unit."""
+        code, seconds = self.tracker.sources[unit.cell.subject].code_of(unit), self.resources.options.cell_seconds
+        return Assignment(unit.cell.settings, unit.evaluations, is_trial, threads, seconds, code)
 
     @contextmanager
-    def settling(self, jobs: Sequence[Job]) -> Iterator[None]:
-        """Turn an error into the failure of those of the jobs that are still pending, and show the progress."""
+    def settling(self, units: Sequence[WorkUnit]) -> Iterator[None]:
+        """Turn an error into the failure of those of the units that are still pending, and show the progress."""
         try:
             yield
         except StorageError:
             raise
         except Exception as error:
-            self.tracker.fail([job for job in jobs if job in self.tracker.pending[job.cell.subject]], error)
+            self.tracker.fail([unit for unit in units if unit in self.tracker.pending[unit.cell.subject]], error)
         self._meter.total = self.tracker.ended + self.tracker.count()
         if newly := self.tracker.ended - self._meter.done:
             self._counter.inc(newly)

@@ -3,9 +3,9 @@
 import asyncio
 import time
 
+from orchestrator import events
 from orchestrator.execution.notices import Notices
 from orchestrator.execution.resources import Resources
-from orchestrator.terminal.reporter import Reporter
 from tasks.errors import InputError
 
 POLL_SECONDS = 0.1
@@ -17,8 +17,8 @@ _REMINDER_SECONDS = 60.0
 class DeviceSlots:
     """The places where an encoder can run. A model that has none comes before one that wants another."""
 
-    def __init__(self, resources: Resources, reporter: Reporter, notices: Notices) -> None:
-        self.resources, self.reporter, self.notices = resources, reporter, notices
+    def __init__(self, resources: Resources, notices: Notices) -> None:
+        self.resources, self.notices = resources, notices
         self._taken, self._queue = 0, asyncio.Lock()
         self._ahead = _AHEAD if resources.options.address is not None else 0
         self._lacking_since: float | None = None
@@ -58,7 +58,7 @@ class DeviceSlots:
             )
         if waited >= self._reminders * _REMINDER_SECONDS:
             self._reminders += 1
-            self.reporter.note(
+            events.note(
                 f"Waiting for a GPU node, for up to {limit - waited:,.0f} s. To use CPUs, pass --cpu. "
                 "If there should be one, `orch doctor SWEEP` says what is wrong"
             )

@@ -9,12 +9,12 @@ from typing import Any
 
 from ray.util.metrics import Counter
 
+from orchestrator import events
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.execution.actor_pool import ActorCall, ActorPool
 from orchestrator.execution.outdated import Cached, OutdatedError
 from orchestrator.sources.dataset import listed
 from orchestrator.sources.encoded import EncodedSource, Shortfall, prompt_key
-from orchestrator.terminal.reporter import Reporter
 from tasks.encoders.interface import Embedded, Mode
 from tasks.errors import WeightsError, counted
 
@@ -29,8 +29,8 @@ _SAMPLES = 64
 class Embedding:
     """Embeds one dataset with one model's actors. `label` names the model and the dataset in messages."""
 
-    def __init__(self, actors: ActorPool, source: EncodedSource, label: str, reporter: Reporter) -> None:
-        self._actors, self._source, self._label, self._reporter = actors, source, label, reporter
+    def __init__(self, actors: ActorPool, source: EncodedSource, label: str) -> None:
+        self._actors, self._source, self._label = actors, source, label
 
     async def best_mode(self, shortfall: Shortfall) -> Mode:
         """The mode in which to go on.
@@ -44,14 +44,14 @@ class Embedding:
         if not self._actors.has_gpu:
             if source.mode != modes[0]:
                 cached = " and ".join(source.mode)
-                self._reporter.note(f"{self._label}: its cached vectors are a GPU's ({cached}), so a CPU starts afresh")
+                events.note(f"{self._label}: its cached vectors are a GPU's ({cached}), so a CPU starts afresh")
             return modes[0]
         if 2 * await asyncio.to_thread(source.image_store().count, source.contents) > count > len(shortfall.rows):
             return source.mode
         samples = await asyncio.to_thread(source.dataset.read, range(0, count, max(count // _SAMPLES, 1))[:_SAMPLES])
         mode: Mode = await self._actors.ask("choose_mode", modes, samples)
         if len(modes) > 1:
-            self._reporter.note(
+            events.note(
                 f"{self._label}: using {' and '.join(mode)}, the quickest way whose vectors agree with the exact "
                 "ones on a sample of its images"
             )
@@ -120,7 +120,7 @@ class Embedding:
 
         counter = Counter(f"orch_{method}", f"Embedded {method}", tag_keys=("source",))
         timed = min(len(keys), _TIMED_REQUESTS * size) if size < _LARGEST_REQUEST else len(keys)
-        with ThreadPoolExecutor(1) as writer, self._reporter.meter(self._label, len(keys), method) as meter:
+        with ThreadPoolExecutor(1) as writer, events.progress(self._label, len(keys), method) as meter:
             try:
                 began = time.monotonic()
                 await self._actors.serve(requests(0, timed, size))

@@ -7,19 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from typing import Any
 
-from orchestrator.atomic import StorageError
+from orchestrator import events
 from orchestrator.execution.actor_pool import ActorPool
 from orchestrator.execution.device_slots import DeviceSlots
 from orchestrator.execution.embedding import Embedding
 from orchestrator.execution.notices import Notices
-from orchestrator.execution.options import RayOptions
 from orchestrator.execution.outdated import OutdatedError
 from orchestrator.execution.resources import Resources
 from orchestrator.interrupts import run_cancellable
-from orchestrator.planning.plan import Job, Subject
+from orchestrator.planning.plan import Subject, WorkUnit
+from orchestrator.ray_options import RayOptions
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
-from orchestrator.terminal.reporter import Reporter
+from tasks.atomic import StorageError
 from tasks.errors import WeightsError, counted
 from tasks.hardware.cards import find_cards
 from tasks.hardware.machine import probe_machine
@@ -32,16 +32,14 @@ class EmbeddingStage(ABC):
         embedded: How many images and prompts each subject had embedded, in how many seconds, and by which nodes.
     """
 
-    def __init__(
-        self, sources: Mapping[Subject, Source], options: RayOptions, reporter: Reporter, warnings: list[str]
-    ) -> None:
+    def __init__(self, sources: Mapping[Subject, Source], options: RayOptions, warnings: list[str]) -> None:
         self.resources, self.embedded = Resources(options), list[dict[str, Any]]()
-        self._sources, self._reporter = sources, reporter
-        self._notices = Notices(reporter, warnings)
-        self._slots, self._group = DeviceSlots(self.resources, reporter, self._notices), asyncio.TaskGroup()
+        self._sources = sources
+        self._notices = Notices(warnings)
+        self._slots, self._group = DeviceSlots(self.resources, self._notices), asyncio.TaskGroup()
         self._models_done = asyncio.Event()
         cores, gpus = counted(self.resources.cpus, "CPU core"), counted(self.resources.gpus, "GPU")
-        reporter.note(f"Running on {cores} and {gpus}")
+        events.note(f"Running on {cores} and {gpus}")
         if options.address is None and not options.cpu and not self.resources.gpus and find_cards():
             problems = [gpu.problem for gpu in probe_machine().gpus if gpu.problem]
             reason = f"torch cannot use its GPU: {problems[0]}" if problems else "Ray was started without its GPU."
@@ -82,8 +80,8 @@ class EmbeddingStage(ABC):
     def _vectors_changed(self, subject: Subject) -> None:  # noqa: B027 - it is optional
         """Take note that the subject's vectors will be of another mode or generation than was thought."""
 
-    async def _use_model(self, actors: ActorPool, source: EncodedSource, jobs: Sequence[Job]) -> None:  # noqa: B027
-        """Do the jobs that need the model itself."""
+    async def _use_model(self, actors: ActorPool, source: EncodedSource, units: Sequence[WorkUnit]) -> None:  # noqa: B027
+        """Do the units that need the model itself."""
 
     async def _run_model(self, subjects: Sequence[Subject]) -> None:
         lacking: dict[Subject, tuple[EncodedSource, Shortfall]] = {}
@@ -99,7 +97,7 @@ class EmbeddingStage(ABC):
         if not lacking:
             return
         model, (source, _) = subjects[0][0], next(iter(lacking.values()))
-        self._reporter.note(f"Loading {model}")
+        events.note(f"Loading {model}")
         async with AsyncExitStack() as stack:
             with self._failing(list(lacking)):
                 actors = await stack.enter_async_context(
@@ -112,7 +110,7 @@ class EmbeddingStage(ABC):
     async def _embed_subject(
         self, actors: ActorPool, subject: Subject, source: EncodedSource, shortfall: Shortfall
     ) -> None:
-        began, embedding = time.monotonic(), Embedding(actors, source, "/".join(subject), self._reporter)
+        began, embedding = time.monotonic(), Embedding(actors, source, "/".join(subject))
         key = source.key
         if shortfall.forced:
             source.follow_renewal()
@@ -126,7 +124,7 @@ class EmbeddingStage(ABC):
             await embedding.fill(shortfall)
         except OutdatedError:
             source.renew()
-            self._reporter.note(f"{subject[0]} gives other vectors than the cache holds, so all of those are set aside")
+            events.note(f"{subject[0]} gives other vectors than the cache holds, so all of those are set aside")
             await embedding.fill(shortfall)
         counts = {"images": len(shortfall.rows), "prompts": len(shortfall.prompts), "seconds": time.monotonic() - began}
         counts["driver_seconds"] = time.process_time() - spent

@@ -4,21 +4,18 @@ import asyncio
 from collections.abc import Mapping, Sequence
 
 from orchestrator.execution.embedding_stage import EmbeddingStage
-from orchestrator.execution.options import RayOptions
 from orchestrator.planning.plan import Subject
+from orchestrator.ray_options import RayOptions
 from orchestrator.runs.export import Export
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
-from orchestrator.terminal.reporter import Reporter
 
 
 class Exporter(EmbeddingStage):
     """Writes each subject's file as soon as its embeddings exist."""
 
-    def __init__(
-        self, export: Export, sources: Mapping[Subject, Source], options: RayOptions, reporter: Reporter
-    ) -> None:
-        super().__init__(sources, options, reporter, warnings=[])
+    def __init__(self, export: Export, sources: Mapping[Subject, Source], options: RayOptions) -> None:
+        super().__init__(sources, options, warnings=[])
         self._export, self._writing = export, asyncio.Lock()
 
     def _shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:

@@ -8,15 +8,15 @@ from typing import Any
 
 import ray
 
-from orchestrator.planning.plan import Job
+from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
-from tasks.cell_data.inputs import Embeddings, TextTable
 from tasks.datasets.labels import Labels
+from tasks.embeddings import Embeddings, TextTable
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """One job's vectors.
+    """One unit's vectors.
 
     Attributes:
         labels: The images' labels.
@@ -41,10 +41,10 @@ class InputStore:
         self._loading, self._released = asyncio.Lock(), asyncio.Event()
 
     @asynccontextmanager
-    async def holding(self, source: Source, jobs: Sequence[Job]) -> AsyncIterator[list[Inputs]]:
-        """Each job's inputs. Jobs that read the same prompts share one table."""
+    async def holding(self, source: Source, units: Sequence[WorkUnit]) -> AsyncIterator[list[Inputs]]:
+        """Each unit's inputs. Jobs that read the same prompts share one table."""
         async with self._loading:
-            embeddings, tables, places = await asyncio.to_thread(_read, source, jobs)
+            embeddings, tables, places = await asyncio.to_thread(_read, source, units)
             sizes = [embeddings.vectors.nbytes, *(table.vectors.nbytes for table in tables)]
             while self._held and self._held + sum(sizes) > self._room:
                 self._released.clear()
@@ -69,13 +69,13 @@ class InputStore:
             self._released.set()
 
 
-def _read(source: Source, jobs: Sequence[Job]) -> tuple[Embeddings, list[TextTable], list[dict[str, int]]]:
+def _read(source: Source, units: Sequence[WorkUnit]) -> tuple[Embeddings, list[TextTable], list[dict[str, int]]]:
     tables: list[TextTable] = []
     known: dict[tuple[bytes, tuple[str, ...]], int] = {}
     places: list[dict[str, int]] = []
-    for job in jobs:
+    for unit in units:
         places.append({})
-        for kind, (numbers, prompts) in source.wording(job).items():
+        for kind, (numbers, prompts) in source.wording(unit).items():
             places[-1][kind] = known.setdefault((numbers.tobytes(), tuple(prompts)), len(tables))
             if places[-1][kind] == len(tables):
                 tables.append(TextTable(numbers, source.texts(prompts)))

@@ -1,13 +1,13 @@
 """Warnings about devices, which come up while a command is running."""
 
-from orchestrator.terminal.reporter import Reporter
+from orchestrator import events
 
 
 class Notices:
     """Shows each warning once, and adds it to the list `kept`, which a sweep saves with its run."""
 
-    def __init__(self, reporter: Reporter, kept: list[str]) -> None:
-        self._reporter, self._kept = reporter, kept
+    def __init__(self, kept: list[str]) -> None:
+        self._kept = kept
         self._told: set[str] = set()
         self._unused_gpus: list[str] = []
 
@@ -17,16 +17,16 @@ class Notices:
             self._kept.append(message)
             if notice not in self._told:
                 self._told.add(notice)
-                self._reporter.warn(message)
+                events.warn(message)
 
     def unused_gpu(self, message: str) -> None:
         """Warn that a GPU lies idle while a CPU does its work. That can cost days, so it is said again at the end."""
         if message not in self._unused_gpus:
             self._unused_gpus.append(message)
             self._kept.append(message)
-            self._reporter.warn(message, kind="GPU NOT USED")
+            events.warn(message, kind="GPU NOT USED")
 
     def repeat(self) -> None:
         """Say again what the progress of the work may have pushed off the screen."""
         for message in self._unused_gpus[:1]:
-            self._reporter.warn(message, kind="GPU NOT USED")
+            events.warn(message, kind="GPU NOT USED")

@@ -1,63 +1,97 @@
 """Running a zero-shot cell that needs patches on the model's actors, which return each image's summary alone."""
 
 import asyncio
+import threading
 import uuid
-from dataclasses import replace
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import ray
 
+from orchestrator import events
 from orchestrator.execution.actor import PooledWork
 from orchestrator.execution.actor_pool import ActorCall, ActorPool
 from orchestrator.execution.embedding import IMAGES_PER_REQUEST
-from orchestrator.planning.plan import Job
+from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.encoded import EncodedSource
-from orchestrator.terminal.reporter import Reporter
-from tasks.cell_data.inputs import Evaluation
 from tasks.datasets.labels import Split
 from tasks.metrics import Result
-from tasks.metrics.bootstrap import Flags
-from tasks.metrics.observations import Observation, join, measure
-from tasks.metrics.threshold import Thresholds
+from tasks.metrics.bootstrap import Flags, Floats
+from tasks.metrics.observations import Observation, join
+from tasks.model.estimator import Estimator, Question
+from tasks.model.search import Candidate
+from tasks.study.settings import Evaluation
+
+T = TypeVar("T")
 
 
-async def pooled_results(actors: ActorPool, source: EncodedSource, job: Job, reporter: Reporter) -> list[Result]:
-    """The result of each of a job's evaluations. Its prompts must be in the cache.
+async def pooled_results(actors: ActorPool, source: EncodedSource, unit: WorkUnit) -> list[Result]:
+    """Return the result of each evaluation of a zero-shot cell. Its prompts must be in the cache.
 
     Raises:
         InputError: Listing the images that could not be decoded.
     """
-    labels, observe = source.dataset.labels, partial(_observe, actors, source, job, reporter)
-    allowed = dict.fromkeys(job.evaluations, np.ones(labels.shape, dtype=bool))
-    chosen: dict[Evaluation, dict[str, float]] = {evaluation: {} for evaluation in job.evaluations}
-    if job.cell.settings.feasibility:
-        thresholds: Thresholds = await actors.ask(
-            "thresholds", job.cell.settings, await asyncio.to_thread(source.embeddings)
-        )
-        bands = thresholds.bands()
-        summaries: list[Any] = await observe("val", [(replace(e, top_k=()), band) for e in allowed for band in bands])
-        for place, evaluation in enumerate(job.evaluations):
-            threshold = thresholds.choose(summaries[place * len(bands) :][: len(bands)])
-            allowed[evaluation], chosen[evaluation] = thresholds.kept(threshold), {"feasibility_threshold": threshold}
+    loop = asyncio.get_running_loop()
+    scoring, thread = _ActorScoring(actors, source, unit, loop), ThreadPoolExecutor(1)
+    try:
+        # The estimator waits for the actors, so it must not take one of the loop's threads, which feed them.
+        estimator = Estimator(unit.cell.settings, scoring)
+        return await loop.run_in_executor(thread, copy_context().run, estimator.evaluate, unit.evaluations)
+    finally:
+        scoring.stop()
+        thread.shutdown(wait=False)
 
-    def questions(split: Split) -> list[tuple[Evaluation, Flags]]:
-        return [(e, mask & labels.candidates(e.world or "open", split)) for e, mask in allowed.items()]
 
-    tests, calibrates = await observe("test", questions("test")), labels.can_choose() and any(e.world for e in allowed)
-    checks = await observe("val", questions("val")) if calibrates else [None] * len(tests)
-    return [
-        replace(await asyncio.to_thread(measure, test, labels, "test", check, e.top_k), chosen=chosen[e])
-        for e, test, check in zip(job.evaluations, tests, checks, strict=True)
-    ]
+class _ActorScoring:
+    """Implements `tasks.model.estimator.Scoring` by asking the actors, from another thread than the event loop's."""
+
+    def __init__(
+        self, actors: ActorPool, source: EncodedSource, unit: WorkUnit, loop: asyncio.AbstractEventLoop
+    ) -> None:
+        self._actors, self._source, self._unit, self._loop = actors, source, unit, loop
+        self.labels = source.dataset.labels
+        self._lock, self._is_stopped = threading.Lock(), False
+        self._pending: Future[Any] = Future()
+
+    def fit(self, evaluation: Evaluation, hyperparameters: Candidate) -> None:
+        """Do nothing, as a zero-shot method has nothing to fit."""
+
+    def fallback_settings(self, evaluation: Evaluation) -> Candidate:
+        return {}
+
+    def scorable_pairs(self, evaluation: Evaluation) -> Flags:
+        return np.ones(self.labels.shape, dtype=bool)
+
+    def feasibility(self) -> Floats:
+        return self._wait_for(self._actors.ask("feasibility", self._unit.cell.settings, self._source.embeddings()))
+
+    def observe(self, split: Split, questions: Sequence[Question]) -> list[Observation]:
+        asked = [(question.evaluation, question.candidates) for question in questions]
+        return self._wait_for(_observe(self._actors, self._source, self._unit, split, asked))
+
+    def stop(self) -> None:
+        """Cancel the question that the actors are answering, and refuse any further one."""
+        with self._lock:
+            self._is_stopped = True
+            self._pending.cancel()
+
+    def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        with self._lock:
+            if self._is_stopped:
+                work.close()
+                raise CancelledError
+            self._pending = asyncio.run_coroutine_threadsafe(work, self._loop)
+        return self._pending.result()
 
 
 async def _observe(
     actors: ActorPool,
     source: EncodedSource,
-    job: Job,
-    reporter: Reporter,
+    unit: WorkUnit,
     split: Split,
     questions: list[tuple[Evaluation, Flags]],
 ) -> list[Observation]:
@@ -66,7 +100,7 @@ async def _observe(
     def share() -> PooledWork:
         return PooledWork(
             uuid.uuid4().hex,
-            ray.put({"seen": labels.mask("train"), "questions": questions, "texts": source.tables(job)}),
+            ray.put({"seen": labels.mask("train"), "questions": questions, "texts": source.tables(unit)}),
         )
 
     work = await asyncio.to_thread(share)
@@ -78,13 +112,13 @@ async def _observe(
         return source.dataset.read(part.tolist()), labels.pairs[part], source.mode, work
 
     async def receive(start: int, answer: tuple[list[Observation], dict[int, str], str | None]) -> None:
-        actors.notices.about(job.cell.label, answer[2])
+        actors.notices.about(unit.cell.label, answer[2])
         parts[start] = answer[0]
         rejected.update({source.contents[rows[start + place]]: why for place, why in answer[1].items()})
         meter.advance(len(rows[start : start + size]))
 
-    starts, name = range(0, len(rows), size), f"cell {job.cell.label}"
-    with reporter.meter(job.cell.label, len(rows), "images") as meter:
+    starts, name = range(0, len(rows), size), f"cell {unit.cell.label}"
+    with events.progress(unit.cell.label, len(rows), "images") as meter:
         await actors.serve(ActorCall("observe", name, partial(arguments, at), partial(receive, at)) for at in starts)
     source.dataset.refuse(rejected, source.contents)
     return [join(observations) for observations in zip(*(parts[start] for start in starts), strict=True)]

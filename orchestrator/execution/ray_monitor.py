@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from subprocess import Popen
 
-from orchestrator.execution.options import RayFailedError
 from orchestrator.interrupts import cancel_work
+from orchestrator.ray_options import RayFailedError
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 15.0  # for the work to stop in good order

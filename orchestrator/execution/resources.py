@@ -8,8 +8,8 @@ from typing import Any
 import ray
 
 from orchestrator.execution.inputs import Inputs
-from orchestrator.execution.options import RayOptions
-from orchestrator.planning.plan import Job
+from orchestrator.planning.plan import WorkUnit
+from orchestrator.ray_options import RayOptions
 
 _ACTOR_THREADS = 4  # more would contend for Python's lock
 _MOST_CELL_THREADS = 8
@@ -99,16 +99,16 @@ class Resources:
             options["fallback_strategy"] = [{"label_selector": {}}]  # in case the other machines go
         return options
 
-    def cell_options(self, job: Job, inputs: Inputs, *, rivals: int) -> dict[str, Any]:
-        """The threads, memory and GPU share of a job that runs among `rivals` others."""
+    def cell_options(self, unit: WorkUnit, inputs: Inputs, *, rivals: int) -> dict[str, Any]:
+        """The threads, memory and GPU share of a unit that runs among `rivals` others."""
         labels = inputs.labels
-        visits_pairs = any(e.world == "open" and str(e.method).endswith("_pair") for e in job.evaluations)
-        scores = len(labels.rows("test")) * labels.shape[0] * labels.shape[1] * visits_pairs
+        visits_pairs = any(e.world == "open" and e.method_entry.visits_every_pair for e in unit.evaluations)
+        scores = len(labels.rows("test")) * labels.shape[0] * labels.shape[1] if visits_pairs else 0
         with_gpus = [
             node for node in self.nodes if node.cpus and node.gpus and self.gpus and scores >= _GPU_WORTHY_SCORES
         ]
         # Points are float64, and a concept's may be copied for its mean.
-        memory = _WORKER_BYTES + 3 * inputs.image_bytes + inputs.text_bytes * (3 if job.cell.settings.source else 1)
+        memory = _WORKER_BYTES + 3 * inputs.image_bytes + inputs.text_bytes * (3 if unit.cell.settings["source"] else 1)
         # What no machine has would wait for ever.
         roomiest = max(with_gpus or self.nodes, key=lambda node: (node.cpus > 0, node.memory))
         threads = max(min(self.cpus // (rivals + 1), roomiest.cpus, _MOST_CELL_THREADS), 1)

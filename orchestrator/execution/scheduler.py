@@ -4,38 +4,39 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from orchestrator import events
+from orchestrator.events import Progress
 from orchestrator.execution.actor_pool import ActorPool
 from orchestrator.execution.cells import CellRunner
 from orchestrator.execution.embedding_stage import EmbeddingStage
-from orchestrator.execution.options import RayOptions
 from orchestrator.execution.pooled import pooled_results
 from orchestrator.execution.tune_driver import Tuning
-from orchestrator.planning.plan import Job, Subject
-from orchestrator.runs.job_tracker import JobTracker
+from orchestrator.planning.plan import Subject, WorkUnit
+from orchestrator.ray_options import RayOptions
+from orchestrator.runs.work_tracker import WorkTracker
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
-from orchestrator.terminal.reporter import Meter, Reporter
 
 
-def execute(tracker: JobTracker, options: RayOptions, reporter: Reporter) -> None:
-    """Bring every pending job to a result or a failure, on the Ray that is running.
+def execute(tracker: WorkTracker, options: RayOptions) -> None:
+    """Bring every pending unit to a result or a failure, on the Ray that is running.
 
     Raises:
         StorageError: If a result cannot be kept.
     """
-    with reporter.meter("Cells", tracker.count(), "cells", started=False) as meter:
-        scheduler = _Scheduler(tracker, options, reporter, meter)
+    with events.progress("Cells", tracker.count(), "cells", started=False) as meter:
+        scheduler = _Scheduler(tracker, options, meter)
         try:
-            scheduler.run([subject for subject, jobs in tracker.pending.items() if jobs])
+            scheduler.run([subject for subject, units in tracker.pending.items() if units])
         finally:
             tracker.recorder.hardware["nodes"] = [asdict(node) for node in scheduler.resources.known.values()]
 
 
 class _Scheduler(EmbeddingStage):
-    def __init__(self, tracker: JobTracker, options: RayOptions, reporter: Reporter, meter: Meter) -> None:
-        super().__init__(tracker.sources, options, reporter, tracker.recorder.warnings)
+    def __init__(self, tracker: WorkTracker, options: RayOptions, meter: Progress) -> None:
+        super().__init__(tracker.sources, options, tracker.recorder.warnings)
         self._tracker, self._cells = tracker, CellRunner(tracker, self.resources, self._notices, meter)
-        self._tuning = Tuning(self._cells, reporter)
+        self._tuning = Tuning(self._cells)
         tracker.recorder.embedding = self.embedded
 
     def _shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:
@@ -46,23 +47,23 @@ class _Scheduler(EmbeddingStage):
 
     async def _use(self, subject: Subject) -> None:
         source = self._sources[subject]
-        jobs = [job for job in self._tracker.pending[subject] if not source.needs_patches(job)]
-        if tuned := [job for job in jobs if job.cell.tuned]:
+        units = [unit for unit in self._tracker.pending[subject] if not source.needs_patches(unit)]
+        if tuned := [unit for unit in units if unit.cell.tuned]:
             self._group.create_task(self._tune(source, tuned))
-        if plain := [job for job in jobs if not job.cell.tuned]:
+        if plain := [unit for unit in units if not unit.cell.tuned]:
             await self._cells.run(source, plain)
 
-    async def _tune(self, source: Source, jobs: Sequence[Job]) -> None:
+    async def _tune(self, source: Source, units: Sequence[WorkUnit]) -> None:
         if not self.resources.wants_gpus:  # trials hold on to their cores, which an encoder may be waiting for
             await self._models_done.wait()
-        await self._tuning.run(source, jobs)
+        await self._tuning.run(source, units)
 
-    async def _use_model(self, actors: ActorPool, source: EncodedSource, jobs: Sequence[Job]) -> None:
-        for job in jobs:
+    async def _use_model(self, actors: ActorPool, source: EncodedSource, units: Sequence[WorkUnit]) -> None:
+        for unit in units:
             began = time.monotonic()
-            with self._cells.settling([job]):
-                results = await pooled_results(actors, source, job, self._reporter)
-                self._tracker.finish(job, results, time.monotonic() - began)
+            with self._cells.settling([unit]):
+                results = await pooled_results(actors, source, unit)
+                self._tracker.finish(unit, results, time.monotonic() - began)
 
     def _fail(self, subjects: Sequence[Subject], error: Exception) -> None:
-        self._tracker.fail([job for subject in subjects for job in self._tracker.pending[subject]], error)
+        self._tracker.fail([unit for subject in subjects for unit in self._tracker.pending[subject]], error)

@@ -11,12 +11,12 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.atomic import require_writable
 from orchestrator.environment import environment_with
-from orchestrator.execution.options import WORKER_ENVIRONMENT, RayFailedError
 from orchestrator.execution.proxies import bypassing_proxies
 from orchestrator.execution.ray_monitor import monitoring_ray
 from orchestrator.execution.watchdog import watched_folder
+from orchestrator.ray_options import WORKER_ENVIRONMENT, RayFailedError
+from tasks.atomic import require_writable
 from tasks.errors import InputError, first_line
 from tasks.hardware.cores import usable_cores
 

@@ -8,42 +8,43 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.atomic import StorageError
+from orchestrator import events
+from orchestrator.events import Progress
 from orchestrator.execution.cells import CellRunner
 from orchestrator.execution.crashes import ATTEMPTS, CRASHES
 from orchestrator.execution.inputs import Inputs
 from orchestrator.execution.tune_worker import Trial, run_trials
-from orchestrator.planning.plan import Job
+from orchestrator.planning.plan import WorkUnit
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
-from orchestrator.terminal.reporter import Meter, Reporter
-from tasks.cell_data.inputs import Evaluation
+from tasks.atomic import StorageError
 from tasks.metrics import Result
+from tasks.study.settings import Evaluation
 
 # Its worker ends with it, and so lets go of the references that Tune has pinned.
 _run_trials = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(run_trials)
 
 
 class Tuning:
-    """One Tuner at a time, for all tuned jobs of a subject. It leaves half of the cores to any untuned cells."""
+    """One Tuner at a time, for all tuned units of a subject. It leaves half of the cores to any untuned cells."""
 
-    def __init__(self, cells: CellRunner, reporter: Reporter) -> None:
-        self._cells, self._tracker, self._reporter, self._turn = cells, cells.tracker, reporter, asyncio.Lock()
+    def __init__(self, cells: CellRunner) -> None:
+        self._cells, self._tracker, self._turn = cells, cells.tracker, asyncio.Lock()
 
-    async def run(self, source: Source, jobs: Sequence[Job]) -> None:
-        """Run tuned jobs of one subject to their results or failures."""
-        with self._cells.settling(jobs):
-            async with self._turn, self._cells.store.holding(source, jobs) as inputs:
-                began, searches = time.monotonic(), list(zip(map(self._tracker.trials, jobs), inputs, strict=True))
-                error = await self._try_all(searches, "/".join(jobs[0].cell.subject))
-                seconds = (time.monotonic() - began) / len(jobs)
+    async def run(self, source: Source, units: Sequence[WorkUnit]) -> None:
+        """Run tuned units of one subject to their results or failures."""
+        with self._cells.settling(units):
+            async with self._turn, self._cells.store.holding(source, units) as inputs:
+                began, searches = time.monotonic(), list(zip(map(self._tracker.trials, units), inputs, strict=True))
+                error = await self._try_all(searches, "/".join(units[0].cell.subject))
+                seconds = (time.monotonic() - began) / len(units)
                 await asyncio.gather(*(self._finish(*search, seconds, error) for search in searches))
 
     async def _try_all(self, searches: Sequence[tuple[Trials, Inputs]], label: str) -> Exception | None:
         """Run the lacking trials, and return why any still lack."""
         if not (count := sum(len(trials.lacking()) for trials, _ in searches)):
             return None
-        with self._reporter.meter(f"Tuning {label}", count, "trials") as meter:
+        with events.progress(f"Tuning {label}", count, "trials") as meter:
             for attempt in range(1, ATTEMPTS + 1):
                 try:
                     await self._try_lacking(searches, label, meter)
@@ -54,18 +55,20 @@ class Tuning:
                         return error
         return None
 
-    async def _try_lacking(self, searches: Sequence[tuple[Trials, Inputs]], label: str, meter: Meter) -> None:
-        if not (work := [(trials, job, inputs) for trials, inputs in searches for job in trials.lacking()]):
+    async def _try_lacking(self, searches: Sequence[tuple[Trials, Inputs]], label: str, meter: Progress) -> None:
+        if not (work := [(trials, unit, inputs) for trials, inputs in searches for unit in trials.lacking()]):
             return
         resources = self._cells.resources
-        others = any(not job.cell.tuned for jobs in self._tracker.pending.values() for job in jobs)
-        options = [resources.cell_options(job, inputs, rivals=len(work) - 1) for _, job, inputs in work]
+        others = any(not unit.cell.tuned for units in self._tracker.pending.values() for unit in units)
+        options = [resources.cell_options(unit, inputs, rivals=len(work) - 1) for _, unit, inputs in work]
         names = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
         most = {key: max(each[key] for each in options) for key in names}
         needs = {name: most[key] for key, name in names.items() if most[key]}
-        at_once = max(resources.cpus // (1 + others) // needs["CPU"], 1)
+        at_once = max((resources.cpus // 2 if others else resources.cpus) // needs["CPU"], 1)
         plain = [
-            Trial(f"trial {j.cell.label}", self._cells.assignment(j, "val", needs["CPU"]), i.embeddings, i.texts)
+            Trial(
+                f"trial {j.cell.label}", self._cells.assignment(j, needs["CPU"], is_trial=True), i.embeddings, i.texts
+            )
             for _, j, i in work
         ]
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
@@ -87,7 +90,7 @@ class Tuning:
                 ray.cancel(stream, force=True)
 
     async def _finish(self, trials: Trials, inputs: Inputs, seconds: float, error: Exception | None) -> None:
-        with self._cells.settling([trials.job]):
+        with self._cells.settling([trials.unit]):
             if trials.lacking():
                 raise error or RuntimeError("Ray Tune ended before all trials had run")
             results: dict[Evaluation, Result] = {}
@@ -95,4 +98,6 @@ class Tuning:
                 found, took = await self._cells.compute(winner, inputs)
                 results |= dict(zip(winner.evaluations, found, strict=True))
                 seconds += took
-            self._tracker.finish(trials.job, [trials.annotate(e, results[e]) for e in trials.job.evaluations], seconds)
+            self._tracker.finish(
+                trials.unit, [trials.annotate(e, results[e]) for e in trials.unit.evaluations], seconds
+            )

@@ -12,7 +12,6 @@ from typing import Any
 import ray
 
 from orchestrator.execution.workers import Assignment, run_cell
-from tasks.errors import NumericalError
 from tasks.metrics import Metrics
 
 Ended = tuple[int, list[Metrics], str | None]  # a trial's place, its metrics, and any notice about its device
@@ -82,9 +81,5 @@ def _run_trial(config: Mapping[str, int], trials: Sequence[Trial]) -> None:
 
     trial = trials[config["place"]]
     texts = {kind: ray.get(table) for kind, table in trial.texts.items()}
-    try:
-        results, _, notice = run_cell(trial.work, ray.get(trial.embeddings), **texts)
-        metrics = [result.metrics for result in results]
-    except NumericalError:
-        metrics, notice = [{} for _ in trial.work.evaluations], None
-    tune.report({"outcome": json.dumps([metrics, notice])})
+    results, _, notice = run_cell(trial.work, ray.get(trial.embeddings), **texts)
+    tune.report({"outcome": json.dumps([[result.metrics for result in results], notice])})

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import ray
 from threadpoolctl import ThreadpoolController
 
-from tasks.catalog import PromptKind
-from tasks.cell_data.inputs import Embeddings, Evaluation, Settings, TextTable
-from tasks.datasets.labels import Split
+from tasks.datasets.labels import PromptKind
+from tasks.embeddings import Embeddings, TextTable
 from tasks.errors import LimitError
 from tasks.memory import importing, reuse_freed_memory
 from tasks.metrics import Result
 from tasks.plugins import Code, installed
+from tasks.study.settings import Evaluation, Settings
 
 if TYPE_CHECKING:
     import torch
@@ -30,11 +30,18 @@ GRACE_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class Assignment:
-    """A fit, what to score on which split, the threads and seconds that it may take, and the user's classes."""
+    """What a worker is to compute.
+
+    Attributes:
+        is_trial: Whether it scores the validation split, as a candidate of a tuned cell, in place of the test split.
+        threads: How many threads it may use.
+        seconds: How long it may take.
+        code: The user's classes that it names.
+    """
 
     settings: Settings
     evaluations: Sequence[Evaluation]
-    split: Split
+    is_trial: bool
     threads: int
     seconds: float
     code: Sequence[Code]
@@ -79,11 +86,12 @@ def _libraries() -> ThreadpoolController:
 def run_cell(work: Assignment, embeddings: Embeddings, **texts: TextTable) -> Computed:
     """Compute a cell. Ray fetches only arguments from its object store, so each table of texts is one."""
     with importing():
-        from tasks.cells.evaluate import evaluate_cell
         from tasks.hardware.fallback import MemoryFallback, release_gpu_memory
+        from tasks.model.evaluate import evaluate_cell, evaluate_trial
 
     def evaluate(device: "torch.device") -> list[Result]:
-        return evaluate_cell(work.settings, work.evaluations, embeddings, tables, split=work.split, device=str(device))
+        compute = evaluate_trial if work.is_trial else evaluate_cell
+        return compute(work.settings, work.evaluations, embeddings, tables, device=str(device))
 
     claim_threads(work.threads)
     tables = {cast(PromptKind, kind): table for kind, table in texts.items()}

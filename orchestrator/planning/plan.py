@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
 
 from orchestrator.cache.keys import digest_of
-from tasks.cell_data.inputs import Evaluation, Settings
+from orchestrator.planning.wording import label_parts
 from tasks.datasets.prompts import Prompts
+from tasks.study.settings import Evaluation, Settings
 
 Subject = tuple[str, str]  # a model's name and a dataset's
-Search = tuple[tuple[str, tuple[float, ...]], ...]  # settings, each with the values to try
+SearchSpace = tuple[tuple[str, tuple[float, ...]], ...]  # settings, each with the values to try
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Cell:
     dataset: str
     settings: Settings
     prompts: Prompts | None = None
-    tuned: Search = ()
+    tuned: SearchSpace = ()
     tag: str = field(default="", compare=False)
 
     @property
@@ -36,21 +37,23 @@ class Cell:
 
     @cached_property
     def definition(self) -> dict[str, Any]:
-        """The settings and prompts that apply. A setting that is None is left out, so that adding one keeps ids."""
-        settings = {name: value for name, value in asdict(self.settings).items() if value is not None}
-        return settings | dict(self.tuned) | ({"prompts": self.prompts.definition()} if self.prompts else {})
+        """The JSON values that identify it: its settings, the values to try, and its prompts."""
+        prompts = {"prompts": self.prompts.definition()} if self.prompts else {}
+        return self.settings.definition | dict(self.tuned) | prompts
+
+    @cached_property
+    def candidates(self) -> list[dict[str, float]]:
+        """Each combination of the values to try."""
+        space = dict(self.tuned)
+        return [dict(zip(space, values, strict=True)) for values in product(*space.values())]
 
     @cached_property
     def trials(self) -> list["Cell"]:
-        """An untuned cell for each combination of the values to try."""
-        names = [name for name, _ in self.tuned]
-        choices: list[dict[str, Any]] = [
-            dict(zip(names, each, strict=True)) for each in product(*dict(self.tuned).values())
-        ]
-        tags = ["/".join(filter(None, [self.tag, "tuned", _spelled(choice)])) for choice in choices]
+        """An untuned cell for each of the `candidates`."""
+        tags = ["/".join(filter(None, [self.tag, "tuned", _spelled(candidate)])) for candidate in self.candidates]
         return [
-            replace(self, settings=replace(self.settings, **choice), tuned=(), tag=tag)
-            for choice, tag in zip(choices, tags, strict=True)
+            replace(self, settings=self.settings.replace(**candidate), tuned=(), tag=tag)
+            for candidate, tag in zip(self.candidates, tags, strict=True)
         ]
 
     @cached_property
@@ -60,22 +63,9 @@ class Cell:
 
     @property
     def label(self) -> str:
-        """A name for people."""
-        settings = self.settings
-        parts = [self.model, self.dataset, settings.geometry, settings.weighting or "zero-shot"]
-        if settings.whitening != "none":
-            parts.append("whitened")
-        if settings.base_point not in (None, "weighted"):
-            parts.append(f"{settings.base_point}-base")
-        if settings.source:
-            parts.append("texts")
-        if settings.feasibility:
-            parts.append("feasible")
-        if settings.shots:
-            parts.append(f"{settings.shots}-shot-{settings.seed}")
-        if self.tuned:
-            parts.append("tuned")
-        return "/".join([*parts, self.tag] if self.tag else parts)
+        """Its name in messages and on the dashboard."""
+        parts = [self.model, self.dataset, *label_parts(self.settings), "tuned" if self.tuned else "", self.tag]
+        return "/".join(filter(None, parts))
 
 
 def distinguishing_tags(cells: Iterable[Cell]) -> dict[str, str]:
@@ -101,7 +91,7 @@ def _spelled(numbers: Mapping[str, float]) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class PlanEntry:
     """What one experiment asks of one cell."""
 
     experiment: str
@@ -116,9 +106,7 @@ class Entry:
             "task": task,
             "model": self.cell.model,
             "dataset": self.cell.dataset,
-            **asdict(settings),
-            "feasibility": (settings.feasibility or "none") if task == "czsl" else None,
-            "source": (settings.source or "images") if settings.weighting else None,
+            **settings.columns(task),
             "tuned": {name: list(values) for name, values in self.cell.tuned},
             "methods": _listed(evaluation.method for evaluation in self.evaluations),
             "worlds": _listed(evaluation.world for evaluation in self.evaluations),
@@ -127,16 +115,17 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Job:
+class WorkUnit:
     """Evaluations of one cell that are computed together, from one fit."""
 
     cell: Cell
     evaluations: tuple[Evaluation, ...]
 
     @property
-    def names(self) -> list[str | None]:
-        """Its weighting and its methods, any of which may be a user's class."""
-        return [self.cell.settings.weighting, *(evaluation.method for evaluation in self.evaluations)]
+    def names(self) -> list[str]:
+        """Its settings that are names, and its methods. Any of them may be a user's class."""
+        values = [*self.cell.settings.values(), *(evaluation.method for evaluation in self.evaluations)]
+        return [value for value in values if isinstance(value, str)]
 
 
 @dataclass(frozen=True)
@@ -154,23 +143,35 @@ class Omission:
         return {"experiment": self.experiment, **about, "what": self.what, "why": self.why}
 
 
+def omission_lines(omissions: Iterable[Omission]) -> list[str]:
+    """One line for each experiment, thing and reason, naming the models that it concerns."""
+    groups: dict[tuple[str, str, str], dict[str, None]] = {}
+    for omission in omissions:
+        models = groups.setdefault((omission.experiment, omission.what, omission.why), {})
+        models |= dict.fromkeys(omission.subject[:1] if omission.subject else ())
+    return [
+        f"{experiment}: {what}{' for ' if models else ''}{', '.join(models)} ({why})"
+        for (experiment, what, why), models in groups.items()
+    ]
+
+
 @dataclass(frozen=True)
 class Plan:
     """Every experiment's cells, in the sweep file's order, and what was left out."""
 
-    entries: tuple[Entry, ...]
+    entries: tuple[PlanEntry, ...]
     omissions: tuple[Omission, ...]
 
-    def jobs(self) -> dict[Subject, list[Job]]:
-        """One job for each cell, with all that any experiment asks of it."""
-        merged: dict[str, Job] = {}
+    def units(self) -> dict[Subject, list[WorkUnit]]:
+        """One unit for each cell, with all that any experiment asks of it."""
+        merged: dict[str, WorkUnit] = {}
         for entry in self.entries:
             earlier = merged[entry.cell.id].evaluations if entry.cell.id in merged else ()
-            merged[entry.cell.id] = Job(entry.cell, tuple(dict.fromkeys(earlier + entry.evaluations)))
-        jobs: dict[Subject, list[Job]] = {}
-        for job in merged.values():
-            jobs.setdefault(job.cell.subject, []).append(job)
-        return jobs
+            merged[entry.cell.id] = WorkUnit(entry.cell, tuple(dict.fromkeys(earlier + entry.evaluations)))
+        units: dict[Subject, list[WorkUnit]] = {}
+        for unit in merged.values():
+            units.setdefault(unit.cell.subject, []).append(unit)
+        return units
 
 
 def _listed(names: Iterable[str | None]) -> list[str]:

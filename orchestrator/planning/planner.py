@@ -1,24 +1,28 @@
 """Expanding a sweep into cells. This is a pure function of the sweep and the models' traits."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import product
 
-from orchestrator.planning.plan import Cell, Entry, Omission, Plan, Search, Subject, distinguishing_tags
-from orchestrator.sweepfile.schema import NATIVE, Experiment, Sweep
-from orchestrator.sweepfile.search_space import Tuned
-from tasks.catalog import CRITERIA, GEOMETRIES, METHODS, TUNABLE, is_aligned, method_entry
-from tasks.cell_data.inputs import Evaluation, Settings
+from orchestrator.planning.plan import Cell, Omission, Plan, PlanEntry, SearchSpace, Subject, distinguishing_tags
+from orchestrator.sweepfile.experiment import Experiment
+from orchestrator.sweepfile.schema import Sweep
 from tasks.encoders.base import Traits
+from tasks.study.axes import AXES
+from tasks.study.axis import Asked, Tuned, Values
+from tasks.study.geometries import NATIVE
+from tasks.study.grid import evaluation_combinations, fit_combinations, used_axes
+from tasks.study.methods import method_entry
+from tasks.study.settings import Evaluation, Settings
+from tasks.study.tasks import TASKS
 
-Fit = tuple[Settings, Search]
+Reason = tuple[str, str]  # something that is left out, and why
 
 _NO_TEXT = "the model has no text embeddings"
 
 
 def make_plan(sweep: Sweep, traits: Mapping[Subject, Traits]) -> Plan:
     """The cells of every experiment. `traits` must cover every (model, dataset) that one of them uses."""
-    entries: list[Entry] = []
+    entries: list[PlanEntry] = []
     omissions: list[Omission] = []
     for name, experiment in sweep.experiments.items():
         omissions += [Omission(name, what, why) for what, why in _idle_keys(experiment)]
@@ -28,119 +32,82 @@ def make_plan(sweep: Sweep, traits: Mapping[Subject, Traits]) -> Plan:
             omissions += [Omission(name, what, why, subject) for what, why in left_out]
             for (settings, tuned), evaluations in cells.items():
                 cell = Cell(*subject, settings, prompts if settings.reads_text else None, tuned)
-                entries.append(Entry(name, cell, evaluations))
+                entries.append(PlanEntry(name, cell, tuple(evaluations)))
     tags = distinguishing_tags(entry.cell for entry in entries)
     entries = [replace(e, cell=replace(e.cell, tag=tags[e.cell.id])) if tags[e.cell.id] else e for e in entries]
     return Plan(tuple(entries), tuple(omissions))
 
 
-def _expand(experiment: Experiment, traits: Traits) -> tuple[dict[Fit, tuple[Evaluation, ...]], list[tuple[str, str]]]:
-    """One subject's cells, and what is left out and why.
+def _expand(
+    experiment: Experiment, traits: Traits
+) -> tuple[dict[tuple[Settings, SearchSpace], list[Evaluation]], list[Reason]]:
+    """Return an experiment's cells for one model and dataset, each with its evaluations; and what is left out."""
+    asked, methods = dict(experiment.asked()), experiment.usable_methods()
+    asked["geometry"] = tuple(dict.fromkeys(traits.geometry if g == NATIVE else g for g in asked["geometry"] or ()))
+    fits: list[tuple[Values, list[Evaluation]]] = []
+    left_out: list[Reason] = []
 
-    Zero-shot methods fit nothing, so they get one cell of their own, whatever the weightings and base points.
-    """
-    fits: dict[Fit, tuple[Evaluation, ...]] = {}
-    left_out: list[tuple[str, str]] = []
-    geometries = list(dict.fromkeys(traits.geometry if name == NATIVE else name for name in experiment.geometry))
-    methods = _methods(experiment)
-
+    # Zero-shot methods fit nothing, so they get one cell of their own, whatever the experiment says about fitting.
     if zero_shot := [method for method in methods if method_entry(method).zero_shot]:
-        if not traits.has_text:
-            left_out.append((", ".join(zero_shot), _NO_TEXT))
-        elif traits.zero_shot == "lost":
-            left_out.append((", ".join(zero_shot), "its zero-shot scores need patches, which no file of vectors has"))
-        elif traits.geometry not in geometries or "none" not in experiment.whitening:
-            left_out.append((", ".join(zero_shot), "zero-shot scores need the native geometry and no whitening"))
+        if why := _zero_shot_obstacle(asked, traits):
+            left_out.append((", ".join(zero_shot), why))
         else:
-            fits[Settings(traits.geometry), ()] = _evaluations(experiment, zero_shot)
+            fits.append(({"geometry": traits.geometry}, experiment.evaluations(zero_shot)))
+    if evaluations := experiment.evaluations([method for method in methods if method not in zero_shot]):
+        possible, impossible = _possible_values(asked, traits)
+        left_out += impossible
+        fits += [(values, evaluations) for values in fit_combinations(possible)]
 
-    if evaluations := _evaluations(experiment, [method for method in methods if method not in zero_shot]):
-        weightings = [name for name in experiment.weighting if traits.has_text or not is_aligned(name)]
-        left_out += [(f"weighting {name}", _NO_TEXT) for name in experiment.weighting if name not in weightings]
-        found = list(_fits(experiment, geometries, weightings)) if "images" in experiment.source else []
-        usable = [fit for fit in found if not fit[1] or experiment.task in CRITERIA]
-        if usable != found:
-            left_out.append(("tuned settings", "analysis has no accuracy to tune by"))
-        if "texts" in experiment.source:
-            if traits.has_text and "none" in experiment.whitening:
-                usable += [(Settings(name, "uniform", "none", "weighted", source="texts"), ()) for name in geometries]
+    cells: dict[tuple[Settings, SearchSpace], list[Evaluation]] = {}
+    for shared, evaluations in fits:
+        for evaluation in evaluations:
+            for values in evaluation_combinations(asked, shared, evaluation):
+                tuned = {name: value.tune for name, value in values.items() if isinstance(value, Tuned)}
+                if tuned and not evaluation.task_entry.criterion:
+                    left_out.append(("tuned settings", f"{evaluation.task} has no accuracy to tune by"))
+                else:
+                    settings = Settings(**values).replace(**dict.fromkeys(tuned))
+                    cells.setdefault((settings, tuple(tuned.items())), []).append(evaluation)
+    return cells, list(dict.fromkeys(left_out))
+
+
+def _zero_shot_obstacle(asked: Asked, traits: Traits) -> str | None:
+    """Return why an experiment can have no zero-shot scores of a model, if it cannot."""
+    if not traits.has_text:
+        return _NO_TEXT
+    if traits.zero_shot == "lost":
+        return "its zero-shot scores need patches, which no file of vectors has"
+    if traits.geometry not in (asked["geometry"] or ()) or "none" not in (asked["whitening"] or ()):
+        return "zero-shot scores need the native geometry and no whitening"
+    return None
+
+
+def _possible_values(asked: Asked, traits: Traits) -> tuple[Asked, list[Reason]]:
+    """Return the values of each axis that can exist for a model, and why each other value cannot."""
+    possible, left_out = dict(asked), []
+    for name, listed in asked.items():
+        axis, kept = AXES[name], []
+        for value in listed or ():
+            if why := _NO_TEXT if value in axis.text_values and not traits.has_text else axis.obstacle(value, asked):
+                left_out.append((f"{name} {value}", why))
             else:
-                left_out.append(("source texts", "prompts are not whitened" if traits.has_text else _NO_TEXT))
-        fits |= dict.fromkeys(usable, evaluations)
-    cells: dict[Fit, tuple[Evaluation, ...]] = {}
-    for (settings, tuned), asked in fits.items():
-        for evaluation in asked:
-            for variant in _variants(experiment, settings, evaluation):
-                cells[variant, tuned] = (*cells.get((variant, tuned), ()), evaluation)
-    return cells, left_out
+                kept.append(value)
+        possible[name] = None if listed is None else tuple(kept)
+    return possible, left_out
 
 
-def _variants(experiment: Experiment, settings: Settings, evaluation: Evaluation) -> Iterator[Settings]:
-    """The settings with each value of the axes that only some evaluations have."""
-    filters = (
-        [None if name == "none" else name for name in experiment.feasibility] if evaluation.world == "open" else [None]
-    )
-    shrinkages = (evaluation.method == "gls_pair" and experiment.gls_shrinkage) or (None,)
-    for feasibility, shrinkage in product(filters, shrinkages):
-        yield replace(settings, feasibility=feasibility, gls_shrinkage=shrinkage)
-
-
-def _methods(experiment: Experiment) -> list[str]:
-    if experiment.task == "analysis":
-        return []
-    named = experiment.methods or [name for name, entry in METHODS.items() if entry.usual]
-    return [name for name in named if experiment.task == "czsl" or method_entry(name).object_term]
-
-
-def _evaluations(experiment: Experiment, methods: Sequence[str]) -> tuple[Evaluation, ...]:
-    if experiment.task == "analysis":
-        return (Evaluation("analysis", intrinsic_variance=experiment.intrinsic_variance),)
-    if experiment.task != "czsl":
-        return tuple(Evaluation(experiment.task, method) for method in methods)
-    top_k = tuple(sorted(set(experiment.top_k) - {1}))
-    return tuple(Evaluation("czsl", method, world, top_k) for world in experiment.world for method in methods)
-
-
-def _fits(experiment: Experiment, geometries: Sequence[str], weightings: Sequence[str]) -> Iterator[Fit]:
-    axes = product(geometries, weightings, experiment.whitening, experiment.base_point)
-    for geometry, weighting, whitening, base_point in axes:
-        defaults, whitened = GEOMETRIES[geometry], whitening != "none"
-        temperatures = experiment.temperature if is_aligned(weighting) else (None,)
-        shrinkages = (experiment.shrinkage or (defaults.shrinkage,)) if whitened else (None,)
-        strengths = (experiment.strength or (defaults.strength,)) if whitened else (None,)
-        for numbers in product(temperatures, shrinkages, strengths):
-            fixed = [None if isinstance(number, Tuned) else number for number in numbers]
-            tuned = tuple((name, n.tune) for name, n in zip(TUNABLE, numbers, strict=True) if isinstance(n, Tuned))
-            settings = Settings(geometry, weighting, whitening, base_point, fixed[0], fixed[1], fixed[2])
-            for shots in experiment.shots:
-                yield from (
-                    (replace(settings, shots=shots, seed=seed), tuned)
-                    for seed in (experiment.seeds if shots else [None])
-                )
-
-
-def _idle_keys(experiment: Experiment) -> Iterator[tuple[str, str]]:
-    """What the experiment asks for that can have no effect on any model."""
-    given = experiment.model_fields_set
-    if "world" in given and experiment.task != "czsl":
-        yield "world", "only the task czsl has worlds"
-    if "top_k" in given and experiment.task != "czsl":
-        yield "top_k", "only the task czsl ranks pairs"
-    if experiment.intrinsic_variance and experiment.task != "analysis":
-        yield "intrinsic_variance", "only the task analysis measures variances"
-    if "primitives" in experiment.feasibility and (experiment.task != "czsl" or "open" not in experiment.world):
-        yield "feasibility", "only the open world is filtered"
-    if "gls_shrinkage" in given and "gls_pair" not in _methods(experiment):
-        yield "gls_shrinkage", "only gls_pair has one"
-    if "seeds" in given and not any(experiment.shots):
-        yield "seeds", "only `shots` are drawn at random"
-    if any(experiment.shots) and "images" not in experiment.source:
-        yield "shots", "prompts are never left out"
-    if unusable := [name for name in experiment.methods or () if name not in _methods(experiment)]:
-        why = "analysis has no methods" if experiment.task == "analysis" else "robustness needs an object term"
-        yield ", ".join(unusable), why
-    if "temperature" in given and not any(map(is_aligned, experiment.weighting)):
-        yield "temperature", "only alignment weighting has one"
-    for key in ("shrinkage", "strength"):
-        if key in given and experiment.whitening == ("none",):
-            yield key, "it applies only with `whitening: paper`"
+def _idle_keys(experiment: Experiment) -> Iterator[Reason]:
+    """Yield what an experiment asks for that can have no effect on any model."""
+    given, task, asked = experiment.model_fields_set, TASKS[experiment.task], experiment.asked()
+    for other in TASKS.values():
+        for key, why in other.keys.items():
+            if key in given and getattr(experiment, key) and key not in task.keys:
+                yield key, why
+    used = used_axes(asked, experiment.evaluations())
+    for name, axis in AXES.items():
+        is_set = axis.sweep_key in given and any(map(axis.is_used, asked[name] or ()))
+        if is_set and axis.why_idle and name not in used:
+            yield axis.sweep_key, axis.why_idle
+    if unusable := [name for name in experiment.methods or () if not task.can_use(name)]:
+        lack = "needs an object term" if task.predicts else "has no methods"
+        yield ", ".join(unusable), f"{experiment.task} {lack}"

@@ -5,19 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from orchestrator.planning.plan import Plan, Subject
+from orchestrator.planning.wording import option_word
 from orchestrator.sweepfile.schema import Sweep
-from tasks.catalog import (
-    BASE_POINTS,
-    FEASIBILITIES,
-    GEOMETRIES,
-    METHODS,
-    SOURCES,
-    TASKS,
-    WEIGHTINGS,
-    WHITENINGS,
-    WORLDS,
-)
 from tasks.errors import InputError, suggest
+from tasks.study.axes import AXES
+from tasks.study.axis import Axis, Choice
+from tasks.study.geometries import NATIVE
+from tasks.study.methods import METHODS
+from tasks.study.tasks import TASKS, WORLDS
 
 
 @dataclass(frozen=True)
@@ -38,16 +33,9 @@ class Selection:
             "task": list(TASKS),
             "model": list(sweep.models),
             "dataset": list(sweep.datasets),
-            "geometry": list(GEOMETRIES),
-            "weighting": [*WEIGHTINGS, *sweep.own_classes()],
-            "whitening": list(WHITENINGS),
-            "base_point": list(BASE_POINTS),
-            "feasibility": list(FEASIBILITIES),
-            "source": list(SOURCES),
-            "shots": list({str(n or "all"): n for each in sweep.experiments.values() for n in each.shots}),
-            "seed": list({str(n): n for each in sweep.experiments.values() for n in each.seeds}),
+            **{name: _axis_choices(axis, sweep) for name, axis in AXES.items() if not axis.tunable},
             "world": list(WORLDS),
-            "method": [*METHODS, *sweep.own_classes()],
+            "method": [*METHODS, *sweep.plugin_classes()],
             "cell": [],
         }
         return cls.among(options, choices)
@@ -92,11 +80,13 @@ class Selection:
 
     def admits(self, values: Mapping[str, object]) -> bool:
         """Whether those of `values` that are narrowed are allowed."""
-        return all(spelled(key, values[key]) in allowed for key, allowed in self.allowed.items() if key in values)
+        return all(option_word(key, values[key]) in allowed for key, allowed in self.allowed.items() if key in values)
 
 
-def spelled(key: str, value: object) -> str:
-    """A value as an option names it; empty for one that does not apply."""
-    if value is None:
-        return "all" if key == "shots" else ""
-    return str(value)
+def _axis_choices(axis: Axis, sweep: Sweep) -> list[str]:
+    """List the values of an axis that `--only` accepts: all its names, or the numbers that the sweep has."""
+    if isinstance(axis.values, Choice):
+        plugins = sweep.plugin_classes() if axis.values.takes_plugins else {}
+        return [name for name in (*axis.values.names, *plugins) if name != NATIVE]
+    numbers = (number for experiment in sweep.experiments.values() for number in experiment.asked()[axis.name] or ())
+    return list(dict.fromkeys(option_word(axis.name, number) for number in numbers))

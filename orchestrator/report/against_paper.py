@@ -38,7 +38,7 @@ def _beside(score: Score, figure: Figure, digits: Digits) -> Comparison:
     difference = None
     if ours := score.metrics.get(figure.metric):
         difference = Estimate(ours.value - figure.value, *(end - figure.value for end in ours[1:] if end is not None))
-    entry = Entry(digits.number(figure.value, statistic=score["task"] == "analysis"))
+    entry = Entry(digits.number(figure.value, statistic=score.is_statistic))
     return Comparison(score, figure.metric, entry, figure.value, difference, differences(score, figure))
 
 
@@ -51,7 +51,7 @@ def _summary(compared: Sequence[Comparison], digits: Digits) -> Iterator[Point]:
     done = [c for c in compared if c.difference]
     lacking = f", and {len(compared) - len(done):,} failed, pending or undefined" if len(done) < len(compared) else ""
     yield Point(f"{len(done):,} of the {len(figures()):,} published figures compared{lacking}")
-    if accuracies := [c for c in done if c.score["task"] != "analysis"]:
+    if accuracies := [c for c in done if not c.score.is_statistic]:
         models = dict.fromkeys(c.score["model"] for c in accuracies)
         lines = [f"{model}: {agreement([c for c in accuracies if c.score['model'] == model])}" for model in models]
         yield Point(f"Accuracies: {agreement(accuracies)}", lines if len(lines) > 1 else [])

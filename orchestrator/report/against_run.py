@@ -9,8 +9,8 @@ from orchestrator.report.labels import PLACE, place_of
 from orchestrator.report.tables import entry_of, metric_groups
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import LOWER_IS_BETTER, Score, distinct, grouped, scores_of
-from orchestrator.terminal.settings import CHOICES
 from tasks.errors import counted
+from tasks.study.axes import CATEGORIES
 
 
 def against_run(scores: Sequence[Score], other: Run, asked: Sequence[str], digits: Digits) -> list[Section]:
@@ -34,7 +34,7 @@ def _twins(ours: Sequence[Score], theirs: Sequence[Score]) -> dict[Score, Score]
     """Of the same cell; or else the only ones with the same choices. A run's only model may have another name."""
     lone = all(len({score["model"] for score in side}) == 1 for side in (ours, theirs))
     twins: dict[Score, Score] = {}
-    for names in (("cell",), CHOICES if lone else ("model", *CHOICES)):
+    for names in (("cell",), CATEGORIES if lone else ("model", *CATEGORIES)):
         here, there = (grouped(side, (*PLACE, "method", *names)) for side in (ours, theirs))
         twins |= {own[0]: there[key][0] for key, own in here.items() if len(own) == len(there.get(key, ())) == 1}
     return {score: twins[score] for score in ours if score in twins}
@@ -46,7 +46,7 @@ def _beside(score: Score, twin: Score, metric: str, digits: Digits) -> Compariso
 
 
 def _summary(compared: Sequence[Comparison], digits: Digits) -> Iterator[str]:
-    for metric in dict.fromkeys(c.metric for c in compared if c.score["task"] != "analysis"):
+    for metric in dict.fromkeys(c.metric for c in compared if not c.score.is_statistic):
         if found := [c.difference for c in compared if c.metric == metric and c.difference]:
             signs = [difference.sign * (-1 if metric in LOWER_IS_BETTER else 1) for difference in found]
             line = f"{metric}: {digits.number(mean(difference.value for difference in found), signed=True)} on average"

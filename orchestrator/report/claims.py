@@ -7,11 +7,11 @@ from itertools import product
 from orchestrator.report.document import Point, Section
 from orchestrator.report.paper import is_beyond
 from orchestrator.runs.scores import Estimate, Score, distinct, grouped
-from orchestrator.terminal.settings import SETTINGS
 from tasks.errors import counted
+from tasks.study.axes import AXES
 
 _METRICS = {"czsl": ("hm", "hm_exact"), "robustness": ("worst_group_acc",)}
-_SAME = ("model", "dataset", "task", "world", "method", "tuned", "prompts", *SETTINGS)
+_SAME = ("model", "dataset", "task", "world", "method", "tuned", "prompts", *AXES)
 _FITTING = ("weighting", "base_point", "temperature", "tuned", "prompts", "source")
 
 

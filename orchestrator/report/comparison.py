@@ -25,7 +25,7 @@ class Comparison:
         """Ours, the other, and the difference."""
         difference = Entry()
         if found := self.difference:
-            text = digits.number(found.value, statistic=self.score["task"] == "analysis", signed=True)
+            text = digits.number(found.value, statistic=self.score.is_statistic, signed=True)
             difference = Entry(text, digits.interval(found), "differs" if found.sign else "")
         return [entry_of(self.score, self.metric, digits), self.other, difference]
 

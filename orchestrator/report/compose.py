@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.planning.selection import Selection, spelled
+from orchestrator.planning.selection import Selection
+from orchestrator.planning.wording import option_word, setting_words
 from orchestrator.report.against_paper import against_paper
 from orchestrator.report.against_run import against_run
 from orchestrator.report.claims import claims
@@ -16,11 +17,11 @@ from orchestrator.report.tables import NOTES, grid_table, metric_groups
 from orchestrator.report.winners import winners
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score, distinct, grouped, metrics_of
-from orchestrator.terminal.settings import CHOICES, setting_words
 from tasks.errors import InputError, counted, suggest
+from tasks.study.axes import CATEGORIES
+from tasks.study.methods import METHODS
 
-_FILTERS = ("experiment", "task", "model", "dataset", *CHOICES, "world", "method", "cell")
-_SATURATED = "The scores of gls_pair saturate the softmax of the paper's calibration, so its hm means little."
+_FILTERS = ("experiment", "task", "model", "dataset", *CATEGORIES, "world", "method", "cell")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ def select(scores: Sequence[Score], view: View) -> list[Score]:
     """
     if not scores:
         raise InputError("the run has no cells. Run its sweep again.")
-    choices = {key: list(filter(None, dict.fromkeys(spelled(key, score[key]) for score in scores))) for key in _FILTERS}
+    choices = {
+        key: list(filter(None, dict.fromkeys(option_word(key, score[key]) for score in scores))) for key in _FILTERS
+    }
     selection = Selection.among(view.only, choices)
     if not (shown := [score for score in scores if any(selection.admits(s.about) for s in score.seeds or [score])]):
         raise InputError("no result of the run passes every filter.")
@@ -76,8 +79,9 @@ def _results(planned: Sequence[Score], shown: Sequence[Score], view: View) -> Se
     notes = [note for metric, note in NOTES.items() if any(metric in metrics for _, metrics in chosen)]
     if any(s.seeds for s in shown):
         notes.append("A few-shot number is the mean over seeds, with its standard deviation.")
-    if any("gls_pair" in grid.methods and "hm" in metrics for grid, metrics in chosen):
-        notes.append(_SATURATED)
+    for name, entry in METHODS.items():
+        tabled = {metric for grid, metrics in chosen if name in grid.methods for metric in metrics}
+        notes += [caveat for metric, caveat in entry.caveats.items() if metric in tabled]
     return Section("Results", tables=[grid_table(*each, view.digits) for each in chosen], notes=notes)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from orchestrator.report.paper import Figure, named_weights, paper_sweep
 from orchestrator.runs.scores import Score
-from tasks.catalog import PromptKind
+from tasks.datasets.labels import PromptKind
 from tasks.datasets.prompts import Prompts
 from tasks.datasets.published import BENCHMARKS
 

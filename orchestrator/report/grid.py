@@ -4,8 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from orchestrator.planning.wording import setting_words, shown_settings, telling_apart
 from orchestrator.runs.scores import Score, grouped
-from orchestrator.terminal.settings import SETTINGS, setting_words, shown_settings, telling_apart
+from tasks.study.axes import AXES
+from tasks.study.settings import is_zero_shot
 
 
 @dataclass(frozen=True)
@@ -17,11 +19,11 @@ class Row:
 
     def labels(self, axes: Sequence[str]) -> list[str]:
         """The model, and the words of some settings."""
-        words = {axis: setting_words(axis, self.settings[axis]) for axis in axes}
-        return [
-            self.settings["model"],
-            *(word or ("all shots" if axis == "shots" else "") for axis, word in words.items()),
-        ]
+        words = [self.settings["model"]]
+        for name in axes:
+            value, no_limit = self.settings[name], AXES[name].no_limit
+            words.append(f"{no_limit} {name}" if value is None and no_limit else setting_words(name, value))
+        return words
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Grid:
     def about(self) -> str:
         """The world, and the settings that all rows share."""
         first = self.rows[0].settings
-        shared = [name for name in SETTINGS if all(row.settings[name] == first[name] for row in self.rows)]
+        shared = [name for name in AXES if all(row.settings[name] == first[name] for row in self.rows)]
         words = filter(None, (setting_words(name, first[name]) for name in shared))
         return ", ".join([f"{self.world} world" if self.world else self.task, *words])
 
@@ -80,10 +82,10 @@ def _rows(scores: Sequence[Score]) -> list[Row]:
     models = list(dict.fromkeys(score["model"] for score in scores))
     cells = sorted(grouped(scores, ("cell",)).values(), key=lambda cell: models.index(cell[0]["model"]))
     rows = [Row(shown_settings(cell[0].about), {score["method"]: score for score in cell}) for cell in cells]
-    zero_shot = {points(row): row.scores for row in rows if row.settings["weighting"] is None}
-    fitted = {points(row) for row in rows if row.settings["weighting"] is not None}
+    zero_shot = {points(row): row.scores for row in rows if is_zero_shot(row.settings)}
+    fitted = {points(row) for row in rows if not is_zero_shot(row.settings)}
     return [
         Row(row.settings, {**zero_shot.get(points(row), {}), **row.scores})
         for row in rows
-        if row.settings["weighting"] is not None or points(row) not in fitted
+        if not is_zero_shot(row.settings) or points(row) not in fitted
     ]

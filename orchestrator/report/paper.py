@@ -12,7 +12,8 @@ from orchestrator.report.grid import Grid
 from orchestrator.runs.scores import Score, distinct
 from orchestrator.sweepfile.load import load_sweep
 from orchestrator.sweepfile.schema import Sweep
-from tasks.catalog import method_entry, usual_numbers
+from tasks.study.axes import AXES, TUNABLE
+from tasks.study.methods import method_entry
 
 TITLES = {
     1: "recognition",
@@ -65,8 +66,8 @@ def named_weights(score: Score) -> str | None:
 
 def is_beyond(score: Score) -> bool:
     """Whether its method, or one of its axes, is not the paper's."""
-    usual = score["method"] is None or method_entry(score["method"]).usual
-    return not usual or bool(score["shots"]) or score["source"] == "texts" or score["feasibility"] == "primitives"
+    further_axes = [axis for axis in AXES.values() if not axis.in_paper and axis.is_used(score[axis.name])]
+    return bool(further_axes) or not method_entry(score["method"]).in_paper
 
 
 def key_of(score: Score) -> Key | None:
@@ -74,11 +75,11 @@ def key_of(score: Score) -> Key | None:
 
     A model that is read from a file is taken at its name's word.
     """
-    spec, usual = score.spec, usual_numbers(score["geometry"])
+    spec = score.spec
     local = ":" in spec["encoder"] or any(str(spec.get(key)).startswith("/") for key in (*_WEIGHTS, "path"))
     if is_beyond(score) or score["world"] == "closed" or score["tuned"]:
         return None
-    if any(score[name] not in (None, usual[name]) for name in usual):
+    if any(score[name] not in (None, AXES[name].default_in(score.about)) for name in TUNABLE):
         return None
     model = score["model"] if local else named_weights(score)
     return (score["task"], score.data.get("benchmark") or score["dataset"], model, *score.key(_SETTINGS))

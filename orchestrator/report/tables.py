@@ -7,7 +7,6 @@ from orchestrator.report.grid import Grid
 from orchestrator.report.labels import record_of
 from orchestrator.runs.scores import Score, grouped, metrics_of, ranked
 
-_USUAL = {"czsl": ("hm", "unseen", "hm_exact"), "robustness": ("avg_acc", "worst_group_acc", "gap")}
 NOTES = {
     "hm_exact": "hm is the paper's calibration. hm_exact does not depend on a method's scale: compare methods by it.",
     "mi_obj_attr": (
@@ -19,8 +18,8 @@ NOTES = {
 
 def metric_groups(scores: Sequence[Score], asked: Sequence[str]) -> list[list[str]]:
     """The metrics to show of one task's scores, in groups that belong in one table."""
-    task, known = scores[0]["task"], metrics_of(scores)
-    usual = list(_USUAL.get(task, known or ("variance",)))
+    first, known = scores[0], metrics_of(scores)
+    usual = list(first.task.shown or known or ["variance"])
     usual += [metric for metric in known if metric.startswith("hm_exact@")]
     if "all" in asked:
         metrics = list(dict.fromkeys([*usual, *known]))
@@ -28,7 +27,7 @@ def metric_groups(scores: Sequence[Score], asked: Sequence[str]) -> list[list[st
         metrics = [metric for metric in asked if metric in known] if known and asked else usual
     families: dict[str, list[str]] = {}
     for metric in metrics:
-        families.setdefault(metric.partition("_")[0] if task == "analysis" else "", []).append(metric)
+        families.setdefault(metric.partition("_")[0] if first.is_statistic else "", []).append(metric)
     return list(families.values())
 
 
@@ -59,7 +58,7 @@ def entry_of(score: Score, metric: str, digits: Digits, mark: Mark = "") -> Entr
     if (found := score.metrics.get(metric)) is None:
         return Entry("-" if score.metrics else score.state)
     numbers = [found.value, *([score.spread[metric]] if score.seeds else [])]
-    text = "±".join(digits.number(number, statistic=score["task"] == "analysis") for number in numbers)
+    text = "±".join(digits.number(number, statistic=score.is_statistic) for number in numbers)
     return Entry(text, digits.interval(found), mark)
 
 

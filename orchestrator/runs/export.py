@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.atomic import atomic_write
-from orchestrator.planning.plan import Job, Subject
+from orchestrator import events
+from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.runs.recorder import Failure
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
 from orchestrator.sources.precomputed import PrecomputedSource
-from orchestrator.terminal.reporter import Reporter
+from tasks.atomic import atomic_write
 from tasks.encoders.embedding_file import EmbeddingFile, write_embeddings
 from tasks.errors import counted
 from tasks.filenames import file_name
@@ -18,45 +18,45 @@ from tasks.ownership import require_replaceable
 
 
 class Export:
-    """A file for each subject, with all its images and the prompts that its jobs read.
+    """A file for each subject, with all its images and the prompts that its units read.
 
     Attributes:
         failures: Why a subject got no file.
     """
 
-    def __init__(self, folder: Path, jobs: Mapping[Subject, Sequence[Job]], reporter: Reporter, *, force: bool) -> None:
+    def __init__(self, folder: Path, units: Mapping[Subject, Sequence[WorkUnit]], *, force: bool) -> None:
         self.failures: dict[Subject, str] = {}
-        self._output, self.jobs, self._reporter, self._force = folder, jobs, reporter, force
+        self._output, self.units, self._force = folder, units, force
 
     def shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:
         """What has to be embedded first."""
-        return replace(source.shortfall(self.jobs[subject], force=self._force, all_images=True), pooled=[])
+        return replace(source.shortfall(self.units[subject], force=self._force, all_images=True), pooled=[])
 
     def require_room(self, sources: Mapping[Subject, Source]) -> None:
         """Refuse, before any work, to replace a file that is not an earlier export."""
-        for subject in self.jobs:
+        for subject in self.units:
             if (source := sources.get(subject)) and not _is_source(path := self._path(subject), source):
                 require_replaceable(path, "a file of embeddings", lambda file: EmbeddingFile(file).is_exported())
 
     def write(self, subject: Subject, source: Source) -> None:
         """Write a subject's file, from embeddings that exist."""
         if _is_source(path := self._path(subject), source):
-            return self._reporter.note(f"{path}: this is the model's own file, so it stays as it is")
+            return events.note(f"{path}: this is the model's own file, so it stays as it is")
         names, embeddings, prompts = (
             source.dataset.manifest.images,
             source.embeddings(),
-            source.prompts(self.jobs[subject]),
+            source.prompts(self.units[subject]),
         )
         texts = (prompts, source.texts(prompts)) if prompts else None
         with atomic_write(path) as file:
             write_embeddings(file, (names, embeddings.vectors), texts, source.traits, embeddings.curvature)
         lost = "; zero-shot scores need the model itself" if source.traits.zero_shot != "vectors" else ""
-        return self._reporter.note(f"{path}: {counted(len(names), 'image')}, {counted(len(prompts), 'prompt')}{lost}")
+        return events.note(f"{path}: {counted(len(names), 'image')}, {counted(len(prompts), 'prompt')}{lost}")
 
     def fail(self, subjects: Sequence[Subject], error: BaseException) -> None:
         """Give up on subjects."""
         if (message := Failure.of(error).error) not in self.failures.values():
-            self._reporter.warn(f"{'/'.join(subjects[0])}: {message}", kind="failed")
+            events.warn(f"{'/'.join(subjects[0])}: {message}", kind="failed")
         self.failures |= dict.fromkeys(subjects, message)
 
     def _path(self, subject: Subject) -> Path:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,22 +11,31 @@ from typing import Any
 import polars as pl
 from numpy.typing import NDArray
 
-from tasks.catalog import TUNABLE
 from tasks.errors import InputError, first_line, suggest
 from tasks.filenames import file_name
 from tasks.metrics.outcomes import outcomes_name, read_outcome
+from tasks.model.thresholds import THRESHOLD
+from tasks.study.axes import AXES, TUNABLE
+from tasks.study.settings import Settings
 
 RUN_VERSION = 1
 METRICS_FILE = "metrics.parquet"
 RECORD_FILE = "run.json"
 
-_AXES = ("geometry", "weighting", "whitening", "base_point", "feasibility", "source")
-NUMBERS = ("temperature", "shrinkage", "strength", "gls_shrinkage", "feasibility_threshold")
+_TYPES = {str: pl.String(), float: pl.Float64(), int: pl.Int64()}
+
+
+def _axis_columns(kind: type) -> list[tuple[str, pl.DataType]]:
+    return [(name, _TYPES[kind]) for name, axis in AXES.items() if axis.kind is kind]
+
+
+NUMBERS = (*TUNABLE, THRESHOLD)  # the columns whose value may have been chosen on validation data
 SCHEMA = pl.Schema(
-    [(name, pl.String()) for name in ("experiment", "task", "model", "dataset", *_AXES)]
+    [(name, pl.String()) for name in ("experiment", "task", "model", "dataset")]
+    + _axis_columns(str)
     + [(name, pl.String()) for name in ("world", "method", "metric", "cell")]
-    + [(name, pl.Float64()) for name in ("value", "low", "high", *NUMBERS)]
-    + [(name, pl.Int64()) for name in ("shots", "seed")]
+    + [(name, pl.Float64()) for name in ("value", "low", "high")]
+    + [*_axis_columns(float), (THRESHOLD, pl.Float64()), *_axis_columns(int)]
 )
 
 # The tables beside the metrics, each in a file of its name. Their rows start with the columns that tell an evaluation.
@@ -37,7 +46,7 @@ TABLES = {
     "radii": pl.Schema(_ABOUT | {"kind": pl.String(), "name": pl.String(), "radius": pl.Float64()}),
     "trials": pl.Schema(
         _ABOUT
-        | dict.fromkeys(TUNABLE, pl.Float64())
+        | {name: SCHEMA[name] for name in TUNABLE}
         | {"metric": pl.String(), "value": pl.Float64(), "chosen": pl.Boolean()}
     ),
     "outcomes": pl.Schema(_ABOUT | {"file": pl.String()}),
@@ -179,12 +188,18 @@ def read_run(folder: Path) -> Run:
             )
         if missing := [key for key in ("name", "status", "sweep", "cells", "failures") if key not in record]:
             raise KeyError(missing[0])
+        # A run that is older than an axis was computed with that axis switched off.
+        record["cells"] = [Settings(**_axes_of(cell)).columns(cell["task"]) | cell for cell in record["cells"]]
         path = folder / METRICS_FILE
         return Run(folder, record, _read_table(path, SCHEMA, _ESSENTIAL))
     except (OSError, ValueError, KeyError, TypeError, pl.exceptions.PolarsError) as error:
         raise InputError(
             f"{path}: missing or damaged ({first_line(error)}). Run the sweep again; what is cached is not recomputed."
         ) from None
+
+
+def _axes_of(cell: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in cell.items() if name in AXES}
 
 
 def _read_table(path: Path, schema: pl.Schema, essential: Sequence[str] = ()) -> pl.DataFrame:

@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import polars as pl
 from orchestrator.runs.folder import CONCEPTS, KEY, NUMBERS, RUN_VERSION, SCHEMA, TABLES, VERSION_MARK
 from tasks.datasets.base import Manifest
 from tasks.datasets.labels import SPLITS
-from tasks.metrics import Result, Table
+from tasks.metrics import Columns, Result
 
 # What tells an evaluation, by column, and its result.
 Described = tuple[Mapping[str, Any], Result]
@@ -20,9 +21,9 @@ Described = tuple[Mapping[str, Any], Result]
 def metrics_frame(results: Sequence[Described]) -> pl.DataFrame:
     """One row for each number."""
 
-    def numbers(result: Result) -> Table:
+    def numbers(result: Result) -> Columns:
         bounds = [result.intervals.get(metric, (None, None)) for metric in result.metrics]
-        table: Table = {"metric": list(result.metrics), "value": list(result.metrics.values())}
+        table: Columns = {"metric": list(result.metrics), "value": list(result.metrics.values())}
         return table | {"low": [low for low, _ in bounds], "high": [high for _, high in bounds]}
 
     return _frame([({**about, **result.chosen}, numbers(result)) for about, result in results], SCHEMA)
@@ -80,15 +81,15 @@ def storable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def _frame(parts: Sequence[tuple[Mapping[str, Any], Table]], schema: pl.Schema) -> pl.DataFrame:
-    """Each part's table, with the part's other values repeated on every row."""
-    own = set(parts[0][1]) if parts else set()
-    owners = np.repeat(np.arange(len(parts)), [len(next(iter(table.values()))) for _, table in parts])
-    return pl.DataFrame(
-        [
-            pl.Series(name, [value for _, table in parts for value in table[name]], kind)
-            if name in own
-            else pl.Series(name, [about.get(name) for about, _ in parts], kind).gather(owners)
-            for name, kind in schema.items()
-        ]
-    )
+def _frame(parts: Sequence[tuple[Mapping[str, Any], Columns]], schema: pl.Schema) -> pl.DataFrame:
+    """Stack the parts' tables. A column that a table lacks repeats the value that the part's description has for it."""
+    sizes = [len(next(iter(table.values()))) for _, table in parts]
+    owners, in_tables = np.repeat(np.arange(len(parts)), sizes), {name for _, table in parts for name in table}
+
+    def column(name: str, kind: pl.DataType) -> pl.Series:
+        if name not in in_tables:
+            return pl.Series(name, [about.get(name) for about, _ in parts], kind).gather(owners)
+        filled = (table.get(name, [about.get(name)] * size) for (about, table), size in zip(parts, sizes, strict=True))
+        return pl.Series(name, list(chain.from_iterable(filled)), kind)
+
+    return pl.DataFrame([column(name, kind) for name, kind in schema.items()])

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from orchestrator.atomic import write_file
 from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import Subject
 from orchestrator.runs.folder import PICTURES, Run
@@ -15,8 +14,10 @@ from orchestrator.runs.frames import parquet, storable
 from orchestrator.runs.scores import leaders, scores_of
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
+from tasks.atomic import write_file
 from tasks.errors import InputError
 from tasks.images.decoding import BadImageError, decode
+from tasks.study.tasks import TASKS
 
 _COUNT = 12
 _SIDE = 160
@@ -51,7 +52,7 @@ def _mistakes(run: Run, file: str | None, task: str, dataset: Dataset, cache: Ca
     wrong = np.flatnonzero((leads > 0) & np.isfinite(leads))  # an infinite lead is over a pair that could not compete
     for place in wrong[np.argsort(-leads[wrong], kind="stable")[:_COUNT]]:
         attr, obj = divmod(predicted[place], labels.shape[1])
-        guess = {"predicted_attr": storable(labels.attrs[attr]) if task == "czsl" else None}
+        guess = {"predicted_attr": storable(labels.attrs[attr]) if TASKS[task].predicts_pairs else None}
         guess["predicted_obj"] = storable(labels.objs[obj])
         for picture in _picture(dataset, labels.rows("test")[place], cache):
             yield picture | guess | {"outcomes": file, "lead": float(leads[place])}

@@ -8,7 +8,6 @@ from typing import Any
 
 import polars as pl
 
-from orchestrator.atomic import write_file
 from orchestrator.runs.folder import (
     METRICS_FILE,
     SCHEMA,
@@ -20,13 +19,14 @@ from orchestrator.runs.folder import (
     run_files,
 )
 from orchestrator.runs.frames import results_of
-from tasks.cell_data.inputs import Evaluation
+from tasks.atomic import write_file
 from tasks.errors import InputError
 from tasks.metrics import Result
+from tasks.study.settings import Evaluation
 
 # The entry of the Parquet file's own metadata that says what produced each cell's rows. It lies there, rather than
 # in run.json, because one file is replaced in one step and two are not.
-ORIGINS = "orch.origins"
+ORIGINS_MARK = "orch.origins"
 
 
 class PreviousRun:
@@ -48,7 +48,7 @@ class PreviousRun:
         except InputError:
             return
         self._rows, self._tables, self.record = run.metrics, {name: run.table(name) for name in TABLES}, run.record
-        self._origins = json.loads(pl.read_parquet_metadata(self._files[METRICS_FILE]).get(ORIGINS, "{}"))
+        self._origins = json.loads(pl.read_parquet_metadata(self._files[METRICS_FILE]).get(ORIGINS_MARK, "{}"))
 
     def origin(self, cell: str) -> list[str] | None:
         """The hashes of the sweep's entries, and of the vectors and formulas, behind a cell's rows."""

@@ -5,8 +5,8 @@ from importlib import metadata
 from typing import Any
 
 from orchestrator import __version__
-from tasks.catalog import EMBEDDING_VERSION, FORMULA_VERSION
 from tasks.hardware.cores import usable_cores
+from tasks.study.versions import EMBEDDING_VERSION, SHARED_FORMULA_VERSION
 
 _PACKAGES = (
     "torch",
@@ -24,7 +24,7 @@ _PACKAGES = (
 
 def versions() -> dict[str, Any]:
     """Those of orch, its formulas, Python and the libraries that touch the numbers. Nothing is imported."""
-    found: dict[str, Any] = {"orch": __version__, "formulas": FORMULA_VERSION, "embedding": EMBEDDING_VERSION}
+    found: dict[str, Any] = {"orch": __version__, "formulas": SHARED_FORMULA_VERSION, "embedding": EMBEDDING_VERSION}
     found["python"] = platform.python_version()
     for name in _PACKAGES:
         try:

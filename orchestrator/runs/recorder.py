@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-from orchestrator.atomic import write_file
+from orchestrator import events
 from orchestrator.cache.keys import digest_of
-from orchestrator.planning.plan import Cell, Entry, Plan, Subject
+from orchestrator.planning.plan import Cell, Plan, PlanEntry, Subject
 from orchestrator.runs.folder import (
     LABELS_FOLDER,
     METRICS_FILE,
@@ -22,16 +22,16 @@ from orchestrator.runs.folder import (
     require_own,
 )
 from orchestrator.runs.frames import Described, labels_file, metrics_frame, parquet, table_frame
-from orchestrator.runs.previous_run import ORIGINS, PreviousRun
+from orchestrator.runs.previous_run import ORIGINS_MARK, PreviousRun
 from orchestrator.runs.provenance import driver_hardware, versions
 from orchestrator.runs.splits import split_files
 from orchestrator.sources.base import Source
 from orchestrator.sweepfile.schema import Sweep
-from orchestrator.terminal.reporter import Reporter
-from tasks.catalog import FORMULA_VERSION
-from tasks.cell_data.inputs import Evaluation
+from tasks.atomic import write_file
 from tasks.errors import InputError, LimitError, NumericalError, WeightsError
 from tasks.metrics import Result
+from tasks.study.settings import Evaluation
+from tasks.study.versions import SHARED_FORMULA_VERSION
 
 _SAVE_SECONDS = 3.0
 
@@ -64,10 +64,8 @@ class Recorder:
         embedding: The images and prompts that this run embedded, by model and dataset.
     """
 
-    def __init__(
-        self, folder: Path, sweep: Sweep, plan: Plan, sources: Mapping[Subject, Source], reporter: Reporter
-    ) -> None:
-        self.folder, self._sweep, self._plan, self._sources, self._reporter = folder, sweep, plan, sources, reporter
+    def __init__(self, folder: Path, sweep: Sweep, plan: Plan, sources: Mapping[Subject, Source]) -> None:
+        self.folder, self._sweep, self._plan, self._sources = folder, sweep, plan, sources
         self.failures: dict[str, Failure] = {}
         self.warnings: list[str] = []
         self.hardware: dict[str, Any] = {"driver": driver_hardware()}
@@ -75,9 +73,9 @@ class Recorder:
         self._previous = PreviousRun(folder)
         self._cells = {entry.cell.id: entry.cell for entry in plan.entries}
         self._dependencies = {
-            job.cell.id: "".join(sorted(sources[subject].dependencies(job)))
-            for subject, jobs in plan.jobs().items()
-            for job in (jobs if subject in sources else [])
+            unit.cell.id: "".join(sorted(sources[subject].dependencies(unit)))
+            for subject, units in plan.units().items()
+            for unit in (units if subject in sources else [])
         }
         self._results: dict[tuple[str, Evaluation], Result] = {}
         self._seconds: dict[str, float] = {}
@@ -123,7 +121,7 @@ class Recorder:
         failure, failed = Failure.of(error), list(cells)
         if failure.error not in {known.error for known in self.failures.values()}:
             more = f" and {len(failed) - 1:,} more" if len(failed) > 1 else ""
-            self._reporter.warn(f"{failed[0].label}{more}: {failure.error}", kind="failed")
+            events.warn(f"{failed[0].label}{more}: {failure.error}", kind="failed")
         self.failures |= dict.fromkeys((cell.id for cell in failed), failure)
 
     def save_if_due(self) -> None:
@@ -147,7 +145,7 @@ class Recorder:
             cells.append(described | self._status(entry, results))
         metrics = metrics_frame(found)
         if copy := self._previous.protect(metrics):
-            self._reporter.note(f"Earlier results that this run replaces are kept in {copy}")
+            events.note(f"Earlier results that this run replaces are kept in {copy}")
         if not all((self.folder / name).is_file() for name in self._labels):  # the folder was deleted during the run
             self._unsaved_splits = self._splits
             for name, content in self._labels.items():
@@ -156,7 +154,7 @@ class Recorder:
         for name, frame in frames.items():
             write_file(self.folder / name, parquet(frame))
         self._unsaved_splits = {}
-        write_file(self.folder / METRICS_FILE, parquet(metrics, {ORIGINS: json.dumps(origins)}))
+        write_file(self.folder / METRICS_FILE, parquet(metrics, {ORIGINS_MARK: json.dumps(origins)}))
         write_file(self.folder / RECORD_FILE, json.dumps(self._record(status, cells), indent=1).encode())
         self._due = time.monotonic() + max(_SAVE_SECONDS, 20 * (time.monotonic() - began))
 
@@ -173,10 +171,10 @@ class Recorder:
     def _origin(self, subject: Subject) -> list[str]:
         """The hash of a subject's entries in the sweep file, and that of its vectors and the formulas, if known."""
         specs = [self._sweep.models[subject[0]], self._sweep.datasets[subject[1]]]
-        vectors = digest_of([FORMULA_VERSION, self._sources[subject].key]) if subject in self._sources else ""
+        vectors = digest_of([SHARED_FORMULA_VERSION, self._sources[subject].key]) if subject in self._sources else ""
         return [digest_of([spec.model_dump(mode="json", exclude_defaults=True) for spec in specs]), vectors]
 
-    def _gather(self, entry: Entry, origin: list[str]) -> tuple[dict[Evaluation, Result], list[str]]:
+    def _gather(self, entry: PlanEntry, origin: list[str]) -> tuple[dict[Evaluation, Result], list[str]]:
         """An entry's results, from this run or else from the earlier one, and their origin."""
         cell, earlier = entry.cell.id, self._previous.origin(entry.cell.id)
         usable = earlier is not None and (earlier[1] == origin[1] if origin[1] else earlier[0] == origin[0])
@@ -189,7 +187,7 @@ class Recorder:
                 results[evaluation] = result
         return results, earlier if earlier and usable and not origin[1] else origin
 
-    def _status(self, entry: Entry, results: Mapping[Evaluation, Result]) -> dict[str, Any]:
+    def _status(self, entry: PlanEntry, results: Mapping[Evaluation, Result]) -> dict[str, Any]:
         cell = entry.cell.id
         if all((cell, evaluation) in self._results for evaluation in entry.evaluations):
             status = "computed" if cell in self._seconds else "cached"

@@ -9,12 +9,13 @@ import numpy as np
 from orchestrator.runs.folder import KEY, NUMBERS, Run
 from tasks.metrics.bootstrap import Floats, interval
 from tasks.metrics.outcomes import DRAWS_PREFIX
+from tasks.study.axes import REPEATS
+from tasks.study.tasks import TASKS, TaskEntry
 
-LOWER_IS_BETTER = ("gap",)
+LOWER_IS_BETTER = {metric for task in TASKS.values() for metric in task.lower_is_better}
 ROWS = ("experiment", "cell", "world", "method")  # what tells a score's rows in the run's tables
 
-_BY_SEED = ("seed", "cell", "status", "seconds")
-_HEADLINES = ("hm_exact", "pair_acc", "worst_group_acc")
+_BY_SEED = (*REPEATS, "cell", "status", "seconds")
 
 
 class Estimate(NamedTuple):
@@ -57,6 +58,16 @@ class Score:
         return self.about[name]
 
     @property
+    def task(self) -> TaskEntry:
+        """Its task's entry in the table of tasks."""
+        return TASKS[self["task"]]
+
+    @property
+    def is_statistic(self) -> bool:
+        """Whether its metrics describe the embeddings, rather than being accuracies in percent."""
+        return not self.task.predicts
+
+    @property
     def state(self) -> str:
         """`done`, `failed` or `pending`."""
         return "done" if self.metrics else "failed" if self["status"] == "failed" else "pending"
@@ -64,7 +75,7 @@ class Score:
     @property
     def headline(self) -> str | None:
         """The metric by which it is ranked."""
-        return next((metric for metric in _HEADLINES if self.metrics.get(metric)), None)
+        return next((metric for metric in self.task.headlines if self.metrics.get(metric)), None)
 
     @property
     def chosen(self) -> dict[str, float]:
@@ -139,7 +150,7 @@ def scores_of(run: Run) -> list[Score]:
 def _averaged(seeds: Sequence[Score]) -> Score:
     """The mean over seeds, once each has a result. Its draws are the means of theirs."""
     first, status = seeds[0], "failed" if any(score.state == "failed" for score in seeds) else "pending"
-    about = {**first.about, "seed": None, "cell": f"{first['cell']}+{len(seeds) - 1}", "status": status}
+    about = {**first.about, **dict.fromkeys(REPEATS), "cell": f"{first['cell']}+{len(seeds) - 1}", "status": status}
     mean = Score(first.run, about, seeds=seeds)
     # Seeds that were computed under different `top_k` have only some metrics in common.
     for metric in (name for name in first.metrics if all(name in score.metrics for score in seeds)):

@@ -27,7 +27,7 @@ def status_corrected(record: Path, lock: Path) -> Iterator[None]:
 
 
 def _correct(path: Path, lock: Path) -> None:
-    from orchestrator.atomic import StorageError, write_file
+    from tasks.atomic import StorageError, write_file
 
     # If the lock stays taken, another sweep has the folder by now, and the status is that one's.
     with suppress(OSError, ValueError, StorageError), FileLock(lock, timeout=1):

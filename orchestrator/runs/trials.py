@@ -1,63 +1,63 @@
-"""A tuned job's trials on the validation split, and the choice among them. Test data has no part in it."""
+"""A tuned unit's trials on the validation split, and the choice among them. Test data has no part in it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from orchestrator.cache.store import Cache
-from orchestrator.planning.plan import Cell, Job
+from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
-from tasks.catalog import CRITERIA, TUNABLE
-from tasks.cell_data.inputs import Evaluation
-from tasks.errors import NumericalError
 from tasks.metrics import Result
+from tasks.model.search import Search
+from tasks.study.axes import TUNABLE
+from tasks.study.settings import Evaluation
 
 
 class Trials:
-    """Each trial is cached as soon as it ends, so a wider or an interrupted search repeats none."""
+    """Holds a `Search` for each evaluation. Each trial is cached as it ends, so a later search repeats none."""
 
-    def __init__(self, job: Job, source: Source, cache: Cache, *, force: bool) -> None:
-        self.job, self._source, self._cache = job, source, cache
-        self._scores: dict[tuple[str, Evaluation], float | None] = {}
-        for cell in () if force else job.cell.trials:
-            for evaluation in job.evaluations:
+    def __init__(self, unit: WorkUnit, source: Source, cache: Cache, *, force: bool) -> None:
+        self.unit, self._source, self._cache, self._cells = unit, source, cache, unit.cell.trials
+        self._searches = {evaluation: Search(evaluation.task, unit.cell.candidates) for evaluation in unit.evaluations}
+        self._places = {cell.id: place for place, cell in enumerate(self._cells)}
+        for place, cell in () if force else enumerate(self._cells):
+            for evaluation, search in self._searches.items():
                 if (result := cache.read_result(source.result_key(cell, evaluation, "val"))) is not None:
-                    self._scores[cell.id, evaluation] = result.metrics.get(CRITERIA[evaluation.task])
+                    search.record(place, result.metrics)
 
-    def lacking(self) -> list[Job]:
-        """The trials that have yet to run."""
-        jobs = (
-            Job(cell, tuple(e for e in self.job.evaluations if (cell.id, e) not in self._scores))
-            for cell in self.job.cell.trials
+    def lacking(self) -> list[WorkUnit]:
+        """Return the trials that have yet to run."""
+        units = (
+            WorkUnit(
+                cell, tuple(evaluation for evaluation, search in self._searches.items() if place not in search.scores)
+            )
+            for place, cell in enumerate(self._cells)
         )
-        return [job for job in jobs if job.evaluations]
+        return [unit for unit in units if unit.evaluations]
 
-    def add(self, trial: Job, results: Sequence[Result]) -> None:
-        """Keep a trial's results. One without metrics is of settings that admit no answer."""
+    def add(self, trial: WorkUnit, results: Sequence[Result]) -> None:
+        """Keep a trial's results. A result without metrics means that the trial's settings admit no answer."""
         for evaluation, result in zip(trial.evaluations, results, strict=True):
             self._cache.write_result(self._source.result_key(trial.cell, evaluation, "val"), result)
-            self._scores[trial.cell.id, evaluation] = result.metrics.get(CRITERIA[evaluation.task])
+            self._searches[evaluation].record(self._places[trial.cell.id], result.metrics)
 
-    def winners(self) -> list[Job]:
-        """The untuned jobs that give the tuned one's results.
+    def winners(self) -> list[WorkUnit]:
+        """Return each trial that is best for some evaluations, with those evaluations.
 
         Raises:
             NumericalError: If no trial has an answer.
         """
-        cells = {(best := self._best(evaluation)).id: best for evaluation in self.job.evaluations}
-        return [Job(cell, tuple(e for e in self.job.evaluations if self._best(e) is cell)) for cell in cells.values()]
+        won: dict[int, list[Evaluation]] = {}
+        for evaluation, search in self._searches.items():
+            won.setdefault(search.best(), []).append(evaluation)
+        return [WorkUnit(self._cells[place], tuple(evaluations)) for place, evaluations in won.items()]
 
     def annotate(self, evaluation: Evaluation, result: Result) -> Result:
-        """A winner's result, with what was chosen and what was tried."""
-        cells, best = self.job.cell.trials, self._best(evaluation)
-        table = {name: [getattr(cell.settings, name) for cell in cells] for name in TUNABLE}
-        table["metric"] = [CRITERIA[evaluation.task]] * len(cells)
-        table["value"] = [self._scores[cell.id, evaluation] for cell in cells]
-        table["chosen"] = [cell is best for cell in cells]
-        chosen = {name: getattr(best.settings, name) for name, _ in self.job.cell.tuned}
-        return replace(result, tables=result.tables | {"trials": table}, chosen=result.chosen | chosen)
-
-    def _best(self, evaluation: Evaluation) -> Cell:
-        scored = [(s, cell) for cell in self.job.cell.trials if (s := self._scores[cell.id, evaluation]) is not None]
-        if not scored:
-            raise NumericalError("none of the values to try gives a result; run one untuned to see why")
-        return max(scored, key=lambda entry: entry[0])[1]
+        """Add to a winner's result the values that were chosen, and the table of all that were tried."""
+        search, places = self._searches[evaluation], range(len(self._cells))
+        best = search.best()
+        table = {name: [cell.settings[name] for cell in self._cells] for name in TUNABLE}
+        table["metric"] = [search.criterion for _ in places]
+        table["value"] = [search.scores[place] for place in places]
+        table["chosen"] = [place == best for place in places]
+        chosen = {**result.chosen, **search.candidates[best]}
+        return replace(result, tables=result.tables | {"trials": table}, chosen=chosen)

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from orchestrator.atomic import StorageError
 from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache
-from orchestrator.planning.plan import Job
+from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
+from tasks.atomic import StorageError
 from tasks.diagnostics import sameness_warning, whitening_warning
 from tasks.errors import InputError
 
 
-def diagnose(source: Source, jobs: Sequence[Job], cache: Cache) -> list[str]:
+def diagnose(source: Source, units: Sequence[WorkUnit], cache: Cache) -> list[str]:
     """Return why one subject's results may mislead. What it learns is cached, so a rerun reads no vector."""
     names = source.dataset.manifest.images
     key = digest_of(["doubts", source.key, source.dataset.description["test_images"]])
@@ -22,6 +22,6 @@ def diagnose(source: Source, jobs: Sequence[Job], cache: Cache) -> list[str]:
             return []
         known = {"width": vectors.shape[1], "sameness": sameness_warning(vectors, names, source.image_identities())}
         cache.write_note(key, known)
-    whitenings = (whitening_warning(job.cell.settings, source.dataset.labels, known["width"]) for job in jobs)
+    whitenings = (whitening_warning(unit.cell.settings, source.dataset.labels, known["width"]) for unit in units)
     found = dict.fromkeys(filter(None, [known["sameness"], *whitenings]))
-    return [f"{'/'.join(jobs[0].cell.subject)}: {warning}" for warning in found]
+    return [f"{'/'.join(units[0].cell.subject)}: {warning}" for warning in found]

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.atomic import StorageError
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.cache.keys import digest_bytes, digest_of
 from orchestrator.cache.store import Cache
-from orchestrator.planning.plan import Job
+from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
 from orchestrator.sources.images import ImageSet
-from tasks.catalog import EMBEDDING_VERSION
-from tasks.cell_data.inputs import Embeddings
+from tasks.atomic import StorageError
+from tasks.embeddings import Embeddings
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Mode, Profile
+from tasks.study.versions import EMBEDDING_VERSION
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ class Shortfall:
     Attributes:
         rows: The images to embed.
         prompts: The prompts to embed, in sorted order.
-        pooled: The jobs that need patches.
+        pooled: The units that need patches.
         profile: Whether the model has yet to describe itself.
         forced: Whether it includes what is cached.
     """
 
     rows: list[int]
     prompts: list[str]
-    pooled: list[Job]
+    pooled: list[WorkUnit]
     profile: bool
     forced: bool
 
@@ -99,18 +99,18 @@ class EncodedSource(Source):
         rendered = self.dataset.rendering_warnings(self.spec.preprocess.rendering())
         return [*super().warnings(), *rendered, *self.weights.warnings]
 
-    def dependencies(self, job: Job) -> list[str]:
+    def dependencies(self, unit: WorkUnit) -> list[str]:
         """Release 0.1.0 passed capitals on to every model, so the results that this changes have keys of their own."""
-        if self.traits.lower_case and self._has_capitals(job):
-            return [*super().dependencies(job), "lower case"]
-        return super().dependencies(job)
+        if self.traits.lower_case and self._has_capitals(unit):
+            return [*super().dependencies(unit), "lower case"]
+        return super().dependencies(unit)
 
-    def choose_mode(self, jobs: Sequence[Job]) -> None:
+    def choose_mode(self, units: Sequence[WorkUnit]) -> None:
         """Take the mode in which most is cached, so that a rerun on other hardware loads no model."""
 
         def results(mode: Mode) -> int:
             self.mode = mode
-            keys = [self.result_key(job.cell, evaluation) for job in jobs for evaluation in job.evaluations]
+            keys = [self.result_key(unit.cell, evaluation) for unit in units for evaluation in unit.evaluations]
             return sum(map(self._cache.has_result, keys))
 
         def vectors(mode: Mode) -> int:
@@ -126,12 +126,12 @@ class EncodedSource(Source):
         keys = self.spec.model_dump(mode="json", exclude_defaults=True, exclude={"preprocess", "precision", "decoder"})
         self._cache.write_fact(self._model_key, "name", " ".join(map(str, keys.values())))
 
-    def shortfall(self, jobs: Sequence[Job], *, force: bool, all_images: bool = False) -> Shortfall:
-        """What the jobs need and the cache lacks; with `force`, all that they need. Equal images count once."""
-        pooled = list(filter(self.needs_patches, jobs))
-        reads_images = all_images or any(job not in pooled or job.cell.settings.feasibility for job in jobs)
+    def shortfall(self, units: Sequence[WorkUnit], *, force: bool, all_images: bool = False) -> Shortfall:
+        """What the units need and the cache lacks; with `force`, all that they need. Equal images count once."""
+        pooled = list(filter(self.needs_patches, units))
+        reads_images = all_images or any(unit not in pooled or unit.cell.settings["feasibility"] for unit in units)
         rows = {content: row for row, content in enumerate(self.contents)} if reads_images else {}
-        prompts = {prompt_key(prompt): prompt for prompt in sorted(map(self._as_asked, self.prompts(jobs)))}
+        prompts = {prompt_key(prompt): prompt for prompt in sorted(map(self._as_asked, self.prompts(units)))}
         cached = set() if force else self.image_store().present(rows) | self.text_store().present(prompts)
         return Shortfall(
             [row for key, row in rows.items() if key not in cached],
@@ -141,9 +141,9 @@ class EncodedSource(Source):
             force,
         )
 
-    def count_lacking_prompts(self, jobs: Sequence[Job]) -> int:
-        """Return about how many of the jobs' prompts have yet to be embedded, without reading any vector."""
-        keys = {prompt_key(self._as_asked(prompt)) for prompt in self.prompts(jobs)}
+    def count_lacking_prompts(self, units: Sequence[WorkUnit]) -> int:
+        """Return about how many of the units' prompts have yet to be embedded, without reading any vector."""
+        keys = {prompt_key(self._as_asked(prompt)) for prompt in self.prompts(units)}
         return len(keys) - self.text_store().count(keys)
 
     def embeddings(self) -> Embeddings:
@@ -163,11 +163,11 @@ class EncodedSource(Source):
         about = {"revision": self.weights.revision, "geometry": self.traits.geometry}
         return about | profile | self.mode._asdict()
 
-    def _has_capitals(self, job: Job) -> bool:
-        """Whether any prompt of a job has a capital. An open world's prompts are many, so the answer is kept."""
-        key = digest_of([job.cell.definition, [evaluation.definition for evaluation in job.evaluations]])
+    def _has_capitals(self, unit: WorkUnit) -> bool:
+        """Whether any prompt of a unit has a capital. An open world's prompts are many, so the answer is kept."""
+        key = digest_of([unit.cell.definition, [evaluation.definition for evaluation in unit.evaluations]])
         if key not in self._capitals:
-            worded = self.wording(job).values()
+            worded = self.wording(unit).values()
             self._capitals[key] = any(prompt != prompt.lower() for _, prompts in worded for prompt in prompts)
         return self._capitals[key]
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from orchestrator.cache.files import Check, FileIndex, Finding
+from orchestrator import events
+from orchestrator.cache.files import Check, FileFacts, FileIndex
 from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache
 from orchestrator.sources.dataset import Dataset, listed
-from orchestrator.terminal.reporter import Reporter
 from tasks.datasets.base import DrawnImages
 from tasks.datasets.labels import SPLITS
 from tasks.errors import InputError, MissingInputError, counted, first_few
@@ -19,7 +19,7 @@ SKIP_ADVICE = "Restore them, or set `skip_bad_images: true` to go on without the
 class ImageSet(Dataset):
     """`contents` holds each image's content hash."""
 
-    def __init__(self, whole: Dataset, findings: Sequence[Finding], index: FileIndex | None = None) -> None:
+    def __init__(self, whole: Dataset, findings: Sequence[FileFacts], index: FileIndex | None = None) -> None:
         super().__init__(whole.name, whole.manifest, _flaws(whole, findings))
         self.contents, self._index = [finding.digest for finding in findings if not finding.flaw], index
         self._quirks = [finding.quirks for finding in findings if not finding.flaw]
@@ -98,7 +98,7 @@ def recall_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet | N
     return ImageSet(dataset, findings, index) if usable else None
 
 
-def examine_images(dataset: Dataset, cache: Cache, reporter: Reporter, *, skip: bool) -> ImageSet:
+def examine_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet:
     """The dataset's images, reading those that are new or changed.
 
     Headers are enough while all is well. But an error is to list every bad image, and which are skipped must not
@@ -112,7 +112,7 @@ def examine_images(dataset: Dataset, cache: Cache, reporter: Reporter, *, skip: 
         return _drawn(dataset, source)
     index = cache.file_index(source)
     for check in (Check.IMAGE_PIXELS,) if skip else (Check.IMAGE_HEADER, Check.IMAGE_PIXELS):
-        with reporter.meter(f"Checking {dataset.name}", len(names), "images", fleeting=True) as meter:
+        with events.progress(f"Checking {dataset.name}", len(names), "images", fleeting=True) as meter:
             findings = index.examine(names, check, meter.advance)
         if skip or not (flaws := _flaws(dataset, findings)):
             return ImageSet(dataset, findings, index)
@@ -123,8 +123,8 @@ def examine_images(dataset: Dataset, cache: Cache, reporter: Reporter, *, skip: 
 
 
 def _drawn(dataset: Dataset, source: DrawnImages) -> ImageSet:
-    return ImageSet(dataset, [Finding(digest_of(source.recipe(name))) for name in dataset.manifest.images])
+    return ImageSet(dataset, [FileFacts(digest_of(source.recipe(name))) for name in dataset.manifest.images])
 
 
-def _flaws(dataset: Dataset, findings: Sequence[Finding]) -> dict[str, str]:
+def _flaws(dataset: Dataset, findings: Sequence[FileFacts]) -> dict[str, str]:
     return {name: found.flaw for name, found in zip(dataset.manifest.images, findings, strict=True) if found.flaw}

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache
-from orchestrator.planning.plan import Job
+from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
-from tasks.cell_data.inputs import Embeddings
+from tasks.embeddings import Embeddings
 from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.errors import InputError
 
@@ -45,10 +45,10 @@ class PrecomputedSource(Source):
     def describe(self) -> dict[str, Any]:
         return {"revision": f"sha256:{self._digest}", "geometry": self.traits.geometry, "curvature": self._curvature}
 
-    def check(self, jobs: Sequence[Job]) -> None:
-        """Refuse a file that lacks, or has unusable, vectors that the jobs need."""
+    def check(self, units: Sequence[WorkUnit]) -> None:
+        """Refuse a file that lacks, or has unusable, vectors that the units need."""
         width = self.embeddings().vectors.shape[1]
-        if (prompts := self.prompts(jobs)) and (text_width := self.texts(prompts).shape[1]) != width:
+        if (prompts := self.prompts(units)) and (text_width := self.texts(prompts).shape[1]) != width:
             raise InputError(
                 f"{self.file.path}: `image_embeddings` is {width} wide and `text_embeddings` {text_width}. "
                 "Save both from the model's shared space."

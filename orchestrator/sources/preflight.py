@@ -7,18 +7,18 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from orchestrator.cache.store import Cache
-from orchestrator.planning.plan import Job, Subject
+from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
 from orchestrator.sources.encoded import EncodedSource
 from orchestrator.sources.images import examine_images, recall_images
 from orchestrator.sources.precomputed import PrecomputedSource
 from orchestrator.sweepfile.schema import Sweep
-from orchestrator.terminal.reporter import Reporter
 from tasks.encoders.base import EncoderSpec, Lookup, Traits
 from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.errors import InputError, WeightsError
 from tasks.plugins import read_code
+from tasks.study.axes import AXES
 
 T = TypeVar("T")
 Problem = InputError | WeightsError
@@ -38,11 +38,11 @@ class Preflight:
         problems: What stood in the way of each other subject. One with no problem has images that were never read.
     """
 
-    def __init__(self, sweep: Sweep, cache: Cache, reporter: Reporter, *, thorough: Collection[Subject] = ()) -> None:
+    def __init__(self, sweep: Sweep, cache: Cache, *, thorough: Collection[Subject] = ()) -> None:
         self.traits: dict[Subject, Traits] = {}
         self.sources: dict[Subject, Source] = {}
         self.problems: dict[Subject, list[Problem]] = {}
-        self._sweep, self._cache, self._reporter = sweep, cache, reporter
+        self._sweep, self._cache = sweep, cache
         self._answers: dict[tuple[str, str], Any] = {}
         # A model or a dataset is looked at once, so the thorough subjects go first.
         for subject in dict.fromkeys([*thorough, *(s for name in sweep.experiments for s in sweep.subjects(name))]):
@@ -62,38 +62,42 @@ class Preflight:
         sources = [self.sources[subject] for subject in subjects if subject in self.sources]
         return list(dict.fromkeys(chain(self._sweep.file_warnings, *(source.warnings() for source in sources))))
 
-    def settle(self, jobs: Mapping[Subject, Sequence[Job]]) -> None:
-        """Let each model that is run take the mode in which most of its jobs are cached."""
+    def settle(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> None:
+        """Let each model that is run take the mode in which most of its units are cached."""
         for subject, source in self.sources.items():
             if isinstance(source, EncodedSource):
-                source.choose_mode(jobs.get(subject, ()))
+                source.choose_mode(units.get(subject, ()))
 
-    def check_precomputed(self, jobs: Mapping[Subject, Sequence[Job]], *, force: bool) -> None:
-        """Look for problems inside the `precomputed` files whose jobs are not all cached."""
+    def check_precomputed(self, units: Mapping[Subject, Sequence[WorkUnit]], *, force: bool) -> None:
+        """Look for problems inside the `precomputed` files whose units are not all cached."""
 
         def check(subject: Subject) -> None:
             if isinstance(source := self.sources.get(subject), PrecomputedSource):
-                keys = [source.result_key(job.cell, e) for job in jobs[subject] for e in job.evaluations]
+                keys = [source.result_key(unit.cell, e) for unit in units[subject] for e in unit.evaluations]
                 if force or not all(map(self._cache.has_result, keys)):
-                    self._attempt(subject, partial(source.check, jobs[subject]))
+                    self._attempt(subject, partial(source.check, units[subject]))
 
         pool = ThreadPoolExecutor(_READERS)
         try:
-            list(pool.map(check, jobs))
+            list(pool.map(check, units))
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def check_tuning(self, jobs: Mapping[Subject, Sequence[Job]]) -> None:
-        """Look for jobs that need a validation split which can choose, and lack one."""
-        for subject, work in jobs.items():
-            for job in work if subject in self.sources else ():
-                labels, tuned = self.sources[subject].dataset.labels, bool(job.cell.tuned)
-                if (tuned or job.cell.settings.feasibility) and not all(
-                    labels.can_choose(e.task) for e in job.evaluations
-                ):
-                    images, seen, _ = labels.counts("val")
-                    lack = f"images of {'unseen' if seen else 'seen'} pairs" if images else "images"
-                    what, fix = ("tuning", "give numbers in place of `tune`") if tuned else ("feasibility", "delete it")
+    def check_tuning(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> None:
+        """Look for units that need a validation split which can choose, and lack one."""
+        for subject, work in units.items():
+            for unit in work if subject in self.sources else ():
+                labels, cell = self.sources[subject].dataset.labels, unit.cell
+                fixes = {
+                    name: "delete it" for name, axis in AXES.items() if axis.needs_validation and cell.settings[name]
+                }
+                if cell.tuned:
+                    fixes = {"tuning": "give numbers in place of `tune`"}
+                if all(evaluation.task_entry.can_choose(labels) for evaluation in unit.evaluations):
+                    continue
+                images, seen, _ = labels.counts("val")
+                lack = f"images of {'unseen' if seen else 'seen'} pairs" if images else "images"
+                for what, fix in fixes.items():
                     message = f"dataset {subject[1]!r}: {what} chooses on the `val` split, which has no {lack}."
                     self.problems[subject].append(InputError(f"{message} Add some, or {fix}."))
 
@@ -112,7 +116,7 @@ class Preflight:
             assert isinstance(spec, EncoderSpec)
             images = None
             if dataset:
-                find = partial(examine_images, reporter=self._reporter) if thorough else recall_images
+                find = examine_images if thorough else recall_images
                 images = self._once(subject, "images", name, lambda: find(dataset, self._cache, skip=skip))
             lookup = Lookup(self._cache.file_digest, self._cache.downloads, online=thorough)
             weights = self._once(subject, "weights", model, lambda: spec.identify(lookup))
@@ -123,7 +127,7 @@ class Preflight:
             reference: self._once(
                 subject, "code", reference, partial(read_code, reference, self._sweep.code_folder, _NEEDS[kind])
             )
-            for reference, kind in self._sweep.own_classes().items()
+            for reference, kind in self._sweep.plugin_classes().items()
         }
         if source:
             source.code = {reference: found for reference, found in code.items() if found}

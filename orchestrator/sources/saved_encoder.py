@@ -10,7 +10,7 @@ from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache, cache_folder
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource
-from orchestrator.sweepfile.document import Document
+from orchestrator.sweepfile.document import SweepDocument
 from orchestrator.sweepfile.load import validate
 from orchestrator.sweepfile.overrides import apply_override
 from tasks.encoders.base import EncoderSpec, Lookup, ModelSpec, Weights
@@ -44,7 +44,7 @@ def find_encoder(
         )
     code = plugins or Path(read_checked_json(_note_of(described)) or "")
     datasets = {"none": {"format": "shapes"}}
-    document = Document(file, {"models": {"encoder": dict(described["spec"])}, "datasets": datasets})
+    document = SweepDocument(file, {"models": {"encoder": dict(described["spec"])}, "datasets": datasets})
     for option in overrides:
         apply_override(document, f"models.encoder.{option}")
     spec = validate(document, Path.cwd(), code.absolute()).models["encoder"]

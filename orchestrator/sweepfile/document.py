@@ -26,7 +26,7 @@ _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map
 
 
 @dataclass
-class Document:
+class SweepDocument:
     """The `data` of the file at `path`, and the option behind each place that is `overridden`.
 
     Its `warnings` are about how the file was read.
@@ -92,7 +92,7 @@ class Document:
         return inherited | own
 
 
-def read_document(path: Path) -> Document:
+def read_document(path: Path) -> SweepDocument:
     """Parse a YAML file.
 
     Raises:
@@ -103,7 +103,7 @@ def read_document(path: Path) -> Document:
     return replace(parse_document(path, read_text(path, warnings, most=MAX_BYTES)), warnings=warnings)
 
 
-def parse_document(path: Path, text: str) -> Document:
+def parse_document(path: Path, text: str) -> SweepDocument:
     """The same for a text, which messages say is from `path`."""
     try:
         root = _compose(text)
@@ -114,7 +114,7 @@ def parse_document(path: Path, text: str) -> Document:
         raise InputError(f"{path}, line {line}: broken YAML: a control character. Delete it.") from None
     except RecursionError:
         raise InputError(f"{path}: a sweep file may be nested {MAX_DEPTH} deep. Is a bracket left open?") from None
-    document = Document(path)
+    document = SweepDocument(path)
     document.data = None if root is None else document._convert(root, ())
     return document
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from orchestrator.sweepfile.document import Document, read_document
+from orchestrator.sweepfile.document import SweepDocument, read_document
 from orchestrator.sweepfile.overrides import apply_override
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.sweepfile.search_space import MAX_CELLS
-from orchestrator.sweepfile.size import count_fits
 from tasks.errors import InputError, suggest
 from tasks.spec import UnknownKeyError
+from tasks.study.grid import count_fits
 
 _MOST_PROBLEMS = 10
 _EXPECTED = {
@@ -28,7 +28,7 @@ _EXPECTED = {
 }
 
 
-def read_sweep(path: Path, overrides: Sequence[str] = ()) -> Document:
+def read_sweep(path: Path, overrides: Sequence[str] = ()) -> SweepDocument:
     """A sweep file with `overrides`, such as `name=other`, applied. It is not validated yet."""
     document = read_document(path)
     if not isinstance(document.data, dict):
@@ -47,7 +47,7 @@ def load_sweep(path: Path, overrides: Sequence[str] = ()) -> Sweep:
     return validate(read_sweep(path, overrides), path.absolute().parent)
 
 
-def validate(document: Document, folder: Path, code: Path | None = None) -> Sweep:
+def validate(document: SweepDocument, folder: Path, code: Path | None = None) -> Sweep:
     """The sweep whose paths are relative to `folder`, and whose plug-ins lie there or in `code`."""
     data = document.data | {"name": document.data.get("name") or document.path.stem}
     try:
@@ -57,17 +57,28 @@ def validate(document: Document, folder: Path, code: Path | None = None) -> Swee
         problems = [_describe(document, details) for details in error.errors()[:_MOST_PROBLEMS]]
     else:
         problems = list(islice(_unknown_names(document, sweep), _MOST_PROBLEMS))
-        if (count := count_fits(sweep)) > MAX_CELLS:
+        if (count := _count_fits(sweep)) > MAX_CELLS:
             problems.append(
-                f"{document.path}: this sweep has {count:,} cells and trials, and the limit is {MAX_CELLS:,}. Its axes "
-                "multiply: shorten some, or split the sweep."
+                f"{document.path}: this sweep has at least {count:,} cells and trials, and the limit is {MAX_CELLS:,}. "
+                "Its axes multiply: shorten some, or split the sweep."
             )
         if not problems:
             return sweep
     raise InputError("\n".join(problems))
 
 
-def _describe(document: Document, details: ErrorDetails) -> str:
+def _count_fits(sweep: Sweep) -> int:
+    """Return about how many cells and trials a sweep has. Counting stops after the experiment that passes the limit."""
+    count = 0
+    for experiment in sweep.experiments.values():
+        subjects = len(experiment.models or sweep.models) * len(experiment.datasets or sweep.datasets)
+        count += subjects * count_fits(experiment.asked(), experiment.evaluations())
+        if count > MAX_CELLS:
+            break
+    return count
+
+
+def _describe(document: SweepDocument, details: ErrorDetails) -> str:
     place, cause = details["loc"], details.get("ctx", {}).get("error")
     if isinstance(cause, UnknownKeyError):
         place = (*place, cause.key)
@@ -81,7 +92,7 @@ def _describe(document: Document, details: ErrorDetails) -> str:
     return f"{document.where(place)}: {message.removesuffix('.')}."
 
 
-def _unknown_names(document: Document, sweep: Sweep) -> Iterator[str]:
+def _unknown_names(document: SweepDocument, sweep: Sweep) -> Iterator[str]:
     for name, experiment in sweep.experiments.items():
         for key in ("models", "datasets"):
             for given in getattr(experiment, key) or ():

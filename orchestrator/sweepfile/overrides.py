@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from orchestrator.sweepfile.document import Document, parse_document
+from orchestrator.sweepfile.document import SweepDocument, parse_document
 from tasks.errors import InputError, suggest
 from tasks.spec import Unquoted
 
@@ -12,7 +12,7 @@ _SECTIONS = ("models", "datasets", "experiments")
 _PATH_KEYS = ("path", "images", "name", "checkpoint", "pretrained", "projection", "text_name", "text_pretrained")
 
 
-def apply_override(document: Document, option: str) -> None:
+def apply_override(document: SweepDocument, option: str) -> None:
     """Set the value at a dotted key. The value is YAML; an empty one stands for the default.
 
     Raises:

@@ -1,24 +1,12 @@
-"""The keys of a sweep file, and their defaults."""
+"""The keys at the top of a sweep file, and their defaults."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, SerializeAsAny, TypeAdapter, ValidationInfo
+from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, ValidationInfo
 
-from orchestrator.sweepfile.search_space import Tuned, number_or_tuned
-from tasks.catalog import (
-    BASE_POINTS,
-    DEFAULT_TEMPERATURE,
-    FEASIBILITIES,
-    GEOMETRIES,
-    METHODS,
-    SOURCES,
-    TASKS,
-    WEIGHTINGS,
-    WHITENINGS,
-    WORLDS,
-)
+from orchestrator.sweepfile.experiment import Experiment
 from tasks.datasets.base import DatasetSpec
 from tasks.datasets.formats import FORMATS
 from tasks.datasets.prompts import Prompts
@@ -27,29 +15,7 @@ from tasks.encoders.kinds import ENCODERS
 from tasks.encoders.plugin import PluginSpec
 from tasks.errors import suggest
 from tasks.plugins import as_reference
-from tasks.spec import Spec, UnknownKeyError, one_of
-
-T = TypeVar("T")
-
-NATIVE = "native"
-MAX_SEEDS = 100
-MAX_K = 20
-
-_NO = ("no", "off", "false")
-_SWITCH = dict.fromkeys(_NO, "none") | dict.fromkeys(("yes", "on", "true"), "paper")
-
-
-def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
-    if not values:
-        raise ValueError("the list is empty. Give a value, or delete the key to get its default")
-    return tuple(dict.fromkeys(values))
-
-
-Axis = Annotated[
-    tuple[T, ...],
-    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
-    AfterValidator(_distinct),
-]
+from tasks.spec import Spec, UnknownKeyError
 
 
 def _chosen_by(key: str, kinds: Mapping[str, type[Spec]], plugin: type[Spec] | None = None) -> BeforeValidator:
@@ -72,47 +38,6 @@ def _chosen_by(key: str, kinds: Mapping[str, type[Spec]], plugin: type[Spec] | N
         return kinds[name].model_validate(given | {key: name}, context=info.context)
 
     return BeforeValidator(build)
-
-
-def _known_or_own(choices: Iterable[str]) -> AfterValidator:
-    """A validator for a name from `choices`, or a user's `module:Class`."""
-    known: TypeAdapter[str] = TypeAdapter(Annotated[str, one_of(choices)])
-    return AfterValidator(lambda given: as_reference(given) or known.validate_python(given))
-
-
-def _seeds(given: Any) -> Any:
-    count: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=1, le=MAX_SEEDS)])
-    return given if isinstance(given, list | tuple) else list(range(count.validate_python(given)))
-
-
-Shots = Annotated[
-    Annotated[int, Field(ge=1)] | None, BeforeValidator(lambda given: None if str(given).lower() == "all" else given)
-]
-
-
-class Experiment(Spec):
-    """A grid. Each list is one of its axes; None stands for everything that applies, or the geometry's default."""
-
-    task: Annotated[str, one_of(TASKS)] = "czsl"
-    models: Axis[str] | None = None
-    datasets: Axis[str] | None = None
-    geometry: Axis[Annotated[str, one_of((NATIVE, *GEOMETRIES))]] = (NATIVE,)
-    weighting: Axis[Annotated[str, _known_or_own(WEIGHTINGS)]] = ("uniform",)
-    whitening: Axis[Annotated[str, one_of(WHITENINGS, _SWITCH)]] = ("none",)
-    base_point: Axis[Annotated[str, one_of(BASE_POINTS)]] = ("weighted",)
-    world: Axis[Annotated[str, one_of(WORLDS)]] = ("open",)
-    methods: Axis[Annotated[str, _known_or_own(METHODS)]] | None = None
-    temperature: Axis[Annotated[float | Tuned, number_or_tuned(gt=0)]] = (DEFAULT_TEMPERATURE,)
-    shrinkage: Axis[Annotated[float | Tuned, number_or_tuned(ge=0, le=1)]] | None = None
-    strength: Axis[Annotated[float | Tuned, number_or_tuned(ge=0)]] | None = None
-    gls_shrinkage: Axis[Annotated[float, Field(gt=0, le=1)]] | None = None
-    feasibility: Axis[Annotated[str, one_of(FEASIBILITIES, dict.fromkeys(_NO, "none"))]] = ("none",)
-    source: Axis[Annotated[str, one_of(SOURCES, {"image": "images", "text": "texts"})]] = ("images",)
-    shots: Axis[Shots] = (None,)
-    seeds: Annotated[Axis[Annotated[int, Field(ge=0, lt=2**32)]], BeforeValidator(_seeds)] = (0, 1, 2, 3, 4)
-    top_k: Axis[Annotated[int, Field(ge=1, le=MAX_K)]] = (1,)
-    intrinsic_variance: bool = False
-    prompts: Prompts = Prompts()
 
 
 class Sweep(Spec):
@@ -150,11 +75,13 @@ class Sweep(Spec):
         """Where its plug-ins lie, unless they are installed."""
         return self._code
 
-    def own_classes(self) -> dict[str, str]:
-        """Each `module:Class` of its experiments, and whether it is a `method` or a `weighting`."""
-        named = [(name, "weighting") for experiment in self.experiments.values() for name in experiment.weighting]
-        named += [(name, "method") for experiment in self.experiments.values() for name in experiment.methods or ()]
-        return {name: kind for name, kind in named if as_reference(name)}
+    def plugin_classes(self) -> dict[str, str]:
+        """Return each `module:Class` of its experiments, with what it is: a `method`, or a value of which axis."""
+        found: dict[str, str] = {}
+        for experiment in self.experiments.values():
+            for kind, values in {**experiment.asked(), "method": experiment.methods}.items():
+                found |= {value: kind for value in values or () if isinstance(value, str) and as_reference(value)}
+        return found
 
     def skips_bad_images(self, dataset: str) -> bool:
         """The dataset's own setting, or else the sweep's."""

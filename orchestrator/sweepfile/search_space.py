@@ -1,21 +1,14 @@
 """A number that is to be chosen on validation data: `{tune: [...]}`, or `{tune: {low, high, samples}}`."""
 
-from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationInfo, model_validator
 
 from tasks.spec import Spec, UnknownKeyError, one_of
+from tasks.study.axis import Tuned
 
 MAX_SAMPLES = 1000
 MAX_CELLS = 50_000  # of a sweep, trials included
-
-
-@dataclass(frozen=True)
-class Tuned:
-    """The values to try. Of equally good ones, the first is taken."""
-
-    tune: tuple[float, ...]
 
 
 class _Range(Spec):
@@ -37,9 +30,9 @@ class _Range(Spec):
         return [float(f"{value:.10g}") for value in exact]
 
 
-def number_or_tuned(**bounds: float) -> BeforeValidator:
-    """A validator for a number within `bounds`, or for such numbers to choose from."""
-    number: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(allow_inf_nan=False, **bounds)])
+def number_or_tuned(number_type: Any) -> BeforeValidator:
+    """Return a validator that accepts a number of an annotated type, or such numbers to choose from."""
+    number: TypeAdapter[float] = TypeAdapter(number_type)
 
     def read(given: Any, info: ValidationInfo) -> float | Tuned:
         if not isinstance(given, dict):

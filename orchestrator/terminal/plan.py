@@ -1,36 +1,24 @@
 """Showing a plan."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
 
-from orchestrator.planning.plan import Omission
-from orchestrator.terminal.settings import aligned_settings, shown_settings
-from orchestrator.terminal.text import inert, inert_lines, make_console
+from orchestrator.commands.dry_run import DryRun
+from orchestrator.escaping import inert, inert_lines, plain_console
+from orchestrator.planning.plan import omission_lines
+from orchestrator.planning.wording import aligned_settings, shown_settings
 from tasks.errors import counted
 
 _STATES = {True: "cached", False: "to compute", None: "unknown"}
 
 
-def omission_lines(omissions: Iterable[Omission]) -> list[str]:
-    """One line for each experiment, thing and reason, naming the models that it concerns."""
-    groups: dict[tuple[str, str, str], dict[str, None]] = {}
-    for omission in omissions:
-        models = groups.setdefault((omission.experiment, omission.what, omission.why), {})
-        models |= dict.fromkeys(omission.subject[:1] if omission.subject else ())
-    return [
-        f"{experiment}: {what}{' for ' if models else ''}{', '.join(models)} ({why})"
-        for (experiment, what, why), models in groups.items()
-    ]
-
-
-def print_plan(
-    name: str, cells: Sequence[Mapping[str, Any]], omissions: Iterable[Omission], problems: Sequence[str]
-) -> None:
+def print_plan(plan: DryRun) -> None:
     """Print the cells by experiment, model and dataset; then what is left out or absent; then the totals."""
-    console = make_console()
+    cells = plan.cells
+    console = plain_console()
     groups: dict[str, dict[str, list[Mapping[str, Any]]]] = {}
     for cell in cells:
         worlds = f", {' and '.join(cell['worlds'])} world" if cell["worlds"] else ""
@@ -41,7 +29,7 @@ def print_plan(
         for subject, members in subjects.items():
             _print_subject(console, subject, members)
         console.print()
-    for heading, lines in (("Left out", omission_lines(omissions)), ("Not here yet", problems)):
+    for heading, lines in (("Left out", omission_lines(plan.omissions)), ("Not here yet", plan.absent)):
         if lines:
             console.print(heading, style="bold")
             console.print("\n".join(f"  {inert_lines(line)}" for line in lines) + "\n", soft_wrap=True)
@@ -49,7 +37,7 @@ def print_plan(
     states = {cell["cell"]: cell["cached"] for cell in sorted(cells, key=lambda cell: not cell["cached"])}
     counts = Counter(states.values())
     totals = ", ".join(f"{counts[state]:,} {word}" for state, word in _STATES.items() if counts[state])
-    console.print(f"{inert(name)}: {counted(len(states), 'cell')}{': ' if totals else ''}{totals}", soft_wrap=True)
+    console.print(f"{inert(plan.name)}: {counted(len(states), 'cell')}{': ' if totals else ''}{totals}", soft_wrap=True)
 
 
 def _print_subject(console: Console, subject: str, cells: Sequence[Mapping[str, Any]]) -> None:

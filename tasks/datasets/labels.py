@@ -9,8 +9,11 @@ from numpy.typing import NDArray
 
 from tasks.errors import InputError
 
+Concept = Literal["attr", "obj"]
+PromptKind = Literal["pair", "attr", "obj"]
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
+NO_SPLIT = -1  # in place of a split's number, for an image that a cell leaves out
 MAX_PAIRS = 5_000_000
 MAX_CONCEPTS = 20_000
 
@@ -62,14 +65,6 @@ class Labels:
         """The labels of some images. Attributes and objects keep their numbers."""
         return replace(self, pairs=self.pairs[rows], splits=self.splits[rows])
 
-    def few_shot(self, shots: int, seed: int) -> Self:
-        """With at most `shots` training images of each pair; the others are in no split. More shots add to fewer."""
-        rows = np.random.RandomState(seed).permutation(self.rows("train"))
-        rows = rows[self.pairs[rows].argsort(kind="stable")]
-        ranks, splits = np.arange(len(rows)) - self.pairs[rows].searchsorted(self.pairs[rows]), self.splits.copy()
-        splits[rows[ranks >= shots]] = -1
-        return replace(self, splits=splits)
-
     def rows(self, split: Split) -> NDArray[np.intp]:
         """The positions of the split's images."""
         return np.flatnonzero(self.splits == SPLITS.index(split))
@@ -88,10 +83,6 @@ class Labels:
         """How many images, seen pairs and unseen pairs the split has."""
         pairs, seen = self.mask(split), self.mask("train")
         return len(self.rows(split)), int((pairs & seen).sum()), int((pairs & ~seen).sum())
-
-    def can_choose(self, task: str = "czsl") -> bool:
-        """Whether the validation split can choose for a task: `czsl` needs images of both seen and unseen pairs."""
-        return all(self.counts("val")[: 3 if task == "czsl" else 1])
 
     def candidates(self, world: str, split: Split) -> NDArray[np.bool_]:
         """`(A, O)` the pairs that compete for the split's images."""

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import ValidationInfo, field_validator
 
-from tasks.catalog import PromptKind
-from tasks.datasets.labels import Labels
+from tasks.datasets.labels import Labels, PromptKind
 from tasks.spec import Spec, one_of
 
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")

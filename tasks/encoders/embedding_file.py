@@ -10,11 +10,11 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.catalog import GEOMETRIES
 from tasks.datasets.base import image_name
 from tasks.encoders.base import Traits
 from tasks.encoders.interface import flawed_rows
 from tasks.errors import InputError, counted, first_few, suggest
+from tasks.study.geometries import GEOMETRIES
 from tasks.textfile import require_file
 
 FORMAT_VERSION = 1

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PrivateAttr, ValidationInfo, field_validator
 
-from tasks.catalog import GEOMETRIES
 from tasks.checkpoints.guard import written_files
 from tasks.encoders.base import EncoderSpec, Lookup, Traits, Weights
 from tasks.encoders.option_files import MOST_FILES, files_in, named_paths
@@ -17,6 +16,7 @@ from tasks.errors import InputError, suggest
 from tasks.plugin_files import users_files
 from tasks.plugins import describe, import_class
 from tasks.spec import expand, locate, typed
+from tasks.study.geometries import GEOMETRIES
 
 if TYPE_CHECKING:
     from torch import device

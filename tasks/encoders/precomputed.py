@@ -7,12 +7,12 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from tasks.catalog import GEOMETRIES
 from tasks.encoders.base import ModelSpec, Traits
 from tasks.encoders.embedding_file import EmbeddingFile
 from tasks.errors import InputError
 from tasks.filenames import file_name
 from tasks.spec import SweepPath, one_of
+from tasks.study.geometries import GEOMETRIES
 
 
 class PrecomputedSpec(ModelSpec):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tasks.blocks import blocks_of
-from tasks.catalog import Concept
+from tasks.datasets.labels import Concept
 from tasks.geometry.base import Geometry
 from tasks.geometry.mean import frechet_mean
 

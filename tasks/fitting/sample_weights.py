@@ -26,7 +26,7 @@ def alignment(pairs: Tensor, similarities: Tensor, temperature: float) -> Tensor
     return _share_within_pairs(pairs, (logits - highest[pairs]).exp())
 
 
-def own_weights(reference: str, points: Tensor, pairs: Tensor) -> Tensor:
+def plugin_weights(reference: str, points: Tensor, pairs: Tensor) -> Tensor:
     """Those of a user's class with a method `weights(points, pairs)`.
 
     Raises:

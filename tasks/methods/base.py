@@ -2,43 +2,55 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tasks.blocks import blocks_of
-from tasks.cell_data.inputs import Evaluation
-from tasks.cell_data.state import CellState
+from tasks.fitting.training_set import TrainingSet
 from tasks.geometry.base import Geometry
 from tasks.matrices import multiply
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.scorer import Scorer, score_dtype
 
 
+def saved_as(name: str) -> Any:
+    """Declare a tensor of a method that a fitted file keeps under `name`. Users' files rely on that name."""
+    return field(metadata={"saved_as": name})
+
+
 @dataclass(frozen=True)
 class Method(ABC):
-    """A fitted method. If its other fields are all tensors, they are what `orch fit` saves, by their names."""
+    """A fitted method.
+
+    A subclass has a class method `fit(data, **settings)`, which takes a `TrainingSet` and the keyword arguments that
+    its entry in `tasks.study.methods` names. It can be saved if all its own fields are declared with `saved_as`.
+    """
 
     geometry: Geometry
 
     @classmethod
-    @abstractmethod
-    def fit(cls, cell: CellState, evaluation: Evaluation) -> Sequence[Self]:
-        """One; or several, of which the validation split chooses."""
+    def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:
+        """Return hyperparameters to use when validation data cannot choose. Any others take their middle candidate."""
+        return {}
+
+    @classmethod
+    def saved_fields(cls) -> dict[str, str] | None:
+        """Return the field behind each of its tensors in a fitted file, or None if it cannot be saved."""
+        own = [each for each in fields(cls) if each.name != "geometry"]
+        if not all("saved_as" in each.metadata for each in own):
+            return None
+        return {each.metadata["saved_as"]: each.name for each in own}
 
     @abstractmethod
     def scorer(self, points: Tensor) -> Scorer:
-        """The pairs' scores for `(n, d)` points."""
+        """Return the scores of all pairs for `(n, d)` points."""
 
     def object_scores(self, points: Tensor) -> Tensor:
-        """`(n, O)` its object term, if its entry in the catalog says that it has one."""
+        """Return `(n, O)` scores of the objects alone. A method needs this if its entry has `scores_objects`."""
         raise NotImplementedError
-
-    def chosen(self) -> dict[str, float]:
-        """What tells it from the others of its fit."""
-        return {}
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,20 @@ from typing import Self
 
 from torch import Tensor
 
-from tasks.cell_data.inputs import Evaluation
-from tasks.cell_data.state import CellState
-from tasks.methods.base import Additive, products
+from tasks.fitting.training_set import TrainingSet
+from tasks.methods.base import Additive, products, saved_as
 
 
 @dataclass(frozen=True)
 class IntrinsicConcepts(Additive):
     """`s(x, mu_k)`."""
 
-    attrs: Tensor
-    objs: Tensor
+    attrs: Tensor = saved_as("attrs")
+    objs: Tensor = saved_as("objs")
 
     @classmethod
-    def fit(cls, cell: CellState, evaluation: Evaluation) -> list[Self]:
-        return [cls(cell.geometry, cell.primitives.intrinsic("attr"), cell.primitives.intrinsic("obj"))]
+    def fit(cls, data: TrainingSet) -> Self:
+        return cls(data.geometry, data.primitives.intrinsic("attr"), data.primitives.intrinsic("obj"))
 
     def concept_scores(self, points: Tensor) -> tuple[Tensor, ...]:
         return products(points, self.geometry.as_query, *map(self.geometry.as_key, (self.attrs, self.objs)))

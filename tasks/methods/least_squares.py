@@ -7,12 +7,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tasks.cell_data.inputs import Evaluation
-from tasks.cell_data.state import CellState
-from tasks.methods.base import Method, products
+from tasks.fitting.training_set import TrainingSet
+from tasks.methods.base import Method, products, saved_as
 from tasks.scoring.composed import ComposedScorer
 
-SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 0.6, 0.9, 1.0)
+_LEAST_SHRINKAGE = 0.01
 
 
 @dataclass(frozen=True)
@@ -24,35 +23,23 @@ class LeastSquares(Method):
         attr_keys: The same times the precision `P`.
     """
 
-    base: Tensor
-    attrs: Tensor
-    objs: Tensor
-    attr_keys: Tensor
-    obj_keys: Tensor
-    shrinkage: Tensor
+    base: Tensor = saved_as("base")
+    attrs: Tensor = saved_as("attrs")
+    objs: Tensor = saved_as("objs")
+    attr_keys: Tensor = saved_as("attr_keys")
+    obj_keys: Tensor = saved_as("obj_keys")
+    shrinkage: Tensor = saved_as("shrinkage")
 
     @classmethod
-    def fit(cls, cell: CellState, evaluation: Evaluation) -> list[Self]:
-        fit = cell.regression
-        if (given := cell.settings.gls_shrinkage) is not None:
-            shrinkages = [given]
-        elif cell.labels.can_choose(evaluation.task):
-            shrinkages = list(SHRINKAGES)
-        else:
-            shrinkages = [max(fit.oracle_shrinkage(), SHRINKAGES[0])]
-        keys = [[fit.precision_times(effects, share) for effects in (fit.attrs, fit.objs)] for share in shrinkages]
-        return [
-            cls(
-                cell.geometry,
-                cell.primitives.base,
-                fit.attrs,
-                fit.objs,
-                attr_keys,
-                obj_keys,
-                attr_keys.new_tensor(share),
-            )
-            for (attr_keys, obj_keys), share in zip(keys, shrinkages, strict=True)
-        ]
+    def fit(cls, data: TrainingSet, *, gls_shrinkage: float) -> Self:
+        fit = data.regression
+        attr_keys, obj_keys = (fit.precision_times(effects, gls_shrinkage) for effects in (fit.attrs, fit.objs))
+        shrinkage = attr_keys.new_tensor(gls_shrinkage)
+        return cls(data.geometry, data.primitives.base, fit.attrs, fit.objs, attr_keys, obj_keys, shrinkage)
+
+    @classmethod
+    def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:
+        return {"gls_shrinkage": max(data.regression.oracle_shrinkage(), _LEAST_SHRINKAGE)}
 
     def scorer(self, points: Tensor) -> ComposedScorer:
         cross = -self.attr_keys @ self.objs.T
@@ -60,9 +47,6 @@ class LeastSquares(Method):
 
     def object_scores(self, points: Tensor) -> Tensor:
         return self._terms(points)[1]
-
-    def chosen(self) -> dict[str, float]:
-        return {"gls_shrinkage": float(self.shrinkage)}
 
     def _terms(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The score of each effect alone."""

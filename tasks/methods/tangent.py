@@ -6,23 +6,22 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tasks.cell_data.inputs import Evaluation
-from tasks.cell_data.state import CellState
+from tasks.fitting.training_set import TrainingSet
 from tasks.geometry.base import unit
-from tasks.methods.base import Additive, Method, products
+from tasks.methods.base import Additive, Method, products, saved_as
 from tasks.scoring.composed import ComposedScorer
 
 
 @dataclass(frozen=True)
 class _Tangent(Method):
-    base: Tensor
-    attrs: Tensor
-    objs: Tensor
+    base: Tensor = saved_as("base")
+    attrs: Tensor = saved_as("attrs")
+    objs: Tensor = saved_as("objs")
 
     @classmethod
-    def fit(cls, cell: CellState, evaluation: Evaluation) -> list[Self]:
-        primitives = cell.primitives
-        return [cls(cell.geometry, primitives.base, primitives.tangent("attr"), primitives.tangent("obj"))]
+    def fit(cls, data: TrainingSet) -> Self:
+        primitives = data.primitives
+        return cls(data.geometry, primitives.base, primitives.tangent("attr"), primitives.tangent("obj"))
 
     def _coordinates(self) -> list[Tensor]:
         return [self.geometry.coordinates(self.base, vectors) for vectors in (self.attrs, self.objs)]
@@ -32,12 +31,12 @@ class TangentPairs(_Tangent):
     """`s(x, Exp_base(v_a + v_o))`, from the products of `x` with the base point and each primitive."""
 
     @classmethod
-    def fit(cls, cell: CellState, evaluation: Evaluation) -> list[Self]:
-        (method,) = super().fit(cell, evaluation)
-        if cell.settings.base_point == "authors":
+    def fit(cls, data: TrainingSet, *, base_point: str | None = None) -> Self:
+        method = super().fit(data)
+        if base_point == "authors":
             # The authors compose `Exp_base(v + v_a + v_o)`. Each pair has one attribute, so `v` can be added to those.
-            return [replace(method, attrs=method.attrs + cell.primitives.mean_tangent())]
-        return [method]
+            return replace(method, attrs=method.attrs + data.primitives.mean_tangent())
+        return method
 
     def scorer(self, points: Tensor) -> ComposedScorer:
         base, (attrs, objs) = self.base, self._coordinates()

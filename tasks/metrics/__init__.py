@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Metrics = dict[str, float | None]
-Table = dict[str, list[Any]]  # columns of JSON values
+Columns = dict[str, list[Any]]  # columns of JSON values
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Result:
     """
 
     metrics: Metrics
-    tables: dict[str, Table] = field(default_factory=dict)
+    tables: dict[str, Columns] = field(default_factory=dict)
     chosen: dict[str, float] = field(default_factory=dict)
     intervals: dict[str, list[float]] = field(default_factory=dict)
     outcomes: bytes = field(default=b"", repr=False)

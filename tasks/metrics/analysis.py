@@ -7,19 +7,21 @@ import torch
 from torch import Tensor
 
 from tasks.blocks import blocks_of
-from tasks.catalog import Concept
-from tasks.datasets.labels import Labels
+from tasks.datasets.labels import Concept
 from tasks.fitting.primitives import Primitives
+from tasks.fitting.training_set import TrainingSet
 from tasks.geometry.mean import frechet_mean
 from tasks.metrics import Metrics, Result
+from tasks.study.settings import Evaluation
 
 _KINDS: tuple[Concept, ...] = ("attr", "obj")
 _RANK_CUT = 1e-6
 _MI_FLOOR = 1e-9  # keeps a canonical correlation of 1 finite
 
 
-def analysis_result(primitives: Primitives, labels: Labels, *, intrinsic_variance: bool = False) -> Result:
-    """Variances, the dependence between attributes, objects and pairs, and radii where the geometry has them."""
+def analyse(data: TrainingSet, evaluation: Evaluation) -> Result:
+    """Measure the task `analysis`: variances, the dependence between primitives, and radii in a space that has them."""
+    primitives, labels = data.primitives, data.labels
     geometry, points, base = primitives.geometry, primitives.points, primitives.base
     centre = frechet_mean(geometry, points)
     distances = [geometry.distance(centre, points[rows]) for rows in blocks_of(points)]
@@ -30,7 +32,7 @@ def analysis_result(primitives: Primitives, labels: Labels, *, intrinsic_varianc
         vectors = primitives.coordinates(kind)
         metrics[f"variance_{kind}"] = float(vectors[primitives.present(kind)].square().sum(dim=1).mean())
         tables[kind] = vectors[primitives.concepts(kind, primitives.seen_pairs)]
-    if intrinsic_variance:
+    if evaluation.intrinsic_variance:
         metrics |= _intrinsic_variances(primitives)
     tables["pair"] = geometry.coordinates(base, primitives.pair_tangents())
     metrics |= _dependence({name: tables[name] - tables[name].mean(dim=0) for name in ("obj", "attr", "pair")})

@@ -3,13 +3,45 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.metrics import Table
+from tasks.datasets.labels import Labels
+from tasks.metrics import Columns, Result
 from tasks.metrics.bootstrap import Counts, Flags, Floats, once, ratio
+from tasks.metrics.observations import Scored
 from tasks.metrics.seen_unseen_curve import BiasSweep, Curve, Ordered
 from tasks.scoring.summary import NO_PAIR, SOFTMAX_TEMPERATURE, Summary
 
 _FIELD_MARGIN = 1e-4
 _CURVE_POINTS = 100
+
+
+def measure_pairs(scored: Scored[Summary]) -> Result:
+    """Measure the task `czsl`. Each further number of guesses `k` adds metrics whose names end in `@k`."""
+    summary, labels, validation = scored.observation, scored.labels, scored.validation
+    biases = {k: choose_bias(validation, labels, k=k) if validation else None for k in (1, *scored.evaluation.top_k)}
+    by_k = {k: CzslMetrics(summary, scored.true_pairs, labels.mask("train"), k=k, bias=biases[k]) for k in biases}
+
+    def statistic(counts: Counts) -> dict[str, Floats]:
+        return {
+            f"{name}@{k}" if k > 1 else name: values
+            for k, metrics in by_k.items()
+            for name, values in metrics(counts).items()
+        }
+
+    best_scores = np.maximum(summary.seen_scores[:, 0], summary.unseen_scores[:, 0])
+    outcomes = {
+        "predicted": best_pairs(summary)[0][:, 0].astype(np.int32),
+        "calibrated": best_pairs(summary, bias=biases[1] or 0.0)[0][:, 0].astype(np.int32),
+        "bias": np.array(biases[1], np.float64),
+        "lead": (best_scores - summary.true_scores).astype(np.float32),
+        "right": by_k[1].right,
+        "gap": by_k[1].gaps.astype(np.float32),
+    }
+    return scored.result(statistic, outcomes, {"curves": by_k[1].curves()})
+
+
+def choose_bias(validation: Summary, labels: Labels, *, k: int = 1) -> float:
+    """Return the bias that gives the validation images their best harmonic mean."""
+    return CzslMetrics(validation, labels.pairs_of("val"), labels.mask("train"), k=k).best_bias()
 
 
 class CzslMetrics:
@@ -79,9 +111,9 @@ class CzslMetrics:
         """The bias that gives these images their `hm_exact`."""
         return self._exact.best_bias()
 
-    def curves(self) -> Table:
+    def curves(self) -> Columns:
         """The outline of each calibration's curve, if the images are of both kinds."""
-        table: Table = {"calibration": [], "seen": [], "unseen": []}
+        table: Columns = {"calibration": [], "seen": [], "unseen": []}
         seen, unseen, *_ = self._sums(counts := once(len(self.gaps)))
         for suffix, curve in self._curves(counts, (seen, unseen)).items() if seen and unseen else ():
             outline = curve.outline(_CURVE_POINTS)

@@ -1,91 +1,69 @@
-"""What scoring leaves of a split's images, and the metrics that follow from it. No torch is needed from here on."""
+"""From what scoring leaves of a split's images to a task's result. Nothing here needs torch."""
 
-from collections.abc import Sequence
-from dataclasses import astuple
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
+from pkgutil import resolve_name
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.catalog import CRITERIA
 from tasks.datasets.labels import Labels, Split
-from tasks.metrics import Metrics, Result, Table
-from tasks.metrics.bootstrap import Counts, Floats, Statistic, interval, once, resample
-from tasks.metrics.czsl import CzslMetrics, best_pairs
+from tasks.metrics import Columns, Metrics, Result
+from tasks.metrics.bootstrap import Statistic, interval, once, resample
 from tasks.metrics.outcomes import outcomes_name, pack_outcomes
-from tasks.metrics.robustness import RobustnessMetrics
 from tasks.scoring.summary import Guesses, Summary
+from tasks.study.settings import Evaluation
 
-Observation = Summary | Guesses  # in `czsl`, and in `robustness`
+# An observation is a `Summary` in a task that predicts pairs, and `Guesses` in one that predicts objects.
+Observation = Summary | Guesses
+Observed = TypeVar("Observed", bound=Observation)
+
+
+@dataclass(frozen=True)
+class Scored(Generic[Observed]):
+    """One method's scores of one split, which is all that a task needs to compute its metrics.
+
+    Attributes:
+        observation: What scoring left of the split's images.
+        validation: The same for the validation images, if a bias is to be chosen on them.
+    """
+
+    evaluation: Evaluation
+    labels: Labels
+    split: Split
+    observation: Observed
+    validation: Observed | None = None
+
+    @property
+    def true_pairs(self) -> NDArray[np.int64]:
+        """`(n,)` the pair of each of the split's images."""
+        return self.labels.pairs_of(self.split)
+
+    def measure(self) -> Result:
+        """Return the result of the evaluation's task."""
+        return resolve_name(self.evaluation.task_entry.code)(self)
+
+    def result(
+        self, statistic: Statistic, outcomes: Mapping[str, NDArray[Any]], tables: Mapping[str, Columns] | None = None
+    ) -> Result:
+        """Build a task's result from its `statistic`, which gives the metrics for any resampling of the images.
+
+        Only the test split's result has intervals, `tables`, and the `outcomes` of single images.
+        """
+        count = len(self.true_pairs)
+        metrics: Metrics = {
+            name: None if np.isnan(value) else float(value) for name, (value,) in statistic(once(count)).items()
+        }
+        if self.split != "test":
+            return Result(metrics)
+        draws = resample(statistic, count)
+        bounds = {name: interval(value, draws[name]) for name, value in metrics.items() if value is not None}
+        packed = pack_outcomes(outcomes, draws)
+        all_tables = {**(tables or {}), "outcomes": {"file": [outcomes_name(packed)]}}
+        return Result(metrics, all_tables, {}, {name: ends for name, ends in bounds.items() if ends}, packed)
 
 
 def join(parts: Sequence[Observation]) -> Observation:
-    """The observation of the images of all `parts`, which are of one kind, in order."""
+    """Return one observation of the images of all `parts`, in order. The parts must be of one kind."""
     return type(parts[0])(*map(np.concatenate, zip(*map(astuple, parts), strict=True)))
-
-
-def choose_bias(validation: Summary, labels: Labels, *, k: int = 1) -> float:
-    """The bias with the best harmonic mean on the validation images."""
-    return CzslMetrics(validation, labels.pairs_of("val"), labels.mask("train"), k=k).best_bias()
-
-
-def criterion(validation: Observation, labels: Labels) -> float:
-    """The number by which the validation split chooses."""
-    return (
-        measure(validation, labels, "val").metrics[
-            CRITERIA["czsl" if isinstance(validation, Summary) else "robustness"]
-        ]
-        or 0.0
-    )
-
-
-def measure(
-    observation: Observation,
-    labels: Labels,
-    split: Split,
-    validation: Observation | None = None,
-    top_k: Sequence[int] = (),
-) -> Result:
-    """The result of the task that made the observation. Only the test split's has intervals, tables and outcomes."""
-    pairs, tables = labels.pairs_of(split), dict[str, Table]()
-    statistics: dict[str, Statistic] = {}
-    if isinstance(observation, Summary):
-        biases = {
-            k: choose_bias(validation, labels, k=k) if isinstance(validation, Summary) else None for k in (1, *top_k)
-        }
-        by_k = {k: CzslMetrics(observation, pairs, labels.mask("train"), k=k, bias=bias) for k, bias in biases.items()}
-        statistics |= {(f"@{k}" if k > 1 else ""): metrics for k, metrics in by_k.items()}
-        tables["curves"], arrays = by_k[1].curves(), _outcomes(observation, by_k[1], biases[1])
-    else:
-        right = observation.objects == pairs % labels.shape[1]
-        statistics[""] = RobustnessMetrics(right, pairs, labels.pairs_of("train"))
-        arrays = {
-            "right": right,
-            "predicted": observation.objects.astype(np.int32),
-            "lead": observation.leads.astype(np.float32),
-        }
-
-    def statistic(counts: Counts) -> dict[str, Floats]:
-        return {name + suffix: values for suffix, own in statistics.items() for name, values in own(counts).items()}
-
-    metrics: Metrics = {
-        name: None if np.isnan(one[0]) else float(one[0]) for name, one in statistic(once(len(pairs))).items()
-    }
-    if split != "test":
-        return Result(metrics)
-    draws = resample(statistic, len(pairs))
-    found = {name: interval(value, draws[name]) for name, value in metrics.items() if value is not None}
-    tables["outcomes"] = {"file": [outcomes_name(outcomes := pack_outcomes(arrays, draws))]}
-    return Result(metrics, tables, {}, {name: bounds for name, bounds in found.items() if bounds}, outcomes)
-
-
-def _outcomes(summary: Summary, metrics: CzslMetrics, bias: float | None) -> dict[str, NDArray[Any]]:
-    best = np.maximum(summary.seen_scores[:, 0], summary.unseen_scores[:, 0])
-    return {
-        "predicted": best_pairs(summary)[0][:, 0].astype(np.int32),
-        "calibrated": best_pairs(summary, bias=bias or 0.0)[0][:, 0].astype(np.int32),
-        "bias": np.array(bias, np.float64),
-        "lead": (best - summary.true_scores).astype(np.float32),
-        "right": metrics.right,
-        "gap": metrics.gaps.astype(np.float32),
-    }

@@ -3,7 +3,18 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from tasks.metrics import Result
 from tasks.metrics.bootstrap import Counts, Flags, Floats, ratio
+from tasks.metrics.observations import Scored
+from tasks.scoring.summary import Guesses
+
+
+def measure_objects(scored: Scored[Guesses]) -> Result:
+    """Measure the task `robustness`."""
+    guesses, labels, groups = scored.observation, scored.labels, scored.true_pairs
+    right = guesses.objects == groups % labels.shape[1]
+    outcomes = {"right": right, "predicted": guesses.objects.astype(np.int32), "lead": guesses.leads.astype(np.float32)}
+    return scored.result(RobustnessMetrics(right, groups, labels.pairs_of("train")), outcomes)
 
 
 class RobustnessMetrics:

@@ -13,7 +13,7 @@ from polars.testing import assert_frame_equal
 
 from orchestrator.cache.store import Cache
 from orchestrator.commands.session import Session
-from orchestrator.runs.job_tracker import JobTracker
+from orchestrator.runs.work_tracker import WorkTracker
 from orchestrator.sweepfile.load import load_sweep
 from tasks.encoders.base import Lookup
 from tests.support.command import metrics_of
@@ -175,9 +175,9 @@ class Researcher:
             finish(*arguments)
             raise KeyboardInterrupt
 
-        finish = JobTracker.finish
+        finish = WorkTracker.finish
         with self.monkeypatch.context() as patch:
-            patch.setattr(JobTracker, "finish", finish_and_stop)
+            patch.setattr(WorkTracker, "finish", finish_and_stop)
             assert self.orch("sweep", "sweep.yaml", "--force").status == 130
 
     def force_after_an_upgrade_and_stop_halfway(self):

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from tasks.cell_data.inputs import Settings
+from tasks.study.settings import Settings
 from tests.support.command import heavy_imports, metrics_of, record_of, statuses
 from tests.support.dense import DenseCell, dense_metrics
 from tests.support.synthetic import make_embeddings, make_labels, write_sweep
@@ -40,7 +40,12 @@ def test_the_table_of_metrics(orch, tmp_path):
     } <= set(shown)
 
     labels = make_labels()
-    oracle = DenseCell(Settings("euclidean", "alignment", "none", "weighted", 0.09), *make_embeddings(labels))
+    oracle = DenseCell(
+        Settings(
+            geometry="euclidean", weighting="alignment", whitening="none", base_point="weighted", temperature=0.09
+        ),
+        *make_embeddings(labels),
+    )
     for method in ("zs_pair", "zs_prim", "gde_pair"):
         expected = dense_metrics(
             oracle.scores(method, "open"), labels.pairs_of("test"), labels.mask("train").ravel(), 6

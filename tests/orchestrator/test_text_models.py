@@ -8,9 +8,10 @@ import pytest
 import torch
 from polars.testing import assert_frame_equal
 
-from tasks.cell_data.inputs import Embeddings, Settings, TextTable
 from tasks.datasets.prompts import Prompts
+from tasks.embeddings import Embeddings, TextTable
 from tasks.encoders.interface import Mode
+from tasks.study.settings import Settings
 from tests.support.checkpoints import embedder_of
 from tests.support.command import embedded_counts, heavy_imports, metrics_of, record_of, statuses
 from tests.support.dense import DenseCell, dense_metrics, literal_pooled_scores
@@ -48,7 +49,13 @@ def test_all_five_methods_with_alignment_weights(orch, tmp_path, files, tiny_mer
     for (name, keys), geometry in zip(models.items(), ("hyperbolic", "spherical"), strict=True):
         embedder = embedder_of(tmp_path, **keys)
         embeddings = Embeddings(LABELS, embedder.images(files, Mode()).vectors, geometry, embedder.encoder.curvature)
-        oracle = DenseCell(Settings(geometry, "alignment", "none", "weighted", 0.09), embeddings, texts_of(embedder))
+        oracle = DenseCell(
+            Settings(
+                geometry=geometry, weighting="alignment", whitening="none", base_point="weighted", temperature=0.09
+            ),
+            embeddings,
+            texts_of(embedder),
+        )
         for method in ("zs_pair", "zs_prim", "gde_pair", "gde_prim", "int_prim"):
             assert_metrics(metrics_of(tmp_path).filter(model=name), method, oracle.scores(method, "open"))
 
@@ -81,10 +88,18 @@ def test_talk2dino_pools_the_patches_by_each_candidate(orch, tmp_path, files, ti
     accuracy = 100 * np.mean(objs.argmax(axis=1) == LABELS.pairs_of("test") % 4)
     assert table.filter(method="zs_prim", metric="avg_acc")["value"].item() == pytest.approx(accuracy)
     plain = Embeddings(LABELS, patches.mean(axis=1), "euclidean")
-    oracle = DenseCell(Settings("euclidean", "alignment", "none", "weighted", 0.09), plain, texts)
+    oracle = DenseCell(
+        Settings(
+            geometry="euclidean", weighting="alignment", whitening="none", base_point="weighted", temperature=0.09
+        ),
+        plain,
+        texts,
+    )
     assert_metrics(table, "gde_pair", oracle.scores("gde_pair", "open"))
     filtered = table.filter(experiment="feasible", method="zs_pair").with_columns(experiment=pl.lit("main"))
-    feasibility = DenseCell(Settings("euclidean", "uniform", "none", "weighted"), plain, texts).feasibility()
+    feasibility = DenseCell(
+        Settings(geometry="euclidean", weighting="uniform", whitening="none", base_point="weighted"), plain, texts
+    ).feasibility()
     kept = LABELS.mask("train") | (feasibility >= filtered["feasibility_threshold"][0] - 1e-5)
     assert_metrics(filtered, "zs_pair", np.where(kept.ravel(), pairs, -np.inf))
     assert filtered.filter(metric="hm_val@2")["value"].item() is not None

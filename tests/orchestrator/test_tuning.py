@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from tasks.cell_data.inputs import Evaluation, Settings
-from tasks.cells.evaluate import evaluate_cell
+from tasks.model.evaluate import evaluate_cell
+from tasks.study.settings import Evaluation, Settings
 from tests.support.command import heavy_imports, metrics_of, statuses
 from tests.support.synthetic import make_embeddings, make_labels, stored_arrays, write_sweep, write_table
 
@@ -34,7 +34,15 @@ def trials_of(folder):
 
 
 def direct(row, split):
-    settings = Settings("euclidean", "alignment", "paper", "weighted", row["temperature"], 0.0, row["strength"])
+    settings = Settings(
+        geometry="euclidean",
+        weighting="alignment",
+        whitening="paper",
+        base_point="weighted",
+        temperature=row["temperature"],
+        shrinkage=0.0,
+        strength=row["strength"],
+    )
     return evaluate_cell(settings, [Evaluation(row["task"], row["method"], row["world"])], *INPUTS, split=split)[
         0
     ].metrics

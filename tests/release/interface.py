@@ -35,7 +35,7 @@ def python_names():
     found = {}
     for name in orchestrator.__all__:
         value = getattr(orchestrator, name)
-        members = {f"{name}.{key}": member for key, member in vars(value).items() if not key.startswith("_")}
+        members = {f"{name}.{key}": member for key, member in _members(value).items() if not key.startswith("_")}
         for path, member in {name: value, **members}.items():
             member = member.__func__ if isinstance(member, classmethod) else member
             if member is orchestrator.InputError:
@@ -43,6 +43,12 @@ def python_names():
             elif callable(member):
                 found[path] = dict(map(_parameter, enumerate(inspect.signature(member).parameters.values())))
     return found
+
+
+def _members(value):
+    """Return what a class defines or inherits, leaving out what comes from Python's own classes."""
+    bases = [base for base in getattr(value, "__mro__", ())[::-1] if base.__module__ != "builtins"]
+    return {key: member for base in bases for key, member in vars(base).items()}
 
 
 def _parameter(numbered):

@@ -132,31 +132,31 @@ class DenseCell:
     def __init__(self, settings, embeddings, texts):
         self.labels, stored = embeddings.labels, embeddings.vectors.astype(float)
         self.train, self.test = self.labels.splits == 0, self.labels.splits == 2
-        self.base_point = settings.base_point
+        self.base_point = settings["base_point"]
         self.space = native = space_of(embeddings.geometry, embeddings.curvature)
         self.texts = {kind: native.place(table.vectors.astype(float)) for kind, table in texts.items()}
         self.points = native.place(stored)
         pairs = self.labels.pairs[self.train]
         self.concepts = dict(zip(("attr", "obj"), np.divmod(pairs, self.labels.shape[1]), strict=True))
-        if settings.weighting is None:
+        if settings["weighting"] is None:
             return
         self.weights = np.ones(len(pairs))
-        if settings.weighting == "alignment":
+        if settings["weighting"] == "alignment":
             alignment = native.similarity(self.points[self.train], self.texts["pair"])[np.arange(len(pairs)), pairs]
-        for pair in set(pairs) if settings.weighting != "sample" else ():
-            if settings.weighting == "alignment":
-                logits = alignment[pairs == pair] / settings.temperature
+        for pair in set(pairs) if settings["weighting"] != "sample" else ():
+            if settings["weighting"] == "alignment":
+                logits = alignment[pairs == pair] / settings["temperature"]
                 self.weights[pairs == pair] = np.exp(logits - logits.max())
             self.weights[pairs == pair] /= self.weights[pairs == pair].sum()
-        if settings.geometry != embeddings.geometry:
-            self.space = space_of(settings.geometry)
+        if settings["geometry"] != embeddings.geometry:
+            self.space = space_of(settings["geometry"])
             self.points = self.space.place(stored)
-            if settings.geometry == "hyperbolic":
+            if settings["geometry"] == "hyperbolic":
                 scaled = stored / np.sqrt((stored[self.train] ** 2).sum(1).mean())
                 self.points = self.space.exp(self.space.origin(stored.shape[1]), np.pad(scaled, ((0, 0), (1, 0))))
-        if settings.whitening == "paper":
-            self.points = whiten(self.space, self.points, self.train, settings.shrinkage, settings.strength)
-        base_weights = self.weights if settings.base_point == "weighted" else np.ones(len(pairs))
+        if settings["whitening"] == "paper":
+            self.points = whiten(self.space, self.points, self.train, settings["shrinkage"], settings["strength"])
+        base_weights = self.weights if settings["base_point"] == "weighted" else np.ones(len(pairs))
         self.base = self.space.mean(self.points[self.train], base_weights)
         self.logs = self.space.log(self.base, self.points)
 

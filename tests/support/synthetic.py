@@ -7,9 +7,9 @@ import numpy as np
 import yaml
 from PIL import Image
 
-from tasks.cell_data.inputs import Embeddings, TextTable
 from tasks.datasets.labels import SPLITS, Labels
 from tasks.datasets.prompts import Prompts
+from tasks.embeddings import Embeddings, TextTable
 
 
 def make_labels(seed=0, attrs=5, objs=6, most=6):
@@ -95,3 +95,12 @@ def write_sweep(folder, **keys):
     path = folder / "sweep.yaml"
     path.write_text(yaml.safe_dump(defaults | keys, sort_keys=False))
     return path
+
+
+def observed(settings, evaluation, embeddings, texts):
+    """Fit one method as a cell does, and return what it makes of the test images."""
+    from tasks.model.estimator import Estimator
+    from tasks.model.vector_scoring import VectorScoring
+
+    estimator = Estimator(settings, VectorScoring(settings, embeddings, texts))
+    return estimator.observe("test", estimator.fit([evaluation]))[0]

@@ -9,22 +9,24 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tasks.catalog import GEOMETRIES
-from tasks.cell_data.inputs import Embeddings, Evaluation, Settings
-from tasks.cell_data.state import CellState
-from tasks.cells.estimator import Estimator
-from tasks.cells.evaluate import evaluate_cell
-from tasks.cells.saved_model import Fitted
 from tasks.datasets.labels import Labels
-from tasks.methods.least_squares import SHRINKAGES
+from tasks.embeddings import Embeddings
+from tasks.fitting.few_shot import draw_few_shots
+from tasks.model.evaluate import evaluate_cell
+from tasks.model.saved_model import FittedModel
+from tasks.study.geometries import GEOMETRIES
+from tasks.study.settings import Evaluation, Settings
 from tests.support.dense import DenseCell, dense_metrics
-from tests.support.synthetic import make_embeddings, make_labels
+from tests.support.synthetic import make_embeddings, make_labels, observed
 
+SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 0.6, 0.9, 1.0)
 SCALE_FREE = ("seen", "unseen", "pair_acc", "attr_acc", "obj_acc", "hm_exact", "auc_exact", "hm_field")
 
 
 def plain(geometry="euclidean", weighting="uniform", **others):
-    return Settings(geometry, weighting, "none", "weighted", 0.09, **others)
+    return Settings(
+        geometry=geometry, weighting=weighting, whitening="none", base_point="weighted", temperature=0.09, **others
+    )
 
 
 def result_of(chosen, method, data, task="czsl", **others):
@@ -55,8 +57,7 @@ def test_least_squares_and_its_object_term(geometry, weighting):
     chosen = plain(geometry, weighting, gls_shrinkage=0.2)
     pairs, objects = DenseCell(chosen, *data).least_squares(0.2)
     assert_same(result_of(chosen, "gls_pair", data), oracle_metrics(pairs, labels))
-    cell = CellState(chosen, *data, torch.device("cpu"))
-    summary = Estimator.fit(cell, Evaluation("czsl", "gls_pair", "open")).observe("test")
+    summary = observed(chosen, Evaluation("czsl", "gls_pair", "open"), *data)
     lead = pairs[:, labels.mask("train").ravel()].max(1) - pairs[np.arange(len(pairs)), labels.pairs_of("test")]
     np.testing.assert_allclose(summary.seen_scores[:, 0] - summary.true_scores, lead, atol=1e-3)
     right = objects.argmax(1) == labels.pairs_of("test") % labels.shape[1]
@@ -95,8 +96,8 @@ def test_feasibility_with_the_threshold_that_is_best_on_validation_images(geomet
         kept = seen | (feasibility >= threshold - 1e-9)
         return oracle_metrics(np.where(kept, oracle.scores(method, "open"), -np.inf), oracle.labels)
 
-    chosen = Settings(geometry) if method.startswith("zs") else plain(geometry)
-    result = result_of(replace(chosen, feasibility="primitives"), method, data)
+    chosen = Settings(geometry=geometry) if method.startswith("zs") else plain(geometry)
+    result = result_of(chosen.replace(feasibility="primitives"), method, data)
     threshold = result.chosen["feasibility_threshold"]
     best = max(metrics(value, [0, 2, 1])["auc_exact"] for value in feasibility[~seen])
     assert metrics(threshold, [0, 2, 1])["auc_exact"] == pytest.approx(best)
@@ -121,18 +122,28 @@ def test_primitives_from_the_prompts_of_all_pairs(geometry):
 @settings(max_examples=15)
 def test_few_shots_are_a_nested_sample_of_each_pair(seed, shots):
     embeddings, texts = make_embeddings(labels := make_labels())
-    few, more = labels.few_shot(shots, seed), labels.few_shot(shots + 1, seed)
+    few, more = (
+        draw_few_shots(labels, {"shots": shots, "seed": seed}),
+        draw_few_shots(labels, {"shots": shots + 1, "seed": seed}),
+    )
     assert (np.bincount(few.pairs_of("train")) == np.minimum(np.bincount(labels.pairs_of("train")), shots)).all()
     assert (
         set(few.rows("train")) <= set(more.rows("train"))
-        and (few.splits != labels.few_shot(shots, seed + 1).splits).any()
+        and (few.splits != draw_few_shots(labels, {"shots": shots, "seed": seed + 1}).splits).any()
     )
     kept, whitened = (
         np.flatnonzero(few.splits >= 0),
-        Settings("spherical", "sample", "paper", "weighted", None, 0.1, 0.5),
+        Settings(
+            geometry="spherical",
+            weighting="sample",
+            whitening="paper",
+            base_point="weighted",
+            shrinkage=0.1,
+            strength=0.5,
+        ),
     )
     smaller = replace(embeddings, labels=labels.select(kept), vectors=embeddings.vectors[kept])
-    found = result_of(replace(whitened, shots=shots, seed=seed), "gde_pair", (embeddings, texts))
+    found = result_of(whitened.replace(shots=shots, seed=seed), "gde_pair", (embeddings, texts))
     assert found.metrics == result_of(whitened, "gde_pair", (smaller, texts)).metrics
 
 
@@ -164,12 +175,20 @@ def test_several_guesses(method, k):
 def test_test_labels_and_images_change_nothing_that_is_fitted_or_chosen(geometry, method):
     embeddings, texts = make_embeddings(labels := make_labels(4, 7, 7), noise=2)
     chosen = Settings(
-        geometry, "alignment", "paper", "weighted", 0.09, 0.1, 0.5, feasibility="primitives", shots=3, seed=0
+        geometry=geometry,
+        weighting="alignment",
+        whitening="paper",
+        base_point="weighted",
+        temperature=0.09,
+        shrinkage=0.1,
+        strength=0.5,
+        feasibility="primitives",
+        shots=3,
+        seed=0,
     )
 
     def fitted(own):
-        cell = CellState(chosen, own, texts, torch.device("cpu"))
-        model = Fitted.of(Estimator.fit(cell, Evaluation("czsl", method, "open")), 10)
+        model = FittedModel.fit(chosen, Evaluation("czsl", method, "open"), own, texts)
         return model.about, safetensors.torch.load(model.to_bytes())
 
     rows, pairs, vectors = labels.rows("test"), labels.pairs.copy(), embeddings.vectors.copy()

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from tasks.datasets.labels import Labels
 from tasks.metrics.bootstrap import interval, once, resample
 from tasks.metrics.czsl import CzslMetrics
-from tasks.metrics.observations import measure
+from tasks.metrics.observations import Scored
 from tasks.metrics.robustness import RobustnessMetrics
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.summary import Summary
+from tasks.study.settings import Evaluation
 from tests.support.dense import dense_metrics
 
 SEEN = (np.add.outer(np.arange(4), np.arange(4)) % 3) > 0
@@ -55,13 +56,13 @@ def test_hm_val_is_the_test_hm_at_the_bias_that_is_best_on_validation_images(see
     (val, _), (test, matrix) = scored(random, true), scored(random, true)
     splits = np.repeat(np.arange(3, dtype=np.int8), [len(train), 96, 96])
     labels = Labels(tuple("abcd"), tuple("wxyz"), np.concatenate([train, true, true]), splits)
-    itself = measure(test, labels, "test", test).metrics
+    itself = Scored(Evaluation("czsl"), labels, "test", test, test).measure().metrics
     assert (
         itself["hm_val"] == pytest.approx(itself["hm_exact"])
-        and measure(test, labels, "test").metrics["hm_val"] is None
+        and Scored(Evaluation("czsl"), labels, "test", test).measure().metrics["hm_val"] is None
     )
 
-    result = measure(test, labels, "test", val)
+    result = Scored(Evaluation("czsl"), labels, "test", test, val).measure()
     right = (matrix + np.load(io.BytesIO(result.outcomes))["bias"] * ~SEEN.ravel()).argmax(axis=1) == true
     seen, unseen = right[SEEN.ravel()[true]].mean(), right[~SEEN.ravel()[true]].mean()
     assert result.metrics["hm_val"] == pytest.approx(200 * seen * unseen / (seen + unseen))

@@ -5,23 +5,31 @@ from itertools import product
 
 import numpy as np
 import pytest
-import torch
 
-from tasks.catalog import GEOMETRIES, METHODS, WEIGHTINGS, WORLDS
-from tasks.cell_data.inputs import Evaluation, Settings
-from tasks.cell_data.state import CellState
-from tasks.cells.estimator import Estimator
-from tasks.cells.evaluate import evaluate_cell
 from tasks.datasets.labels import Labels
+from tasks.model.evaluate import evaluate_cell
+from tasks.study.geometries import GEOMETRIES
+from tasks.study.methods import METHODS
+from tasks.study.settings import Evaluation, Settings
+from tasks.study.tasks import WORLDS
+from tasks.study.weightings import WEIGHTINGS
 from tests.support.dense import DenseCell, dense_metrics
-from tests.support.synthetic import make_embeddings, make_labels
+from tests.support.synthetic import make_embeddings, make_labels, observed
 
-FITTED = [name for name, entry in METHODS.items() if entry.usual and not entry.zero_shot]
+FITTED = [name for name, entry in METHODS.items() if entry.in_paper and not entry.zero_shot]
 ZERO_SHOT = [name for name, entry in METHODS.items() if entry.zero_shot]
 
 
 def settings_of(geometry, weighting="uniform", whitening="none", base_point="weighted"):
-    return Settings(geometry, weighting, whitening, base_point, 0.09, 0.1, 0.8)
+    return Settings(
+        geometry=geometry,
+        weighting=weighting,
+        whitening=whitening,
+        base_point=base_point,
+        temperature=0.09,
+        shrinkage=0.1,
+        strength=0.8,
+    )
 
 
 def metrics_of(settings, evaluation, embeddings, texts):
@@ -30,16 +38,10 @@ def metrics_of(settings, evaluation, embeddings, texts):
 
 def assert_like_dense(settings, embeddings, texts, methods=FITTED):
     labels, oracle = embeddings.labels, DenseCell(settings, embeddings, texts)
-    cell, true, seen = (
-        CellState(settings, embeddings, texts, torch.device("cpu")),
-        labels.pairs_of("test"),
-        labels.mask("train").ravel(),
-    )
+    true, seen = labels.pairs_of("test"), labels.mask("train").ravel()
     for method, world in product(methods, WORLDS):
-        scores, summary = (
-            oracle.scores(method, world),
-            Estimator.fit(cell, Evaluation("czsl", method, world)).observe("test"),
-        )
+        scores = oracle.scores(method, world)
+        summary = observed(settings, Evaluation("czsl", method, world), embeddings, texts)
         np.testing.assert_allclose(summary.true_scores, scores[np.arange(len(true)), true], rtol=1e-5, atol=1e-4)
         np.testing.assert_allclose(summary.unseen_scores[:, 0], scores[:, ~seen].max(1), rtol=1e-5, atol=1e-4)
         found = metrics_of(settings, Evaluation("czsl", method, world), embeddings, texts)
@@ -61,7 +63,7 @@ def test_fitted_methods(geometry, weighting, whitening, base_point, seed):
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_zero_shot_methods(geometry):
-    assert_like_dense(Settings(geometry), *make_embeddings(make_labels(), geometry), ZERO_SHOT)
+    assert_like_dense(Settings(geometry=geometry), *make_embeddings(make_labels(), geometry), ZERO_SHOT)
 
 
 @pytest.mark.parametrize(("native", "geometry"), [(a, b) for a in GEOMETRIES for b in GEOMETRIES if a != b])
@@ -100,7 +102,7 @@ def test_concepts_with_one_training_image_or_none(geometry, left):
     labels = thinned(make_labels(), left)
     assert labels.untrained()[:2] == (([], []) if left else (["a0"], ["o5"]))
     assert_like_dense(settings_of(geometry), *make_embeddings(labels, geometry))
-    assert_like_dense(Settings(geometry), *make_embeddings(labels, geometry), ZERO_SHOT)
+    assert_like_dense(Settings(geometry=geometry), *make_embeddings(labels, geometry), ZERO_SHOT)
 
 
 def test_metrics_that_need_unseen_images_are_null_without_them():
@@ -117,7 +119,7 @@ def test_metrics_that_need_unseen_images_are_null_without_them():
 @pytest.mark.parametrize("method", ["zs_prim", "gde_prim", "int_prim"])
 def test_robustness(geometry, method):
     labels = thinned(make_labels(), 0 if geometry == "spherical" else 3)
-    settings = Settings(geometry) if method == "zs_prim" else settings_of(geometry, "sample")
+    settings = Settings(geometry=geometry) if method == "zs_prim" else settings_of(geometry, "sample")
     data, groups = make_embeddings(labels, geometry), labels.pairs_of("test")
     right = DenseCell(settings, *data).term(method, "obj").argmax(1) == groups % labels.shape[1]
     accuracies = {group: 100 * right[groups == group].mean() for group in set(groups)}

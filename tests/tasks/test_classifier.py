@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from orchestrator import InputError, PrimitiveClassifier
-from tasks.cell_data.inputs import Evaluation, Settings
-from tasks.cells.evaluate import evaluate_cell
+from tasks.model.evaluate import evaluate_cell
+from tasks.study.settings import Evaluation, Settings
 from tests.support.synthetic import make_embeddings, make_labels
 
 LABELS = make_labels()
@@ -31,7 +31,9 @@ def test_it_predicts_what_a_cell_does_also_from_its_file(tmp_path, method, nativ
     }
     (X_val, y_val), (X, y) = arrays(embeddings, "val"), arrays(embeddings, "test")
     model = PrimitiveClassifier(**keys).fit(*arrays(embeddings, "train"), X_val=X_val, y_val=y_val)
-    settings = Settings(geometry, "uniform", "paper", "weighted", None, 0.1, 0.5)
+    settings = Settings(
+        geometry=geometry, weighting="uniform", whitening="paper", base_point="weighted", shrinkage=0.1, strength=0.5
+    )
     (result,) = evaluate_cell(settings, [Evaluation("czsl", method, "open")], embeddings, texts)
     seen, y = LABELS.mask("train").ravel()[LABELS.pairs_of("test")], np.array(y)
     s, u = model.score(X[seen], y[seen]), model.score(X[~seen], y[~seen])
@@ -56,7 +58,10 @@ def test_numbers_are_labels_too():
         (lambda X, y: PrimitiveClassifier().predict(X), "call `fit` first"),
         (lambda X, y: PrimitiveClassifier(method="gls").fit(X, y), "Did you mean|Choose from"),
         (lambda X, y: PrimitiveClassifier().set_params(shrink=1), "Did you mean 'shrinkage'"),
-        (lambda X, y: PrimitiveClassifier(gls_shrinkage=0).fit(X, y), "gls_shrinkage above 0"),
+        (
+            lambda X, y: PrimitiveClassifier(gls_shrinkage=0).fit(X, y),
+            "gls_shrinkage must be a number that is above 0 and at most 1",
+        ),
         (lambda X, y: PrimitiveClassifier(feasibility="primitives").fit(X, y), "needs X_val"),
         (lambda X, y: PrimitiveClassifier(method="nope:X").fit(X, y), "cannot import"),
         (lambda X, y: PrimitiveClassifier().fit(X, [(None, "o0"), *y[1:]]), "none missing"),

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tasks.cell_data.point_map import make_geometry
 from tasks.errors import NumericalError
+from tasks.fitting.point_map import make_geometry
 from tasks.geometry.mean import frechet_mean
 
 SPACES = [("euclidean", None), ("spherical", None), ("hyperbolic", 1.0), ("hyperbolic", 0.1), ("hyperbolic", 7.0)]

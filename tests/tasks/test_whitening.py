@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from tasks.catalog import GEOMETRIES
-from tasks.cell_data.point_map import make_geometry
 from tasks.errors import NumericalError
+from tasks.fitting.point_map import make_geometry
 from tasks.fitting.whitening import Whitening
+from tasks.study.geometries import GEOMETRIES
 from tests.support import dense
 
 

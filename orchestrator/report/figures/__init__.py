@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from orchestrator.report.figures import curves, heat_map, radii, samples, shots, tuning, variance
+from orchestrator.report.figures import curves, few_shot, heat_map, radii, samples, tuning, variance
 from orchestrator.report.figures.drawing import Drawing, styled
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score
 
-_KINDS = (curves, heat_map, shots, tuning, variance, radii, samples)
+_KINDS = (curves, heat_map, few_shot, tuning, variance, radii, samples)
 
 
 def draw_all(run: Run, scores: Sequence[Score]) -> list[Drawing]:

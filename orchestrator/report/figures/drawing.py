@@ -14,8 +14,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from orchestrator.terminal.text import inert
-from tasks.catalog import METHODS
+from orchestrator.escaping import inert
+from tasks.study.methods import METHODS
 
 MOST_PANELS = 20
 # Okabe and Ito's, which colour-blind readers can tell apart.

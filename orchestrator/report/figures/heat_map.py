@@ -10,6 +10,7 @@ from orchestrator.report.labels import PLACE, phrases, place_of
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score, leaders
 from tasks.metrics.bootstrap import Flags, Floats, ratio
+from tasks.study.tasks import TASKS
 
 _MOST_CONCEPTS = 40
 _MOST_WRITTEN = 16
@@ -23,20 +24,20 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
         found = run.test_images(best["model"], dataset)
         if predicted is None or found is None or len(found[0]) != len(predicted):
             continue
-        images, *names = found
+        (images, *names), of_pairs = found, TASKS[task].predicts_pairs
         true = tuple(
             images[k].replace_strict(n, range(len(n))).to_numpy() for k, n in zip(("attr", "obj"), names, strict=True)
         )
-        right = predicted == (true[0] * len(names[1]) + true[1] if task == "czsl" else true[1])
+        right = predicted == (true[0] * len(names[1]) + true[1] if of_pairs else true[1])
         sizes, hits, unseen = np.zeros((3, *map(len, names)))
         for table, values in ((sizes, 1), (hits, right), (unseen, ~images["seen"].to_numpy())):
             np.add.at(table, true, values)
         kept = [np.sort(np.argsort(-sizes.sum(axis), kind="stable")[:_MOST_CONCEPTS]) for axis in (1, 0)]
         part = np.ix_(*kept)
 
-        title = f"{'Pair' if task == 'czsl' else 'Object'} accuracy on {place_of(dataset, task, world)}: "
+        title = f"{'Pair' if of_pairs else 'Object'} accuracy on {place_of(dataset, task, world)}: "
         title += phrases(order)[best]
-        if task == "czsl":
+        if of_pairs:
             title += ", calibrated on val" if calibrated else ", with no bias"
         if unseen.any():
             title += ". Unseen pairs are framed"

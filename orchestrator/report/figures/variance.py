@@ -22,7 +22,7 @@ _WIDTH = 0.27
 
 
 def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
-    for (experiment,), members in grouped((s for s in scores if s["task"] == "analysis"), ("experiment",)).items():
+    for (experiment,), members in grouped((s for s in scores if "variance" in s.metrics), ("experiment",)).items():
         parts: dict[str, list[Score]] = {}
         for score, name in phrases(members).items():
             parts.setdefault(name, []).append(score)

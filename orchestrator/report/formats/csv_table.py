@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+from orchestrator.escaping import csv_text
 from orchestrator.report.document import Digits, Document
-from orchestrator.terminal.spreadsheet import csv_text
+from tasks.study.tasks import TASKS
 
 _MEASURED = ("value", "low", "high", "spread", "paper", "other", "difference", "difference_low", "difference_high")
 
@@ -14,7 +15,8 @@ def records(document: Document, digits: Digits) -> str:
     """The whole text."""
 
     def rounded(record: Mapping[str, Any]) -> dict[str, Any]:
-        measured, statistic = [name for name in _MEASURED if record.get(name) is not None], record["task"] == "analysis"
+        measured = [name for name in _MEASURED if record.get(name) is not None]
+        statistic = not TASKS[record["task"]].predicts
         return {**record, **{name: Decimal(digits.number(record[name], statistic=statistic)) for name in measured}}
 
     tables = [table for section in document.sections for table in section.tables]

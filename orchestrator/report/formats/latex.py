@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
+from pylatexenc import latexencode
+
+from orchestrator.escaping import inert
 from orchestrator.report.document import CLEARLY, LEGEND, Document, Entry, Section, Table
-from orchestrator.terminal.text import inert
 
 _START = r"""% Compile this file, or \input it into a document that loads booktabs and graphicx.
 \expandafter\ifx\csname @nodocument\endcsname\relax
@@ -32,16 +34,20 @@ _FORMS = {
     "differs": r"\textbf{%s}",
     "": "%s",
 }
-_NAMES = {
-    "\\": "backslash",
-    "~": "asciitilde",
-    "^": "asciicircum",
-    "<": "less",
-    ">": "greater",
-    "|": "bar",
-    "`": "asciigrave",
-}
-_SPECIAL = {sign: rf"\text{name}{{}}" for sign, name in _NAMES.items()} | {sign: f"\\{sign}" for sign in "&%$#_{}"}
+# In braces, a bracket or a star is no argument of the command before it, and two signs make no ligature. The library's
+# commands for other alphabets than Greek need packages, so \orchchar stands in for those.
+_OWN_RULES = [
+    (re.compile(r"[\[\]*\x22]|([-,'])(?=\1)"), r"{\g<0>}"),
+    (re.compile("[|]"), r"\\textbar"),
+    (re.compile("`"), r"\\textasciigrave"),
+    (
+        re.compile("[^ -~\u0391-\u03a1\u03a3-\u03a9\u03b1-\u03c9]"),
+        lambda found: rf"\orchchar{{{ord(found[0]):04X}}}{{{found[0]}}}",
+    ),
+]
+_ENCODER = latexencode.UnicodeToLatexEncoder(
+    conversion_rules=[latexencode.UnicodeToLatexConversionRule(latexencode.RULE_REGEX, _OWN_RULES), "defaults"]
+)
 _ROWS = 45  # on a page
 _FLOATS = 12  # LaTeX holds back only so many
 
@@ -93,11 +99,4 @@ def _table(table: Table, rows: slice, intervals: bool) -> Iterator[str]:
 
 
 def _escaped(text: str) -> str:
-    def spelled(match: re.Match[str]) -> str:
-        # In braces, a bracket or a star is no argument of the command before it, and two signs make no ligature.
-        sign = match[0]
-        if sign.isascii():
-            return _SPECIAL.get(sign) or f"{{{sign}}}"
-        return rf"\orchchar{{{ord(sign):04X}}}{{{sign}}}"
-
-    return re.sub(r"[\\~^<>|`&%$#_{}\[\]*]|([-,'])(?=\1)|[^ -~]", spelled, inert(text))
+    return _ENCODER.unicode_to_latex(inert(text))

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from orchestrator.escaping import inert
 from orchestrator.report.document import CLEARLY, LEGEND, Document, Entry, Table
-from orchestrator.terminal.text import inert
 
 _FORMS = {"overall": "**{}** †", "best": "**{}**", "tied": "*{}*", "differs": "**{}**", "": "{}"}
 # What could start a link, emphasis, code, mathematics, an emoji, a table's cell or a block.

@@ -1,15 +1,20 @@
 """The report in a terminal, with tables arranged to fit its width."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import groupby, product
 
-from rich.cells import cell_len, set_cell_size
-from rich.console import Console
+import rich.table
+from rich import box
+from rich.align import Align
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderableType
 from rich.text import Text
 
+from orchestrator.escaping import inert
+from orchestrator.planning.wording import aligned_words
 from orchestrator.report.document import CLEARLY, LEGEND, Document, Entry, Section, Table
-from orchestrator.terminal.text import inert
 
 _SIGNS = {"overall": "**", "best": "*", "tied": "~", "differs": "!", "": ""}
 _STYLES = {"overall": "bold green", "best": "bold", "tied": "underline", "differs": "yellow"}
@@ -36,10 +41,10 @@ def _print_section(console: Console, section: Section, *, intervals: bool) -> No
         for detail in point.details:
             indented(detail, 4)
     for table in section.tables:
-        for subject, lines in _fitted(table if intervals else _without_intervals(table), console.width):
+        for subject, piece in _fitted(table if intervals else _without_intervals(table), console):
             title = inert(f"{table.title}: {subject}" if subject else table.title)
             console.print(Text.assemble("\n", (title, "bold"), f" ({inert(table.about)})" if table.about else ""))
-            console.print(Text("\n").join(lines), soft_wrap=True)
+            _print_unwrapped(console, piece)
     legend = [f"{_SIGNS[mark]:>2} {LEGEND[mark]}" for mark in section.marks()]
     if section.tables:
         console.print()
@@ -51,70 +56,92 @@ def _without_intervals(table: Table) -> Table:
     return replace(table, rows=[(labels, [replace(e, interval="") for e in entries]) for labels, entries in table.rows])
 
 
-def _fitted(table: Table, width: int, places: Sequence[int] | None = None) -> Iterator[tuple[str, list[Text]]]:
-    """Pieces that fit, each with as many parts as there is room for, and failing that with fewer groups."""
+def _unbounded(console: Console) -> ConsoleOptions:
+    return console.options.update_width(sys.maxsize)
+
+
+def _print_unwrapped(console: Console, table: rich.table.Table) -> None:
+    """Print a table without spaces at the ends of its lines, and whole even if it is wider than the console."""
+    for segments in console.render_lines(table, _unbounded(console), pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
+
+
+def _fitted(
+    table: Table, console: Console, places: Sequence[int] | None = None
+) -> Iterator[tuple[str, rich.table.Table]]:
+    """Cut a table's columns into pieces that fit the console, and yield each with the name that its columns share.
+
+    A piece has as many of the table's parts as there is room for. If even one part is too wide, it is halved.
+    """
     places = range(len(table.columns)) if places is None else places
     parts = list(dict.fromkeys(table.columns[place].part for place in places))
     for count, stacked in product(range(len(parts), 0, -1), (False, True)):
         chosen = [place for place in places if table.columns[place].part in parts[:count]]
-        subject, lines = _lines(table, chosen, stacked=stacked)
-        if max(line.cell_len for line in lines) <= width:
+        subject, piece = _piece(table, chosen, stacked=stacked)
+        if fits := console.measure(piece, options=_unbounded(console)).maximum <= console.width:
             break
+    if not fits and subject and (half := len(chosen) // 2):
+        yield from _fitted(table, console, chosen[:half])
+        yield from _fitted(table, console, chosen[half:])
     else:
-        if subject and (half := len(chosen) // 2):
-            yield from _fitted(table, width, chosen[:half])
-            yield from _fitted(table, width, chosen[half:])
-            lines = []
-    if lines:
-        yield (subject, lines)
+        yield subject, piece
     if rest := [place for place in places if place not in chosen]:
-        yield from _fitted(table, width, rest)
+        yield from _fitted(table, console, rest)
 
 
-def _lines(table: Table, places: Sequence[int], *, stacked: bool) -> tuple[str, list[Text]]:
-    """A name that all columns share, and the lines. A model stands beside its settings or, if `stacked`, above."""
-    piece = replace(table, columns=[table.columns[place] for place in places])
-    names, groups = [column.name for column in piece.columns], piece.groups()
-    subject = names[0] if groups and len(set(names)) == 1 else ""
-    names, groups = ([group for group, _ in groups], []) if subject else (names, groups)
-    columns = [
-        _column(inert(name), [entries[p] for _, entries in table.rows]) for name, p in zip(names, places, strict=True)
-    ]
-
+def _piece(table: Table, places: Sequence[int], *, stacked: bool) -> tuple[str, rich.table.Table]:
+    """Lay out some columns, and return any name that they all share. With `stacked`, a model stands above its rows."""
+    columns = [table.columns[place] for place in places]
+    has_groups = any(column.group for column in columns)
+    subject = columns[0].name if has_groups and len({column.name for column in columns}) == 1 else ""
     labels = [list(map(inert, words)) for words in table.labels()]
     stacked = stacked and len(labels[0]) > 1
-    widths = [max(map(cell_len, words)) for words in zip(*labels, strict=True)]
-    starts = [
-        " ".join(set_cell_size(w, n) for w, n in [*zip(row, widths, strict=True)][stacked:] if n) for row in labels
-    ]
-    starts = [table.headings[0], *(f" {start}" if stacked else start for start in starts)]
-    margin = max(map(cell_len, starts))
-    heading, *rows = (Text(set_cell_size(s, margin)) + Text().join(c) for s, *c in zip(starts, *columns, strict=True))
 
-    above, at = " " * margin, 0
-    for group, span in groups:
-        above += inert(group).center(sum(column[0].cell_len for column in columns[at : at + span]))
-        at += span
-    lines = [*([Text(above)] if groups else []), heading, Text("─" * heading.cell_len, "dim")]
-    for words, row in zip(labels, rows, strict=True):
-        lines += [Text(words[0]), row] if stacked and words[0] else [row]
-    for line in lines:
-        line.rstrip()
-    return subject, lines
+    starts = aligned_words([words[1:] if stacked else words for words in labels])
+    lines: list[tuple[str, int | None]] = []  # each line's label, and the number of its row if it has entries
+    for row, (words, start) in enumerate(zip(labels, starts, strict=True)):
+        if stacked and words[0]:
+            lines.append((words[0], None))
+        lines.append((f" {start}" if stacked else start, row))
+
+    # Rich has no heading that spans columns, so each group is a table of its own, with the group's name as its title.
+    is_titled = has_groups and not subject
+    blocks = [_block(" " if is_titled else "", [Text(table.headings[0])], [[label] for label, _ in lines])]
+    for title, members in groupby(places, key=lambda place: table.columns[place].group if is_titled else ""):
+        own = list(members)
+        names = [table.columns[place].group if subject else table.columns[place].name for place in own]
+        cells = [_aligned([entries[place] for _, entries in table.rows]) for place in own]
+        rows = [["" if row is None else column[row] for column in cells] for _, row in lines]
+        blocks.append(
+            _block(title or (" " if is_titled else ""), [Text(inert(n), justify="right") for n in names], rows)
+        )
+    piece = rich.table.Table.grid(padding=(0, 2))
+    piece.add_row(*blocks)
+    return subject, piece
 
 
-def _column(name: str, entries: Sequence[Entry]) -> list[Text]:
-    """Its heading and its entries, equally wide, with the numbers' last digits under each other."""
+def _block(title: str, headings: Sequence[Text], rows: Sequence[Sequence[RenderableType]]) -> rich.table.Table:
+    block = rich.table.Table(title=inert(title), min_width=cell_len(inert(title)), box=box.SIMPLE_HEAD, padding=0)
+    block.show_edge, block.title_style, block.header_style, block.border_style = False, "none", "none", "dim"
+    for heading in headings:
+        block.add_column(heading, no_wrap=True)
+    for row in rows:
+        block.add_row(*row)
+    return block
+
+
+def _aligned(entries: Sequence[Entry]) -> list[Align]:
+    """Pad a column's marks and intervals to one width, so that the numbers' last digits stand under each other."""
     signs, intervals = max(len(_SIGNS[e.mark]) for e in entries), max(len(e.interval) for e in entries)
-    tail = signs + intervals + bool(intervals)
-    width = max(max(len(entry.text) for entry in entries) + tail, cell_len(name)) + 1 + (not signs)
-    overhang = min(tail, width - 1 - cell_len(name))
-    return [Text(" " * (width - overhang - cell_len(name)) + name + " " * overhang)] + [
-        Text.assemble(
-            " " * (width - tail - len(entry.text)),
-            (entry.text, _STYLES.get(entry.mark) or _WORDS.get(entry.text, "")),
-            _SIGNS[entry.mark].ljust(signs),
-            (entry.interval.rjust(tail - signs), "dim"),
+    return [
+        Align.right(
+            Text.assemble(
+                (entry.text, _STYLES.get(entry.mark) or _WORDS.get(entry.text, "")),
+                _SIGNS[entry.mark].ljust(signs),
+                (entry.interval.rjust(intervals + 1) if intervals else "", "dim"),
+            )
         )
         for entry in entries
     ]

@@ -8,12 +8,12 @@ from typing import Any
 import jinja2
 import yaml
 
+from orchestrator.escaping import inert
 from orchestrator.report.document import CLEARLY, LEGEND, Document
 from orchestrator.report.figures.drawing import Drawing
 from orchestrator.report.labels import PLACE, phrases, place_of
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score, distinct, grouped
-from orchestrator.terminal.text import inert
 
 
 def page(document: Document, run: Run, scores: Sequence[Score], drawings: Sequence[Drawing]) -> str:

@@ -7,7 +7,6 @@ import pytest
 from orchestrator.cluster import publisher
 from orchestrator.cluster.follower import Follower
 from orchestrator.runs.folder import read_run
-from orchestrator.terminal.reporter import Reporter
 from tests.support.command import ROOT
 
 RUN = next((ROOT / "tests/release/0.1.0").rglob("run.json")).parent
@@ -40,7 +39,7 @@ def publish(tmp_path):
 
 def test_a_large_run_arrives_in_parts_over_a_link_that_keeps_breaking(tmp_path, monkeypatch):
     monkeypatch.setattr(publisher, "_PART_BYTES", 8000)
-    link, follower = publish(tmp_path), Follower("job", tmp_path / "results", Reporter())
+    link, follower = publish(tmp_path), Follower("job", tmp_path / "results")
     parts = len(list(link.logs.glob("job.run.zip.*")))
     for _ in range((parts - 1) // 2):
         with pytest.raises(ConnectionError):

@@ -27,7 +27,7 @@ def sabotage(monkeypatch):
 
     def install(act):
         def run_cell(*arguments, **texts):
-            from tasks.cells import evaluate
+            from tasks.model import evaluate
 
             def acting(settings, *others, real=evaluate.evaluate_cell, **options):
                 act(settings)
@@ -51,7 +51,7 @@ def clean(orch, tmp_path, stored):
 
 def test_a_cell_whose_worker_is_killed_is_run_again(orch, tmp_path, clean, sabotage):
     def die_once(settings, mark=tmp_path / "died"):
-        if (settings.geometry, settings.weighting) == ("spherical", "sample") and not mark.exists():
+        if (settings["geometry"], settings["weighting"]) == ("spherical", "sample") and not mark.exists():
             mark.touch()
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -62,7 +62,7 @@ def test_a_cell_whose_worker_is_killed_is_run_again(orch, tmp_path, clean, sabot
 
 def test_cells_that_always_hang_or_exhaust_memory_fail_alone(orch, tmp_path, clean, sabotage):
     def misbehave(settings):
-        match settings.geometry, settings.weighting:
+        match settings["geometry"], settings["weighting"]:
             case "euclidean", "sample":
                 time.sleep(600)
             case "spherical", "sample":

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from orchestrator.runs.folder import read_run
-from orchestrator.runs.job_tracker import JobTracker
+from orchestrator.runs.work_tracker import WorkTracker
 from tests.support.command import ORCH, orch_process, record_of, statuses
 from tests.support.processes import alive, running, wait_for
 from tests.support.study import witnessed, write_study
@@ -84,8 +84,8 @@ def delete_after_the_first_cell(monkeypatch, folder):
         if tracker.ended == 1:
             shutil.rmtree(folder)
 
-    finish = JobTracker.finish
-    monkeypatch.setattr(JobTracker, "finish", finish_and_delete)
+    finish = WorkTracker.finish
+    monkeypatch.setattr(WorkTracker, "finish", finish_and_delete)
 
 
 def test_results_that_are_deleted_during_the_run_come_back_whole(orch, shared_ray, tmp_path, monkeypatch):

@@ -5,14 +5,15 @@ import shutil
 import numpy as np
 import pytest
 
-from tasks.cell_data.inputs import Embeddings, Evaluation, Settings
-from tasks.cells.evaluate import evaluate_cell
 from tasks.datasets.celeba import _read_attributes, _read_partition
 from tasks.datasets.formats import FORMATS
 from tasks.datasets.labels import SPLITS
 from tasks.datasets.pair_lists import read_pair_lists
 from tasks.datasets.published import differing_counts
+from tasks.embeddings import Embeddings
 from tasks.errors import InputError
+from tasks.model.evaluate import evaluate_cell
+from tasks.study.settings import Evaluation, Settings
 
 OFFICIAL = {
     "mit-states": ((115, 245), [(30_338, 1_262, 0), (10_420, 300, 300), (12_995, 400, 400)], 12.95),
@@ -43,7 +44,7 @@ def test_the_official_splits(orch, splits, tmp_path, name):
 
     vectors = np.random.default_rng(0).standard_normal((len(labels.pairs), 320), dtype=np.float32)
     settings, embeddings = (
-        Settings("euclidean", "uniform", "none", "weighted"),
+        Settings(geometry="euclidean", weighting="uniform", whitening="none", base_point="weighted"),
         Embeddings(labels, vectors, "euclidean"),
     )
     (result,) = evaluate_cell(settings, [Evaluation("analysis")], embeddings, {})

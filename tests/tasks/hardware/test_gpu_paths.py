@@ -10,13 +10,16 @@ import pytest
 import torch
 
 from tasks import blocks
-from tasks.catalog import GEOMETRIES, METHODS, WORLDS
-from tasks.cell_data.inputs import Evaluation, Settings, TextTable
-from tasks.cells.evaluate import evaluate_cell
-from tasks.cells.pooled import PatchScoring, PooledCell
+from tasks.embeddings import TextTable
 from tasks.encoders.interface import Mode
 from tasks.encoders.running.choice import same_vectors
 from tasks.hardware.fallback import MemoryFallback
+from tasks.model.evaluate import evaluate_cell
+from tasks.model.patch_scoring import PatchScoring, PooledCell
+from tasks.study.geometries import GEOMETRIES
+from tasks.study.methods import METHODS
+from tasks.study.settings import Evaluation, Settings
+from tasks.study.tasks import WORLDS
 from tests.support.checkpoints import CPU, embedder_of, spec_of, write_dual
 from tests.support.command import ROOT
 from tests.support.pretend_gpu import CUDA, pretend_gpu
@@ -46,13 +49,16 @@ def test_the_pretend_device_keeps_cudas_rules():
 @pytest.mark.parametrize(
     "settings",
     [
-        ("alignment", "none", "authors", 0.09),
-        ("uniform", "paper", "weighted", None, 0.1, 0.8, None, "primitives", None, 2, 0),
-        ("uniform", "none", "weighted", None, None, None, 0.3, None, "texts"),
+        {"weighting": "alignment", "base_point": "authors", "temperature": 0.09},
+        {"whitening": "paper", "shrinkage": 0.1, "strength": 0.8, "feasibility": "primitives", "shots": 2, "seed": 0},
+        {"gls_shrinkage": 0.3, "source": "texts"},
     ],
 )
 def test_a_cell_gives_the_cpus_metrics(gpu, geometry, settings):
-    inputs, settings = make_embeddings(LABELS, geometry, width=16), Settings(geometry, *settings)
+    inputs, settings = (
+        make_embeddings(LABELS, geometry, width=16),
+        Settings(geometry=geometry, **{"weighting": "uniform"} | settings),
+    )
     evaluations = [Evaluation("czsl", method, world, (2,)) for method in METHODS for world in WORLDS]
     evaluations += [Evaluation("robustness", "gde_prim"), Evaluation("analysis", intrinsic_variance=True)]
     expected = [result.metrics for result in evaluate_cell(settings, evaluations, *inputs)]
@@ -78,7 +84,10 @@ def test_an_encoder_gives_the_cpus_vectors_in_every_mode(gpu, tmp_path, tiny_mer
 def test_a_cell_that_runs_out_of_memory_goes_on_smaller_and_then_on_the_cpu(monkeypatch):
     monkeypatch.setattr(blocks, "_ACCELERATOR_ELEMENTS", 1 << 20)
     inputs = make_embeddings(make_labels(attrs=25, objs=30), width=8)
-    asked = Settings("euclidean", "uniform", "none", "weighted"), [Evaluation("czsl", "gde_pair", "open")]
+    asked = (
+        Settings(geometry="euclidean", weighting="uniform", whitening="none", base_point="weighted"),
+        [Evaluation("czsl", "gde_pair", "open")],
+    )
 
     def run(memory):
         with pretend_gpu(memory=memory) as gpu:

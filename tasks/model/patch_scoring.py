@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from tasks.blocks import block_limit
-from tasks.catalog import METHODS, PromptKind
-from tasks.cell_data.inputs import Evaluation, Texts
+from tasks.datasets.labels import PromptKind
+from tasks.embeddings import Texts
 from tasks.errors import NumericalError
 from tasks.hardware.fallback import MemoryFallback
 from tasks.metrics.bootstrap import Flags
@@ -19,6 +19,7 @@ from tasks.metrics.observations import Observation, join
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.pooled import PooledScorer, pooled_scores
 from tasks.scoring.scorer import Scorer, guess_objects
+from tasks.study.settings import Evaluation
 
 
 class PooledCell:
@@ -48,10 +49,10 @@ class PooledCell:
         pairs = torch.tensor(true_pairs, device=patches.device)
 
         def observed(evaluation: Evaluation, candidates: Tensor) -> Observation:
-            if evaluation.world is None:
+            if not evaluation.task_entry.predicts_pairs:
                 return guess_objects(concepts["obj"], pairs)
             scorer: Scorer = PooledScorer(patches, self._pair_queries)
-            if METHODS[str(evaluation.method)].object_term:
+            if evaluation.method_entry.prompts == "concepts":
                 scorer = AdditiveScorer(concepts["attr"], concepts["obj"])
             return scorer.summarise(pairs, self._seen, candidates, k=evaluation.k)
 

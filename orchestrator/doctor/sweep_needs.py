@@ -14,7 +14,6 @@ from orchestrator.planning.selection import Selection
 from orchestrator.sources.dataset import Dataset, listed
 from orchestrator.sources.preflight import Preflight
 from orchestrator.sweepfile.schema import Sweep
-from orchestrator.terminal.reporter import Reporter
 from tasks.encoders.base import EncoderSpec, Lookup
 from tasks.encoders.outlook import Outlook
 from tasks.errors import InputError, NotDownloadedError, WeightsError, counted
@@ -23,12 +22,12 @@ from tasks.images.decoding import BadImageError, decode
 _SAMPLES = 50
 
 
-class Inputs:
+class SweepNeeds:
     """What the selected part of a sweep needs.
 
     Attributes:
         preflight: What is known of its files without reading images or downloading weights.
-        jobs: Its jobs, by model and dataset.
+        units: Its units, by model and dataset.
         outlooks: The downloads and the cost of each model that is run.
         decoding_seconds: How long an image of each dataset takes to read and decode, once `check_data` has run.
     """
@@ -45,9 +44,9 @@ class Inputs:
                     self.outlooks[name] = spec.outlook(Lookup(cache.file_digest, cache.downloads, online=True))
                 except WeightsError as error:
                     self.outlooks[name], self._refusals[name] = Outlook(), f"model {name!r}: {error}"
-        self.preflight = Preflight(sweep, cache, Reporter(quiet=True))
-        self.preflight.settle((plan := make_plan(sweep, self.preflight.traits)).jobs())
-        self.jobs = selection.narrow(plan).jobs()
+        self.preflight = Preflight(sweep, cache)
+        self.preflight.settle((plan := make_plan(sweep, self.preflight.traits)).units())
+        self.units = selection.narrow(plan).units()
 
     def check_models(self, machines: Sequence[Machine]) -> Iterator[Finding]:
         """Report whether each model's weights are at hand, or can be downloaded by the machines that need them."""

@@ -1,4 +1,4 @@
-"""A cell's points and fitted parts, each computed once and only if something asks for it."""
+"""The data that a method is fitted on. Each part is computed once, and only if a method asks for it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,28 +12,37 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tasks.blocks import row_blocks
-from tasks.catalog import WEIGHTINGS, PromptKind, is_aligned
-from tasks.cell_data.inputs import Embeddings, Settings, Texts
-from tasks.cell_data.point_map import PointMap, make_geometry
-from tasks.datasets.labels import Split
+from tasks.datasets.labels import PromptKind, Split
+from tasks.embeddings import Embeddings, Texts
+from tasks.fitting.point_map import PointMap, make_geometry
 from tasks.fitting.primitives import Primitives
 from tasks.fitting.regression import Regression
-from tasks.fitting.sample_weights import own_weights
+from tasks.fitting.sample_weights import plugin_weights
 from tasks.fitting.whitening import Whitening
+from tasks.study.settings import Settings
+from tasks.study.weightings import WEIGHTINGS, is_aligned
 
 
-class CellState:
-    """What methods read: the cell's `geometry`, its `primitives`, and the points of images and prompts."""
+class TrainingSet:
+    """A cell's labelled points, with the primitives that are fitted to them.
+
+    It applies the settings that all methods share, such as whitening and weighting, so that no method has to.
+
+    Attributes:
+        labels: The dataset's labels, without the training images that the settings leave out.
+        geometry: The space of the points.
+        device: Where its tensors lie.
+    """
 
     def __init__(self, settings: Settings, embeddings: Embeddings, texts: Texts, device: torch.device) -> None:
-        self.settings, self.device, labels = settings, device, embeddings.labels
-        self.labels = labels.few_shot(settings.shots, settings.seed or 0) if settings.shots else labels
+        self._settings, self.device = settings, device
+        self.labels = settings.select_images(embeddings.labels)
         self._vectors, self._texts = embeddings.vectors, texts
         self._native = make_geometry(embeddings.geometry, embeddings.curvature)
         self._unwhitened = PointMap(embeddings.geometry, embeddings.curvature)
-        if settings.geometry != embeddings.geometry:
+        if settings["geometry"] != embeddings.geometry:
             squares = self._map("train", lambda vectors, _: vectors.square().sum(dim=1))
-            self._unwhitened = PointMap(settings.geometry, scale=float(squares.mean().sqrt()))
+            self._unwhitened = PointMap(settings["geometry"], scale=float(squares.mean().sqrt()))
         self.geometry = self._unwhitened.geometry
         self._points: dict[Split, Tensor] = {}
 
@@ -44,10 +53,9 @@ class CellState:
     @cached_property
     def point_map(self) -> PointMap:
         """How any image's vector becomes a point."""
-        shrinkage, strength = self.settings.shrinkage, self.settings.strength
-        if self.settings.whitening == "none":
+        if self._settings["whitening"] == "none":
             return self._unwhitened
-        assert shrinkage is not None and strength is not None
+        shrinkage, strength = self._settings["shrinkage"], self._settings["strength"]
         points = self._map("train", lambda vectors, _: self._unwhitened.points(vectors))
         whitening = Whitening.fit(self.geometry, points, shrinkage=shrinkage, strength=strength)
         self._points["train"] = whitening.apply_(points)
@@ -68,20 +76,20 @@ class CellState:
 
     @cached_property
     def primitives(self) -> Primitives:
-        """Those of the training images, or of all pair prompts. A zero-shot cell's have uniform weights."""
-        settings, weighting = self.settings, self.settings.weighting or "uniform"
-        if settings.source is None:
+        """The primitives of the training images, or of all pairs' prompts. A zero-shot cell weights uniformly."""
+        settings, weighting = self._settings, self._settings["weighting"] or "uniform"
+        if settings["source"] is None:
             points, pairs = self.points("train"), self.tensor(self.labels.pairs_of("train"))
         else:
             table = self._texts["pair"]
             points = self._rows(table.vectors, table.numbers, lambda vectors, _: self.point_map.points(vectors))
             pairs = self.tensor(table.numbers)
         if weighting not in WEIGHTINGS:
-            weights = own_weights(weighting, points, pairs)
+            weights = plugin_weights(weighting, points, pairs)
         else:
-            alignment = (self._alignment(pairs), settings.temperature) if is_aligned(weighting) else ()
+            alignment = (self._alignment(pairs), settings["temperature"]) if is_aligned(weighting) else ()
             weights = resolve_name(WEIGHTINGS[weighting].code)(pairs, *alignment)
-        weighted_base = settings.base_point in (None, "weighted")
+        weighted_base = settings["base_point"] in (None, "weighted")
         return Primitives(self.geometry, points, pairs, weights, self.labels.shape, weighted_base)
 
     @cached_property

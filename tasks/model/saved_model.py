@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple, Self
@@ -13,17 +13,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tasks.catalog import METHODS
-from tasks.cell_data.point_map import PointMap
-from tasks.cells.estimator import Estimator
+from tasks.embeddings import Embeddings, Texts
 from tasks.errors import InputError, first_line
+from tasks.fitting.point_map import PointMap
 from tasks.fitting.whitening import Whitening
 from tasks.methods.base import Method
-from tasks.metrics.czsl import best_pairs
-from tasks.metrics.observations import choose_bias
+from tasks.metrics.czsl import best_pairs, choose_bias
+from tasks.model.estimator import Estimator
+from tasks.model.vector_scoring import VectorScoring
 from tasks.ownership import require_replaceable, starts_like
 from tasks.scoring.ranking import best_columns
 from tasks.scoring.summary import NO_PAIR, Summary
+from tasks.study.methods import METHODS
+from tasks.study.settings import Evaluation, Settings
+from tasks.study.tasks import TASKS
 from tasks.textfile import require_file
 
 FORMAT_VERSION = 1
@@ -41,7 +44,7 @@ class Guess(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FittedModel:
     """Its tensors are on the CPU.
 
     Attributes:
@@ -58,13 +61,31 @@ class Fitted:
     candidates: Tensor
 
     @classmethod
-    def of(cls, fit: Estimator, width: int, **more: Any) -> Self:
-        """Keep what an estimator needs for predicting. `more` holds further JSON values for `about`."""
-        cell, labels, validation = fit.cell, fit.cell.labels, fit.validation()
-        about = {name: getattr(fit.evaluation, name) for name in ("task", "method", "world")}
-        about |= {"settings": vars(cell.settings), "chosen": fit.chosen, "attrs": labels.attrs, "objs": labels.objs}
-        about |= {"width": width, "bias": choose_bias(validation, labels) if isinstance(validation, Summary) else None}
-        return cls(about | more, cell.point_map, fit.method, cell.tensor(labels.mask("train")), fit.candidates("test"))
+    @torch.inference_mode()
+    def fit(cls, settings: Settings, evaluation: Evaluation, embeddings: Embeddings, texts: Texts, **more: Any) -> Self:
+        """Fit one method as a cell does, and keep what predicting needs. `more` holds further values for `about`."""
+        scoring = VectorScoring(settings, embeddings, texts)
+        estimator, data, labels = Estimator(settings, scoring), scoring.data, scoring.labels
+        (fit,) = estimator.fit([evaluation])
+        (validation,) = estimator.calibration_data([fit])
+        about = {
+            "task": evaluation.task,
+            "method": evaluation.method,
+            "world": evaluation.world,
+            "settings": dict(settings),
+            "chosen": fit.chosen,
+            "attrs": labels.attrs,
+            "objs": labels.objs,
+            "width": embeddings.vectors.shape[1],
+            "bias": choose_bias(validation, labels) if isinstance(validation, Summary) else None,
+        }
+        seen, candidates = data.tensor(labels.mask("train")), data.tensor(fit.candidates(labels, "test"))
+        return cls(about | more, data.point_map, fit.method, seen, candidates)
+
+    @property
+    def predicts_pairs(self) -> bool:
+        """Whether it predicts pairs, rather than objects alone."""
+        return TASKS[self.about["task"]].predicts_pairs
 
     @torch.inference_mode()
     def guesses(self, vectors: NDArray[np.float32], k: int, bias: float | None = None) -> list[list[Guess]]:
@@ -77,7 +98,7 @@ class Fitted:
         if vectors.shape[1] != width:
             raise InputError(f"the embeddings are {vectors.shape[1]} wide, and those that were fitted {width}.")
         points, k = self.point_map.points(torch.tensor(vectors, dtype=torch.float64)), min(k, self.seen.numel())
-        if self.about["task"] != "czsl":
+        if not self.predicts_pairs:
             terms = self.method.object_scores(points).masked_fill(~self.candidates.any(dim=0), -torch.inf)
             rows = zip(*(part.tolist() for part in best_columns(terms[:, None], k)), strict=True)
             return [[Guess(None, objs[o], None, s) for s, o in zip(*row, strict=True) if s > -np.inf] for row in rows]
@@ -99,12 +120,12 @@ class Fitted:
         Raises:
             InputError: If its method has more than tensors.
         """
-        require_savable(self.about["method"])
-        tensors = {f"method.{name}": getattr(self.method, name) for name in _tensor_names(type(self.method))}
+        saved = require_savable(self.about["method"])
+        tensors = {f"method.{name}": getattr(self.method, field) for name, field in saved.items()}
         tensors |= {"seen": self.seen, "candidates": self.candidates}
         if whitening := self.point_map.whitening:
             tensors |= {"whitening.mean": whitening.mean, "whitening.matrix": whitening.matrix}
-        place = {name: getattr(self.point_map, name) for name in ("name", "curvature", "scale")}
+        place = {"name": self.point_map.name, "curvature": self.point_map.curvature, "scale": self.point_map.scale}
         metadata = {_VERSION: str(FORMAT_VERSION), _HEADER: json.dumps({**self.about, "geometry": place})}
         return safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, metadata)
 
@@ -132,11 +153,16 @@ class Fitted:
 
     @classmethod
     def _assembled(cls, about: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
-        point_map, kind = PointMap(**about.pop("geometry")), resolve_name(METHODS[about["method"]].code)
+        place = about.pop("geometry")
+        point_map, kind = (
+            PointMap(place["name"], place["curvature"], place["scale"]),
+            resolve_name(METHODS[about["method"]].code),
+        )
         if "whitening.mean" in tensors:
             whitening = Whitening(point_map.geometry, tensors["whitening.mean"], tensors["whitening.matrix"])
             point_map = replace(point_map, whitening=whitening)
-        method = kind(point_map.geometry, *(tensors[f"method.{name}"] for name in _tensor_names(kind)))
+        parts = {field: tensors[f"method.{name}"] for name, field in kind.saved_fields().items()}
+        method = kind(point_map.geometry, **parts)
         fitted = cls(about, point_map, method, tensors["seen"], tensors["candidates"])
         fitted.guesses(np.ones((1, about["width"]), np.float32), 1)  # whether its parts fit together
         return fitted
@@ -147,12 +173,13 @@ def require_fitted_or_free(path: Path) -> None:
     require_replaceable(path, "a fitted file", starts_like(rb'(?s).{8}\{"__metadata__":\{.*"orch\.fitted":'))
 
 
-def require_savable(method: str) -> None:
-    """Refuse a method whose fit is no set of tensors."""
-    if method not in METHODS or METHODS[method].zero_shot:
-        savable = [name for name, entry in METHODS.items() if not entry.zero_shot]
-        raise InputError(f"the method {method} cannot be saved. These can: {', '.join(savable)}.")
+def require_savable(method: str) -> dict[str, str]:
+    """Return the field behind each tensor that a file keeps of a method.
 
-
-def _tensor_names(kind: type[Method]) -> list[str]:
-    return [field.name for field in fields(kind) if field.name != "geometry"]
+    Raises:
+        InputError: If the method's fit is more than a set of tensors.
+    """
+    saved = {name: resolve_name(entry.code).saved_fields() for name, entry in METHODS.items()}
+    if not saved.get(method):
+        raise InputError(f"the method {method} cannot be saved. These can: {', '.join(filter(saved.get, saved))}.")
+    return saved[method]

@@ -7,16 +7,18 @@ import traceback
 from dataclasses import replace
 from pathlib import Path
 
+from orchestrator import events
 from orchestrator.cluster.bundle import REQUEST_FILE, SWEEP_FOLDER
 from orchestrator.cluster.publisher import Publisher
 from orchestrator.commands.run_here import run_here
-from orchestrator.execution.options import RayOptions
 from orchestrator.execution.startup import joined_ray
 from orchestrator.exit_status import FAILED, exit_status_of
 from orchestrator.interrupts import INTERRUPTED, stop_like_ctrl_c
+from orchestrator.ray_options import RayOptions
 from orchestrator.request import Request
 from orchestrator.sweepfile.load import read_sweep, validate
 from orchestrator.sweepfile.schema import Sweep
+from orchestrator.terminal.display import Display
 from tasks.filenames import file_name
 
 
@@ -32,7 +34,7 @@ def main() -> int:
         twin = Path(given["home"], file.name)
         folder = twin.parent if twin.is_file() else home / "sweeps"
         (home / "sweeps").mkdir(exist_ok=True)
-        publisher.note(f"On the head, the sweep's relative paths start at {folder}")
+        events.note(f"On the head, the sweep's relative paths start at {folder}")
         document = read_sweep(file, request.overrides)
         document.path = Path(request.subject)
         sweep = validate(document, folder, code=file.parent)
@@ -45,17 +47,18 @@ def main() -> int:
         from orchestrator.execution.ray_internals import logs_folder
 
         publisher, status = Publisher(logs_folder(), given["id"]), FAILED
-        try:
-            home.mkdir(parents=True, exist_ok=True)
-            os.chdir(home)
-            status = exit_status_of(lambda: run_here(request, load, publisher, lambda *_: None), publisher)
-        except KeyboardInterrupt:
-            publisher.note("Cancelled. What was finished is saved; run again to go on.")
-            status = INTERRUPTED
-        except Exception:
-            publisher.warn(traceback.format_exc(), kind="error")
-        finally:
-            publisher.close(status)
+        with events.listening(Display(), publisher):  # the display writes the job's log
+            try:
+                home.mkdir(parents=True, exist_ok=True)
+                os.chdir(home)
+                status = exit_status_of(lambda: run_here(request, load, lambda *_: None))
+            except KeyboardInterrupt:
+                events.note("Cancelled. What was finished is saved; run again to go on.")
+                status = INTERRUPTED
+            except Exception:
+                events.warn(traceback.format_exc(), kind="error")
+            finally:
+                publisher.close(status)
     return status
 
 

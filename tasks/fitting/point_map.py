@@ -6,9 +6,9 @@ from pkgutil import resolve_name
 
 from torch import Tensor
 
-from tasks.catalog import GEOMETRIES
 from tasks.fitting.whitening import Whitening
 from tasks.geometry.base import Geometry
+from tasks.study.geometries import GEOMETRIES
 
 
 def make_geometry(name: str, curvature: float | None = None) -> Geometry:

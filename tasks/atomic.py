@@ -15,19 +15,26 @@ class StorageError(Exception):
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that replaces `path` once it is complete and on the disk."""
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` once it is complete and on the disk."""
     temporary = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Do what `replacing` does, making the file's folder first and turning any `OSError` into a `StorageError`."""
+    try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with temporary.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        with replacing(path) as file:
+            yield file
     except OSError as error:
         raise StorageError(
             f"cannot write {path}: {error.strerror or error}. Nothing was damaged; mend that and run again."

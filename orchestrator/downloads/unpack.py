@@ -13,9 +13,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import IO
 
-from orchestrator.atomic import StorageError
+from tasks.atomic import StorageError
 from tasks.errors import InputError, first_line
 from tasks.textfile import is_web_page
 
@@ -44,12 +43,14 @@ class Member:
 
     name: PurePosixPath
     size: int
-    open: Callable[[], IO[bytes] | None]
+    extract_into: Callable[[Path], object]
 
 
 @contextmanager
 def members_of(path: Path) -> Iterator[list[Member]]:
-    """An archive's files.
+    """Yield an archive's files, once all have been checked.
+
+    The libraries would quietly rename a path that leads outside, and accept some links. orch refuses the archive.
 
     Raises:
         BadArchiveError: If it is no whole archive, or holds a link, a device or a path that leads outside.
@@ -74,16 +75,19 @@ def members_of(path: Path) -> Iterator[list[Member]]:
                     Member(
                         checked(i.filename, not stat.S_ISLNK(i.external_attr >> 16)),
                         i.file_size,
-                        partial(zipped.open, i),
+                        partial(zipped.extract, i),
                     )
                     for i in infos
                 ]
         else:
             with tarfile.open(path) as tar:
+                tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it from 3.11.4 on
                 files = [info for info in tar if not info.isdir()]
                 while tar.fileobj.read(1 << 20):  # a compressed stream's checksum is at its very end
                     pass
-                yield [Member(checked(i.name, i.isfile()), i.size, partial(tar.extractfile, i)) for i in files]
+                yield [
+                    Member(checked(i.name, i.isfile()), i.size, partial(tar.extract, i, set_attrs=False)) for i in files
+                ]
     except _DAMAGE as error:
         raise BadArchiveError(path, f"is cut off, damaged or no archive ({first_line(error)})") from None
 
@@ -104,13 +108,10 @@ def unpack(path: Path, folder: Path, inner: str, advance: Callable[[int, int], N
             if (size := sum(member.size for member in wanted)) > (free := shutil.disk_usage(folder).free):
                 raise StorageError(f"{path} unpacks to {size:,} bytes, and {folder} has room for {free:,}.")
             for done, member in enumerate(wanted, start=1):
-                target, source = staging / member.name.relative_to(inner), member.open()
-                assert source is not None
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with source, target.open("wb") as file:
-                    shutil.copyfileobj(source, file)
+                member.extract_into(staging)
                 advance(done, len(wanted))
-        _merge(staging, folder)
+        if wanted:
+            _merge(staging / inner, folder)
     except OSError as error:
         raise StorageError(f"cannot unpack {path} into {folder}: {error.strerror or error}.") from error
     finally:

@@ -1,0 +1,48 @@
+"""Keeping users' text from acting on a terminal or a spreadsheet."""
+
+import csv
+import io
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TextIO
+
+from rich.console import Console, RenderableType
+
+# Control characters, those that reorder a line, and halves of a character that no encoding can write.
+_ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def inert(text: str) -> str:
+    """One line, with each control character spelled out."""
+    return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def inert_lines(text: str) -> str:
+    """The same for a message of several lines."""
+    return "\n".join(map(inert, text.split("\n")))
+
+
+def csv_text(columns: Sequence[str], records: Iterable[Mapping[str, Any]]) -> str:
+    """A spreadsheet would run a text that starts like a formula, so that gets an apostrophe."""
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + inert(value)
+
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([cell(record.get(name)) for name in columns] for record in records)
+    return text.getvalue()
+
+
+def plain_console(*, stderr: bool = False, file: TextIO | None = None, width: int | None = None) -> Console:
+    """Return a Rich console that finds no markup or emoji codes in what it prints."""
+    return Console(stderr=stderr, file=file, width=width, markup=False, emoji=False, highlight=False)
+
+
+def plain_text(table: RenderableType) -> str:
+    """Lay out a Rich table as text without styles, in lines that are as long as they need to be."""
+    lines = plain_console(width=sys.maxsize).render_lines(table, pad=False)
+    return "".join("".join(segment.text for segment in line).rstrip() + "\n" for line in lines)

@@ -1,0 +1,64 @@
+"""A cell's settings in a few words."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich.cells import cell_len, set_cell_size
+
+from tasks.study.axes import AXES, CATEGORIES
+from tasks.study.axis import Values
+
+TUNED = "tuned"
+
+
+def shown_settings(cell: Values) -> dict[str, Any]:
+    """Return a described cell with the word `tuned` in place of each number that is tuned."""
+    return {**cell, **dict.fromkeys(cell["tuned"], TUNED)}
+
+
+def telling_apart(cells: Sequence[Values]) -> list[str]:
+    """Return the axes in which cells differ, leaving out a number that follows from the model and the other axes."""
+
+    def kinds(names: Sequence[str]) -> int:
+        return len({tuple(cell[name] for name in names) for cell in cells})
+
+    axes = [name for name in CATEGORIES if len({setting_words(name, cell[name]) for cell in cells}) > 1]
+    count = kinds(["model", *axes])
+    return axes + [name for name in AXES if name not in CATEGORIES and kinds(["model", *axes, name]) > count]
+
+
+def setting_words(name: str, value: Any) -> str:
+    """Return words for a value of an axis, or of a chosen number. There are none if it is usual or has no effect."""
+    if name == "weighting" and value is None:
+        return "zero-shot"
+    if name in AXES:
+        return AXES[name].spoken(value)
+    return "" if value is None else f"{name} {value:g}"
+
+
+def label_parts(settings: Values) -> list[str]:
+    """Return the parts of a cell's label that name its settings. Tunable numbers are not among them."""
+    parts = []
+    for name, axis in AXES.items():
+        if not axis.tunable and (words := setting_words(name, settings[name])):
+            parts.append(words if axis.label is None else axis.label.format_map(settings))
+    return parts
+
+
+def option_word(key: str, value: object) -> str:
+    """Return a value as `--only` names it. That is empty for an axis that does not apply."""
+    if value is not None:
+        return str(value)
+    return (key in AXES and AXES[key].no_limit) or ""
+
+
+def aligned_settings(cells: Iterable[Mapping[str, Any]], names: Sequence[str] = tuple(AXES)) -> list[str]:
+    """One line for each cell, with the words of each setting under each other."""
+    return aligned_words([[setting_words(name, cell[name]) for name in names] for cell in cells])
+
+
+def aligned_words(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Join each row's words into a line, so that they stand in columns. A column without words takes no room."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = ([set_cell_size(word, width) for word, width in zip(row, widths, strict=True) if width] for row in rows)
+    return [" ".join(words).rstrip() for words in lines]

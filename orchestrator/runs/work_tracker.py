@@ -1,0 +1,92 @@
+"""Tracking which units of a sweep still lack results. A new result goes to the cache, and then to the run's folder."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+from orchestrator.cache.store import Cache
+from orchestrator.planning.plan import Cell, Subject, WorkUnit
+from orchestrator.runs.recorder import Recorder
+from orchestrator.runs.trials import Trials
+from orchestrator.sources.base import Source
+from orchestrator.sources.diagnostics import diagnose
+from tasks.metrics import Result
+from tasks.study.settings import Evaluation
+
+
+class WorkTracker:
+    """The `pending` units of each subject that has a source. With `force`, nothing cached counts.
+
+    Attributes:
+        ended: How many units have finished or failed in this run.
+    """
+
+    def __init__(
+        self,
+        units: Mapping[Subject, Sequence[WorkUnit]],
+        sources: Mapping[Subject, Source],
+        cache: Cache,
+        recorder: Recorder,
+        *,
+        force: bool,
+    ) -> None:
+        self.sources, self.recorder, self.force = sources, recorder, force
+        self.pending: dict[Subject, list[WorkUnit]] = {}
+        self.ended = 0
+        self._units, self._cache = units, cache
+        for subject in units:
+            if subject in sources:
+                self.look_up(subject)
+
+    def look_up(self, subject: Subject) -> None:
+        """Record what the cache has for the subject's present vectors, and leave the rest pending."""
+        self.pending[subject] = []
+        for unit in self._units[subject]:
+            found = {} if self.force else {each: self._cached(unit.cell, each) for each in unit.evaluations}
+            cached = {evaluation: result for evaluation, result in found.items() if result is not None}
+            self.recorder.forget(unit.cell, unit.evaluations)
+            self.recorder.add(unit.cell, cached)
+            if missing := tuple(evaluation for evaluation in unit.evaluations if evaluation not in cached):
+                self.pending[subject].append(WorkUnit(unit.cell, missing))
+
+    def diagnose(self) -> list[str]:
+        """Return what the embeddings of the selected subjects give cause to warn of."""
+        subjects = [subject for subject in self._units if subject in self.sources]
+        return [warning for s in subjects for warning in diagnose(self.sources[s], self._units[s], self._cache)]
+
+    def close(self, status: str) -> None:
+        """Save the run for the last time, with any of its files that were deleted meanwhile and the cache has."""
+        for subject, units in self._units.items():
+            for unit in units if subject in self.sources else ():
+                for evaluation in unit.evaluations:
+                    self.recorder.restore(unit.cell, evaluation, partial(self._cached, unit.cell, evaluation))
+        self.recorder.save(status)
+
+    def _cached(self, cell: Cell, evaluation: Evaluation) -> Result | None:
+        return self._cache.read_result(self.sources[cell.subject].result_key(cell, evaluation))
+
+    def count(self) -> int:
+        """How many units are pending."""
+        return sum(map(len, self.pending.values()))
+
+    def trials(self, unit: WorkUnit) -> Trials:
+        """A tuned unit's trials, with those that are cached."""
+        return Trials(unit, self.sources[unit.cell.subject], self._cache, force=self.force)
+
+    def finish(self, unit: WorkUnit, results: Sequence[Result], seconds: float) -> None:
+        """Keep a unit's results."""
+        by_evaluation = dict(zip(unit.evaluations, results, strict=True))
+        for evaluation, result in by_evaluation.items():
+            self._cache.write_result(self.sources[unit.cell.subject].result_key(unit.cell, evaluation), result)
+        self.recorder.add(unit.cell, by_evaluation, seconds=seconds)
+        self.pending[unit.cell.subject].remove(unit)
+        self.ended += 1
+        self.recorder.save_if_due()
+
+    def fail(self, units: Iterable[WorkUnit], error: BaseException) -> None:
+        """Give up on units."""
+        if failed := list(units):
+            self.recorder.fail([unit.cell for unit in failed], error)
+            for unit in failed:
+                self.pending[unit.cell.subject].remove(unit)
+            self.ended += len(failed)
+            self.recorder.save_if_due()

@@ -1,0 +1,104 @@
+"""The keys of one experiment. Those of its axes are built from the table of axes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, create_model
+
+from orchestrator.sweepfile.search_space import number_or_tuned
+from tasks.datasets.prompts import Prompts
+from tasks.plugins import as_reference
+from tasks.spec import Spec, one_of
+from tasks.study.axes import AXES
+from tasks.study.axis import Asked, Axis, Choice, Tuned
+from tasks.study.methods import METHODS
+from tasks.study.settings import Evaluation
+from tasks.study.tasks import TASKS, WORLDS
+
+T = TypeVar("T")
+
+MAX_SEEDS = 100
+MAX_K = 20
+
+
+def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
+    if not values:
+        raise ValueError("the list is empty. Give a value, or delete the key to get its default")
+    return tuple(dict.fromkeys(values))
+
+
+_LISTING = (
+    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
+    AfterValidator(_distinct),
+)
+# A list without repeats, for which a sweep file may also give a single value.
+Listed = Annotated[tuple[T, ...], _LISTING[0], _LISTING[1]]
+
+
+def _known_or_plugin(names: Iterable[str], aliases: Mapping[str, str] | None = None) -> AfterValidator:
+    """Return a validator that accepts one of `names`, or a user's `module:Class`."""
+    known: TypeAdapter[str] = TypeAdapter(Annotated[str, one_of(names, aliases)])
+    return AfterValidator(lambda given: as_reference(given) or known.validate_python(given))
+
+
+def _count_to_seeds(given: Any) -> Any:
+    """Read a single number `n` as the seeds from 0 to `n - 1`."""
+    count: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=1, le=MAX_SEEDS)])
+    return given if isinstance(given, list | tuple) else list(range(count.validate_python(given)))
+
+
+def _value_type(axis: Axis) -> Any:
+    """Return the annotation that validates one value of an axis."""
+    domain = axis.values
+    if isinstance(domain, Choice):
+        validator = _known_or_plugin if domain.takes_plugins else one_of
+        return Annotated[str, validator(domain.names, domain.aliases)]
+    number: Any = Annotated[domain.kind, Field(ge=domain.least, gt=domain.above, le=domain.most, allow_inf_nan=False)]
+    if axis.tunable:
+        return Annotated[domain.kind | Tuned, number_or_tuned(number)]
+    if word := domain.no_limit:
+        return Annotated[number | None, BeforeValidator(lambda given: None if str(given).lower() == word else given)]
+    return number
+
+
+def _key_of(axis: Axis) -> Any:
+    """Return the annotation and the default of an axis's key."""
+    listed: Any = Listed[_value_type(axis)]  # type: ignore[misc]  # the type is built at run time
+    if axis.repeats:
+        listed = Annotated[listed, BeforeValidator(_count_to_seeds)]
+    return listed if axis.default else listed | None, axis.default
+
+
+_AxisKeys = create_model("_AxisKeys", __base__=Spec, **{axis.sweep_key: _key_of(axis) for axis in AXES.values()})
+
+
+class Experiment(_AxisKeys):  # type: ignore[misc,valid-type]  # its base is built at run time
+    """A grid of settings, and what to measure at each of its points. A list that is None stands for all that apply."""
+
+    task: Annotated[str, one_of(TASKS)] = "czsl"
+    models: Listed[str] | None = None
+    datasets: Listed[str] | None = None
+    methods: Listed[Annotated[str, _known_or_plugin(METHODS)]] | None = None
+    world: Listed[Annotated[str, one_of(WORLDS)]] = ("open",)
+    top_k: Listed[Annotated[int, Field(ge=1, le=MAX_K)]] = (1,)
+    intrinsic_variance: bool = False
+    prompts: Prompts = Prompts()
+
+    def asked(self) -> Asked:
+        """Return the values that it lists for each axis."""
+        return {name: getattr(self, axis.sweep_key) for name, axis in AXES.items()}
+
+    def usable_methods(self) -> list[str]:
+        """Return those of its methods that its task can use. By default, its methods are the paper's."""
+        named = self.methods or [name for name, entry in METHODS.items() if entry.in_paper]
+        return list(filter(TASKS[self.task].can_use, named))
+
+    def evaluations(self, methods: Sequence[str] | None = None) -> list[Evaluation]:
+        """Return what it measures with some of its methods, or with all."""
+        task, methods = TASKS[self.task], self.usable_methods() if methods is None else methods
+        if not task.predicts:
+            return [Evaluation(self.task, intrinsic_variance=self.intrinsic_variance)]
+        if not task.predicts_pairs:
+            return [Evaluation(self.task, method) for method in methods]
+        top_k = tuple(sorted(set(self.top_k) - {1}))
+        return [Evaluation(self.task, method, world, top_k) for world in self.world for method in methods]

@@ -1,0 +1,62 @@
+"""The embeddings that a cell is given. They are NumPy arrays, which travel between processes without being copied."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tasks.datasets.labels import Labels, PromptKind
+from tasks.study.settings import Evaluation, Settings
+from tasks.study.weightings import is_aligned
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """One model's embeddings of one dataset's images.
+
+    Attributes:
+        labels: The images' labels.
+        vectors: `(n, d)` the images' vectors, as the model gave them.
+        geometry: The model's own geometry.
+        curvature: The model's curvature, if that geometry is hyperbolic.
+    """
+
+    labels: Labels
+    vectors: NDArray[np.float32]
+    geometry: str
+    curvature: float | None = None
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """The vectors of one kind of prompt. Each row belongs to the pair or concept with that row's number."""
+
+    numbers: NDArray[np.int64]
+    vectors: NDArray[np.float32]
+
+
+Texts = dict[PromptKind, TextTable]
+
+
+def prompts_needed(labels: Labels, work: Iterable[tuple[Settings, Evaluation]]) -> dict[PromptKind, NDArray[np.int64]]:
+    """Return the numbers of the pairs, attributes and objects whose prompts some evaluations of some cells read."""
+    attrs, objs = labels.shape
+    pairs = np.zeros(labels.shape, dtype=bool)
+    needed: dict[PromptKind, NDArray[np.int64]] = {}
+    for settings, evaluation in work:
+        if settings["source"] == "texts":
+            pairs[:] = True
+        if is_aligned(settings["weighting"]):
+            pairs |= labels.mask("train")
+        if evaluation.method_entry.prompts == "concepts":
+            needed["obj"] = np.arange(objs)
+            if evaluation.task_entry.predicts_pairs:
+                needed["attr"] = np.arange(attrs)
+        elif evaluation.method_entry.prompts == "pairs" and evaluation.world:
+            pairs |= labels.candidates(evaluation.world, "test")
+            if evaluation.task_entry.can_choose(labels):
+                pairs |= labels.candidates(evaluation.world, "val")
+    if pairs.any():
+        needed["pair"] = np.flatnonzero(pairs)
+    return needed

@@ -1,0 +1,18 @@
+"""Few-shot learning: fitting on only a few training images of each pair."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tasks.datasets.labels import NO_SPLIT, Labels
+from tasks.study.axis import Values
+
+
+def draw_few_shots(labels: Labels, settings: Values) -> Labels:
+    """Keep at most `shots` training images of each pair, drawn with `seed`. A larger draw contains the smaller one."""
+    rows = np.random.RandomState(settings["seed"] or 0).permutation(labels.rows("train"))
+    rows = rows[labels.pairs[rows].argsort(kind="stable")]
+    ranks = np.arange(len(rows)) - labels.pairs[rows].searchsorted(labels.pairs[rows])
+    splits = labels.splits.copy()
+    splits[rows[ranks >= settings["shots"]]] = NO_SPLIT
+    return replace(labels, splits=splits)

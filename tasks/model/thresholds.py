@@ -1,0 +1,59 @@
+"""The candidate thresholds for how plausible an unseen pair must be to compete."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tasks.metrics.bootstrap import Flags, Floats
+from tasks.scoring.summary import Summary
+
+THRESHOLD = "feasibility_threshold"  # the column of the results that holds the chosen one
+
+_STEPS = 20
+
+
+class Thresholds:
+    """The thresholds that drop about 0%, 5%, ... 95% of the allowed unseen pairs. Seen pairs are never dropped.
+
+    Args:
+        feasibility: `(A, O)` how plausible each pair is.
+        seen: `(A, O)` whether a pair has a training image.
+        allowed: `(A, O)` whether a pair could compete without a threshold.
+
+    Attributes:
+        values: The thresholds, in rising order.
+    """
+
+    def __init__(self, feasibility: Floats, seen: Flags, allowed: Flags) -> None:
+        self._feasibility, self._seen, self._allowed = feasibility, seen, allowed
+        unseen = np.sort(feasibility[allowed & ~seen])
+        self.values: list[float] = [-1.0]
+        if len(unseen):
+            self.values = np.unique(unseen[np.arange(_STEPS) * len(unseen) // _STEPS]).tolist()
+
+    def kept(self, threshold: float) -> Flags:
+        """Return `(A, O)` whether each pair competes under a threshold."""
+        return self._seen | (self._allowed & (self._feasibility >= threshold))
+
+    def bands(self) -> list[Flags]:
+        """Return, for each threshold, the seen pairs and the unseen ones that lie between it and the next.
+
+        Scoring these in place of each threshold's own pairs visits every unseen pair only once.
+        """
+        tops = [*self.values[1:], np.inf]
+        return [self._seen | (self.kept(low) & ~self.kept(top)) for low, top in zip(self.values, tops, strict=True)]
+
+
+def merge_bands(bands: Sequence[Summary]) -> list[Summary]:
+    """Turn the summary of each band into that of each threshold, whose pairs are those of its band and all above."""
+    merged = [bands[-1]]
+    for band in reversed(bands[:-1]):
+        best = merged[-1]
+        tied = (band.unseen_scores == best.unseen_scores) & (band.unseen_pairs < best.unseen_pairs)
+        better = (band.unseen_scores > best.unseen_scores) | tied
+        pairs = np.where(better, band.unseen_pairs, best.unseen_pairs)
+        merged.append(
+            replace(best, unseen_pairs=pairs, unseen_scores=np.maximum(band.unseen_scores, best.unseen_scores))
+        )
+    return merged[::-1]

@@ -1,0 +1,64 @@
+"""Fitting methods and scoring images from their embeddings, which is what every cell without patches does."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pkgutil import resolve_name
+
+import numpy as np
+import torch
+
+from tasks.datasets.labels import Split
+from tasks.embeddings import Embeddings, Texts
+from tasks.fitting.feasibility import feasibility
+from tasks.fitting.training_set import TrainingSet
+from tasks.methods.base import Method
+from tasks.metrics.bootstrap import Flags, Floats
+from tasks.metrics.observations import Observation
+from tasks.model.estimator import Question
+from tasks.model.search import Candidate
+from tasks.scoring.scorer import guess_objects
+from tasks.study.settings import Evaluation, Settings
+
+
+class VectorScoring:
+    """Implements `tasks.model.estimator.Scoring` on a device of this process. `data` is what methods are fitted on."""
+
+    def __init__(self, settings: Settings, embeddings: Embeddings, texts: Texts, device: str = "cpu") -> None:
+        self._settings, self.data = settings, TrainingSet(settings, embeddings, texts, torch.device(device))
+        self.labels = self.data.labels
+
+    def fit(self, evaluation: Evaluation, hyperparameters: Candidate) -> Method:
+        entry = evaluation.method_entry
+        shared = {name: self._settings[name] for name in entry.reads}
+        return resolve_name(entry.code).fit(self.data, **entry.arguments, **shared, **hyperparameters)
+
+    def fallback_settings(self, evaluation: Evaluation) -> Candidate:
+        return resolve_name(evaluation.method_entry.code).fallback_settings(self.data)
+
+    def scorable_pairs(self, evaluation: Evaluation) -> Flags:
+        if evaluation.method_entry.zero_shot:
+            return np.ones(self.labels.shape, dtype=bool)
+        return (self.data.primitives.present("attr")[:, None] & self.data.primitives.present("obj")).cpu().numpy()
+
+    def feasibility(self) -> Floats:
+        return feasibility(self.data.primitives, self.data.tensor(self.labels.mask("train"))).cpu().numpy()
+
+    def observe(self, split: Split, questions: Sequence[Question]) -> list[Observation]:
+        by_method = groupby(questions, key=lambda question: id(question.method))
+        return [answer for _, group in by_method for answer in self._answers(split, list(group))]
+
+    def _answers(self, split: Split, questions: Sequence[Question]) -> Iterator[Observation]:
+        """Answer questions about one fitted method, whose scores are computed once for all of them."""
+        data, (evaluation, method, _) = self.data, questions[0]
+        points, true_pairs = data.points(split), data.tensor(self.labels.pairs_of(split))
+        if not evaluation.task_entry.predicts_pairs:
+            scores = method.object_scores(points)
+            for question in questions:
+                absent = ~data.tensor(question.candidates).any(dim=0)
+                yield guess_objects(scores.masked_fill(absent, -torch.inf), true_pairs)
+            return
+        scorer, seen = method.scorer(points), data.tensor(self.labels.mask("train"))
+        for question in questions:
+            # Only the paper's calibration needs the softmax, and nothing is chosen by that.
+            candidates, k = data.tensor(question.candidates), question.evaluation.k
+            yield scorer.summarise(true_pairs, seen, candidates, k=k, softmax=split == "test")

@@ -1,0 +1,124 @@
+"""The table of axes: the settings of a cell that a sweep may vary. `tasks.study.axis` explains the entries."""
+
+from tasks.study.axis import Asked, Axis, Choice, Number, Values
+from tasks.study.geometries import GEOMETRIES, NATIVE
+from tasks.study.methods import METHODS
+from tasks.study.weightings import WEIGHTINGS, is_aligned
+
+_NO = dict.fromkeys(("no", "off", "false"), "none")
+
+
+def _is_whitened(cell: Values) -> bool:
+    return cell["whitening"] != "none"
+
+
+def _source_obstacle(source: str, asked: Asked) -> str | None:
+    return "prompts are not whitened" if source == "texts" and "none" not in (asked["whitening"] or ()) else None
+
+
+_COMMON = (
+    Axis(name="geometry", values=Choice((NATIVE, *GEOMETRIES)), default=(NATIVE,), words="{value}"),
+    Axis(
+        name="weighting",
+        values=Choice(tuple(WEIGHTINGS), takes_plugins=True),
+        default=("uniform",),
+        text_values=tuple(filter(is_aligned, WEIGHTINGS)),
+        words="{value}",
+    ),
+    Axis(
+        name="whitening",
+        values=Choice(("none", "paper"), _NO | dict.fromkeys(("yes", "on", "true"), "paper")),
+        default=("none",),
+        neutral="none",
+        words="whitened",
+    ),
+    # `authors` is `unweighted`, with the weighted mean tangent vector added to each composed pair.
+    Axis(
+        name="base_point",
+        values=Choice(("weighted", "unweighted", "authors")),
+        default=("weighted",),
+        unspoken="weighted",
+        words="{value} base",
+        label="{base_point}-base",
+    ),
+    Axis(
+        name="feasibility",
+        values=Choice(("none", "primitives"), _NO),
+        default=("none",),
+        off="none",
+        per_evaluation=True,
+        needs_pairs=True,
+        applies=lambda cell: cell["world"] == "open",
+        why_idle="only the open world is filtered",
+        needs_validation=True,
+        words="feasible",
+        in_paper=False,
+    ),
+    Axis(
+        name="source",
+        values=Choice(("images", "texts"), {"image": "images", "text": "texts"}),
+        default=("images",),
+        off="images",
+        text_values=("texts",),
+        obstacle=_source_obstacle,
+        implies={"texts": {"weighting": "uniform", "whitening": "none", "base_point": "weighted"}},
+        words="from texts",
+        label="texts",
+        in_paper=False,
+    ),
+    Axis(
+        name="temperature",
+        values=Number(above=0),
+        default=(0.09,),
+        applies=lambda cell: is_aligned(cell["weighting"]),
+        why_idle="only alignment weighting has one",
+        tunable=True,
+    ),
+    Axis(
+        name="shrinkage",
+        values=Number(least=0, most=1),
+        usual=lambda cell: GEOMETRIES[cell["geometry"]].shrinkage,
+        applies=_is_whitened,
+        why_idle="it applies only with `whitening: paper`",
+        tunable=True,
+    ),
+    Axis(
+        name="strength",
+        values=Number(least=0),
+        usual=lambda cell: GEOMETRIES[cell["geometry"]].strength,
+        applies=_is_whitened,
+        why_idle="it applies only with `whitening: paper`",
+        tunable=True,
+    ),
+    Axis(
+        name="shots",
+        values=Number(int, least=1, no_limit="all"),
+        default=(None,),
+        applies=lambda cell: cell["source"] is None,
+        why_idle="prompts are never left out",
+        selects="tasks.fitting.few_shot:draw_few_shots",
+        words="{value}-shot",
+        label="{shots}-shot-{seed}",
+        in_paper=False,
+    ),
+    Axis(
+        name="seed",
+        key="seeds",
+        values=Number(int, least=0, most=2**32 - 1),
+        default=(0, 1, 2, 3, 4),
+        applies=lambda cell: cell["shots"] is not None,
+        why_idle="only `shots` are drawn at random",
+        repeats=True,
+        label="",
+        in_paper=False,
+    ),
+)
+
+AXES = {axis.name: axis for axis in (*_COMMON, *(own for entry in METHODS.values() for own in entry.hyperparameters))}
+
+# The numbers that validation data can choose.
+TUNABLE = tuple(name for name, axis in AXES.items() if axis.tunable)
+# The seeds, over which a report averages.
+REPEATS = tuple(name for name, axis in AXES.items() if axis.repeats)
+# All other axes. Their values name the rows of a report's tables.
+CATEGORIES = tuple(name for name in AXES if name not in (*TUNABLE, *REPEATS))

@@ -1,0 +1,89 @@
+"""The table of methods: the ways to score an image against attribute-object pairs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tasks.study.axis import Axis, Number
+
+
+@dataclass(frozen=True)
+class MethodEntry:
+    """What planning and reports need to know of a method.
+
+    Attributes:
+        code: Where its subclass of `tasks.methods.base.Method` is.
+        prompts: Whether it reads the prompts of `pairs`, or those of single `concepts`.
+        zero_shot: Whether it uses no training image.
+        scores_objects: Whether it can score objects by themselves, which a task that predicts objects needs.
+        visits_every_pair: Whether its time grows with the number of pairs, so that a GPU can be worth using.
+        in_paper: Whether it is one of the paper's methods. Those run if an experiment names no methods.
+        hyperparameters: Its own axes. Its `fit` gets their values as keyword arguments.
+        reads: The names of further axes whose values its `fit` gets in that way.
+        arguments: Fixed keyword arguments of its `fit`.
+        caveats: For some metrics, a note that a report prints below a table that has both the metric and this method.
+        version: The version of its formula. Raising it recomputes this method's results, and no others.
+    """
+
+    code: str
+    prompts: Literal["pairs", "concepts"] | None = None
+    zero_shot: bool = False
+    scores_objects: bool = False
+    visits_every_pair: bool = False
+    in_paper: bool = False
+    hyperparameters: tuple[Axis, ...] = ()
+    reads: tuple[str, ...] = ()
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    caveats: Mapping[str, str] = field(default_factory=dict)
+    version: int = 1
+
+
+def hyperparameter(name: str, values: Number, candidates: tuple[float, ...]) -> Axis:
+    """Return an axis of a method's own. Unless an experiment sets it, validation data chooses among `candidates`."""
+    return Axis(
+        name=name,
+        values=values,
+        candidates=candidates,
+        tunable=True,
+        per_evaluation=True,
+        applies=lambda cell: any(axis.name == name for axis in method_entry(cell["method"]).hyperparameters),
+        why_idle="none of the experiment's methods has this setting",
+        in_paper=False,
+    )
+
+
+METHODS = {
+    "zs_pair": MethodEntry(
+        "tasks.methods.zero_shot:PairPrompts", prompts="pairs", zero_shot=True, visits_every_pair=True, in_paper=True
+    ),
+    "zs_prim": MethodEntry(
+        "tasks.methods.zero_shot:ConceptPrompts", prompts="concepts", zero_shot=True, scores_objects=True, in_paper=True
+    ),
+    "gde_pair": MethodEntry(
+        "tasks.methods.tangent:TangentPairs", visits_every_pair=True, in_paper=True, reads=("base_point",)
+    ),
+    "gde_prim": MethodEntry("tasks.methods.tangent:TangentConcepts", scores_objects=True, in_paper=True),
+    "int_prim": MethodEntry("tasks.methods.intrinsic:IntrinsicConcepts", scores_objects=True, in_paper=True),
+    "gls_pair": MethodEntry(
+        "tasks.methods.least_squares:LeastSquares",
+        scores_objects=True,
+        visits_every_pair=True,
+        hyperparameters=(
+            hyperparameter("gls_shrinkage", Number(above=0, most=1), (0.01, 0.03, 0.1, 0.3, 0.6, 0.9, 1.0)),
+        ),
+        caveats={
+            "hm": "The scores of gls_pair saturate the softmax of the paper's calibration, so its hm means little."
+        },
+    ),
+}
+
+
+def method_entry(name: str | None) -> MethodEntry:
+    """Return the table's entry for a method, or an entry that runs a user's `module:Class`.
+
+    None, the method of a task that has no methods, gets an entry that reads and visits nothing.
+    """
+    if name is None:
+        return MethodEntry("", in_paper=True)
+    plugin = MethodEntry("tasks.methods.plugin:PluginMethod", scores_objects=True, arguments={"reference": name})
+    return METHODS.get(name, plugin)

@@ -1,0 +1,106 @@
+"""One point of the study: a cell's settings, and an evaluation that is asked of the cell."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pkgutil import resolve_name
+from typing import Any, Self
+
+from tasks.datasets.labels import Labels
+from tasks.study.axes import AXES
+from tasks.study.axis import Values
+from tasks.study.methods import MethodEntry, method_entry
+from tasks.study.tasks import TASKS, TaskEntry
+
+
+def is_zero_shot(cell: Values) -> bool:
+    """Return whether a cell's values are those of the zero-shot methods, which weight no training image."""
+    return cell["weighting"] is None
+
+
+class Settings(Mapping[str, Any]):
+    """A cell's value of each axis. An axis that does not apply, is switched off, or is still to be chosen has None."""
+
+    def __init__(self, **values: Any) -> None:
+        if unknown := values.keys() - AXES.keys():
+            raise TypeError(f"there is no axis {min(unknown)!r}")
+        self._values = {name: values.get(name, axis.neutral) for name, axis in AXES.items()}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._values.values()))
+
+    def __repr__(self) -> str:
+        return f"Settings({self.definition})"
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some values changed."""
+        return type(self)(**self._values | changes)
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        """The values that identify it. None is left out, so that a new axis keeps existing ids and cache keys."""
+        return {name: value for name, value in self._values.items() if value is not None}
+
+    @property
+    def reads_text(self) -> bool:
+        """Whether fitting the cell needs the embeddings of prompts."""
+        return is_zero_shot(self) or any(value in AXES[name].text_values for name, value in self._values.items())
+
+    def columns(self, task: str) -> dict[str, Any]:
+        """Return its values as the results show them, where an axis that is switched off has its word for that."""
+        shown = dict(self._values)
+        for name, axis in AXES.items():
+            cell_has_it = axis.per_evaluation or not is_zero_shot(self)
+            task_has_it = TASKS[task].predicts_pairs or not axis.needs_pairs
+            if shown[name] is None and cell_has_it and task_has_it:
+                shown[name] = axis.off
+        return shown
+
+    def select_images(self, labels: Labels) -> Labels:
+        """Return a dataset's labels with only those training images that these settings keep."""
+        for name, axis in AXES.items():
+            if axis.selects and axis.is_used(self[name]):
+                labels = resolve_name(axis.selects)(labels, self)
+        return labels
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One set of metrics that is asked of a cell: a task, with one method in one world if the task has those.
+
+    Attributes:
+        top_k: The numbers of guesses, besides 1, for which to give metrics.
+        intrinsic_variance: Whether an analysis also gives the variances of the intrinsic primitives.
+    """
+
+    task: str
+    method: str | None = None
+    world: str | None = None
+    top_k: tuple[int, ...] = ()
+    intrinsic_variance: bool = False
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        """The JSON values that identify it in the cache. A switch counts only if it is on, so that older keys hold."""
+        return {name: value for name, value in asdict(self).items() if value is not False}
+
+    @property
+    def k(self) -> int:
+        """How many of an image's best seen pairs, and of its best unseen pairs, its metrics read."""
+        return max(self.top_k, default=1)
+
+    @property
+    def task_entry(self) -> TaskEntry:
+        return TASKS[self.task]
+
+    @property
+    def method_entry(self) -> MethodEntry:
+        return method_entry(self.method)

@@ -1,0 +1,75 @@
+"""The table of tasks: what an experiment can measure."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tasks.datasets.labels import Labels
+from tasks.study.methods import method_entry
+
+WORLDS = ("open", "closed")
+
+
+@dataclass(frozen=True)
+class TaskEntry:
+    """What planning, tuning and reports need to know of a task.
+
+    Attributes:
+        code: Where the function that measures it is. That takes a `tasks.metrics.observations.Scored`; or, if the task
+            predicts nothing, a `TrainingSet` and the `Evaluation`. It returns a `Result`.
+        predicts: Whether a method predicts each image's `pair` or its `obj`. With None, the task has no methods.
+        criterion: The metric that the validation split maximises when it chooses a setting.
+        headlines: The metrics by which results are ranked. The first one that is defined counts.
+        shown: The metrics that a report shows by default. If there are none, it shows all.
+        lower_is_better: The metrics for which the lowest value wins.
+        keys: The keys of an experiment that only this task reads, each with the reason to give if another task has it.
+        metric_versions: The version of each metric's formula, where that is above 1. Raising one recomputes this task's
+            results, and no others. Enter a new metric with version 2, because cached results lack it.
+    """
+
+    code: str
+    predicts: Literal["pair", "obj"] | None = None
+    criterion: str | None = None
+    headlines: tuple[str, ...] = ()
+    shown: tuple[str, ...] = ()
+    lower_is_better: tuple[str, ...] = ()
+    keys: Mapping[str, str] = field(default_factory=dict)
+    metric_versions: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def predicts_pairs(self) -> bool:
+        """Whether pairs compete for each image, so that the task has worlds and a bias."""
+        return self.predicts == "pair"
+
+    def can_use(self, method: str) -> bool:
+        """Return whether a method gives the scores that this task needs."""
+        return self.predicts_pairs or (self.predicts == "obj" and method_entry(method).scores_objects)
+
+    def can_choose(self, labels: Labels) -> bool:
+        """Return whether the validation split can choose a setting. For pairs, it needs both seen and unseen ones."""
+        images, seen_pairs, unseen_pairs = labels.counts("val")
+        return bool(seen_pairs and unseen_pairs) if self.predicts_pairs else bool(images)
+
+
+TASKS = {
+    "czsl": TaskEntry(
+        "tasks.metrics.czsl:measure_pairs",
+        predicts="pair",
+        criterion="auc_exact",
+        headlines=("hm_exact", "pair_acc"),
+        shown=("hm", "unseen", "hm_exact"),
+        keys={"world": "only the task czsl has worlds", "top_k": "only the task czsl ranks pairs"},
+    ),
+    "robustness": TaskEntry(
+        "tasks.metrics.robustness:measure_objects",
+        predicts="obj",
+        criterion="worst_group_acc",
+        headlines=("worst_group_acc",),
+        shown=("avg_acc", "worst_group_acc", "gap"),
+        lower_is_better=("gap",),
+    ),
+    "analysis": TaskEntry(
+        "tasks.metrics.analysis:analyse",
+        keys={"intrinsic_variance": "only the task analysis measures variances"},
+    ),
+}
