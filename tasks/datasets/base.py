@@ -1,4 +1,4 @@
-"""What every dataset format provides."""
+"""The interface of a dataset format, and the manifest of images and labels that a format returns."""
 
 import posixpath
 from abc import ABC, abstractmethod
@@ -13,13 +13,13 @@ from tasks.spec import Spec
 
 
 class DrawnImages(Protocol):
-    """Images that are made on demand, and have no files."""
+    """A source of images that are generated on demand and have no files."""
 
     def recipe(self, name: str) -> str:
-        """A text that determines the image's content."""
+        """Return a string that fully determines the content of the named image."""
 
     def read(self, name: str) -> bytes:
-        """The image, in a file format."""
+        """Return the named image, encoded as the bytes of an image file."""
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Manifest:
     """A dataset's images and labels.
 
     Attributes:
-        images: Each image's name, as `image_name` spells it.
-        labels: Their labels.
-        source: The folder that the names are relative to, or what draws the images.
+        images: Each image's name, as normalised by `image_name`.
+        labels: Each image's pair and split.
+        source: The folder that the images' paths are relative to, or the object that generates the images.
         warnings: What the user should know about how the dataset was read.
-        paths: Where each image lies, relative to the folder, if that is not its name.
-        benchmark: Which published dataset this seems to be.
-        split_anew: If the split is orch's own, what makes it again without some of the images.
+        paths: Each image's path relative to the folder. None means that the names are the paths.
+        benchmark: The name of the published dataset that this one seems to be, if any.
+        split_anew: A function that redoes the split without the given images. None unless orch made the split.
     """
 
     images: Sequence[str]
@@ -46,27 +46,30 @@ class Manifest:
 
     @property
     def made_split(self) -> bool:
-        """Whether the split is orch's own."""
+        """Whether orch made the split, because the dataset came without one."""
         return self.split_anew is not None
 
     @property
     def files(self) -> Sequence[str]:
-        """What to ask the source for, for each image."""
+        """The path or name under which `source` has each image."""
         return self.images if self.paths is None else self.paths
 
     def without(self, images: Collection[str]) -> "Manifest":
-        """Return the manifest that lacks some images. A made split is made as if they had never been listed."""
+        """Return a manifest without the given images.
+
+        If orch made the split, the split is redone as if those images had never been listed.
+        """
         kept = self.select([row for row, image in enumerate(self.images) if image not in images])
         return replace(self.split_anew(images), paths=kept.paths) if self.split_anew and kept.images else kept
 
     def select(self, rows: Sequence[int]) -> Self:
-        """The manifest of some of the images."""
+        """Return a manifest of only the images at the given positions."""
         images, paths = ([names[row] for row in rows] for names in (self.images, self.files))
         return replace(self, images=images, paths=paths, labels=self.labels.select(rows))
 
 
 class DatasetSpec(Spec, ABC):
-    """A dataset's entry in a sweep file. Where `skip_bad_images` is not given, the sweep's counts."""
+    """A dataset's entry in a sweep file. If it omits `skip_bad_images`, the sweep's setting applies."""
 
     format: str
     skip_bad_images: bool | None = None
@@ -74,13 +77,13 @@ class DatasetSpec(Spec, ABC):
 
     @abstractmethod
     def load(self) -> Manifest:
-        """Read the labels, but no image.
+        """Read the dataset's labels and return its manifest. No image is opened.
 
         Raises:
-            InputError: If they are missing or malformed.
+            InputError: If the labels are missing or malformed.
         """
 
 
 def image_name(text: str) -> str:
-    r"""One spelling for all the ways to write a path, such as `./a/b.jpg` and `a\b.jpg`."""
+    r"""Normalise an image's path, so that spellings such as `./a/b.jpg` and `a\b.jpg` give the same name."""
     return posixpath.normpath(text.strip().replace("\\", "/"))

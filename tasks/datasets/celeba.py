@@ -1,4 +1,7 @@
-"""The `celeba` format, official or from Kaggle. The attribute is the sex, and the object the hair's colour."""
+"""The `celeba` format, which reads the official CelebA release or the copy on Kaggle.
+
+An image's attribute is the person's sex, and its object is the hair colour.
+"""
 
 import re
 from collections.abc import Iterator
@@ -21,7 +24,7 @@ _TO_SPACES = str.maketrans(',;"', "   ")
 
 
 class CelebaSpec(DatasetSpec):
-    """The dataset's folder at `path`. `images` is their folder, if it is somewhere unusual."""
+    """CelebA in the folder `path`. Set `images` if the folder of images is somewhere unusual."""
 
     path: SweepPath
     images: SweepPath | None = None
@@ -35,11 +38,12 @@ class CelebaSpec(DatasetSpec):
             raise MissingInputError(f"{root}: there is no {_PARTITION}.txt or .csv. See `orch data get celeba`.")
         labelled, splits = list(_read_attributes(attributes)), dict(_read_partition(partition))
         records = [Record(*entry, splits[entry[1]]) for entry in labelled if entry[1] in splits]
-        lone = len(labelled) + len(splits) - 2 * len(records)
+        unmatched = len(labelled) + len(splits) - 2 * len(records)
         note = (
-            f"{root}: {counted(lone, 'image')} left out, being in only one of {attributes.name} and {partition.name}."
+            f"{root}: {counted(unmatched, 'image')} left out, being in only one of {attributes.name} and "
+            f"{partition.name}."
         )
-        manifest = build_manifest(partition, records, root, [note] if lone else [])
+        manifest = build_manifest(partition, records, root, [note] if unmatched else [])
 
         homes = [self.images] if self.images else search(root, _IMAGES) or [root / _IMAGES]
         layouts = [under(root, folder, manifest.images) for home in homes for folder in (home, home / _IMAGES)]
@@ -53,14 +57,20 @@ def _find_list(root: Path, name: str) -> Path | None:
 
 
 def _lines(file: Path) -> Iterator[tuple[str, list[str]]]:
-    """No value of these lists holds a space, and copies separate them by anything."""
+    """Yield the location (such as `line 7`) and the values of each non-empty line.
+
+    Copies of CelebA use different separators. No value contains a space, so every separator is treated as a space.
+    """
     for number, line in enumerate(read_text(file).translate(_TO_SPACES).split("\n"), start=1):
         if values := line.split():
             yield f"line {number}", values
 
 
 def _read_attributes(file: Path) -> Iterator[tuple[str, str, str, str]]:
-    """Each image's place, name, attribute and object. Headings count from the right, as the first may be blank."""
+    """Yield each image's location in the file, name, attribute and object.
+
+    Columns are counted from the right, because the first column may have no heading.
+    """
     lines, wanted = _lines(file), [name.lower() for name in _CODES]
     header = next((row for _, values in lines if set(row := [value.lower() for value in values]) >= set(wanted)), None)
     if header is None:

@@ -1,4 +1,4 @@
-"""The `czsl` format: the layout that MIT-States, UT-Zappos, VAW-CZSL, Clothing16K and C-GQA share."""
+"""The `czsl` format: the common layout of MIT-States, UT-Zappos, VAW-CZSL, Clothing16K and C-GQA."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +19,10 @@ _UNUSED = "NA"
 
 
 class CzslSpec(DatasetSpec):
-    """The dataset's folder, or its `.t7` file, at `path`. `images` is their folder, if it is somewhere unusual."""
+    """A dataset in the common layout.
+
+    `path` is the dataset's folder or its `.t7` file. Set `images` if the folder of images is somewhere unusual.
+    """
 
     path: SweepPath
     images: SweepPath | None = None
@@ -30,7 +33,11 @@ class CzslSpec(DatasetSpec):
 
 
 def read_common_layout(root: Path, file: Path, images: Path | None = None) -> Manifest:
-    """The dataset that a `.t7` describes. An image's split is its record's `set`: the pair lists overlap."""
+    """Return the manifest of the dataset that a `.t7` metadata file describes.
+
+    An image's split comes from the `set` field of its record. The pair lists cannot give the split, because one pair
+    may be in several lists.
+    """
     numbered = [(n, r) for n, r in enumerate(read_t7(file), start=1) if _UNUSED not in (r["attr"], r["set"])]
     if not numbered:
         raise InputError(f"{file}: it has no usable record. Download it again.")
@@ -44,7 +51,8 @@ def read_common_layout(root: Path, file: Path, images: Path | None = None) -> Ma
             notes.append(
                 f"{file}: {counted(len(numbered) - len(kept), 'record')} left out, as no list has their pairs."
             )
-        numbered, trained = kept, {(r["attr"], r["obj"]) for _, r in kept if r["set"] == "train"}
+        numbered = kept
+        trained = {(r["attr"], r["obj"]) for _, r in kept if r["set"] == "train"}
         for pairs, what in (
             (lists["train"] - trained, "with no training image, which count as unseen"),
             (trained - lists["train"], "too few: these have training images, and count as seen"),
@@ -59,7 +67,17 @@ def read_common_layout(root: Path, file: Path, images: Path | None = None) -> Ma
 
 
 def _locate(root: Path, home: Path, chosen: Path | None, records: Sequence[Mapping[str, str]]) -> list[str]:
-    """Reorganised images lie under their names; raw ones under `attr obj` folders, or under their `_image`."""
+    """Return the path of each record's image, relative to `root`.
+
+    In a reorganised copy, an image is at the path in its record's `image` field. In a raw download, it is in a folder
+    named `attr obj`, or at the path in the `_image` field.
+
+    Args:
+        root: The dataset's folder.
+        home: The folder of the `.t7` file.
+        chosen: The folder of images that the user named, if any. No other folder is then searched.
+        records: The records of the `.t7` file.
+    """
 
     def spaced(record: Mapping[str, str]) -> str:
         return record["image"].replace(f"{record['attr']}_{record['obj']}/", f"{record['attr']} {record['obj']}/", 1)

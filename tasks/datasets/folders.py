@@ -1,4 +1,4 @@
-"""The `folders` format: images in `attr_obj/` or `attr/obj/`, perhaps under `train/`, `val/` and `test/`."""
+"""The `folders` format: images in `attr_obj/` or `attr/obj/` folders, optionally under `train/`, `val/`, `test/`."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -20,7 +20,10 @@ Parts = tuple[str, ...]
 
 
 class FoldersSpec(HoldoutSpec):
-    """The folder at `path`. `separator` is what stands between a folder's attribute and its object."""
+    """A dataset whose labels are the names of the folders under `path`.
+
+    `separator` is the text between the attribute and the object in a folder's name. By default it is detected.
+    """
 
     path: SweepPath
     separator: Annotated[str, Field(min_length=1)] | None = None
@@ -38,7 +41,7 @@ class FoldersSpec(HoldoutSpec):
         notes = [note + first_few(sorted(ignored), limit=5)] if ignored else []
 
         folders = {parts[:-1] for parts in nested}
-        start = 0  # folders that hold everything, such as `images`, say nothing
+        start = 0  # skip leading folders that hold every image, such as `images`: they name no label
         while len({folder[start] for folder in folders}) == 1 and min(map(len, folders)) > start + 1:
             start += 1
         has_splits = all(folder[start].lower() in SPLIT_NAMES and len(folder) > start + 1 for folder in folders)
@@ -50,14 +53,10 @@ class FoldersSpec(HoldoutSpec):
                 f"{self.path}: beside `train` there are folders that name no split. Rename them `val` or `test`, or "
                 f"move them away:{first_few(others)}"
             )
-        pairs = self._pairs({folder[start + has_splits :] for folder in folders})
+        pair_start = start + 1 if has_splits else start
+        pairs = self._pairs({folder[pair_start:] for folder in folders})
         records = [
-            Record(
-                "/".join(parts),
-                "/".join(parts),
-                *pairs[parts[start + has_splits : -1]],
-                *parts[start : start + has_splits],
-            )
+            Record("/".join(parts), "/".join(parts), *pairs[parts[pair_start:-1]], *parts[start:pair_start])
             for parts in nested
         ]
         if has_splits:
@@ -66,6 +65,7 @@ class FoldersSpec(HoldoutSpec):
         return replace(manifest, paths=[record.image for record in records])
 
     def _pairs(self, folders: Collection[Parts]) -> dict[Parts, tuple[str, str]]:
+        """Return the attribute and the object that each folder's path names."""
         depths = {len(folder): "/".join(folder) for folder in sorted(folders, reverse=True)}
         if set(depths) == {2}:
             return {folder: (folder[0], folder[1]) for folder in folders}

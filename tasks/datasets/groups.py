@@ -1,4 +1,4 @@
-"""What the group-robustness benchmarks share: labels and splits that are given as codes."""
+"""Helpers for the group-robustness benchmarks, Waterbirds and CelebA, which give labels and splits as codes."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,10 +14,12 @@ SPLIT_CODES: Mapping[str, str] = {"0": "train", "1": "val", "2": "test", **SPLIT
 
 
 def decoded(codes: Mapping[str, str], value: str, file: Path, place: str, column: str) -> str:
-    """What a code stands for.
+    """Return the label or split that the code `value` stands for.
+
+    `file`, `place` and `column` say where the value was read, for the error message.
 
     Raises:
-        InputError: If it is unknown.
+        InputError: If `value` is not one of the `codes`.
     """
     if (meaning := codes.get(value) or codes.get(value.lower().removesuffix(".0"))) is None:
         expected = ", ".join(code for code in codes if not code.isalpha())
@@ -26,10 +28,10 @@ def decoded(codes: Mapping[str, str], value: str, file: Path, place: str, column
 
 
 def reorganised(root: Path, benchmark: str, missing: str) -> Manifest:
-    """A copy that was put into the common layout, and lost its own lists.
+    """Read a copy of a benchmark that was converted to the `czsl` layout and lacks its original label files.
 
     Raises:
-        MissingInputError: Naming the `missing` file, if it is no such copy either.
+        MissingInputError: If `root` has no `czsl` metadata either. The message names the `missing` label file.
     """
     if not (files := search(root, METADATA, depth=1)):
         raise MissingInputError(f"{root}: there is no {missing}. See `orch data get {benchmark}`.")

@@ -1,4 +1,7 @@
-"""A seeded split for images that come without one. It holds pairs out, and keeps every concept in training."""
+"""A seeded split for datasets that come without one.
+
+Some pairs are held out of training, but every attribute and every object keeps training images.
+"""
 
 import hashlib
 import math
@@ -22,14 +25,15 @@ _KEYS = ("seed", "unseen_share", "val_share", "test_share")
 
 
 class HoldoutSpec(DatasetSpec):
-    """A format whose images may need splitting.
+    """The base of the dataset formats whose images may come without a split.
 
     Attributes:
-        seed: Which split it is. Hashes order the pairs and images, so it is the same on every machine, and in any
-            order of rows.
-        unseen_share: Of the pairs, how many to hold out of training. They go to `test` and `val` in turn.
-        val_share: Of each seen pair's images, how many go to `val`.
-        test_share: Likewise.
+        seed: The seed of the split. Pairs and images are ordered by hashes, so the split is the same on every machine
+            and does not depend on the order of the rows.
+        unseen_share: The fraction of pairs to hold out of training. Held-out pairs alternate between `test` and `val`.
+            If there is only one, its images are split between them.
+        val_share: The fraction of each seen pair's images that go to `val`.
+        test_share: The fraction of each seen pair's images that go to `test`.
     """
 
     seed: Annotated[int, Field(ge=0)] = 0
@@ -44,12 +48,12 @@ class HoldoutSpec(DatasetSpec):
         return self
 
     def refuse_holdout_keys(self, path: Path) -> None:
-        """Say that keys are without effect, as the images have a split of their own."""
+        """Raise an `InputError` if `seed` or a share is set. Call this for a dataset that has its own split."""
         if given := [key for key in _KEYS if key in self.model_fields_set]:
             raise InputError(f"{path}: these images have their own split, so `{given[0]}` does nothing. Delete it.")
 
     def split_and_build(self, path: Path, records: Sequence[Record], folder: Path, warnings: Sequence[str]) -> Manifest:
-        """The manifest of records that have no split."""
+        """Assign a split to each record, and return the manifest of the records."""
 
         def split_anew(left_out: Collection[str]) -> Manifest:
             kept = [record for record in listed if image_name(record.image) not in left_out]
@@ -62,7 +66,7 @@ class HoldoutSpec(DatasetSpec):
             members[record.attr, record.obj].add(image_name(record.image))
         unseen, splits = self._hold_out(members), dict[tuple[Pair, str], Split]()
         for pair, names in members.items():
-            ordered = sorted(names, key=self._chance)
+            ordered = sorted(names, key=self._uniform)
             splits |= zip(((pair, name) for name in ordered), self._splits(pair, len(names), unseen), strict=True)
         records = [
             record._replace(split=splits[(record.attr, record.obj), image_name(record.image)]) for record in records
@@ -74,29 +78,37 @@ class HoldoutSpec(DatasetSpec):
         return replace(build_manifest(path, records, folder, notes), split_anew=split_anew)
 
     def _hold_out(self, pairs: Collection[Pair]) -> dict[Pair, int]:
-        """Numbered pairs whose attribute and object each stay in another; first those that leave each in two."""
+        """Choose the pairs to hold out of training, and number them in the order of choice.
+
+        A pair can be held out only if its attribute and its object each remain in another seen pair. Pairs that leave
+        both in at least two seen pairs are chosen first.
+        """
         attrs, objs = Counter(attr for attr, _ in pairs), Counter(obj for _, obj in pairs)
-        wanted, ordered = math.ceil(self.unseen_share * len(pairs)), sorted(pairs, key=lambda pair: self._chance(*pair))
+        wanted = math.ceil(self.unseen_share * len(pairs))
+        ordered = sorted(pairs, key=lambda pair: self._uniform(*pair))
         unseen: dict[Pair, int] = {}
         for least in (2, 1):
             for attr, obj in ordered:
                 if len(unseen) < wanted and (attr, obj) not in unseen and min(attrs[attr], objs[obj]) > least:
-                    unseen[attr, obj], attrs[attr], objs[obj] = len(unseen), attrs[attr] - 1, objs[obj] - 1
+                    unseen[attr, obj] = len(unseen)
+                    attrs[attr] -= 1
+                    objs[obj] -= 1
         return unseen
 
     def _splits(self, pair: Pair, count: int, unseen: Mapping[Pair, int]) -> list[Split]:
+        """Return a split for each of the `count` images of a pair. `unseen` is the result of `_hold_out`."""
         if pair in unseen:
-            # A lone unseen pair is shared, or validation could choose nothing.
+            # A single unseen pair is split between `val` and `test`: choosing settings needs an unseen pair in `val`.
             share = 0.0 if not self.val_share else 0.5 if len(unseen) == 1 else unseen[pair] % 2
             val = int(share * count)
             test = count - val
-        else:  # rounding by chance keeps the shares right over many small pairs
-            test = min(int(self.test_share * count + self._chance("test", *pair)), count - 1)
-            val = min(int(self.val_share * count + self._chance("val", *pair)), count - 1 - test)
+        else:  # random rounding keeps the overall shares right when many pairs have few images
+            test = min(int(self.test_share * count + self._uniform("test", *pair)), count - 1)
+            val = min(int(self.val_share * count + self._uniform("val", *pair)), count - 1 - test)
         sizes: dict[Split, int] = {"test": test, "val": val, "train": count - test - val}
         return [split for split, size in sizes.items() for _ in range(size)]
 
-    def _chance(self, *names: str) -> float:
-        """A number in [0, 1)."""
+    def _uniform(self, *names: str) -> float:
+        """Return a pseudo-random number in [0, 1) that depends only on the seed and the names."""
         text = "\0".join([str(self.seed), *names]).encode(errors="backslashreplace")
         return int.from_bytes(hashlib.sha256(text).digest()[:6]) / 2**48

@@ -1,4 +1,7 @@
-"""The labels of a dataset, as numbers."""
+"""The labels of a dataset, encoded as integers.
+
+In array shapes, `n` is the number of images, `A` the number of attributes and `O` the number of objects.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,13 +16,13 @@ Concept = Literal["attr", "obj"]
 PromptKind = Literal["pair", "attr", "obj"]
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
-NO_SPLIT = -1  # in place of a split's number, for an image that a cell leaves out
+NO_SPLIT = -1  # the split index of an image that a cell leaves out
 MAX_PAIRS = 5_000_000
 MAX_CONCEPTS = 20_000
 
 
 def require_few_pairs(attrs: int, objs: int, where: str = "the labels") -> None:
-    """Refuse a vocabulary beyond the limits."""
+    """Raise an `InputError` if the numbers of attributes and objects exceed `MAX_PAIRS` or `MAX_CONCEPTS`."""
     if attrs * objs > MAX_PAIRS or attrs + objs > MAX_CONCEPTS:
         raise InputError(
             f"{where}: {attrs:,} attributes and {objs:,} objects make {attrs * objs:,} pairs, and the limits are "
@@ -35,7 +38,7 @@ class Labels:
         attrs: The attributes of all splits, sorted.
         objs: The objects of all splits, sorted.
         pairs: `(n,)` each image's pair number, `attr * len(objs) + obj`.
-        splits: `(n,)` each image's place in `SPLITS`.
+        splits: `(n,)` each image's split, as an index into `SPLITS`, or `NO_SPLIT`.
     """
 
     attrs: tuple[str, ...]
@@ -47,7 +50,10 @@ class Labels:
     def from_names(
         cls, attrs: Sequence[str], objs: Sequence[str], splits: Sequence[Split], listed: Iterable[tuple[str, str]] = ()
     ) -> Self:
-        """Number the attribute, object and split of each image. The concepts of `listed` pairs need no image."""
+        """Build labels from the names of each image's attribute, object and split.
+
+        The attributes and objects of the `listed` pairs join the vocabulary even if no image shows them.
+        """
         more = list(listed)
         attr_numbers = {name: number for number, name in enumerate(sorted({*attrs, *(attr for attr, _ in more)}))}
         obj_numbers = {name: number for number, name in enumerate(sorted({*objs, *(obj for _, obj in more)}))}
@@ -58,43 +64,44 @@ class Labels:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """How many attributes and objects there are."""
+        """The number of attributes and the number of objects, `(A, O)`."""
         return len(self.attrs), len(self.objs)
 
     def select(self, rows: Sequence[int]) -> Self:
-        """The labels of some images. Attributes and objects keep their numbers."""
+        """Return the labels of the images at the given positions. Attributes and objects keep their numbers."""
         return replace(self, pairs=self.pairs[rows], splits=self.splits[rows])
 
     def rows(self, split: Split) -> NDArray[np.intp]:
-        """The positions of the split's images."""
+        """Return the positions of the split's images."""
         return np.flatnonzero(self.splits == SPLITS.index(split))
 
     def pairs_of(self, split: Split) -> NDArray[np.int64]:
-        """The pair of each of the split's images."""
+        """Return the pair number of each image in the split."""
         return self.pairs[self.rows(split)]
 
     def mask(self, split: Split) -> NDArray[np.bool_]:
-        """`(A, O)` whether the split has an image of each pair."""
+        """Return an `(A, O)` mask of the pairs that have an image in the split."""
         mask = np.zeros(self.shape, dtype=bool)
         mask.flat[self.pairs_of(split)] = True
         return mask
 
     def counts(self, split: Split) -> tuple[int, int, int]:
-        """How many images, seen pairs and unseen pairs the split has."""
+        """Return the numbers of images, seen pairs and unseen pairs in the split."""
         pairs, seen = self.mask(split), self.mask("train")
         return len(self.rows(split)), int((pairs & seen).sum()), int((pairs & ~seen).sum())
 
     def candidates(self, world: str, split: Split) -> NDArray[np.bool_]:
-        """`(A, O)` the pairs that compete for the split's images."""
+        """Return an `(A, O)` mask of the pairs that can be predicted for the split's images.
+
+        The open world has every pair. The closed world has the seen pairs and the pairs of this split.
+        """
         return np.ones(self.shape, dtype=bool) if world == "open" else self.mask("train") | self.mask(split)
 
     def untrained(self) -> tuple[list[str], list[str], int]:
-        """The attributes and objects that have no training image, and how many test images have one of them."""
+        """Return the attributes and objects with no training image, and the number of test images that show any."""
         seen = self.mask("train")
         has_attr, has_obj = seen.any(axis=1), seen.any(axis=0)
         affected = ~np.outer(has_attr, has_obj).ravel()[self.pairs_of("test")]
-        attrs, objs = (
-            [self.attrs[a] for a in np.flatnonzero(~has_attr)],
-            [self.objs[o] for o in np.flatnonzero(~has_obj)],
-        )
+        attrs = [self.attrs[a] for a in np.flatnonzero(~has_attr)]
+        objs = [self.objs[o] for o in np.flatnonzero(~has_obj)]
         return attrs, objs, int(affected.sum())

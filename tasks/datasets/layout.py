@@ -1,4 +1,4 @@
-"""Finding a benchmark's files wherever its download, or one of the field's scripts, has put them. Nothing is moved."""
+"""Finding a benchmark's files wherever its download or a common preparation script put them. No file is moved."""
 
 import os
 from collections import Counter
@@ -13,12 +13,16 @@ from tasks.errors import InputError, MissingInputError, nearest
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".7z")
 _IMAGE_FOLDERS = ("images", "_images", "img_align_celeba", "ut-zap50k-images")
 
-# From an image's row to its path under the root, if this layout has one for it.
+# A layout is one way in which images may be arranged on disk. It maps an image's row to the image's path relative to
+# the dataset's root, or to None if the layout has no path for that image.
 Layout = Callable[[int], str | None]
 
 
 def entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    """A folder's entries by name, without the hidden ones that archivers and desktops leave; none if it is absent."""
+    """Return a folder's entries sorted by name, or an empty list if the folder does not exist.
+
+    Hidden entries, such as those that archivers and desktops leave behind, are skipped.
+    """
     try:
         with os.scandir(folder) as found:
             return sorted((e for e in found if not e.name.startswith((".", "__MACOSX"))), key=lambda entry: entry.name)
@@ -29,9 +33,10 @@ def entries(folder: Path | str) -> list[os.DirEntry[str]]:
 
 
 def walk(folder: Path, above: tuple[Path, ...] = (), *, strict: bool = True) -> Iterator[tuple[str, ...]]:
-    """Yield the parts of the relative path of each file under a folder. Links are followed, but not in a circle.
+    """Yield the relative path of each file under a folder, as a tuple of its parts.
 
-    A subfolder that cannot be read is an error if `strict`, and is otherwise yielded like a file.
+    Symbolic links are followed unless they form a cycle. A subfolder that cannot be read is an error if `strict`, and
+    is otherwise yielded like a file.
     """
     above = (*above, folder.resolve())
     for entry in entries(folder):
@@ -43,12 +48,15 @@ def walk(folder: Path, above: tuple[Path, ...] = (), *, strict: bool = True) -> 
 
 
 def find_root(path: Path) -> Path:
-    """The folder that `path` means: itself, that of a file, or one beside it with another name of the same benchmark.
+    """Return the dataset folder that `path` refers to.
+
+    This is `path` itself if it is a folder, and its parent if it is a file. If `path` does not exist but is named after
+    a benchmark, a sibling folder with another of that benchmark's names is used.
 
     Raises:
-        InputError: If there is none, or it is an archive.
+        InputError: If no folder is found, or `path` is an archive.
     """
-    if os.path.isdir(path):  # noqa: PTH112 - Path's own raises on a name that is too long
+    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
         return path
     if os.path.exists(path):  # noqa: PTH110
         if path.name.lower().endswith(_ARCHIVES):
@@ -66,7 +74,10 @@ def find_root(path: Path) -> Path:
 
 
 def search(root: Path, pattern: str, *, depth: int = 2) -> list[Path]:
-    """The nearest entries to `root` whose names match, in any letter case. Folders of images are not entered."""
+    """Return the shallowest entries under `root` whose lower-cased names match the glob `pattern`.
+
+    The search descends at most `depth` levels of subfolders, and does not enter folders of images.
+    """
     level = [root]
     for _ in range(depth + 1):
         found = [entry for folder in level for entry in entries(folder)]
@@ -77,7 +88,7 @@ def search(root: Path, pattern: str, *, depth: int = 2) -> list[Path]:
 
 
 def by_file_name(root: Path, folder: Path, names: Sequence[str]) -> Layout:
-    """The layout in which images keep only their file names, in the subfolders of `folder`."""
+    """Return a layout that finds each image by its file name alone, in any direct subfolder of `folder`."""
 
     @cache
     def paths() -> dict[str, str]:
@@ -90,7 +101,10 @@ def by_file_name(root: Path, folder: Path, names: Sequence[str]) -> Layout:
 
 
 def locate_images(root: Path, count: int, layouts: Sequence[Layout]) -> list[str]:
-    """Each image's path in the first layout that has its file. A missing one gets that of the commonest layout."""
+    """Return the path of each of `count` images, taken from the first layout in which the image's file exists.
+
+    An image that is missing from every layout gets its path in the layout that matched the most images.
+    """
 
     @cache
     def listing(folder: str) -> frozenset[str]:
@@ -110,6 +124,6 @@ def locate_images(root: Path, count: int, layouts: Sequence[Layout]) -> list[str
 
 
 def under(root: Path, folder: Path, names: Sequence[str | None]) -> Layout:
-    """The layout in which `names` are relative to `folder`."""
+    """Return the layout in which each image's name is its path relative to `folder`."""
     start = os.path.relpath(folder, root)
     return lambda row: names[row] and f"{start}/{names[row]}"

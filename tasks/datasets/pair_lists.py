@@ -1,4 +1,7 @@
-"""The `{train,val,test}_pairs.txt` beside a `.t7`. They give the vocabulary, and never an image's split."""
+"""Reading the `{train,val,test}_pairs.txt` lists that come with a `.t7` metadata file.
+
+The lists give the vocabulary. They never decide an image's split.
+"""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -11,24 +14,27 @@ Pair = tuple[str, str]
 
 
 def read_pair_lists(folder: Path, recorded: Collection[Pair], notes: list[str]) -> dict[Split, set[Pair]] | None:
-    """Each split's listed pairs, spelled as in the `recorded` ones; or None unless all three lists are there."""
+    """Return the pairs that are listed for each split, or None unless all three lists exist.
+
+    Labels are respelled to match the `recorded` pairs, which come from the `.t7` file. Warnings are added to `notes`.
+    """
     paths = {split: folder / f"{split}_pairs.txt" for split in SPLITS}
     if absent := [path.name for path in paths.values() if not path.is_file()]:
         if len(absent) < len(paths):
             notes.append(f"{folder} lacks {' and '.join(absent)}, so the pairs are taken from the records alone.")
         return None
-    attrs, objs = ({_plain(name): name for name in names} for names in zip(*recorded, strict=True))
-    lines = {_plain(" ".join(pair)): pair for pair in recorded}
+    attrs, objs = ({_normalised(name): name for name in names} for names in zip(*recorded, strict=True))
+    lines = {_normalised(" ".join(pair)): pair for pair in recorded}
 
     def pair_of(path: Path, number: int, line: str) -> Pair:
-        if "+" not in line and _plain(line) in lines:  # either label may hold spaces
-            return lines[_plain(line)]
+        if "+" not in line and _normalised(line) in lines:  # either label may hold spaces
+            return lines[_normalised(line)]
         parts = line.split("+" if "+" in line else None, 1)
         if len(parts) < 2 or not all(map(str.strip, parts)):
             raise InputError(
                 f"{path}, line {number}: expected `attribute object` or `attribute+object`, not {line[:80]!r}."
             )
-        return attrs.get(_plain(parts[0]), parts[0].strip()), objs.get(_plain(parts[1]), parts[1].strip())
+        return attrs.get(_normalised(parts[0]), parts[0].strip()), objs.get(_normalised(parts[1]), parts[1].strip())
 
     return {
         split: {
@@ -38,5 +44,5 @@ def read_pair_lists(folder: Path, recorded: Collection[Pair], notes: list[str]) 
     }
 
 
-def _plain(label: str) -> str:
+def _normalised(label: str) -> str:
     return " ".join(label.replace("_", " ").lower().split())

@@ -1,4 +1,4 @@
-"""The sentences that stand for pairs, attributes and objects."""
+"""Building the prompts: the sentences that name pairs, attributes and objects."""
 
 import re
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ _NEWER_KEYS = ("dots", "capitals", "in_pairs", "in_concepts")
 
 
 class Spelling(Spec):
-    """Changes to how labels are written, for one kind of prompt. A key that is None is taken from `Prompts`."""
+    """Overrides of how labels are written in one kind of prompt. A key that is None is taken from `Prompts`."""
 
     underscores: Underscores | None = None
     dots: Dots | None = None
@@ -28,18 +28,18 @@ class Spelling(Spec):
 
 
 class Prompts(Spec):
-    """Templates, and how labels are worded in them.
+    """The prompt templates, and the rules for writing labels in them.
 
     Attributes:
         pair: The template of a pair.
         attr: The template of an attribute.
         obj: The template of an object.
         underscores: Whether a label's underscores become spaces, or are kept.
-        dots: Whether its dots become spaces, or are kept.
-        capitals: Whether its capital letters become lower case, or are kept.
-        phrases: Words that replace a label, exactly as they are written.
-        in_pairs: What differs from those four keys in the prompts of pairs.
-        in_concepts: What differs from them in the prompts of single attributes and objects.
+        dots: Whether a label's dots become spaces, or are kept.
+        capitals: Whether a label's capital letters become lower case, or are kept.
+        phrases: Replacement text for some labels. The text is used exactly as written.
+        in_pairs: Overrides of `underscores`, `dots`, `capitals` and `phrases` for the prompts of pairs.
+        in_concepts: Overrides of the same four keys for the prompts of single attributes and objects.
     """
 
     pair: str = "a photo of a {attr} {obj}"
@@ -62,7 +62,7 @@ class Prompts(Spec):
         return template
 
     def overridden_by(self, other: Self) -> Self:
-        """Return these prompts with every key that `other` gives taken from there. Mappings are merged key by key."""
+        """Return a copy in which the keys that `other` sets take its values. Mappings are merged key by key."""
         return self.model_validate(_merged(self.model_dump(), other.model_dump(exclude_unset=True)))
 
     def definition(self) -> dict[str, Any]:
@@ -80,9 +80,9 @@ class Prompts(Spec):
         return [phrases.get(label, change_case(label.translate(spaces))) for label in labels]
 
     def fill(self, kind: PromptKind, labels: Labels, numbers: Iterable[int]) -> list[str]:
-        """The prompts of the pairs, attributes or objects with these numbers."""
+        """Return the prompt of each pair, attribute or object (as `kind` says) whose number is in `numbers`."""
         attrs, objs = self.words(kind, labels.attrs), self.words(kind, labels.objs)
-        # Lone braces are doubled, so that format() sees the placeholders alone.
+        # Escape every other brace, so that format() sees only the placeholders.
         template = re.sub(r"(\{attr\}|\{obj\})|[{}]", lambda match: match[1] or match[0] * 2, getattr(self, kind))
         if kind == "pair":
             return [template.format(attr=attrs[n // len(objs)], obj=objs[n % len(objs)]) for n in numbers]

@@ -1,4 +1,4 @@
-"""The field's benchmarks: what their folders are called, and their published counts."""
+"""The standard benchmarks: the names of their folders, and their published counts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,11 +23,11 @@ class Benchmark:
     """A published dataset.
 
     Attributes:
-        title: Its name in papers.
-        folders: The names that its downloads and the field's scripts give its folder.
-        shape: How many attributes and objects it has.
-        counts: For each split: images, seen pairs and unseen pairs.
-        confirmed: Whether those counts have been checked against a source. If not, no warning rests on them.
+        title: The dataset's name in papers.
+        folders: The names that downloads and common preparation scripts give the dataset's folder.
+        shape: The number of attributes and the number of objects.
+        counts: For each split, the numbers of images, seen pairs and unseen pairs.
+        confirmed: Whether the counts have been checked against a source. Unchecked counts never cause a warning.
     """
 
     title: str
@@ -54,7 +54,7 @@ BENCHMARKS = {
         (16, 12),
         _counts((22_998, 83, 0), (3_214, 15, 15), (2_914, 18, 18)),
     ),
-    # The published pair counts of its validation split may be swapped.
+    # The published pair counts of C-GQA's validation split may be swapped.
     "cgqa": Benchmark(
         "C-GQA", ("cgqa", "c-gqa"), (413, 674), _counts((26_920, 5_592, 0), (7_280, 1_252, 1_040), (5_098, 888, 923))
     ),
@@ -85,24 +85,27 @@ BENCHMARKS = {
         _counts((162_770, 4, 0), (19_867, 4, 0), (19_962, 4, 0)),
     ),
 }
-# The training images of each pair, in the pairs' order. Regenerated copies of Waterbirds differ only in these.
+# The number of training images of each pair, by pair number. Regenerated copies of Waterbirds differ only in these.
 _TRAINING_GROUPS = {"waterbirds": [3_498, 56, 184, 1_057], "celeba": [22_880, 71_629, 1_387, 66_874]}
 _OLD_CGQA = (453, 870)
 
 
 def named_by(folder: Path) -> str | None:
-    """The benchmark whose folder has such a name."""
+    """Return the name of the benchmark that the folder's name suggests, or None."""
     return next((name for name, known in BENCHMARKS.items() if folder.name.lower() in known.folders), None)
 
 
 def recognise(folder: Path, labels: Labels) -> str | None:
-    """The benchmark in the common layout that has this vocabulary, or else this folder's name."""
+    """Return the name of the benchmark that a dataset in the `czsl` layout seems to be, or None.
+
+    The numbers of attributes and objects are tried first, and then the folder's name.
+    """
     shapes = {known.shape: name for name, known in BENCHMARKS.items() if known.shape != (2, 2)} | {_OLD_CGQA: "cgqa"}
     return shapes.get(labels.shape) or named_by(folder)
 
 
 def differing_counts(manifest: "Manifest") -> str | None:
-    """How a copy of a benchmark is known to differ from the published one."""
+    """Describe how a copy of a benchmark differs from the published counts. Return None if no difference is known."""
     if manifest.benchmark is None or not (known := BENCHMARKS[manifest.benchmark]).confirmed:
         return None
     labels, ending = manifest.labels, "Its results cannot be compared with published ones."

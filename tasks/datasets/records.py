@@ -1,4 +1,4 @@
-"""Checking a dataset's records, whichever format they came from."""
+"""Validating a dataset's records and building its manifest, whichever format the records came from."""
 
 import unicodedata
 from collections import Counter
@@ -23,7 +23,7 @@ SPLIT_NAMES: dict[str, Split] = {
 
 
 class Record(NamedTuple):
-    """One image as a file lists it, and its `place` there, such as `line 7`."""
+    """One image as a label file lists it. `place` is the record's location in the file, such as `line 7`."""
 
     place: str
     image: str
@@ -33,10 +33,10 @@ class Record(NamedTuple):
 
 
 def tidy_records(file: Path, records: Sequence[Record], notes: list[str]) -> list[Record]:
-    """The records with one spelling for each label. What is merged is added to `notes`.
+    """Return the records with one spelling for each label. A warning about merged labels is added to `notes`.
 
     Raises:
-        InputError: On an empty value.
+        InputError: If a record has an empty value, or there are too many attributes and objects.
     """
     if empty := [f"{r.place}: no {Record._fields[r.index('')]}" for r in records if "" in r]:
         raise InputError(f"{file}: every row needs a value in each column. Fill in or delete:{first_few(empty)}")
@@ -56,7 +56,10 @@ def build_manifest(
     warnings: Sequence[str] = (),
     listed: Iterable[tuple[str, str]] = (),
 ) -> Manifest:
-    """The manifest of the records of `file`, whose images lie in `folder`. `listed` pairs add to the vocabulary.
+    """Validate the records that were read from `file`, and return their manifest.
+
+    Image paths are relative to `folder`. The attributes and objects of the `listed` pairs join the vocabulary even if
+    no image shows them.
 
     Raises:
         InputError: On an empty value, an unknown split, an image in two splits, or no training or test images.
@@ -81,6 +84,7 @@ def _split(file: Path, record: Record) -> Split:
 
 
 def _check_repeats(file: Path, records: Sequence[Record], images: Sequence[str], splits: Sequence[Split]) -> list[str]:
+    """Return a warning if an image is repeated within a split. Raise an `InputError` if an image is in two splits."""
     first: dict[str, int] = {}
     leaks: list[str] = []
     repeats: list[str] = []
@@ -96,7 +100,7 @@ def _check_repeats(file: Path, records: Sequence[Record], images: Sequence[str],
 
 
 def _spellings(file: Path, labels: Sequence[str], notes: list[str]) -> dict[str, str]:
-    """For each label, the commonest spelling of those that differ from it only in letter case or spacing."""
+    """Map each label to the commonest of the spellings that differ from it only in letter case or spacing."""
     counts = Counter(labels)
     tidy = {label: " ".join(unicodedata.normalize("NFC", label).split()) for label in counts}
     chosen: dict[str, str] = {}

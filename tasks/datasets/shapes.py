@@ -1,4 +1,4 @@
-"""The `shapes` format: seeded drawings of coloured and patterned figures, with unseen pairs."""
+"""The `shapes` format: a synthetic dataset of seeded drawings of coloured and patterned figures, with unseen pairs."""
 
 import hashlib
 import io
@@ -14,7 +14,7 @@ from tasks.datasets.labels import Labels, Split
 
 Field2d = NDArray[np.float64]
 
-# Raise this with any change to the drawing: it is part of each image's identity in the caches.
+# Increase this whenever the drawing code changes: it is part of each image's identity in the caches.
 _DRAWING_VERSION = 1
 _SIZE = 224
 _COLOURS = {"blue": (40, 80, 215), "green": (40, 165, 70), "red": (215, 45, 40)}
@@ -23,9 +23,10 @@ _FIGURES = ("circle", "cross", "ring", "square", "star", "triangle")
 
 
 class ShapesSpec(DatasetSpec):
-    """Six attributes by six figures. Of the 36 pairs, 24 are seen, 4 appear only in `val` and 8 only in `test`.
+    """A synthetic dataset of six attributes and six figures.
 
-    A pair has `images_per_pair` training images, half as many test images and a quarter as many for validation.
+    Of the 36 pairs, 24 are seen, 4 appear only in `val` and 8 only in `test`. In the splits where it appears, a pair
+    has `images_per_pair` training images, half as many test images and a quarter as many validation images.
     """
 
     seed: Annotated[int, Field(ge=0)] = 0
@@ -65,33 +66,37 @@ class _Drawings:
 
 
 def _uniform(text: str) -> NDArray[np.float64]:
-    """Sixteen numbers in [0, 1). A hash, unlike a random generator, is the same in every NumPy release."""
+    """Return 16 pseudo-random numbers in [0, 1) that depend only on `text`.
+
+    They come from a hash because, unlike a random generator, a hash gives the same numbers in every NumPy release.
+    """
     return np.frombuffer(hashlib.sha256(text.encode()).digest(), dtype="<u2") / 65536
 
 
-def _draw(attr: str, figure: str, chance: NDArray[np.float64]) -> NDArray[np.uint8]:
-    radius, turn = _SIZE * (0.24 + 0.14 * chance[0]), 2 * np.pi * chance[1]
-    centre = _SIZE * (0.42 + 0.16 * chance[2:4])
+def _draw(attr: str, figure: str, randoms: NDArray[np.float64]) -> NDArray[np.uint8]:
+    """Draw one `(_SIZE, _SIZE, 3)` RGB image. The 16 `randoms` set the figure's size, angle, position and shades."""
+    radius, turn = _SIZE * (0.24 + 0.14 * randoms[0]), 2 * np.pi * randoms[1]
+    centre = _SIZE * (0.42 + 0.16 * randoms[2:4])
     rows, columns = np.mgrid[:_SIZE, :_SIZE]
     plane = (columns - centre[0] + 1j * (rows - centre[1])) * np.exp(1j * turn) / radius
-    background = 175 + 50 * chance[4] + 24 * chance[5:8]
+    background = 175 + 50 * randoms[4] + 24 * randoms[5:8]
     if attr in _COLOURS:
-        paint = np.array(_COLOURS[attr]) + 60 * (chance[8:11] - 0.5)
+        paint = np.array(_COLOURS[attr]) + 60 * (randoms[8:11] - 0.5)
     else:
-        period = 0.25 + 0.2 * chance[11]
+        period = 0.25 + 0.2 * randoms[11]
         ink = _coverage(_pattern(attr, plane.real / period, plane.imag / period) * period * radius)
-        paint = ink * (15 + 70 * chance[8:11]) + (1 - ink) * (120 + 60 * chance[12:15])
+        paint = ink * (15 + 70 * randoms[8:11]) + (1 - ink) * (120 + 60 * randoms[12:15])
     inside = _coverage(_outline(figure, plane.real, plane.imag) * radius)
     return (inside * paint + (1 - inside) * background).round().clip(0, 255).astype(np.uint8)
 
 
 def _coverage(distance: Field2d) -> Field2d:
-    """How much of a pixel is inside an edge, from its signed distance in pixels."""
+    """Return the `(H, W, 1)` fraction of each pixel inside an edge, given `(H, W)` signed distances in pixels."""
     return (0.5 - distance).clip(0, 1)[..., None]
 
 
 def _outline(figure: str, x: Field2d, y: Field2d) -> Field2d:
-    """About the signed distance from a figure of radius 1, negative inside."""
+    """Return the approximate signed distance from each point to a figure of radius 1. It is negative inside."""
 
     def edges(count: int) -> Field2d:
         angles = 2 * np.pi * np.arange(count) / count
@@ -109,12 +114,12 @@ def _outline(figure: str, x: Field2d, y: Field2d) -> Field2d:
             return np.maximum(long - 0.95, short - 0.3)
         case "triangle":
             return edges(3)[..., -1] - 0.54
-        case _:  # a star is what lies behind all but one of a pentagon's edges
+        case _:  # a star is the set of points that are on the inner side of at least four of a pentagon's edges
             return edges(5)[..., -2] - 0.34
 
 
 def _pattern(name: str, x: Field2d, y: Field2d) -> Field2d:
-    """About the signed distance from the ink of a pattern with period 1."""
+    """Return the approximate signed distance from each point to the inked part of a pattern with period 1."""
     across, down = abs(x % 1 - 0.5), abs(y % 1 - 0.5)
     if name == "dotted":
         return np.hypot(across, down) - 0.27

@@ -1,4 +1,4 @@
-"""Reading named columns from a CSV, TSV or Parquet file, however it was saved. Every value is text."""
+"""Reading named columns from a CSV, TSV or Parquet file, however it was saved. Every value is read as text."""
 
 import csv
 import io
@@ -16,12 +16,19 @@ _SEPARATORS = ",;\t| "
 _HEADER_SEARCH_ROWS = 50
 _PADDING = " \t\n\xa0\u200b\u202f\u3000"
 
-Row = tuple[str, list[str]]  # its place, such as `line 7`, and its values
+Row = tuple[str, list[str]]  # a row's location in the file, such as `line 7`, and its values
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """A file's `header` and `rows`, which are as long as it; and the `places` of the wanted columns that it has."""
+    """The contents of a table file.
+
+    Attributes:
+        header: The headings of the columns.
+        rows: The rows below the header. Each has a value for every heading.
+        places: The index of each wanted column that the file has.
+        warnings: What the user should know about how the file was read.
+    """
 
     header: list[str]
     rows: list[Row]
@@ -31,14 +38,14 @@ class Sheet:
 
 @dataclass(frozen=True)
 class SheetReader:
-    """Finds the `wanted` columns of the file at `path`.
+    """A reader that finds the wanted columns in a table file.
 
     Attributes:
-        path: The file.
-        wanted: Each column's name, and the other headings that may stand for it.
-        given: The headings that the user named, by column. None if there is no key to name them with.
+        path: The file to read.
+        wanted: Each column's name, and the other headings that may stand for it. The image column comes first.
+        given: The headings that the user named, by column. None if the dataset's format has no `columns` key.
         optional: The columns that may be absent.
-        encoding: The user's choice.
+        encoding: The text encoding that the user named, or None to detect the encoding.
     """
 
     path: Path
@@ -51,7 +58,7 @@ class SheetReader:
         """Read the file.
 
         Raises:
-            InputError: If it is malformed, or a column is missing or ambiguous.
+            InputError: If the file is malformed, or a column is missing or ambiguous.
         """
         with self.path.open("rb") as file:
             if file.read(4) == b"PAR1":
@@ -59,12 +66,12 @@ class SheetReader:
         notes: list[str] = []
         text = read_text(self.path, notes, encoding=self.encoding)
         separator, header_line, header = self._find_header(text)
-        places, rows = self._places(header, f"line {header_line}"), []
+        places, rows = self._column_indices(header, f"line {header_line}"), []
         found = list(self._rows(text, separator))
         self._refuse_open_quotes(text.split("\n"), separator, [row for row in found if row[0] >= header_line], places)
         body = [(line, row) for line, row in found if line > header_line]
         if all(len(row) == len(header) + 1 and row[0].isdecimal() and row[-1] for _, row in body):
-            body = [(line, row[1:]) for line, row in body]  # R numbers its rows, under no heading
+            body = [(line, row[1:]) for line, row in body]  # drop the row numbers that R writes without a heading
         for line, row in body:
             if row == header or (row[0].startswith("#") and not any(row[1:])):
                 continue
@@ -83,7 +90,10 @@ class SheetReader:
     def _refuse_open_quotes(
         self, lines: Sequence[str], separator: str, body: Sequence[tuple[int, list[str]]], places: Mapping[str, int]
     ) -> None:
-        """Refuse a quote that swallows later rows. A caption that properly runs over several lines is allowed."""
+        """Raise an `InputError` if an unclosed quote makes one value absorb the rows below it.
+
+        A properly quoted value that runs over several lines, such as a caption, is allowed.
+        """
         ends = [line - 1 for line, _ in body[1:]] + [len(lines)]
         spans = [
             (line, end)
@@ -92,14 +102,15 @@ class SheetReader:
         ]
         if not spans:
             return
-        # What tells a row from prose is a file name with a known suffix, or mostly known labels and splits.
-        known = {(p, _kind_of(row[p])) for _, row in body for p in places.values() if any(row[p : p + 1])}
+        # A line counts as a row, not as prose, if its file name has a suffix that occurs in the table, or if most of
+        # its wanted values occur in their columns.
+        known = {(p, _suffix_or_value(row[p])) for _, row in body for p in places.values() if any(row[p : p + 1])}
 
         def is_row(line: str) -> bool:
             values = [value.strip(_PADDING + '"') for value in line.split(separator)]
             if len(values) <= max(places.values()):
                 return False
-            fits = [(place, _kind_of(values[place])) in known for place in places.values()]
+            fits = [(place, _suffix_or_value(values[place])) in known for place in places.values()]
             return fits[0] or 2 * sum(fits) > len(fits)  # the first wanted column is the image's
 
         for line, end in spans:
@@ -120,7 +131,7 @@ class SheetReader:
 
         try:
             frame = pl.read_parquet(io.BytesIO(self.path.read_bytes()))
-            places = self._places(frame.columns, "header")
+            places = self._column_indices(frame.columns, "header")
             columns = [
                 column.cast(pl.String).fill_null("")
                 if place in places.values() or column.dtype in (pl.String, pl.Categorical)
@@ -135,13 +146,16 @@ class SheetReader:
         )
 
     def _find_header(self, text: str) -> tuple[str, int, list[str]]:
-        """The separator and the early row that show the most of the wanted headings."""
+        """Return the separator, and the header's line number and headings.
+
+        Every separator is tried on the first rows of the file. The row with the most wanted headings is the header.
+        """
         start = "\n".join(text.lstrip("\n").split("\n", _HEADER_SEARCH_ROWS)[:_HEADER_SEARCH_ROWS])
         start = text[: len(text) - len(text.lstrip("\n"))] + start
         options = []
         for separator in _SEPARATORS:
             rows = list(islice(self._rows(start, separator), _HEADER_SEARCH_ROWS))
-            for line, row in rows:  # a title may hold the same words, but the rows below it do not fit it
+            for line, row in rows:  # a title may hold the same words, so ties go to a row as wide as the data
                 found = sum(bool(self._matches(column, row)) for column in self.wanted)
                 options.append(((found, len(rows[-1][1]) == len(row)), separator, line, row))
         if not options:
@@ -149,7 +163,7 @@ class SheetReader:
         return max(options, key=lambda option: option[0])[1:]
 
     def _rows(self, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-        """The rows that hold something, each with the line on which it starts."""
+        """Yield the starting line number and the values of each non-empty row."""
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         line = 1
         try:
@@ -161,16 +175,17 @@ class SheetReader:
             raise InputError(f"{self.path}, line {line}: {error}. Is a quote left open?") from None
 
     def _matches(self, column: str, header: Sequence[str]) -> list[int]:
-        """The places of the best heading for `column`."""
+        """Return the indices of the headings that best match `column`. More than one means that it is ambiguous."""
         given = (self.given or {}).get(column)
         if given in header:
             return [place for place, heading in enumerate(header) if heading == given]
-        headings = [_plain(heading) for heading in header]
-        if given is None and _plain(column) not in headings:
+        headings = [_normalised(heading) for heading in header]
+        if given is None and _normalised(column) not in headings:
             return [place for place, heading in enumerate(headings) if heading in self.wanted[column]]
-        return [place for place, heading in enumerate(headings) if heading == _plain(given or column)]
+        return [place for place, heading in enumerate(headings) if heading == _normalised(given or column)]
 
-    def _places(self, header: Sequence[str], where: str) -> dict[str, int]:
+    def _column_indices(self, header: Sequence[str], where: str) -> dict[str, int]:
+        """Return the index of each wanted column in `header`. `where` locates the header for error messages."""
         places = {}
         for column in self.wanted:
             found, given = self._matches(column, header), (self.given or {}).get(column)
@@ -192,10 +207,10 @@ class SheetReader:
         return places
 
 
-def _plain(heading: str) -> str:
+def _normalised(heading: str) -> str:
     return re.sub(r"[\W_]+", "", heading.lower())
 
 
-def _kind_of(value: str) -> str:
-    """Return a file name's suffix, or else the value itself."""
+def _suffix_or_value(value: str) -> str:
+    """Return the suffix of a value that looks like a file name, and any other value unchanged."""
     return posixpath.splitext(value)[1].strip(".") or value

@@ -1,6 +1,6 @@
-"""Reading the field's `.t7` files, which are `torch.save`d lists of records, without torch.
+"""Reading the benchmarks' `.t7` metadata files without torch. Each is a list of records written by `torch.save`.
 
-The reader can build no object but plain containers, so it is stricter than torch's `weights_only`.
+The reader builds only plain containers, so it is stricter than torch's `weights_only`.
 """
 
 import io
@@ -25,10 +25,10 @@ class _PlainData(pickle.Unpickler):
 
 
 def read_t7(path: Path) -> list[dict[str, str]]:
-    """The records, each with `image`, `attr`, `obj` and `set`.
+    """Return the records of a `.t7` file. Each record has at least the keys `image`, `attr`, `obj` and `set`.
 
     Raises:
-        InputError: If the file is anything else.
+        InputError: If the file is not a list of such records.
     """
     raw = read_bytes(path)
     if is_web_page(raw[:64]):
@@ -55,6 +55,7 @@ def _unpickle(raw: bytes) -> Any:
         with archive.open(next(name for name in archive.namelist() if name.endswith("data.pkl"))) as member:
             file = io.BytesIO(member.read(MAX_BYTES))
     loaded = _PlainData(file, encoding="utf-8").load()
-    for _ in range(3) if loaded == _LEGACY_MAGIC else ():  # a version and the system's details come before the object
-        loaded = _PlainData(file, encoding="utf-8").load()
+    if loaded == _LEGACY_MAGIC:  # in torch's old format, a version and the system's details come before the object
+        for _ in range(3):
+            loaded = _PlainData(file, encoding="utf-8").load()
     return loaded

@@ -42,7 +42,7 @@ def _known_encoding(name: str) -> str:
 
 
 class Columns(Spec):
-    """The table's own headings, where they are not the usual ones."""
+    """The headings of the table's columns, for those columns that do not have one of the usual headings."""
 
     image: str | None = None
     attr: str | None = None
@@ -51,7 +51,10 @@ class Columns(Spec):
 
 
 class TableSpec(HoldoutSpec):
-    """A table at `path`. Image paths are relative to the folder `images`, by default the table's own."""
+    """A dataset whose labels are in the table at `path`.
+
+    Image paths are relative to the folder `images`, which defaults to the folder that holds the table.
+    """
 
     path: SweepPath
     images: SweepPath | None = None
@@ -61,10 +64,8 @@ class TableSpec(HoldoutSpec):
     def load(self) -> Manifest:
         require_file(self.path, "the labels table")
         given = self.columns.model_dump(exclude_none=True)
-        sheet, folder = (
-            SheetReader(self.path, _HEADINGS, given, ["split"], self.encoding).read(),
-            self.images or self.path.parent,
-        )
+        sheet = SheetReader(self.path, _HEADINGS, given, ["split"], self.encoding).read()
+        folder = self.images or self.path.parent
         records = [Record(place, *(row[column] for column in sheet.places.values())) for place, row in sheet.rows]
         if "split" in sheet.places:
             self.refuse_holdout_keys(self.path)
@@ -73,14 +74,20 @@ class TableSpec(HoldoutSpec):
         return self.split_and_build(self.path, records, folder, sheet.warnings)
 
     def _refuse_unrecognised_split(self, sheet: Sheet) -> None:
-        """A split of our own must never replace the user's because of its heading. Giving a `seed` asks for it."""
-        for place, heading in enumerate(sheet.header) if "seed" not in self.model_fields_set else ():
+        """Raise an `InputError` if a column looks like a split but has a heading that is not recognised.
+
+        A generated split would otherwise replace the user's split. Setting `seed` asks for a generated split, and so
+        skips this check.
+        """
+        if "seed" in self.model_fields_set:
+            return
+        for place, heading in enumerate(sheet.header):
             values = [row[place].lower() for _, row in sheet.rows]
-            named_so = nearest("split", [heading.lower()]) or {"train", "test", "fold"} & set(
+            named_like_split = nearest("split", [heading.lower()]) or {"train", "test", "fold"} & set(
                 re.split(r"[\W_]", heading.lower())
             )
             if place not in sheet.places.values() and (
-                named_so or 2 * sum(v in SPLIT_NAMES for v in values) > len(values)
+                named_like_split or 2 * sum(v in SPLIT_NAMES for v in values) > len(values)
             ):
                 raise InputError(
                     f"{self.path}: there is no column 'split', but {heading!r} looks like one. Name it in the sweep "

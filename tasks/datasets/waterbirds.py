@@ -1,4 +1,4 @@
-"""The `waterbirds` format. The attribute is the background, and the object the kind of bird."""
+"""The `waterbirds` format. An image's attribute is its background, and its object is the kind of bird."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ _CODES = {"place": {"0": "land", "1": "water"}, "y": {"0": "landbird", "1": "wat
 
 
 class WaterbirdsSpec(DatasetSpec):
-    """The dataset's folder, or its `metadata.csv`, at `path`."""
+    """The Waterbirds dataset. `path` is its folder or its `metadata.csv`."""
 
     path: SweepPath
 
