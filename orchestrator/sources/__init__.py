@@ -1,1 +1,4 @@
-"""Where each model's embeddings of each dataset come from, and what identifies them. No torch or Ray here."""
+"""Sources, which supply one model's embeddings of one dataset and the cache keys that identify them.
+
+Nothing in this package imports torch or Ray.
+"""

@@ -1,4 +1,4 @@
-"""One model's view of one dataset."""
+"""The interface through which cells get one model's embeddings of one dataset."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,16 +17,16 @@ from tasks.plugins import Code
 from tasks.study.settings import Evaluation, is_zero_shot
 from tasks.study.versions import SHARED_FORMULA_VERSION, changed_formulas
 
-# For each kind of prompt, the numbers of the pairs or concepts that are needed, and their prompts.
+# For each kind of prompt, the indices of the pairs or concepts that are needed, and the prompts that name them.
 Wording = dict[PromptKind, tuple[NDArray[np.int64], list[str]]]
 
 
 class Source(ABC):
-    """Where the cells of one model on one dataset get their vectors."""
+    """The supplier of image and prompt vectors for the cells of one model on one dataset."""
 
     def __init__(self, dataset: Dataset, traits: Traits) -> None:
         self.dataset, self.traits = dataset, traits
-        self.code: Mapping[str, Code] = {}  # of the users' own methods and weightings
+        self.code: Mapping[str, Code] = {}  # the method and weighting plug-ins, by `module:Class`
 
     @property
     @abstractmethod
@@ -35,44 +35,44 @@ class Source(ABC):
 
     @abstractmethod
     def embeddings(self) -> Embeddings:
-        """The images' vectors."""
+        """Return the images' vectors, with their labels and geometry."""
 
     @abstractmethod
     def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
-        """The prompts' vectors."""
+        """Return the `(len(prompts), d)` vectors of the prompts."""
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
-        """What the run's record says of the vectors' origin."""
+        """Return the vectors' origin, such as the model's revision, as JSON values for the run's record."""
 
     def image_identities(self) -> Sequence[str]:
-        """Return a text for each image, which is the same for two only if they are known to be the same picture."""
+        """Return one string per image. Two strings are equal only if the images are known to be the same picture."""
         return self.dataset.manifest.images
 
     def needs_patches(self, unit: WorkUnit) -> bool:
-        """Whether only the loaded model can compute a unit."""
+        """Return whether a work unit needs image patch embeddings, which only the loaded model can supply."""
         return self.traits.zero_shot == "patches" and is_zero_shot(unit.cell.settings)
 
     def warnings(self) -> list[str]:
-        """What the user should know before trusting the numbers."""
+        """Return the warnings that the user should read before trusting this source's results."""
         return self.dataset.warnings
 
     def result_key(self, cell: Cell, evaluation: Evaluation, split: Split = "test") -> str:
-        """The hash of everything that determines an evaluation's result on a split."""
+        """Return the cache key of an evaluation's result on a split: a hash of everything that determines it."""
         others = self.dependencies(WorkUnit(cell, (evaluation,)))
         return digest_of([SHARED_FORMULA_VERSION, self.key, cell.definition, evaluation.definition, split, others])
 
     def dependencies(self, unit: WorkUnit) -> list[str]:
-        """List what a unit's results depend on besides its settings and this source's key, such as users' code."""
+        """List what a work unit's results depend on besides its settings and `key`, such as plug-in code."""
         formulas = (name for each in unit.evaluations for name in changed_formulas(unit.cell.definition, each))
         return [*(code.digest for code in self.code_of(unit)), *dict.fromkeys(formulas)]
 
     def code_of(self, unit: WorkUnit) -> list[Code]:
-        """The users' own classes that a unit names."""
+        """Return the code of the method and weighting plug-ins that a work unit names."""
         return [self.code[name] for name in dict.fromkeys(unit.names) if name in self.code]
 
     def wording(self, unit: WorkUnit) -> Wording:
-        """The prompts that a unit reads."""
+        """Return the prompts that a work unit needs, by kind, with the indices of their pairs or concepts."""
         if (prompts := unit.cell.prompts) is None:
             return {}
         labels = self.dataset.labels
@@ -80,11 +80,11 @@ class Source(ABC):
         return {kind: (numbers, prompts.fill(kind, labels, numbers.tolist())) for kind, numbers in needed.items()}
 
     def tables(self, unit: WorkUnit) -> Texts:
-        """The vectors of those prompts."""
+        """Return the vectors of the prompts that a work unit needs, as one table per kind of prompt."""
         return {
             kind: TextTable(numbers, self.texts(prompts)) for kind, (numbers, prompts) in self.wording(unit).items()
         }
 
     def prompts(self, units: Iterable[WorkUnit]) -> list[str]:
-        """Every prompt that any of the units reads, once, in sorted order."""
+        """Return the distinct prompts that the work units need, in sorted order."""
         return sorted({prompt for unit in units for _, prompts in self.wording(unit).values() for prompt in prompts})

@@ -1,4 +1,4 @@
-"""A dataset of a sweep."""
+"""A dataset as a sweep uses it: its labels, the images that it skips, and its warnings."""
 
 import os
 from collections import Counter
@@ -16,7 +16,10 @@ from tasks.errors import InputError, counted, first_few
 
 
 class Dataset:
-    """A `manifest` without the images that are `skipped`, each for the reason given."""
+    """A named dataset, whose `manifest` lists its images and their labels.
+
+    `skipped` maps the name of each image that is left out of the manifest to the reason.
+    """
 
     def __init__(self, name: str, manifest: Manifest, skipped: Mapping[str, str] | None = None) -> None:
         self.name, self.skipped = name, dict(skipped or {})
@@ -37,7 +40,10 @@ class Dataset:
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        """What a run's record says of it. Outcomes can be paired if their `test_images` are the same."""
+        """The dataset's entry in a run's record.
+
+        Two results can be compared image by image if their `test_images` hashes are equal.
+        """
         tested = digest_of([self.manifest.images[row] for row in self.labels.rows("test")])[:24]
         return {
             "benchmark": self.manifest.benchmark,
@@ -47,7 +53,7 @@ class Dataset:
         }
 
     def image(self, row: int) -> tuple[str, Callable[[], bytes]] | None:
-        """A hash that stands for an image, and a way to read it; None if its file is not at hand."""
+        """Return a hash that identifies an image and a function that reads it; None if it is missing or too large."""
         source, name = self.manifest.source, self.manifest.files[row]
         if not isinstance(source, Path):
             return digest_of(source.recipe(name)), partial(source.read, name)
@@ -57,7 +63,7 @@ class Dataset:
 
     @cached_property
     def warnings(self) -> list[str]:
-        """What the user should know before trusting this dataset's numbers."""
+        """The warnings that the user should read before trusting results on this dataset."""
         return self._find_warnings()
 
     def _find_warnings(self) -> list[str]:
@@ -81,7 +87,7 @@ class Dataset:
 
 
 def listed(flaws: Mapping[str, str]) -> str:
-    """Images and their flaws, a line each. If they are many, every kind of flaw is among those shown."""
+    """Format images and their flaws, one per line. A list that is cut short shows each kind of flaw first."""
     ranks: Counter[str] = Counter()
     lines = []
     for name, flaw in flaws.items():

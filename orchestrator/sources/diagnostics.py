@@ -12,13 +12,16 @@ from tasks.errors import InputError
 
 
 def diagnose(source: Source, units: Sequence[WorkUnit], cache: Cache) -> list[str]:
-    """Return why one subject's results may mislead. What it learns is cached, so a rerun reads no vector."""
+    """Return warnings about embeddings that could make one subject's results misleading.
+
+    The findings are cached, so a rerun reads no vector.
+    """
     names = source.dataset.manifest.images
     key = digest_of(["doubts", source.key, source.dataset.description["test_images"]])
     if (known := cache.read_note(key)) is None:
         try:
             vectors = source.embeddings().vectors
-        except (StorageError, InputError):  # they failed, were pruned, or were never needed
+        except (StorageError, InputError):  # the embeddings failed, were pruned, or were never needed
             return []
         known = {"width": vectors.shape[1], "sameness": sameness_warning(vectors, names, source.image_identities())}
         cache.write_note(key, known)

@@ -1,4 +1,4 @@
-"""Vectors that an encoder computes, and the embedding cache keeps."""
+"""The source for a model that orch runs: an encoder computes the vectors, and the embedding cache stores them."""
 
 import math
 from collections.abc import Sequence
@@ -24,14 +24,14 @@ from tasks.study.versions import EMBEDDING_VERSION
 
 @dataclass(frozen=True)
 class Shortfall:
-    """What only the loaded model can supply.
+    """The work for which a model has to be loaded, because the cache cannot supply it.
 
     Attributes:
-        rows: The images to embed.
+        rows: The dataset rows of the images to embed.
         prompts: The prompts to embed, in sorted order.
-        pooled: The units that need patches.
-        profile: Whether the model has yet to describe itself.
-        forced: Whether it includes what is cached.
+        pooled: The work units that pool image patch embeddings, which are never cached.
+        profile: Whether the cache lacks the model's profile (its curvature).
+        forced: Whether cached images and prompts are included too, as `--force` asks.
     """
 
     rows: list[int]
@@ -45,12 +45,16 @@ class Shortfall:
 
 
 def prompt_key(prompt: str) -> str:
-    """A prompt's key in the embedding cache."""
+    """Return a prompt's key in the embedding cache."""
     return digest_bytes(prompt.encode(errors="backslashreplace"))
 
 
 class EncodedSource(Source):
-    """A model that is run. All its vectors of the dataset's images are of one `mode`."""
+    """The embeddings of one dataset by a model that orch runs.
+
+    All the image vectors are computed in one `mode` (precision and image decoder). `contents` holds each image's key in
+    the embedding cache.
+    """
 
     dataset: ImageSet
 
@@ -70,29 +74,29 @@ class EncodedSource(Source):
 
     @property
     def is_renewed(self) -> bool:
-        """Whether its cached vectors were set aside during this run."""
+        """Whether the model moved to a new generation during this run, which set its cached vectors aside."""
         return self._generation != self._first_generation
 
     def renew(self) -> None:
-        """Set aside all the model's cached vectors and results, as it now gives other vectors than those."""
+        """Start a new generation, which sets aside the cached vectors and results of a model that has changed."""
         self._cache.start_generation(self._weights_key, after=self._generation)
         self.follow_renewal()
 
     def follow_renewal(self) -> None:
-        """Take up the model's newest generation, which another of its datasets may have started."""
+        """Switch to the model's newest generation, which the source of another dataset may have started."""
         self._generation = self._cache.generation(self._weights_key)
 
     def contradicts(self, profile: Profile) -> bool:
-        """Whether the loaded model has another curvature than its cached vectors go with."""
+        """Return whether the loaded model's curvature differs from the curvature stored with its cached vectors."""
         known = self._cache.read_fact(self._model_key, "profile")
         return known is not None and not math.isclose(known["curvature"] or 0, profile.curvature or 0, rel_tol=1e-5)
 
     def image_store(self) -> EmbeddingStore:
-        """The images' vectors, by content hash."""
+        """Return the store of the model's image vectors in the current mode, keyed by content hash."""
         return self._cache.embeddings(self._model_key, "-".join(["images", *self.mode, self._preprocess_key]))
 
     def text_store(self) -> EmbeddingStore:
-        """The prompts' vectors, by `prompt_key`."""
+        """Return the store of the model's prompt vectors, keyed by `prompt_key`."""
         return self._cache.embeddings(self._model_key, "texts")
 
     def warnings(self) -> list[str]:
@@ -100,13 +104,20 @@ class EncodedSource(Source):
         return [*super().warnings(), *rendered, *self.weights.warnings]
 
     def dependencies(self, unit: WorkUnit) -> list[str]:
-        """Release 0.1.0 passed capitals on to every model, so the results that this changes have keys of their own."""
+        """List a work unit's dependencies, with a marker if lower-casing changes any of its prompts.
+
+        Release 0.1.0 gave every model its prompts with capitals. The marker keeps those cached results from being
+        reused.
+        """
         if self.traits.lower_case and self._has_capitals(unit):
             return [*super().dependencies(unit), "lower case"]
         return super().dependencies(unit)
 
     def choose_mode(self, units: Sequence[WorkUnit]) -> None:
-        """Take the mode in which most is cached, so that a rerun on other hardware loads no model."""
+        """Select the mode with the most cached results or, if there are none, with the most cached image vectors.
+
+        A rerun on other hardware then loads no model.
+        """
 
         def results(mode: Mode) -> int:
             self.mode = mode
@@ -121,17 +132,21 @@ class EncodedSource(Source):
         self.mode = max(counts, key=counts.__getitem__ if any(counts.values()) else vectors)
 
     def remember(self, profile: Profile) -> None:
-        """Keep what the loaded model said of itself."""
+        """Cache the loaded model's curvature, and a readable name for the model."""
         self._cache.write_fact(self._model_key, "profile", {"curvature": profile.curvature})
         keys = self.spec.model_dump(mode="json", exclude_defaults=True, exclude={"preprocess", "precision", "decoder"})
         self._cache.write_fact(self._model_key, "name", " ".join(map(str, keys.values())))
 
     def shortfall(self, units: Sequence[WorkUnit], *, force: bool, all_images: bool = False) -> Shortfall:
-        """What the units need and the cache lacks; with `force`, all that they need. Equal images count once."""
+        """Return what the work units need and the cache lacks or, with `force`, everything that they need.
+
+        Images with equal content count once. With `all_images`, the images are needed even if no work unit reads their
+        vectors.
+        """
         pooled = list(filter(self.needs_patches, units))
         reads_images = all_images or any(unit not in pooled or unit.cell.settings["feasibility"] for unit in units)
         rows = {content: row for row, content in enumerate(self.contents)} if reads_images else {}
-        prompts = {prompt_key(prompt): prompt for prompt in sorted(map(self._as_asked, self.prompts(units)))}
+        prompts = {prompt_key(prompt): prompt for prompt in sorted(map(self._model_input, self.prompts(units)))}
         cached = set() if force else self.image_store().present(rows) | self.text_store().present(prompts)
         return Shortfall(
             [row for key, row in rows.items() if key not in cached],
@@ -142,8 +157,8 @@ class EncodedSource(Source):
         )
 
     def count_lacking_prompts(self, units: Sequence[WorkUnit]) -> int:
-        """Return about how many of the units' prompts have yet to be embedded, without reading any vector."""
-        keys = {prompt_key(self._as_asked(prompt)) for prompt in self.prompts(units)}
+        """Estimate how many of the work units' prompts have yet to be embedded, without reading any vector."""
+        keys = {prompt_key(self._model_input(prompt)) for prompt in self.prompts(units)}
         return len(keys) - self.text_store().count(keys)
 
     def embeddings(self) -> Embeddings:
@@ -156,7 +171,7 @@ class EncodedSource(Source):
         return self.contents
 
     def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
-        return self.text_store().read([prompt_key(self._as_asked(prompt)) for prompt in prompts])
+        return self.text_store().read([prompt_key(self._model_input(prompt)) for prompt in prompts])
 
     def describe(self) -> dict[str, Any]:
         profile = self._cache.read_fact(self._model_key, "profile") or {}
@@ -164,15 +179,18 @@ class EncodedSource(Source):
         return about | profile | self.mode._asdict()
 
     def _has_capitals(self, unit: WorkUnit) -> bool:
-        """Whether any prompt of a unit has a capital. An open world's prompts are many, so the answer is kept."""
+        """Return whether any prompt of a work unit has a capital letter.
+
+        The answer is memoised, because an open world has many prompts.
+        """
         key = digest_of([unit.cell.definition, [evaluation.definition for evaluation in unit.evaluations]])
         if key not in self._capitals:
             worded = self.wording(unit).values()
             self._capitals[key] = any(prompt != prompt.lower() for _, prompts in worded for prompt in prompts)
         return self._capitals[key]
 
-    def _as_asked(self, prompt: str) -> str:
-        """Return a prompt as the model is given it, which is also the text that its vector is cached under."""
+    def _model_input(self, prompt: str) -> str:
+        """Return a prompt as the model receives it. The prompt's vector is cached under this text too."""
         return prompt.lower() if self.traits.lower_case else prompt
 
     @property

@@ -1,4 +1,4 @@
-"""A dataset whose images have been looked at: their identity and their content."""
+"""Hashing and checking a dataset's image files, and reading them for an encoder."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ SKIP_ADVICE = "Restore them, or set `skip_bad_images: true` to go on without the
 
 
 class ImageSet(Dataset):
-    """`contents` holds each image's content hash."""
+    """A dataset whose images have been hashed and checked. `contents` holds each usable image's content hash."""
 
     def __init__(self, whole: Dataset, findings: Sequence[FileFacts], index: FileIndex | None = None) -> None:
         super().__init__(whole.name, whole.manifest, _flaws(whole, findings))
@@ -25,11 +25,14 @@ class ImageSet(Dataset):
         self._quirks = [finding.quirks for finding in findings if not finding.flaw]
 
     def keys(self, rendering: Rendering) -> list[str]:
-        """Return what each image's vector is cached under: its content hash, unless `rendering` changes its pixels."""
+        """Return each image's key in the embedding cache.
+
+        The key is the content hash, combined with the effect of `rendering` if that changes the image's pixels.
+        """
         return [self._key(row, rendering) for row in range(len(self.contents))]
 
     def rendering_warnings(self, rendering: Rendering) -> list[str]:
-        """Return what the user should know of how these images are turned into pictures."""
+        """Return a warning if any image has more than 8 bits per channel and uses little of that range."""
         names = [name for name, own in zip(self.manifest.images, self._quirks, strict=True) if Quirk.STRETCHED in own]
         effect = (
             "`as_stored` leaves them nearly black or flat"
@@ -41,7 +44,7 @@ class ImageSet(Dataset):
         return [f"dataset {self.name!r} has {about}; {effect}:{first_few(names, limit=5)}"] if names else []
 
     def read(self, rows: Sequence[int]) -> list[bytes]:
-        """The image files of these rows, exactly as they were hashed."""
+        """Return the bytes of the image files in `rows`, or raise an `InputError` if one changed since its hashing."""
         source, names = self.manifest.source, [self.manifest.files[row] for row in rows]
         if not isinstance(source, Path):
             return [source.read(name) for name in names]
@@ -57,7 +60,10 @@ class ImageSet(Dataset):
         return self._key(row, Rendering()), lambda: self.read([row])[0]
 
     def refuse(self, rejected: Mapping[str, str], keys: Sequence[str]) -> None:
-        """Raise an error that lists the images that an encoder rejected, by their `keys`, if there are any."""
+        """Raise an `InputError` that lists the images that an encoder rejected, if there are any.
+
+        `rejected` maps an image's key to the reason, and `keys` holds the key of every image in the dataset.
+        """
         names = zip(self.manifest.images, keys, strict=True)
         if flaws := {name: rejected[content] for name, content in names if content in rejected}:
             unreadable = not any(flaw.startswith("has an embedding") for flaw in flaws.values())
@@ -77,7 +83,7 @@ class ImageSet(Dataset):
         return [*super()._find_warnings(), f"{about}; each counts:{first_few(copies)}"]
 
     def _copies(self) -> list[str]:
-        """Equal content under two paths, those that cross splits first."""
+        """Describe each pair of paths with equal content. Pairs that span two splits come first."""
         names, splits = self.manifest.images, self.labels.splits
         first: dict[str, int] = {}
         twins = [(first.setdefault(content, row), row) for row, content in enumerate(self.contents)]
@@ -86,11 +92,15 @@ class ImageSet(Dataset):
 
 
 def recall_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet | None:
-    """The dataset's images, if they are all known without reading any. With `skip`, bad ones are left out."""
+    """Return the dataset's images from the file index, without reading any file.
+
+    With `skip`, bad images are left out. The result is None if an image is new or changed, if one is bad and `skip` is
+    off, or if none is usable.
+    """
     source, names = dataset.manifest.source, dataset.manifest.files
     if not isinstance(source, Path):
-        return _drawn(dataset, source)
-    if (index := cache.file_index(source)).is_empty:  # asking for every file's size is slow on a network's disk
+        return _synthetic_images(dataset, source)
+    if (index := cache.file_index(source)).is_empty:  # avoid a `stat` of every file, which is slow on a network disk
         return None
     recalled = index.recall(names, Check.IMAGE_PIXELS if skip else Check.IMAGE_HEADER)
     findings = [finding for finding in recalled if finding and (skip or not finding.flaw)]
@@ -99,17 +109,17 @@ def recall_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet | N
 
 
 def examine_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet:
-    """The dataset's images, reading those that are new or changed.
+    """Return the dataset's images, after hashing and checking the files that are new or changed.
 
-    Headers are enough while all is well. But an error is to list every bad image, and which are skipped must not
-    depend on the model, so for either all are decoded.
+    Normally only headers are checked. Every image is decoded if one is bad, so that the error lists them all; and with
+    `skip`, so that the set of skipped images does not depend on the model.
 
     Raises:
-        MissingInputError: Listing the images that cannot be used, unless they are to be skipped.
+        MissingInputError: If some images cannot be used and `skip` is off. The message lists them.
     """
     source, names = dataset.manifest.source, dataset.manifest.files
     if not isinstance(source, Path):
-        return _drawn(dataset, source)
+        return _synthetic_images(dataset, source)
     index = cache.file_index(source)
     for check in (Check.IMAGE_PIXELS,) if skip else (Check.IMAGE_HEADER, Check.IMAGE_PIXELS):
         with events.progress(f"Checking {dataset.name}", len(names), "images", fleeting=True) as meter:
@@ -122,7 +132,7 @@ def examine_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet:
     )
 
 
-def _drawn(dataset: Dataset, source: DrawnImages) -> ImageSet:
+def _synthetic_images(dataset: Dataset, source: DrawnImages) -> ImageSet:
     return ImageSet(dataset, [FileFacts(digest_of(source.recipe(name))) for name in dataset.manifest.images])
 
 

@@ -1,4 +1,4 @@
-"""Vectors that a user's `.npz` file holds."""
+"""The source for a `precomputed` model, whose vectors come from a user's `.npz` file."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -18,7 +18,10 @@ from tasks.errors import InputError
 
 
 class PrecomputedSource(Source):
-    """A `precomputed` model. No image file is looked at; with `skip`, images without a vector are left out."""
+    """The embeddings of one dataset in a user's `.npz` file.
+
+    No image file is opened. With `skip`, images that have no vector in the file are left out.
+    """
 
     def __init__(self, spec: PrecomputedSpec, dataset: Dataset, cache: Cache, *, skip: bool) -> None:
         traits, self._curvature = spec.describe(dataset.name)
@@ -46,7 +49,7 @@ class PrecomputedSource(Source):
         return {"revision": f"sha256:{self._digest}", "geometry": self.traits.geometry, "curvature": self._curvature}
 
     def check(self, units: Sequence[WorkUnit]) -> None:
-        """Refuse a file that lacks, or has unusable, vectors that the units need."""
+        """Raise an `InputError` if a vector that the work units need is missing from the file or is unusable."""
         width = self.embeddings().vectors.shape[1]
         if (prompts := self.prompts(units)) and (text_width := self.texts(prompts).shape[1]) != width:
             raise InputError(
@@ -55,6 +58,7 @@ class PrecomputedSource(Source):
             )
 
     def _unchanged(self, vectors: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Return `vectors`, after checking that their file has not changed since it was hashed."""
         if self._cache.file_digest(self.file.path) != self._digest:
             raise InputError(f"{self.file.path} changed during the run. Run again.")
         return vectors

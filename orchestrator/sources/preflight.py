@@ -23,19 +23,22 @@ from tasks.study.axes import AXES
 T = TypeVar("T")
 Problem = InputError | WeightsError
 
-_READERS = 2  # each holds a whole file, twice
-_NEEDS = {"method": [["fit"], ["concept_scores", "pair_scores"]], "weighting": [["weights"]]}
+_READERS = 2  # threads that check `precomputed` files; each holds two copies of a whole file in memory
+# For each kind of plug-in, groups of method names. The class must define at least one method of every group.
+_REQUIRED_METHODS = {"method": [["fit"], ["concept_scores", "pair_scores"]], "weighting": [["weights"]]}
 
 
 class Preflight:
-    """What is known of every (model, dataset) that an experiment uses.
+    """The result of checking each subject (a model and a dataset) that the sweep's experiments use.
 
-    The `thorough` subjects may read images and ask a model hub. Of the others, only what is at hand is looked at.
+    For the `thorough` subjects, the check may read images and query a model hub. For the others, it uses only what is
+    already on this machine and reads no image.
 
     Attributes:
-        traits: Every subject's. Where files are missing, they are a guess.
-        sources: Those of the subjects whose vectors could be identified.
-        problems: What stood in the way of each other subject. One with no problem has images that were never read.
+        traits: The model's traits for every subject. They are guessed if the model's files are missing.
+        sources: The source of each subject whose vectors could be identified.
+        problems: The errors found for each subject. If a subject has neither a source nor a problem, its images have
+            not been read yet.
     """
 
     def __init__(self, sweep: Sweep, cache: Cache, *, thorough: Collection[Subject] = ()) -> None:
@@ -44,32 +47,35 @@ class Preflight:
         self.problems: dict[Subject, list[Problem]] = {}
         self._sweep, self._cache = sweep, cache
         self._answers: dict[tuple[str, str], Any] = {}
-        # A model or a dataset is looked at once, so the thorough subjects go first.
+        # A model or a dataset is checked only once, so the thorough subjects go first.
         for subject in dict.fromkeys([*thorough, *(s for name in sweep.experiments for s in sweep.subjects(name))]):
             self.problems[subject] = []
             self._examine(subject, thorough=subject in thorough)
 
     def problems_of(self, subjects: Iterable[Subject]) -> list[Problem]:
-        """Their problems, each once."""
+        """Return the distinct problems of the given subjects."""
         return list({str(problem): problem for subject in subjects for problem in self.problems[subject]}.values())
 
     def labels_of(self, name: str) -> tuple[Dataset | None, list[Problem]]:
-        """Return a dataset as its labels describe it, or else the problems that kept them from being read."""
+        """Return the dataset `name` (None if its labels could not be read) and the problems in reading the labels."""
         return self._answers.get(("labels", name), (None, []))
 
     def warnings_of(self, subjects: Iterable[Subject]) -> list[str]:
-        """The warnings of the sweep file and of their sources, each once."""
+        """Return the distinct warnings of the sweep file and of the given subjects' sources."""
         sources = [self.sources[subject] for subject in subjects if subject in self.sources]
         return list(dict.fromkeys(chain(self._sweep.file_warnings, *(source.warnings() for source in sources))))
 
     def settle(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> None:
-        """Let each model that is run take the mode in which most of its units are cached."""
+        """Set each `EncodedSource` to the mode in which most of its work units are cached."""
         for subject, source in self.sources.items():
             if isinstance(source, EncodedSource):
                 source.choose_mode(units.get(subject, ()))
 
     def check_precomputed(self, units: Mapping[Subject, Sequence[WorkUnit]], *, force: bool) -> None:
-        """Look for problems inside the `precomputed` files whose units are not all cached."""
+        """Check the vectors in each `precomputed` file, and add what is wrong to `problems`.
+
+        A file is skipped if the results of all its work units are cached, unless `force` is set.
+        """
 
         def check(subject: Subject) -> None:
             if isinstance(source := self.sources.get(subject), PrecomputedSource):
@@ -84,7 +90,7 @@ class Preflight:
             pool.shutdown(cancel_futures=True)
 
     def check_tuning(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> None:
-        """Look for units that need a validation split which can choose, and lack one."""
+        """Add a problem for each work unit that chooses a setting on `val` when that split lacks the images needed."""
         for subject, work in units.items():
             for unit in work if subject in self.sources else ():
                 labels, cell = self.sources[subject].dataset.labels, unit.cell
@@ -102,6 +108,7 @@ class Preflight:
                     self.problems[subject].append(InputError(f"{message} Add some, or {fix}."))
 
     def _examine(self, subject: Subject, *, thorough: bool) -> None:
+        """Check a subject's labels, images, weights and plug-ins, and create its source if possible."""
         model, name = subject
         spec = self._sweep.models[model]
         dataset = self._once(subject, "labels", name, lambda: Dataset(name, self._sweep.datasets[name].load()))
@@ -125,7 +132,10 @@ class Preflight:
                 source = EncodedSource(spec, weights, images, self._cache)
         code = {
             reference: self._once(
-                subject, "code", reference, partial(read_code, reference, self._sweep.code_folder, _NEEDS[kind])
+                subject,
+                "code",
+                reference,
+                partial(read_code, reference, self._sweep.code_folder, _REQUIRED_METHODS[kind]),
             )
             for reference, kind in self._sweep.plugin_classes().items()
         }
@@ -134,7 +144,7 @@ class Preflight:
             self.sources[subject] = source
 
     def _once(self, subject: Subject, question: str, name: str, find: Callable[[], T]) -> T | None:
-        """Like `_attempt`, with one answer for all subjects that share the model or the dataset `name`."""
+        """Call `find` through `_attempt` once per `(question, name)`. Later subjects share its result and problems."""
         if (question, name) not in self._answers:
             known = len(self.problems[subject])
             self._answers[question, name] = self._attempt(subject, find), self.problems[subject][known:]
@@ -143,6 +153,7 @@ class Preflight:
         return self._answers[question, name][0]
 
     def _attempt(self, subject: Subject, find: Callable[[], T]) -> T | None:
+        """Return `find()`, or record its input or weights error as a problem of `subject` and return None."""
         try:
             return find()
         except InputError as error:

@@ -1,4 +1,4 @@
-"""The encoder that a fitted file names, and finding that very one again."""
+"""Recording in a fitted file which encoder it was fitted with, and finding exactly that encoder again."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,30 +19,40 @@ from tasks.errors import InputError, WeightsError
 
 
 def describe_encoder(spec: ModelSpec, source: Source) -> dict[str, Any]:
-    """JSON values for the file. A file must not choose what code runs, so a plug-in's folder is noted here."""
+    """Return the JSON values that identify an encoder in a fitted file.
+
+    A plug-in's folder is recorded in the user's cache instead, because a fitted file must not choose what code runs.
+    """
     described = {"spec": spec.model_dump(mode="json", exclude_defaults=True), **source.describe()}
     if isinstance(source, EncodedSource):
         described["key"] = _key(source.spec, source.weights.identity)
         if "commit" in source.weights.identity:
             described["spec"]["revision"] = source.weights.identity["commit"]
         if isinstance(spec, PluginSpec):
-            write_checked_json(_note_of(described), str(spec.folder))
+            write_checked_json(_plugin_note_path(described), str(spec.folder))
     return described
 
 
 def find_encoder(
     file: Path, described: Mapping[str, Any], cache: Cache, overrides: Sequence[str], plugins: Path | None
 ) -> tuple[EncoderSpec, Weights]:
-    """The encoder, with `overrides` of its keys, and with its plug-in from the folder `plugins`.
+    """Return the spec and the weights of the encoder that the fitted `file` was made with.
+
+    Args:
+        file: The fitted file, for error messages.
+        described: The values that `describe_encoder` returned for the file.
+        cache: The cache of file hashes and downloads.
+        overrides: `KEY=VALUE` changes to the encoder's spec.
+        plugins: The folder of the encoder's plug-in. The default is the folder that `describe_encoder` recorded.
 
     Raises:
-        InputError: If it cannot be found, or is not the same.
+        InputError: If the encoder cannot be found, or its weights, code or preprocessing differ.
     """
     if "key" not in described or "${" in json.dumps(described["spec"]):
         raise InputError(
             f"{file} names no encoder that can be run. Give an .npz file of embeddings in place of images."
         )
-    code = plugins or Path(read_checked_json(_note_of(described)) or "")
+    code = plugins or Path(read_checked_json(_plugin_note_path(described)) or "")
     datasets = {"none": {"format": "shapes"}}
     document = SweepDocument(file, {"models": {"encoder": dict(described["spec"])}, "datasets": datasets})
     for option in overrides:
@@ -71,8 +81,10 @@ def find_encoder(
 
 
 def _key(spec: EncoderSpec, identity: Mapping[str, Any]) -> str:
+    """Return the hash of an encoder's kind, weights and preprocessing."""
     return digest_of([spec.encoder, dict(identity), spec.preprocess.changes()])
 
 
-def _note_of(described: Mapping[str, Any]) -> Path:
+def _plugin_note_path(described: Mapping[str, Any]) -> Path:
+    """Return the path of the cache file that records the folder of an encoder plug-in."""
     return Cache(cache_folder()).plugins / digest_of([described["key"], described["spec"]["encoder"]])[:32]
