@@ -1,4 +1,4 @@
-"""The encoder actor. torch is imported in its process, and never in the driver."""
+"""The Ray actor that runs an encoder. torch is imported in the actor's process, and never in the driver."""
 
 import sys
 import threading
@@ -32,7 +32,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PooledWork:
-    """A reference to the `arguments` of a `PooledCell`. An actor fetches them when it first sees their `key`."""
+    """The inputs of a cell that pools patch embeddings, as they are sent to an actor.
+
+    `arguments` is a Ray object reference to the arguments of a `PooledCell`. An actor fetches them only when `key`
+    differs from the key of the cell that it holds.
+    """
 
     key: str
     arguments: Any
@@ -40,7 +44,13 @@ class PooledWork:
 
 @dataclass(frozen=True)
 class Loaded:
-    """The id of the `node` where a model was loaded, the `problem` if it could not have its GPU, and any `concerns`."""
+    """An actor's report after loading its model.
+
+    Attributes:
+        node: The id of the actor's Ray node.
+        problem: Why the actor could not use the GPU that Ray gave it, or None.
+        concerns: Warnings about the model, for the user.
+    """
 
     node: str
     problem: str | None
@@ -48,7 +58,10 @@ class Loaded:
 
 
 class EncoderActor:
-    """One model on one device. It is loaded by a call, from which an error reaches the caller whole."""
+    """A Ray actor that holds one model on one device.
+
+    The model is loaded by `load`, not by the constructor, so that a loading error reaches the caller intact.
+    """
 
     _embedder: "Embedder"
     _profile: Profile
@@ -63,13 +76,16 @@ class EncoderActor:
         return f"Encoder[{self._name}]"
 
     def sees_files(self) -> bool:
+        """Return whether this node sees the same model files as the driver."""
         return self._sender.is_here()
 
     def has_copy(self, digests: Mapping[str, str]) -> bool:
+        """Prepare to receive the model files with these hashes, and return whether this node has a copy already."""
         self._receiver = WeightReceiver(digests)
         return self._receiver.is_whole()
 
     def receive(self, name: str, chunk: bytes) -> None:
+        """Append a chunk to this node's copy of the model file `name`."""
         assert self._receiver is not None
         self._receiver.receive(name, chunk)
 
@@ -84,7 +100,8 @@ class EncoderActor:
         device, problem = claim_device()
         cores = min(node.cpus, usable_cores()) or usable_cores()
         if device.type == "cuda":
-            # It holds no core. Its threads decode only as fast as the GPU takes images, so they use what is spare.
+            # A GPU actor reserves no core. Its threads decode only as fast as the GPU takes images, so they run on
+            # spare CPU time.
             self._threads = cores
         else:
             self._threads = max(int(context.get_assigned_resources().get("CPU", 0)) or cores // max(node.gpus, 1), 1)
@@ -112,7 +129,7 @@ class EncoderActor:
     def observe(
         self, files: Sequence[bytes], true_pairs: NDArray[np.int64], mode: Mode, work: PooledWork
     ) -> tuple[list[Observation], dict[int, str], str | None]:
-        """Return what `PatchScoring.observe` does, and what the user should be told about the GPU's memory."""
+        """Return the values of `PatchScoring.observe`, followed by any warning about the GPU's memory."""
         from tasks.model.patch_scoring import PatchScoring, PooledCell
 
         def make_cell(device: "torch.device") -> PooledCell:
@@ -127,12 +144,13 @@ class EncoderActor:
         return *scoring.observe(files, true_pairs), scoring.fallback.notice
 
     def feasibility(self, settings: Settings, embeddings: Embeddings) -> Floats:
-        """Compute a zero-shot cell's feasibility here, as a Ray task could wait forever for this actor's cores."""
+        """Compute a zero-shot cell's feasibility here: a Ray task could wait forever for this actor's cores."""
         from tasks.model.vector_scoring import VectorScoring
 
         self._ready()
         return VectorScoring(settings, embeddings, {}).feasibility()
 
     def _ready(self) -> "Embedder":
+        """Set the calling thread's limit on compute threads, and return the embedder."""
         claim_threads(self._threads)  # each of the actor's threads has a setting of its own
         return self._embedder

@@ -19,20 +19,28 @@ from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Profile
 from tasks.errors import InputError
 
-_IN_FLIGHT = 3  # requests for each actor: one being read, and two being computed
-_BACKLOG = 12  # requests for each actor, beyond which loading the model once more pays
-_NODE_BACKLOG = 200  # and beyond which starting a machine does
+_IN_FLIGHT = 3  # requests per actor: one whose inputs are being read, and two being computed
+_BACKLOG = 12  # queued requests per actor above which it pays to load the model in another actor
+_NODE_BACKLOG = 200  # queued requests per actor above which it pays to start another machine
 
 _numbers = itertools.count(1)
 
 
 class _FaultyNodeError(Exception):
-    """An actor could not use its GPU, and another machine has one."""
+    """An actor could not use its GPU, and should move to another machine that has one."""
 
 
 @dataclass
 class ActorCall:
-    """One call of an actor's `method`. Its arguments are made, in a thread, only when an actor is nearly free."""
+    """A request to call one `method` of any actor in a pool.
+
+    Attributes:
+        method: The name of a method of `EncoderActor`.
+        name: The call's label in Ray's dashboard.
+        arguments: A function that builds the arguments. It runs in a thread, and only when an actor is nearly free.
+        receive: A coroutine function that is given the call's result.
+        crashes: How many times an actor has died during this call.
+    """
 
     method: str
     name: str
@@ -43,18 +51,18 @@ class ActorCall:
 
 @dataclass(eq=False)
 class _Member:
-    """An actor, which is `loading` until its model is ready."""
+    """An actor of a pool, with the asyncio task that is `loading` its model."""
 
     actor: Any
     loading: asyncio.Task[Loaded]
 
 
 class ActorPool:
-    """One actor, and more while there is a backlog and devices are idle.
+    """The actors that run one model. The pool starts with one, and grows while requests queue and devices are idle.
 
     Attributes:
-        profile: What the loaded model says of itself.
-        answered: How many requests each node has answered, by its id.
+        profile: The loaded model's curvature and kind of device.
+        answered: How many requests each node has answered, by node id.
     """
 
     profile: Profile
@@ -62,7 +70,9 @@ class ActorPool:
     def __init__(self, slots: DeviceSlots, name: str, spec: EncoderSpec, weights: Weights) -> None:
         self._slots, self._name, self._spec, self._sender = slots, name, spec, WeightSender.of(weights)
         self._members: list[_Member] = []
-        self._failed_loads, self._may_grow, self.notices = 0, True, slots.notices
+        self._failed_loads = 0
+        self._may_grow = True
+        self.notices = slots.notices
         self._has_had_gpu = False
         self.answered: Counter[str] = Counter()
 
@@ -82,7 +92,7 @@ class ActorPool:
             for _ in range(max(actors.size, 1)):
                 slots.release()
             for member in list(actors._members):
-                actors._dismiss(member)
+                actors._kill(member)
 
     @property
     def has_gpu(self) -> bool:
@@ -90,26 +100,26 @@ class ActorPool:
 
     @property
     def size(self) -> int:
-        """How many actors it has now."""
+        """The number of actors in the pool, including those that are still loading."""
         return len(self._members)
 
     async def ask(self, method: str, *arguments: Any) -> Any:
-        """One actor's answer."""
+        """Call `method` on any one actor, and return its result."""
         answers: asyncio.Queue[Any] = asyncio.Queue()
         await self.serve([ActorCall(method, f"{method} {self._name}", lambda: arguments, answers.put)])
         return answers.get_nowait()
 
     async def serve(self, requests: Iterable[ActorCall]) -> None:
-        """Answer all requests, in any order. The first error ends them all.
+        """Run all the requests on the pool's actors, in any order. The first error cancels the rest.
 
         Raises:
             GaveUpError: If actors keep dying.
-            TimeLimitError: If one hangs.
+            TimeLimitError: If an actor hangs.
         """
         queue, calls = deque(requests), dict[asyncio.Task[None], _Member]()
         try:
             while queue or calls:
-                backlog = self._may_grow * len(queue) / self.size
+                backlog = len(queue) / self.size if self._may_grow else 0.0
                 if backlog > _BACKLOG and self._slots.take_spare(worth_a_node=backlog > _NODE_BACKLOG):
                     self._start()
                 if not (ready := [member for member in list(self._members) if self._is_ready(member)]):
@@ -128,35 +138,37 @@ class ActorPool:
             await asyncio.gather(*calls, return_exceptions=True)
 
     async def _call(self, member: _Member, request: ActorCall, queue: deque[ActorCall]) -> None:
+        """Run one request on an actor. If the actor crashes, replace it and put the request back in `queue`."""
         arguments = await asyncio.to_thread(request.arguments)
         try:
             answer = await self._answer(getattr(member.actor, request.method), request.name, *arguments)
         except TimeLimitError:
-            self._replace(member)  # the model's other datasets get a fresh one
+            self._replace(member)  # the model's other datasets get a fresh actor
             raise
         except CRASHES as error:
             request.crashes += 1
             if request.crashes >= ATTEMPTS:
                 raise GaveUpError("its encoder") from error
             self._replace(member)
-            # Others may have died with it, and each would cost the request an attempt.
+            # Other actors may have died too. Replace them first, or each would cost the request an attempt.
             await asyncio.gather(*(self._check(other) for other in self._members if other.loading.done()))
-            queue.append(request)  # last, so that it is not among those that the next crash costs
+            queue.append(request)  # at the back, so that it is not in flight if the next crash comes soon
         else:
             self.answered[member.loading.result().node] += 1
             await request.receive(answer)
 
     async def _check(self, member: _Member) -> None:
+        """Replace an actor if it does not answer a trivial call."""
         try:
             await self._answer(member.actor.sees_files, f"check {self._name}")
         except (*CRASHES, TimeLimitError):
             self._replace(member)
 
     async def _answer(self, method: Any, name: str, *arguments: Any) -> Any:
-        """Call a method of an actor that is running, under a `name` for the dashboard.
+        """Call a method of a running actor, and return its result. `name` labels the call in Ray's dashboard.
 
         Raises:
-            TimeLimitError: If it takes longer than an encoder may.
+            TimeLimitError: If the call takes longer than `--encoder-timeout`.
         """
         seconds = self._slots.resources.options.encoder_seconds
         try:
@@ -168,6 +180,7 @@ class ActorPool:
             raise TimeLimitError(seconds) from None
 
     def _is_ready(self, member: _Member) -> bool:
+        """Return whether an actor has loaded its model. If loading failed, replace the actor, drop it or raise."""
         if not member.loading.done():
             return False
         try:
@@ -185,7 +198,7 @@ class ActorPool:
             if not any(other.loading.done() and not other.loading.exception() for other in self._members):
                 raise
             self.notices.about(self._name, f"goes on without a further encoder: {Failure.of(error).error}")
-            self._dismiss(member)
+            self._kill(member)
             self._slots.release()
             self._may_grow = False
             return False
@@ -193,16 +206,16 @@ class ActorPool:
 
     def _replace(self, member: _Member) -> None:
         if member in self._members:
-            self._dismiss(member)
+            self._kill(member)
             self._start()
 
-    def _dismiss(self, member: _Member) -> None:
+    def _kill(self, member: _Member) -> None:
         self._members.remove(member)
         member.loading.cancel()
         ray.kill(member.actor)
 
     def _start(self) -> None:
-        # Ray could restart it, but only blindly: it would need its files again, and might die of the same request.
+        # Ray's own restarts are off: a restarted actor would need its files again, and might die of the same request.
         options = self._slots.resources.actor_options()
         actor_class: Any = ray.remote(max_restarts=0, **options)(EncoderActor)
         actor = actor_class.options(name=f"encoder {self._name} #{next(_numbers)}").remote(
@@ -211,6 +224,7 @@ class ActorPool:
         self._members.append(_Member(actor, asyncio.create_task(self._load(actor))))
 
     async def _load(self, actor: Any) -> Loaded:
+        """Send the model's files to an actor's node if it lacks them, load the model, and check the actor's GPU."""
         shared = await actor.sees_files.options(name=f"start {self._name}").remote()
         if not shared and not await actor.has_copy.remote(await asyncio.to_thread(self._sender.digests)):
             chunks = self._sender.chunks()

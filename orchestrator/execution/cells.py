@@ -21,12 +21,12 @@ from tasks.atomic import StorageError
 from tasks.metrics import Result
 
 _run_cell = ray.remote(max_retries=0)(run_cell)
-# A process keeps the first GPU that it used, and memory on it, for as long as it lives. So it ends with its cell.
+# A process holds on to the first GPU that it used, and to memory there, until it exits. So a GPU worker runs one cell.
 _run_cell_on_gpu = ray.remote(max_retries=0, max_calls=1)(run_cell)
 
 
 class CellRunner:
-    """Runs the pending units of subjects whose embeddings exist."""
+    """A runner of work units as Ray tasks, for subjects whose embeddings exist."""
 
     def __init__(self, tracker: WorkTracker, resources: Resources, notices: Notices, meter: Progress) -> None:
         self.tracker, self.resources, self.notices, self._meter = tracker, resources, notices, meter
@@ -34,7 +34,7 @@ class CellRunner:
         self._counter = Counter("orch_cells", "Cells that have finished or failed")
 
     async def run(self, source: Source, units: Sequence[WorkUnit]) -> None:
-        """Run units of one subject to their results or failures."""
+        """Run work units of one subject, and record each one's results or failure in the tracker."""
 
         async def run_one(unit: WorkUnit, inputs: Inputs) -> None:
             with self.settling([unit]):
@@ -46,7 +46,7 @@ class CellRunner:
                 await asyncio.gather(*map(run_one, units, inputs))
 
     async def compute(self, unit: WorkUnit, inputs: Inputs) -> tuple[list[Result], float]:
-        """An untuned unit's results, and their seconds. It is tried again if its worker dies."""
+        """Return an untuned work unit's results and the seconds that they took. Retry if its worker dies."""
         crashes = 0
         while True:
             options = self.resources.cell_options(unit, inputs, rivals=self.tracker.count() - 1)
@@ -62,13 +62,16 @@ class CellRunner:
                     raise GaveUpError("its worker") from error
 
     def assignment(self, unit: WorkUnit, threads: int, *, is_trial: bool = False) -> Assignment:
-        """What a worker needs to know of an untuned unit."""
+        """Return the description of an untuned work unit that a worker needs to compute it."""
         code, seconds = self.tracker.sources[unit.cell.subject].code_of(unit), self.resources.options.cell_seconds
         return Assignment(unit.cell.settings, unit.evaluations, is_trial, threads, seconds, code)
 
     @contextmanager
     def settling(self, units: Sequence[WorkUnit]) -> Iterator[None]:
-        """Turn an error into the failure of those of the units that are still pending, and show the progress."""
+        """Record an error in the block as the failure of the `units` still pending, and update the progress meter.
+
+        A `StorageError` is not caught, because it must end the run.
+        """
         try:
             yield
         except StorageError:
@@ -81,7 +84,7 @@ class CellRunner:
             self._meter.advance(newly)
 
     async def _outcome(self, reference: Any, options: dict[str, Any]) -> Any:
-        """A task's value; or None if it must ask for less."""
+        """Return a Ray task's result, or cancel it and return None if no node has the resources that it asks for."""
         value = asyncio.ensure_future(reference)
         try:
             return value.result() if await self.resources.outlast(value, options) else None

@@ -1,4 +1,7 @@
-"""The ways in which work is lost through no error of its own. The driver retries it, as Ray's retries have no limit."""
+"""The errors that mean that a process or node was lost, rather than that the work itself failed.
+
+The driver retries such work itself, because Ray's retries have no limit.
+"""
 
 from ray.exceptions import (
     NodeDiedError,
@@ -15,7 +18,7 @@ CRASHES = (WorkerCrashedError, RayActorError, NodeDiedError, ObjectLostError, Ou
 
 
 class GaveUpError(LimitError):
-    """The process of `what` has died at every attempt."""
+    """A process died in every attempt. `what` names the process in the message, such as "its worker"."""
 
     def __init__(self, what: str) -> None:
         super().__init__(
@@ -25,7 +28,7 @@ class GaveUpError(LimitError):
 
 
 class TimeLimitError(LimitError):
-    """An encoder has given no answer in the `seconds` that it may take."""
+    """An encoder did not answer within its time limit of `seconds`."""
 
     def __init__(self, seconds: float) -> None:
         super().__init__(

@@ -10,48 +10,55 @@ from tasks.errors import InputError
 
 POLL_SECONDS = 0.1
 
-_AHEAD = 2  # actors that may wait for a node, which is what makes an autoscaler start one
+_MOST_PENDING_ACTORS = 2  # actors allowed beyond the existing slots; a pending actor makes the autoscaler add a node
 _REMINDER_SECONDS = 60.0
 
 
 class DeviceSlots:
-    """The places where an encoder can run. A model that has none comes before one that wants another."""
+    """The count of slots in use. A model that waits for its first slot has priority over one that wants another."""
 
     def __init__(self, resources: Resources, notices: Notices) -> None:
         self.resources, self.notices = resources, notices
         self._taken, self._queue = 0, asyncio.Lock()
-        self._ahead = _AHEAD if resources.options.address is not None else 0
-        self._lacking_since: float | None = None
+        self._most_pending = _MOST_PENDING_ACTORS if resources.options.address is not None else 0
+        self._no_gpu_since: float | None = None
         self._reminders = 0
 
     async def take_first(self) -> None:
-        """Wait for a slot, in turn."""
+        """Wait for a model's first slot and take it. Models are served in the order in which they ask."""
         async with self._queue:
-            while self._taken >= max(self.resources.actor_slots + self._ahead, 1):
+            while self._taken >= max(self.resources.actor_slots + self._most_pending, 1):
                 await asyncio.sleep(POLL_SECONDS)
             self._taken += 1
 
     def take_spare(self, *, worth_a_node: bool) -> bool:
-        """Take a slot if no model is waiting for it; even one that a new node would bring, if that is worth it."""
-        spare = not self._queue.locked() and self._taken < self.resources.actor_slots + self._ahead * worth_a_node
-        self._taken += spare
-        return spare
+        """Take an extra slot if one is free and no model is waiting, and return whether a slot was taken.
+
+        With `worth_a_node`, the slot may be on a node that the autoscaler has yet to start.
+        """
+        if self._queue.locked():
+            return False
+        pending_allowed = self._most_pending if worth_a_node else 0
+        if self._taken >= self.resources.actor_slots + pending_allowed:
+            return False
+        self._taken += 1
+        return True
 
     def release(self) -> None:
         """Give a slot back."""
         self._taken -= 1
 
     def watch(self) -> None:
-        """Say now and then that there is no GPU, if so. Whoever waits for an actor calls it.
+        """Remind the user periodically if the cluster has no GPU. Call this repeatedly while waiting for an actor.
 
         Raises:
-            InputError: If there has been none for too long.
+            InputError: If the cluster has had no GPU for longer than `--gpu-wait`.
         """
         if not self.resources.wants_gpus or self.resources.gpus:
-            self._lacking_since, self._reminders = None, 0
+            self._no_gpu_since, self._reminders = None, 0
             return
-        self._lacking_since = self._lacking_since or time.monotonic()
-        waited, limit = time.monotonic() - self._lacking_since, self.resources.options.gpu_wait_seconds
+        self._no_gpu_since = self._no_gpu_since or time.monotonic()
+        waited, limit = time.monotonic() - self._no_gpu_since, self.resources.options.gpu_wait_seconds
         if waited > limit:
             raise InputError(
                 f"the cluster has had no GPU for {limit:g} s. Add a GPU node, raise --gpu-wait, or pass --cpu."

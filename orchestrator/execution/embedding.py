@@ -1,4 +1,4 @@
-"""Filling the embedding cache with what one model lacks for one dataset."""
+"""Embedding the images and prompts of one dataset that the cache lacks for one model."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ from orchestrator.sources.encoded import EncodedSource, Shortfall, prompt_key
 from tasks.encoders.interface import Embedded, Mode
 from tasks.errors import WeightsError, counted
 
-# Without and with a GPU: a second's work, or a few.
+# Request sizes, keyed by whether the actors have a GPU. Each request is one to a few seconds of work.
 IMAGES_PER_REQUEST = {False: 16, True: 512}
 _PROMPTS_PER_REQUEST = {False: 1024, True: 8192}
 _LARGEST_REQUEST = IMAGES_PER_REQUEST[True]
@@ -27,16 +27,17 @@ _SAMPLES = 64
 
 
 class Embedding:
-    """Embeds one dataset with one model's actors. `label` names the model and the dataset in messages."""
+    """The embedding of one dataset by one model's actors. `label` names the model and the dataset in messages."""
 
     def __init__(self, actors: ActorPool, source: EncodedSource, label: str) -> None:
         self._actors, self._source, self._label = actors, source, label
 
     async def best_mode(self, shortfall: Shortfall) -> Mode:
-        """The mode in which to go on.
+        """Return the mode (precision and image decoder) in which to embed the remaining images.
 
-        That of the cached vectors stays if they are most of the dataset and the device can add to them. Otherwise a
-        GPU takes the quickest mode that gives the exact one's vectors for a sample of the dataset.
+        A CPU always uses the model's most exact mode. A GPU keeps the current mode if most of the dataset is cached in
+        it and not every image is to be embedded. Otherwise a GPU takes the fastest mode whose vectors agree with the
+        exact mode's on a sample of the dataset.
         """
         source, modes, count = self._source, self._source.spec.modes(), len(self._source.contents)
         if not shortfall.rows and not shortfall.pooled:
@@ -58,22 +59,22 @@ class Embedding:
         return mode
 
     async def fill(self, shortfall: Shortfall) -> None:
-        """Embed and store the images and prompts of `shortfall`. Whatever ends it early, what was embedded is kept.
+        """Embed and store the images and prompts of `shortfall`. Finished vectors are kept even if this ends early.
 
         Raises:
-            InputError: Listing the images that could not be embedded, once the others are.
-            WeightsError: Likewise for prompts.
-            OutdatedError: If it is forced, and the model disagrees with the cache. Nothing that disagrees is stored.
+            InputError: If some images could not be embedded. It is raised after the other images are stored.
+            WeightsError: If some prompts could not be embedded. It is raised after the other prompts are stored.
+            OutdatedError: If, under `--force`, the model disagrees with the cache. No disagreeing vector is stored.
         """
         source, prompts, has_gpu = self._source, shortfall.prompts, self._actors.has_gpu
-        compares, cached_images, cached_texts = shortfall.forced and not source.is_renewed, Cached(), Cached()
-        if compares:
+        cached_images, cached_texts = Cached(), Cached()
+        if shortfall.forced and not source.is_renewed:
             if source.contradicts(self._actors.profile):
                 raise OutdatedError
             cached_images = await asyncio.to_thread(Cached.of, source.image_store(), source.contents, source.mode)
             cached_texts = await asyncio.to_thread(Cached.of, source.text_store(), list(map(prompt_key, prompts)))
         source.remember(self._actors.profile)
-        # Cached images go first, so that no new one joins vectors that are about to prove outdated.
+        # Cached images go first, so that an outdated cache is detected before any new image's vector is added to it.
         rows = sorted(shortfall.rows, key=lambda row: source.contents[row] not in cached_images.vectors)
 
         def files(part: slice) -> tuple[Any, ...]:
@@ -99,7 +100,19 @@ class Embedding:
         cached: Cached,
         arguments: Callable[[slice], Any],
     ) -> dict[str, str]:
-        """Call an actor's `method` for every part of `keys`, and return why any were rejected."""
+        """Embed inputs in batches through the actors' `method`, and add their vectors to `store`.
+
+        Args:
+            method: `images` or `texts`.
+            keys: The cache key of each input.
+            size: The number of inputs per request. It grows if the first requests are answered quickly.
+            store: The store that receives the vectors.
+            cached: Cached vectors with which the new vectors must agree.
+            arguments: A function that returns the method's arguments for a slice of the inputs.
+
+        Returns:
+            The reason for each input that the encoder rejected, by key.
+        """
         rejected: dict[str, str] = {}
         if not keys:
             return rejected
@@ -114,7 +127,7 @@ class Embedding:
 
         def requests(start: int, stop: int, step: int) -> Iterator[ActorCall]:
             for part in (slice(first, min(first + step, stop)) for first in range(start, stop, step)):
-                # The dashboard groups tasks by name, so each tenth gets a bar of its own.
+                # The dashboard groups Ray tasks by name, so each tenth of the inputs gets its own progress bar.
                 name = f"embed {method} {self._label}, from {10 * (10 * part.start // len(keys)):02}%"
                 yield ActorCall(method, name, partial(arguments, part), partial(receive, part))
 
@@ -124,7 +137,7 @@ class Embedding:
             try:
                 began = time.monotonic()
                 await self._actors.serve(requests(0, timed, size))
-                # A model that is quick on a CPU would spend its time on small requests' overhead.
+                # Grow the requests to about a second each, or a fast model on a CPU would spend its time on overhead.
                 growth = int(_TIMED_REQUESTS / (time.monotonic() - began) / self._actors.size) or 1
                 await self._actors.serve(requests(timed, len(keys), min(size * growth, _LARGEST_REQUEST)))
             finally:

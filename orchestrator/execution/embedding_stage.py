@@ -26,10 +26,11 @@ from tasks.hardware.machine import probe_machine
 
 
 class EmbeddingStage(ABC):
-    """Brings the embeddings of some subjects into the cache. A subclass says what is needed, and uses it.
+    """The base class of commands that embed subjects. A subclass says what to embed, and uses the embeddings.
 
     Attributes:
-        embedded: How many images and prompts each subject had embedded, in how many seconds, and by which nodes.
+        embedded: One record per embedded subject: its numbers of images and prompts, the seconds taken, and the
+            number of requests that each node answered.
     """
 
     def __init__(self, sources: Mapping[Subject, Source], options: RayOptions, warnings: list[str]) -> None:
@@ -46,10 +47,10 @@ class EmbeddingStage(ABC):
             self._notices.unused_gpu(f"this machine's CPU does all the work, as {reason}")
 
     def run(self, subjects: Sequence[Subject]) -> None:
-        """Bring each subject to its use or its failure, on the Ray that is running.
+        """Embed each subject and pass it to `_use`, or to `_fail` after an error. Ray must be running.
 
         Raises:
-            StorageError: If something cannot be kept. Going on would only waste work.
+            StorageError: If a file cannot be stored. Going on would only waste work.
         """
 
         async def run_all() -> None:
@@ -67,23 +68,24 @@ class EmbeddingStage(ABC):
 
     @abstractmethod
     def _shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:
-        """What the subject lacks, in its source's present mode. It is called in a thread."""
+        """Return what the cache lacks for a subject in its source's current mode. This is called in a thread."""
 
     @abstractmethod
     async def _use(self, subject: Subject) -> None:
-        """Do what the subject's embeddings were needed for."""
+        """Do the work that needs a subject's embeddings, once they are available."""
 
     @abstractmethod
     def _fail(self, subjects: Sequence[Subject], error: Exception) -> None:
-        """Give up on subjects."""
+        """Record that `subjects` failed with `error`."""
 
-    def _vectors_changed(self, subject: Subject) -> None:  # noqa: B027 - it is optional
-        """Take note that the subject's vectors will be of another mode or generation than was thought."""
+    def _vectors_changed(self, subject: Subject) -> None:  # noqa: B027 - overriding it is optional
+        """React to a change in the mode or generation of a subject's vectors, which changes its cache keys."""
 
     async def _use_model(self, actors: ActorPool, source: EncodedSource, units: Sequence[WorkUnit]) -> None:  # noqa: B027
-        """Do the units that need the model itself."""
+        """Run the work units that need the loaded model, before its actors are stopped."""
 
     async def _run_model(self, subjects: Sequence[Subject]) -> None:
+        """Process the subjects of one model. The model is loaded only if the cache lacks something for one of them."""
         lacking: dict[Subject, tuple[EncodedSource, Shortfall]] = {}
         for subject in subjects:
             source = self._sources[subject]
@@ -138,7 +140,7 @@ class EmbeddingStage(ABC):
 
     @contextmanager
     def _failing(self, subjects: Sequence[Subject]) -> Iterator[None]:
-        """Turn an error into the subjects' failure, so that all others go on."""
+        """Pass an error in the block to `_fail`, so that other subjects go on. A `StorageError` is not caught."""
         try:
             yield
         except StorageError:

@@ -11,13 +11,13 @@ from orchestrator.execution.resources import Node, live_nodes
 
 T = TypeVar("T")
 
-_SEES_GPUS = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}  # although the task holds none
+_SEES_GPUS = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}  # even though the Ray task reserves none
 
 
 def on_every_node(function: Callable[[Node, bool], T], seconds: float) -> dict[Node, T | Exception]:
-    """Return each node's value, or its error. The function is told its node, and whether that is the driver's.
+    """Call `function(node, is_driver_node)` on every live node, and return each node's result or error.
 
-    The driver's node comes first.
+    The driver's node comes first. A node that does not answer within about `seconds` gets a timeout error.
     """
     own = ray.get_runtime_context().get_node_id()
     task = ray.remote(num_cpus=0, max_retries=0, max_calls=1, runtime_env=_SEES_GPUS)(lambda *given: function(*given))

@@ -1,4 +1,4 @@
-"""Embedding for an export."""
+"""The embedding stage of an export, which writes embeddings to files instead of running cells."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from orchestrator.sources.encoded import EncodedSource, Shortfall
 
 
 class Exporter(EmbeddingStage):
-    """Writes each subject's file as soon as its embeddings exist."""
+    """An embedding stage that writes each subject's file as soon as its embeddings exist."""
 
     def __init__(self, export: Export, sources: Mapping[Subject, Source], options: RayOptions) -> None:
         super().__init__(sources, options, warnings=[])

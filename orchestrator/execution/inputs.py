@@ -1,4 +1,4 @@
-"""A subject's vectors in the object store, with only as many subjects there at once as fit."""
+"""Putting subjects' vectors into Ray's object store, with only as many subjects there at once as fit."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -16,14 +16,14 @@ from tasks.embeddings import Embeddings, TextTable
 
 @dataclass(frozen=True)
 class Inputs:
-    """One unit's vectors.
+    """The vectors that one work unit reads, as references into Ray's object store.
 
     Attributes:
         labels: The images' labels.
-        embeddings: A reference to their `Embeddings`.
+        embeddings: A reference to the images' `Embeddings`.
         texts: A reference to the `TextTable` of each kind of prompt.
-        image_bytes: The size of the first.
-        text_bytes: That of the others.
+        image_bytes: The size of the image vectors.
+        text_bytes: The total size of the prompt vectors.
     """
 
     labels: Labels
@@ -34,7 +34,7 @@ class Inputs:
 
 
 class InputStore:
-    """Hands out inputs while they take less than `room` bytes, or there are no others."""
+    """A limit of `room` bytes on the inputs in the object store. A subject that is alone there may exceed it."""
 
     def __init__(self, room: int) -> None:
         self._room, self._held = room, 0
@@ -42,7 +42,10 @@ class InputStore:
 
     @asynccontextmanager
     async def holding(self, source: Source, units: Sequence[WorkUnit]) -> AsyncIterator[list[Inputs]]:
-        """Each unit's inputs. Jobs that read the same prompts share one table."""
+        """Wait for room, put a subject's vectors into the object store, and yield each work unit's `Inputs`.
+
+        Work units that read the same prompts share one table.
+        """
         async with self._loading:
             embeddings, tables, places = await asyncio.to_thread(_read, source, units)
             sizes = [embeddings.vectors.nbytes, *(table.vectors.nbytes for table in tables)]
@@ -52,7 +55,7 @@ class InputStore:
             references = await asyncio.to_thread(list, map(ray.put, [embeddings, *tables]))
             self._held += sum(sizes)
         labels = embeddings.labels
-        del embeddings, tables  # the object store has them now
+        del embeddings, tables  # the object store holds copies
         try:
             yield [
                 Inputs(
@@ -70,6 +73,7 @@ class InputStore:
 
 
 def _read(source: Source, units: Sequence[WorkUnit]) -> tuple[Embeddings, list[TextTable], list[dict[str, int]]]:
+    """Return a subject's embeddings, the distinct prompt tables, and each work unit's table index per prompt kind."""
     tables: list[TextTable] = []
     known: dict[tuple[bytes, tuple[str, ...]], int] = {}
     places: list[dict[str, int]] = []

@@ -4,19 +4,22 @@ from orchestrator import events
 
 
 class Notices:
-    """Shows each warning once, and adds it to the list `kept`, which a sweep saves with its run."""
+    """A collector that shows each warning once and adds it to the list `kept`, which a sweep saves with its run."""
 
     def __init__(self, kept: list[str]) -> None:
         self._kept = kept
-        self._told: set[str] = set()
+        self._shown: set[str] = set()
         self._unused_gpus: list[str] = []
 
     def about(self, subject: str, notice: str | None) -> None:
-        """Warn that `notice`, if there is one, applies to a cell or a model. Further subjects are only kept."""
+        """Warn that `notice`, if there is one, applies to `subject`, which names a cell or a model.
+
+        A notice is shown for its first subject only, but is added to `kept` for every subject.
+        """
         if notice and (message := f"{subject} {notice}") not in self._kept:
             self._kept.append(message)
-            if notice not in self._told:
-                self._told.add(notice)
+            if notice not in self._shown:
+                self._shown.add(notice)
                 events.warn(message)
 
     def unused_gpu(self, message: str) -> None:
@@ -27,6 +30,6 @@ class Notices:
             events.warn(message, kind="GPU NOT USED")
 
     def repeat(self) -> None:
-        """Say again what the progress of the work may have pushed off the screen."""
+        """Show the first warning about an unused GPU again, as progress output may have pushed it off the screen."""
         for message in self._unused_gpus[:1]:
             events.warn(message, kind="GPU NOT USED")

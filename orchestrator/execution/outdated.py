@@ -1,7 +1,7 @@
-"""Noticing, under `--force`, that a model no longer gives the vectors that are cached for it.
+"""Detecting, under `--force`, that a model no longer gives the vectors that are cached for it.
 
-That happens when something changed which its key cannot cover, such as a library. Old and new vectors must then never
-meet in one result, however the run ends.
+This happens after a change that the model's cache key does not cover, such as a library upgrade. Old and new vectors
+must then never be mixed in one result, even if the run is interrupted.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,19 +19,22 @@ _FULL_PRECISION, _HALF_PRECISION = 1e-4, 3e-3
 
 
 class OutdatedError(Exception):
-    """The model disagrees with the cache."""
+    """The loaded model's vectors or curvature differ from those in the cache."""
 
 
 @dataclass(frozen=True)
 class Cached:
-    """The cached `vectors` of inputs that are embedded again, by their keys."""
+    """The cached `vectors`, by key, of inputs that are being embedded again.
+
+    `tolerance` is how far a new vector may be from its cached vector, as a fraction of the cached vector's length.
+    """
 
     vectors: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
     tolerance: float = _FULL_PRECISION
 
     @classmethod
     def of(cls, store: EmbeddingStore, keys: Sequence[str], mode: Mode | None = None) -> Self:
-        """Read those of `keys` that a store has."""
+        """Read the vectors that `store` has for `keys`, and choose the tolerance for the precision of `mode`."""
         present = list(store.present(keys))
         tolerance = _HALF_PRECISION if mode and mode.precision != "float32" else _FULL_PRECISION
         return cls(dict(zip(present, store.read(present), strict=True)), tolerance)

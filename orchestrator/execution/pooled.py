@@ -1,4 +1,8 @@
-"""Running a zero-shot cell that needs patches on the model's actors, which return each image's summary alone."""
+"""Running a zero-shot cell that pools image patch embeddings.
+
+Patch embeddings are not cached, so the scoring runs on the model's actors. They return only a summary of each image's
+scores.
+"""
 
 import asyncio
 import threading
@@ -33,12 +37,12 @@ async def pooled_results(actors: ActorPool, source: EncodedSource, unit: WorkUni
     """Return the result of each evaluation of a zero-shot cell. Its prompts must be in the cache.
 
     Raises:
-        InputError: Listing the images that could not be decoded.
+        InputError: If some images could not be decoded. The message lists them.
     """
     loop = asyncio.get_running_loop()
     scoring, thread = _ActorScoring(actors, source, unit, loop), ThreadPoolExecutor(1)
     try:
-        # The estimator waits for the actors, so it must not take one of the loop's threads, which feed them.
+        # The estimator blocks on the actors, so it gets its own thread: the loop's threads prepare the actors' inputs.
         estimator = Estimator(unit.cell.settings, scoring)
         return await loop.run_in_executor(thread, copy_context().run, estimator.evaluate, unit.evaluations)
     finally:
@@ -47,7 +51,7 @@ async def pooled_results(actors: ActorPool, source: EncodedSource, unit: WorkUni
 
 
 class _ActorScoring:
-    """Implements `tasks.model.estimator.Scoring` by asking the actors, from another thread than the event loop's."""
+    """A `tasks.model.estimator.Scoring` that calls the actors. It must be used outside the event loop's thread."""
 
     def __init__(
         self, actors: ActorPool, source: EncodedSource, unit: WorkUnit, loop: asyncio.AbstractEventLoop
@@ -74,12 +78,13 @@ class _ActorScoring:
         return self._wait_for(_observe(self._actors, self._source, self._unit, split, asked))
 
     def stop(self) -> None:
-        """Cancel the question that the actors are answering, and refuse any further one."""
+        """Cancel the actor call in progress, and refuse any further call."""
         with self._lock:
             self._is_stopped = True
             self._pending.cancel()
 
     def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the event loop, and block the calling thread until its result is ready."""
         with self._lock:
             if self._is_stopped:
                 work.close()
@@ -95,6 +100,7 @@ async def _observe(
     split: Split,
     questions: list[tuple[Evaluation, Flags]],
 ) -> list[Observation]:
+    """Score a split's images on the actors, and return one observation per `(evaluation, candidate pairs)` question."""
     labels, rows, size = source.dataset.labels, source.dataset.labels.rows(split), IMAGES_PER_REQUEST[actors.has_gpu]
 
     def share() -> PooledWork:

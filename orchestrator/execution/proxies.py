@@ -1,4 +1,4 @@
-"""Keeping a lab's web proxy out of this machine's connections to itself."""
+"""Keeping this machine's connections to itself from going through a web proxy."""
 
 import os
 

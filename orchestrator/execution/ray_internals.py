@@ -40,8 +40,8 @@ def server_processes() -> dict[str, Popen[bytes]]:
 def no_cloud_probe(home: Path) -> Iterator[None]:
     """Keep the dashboard process from asking cloud metadata addresses which cloud it is in.
 
-    No setting does that. It skips the question only if its home holds a launcher's configuration, so it alone is
-    given such a home; workers keep the real one, with its model caches.
+    Ray has no setting for this. The dashboard skips the probe only if its home folder holds a cluster launcher's
+    configuration, so it is started with `home` as such a folder. Workers keep the real home, with its model caches.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     start_dashboard = services.start_api_server

@@ -1,4 +1,7 @@
-"""Noticing that a server of the embedded Ray has died. Ray itself would hang for a minute, and then end the driver."""
+"""Detecting that a server process of the Ray that orch started has died.
+
+Without this check, Ray would hang for a minute and then end the driver.
+"""
 
 import os
 import sys
@@ -11,7 +14,7 @@ from orchestrator.interrupts import cancel_work
 from orchestrator.ray_options import RayFailedError
 
 _POLL_SECONDS = 0.1
-_GRACE_SECONDS = 15.0  # for the work to stop in good order
+_GRACE_SECONDS = 15.0  # how long cancelled work has to stop cleanly
 
 
 @contextmanager
@@ -19,9 +22,10 @@ def monitoring_ray(servers: Mapping[str, Popen[bytes]], logs: str) -> Iterator[N
     """Cancel the work within the context if one of the `servers` ends.
 
     Raises:
-        RayFailedError: If one has. If the work is stuck inside Ray, its message is printed and this process ends.
+        RayFailedError: If a server has ended. If the work is stuck inside Ray and cannot be cancelled, the message is
+            printed instead and this process exits.
     """
-    left = threading.Event()
+    exited = threading.Event()
 
     def failure() -> RayFailedError | None:
         for name, process in servers.items():
@@ -33,8 +37,8 @@ def monitoring_ray(servers: Mapping[str, Popen[bytes]], logs: str) -> Iterator[N
         return None
 
     def watch() -> None:
-        while not left.wait(_POLL_SECONDS):
-            if (error := failure()) and cancel_work() and not left.wait(_GRACE_SECONDS):
+        while not exited.wait(_POLL_SECONDS):
+            if (error := failure()) and cancel_work() and not exited.wait(_GRACE_SECONDS):
                 print(f"error: {error}", file=sys.stderr, flush=True)
                 os._exit(1)
 
@@ -46,4 +50,4 @@ def monitoring_ray(servers: Mapping[str, Popen[bytes]], logs: str) -> Iterator[N
             raise error from None
         raise
     finally:
-        left.set()
+        exited.set()

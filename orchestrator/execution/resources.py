@@ -1,4 +1,4 @@
-"""What the cluster has now, and what each actor and cell asks of it."""
+"""Tracking the cluster's resources, and deciding how many of them each actor and cell requests from Ray."""
 
 import asyncio
 import time
@@ -11,12 +11,12 @@ from orchestrator.execution.inputs import Inputs
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.ray_options import RayOptions
 
-_ACTOR_THREADS = 4  # more would contend for Python's lock
+_ACTOR_THREADS = 4  # more would contend for Python's global interpreter lock
 _MOST_CELL_THREADS = 8
-_WORKER_BYTES = 700 << 20  # a process that has imported torch
+_WORKER_BYTES = 700 << 20  # the memory of a process that has imported torch
 _GPU_SHARE = 0.25
-_GPU_WORTHY_SCORES = 10**9  # with fewer, a CPU is done before a new process has started CUDA
-_FRESH_SECONDS = 1.0
+_GPU_WORTHY_SCORES = 10**9  # with fewer scores, a CPU finishes before a new process has started CUDA
+_REFRESH_SECONDS = 1.0
 _CHECK_SECONDS = 5.0
 
 
@@ -34,7 +34,7 @@ class Node:
 
 
 def live_nodes() -> list[Node]:
-    """Ask Ray."""
+    """Return the nodes that Ray reports as alive."""
     nodes = []
     for node in (node for node in ray.nodes() if node["Alive"]):
         resources = node["Resources"]
@@ -47,35 +47,35 @@ def live_nodes() -> list[Node]:
 
 
 class Resources:
-    """The machines that are alive.
+    """The resources of the nodes that are alive, refreshed from Ray at most once a second.
 
     Attributes:
-        known: Every machine that has been, by its id.
-        faulty: The ids of the machines where torch could not use a GPU.
+        known: Every node that has been seen alive, by id.
+        faulty: The ids of the nodes where torch could not use a GPU.
         wants_gpus: Whether encoders run on GPUs. On a cluster they do even if it has none yet.
     """
 
     def __init__(self, options: RayOptions) -> None:
         self.options, self.known = options, dict[str, Node]()
         self.faulty: set[str] = set()
-        self._nodes, self._asked = list[Node](), -_FRESH_SECONDS
+        self._nodes, self._refreshed_at = list[Node](), -_REFRESH_SECONDS
         self.wants_gpus = not options.cpu and (options.address is not None or bool(self.gpus))
 
     @property
     def nodes(self) -> list[Node]:
-        if time.monotonic() - self._asked >= _FRESH_SECONDS:
-            self._nodes, self._asked = live_nodes(), time.monotonic()
+        if time.monotonic() - self._refreshed_at >= _REFRESH_SECONDS:
+            self._nodes, self._refreshed_at = live_nodes(), time.monotonic()
             self.known |= {node.id: node for node in self._nodes}
         return self._nodes
 
     @property
     def gpus(self) -> int:
-        """Those that may be used."""
+        """The number of GPUs that may be used, which is 0 under `--cpu`."""
         return 0 if self.options.cpu else sum(node.gpus for node in self.nodes)
 
     @property
     def sound_gpus(self) -> int:
-        """Those on machines that are not known to be faulty."""
+        """The number of GPUs on nodes that are not known to be faulty."""
         return sum(node.gpus for node in self.nodes if node.id not in self.faulty)
 
     @property
@@ -88,41 +88,45 @@ class Resources:
         return self.gpus if self.wants_gpus else sum(node.cpus // self._actor_cpus for node in self.nodes)
 
     def actor_options(self) -> dict[str, Any]:
-        """An encoder on a GPU holds no CPU, so that cells can always run beside it.
+        """Return the Ray options of an encoder actor.
 
-        Any encoder takes two requests at once, so that its device does not idle between them.
+        An actor on a GPU reserves no CPU, so that cells can always run beside it. Every actor takes two requests at
+        once, so that its device does not idle between them.
         """
         devices = {"num_gpus": 1, "num_cpus": 0} if self.wants_gpus else {"num_cpus": self._actor_cpus}
         options: dict[str, Any] = devices | {"max_concurrency": 2}
         if self.faulty and self.sound_gpus:
             options["label_selector"] = {"ray.io/node-id": f"!in({','.join(sorted(self.faulty))})"}
-            options["fallback_strategy"] = [{"label_selector": {}}]  # in case the other machines go
+            options["fallback_strategy"] = [{"label_selector": {}}]  # in case the other nodes leave
         return options
 
     def cell_options(self, unit: WorkUnit, inputs: Inputs, *, rivals: int) -> dict[str, Any]:
-        """The threads, memory and GPU share of a unit that runs among `rivals` others."""
+        """Return the Ray options (cores, GPU share, memory) of a work unit that competes with `rivals` others."""
         labels = inputs.labels
         visits_pairs = any(e.world == "open" and e.method_entry.visits_every_pair for e in unit.evaluations)
         scores = len(labels.rows("test")) * labels.shape[0] * labels.shape[1] if visits_pairs else 0
         with_gpus = [
             node for node in self.nodes if node.cpus and node.gpus and self.gpus and scores >= _GPU_WORTHY_SCORES
         ]
-        # Points are float64, and a concept's may be copied for its mean.
+        # Points are float64, and a concept's points may be copied to compute their mean.
         memory = _WORKER_BYTES + 3 * inputs.image_bytes + inputs.text_bytes * (3 if unit.cell.settings["source"] else 1)
-        # What no machine has would wait for ever.
-        roomiest = max(with_gpus or self.nodes, key=lambda node: (node.cpus > 0, node.memory))
-        threads = max(min(self.cpus // (rivals + 1), roomiest.cpus, _MOST_CELL_THREADS), 1)
-        return {"num_cpus": threads, "num_gpus": _GPU_SHARE if with_gpus else 0, "memory": min(memory, roomiest.memory)}
+        # Ask for no more than the largest node has, or the Ray task would wait forever.
+        largest = max(with_gpus or self.nodes, key=lambda node: (node.cpus > 0, node.memory))
+        threads = max(min(self.cpus // (rivals + 1), largest.cpus, _MOST_CELL_THREADS), 1)
+        return {"num_cpus": threads, "num_gpus": _GPU_SHARE if with_gpus else 0, "memory": min(memory, largest.memory)}
 
     async def outlast(self, work: asyncio.Future[Any], options: dict[str, Any]) -> bool:
-        """Wait for work that asks for `options`. False if the machines that could run it go first."""
+        """Wait for `work` and return True, or return False once no live node has the resources in `options`."""
         while self._can_place(options):
             if (await asyncio.wait([work], timeout=_CHECK_SECONDS))[0]:
                 return True
         return False
 
     def _can_place(self, options: dict[str, Any]) -> bool:
-        """Whether some machine has what a task asks for; or none has a core, so that asking for less is no use."""
+        """Return whether some node has the resources in `options`.
+
+        The answer is also True if no node has a core, because asking for less would not help.
+        """
         needs = options["num_cpus"], options["num_gpus"], options["memory"]
         return not self.cpus or any(
             n.cpus >= needs[0] and n.gpus >= needs[1] and n.memory >= needs[2] for n in self.nodes
@@ -130,5 +134,6 @@ class Resources:
 
     @property
     def _actor_cpus(self) -> int:
+        """The cores per CPU actor, chosen to split the smallest node evenly into parts of about `_ACTOR_THREADS`."""
         cpus = min((node.cpus for node in self.nodes if node.cpus), default=1)
         return cpus // max(cpus // _ACTOR_THREADS, 1)

@@ -1,4 +1,4 @@
-"""A sweep's order of work: cells start as soon as their embeddings exist."""
+"""Scheduling a sweep's work, so that each cell starts as soon as its embeddings exist."""
 
 import time
 from collections.abc import Sequence
@@ -19,10 +19,10 @@ from orchestrator.sources.encoded import EncodedSource, Shortfall
 
 
 def execute(tracker: WorkTracker, options: RayOptions) -> None:
-    """Bring every pending unit to a result or a failure, on the Ray that is running.
+    """Run every pending work unit, and record its results or failure in `tracker`. Ray must be running.
 
     Raises:
-        StorageError: If a result cannot be kept.
+        StorageError: If a result cannot be stored.
     """
     with events.progress("Cells", tracker.count(), "cells", started=False) as meter:
         scheduler = _Scheduler(tracker, options, meter)
@@ -33,6 +33,8 @@ def execute(tracker: WorkTracker, options: RayOptions) -> None:
 
 
 class _Scheduler(EmbeddingStage):
+    """The embedding stage of a sweep, which runs each subject's cells once the subject is embedded."""
+
     def __init__(self, tracker: WorkTracker, options: RayOptions, meter: Progress) -> None:
         super().__init__(tracker.sources, options, tracker.recorder.warnings)
         self._tracker, self._cells = tracker, CellRunner(tracker, self.resources, self._notices, meter)

@@ -1,4 +1,7 @@
-"""Starting a Ray of the sweep's own, which listens on loopback alone and contacts nothing; or joining one."""
+"""Starting a private Ray for a sweep, or joining an existing Ray.
+
+The private ("embedded") Ray listens only on loopback and contacts no other machine.
+"""
 
 import logging
 import os
@@ -43,11 +46,11 @@ _SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 @contextmanager
 def embedded_ray(**options: Any) -> Iterator[str | None]:
-    """Run Ray, with `options` for `ray.init`, and yield its dashboard's address.
+    """Start a private Ray, with `options` for `ray.init`, and yield its dashboard's URL (None if it has none).
 
-    A Ray that this process has already joined is used as it is, and left running.
+    If this process has already joined a Ray, that Ray is used as it is and left running, and None is yielded.
     """
-    # Workers start in another folder than the user's.
+    # Workers start in a different working folder, so relative paths must be made absolute.
     folders = {
         name: str(Path(os.environ[name]).expanduser().absolute()) for name in _FOLDER_VARIABLES if os.getenv(name)
     }
@@ -65,13 +68,12 @@ def embedded_ray(**options: Any) -> Iterator[str | None]:
                 "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before `import ray`, or call ray.init() yourself."
             )
         defaults: dict[str, Any] = {"include_dashboard": True, "logging_level": logging.ERROR, "log_to_driver": False}
-        if (
-            usable_cores() < ray_internals.counted_cpus()
-        ):  # Ray heeds a container's quota, but not the process's affinity
+        # Ray respects a container's CPU quota, but not the process's CPU affinity.
+        if usable_cores() < ray_internals.counted_cpus():
             defaults["num_cpus"] = usable_cores()
         with _scratch_folder() as scratch:
             try:
-                # Ray puts the current folder on its workers' import path, where a user's tasks.py would hide ours.
+                # Ray puts the current folder on its workers' import path, where a user's tasks.py would shadow ours.
                 with (
                     _explaining_start(),
                     ray_internals.no_cloud_probe(scratch),
@@ -87,10 +89,10 @@ def embedded_ray(**options: Any) -> Iterator[str | None]:
 
 @contextmanager
 def joined_ray(address: str) -> Iterator[str | None]:
-    """Be a driver on the Ray at `address`, and yield its dashboard's address.
+    """Join the Ray at `address` as a driver, and yield its dashboard's URL.
 
     Raises:
-        InputError: If there is none.
+        InputError: If no Ray answers at `address`.
     """
     with environment_with(WORKER_ENVIRONMENT | bypassing_proxies()):
         import ray
@@ -124,7 +126,7 @@ def joined_ray(address: str) -> Iterator[str | None]:
 
 @contextmanager
 def _explaining_start() -> Iterator[None]:
-    """Turn whatever keeps Ray from starting into one line. Ray raises errors of many kinds, and bare ones too."""
+    """Turn any error in starting Ray into a one-line `RayFailedError`. Ray raises many types, even bare `Exception`."""
     try:
         yield
     except Exception as error:
@@ -134,15 +136,15 @@ def _explaining_start() -> Iterator[None]:
 
 @contextmanager
 def _scratch_folder() -> Iterator[Path]:
-    """Yield the folder in which Ray is started, and see to it that the paths of Ray's sockets are short enough.
+    """Yield the folder in which Ray is started, and make sure that the paths of Ray's sockets are short enough.
 
-    Batch systems give each job a long TMPDIR. Ray then reaches it through a link in a short folder, so that its logs
-    and spilled objects still lie where the machine's owners want them.
+    Batch systems give each of their jobs a long TMPDIR. Ray is then given a symbolic link to it in a short folder, so
+    that Ray's logs and spilled objects still go where the machine's owners want them.
 
     Raises:
         InputError: If there is no short folder for that link.
     """
-    tempfile.gettempdir()  # this process remembers the real folder, which outlasts the link
+    tempfile.gettempdir()  # make `tempfile` cache the real folder, which outlasts the link
     folders = {name: Path(os.environ[name]) for name in ("RAY_TMPDIR", "TMPDIR") if os.getenv(name)}
     long = {name: folder for name, folder in folders.items() if len(os.fsencode(folder)) > _LONGEST_TEMPORARY_FOLDER}
     short = next((name for name in _SHORT_FOLDERS if os.access(name, os.W_OK | os.X_OK)), None)
@@ -163,7 +165,10 @@ def _scratch_folder() -> Iterator[Path]:
 
 
 def _require_grpc(address: str) -> None:
-    """Raise an `OSError` or a `ValueError` unless the answer to HTTP/2's greeting is its frame of settings."""
+    """Raise an `OSError` or a `ValueError` unless a gRPC server, such as Ray's, answers at `address`.
+
+    The check sends the HTTP/2 connection preface, and expects a SETTINGS frame in reply.
+    """
     host, _, port = address.rpartition(":")
     with socket.create_connection((host.strip("[]"), int(port)), timeout=10) as connection:
         connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
@@ -173,7 +178,7 @@ def _require_grpc(address: str) -> None:
 
 @contextmanager
 def _keeping_handler(number: signal.Signals) -> Iterator[None]:
-    """Undo Ray's taking over a signal."""
+    """Restore a signal's handler after the block, in which Ray installs its own."""
     handler = signal.getsignal(number)
     try:
         yield

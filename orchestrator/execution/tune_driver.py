@@ -21,27 +21,30 @@ from tasks.atomic import StorageError
 from tasks.metrics import Result
 from tasks.study.settings import Evaluation
 
-# Its worker ends with it, and so lets go of the references that Tune has pinned.
+# The worker exits after one call, which releases the object references that Tune has pinned.
 _run_trials = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(run_trials)
 
 
 class Tuning:
-    """One Tuner at a time, for all tuned units of a subject. It leaves half of the cores to any untuned cells."""
+    """A runner of tuned cells. One Ray Tune `Tuner` runs at a time, and covers all tuned work units of a subject.
+
+    While untuned cells are pending, the trials use only half of the cores.
+    """
 
     def __init__(self, cells: CellRunner) -> None:
-        self._cells, self._tracker, self._turn = cells, cells.tracker, asyncio.Lock()
+        self._cells, self._tracker, self._tuner_lock = cells, cells.tracker, asyncio.Lock()
 
     async def run(self, source: Source, units: Sequence[WorkUnit]) -> None:
-        """Run tuned units of one subject to their results or failures."""
+        """Run the tuned work units of one subject, and record each one's results or failure in the tracker."""
         with self._cells.settling(units):
-            async with self._turn, self._cells.store.holding(source, units) as inputs:
+            async with self._tuner_lock, self._cells.store.holding(source, units) as inputs:
                 began, searches = time.monotonic(), list(zip(map(self._tracker.trials, units), inputs, strict=True))
                 error = await self._try_all(searches, "/".join(units[0].cell.subject))
                 seconds = (time.monotonic() - began) / len(units)
                 await asyncio.gather(*(self._finish(*search, seconds, error) for search in searches))
 
     async def _try_all(self, searches: Sequence[tuple[Trials, Inputs]], label: str) -> Exception | None:
-        """Run the lacking trials, and return why any still lack."""
+        """Run the trials that lack a result, retrying after crashes. Return the error that ended them, if any."""
         if not (count := sum(len(trials.lacking()) for trials, _ in searches)):
             return None
         with events.progress(f"Tuning {label}", count, "trials") as meter:
@@ -56,28 +59,32 @@ class Tuning:
         return None
 
     async def _try_lacking(self, searches: Sequence[tuple[Trials, Inputs]], label: str, meter: Progress) -> None:
+        """Make one attempt at the trials that have no result yet, and record each result as it arrives."""
         if not (work := [(trials, unit, inputs) for trials, inputs in searches for unit in trials.lacking()]):
             return
         resources = self._cells.resources
-        others = any(not unit.cell.tuned for units in self._tracker.pending.values() for unit in units)
+        untuned_pending = any(not unit.cell.tuned for units in self._tracker.pending.values() for unit in units)
         options = [resources.cell_options(unit, inputs, rivals=len(work) - 1) for _, unit, inputs in work]
         names = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
         most = {key: max(each[key] for each in options) for key in names}
         needs = {name: most[key] for key, name in names.items() if most[key]}
-        at_once = max((resources.cpus // 2 if others else resources.cpus) // needs["CPU"], 1)
-        plain = [
+        at_once = max((resources.cpus // 2 if untuned_pending else resources.cpus) // needs["CPU"], 1)
+        to_run = [
             Trial(
-                f"trial {j.cell.label}", self._cells.assignment(j, needs["CPU"], is_trial=True), i.embeddings, i.texts
+                f"trial {unit.cell.label}",
+                self._cells.assignment(unit, needs["CPU"], is_trial=True),
+                inputs.embeddings,
+                inputs.texts,
             )
-            for _, j, i in work
+            for _, unit, inputs in work
         ]
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        stream: Any = _run_trials.options(name=f"tune {label}", scheduling_strategy=here).remote(plain, needs, at_once)
+        stream: Any = _run_trials.options(name=f"tune {label}", scheduling_strategy=here).remote(to_run, needs, at_once)
 
         async def collect() -> None:
             async for reference in stream:
                 place, metrics, notice = await reference
-                self._cells.notices.about(plain[place].name, notice)
+                self._cells.notices.about(to_run[place].name, notice)
                 work[place][0].add(work[place][1], list(map(Result, metrics)))
                 meter.advance()
 
@@ -90,6 +97,7 @@ class Tuning:
                 ray.cancel(stream, force=True)
 
     async def _finish(self, trials: Trials, inputs: Inputs, seconds: float, error: Exception | None) -> None:
+        """Score a work unit's winning trials on the test split, or record its failure if a trial has no result."""
         with self._cells.settling([trials.unit]):
             if trials.lacking():
                 raise error or RuntimeError("Ray Tune ended before all trials had run")

@@ -1,4 +1,4 @@
-"""Running trials under Ray Tune. It runs in a worker of its own, as two Tuners cannot share a process."""
+"""Running trials under Ray Tune. This code runs in a worker of its own, as two Tuners cannot share a process."""
 
 import json
 import os
@@ -14,10 +14,10 @@ import ray
 from orchestrator.execution.workers import Assignment, run_cell
 from tasks.metrics import Metrics
 
-Ended = tuple[int, list[Metrics], str | None]  # a trial's place, its metrics, and any notice about its device
+Ended = tuple[int, list[Metrics], str | None]  # a trial's index, its metrics, and any notice about its device
 
 _RESTARTS = 2
-# Tune pickles its callbacks, so they cannot hold this themselves.
+# Tune pickles its callbacks, so they cannot hold this queue themselves.
 _ended: queue.SimpleQueue[Ended | None] = queue.SimpleQueue()
 
 
@@ -32,10 +32,10 @@ class Trial:
 
 
 def run_trials(trials: Sequence[Trial], needs: Mapping[str, float], at_once: int) -> Iterator[Ended]:
-    """Yield each trial's outcome as it ends. `needs` are the Ray resources of one.
+    """Yield each trial's outcome as it ends. At most `at_once` trials run, each with the Ray resources `needs`.
 
     Raises:
-        RuntimeError: Once the others have ended, if a trial fails for another reason than its numbers.
+        RuntimeError: If a trial fails for a reason that is not numerical. It is raised after the other trials end.
     """
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
     from ray import tune

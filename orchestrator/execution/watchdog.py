@@ -1,6 +1,7 @@
-"""Ending what is left of an embedded Ray once its driver has gone. A process of its own does it, which this file is.
+"""Killing the leftover processes of an embedded Ray once its driver has exited.
 
-If the driver is killed, Ray's servers die with it, but its agents go on trying to reach them for over a minute.
+This file also runs as a script, which is the watchdog process. If the driver is killed, Ray's servers die with it, but
+Ray's agents go on trying to reach them for over a minute.
 """
 
 import os
@@ -18,14 +19,15 @@ import psutil
 
 @contextmanager
 def watched_folder(parent: str | None = None) -> Iterator[Path]:
-    """A temporary folder. The processes that this one starts in it end with the context, or with this process."""
+    """Yield a temporary folder. Processes started in it are killed when the context or this process ends."""
     folder = Path(tempfile.mkdtemp(prefix="orch-", dir=parent)).resolve()
     command = [sys.executable, "-P", __file__, str(folder), str(os.getsid(0))]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         yield folder
 
 
-def _kill_those_in(folder: str, session: int) -> bool:
+def _kill_processes_in(folder: str, session: int) -> bool:
+    """Kill the processes of a Unix session whose working folder is `folder`, and return whether there were any."""
     found = False
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
@@ -37,7 +39,7 @@ def _kill_those_in(folder: str, session: int) -> bool:
 
 def _watch(folder: str, session: int) -> None:
     sys.stdin.read()  # until the driver's end of the pipe closes, however that happens
-    while _kill_those_in(folder, session):
+    while _kill_processes_in(folder, session):
         time.sleep(0.05)
     shutil.rmtree(folder, ignore_errors=True)
 

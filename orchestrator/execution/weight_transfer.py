@@ -1,4 +1,4 @@
-"""Bringing a model's files to a node that cannot see the driver's. Each node keeps its copy for the next run."""
+"""Copying a model's files to a node that cannot see the driver's files. Each node keeps its copy for the next run."""
 
 import shutil
 import uuid
@@ -18,7 +18,7 @@ _CHUNK = 32 << 20
 
 @dataclass(frozen=True)
 class WeightSender:
-    """Some weights, with the size and modification time of each of their files as the driver sees it."""
+    """The driver's side of a transfer: a model's `weights`, and the size and modification time of each file."""
 
     weights: Weights
     stamps: Mapping[str, tuple[int, int] | None]
@@ -28,18 +28,18 @@ class WeightSender:
         return cls(weights, {name: _stamp(path) for name, path in weights.files.items()})
 
     def is_here(self) -> bool:
-        """Whether this machine sees the files as they were."""
+        """Return whether this machine sees every file with the size and modification time that the driver saw."""
         return all(_stamp(path) == self.stamps[name] for name, path in self.weights.files.items())
 
     def digests(self) -> dict[str, str]:
-        """The hash of each file."""
+        """Return each file's content hash, or raise a `WeightsError` if a file has changed during the run."""
         found = {name: content_digest(path) for name, path in self.weights.files.items()}
         if not self.is_here():
             raise WeightsError("its files changed during the run. Run again.")
         return found
 
     def chunks(self) -> Iterator[tuple[str, bytes]]:
-        """Every file's name and content, in pieces, of which the first is empty."""
+        """Yield `(file name, chunk)` for every file. A file's first chunk is empty, so empty files are sent too."""
         for name, path in self.weights.files.items():
             yield name, b""
             with path.open("rb") as file:
@@ -48,24 +48,27 @@ class WeightSender:
 
 
 class WeightReceiver:
-    """A worker's copy of the files with these `digests`."""
+    """A worker's side of a transfer: its copy of the files whose content hashes are `digests`."""
 
     def __init__(self, digests: Mapping[str, str]) -> None:
         self._digests, self._folder = digests, Cache(cache_folder()).shipped / digest_of(dict(digests))[:32]
         self._staging = self._folder.with_name(f".{uuid.uuid4().hex}.part")
 
     def is_whole(self) -> bool:
-        """Whether every file is there, undamaged."""
+        """Return whether the copy has every file, undamaged."""
         return all(content_digest(self._folder / name) == digest for name, digest in self._digests.items())
 
     def receive(self, name: str, chunk: bytes) -> None:
-        """Take the next piece of a file."""
+        """Append the next chunk to the file `name` in a staging folder."""
         (path := self._staging / name).parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
             file.write(chunk)
 
     def complete(self, weights: Weights) -> Weights:
-        """The weights with the copy's paths. Each file moves in one step, as another actor may be doing the same."""
+        """Move the received files into place, and return `weights` with the paths of the copies.
+
+        Each file moves atomically, because another actor on the node may be doing the same.
+        """
         if self._staging.exists():
             for name in self._digests:
                 (self._folder / name).parent.mkdir(parents=True, exist_ok=True)

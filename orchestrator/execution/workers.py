@@ -1,4 +1,4 @@
-"""What a cell's task runs. torch is imported in its process, and never in the driver."""
+"""The code that a cell's Ray task runs. torch is imported in the worker's process, and never in the driver."""
 
 import faulthandler
 import signal
@@ -30,13 +30,13 @@ GRACE_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class Assignment:
-    """What a worker is to compute.
+    """The description of a work unit that a worker is to compute.
 
     Attributes:
-        is_trial: Whether it scores the validation split, as a candidate of a tuned cell, in place of the test split.
-        threads: How many threads it may use.
-        seconds: How long it may take.
-        code: The user's classes that it names.
+        is_trial: Whether this is a trial of a tuned cell, which is scored on `val` instead of `test`.
+        threads: How many threads the worker may use.
+        seconds: The time limit.
+        code: The code of the plug-ins that the work unit names.
     """
 
     settings: Settings
@@ -48,7 +48,7 @@ class Assignment:
 
 
 class Computed(NamedTuple):
-    """A cell's results, the seconds that they took, and what the user should be told about its device."""
+    """A cell's results, the seconds that they took, and any warning about the device that computed them."""
 
     results: list[Result]
     seconds: float
@@ -56,7 +56,7 @@ class Computed(NamedTuple):
 
 
 def claim_threads(threads: int) -> None:
-    """Compute with as many threads as Ray gave this worker, and no more."""
+    """Limit torch and BLAS to `threads` threads, the number that Ray gave this worker."""
     from tasks.encoders.running.threads import use_threads
 
     reuse_freed_memory()
@@ -65,26 +65,30 @@ def claim_threads(threads: int) -> None:
 
 
 def claim_device() -> tuple["torch.device", str | None]:
-    """Return the device to compute on; and if that is the CPU although Ray gave this worker a GPU, the reason."""
+    """Return the device to compute on, and the reason if that is the CPU although Ray gave this worker a GPU."""
     import torch
 
     from tasks.hardware.devices import gpu_problem
 
     if not ray.get_gpu_ids():
         return torch.device("cpu"), None
-    if problem := gpu_problem():  # Ray's GPUs are only numbers, so torch has the last word
+    if problem := gpu_problem():  # Ray only counts GPUs, so check that torch can use this one
         return torch.device("cpu"), f"torch cannot use a GPU of {socket.gethostname()}: {problem}"
     return torch.device("cuda"), None
 
 
 @cache
 def _libraries() -> ThreadpoolController:
-    """NumPy's BLAS has threads of its own."""
+    """Return the controller of native thread pools. NumPy's BLAS has threads that torch's setting does not limit."""
     return ThreadpoolController()
 
 
 def run_cell(work: Assignment, embeddings: Embeddings, **texts: TextTable) -> Computed:
-    """Compute a cell. Ray fetches only arguments from its object store, so each table of texts is one."""
+    """Compute a work unit's results.
+
+    Ray resolves object references only if they are top-level arguments, so each table of prompt vectors is a keyword
+    argument of its own, named after its kind of prompt.
+    """
     with importing():
         from tasks.hardware.fallback import MemoryFallback, release_gpu_memory
         from tasks.model.evaluate import evaluate_cell, evaluate_trial
@@ -108,7 +112,7 @@ def run_cell(work: Assignment, embeddings: Embeddings, **texts: TextTable) -> Co
 
 @contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """Raise an error after `seconds`. Code that is stuck beyond Python's reach ends with its process a little later."""
+    """Raise a `LimitError` after `seconds`. If native code is stuck, the process exits `GRACE_SECONDS` later."""
 
     def stop(*_: object) -> None:
         raise LimitError(f"it ran for over {seconds:g} s. If it needs longer, raise --cell-timeout.")
