@@ -1,5 +1,5 @@
-"""Running a command as a Ray job on a cluster's head, from a laptop that may come and go.
+"""Running a command as a Ray job on a cluster's head, from a laptop that may disconnect and reconnect.
 
-Everything passes through the dashboard's port. The job leaves its progress, and its run's folder as an archive, among
-the head's logs, which the dashboard serves.
+All traffic goes through the Ray dashboard's port. The job writes its progress, and an archive of its run folder, into
+the head's log folder, whose files the dashboard serves.
 """

@@ -20,7 +20,8 @@ from tasks.plugin_files import code_folders
 from tasks.textfile import read_text
 
 REQUEST_FILE = "request.json"
-# Apart from the top, which is on every worker's import path: a user's tasks.py would hide ours.
+# The user's files go in a subfolder. The bundle's top folder is on every worker's import path, where a user's
+# tasks.py would shadow orch's `tasks` package.
 SWEEP_FOLDER = "sweep"
 
 _MOST_CODE_BYTES = 20 << 20
@@ -35,7 +36,7 @@ def preview(request: Request) -> Sweep:
 
 
 def write_bundle(folder: Path, request: Request, job_id: str, sweep: Sweep | None) -> str:
-    """Fill a job's working folder, and return a hash of what it asks for."""
+    """Fill a job's working folder, and return a hash that is equal for jobs with the same request and files."""
     for package in (orchestrator, tasks):
         shutil.copytree(package.__path__[0], folder / package.__name__, ignore=shutil.ignore_patterns("__pycache__"))
     home = None
@@ -52,7 +53,10 @@ def write_bundle(folder: Path, request: Request, job_id: str, sweep: Sweep | Non
 
 
 def _copy_code(source: Path, target: Path) -> None:
-    """Every Python file that `source` could give, as the laptop may lack the libraries to find out which are used."""
+    """Copy every Python file in `source` that a plug-in could import.
+
+    Finding out which files are really used would take libraries that this machine may lack.
+    """
     size = 0
     for place in code_folders(source):
         relative = place.relative_to(source)

@@ -1,4 +1,4 @@
-"""Showing a job's progress as if it ran here, and bringing its run's folder back."""
+"""Showing a cluster job's progress as if it ran on this machine, and downloading its run folder."""
 
 import io
 import json
@@ -28,10 +28,10 @@ _LAST_LINES = 15
 
 
 def read_state(link: Link, job: dict[str, Any]) -> dict[str, Any] | None:
-    """What a job has published, if anything.
+    """Return the state that a job's `Publisher` last wrote, or None if there is none to read.
 
     Raises:
-        InputError: If a newer release did.
+        InputError: If the state was written by a newer release of orch.
     """
     link.download(job, state_file(job["submission_id"]), content := io.BytesIO())
     try:
@@ -43,7 +43,9 @@ def read_state(link: Link, job: dict[str, Any]) -> dict[str, Any] | None:
     return state
 
 
-class _Relayed(Progress):
+class _RemoteProgress(Progress):
+    """A progress meter that shows the status text of a meter in the job."""
+
     text = ""
 
     def status(self) -> str:
@@ -51,19 +53,19 @@ class _Relayed(Progress):
 
 
 class Follower:
-    """Follows one job, over one link after another."""
+    """A watcher of one job. It remembers what it has shown and fetched, so it can resume over a new `Link`."""
 
     def __init__(self, job_id: str, results: Path) -> None:
         self.job_id, self._results = job_id, results
         self._shown, self._fetched = 0, None
-        self._parts: list[bytes] = []  # those of a large run that have arrived; a new link goes on from there
-        self._meters: dict[str, tuple[_Relayed, ExitStack]] = {}
+        self._parts: list[bytes] = []  # the parts of a large archive that have arrived; a new link resumes after them
+        self._meters: dict[str, tuple[_RemoteProgress, ExitStack]] = {}
 
     def follow(self, link: Link) -> int:
-        """Wait for the job's end, and return its exit status."""
+        """Show the job's progress and fetch its run until the job ends, and return its exit status."""
         try:
             while True:
-                job = link.job(self.job_id)  # first: once it has ended, its state is final
+                job = link.job(self.job_id)  # before the state: if the job has ended, the state is then final
                 if state := read_state(link, job):
                     self._show(state["messages"], state["meters"])
                     folder = self._fetch(link, job, state["run"])
@@ -78,6 +80,7 @@ class Follower:
             self._show([], {})
 
     def _ended_abruptly(self, link: Link, job: dict[str, Any]) -> int:
+        """Report a job that ended without publishing an exit status, and return a status for it."""
         if job["status"] == "STOPPED":
             events.note("Cancelled. What was finished is saved; run again to go on.")
             return INTERRUPTED
@@ -89,6 +92,7 @@ class Follower:
         return FAILED
 
     def _show(self, messages: list[tuple[str | None, str]], meters: dict[str, Any]) -> None:
+        """Show the job's new messages, and make the local progress meters match the job's."""
         for key in self._meters.keys() - meters.keys():
             self._meters.pop(key)[1].close()
         for kind, message in messages[self._shown :]:
@@ -99,13 +103,16 @@ class Follower:
                 events.note(message)
         for key, (label, done, total, text) in meters.items():
             if key not in self._meters:
-                self._meters[key] = (meter := _Relayed(label, total, "")), (stack := ExitStack())
+                meter = _RemoteProgress(label, total, "")
+                stack = ExitStack()
+                self._meters[key] = meter, stack
                 stack.enter_context(meter)
             meter = self._meters[key][0]
             meter.label, meter.text = label, text
             meter.set(done, total)
 
     def _fetch(self, link: Link, job: dict[str, Any], run: dict[str, Any] | None) -> Path | None:
+        """Download and unpack the job's run if it has changed, and return its local folder (None if no run yet)."""
         if run is None:
             return None
         folder = self._results / file_name(run["name"])

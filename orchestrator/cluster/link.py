@@ -20,25 +20,25 @@ from orchestrator.environment import environment_with
 from orchestrator.execution.proxies import LOOPBACK_NAMES, bypassing_proxies
 from tasks.errors import InputError, suggest
 
-MARK = "orch"  # the key of a job's metadata that makes it ours
+MARK = "orch"  # the metadata key that marks a job as orch's; its value is the job's name
 
-_SILENCE_SECONDS = 30  # after which the dashboard counts as gone
-_TRANSFER_SECONDS = 300  # the most that the dashboard allows for one file; unasked, it allows 30
+_SILENCE_SECONDS = 30  # a dashboard that is silent for this long counts as unreachable
+_TRANSFER_SECONDS = 300  # the most that the dashboard allows for one file; its default is 30
 _CHUNK_BYTES = 1 << 20
 
 
 class Link:
-    """Its methods raise `ConnectionError` if the dashboard does not answer."""
+    """A client of one Ray dashboard. Its methods raise `ConnectionError` if the dashboard does not answer."""
 
     def __init__(self, url: str) -> None:
         self.url, self._session = url, requests.Session()
         file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
         token = os.environ.get("RAY_AUTH_TOKEN") or (file.read_text().strip() if file.is_file() else "")
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self._session.trust_env = urlsplit(url).hostname not in LOOPBACK_NAMES  # no proxy leads there
+        self._session.trust_env = urlsplit(url).hostname not in LOOPBACK_NAMES  # a proxy cannot reach loopback
 
     def jobs(self) -> list[dict[str, Any]]:
-        """The jobs of orch, oldest first."""
+        """Return Ray's records of the jobs that orch submitted, oldest first."""
         try:
             ours = [job for job in self._ask("/api/jobs/").json() if MARK in (job.get("metadata") or {})]
         except (ValueError, AttributeError, TypeError):
@@ -46,10 +46,13 @@ class Link:
         return sorted(ours, key=lambda job: job["start_time"])
 
     def find(self, name: str | None) -> dict[str, Any]:
-        """The job with this id; or else of those with this name, or of all, the oldest running or the latest sweep.
+        """Return the record of the job that `name` refers to.
+
+        `name` is a job's id or name, and None matches every job. Among several matches, the oldest running job is
+        preferred, then the latest sweep, then the latest job of any kind.
 
         Raises:
-            InputError: If there is none.
+            InputError: If no job matches.
         """
         jobs = self.jobs()
         if found := [job for job in jobs if name in (None, job["submission_id"], job["metadata"][MARK])]:
@@ -60,11 +63,11 @@ class Link:
         raise InputError(f"there is no job {name!r}. {suggest(name, [job['submission_id'] for job in jobs[-10:]])}")
 
     def job(self, job_id: str) -> dict[str, Any]:
-        """What Ray knows of a job."""
+        """Return Ray's record of a job."""
         return self._ask(f"/api/jobs/{job_id}").json()
 
     def output(self, job_id: str) -> str:
-        """All that a job has printed."""
+        """Return everything that a job has printed."""
         return self._ask(f"/api/jobs/{job_id}/logs").json()["logs"]
 
     def stop(self, job_id: str) -> None:
@@ -72,7 +75,7 @@ class Link:
         self._ask(f"/api/jobs/{job_id}/stop", method="POST")
 
     def download(self, job: dict[str, Any], name: str, target: IO[bytes]) -> None:
-        """Copy a file that a job has left among its node's logs into `target`; or nothing, if there is none yet."""
+        """Copy the file `name` from the log folder of a job's node into `target`. A missing file copies nothing."""
         if not job.get("driver_node_id"):
             return
         asked = {"node_id": job["driver_node_id"], "filename": name, "lines": -1, "timeout": _TRANSFER_SECONDS}
@@ -83,7 +86,7 @@ class Link:
                 raise ConnectionError(f"{name} did not arrive whole") from None
 
     def submit(self, job_id: str, metadata: dict[str, str], entrypoint: str, runtime_env: dict[str, Any]) -> None:
-        """Upload a job's working folder, and start it."""
+        """Upload a job's working folder, and start the job."""
         # Ray's client would let these variables win over the address that it is given.
         with environment_with({"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None, **bypassing_proxies()}):
             from ray.job_submission import JobSubmissionClient
@@ -102,7 +105,10 @@ class Link:
     def _ask(
         self, path: str, query: Any = None, *, method: str = "GET", is_download: bool = False
     ) -> requests.Response:
-        """Send a request. The answer to a download is read as it comes, and may say that there is no such file."""
+        """Send a request to the dashboard, and return the response.
+
+        A download's response is streamed, and may have an error status because the file does not exist yet.
+        """
         try:
             response = self._session.request(
                 method, self.url + path, query, headers=self._headers, timeout=_SILENCE_SECONDS, stream=is_download
@@ -120,6 +126,7 @@ class Link:
         return response
 
     def _about_proxy(self) -> str:
+        """Return a hint to add to an error message if requests go through a proxy, or else an empty string."""
         proxies = requests.utils.get_environ_proxies(self.url) if self._session.trust_env else {}
         if not requests.utils.select_proxy(self.url, proxies):
             return ""
@@ -127,16 +134,16 @@ class Link:
 
 
 def is_running(job: dict[str, Any]) -> bool:
-    """Whether a job has yet to end."""
+    """Return whether a job is pending or running."""
     return job["status"] in ("PENDING", "RUNNING")
 
 
 @contextmanager
 def connect(target: Target) -> Iterator[Link]:
-    """A link that works.
+    """Yield a link to the target's dashboard, after checking that it answers. A cluster file gets an SSH tunnel.
 
     Raises:
-        InputError: If the cluster is not up, or is lost and the caller lets that pass.
+        InputError: If the cluster is not up, or the connection is lost and the caller does not handle that.
     """
     try:
         with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""A job's progress and its run's folder, left where the dashboard serves them."""
+"""Writing a job's progress and run folder into the head's log folder, from which the dashboard serves them."""
 
 import json
 import math
@@ -17,33 +17,34 @@ STATE_VERSION = 1
 
 _STATE_SECONDS = 0.5
 _RUN_SECONDS = 20.0
-# The dashboard cuts any transfer off after five minutes, whatever it is asked. A part takes that long at 14 kB/s.
+# The dashboard cuts any transfer off after five minutes, whatever timeout is asked for.
+# A part takes that long at 14 kB/s.
 _PART_BYTES = 4 << 20
 
 
 def state_file(job_id: str) -> str:
-    """The name of the JSON with a job's `messages`, `meters`, `run` and exit `status`."""
+    """Return the name of the JSON file that holds a job's `messages`, `meters`, `run` and exit `status`."""
     return f"{job_id}.state.json"
 
 
 def run_file(job_id: str) -> str:
-    """The name of the archive of a job's run."""
+    """Return the name of the zip archive of a job's run folder."""
     return f"{job_id}.run.zip"
 
 
 def part_file(job_id: str, number: int) -> str:
-    """Return the name of one part of that archive. A large one is also published in parts when the job ends."""
+    """Return the name of one part of a run's archive. A large archive is also published in parts when the job ends."""
     return f"{run_file(job_id)}.{number}"
 
 
 class Publisher(Listener):
-    """Listens to a job's events, and keeps the job's files in the folder `logs` up to date."""
+    """An event listener that keeps a job's state file and run archive up to date in the folder `logs`."""
 
     def __init__(self, logs: Path, job_id: str) -> None:
         self._logs, self._id = logs, job_id
         self._run: Path | None = None
-        self._before: int | None = None
-        self._last: int | None = None
+        self._written_at_start: int | None = None
+        self._written_at_last_pack: int | None = None
         self._messages: list[tuple[str | None, str]] = []
         self._meters: list[Progress] = []
         self._packed: dict[str, Any] | None = None
@@ -61,19 +62,19 @@ class Publisher(Listener):
         self._meters.remove(stage)
 
     def watch(self, run: Path) -> None:
-        """Publish a run's folder whenever it has been written anew."""
-        self._before = _written(run)
+        """Start publishing the run folder `run` whenever the job rewrites it."""
+        self._written_at_start = _written(run)
         self._run = run
 
     def close(self, status: int) -> None:
-        """Publish the end."""
+        """Stop the background thread, and publish the final state with the job's exit `status`."""
         self._closing.set()
         self._thread.join()
         self._publish(status)
 
     def _keep_publishing(self) -> None:
         while not self._closing.wait(_STATE_SECONDS):
-            with suppress(StorageError, OSError):  # the sweep matters more than the news of it
+            with suppress(StorageError, OSError):  # a failure to publish progress must not stop the sweep
                 self._publish(None)
 
     def _publish(self, status: int | None) -> None:
@@ -86,19 +87,24 @@ class Publisher(Listener):
         )
 
     def _pack(self, run: Path, *, whole: bool) -> None:
-        """The outcomes are large, so they wait for the end."""
-        if (written := _written(run)) == self._before or (written == self._last and not whole):
+        """Archive the run folder, unless the job has not written it or the archive is up to date.
+
+        The per-image outcomes and labels are large, so they are included only with `whole`, when the job ends.
+        """
+        if (written := _written(run)) == self._written_at_start or (
+            written == self._written_at_last_pack and not whole
+        ):
             return
         with atomic_write(self._logs / run_file(self._id)) as file, zipfile.ZipFile(file, "w") as archive:
             for path in lasting_files(run) if whole else ():
                 archive.write(path, path.relative_to(run))
             for name, content in run_files(run).items():
                 archive.writestr(name, content)
-        self._last, self._pack_due = written, time.monotonic() + _RUN_SECONDS
+        self._written_at_last_pack, self._pack_due = written, time.monotonic() + _RUN_SECONDS
         self._packed = {"name": run.name, "written": time.time_ns(), "parts": self._cut_archive() if whole else 0}
 
     def _cut_archive(self) -> int:
-        """Publish a large archive in parts, and return how many there are."""
+        """Publish a large archive in parts, and return their number. Return 0 if the archive fits in one part."""
         archive = self._logs / run_file(self._id)
         count = math.ceil(archive.stat().st_size / _PART_BYTES)
         if count == 1:
@@ -110,4 +116,5 @@ class Publisher(Listener):
 
 
 def _written(run: Path) -> int | None:
+    """Return when a run's record was last written, in nanoseconds, or None if there is no record."""
     return (run / RECORD_FILE).stat().st_mtime_ns if (run / RECORD_FILE).is_file() else None

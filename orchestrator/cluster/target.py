@@ -1,4 +1,4 @@
-"""Where a command runs."""
+"""Choosing where a command runs: on this machine or on a cluster."""
 
 import os
 import shlex
@@ -10,7 +10,7 @@ from orchestrator.cache.checked_json import read_checked_json, write_checked_jso
 from orchestrator.cache.store import cache_folder
 from tasks.errors import InputError
 
-_LAST = "last-cluster"
+_LAST_CLUSTER_FILE = "last-cluster"
 
 
 class NotUpError(InputError):
@@ -19,14 +19,18 @@ class NotUpError(InputError):
 
 @dataclass(frozen=True)
 class Target:
-    """A cluster's launcher `file`, or an `address`; with neither, this machine."""
+    """The place where a command runs: a cluster's launcher `file`, a Ray `address`, or with neither, this machine."""
 
     file: str | None = None
     address: str | None = None
 
     @classmethod
     def choose(cls, *, local: bool, address: str | None, cluster: Path | None, named: Path | None = None) -> Self:
-        """The first of `--local`, `--address` or `RAY_ADDRESS`, `--cluster`, and the sweep's `named` file."""
+        """Return the target that the options select.
+
+        The order of precedence is `--local`, `--address`, `RAY_ADDRESS`, `--cluster`, and last the cluster file that
+        the sweep names (`named`).
+        """
         address = address or os.environ.get("RAY_ADDRESS")
         if local or address == "local":
             return cls()
@@ -38,14 +42,14 @@ class Target:
 
     @classmethod
     def of_jobs(cls, address: str | None, cluster: Path | None) -> Self:
-        """The cluster whose jobs are meant: the one given, or else the one that was used last.
+        """Return the cluster for a command about jobs: the cluster given, or else the one that was used last.
 
         Raises:
-            InputError: If there is none.
+            InputError: If there is no such cluster, or the address given does not take jobs.
         """
         if (target := cls.choose(local=False, address=address, cluster=cluster)).takes_jobs:
             return target
-        if target.address is None and (last := read_checked_json(cache_folder() / _LAST)):
+        if target.address is None and (last := read_checked_json(cache_folder() / _LAST_CLUSTER_FILE)):
             return cls(**last)
         raise InputError(
             "only a sweep on a cluster is a job. Give --cluster FILE or --address http://HOST:8265; "
@@ -54,15 +58,15 @@ class Target:
 
     @property
     def takes_jobs(self) -> bool:
-        """Whether the command is submitted, rather than run by this process."""
+        """Whether a command is submitted to the target as a Ray job, rather than run by this process."""
         return bool(self.file or (self.address and "://" in self.address))
 
     def remember(self) -> None:
-        """Make it the default of `of_jobs`."""
-        write_checked_json(cache_folder() / _LAST, asdict(self))
+        """Save this target as the cluster that `of_jobs` returns by default."""
+        write_checked_json(cache_folder() / _LAST_CLUSTER_FILE, asdict(self))
 
     def not_up(self, cause: str) -> NotUpError:
-        """The error for a cluster that does not answer."""
+        """Return the error to raise when this cluster does not answer."""
         start = (
             f"Start it with `ray up {shlex.quote(self.file)}`"
             if self.file

@@ -22,17 +22,17 @@ _READY = b"orch-tunnel"
 
 @contextmanager
 def tunnel(file: Path) -> Iterator[str]:
-    """Yield the dashboard's address on this machine.
+    """Open a tunnel to the head of the cluster that `file` describes, and yield the dashboard's local URL.
 
     Raises:
-        InputError: If the file is no cluster file.
+        InputError: If the file is not a cluster file.
         ConnectionError: If the head cannot be reached.
     """
     login, port = _login(file), _free_port()
     command = ["ssh", *(f"-o{option}" for option in _OPTIONS), "-L", f"127.0.0.1:{port}:127.0.0.1:{DASHBOARD_PORT}"]
     with tempfile.TemporaryFile() as errors:
         try:
-            # `cat` ends with its input, so the tunnel ends with this process, however that ends.
+            # `cat` exits when its input closes, so the tunnel closes with this process, even if that is killed.
             ssh = subprocess.Popen(
                 [*command, *login, f"echo {_READY.decode()}; cat"],
                 stdin=subprocess.PIPE,
@@ -55,20 +55,20 @@ def tunnel(file: Path) -> Iterator[str]:
 
 
 def _login(file: Path) -> list[str]:
-    """The arguments of ssh that name the head and how to get in."""
+    """Return the `ssh` arguments for logging in to the head: options, key, user and host."""
     config = _read(file)
     provider = config["provider"]
     if provider.get("type") == "local" and "head_ip" in provider:
-        head, options = (
-            str(provider.get("external_head_ip") or provider["head_ip"]),
-            ["StrictHostKeyChecking=accept-new"],
-        )
+        head = str(provider.get("external_head_ip") or provider["head_ip"])
+        options = ["StrictHostKeyChecking=accept-new"]
         if head.startswith(PLACEHOLDER):
             raise ConnectionError("its head_ip has not been filled in")
-    else:  # a cloud gives one address to one machine after another, so as in Ray's launcher no host key is kept
-        (head, config), options = _ask_provider(config), ["StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null"]
+    else:  # clouds reuse an address for different machines, so no host key is kept, as in Ray's launcher
+        head, config = _ask_provider(config)
+        options = ["StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null"]
     auth = config.get("auth") or {}
-    options += [f"ProxyCommand={auth['ssh_proxy_command']}"] if auth.get("ssh_proxy_command") else []
+    if auth.get("ssh_proxy_command"):
+        options.append(f"ProxyCommand={auth['ssh_proxy_command']}")
     key = ["-i", str(Path(auth["ssh_private_key"]).expanduser())] if auth.get("ssh_private_key") else []
     user = ["-l", str(auth["ssh_user"])] if auth.get("ssh_user") else []
     return [*(f"-o{option}" for option in options), *key, *user, "--", head]
@@ -87,7 +87,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _ask_provider(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """The head's address, and the configuration with the key that the launcher chose."""
+    """Return the head's address from the cloud provider, and the configuration with the launcher's SSH key added."""
     from ray.autoscaler import sdk
 
     try:
@@ -97,7 +97,7 @@ def _ask_provider(config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 def _free_port() -> int:
-    """The dashboard's usual one if it can be had."""
+    """Return a free local port, preferring the dashboard's usual port."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         with suppress(OSError):
