@@ -1,4 +1,4 @@
-"""JSON files that carry their own checksum, so that damage reads as absence."""
+"""JSON files that carry their own checksum, so that a damaged file is treated as missing."""
 
 import json
 from pathlib import Path
@@ -9,13 +9,13 @@ from tasks.atomic import write_file
 
 
 def write_checked_json(path: Path, value: Any) -> None:
-    """Write two lines: the checksum of the second, and `value`."""
+    """Write `value` as one line of JSON, after a line with the checksum of that JSON."""
     content = json.dumps(value, allow_nan=False).encode()
     write_file(path, digest_bytes(content).encode() + b"\n" + content)
 
 
 def read_checked_json(path: Path) -> Any:
-    """The value, or None if the file is missing or damaged."""
+    """Return the stored value, or None if the file is missing or damaged."""
     try:
         checksum, _, content = path.read_bytes().partition(b"\n")
     except OSError:

@@ -1,7 +1,7 @@
-"""One model's vectors, by the content hash of each input.
+"""Storing one model's vectors on disk, keyed by the content hash of each image or prompt.
 
-They lie in shards: `.npz` files that are written once and never changed, so several sweeps can share them. The
-zip format's checksums reveal damage. Of two vectors with one key, that of the later shard counts.
+Vectors are stored in shards: `.npz` files that are written once and never changed, so several sweeps can share them.
+The zip format's checksums reveal damage. If two shards hold the same key, the later shard's vector is used.
 """
 
 import time
@@ -15,34 +15,34 @@ from numpy.typing import NDArray
 
 from tasks.atomic import StorageError, atomic_write
 
-# A shard is written when either is reached, which bounds the work that a crash can lose.
+# A shard is written when either limit is reached, which bounds the work that a crash can lose.
 SHARD_ROWS = 16_384
 SHARD_SECONDS = 10.0
 
-_DAMAGE = (ValueError, EOFError, KeyError, NotImplementedError, RuntimeError, OSError, zipfile.BadZipFile)
+_DAMAGE_ERRORS = (ValueError, EOFError, KeyError, NotImplementedError, RuntimeError, OSError, zipfile.BadZipFile)
 
 
 class EmbeddingStore:
-    """The shards in one folder."""
+    """A mapping from keys to vectors, stored as the shards in one folder."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._keys: list[str] = []
         self._vectors: list[NDArray[np.float32]] = []
-        self._since = time.monotonic()
+        self._last_flush = time.monotonic()
 
     def count(self, keys: Collection[str]) -> int:
-        """About how many of `keys` are there. No vector is read, so damage may go unseen."""
+        """Return how many of `keys` are stored. No vector is read, so damaged vectors may be counted."""
         wanted = set(keys)
         return len({key for names, _ in self._shards(wanted, with_vectors=False) for key in names} & wanted)
 
     def present(self, keys: Collection[str]) -> set[str]:
-        """Those of `keys` that an undamaged shard holds."""
+        """Return the subset of `keys` that is stored in undamaged shards."""
         wanted = set(keys)
         return {key for names, _ in self._shards(wanted) for key in names} & wanted
 
     def read(self, keys: Sequence[str]) -> NDArray[np.float32]:
-        """The `(n, d)` vectors of `keys`, which must be present."""
+        """Return the `(len(keys), d)` vectors of `keys`, or raise a `StorageError` if any is missing."""
         rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
         found = np.zeros(len(rows), dtype=bool)
         result = np.empty((0, 0), np.float32)
@@ -56,24 +56,24 @@ class EmbeddingStore:
         return result if len(rows) == len(keys) else result[[rows[key] for key in keys]]
 
     def add(self, keys: Sequence[str], vectors: NDArray[np.float32]) -> None:
-        """Keep vectors. They are on the disk once a shard is due, or after `flush`."""
+        """Buffer `(len(keys), d)` vectors. They are written when the buffer is full or old enough, or by `flush`."""
         if keys:
             self._keys += keys
-            self._vectors.append(np.array(vectors))  # a copy, which frees Ray's object store
-        if len(self._keys) >= SHARD_ROWS or time.monotonic() - self._since >= SHARD_SECONDS:
+            self._vectors.append(np.array(vectors))  # copy, so that Ray's object store can free the original
+        if len(self._keys) >= SHARD_ROWS or time.monotonic() - self._last_flush >= SHARD_SECONDS:
             self.flush()
 
     def flush(self) -> None:
-        """Write what has been added."""
+        """Write the buffered vectors as a new shard."""
         if self._keys:
             with atomic_write(self._folder / f"{time.time_ns():020}-{uuid.uuid4().hex[:8]}.npz") as file:
                 np.savez(file, keys=np.array(self._keys, dtype="S"), vectors=np.concatenate(self._vectors))
-        self._keys, self._vectors, self._since = [], [], time.monotonic()
+        self._keys, self._vectors, self._last_flush = [], [], time.monotonic()
 
     def _shards(
         self, wanted: Collection[str], *, with_vectors: bool = True
     ) -> Iterator[tuple[list[str], NDArray[np.float32]]]:
-        """The undamaged shards that hold any wanted key, oldest first."""
+        """Yield the keys and vectors of each undamaged shard that holds a wanted key, oldest shard first."""
         for path in sorted(self._folder.glob("*.npz")) if wanted else ():
             try:
                 with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as shard:
@@ -81,7 +81,7 @@ class EmbeddingStore:
                     if not any(name in wanted for name in names):
                         continue
                     vectors = shard["vectors"] if with_vectors else np.empty((len(names), 0), np.float32)
-            except _DAMAGE:
+            except _DAMAGE_ERRORS:
                 continue
             if vectors.dtype == np.float32 and vectors.ndim == 2 and len(vectors) == len(names):
                 yield names, vectors

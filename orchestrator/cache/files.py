@@ -16,14 +16,14 @@ from orchestrator.cache.keys import digest_bytes, digest_of
 from tasks.images.decoding import examine
 from tasks.images.rendering import Quirk
 
-_INDEX_VERSION = 2  # the first had no quirks. Its files have other names, and are left to be pruned
+_INDEX_VERSION = 2  # part of each index's file name, so indexes of version 1 (without quirks) are ignored until pruned
 _READERS = 8
 _CHUNK = 256
 MOST_IMAGE_BYTES = 1 << 30
 
 
 class Check(IntEnum):
-    """How closely a file is looked at, besides being hashed."""
+    """How thoroughly a file is checked as an image, in addition to being hashed."""
 
     NONE = 0
     IMAGE_HEADER = 1
@@ -31,7 +31,11 @@ class Check(IntEnum):
 
 
 class FileFacts(NamedTuple):
-    """A file's hash, or else its flaw, in words that follow its name. An image may have `quirks`."""
+    """The result of examining a file.
+
+    A usable file has a content hash, `digest`. Any other has a `flaw`: a phrase that follows the file's name, such as
+    "is missing". `quirks` are the ways in which an image as displayed differs from its stored pixels.
+    """
 
     digest: str = ""
     flaw: str | None = None
@@ -39,11 +43,12 @@ class FileFacts(NamedTuple):
 
 
 class FileIndex:
-    """The hashes of the files under one folder. With `read_only`, new ones are not stored."""
+    """The content hashes of the files under one folder. With `read_only`, new hashes are not saved."""
 
     def __init__(self, indexes: Path, folder: Path, *, read_only: bool = False) -> None:
         self._folder, self._read_only = os.path.realpath(folder), read_only
         self._path = indexes / digest_of([_INDEX_VERSION, self._folder])[:32]
+        # For each file name: its stamp, the `Check` that was made, its digest, its flaw and its quirks.
         self._entries: dict[str, tuple[str, int, str, str | None, int]] = read_checked_json(self._path) or {}
 
     @property
@@ -52,13 +57,19 @@ class FileIndex:
         return not self._entries
 
     def recall(self, names: Sequence[str], check: Check) -> list[FileFacts | None]:
-        """What is known of each file without reading it; None if it is new, changed or was checked less closely."""
+        """Return each file's facts from the index, without reading the file.
+
+        The entry is None for a file that is new, has changed, or was checked less thoroughly than `check`.
+        """
         return [self._recall(name, check) for name in names]
 
     def examine(
         self, names: Sequence[str], check: Check, advance: Callable[[int], None] = lambda count: None
     ) -> list[FileFacts]:
-        """The same, reading the files of which that is not known."""
+        """Return each file's facts, reading the files for which `recall` has none.
+
+        `advance` is called with the number of files finished since its last call.
+        """
         findings = self.recall(names, check)
         unknown = [place for place, finding in enumerate(findings) if finding is None]
         advance(len(names) - len(unknown))
@@ -79,7 +90,7 @@ class FileIndex:
         return [finding for finding in findings if finding is not None]
 
     def read(self, name: str) -> bytes | None:
-        """The content that was hashed, or None if the file has changed or gone since."""
+        """Return a hashed file's content, or None if the file has changed or disappeared since it was hashed."""
         stamp, _, digest, *_ = self._entries[name]
         try:
             with self._open(name) as file:
@@ -107,13 +118,11 @@ class FileIndex:
         try:
             with self._open(name) as file:
                 stamp = _stamp(status := os.fstat(file.fileno()))  # taken first: a later write then shows as a change
-                _outwait_tick(status.st_ctime_ns)
+                _wait_for_next_timestamp(status.st_ctime_ns)
                 if check:
                     content = file.readall()
-                    digest, (flaw, quirks) = (
-                        digest_bytes(content),
-                        examine(content, thorough=check == Check.IMAGE_PIXELS),
-                    )
+                    digest = digest_bytes(content)
+                    flaw, quirks = examine(content, thorough=check == Check.IMAGE_PIXELS)
                 else:
                     digest, flaw, quirks = hashlib.file_digest(file, "sha256").hexdigest(), None, Quirk.NONE
         except OSError as error:
@@ -131,12 +140,16 @@ def _unreadable(error: OSError) -> FileFacts:
 
 
 def _stamp(status: os.stat_result) -> str:
+    """Return a string of a file's size and times, which changes whenever the file does."""
     # The change time catches a copy that keeps the size and the modification time.
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
-def _outwait_tick(changed_ns: int) -> None:
-    """Wait until a further write would get another time. Some file systems count in steps of one or two seconds."""
+def _wait_for_next_timestamp(changed_ns: int) -> None:
+    """Wait until another write to a file that changed at `changed_ns` would get a different timestamp.
+
+    Some file systems count time in steps of one or two seconds.
+    """
     tick = 0.01 if changed_ns % 10**9 else 2.0
     if 0 <= (age := time.time() - changed_ns / 1e9) < tick:
         time.sleep(tick - age)

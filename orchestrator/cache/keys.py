@@ -1,4 +1,4 @@
-"""Content hashes."""
+"""The hash functions from which cache keys are made."""
 
 import hashlib
 import json
@@ -6,10 +6,10 @@ from typing import Any
 
 
 def digest_bytes(content: bytes) -> str:
-    """The SHA-256 of `content`, in hex."""
+    """Return the SHA-256 of `content`, in hex."""
     return hashlib.sha256(content).hexdigest()
 
 
 def digest_of(value: Any) -> str:
-    """The hash of JSON values, whatever the order of their keys."""
+    """Return the SHA-256 of a JSON value, in hex. The order of dictionary keys does not affect it."""
     return digest_bytes(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())

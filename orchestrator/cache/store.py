@@ -1,4 +1,4 @@
-"""The cache folder."""
+"""The layout of the cache folder, and reading and writing its entries."""
 
 import base64
 import os
@@ -22,22 +22,22 @@ CACHE_VERSION = 1
 
 
 def cache_folder(chosen: Path | str | None = None) -> Path:
-    """The chosen folder, or else `$ORCH_CACHE`, or else the user's cache folder."""
+    """Return the `chosen` folder, or else `$ORCH_CACHE`, or else the user's default cache folder."""
     return Path(chosen or os.environ.get("ORCH_CACHE") or platformdirs.user_cache_path("orch")).expanduser()
 
 
 class Cache:
-    """File hashes, embeddings and results. With `read_only`, looking things up writes nothing."""
+    """A folder of cached file hashes, embeddings and results. With `read_only`, a look-up writes nothing."""
 
     def __init__(self, folder: Path, *, read_only: bool = False) -> None:
         self.root, self._read_only = folder.absolute() / f"v{CACHE_VERSION}", read_only
 
     def file_index(self, folder: Path) -> FileIndex:
-        """The hashes of the files under `folder`."""
+        """Return the index of the content hashes of the files under `folder`."""
         return FileIndex(self.root / "files", folder, read_only=self._read_only)
 
     def file_digest(self, path: Path) -> str:
-        """The hash of one file, which is read only if it changed."""
+        """Return a file's content hash. The file is read only if it is new or has changed."""
         (finding,) = self.file_index(path.parent).examine([path.name], Check.NONE)
         if finding.flaw:
             raise InputError(f"{path} {finding.flaw}.")
@@ -55,41 +55,44 @@ class Cache:
 
     @property
     def plugins(self) -> Path:
-        """The folder of notes on where the plug-ins lie with which this user has fitted."""
+        """The folder of notes that record where to find each encoder plug-in that this user has fitted with."""
         return self.root / "plugins"
 
     def embeddings(self, model_key: str, kind: str) -> EmbeddingStore:
-        """A model's vectors of one `kind` of input."""
+        """Return the store of a model's vectors for one `kind` of input, such as `texts`."""
         return EmbeddingStore(self._model_folder(model_key) / kind)
 
     def generation(self, model_key: str) -> int:
-        """Return which set of a model's vectors and results is current. It is 0 until `--force` finds them outdated."""
+        """Return the number of a model's current generation (set of cached vectors and results).
+
+        The number is 0 until `--force` finds the model's cached vectors outdated.
+        """
         names = (path.name for path in self._generations(model_key).glob("*"))
         return max(map(int, filter(str.isdecimal, names)), default=0)
 
     def start_generation(self, model_key: str, after: int) -> None:
-        """Set aside all that a model's generation `after` holds, in one step."""
+        """Start generation `after + 1` of a model, which atomically sets aside its earlier vectors and results."""
         write_file(self._generations(model_key) / str(after + 1), b"")
 
     def read_fact(self, model_key: str, name: str) -> Any:
-        """Something that was learned while the model was loaded, or None."""
+        """Return a value that `write_fact` stored for a model, or None."""
         self._mark_used(path := self._model_folder(model_key) / name)
         return read_checked_json(path)
 
     def write_fact(self, model_key: str, name: str, value: Any) -> None:
-        """Keep JSON values beside a model's vectors."""
+        """Store a JSON value beside a model's vectors, such as a property that only the loaded model reveals."""
         write_checked_json(self._model_folder(model_key) / name, value)
 
     def has_any_result(self) -> bool:
-        """Whether any result is cached at all."""
+        """Return whether the cache holds any result at all."""
         return (self.root / "results").is_dir()
 
     def has_result(self, key: str) -> bool:
-        """Whether an evaluation's result is there, undamaged."""
+        """Return whether an evaluation's result is cached and undamaged."""
         return self.read_result(key) is not None
 
     def read_result(self, key: str) -> Result | None:
-        """The result of one evaluation, or None if it is missing or damaged."""
+        """Return the result of one evaluation, or None if it is missing or damaged."""
         if (stored := read_checked_json(path := self._result_path(key))) is None:
             return None
         self._mark_used(path)
@@ -103,7 +106,7 @@ class Cache:
         return Result(**stored, outcomes=outcomes) if whole else None
 
     def write_result(self, key: str, result: Result) -> None:
-        """Keep the result of one evaluation."""
+        """Store the result of one evaluation."""
         if result.outcomes:
             write_file(self._result_path(key).with_suffix(".npz"), result.outcomes)
         write_checked_json(
@@ -111,23 +114,23 @@ class Cache:
         )
 
     def read_note(self, key: str) -> Any:
-        """Return the JSON values that were worked out about some embeddings, or None."""
+        """Return the value that `write_note` stored under `key`, or None."""
         self._mark_used(path := self.root / "notes" / key[:32])
         return read_checked_json(path)
 
     def write_note(self, key: str, value: Any) -> None:
-        """Keep such values."""
+        """Store a JSON value that was computed from embeddings, such as a diagnostic."""
         write_checked_json(self.root / "notes" / key[:32], value)
 
     def thumbnail(self, key: str, make: Callable[[], bytes]) -> bytes:
-        """A small picture of the image with this hash, which is made if it is not there."""
+        """Return the thumbnail of the image whose hash is `key`. If none is cached, call `make` and cache it."""
         if (text := read_checked_json(path := self.root / "thumbnails" / key[:32])) is None:
             write_checked_json(path, text := base64.b64encode(make()).decode())
         self._mark_used(path)
         return base64.b64decode(text)
 
     def _mark_used(self, path: Path) -> None:
-        """Pruning goes by the time of the last change, as file systems often keep none of the last read."""
+        """Update a file's modification time. Pruning goes by it, as file systems often record no access time."""
         if not self._read_only:
             with suppress(OSError):
                 os.utime(path)
@@ -136,7 +139,10 @@ class Cache:
         return self.root / "embeddings" / model_key[:32]
 
     def _generations(self, model_key: str) -> Path:
-        """Pruning leaves this folder alone, or outdated results would count again."""
+        """Return the folder that holds one empty marker file per generation that a model has started.
+
+        Pruning must leave this folder alone, or outdated results would become current again.
+        """
         return self.root / "generations" / model_key[:32]
 
     def _result_path(self, key: str) -> Path:

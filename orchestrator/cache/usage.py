@@ -1,4 +1,4 @@
-"""What a cache holds, in the pieces that can be deleted."""
+"""Listing a cache's content as pieces that can be measured and deleted separately."""
 
 import re
 import shutil
@@ -20,13 +20,16 @@ KINDS = {
     "shipped": "a worker's copies of weights",
 }
 
-# The cache's folder may be one that the user keeps other things in. orch names its own by hashes.
+# The user may keep other files in the cache folder, so only the hash-like names that orch gives count as pieces.
 _OWN_NAME = re.compile(r"[0-9a-f]{32}|[0-9a-f]{30}(\.npz)?|[0-9a-f]{40}|\.[0-9a-f]{32}\.part")
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Files or a folder that go together, their `size` in bytes, and when they were last written or `used`."""
+    """Cache files, or a folder, that are deleted together.
+
+    `size` is in bytes. `used` is the Unix time at which any of the files was last written or used.
+    """
 
     paths: Sequence[Path]
     size: int
@@ -38,7 +41,7 @@ class Piece:
 
     @property
     def name(self) -> str:
-        """The model whose vectors these are."""
+        """The name of the model, if the piece holds embeddings."""
         return read_checked_json(self.paths[0] / "name") or "unknown"
 
     def delete(self) -> None:
@@ -47,7 +50,7 @@ class Piece:
 
 
 def pieces(cache: Cache, kind: str) -> Iterator[Piece]:
-    """Those of one of `KINDS`."""
+    """Yield the cache's pieces of one `kind`, which is a key of `KINDS`."""
     groups: dict[Path, list[Path]] = {}
     for path in sorted((cache.root / kind).glob("[0-9a-f][0-9a-f]/*" if kind == "results" else "*")):
         if _OWN_NAME.fullmatch(path.name):
