@@ -15,7 +15,7 @@ _SPARE_BYTES = 2 * 10**9  # for what is not counted, such as Ray's logs and half
 
 @dataclass(frozen=True)
 class Disk:
-    """A `folder`, which need not exist yet; the id of its `file_system`; and the bytes that are `free` there."""
+    """The disk that holds `folder`, which need not exist yet: its `file_system` id and its `free` bytes."""
 
     folder: str
     file_system: int
@@ -24,15 +24,19 @@ class Disk:
 
 
 def disk_of(folder: Path | str) -> Disk:
-    """Look at the disk that a folder is on, or would be made on."""
+    """Return the disk that a folder is on, or would be created on."""
     path = Path(folder).absolute()
-    existing = next(place for place in (path, *path.parents) if os.path.exists(place))  # noqa: PTH110 - Path's may raise
+    existing = next(place for place in (path, *path.parents) if os.path.exists(place))  # noqa: PTH110 - Path.exists may raise
     is_writable = existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)
     return Disk(str(path), existing.stat().st_dev, shutil.disk_usage(existing).free, is_writable)
 
 
 def check_disks(needs: Sequence[tuple[Disk, int, str]]) -> Iterator[Finding]:
-    """Report on one machine's disks. Each need is a disk, the bytes that go there, and the setting that moves them."""
+    """Yield findings on whether one machine's disks are writable and have enough free space.
+
+    Each of `needs` is a disk, the number of bytes to be written there, and the name of the setting that chooses the
+    folder. Needs on the same file system are added up.
+    """
     groups: dict[int, list[tuple[Disk, int, str]]] = {}
     for disk, size, setting in needs:
         if size and not disk.is_writable:

@@ -1,7 +1,8 @@
 """A rough estimate of a sweep's time and of the bytes that it writes.
 
-Embedding is timed by the operations that the models' sizes imply, at a share of each device's measured speed. The
-costs of cells are constants, set by what `benchmarks.cells` and `benchmarks.paper` measured on one machine.
+The embedding time is the floating-point operations that a model's size implies, divided by a fraction of the devices'
+measured speed. The costs of cells are constants, taken from runs of `benchmarks.cells` and `benchmarks.paper` on one
+machine.
 """
 
 from collections.abc import Sequence
@@ -16,13 +17,13 @@ from tasks.embeddings import prompts_needed
 from tasks.encoders.outlook import Outlook
 from tasks.study.settings import is_zero_shot
 
-# The share of a large product's speed that a transformer's forward pass reaches.
+# The fraction of a large matrix product's speed that a transformer's forward pass reaches.
 _GPU_EFFICIENCY, _CPU_EFFICIENCY = 0.5, 0.8
 _RESIZING_SECONDS = 0.0003
-_START_SECONDS = 15.0  # for Ray, and again for each model
-# One core's seconds: for a cell at all, for each number of its embeddings, and for each score that it visits.
+_START_SECONDS = 15.0  # to start Ray, and again to load each model
+# Seconds on one core: a cell's fixed cost, the cost per number in its embeddings, and the cost per image-pair score.
 _CELL_SECONDS, _NUMBER_SECONDS, _SCORE_SECONDS = 0.1, 1e-7, 2e-9
-_PATCHES = 256  # of an image, in Talk2DINO's pooled scores
+_PATCHES = 256  # patches per image in Talk2DINO's pooled scores
 _RESULT_BYTES, _RESULT_BYTES_PER_IMAGE = 60_000, 12
 
 
@@ -30,7 +31,8 @@ _RESULT_BYTES, _RESULT_BYTES_PER_IMAGE = 60_000, 12
 class WorkEstimate:
     """The work that is not cached yet, and what it will cost.
 
-    It leaves out the forward passes of models that are `unsized`, and all work on datasets that are `unread`.
+    The estimate leaves out the forward passes of the `unsized` models, whose size is unknown, and all work on the
+    `unread` datasets, whose labels could not be read.
     """
 
     images: int = 0
@@ -44,7 +46,7 @@ class WorkEstimate:
 
 
 class TimeEstimator:
-    """Adds up a sweep's work on some machines, which work side by side."""
+    """An estimator of a sweep's cost on a set of machines that work in parallel."""
 
     def __init__(self, inputs: SweepNeeds, machines: Sequence[Machine], *, use_gpus: bool) -> None:
         self._inputs, self._estimate, self._loaded = inputs, WorkEstimate(), set[str]()
@@ -56,7 +58,7 @@ class TimeEstimator:
         self._image_flops = max(efficiency * sum(device.best_flops for device in devices), 1.0)
 
     def estimate(self) -> WorkEstimate:
-        """Go through the sweep's units, and return their sum."""
+        """Return the total cost of the sweep's work units that are not cached."""
         for subject, units in self._inputs.units.items():
             dataset, _ = self._inputs.preflight.labels_of(subject[1])
             if dataset is None:

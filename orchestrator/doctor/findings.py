@@ -1,11 +1,11 @@
-"""What a check has found."""
+"""The findings that the checks of `orch doctor` report."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
 
 class Level(StrEnum):
-    """Whether something is in order, deserves a look, or would stop or cripple a sweep."""
+    """A finding's severity: all is well, something deserves a look, or something would stop or cripple a sweep."""
 
     OK = "ok"
     WARNING = "warning"
@@ -14,7 +14,7 @@ class Level(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    """One statement. That of a problem also says how to mend it."""
+    """One statement in the doctor's report. The text of a problem also says how to fix it."""
 
     level: Level
     text: str

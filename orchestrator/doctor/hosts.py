@@ -1,6 +1,6 @@
-"""Finding out why a host of a cluster file has not joined the cluster. This runs on the head.
+"""Finding out why a host of a cluster file has not joined the cluster. This code runs on the head.
 
-Ray turns away a node with another Python or Ray than the head's, and says so only in a log.
+Ray rejects a node whose Python or Ray version differs from the head's, and says so only in a log.
 """
 
 import socket
@@ -25,7 +25,7 @@ _LOG = "The launcher's log on the head says more: `ray monitor CLUSTER_FILE`."
 
 
 def check_absent_hosts(head: Machine, addresses: Collection[str]) -> list[Finding]:
-    """Report each of the cluster file's own workers that is not among the live nodes' `addresses`."""
+    """Return a finding for each host in the cluster file's `worker_ips` that is not among the live `addresses`."""
     path = Path(_LAUNCHER_FILE).expanduser()
     config = yaml.safe_load(path.read_bytes()) if path.is_file() else {}
     hosts = [str(host) for host in config.get("provider", {}).get("worker_ips", ())]
@@ -42,6 +42,7 @@ def _address_of(host: str) -> str:
 
 
 def _why_absent(head: Machine, auth: dict[str, Any], host: str) -> Finding:
+    """Log in to `host` over SSH, compare its versions with the head's, and return why it has not joined."""
     command = ["ssh", *(f"-o{option}" for option in _SSH_OPTIONS), "-l", str(auth.get("ssh_user"))]
     if key := auth.get("ssh_private_key"):
         command += ["-i", str(Path(key).expanduser())]

@@ -16,17 +16,17 @@ from tasks.hardware.machine import Device, Probe, probe_machine
 
 @dataclass(frozen=True)
 class Machine:
-    """What one machine has.
+    """The software, hardware and Hugging Face Hub access of one machine.
 
     Attributes:
         name: Its host name.
         python: The version of its Python.
-        ray: That of its Ray.
+        ray: The version of its Ray.
         cores: How many cores orch may use there.
-        probe: What torch finds there.
+        probe: The torch version, and the devices that torch finds there.
         has_token: Whether it has a token for the Hugging Face Hub.
-        hub_disk: Where its downloads from the Hub go.
-        downloads: For each file that it lacks, the size in bytes, or else why it cannot be had.
+        hub_disk: The disk that holds its downloads from the Hub.
+        downloads: For each file that it lacks, the size in bytes, or else why the file cannot be downloaded.
         ray_gpus: How many GPUs Ray counts there, if it is a node of a cluster.
     """
 
@@ -46,7 +46,7 @@ class Machine:
 
 
 def examine_machine(files: Sequence[HubFile]) -> Machine:
-    """Look at the machine that this runs on, which will have to download `files`."""
+    """Describe the machine that this process runs on, and check which of the Hub `files` it must download."""
     from huggingface_hub import constants, get_token
 
     downloads: dict[HubFile, int | str] = {}
@@ -69,7 +69,7 @@ def examine_machine(files: Sequence[HubFile]) -> Machine:
 
 
 def as_node(machine: Machine, address: str, cpus: int, gpus: int) -> Machine:
-    """Return a machine with the address and the resources that Ray has for it."""
+    """Return a copy of `machine` with the address and the resources that Ray reports for it as a cluster node."""
     return replace(machine, name=f"{machine.name} ({address})", cores=min(machine.cores, cpus), ray_gpus=gpus)
 
 

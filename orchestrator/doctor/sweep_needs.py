@@ -1,4 +1,4 @@
-"""Checking a sweep's weights and data, without downloading the first or reading all of the second."""
+"""Checking a sweep's weights and datasets, without downloading weights or reading more than a sample of images."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -23,11 +23,11 @@ _SAMPLES = 50
 
 
 class SweepNeeds:
-    """What the selected part of a sweep needs.
+    """The models, datasets and work units that the selected part of a sweep needs.
 
     Attributes:
-        preflight: What is known of its files without reading images or downloading weights.
-        units: Its units, by model and dataset.
+        preflight: What is known of the sweep's files without reading images or downloading weights.
+        units: The selected work units, by model and dataset.
         outlooks: The downloads and the cost of each model that is run.
         decoding_seconds: How long an image of each dataset takes to read and decode, once `check_data` has run.
     """
@@ -37,26 +37,30 @@ class SweepNeeds:
         self._sweep, self._subjects, self.cache = sweep, selection.subjects(sweep), cache
         self.outlooks: dict[str, Outlook] = {}
         self.decoding_seconds: dict[str, float] = {}
-        self._refusals: dict[str, str] = {}
+        self._weight_errors: dict[str, str] = {}
         for name in dict.fromkeys(model for model, _ in self._subjects):
             if isinstance(spec := sweep.models[name], EncoderSpec):
                 try:
                     self.outlooks[name] = spec.outlook(Lookup(cache.file_digest, cache.downloads, online=True))
                 except WeightsError as error:
-                    self.outlooks[name], self._refusals[name] = Outlook(), f"model {name!r}: {error}"
+                    self.outlooks[name], self._weight_errors[name] = Outlook(), f"model {name!r}: {error}"
         self.preflight = Preflight(sweep, cache)
         self.preflight.settle((plan := make_plan(sweep, self.preflight.traits)).units())
         self.units = selection.narrow(plan).units()
 
     def check_models(self, machines: Sequence[Machine]) -> Iterator[Finding]:
-        """Report whether each model's weights are at hand, or can be downloaded by the machines that need them."""
-        of_data = {str(problem) for name in self._sweep.datasets for problem in self.preflight.labels_of(name)[1]}
+        """Report whether each model's weights are present, or can be downloaded by the machines that need them."""
+        dataset_problems = {
+            str(problem) for name in self._sweep.datasets for problem in self.preflight.labels_of(name)[1]
+        }
         for name in dict.fromkeys(model for model, _ in self._subjects):
             found = self.preflight.problems_of(subject for subject in self._subjects if subject[0] == name)
             problems = [
-                str(each) for each in found if not isinstance(each, NotDownloadedError) and str(each) not in of_data
+                str(each)
+                for each in found
+                if not isinstance(each, NotDownloadedError) and str(each) not in dataset_problems
             ]
-            problems = [self._refusals[name]] if name in self._refusals else problems
+            problems = [self._weight_errors[name]] if name in self._weight_errors else problems
             outlook, sizes = self.outlooks.get(name, Outlook()), {}
             for machine in machines:
                 for file in (*outlook.hub_files, *outlook.worker_files):
@@ -83,6 +87,7 @@ class SweepNeeds:
                 yield from (Finding(Level.WARNING, warning) for warning in dataset.warnings)
 
     def _sample(self, dataset: Dataset, labelled: Finding) -> Finding:
+        """Decode a sample of a dataset's images, record the median time, and add the outcome to `labelled`."""
         names, flaws, times = dataset.manifest.images, {}, []
         rows = range(0, len(names), max(len(names) // _SAMPLES, 1))[:_SAMPLES]
         for row in rows:
