@@ -1,1 +1,1 @@
-"""Getting the benchmarks."""
+"""Downloading and unpacking the benchmark datasets."""

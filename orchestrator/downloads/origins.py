@@ -7,14 +7,15 @@ from tasks.datasets.published import AUTHORS_SPLITS
 
 @dataclass(frozen=True)
 class Archive:
-    """One download.
+    """One downloadable archive of a benchmark.
 
     Attributes:
-        url: Its address.
-        marker: A pattern that one of its members' names matches, and none of the dataset's other archive.
-        signs: Patterns under the dataset's folder, any of which shows that its content is already there.
-        inner: The only folder of it that is wanted; its content goes straight into the dataset's.
-        sha256: Its hash, where a trusted copy gave one.
+        url: The address to download from.
+        marker: A glob pattern that identifies the archive. It matches a file in this archive, and no file in the
+            dataset's other archive.
+        signs: Glob patterns relative to the dataset's folder. If any matches, the archive is already unpacked.
+        inner: The only folder of the archive to unpack. Its content goes directly into the dataset's folder.
+        sha256: The archive's expected hash, if it is known from a trusted copy.
     """
 
     url: str
@@ -26,7 +27,11 @@ class Archive:
 
 @dataclass(frozen=True)
 class Origin:
-    """A benchmark's `archives`; or, if it has no direct link, `instructions` for putting it into `{folder}`."""
+    """How to get a benchmark, with its dataset `format` and its `terms` of use.
+
+    A benchmark with direct links has `archives`. Any other has `instructions` for downloading it by hand, in which
+    `{folder}` stands for the destination.
+    """
 
     format: str
     terms: str
@@ -35,6 +40,7 @@ class Origin:
 
 
 def _splits(inner: str) -> Archive:
+    """Return the archive of split files that MIT-States and UT-Zappos share. `inner` picks one dataset's folder."""
     return Archive(
         "https://senthilpurushwalkam.com/publications/compositional/compositional_split_natural.tar.gz",
         f"{inner}/metadata_*.t7",

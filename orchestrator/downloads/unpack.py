@@ -1,4 +1,4 @@
-"""Unpacking a zip or tar archive so that nothing lands outside its folder, and nothing half done stays."""
+"""Unpacking a zip or tar archive so that nothing lands outside the target folder and no partial file remains."""
 
 import gzip
 import lzma
@@ -18,7 +18,7 @@ from tasks.atomic import StorageError
 from tasks.errors import InputError, first_line
 from tasks.textfile import is_web_page
 
-_DAMAGE = (
+_DAMAGE_ERRORS = (
     zipfile.BadZipFile,
     tarfile.TarError,
     gzip.BadGzipFile,
@@ -30,7 +30,7 @@ _DAMAGE = (
 
 
 class BadArchiveError(InputError):
-    """Its `flaw` completes a sentence that starts with the archive."""
+    """An archive is damaged or unsafe. `flaw` is a phrase that follows the archive's name, such as "is empty"."""
 
     def __init__(self, path: Path, flaw: str) -> None:
         super().__init__(f"{path} {flaw}. Nothing of it was unpacked.")
@@ -48,12 +48,13 @@ class Member:
 
 @contextmanager
 def members_of(path: Path) -> Iterator[list[Member]]:
-    """Yield an archive's files, once all have been checked.
+    """Yield the list of an archive's files, after checking that all are safe to extract.
 
-    The libraries would quietly rename a path that leads outside, and accept some links. orch refuses the archive.
+    `zipfile` and `tarfile` would silently rename a path that leads outside the folder, and accept some links. This
+    function refuses the whole archive instead.
 
     Raises:
-        BadArchiveError: If it is no whole archive, or holds a link, a device or a path that leads outside.
+        BadArchiveError: If the file is not an intact archive, or holds a link, a device or a path that leads outside.
     """
 
     def checked(name: str, plain: bool) -> PurePosixPath:
@@ -88,16 +89,18 @@ def members_of(path: Path) -> Iterator[list[Member]]:
                 yield [
                     Member(checked(i.name, i.isfile()), i.size, partial(tar.extract, i, set_attrs=False)) for i in files
                 ]
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         raise BadArchiveError(path, f"is cut off, damaged or no archive ({first_line(error)})") from None
 
 
 def unpack(path: Path, folder: Path, inner: str, advance: Callable[[int, int], None]) -> None:
-    """Add the files of the archive's folder `inner` to `folder`. Files that are there already stay as they are.
+    """Add the files in the archive's folder `inner` to `folder`. Existing files are not overwritten.
+
+    `advance` is called after each file with the number of files extracted and their total.
 
     Raises:
         BadArchiveError: If the archive is unsafe or damaged.
-        StorageError: If it does not fit, or cannot be written.
+        StorageError: If the files do not fit on the disk, or cannot be written.
     """
     staging = folder / ".unpacking"
     try:
@@ -119,7 +122,10 @@ def unpack(path: Path, folder: Path, inner: str, advance: Callable[[int, int], N
 
 
 def _merge(source: Path, folder: Path) -> None:
-    """Folders go first: a later run takes the small files beside them for a sign that all is there."""
+    """Move the entries of `source` into `folder`, without overwriting any.
+
+    Folders move before files, because a later run takes the small files beside them as proof that unpacking finished.
+    """
     for entry in sorted(source.iterdir(), key=Path.is_file):
         if not os.path.lexists(target := folder / entry.name):
             entry.rename(target)
