@@ -1,1 +1,4 @@
-"""What a worker computes. Nothing here imports `orchestrator` or Ray."""
+"""Everything that needs no Ray: datasets, encoders, geometry, fitting, scoring and metrics.
+
+Nothing in this package imports `orchestrator` or Ray.
+"""

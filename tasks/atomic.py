@@ -1,4 +1,4 @@
-"""Writing a file so that it is there whole, or not at all."""
+"""Atomic file writes: a reader sees either the old file or the complete new one."""
 
 import os
 import uuid
@@ -11,12 +11,12 @@ from tasks.errors import InputError
 
 
 class StorageError(Exception):
-    """A file could not be written. What was there before is intact."""
+    """A file could not be written. Any earlier file at that path is intact."""
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` once it is complete and on the disk."""
+    """Yield a temporary file that replaces `path` once it is completely written and synced to disk."""
     temporary = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
         with temporary.open("wb") as file:
@@ -30,7 +30,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Do what `replacing` does, making the file's folder first and turning any `OSError` into a `StorageError`."""
+    """Yield a file that replaces `path` atomically, creating the parent folder if necessary.
+
+    Raises:
+        StorageError: If any `OSError` occurs.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
@@ -42,13 +46,13 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_file(path: Path, content: bytes) -> None:
-    """The same for content that is at hand."""
+    """Write `content` to `path` atomically. See `atomic_write`."""
     with atomic_write(path) as file:
         file.write(content)
 
 
 def require_writable(folder: Path, option: str) -> None:
-    """Refuse a folder that could not be created or written, naming the `option` that chooses another."""
+    """Raise an `InputError` if `folder` cannot be created or written. `option` names the setting to change."""
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"{folder}: cannot write there, as {existing} is no writable folder. Change {option}.")

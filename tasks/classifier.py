@@ -1,4 +1,4 @@
-"""Fitting and predicting on one's own arrays, in scikit-learn's manner."""
+"""A scikit-learn style classifier that fits and predicts on the user's own arrays."""
 
 import warnings
 from dataclasses import dataclass, fields
@@ -25,7 +25,7 @@ from tasks.study.grid import evaluation_combinations, fit_combinations
 from tasks.study.methods import METHODS
 from tasks.study.settings import Evaluation, Settings
 
-# These two are checked as axes are, although a sweep file sets them elsewhere.
+# `method` and `curvature` are not in the table of axes. Describing them as axes lets `_check` validate them too.
 _OWN_PARAMETERS = (
     Axis(
         name="method",
@@ -37,10 +37,12 @@ _OWN_PARAMETERS = (
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn has no type annotations
-    """Recognises attribute-object pairs in the open world. Its parameters are an experiment's keys.
+    """A classifier of attribute-object pairs, in which every combination competes (the open world).
+
+    The parameters have the same names and meanings as the keys of an experiment in a sweep file.
 
     Attributes:
-        curvature: Give it if the vectors are the space coordinates of a hyperbolic encoder.
+        curvature: The curvature of a hyperbolic encoder. Set it if the vectors are such an encoder's space coordinates.
     """
 
     method: str = "gls_pair"
@@ -57,9 +59,10 @@ class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn 
     def fit(
         self, X: ArrayLike, y: ArrayLike, *, X_val: ArrayLike | None = None, y_val: ArrayLike | None = None
     ) -> Self:
-        """Fit on `(n, d)` vectors and their `(n, 2)` attributes and objects.
+        """Fit on `(n, d)` vectors `X` and `(n, 2)` labels `y`, whose columns are the attribute and the object.
 
-        Validation data with both seen and unseen pairs chooses the bias, the shrinkage and the feasibility threshold.
+        If `X_val` and `y_val` contain both seen and unseen pairs, they are used to choose the bias, the shrinkage and
+        the feasibility threshold.
 
         Raises:
             InputError: If a parameter or an array is not usable.
@@ -82,23 +85,23 @@ class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn 
             warnings.warn(warning, stacklevel=2)
         native = "euclidean" if self.curvature is None else "hyperbolic"
         embeddings = Embeddings(labels, np.concatenate(list(vectors.values())), native, self.curvature)
-        return self._take(FittedModel.fit(settings, evaluation, embeddings, {}, curvature=self.curvature))
+        return self._set_fitted(FittedModel.fit(settings, evaluation, embeddings, {}, curvature=self.curvature))
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
-        """`(n, 2)` each vector's attribute and object. A `robustness` fit has None for every attribute."""
+        """Return the `(n, 2)` predicted attributes and objects. A `robustness` fit gives None for every attribute."""
         pairs = [guesses[0][:2] for guesses in self.predict_top(X, 1)]
         return np.array(pairs, dtype=None if type(pairs[0][0]) is type(pairs[0][1]) else object)
 
     def predict_top(self, X: ArrayLike, k: int = 3) -> list[list[Guess]]:
-        """Each vector's `k` best pairs, each with its `attr`, `obj`, `seen` and `score`."""
+        """Return the `k` best pairs for each vector, as guesses with an `attr`, `obj`, `seen` and `score`."""
         if k < 1:
             raise InputError(f"k must be 1 or more, not {k}.")
         return self._model().guesses(_vectors(X), k)
 
     def score(self, X: ArrayLike, y: ArrayLike) -> float:
-        """The share of vectors whose whole pair is predicted, from 0 to 1.
+        """Return the fraction of vectors, from 0 to 1, whose attribute and object are both predicted correctly.
 
-        A `robustness` fit predicts objects alone, so only they count, and `y` may be the objects without attributes.
+        A `robustness` fit predicts only objects, so only objects count, and `y` may hold just the objects.
         """
         predicted = self.predict(X)
         if not self._model().predicts_pairs:
@@ -118,7 +121,7 @@ class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn 
         return super().set_params(**parameters)
 
     def save(self, path: str | Path) -> None:
-        """Write the fit, in the format of `orch fit`.
+        """Write the fitted model to `path`, in the same format as `orch fit`.
 
         Raises:
             InputError: If the path holds another kind of file.
@@ -130,15 +133,15 @@ class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn 
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        """A fitted classifier, from a file of `save` or of `orch fit`."""
+        """Load a fitted classifier from a file that `save` or `orch fit` wrote."""
         fitted = FittedModel.load(Path(path).expanduser())
         known = fitted.about["settings"] | {
             "method": fitted.about["method"],
             "curvature": fitted.about.get("curvature", fitted.point_map.curvature),
         }
-        return cls(**{f.name: known[f.name] for f in fields(cls) if known.get(f.name) is not None})._take(fitted)
+        return cls(**{f.name: known[f.name] for f in fields(cls) if known.get(f.name) is not None})._set_fitted(fitted)
 
-    def _take(self, fitted: FittedModel) -> Self:
+    def _set_fitted(self, fitted: FittedModel) -> Self:
         self.fitted_, self.chosen_, self.bias_ = fitted, fitted.about["chosen"], fitted.about["bias"]
         self.attrs_, self.objs_ = tuple(fitted.about["attrs"]), tuple(fitted.about["objs"])
         return self
@@ -159,7 +162,7 @@ class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn 
 
 
 def _check(axis: Axis, value: Any) -> None:
-    """Refuse a value that is not valid for an axis, or that needs an encoder or prompts, which arrays lack."""
+    """Raise an `InputError` if `value` is invalid for `axis`, or needs an encoder or prompts, which arrays lack."""
     if isinstance(axis.values, Number):
         if value is not None and value not in axis.values:
             raise InputError(f"{axis.name} must be {axis.values}, not {value!r}.")
@@ -173,6 +176,7 @@ def _check(axis: Axis, value: Any) -> None:
 
 
 def _vectors(given: Any) -> NDArray[np.float32]:
+    """Validate the argument `X`, and return it as a contiguous `(n, d)` float32 array."""
     try:
         vectors = np.asarray(
             given.detach().cpu().float() if isinstance(given, torch.Tensor) else given, dtype=np.float32
@@ -187,10 +191,9 @@ def _vectors(given: Any) -> NDArray[np.float32]:
 
 
 def _pairs(given: Any, count: int) -> NDArray[Any]:
-    if (pairs := np.asarray(given).astype(object) if hasattr(given, "shape") else np.array(given, object)).shape != (
-        count,
-        2,
-    ):
+    """Validate the argument `y`, and return it as a `(count, 2)` array of plain Python labels."""
+    pairs = np.asarray(given).astype(object) if hasattr(given, "shape") else np.array(given, object)
+    if pairs.shape != (count, 2):
         raise InputError(
             f"y must hold an attribute and an object for each of {count:,} rows, but has the shape {pairs.shape}."
         )

@@ -1,4 +1,4 @@
-"""Signs, in the embeddings themselves, that the numbers computed from them would mislead."""
+"""Checks that warn when results computed from a set of embeddings would be misleading."""
 
 from collections.abc import Sequence
 
@@ -9,35 +9,42 @@ from tasks.datasets.labels import Labels
 from tasks.errors import counted, first_few
 from tasks.study.settings import Settings
 
-# These two are shares of the vectors' length. Trained encoders spread different images by over 0.3.
+# `_ROUNDING` and `_LEAST_SPREAD` are fractions of the vectors' length. With a trained encoder, the spread exceeds 0.3.
 _ROUNDING = 1e-5
 _LEAST_SPREAD = 0.01
 _SPREAD_SAMPLE = 4096
-_IMAGES_PER_DIMENSION = 3  # that whitening without shrinkage needs
+_IMAGES_PER_DIMENSION = 3  # whitening without shrinkage needs at least this many
 
 
 def sameness_warning(vectors: NDArray[np.float32], names: Sequence[str], identities: Sequence[str]) -> str | None:
-    """Say if different images have the same vector, or all have nearly the same. Equal `identities` are one image."""
+    """Return a warning if different images share an embedding or all embeddings are nearly equal, else None.
+
+    Args:
+        vectors: `(n, d)` the images' embeddings.
+        names: The name to show for each image.
+        identities: An identifier for each image. Rows with equal identifiers are the same image, so they may share an
+            embedding.
+    """
     sample = vectors[:: max(len(vectors) // _SPREAD_SAMPLE, 1)].astype(np.float64)
     if len(set(identities)) > 1 and np.linalg.norm(sample - sample.mean(0)) < _LEAST_SPREAD * np.linalg.norm(sample):
         return "all images have nearly the same embedding. Check that they are not blank, and the model's weights."
-    # Equal vectors are neighbours when all are sorted along any direction.
+    # Sorting by the projection on a random direction puts equal vectors side by side, so only neighbours are compared.
     along = vectors @ np.random.default_rng(0).standard_normal(vectors.shape[1:], np.float32)
     order, lengths = np.argsort(along, kind="stable"), np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
-    twins = []
+    duplicates = []
     for place in np.flatnonzero(np.diff(along[order]) <= 4 * _ROUNDING * lengths[order[1:]]):
         first, second = order[place : place + 2]
         apart = np.linalg.norm(vectors[first] - vectors[second])
         if identities[first] != identities[second] and apart <= _ROUNDING * lengths[first]:
-            twins.append(f"{names[first]} = {names[second]}")
-    if not twins:
+            duplicates.append(f"{names[first]} = {names[second]}")
+    if not duplicates:
         return None
-    about = f"{counted(len(twins), 'image')} with the same embedding as a different file"
-    return f"{about}. They may be copies, or look blank to the model:{first_few(twins, limit=5)}"
+    about = f"{counted(len(duplicates), 'image')} with the same embedding as a different file"
+    return f"{about}. They may be copies, or look blank to the model:{first_few(duplicates, limit=5)}"
 
 
 def whitening_warning(settings: Settings, labels: Labels, width: int) -> str | None:
-    """Say if whitening has too few training images for its covariance, and no shrinkage to make up for it."""
+    """Return a warning if whitening has no shrinkage and too few training images for its covariance, else None."""
     if settings["whitening"] == "none" or settings["shrinkage"] != 0 or not settings["strength"]:
         return None
     count = len(settings.select_images(labels).rows("train"))

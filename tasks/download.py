@@ -1,4 +1,4 @@
-"""Downloading a file so that it can be resumed, and is kept only once it is verified."""
+"""Resumable downloads. A file gets its final name only after it has been verified."""
 
 import http.client
 import re
@@ -17,23 +17,25 @@ Progress = Callable[[int, int | None], None]
 
 _CHUNK = 1 << 18
 _TIMEOUT_SECONDS = 30
-_IDLE_ATTEMPTS = 3  # in a row that bring no new byte
+_IDLE_ATTEMPTS = 3  # give up after this many attempts in a row that bring no new bytes
 _PAUSE_SECONDS = 0.5
 
 
 def download(
     url: str, target: Path, flaw_of: Callable[[Path], str | None], progress: Progress = lambda done, total: None
 ) -> Path:
-    """Fetch `url` to `target`, unless a sound copy is there. What has arrived is kept for the next call.
+    """Download `url` to `target`, unless a valid copy is already there, and return `target`.
+
+    An interrupted download leaves a `.part` file, from which the next call resumes.
 
     Args:
-        url: The address.
-        target: Where the file goes once it is whole.
-        flaw_of: What is wrong with a whole file, or None.
-        progress: Is told the bytes so far, and their total if the server gives one.
+        url: The address to download.
+        target: Where to put the file once it is complete and verified.
+        flaw_of: A function that returns what is wrong with a complete file, or None if the file is valid.
+        progress: A callback that gets the number of bytes so far, and the total if the server gives one.
 
     Raises:
-        DownloadError: If the file cannot be had, or is not the right one.
+        DownloadError: If the file cannot be downloaded or saved, or fails verification.
     """
     part = target.with_name(f"{target.name}.part")
     try:
@@ -46,7 +48,7 @@ def download(
                 if (flaw := flaw_of(part)) is None:
                     return part.replace(target)
                 part.unlink()
-                if not resumed:  # otherwise the bytes of an earlier call may be to blame
+                if not resumed:  # a resumed file may hold bad bytes from an earlier call, so it gets a fresh try
                     break
     except OSError as error:
         raise DownloadError(f"cannot save {url} as {target}: {error.strerror or error}") from error
@@ -54,13 +56,15 @@ def download(
 
 
 def _fetch_whole(url: str, part: Path, progress: Progress) -> None:
+    """Download into `part` until the file is complete, retrying after connection and server errors."""
     idle, most = 0, _size(part)
     while True:
         try:
             return _fetch_rest(url, part, progress)
         except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
             refused = isinstance(error, urllib.error.HTTPError) and error.code < 500
-            idle, most = 0 if _size(part) > most else idle + 1, max(most, _size(part))
+            idle = 0 if _size(part) > most else idle + 1
+            most = max(most, _size(part))
             if refused or idle >= _IDLE_ATTEMPTS:
                 kept = f"; the {_size(part):,} bytes so far are kept for the next try" if _size(part) else ""
                 raise DownloadError(f"cannot download {url}: {first_line(error)}{kept}") from error
@@ -68,6 +72,7 @@ def _fetch_whole(url: str, part: Path, progress: Progress) -> None:
 
 
 def _fetch_rest(url: str, part: Path, progress: Progress) -> None:
+    """Make one request for the bytes that `part` still lacks, and append them."""
     done = _size(part)
     request = urllib.request.Request(
         url, headers={"User-Agent": "orch"} | ({"Range": f"bytes={done}-"} if done else {})
@@ -75,7 +80,7 @@ def _fetch_rest(url: str, part: Path, progress: Progress) -> None:
     try:
         response = urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)
     except urllib.error.HTTPError as error:
-        if error.code == 416 and done:  # there is nothing beyond what we have
+        if error.code == 416 and done:  # "Range Not Satisfiable": `part` already reaches the end of the file
             return
         raise
     with response:

@@ -1,4 +1,4 @@
-"""The embeddings that a cell is given. They are NumPy arrays, which travel between processes without being copied."""
+"""The embeddings that a cell works on. They are NumPy arrays, which processes can share without copying."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -30,7 +30,12 @@ class Embeddings:
 
 @dataclass(frozen=True)
 class TextTable:
-    """The vectors of one kind of prompt. Each row belongs to the pair or concept with that row's number."""
+    """The embeddings of one kind of prompt: those of pairs, of attributes or of objects.
+
+    Attributes:
+        numbers: `(m,)` the number of the pair or concept that each row describes, in ascending order.
+        vectors: `(m, d)` the prompts' embeddings.
+    """
 
     numbers: NDArray[np.int64]
     vectors: NDArray[np.float32]
@@ -40,7 +45,10 @@ Texts = dict[PromptKind, TextTable]
 
 
 def prompts_needed(labels: Labels, work: Iterable[tuple[Settings, Evaluation]]) -> dict[PromptKind, NDArray[np.int64]]:
-    """Return the numbers of the pairs, attributes and objects whose prompts some evaluations of some cells read."""
+    """Return, for each kind of prompt, the numbers of the pairs or concepts whose prompts must be embedded.
+
+    Each item of `work` is a cell's settings with one of the cell's evaluations.
+    """
     attrs, objs = labels.shape
     pairs = np.zeros(labels.shape, dtype=bool)
     needed: dict[PromptKind, NDArray[np.int64]] = {}

@@ -1,4 +1,4 @@
-"""The errors that users can mend themselves, and help in wording them."""
+"""The errors that users can fix themselves, and functions that help to word their messages."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -9,11 +9,11 @@ class InputError(Exception):
 
 
 class MissingInputError(InputError):
-    """A file that is not there. A dry run goes on without it."""
+    """An input file does not exist. A dry run continues without the file."""
 
 
 class WeightsError(Exception):
-    """A model's weights cannot be had or used. Only that model's cells fail."""
+    """A model's weights cannot be obtained or used. Only that model's cells fail."""
 
 
 class NotDownloadedError(WeightsError):
@@ -21,41 +21,43 @@ class NotDownloadedError(WeightsError):
 
 
 class DownloadError(Exception):
-    """A file cannot be had from its address, or is not the right one."""
+    """A file cannot be downloaded, or the downloaded file is not the expected one."""
 
 
 class LimitError(Exception):
-    """Work took more time, or more attempts, than it may."""
+    """Work exceeded its time limit or its limit on attempts."""
 
 
 class NumericalError(ArithmeticError):
-    """The data admits no trustworthy answer, as when a mean does not converge."""
+    """No reliable result can be computed from the data, for example because a mean does not converge."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """A question that offers the nearest of `choices`, with a space after it; or nothing if none is near."""
+    """Return "Did you mean ...? " for the choice closest to `word`, or an empty string if no choice is close."""
     names = list(choices)
     found = difflib.get_close_matches(word.lower(), names, n=1) or difflib.get_close_matches(word, names, n=1)
     return f"Did you mean {found[0]!r}? " if found else ""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `choices`, and lists them."""
+    """Return a hint that lists `choices`, after suggesting the one closest to `word` if any is close."""
     names = list(choices)
     return f"{nearest(word, names)}Choose from: {', '.join(names)}."
 
 
 def first_few(items: Sequence[str], *, limit: int = 10) -> str:
-    """One indented line for each of the first items, and a count of the rest."""
-    lines = [*items[:limit], *([f"... and {len(items) - limit:,} more"] if len(items) > limit else [])]
+    """Return the first `limit` items on one indented line each, followed by a count of the rest."""
+    lines = list(items[:limit])
+    if len(items) > limit:
+        lines.append(f"... and {len(items) - limit:,} more")
     return "".join(f"\n  {line}" for line in lines)
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 image`, `1,200 images`."""
+    """Return the count with its noun in the singular or plural, such as `1 image` or `1,200 images`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def first_line(error: BaseException) -> str:
-    """The start of an error's message."""
+    """Return the first line of an error's message without its full stop, or the error's type if it has no message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

@@ -1,4 +1,4 @@
-"""Large matrix products, with all their digits and at the device's best speed."""
+"""Large matrix products at full precision, using the fastest routine for the device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,9 +9,10 @@ from torch import Tensor
 
 
 def multiply(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """`left @ right`. On a CPU it is NumPy's, which is half again as quick as torch's on AMD's processors.
+    """Return `left @ right`, written to `out` if that is given.
 
-    NumPy also notices a matrix times its own transpose, and does half the work.
+    On a CPU this uses NumPy, which is about 1.5 times as fast as torch on AMD processors. NumPy also detects a matrix
+    times its own transpose, and then does half the work.
     """
     if left.device.type == "cpu":
         return torch.from_numpy(np.matmul(left.numpy(), right.numpy(), out=None if out is None else out.numpy()))
@@ -21,7 +22,7 @@ def multiply(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """Make float32 products on a GPU keep all their digits."""
+    """Turn off TensorFloat-32 inside the block, so that float32 products on a GPU keep their full precision."""
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
     try:

@@ -1,4 +1,4 @@
-"""Making a worker's allocator and garbage collector suit its work."""
+"""Tuning a worker process's memory allocator and garbage collector."""
 
 import ctypes
 import gc
@@ -6,12 +6,12 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # parameters of glibc's `mallopt`
 
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Spare large imports the garbage collector, which would walk their lasting objects again and again."""
+    """Pause the garbage collector during large imports, whose long-lived objects it would scan repeatedly."""
     gc.disable()
     try:
         yield
@@ -20,10 +20,10 @@ def importing() -> Iterator[None]:
 
 
 def reuse_freed_memory() -> None:
-    """Keep freed blocks of up to 32 MiB in this process.
+    """Make glibc keep freed blocks of up to 32 MiB for reuse.
 
-    By default glibc hands each back to the kernel, and the next block or activation pays for its pages again. It
-    affects the whole process, so only a process that belongs to orch calls it.
+    By default glibc returns each large block to the kernel, so the next array or activation pays for its page faults
+    again. The setting affects the whole process, so call this only in a process that belongs to orch.
     """
     if platform.libc_ver()[0] == "glibc":
         library = ctypes.CDLL(None)

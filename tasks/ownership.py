@@ -1,4 +1,7 @@
-"""orch replaces only files that it wrote. Each kind of output is recognised by its own first bytes or arrays."""
+"""Checks that stop orch from overwriting a file that it did not write.
+
+Each kind of output file is recognised by its first bytes or by the arrays that it holds.
+"""
 
 import os
 import re
@@ -11,9 +14,14 @@ _START_BYTES = 1 << 20
 
 
 def require_replaceable(path: Path, what: str, is_own: Callable[[Path], bool]) -> None:
-    """Refuse to write `path` if it holds something other than `what`, as `is_own` recognises it.
+    """Raise an `InputError` if `path` exists and is not a file that orch wrote.
 
-    An empty file, such as `mktemp` makes, may be replaced.
+    An empty file, such as `mktemp` makes, may also be replaced.
+
+    Args:
+        path: The file that is about to be written.
+        what: The kind of file, as the error message should name it, such as "a fitted file".
+        is_own: A function that tells whether an existing file is of that kind.
     """
     try:
         replaceable = not os.path.lexists(path) or (path.is_file() and (not path.stat().st_size or is_own(path)))

@@ -1,4 +1,4 @@
-"""Finding the source files that a plug-in runs: all the user's own code, and none of an installed library."""
+"""Finding the source files that a plug-in depends on: all the user's own code, but no installed library."""
 
 import ast
 import hashlib
@@ -17,7 +17,10 @@ _DEPTH = 4
 
 
 def code_folders(top: Path) -> Iterator[Path]:
-    """Yield `top` and the folders near it in which the user's code may lie. Environments do not count."""
+    """Yield `top` and the folders under it that may hold the user's code.
+
+    The search goes `_DEPTH` levels deep. It skips virtual environments and names that start with `.` or `__`.
+    """
     for place, folders, _ in os.walk(top):
         deeper = len(Path(place).relative_to(top).parts) < _DEPTH
         folders[:] = sorted(
@@ -29,16 +32,24 @@ def code_folders(top: Path) -> Iterator[Path]:
 
 
 class SourceFinder:
-    """Make it before the plug-in is imported from `folder`, and ask it afterwards."""
+    """A tracker of the source files that importing a plug-in uses.
+
+    Create the finder before importing the plug-in from `folder`, and call `files` afterwards.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._loaded_before, self._executed = folder, set(sys.modules), set[str]()
-        sys.addaudithook(self._note)
+        sys.addaudithook(self._record_exec)
 
     def files(self, own: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-        """Return each file by a relative path that suits a copy of it; and the names of those that 0.1.0 overlooked.
+        """Return the plug-in's source files, and the names of those that release 0.1.0 leaves out of its identity.
 
-        The modules `own` define the class or its bases, and count even if they are installed.
+        Args:
+            own: The modules that define the class or its bases. They are included even if they are installed.
+
+        Returns:
+            A mapping from each file's name to its path on disk, and the list of left-out names. A name is the relative
+                path at which a copy of the file belongs.
         """
         files, further = {}, {}
         for name, module in sorted(sys.modules.items()):
@@ -64,17 +75,21 @@ class SourceFinder:
                     further[self._name_of(path, outside)] = str(path)
         return further | files, sorted(further.keys() - files.keys())
 
-    def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Keep the files that are run by their path, which need not be among the modules."""
+    def _record_exec(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Record each executed file. This audit hook catches files run by path, which `sys.modules` may not list."""
         if event == "exec":
             self._executed.add(getattr(arguments[0], "co_filename", ""))
 
     def _name_of(self, path: Path, otherwise: str) -> str:
+        """Return `path` relative to the plug-in's folder, or `otherwise` if it lies outside that folder."""
         plain = Path(os.path.normpath(path))
         return plain.relative_to(self._folder).as_posix() if plain.is_relative_to(self._folder) else otherwise
 
     def _imported_by(self, file: Path) -> Iterator[Path]:
-        """Yield the files that a file's import statements may mean. Those inside functions have not run yet."""
+        """Yield the files that the import statements in `file` may refer to.
+
+        The source is parsed because imports inside functions have not run yet.
+        """
         try:
             nodes = list(ast.walk(ast.parse(file.read_bytes())))
         except (SyntaxError, ValueError):
@@ -92,7 +107,10 @@ class SourceFinder:
                         yield from filter(os.path.isfile, (Path(f"{stem}.py"), stem / "__init__.py"))
 
     def _roots_of(self, package: str) -> Sequence[Path]:
-        """Return where a top-level package lies. One that is not found may be put on the import path later."""
+        """Return the folders that may contain a top-level package.
+
+        If the package is not found, return all nearby folders, as the plug-in may add one to the import path later.
+        """
         try:
             spec = importlib.util.find_spec(package)
         except (ImportError, ValueError):
@@ -107,14 +125,14 @@ class SourceFinder:
 
 
 def users_files(modules: Iterable[str]) -> list[Path]:
-    """Return the files of those of some imported modules that are the user's own code."""
-    public = (name for name in sorted(modules) if not name.startswith("_"))  # torch generates private ones
+    """Return the source files of the named, already imported modules that are the user's own code."""
+    public = (name for name in sorted(modules) if not name.startswith("_"))  # torch generates private modules
     files = (getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in public)
     return [Path(file) for file in files if isinstance(file, str) and _is_users(Path(file))]
 
 
 def _is_users(path: Path) -> bool:
-    """Whether a path is a Python file that belongs to neither Python, an installed library, nor orch."""
+    """Return whether `path` is a Python file that is not part of Python, of an installed library or of orch."""
     if path.suffix != ".py" or not path.is_absolute() or _LIBRARY_FOLDERS & set(path.parts):
         return False
     return path.is_file() and not any(map(path.is_relative_to, _NOT_THE_USERS))

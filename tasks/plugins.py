@@ -1,6 +1,7 @@
-"""A user's own class, named as `module:Class`. Its module lies beside the sweep file, or is installed.
+"""Inspecting and loading plug-ins: users' own classes, named as `module:Class`.
 
-The module may import torch, and planning must not. So it is described by a process of its own, which this file is.
+A plug-in's module lies beside the sweep file, or is installed. The module may import torch, which planning must not do,
+so `describe` inspects the class in a subprocess that runs this file as a script.
 """
 
 import hashlib
@@ -23,18 +24,19 @@ from tasks.plugin_files import SourceFinder
 
 _REFERENCE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 
+# Separates the subprocess's JSON answer from anything that the plug-in prints.
 _MARK = "\n--- orch plug-in ---\n"
 
 
 @dataclass(frozen=True)
 class Description:
-    """What a class has, found without making an instance.
+    """The attributes and source files of a plug-in class, found without instantiating it.
 
     Attributes:
-        attributes: Its public attributes: plain values as they are, and `True` for any other that is not None.
-        files: The source files that define it, by their paths on the import path: its module and those of its bases
-            unless they are orch's, and all the user's own code that those import.
-        overlooked: The names of those files that release 0.1.0 left out of a plug-in's identity.
+        attributes: The public attributes of the class. Strings, numbers and None are kept; any other value is `True`.
+        files: The source files that define the class, keyed by their paths relative to the import path. They are its
+            module, the modules of its bases other than orch's, and all the user's own code that those import.
+        overlooked: The keys of `files` that release 0.1.0 leaves out of a plug-in's identity.
     """
 
     attributes: dict[str, Any]
@@ -44,7 +46,7 @@ class Description:
 
 @dataclass(frozen=True)
 class Code:
-    """A class's `reference`, and the content of the files that define it. It is small enough to travel with a task."""
+    """A plug-in's `module:Class` reference and its source files' content, small enough to send with a Ray task."""
 
     reference: str
     files: dict[str, bytes]
@@ -56,7 +58,10 @@ class Code:
 
 @contextmanager
 def installed(codes: Sequence[Code]) -> Iterator[None]:
-    """Have each reference give this version of its class, and leave none of its modules for later work to find."""
+    """Make each plug-in's reference resolve to the given source code inside the block.
+
+    The plug-ins' modules are unloaded afterwards, so that later work in this process cannot pick up a stale version.
+    """
     if not codes:
         yield
         return
@@ -79,16 +84,18 @@ def installed(codes: Sequence[Code]) -> Iterator[None]:
 
 
 def as_reference(text: str) -> str | None:
-    """`module:Class`, also if its module was written as a file's path; None if the text is no such thing."""
+    """Return `text` as a `module:Class` reference, or None if it is not one. The module may be given as a path."""
     reference = text.strip().replace(".py:", ":").removeprefix("./").replace("/", ".")
     return reference if _REFERENCE.fullmatch(reference) else None
 
 
 def read_code(reference: str, folder: Path, needs: Sequence[Sequence[str]]) -> Code:
-    """The code of a class that has one method of each of `needs`.
+    """Return the source code of a plug-in, after checking that its class has the required methods.
+
+    Each item of `needs` lists alternative method names, of which the class must have at least one.
 
     Raises:
-        InputError: If it cannot be imported, or lacks one.
+        InputError: If the class cannot be imported, or lacks a required method.
     """
     found = describe(reference, folder)
     for names in needs:
@@ -100,12 +107,13 @@ def read_code(reference: str, folder: Path, needs: Sequence[Sequence[str]]) -> C
 
 
 def import_class(reference: str, folder: Path) -> type:
-    """The class. `folder` comes last on the import path, so that its files hide no installed package."""
+    """Import and return a plug-in class. `folder` goes last on the import path, so it hides no installed package."""
     module_name, _, name = reference.partition(":")
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     importlib.invalidate_caches()
-    sys.dont_write_bytecode = True  # Python would prefer it to an edit of the same length within the same second
+    # Cached bytecode would hide an edit that keeps the file's length and is made within the same second.
+    sys.dont_write_bytecode = True
     module = importlib.import_module(module_name)
     if not isinstance(found := getattr(module, name, None), type):
         classes = [key for key, value in vars(module).items() if isinstance(value, type)]
@@ -114,10 +122,10 @@ def import_class(reference: str, folder: Path) -> type:
 
 
 def describe(reference: str, folder: Path) -> Description:
-    """Import a class in another process, and say what it has.
+    """Import a plug-in class in a subprocess, and return its attributes and source files.
 
     Raises:
-        InputError: If it cannot be imported.
+        InputError: If the class cannot be imported.
     """
     command = [sys.executable, "-B", "-P", "-m", __name__, reference, str(folder)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
@@ -133,6 +141,7 @@ def describe(reference: str, folder: Path) -> Description:
 
 
 def _examine(reference: str, folder: Path) -> dict[str, Any]:
+    """Import a plug-in in this process, and return the JSON answer for `describe`: a description or an `error`."""
     finder = SourceFinder(folder)
     try:
         found = import_class(reference, folder)

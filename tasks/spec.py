@@ -1,4 +1,4 @@
-"""The base of every validated record in a sweep file, and the kinds of value that they share."""
+"""The base class of every validated record in a sweep file, and the value types that the records share."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]
 
 
 class UnknownKeyError(ValueError):
-    """A key that its record does not have."""
+    """A record in a sweep file contains a key that its schema does not define."""
 
     def __init__(self, key: str, known: Iterable[str]) -> None:
         super().__init__(f"unknown key {key!r}. {suggest(key, known)}")
@@ -23,13 +23,16 @@ class UnknownKeyError(ValueError):
 
 
 class Unquoted(str):
-    """A value that stood without quotes, and so may mean a number or a switch."""
+    """A string that was written without quotes, and so may stand for a number or a boolean."""
 
     __slots__ = ()
 
 
 def typed(given: Any) -> Any:
-    """What a value means where no schema tells: unquoted numbers, `true` and `false` are such, and the rest is text."""
+    """Convert a value that has no schema, including the values inside lists and mappings.
+
+    Unquoted numbers become `int` or `float`, unquoted `true` and `false` become `bool`, and other text stays text.
+    """
     if isinstance(given, dict):
         return {key: typed(value) for key, value in given.items()}
     if isinstance(given, list):
@@ -58,7 +61,7 @@ class Spec(BaseModel):
 
 
 def one_of(choices: Iterable[str], aliases: Mapping[str, str] | None = None) -> AfterValidator:
-    """A validator for a name from `choices`, in any letter case."""
+    """Return a validator that accepts a name from `choices` or `aliases`, in any letter case."""
 
     def check(given: str) -> str:
         name = given.strip().lower()
@@ -71,7 +74,7 @@ def one_of(choices: Iterable[str], aliases: Mapping[str, str] | None = None) -> 
 
 
 def expand(text: str) -> str:
-    """Fill in `${VAR}` and `${VAR:-default}`."""
+    """Replace `${VAR}` and `${VAR:-default}` in `text` with the values of environment variables."""
 
     def value(match: re.Match[str]) -> str:
         name, default = match.groups()
@@ -83,7 +86,10 @@ def expand(text: str) -> str:
 
 
 def locate(text: str, info: ValidationInfo) -> Path:
-    """The absolute path that `text` means in the sweep file whose `folder` is in the validation context."""
+    """Return the absolute path for a path written in a sweep file, expanding variables and `~`.
+
+    A relative path starts from the sweep file's folder, which is `folder` in the validation context.
+    """
     if not text.strip() or "\0" in text:
         raise ValueError("expected a path")
     folder = (info.context or {}).get("folder", Path.cwd())

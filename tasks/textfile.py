@@ -1,4 +1,4 @@
-"""Reading the text files that people write, however their editor saved them."""
+"""Reading users' text files, whatever encoding and line endings their editor saved them with."""
 
 import codecs
 import gzip
@@ -12,17 +12,18 @@ from charset_normalizer import from_bytes
 
 from tasks.errors import InputError, MissingInputError, suggest
 
-# Text holds many zero bytes only if its characters are wider than a byte.
-_ENCODINGS = {False: ["utf_8", "cp1252"], True: ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]}
-# A Western accent, a dash, a byte-order mark, or two of any other character, in UTF-8. Windows-1252 prose has none.
+_NARROW_ENCODINGS = ["utf_8", "cp1252"]
+_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+# Matches the UTF-8 bytes of a Western accent, a dash, a byte-order mark, or any two other non-ASCII characters in a
+# row. Prose in Windows-1252 contains none of these byte sequences.
 _UTF_8_ACCENT = re.compile(rb"[\xc2\xc3][\x80-\xbf]|[\xe2\xef][\x80-\xbf]{2}|([\xc4-\xf4][\x80-\xbf]{1,3}){2}")
 _OTHER_KINDS = {b"PK\x03\x04": "a spreadsheet or a zip archive", b"\xd0\xcf\x11\xe0": "a spreadsheet"}
 MAX_BYTES = 1 << 29
 
 
 def require_file(path: Path, what: str) -> None:
-    """Raise an error that names `what` is wanted, unless `path` is a file that can be read."""
-    if os.path.isdir(path):  # noqa: PTH112 - Path's own raises on a name that is too long
+    """Raise an `InputError` unless `path` is a readable file. `what` names the wanted file in the message."""
+    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
         raise InputError(f"{path}: this is a folder. Give the path of {what}.")
     if not os.path.exists(path):  # noqa: PTH110
         hint = ""
@@ -35,12 +36,12 @@ def require_file(path: Path, what: str) -> None:
 
 
 def is_web_page(start: bytes) -> bool:
-    """Whether a file that starts so is HTML, as when a server's error page was saved in its place."""
+    """Return whether a file's first bytes are HTML, as when a server's error page was saved in place of the file."""
     return start.removeprefix(codecs.BOM_UTF8).lstrip().lower().startswith((b"<!doctype", b"<html", b"<head"))
 
 
 def read_bytes(path: Path, most: int = MAX_BYTES) -> bytes:
-    """A file's content, unpacked if it is gzipped."""
+    """Return a file's content, unpacked if it is gzipped. Refuse tar archives and content of over `most` bytes."""
     with path.open("rb") as file:
         zipped = file.read(2) == b"\x1f\x8b"
         file.seek(0)
@@ -56,9 +57,10 @@ def read_bytes(path: Path, most: int = MAX_BYTES) -> bytes:
 
 
 def read_text(path: Path, notes: list[str] | None = None, *, encoding: str | None = None, most: int = MAX_BYTES) -> str:
-    """A file's text with plain line ends. Without an `encoding`, it must be in a form of Unicode or in Windows-1252.
+    """Return a file's text, with every line ending converted to a line feed.
 
-    Any bytes pass for Windows-1252, so a warning about that is added to `notes`.
+    Without an `encoding`, the file must be in a Unicode encoding or in Windows-1252. Almost any bytes decode as
+    Windows-1252, so that guess may be wrong, and a warning about it is appended to `notes`.
     """
     raw = read_bytes(path, most)
     if is_web_page(raw[:64]):
@@ -81,13 +83,16 @@ def read_text(path: Path, notes: list[str] | None = None, *, encoding: str | Non
 
 
 def _encoding_of(raw: bytes, path: Path, notes: list[str]) -> str:
-    # With any threshold, the library would refuse some tables of file names as too unlike prose.
-    is_wide = raw.count(0) > len(raw) // 100
-    fitting = from_bytes(raw, cp_isolation=_ENCODINGS[is_wide], threshold=math.inf, preemptive_behaviour=False)
+    """Detect the encoding of `raw`. If it is Windows-1252, append a warning to `notes`."""
+    # Text holds many zero bytes only if its characters are wider than a byte.
+    encodings = _WIDE_ENCODINGS if raw.count(0) > len(raw) // 100 else _NARROW_ENCODINGS
+    # With a finite threshold, the library would reject some tables of file names as too unlike prose.
+    fitting = from_bytes(raw, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
+    # Choose Windows-1252 only if no Unicode encoding fits.
     found = min((match.encoding for match in fitting), key="cp1252".__eq__, default="utf_8")
     if found != "cp1252":
         return found
-    if _UTF_8_ACCENT.search(raw):  # UTF-8 with a stray byte, which is to be refused
+    if _UTF_8_ACCENT.search(raw):  # this is UTF-8 with a stray byte, so let decoding fail and report the line
         return "utf_8"
     notes.append(f"{path}: not UTF-8, so read as Windows-1252. If its accents look wrong, save it as UTF-8.")
     return found
