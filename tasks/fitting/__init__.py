@@ -1,1 +1,1 @@
-"""What is fitted on the training images: weights, whitening and primitives."""
+"""Everything that is fitted on the training images: sample weights, whitening, primitives and the regression."""

@@ -9,7 +9,10 @@ from tasks.study.axis import Values
 
 
 def draw_few_shots(labels: Labels, settings: Values) -> Labels:
-    """Keep at most `shots` training images of each pair, drawn with `seed`. A larger draw contains the smaller one."""
+    """Return labels that keep at most `shots` training images of each pair, drawn at random with `seed`.
+
+    With the same seed, a larger draw contains every smaller one.
+    """
     rows = np.random.RandomState(settings["seed"] or 0).permutation(labels.rows("train"))
     rows = rows[labels.pairs[rows].argsort(kind="stable")]
     ranks = np.arange(len(rows)) - labels.pairs[rows].searchsorted(labels.pairs[rows])

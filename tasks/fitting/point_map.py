@@ -1,4 +1,4 @@
-"""From an encoder's stored vectors to the points that a cell works with."""
+"""Mapping an encoder's stored vectors to points in a cell's geometry."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,17 +12,20 @@ from tasks.study.geometries import GEOMETRIES
 
 
 def make_geometry(name: str, curvature: float | None = None) -> Geometry:
-    """The geometry of that name, with a model's curvature if it has one."""
-    return resolve_name(GEOMETRIES[name].code)(*([] if curvature is None else [curvature]))
+    """Return the geometry called `name`, with the given curvature if there is one."""
+    geometry_class = resolve_name(GEOMETRIES[name].code)
+    return geometry_class() if curvature is None else geometry_class(curvature)
 
 
 @dataclass(frozen=True)
 class PointMap:
-    """A geometry's `name`, and the way into it.
+    """The map from stored vectors to points of a geometry, including any whitening.
 
     Attributes:
-        curvature: The model's, if the geometry is its own and has one.
+        name: The name of the geometry.
+        curvature: The model's curvature, if the geometry is the model's own and has a curvature.
         scale: The RMS length of the stored training vectors, if the geometry is not the model's own.
+        whitening: The whitening to apply to the points, if any.
     """
 
     name: str
@@ -35,7 +38,7 @@ class PointMap:
         return make_geometry(self.name, self.curvature)
 
     def points(self, vectors: Tensor) -> Tensor:
-        """`(n, d)` float64 vectors as points. They may be overwritten."""
+        """Return the points for `(n, d)` float64 vectors. This may overwrite `vectors`."""
         geometry = self.geometry
         points = (
             geometry.from_stored(vectors) if self.scale is None else geometry.from_foreign(vectors, scale=self.scale)

@@ -1,7 +1,7 @@
-"""Primitives: one tangent vector, and one point, for each attribute and each object.
+"""Fitting primitives: one tangent vector and one point for each attribute and each object.
 
-A pair's number is `attr * objects + obj`. A concept with no training image has no primitive; its row is filled
-with a neutral value, and `present` tells which rows are real.
+A pair's number is `attr * O + obj`, where `O` is the number of objects. A concept with no training image has no
+primitive: its row holds a placeholder, and `Primitives.present` tells which rows are real.
 """
 
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Primitives:
         pairs: `(n,)` their pair numbers.
         weights: `(n,)` their weights.
         shape: How many attributes and objects there are, in all splits.
-        weighted_base: Whether the base point is the weighted mean, or the plain one.
+        weighted_base: Whether the base point is the weighted mean of the points, rather than their plain mean.
     """
 
     geometry: Geometry
@@ -39,28 +39,28 @@ class Primitives:
 
     @cached_property
     def base(self) -> Tensor:
-        """`(d,)` the point at which tangent vectors are taken."""
+        """The `(d,)` base point: the Fréchet mean of the points, at which all tangent vectors are taken."""
         return frechet_mean(self.geometry, self.points, self.weights if self.weighted_base else None)
 
     @cached_property
     def seen_pairs(self) -> Tensor:
-        """`(seen,)` the pairs that have a training image, in order."""
+        """The `(seen,)` numbers of the pairs that have a training image, in ascending order."""
         return self.pairs.unique()
 
     def concepts(self, kind: Concept, pairs: Tensor) -> Tensor:
-        """The attribute, or the object, of each of `pairs`."""
+        """Return the attribute number or the object number, according to `kind`, of each of `pairs`."""
         return pairs // self.shape[1] if kind == "attr" else pairs % self.shape[1]
 
     def present(self, kind: Concept) -> Tensor:
-        """`(concepts,)` whether each has a training image."""
+        """Return a `(concepts,)` mask of the attributes or objects that have a training image."""
         return self._counts(kind) > 0
 
     def coordinates(self, kind: Concept) -> Tensor:
-        """`tangent` in orthonormal coordinates."""
+        """Return the tangent primitives in orthonormal coordinates, with one row per concept."""
         return self.geometry.coordinates(self.base, self.tangent(kind))
 
     def pair_tangents(self) -> Tensor:
-        """`(seen, d)` the weighted mean of each seen pair's tangent vectors."""
+        """Return the `(seen, d)` weighted mean tangent vector of each seen pair's images."""
         sums, masses = self.pair_sums
         return sums / masses[:, None]
 
@@ -70,18 +70,21 @@ class Primitives:
         return sums.sum(dim=0) / masses.sum()
 
     def tangent(self, kind: Concept) -> Tensor:
-        """`(concepts, d)` the weighted mean tangent vector of each concept, minus that of all images."""
+        """Return the `(concepts, d)` tangent primitives.
+
+        A concept's tangent primitive is the weighted mean tangent vector of its images, minus that of all images.
+        """
         sums, masses = self.pair_sums
         concepts, present = self.concepts(kind, self.seen_pairs), self.present(kind)
         means = sums.new_zeros(len(present), sums.shape[1]).index_add_(0, concepts, sums)
         means /= torch.bincount(concepts, masses, minlength=len(present))[:, None]
         vectors = means - self.mean_tangent()
-        # A concept that every image has is the overall mean. Rounding must not lend it a direction.
+        # If every image has a concept, its primitive is zero. Rounding error must not give it a direction.
         real = present & (vectors.norm(dim=1) > self.geometry.rounding(self.base)) & (present.sum() > 1)
         return torch.where(real[:, None], vectors, 0.0)
 
     def intrinsic(self, kind: Concept) -> Tensor:
-        """`(concepts, d)` the weighted Fréchet mean of each concept's images."""
+        """Return the `(concepts, d)` intrinsic primitives: the weighted Fréchet mean of each concept's images."""
         if kind not in self._intrinsic:
             members = self.concepts(kind, self.pairs).argsort(stable=True).split(self._counts(kind).tolist())
             means = [
@@ -92,11 +95,13 @@ class Primitives:
         return self._intrinsic[kind]
 
     def _counts(self, kind: Concept) -> Tensor:
-        return torch.bincount(self.concepts(kind, self.pairs), minlength=self.shape[kind == "obj"])
+        """Return the `(concepts,)` number of training points of each attribute or object."""
+        attrs, objs = self.shape
+        return torch.bincount(self.concepts(kind, self.pairs), minlength=objs if kind == "obj" else attrs)
 
     @cached_property
     def pair_sums(self) -> tuple[Tensor, Tensor]:
-        """Each seen pair's weighted sum of tangent vectors, and its sum of weights."""
+        """The `(seen, d)` weighted sum of each seen pair's tangent vectors, and the `(seen,)` sum of its weights."""
         groups = torch.searchsorted(self.seen_pairs, self.pairs)
         sums = self.points.new_zeros(len(self.seen_pairs), self.points.shape[1])
         for rows in blocks_of(self.points):

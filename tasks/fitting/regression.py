@@ -1,4 +1,8 @@
-"""The weighted ridge regression `t ~ b_a + b_o` of tangent vectors, in orthonormal coordinates."""
+"""The weighted ridge regression behind `gls_pair`.
+
+An image's tangent vector `t`, in orthonormal coordinates, is modelled as `t ~ b_a + b_o`: the sum of an effect of its
+attribute and an effect of its object.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -10,20 +14,20 @@ from tasks.blocks import blocks_of
 from tasks.fitting.primitives import Primitives
 from tasks.matrices import multiply
 
-RIDGE = 0.1  # beside a mass of 1 for the average seen pair
+RIDGE = 0.1  # the penalty, on a scale where the average seen pair has a total weight of 1
 
 
 @dataclass(frozen=True)
 class Regression:
-    """The effects, and the eigendecomposition of the residuals' weighted covariance.
+    """The fitted effects, and the eigendecomposition of the residuals' weighted covariance.
 
     Attributes:
-        attrs: `(A, d)`; zero for a concept with no training image.
-        objs: `(O, d)` likewise.
+        attrs: `(A, d)` the attributes' effects. A concept with no training image has a zero effect.
+        objs: `(O, d)` the objects' effects.
         variances: `(d,)` the eigenvalues.
         axes: `(d, d)` the eigenvectors, as columns.
-        dimension: The manifold's.
-        freedom: The weights' effective number of images, less the number of effects.
+        dimension: The dimension of the manifold.
+        freedom: The degrees of freedom: the effective number of images under the weights, minus the number of effects.
     """
 
     attrs: Tensor
@@ -35,11 +39,15 @@ class Regression:
 
     @classmethod
     def fit(cls, primitives: Primitives) -> Self:
-        geometry, base, (attrs, objs) = primitives.geometry, primitives.base, primitives.shape
-        (sums, masses), seen, weights = primitives.pair_sums, primitives.seen_pairs, primitives.weights
+        """Fit the regression on the points and weights of `primitives`."""
+        geometry, base = primitives.geometry, primitives.base
+        attrs, objs = primitives.shape
+        sums, masses = primitives.pair_sums
+        seen, weights = primitives.seen_pairs, primitives.weights
         sums, scale = geometry.coordinates(base, sums), len(seen) / masses.sum()
 
         def unknowns(pairs: Tensor) -> tuple[Tensor, Tensor]:
+            """Return the rows of each pair's two effects in the linear system, where attributes come first."""
             return pairs // objs, attrs + pairs % objs
 
         gram, moments = sums.new_zeros(attrs + objs, attrs + objs), sums.new_zeros(attrs + objs, sums.shape[1])
@@ -62,12 +70,15 @@ class Regression:
         return cls(effects[:attrs], effects[attrs:], variances.clamp_min(0), axes, geometry.dimension(base), freedom)
 
     def precision_times(self, vectors: Tensor, shrinkage: float) -> Tensor:
-        """`(m, d)` vectors times the inverse of the shrunk covariance. With no residuals, it is isotropic."""
+        """Multiply `(m, d)` vectors by the precision matrix, which is the inverse of the shrunk covariance.
+
+        If all residuals are zero, the covariance is taken to be isotropic.
+        """
         average = float(self.variances.sum()) / self.dimension or 1.0
         return vectors @ self.axes / ((1 - shrinkage) * self.variances + shrinkage * average) @ self.axes.T
 
     def oracle_shrinkage(self) -> float:
-        """The oracle approximating shrinkage of Chen, Wiesel, Eldar and Hero (2010), for large dimensions."""
+        """Return the oracle approximating shrinkage of Chen, Wiesel, Eldar and Hero (2010), for large dimensions."""
         total, squares = float(self.variances.sum()), float(self.variances.square().sum())
         spread = (max(self.freedom, 0) + 1) * (squares - total**2 / self.dimension)
         return min((squares + total**2) / spread, 1.0) if spread > 0 else 1.0

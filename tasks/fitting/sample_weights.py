@@ -1,4 +1,4 @@
-"""Weights of training images. Each function takes their `(n,)` pair numbers and returns `(n,)` float64 weights."""
+"""The weightings of training images. Each takes the images' `(n,)` pair numbers and returns `(n,)` float64 weights."""
 
 from pkgutil import resolve_name
 
@@ -9,28 +9,28 @@ from tasks.errors import InputError
 
 
 def sample(pairs: Tensor) -> Tensor:
-    """Every image counts the same."""
+    """Give every image the weight 1."""
     return torch.ones(len(pairs), dtype=torch.float64, device=pairs.device)
 
 
 def uniform(pairs: Tensor) -> Tensor:
-    """Every pair counts the same, and so does every image within it."""
+    """Give every pair a total weight of 1, shared equally among its images."""
     return _share_within_pairs(pairs, sample(pairs))
 
 
 def alignment(pairs: Tensor, similarities: Tensor, temperature: float) -> Tensor:
-    """Every pair counts the same; within it, a softmax of each image's similarity to the pair's prompt."""
+    """Give every pair a total weight of 1, shared by a softmax of its images' `(n,)` similarities to its prompt."""
     logits = similarities / temperature
-    # Taking off each pair's own maximum keeps a low temperature from emptying a pair.
+    # Subtract each pair's own maximum, or a low temperature could make all of a pair's weights underflow to zero.
     highest = logits.new_full((int(pairs.max()) + 1,), -torch.inf).scatter_reduce(0, pairs, logits, "amax")
     return _share_within_pairs(pairs, (logits - highest[pairs]).exp())
 
 
 def plugin_weights(reference: str, points: Tensor, pairs: Tensor) -> Tensor:
-    """Those of a user's class with a method `weights(points, pairs)`.
+    """Return the weights that a plug-in's method `weights(points, pairs)` computes.
 
     Raises:
-        InputError: If they are no weights.
+        InputError: Unless each image gets a finite weight of 0 or more, and each pair a positive total.
     """
     weights = torch.as_tensor(
         resolve_name(reference)().weights(points, pairs), dtype=torch.float64, device=pairs.device

@@ -31,7 +31,7 @@ class TrainingSet:
     Attributes:
         labels: The dataset's labels, without the training images that the settings leave out.
         geometry: The space of the points.
-        device: Where its tensors lie.
+        device: The device that holds the tensors.
     """
 
     def __init__(self, settings: Settings, embeddings: Embeddings, texts: Texts, device: torch.device) -> None:
@@ -41,48 +41,54 @@ class TrainingSet:
         self._native = make_geometry(embeddings.geometry, embeddings.curvature)
         self._unwhitened = PointMap(embeddings.geometry, embeddings.curvature)
         if settings["geometry"] != embeddings.geometry:
-            squares = self._map("train", lambda vectors, _: vectors.square().sum(dim=1))
+            squares = self._map_split("train", lambda vectors, _: vectors.square().sum(dim=1))
             self._unwhitened = PointMap(settings["geometry"], scale=float(squares.mean().sqrt()))
         self.geometry = self._unwhitened.geometry
         self._points: dict[Split, Tensor] = {}
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
-        """A copy of `array`, which may be read-only, on the cell's device."""
+        """Copy `array`, which may be read-only, to a tensor on the cell's device."""
         return torch.tensor(array, device=self.device)
 
     @cached_property
     def point_map(self) -> PointMap:
-        """How any image's vector becomes a point."""
+        """The map from an image's stored vector to its point. The first access fits the whitening, if any."""
         if self._settings["whitening"] == "none":
             return self._unwhitened
         shrinkage, strength = self._settings["shrinkage"], self._settings["strength"]
-        points = self._map("train", lambda vectors, _: self._unwhitened.points(vectors))
+        points = self._map_split("train", lambda vectors, _: self._unwhitened.points(vectors))
         whitening = Whitening.fit(self.geometry, points, shrinkage=shrinkage, strength=strength)
         self._points["train"] = whitening.apply_(points)
         return replace(self._unwhitened, whitening=whitening)
 
     def points(self, split: Split) -> Tensor:
-        """`(n, d)` the split's images in the cell's geometry, whitened if the cell is."""
+        """Return a split's images as `(n, d)` points in the cell's geometry, whitened if the cell uses whitening."""
         point_map = self.point_map
         if split not in self._points:
-            self._points[split] = self._map(split, lambda vectors, _: point_map.points(vectors))
+            self._points[split] = self._map_split(split, lambda vectors, _: point_map.points(vectors))
         return self._points[split]
 
     def text_points(self, kind: PromptKind, numbers: Tensor | None = None) -> Tensor:
-        """The prompts of the pairs or concepts with these numbers, or all, in the model's own geometry."""
+        """Return prompt embeddings as points in the model's own geometry.
+
+        `numbers` selects the pairs or concepts. If it is None, all prompts of this `kind` are returned.
+        """
         table = self._texts[kind]
         rows = slice(None) if numbers is None else np.searchsorted(table.numbers, numbers.cpu().numpy())
         return self._native.from_stored(self.tensor(table.vectors[rows]).double())
 
     @cached_property
     def primitives(self) -> Primitives:
-        """The primitives of the training images, or of all pairs' prompts. A zero-shot cell weights uniformly."""
+        """The primitives of the training images, or of all pairs' prompts with `source: texts`.
+
+        A zero-shot cell has no weighting of its own, and uses `uniform`.
+        """
         settings, weighting = self._settings, self._settings["weighting"] or "uniform"
         if settings["source"] is None:
             points, pairs = self.points("train"), self.tensor(self.labels.pairs_of("train"))
         else:
             table = self._texts["pair"]
-            points = self._rows(table.vectors, table.numbers, lambda vectors, _: self.point_map.points(vectors))
+            points = self._map_rows(table.vectors, table.numbers, lambda vectors, _: self.point_map.points(vectors))
             pairs = self.tensor(table.numbers)
         if weighting not in WEIGHTINGS:
             weights = plugin_weights(weighting, points, pairs)
@@ -94,25 +100,29 @@ class TrainingSet:
 
     @cached_property
     def regression(self) -> Regression:
-        """The least-squares fit to the same points and weights."""
+        """The least-squares fit to the points and weights of `primitives`."""
         return Regression.fit(self.primitives)
 
     def _alignment(self, pairs: Tensor) -> Tensor:
-        """Each training image's similarity to its pair's prompt, before any whitening or change of geometry."""
+        """Return each training image's similarity to its pair's prompt, before whitening or a change of geometry."""
 
         def similarity(vectors: Tensor, rows: slice) -> Tensor:
             queries = self._native.as_query(self._native.from_stored(vectors))
             return torch.linalg.vecdot(queries, self._native.as_key(self.text_points("pair", pairs[rows])))
 
-        return self._map("train", similarity)
+        return self._map_split("train", similarity)
 
-    def _map(self, split: Split, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
-        return self._rows(self._vectors, self.labels.rows(split), function)
+    def _map_split(self, split: Split, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        return self._map_rows(self._vectors, self.labels.rows(split), function)
 
-    def _rows(
+    def _map_rows(
         self, vectors: NDArray[np.float32], chosen: NDArray[np.int64], function: Callable[[Tensor, slice], Tensor]
     ) -> Tensor:
-        """Apply `function` to the `chosen` vectors in float64 blocks, so that they are never all copied."""
+        """Apply `function` to the `chosen` rows of `vectors`, and return the results as one tensor.
+
+        The rows are converted to float64 one block at a time, so they are never all copied at once. `function` gets a
+        block and that block's slice of `chosen`.
+        """
         result: Tensor | None = None
         for rows in row_blocks(len(chosen), vectors.shape[1], self.device):
             block = function(torch.from_numpy(vectors[chosen[rows]]).to(self.device, torch.float64), rows)

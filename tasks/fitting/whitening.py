@@ -12,7 +12,7 @@ from tasks.geometry.base import Geometry
 from tasks.geometry.mean import TOLERANCE, frechet_mean
 from tasks.matrices import multiply
 
-# The least eigenvalue, as a share of the average one. It keeps directions without variance from blowing up.
+# The lower bound on eigenvalues, as a fraction of their average. It keeps directions without variance from blowing up.
 EIGENVALUE_FLOOR = 1e-4
 
 
@@ -26,10 +26,16 @@ class Whitening:
 
     @classmethod
     def fit(cls, geometry: Geometry, points: Tensor, *, shrinkage: float, strength: float) -> Self:
-        """Fit on `(n, d)` training points, without weights.
+        """Fit the whitening on `(n, d)` training points, without weights.
+
+        Args:
+            geometry: The space of the points.
+            points: The training points.
+            shrinkage: The fraction by which each eigenvalue of the covariance moves towards the average eigenvalue.
+            strength: How fully to whiten. The matrix is the shrunk covariance to the power `-strength / 2`.
 
         Raises:
-            NumericalError: If the points do not differ.
+            NumericalError: If all the points are equal.
         """
         mean = frechet_mean(geometry, points)
         width = geometry.coordinates(mean, mean).shape[-1]
