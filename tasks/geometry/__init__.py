@@ -1,1 +1,1 @@
-"""The spaces that embeddings live in, behind one interface."""
+"""Euclidean, spherical and hyperbolic geometry, behind one interface."""

@@ -1,10 +1,11 @@
-"""The interface that every method is written against.
+"""The interface of a geometry, which every method is written against.
 
-Points and tangent vectors are float64, in ambient coordinates along the last axis. The base point comes first,
-and leading axes broadcast.
+Points and tangent vectors are float64, in ambient coordinates along the last axis. The base point is the first
+argument, and leading axes broadcast. `Log_base(x)` is the tangent vector at `base` that leads to the point `x`, and
+`Exp_base` is its inverse.
 
-All three spaces have constant curvature, so Log and Exp are combinations of their two arguments. Exposing the
-coefficients is what lets means and pair scores avoid a full-width operation for each image or pair.
+All three spaces have constant curvature, so Log and Exp are linear combinations of their two arguments. The interface
+exposes the coefficients, so that means and pair scores need not build a `d`-wide vector for each image or pair.
 """
 
 import math
@@ -24,17 +25,17 @@ EPSILON = torch.finfo(torch.float64).eps
 
 
 def unit(vectors: Tensor) -> Tensor:
-    """`vectors` at length 1. A zero vector stays zero, so its cosine with anything is 0."""
+    """Scale `vectors` to length 1. A zero vector stays zero, so its cosine with anything is 0."""
     return vectors / vectors.norm(dim=-1, keepdim=True).clamp_min(torch.finfo(vectors.dtype).tiny)
 
 
 class Geometry(ABC):
-    """A manifold, with the similarity that scores use.
+    """A manifold, together with the similarity that is used for scoring.
 
     Attributes:
-        manifold: geoopt's manifold. It projects, and maps tangent vectors wherever it does so exactly.
-        curved: Whether lengths have a scale of their own, which whitening must keep.
-        longest_tangent: The length beyond which Exp is no longer undone by Log.
+        manifold: The geoopt manifold. It is used for projection, and for the maps that geoopt computes exactly.
+        curved: Whether the space is curved. Curvature gives lengths an absolute scale, which whitening must preserve.
+        longest_tangent: The length of tangent vector beyond which Log does not invert Exp.
     """
 
     manifold: geoopt.Manifold
@@ -42,73 +43,79 @@ class Geometry(ABC):
     longest_tangent = math.inf
 
     def from_stored(self, vectors: Tensor) -> Tensor:
-        """The points of an encoder whose own geometry this is."""
+        """Return the points for the stored vectors of an encoder that is native to this geometry."""
         return self.manifold.projx(vectors)
 
     def from_foreign(self, vectors: Tensor, *, scale: float) -> Tensor:
-        """The points of an encoder of another geometry, whose training vectors have RMS length `scale`."""
+        """Return the points for the vectors of an encoder that is native to another geometry.
+
+        `scale` is the RMS length of that encoder's training vectors.
+        """
         return self.from_stored(vectors)
 
     def dimension(self, point: Tensor) -> int:
-        """The manifold's own dimension."""
+        """Return the intrinsic dimension of the manifold that `point` lies on."""
         return point.shape[-1] - 1
 
     def project_mean(self, mean: Tensor) -> Tensor:
-        """The point nearest to a convex combination of points."""
+        """Project a convex combination of points onto the manifold."""
         return self.manifold.projx(mean)
 
     def rounding(self, point: Tensor) -> float:
-        """The length below which a tangent vector at `point` is rounding error."""
+        """Return the length below which a tangent vector at `point` is only rounding error."""
         return 64 * EPSILON * float(point.norm())
 
     @abstractmethod
     def log_coefficients(self, base: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-        """`p` and `q`, one for each point `x`, with `Log_base(x) = p x + q base`. `base` is a single point."""
+        """Return `p` and `q` for each point `x`, such that `Log_base(x) = p x + q base`. `base` is a single point."""
 
     def log(self, base: Tensor, points: Tensor) -> Tensor:
-        """The tangent vectors at the single point `base` that lead to `points`."""
+        """Return the tangent vectors at the single point `base` that lead to `points` (the logarithmic map)."""
         of_points, of_base = self.log_coefficients(base, points)
         return torch.addcmul(of_points[..., None] * points, of_base[..., None], base)
 
     def exp(self, base: Tensor, tangents: Tensor) -> Tensor:
-        """The points that `tangents` lead to."""
+        """Return the points that `tangents` lead to from `base` (the exponential map)."""
         return self.manifold.expmap(base, tangents)
 
     @abstractmethod
     def distance(self, first: Tensor, second: Tensor) -> Tensor:
-        """The geodesic distance, accurate down to zero."""
+        """Return the geodesic distance between points. It stays accurate for distances near zero."""
 
     def coordinates(self, base: Tensor, tangents: Tensor) -> Tensor:
-        """`tangents` in coordinates whose plain dot product is the tangent inner product."""
+        """Return `tangents` in orthonormal coordinates, whose plain dot product is the inner product at `base`."""
         return tangents
 
     def log_coordinates(self, base: Tensor, points: Tensor) -> Tensor:
-        """`log` in those coordinates."""
+        """Return `Log_base(points)` in the orthonormal coordinates of `coordinates`."""
         return self.coordinates(base, self.log(base, points))
 
     def exp_whitened(self, base: Tensor, coordinates: Tensor) -> Tensor:
-        """The points that whitening makes of tangent `coordinates` taken at `base`."""
+        """Map whitened tangent `coordinates`, which were taken at `base`, back to points."""
         return self.exp(base, coordinates)
 
     def radius(self, points: Tensor) -> Tensor | None:
-        """The distance from the origin, in a space where that measures how specific a concept is."""
+        """Return each point's distance from the origin, which measures how specific a concept is.
+
+        Return None in a geometry where that distance has no such meaning.
+        """
         return None
 
     def as_query(self, points: Tensor) -> Tensor:
-        """The left factor of the similarity, which is the dot product of a query and a key."""
+        """Return `points` as queries. The similarity of `x` and `y` is `as_query(x) . as_key(y)`."""
         return points
 
     def as_key(self, points: Tensor) -> Tensor:
-        """The right factor of the similarity."""
+        """Return `points` as keys. The similarity of two points is the dot product of a query and a key."""
         return points
 
     def pairwise_similarity(self, first: Tensor, second: Tensor) -> Tensor:
-        """`(n, d)` and `(m, d)` points give `(n, m)` similarities."""
+        """Return the `(n, m)` similarities between `(n, d)` points and `(m, d)` points."""
         return self.as_query(first) @ self.as_key(second).T
 
     @abstractmethod
     def key_coefficients(self, base: Tensor, lengths: Tensor, along_base: Tensor) -> tuple[Tensor, Tensor]:
-        """`alpha` and `beta` with `as_key(Exp_base(v)) = alpha base + beta v`.
+        """Return `alpha` and `beta` such that `as_key(Exp_base(v)) = alpha base + beta v`.
 
         Args:
             base: A single point.

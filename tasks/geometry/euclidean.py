@@ -1,4 +1,4 @@
-"""Flat space: features as they are, compared by cosine."""
+"""Euclidean geometry: embeddings are used as they are, and compared by cosine."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from tasks.geometry.base import EPSILON, Geometry, geoopt, unit
 
 
 class Euclidean(Geometry):
-    """Log is a difference, and Exp a sum."""
+    """Flat space, in which `Log_base(x) = x - base` and `Exp_base(v) = base + v`."""
 
     curved = False
 

@@ -1,7 +1,7 @@
-"""The Lorentz model of hyperbolic space, compared by the Lorentz product.
+"""Hyperbolic geometry in the Lorentz model: points are compared by their Lorentz product.
 
-The curvature is `-c`, with `c > 0`. Points satisfy `<x, x> = -1/c` and have time first, as in geoopt. Encoders
-emit, and files store, the space coordinates alone.
+The curvature is `-c`, where `c > 0` is the parameter `curvature`. Points satisfy `<x, x> = -1/c` and have the time
+coordinate first, as in geoopt. Encoders emit, and files store, only the space coordinates.
 """
 
 import math
@@ -14,13 +14,16 @@ from tasks.geometry.base import EPSILON, Geometry, geoopt
 
 
 def _sinh_ratio(values: Tensor) -> Tensor:
-    """`sinh(x) / x`, which is 1 at 0."""
+    """Return `sinh(x) / x` for `x >= 0`, with the limit 1 at 0."""
     values = values.clamp_min(1e-100)
     return values.sinh() / values
 
 
 class Hyperbolic(Geometry):
-    """Log, Exp and distance are closed forms, because geoopt's take every length under 1e-4 for 1e-4."""
+    """The hyperboloid of curvature `-curvature`.
+
+    Log, Exp and distance are written out here, because geoopt's versions round every length under 1e-4 up to 1e-4.
+    """
 
     def __init__(self, curvature: float = 1.0) -> None:
         self.curvature = curvature
@@ -34,20 +37,20 @@ class Hyperbolic(Geometry):
         return self.exp_origin(vectors / scale)
 
     def exp_origin(self, coordinates: Tensor) -> Tensor:
-        """Exp at the origin, of tangent vectors given by their space coordinates."""
+        """Return Exp at the origin, for tangent vectors given by their space coordinates."""
         return self.from_stored(_sinh_ratio(self._root * coordinates.norm(dim=-1, keepdim=True)) * coordinates)
 
     def project_mean(self, mean: Tensor) -> Tensor:
-        # A convex combination lies above the hyperboloid; the bound only undoes rounding.
+        # A convex combination lies above the hyperboloid; the clamp only guards against rounding error.
         height = (-self.curvature * self.manifold.inner(mean, mean, keepdim=True)).clamp_min(1)
         return self.manifold.projx(mean / height.sqrt())
 
     def rounding(self, point: Tensor) -> float:
-        # A Lorentz product is a difference of two numbers of this size.
+        # A Lorentz product subtracts two numbers of about `point @ point`, so its error grows with that.
         return 16 * EPSILON * self._root * float(point @ point)
 
     def log_coefficients(self, base: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-        cosh = (-self.curvature * (points @ self.as_query(base))).clamp_min(1)  # the bound undoes rounding
+        cosh = (-self.curvature * (points @ self.as_query(base))).clamp_min(1)  # rounding can take it below 1
         ratio = 1 / _sinh_ratio(cosh.acosh())
         return ratio, -ratio * cosh
 
@@ -59,12 +62,12 @@ class Hyperbolic(Geometry):
         difference = first - second
         chord = self.manifold.inner(first, difference).clamp_min(0).sqrt()
         near = 2 * torch.asinh(self._root * chord / 2)
-        # The chord is exact for close points, and the product for distant ones.
+        # The chord formula is accurate for close points, and the Lorentz product for distant ones.
         cosh = -self.curvature * self.manifold.inner(first, first, second)
         return torch.where(cosh < 2, near, cosh.clamp_min(1).acosh()) / self._root
 
     def coordinates(self, base: Tensor, tangents: Tensor) -> Tensor:
-        """The space coordinates, after the boost that takes `base` to the origin."""
+        """Return the space coordinates of `tangents` after the Lorentz boost that takes `base` to the origin."""
         return tangents[..., 1:] - tangents[..., :1] * (base[..., 1:] / (base[..., :1] + 1 / self._root))
 
     def exp_whitened(self, base: Tensor, coordinates: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The unit sphere: features scaled to length 1, compared by dot product."""
+"""Spherical geometry: embeddings are scaled to length 1, and compared by dot product."""
 
 import math
 
@@ -9,7 +9,10 @@ from tasks.geometry.base import Geometry, geoopt
 
 
 class Spherical(Geometry):
-    """Log and distance are closed forms, because geoopt's never go under 4e-4."""
+    """The unit sphere.
+
+    Log and distance are written out here, because geoopt's versions never return a length under 4e-4.
+    """
 
     longest_tangent = math.pi - 1e-3
 
@@ -17,7 +20,8 @@ class Spherical(Geometry):
         self.manifold = geoopt.Sphere()
 
     def log_coefficients(self, base: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-        # The upper bound undoes rounding. The lower one keeps Log finite at the antipode, where it has no direction.
+        # The upper bound guards against rounding error. The lower bound keeps Log finite at the antipode, where its
+        # direction is undefined.
         cosine = (points @ base).clamp(-1 + 1e-12, 1)
         ratio = 1 / torch.sinc(cosine.acos() / math.pi)  # angle / sin(angle)
         return ratio, -ratio * cosine
