@@ -1,4 +1,4 @@
-"""The interface of a method."""
+"""The interface of a method, and the code that methods share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from tasks.scoring.scorer import Scorer, score_dtype
 
 
 def saved_as(name: str) -> Any:
-    """Declare a tensor of a method that a fitted file keeps under `name`. Users' files rely on that name."""
+    """Declare a tensor field that a fitted file stores under `name`. Users' saved files depend on that name."""
     return field(metadata={"saved_as": name})
 
 
@@ -33,12 +33,15 @@ class Method(ABC):
 
     @classmethod
     def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:
-        """Return hyperparameters to use when validation data cannot choose. Any others take their middle candidate."""
+        """Return the hyperparameters to use when validation data cannot choose them.
+
+        A hyperparameter that is left out takes the middle one of its candidate values.
+        """
         return {}
 
     @classmethod
     def saved_fields(cls) -> dict[str, str] | None:
-        """Return the field behind each of its tensors in a fitted file, or None if it cannot be saved."""
+        """Map each tensor's name in a fitted file to its field's name. Return None if the method cannot be saved."""
         own = [each for each in fields(cls) if each.name != "geometry"]
         if not all("saved_as" in each.metadata for each in own):
             return None
@@ -46,7 +49,7 @@ class Method(ABC):
 
     @abstractmethod
     def scorer(self, points: Tensor) -> Scorer:
-        """Return the scores of all pairs for `(n, d)` points."""
+        """Return a `Scorer` that scores `(n, d)` points against every pair."""
 
     def object_scores(self, points: Tensor) -> Tensor:
         """Return `(n, O)` scores of the objects alone. A method needs this if its entry has `scores_objects`."""
@@ -55,11 +58,11 @@ class Method(ABC):
 
 @dataclass(frozen=True)
 class Additive(Method):
-    """A pair's score is its attribute's plus its object's."""
+    """A method that scores a pair as the sum of its attribute's score and its object's score."""
 
     @abstractmethod
     def concept_scores(self, points: Tensor) -> Sequence[Tensor]:
-        """`(n, A)` and `(n, O)`."""
+        """Return the `(n, A)` attribute scores and the `(n, O)` object scores of `(n, d)` points."""
 
     def scorer(self, points: Tensor) -> Scorer:
         return AdditiveScorer(*self.concept_scores(points))
@@ -69,9 +72,10 @@ class Additive(Method):
 
 
 def products(points: Tensor, query: Callable[[Tensor], Tensor], *keys: Tensor) -> tuple[Tensor, ...]:
-    """For each set of `keys`, their float64 products with the `query` of each point.
+    """Return, for each `(m, d)` tensor of `keys`, the `(n, m)` float64 dot products with `query(points)`.
 
-    What the keys have in common is multiplied in float64, and the rest in float32 wherever that loses nothing.
+    The mean of all keys is multiplied in float64. Each key's offset from that mean is multiplied in float32, unless
+    `score_dtype` finds the terms too large for it.
     """
     stacked = torch.cat(keys)
     rest = stacked - (common := stacked.mean(dim=0))

@@ -1,4 +1,4 @@
-"""`int_prim`: primitives as points on the manifold."""
+"""The method `int_prim`, whose primitives are points on the manifold."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,7 +11,7 @@ from tasks.methods.base import Additive, products, saved_as
 
 @dataclass(frozen=True)
 class IntrinsicConcepts(Additive):
-    """`s(x, mu_k)`."""
+    """The method that scores a concept `k` as `s(x, mu_k)`, where `mu_k` is the Fréchet mean of its images."""
 
     attrs: Tensor = saved_as("attrs")
     objs: Tensor = saved_as("objs")

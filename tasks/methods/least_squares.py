@@ -1,4 +1,4 @@
-"""`gls_pair`: the Mahalanobis distance from an image's Log to the sum of two least-squares effects."""
+"""The method `gls_pair`, which ranks pairs by Mahalanobis distance in the tangent space."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -16,11 +16,18 @@ _LEAST_SHRINKAGE = 0.01
 
 @dataclass(frozen=True)
 class LeastSquares(Method):
-    """`-1/2 (z - b)' P (z - b)` for `b = b_a + b_o`, without its term `z' P z`, which all pairs share.
+    """The method that scores a pair as `-1/2 (z - b)' P (z - b)`, where `b = b_a + b_o`.
+
+    `z` is the image's Log at the base point, `b_a` and `b_o` are the effects from `tasks.fitting.regression`, and `P`
+    is the precision matrix of the residuals. The term in `z' P z` is left out, because it is the same for all pairs.
 
     Attributes:
-        attrs: `(A, d)` the effects `b_a`.
-        attr_keys: The same times the precision `P`.
+        base: The base point.
+        attrs: `(A, d)` the attributes' effects `b_a`.
+        objs: `(O, d)` the objects' effects `b_o`.
+        attr_keys: `(A, d)` the attributes' effects times `P`.
+        obj_keys: `(O, d)` the objects' effects times `P`.
+        shrinkage: The shrinkage with which `P` was computed.
     """
 
     base: Tensor = saved_as("base")
@@ -49,7 +56,7 @@ class LeastSquares(Method):
         return self._terms(points)[1]
 
     def _terms(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The score of each effect alone."""
+        """Return the `(n, A)` and `(n, O)` scores `z' P b - 1/2 b' P b` of each effect `b` by itself."""
         attrs, objs = products(points, partial(self.geometry.log_coordinates, self.base), self.attr_keys, self.obj_keys)
         vecdot = torch.linalg.vecdot
         return attrs - vecdot(self.attrs, self.attr_keys) / 2, objs - vecdot(self.objs, self.obj_keys) / 2

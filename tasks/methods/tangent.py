@@ -1,4 +1,4 @@
-"""`gde_pair` and `gde_prim`: primitives as vectors in the tangent space at the base point."""
+"""The methods `gde_pair` and `gde_prim`, whose primitives `v_k` are tangent vectors at the base point."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -14,6 +14,8 @@ from tasks.scoring.composed import ComposedScorer
 
 @dataclass(frozen=True)
 class _Tangent(Method):
+    """A method that holds the base point and the tangent primitives of all attributes and objects."""
+
     base: Tensor = saved_as("base")
     attrs: Tensor = saved_as("attrs")
     objs: Tensor = saved_as("objs")
@@ -28,13 +30,17 @@ class _Tangent(Method):
 
 
 class TangentPairs(_Tangent):
-    """`s(x, Exp_base(v_a + v_o))`, from the products of `x` with the base point and each primitive."""
+    """The method `gde_pair`, which scores a pair as `s(x, Exp_base(v_a + v_o))`.
+
+    No pair's point is built: the score follows from the products of `x` with the base point and with each primitive.
+    """
 
     @classmethod
     def fit(cls, data: TrainingSet, *, base_point: str | None = None) -> Self:
         method = super().fit(data)
         if base_point == "authors":
-            # The authors compose `Exp_base(v + v_a + v_o)`. Each pair has one attribute, so `v` can be added to those.
+            # The paper's code composes `Exp_base(v + v_a + v_o)`, where `v` is the mean tangent vector. Each pair has
+            # exactly one attribute, so adding `v` to every attribute's primitive gives the same sum.
             return replace(method, attrs=method.attrs + data.primitives.mean_tangent())
         return method
 
@@ -48,7 +54,7 @@ class TangentPairs(_Tangent):
 
 
 class TangentConcepts(_Tangent, Additive):
-    """`cos(Log_base x, v_k)`, in the tangent inner product."""
+    """The method `gde_prim`, which scores a concept as `cos(Log_base x, v_k)` in the tangent inner product."""
 
     def concept_scores(self, points: Tensor) -> tuple[Tensor, ...]:
         directions = map(unit, self._coordinates())

@@ -1,4 +1,4 @@
-"""`zs_pair` and `zs_prim`: similarity to the embeddings of prompts."""
+"""The zero-shot methods `zs_pair` and `zs_prim`, which compare an image with the embeddings of prompts."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -12,6 +12,8 @@ from tasks.scoring.product import ProductScorer
 
 @dataclass(frozen=True)
 class _Prompted(Method):
+    """A method that fits nothing, and keeps the training set only to read the prompts' embeddings."""
+
     data: TrainingSet
 
     @classmethod
@@ -20,7 +22,7 @@ class _Prompted(Method):
 
 
 class PairPrompts(_Prompted):
-    """`s(x, text(a, o))`."""
+    """The method `zs_pair`, which scores a pair by the similarity to its prompt: `s(x, text(a, o))`."""
 
     def scorer(self, points: Tensor) -> ProductScorer:
         geometry, data = self.geometry, self.data
@@ -28,7 +30,7 @@ class PairPrompts(_Prompted):
 
 
 class ConceptPrompts(_Prompted, Additive):
-    """`s(x, text(k))`."""
+    """The method `zs_prim`, which scores a concept by the similarity to its prompt: `s(x, text(k))`."""
 
     def concept_scores(self, points: Tensor) -> tuple[Tensor, Tensor]:
         return self.geometry.pairwise_similarity(points, self.data.text_points("attr")), self.object_scores(points)
