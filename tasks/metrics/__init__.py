@@ -1,4 +1,4 @@
-"""The numbers that a run reports. Accuracies are in percent, and what is undefined is None."""
+"""The metrics that a run reports. Accuracies are in percent, and an undefined metric is None."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,14 +9,15 @@ Columns = dict[str, list[Any]]  # columns of JSON values
 
 @dataclass(frozen=True)
 class Result:
-    """One evaluation's outcome.
+    """The result of one evaluation.
 
     Attributes:
-        metrics: Its numbers.
-        tables: What figures are drawn from, by the name of the run's file that gathers them.
+        metrics: The value of each metric.
+        tables: The data for plots, keyed by the name of the run's file that collects each table.
         chosen: The settings that were chosen on validation data.
-        intervals: The 95% interval of each number that has one.
-        outcomes: The content of the file that its table `outcomes` names, if any. See `tasks.metrics.outcomes`.
+        intervals: The 95% bootstrap interval of each metric that has one.
+        outcomes: The content of the per-image outcomes file, if any, whose name is in the table `outcomes`. See
+            `tasks.metrics.outcomes`.
     """
 
     metrics: Metrics

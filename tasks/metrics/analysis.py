@@ -1,4 +1,4 @@
-"""How spread out the training images are, and how far apart their primitives stand."""
+"""The metrics of the task `analysis`, which describe the training images and their primitives."""
 
 from itertools import combinations, compress
 
@@ -15,8 +15,8 @@ from tasks.metrics import Metrics, Result
 from tasks.study.settings import Evaluation
 
 _KINDS: tuple[Concept, ...] = ("attr", "obj")
-_RANK_CUT = 1e-6
-_MI_FLOOR = 1e-9  # keeps a canonical correlation of 1 finite
+_RANK_CUT = 1e-6  # singular values below this fraction of the largest count as zero
+_MI_FLOOR = 1e-9  # keeps the mutual information finite when a canonical correlation is 1
 
 
 def analyse(data: TrainingSet, evaluation: Evaluation) -> Result:
@@ -64,7 +64,10 @@ def _intrinsic_variances(primitives: Primitives) -> Metrics:
 
 
 def _dependence(tables: dict[str, Tensor]) -> Metrics:
-    """The RV coefficient and mutual information of each two centred tables; None where one does not vary."""
+    """Return the RV coefficient and the mutual information between every two of the centred `(seen, d)` tables.
+
+    Both are None if either table is constant.
+    """
     bases = {name: _column_space(table) for name, table in tables.items()}
     gram_norms = {name: (table.T @ table).norm() for name, table in tables.items()}
     correlation: Metrics = {}
@@ -81,5 +84,6 @@ def _dependence(tables: dict[str, Tensor]) -> Metrics:
 
 
 def _column_space(table: Tensor) -> Tensor:
+    """Return an orthonormal basis of the table's column space, as columns."""
     basis, singular_values, _ = torch.linalg.svd(table, full_matrices=False)
     return basis[:, singular_values > _RANK_CUT * singular_values[0]]

@@ -1,4 +1,9 @@
-"""Metrics of compositional zero-shot learning, from the images' summaries."""
+"""The metrics of compositional zero-shot learning (the task `czsl`), computed from each image's `Summary`.
+
+A calibration is a choice of biases at which to trace the seen-unseen curve. There are three: the paper's (`hm`, `auc`),
+that of the rest of the literature (`hm_field`, `auc_field`), and the exact one (`hm_exact`, `auc_exact`).
+`docs/method.md` defines them.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +20,7 @@ _CURVE_POINTS = 100
 
 
 def measure_pairs(scored: Scored[Summary]) -> Result:
-    """Measure the task `czsl`. Each further number of guesses `k` adds metrics whose names end in `@k`."""
+    """Measure the task `czsl`. Each `k` in the evaluation's `top_k` adds metrics whose names end in `@k`."""
     summary, labels, validation = scored.observation, scored.labels, scored.validation
     biases = {k: choose_bias(validation, labels, k=k) if validation else None for k in (1, *scored.evaluation.top_k)}
     by_k = {k: CzslMetrics(summary, scored.true_pairs, labels.mask("train"), k=k, bias=biases[k]) for k in biases}
@@ -45,18 +50,21 @@ def choose_bias(validation: Summary, labels: Labels, *, k: int = 1) -> float:
 
 
 class CzslMetrics:
-    """The metrics of one method in one world, when an image is won if its pair is among the `k` best.
+    """The metrics of one method in one world. An image counts as correct if its true pair is among the `k` best.
+
+    The two kinds of pair are seen and unseen.
 
     Args:
         summary: The images' scores, for at least `k` candidates of each kind.
-        true_pairs: `(n,)` their pairs.
+        true_pairs: `(n,)` each image's true pair.
         seen: `(A, O)` whether a pair has a training image.
         k: How many guesses an image has.
-        bias: The one that was chosen on validation data, if any.
+        bias: The bias that was chosen on validation data, if any.
 
     Attributes:
-        right: `(n,)` whether the true pair is among the `k` best of its kind.
-        gaps: `(n,)` the bias at which it then enters or leaves the `k` best of all.
+        right: `(n,)` whether the true pair is among the `k` best of its own kind.
+        gaps: `(n,)` for an image that is `right`, the bias at which its true pair enters (if unseen) or leaves (if
+            seen) the `k` best of all pairs.
     """
 
     def __init__(
@@ -73,13 +81,13 @@ class CzslMetrics:
         unseen_score = summary.unseen_scores[images, np.where(is_seen, k - 1 - own, own)]
         self.gaps = seen_score - unseen_score
 
-        def value(scores: Floats) -> Floats:
+        def softmax(scores: Floats) -> Floats:
             return np.exp(scores / SOFTMAX_TEMPERATURE - summary.log_sum_exp)
 
         last_seen = summary.seen_scores[:, k - 1]
         self._exact = BiasSweep(self.gaps, is_seen, right)
-        self._paper = BiasSweep(value(seen_score) - value(unseen_score), is_seen, right)
-        self._paper_biases = Ordered(value(last_seen) - value(summary.true_scores), ~is_seen)
+        self._paper = BiasSweep(softmax(seen_score) - softmax(unseen_score), is_seen, right)
+        self._paper_biases = Ordered(softmax(last_seen) - softmax(summary.true_scores), ~is_seen)
         self._field_biases = Ordered(last_seen - unseen_score - _FIELD_MARGIN, ~is_seen & right)
         self._has_softmax = not np.isnan(summary.log_sum_exp).any()
         self._corners, self._bias = self._exact.corners(), bias
@@ -96,7 +104,7 @@ class CzslMetrics:
         self._flags = np.stack(flags, axis=1).astype(np.float32)
 
     def __call__(self, counts: Counts) -> dict[str, Floats]:
-        """Each metric's value in each draw."""
+        """Return each metric's `(draws,)` values for `(draws, n)` bootstrap counts."""
         seen, unseen, seen_right, unseen_right, pairs, attrs, objs, kept, won = self._sums(counts)
         metrics = {"seen": 100 * ratio(seen_right, seen), "unseen": 100 * ratio(unseen_right, unseen)}
         for suffix, curve in self._curves(counts, (seen, unseen)).items():
@@ -108,14 +116,19 @@ class CzslMetrics:
         return metrics | {name: 100 * ratio(hits, seen + unseen) for name, hits in plain.items()}
 
     def best_bias(self) -> float:
-        """The bias that gives these images their `hm_exact`."""
+        """Return the bias at which these images reach their best harmonic mean, `hm_exact`."""
         return self._exact.best_bias()
 
     def curves(self) -> Columns:
-        """The outline of each calibration's curve, if the images are of both kinds."""
+        """Return a table of points for plotting each calibration's seen-unseen curve.
+
+        The table is empty unless there are images of both seen and unseen pairs.
+        """
         table: Columns = {"calibration": [], "seen": [], "unseen": []}
         seen, unseen, *_ = self._sums(counts := once(len(self.gaps)))
-        for suffix, curve in self._curves(counts, (seen, unseen)).items() if seen and unseen else ():
+        if not (seen and unseen):
+            return table
+        for suffix, curve in self._curves(counts, (seen, unseen)).items():
             outline = curve.outline(_CURVE_POINTS)
             table["calibration"] += [suffix[1:] or "paper"] * len(outline.seen)
             table["seen"] += (100 * outline.seen).tolist()
@@ -123,9 +136,11 @@ class CzslMetrics:
         return table
 
     def _sums(self, counts: Counts) -> Floats:
+        """Return `(flags, draws)` how many images of each draw have each of the flags in `_flags`."""
         return (counts.astype(np.float32) @ self._flags).T.astype(np.float64)
 
     def _curves(self, counts: Counts, sizes: tuple[Floats, Floats]) -> dict[str, Curve]:
+        """Return each calibration's curve, keyed by the suffix of its metrics' names."""
         paper = (
             {"": self._paper.trace(counts, sizes, self._paper_biases.thin(counts, 0.0))} if self._has_softmax else {}
         )
@@ -136,7 +151,10 @@ class CzslMetrics:
 
 
 def best_pairs(summary: Summary, *, k: int = 1, bias: float = 0.0) -> tuple[NDArray[np.int64], Floats]:
-    """`(n, k)` each image's best candidates and their scores, `bias` added to the unseen ones; first of equals."""
+    """Return each image's `(n, k)` best pairs and their scores, after adding `bias` to the unseen pairs' scores.
+
+    Of pairs with equal scores, the one with the lower number comes first.
+    """
     pairs = np.hstack([summary.seen_pairs, summary.unseen_pairs])
     scores = np.hstack([summary.seen_scores, summary.unseen_scores + bias])
     order = np.lexsort((pairs, -scores))[:, :k]

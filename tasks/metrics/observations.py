@@ -1,4 +1,7 @@
-"""From what scoring leaves of a split's images to a task's result. Nothing here needs torch."""
+"""Turning observations into a task's result. Nothing here needs torch.
+
+An observation is the small per-image record that remains after a split's images have been scored.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
@@ -25,8 +28,8 @@ class Scored(Generic[Observed]):
     """One method's scores of one split, which is all that a task needs to compute its metrics.
 
     Attributes:
-        observation: What scoring left of the split's images.
-        validation: The same for the validation images, if a bias is to be chosen on them.
+        observation: The observation of the split's images.
+        validation: The observation of the validation images, if a bias is to be chosen on them.
     """
 
     evaluation: Evaluation
@@ -37,7 +40,7 @@ class Scored(Generic[Observed]):
 
     @property
     def true_pairs(self) -> NDArray[np.int64]:
-        """`(n,)` the pair of each of the split's images."""
+        """The `(n,)` true pair numbers of the split's images."""
         return self.labels.pairs_of(self.split)
 
     def measure(self) -> Result:
@@ -65,5 +68,5 @@ class Scored(Generic[Observed]):
 
 
 def join(parts: Sequence[Observation]) -> Observation:
-    """Return one observation of the images of all `parts`, in order. The parts must be of one kind."""
+    """Concatenate observations of different images, in order. The parts must all have the same type."""
     return type(parts[0])(*map(np.concatenate, zip(*map(astuple, parts), strict=True)))

@@ -1,4 +1,4 @@
-"""The file of one evaluation's outcomes: arrays with a row for each test image, and each metric's bootstrap draws."""
+"""The outcomes file of an evaluation: arrays with a row for each test image, and each metric's bootstrap draws."""
 
 import hashlib
 import io
@@ -18,7 +18,7 @@ DRAWS_PREFIX = "draws/"
 
 
 def pack_outcomes(arrays: Mapping[str, NDArray[Any]], draws: Mapping[str, Floats]) -> bytes:
-    """An `.npz` file's content."""
+    """Return the content of an `.npz` file that holds the per-image `arrays` and the bootstrap `draws`."""
     named: dict[str, Any] = {DRAWS_PREFIX + metric: values.astype(np.float32) for metric, values in draws.items()}
     named.update(arrays)
     np.savez_compressed(file := io.BytesIO(), format_version=OUTCOMES_VERSION, **named)
@@ -26,12 +26,12 @@ def pack_outcomes(arrays: Mapping[str, NDArray[Any]], draws: Mapping[str, Floats
 
 
 def outcomes_name(content: bytes) -> str:
-    """The name of the file with this content."""
+    """Return the name of an outcomes file, which is a hash of its content."""
     return f"{hashlib.sha256(content).hexdigest()[:24]}.npz"
 
 
 def read_outcome(path: Path, name: str) -> NDArray[Any] | None:
-    """One of a file's arrays, or None if it is missing or damaged."""
+    """Return the array `name` from an outcomes file, or None if the file or the array is missing or damaged."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
             return arrays[name]

@@ -1,4 +1,4 @@
-"""Accuracy of object predictions across groups. A group is a pair."""
+"""The metrics of the task `robustness`: object accuracy across groups. A group is the images of one pair."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,9 +21,9 @@ class RobustnessMetrics:
     """Average, worst-group and train-weighted accuracy.
 
     Args:
-        right: `(n,)` whether each image's object was predicted.
-        groups: `(n,)` their groups.
-        train_groups: The groups of the training images.
+        right: `(n,)` whether each image's object was predicted correctly.
+        groups: `(n,)` each image's group, as a pair number.
+        train_groups: Each training image's group.
     """
 
     def __init__(self, right: Flags, groups: NDArray[np.int64], train_groups: NDArray[np.int64]) -> None:
@@ -33,7 +33,7 @@ class RobustnessMetrics:
         self._shares = np.bincount(train_groups, minlength=present[-1] + 1)[present]
 
     def __call__(self, counts: Counts) -> dict[str, Floats]:
-        """Each metric's value in each draw, over the groups that the draw has."""
+        """Return each metric's `(draws,)` values. A group with no image in a draw is left out of that draw."""
         counts = counts.take(self._order, axis=1)
         sizes, hits = (np.add.reduceat(c, self._starts, axis=1, dtype=np.int32) for c in (counts, counts * self._right))
         accuracies, shares = 100 * ratio(hits, sizes), self._shares * (sizes > 0)

@@ -1,4 +1,7 @@
-"""The seen-unseen curve: what happens as a growing bias favours the unseen pairs. Leading axes are bootstrap draws."""
+"""The seen-unseen curve: the trade between the two accuracies as a growing bias is added to unseen pairs' scores.
+
+The leading axis of an array indexes bootstrap draws.
+"""
 
 from typing import NamedTuple
 
@@ -7,25 +10,25 @@ from numpy.typing import NDArray
 
 from tasks.metrics.bootstrap import Counts, Flags, Floats, once, ratio
 
-_THINNED = 20
+_THINNED = 20  # about how many biases `Ordered.thin` keeps
 
 
 class Curve(NamedTuple):
-    """The accuracy on images of seen and of unseen pairs, from 0 to 1, in rising order of bias along the last axis."""
+    """The `(draws, biases)` accuracies, from 0 to 1, on images of seen and of unseen pairs, by ascending bias."""
 
     seen: Floats
     unseen: Floats
 
     def harmonic_means(self) -> Floats:
-        """In percent. Where both accuracies are 0, so is their mean."""
+        """Return the harmonic mean of the two accuracies at each bias, in percent. It is 0 where both are 0."""
         return 200 * self.seen * self.unseen / np.maximum(self.seen + self.unseen, np.finfo(float).tiny)
 
     def area(self) -> Floats:
-        """Under `seen` over `unseen`, as a percentage of the unit square."""
+        """Return the area under `seen` as a function of `unseen`, as a percentage of the unit square."""
         return 100 * np.asarray(np.trapezoid(self.seen, self.unseen))
 
     def outline(self, most: int) -> "Curve":
-        """The first draw's distinct points, thinned to about `most`. Both ends and the best harmonic mean stay."""
+        """Return about `most` distinct points of the first draw, including both ends and the best harmonic mean."""
         seen, unseen = self.seen[0], self.unseen[0]
         moves = np.flatnonzero(np.append(True, (np.diff(seen) != 0) | (np.diff(unseen) != 0)))
         spaced = moves[np.linspace(0, len(moves) - 1, most).round().astype(int)]
@@ -34,7 +37,7 @@ class Curve(NamedTuple):
 
 
 class Ordered:
-    """The `values` of the `chosen` images, in rising order."""
+    """The `values` of the images in the mask `chosen`, sorted in ascending order."""
 
     def __init__(self, values: Floats, chosen: Flags) -> None:
         rows = np.flatnonzero(chosen)
@@ -42,13 +45,16 @@ class Ordered:
         self.values = values[self._rows]
 
     def running(self, counts: Counts) -> NDArray[np.int32]:
-        """`(draws, values + 1)` how many images count among the first so many."""
+        """Return `(draws, values + 1)` cumulative counts. Column `i` totals a draw's counts of the first `i` images."""
         totals = np.zeros((len(counts), len(self._rows) + 1), np.int32)
         np.cumsum(counts.take(self._rows, axis=1), axis=1, dtype=np.int32, out=totals[:, 1:])
         return totals
 
     def thin(self, counts: Counts, extra: float) -> Floats:
-        """Each draw's `extra`, and about twenty of its values, evenly spaced by rank from the least. Some repeat."""
+        """Return, for each draw, about twenty of its values together with `extra`, in ascending order.
+
+        The values are evenly spaced by rank, starting from the smallest. Some entries of a row may repeat.
+        """
         totals, values = self.running(counts), np.append(self.values, extra)
         ranks = np.maximum(totals[:, -1:] // _THINNED, 1) * np.arange(2 * _THINNED, dtype=np.int32)
         places = [row[1:].searchsorted(wanted, side="right") for row, wanted in zip(totals, ranks, strict=True)]
@@ -56,22 +62,33 @@ class Ordered:
 
 
 class BiasSweep:
-    """Images of which a seen one is won where `gap > bias`, and an unseen one where `gap <= bias`, if it is `right`."""
+    """The accuracy of a set of images as a function of the bias.
+
+    An image of a seen pair is correct where `gap > bias`, and an image of an unseen pair where `gap <= bias`. In both
+    cases it must also be `right`, which means that its true pair ranks high enough among the pairs of its own kind.
+    """
 
     def __init__(self, gaps: Floats, is_seen: Flags, right: Flags) -> None:
         self._seen, self._unseen = Ordered(gaps, is_seen & right), Ordered(gaps, ~is_seen & right)
         self._gaps, self._is_seen = gaps, is_seen
 
     def corners(self) -> Floats:
-        """The biases that give the whole curve: between them it is straight."""
+        """Return the sorted biases that trace the whole curve exactly. The curve is straight between them."""
         turns = np.unique(self._unseen.values)
         biases = np.concatenate([[-np.inf], np.nextafter(turns, -np.inf), turns, [np.finfo(float).max]])
         return np.sort(biases)
 
     def trace(self, counts: Counts, sizes: tuple[Floats, Floats], biases: Floats) -> Curve:
-        """The curve at sorted `biases`, which all draws share or each has. `sizes` count the seen and unseen images."""
+        """Return the curve at the given biases.
+
+        Args:
+            counts: `(draws, n)` the bootstrap counts.
+            sizes: The `(draws,)` numbers of images of seen pairs and of unseen pairs.
+            biases: Sorted biases: `(biases,)` if all draws share them, or else `(draws, biases)`.
+        """
 
         def passed(side: Ordered) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+            """Return how many of a side's images have a gap at or below each bias, and how many it has in all."""
             totals, places = side.running(counts), side.values.searchsorted(biases, side="right")
             below = totals.take(places, axis=1) if places.ndim == 1 else np.take_along_axis(totals, places, axis=1)
             return below, totals[:, -1:]
@@ -80,7 +97,7 @@ class BiasSweep:
         return Curve(ratio(right - lost, sizes[0][:, None]), ratio(won, sizes[1][:, None]))
 
     def best_bias(self) -> float:
-        """One with the best harmonic mean: halfway between the gap that gives it and the next image's."""
+        """Return a bias with the best harmonic mean, halfway between the gap that reaches it and the next gap."""
         sizes, biases = (self._is_seen.sum(keepdims=True), (~self._is_seen).sum(keepdims=True)), self.corners()
         means = self.trace(once(len(self._gaps)), sizes, biases).harmonic_means()[0]
         if not means.max() > 0 or not np.isfinite(best := biases[means.argmax()]):
