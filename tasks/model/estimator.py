@@ -1,7 +1,7 @@
-"""The estimator behind a sweep's cells, `orch fit` and the classifier. No choice that it makes reads a test image.
+"""The estimator behind a sweep's cells, `orch fit` and the classifier. None of its choices depends on a test image.
 
-It needs no torch, because a `Scoring` does the arithmetic: on embeddings in this process, or on patches in the
-processes that hold an encoder.
+The estimator needs no torch, because it leaves the arithmetic to a `Scoring`. That works either on embeddings in this
+process, or on image patches in the processes that hold an encoder.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from tasks.study.settings import Evaluation, Settings
 
 
 class Question(NamedTuple):
-    """Asks for a fitted method's observation of some images, when the `(A, O)` pairs in `candidates` compete."""
+    """A request to score images with a fitted method, where the pairs in the `(A, O)` mask `candidates` compete."""
 
     evaluation: Evaluation
     method: Any
@@ -39,13 +39,13 @@ class Scoring(Protocol):
         """Return the hyperparameters that the method takes when validation data cannot choose them."""
 
     def scorable_pairs(self, evaluation: Evaluation) -> Flags:
-        """Return `(A, O)` whether the method has what it needs to score each pair."""
+        """Return an `(A, O)` mask of the pairs that the evaluation's method is able to score."""
 
     def feasibility(self) -> Floats:
-        """Return `(A, O)` how plausible each pair is."""
+        """Return the `(A, O)` feasibility of the pairs, which says how plausible each one is."""
 
     def observe(self, split: Split, questions: Sequence[Question]) -> list[Observation]:
-        """Score a split's images, and answer each question."""
+        """Score a split's images, and return one observation for each question."""
 
 
 @dataclass
@@ -54,8 +54,8 @@ class Fit:
 
     Attributes:
         allowed: `(A, O)` the pairs that the method can score and that are feasible.
-        chosen: Its hyperparameters, and its feasibility threshold if it has one.
-        observations: What it has made of each split so far.
+        chosen: The method's hyperparameters, and its feasibility threshold if it has one.
+        observations: The observation of each split that has been scored so far.
     """
 
     evaluation: Evaluation
@@ -65,12 +65,12 @@ class Fit:
     observations: dict[Split, Observation] = field(default_factory=dict)
 
     def candidates(self, labels: Labels, split: Split) -> Flags:
-        """Return `(A, O)` whether each pair competes for a split's images."""
+        """Return an `(A, O)` mask of the pairs that compete for a split's images."""
         return self.allowed & labels.candidates(self.evaluation.world or "open", split)
 
 
 class Estimator:
-    """Fits the methods of one cell, lets the validation split choose what the settings leave open, and evaluates.
+    """Fits and evaluates the methods of one cell, choosing on the validation split whatever the settings leave open.
 
     Each step takes all the cell's evaluations at once, so that a `Scoring` can serve them in one pass over the images.
     """
@@ -108,6 +108,7 @@ class Estimator:
         ]
 
     def _choose_hyperparameters(self, evaluation: Evaluation) -> Fit:
+        """Fit the method once per candidate, and return the fit that does best on the validation split."""
         allowed, candidates = self._scoring.scorable_pairs(evaluation), self._candidates(evaluation)
         fits = [Fit(evaluation, self._scoring.fit(evaluation, each), allowed, dict(each)) for each in candidates]
         return fits[self._best(evaluation, candidates, self.observe("val", fits))] if len(fits) > 1 else fits[0]
@@ -126,6 +127,7 @@ class Estimator:
         return [dict(zip(values, combination, strict=True)) for combination in product(*values.values())]
 
     def _choose_thresholds(self, fits: Sequence[Fit]) -> list[Fit]:
+        """Return the fits, each restricted by the feasibility threshold that does best on the validation split."""
         feasibility, seen = self._scoring.feasibility(), self._labels.mask("train")
         searches = [(fit, Thresholds(feasibility, seen, fit.allowed)) for fit in fits]
         questions = [
@@ -141,8 +143,8 @@ class Estimator:
         return filtered
 
     def _best(self, evaluation: Evaluation, candidates: Sequence[Candidate], observed: Sequence[Observation]) -> int:
-        """Return the place of the best candidate, given each one's observation of the validation split."""
+        """Return the index of the best candidate, given each one's observation of the validation split."""
         search, plain = Search(evaluation.task, candidates), replace(evaluation, top_k=())
-        for place, observation in enumerate(observed):
-            search.record(place, Scored(plain, self._labels, "val", observation).measure().metrics)
+        for index, observation in enumerate(observed):
+            search.record(index, Scored(plain, self._labels, "val", observation).measure().metrics)
         return search.best()

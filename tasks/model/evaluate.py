@@ -28,7 +28,7 @@ def evaluate_cell(
     """Fit a cell once, and return each evaluation's result on a split.
 
     Raises:
-        NumericalError: If the data admits no trustworthy answer.
+        NumericalError: If no reliable result can be computed from the data.
     """
     scoring = VectorScoring(settings, embeddings, texts, device)
     predicting = [evaluation for evaluation in evaluations if evaluation.task_entry.predicts]
@@ -44,7 +44,7 @@ def evaluate_cell(
 def evaluate_trial(
     settings: Settings, evaluations: Sequence[Evaluation], embeddings: Embeddings, texts: Texts, *, device: str = "cpu"
 ) -> list[Result]:
-    """Score one candidate of a tuned cell on the validation split. One that admits no answer gets no metrics."""
+    """Score one trial of a tuned cell on the validation split. After a `NumericalError`, the results are empty."""
     try:
         return evaluate_cell(settings, evaluations, embeddings, texts, split="val", device=device)
     except NumericalError:

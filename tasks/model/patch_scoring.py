@@ -1,4 +1,4 @@
-"""A zero-shot cell whose scores need the images' patches, and so is computed where the model is."""
+"""Scoring zero-shot cells that need the images' patch embeddings. This runs in the process that holds the model."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -23,9 +23,15 @@ from tasks.study.settings import Evaluation
 
 
 class PooledCell:
-    """The prompts of some evaluations, on a device. Each candidate's text pools the patches, and no label does.
+    """The prompts of a zero-shot cell, held on a device and ready to score patches.
 
-    Each of the `questions` is an evaluation, with the `(A, O)` pairs that compete in it.
+    An image's patches are pooled separately for each candidate's prompt. The true label plays no part in the pooling.
+
+    Args:
+        seen: `(A, O)` whether a pair has a training image.
+        questions: Each evaluation, with the `(A, O)` mask of the pairs that compete in it.
+        texts: The prompts' embeddings.
+        device: The device to score on.
     """
 
     def __init__(
@@ -40,7 +46,10 @@ class PooledCell:
         self._queries = {kind: normalize(tensor(table.vectors), dim=1) for kind, table in texts.items()}
 
     def observe(self, patches: Tensor, true_pairs: NDArray[np.int64]) -> list[Observation]:
-        """Each question's observation of `(n, M, d)` patches. `true_pairs` only pick a score for the summary."""
+        """Score the `(n, M, d)` patches of `n` images, and return one observation for each question.
+
+        The `(n,)` `true_pairs` affect no score. They only select which score is recorded as the true pair's.
+        """
         if not patches.isfinite().all():
             raise NumericalError("an image's patches are not finite; check the model's weights")
         concepts: dict[PromptKind, Tensor] = {
@@ -64,12 +73,13 @@ class PooledCell:
 
 
 class PatchScoring:
-    """Takes image files to a pooled cell's observations, and goes on if the GPU's memory runs out.
+    """Scores image files with a `PooledCell`, and recovers if the GPU runs out of memory.
 
     Args:
-        make_cell: Puts the cell on a device.
-        patches_of: Gives the patches of the files that can be decoded, and why each other cannot.
-        device: Where the model is.
+        make_cell: A function that builds the cell on a given device.
+        patches_of: A function that returns the patches of the files that can be decoded, and the reason for each file
+            that cannot, keyed by its index.
+        device: The device that holds the model.
     """
 
     def __init__(
@@ -80,18 +90,21 @@ class PatchScoring:
     ) -> None:
         self._make_cell, self._patches_of, self.fallback = make_cell, patches_of, MemoryFallback(device)
         self._cell: PooledCell | None = None
-        self._turn = threading.Lock()  # one caller scores while another decodes
+        self._lock = threading.Lock()  # one caller scores while another decodes
 
     @torch.inference_mode()
     def observe(
         self, files: Sequence[bytes], true_pairs: NDArray[np.int64]
     ) -> tuple[list[Observation], dict[int, str]]:
-        """Return each question's observation of some images; or none, and the images that could not be decoded."""
+        """Return one observation of the images for each question, and the reasons why any files were rejected.
+
+        The reasons are keyed by the file's index. If any file cannot be decoded, the list of observations is empty.
+        """
 
         def attempt(device: torch.device) -> tuple[list[Observation], dict[int, str]]:
-            with self._turn:
+            with self._lock:
                 if self._cell is None or self._cell.device != device:
-                    self._cell = None  # its prompts leave the GPU before any patches are made
+                    self._cell = None  # free the old cell's GPU memory before any patches are computed
                     self._cell = self._make_cell(device)
                 cell = self._cell
             parts, rejected, step = [], dict[int, str](), block_limit(len(files))
@@ -99,8 +112,10 @@ class PatchScoring:
                 patches, flaws = self._patches_of(files[start : start + step])
                 rejected |= {start + place: why for place, why in flaws.items()}
                 if not rejected:
-                    with self._turn:
+                    with self._lock:
                         parts.append(cell.observe(patches.to(device), true_pairs[start : start + step]))
-            return [] if rejected else [join(each) for each in zip(*parts, strict=True)], rejected
+            if rejected:
+                return [], rejected
+            return [join(each) for each in zip(*parts, strict=True)], rejected
 
         return self.fallback.run(attempt)

@@ -35,7 +35,14 @@ _VERSION, _HEADER = "orch.format_version", "orch.fitted"
 
 
 class Guess(NamedTuple):
-    """A pair, whether training images showed it, and its score with the bias. In `robustness` it is an object alone."""
+    """One predicted pair.
+
+    Attributes:
+        attr: The attribute, or None for a `robustness` fit, which predicts only objects.
+        obj: The object.
+        seen: Whether a training image showed the pair, or None for a `robustness` fit.
+        score: The score, including any bias.
+    """
 
     attr: str | None
     obj: str
@@ -45,13 +52,16 @@ class Guess(NamedTuple):
 
 @dataclass(frozen=True)
 class FittedModel:
-    """Its tensors are on the CPU.
+    """A fitted method with everything that it needs to label new vectors. All tensors are on the CPU.
 
     Attributes:
-        about: JSON values: the `task`, `method`, `world`, `settings`, what was `chosen`, the `attrs` and `objs`, the
-            vectors' `width`, the `bias` of unseen pairs (None if nothing could choose one), and any `encoder`.
+        about: Metadata as JSON values: the `task`, `method`, `world`, `settings`, the values `chosen` on validation
+            data, the names in `attrs` and `objs`, the vectors' `width`, the `bias` of unseen pairs (None if none could
+            be chosen), and any `encoder`.
+        point_map: The map from stored vectors to points.
+        method: The fitted method.
         seen: `(A, O)` whether a pair had a training image.
-        candidates: `(A, O)` whether it competes.
+        candidates: `(A, O)` whether a pair competes.
     """
 
     about: Mapping[str, Any]
@@ -84,15 +94,17 @@ class FittedModel:
 
     @property
     def predicts_pairs(self) -> bool:
-        """Whether it predicts pairs, rather than objects alone."""
+        """Whether the model predicts pairs, rather than only objects."""
         return TASKS[self.about["task"]].predicts_pairs
 
     @torch.inference_mode()
     def guesses(self, vectors: NDArray[np.float32], k: int, bias: float | None = None) -> list[list[Guess]]:
-        """Each vector's `k` best, or as many as compete; with the calibrated bias, unless another is given.
+        """Return the `k` best guesses for each of the `(n, d)` vectors, or fewer if fewer candidates compete.
+
+        Unseen pairs get the bias that was chosen on validation data, unless `bias` is given.
 
         Raises:
-            InputError: If the vectors have another width.
+            InputError: If the vectors' width differs from that of the training vectors.
         """
         attrs, objs, width = self.about["attrs"], self.about["objs"], self.about["width"]
         if vectors.shape[1] != width:
@@ -115,26 +127,26 @@ class FittedModel:
         ]
 
     def to_bytes(self) -> bytes:
-        """The content of its file.
+        """Return the content of the model's safetensors file.
 
         Raises:
-            InputError: If its method has more than tensors.
+            InputError: If the method cannot be saved, because its state is more than a set of tensors.
         """
         saved = require_savable(self.about["method"])
         tensors = {f"method.{name}": getattr(self.method, field) for name, field in saved.items()}
         tensors |= {"seen": self.seen, "candidates": self.candidates}
         if whitening := self.point_map.whitening:
             tensors |= {"whitening.mean": whitening.mean, "whitening.matrix": whitening.matrix}
-        place = {"name": self.point_map.name, "curvature": self.point_map.curvature, "scale": self.point_map.scale}
-        metadata = {_VERSION: str(FORMAT_VERSION), _HEADER: json.dumps({**self.about, "geometry": place})}
+        geometry = {"name": self.point_map.name, "curvature": self.point_map.curvature, "scale": self.point_map.scale}
+        metadata = {_VERSION: str(FORMAT_VERSION), _HEADER: json.dumps({**self.about, "geometry": geometry})}
         return safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, metadata)
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        """Read a file. It cannot make any code run.
+        """Load a model from a fitted file. Loading never runs code from the file.
 
         Raises:
-            InputError: If it is missing, damaged, or of another format.
+            InputError: If the file is missing, damaged, or in another format.
         """
         require_file(path, "the fitted model")
         try:
@@ -145,36 +157,35 @@ class FittedModel:
                     f"{path}: it has format version {version}, and this orch reads {FORMAT_VERSION}. Upgrade orch, or "
                     "run `orch fit` again."
                 )
-            return cls._assembled(json.loads(metadata[_HEADER]), tensors)
+            return cls._from_parts(json.loads(metadata[_HEADER]), tensors)
         except (safetensors.SafetensorError, OSError, LookupError, ValueError, TypeError, RuntimeError) as error:
             raise InputError(
                 f"{path}: this is no file of `orch fit`, or it is damaged ({first_line(error)})."
             ) from None
 
     @classmethod
-    def _assembled(cls, about: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
-        place = about.pop("geometry")
-        point_map, kind = (
-            PointMap(place["name"], place["curvature"], place["scale"]),
-            resolve_name(METHODS[about["method"]].code),
-        )
+    def _from_parts(cls, about: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        """Build a model from a fitted file's metadata and tensors."""
+        geometry = about.pop("geometry")
+        point_map = PointMap(geometry["name"], geometry["curvature"], geometry["scale"])
+        method_class = resolve_name(METHODS[about["method"]].code)
         if "whitening.mean" in tensors:
             whitening = Whitening(point_map.geometry, tensors["whitening.mean"], tensors["whitening.matrix"])
             point_map = replace(point_map, whitening=whitening)
-        parts = {field: tensors[f"method.{name}"] for name, field in kind.saved_fields().items()}
-        method = kind(point_map.geometry, **parts)
+        parts = {field: tensors[f"method.{name}"] for name, field in method_class.saved_fields().items()}
+        method = method_class(point_map.geometry, **parts)
         fitted = cls(about, point_map, method, tensors["seen"], tensors["candidates"])
-        fitted.guesses(np.ones((1, about["width"]), np.float32), 1)  # whether its parts fit together
+        fitted.guesses(np.ones((1, about["width"]), np.float32), 1)  # raises if the parts do not fit together
         return fitted
 
 
 def require_fitted_or_free(path: Path) -> None:
-    """Refuse to write a fit over any other file, such as a model's weights."""
+    """Raise an `InputError` if `path` holds anything but a fitted file, such as an encoder's weights."""
     require_replaceable(path, "a fitted file", starts_like(rb'(?s).{8}\{"__metadata__":\{.*"orch\.fitted":'))
 
 
 def require_savable(method: str) -> dict[str, str]:
-    """Return the field behind each tensor that a file keeps of a method.
+    """Return a mapping from the name of each of a method's tensors in a fitted file to its field's name.
 
     Raises:
         InputError: If the method's fit is more than a set of tensors.

@@ -1,7 +1,8 @@
 """Choosing among candidate settings on the validation split. Every such choice in orch is made here.
 
-A trial scores one candidate. The trials of a key with `{tune: ...}` each need a fit of their own, and Ray Tune runs
-them. Those of a method's own candidates and of feasibility thresholds share one fit, so the estimator runs them itself.
+A trial scores one candidate. For a setting given as `{tune: ...}`, each trial needs a fit of its own, and Ray Tune runs
+the trials. Trials of a method's hyperparameters and of feasibility thresholds share one fit of the cell, so the
+estimator runs those itself.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,7 @@ class Search:
     Attributes:
         criterion: The metric to maximise.
         candidates: The settings to try.
-        scores: The criterion of each tried candidate, by its place. It is None for one that admits no answer.
+        scores: The criterion's value for each tried candidate, keyed by its index. It is None if the trial gave none.
     """
 
     def __init__(self, task: str, candidates: Sequence[Candidate]) -> None:
@@ -27,14 +28,14 @@ class Search:
         self.scores: dict[int, float | None] = {}
 
     def record(self, place: int, metrics: Metrics) -> None:
-        """Keep the outcome of one candidate's trial, given its metrics on the validation split."""
+        """Record the score of the candidate at index `place`, given its metrics on the validation split."""
         self.scores[place] = metrics.get(self.criterion)
 
     def best(self) -> int:
-        """Return the place of the candidate with the highest score. Of equally good ones, the first is taken.
+        """Return the index of the candidate with the highest score. The first one wins a tie.
 
         Raises:
-            NumericalError: If no trial has an answer.
+            NumericalError: If no trial gave a score.
         """
         answered = {place: score for place, score in sorted(self.scores.items()) if score is not None}
         if not answered:

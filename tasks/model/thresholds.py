@@ -1,4 +1,4 @@
-"""The candidate thresholds for how plausible an unseen pair must be to compete."""
+"""Candidate feasibility thresholds: cut-offs below which an unseen pair is dropped as implausible."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ import numpy as np
 from tasks.metrics.bootstrap import Flags, Floats
 from tasks.scoring.summary import Summary
 
-THRESHOLD = "feasibility_threshold"  # the column of the results that holds the chosen one
+THRESHOLD = "feasibility_threshold"  # the column of the results that holds the chosen threshold
 
 _STEPS = 20
 
@@ -33,20 +33,21 @@ class Thresholds:
             self.values = np.unique(unseen[np.arange(_STEPS) * len(unseen) // _STEPS]).tolist()
 
     def kept(self, threshold: float) -> Flags:
-        """Return `(A, O)` whether each pair competes under a threshold."""
+        """Return an `(A, O)` mask of the pairs that compete under `threshold`."""
         return self._seen | (self._allowed & (self._feasibility >= threshold))
 
     def bands(self) -> list[Flags]:
-        """Return, for each threshold, the seen pairs and the unseen ones that lie between it and the next.
+        """Return one `(A, O)` mask, called a band, for each threshold.
 
-        Scoring these in place of each threshold's own pairs visits every unseen pair only once.
+        A band holds all seen pairs, and the unseen pairs whose feasibility lies between its threshold and the next.
+        Scoring the bands and combining them with `merge_bands` visits each unseen pair once, not once per threshold.
         """
         tops = [*self.values[1:], np.inf]
         return [self._seen | (self.kept(low) & ~self.kept(top)) for low, top in zip(self.values, tops, strict=True)]
 
 
 def merge_bands(bands: Sequence[Summary]) -> list[Summary]:
-    """Turn the summary of each band into that of each threshold, whose pairs are those of its band and all above."""
+    """Combine the bands' summaries into one summary per threshold, which covers its own band and all higher ones."""
     merged = [bands[-1]]
     for band in reversed(bands[:-1]):
         best = merged[-1]

@@ -1,4 +1,4 @@
-"""Fitting methods and scoring images from their embeddings, which is what every cell without patches does."""
+"""Fitting methods and scoring images from their embeddings. Every cell that needs no patches is computed this way."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -59,6 +59,6 @@ class VectorScoring:
             return
         scorer, seen = method.scorer(points), data.tensor(self.labels.mask("train"))
         for question in questions:
-            # Only the paper's calibration needs the softmax, and nothing is chosen by that.
+            # Only the paper's calibration needs the softmax, and no choice on validation data uses that calibration.
             candidates, k = data.tensor(question.candidates), question.evaluation.k
             yield scorer.summarise(true_pairs, seen, candidates, k=k, softmax=split == "test")
