@@ -1,4 +1,4 @@
-"""Scores that are an attribute's term plus an object's."""
+"""Scoring pairs as the sum of an attribute's score and an object's score."""
 
 import torch
 from torch import Tensor
@@ -8,14 +8,14 @@ from tasks.scoring.ranking import Ranked, as_product, best_columns
 from tasks.scoring.scorer import BlockScores, Scorer, gather_summary, score_dtype
 from tasks.scoring.summary import SOFTMAX_TEMPERATURE, Summary
 
-_FIRST_WIDTH = 4
+_FIRST_WIDTH = 4  # how many attributes, and how many objects, the search for unseen pairs starts with
 
 
 class AdditiveScorer(Scorer):
-    """`score(a, o) = attr_scores[a] + obj_scores[o]`, from `(n, A)` and `(n, O)` terms.
+    """The scorer for `score(a, o) = attr_scores[a] + obj_scores[o]`, given `(n, A)` and `(n, O)` scores.
 
-    When all combinations compete, no image visits them all: the log-sum-exp factorises, and the best unseen pairs
-    lie among its best few attributes and objects.
+    When every combination of some attributes and objects competes, most pairs need not be scored: the log-sum-exp
+    factorises, and an image's best unseen pairs are found among its best few attributes and objects.
     """
 
     def __init__(self, attr_scores: Tensor, obj_scores: Tensor) -> None:
@@ -48,7 +48,10 @@ class AdditiveScorer(Scorer):
         return gather_summary(best_seen, self._best_unseen(attrs, objs, seen, k), true_scores, log_sum_exp)
 
     def _best_listed(self, mask: Tensor, k: int) -> Ranked:
-        """Find each attribute's peak, and then search the `k` attributes with the highest."""
+        """Return each image's `k` best pairs among those in the `(A, O)` mask.
+
+        This finds the score of each attribute's best pair, and then searches only the `k` best attributes.
+        """
         best, width = Ranked.empty(len(self._attr_scores), k, mask.device), mask.shape[1]
         if not len(attrs := mask.any(dim=1).nonzero()[:, 0]):
             return best
@@ -64,11 +67,14 @@ class AdditiveScorer(Scorer):
         return best
 
     def _best_unseen(self, attrs: Tensor, objs: Tensor, seen: Tensor, k: int) -> Ranked:
-        """Search each image's top attributes by top objects, widening until nothing outside can win or tie."""
+        """Return each image's `k` best unseen pairs among all combinations of `attrs` and `objs`.
+
+        The search covers an image's best few attributes and objects, and widens until no other pair can win or tie.
+        """
         best = Ranked.empty(len(self._attr_scores), k, seen.device)
         unproven, width = torch.arange(len(self._attr_scores), device=seen.device), _FIRST_WIDTH
         while len(unproven):
-            still = []
+            remaining = []
             for rows in row_blocks(len(unproven), min(width, len(attrs)) * min(width, len(objs)), seen.device):
                 images = unproven[rows]
                 top_attrs, attr_scores, next_attr = _shortlist(self._attr_scores[images], attrs, width)
@@ -78,13 +84,13 @@ class AdditiveScorer(Scorer):
                 scores, columns = best_columns(block.masked_fill_(seen.flatten()[pairs], -torch.inf)[:, None], k)
                 best.put(images, scores, pairs.gather(1, columns))
                 outside = torch.maximum(next_attr + obj_scores.amax(dim=1), attr_scores.amax(dim=1) + next_obj)
-                still.append(images[(scores[:, -1] <= outside) & (outside > -torch.inf)])
-            unproven, width = torch.cat(still), width * 3
+                remaining.append(images[(scores[:, -1] <= outside) & (outside > -torch.inf)])
+            unproven, width = torch.cat(remaining), width * 3
         return best
 
 
 def _shortlist(scores: Tensor, allowed: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's `width` best allowed concepts in numeric order, their scores, and the best score left out."""
+    """Return each row's `width` best allowed concepts in numeric order, their scores, and the best score left out."""
     if width >= len(allowed):
         return allowed.expand(len(scores), -1), scores[:, allowed], scores.new_full((len(scores),), -torch.inf)
     values, places = scores.index_select(1, allowed).topk(width + 1, dim=1)

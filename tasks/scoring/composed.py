@@ -1,4 +1,4 @@
-"""Scores of pairs that are composed from two tangent vectors."""
+"""Scoring pairs that are composed from an attribute's vector and an object's, without building the pairs' vectors."""
 
 from torch import Tensor
 
@@ -7,9 +7,9 @@ from tasks.scoring.scorer import BlockScores, Scorer, score_dtype
 
 
 class ComposedScorer(Scorer):
-    """`score(a, o) = alpha[a, o] base_scores + beta[a, o] (attr_scores[a] + obj_scores[o])`.
+    """The scorer for `score(a, o) = alpha[a, o] base_scores + beta[a, o] (attr_scores[a] + obj_scores[o])`.
 
-    `alpha` and `beta` are `(A, O)`; the images' terms are `(n,)`, `(n, A)` and `(n, O)`.
+    `alpha` and `beta` are `(A, O)`, `base_scores` is `(n,)`, `attr_scores` is `(n, A)` and `obj_scores` is `(n, O)`.
     """
 
     def __init__(self, alpha: Tensor, beta: Tensor, base_scores: Tensor, attr_scores: Tensor, obj_scores: Tensor):

@@ -1,4 +1,4 @@
-"""Scores for which each query pools an image's patches, as Talk2DINO's zero-shot scores do."""
+"""Scoring by pooling an image's patches separately for each query, as Talk2DINO does for zero-shot scores."""
 
 from collections.abc import Callable
 
@@ -13,11 +13,11 @@ from tasks.scoring.scorer import BlockScores, Scorer
 
 
 def pooled_scores(patches: Tensor, queries: Tensor) -> Tensor:
-    """`cos(sum_m alpha_m p_m, q)` with `alpha = softmax_m(cos(p_m, q))`.
+    """Return the `(n, Q)` scores `cos(sum_m alpha_m p_m, q)`, where `alpha = softmax_m(cos(p_m, q))`.
 
-    Patches are `(n, M, d)`, and queries `(Q, d)` unit vectors. No pooled vector is built: its product with `q` follows
-    from the cosines, and its length from the patches' Gram matrix. A cosine ignores scale, so the softmax needs no
-    denominator.
+    The `patches` `p` are `(n, M, d)`, and the `queries` `q` are `(Q, d)` unit vectors. No pooled vector is built: its
+    product with `q` follows from the cosines, and its length from the patches' Gram matrix. A cosine ignores scale, so
+    the softmax needs no denominator.
     """
     count, size, device = len(patches), patches.shape[1], patches.device
     scores = patches.new_empty(count, len(queries))
@@ -35,7 +35,7 @@ def pooled_scores(patches: Tensor, queries: Tensor) -> Tensor:
 
 
 class PooledScorer(Scorer):
-    """Pairs scored by `pooled_scores`, from patches and a function from pair numbers to unit queries."""
+    """The scorer that applies `pooled_scores` to patches. `queries_of` maps pair numbers to unit queries."""
 
     def __init__(self, patches: Tensor, queries_of: Callable[[Tensor], Tensor]) -> None:
         self._patches, self._queries_of = patches, queries_of

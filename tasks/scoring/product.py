@@ -1,4 +1,4 @@
-"""Scores of pairs that each have a vector of their own."""
+"""Scoring pairs that each have a vector of their own, such as the embedding of a prompt."""
 
 from collections.abc import Callable
 
@@ -10,12 +10,12 @@ from tasks.matrices import multiply
 from tasks.scoring.ranking import as_product, pair_numbers
 from tasks.scoring.scorer import BlockScores, Scorer, score_dtype
 
-_LEAST_ROWS = 512  # with fewer, the product waits on memory for the keys
-_MOST_SCORES = 1 << 27
+_LEAST_ROWS = 512  # images per matrix product; with fewer, the time goes on reading the keys from memory
+_MOST_SCORES = 1 << 27  # the limit on how many scores are computed ahead
 
 
 class ProductScorer(Scorer):
-    """`score(pair) = query . key(pair)`, from `(n, d)` queries and a function from pair numbers to keys."""
+    """The scorer for `score(pair) = query . key(pair)`, given `(n, d)` queries. `keys_of` maps pair numbers to keys."""
 
     def __init__(self, queries: Tensor, keys_of: Callable[[Tensor], Tensor]) -> None:
         self._queries, self._keys_of = queries, keys_of
@@ -28,6 +28,7 @@ class ProductScorer(Scorer):
         if dtype != keys.dtype:
             keys = self._keys(pairs, dtype)
 
+        # Score more images than the caller asks for, and serve its next calls from `scores`, whose rows are `held`.
         ahead, held = min(_LEAST_ROWS, block_limit(_MOST_SCORES) // len(pairs)), range(0)
         scores = keys.new_empty(0)
 

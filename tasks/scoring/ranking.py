@@ -1,4 +1,4 @@
-"""The best few of a block of scores, and sets of pairs."""
+"""Finding the best few scores in a block, and working with masks of pairs."""
 
 from typing import NamedTuple, Self
 
@@ -9,27 +9,28 @@ from tasks.scoring.summary import NO_PAIR
 
 
 class Ranked(NamedTuple):
-    """`(n, k)` scores, best first, and the pair or column that each belongs to."""
+    """Each image's `(n, k)` best `scores`, best first, and in `places` the pair or column number of each score."""
 
     scores: Tensor
     places: Tensor
 
     @classmethod
     def empty(cls, count: int, k: int, device: torch.device) -> Self:
-        """A ranking with no candidates yet."""
+        """Return a ranking of `count` images that has no candidates yet."""
         scores = torch.full((count, k), -torch.inf, dtype=torch.float64, device=device)
         return cls(scores, torch.full((count, k), NO_PAIR, device=device))
 
     def put(self, rows: slice | Tensor, scores: Tensor, pairs: Tensor) -> None:
-        """Fill in `rows`. A score of minus infinity stands for no candidate."""
+        """Store the scores and pairs of the images in `rows`. A score of minus infinity stands for no candidate."""
         self.scores[rows] = scores.double()
         self.places[rows] = pairs.masked_fill(scores == -torch.inf, NO_PAIR)
 
 
 def best_columns(block: Tensor, k: int) -> Ranked:
-    """The `k` best of `(n, groups, width)` scores, as flat column numbers; the first of equals wins.
+    """Return each image's `k` best of `(n, groups, width)` scores, with their flattened column numbers.
 
-    A maximum is several times quicker than its position, so positions are sought only in the winning group.
+    The lower column wins a tie. Finding a maximum is several times faster than finding its position, so positions are
+    searched for only in the winning group.
     """
     count, _, width = block.shape
     images = torch.arange(count, device=block.device)
@@ -52,11 +53,11 @@ def best_columns(block: Tensor, k: int) -> Ranked:
 
 
 def as_product(mask: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The attributes and objects whose every combination makes up the `(A, O)` mask, if there are such."""
+    """Return the attributes and objects whose Cartesian product is the `(A, O)` mask, or None if it is no product."""
     attrs, objs = mask.any(dim=1).nonzero()[:, 0], mask.any(dim=0).nonzero()[:, 0]
     return (attrs, objs) if len(attrs) * len(objs) == int(mask.sum()) else None
 
 
 def pair_numbers(mask: Tensor) -> Tensor:
-    """The pairs of an `(A, O)` mask, in order."""
+    """Return the numbers of the pairs in an `(A, O)` mask, in ascending order."""
     return mask.flatten().nonzero()[:, 0]

@@ -1,4 +1,4 @@
-"""The interface of a method's scores, and the reduction that visits every candidate in blocks."""
+"""The `Scorer` interface, with a default summary that scores every candidate pair one block of images at a time."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,13 +15,13 @@ from tasks.scoring.summary import SOFTMAX_TEMPERATURE, Guesses, Summary
 BlockScores = Callable[[slice], Tensor]
 
 _LARGEST_FLOAT32_TERM = 256.0
-_LEAST_EXPONENT = -100.0  # in bits; anything lower adds nothing to a sum, and is slow to exponentiate
+_LEAST_EXPONENT = -100.0  # in base 2; anything lower adds nothing to a sum, and is slow to exponentiate
 
 
 def score_dtype(largest_term: Tensor) -> torch.dtype:
-    """float32, unless a score is a difference of terms so large that float32 would lose it.
+    """Return float32, or float64 if the terms of a score are so large that float32 would lose their difference.
 
-    That happens only to widely spread hyperbolic points.
+    Only widely spread hyperbolic points need float64.
 
     Raises:
         NumericalError: If the terms are not finite.
@@ -36,19 +36,20 @@ class Scorer(ABC):
 
     @abstractmethod
     def blocks(self, mask: Tensor) -> BlockScores:
-        """A function from a slice of the images to their scores for the pairs of the `(A, O)` mask.
+        """Return a function that gives the scores of a slice of the images for the pairs in the `(A, O)` mask.
 
-        Its result is `(images, groups, width)`, with the pairs in order along the last two axes however they are
-        grouped. The caller asks for each image once, in order, and may overwrite the result.
+        The function's result is `(images, groups, width)`. Any grouping is allowed, provided that flattening the last
+        two axes puts the pairs in ascending order. The caller asks for each image once, in order, and may overwrite the
+        result.
         """
 
     def summarise(
         self, true_pairs: Tensor, seen: Tensor, candidates: Tensor, *, k: int = 1, softmax: bool = True
     ) -> Summary:
-        """Reduce each image's scores.
+        """Reduce each image's scores to a `Summary`.
 
         Args:
-            true_pairs: `(n,)` each image's pair.
+            true_pairs: `(n,)` each image's true pair.
             seen: `(A, O)` whether a pair has a training image.
             candidates: `(A, O)` whether a pair competes.
             k: How many seen and how many unseen candidates to keep.
@@ -84,19 +85,19 @@ class Scorer(ABC):
 
 
 def gather_summary(seen: Ranked, unseen: Ranked, true_scores: Tensor, log_sum_exp: Tensor) -> Summary:
-    """Bring a summary's parts back from the device."""
+    """Copy the parts of a summary from the device, and return them as a `Summary` of NumPy arrays."""
     parts = (seen.places, seen.scores, unseen.places, unseen.scores, true_scores, log_sum_exp)
     return Summary(*(part.cpu().numpy() for part in parts))
 
 
 def guess_objects(scores: Tensor, true_pairs: Tensor) -> Guesses:
-    """Reduce `(n, O)` scores of objects."""
+    """Return each image's best object and its lead over the true object, given `(n, O)` object scores."""
     best, objects = scores.max(dim=1)
     true = scores.gather(1, true_pairs[:, None] % scores.shape[1])[:, 0]
     return Guesses(objects.cpu().numpy(), (best - true).double().cpu().numpy())
 
 
 def _sum_exp_(scores: Tensor, peak: Tensor) -> Tensor:
-    """Each row's sum of `exp((score - peak) / SOFTMAX_TEMPERATURE)`. It overwrites `scores`."""
+    """Return each row's sum of `exp((score - peak) / SOFTMAX_TEMPERATURE)`. This overwrites `scores`."""
     scores.sub_(peak[:, None].to(scores.dtype)).mul_(math.log2(math.e) / SOFTMAX_TEMPERATURE)
     return scores.clamp_min_(_LEAST_EXPONENT).exp2_().sum(dim=1).double()

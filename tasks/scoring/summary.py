@@ -1,4 +1,4 @@
-"""All that metrics need to know of an image."""
+"""The per-image records that scoring produces, which are all that the metrics need."""
 
 from dataclasses import dataclass
 
@@ -11,15 +11,18 @@ NO_PAIR = -1
 
 @dataclass(frozen=True)
 class Summary:
-    """The scores of `n` images. Where candidates run out, the pair is `NO_PAIR` and its score minus infinity.
+    """The best candidate pairs of `n` images, and the other scores that metrics need.
+
+    If there are fewer than `k` candidates, the remaining pairs are `NO_PAIR` and their scores are minus infinity.
 
     Attributes:
         seen_pairs: `(n, k)` the best seen candidates, best first.
         seen_scores: `(n, k)` their scores.
         unseen_pairs: `(n, k)` the best unseen candidates.
         unseen_scores: `(n, k)` their scores.
-        true_scores: `(n,)` the true pair's score. Where that pair is among the best, it has the same bits.
-        log_sum_exp: `(n,)` of `score / SOFTMAX_TEMPERATURE` over all candidates, or NaN if it was not asked for.
+        true_scores: `(n,)` the true pair's score. If that pair is among the best, the two scores are bit-identical.
+        log_sum_exp: `(n,)` the log-sum-exp of `score / SOFTMAX_TEMPERATURE` over all candidates. It may be NaN if it
+            was not asked for.
     """
 
     seen_pairs: NDArray[np.int64]
@@ -32,7 +35,12 @@ class Summary:
 
 @dataclass(frozen=True)
 class Guesses:
-    """The `(n,)` best `objects` of some images, and the `leads` of their scores over the true objects'."""
+    """The predicted objects of `n` images.
+
+    Attributes:
+        objects: `(n,)` the number of each image's best-scoring object.
+        leads: `(n,)` how far that object's score is above the true object's.
+    """
 
     objects: NDArray[np.int64]
     leads: NDArray[np.float64]
