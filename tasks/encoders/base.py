@@ -1,4 +1,4 @@
-"""What every kind of model in a sweep file provides."""
+"""The base classes of a sweep file's model entries, and the records that describe a model before it is loaded."""
 
 from __future__ import annotations
 
@@ -32,14 +32,15 @@ _SHORT_PRECISIONS = {"fp32": "float32", "fp16": "float16", "half": "float16", "b
 
 @dataclass(frozen=True)
 class Traits:
-    """What planning must know of a model.
+    """The facts about a model that planning needs.
 
     Attributes:
-        geometry: Its own geometry.
-        has_text: Whether it embeds prompts.
-        zero_shot: What its zero-shot scores read: the images' `vectors`; their `patches`, which only the loaded model
-            has; or patches that are `lost`, because its vectors come from a file.
-        lower_case: Whether its prompts must be put in lower case, because its tokenizer leaves that undone.
+        geometry: The model's native geometry.
+        has_text: Whether the model embeds prompts.
+        zero_shot: What zero-shot scores are computed from. `vectors` means the images' embeddings. `patches` means
+            patch features, which need the loaded model. `lost` means that patch features are needed but unavailable,
+            because the embeddings come from a file.
+        lower_case: Whether prompts must be put in lower case, because the model's tokenizer does not do so.
     """
 
     geometry: str
@@ -50,16 +51,18 @@ class Traits:
 
 @dataclass(frozen=True)
 class Weights:
-    """Exactly which weights a model has.
+    """An exact description of a model's weights.
 
     Attributes:
-        identity: Everything about them that determines the embeddings, as JSON values; no names or paths.
-        revision: Their commit or content hash, for the run's record.
-        traits: What they say of the model.
-        files: Every file that loading reads, under a relative path that would suit a copy of it.
-        warnings: What had to be assumed.
+        identity: Everything about the weights that determines the embeddings, as JSON values. It has no model names or
+            local paths.
+        revision: The weights' commit or content hash, for the run's record.
+        traits: The model's traits, as read from its files.
+        files: Every file that loading reads, keyed by a relative path at which a copy of the file could be stored.
+        warnings: Messages about anything that had to be assumed.
         digests: The hash of each of `files`, as it went into the identity.
-        former_identity: The identity that release 0.1.0 gave them and its fitted files name, if that differs.
+        former_identity: The identity that release 0.1.0 gave these weights, if it differs. The fitted files of that
+            release refer to the weights by it.
     """
 
     identity: Mapping[str, Any]
@@ -73,10 +76,10 @@ class Weights:
 
 @dataclass(frozen=True)
 class Lookup:
-    """How a spec may find out about its weights.
+    """What a spec needs in order to find and identify its weights.
 
     Attributes:
-        digest: A file's content hash.
+        digest: A function that returns a file's content hash.
         downloads: The folder for files that do not come from a model hub.
         online: Whether anything may be downloaded.
     """
@@ -93,13 +96,14 @@ class ModelSpec(Spec):
 
 
 class EncoderSpec(ModelSpec, ABC):
-    """A model that is run, rather than read from a file of embeddings.
+    """The entry of a model that orch runs, as opposed to embeddings that are read from a file.
 
     Attributes:
-        fix: How a user supplies the weights. It ends every message about them.
-        runs_own_code: Whether it is the user's code, which may read its files at any time, and may write to them.
-        precision: Of the image tower. `auto` is float32 on a CPU, and half precision on a GPU.
-        decoder: `auto` is `pil` on a CPU. On a GPU it is the quickest one that gives the same vectors.
+        fix: Advice on how to supply the weights. It is appended to every error message about the weights.
+        runs_own_code: Whether the model is the user's code, which may read its files at any time and may write to them.
+        precision: The precision of the image tower. `auto` is float32 on a CPU, and half precision on a GPU.
+        decoder: How image files are decoded. `auto` is `pil` on a CPU. On a GPU it is the quickest decoder that gives
+            the same vectors as `pil`.
         preprocess: What to change in the model's own preprocessing.
     """
 
@@ -120,35 +124,35 @@ class EncoderSpec(ModelSpec, ABC):
         """Find the weights, without loading them.
 
         Raises:
-            WeightsError: If they cannot be found.
+            WeightsError: If the weights cannot be found.
         """
-        digest = cache(lookup.digest)  # one answer for each file, even if it is being rewritten
-        with self._offering_fix():
+        digest = cache(lookup.digest)  # hash each file once, so that its hash is consistent even during a rewrite
+        with self._appending_fix():
             weights = self._identify(replace(lookup, digest=digest))
         return replace(weights, digests={name: digest(path) for name, path in weights.files.items()})
 
     def outlook(self, lookup: Lookup) -> Outlook:
-        """Say what the model will download and what it costs. Small files may be downloaded for that, but no weights.
+        """Return the model's downloads and its estimated cost. This may download small files, but no weights.
 
         Raises:
-            WeightsError: If such a file cannot be had.
+            WeightsError: If one of those small files cannot be obtained.
         """
-        with self._offering_fix():
+        with self._appending_fix():
             return self._outlook(lookup)
 
     def load(self, weights: Weights, device: device) -> Encoder:
         """Load the weights that `identify` found.
 
         Raises:
-            WeightsError: If they cannot be had, do not fit the model, or have changed since.
+            WeightsError: If the weights are unavailable, do not fit the model, or have changed since `identify`.
         """
         digests = {weights.files[name]: digest for name, digest in weights.digests.items()}
         guard = FileGuard(digests, spare_own_writes=self.runs_own_code)
         try:
-            with self._offering_fix():
+            with self._appending_fix():
                 encoder = self._load(weights, device)
         except Exception:
-            guard.check()  # a file that is half written explains any error
+            guard.check()  # if a file was being overwritten, report that as the cause instead
             raise
         if self.runs_own_code:
             encoder.guard = guard
@@ -160,12 +164,15 @@ class EncoderSpec(ModelSpec, ABC):
         return encoder
 
     def concerns(self, weights: Weights, modules: Collection[str]) -> Iterator[str]:
-        """Yield warnings, in words that follow the model's name, once loading it has imported these `modules`."""
+        """Yield warnings about the loaded model. Each completes a sentence that starts with the model's name.
+
+        `modules` are the names of the modules that were imported while the model was loading.
+        """
         yield from ()
 
     @abstractmethod
     def guess_traits(self) -> Traits:
-        """What the model's name suggests, for a plan that is made without its weights."""
+        """Guess the model's traits from its name, for a plan that is made without the weights."""
 
     def _outlook(self, lookup: Lookup) -> Outlook:
         return Outlook()
@@ -177,7 +184,7 @@ class EncoderSpec(ModelSpec, ABC):
     def _load(self, weights: Weights, device: device) -> Encoder: ...
 
     @contextmanager
-    def _offering_fix(self) -> Iterator[None]:
+    def _appending_fix(self) -> Iterator[None]:
         try:
             yield
         except WeightsError as error:
@@ -193,7 +200,7 @@ def _weights_source(text: str, info: ValidationInfo) -> str:
 
 
 def name_or_path(text: str, info: ValidationInfo) -> str:
-    """A name as it is, and a file or a folder as an absolute path."""
+    """Return an absolute path if `text` looks like a local file or folder, and otherwise the name itself."""
     path, name = locate(text, info), expand(text).strip()
     if name.startswith(HUB_SCHEME):
         return _weights_source(text, info)

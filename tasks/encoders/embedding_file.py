@@ -1,4 +1,4 @@
-"""The `.npz` format in which users bring embeddings, and `orch embed` exports them."""
+"""Reading and writing the `.npz` format in which users supply embeddings and `orch embed` exports them."""
 
 import zipfile
 import zlib
@@ -27,7 +27,7 @@ _UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 def write_embeddings(
     file: BinaryIO, images: Named, texts: Named | None, traits: Traits, curvature: float | None
 ) -> None:
-    """Write names with their vectors, and what a sweep file would otherwise have to say of them."""
+    """Write named image and text vectors, with the traits and curvature that a sweep file would otherwise give."""
     arrays: dict[str, Any] = {"format_version": FORMAT_VERSION, "geometry": traits.geometry}
     arrays["zero_shot"] = traits.zero_shot == "vectors"
     for kind, named in (("image", images), ("text", texts)):
@@ -37,13 +37,13 @@ def write_embeddings(
 
 
 class EmbeddingFile:
-    """An `.npz` with `images` and `image_embeddings`, and perhaps `texts` and `text_embeddings`."""
+    """An `.npz` file with the arrays `images` and `image_embeddings`, and optionally `texts` and `text_embeddings`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def header(self) -> tuple[Traits, float | None]:
-        """The traits and the curvature that the file states, or else the defaults. No vector is read."""
+        """Return the traits and the curvature that the file states, or their defaults. No vector is read."""
         with self._open() as arrays:
             if ("texts" in arrays) != ("text_embeddings" in arrays):
                 raise InputError(f"{self.path}: `texts` and `text_embeddings` go together. Save both, or neither.")
@@ -58,7 +58,7 @@ class EmbeddingFile:
             return traits, float(curvature) if 0 < curvature < np.inf else None
 
     def is_exported(self) -> bool:
-        """Whether `write_embeddings` wrote the file, going by its arrays."""
+        """Return whether the file has exactly the arrays that `write_embeddings` writes."""
         always = {"format_version", "geometry", "zero_shot", "images", "image_embeddings"}
         try:
             with self._open() as arrays:
@@ -67,17 +67,17 @@ class EmbeddingFile:
             return False
 
     def image_names(self) -> set[str]:
-        """Those that the file has a vector for."""
+        """Return the normalised names of the images that the file has a vector for."""
         with self._open() as arrays:
             return set(map(image_name, self._names(arrays, "image")))
 
     def images(self, names: Sequence[str]) -> NDArray[np.float32]:
-        """The vectors of these images."""
+        """Return the `(n, d)` vectors of the named images, in the order given."""
         fix = "`images` must hold the dataset's image names as its table writes them"
         return self._select("image", names, "image", fix)
 
     def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
-        """The vectors of these prompts."""
+        """Return the `(n, d)` vectors of the prompts, in the order given."""
         fix = "Add them to `texts`, or set `prompts` in the sweep file to the wording that was embedded"
         return self._select("text", prompts, "prompt", fix)
 
@@ -85,7 +85,7 @@ class EmbeddingFile:
         names, vectors = self._read(kind)
         rows: dict[str, int] = {}
         for row, name in enumerate(map(image_name, names) if kind == "image" else names):
-            if (other := rows.setdefault(name, row)) != row and not _alike(vectors[row], vectors[other]):
+            if (other := rows.setdefault(name, row)) != row and not _nearly_equal(vectors[row], vectors[other]):
                 raise InputError(f"{self.path}: `{kind}s` holds {name!r} twice, with different vectors. Keep one.")
         if missing := [repr(name) for name in dict.fromkeys(wanted) if name not in rows]:
             example = f" Its first is {names[0]!r}." if names else ""
@@ -148,6 +148,6 @@ class EmbeddingFile:
             raise InputError(f"{self.path}: `{name}` is damaged ({error}). Save the file again.") from None
 
 
-def _alike(first: NDArray[Any], second: NDArray[Any]) -> bool:
-    """Equal but for the rounding that differs from batch to batch."""
+def _nearly_equal(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """Return whether two vectors are equal up to the rounding error that differs from batch to batch."""
     return bool(np.linalg.norm(first.astype(float) - second) <= 1e-2 * np.linalg.norm(first.astype(float)))

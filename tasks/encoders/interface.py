@@ -1,4 +1,4 @@
-"""What passes between an encoder and the rest of the program. It imports neither torch nor pydantic."""
+"""The types that pass between an encoder and the rest of the program. They need neither torch nor pydantic."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# Both run from the most exact to the least.
+# Both lists are ordered from the most exact to the least exact.
 PRECISIONS = ("float32", "float16", "bfloat16")
 DECODERS = (
     "pil",  # PIL decodes, and the model's own preprocessing makes float32 inputs
@@ -16,7 +16,10 @@ DECODERS = (
 
 
 class Mode(NamedTuple):
-    """What the hardware adds to the identity of a model's image vectors. Those of different modes are never mixed."""
+    """The precision and the image decoder with which an encoder runs.
+
+    The mode is part of the identity of a model's image vectors, so vectors of different modes are never mixed.
+    """
 
     precision: str = "float32"
     decoder: str = "pil"
@@ -24,7 +27,7 @@ class Mode(NamedTuple):
 
 @dataclass(frozen=True)
 class Profile:
-    """What is known of a model only once it is loaded: its `curvature`, and the kind of `device` that it is on."""
+    """The facts that are known only once a model is loaded: its `curvature`, and the type of its `device`."""
 
     curvature: float | None
     device: str
@@ -32,13 +35,18 @@ class Profile:
 
 @dataclass(frozen=True)
 class Embedded:
-    """The `(n, d)` vectors of the inputs that could be embedded, in order, and why each other one could not."""
+    """The result of embedding some images or prompts.
+
+    Attributes:
+        vectors: The `(n, d)` vectors of the inputs that could be embedded, in input order.
+        rejected: The reason why each other input could not be embedded, by the input's index.
+    """
 
     vectors: NDArray[np.float32]
     rejected: dict[int, str]
 
 
 def flawed_rows(vectors: NDArray[np.float32]) -> dict[int, str]:
-    """The rows that no geometry can use, and what is wrong with each."""
+    """Return the rows of `(n, d)` vectors that are zero or not finite, as a mapping from index to description."""
     finite, zero = np.isfinite(vectors).all(axis=1), np.count_nonzero(vectors, axis=1) == 0
     return {int(row): "is zero" if zero[row] else "holds NaN or infinity" for row in np.flatnonzero(~finite | zero)}

@@ -19,12 +19,16 @@ if TYPE_CHECKING:
     from tasks.encoders.models.base import Encoder
 
 _FILE = "checkpoint"
-# The width and depth of each published image tower, by the end of its file's name. All see 197 tokens.
+# The width and depth of each published image tower, by the end of its file's name. Each tower takes 197 tokens.
 _TOWERS = {"vit_s": (384, 12), "vit_b": (768, 12), "vit_l": (1024, 24)}
 
 
 class MeruSpec(EncoderSpec):
-    """A `checkpoint`. It tells every size but the image tower's `heads`, which the published widths imply."""
+    """A model in a MERU-format `checkpoint`.
+
+    Every size is read from the checkpoint, except the image tower's number of attention `heads`. By default that is
+    inferred from the tower's width, as in the published models.
+    """
 
     fix = "To use a copy of your own, set `checkpoint` to its file, such as meru_vit_b.pth."
 

@@ -40,7 +40,11 @@ Architecture = Annotated[str, AfterValidator(_architecture)]
 
 
 class OpenClipSpec(EncoderSpec):
-    """An architecture `name` with its `pretrained` tag or file; or a folder or repository that describes itself."""
+    """A model of the open_clip library.
+
+    `name` is either an architecture, whose weights are given by a `pretrained` tag or file, or a folder or Hub
+    repository that has its own configuration.
+    """
 
     fix = "To use a copy of your own, set `pretrained` to its file, such as open_clip_model.safetensors."
 

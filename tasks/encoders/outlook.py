@@ -1,23 +1,24 @@
-"""What can be known of a model before its weights are downloaded: what it will fetch, and what running it costs."""
+"""Estimating a model's downloads and running cost before its weights are downloaded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tasks.checkpoints.hub import HubFile
 
-SHARED_PREFIX_TOKENS = 3  # about what a causal text tower computes for a pair prompt, once shared prefixes are done
+# Roughly how many tokens a causal text tower computes for each pair's prompt, given that prompts share their prefixes.
+SHARED_PREFIX_TOKENS = 3
 
 
 @dataclass(frozen=True)
 class Outlook:
-    """A model's downloads and its cost. A cost is None if the model's size is unknown.
+    """A model's downloads and its estimated cost.
 
     Attributes:
-        hub_files: The files that the machine which runs the sweep downloads, and sends to the workers.
-        worker_files: The files that each machine which embeds downloads for itself.
-        image_flops: About how many floating-point operations an image takes.
-        prompt_flops: The same for a prompt.
-        width: About how many numbers an embedding has.
+        hub_files: The files that the driver's machine downloads and sends to the workers.
+        worker_files: The files that each embedding machine downloads for itself.
+        image_flops: The approximate floating-point operations for one image, or None if the model's size is unknown.
+        prompt_flops: The approximate floating-point operations for one prompt.
+        width: The approximate number of dimensions of an embedding.
     """
 
     hub_files: Sequence[HubFile] = ()
@@ -28,5 +29,9 @@ class Outlook:
 
 
 def transformer_flops(width: int, depth: int, tokens: int) -> float:
-    """Count the operations of a transformer on one input: in each block, its twelve square matrices and attention."""
+    """Return the floating-point operations that a transformer needs for one input.
+
+    For each token, a block's weights (equal to twelve `width` by `width` matrices) cost `24 * width**2`, and its
+    attention costs `4 * tokens * width`.
+    """
     return float(depth * tokens * (24 * width**2 + 4 * tokens * width))

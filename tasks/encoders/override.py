@@ -1,4 +1,4 @@
-"""A model's `preprocess` key."""
+"""The `preprocess` key of a model's entry, which overrides parts of the model's own preprocessing."""
 
 from typing import Annotated, Any, Self
 
@@ -13,7 +13,7 @@ Mean = Annotated[float, Field(ge=0, le=1)]
 Deviation = Annotated[float, Field(gt=0, le=1)]
 
 
-def _three(given: Any) -> Any:
+def _per_channel(given: Any) -> Any:
     values = given if isinstance(given, list | tuple) else [given] * 3
     if len(values) != 3:
         raise ValueError("expected one number, or three for red, green and blue")
@@ -21,16 +21,16 @@ def _three(given: Any) -> Any:
 
 
 class PreprocessOverride(Spec):
-    """The fields of a `Preprocess` that differ from the model's own, and those of a `Rendering`."""
+    """Overrides for the fields of a model's `Preprocess` and `Rendering`. None keeps the model's own value."""
 
     resize: Side | None = None
     squash: bool | None = None
     crop: Side | None = None
-    mean: Annotated[tuple[Mean, ...], BeforeValidator(_three)] | None = None
-    std: Annotated[tuple[Deviation, ...], BeforeValidator(_three)] | None = None
+    mean: Annotated[tuple[Mean, ...], BeforeValidator(_per_channel)] | None = None
+    std: Annotated[tuple[Deviation, ...], BeforeValidator(_per_channel)] | None = None
     interpolation: Annotated[str, one_of(INTERPOLATIONS)] | None = None
     as_stored: bool | None = None
-    background: Annotated[tuple[Mean, ...], BeforeValidator(_three)] | None = None
+    background: Annotated[tuple[Mean, ...], BeforeValidator(_per_channel)] | None = None
 
     @model_validator(mode="after")
     def _check_crop(self) -> Self:
@@ -41,9 +41,9 @@ class PreprocessOverride(Spec):
         return self
 
     def changes(self) -> dict[str, Any]:
-        """The keys of the recipe that were given."""
+        """Return the fields of `Preprocess` that the user set, with their values."""
         return self.model_dump(exclude_none=True, exclude={"as_stored", "background"})
 
     def rendering(self) -> Rendering:
-        """Return how files become the pictures that the recipe starts from."""
+        """Return the settings that turn image files into the RGB pictures that preprocessing starts from."""
         return Rendering(bool(self.as_stored), self.background or WHITE)

@@ -1,4 +1,4 @@
-"""A user's own encoder, as `encoder: module:Class`."""
+"""The spec of a plug-in encoder: a user's own class, named as `encoder: module:Class`."""
 
 from __future__ import annotations
 
@@ -27,11 +27,12 @@ _CODE = "code/"
 
 
 class PluginSpec(EncoderSpec):
-    """A class that is made as `Class(device, **options)`.
+    """A user's encoder class, which is instantiated as `Class(device, **options)`.
 
     Attributes:
-        options: One that names a file or a folder counts by that one's content.
-        unhashed: The options whose folders do not count, because the class downloads or writes into them.
+        options: The class's keyword arguments. If an option names a file or a folder, the content is hashed into the
+            model's identity.
+        unhashed: The options whose folders are not hashed, because the class downloads or writes into them.
     """
 
     fix = "The manual's page on encoders gives the protocol."
@@ -58,7 +59,7 @@ class PluginSpec(EncoderSpec):
 
     @property
     def folder(self) -> Path:
-        """Where its module lies, unless that is installed."""
+        """The folder that holds the plug-in's module, unless the module is installed."""
         return self._folder
 
     def guess_traits(self) -> Traits:
@@ -94,15 +95,18 @@ class PluginSpec(EncoderSpec):
         digests = {name: lookup.digest(path) for name, path in (files | within).items()}
         options = {name: value for name, value in self.options.items() if not isinstance(value, Path)}
         former_identity = {"files": {name: digests[name] for name in former}, "options": options}
-        # A folder counts by its content alone, so that it can be moved.
-        options = {name: value for name, value in options.items() if not self._copy_of(name, within)}
+        # A folder is identified by its content and not by its path, so that it can be moved.
+        options = {name: value for name, value in options.items() if not self._folder_of_option(name, within)}
         revision = ", ".join(f"{Path(name).name} sha256:{digest}" for name, digest in digests.items())
         traits = Traits(geometry, has_text=bool(found.attributes.get("encode_texts")))
         identity = {"files": digests, "options": options}
         return Weights(identity, revision, traits, files | within, warnings, former_identity=former_identity)
 
     def _files_within_options(self) -> tuple[dict[str, Path], list[str]]:
-        """Return the files in the options' folders and those that their lists and mappings name, and any warnings."""
+        """Return the files that the options name indirectly, and warnings about folders that are too large to hash.
+
+        These are the files inside the options' folders, and the files named in the options' lists and mappings.
+        """
         files, warnings = dict[str, Path](), []
         for name in self.options:
             for number, path in enumerate(self._paths_of(name)):
@@ -118,12 +122,18 @@ class PluginSpec(EncoderSpec):
         return files, warnings
 
     def _paths_of(self, name: str) -> list[Path]:
-        """Return what an option names from the sweep's folder, or else from the plug-in's, as in `orch predict`."""
+        """Return the files and folders that an option names.
+
+        Paths are tried relative to the sweep's folder, and then to the plug-in's folder, as `orch predict` needs.
+        """
         value = None if name in self.unhashed else self.options[name]
         return list(named_paths(value, self._home)) or list(named_paths(value, self._folder))
 
-    def _copy_of(self, name: str, files: Mapping[str, Path]) -> str | None:
-        """If an option is a folder's path, return where that folder lies among `files`. A bare word stays a word."""
+    def _folder_of_option(self, name: str, files: Mapping[str, Path]) -> str | None:
+        """Return the path at which `files` has the folder that an option names, or None if it names no folder.
+
+        A value without a `/` is treated as a plain word, and also gives None.
+        """
         if isinstance(value := self.options[name], str) and "/" in value:
             for key, path in files.items():
                 if (inner := key.removeprefix(_option_folder(name, 0))) != key:
@@ -135,10 +145,10 @@ class PluginSpec(EncoderSpec):
         from tasks.encoders.models.plugin import Plugin
 
         name, file = next((name, file) for name, file in weights.files.items() if self._defines(name))
-        made = import_class(self.encoder, file.parents[name.count("/") - 1])
+        plugin_class = import_class(self.encoder, file.parents[name.count("/") - 1])
         paths = {n: weights.files[_option_file(n, path)] for n, path in self.options.items() if isinstance(path, Path)}
-        folders = {n: folder for n in self.options if (folder := self._copy_of(n, weights.files))}
-        return Plugin(made, self.options | paths | folders, weights.traits.geometry == "hyperbolic", device)
+        folders = {n: folder for n in self.options if (folder := self._folder_of_option(n, weights.files))}
+        return Plugin(plugin_class, self.options | paths | folders, weights.traits.geometry == "hyperbolic", device)
 
     def _defines(self, name: str) -> bool:
         module = _CODE + self.encoder.partition(":")[0].replace(".", "/")

@@ -16,7 +16,10 @@ from tasks.study.geometries import GEOMETRIES
 
 
 class PrecomputedSpec(ModelSpec):
-    """Embeddings at `path`, where `{dataset}` stands for the dataset's name. Keys override what the file says."""
+    """Embeddings in the file at `path`, in which `{dataset}` stands for the dataset's name.
+
+    `geometry` and `curvature` override the values that the file states.
+    """
 
     path: SweepPath
     geometry: Annotated[str, one_of(GEOMETRIES)] | None = None
@@ -29,11 +32,11 @@ class PrecomputedSpec(ModelSpec):
         return self
 
     def guess_traits(self) -> Traits:
-        """For a plan that is made without the file."""
+        """Guess the model's traits, for a plan that is made without the file."""
         return Traits(self.geometry or "euclidean", has_text=True)
 
     def describe(self, dataset: str) -> tuple[Traits, float | None]:
-        """The model's traits and curvature, from its keys and the dataset's file."""
+        """Return the model's traits and curvature, from this entry's keys and the dataset's file of embeddings."""
         file = self.file_for(dataset)
         traits, curvature = file.header()
         geometry = self.geometry or traits.geometry
@@ -50,6 +53,6 @@ class PrecomputedSpec(ModelSpec):
         return replace(traits, geometry=geometry), curvature
 
     def file_for(self, dataset: str) -> EmbeddingFile:
-        """The dataset's file. It is not opened yet."""
+        """Return the dataset's file of embeddings, without opening it."""
         plain, safe = (Path(str(self.path).replace("{dataset}", name)) for name in (dataset, file_name(dataset)))
         return EmbeddingFile(safe if safe != plain and os.path.isfile(safe) else plain)  # noqa: PTH113

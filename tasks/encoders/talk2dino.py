@@ -34,7 +34,11 @@ _FILE = "projection/weights"
 
 
 class Talk2DinoSpec(TransformersSpec):
-    """A DINOv2 `name`, its `projection`, and the open_clip model whose text features that takes."""
+    """A Talk2DINO model.
+
+    `name` is the DINOv2 backbone. `projection` maps text features into the backbone's space. `text_name` and
+    `text_pretrained` give the open_clip model that computes those text features.
+    """
 
     fix = (
         "To use copies of your own, set `name` to DINOv2's folder, `projection` to Talk2DINO's .pth file, and "
@@ -51,7 +55,7 @@ class Talk2DinoSpec(TransformersSpec):
 
     def _outlook(self, lookup: Lookup) -> Outlook:
         image, text = super()._outlook(lookup), self._text_model()._outlook(lookup)
-        self._projection_file(lookup)  # it is small, and only downloading it shows that its address answers
+        self._projection_file(lookup)  # the file is small, and downloading it is the only check of its URL
         return replace(image, hub_files=text.hub_files, prompt_flops=text.prompt_flops)
 
     def _projection_file(self, lookup: Lookup) -> Path:
@@ -80,7 +84,11 @@ class Talk2DinoSpec(TransformersSpec):
             return Talk2Dino(*source, self.pooling, text.text_tower, weights.files[_FILE], device)
 
     def _text_model(self) -> OpenClipSpec:
-        """The projections were trained on OpenAI's weights, so a bare file is taken to need QuickGELU."""
+        """Return the spec of the open_clip model that embeds the prompts.
+
+        The projections were trained on OpenAI's weights, so a file without a configuration is assumed to need
+        QuickGELU.
+        """
         built_in = self.text_name in architectures()
         pretrained = self.text_pretrained or ("openai" if built_in else None)
         return OpenClipSpec.model_construct(name=self.text_name, pretrained=pretrained, quick_gelu=built_in or None)
@@ -101,6 +109,7 @@ class Talk2DinoSpec(TransformersSpec):
 
 
 def _flaw(blob: str, file: Path) -> str | None:
+    """Describe how a file differs from the published one with the git blob id `blob`, or return None if it matches."""
     content = file.read_bytes()
     found = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
     return None if found == blob else f"is not the published one (its git blob id is {found}, not {blob})"

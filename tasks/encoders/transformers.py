@@ -38,7 +38,10 @@ _BACKBONE, _DUAL = Traits("euclidean", has_text=False), Traits("spherical", has_
 
 
 class TransformersSpec(EncoderSpec):
-    """A repository or folder `name`. A repository stays at the commit that was first downloaded, or at `revision`."""
+    """A model of the transformers library. `name` is a Hub repository or a local folder.
+
+    A repository is pinned to `revision`, or else to the commit that was first downloaded.
+    """
 
     fix = "To use a copy of your own, set `name` to a folder written by `save_pretrained`."
 
@@ -94,7 +97,8 @@ class TransformersSpec(EncoderSpec):
     def _loading(self, weights: Weights) -> Iterator[tuple[str, str | None]]:
         """Yield the name and the revision for `from_pretrained`.
 
-        The library reports weights that the Hub refuses it as absent, so after a failure the Hub is asked why.
+        If the Hub refuses access to the weights, transformers reports them as absent. So after a failure, this asks the
+        Hub for the real reason.
         """
         if "commit" not in weights.identity:
             yield str(weights.files[_CONFIG].parent), None
@@ -108,10 +112,10 @@ class TransformersSpec(EncoderSpec):
 
 
 def _traits(config: dict[str, Any]) -> Traits:
-    """Tell a model's traits from its `config.json`.
+    """Return a model's traits, given its `config.json`.
 
-    SigLIP 2 has the `model_type` of the first SigLIP, and differs in using Gemma's tokenizer. It was trained on lower
-    case, and that tokenizer keeps capitals.
+    SigLIP 2 has the same `model_type` as the first SigLIP, and is recognised by its use of Gemma's tokenizer. It was
+    trained on lower-case text but that tokenizer keeps capitals, so its prompts must be put in lower case.
     """
     if config.get("model_type") not in _WITH_TEXT:
         return _BACKBONE

@@ -1,4 +1,4 @@
-"""A loaded model, as the embedder uses it."""
+"""The base class of loaded models, which is the interface that `Embedder` uses."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -21,15 +21,16 @@ _ESSENTIALS = ("resize", "crop", "mean", "std")
 
 
 class Encoder:
-    """An image tower, with what comes before and after it; and perhaps a text tower.
+    """A loaded model: an image tower with its preprocessing and pooling, and optionally a text tower.
 
     Attributes:
-        tower: From `(n, 3, height, width)` inputs to features, in float32.
-        preprocess: The model's recipe, if its preprocessing can be put as one. The GPU's path needs it.
-        curvature: The `c` of a hyperbolic model.
+        tower: The float32 network that maps `(n, 3, height, width)` inputs to features.
+        preprocess: The model's preprocessing recipe, or None if a `Preprocess` cannot express it. The `uint8` and
+            `nvjpeg` decoders need a recipe.
+        curvature: The curvature `c` of a hyperbolic model.
         thread_safe: Whether several threads may run the tower at once.
-        rendering: How it wants image files turned into pixels.
-        guard: What watches its files, if it may still read them after it is loaded.
+        rendering: How image files are turned into RGB pixels for this model.
+        guard: The guard that watches the model's files, if the model may still read them after it is loaded.
     """
 
     curvature: float | None = None
@@ -38,14 +39,18 @@ class Encoder:
     thread_safe = True
 
     def __init__(self, tower: nn.Module, preprocess: Preprocess | None, transform: Transform | None = None) -> None:
-        """`transform` is the library's own preprocessing. It is preferred, so that features match exactly."""
+        """Wrap an image tower.
+
+        `transform` is the preprocessing of the model's own library. It is preferred to `preprocess`, so that the
+        features match the library's exactly.
+        """
         self.tower, self.preprocess, self._transform = tower.eval(), preprocess, transform
 
     def override(self, changes: Mapping[str, Any]) -> None:
-        """Change fields of the recipe.
+        """Change some fields of the preprocessing recipe.
 
         Raises:
-            WeightsError: If no whole recipe results.
+            WeightsError: If the resulting recipe is incomplete, or its crop is larger than its resized image.
         """
         if self.preprocess is None and (lacking := [key for key in _ESSENTIALS if key not in changes]):
             raise WeightsError(
@@ -57,36 +62,39 @@ class Encoder:
         self.preprocess, self._transform = recipe, None
 
     def check_files(self) -> None:
-        """Raise a `WeightsError` if what it has computed may come from other files than those that were hashed."""
+        """Raise a `WeightsError` if the model's files have changed since they were hashed."""
         if self.guard:
             self.guard.check()
 
     def transform(self, image: Image) -> Tensor:
-        """An RGB image as the `(3, height, width)` input of the tower."""
+        """Convert an RGB image to the tower's `(3, height, width)` input."""
         if self.preprocess and (self._transform is None or is_oblong(*image.size)):
             return torch.from_numpy(self.preprocess.apply(image))
         assert self._transform is not None
         return self._transform(image)
 
     def tower_in(self, dtype: torch.dtype) -> Tower:
-        """The tower for inputs of `dtype`."""
+        """Return a version of the image tower that takes inputs of `dtype`."""
         return self.tower if dtype == torch.float32 else copy.deepcopy(self.tower).to(dtype)
 
     def finish(self, features: Tensor) -> Tensor:
-        """The tower's output, in any precision, as `(n, d)` stored vectors in float32."""
+        """Convert the tower's output, in any precision, to the `(n, d)` float32 vectors that are stored."""
         return features.float()
 
     def patches(self, features: Tensor) -> Tensor:
-        """The tower's output as `(n, patches, d)` in float32, for a model whose zero-shot scores read those."""
+        """Convert the tower's output to `(n, patches, d)` float32 features, for zero-shot scores that use patches."""
         raise NotImplementedError(f"{type(self).__name__} has no patches")
 
     def encode_texts(self, prompts: Sequence[str]) -> Tensor:
-        """`(n, d)` stored vectors, for a model with text."""
+        """Return the `(n, d)` vectors that are stored for the prompts. Only a model with a text tower has them."""
         raise NotImplementedError(f"{type(self).__name__} has no text tower")
 
 
 class Call(nn.Module):
-    """A function of some modules and the pixels, as a module whose copies use their own weights."""
+    """A module that computes `function(*parts, pixels)`.
+
+    The parts are registered as submodules, so a deep copy of this module uses its own copies of their weights.
+    """
 
     def __init__(self, function: Callable[..., Tensor], *parts: nn.Module) -> None:
         super().__init__()

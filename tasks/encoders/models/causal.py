@@ -1,8 +1,9 @@
-"""Running a causal text transformer once for each distinct prefix, with no padding.
+"""Running a causal text transformer once for each distinct prefix of the prompts, with no padding.
 
-A token's state depends only on the tokens before it. So prompts form a tree of prefixes, and each node is computed
-once. In sorted order the nodes come depth first. A run of them then attends only to itself and to the ancestors of its
-first node, so attention is a small masked product for each run.
+A token's state depends only on the tokens before it. The prompts therefore form a prefix tree, and each node of the
+tree is computed once. Sorting the prompts puts the nodes in depth-first order. The nodes are then cut into runs of
+`_RUN` consecutive nodes. A run attends only to itself and to the ancestors of its first node, so attention is one small
+masked matrix product for each run.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -24,12 +25,12 @@ _TOLERANCE = 1e-4
 
 @dataclass(frozen=True)
 class Layer:
-    """One block, split around its attention.
+    """One transformer block, split into the steps before and after its attention.
 
     Attributes:
-        heads: How many attention heads it has.
-        project: From `(n, d)` states to their queries, keys and values.
-        finish: From the states and what they attended to, to the next states.
+        heads: The number of attention heads.
+        project: Maps `(n, d)` states to their queries, keys and values.
+        finish: Maps the states and the attention's output to the next layer's states.
     """
 
     heads: int
@@ -39,14 +40,14 @@ class Layer:
 
 @dataclass(frozen=True)
 class CausalTower:
-    """A text tower that is read at each prompt's last token.
+    """A causal text tower whose features come from each prompt's last token.
 
     Attributes:
-        tokenize: Each prompt's tokens, up to the one that is read.
-        token_vectors: `(vocabulary, d)`.
-        position_vectors: `(context, d)`.
-        layers: The blocks.
-        read: From `(n, d)` last states to features.
+        tokenize: Returns each prompt's tokens, ending with the token whose state gives the features.
+        token_vectors: The `(vocabulary, d)` token embeddings.
+        position_vectors: The `(context, d)` position embeddings.
+        layers: The transformer blocks.
+        read: Maps the `(n, d)` final states of the last tokens to features.
     """
 
     tokenize: Callable[[Sequence[str]], list[Tokens]]
@@ -56,14 +57,17 @@ class CausalTower:
     read: Callable[[Tensor], Tensor]
 
     def __call__(self, prompts: Sequence[str]) -> Tensor:
-        """`(n, d)` features."""
+        """Return the `(n, d)` features of the prompts."""
         device, sequences = self.token_vectors.device, self.tokenize(prompts)
         rows = {tokens: row for row, tokens in enumerate(sorted(set(sequences)))}
         trees = _trees(list(rows), _MOST_NODES.get(device.type, _MOST_ACCELERATOR_NODES))
         return torch.cat([self._features(tree) for tree in trees])[[rows[tokens] for tokens in sequences]]
 
     def reproduces(self, own: Callable[[Sequence[str]], Tensor]) -> bool:
-        """Whether this gives a library's `own` features. If not, the model is not built as it was taken to be."""
+        """Return whether this tower gives the same features as `own`, the library's encoder, on some test prompts.
+
+        A mismatch means that the model does not have the architecture that this class assumes.
+        """
         with torch.inference_mode():
             found, wanted = self(_PROBES), own(_PROBES)
         return found.shape == wanted.shape and bool((found - wanted).norm() <= _TOLERANCE * wanted.norm())
@@ -75,21 +79,21 @@ class CausalTower:
         states = self.token_vectors[tokens] + self.position_vectors[depths]
         for layer in self.layers:
             attended = runs.attend(layer.heads, *layer.project(states))
-            if layer is self.layers[-1]:  # nothing reads the other nodes any more
+            if layer is self.layers[-1]:  # only the prompts' last tokens are needed from here on
                 states, attended = states[ends], attended[ends]
             states = layer.finish(states, attended)
         return self.read(states)
 
 
 class _Tree:
-    """The distinct prefixes of sorted sequences, depth first. `ends` are the nodes of the whole sequences."""
+    """The prefix tree of some sorted token sequences, with its nodes in depth-first order."""
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
         self.depths: list[int] = []
-        self.ends: list[int] = []
-        self.stops: list[int] = []  # the node after each one's last descendant
-        self.ancestors: list[list[int]] = []  # of each run's first node
+        self.ends: list[int] = []  # the last node of each sequence
+        self.stops: list[int] = []  # for each node, the index just past its last descendant
+        self.ancestors: list[list[int]] = []  # for each run, the ancestors of its first node
         self._path: list[int] = []
 
     def add(self, sequence: Tokens) -> None:
@@ -121,7 +125,12 @@ def _trees(sequences: Sequence[Tokens], most_nodes: int) -> Iterator[_Tree]:
 
 @dataclass(frozen=True)
 class _Runs:
-    """For each run, the `(runs, keys)` nodes that it may attend to, and a `(runs, 1, _RUN, keys)` mask."""
+    """The attention pattern of a prefix tree whose nodes are cut into runs.
+
+    Attributes:
+        keys: `(runs, keys)` the nodes that each run may attend to.
+        mask: `(runs, 1, _RUN, keys)` which of those nodes each node of the run attends to.
+    """
 
     keys: Tensor
     mask: Tensor
@@ -133,7 +142,7 @@ class _Runs:
         own = torch.arange(len(above) * _RUN, device=device).view(-1, _RUN)
         keys = torch.cat([torch.tensor(above, dtype=torch.long, device=device), own], dim=1)
         real, keys = (keys >= 0) & (keys < count), keys.clamp(0, count - 1)
-        # The last run is filled up with copies of the last node, so that no query is without a key.
+        # The last run is padded with copies of the last node, so that every query has at least one key.
         queries, stops = own.clamp_max(count - 1)[:, :, None], torch.tensor(tree.stops, device=device)
         return cls(keys, (real[:, None] & (keys[:, None] <= queries) & (queries < stops[keys][:, None]))[:, None])
 

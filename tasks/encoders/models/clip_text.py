@@ -1,4 +1,4 @@
-"""open_clip's tokenizer and transformer blocks, as the parts of a `CausalTower`."""
+"""Adapters that make open_clip's tokenizer and transformer blocks usable in a `CausalTower`."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -12,7 +12,7 @@ from tasks.encoders.models.causal import Layer, Tokens
 
 
 class WordTokenizer:
-    """Gives a `SimpleTokenizer`'s tokens up to the end token, and cleans and splits each distinct word only once."""
+    """A quicker wrapper of `SimpleTokenizer`, which encodes each distinct word only once and adds no padding."""
 
     def __init__(self, tokenizer: SimpleTokenizer) -> None:
         self._tokenizer, self._word = tokenizer, cache(tokenizer.encode)
@@ -22,17 +22,18 @@ class WordTokenizer:
 
     def _tokens(self, prompt: str) -> Tokens:
         start, end = self._tokenizer.sot_token_id, self._tokenizer.eot_token_id
-        # No token spans a space, but mending mojibake and HTML entities may look across one.
+        # No token spans a space, so words can be encoded one by one. The tokenizer's repair of mojibake and HTML
+        # entities may look across a space, so a prompt that could need repair is encoded whole.
         if prompt.isascii() and prompt.isprintable() and "&" not in prompt:
             inner = [token for word in prompt.split() for token in self._word(word)]
         else:
             inner = self._tokenizer.encode(prompt)
         tokens = (start, *inner[: self._tokenizer.context_length - 2], end)
-        return tokens[: tokens.index(max(tokens)) + 1]  # the model is read at the highest token
+        return tokens[: tokens.index(max(tokens)) + 1]  # CLIP takes its features from the token with the highest id
 
 
 def split_block(block: Any) -> Layer:
-    """One of open_clip's `ResidualAttentionBlock`s."""
+    """Convert one of open_clip's `ResidualAttentionBlock`s to a `Layer`."""
     attention = block.attn
 
     def project(states: Tensor) -> Sequence[Tensor]:

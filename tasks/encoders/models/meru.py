@@ -21,13 +21,17 @@ from tasks.images.preprocess import Preprocess
 
 _KIND = "a MERU-format checkpoint"
 _HEAD_WIDTH = 64
-_SMALL_HEADS = {384: 12}  # these ViT-S have twice timm's heads
+_SMALL_HEADS = {384: 12}  # the published ViT-S models have twice as many heads as timm's
 _UNUSED = ("logit_scale", "textual.attn_mask")
 _HYPERBOLIC = ("curv", "visual_alpha", "textual_alpha")
 
 
 class Meru(Encoder):
-    """The space coordinates of a hyperbolic model's points, or the baseline's unnormalised features."""
+    """A loaded MERU-format model.
+
+    A hyperbolic model's vectors are the space coordinates of its points. The CLIP baseline's vectors are its
+    unnormalised features.
+    """
 
     def __init__(self, file: Path, hyperbolic: bool, heads: int | None, device: torch.device) -> None:
         state = {key: value for key, value in read_state(file).items() if key not in _UNUSED}
@@ -51,13 +55,16 @@ class Meru(Encoder):
         )
 
     def finish(self, features: Tensor) -> Tensor:
-        return self._place(features, "visual_alpha")
+        return self._to_points(features, "visual_alpha")
 
     def encode_texts(self, prompts: Sequence[str]) -> Tensor:
-        return self._place(self._text_tower(prompts), "textual_alpha")
+        return self._to_points(self._text_tower(prompts), "textual_alpha")
 
-    def _place(self, features: Tensor, log_scale: str) -> Tensor:
-        """Scale, and take Exp at the origin. `tasks.geometry` has that too, but encoders must run without geoopt."""
+    def _to_points(self, features: Tensor, log_scale: str) -> Tensor:
+        """Scale the features and apply the exponential map at the origin. The baseline's features are unchanged.
+
+        `tasks.geometry` has the same map, but encoders must run without geoopt.
+        """
         if self.curvature is None:
             return features.float()
         tangents = features.double() * getattr(self._model, log_scale).double().exp()
@@ -66,7 +73,7 @@ class Meru(Encoder):
 
 
 def _build(state: State, hyperbolic: bool, heads: int | None) -> Any:
-    """Modules of the sizes that `state` shows, under its names."""
+    """Build a model whose sizes and parameter names match `state`. The weights are not loaded into it."""
 
     def depth(prefix: str) -> int:
         return len({key.removeprefix(prefix).partition(".")[0] for key in state if key.startswith(prefix)})
@@ -96,6 +103,7 @@ def _build(state: State, hyperbolic: bool, heads: int | None) -> Any:
     model.textual_proj = nn.Linear(text_width, shared_width, bias=False)
     for name in ("pixel_mean", "pixel_std"):
         model.register_buffer(name, torch.empty(3, 1, 1))
-    for name in _HYPERBOLIC * hyperbolic:
-        model.register_buffer(name, torch.empty(()))
+    if hyperbolic:
+        for name in _HYPERBOLIC:
+            model.register_buffer(name, torch.empty(()))
     return model

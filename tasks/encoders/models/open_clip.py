@@ -26,13 +26,13 @@ from tasks.images.preprocess import INTERPOLATIONS, Preprocess
 
 TextTower = Callable[[Sequence[str]], Tensor]
 
-# Entries that older files have or lack, and that no feature passes through.
+# State dict entries that do not affect the features, and that only some checkpoints have.
 _UNUSED = ("logit_scale", "logit_bias", "position_ids", "input_resolution", "context_length", "vocab_size")
 _PADDED_BATCH = 256
 
 
 class OpenClip(Encoder):
-    """Both towers' features, unnormalised."""
+    """A loaded open_clip model. Its image and text vectors are the towers' unnormalised features."""
 
     def __init__(
         self,
@@ -42,12 +42,12 @@ class OpenClip(Encoder):
         file: Path,
         device: torch.device,
     ) -> None:
-        """`name` is the one from which open_clip finds the tokenizer."""
+        """Build the architecture and load the weights in `file`. open_clip finds the tokenizer from `name`."""
         logging.getLogger("open_clip").setLevel(logging.ERROR)  # it would warn that the model starts without weights
         state = read_state(file)
         try:
             model, tokenizer = _build(architecture), open_clip.get_tokenizer(name)
-        except Exception as error:  # an architecture may need files from the hub, or be none for images
+        except Exception as error:  # an architecture may need files from the hub, or may not be an image model
             raise WeightsError(f"open_clip cannot build {name}: {hub_refusal(error) or first_line(error)}") from error
         load_exactly(model, _modernised(model, state), file, f"a checkpoint of {name.removeprefix('local-dir:')}")
         model.to(device).eval()
@@ -67,7 +67,10 @@ def _build(architecture: Mapping[str, Any]) -> Any:
 
 
 def _modernised(model: nn.Module, state: State) -> State:
-    """Under today's names. Unlike open_clip's own loader, this never resizes weights that are of another model."""
+    """Return the state dict with its keys renamed to those of the installed open_clip.
+
+    Unlike open_clip's own loader, this never resizes weights to make them fit a different model.
+    """
     state = convert_state_dict(model, state)
     if "positional_embedding" in state and not hasattr(model, "positional_embedding"):
         state = convert_to_custom_text_state_dict(state)

@@ -17,7 +17,10 @@ _TEXT_BATCH = 256
 
 
 class Plugin(Encoder):
-    """An instance of a class with `encode_images`, and perhaps `preprocess` or `transform`, and `encode_texts`."""
+    """An adapter for an instance of a user's encoder class.
+
+    The class has `encode_images`. It may also have `preprocess` or `transform`, and `encode_texts`.
+    """
 
     thread_safe = False
 
@@ -46,7 +49,7 @@ class Plugin(Encoder):
                 raise WeightsError(
                     f"{'.'.join(map(str, [made.__name__, 'preprocess', *first['loc']]))}: {first['msg']}"
                 ) from None
-            if given.as_stored is not None or given.background:  # the cache's keys need them before any code runs
+            if given.as_stored is not None or given.background:  # cache keys need these before the plug-in is loaded
                 raise WeightsError(
                     "`as_stored` and `background` belong in the sweep file's `preprocess`, not the class's"
                 )

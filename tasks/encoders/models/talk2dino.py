@@ -1,4 +1,4 @@
-"""Running Talk2DINO: DINOv2 for images, and a small network that takes CLIP's text features to its space."""
+"""Running Talk2DINO: DINOv2 for images, and a small network that maps CLIP's text features into DINOv2's space."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,11 @@ from tasks.encoders.models.transformers import Backbone
 
 
 class Talk2Dino(Backbone):
-    """Images are embedded as by the backbone alone: never pooled by a text, which could only be their label."""
+    """A loaded Talk2DINO model.
+
+    Images are embedded by the backbone alone. Their pooling is never guided by a text, because the only text available
+    for an image would be its label.
+    """
 
     def __init__(
         self, name: str, revision: str | None, pooling: str, text_tower: TextTower, file: Path, device: torch.device

@@ -15,7 +15,7 @@ from tasks.encoders.models.causal import CausalTower, Layer, Tokens
 from tasks.errors import WeightsError, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess
 
-# Weights that no embedding passes through, and that checkpoints saved with another head lack.
+# Weights that do not affect the embeddings. A checkpoint that was saved with another head may lack them.
 _UNUSED = ("pooler.", "mask_token", "position_ids")
 _SPECIAL_TOKENS = ("cls_token", "class_embedding", "distillation_token", "register_tokens")
 _PADDED_BATCH = 256
@@ -23,7 +23,7 @@ _LEAST_VOCABULARY = 16
 
 
 class Backbone(Encoder):
-    """The class token, or the mean patch, of a model's last layer."""
+    """A vision-only model. An image's vector is the class token, or the mean of the patches, of the last layer."""
 
     def __init__(self, name: str, revision: str | None, pooling: str, device: torch.device) -> None:
         model, processor = _load_model(name, revision), _fetch(transformers.AutoImageProcessor, name, revision)
@@ -48,15 +48,13 @@ class Backbone(Encoder):
 
 
 class DualEncoder(Encoder):
-    """The unnormalised image and text features of a CLIP or a SigLIP."""
+    """A CLIP or SigLIP model. Its image and text vectors are the towers' unnormalised features."""
 
     def __init__(self, name: str, revision: str | None, device: torch.device) -> None:
-        model, processor = (
-            _load_model(name, revision).to(device),
-            _fetch(transformers.AutoImageProcessor, name, revision),
-        )
+        model = _load_model(name, revision).to(device)
+        processor = _fetch(transformers.AutoImageProcessor, name, revision)
         self._model, self._tokenizer = model, _fetch(transformers.AutoTokenizer, name, revision)
-        if len(self._tokenizer) < _LEAST_VOCABULARY:  # without its files, the library makes an empty one
+        if len(self._tokenizer) < _LEAST_VOCABULARY:  # transformers makes an empty tokenizer if its files are missing
             raise WeightsError(f"{name} has no tokenizer. Save the model's processor beside it")
         self._context = model.config.text_config.max_position_embeddings
         tower = Call(lambda model, pixels: model.get_image_features(pixel_values=pixels).pooler_output, model)
@@ -68,7 +66,10 @@ class DualEncoder(Encoder):
         return self.text_tower(prompts)
 
     def _padded(self, prompts: Sequence[str]) -> Tensor:
-        """Padded to the full length and unmasked, as SigLIP was trained. A causal tower never sees the padding."""
+        """Embed prompts that are padded to the full context length, with no attention mask.
+
+        SigLIP was trained this way. In a causal tower such as CLIP's, the padding does not affect the features.
+        """
         options = {"padding": "max_length", "truncation": True, "max_length": self._context, "return_tensors": "pt"}
         batches = self._tokenizer(list(prompts), **options)["input_ids"].to(self._model.device).split(_PADDED_BATCH)
         return torch.cat([self._model.get_text_features(input_ids=tokens).pooler_output for tokens in batches])
@@ -116,12 +117,13 @@ def _load_model(name: str, revision: str | None) -> Any:
     model, report = _fetch(transformers.AutoModel, name, revision, **options)
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED)):
         raise WeightsError(f"{name} lacks {len(missing)} of its model's weights, such as {missing[0]}")
-    # The head of another task is left over rightly; a layer that the configuration forgot is not.
+    # Unused weights are fine if they are another task's head, but not if they are a layer that the configuration omits.
     own = tuple(f"{child}." for child, _ in model.named_children())
     extra = (key.removeprefix(f"{model.base_model_prefix}.") for key in report["unexpected_keys"])
     if left := sorted(key for key in extra if key.startswith(own) and not any(part in key for part in _UNUSED)):
         raise WeightsError(f"{name} has {len(left)} weights that its config.json has no place for, such as {left[0]}")
-    if revision is None:  # the library maps a folder's files into memory, where overwriting them would change the model
+    if revision is None:
+        # transformers memory-maps a local folder's files. Copy the tensors, or overwriting a file would change them.
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.clone()
     return model
@@ -132,7 +134,7 @@ def _process(processor: Any, image: Image) -> Tensor:
 
 
 def _recipe(processor: Any) -> Preprocess | None:
-    """A processor's settings, if they are those of a resize, a square crop and a normalisation."""
+    """Return an image processor's `Preprocess`, or None unless it does a resize, a square crop and a normalisation."""
     settings = processor.to_dict()
     size, crop_size = dict(settings.get("size") or {}), dict(settings.get("crop_size") or {})
     method = next((name for name, code in INTERPOLATIONS.items() if code == settings.get("resample")), None)
@@ -142,13 +144,13 @@ def _recipe(processor: Any) -> Preprocess | None:
     resize = size.get("height") if squash else size["shortest_edge"]
     if not resize or size.get("longest_edge") or size.get("width") not in (None, resize):
         return None
-    if settings.get("crop_pct") and not squash:  # as ConvNeXt and ResNet have it
+    if settings.get("crop_pct") and not squash:  # the convention of ConvNeXt and ResNet
         crop, squash = resize, resize >= 384
         resize = resize if squash else int(resize / settings["crop_pct"])
     elif settings.get("do_center_crop") and crop_size.get("height") == crop_size.get("width"):
         crop = crop_size.get("height", 0)
     else:
-        crop = resize * squash
+        crop = resize if squash else 0
     by_torch = getattr(processor, "backend", None) == "torchvision"
     mean, std = (
         torch.tensor(settings[key], dtype=torch.float64).expand(3).tolist() for key in ("image_mean", "image_std")

@@ -1,1 +1,4 @@
-"""Feeding a loaded model quickly. It needs torch, torchvision and PIL alone, so it runs on a bare GPU machine."""
+"""Running a loaded model quickly on images and prompts.
+
+This package needs only torch, torchvision and PIL, so it runs on a GPU machine without orch's other dependencies.
+"""

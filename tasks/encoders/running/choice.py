@@ -7,19 +7,19 @@ import numpy as np
 
 from tasks.encoders.interface import Embedded, Mode
 
-# A quicker mode is used only if each sample's vector is this close to that of the exact one.
+# A quicker mode is used only if each sample's vector is this close to its vector in the exact mode.
 LEAST_COSINE = 0.999
 _MOST_LENGTH_CHANGE = 0.02
-# A more exact mode wins unless it is slower by more than this. Otherwise noise would decide between equally quick ones.
+# A more exact mode wins unless it is slower by more than this factor. Otherwise timing noise would decide ties.
 _TIE = 1.05
 
 
 def quickest_mode(seconds: Mapping[Mode, float], agrees: Callable[[Mode], bool]) -> Mode:
-    """Return the quickest mode that agrees with the exact one.
+    """Return the quickest mode whose vectors agree with those of the exact mode.
 
     Args:
-        seconds: The time that each mode takes for an image, from the exact mode to the least exact one.
-        agrees: Whether a mode gives the exact mode's vectors. This is costly, so it is asked of as few as possible.
+        seconds: The time that each mode takes for an image, ordered from the exact mode to the least exact one.
+        agrees: Tells whether a mode gives the exact mode's vectors. It is slow, so it is called as little as possible.
     """
     exact = next(iter(seconds))
     passes = cache(lambda mode: mode == exact or agrees(mode))
@@ -28,7 +28,7 @@ def quickest_mode(seconds: Mapping[Mode, float], agrees: Callable[[Mode], bool])
 
 
 def same_vectors(found: Embedded, exact: Embedded) -> bool:
-    """Whether two embeddings of the same files are close enough, in direction and length, to stand for each other."""
+    """Return whether two embeddings of the same files are close enough in direction and length to be exchanged."""
     if found.rejected.keys() != exact.rejected.keys():
         return False
     lengths, exact_lengths = (np.linalg.norm(side.vectors.astype(float), axis=1) for side in (found, exact))

@@ -1,4 +1,4 @@
-"""From the bytes of image files, and from prompts, to stored vectors."""
+"""Embedding image files and prompts with a loaded encoder."""
 
 import math
 import threading
@@ -23,32 +23,33 @@ _GPU_LANES = 3  # a batch being decoded, one waiting, and one in the forward pas
 
 
 class Embedder:
-    """Feeds an encoder. Each batch is decoded and passed forward in one of a few lanes, which all callers share.
+    """A runner that embeds image files and prompts with one encoder on one device.
 
-    On a CPU each core is a lane, which is quicker than sharing each product among the cores. On a GPU the lanes take
-    turns at each step, so that decoding runs beside the forward pass.
+    Each batch is decoded and run through the model in a lane, which is a thread of a small pool that all callers share.
+    On a CPU there is one lane for each core, which is quicker than dividing each matrix product among the cores. On a
+    GPU only one lane at a time decodes and only one runs the model, so decoding overlaps the forward pass.
     """
 
     def __init__(self, encoder: Encoder, device: torch.device, threads: int) -> None:
         self.encoder, self.device = encoder, device
         self._decoder = Decoder(encoder, device, threads)
         self._forwards: dict[str, Forward] = {}
-        self._forward_seconds: dict[str, float] = {}  # for an image, by precision
-        self._turn = threading.Lock()
-        self._side_by_side = device.type == "cpu" and encoder.thread_safe
+        self._forward_seconds: dict[str, float] = {}  # seconds per image, by precision
+        self._lock = threading.Lock()
+        self._parallel_forward = device.type == "cpu" and encoder.thread_safe
         if device.type == "cuda":
             self._lanes = thread_pool(_GPU_LANES)
         else:
-            self._lanes = thread_pool(threads) if self._side_by_side else thread_pool(1, torch_threads=threads)
-        if device.type == "cuda":  # float32 is to mean float32, and convolutions default to TF32
+            self._lanes = thread_pool(threads) if self._parallel_forward else thread_pool(1, torch_threads=threads)
+        if device.type == "cuda":  # convolutions default to TF32, which is less exact than true float32
             torch.backends.cudnn.allow_tf32 = False
 
     @torch.inference_mode()
     def profile(self) -> Profile:
-        """What is known of the model, once it has shown that it can embed an image.
+        """Check that the model can embed a test image, and return its profile.
 
         Raises:
-            WeightsError: If it cannot take what its preprocessing makes.
+            WeightsError: If the model fails on the output of its own preprocessing.
         """
         pixels = self.encoder.transform(Image.new("RGB", (320, 240), "gray"))[None].to(self.device)
         try:
@@ -65,7 +66,7 @@ class Embedder:
         return Profile(self.encoder.curvature, self.device.type)
 
     def choose_mode(self, modes: Sequence[Mode], samples: Sequence[bytes]) -> Mode:
-        """Time `modes` on sample files, and return the quickest that gives the vectors of the first, exact one."""
+        """Time `modes` on sample files, and return the quickest whose vectors agree with the first, exact mode's."""
         if len(modes) == 1 or not len((exact := self.images(samples, modes[0])).vectors):
             return modes[0]
 
@@ -76,7 +77,7 @@ class Embedder:
 
         seconds = self.time_modes(modes, samples)
         mode = quickest_mode({modes[0]: math.inf} | seconds, agrees)
-        # Each other precision holds a copy of the weights.
+        # Drop the towers of the other precisions, as each holds a copy of the weights.
         self._forwards = {name: forward for name, forward in self._forwards.items() if name == mode.precision}
         return mode
 
@@ -84,7 +85,7 @@ class Embedder:
     def time_modes(self, modes: Sequence[Mode], samples: Sequence[bytes]) -> dict[Mode, float]:
         """Return the seconds that an image takes in each mode that works here: its decoding plus its forward pass.
 
-        The two steps are timed apart, so three precisions and three decoders cost six timings rather than nine.
+        The two steps are timed separately, so three precisions and three decoders cost six timings rather than nine.
         """
         decoding, pixels = {}, self._decoder.batch(samples, modes[0].decoder, torch.float32).pixels
         assert pixels is not None, "no sample can be decoded"
@@ -107,9 +108,14 @@ class Embedder:
 
     @torch.inference_mode()
     def images(self, files: Sequence[bytes], mode: Mode, images_left: int = 0, *, exactly: bool = False) -> Embedded:
-        """Embed image files, of a job that has `images_left` for this device.
+        """Embed image files in the given mode.
 
-        An image that overflows half precision is embedded in float32, unless the mode is to be followed `exactly`.
+        Args:
+            files: The bytes of each image file.
+            mode: The precision and the decoder to use.
+            images_left: How many images this device has yet to embed. It decides whether compiling is worthwhile.
+            exactly: Whether to keep strictly to `mode`. Otherwise an image that overflows half precision is embedded
+                again in float32.
         """
         features, rejected = self._features(files, mode, self.encoder.finish, images_left)
         places = [place for place in range(len(files)) if place not in rejected]
@@ -118,37 +124,37 @@ class Embedder:
             for row in flawed_rows(vectors):
                 if len(again := self.images([files[places[row]]], Mode("float32", mode.decoder)).vectors):
                     vectors[row] = again[0]
-        return _without_flaws(vectors, places, rejected)
+        return _drop_flawed_rows(vectors, places, rejected)
 
     @torch.inference_mode()
     def patches(self, files: Sequence[bytes], mode: Mode) -> tuple[Tensor, dict[int, str]]:
-        """The `(n, M, d)` patches of the files that can be decoded, and why each other cannot."""
+        """Return the `(n, patches, d)` patch features of the decodable files, and why each other file failed."""
         patches, rejected = self._features(files, mode, self.encoder.patches)
         if mode.precision != "float32" and not patches.isfinite().all():
             return self.patches(files, Mode("float32", mode.decoder))
         return patches, rejected
 
     def is_compiled(self, mode: Mode) -> bool:
-        """Whether full batches in this mode go through a compiled tower."""
+        """Return whether full batches in this mode go through a compiled tower."""
         return self._forward(mode.precision).compiled is not None
 
     def forget_memory_limits(self) -> None:
         """Go back to full batches, after other work that filled the device's memory has ended."""
-        with self._turn:
+        with self._lock:
             self._forwards.clear()
 
     @torch.inference_mode()
     def texts(self, prompts: Sequence[str]) -> Embedded:
-        """Embed prompts, always in float32. Sorted ones share the most work."""
-        with self._turn:
+        """Embed prompts, always in float32. Sorted prompts are quickest, as neighbours share their prefixes."""
+        with self._lock:
             vectors = self._text_vectors(prompts).cpu().numpy()
         self.encoder.check_files()
-        return _without_flaws(vectors, range(len(prompts)), {})
+        return _drop_flawed_rows(vectors, range(len(prompts)), {})
 
     def _features(
         self, files: Sequence[bytes], mode: Mode, finish: Callable[[Tensor], Tensor], images_left: int = 0
     ) -> tuple[Tensor, dict[int, str]]:
-        """`finish` of the tower's features of the files that can be decoded, and why each other cannot."""
+        """Return `finish` applied to the tower's features of the decodable files, and why each other file failed."""
         on_gpu, dtype = self.device.type == "cuda", getattr(torch, mode.precision)
         forward = self._forward(mode.precision)
 
@@ -162,7 +168,7 @@ class Embedder:
             flaws = {start + place: why for place, why in batch.rejected.items()}
             if batch.pixels is None:
                 return None, flaws
-            with nullcontext() if self._side_by_side else self._turn:
+            with nullcontext() if self._parallel_forward else self._lock:
                 if on_gpu and images_left:
                     forward.compile_if_repaid(batch.pixels, images_left)
                 return forward(batch.pixels, finish), flaws
@@ -181,7 +187,7 @@ class Embedder:
         return torch.cat(parts) if parts else torch.empty(0, 0), rejected
 
     def _forward(self, precision: str) -> Forward:
-        with self._turn:
+        with self._lock:
             if precision not in self._forwards:
                 side = self.encoder.preprocess.crop if self.encoder.preprocess else None
                 tower = self.encoder.tower_in(getattr(torch, precision))
@@ -198,7 +204,7 @@ class Embedder:
         return torch.cat([self._text_vectors(prompts[:half]), self._text_vectors(prompts[half:])])
 
 
-def _without_flaws(vectors: np.ndarray, places: Sequence[int], rejected: dict[int, str]) -> Embedded:
+def _drop_flawed_rows(vectors: np.ndarray, places: Sequence[int], rejected: dict[int, str]) -> Embedded:
     flaws = flawed_rows(vectors)
     rejected = rejected | {places[row]: f"has an embedding that {flaw}" for row, flaw in flaws.items()}
     return Embedded(np.delete(vectors, list(flaws), axis=0), rejected)

@@ -1,4 +1,4 @@
-"""The image tower's forward pass: in batches that fit the device, and compiled if the job is long enough."""
+"""Running the image tower in batches that fit the device, and compiling it when that saves time."""
 
 import logging
 import time
@@ -12,17 +12,17 @@ from tasks.errors import first_line
 
 _LOG = logging.getLogger(__name__)
 
-_CPU_BATCH = 2  # for each core; larger ones are no quicker, and share out less evenly
+_CPU_BATCH = 2  # images per core; larger batches are no quicker, and divide less evenly among the cores
 _USUAL_SIDE = 224
-_GPU_BATCHES = {30 << 30: 256, 14 << 30: 128, 0: 64}  # by the least memory for each
+_GPU_BATCHES = {30 << 30: 256, 14 << 30: 128, 0: 64}  # the least GPU memory in bytes, and the batch size for it
 
-# What compiling a ViT costs, and the share of its time that this saves.
+# The time that compiling a ViT takes, and the fraction of the forward pass's time that compiling saves.
 COMPILE_SECONDS = 45.0
 COMPILE_SAVING = 0.15
 
 
 def batch_size_for(device: torch.device, side: int | None = None) -> int:
-    """Where to start, for inputs of that `side`. It halves whenever memory runs out."""
+    """Return the initial batch size for inputs of `side` by `side` pixels. It is halved whenever memory runs out."""
     if device.type != "cuda":
         return min(_CPU_BATCH * max(_USUAL_SIDE // (side or _USUAL_SIDE), 1) ** 2, _GPU_BATCHES[0])
     memory = torch.cuda.get_device_properties(device).total_memory
@@ -30,7 +30,7 @@ def batch_size_for(device: torch.device, side: int | None = None) -> int:
 
 
 class Forward:
-    """One tower in one precision."""
+    """The batched forward pass of one image tower in one precision."""
 
     def __init__(self, tower: Tower, batch_size: int) -> None:
         self.batch_size, self._tower = batch_size, tower
@@ -39,7 +39,7 @@ class Forward:
         self._seconds_each: float | None = None
 
     def __call__(self, pixels: Tensor, finish: Callable[[Tensor], Tensor]) -> Tensor:
-        """`finish` of the features of all `pixels`."""
+        """Run the tower on `(n, 3, height, width)` pixels in batches, apply `finish` to each, and join the results."""
         parts, start = [], 0
         while start < len(pixels):
             batch = pixels[start : start + self.batch_size]
@@ -50,13 +50,16 @@ class Forward:
             except torch.OutOfMemoryError:
                 if len(batch) == 1:
                     raise
-            # Only now is the error gone, and with it the tensors of its frames.
+            # Free memory outside the `except` block: inside it, the traceback keeps the failed batch's tensors alive.
             self.batch_size, self.compiled, self._may_compile = len(batch) // 2, None, False
             torch.cuda.empty_cache()
         return torch.cat(parts)
 
     def compile_if_repaid(self, pixels: Tensor, images_left: int) -> None:
-        """Compile if that saves more on `images_left` than it costs. A full batch of `pixels` is timed, once."""
+        """Compile the tower if the time saved on `images_left` images exceeds the time that compiling takes.
+
+        The saving is estimated by timing the first full batch of `pixels`.
+        """
         if not self._may_compile or len(pixels) < self.batch_size:
             return
         if self._seconds_each is None:
@@ -65,7 +68,7 @@ class Forward:
             self.compiled, self._may_compile = torch.compile(self._tower, dynamic=False), False
 
     def _features(self, batch: Tensor) -> Tensor:
-        if self.compiled is not None and len(batch) == self.batch_size:  # any other size would be compiled anew
+        if self.compiled is not None and len(batch) == self.batch_size:  # another size would trigger a recompilation
             try:
                 return self.compiled(batch)
             except Exception as error:  # the compiler needs tools that may be missing, and can't trace every model
@@ -75,12 +78,12 @@ class Forward:
 
     def seconds_each(self, pixels: Tensor) -> float:
         """Time the forward pass of some pixels, and return the seconds for each image."""
-        pixels.sum().item()  # a GPU works behind the program; reading a value waits for it
+        pixels.sum().item()  # a GPU runs asynchronously; reading a value waits for it to finish
         return least_seconds(lambda: self(pixels, lambda features: features.flatten()[:1]).sum().item()) / len(pixels)
 
 
 def least_seconds(work: Callable[[], object]) -> float:
-    """Time some work twice and return the lesser time, as a first run also sets up libraries and memory."""
+    """Run `work` twice and return the shorter time, because a first run also sets up libraries and memory."""
     times = []
     for _ in range(2):
         began = time.perf_counter()

@@ -1,4 +1,7 @@
-"""From image files to a batch of inputs on the device, by one of the decoders of `tasks.encoders.interface`."""
+"""Decoding image files into a batch of model inputs on the device.
+
+The decoders are listed in `tasks.encoders.interface`. A file's "place" is its index in the batch.
+"""
 
 import threading
 import warnings
@@ -24,10 +27,10 @@ from tasks.images.rendering import turn_of
 
 T = TypeVar("T")
 
-_LEAST_SIDE = 32  # below it, the decoders' different ways of filling in colour show
-_GROUP_PIXELS = 1 << 26  # that nvJPEG decodes at once
-_MOST_FILES_IN_JOB = 8  # handing a thread its job takes about a tenth of the time of one small image
-_TINY_BYTES = 4096  # a CPU's lane decodes such files sooner than another thread has taken them up
+_LEAST_SIDE = 32  # in smaller images, the decoders' different chroma upsampling becomes noticeable
+_GROUP_PIXELS = 1 << 26  # the most pixels that nvJPEG decodes in one call
+_MOST_FILES_IN_CHUNK = 8  # handing a chunk to a thread costs about a tenth of decoding one small image
+_TINY_BYTES = 4096  # on a CPU, decoding files this small is quicker than handing them to another thread
 
 warnings.filterwarnings("ignore", message="The given buffer is not writable")  # it is only read
 warnings.filterwarnings("ignore", category=DeprecationWarning, module="torchvision.io")
@@ -36,7 +39,13 @@ Part = tuple[list[int], Tensor]  # the places of some of a batch's files, and th
 
 
 class Staged(NamedTuple):
-    """The `values` that the device is sent for the files at some `places`, and whether they are resized already."""
+    """Decoded images that are ready to be sent to the device.
+
+    Attributes:
+        places: The indices of the images' files in the batch.
+        values: The images, stacked along the first axis.
+        is_resized: Whether the images are already resized and cropped.
+    """
 
     places: list[int]
     values: Tensor
@@ -45,27 +54,35 @@ class Staged(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """The `(n, 3, height, width)` inputs of the files that could be decoded, in order, and why each other could not."""
+    """A batch of model inputs.
+
+    Attributes:
+        pixels: The `(n, 3, height, width)` inputs of the files that could be decoded, in order. None if none could.
+        rejected: The reason why each other file could not be decoded, by the file's index.
+    """
 
     pixels: Tensor | None
     rejected: dict[int, str]
 
 
 class Decoder:
-    """Makes batches with a pool of threads. On a GPU it uses a stream of its own, beside the forward pass.
+    """A decoder that turns image files into batches, using a pool of threads.
 
-    It counts the files that were decoded `by_nvjpeg`.
+    On a GPU it has its own CUDA stream, so that it runs alongside the forward pass.
+
+    Attributes:
+        by_nvjpeg: The number of files that nvJPEG has decoded.
     """
 
     def __init__(self, encoder: Encoder, device: torch.device, threads: int) -> None:
         self._encoder, self._device, self._threads, self._pool = encoder, device, threads, thread_pool(threads)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self.by_nvjpeg = 0
 
     @torch.inference_mode()
     def batch(self, files: Sequence[bytes], decoder: str, dtype: torch.dtype) -> Batch:
-        """Decode a batch. What nvJPEG cannot take is decoded on the CPU."""
+        """Decode files into a batch of inputs of `dtype`. Files that nvJPEG cannot handle are decoded on the CPU."""
         recipe = None if decoder == "pil" else self._encoder.preprocess
         parts = self._nvjpeg_parts(files, recipe) if recipe and decoder == "nvjpeg" else []
         done = {place for places, _ in parts for place in places}
@@ -85,27 +102,29 @@ class Decoder:
         return Batch(pixels, rejected)
 
     def stage(self, files: Mapping[int, bytes], recipe: Preprocess | None) -> tuple[list[Staged], dict[int, str]]:
-        """Do the CPU's share of the work: return what the device is sent, and why any file is missing from it.
+        """Decode files on the CPU. Return the tensors to send to the device, and why each failed file was rejected.
 
-        With a recipe the images stay in bytes. Without one they become the model's own float32 inputs.
+        With a recipe, the images stay in uint8. Without one, the model's own transform makes float32 inputs.
         """
         if recipe is None:
-            inputs, rejected = self._each(files, self._encoder.transform)
+            inputs, rejected = self._decode_each(files, self._encoder.transform)
             if len({tensor.shape for tensor in inputs.values()}) > 1:
                 raise WeightsError("its inputs differ in size from image to image. Give it a `preprocess`.")
             return [Staged(list(inputs), torch.stack(list(inputs.values())), True)] if inputs else [], rejected
 
-        images, rejected = self._each(files, partial(levels_to_send, recipe))
+        images, rejected = self._decode_each(files, partial(levels_to_send, recipe))
         kinds, staged = {place: (image.values.shape, image.is_resized) for place, image in images.items()}, []
         for (shape, is_resized), places in _places_by_kind(kinds).items():
-            # A GPU copies pinned memory by itself, while this thread goes on.
+            # Pinned memory lets the GPU copy asynchronously, while this thread continues.
             values = torch.empty((len(places), *shape), dtype=torch.uint8, pin_memory=self._stream is not None)
             np.stack([images[place].values for place in places], out=values.numpy())
             staged.append(Staged(places, values, is_resized))
         return staged, rejected
 
-    def _each(self, files: Mapping[int, bytes], prepare: Callable[[Image], T]) -> tuple[dict[int, T], dict[int, str]]:
-        """Decode and `prepare` each file in the pool. Return the values in order, and the flaws of the bad files."""
+    def _decode_each(
+        self, files: Mapping[int, bytes], prepare: Callable[[Image], T]
+    ) -> tuple[dict[int, T], dict[int, str]]:
+        """Decode and `prepare` each file in the pool. Return the results in order, and why each bad file failed."""
         values: dict[int, T] = {}
         rejected: dict[int, str] = {}
 
@@ -120,14 +139,14 @@ class Decoder:
         if self._stream is None and max(map(len, files.values()), default=0) <= _TINY_BYTES:
             run(places)
         else:
-            size = min(max(len(places) // self._threads, 1), _MOST_FILES_IN_JOB)
+            size = min(max(len(places) // self._threads, 1), _MOST_FILES_IN_CHUNK)
             list(self._pool.map(run, (places[start : start + size] for start in range(0, len(places), size))))
         return {place: values[place] for place in places if place in values}, dict(sorted(rejected.items()))
 
     def _nvjpeg_parts(self, files: Sequence[bytes], recipe: Preprocess) -> list[Part]:
         parts = []
-        sizes = {place: size for place, file in enumerate(files) if (size := _fit(file))}
-        if not self._encoder.rendering.as_stored:  # nvJPEG would leave them on their side
+        sizes = {place: size for place, file in enumerate(files) if (size := _nvjpeg_pixel_count(file))}
+        if not self._encoder.rendering.as_stored:  # nvJPEG ignores EXIF orientation, so leave rotated files to the CPU
             sizes = {place: size for place, size in sizes.items() if turn_of(exif_of(files[place])) is None}
         for places in _groups(sizes):
             # One damaged file, or a lack of memory, fails its whole group.
@@ -138,7 +157,7 @@ class Decoder:
 
     def _by_nvjpeg(self, files: Sequence[bytes], recipe: Preprocess) -> Tensor:
         """Decode and resize on the device. On a CPU, torchvision decodes with libjpeg, and all else is the same."""
-        # torchvision means to drop this. The choice of a mode will then fall back to the other decoders.
+        # torchvision plans to remove `decode_jpeg`. Mode selection will then fall back to the other decoders.
         from torchvision.io import ImageReadMode, decode_jpeg
 
         if self._stream is not None:
@@ -157,13 +176,13 @@ class Decoder:
         if self._stream is None:
             yield
             return
-        with self._turn, torch.cuda.stream(self._stream):
+        with self._lock, torch.cuda.stream(self._stream):
             yield
             self._stream.synchronize()
 
 
-def _fit(file: bytes) -> int:
-    """The pixels of a file that nvJPEG should take, or 0."""
+def _nvjpeg_pixel_count(file: bytes) -> int:
+    """Return the number of pixels in a file that suits nvJPEG, or 0 for any other file."""
     size = ordinary_jpeg(file)
     fits = size and min(size) >= _LEAST_SIDE and not is_oblong(*size) and size.width * size.height <= MOST_PIXELS
     return size.width * size.height if size and fits else 0
@@ -190,7 +209,7 @@ def _places_by_kind(kinds: Mapping[int, T]) -> dict[T, list[int]]:
 
 
 def _in_order(parts: Sequence[Part]) -> Tensor:
-    """Join the rows of all parts, sorted by their places. Those of each part are in order already."""
+    """Join the rows of all parts, sorted by their places. The rows within each part are already in order."""
     if len(parts) == 1:
         return parts[0][1]
     order = torch.tensor([place for places, _ in parts for place in places]).argsort()

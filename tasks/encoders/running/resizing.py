@@ -1,4 +1,7 @@
-"""The quick ways to follow a preprocessing recipe. They stay in bytes, and leave normalising to the device."""
+"""Fast implementations of a preprocessing recipe. Images stay in uint8 on the CPU, and the device normalises them.
+
+A "level" is a pixel value on the scale from 0 to 255.
+"""
 
 import warnings
 from functools import cache
@@ -13,15 +16,16 @@ from torch.nn.functional import interpolate
 
 from tasks.images.preprocess import Preprocess, is_oblong
 
-MOST_PIXELS = 1 << 25  # of an image that is copied out of PIL whole, or that is decoded on the GPU
+MOST_PIXELS = 1 << 25  # the largest image that is copied out of PIL at full size, or decoded on the GPU
 
 warnings.filterwarnings("ignore", message="The given NumPy array is not writable")  # it is only read
 
 
 class Levels(NamedTuple):
-    """An image as `(height, width, 4)` bytes, and whether it `is_resized` and cropped already.
+    """An image as `(height, width, 4)` uint8 `values`, and whether it is already resized and cropped.
 
-    PIL keeps a pixel in four bytes, and torch resizes four at a time. Packing them into three would only cost time.
+    PIL stores a pixel in four bytes, and torch resizes four channels at a time. Packing them into three would only cost
+    time.
     """
 
     values: NDArray[np.uint8]
@@ -29,10 +33,11 @@ class Levels(NamedTuple):
 
 
 def levels_to_send(recipe: Preprocess, image: Image.Image) -> Levels:
-    """Resize an RGB image on the CPU with torch's filter for bytes, or leave a small one for the device to enlarge.
+    """Resize an RGB image on the CPU with torch's uint8 filter, or leave a small image for the device to enlarge.
 
-    That filter is several times quicker than PIL's. Its weights are coarser, so a few values in a thousand differ
-    from PIL's by one grey level. Models notice that most in enlarged images, which the device resizes more exactly.
+    torch's filter is several times quicker than PIL's. Its weights are coarser, so a few values in a thousand differ
+    from PIL's by one grey level. Models are most sensitive to that in enlarged images, so those are left to the device,
+    which resizes more exactly.
     """
     pixels = image.width * image.height
     if is_oblong(*image.size) or pixels > MOST_PIXELS:
@@ -50,7 +55,7 @@ def levels_to_send(recipe: Preprocess, image: Image.Image) -> Levels:
 def resize_on_device(recipe: Preprocess, images: Tensor) -> Tensor:
     """Resize and crop `(n, 3, height, width)` bytes into `(n, 3, crop, crop)` levels from 0 to 255.
 
-    Like the libraries, it resizes one side at a time, and rounds to whole levels after each.
+    Like the models' own libraries, this resizes one axis at a time, and rounds to whole levels after each axis.
     """
     old_height, old_width = images.shape[2:]
     width, height, left, top = recipe.layout(old_width, old_height)
@@ -62,17 +67,17 @@ def resize_on_device(recipe: Preprocess, images: Tensor) -> Tensor:
 
 
 def normalise(recipe: Preprocess, levels: Tensor) -> Tensor:
-    """Turn `(n, 3, crop, crop)` levels from 0 to 255 into a tower's float32 inputs. They may be overwritten."""
+    """Convert `(n, 3, crop, crop)` levels from 0 to 255 to a tower's float32 inputs. `levels` may be overwritten."""
     levels = levels.to(torch.float32, memory_format=torch.contiguous_format)
     mean, std = 255 * levels.new_tensor([recipe.mean, recipe.std])[..., None, None]
     return levels.sub_(mean).div_(std).contiguous()
 
 
 def _resizes_height_first(recipe: Preprocess, width: int, height: int) -> bool:
-    """Whether the model's own library resizes the height of such an image before its width.
+    """Return whether the model's own library resizes the height of an image of this size before its width.
 
-    The order moves values by several grey levels. torch always takes the width first, and so did PIL until it began
-    to start with the height of an image that loses much more of that.
+    The order changes values by several grey levels. torch and older releases of PIL always resize the width first.
+    Newer releases of PIL start with the height if it shrinks much more than the width.
     """
     new_width, new_height, _, _ = recipe.layout(width, height)
     loses_height = height - new_height > max(2 * (width - new_width), 0)
@@ -81,6 +86,7 @@ def _resizes_height_first(recipe: Preprocess, width: int, height: int) -> bool:
 
 @cache
 def _pil_reorders() -> bool:
+    """Return whether the installed PIL resizes the height of a tall image first."""
     tall = Image.fromarray(np.random.RandomState(0).randint(256, size=(64, 12), dtype=np.uint8))
     return tall.resize((8, 8)).tobytes() != tall.resize((8, 64)).resize((8, 8)).tobytes()
 

@@ -1,4 +1,4 @@
-"""Pools of threads that do not each spread their work over every core."""
+"""Thread pools that limit how many cores torch uses in each thread."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,10 +7,11 @@ import torch
 
 def use_threads(count: int) -> None:
     """Give the calling thread's torch operations this many threads."""
-    if torch.get_num_threads() != count:  # asking also settles a new thread's default, which would undo the setting
+    # Reading the count also initialises a new thread's default, which would otherwise overwrite the setting later.
+    if torch.get_num_threads() != count:
         torch.set_num_threads(count)
 
 
 def thread_pool(size: int, *, torch_threads: int = 1) -> ThreadPoolExecutor:
-    """A pool whose threads each compute with `torch_threads`."""
+    """Return a pool of `size` threads, in each of which torch uses `torch_threads` threads."""
     return ThreadPoolExecutor(size, initializer=use_threads, initargs=(torch_threads,))
