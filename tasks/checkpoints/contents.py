@@ -1,4 +1,4 @@
-"""Finding out what a model's files hold, without torch and without running anything that they name."""
+"""Inspecting a model's files without torch, and without running any code that the files refer to."""
 
 import json
 import pickle
@@ -20,10 +20,10 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # distributed and compiled 
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A model's JSON configuration.
+    """Read a model's JSON configuration file.
 
     Raises:
-        WeightsError: If it is missing or damaged.
+        WeightsError: If the file is missing or damaged.
     """
     try:
         return dict(json.loads(path.read_bytes()))
@@ -34,16 +34,16 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def is_safetensors(path: Path) -> bool:
-    """Judged by its content, as files get renamed."""
+    """Return whether a file is in the safetensors format. The content decides, because files get renamed."""
     with path.open("rb") as file:
         return file.read(9)[8:] == b"{"
 
 
 def state_dict_of(stored: Any, path: Path) -> dict[str, Any]:
-    """Return the state dict of a loaded checkpoint, in which it may stand alone or beside training state.
+    """Return the state dict of a loaded checkpoint, whether it is the whole checkpoint or sits beside training state.
 
     Raises:
-        WeightsError: If there is none.
+        WeightsError: If the checkpoint has no state dict.
     """
     for key in ("state_dict", "model"):
         if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
@@ -57,10 +57,10 @@ def state_dict_of(stored: Any, path: Path) -> dict[str, Any]:
 
 
 def tensor_shapes(path: Path) -> Shapes:
-    """Return the shape of each tensor of a checkpoint's state dict, by name. None of its numbers is read.
+    """Return the shape of each tensor in a checkpoint's state dict, by name. No tensor data is read.
 
     Raises:
-        WeightsError: If the file is no whole checkpoint that can be read safely.
+        WeightsError: If the file is not a complete checkpoint that can be read safely.
     """
     try:
         with path.open("rb") as file:
@@ -94,7 +94,7 @@ def _shapes(path: Path, file: IO[bytes]) -> Shapes:
 
 
 class _Placeholder:
-    """Stands for any object of a pickle. It remembers the `arguments` that it was made with, and drops all else."""
+    """A stand-in for any object in a pickle. It keeps its constructor's `arguments`, and ignores all other state."""
 
     arguments: tuple[Any, ...] = ()
 

@@ -1,6 +1,7 @@
-"""Making sure that the files which a model reads are the ones that were hashed.
+"""Checking that the files which a model reads still have the content that was hashed.
 
-A training job may overwrite its checkpoint at any moment. The new weights' vectors would be cached as the old ones'.
+A training script may overwrite its checkpoint at any moment. Without this check, vectors from the new weights would be
+cached under the identity of the old weights.
 """
 
 import hashlib
@@ -24,21 +25,23 @@ def content_digest(path: Path) -> str:
 
 
 class FileGuard:
-    """Watches files from its creation on. Each is hashed at once, and again whenever its size or its times change.
+    """A watcher that detects changes to files.
+
+    Each file is hashed when the guard is created, and again at a check if its size or timestamps have changed.
 
     Args:
         digests: The hash that each file must have.
-        spare_own_writes: Whether to overlook files that this process opens for writing, such as a plug-in's log.
+        spare_own_writes: Whether to ignore files that this process opens for writing, such as a plug-in's log.
     """
 
     def __init__(self, digests: Mapping[Path, str], *, spare_own_writes: bool = False) -> None:
         self._digests, self._stamps, self._changed = digests, dict[Path, Any](), set[Path]()
         self._written = written_files() if spare_own_writes else set()
-        self._look()
+        self._scan()
 
     def check(self) -> None:
-        """Raise a `WeightsError` if a file has had other content than it must."""
-        self._look()
+        """Raise a `WeightsError` if any file's content has been seen to differ from its expected hash."""
+        self._scan()
         for path in sorted(self._changed):
             if os.path.realpath(path) not in self._written:
                 raise WeightsError(
@@ -46,7 +49,7 @@ class FileGuard:
                     "program keeps writing it, name a copy of it in the sweep file."
                 )
 
-    def _look(self) -> None:
+    def _scan(self) -> None:
         for path, digest in self._digests.items():
             if path not in self._changed and (stamp := _stamp(path)) != self._stamps.get(path):
                 self._stamps[path] = stamp
@@ -64,7 +67,10 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 @cache
 def written_files() -> set[str]:
-    """Return the set to which, from now on, each file is added that this process opens for appending or anew."""
+    """Return a live set of the files that this process opens write-only, to append to them or to replace them.
+
+    Recording starts at the first call.
+    """
     written: set[str] = set()
 
     def note(event: str, arguments: tuple[Any, ...]) -> None:

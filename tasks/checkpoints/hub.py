@@ -23,7 +23,7 @@ _HOW_TO_LOG_IN = (
 
 @dataclass(frozen=True)
 class HubFile:
-    """A file of a repository on the Hub. Of several `names`, the first that the repository has is meant."""
+    """A file in a repository on the Hub. `names` are alternatives: the first that the repository has is used."""
 
     repository: str
     names: tuple[str, ...]
@@ -36,7 +36,7 @@ class HubFile:
         """Return the copy in the Hub's local cache, if there is one."""
         from huggingface_hub import try_to_load_from_cache
 
-        with self._explaining():
+        with self._explaining_errors():
             found = (try_to_load_from_cache(self.repository, name, revision=self.revision) for name in self.names)
             return next((Path(path) for path in found if isinstance(path, str)), None)
 
@@ -44,7 +44,8 @@ class HubFile:
         """Return the copy in the Hub's local cache. It is downloaded only if there is none.
 
         Raises:
-            WeightsError: With the cause alone; the caller knows the model, and how to give a file instead.
+            WeightsError: If the file cannot be obtained. The message gives only the cause; the caller adds the model's
+                name and how to supply a local file instead.
         """
         from huggingface_hub import hf_hub_download
 
@@ -55,10 +56,10 @@ class HubFile:
         return Path(self._first(lambda name: hf_hub_download(self.repository, name, revision=self.revision)))
 
     def remote_size(self) -> int:
-        """Ask the Hub how many bytes the file has, which also shows that this machine may download it.
+        """Ask the Hub for the file's size in bytes. Success also shows that this machine may download the file.
 
         Raises:
-            WeightsError: As `get` would.
+            WeightsError: For the same reasons as `get`.
         """
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
@@ -69,16 +70,17 @@ class HubFile:
         return self._first(ask)
 
     def _first(self, request: Callable[[str], T]) -> T:
+        """Call `request` with each of `names` in turn, and return the result for the first that the repository has."""
         from huggingface_hub.errors import RemoteEntryNotFoundError
 
-        with self._explaining():
+        with self._explaining_errors():
             for name in self.names[:-1]:
                 with suppress(RemoteEntryNotFoundError):
                     return request(name)
             return request(self.names[-1])
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the Hub's client raises its HTTP library's errors as well as its own
@@ -133,7 +135,10 @@ def hub_refusal(error: BaseException) -> str | None:
 
 
 def _is_network_failure(error: BaseException) -> bool:
-    """The Hub's client has changed its HTTP library between releases, so that library's errors are told by name."""
+    """Return whether an error is a failure to reach the server.
+
+    The error is recognised by its class name, because releases of the Hub's client use different HTTP libraries.
+    """
     return any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
 
 
@@ -144,10 +149,10 @@ def hub_file_at(source: str) -> HubFile | None:
 
 
 def weights_file(source: str, *, online: bool) -> Path:
-    """The file that `source` means: an absolute path, or `hf://owner/repository[@revision]/file`.
+    """Return the local file for `source`, which is an absolute path or `hf://owner/repository[@revision]/file`.
 
     Raises:
-        WeightsError: With the cause alone.
+        WeightsError: If the file cannot be obtained. The message gives only the cause.
     """
     if on_hub := hub_file_at(source):
         return on_hub.get(online=online)
@@ -157,5 +162,5 @@ def weights_file(source: str, *, online: bool) -> Path:
 
 
 def commit_of(file: Path) -> str:
-    """The commit that a file of the hub's local cache belongs to."""
+    """Return the commit that a file in the Hub's local cache belongs to."""
     return next(folder.name for folder in file.parents if folder.parent.name == "snapshots")

@@ -24,13 +24,14 @@ _QUICK_SUFFIX = "-quickgelu"
 
 @dataclass(frozen=True)
 class Found:
-    """An open_clip model.
+    """The weights and the configuration of an open_clip model.
 
     Attributes:
-        file: Its weights.
+        file: The file of weights.
         architecture: open_clip's `model_cfg`, with the `quick_gelu` that the weights need.
-        preprocess: Those of open_clip's `preprocess_cfg` that differ from its defaults.
-        assumed_gelu: Whether nothing told the activation, of an architecture that is published with both.
+        preprocess: The entries of open_clip's `preprocess_cfg` that override its defaults.
+        assumed_gelu: Whether plain GELU was assumed. This happens if the architecture is published with both
+            activations and nothing says which one these weights need.
     """
 
     file: Path
@@ -40,26 +41,26 @@ class Found:
 
 
 def architectures() -> dict[str, Path]:
-    """open_clip's own architectures, and the file that describes each."""
+    """Return the configuration file of each of open_clip's built-in architectures, by name."""
     return {path.stem: path for path in sorted((_library() / "model_configs").glob("*.json"))}
 
 
 def tags_of(architecture: str) -> list[str]:
-    """The names of an architecture's published weights."""
+    """Return the tags of an architecture's published weights."""
     return _pretrained().list_pretrained_tags_by_model(architecture)
 
 
 def find(name: str, pretrained: str | None, quick_gelu: bool | None, *, online: bool) -> Found:
-    """Find a model, downloading it if it has to.
+    """Find a model's weights and configuration, downloading them if necessary.
 
     Args:
         name: An architecture, a folder's absolute path, or `hf-hub:owner/repository`.
         pretrained: A tag, or a file as `weights_file` takes it. A folder or a repository needs none.
-        quick_gelu: The activation, where neither the name, a tag nor a configuration beside the file gives it.
+        quick_gelu: Whether to use QuickGELU, if the name, the tag and any configuration beside the file do not say.
         online: Whether anything may be downloaded.
 
     Raises:
-        WeightsError: With the cause alone.
+        WeightsError: If the model cannot be found or its activation is contradicted. The message gives only the cause.
     """
     is_file = pretrained is not None and pretrained.startswith(("/", HUB_SCHEME))
     file = weights_file(pretrained, online=online) if pretrained and is_file else None
@@ -71,7 +72,7 @@ def find(name: str, pretrained: str | None, quick_gelu: bool | None, *, online: 
             file = _tagged_weights(about).get(online=online)
             known = about.get("quick_gelu", False)
         elif file.name in _WEIGHTS and file.with_name(CONFIG).is_file():
-            beside, about = _described(file.with_name(CONFIG))
+            beside, about = _read_model_and_preprocess(file.with_name(CONFIG))
             known = beside.get("quick_gelu", False)
         else:
             about = {}
@@ -82,7 +83,7 @@ def find(name: str, pretrained: str | None, quick_gelu: bool | None, *, online: 
             file = file or HubFile(name.removeprefix(HUB_PREFIX), _WEIGHTS).get(online=online)
         else:
             config = Path(name, CONFIG)
-        architecture, about = _described(config)
+        architecture, about = _read_model_and_preprocess(config)
         file = file or _weights_in(config.parent)
         known, stated = architecture.get("quick_gelu", False), quick_gelu
     if len({choice for choice in (known, stated, quick_gelu) if choice is not None}) > 1:
@@ -98,7 +99,7 @@ def find(name: str, pretrained: str | None, quick_gelu: bool | None, *, online: 
 
 
 def preview(name: str, pretrained: str | None, *, online: bool) -> tuple[Mapping[str, Any], HubFile | None]:
-    """Return the architecture that `find` would, and its weights if they are on the Hub. Those are not downloaded."""
+    """Return the model's architecture, and its file of weights if that is on the Hub. No weights are downloaded."""
     is_file = pretrained is not None and pretrained.startswith(("/", HUB_SCHEME))
     given = hub_file_at(pretrained or "")
     if name in architectures():
@@ -106,8 +107,8 @@ def preview(name: str, pretrained: str | None, *, online: bool) -> tuple[Mapping
     if name.startswith(HUB_PREFIX):
         repository = name.removeprefix(HUB_PREFIX)
         config = HubFile(repository, (CONFIG,)).get(online=online)
-        return _described(config)[0], given if is_file else HubFile(repository, _WEIGHTS)
-    return _described(Path(name, CONFIG))[0], given
+        return _read_model_and_preprocess(config)[0], given if is_file else HubFile(repository, _WEIGHTS)
+    return _read_model_and_preprocess(Path(name, CONFIG))[0], given
 
 
 def _tag(architecture: str, tag: str) -> dict[str, Any]:
@@ -121,7 +122,7 @@ def _tagged_weights(about: Mapping[str, Any]) -> HubFile:
     return HubFile(repository, (own_name,) if own_name else _WEIGHTS)
 
 
-def _described(config: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read_model_and_preprocess(config: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     described = read_config(config)
     if not isinstance(described.get("model_cfg"), dict):
         raise WeightsError(f"{config} has no `model_cfg`")
@@ -144,7 +145,10 @@ def _library() -> Path:
 
 @cache
 def _pretrained() -> ModuleType:
-    """open_clip's table of tags. It needs no torch, but its package does, so it is imported under another."""
+    """Import open_clip's `pretrained` module, which holds the table of tags, without importing torch.
+
+    The module does not need torch but open_clip's `__init__` does, so it is imported under another package name.
+    """
     package = sys.modules["_open_clip_tables"] = ModuleType("_open_clip_tables")
     package.__path__ = [str(_library())]
     return importlib.import_module("_open_clip_tables.pretrained")

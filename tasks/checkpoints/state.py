@@ -18,7 +18,7 @@ State = dict[str, Tensor]
 
 
 def read_state(path: Path) -> State:
-    """Read a file's state dict. Whatever stands beside it, such as a training configuration, is ignored.
+    """Read a file's state dict. Anything else in the file, such as a training configuration, is ignored.
 
     Raises:
         WeightsError: If the file is damaged, holds no state dict, or could only be read by running its code.
@@ -42,10 +42,10 @@ def read_state(path: Path) -> State:
 
 
 def _load_pickled(path: Path) -> Any:
-    """Load a file of `torch.save` with torch's safe loader, which is given a stand-in for each class that it refuses.
+    """Load a `torch.save` file with torch's safe loader, replacing each class that it refuses with a stand-in.
 
-    The published MERU and HyCoCLIP files need this. Their optimizer state holds OmegaConf lists, and each of those
-    brings its whole training configuration, so no fixed list of allowed classes would do.
+    The published MERU and HyCoCLIP files need this. Their optimizer state holds OmegaConf lists, each of which refers
+    to the whole training configuration, so no fixed list of allowed classes would be enough.
     """
     with path.open("rb") as file:
         if not zipfile.is_zipfile(file):  # torch cannot list the classes of a file in its format from before 1.6
@@ -65,7 +65,7 @@ def _stand_in(name: str) -> type:
 
 
 class _Ignored(list[Any]):
-    """Accepts any arguments and any state. It is a list because the safe loader appends to nothing else."""
+    """A stand-in that ignores its arguments and state. It is a list because the safe loader appends only to lists."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -77,20 +77,21 @@ class _Ignored(list[Any]):
 
 
 class _IgnoredMapping:
-    """Makes a plain mapping, because the safe loader sets items in nothing else."""
+    """A stand-in that makes a plain `OrderedDict`, because the safe loader sets items only in plain mappings."""
 
     def __new__(cls, *_: Any) -> Any:
         return OrderedDict()
 
 
 def load_exactly(module: nn.Module, state: State, path: Path, kind: str) -> None:
-    """Give `module` the weights of `state`, which came from `path`.
+    """Load `state`, which was read from `path`, into `module`.
 
     Raises:
-        WeightsError: Saying that the file is not `kind`, if any tensor is missing, left over or of another shape.
+        WeightsError: If any tensor is missing, unexpected or of the wrong shape. The message says that the file is not
+            `kind`, which is a phrase such as "a MERU-format checkpoint".
     """
     wanted = module.state_dict()
-    misfits = {
+    problems = {
         "missing": [key for key in wanted if key not in state],
         "unexpected": [key for key in state if key not in wanted],
         "of another shape": [
@@ -99,6 +100,6 @@ def load_exactly(module: nn.Module, state: State, path: Path, kind: str) -> None
             if key in state and state[key].shape != value.shape
         ],
     }
-    if found := [f"{counted(len(keys), 'tensor')} {how}, such as {keys[0]}" for how, keys in misfits.items() if keys]:
+    if found := [f"{counted(len(keys), 'tensor')} {how}, such as {keys[0]}" for how, keys in problems.items() if keys]:
         raise WeightsError(f"{path} is not {kind}: {'; '.join(found)}")
     module.load_state_dict(state)
