@@ -1,1 +1,1 @@
-"""Image files: checking them, decoding them, and shaping them for a model. Nothing here imports torch."""
+"""Checking image files, decoding them, and preprocessing them for a model. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""From the bytes of an image file to RGB pixels, or to the reason why there are none."""
+"""Decoding the bytes of an image file to RGB pixels, or explaining why the file cannot be decoded."""
 
 import io
 import re
@@ -23,23 +23,23 @@ _HEIC = re.compile(rb"(?s).{4}ftyp(hei[cxms]|hev[cx]|m[is]f1)")
 # Editors leave megabytes of history in a PNG. PIL's own limit on one block of metadata is a megabyte.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = 256 << 20
 
-# PIL's warning is for images that MAX_PIXELS allows, and a damaged EXIF block is of no concern.
+# PIL warns about large images that MAX_PIXELS allows, and about damaged EXIF blocks, which are harmless here.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
 
 
 class BadImageError(Exception):
-    """The message completes a sentence that starts with the image's name."""
+    """An image file cannot be used. The message completes a sentence that starts with the image's name."""
 
 
 def decode(file: bytes, rendering: Rendering = Rendering()) -> Image.Image:  # noqa: B008 - it is immutable
-    """The first frame, in 8-bit RGB. Colour profiles are not applied.
+    """Decode the first frame of an image file to 8-bit RGB. Colour profiles are not applied.
 
     Raises:
-        BadImageError: If the file is no image, is damaged, or is too large.
+        BadImageError: If the file is not an image, is damaged, or is too large.
     """
     if (size := ordinary_jpeg(file)) and size.width * size.height <= MAX_PIXELS:
-        with suppress(ValueError, OSError):  # the same decoder, without PIL's slow reading of the header
+        with suppress(ValueError, OSError):  # call PIL's JPEG decoder directly, to skip its slow header parsing
             image = Image.frombytes("RGB", size, file, "jpeg", "RGB", "")
             turn = None if rendering.as_stored else turn_of(exif_of(file))
             return image if turn is None else image.transpose(turn)
@@ -48,9 +48,13 @@ def decode(file: bytes, rendering: Rendering = Rendering()) -> Image.Image:  # n
 
 
 def examine(file: bytes, *, thorough: bool) -> tuple[str | None, Quirk]:
-    """Return why an image cannot be used, if so; and how its picture differs from its stored pixels.
+    """Check an image file.
 
-    Unless `thorough`, damage inside a whole JPEG or PNG may be missed.
+    Unless `thorough`, damage inside a JPEG or PNG that is not truncated may be missed.
+
+    Returns:
+        The reason why the image cannot be used, or None if it can; and the ways in which the displayed picture differs
+            from the stored pixels.
     """
     if not thorough and (size := ordinary_jpeg(file)) and size.width * size.height <= MAX_PIXELS:
         return None, Quirk.NONE if turn_of(exif_of(file)) is None else Quirk.TURNED
@@ -60,7 +64,7 @@ def examine(file: bytes, *, thorough: bool) -> tuple[str | None, Quirk]:
                 is_plain = not (
                     image.has_transparency_data or is_deep(image) or b"eXIf" in file or "exif" in image.info
                 )
-                if is_plain and b"Raw profile type exif" not in file and _checksums_hold(file):
+                if is_plain and b"Raw profile type exif" not in file and _checksums_match(file):
                     return None, Quirk.NONE
             image.draft(None, (1, 1))  # a JPEG is still read to its end, but at an eighth of its size
             return None, Rendering().apply(image)[1]
@@ -69,10 +73,10 @@ def examine(file: bytes, *, thorough: bool) -> tuple[str | None, Quirk]:
 
 
 def is_image(path: Path) -> bool:
-    """Whether a file is meant as an image, going by its suffix or else by its header."""
+    """Return whether a file is meant to be an image, judging by its suffix or else by its header."""
     if path.name.lower().endswith((*SUFFIXES, ".heic", ".heif")):
         return True
-    with suppress(Exception):  # whatever keeps it from being opened
+    with suppress(Exception):  # a file that cannot be opened, for any reason, is not an image
         if path.is_file():
             with path.open("rb") as file:
                 return bool(_HEIC.match(file.read(12)) or Image.open(file, formats=_readable_formats()))
@@ -104,7 +108,7 @@ def _opened(file: bytes) -> Iterator[Image.Image]:
         raise BadImageError(f"is unreadable ({first_line(error)})") from None
 
 
-def _checksums_hold(png: bytes) -> bool:
+def _checksums_match(png: bytes) -> bool:
     try:
         with _opened(png) as image:
             image.verify()

@@ -1,4 +1,4 @@
-"""Reading a JPEG's header, many times quicker than an image library opens the file."""
+"""Reading a JPEG's header directly, which is many times quicker than opening the file with an image library."""
 
 from typing import NamedTuple
 
@@ -8,14 +8,17 @@ _SCAN, _EXIF, _ADOBE = 0xDA, 0xE1, 0xEE
 
 
 class Size(NamedTuple):
-    """In pixels."""
+    """An image's size in pixels."""
 
     width: int
     height: int
 
 
 def ordinary_jpeg(file: bytes) -> Size | None:
-    """The size of a whole 8-bit grey or YCbCr JPEG, which every decoder reads alike. None for any other file."""
+    """Return the size of an ordinary JPEG, or None for any other file.
+
+    An ordinary JPEG is a complete file in 8-bit grey or YCbCr, which every decoder reads in the same way.
+    """
     if not (file.startswith(_START) and file.endswith(_END)):
         return None
     place, size = len(_START), None

@@ -17,23 +17,23 @@ _MOST_OBLONG = 16
 
 
 def is_oblong(width: int, height: int) -> bool:
-    """Whether resizing the whole image by its short side could take an unreasonable amount of memory."""
+    """Return whether an image is so elongated that resizing all of it by its short side could use too much memory."""
     return max(width, height) > _MOST_OBLONG * min(width, height)
 
 
 @dataclass(frozen=True)
 class Preprocess:
-    """A recipe that every decoding path can follow.
+    """A preprocessing recipe that every decoder can follow.
 
     Attributes:
-        resize: The length of the short side after resizing; of both sides with `squash`.
+        resize: The length of the short side after resizing, or of both sides with `squash`.
         crop: The side of the central square that is kept.
-        squash: Whether the aspect ratio is given up.
-        mean: Of each channel, on a scale from 0 to 1.
-        std: Likewise.
+        squash: Whether the image is resized to a square, ignoring its aspect ratio.
+        mean: The mean to subtract from each channel, on a scale from 0 to 1.
+        std: The standard deviation to divide each channel by, on the same scale.
         interpolation: `bicubic` or `bilinear`, both antialiased.
-        round_down: Whether a crop between two pixels moves up and left, as in transformers; or to the even one, as in
-            torchvision.
+        round_down: Whether a crop offset that falls between two pixels is rounded down, as in transformers. Otherwise
+            it is rounded to the even pixel, as in torchvision.
         by_torch: Whether the model's own library resizes with torch, as transformers does, rather than with PIL.
     """
 
@@ -47,7 +47,7 @@ class Preprocess:
     by_torch: bool = False
 
     def layout(self, width: int, height: int) -> tuple[int, int, int, int]:
-        """The width and height after resizing, and the crop's left and top."""
+        """Return an image's width and height after resizing, and the left and top offsets of the crop."""
         if self.squash:
             width = height = self.resize
         else:
@@ -57,7 +57,7 @@ class Preprocess:
         return width, height, whole((width - self.crop) / 2), whole((height - self.crop) / 2)
 
     def resize_and_crop(self, image: Image.Image) -> Image.Image:
-        """Bring an image to `crop` by `crop` pixels with PIL."""
+        """Resize and crop an image to `crop` by `crop` pixels with PIL."""
         width, height, left, top = self.layout(*image.size)
         box, method = (left, top, left + self.crop, top + self.crop), INTERPOLATIONS[self.interpolation]
         if is_oblong(width, height):  # resize only the part that is kept
@@ -68,7 +68,7 @@ class Preprocess:
         return image if image.size == (self.crop, self.crop) else image.crop(box)
 
     def apply(self, image: Image.Image) -> NDArray[np.float32]:
-        """An RGB image as `(3, crop, crop)` inputs."""
+        """Convert an RGB image to a normalised `(3, crop, crop)` model input."""
         pixels = np.frombuffer(self.resize_and_crop(image).tobytes(), np.uint8).reshape(self.crop, self.crop, 3)
         values, (mean, std) = pixels.transpose(2, 0, 1).astype(np.float32, order="C"), self._statistics
         return np.asarray((values / 255 - mean) / std, np.float32)

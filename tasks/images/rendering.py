@@ -1,4 +1,8 @@
-"""From the pixels that a file stores to the picture that a viewer shows."""
+"""Converting the pixels that a file stores to the picture that an image viewer shows.
+
+This applies the EXIF orientation, puts a background behind transparent pixels, and stretches the contrast of dark or
+flat deep images. An image is "deep" if it has more than 8 bits per channel.
+"""
 
 from dataclasses import dataclass
 from enum import IntFlag
@@ -19,11 +23,11 @@ _TURNS = {
 }
 # A deep image is stretched if its brightest value, or the span of its values, is below this share of its range.
 _DARK, _FLAT = 1 / 4, 1 / 16
-_HOT_PIXELS = 0.001  # the share of the brightest that do not count: a sensor's faults, or a burnt-in mark
+_HOT_PIXELS = 0.001  # the fraction of brightest pixels to ignore, as they may be sensor faults or a burnt-in mark
 
 
 class Quirk(IntFlag):
-    """The ways in which a picture differs from its stored pixels. The file index keeps these numbers."""
+    """The ways in which a displayed picture differs from its stored pixels. The file index stores these numbers."""
 
     NONE = 0
     TURNED = 1
@@ -33,19 +37,24 @@ class Quirk(IntFlag):
 
 @dataclass(frozen=True)
 class Rendering:
-    """Whether pixels are taken `as_stored`; and if not, the `background` that shows through, from 0 to 1."""
+    """The settings for converting a file's stored pixels to an RGB picture.
+
+    Attributes:
+        as_stored: Whether to use the stored pixels, ignoring orientation and transparency and stretching no contrast.
+        background: The RGB colour that shows through transparent pixels, with each channel from 0 to 1.
+    """
 
     as_stored: bool = False
     background: tuple[float, ...] = WHITE
 
     def effect_on(self, quirks: Quirk) -> list[object]:
-        """Return JSON values that determine what this does to a file with these quirks; none if it does nothing."""
+        """Return JSON values that identify how this rendering changes a file with these quirks; empty if unchanged."""
         if self.as_stored or not quirks:
             return []
         return [int(quirks), *(self.background if Quirk.TRANSPARENT in quirks else ())]
 
     def apply(self, image: Image.Image) -> tuple[Image.Image, Quirk]:
-        """Return an image that has just been opened in 8-bit RGB, and what was changed on the way."""
+        """Convert a newly opened image to 8-bit RGB. Return the result, and the quirks that were corrected."""
         quirks, deep = Quirk.NONE, is_deep(image)
         image.load()
         turn, is_grey = turn_of(image.info.get("exif")), image.mode[0] in "IF"
@@ -66,7 +75,10 @@ class Rendering:
 
 
 def turn_of(exif: bytes | None) -> Image.Transpose | None:
-    """Return what sets an image upright, going by its EXIF block. Like a viewer, this ignores a damaged block."""
+    """Return the rotation or flip that sets an image upright according to its EXIF block, or None if none is needed.
+
+    A damaged block is ignored, as it is by image viewers.
+    """
     if not exif:
         return None
     try:
@@ -77,31 +89,41 @@ def turn_of(exif: bytes | None) -> Image.Transpose | None:
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Whether an image that is not loaded yet has over 8 bits a channel. Of colour ones, PIL keeps the highest 8."""
+    """Return whether an image has more than 8 bits per channel.
+
+    Call this before the image is loaded, because PIL keeps only the highest 8 bits of a colour image.
+    """
     return image.mode[0] in "IF" or any(
         depth in str(tile[3]) for tile in getattr(image, "tile", ()) for depth in (";16B", ";16L", ";16N")
     )
 
 
 def _white_of(image: Image.Image, brightest: float) -> int:
-    """32-bit pixels have no agreed range, so theirs is taken to be the least usual one that holds them."""
+    """Return the pixel value that stands for white in an image.
+
+    32-bit pixels have no standard range, so the smallest of 1, 255 and 65535 that covers `brightest` is used.
+    """
     if image.mode == "RGB":
         return 255
     return 65535 if ";16" in image.mode else next((top for top in (1, 255) if brightest <= top), 65535)
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Scale a deep grey image by its whole range. `convert` would clip it to white."""
+    """Scale a deep grey image to 8 bits by the full range of its type. PIL's `convert` would clip it to white."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
     return Image.fromarray((values * (255 / _white_of(image, values.max()))).round().clip(0, 255).astype(np.uint8))
 
 
 def _stretched(image: Image.Image) -> Image.Image | None:
-    """Return a deep image with its darkest value black and its brightest white, unless its whole range suits it."""
+    """Stretch a deep image's contrast, so that its darkest value is black and its brightest is white.
+
+    Return None if scaling by the full range of the image's type is good enough.
+    """
     values = np.asarray(image, dtype=np.float32)
     finite = values[np.isfinite(values)]
     if not finite.size or (low := float(finite.min())) == (brightest := float(finite.max())):
-        return image if image.mode == "RGB" and not values.any() else None  # all it shows may be in the lost bits
+        # An all-black colour image may have had all its content in the low bits that PIL drops.
+        return image if image.mode == "RGB" and not values.any() else None
     white, high = _white_of(image, brightest), float(np.quantile(finite, 1 - _HOT_PIXELS, method="higher"))
     high = high if high > low else brightest
     if low >= 0 and _DARK * white <= high <= white and high - low >= _FLAT * white:
