@@ -1,1 +1,4 @@
-"""A machine's cores and GPUs, and whether torch can use them. `devices`, `fallback` and `probe` need torch."""
+"""Finding a machine's cores and GPUs, and checking that torch can use them.
+
+Only the modules `devices`, `fallback` and `probe` import torch.
+"""

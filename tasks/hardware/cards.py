@@ -15,14 +15,14 @@ Capability = tuple[int, int]  # a card's generation, which NVIDIA calls its comp
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 _ANSWER_SECONDS = 20
-_LEAST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
+_LEAST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # the oldest usable driver for each major version of CUDA
 # The release that `PUBLISHED_BUILDS` describes, and the torchvision that goes with it.
 TORCH_RELEASE, _TORCHVISION_RELEASE = "2.14.1", "0.29.1"
 
 
 @dataclass(frozen=True)
 class Card:
-    """An NVIDIA card as its driver describes it. Old drivers do not tell the `capability`."""
+    """An NVIDIA card as its driver describes it. Old drivers do not report the `capability`."""
 
     name: str
     driver: str | None = None
@@ -31,7 +31,7 @@ class Card:
 
 @dataclass(frozen=True)
 class Cards:
-    """The cards that a process is meant to see, or the `fault` that keeps the driver from listing them."""
+    """The cards that are visible to this process, or the `fault` that keeps the driver from listing them."""
 
     found: Sequence[Card] = ()
     fault: str | None = None
@@ -42,7 +42,7 @@ class Cards:
 
 @dataclass(frozen=True)
 class Build:
-    """A build of torch: the version of CUDA that it brings, and the oldest and newest cards that it has code for."""
+    """A build of torch: its CUDA version, and the oldest and newest compute capabilities that it has code for."""
 
     cuda: str
     oldest: Capability
@@ -91,7 +91,10 @@ def find_cards() -> Cards:
 
 
 def explain(cards: Cards, installed: Build | None, error: str) -> str:
-    """Say why torch fails with `error` on these cards, and what mends it. A torch for CPUs alone has no build."""
+    """Return a message that says why torch fails with `error` on these cards, and how to fix that.
+
+    `installed` is the installed build of torch, or None if torch was built without CUDA.
+    """
     if cards.fault:
         return f"{cards.fault}."
     if not cards.found:
@@ -116,7 +119,8 @@ def explain(cards: Cards, installed: Build | None, error: str) -> str:
 
 def _remedy(cards: Sequence[Card]) -> str:
     fitting = [build for build in PUBLISHED_BUILDS if all(map(build.suits_card, cards))]
-    if not any(card.capability for card in cards):  # a driver too old to tell runs only cards of the oldest build
+    # A driver that is too old to report capabilities supports only cards that the oldest build covers.
+    if not any(card.capability for card in cards):
         fitting = fitting[-1:]
     if not fitting:
         return f"No build of torch {TORCH_RELEASE} suits every card here; hide the odd one with CUDA_VISIBLE_DEVICES."

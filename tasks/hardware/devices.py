@@ -13,14 +13,14 @@ import torch
 from tasks.errors import first_line
 from tasks.hardware.cards import PUBLISHED_BUILDS, Build, Card, Cards, explain, find_cards
 
-# A torch without CUDA raises the second, and a check that torch put off until CUDA's start the third.
+# A torch without CUDA raises AssertionError. A check that torch defers until CUDA starts raises DeferredCudaCallError.
 _CUDA_FAILURES = (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError)
 
 
 def gpu_problem(index: int = 0) -> str | None:
-    """Compute on a GPU, and return why that failed and what mends it, or None if it worked."""
+    """Try a small computation on a GPU. Return None if it works, and otherwise why it failed and how to fix that."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # torch's own account would stand beside ours
+        with warnings.catch_warnings(action="ignore"):  # torch's warnings would duplicate the explanation below
             torch.ones(2, device=torch.device("cuda", index)).sum().item()
     except _CUDA_FAILURES as error:
         return explain(_with_card_of(index, find_cards()), _installed_build(), first_line(error))
@@ -28,7 +28,7 @@ def gpu_problem(index: int = 0) -> str | None:
 
 
 def _with_card_of(index: int, cards: Cards) -> Cards:
-    """Put first the card that torch gives this index. It may number the cards differently from `nvidia-smi`."""
+    """Return `cards` with torch's GPU `index` put first. torch may number the cards differently from `nvidia-smi`."""
     try:
         with warnings.catch_warnings(action="ignore"):
             known = torch.cuda.get_device_properties(index)

@@ -1,4 +1,4 @@
-"""Going on when a GPU's memory runs out: first in smaller blocks, and then on the CPU."""
+"""Recovering when a GPU runs out of memory, by retrying in smaller blocks and then on the CPU."""
 
 import gc
 from collections.abc import Callable
@@ -10,29 +10,32 @@ from tasks.blocks import smaller_blocks
 
 T = TypeVar("T")
 
-# Only torch's own allocator raises `OutOfMemoryError`. CUDA and its libraries report the same lack in these words.
-_SIGNS = ("out of memory", "ALLOC_FAILED", "cusolverDnCreate")
+# Only torch's own allocator raises `OutOfMemoryError`. CUDA and its libraries report a lack of memory in these words.
+_OUT_OF_MEMORY_MESSAGES = ("out of memory", "ALLOC_FAILED", "cusolverDnCreate")
 _STEPS = ("as usual", "in smaller blocks", "on the CPU")
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    """Whether an error says that a GPU has too little memory left."""
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS)
+    """Return whether an error says that a GPU has run out of memory."""
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY_MESSAGES)
 
 
 class MemoryFallback:
-    """Runs work on a device. Once that has run out of memory, all later work starts at the step that was enough."""
+    """A runner that retries work which runs out of GPU memory, first in smaller blocks and then on the CPU.
+
+    Once a fallback has been needed, all later work starts with that fallback.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._step = device, 0
 
     @property
     def notice(self) -> str | None:
-        """What to tell the user, if memory has run out. It completes a sentence that starts with the work's name."""
+        """A message for the user if memory has run out. It completes a sentence that starts with the work's name."""
         return f"ran out of GPU memory, so it was computed {_STEPS[self._step]}" if self._step else None
 
     def run(self, work: Callable[[torch.device], T]) -> T:
-        """Return `work(device)`. It may be called again, so it must leave nothing half done."""
+        """Return `work(device)`. `work` may be called again after a failure, so it must leave nothing half done."""
         while True:
             step = self._step
             last = self._device.type == "cpu" or step == len(_STEPS) - 1
@@ -43,7 +46,7 @@ class MemoryFallback:
                 if last or not is_out_of_memory(error):
                     raise
             self._step = max(self._step, step + 1)  # another thread may have gone further meanwhile
-            release_gpu_memory()  # only now is the error gone, and with it the tensors of its frames
+            release_gpu_memory()  # not in the `except` block, where the traceback keeps the tensors alive
 
 
 def release_gpu_memory() -> None:

@@ -1,4 +1,4 @@
-"""What torch can do on this machine, for a process that must not import torch or start CUDA itself."""
+"""Finding out what torch can do on this machine, from a process that must not import torch or start CUDA."""
 
 import json
 import subprocess
@@ -14,10 +14,10 @@ class Device:
     """A CPU or a GPU.
 
     Attributes:
-        name: What to call it.
-        flops: Its floating-point operations a second, in a large float32 product.
-        best_flops: The same in its quickest precision.
-        problem: Why torch cannot use it, and what mends that.
+        name: The name to show to the user.
+        flops: Floating-point operations per second, measured on a large float32 matrix product.
+        best_flops: Floating-point operations per second in the device's quickest precision.
+        problem: Why torch cannot use the device, and how to fix that. None if the device works.
     """
 
     name: str
@@ -28,7 +28,7 @@ class Device:
 
 @dataclass(frozen=True)
 class Probe:
-    """The version of torch, and the devices as it finds them. If torch itself fails, that is the CPU's problem."""
+    """The version of torch, and the devices that it finds. A failure of torch itself is reported in `cpu.problem`."""
 
     torch: str | None
     cpu: Device
@@ -36,7 +36,7 @@ class Probe:
 
 
 def probe_machine() -> Probe:
-    """Run `tasks.hardware.probe` in a process of its own."""
+    """Run `tasks.hardware.probe` in a subprocess, and return what it finds."""
     command = [sys.executable, "-P", "-m", "tasks.hardware.probe"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS, check=False)

@@ -1,6 +1,6 @@
-"""Trying each device of this machine with torch, and timing a product on it.
+"""Testing each device of this machine with torch, and timing a matrix product on it.
 
-It runs as a process of its own, which prints a `Probe` as JSON. See `tasks.hardware.machine`.
+This module runs as a subprocess, and prints a `Probe` as JSON. See `tasks.hardware.machine`.
 """
 
 import json
@@ -14,7 +14,7 @@ from tasks.hardware.cards import find_cards
 from tasks.hardware.devices import gpu_problem
 from tasks.hardware.machine import Device, Probe
 
-_SIDES = {"cpu": 1024, "cuda": 4096}  # of the timed matrices
+_SIDES = {"cpu": 1024, "cuda": 4096}  # the size of the square matrices that are timed
 
 
 def probe() -> Probe:
@@ -43,7 +43,7 @@ def _flops(device: torch.device, dtype: torch.dtype) -> float:
     matrix, times = torch.rand(side, side, device=device, dtype=dtype), []
     for _ in range(4):
         began = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()  # a GPU works behind the program; reading a value waits for it
+        (matrix @ matrix)[0, 0].item()  # a GPU runs asynchronously; reading a value waits for it to finish
         times.append(time.perf_counter() - began)
     return 2 * side**3 / min(times)
 
