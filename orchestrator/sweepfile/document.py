@@ -1,4 +1,4 @@
-"""A YAML file as plain data that remembers its line numbers.
+"""Parses a YAML file into plain data, and keeps each value's line number for error messages.
 
 Every scalar stays text, and the schema decides what it means. So `no`, `007` and `1e-2` are never mistaken for
 something else, and no YAML tag ever constructs an object.
@@ -17,6 +17,7 @@ from tasks.errors import InputError
 from tasks.spec import Unquoted
 from tasks.textfile import read_text, require_file
 
+# The keys and list indices that lead to a value, such as ("models", "clip", "name").
 Place = tuple[str | int, ...]
 
 MAX_BYTES = 1 << 19
@@ -27,9 +28,13 @@ _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map
 
 @dataclass
 class SweepDocument:
-    """The `data` of the file at `path`, and the option behind each place that is `overridden`.
+    """A parsed sweep file that has not been validated yet.
 
-    Its `warnings` are about how the file was read.
+    Attributes:
+        path: The file's path, as messages name it.
+        data: The file's content as dicts, lists, strings and None.
+        overridden: For each place that `--set` changed, the option that changed it.
+        warnings: Warnings about how the file was read.
     """
 
     path: Path
@@ -40,7 +45,7 @@ class SweepDocument:
     _values: int = 0
 
     def where(self, place: Place) -> str:
-        """The file, the line and the keys that lead to `place`, for the start of a message."""
+        """Return the start of a message about `place`: its file, line and keys, or the `--set` option that set it."""
         for start, option in reversed(self.overridden.items()):
             if (
                 place
@@ -53,7 +58,8 @@ class SweepDocument:
         return f"{self.path}{f', line {self._lines[known]}' if known else ''}{f' ({keys})' if keys else ''}"
 
     def _convert(self, node: yaml.Node, place: Place, depth: int = 0) -> Any:
-        self._values += 1 + len(node.value) // 64  # each alias of a long text is a copy
+        """Convert a YAML node to plain data, recording line numbers and enforcing the limits on size and depth."""
+        self._values += 1 + len(node.value) // 64  # long values count extra, because every YAML alias copies them
         if depth > MAX_DEPTH or self._values > MAX_VALUES:
             raise InputError(
                 f"{self.where(place[:3])}: a sweep file may hold {MAX_VALUES:,} values, nested {MAX_DEPTH} deep. "
@@ -69,6 +75,7 @@ class SweepDocument:
         return self._convert_mapping(node, place, depth)
 
     def _convert_mapping(self, node: yaml.Node, place: Place, depth: int) -> dict[str, Any]:
+        """Convert a YAML mapping to a dict, applying `<<` merges and refusing duplicate keys."""
         inherited: dict[str, Any] = {}
         own: dict[str, Any] = {}
         lines: dict[str, int] = {}
@@ -88,7 +95,8 @@ class SweepDocument:
                     f"{self.where((*place, key.value))}: duplicate key {key.value!r}, first given on line "
                     f"{lines[key.value]}. Rename or delete one of them."
                 )
-            lines[key.value], own[key.value] = line, self._convert(value, (*place, key.value), depth + 1)
+            lines[key.value] = line
+            own[key.value] = self._convert(value, (*place, key.value), depth + 1)
         return inherited | own
 
 
@@ -96,7 +104,7 @@ def read_document(path: Path) -> SweepDocument:
     """Parse a YAML file.
 
     Raises:
-        InputError: If it is missing or broken, or repeats a key.
+        InputError: If the file is missing, is not valid YAML, or repeats a key.
     """
     require_file(path, "the sweep file")
     warnings: list[str] = []
@@ -104,7 +112,7 @@ def read_document(path: Path) -> SweepDocument:
 
 
 def parse_document(path: Path, text: str) -> SweepDocument:
-    """The same for a text, which messages say is from `path`."""
+    """Parse YAML text. Error messages name `path` as the source of the text."""
     try:
         root = _compose(text)
     except yaml.MarkedYAMLError as error:
@@ -120,27 +128,29 @@ def parse_document(path: Path, text: str) -> SweepDocument:
 
 
 def _compose(text: str) -> yaml.Node | None:
+    """Parse text into a tree of YAML nodes, tolerating no-break spaces and unambiguous tabs."""
     # Text copied from a web page is indented with no-break spaces, which YAML would take for part of a key.
     text = re.sub(r"(?m)^[ \xa0]+|(?<=[:,-])\xa0+", lambda match: " " * len(match[0]), text)
     try:
         return _only_document(text)
     except yaml.MarkedYAMLError:
-        # YAML forbids tabs. They have one meaning if every usual width that parses gives the same structure.
+        # YAML forbids tabs as indentation. Accept them if all the usual tab widths that parse give the same structure.
         readings = {}
         for width in (2, 4, 8) if "\t" in text else ():
             with suppress(yaml.MarkedYAMLError):
-                root = _only_document(re.sub(r"(?m)^[ \t]+", partial(_spaces, width), text).replace("\t", " "))
+                root = _only_document(re.sub(r"(?m)^[ \t]+", partial(_expand_tabs, width), text).replace("\t", " "))
                 readings[root and yaml.serialize(root)] = root
         if len(readings) != 1:
             raise
         return next(iter(readings.values()))
 
 
-def _spaces(width: int, indent: re.Match[str]) -> str:
+def _expand_tabs(width: int, indent: re.Match[str]) -> str:
     return indent[0].expandtabs(width)
 
 
 def _only_document(text: str) -> yaml.Node | None:
+    """Return the root node of the text's one non-empty YAML document, or None. A second document is an error."""
     nodes = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not node.tag.endswith(":null")]
     if len(nodes) > 1:
         raise yaml.MarkedYAMLError(problem="a second document starts here", problem_mark=nodes[1].start_mark)
@@ -148,6 +158,7 @@ def _only_document(text: str) -> yaml.Node | None:
 
 
 def _describe(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
+    """Return a message for a YAML syntax error, with the offending line and a likely fix."""
     number = error.problem_mark.line if error.problem_mark else 0
     line = [*text.split("\n"), ""][min(number, text.count("\n") + 1)]
     opened = error.context_mark.line if error.context_mark else number

@@ -1,4 +1,4 @@
-"""The keys of one experiment. Those of its axes are built from the table of axes."""
+"""The schema of one experiment in a sweep file. The keys for its axes are generated from `tasks.study.axes`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
@@ -62,7 +62,7 @@ def _value_type(axis: Axis) -> Any:
 
 
 def _key_of(axis: Axis) -> Any:
-    """Return the annotation and the default of an axis's key."""
+    """Return the type annotation and the default value of the sweep-file key that sets an axis."""
     listed: Any = Listed[_value_type(axis)]  # type: ignore[misc]  # the type is built at run time
     if axis.repeats:
         listed = Annotated[listed, BeforeValidator(_count_to_seeds)]
@@ -73,7 +73,10 @@ _AxisKeys = create_model("_AxisKeys", __base__=Spec, **{axis.sweep_key: _key_of(
 
 
 class Experiment(_AxisKeys):  # type: ignore[misc,valid-type]  # its base is built at run time
-    """A grid of settings, and what to measure at each of its points. A list that is None stands for all that apply."""
+    """A grid of settings, and what to measure at each of its points.
+
+    If `models` or `datasets` is None, the experiment uses all that the sweep has.
+    """
 
     task: Annotated[str, one_of(TASKS)] = "czsl"
     models: Listed[str] | None = None
@@ -85,16 +88,16 @@ class Experiment(_AxisKeys):  # type: ignore[misc,valid-type]  # its base is bui
     prompts: Prompts = Prompts()
 
     def asked(self) -> Asked:
-        """Return the values that it lists for each axis."""
+        """Return the values that the experiment lists for each axis, by the axis's name."""
         return {name: getattr(self, axis.sweep_key) for name, axis in AXES.items()}
 
     def usable_methods(self) -> list[str]:
-        """Return those of its methods that its task can use. By default, its methods are the paper's."""
+        """Return the experiment's methods (by default the paper's), without any that its task cannot use."""
         named = self.methods or [name for name, entry in METHODS.items() if entry.in_paper]
         return list(filter(TASKS[self.task].can_use, named))
 
     def evaluations(self, methods: Sequence[str] | None = None) -> list[Evaluation]:
-        """Return what it measures with some of its methods, or with all."""
+        """Return the experiment's evaluations for the given methods, or by default for all its usable methods."""
         task, methods = TASKS[self.task], self.usable_methods() if methods is None else methods
         if not task.predicts:
             return [Evaluation(self.task, intrinsic_variance=self.intrinsic_variance)]

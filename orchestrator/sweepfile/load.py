@@ -1,4 +1,4 @@
-"""From a file to a `Sweep`, or to a message that says where the file is wrong."""
+"""Loads a sweep file as a validated `Sweep`, or raises an error that says where the file is wrong."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -29,7 +29,7 @@ _EXPECTED = {
 
 
 def read_sweep(path: Path, overrides: Sequence[str] = ()) -> SweepDocument:
-    """A sweep file with `overrides`, such as `name=other`, applied. It is not validated yet."""
+    """Read a sweep file and apply `overrides`, such as `name=other`, without validating the result."""
     document = read_document(path)
     if not isinstance(document.data, dict):
         raise InputError(f"{path}: this is not a sweep. It needs the keys `models`, `datasets` and `experiments`.")
@@ -39,7 +39,7 @@ def read_sweep(path: Path, overrides: Sequence[str] = ()) -> SweepDocument:
 
 
 def load_sweep(path: Path, overrides: Sequence[str] = ()) -> Sweep:
-    """Read and validate a sweep file. No file that it names is opened.
+    """Read and validate a sweep file, without opening any of the files that it names.
 
     Raises:
         InputError: With the line, the cause and the fix of each problem.
@@ -48,7 +48,16 @@ def load_sweep(path: Path, overrides: Sequence[str] = ()) -> Sweep:
 
 
 def validate(document: SweepDocument, folder: Path, code: Path | None = None) -> Sweep:
-    """The sweep whose paths are relative to `folder`, and whose plug-ins lie there or in `code`."""
+    """Validate a parsed sweep file and return it as a `Sweep`.
+
+    Args:
+        document: The parsed file.
+        folder: The folder at which the sweep's relative paths start.
+        code: The folder that holds the sweep's plug-ins, if that is not `folder`.
+
+    Raises:
+        InputError: With the line, the cause and the fix of each problem.
+    """
     data = document.data | {"name": document.data.get("name") or document.path.stem}
     try:
         context = {"folder": folder, "code": code or folder, "warnings": document.warnings}
@@ -68,7 +77,7 @@ def validate(document: SweepDocument, folder: Path, code: Path | None = None) ->
 
 
 def _count_fits(sweep: Sweep) -> int:
-    """Return about how many cells and trials a sweep has. Counting stops after the experiment that passes the limit."""
+    """Estimate how many cells and trials a sweep has. Stop counting once the total exceeds `MAX_CELLS`."""
     count = 0
     for experiment in sweep.experiments.values():
         subjects = len(experiment.models or sweep.models) * len(experiment.datasets or sweep.datasets)
@@ -79,6 +88,7 @@ def _count_fits(sweep: Sweep) -> int:
 
 
 def _describe(document: SweepDocument, details: ErrorDetails) -> str:
+    """Turn one of Pydantic's validation errors into a message that names the place in the file."""
     place, cause = details["loc"], details.get("ctx", {}).get("error")
     if isinstance(cause, UnknownKeyError):
         place = (*place, cause.key)
@@ -93,6 +103,7 @@ def _describe(document: SweepDocument, details: ErrorDetails) -> str:
 
 
 def _unknown_names(document: SweepDocument, sweep: Sweep) -> Iterator[str]:
+    """Yield a message for each model or dataset that an experiment names but the sweep does not define."""
     for name, experiment in sweep.experiments.items():
         for key in ("models", "datasets"):
             for given in getattr(experiment, key) or ():

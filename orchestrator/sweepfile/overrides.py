@@ -1,4 +1,4 @@
-"""`--set key=value`: changing a sweep file's values from the command line."""
+"""Applies `--set key=value`, which changes a sweep file's values from the command line."""
 
 import os
 from pathlib import Path
@@ -13,7 +13,9 @@ _PATH_KEYS = ("path", "images", "name", "checkpoint", "pretrained", "projection"
 
 
 def apply_override(document: SweepDocument, option: str) -> None:
-    """Set the value at a dotted key. The value is YAML; an empty one stands for the default.
+    """Apply one `KEY=VALUE` option to the document, in place.
+
+    The key is a dotted path, such as `models.m.name`. The value is YAML, and an empty value restores the default.
 
     Raises:
         InputError: If the option is malformed, or reaches into a model, dataset or experiment that is not there.
@@ -23,7 +25,7 @@ def apply_override(document: SweepDocument, option: str) -> None:
         raise InputError(f"--set {option}: expected KEY=VALUE, as in --set datasets.mine.path=/data/labels.csv")
     holder, place, rest = document.data, list[str](), key.strip()
     while True:
-        # A name may itself hold dots.
+        # A name may itself contain dots, so take the longest existing key that matches.
         known = [name for name in holder if rest == name or rest.startswith(f"{name}.")]
         place.append(step := max(known, key=len, default=rest.partition(".")[0]))
         if not (rest := rest[len(step) + 1 :]):
@@ -34,22 +36,29 @@ def apply_override(document: SweepDocument, option: str) -> None:
             holder[step] = {}
         holder = holder[step]
     holder[step] = (
-        _from_here(step, _value(option, text.strip())) if place[0] in _SECTIONS[:2] else _value(option, text.strip())
+        _resolve_paths(step, _value(option, text.strip()))
+        if place[0] in _SECTIONS[:2]
+        else _value(option, text.strip())
     )
     document.overridden[tuple(place)] = f"--set {option}"
 
 
 def _value(option: str, text: str) -> Any:
+    """Parse an option's value: as YAML if it is a list, a mapping or quoted, and otherwise as plain text."""
     if text in ("", "null", "~"):
         return None
     is_yaml = text[0] + text[-1] in ("[]", '""', "''") or (text[0] + text[-1] == "{}" and (":" in text or text == "{}"))
     return parse_document(Path(f"--set {option}"), text).data if is_yaml else Unquoted(text)
 
 
-def _from_here(key: str, value: Any) -> Any:
-    """A path typed in a shell means the current folder, if it is there; the file's own mean the file's."""
+def _resolve_paths(key: str, value: Any) -> Any:
+    """Make the paths in an option's value absolute if they exist relative to the current folder.
+
+    Someone who types a path in a shell means the current folder. Any other relative path starts at the sweep file's
+    folder, like the paths in the file itself.
+    """
     if isinstance(value, dict):
-        return {name: _from_here(name, inner) for name, inner in value.items()}
+        return {name: _resolve_paths(name, inner) for name, inner in value.items()}
     if key in _PATH_KEYS and isinstance(value, str) and os.path.exists(value.partition("{dataset}")[0]):  # noqa: PTH110
         return str(Path(value).absolute())
     return value

@@ -1,4 +1,4 @@
-"""The keys at the top of a sweep file, and their defaults."""
+"""The schema of a sweep file's top level: its keys and their defaults."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +19,10 @@ from tasks.spec import Spec, UnknownKeyError
 
 
 def _chosen_by(key: str, kinds: Mapping[str, type[Spec]], plugin: type[Spec] | None = None) -> BeforeValidator:
-    """A validator that picks the record's class by the value of its `key`; `plugin` for a `module:Class`."""
+    """Return a validator that picks a record's class from `kinds` by the value of its `key`, such as `encoder`.
+
+    If `plugin` is given, that class validates the records whose value is a user's `module:Class`.
+    """
 
     def build(given: Any, info: ValidationInfo) -> Any:
         if not isinstance(given, dict):
@@ -67,16 +70,16 @@ class Sweep(Spec):
 
     @property
     def file_warnings(self) -> list[str]:
-        """What the user should know about how its file was read."""
+        """Warnings for the user about how the sweep file was read."""
         return self._warnings
 
     @property
     def code_folder(self) -> Path:
-        """Where its plug-ins lie, unless they are installed."""
+        """The folder that holds the sweep's plug-ins, unless they are installed as packages."""
         return self._code
 
     def plugin_classes(self) -> dict[str, str]:
-        """Return each `module:Class` of its experiments, with what it is: a `method`, or a value of which axis."""
+        """Map each `module:Class` that the experiments name to its role: `method`, or the name of an axis."""
         found: dict[str, str] = {}
         for experiment in self.experiments.values():
             for kind, values in {**experiment.asked(), "method": experiment.methods}.items():
@@ -84,16 +87,16 @@ class Sweep(Spec):
         return found
 
     def skips_bad_images(self, dataset: str) -> bool:
-        """The dataset's own setting, or else the sweep's."""
+        """Return whether a dataset's bad images are skipped. The dataset's own setting overrides the sweep's."""
         own = self.datasets[dataset].skip_bad_images
         return self.skip_bad_images if own is None else own
 
     def subjects(self, experiment: str) -> list[tuple[str, str]]:
-        """Every (model, dataset) of an experiment."""
+        """Return every (model, dataset) combination that an experiment uses."""
         models, datasets = self.experiments[experiment].models, self.experiments[experiment].datasets
         return [(model, dataset) for model in models or self.models for dataset in datasets or self.datasets]
 
     def prompts_for(self, experiment: str, dataset: str) -> Prompts:
-        """The sweep's prompts, overridden key by key by the dataset's and then the experiment's."""
+        """Return the sweep's prompts, overridden key by key by the dataset's and then by the experiment's."""
         prompts = self.prompts.overridden_by(self.datasets[dataset].prompts)
         return prompts.overridden_by(self.experiments[experiment].prompts)

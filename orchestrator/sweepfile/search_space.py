@@ -1,4 +1,4 @@
-"""A number that is to be chosen on validation data: `{tune: [...]}`, or `{tune: {low, high, samples}}`."""
+"""Validates a setting that is tuned on validation data: `{tune: [...]}`, or `{tune: {low, high, samples}}`."""
 
 from typing import Annotated, Any, Self
 
@@ -8,7 +8,7 @@ from tasks.spec import Spec, UnknownKeyError, one_of
 from tasks.study.axis import Tuned
 
 MAX_SAMPLES = 1000
-MAX_CELLS = 50_000  # of a sweep, trials included
+MAX_CELLS = 50_000  # the most cells that a sweep may have, counting each trial as one
 
 
 class _Range(Spec):
@@ -24,14 +24,18 @@ class _Range(Spec):
         return self
 
     def values(self) -> list[float]:
-        """Evenly spaced, with both ends. Rounding lets them meet the same numbers of a list in the cache."""
+        """Return `samples` values from `low` to `high` inclusive, evenly spaced on the range's scale.
+
+        They are rounded to 10 significant digits, so that they share cache entries with the same numbers written as a
+        list.
+        """
         steps, low, high = [step / (self.samples - 1) for step in range(self.samples)], self.low, self.high
         exact = [low * (high / low) ** step if self.scale == "log" else low + (high - low) * step for step in steps]
         return [float(f"{value:.10g}") for value in exact]
 
 
 def number_or_tuned(number_type: Any) -> BeforeValidator:
-    """Return a validator that accepts a number of an annotated type, or such numbers to choose from."""
+    """Return a validator that accepts a number of `number_type`, or a `{tune: ...}` search over such numbers."""
     number: TypeAdapter[float] = TypeAdapter(number_type)
 
     def read(given: Any, info: ValidationInfo) -> float | Tuned:
@@ -43,7 +47,8 @@ def number_or_tuned(number_type: Any) -> BeforeValidator:
             raise ValueError(
                 "expected values to try, as in {tune: [0.1, 0.2]} or {tune: {low: 0.1, high: 1, samples: 10}}"
             )
-        tally = {} if info.context is None else info.context  # a few bytes of ranges can stand for millions of values
+        # Count the values over the whole sweep, because a few short ranges can expand to millions of them.
+        tally = {} if info.context is None else info.context
         if tally.get("values", 0) > MAX_CELLS:
             raise ValueError(f"the sweep has over {MAX_CELLS:,} values to try, which is the limit of cells and trials")
         if isinstance(search, dict):
