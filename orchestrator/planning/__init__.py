@@ -1,1 +1,1 @@
-"""Which cells a sweep has, and which of them are already cached. Nothing here imports torch or Ray."""
+"""Works out which cells a sweep has and which of them are selected. Nothing here imports torch or Ray."""

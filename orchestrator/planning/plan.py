@@ -1,4 +1,4 @@
-"""A plan, as plain data."""
+"""The data classes that make up a plan: cells, what each experiment asks of them, and what was left out."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -12,16 +12,21 @@ from orchestrator.planning.wording import label_parts
 from tasks.datasets.prompts import Prompts
 from tasks.study.settings import Evaluation, Settings
 
-Subject = tuple[str, str]  # a model's name and a dataset's
-SearchSpace = tuple[tuple[str, tuple[float, ...]], ...]  # settings, each with the values to try
+Subject = tuple[str, str]  # (model name, dataset name)
+SearchSpace = tuple[tuple[str, tuple[float, ...]], ...]  # the name of each tuned setting, with the values to try
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One fit of one model on one dataset. `prompts` is None unless the cell reads some.
+    """One fit of one model on one dataset.
 
-    The numbers that are `tuned` are None in its settings. Each of its evaluations takes the best of its `trials`.
-    Its `tag` ends its label, if another cell of the plan would have the same.
+    Attributes:
+        model: The model's name in the sweep.
+        dataset: The dataset's name in the sweep.
+        settings: The value of each axis. A tuned setting is None here.
+        prompts: The prompt templates, or None if the cell reads no prompts.
+        tuned: The settings to choose on validation data. Each evaluation takes the best of the cell's `trials`.
+        tag: A suffix for the label, if another cell of the plan would otherwise have the same label.
     """
 
     model: str
@@ -37,20 +42,22 @@ class Cell:
 
     @cached_property
     def definition(self) -> dict[str, Any]:
-        """The JSON values that identify it: its settings, the values to try, and its prompts."""
+        """The JSON values that define the cell: its settings, the values to try, and its prompts."""
         prompts = {"prompts": self.prompts.definition()} if self.prompts else {}
         return self.settings.definition | dict(self.tuned) | prompts
 
     @cached_property
     def candidates(self) -> list[dict[str, float]]:
-        """Each combination of the values to try."""
+        """Every combination of the tuned settings' values."""
         space = dict(self.tuned)
         return [dict(zip(space, values, strict=True)) for values in product(*space.values())]
 
     @cached_property
     def trials(self) -> list["Cell"]:
         """An untuned cell for each of the `candidates`."""
-        tags = ["/".join(filter(None, [self.tag, "tuned", _spelled(candidate)])) for candidate in self.candidates]
+        tags = [
+            "/".join(filter(None, [self.tag, "tuned", _format_numbers(candidate)])) for candidate in self.candidates
+        ]
         return [
             replace(self, settings=self.settings.replace(**candidate), tuned=(), tag=tag)
             for candidate, tag in zip(self.candidates, tags, strict=True)
@@ -58,27 +65,32 @@ class Cell:
 
     @cached_property
     def id(self) -> str:
-        """The same in every experiment and on every machine."""
+        """A short hash of the model, dataset and definition. It is equal in every experiment and on every machine."""
         return digest_of([self.model, self.dataset, self.definition])[:12]
 
     @property
     def label(self) -> str:
-        """Its name in messages and on the dashboard."""
+        """The cell's name in messages and on the dashboard."""
         parts = [self.model, self.dataset, *label_parts(self.settings), "tuned" if self.tuned else "", self.tag]
         return "/".join(filter(None, parts))
 
 
 def distinguishing_tags(cells: Iterable[Cell]) -> dict[str, str]:
-    """Return, by id, the tag that gives each cell a label of its own: the numbers that set it apart, or else its id."""
-    namesakes: dict[str, dict[str, Cell]] = {}
+    """Return, by cell id, a tag that makes each cell's label unique.
+
+    The tag lists the numeric settings in which a cell differs from others with the same label. If that is not enough,
+    the cell's id is added. A cell whose label is already unique gets an empty tag.
+    """
+    by_label: dict[str, dict[str, Cell]] = {}
     for cell in cells:
-        namesakes.setdefault(cell.label, {})[cell.id] = cell
+        by_label.setdefault(cell.label, {})[cell.id] = cell
     tagged = {}
-    for group in namesakes.values():
+    for group in by_label.values():
         numbers = [{k: v for k, v in cell.definition.items() if isinstance(v, int | float)} for cell in group.values()]
         shared = set.intersection(*(set(own.items()) for own in numbers))
         tags = [
-            _spelled({name: value for name, value in own.items() if (name, value) not in shared}) for own in numbers
+            _format_numbers({name: value for name, value in own.items() if (name, value) not in shared})
+            for own in numbers
         ]
         counts = Counter(tags)
         for cell, tag in zip(group.values(), tags, strict=True):
@@ -86,20 +98,20 @@ def distinguishing_tags(cells: Iterable[Cell]) -> dict[str, str]:
     return tagged
 
 
-def _spelled(numbers: Mapping[str, float]) -> str:
+def _format_numbers(numbers: Mapping[str, float]) -> str:
     return ",".join(f"{name}={value}" for name, value in numbers.items())
 
 
 @dataclass(frozen=True)
 class PlanEntry:
-    """What one experiment asks of one cell."""
+    """One cell, with the evaluations that one experiment asks of it."""
 
     experiment: str
     cell: Cell
     evaluations: tuple[Evaluation, ...]
 
     def describe(self) -> dict[str, Any]:
-        """As JSON values."""
+        """Return the entry as JSON values, as `run.json` and `--dry-run --json` list it."""
         settings, task = self.cell.settings, self.evaluations[0].task
         return {
             "experiment": self.experiment,
@@ -123,14 +135,14 @@ class WorkUnit:
 
     @property
     def names(self) -> list[str]:
-        """Its settings that are names, and its methods. Any of them may be a user's class."""
+        """The unit's string-valued settings and its methods. Any of them may name a plug-in."""
         values = [*self.cell.settings.values(), *(evaluation.method for evaluation in self.evaluations)]
         return [value for value in values if isinstance(value, str)]
 
 
 @dataclass(frozen=True)
 class Omission:
-    """Something that an experiment names but that cannot exist, for one subject or for all."""
+    """Something that an experiment asks for but the plan leaves out, for one `subject` or (if None) for all."""
 
     experiment: str
     what: str
@@ -138,13 +150,13 @@ class Omission:
     subject: Subject | None = None
 
     def describe(self) -> dict[str, str]:
-        """As JSON values."""
+        """Return the omission as JSON values."""
         about = {"model": self.subject[0], "dataset": self.subject[1]} if self.subject else {}
         return {"experiment": self.experiment, **about, "what": self.what, "why": self.why}
 
 
 def omission_lines(omissions: Iterable[Omission]) -> list[str]:
-    """One line for each experiment, thing and reason, naming the models that it concerns."""
+    """Return one line for each distinct experiment, omitted item and reason, naming the models that it affects."""
     groups: dict[tuple[str, str, str], dict[str, None]] = {}
     for omission in omissions:
         models = groups.setdefault((omission.experiment, omission.what, omission.why), {})
@@ -163,7 +175,7 @@ class Plan:
     omissions: tuple[Omission, ...]
 
     def units(self) -> dict[Subject, list[WorkUnit]]:
-        """One unit for each cell, with all that any experiment asks of it."""
+        """Return each subject's work units: one per cell, with every evaluation that any experiment asks of it."""
         merged: dict[str, WorkUnit] = {}
         for entry in self.entries:
             earlier = merged[entry.cell.id].evaluations if entry.cell.id in merged else ()

@@ -1,4 +1,4 @@
-"""Expanding a sweep into cells. This is a pure function of the sweep and the models' traits."""
+"""Expands a sweep into cells. The plan depends only on the sweep and the models' traits, and no file is read."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -15,13 +15,13 @@ from tasks.study.methods import method_entry
 from tasks.study.settings import Evaluation, Settings
 from tasks.study.tasks import TASKS
 
-Reason = tuple[str, str]  # something that is left out, and why
+Reason = tuple[str, str]  # (what is left out, why)
 
 _NO_TEXT = "the model has no text embeddings"
 
 
 def make_plan(sweep: Sweep, traits: Mapping[Subject, Traits]) -> Plan:
-    """The cells of every experiment. `traits` must cover every (model, dataset) that one of them uses."""
+    """Return the plan of all experiments. `traits` must cover every (model, dataset) that an experiment uses."""
     entries: list[PlanEntry] = []
     omissions: list[Omission] = []
     for name, experiment in sweep.experiments.items():
@@ -41,7 +41,7 @@ def make_plan(sweep: Sweep, traits: Mapping[Subject, Traits]) -> Plan:
 def _expand(
     experiment: Experiment, traits: Traits
 ) -> tuple[dict[tuple[Settings, SearchSpace], list[Evaluation]], list[Reason]]:
-    """Return an experiment's cells for one model and dataset, each with its evaluations; and what is left out."""
+    """Return an experiment's cells and their evaluations for one model and dataset, and what had to be left out."""
     asked, methods = dict(experiment.asked()), experiment.usable_methods()
     asked["geometry"] = tuple(dict.fromkeys(traits.geometry if g == NATIVE else g for g in asked["geometry"] or ()))
     fits: list[tuple[Values, list[Evaluation]]] = []
@@ -72,7 +72,7 @@ def _expand(
 
 
 def _zero_shot_obstacle(asked: Asked, traits: Traits) -> str | None:
-    """Return why an experiment can have no zero-shot scores of a model, if it cannot."""
+    """Return the reason why an experiment cannot have zero-shot scores for a model, or None if it can."""
     if not traits.has_text:
         return _NO_TEXT
     if traits.zero_shot == "lost":
@@ -83,7 +83,7 @@ def _zero_shot_obstacle(asked: Asked, traits: Traits) -> str | None:
 
 
 def _possible_values(asked: Asked, traits: Traits) -> tuple[Asked, list[Reason]]:
-    """Return the values of each axis that can exist for a model, and why each other value cannot."""
+    """Return the requested values of each axis that a model supports, and a reason for each value that is dropped."""
     possible, left_out = dict(asked), []
     for name, listed in asked.items():
         axis, kept = AXES[name], []
@@ -97,7 +97,7 @@ def _possible_values(asked: Asked, traits: Traits) -> tuple[Asked, list[Reason]]
 
 
 def _idle_keys(experiment: Experiment) -> Iterator[Reason]:
-    """Yield what an experiment asks for that can have no effect on any model."""
+    """Yield each key or method that an experiment sets but that has no effect on any model, with the reason."""
     given, task, asked = experiment.model_fields_set, TASKS[experiment.task], experiment.asked()
     for other in TASKS.values():
         for key, why in other.keys.items():

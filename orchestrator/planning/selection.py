@@ -1,4 +1,4 @@
-"""`--only`: narrowing a plan."""
+"""Implements `--only`, which narrows a plan to some of its cells and evaluations."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,13 +17,13 @@ from tasks.study.tasks import TASKS, WORLDS
 
 @dataclass(frozen=True)
 class Selection:
-    """The values that each narrowed key may have. A cell is selected when it passes every key."""
+    """The values that `--only` allows for each key that it names. A selected cell must match on every such key."""
 
     allowed: Mapping[str, frozenset[str]]
 
     @classmethod
     def parse(cls, options: Sequence[str], sweep: Sweep) -> Self:
-        """Read options such as `model=a,b`.
+        """Parse `--only` options, such as `model=a,b`, and check them against a sweep.
 
         Raises:
             InputError: On a key or a value that the sweep cannot have.
@@ -42,7 +42,7 @@ class Selection:
 
     @classmethod
     def among(cls, options: Sequence[str], choices: Mapping[str, Sequence[str]]) -> Self:
-        """The same, for the keys and values of `choices`."""
+        """Parse `--only` options, accepting only the keys and values of `choices`. Any cell id is accepted."""
         allowed: dict[str, frozenset[str]] = {}
         for option in options:
             key, equals, text = option.partition("=")
@@ -51,7 +51,7 @@ class Selection:
                 raise InputError(f"--only {option}: expected KEY=VALUE,VALUE, as in --only model={choices['model'][0]}")
             if key not in choices:
                 raise InputError(f"--only {option}: unknown key. {suggest(key, choices)}")
-            # A name may itself hold a comma.
+            # A name may itself contain a comma.
             values = [text] if text in choices[key] else [value.strip() for value in text.split(",")]
             for value in values:
                 if key != "cell" and value not in choices[key]:
@@ -60,7 +60,7 @@ class Selection:
         return cls(allowed)
 
     def subjects(self, sweep: Sweep) -> list[Subject]:
-        """Every (model, dataset) that a selected cell might have."""
+        """Return every (model, dataset) that a selected cell might use. This needs no plan."""
         found = (
             (model, dataset)
             for name, experiment in sweep.experiments.items()
@@ -70,7 +70,7 @@ class Selection:
         return list(dict.fromkeys(found))
 
     def narrow(self, plan: Plan) -> Plan:
-        """The selected part of a plan."""
+        """Return the selected part of a plan."""
         narrowed = (
             replace(entry, evaluations=tuple(e for e in entry.evaluations if self.admits(vars(e))))
             for entry in plan.entries
@@ -79,12 +79,12 @@ class Selection:
         return Plan(entries, tuple(omission for omission in plan.omissions if self.admits(omission.describe())))
 
     def admits(self, values: Mapping[str, object]) -> bool:
-        """Whether those of `values` that are narrowed are allowed."""
+        """Return whether `values` passes the selection. Keys that `values` lacks are not checked."""
         return all(option_word(key, values[key]) in allowed for key, allowed in self.allowed.items() if key in values)
 
 
 def _axis_choices(axis: Axis, sweep: Sweep) -> list[str]:
-    """List the values of an axis that `--only` accepts: all its names, or the numbers that the sweep has."""
+    """List the values that `--only` accepts for an axis: all its valid names, or the numbers that the sweep uses."""
     if isinstance(axis.values, Choice):
         plugins = sweep.plugin_classes() if axis.values.takes_plugins else {}
         return [name for name in (*axis.values.names, *plugins) if name != NATIVE]

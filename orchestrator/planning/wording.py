@@ -1,4 +1,4 @@
-"""A cell's settings in a few words."""
+"""Turns a cell's settings into short phrases for labels, tables and `--only`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,23 +12,29 @@ TUNED = "tuned"
 
 
 def shown_settings(cell: Values) -> dict[str, Any]:
-    """Return a described cell with the word `tuned` in place of each number that is tuned."""
+    """Return a cell's description (see `PlanEntry.describe`) with the word `tuned` as each tuned setting's value."""
     return {**cell, **dict.fromkeys(cell["tuned"], TUNED)}
 
 
 def telling_apart(cells: Sequence[Values]) -> list[str]:
-    """Return the axes in which cells differ, leaving out a number that follows from the model and the other axes."""
+    """Return the names of the axes that are needed to tell cells apart.
 
-    def kinds(names: Sequence[str]) -> int:
+    A tunable number or a seed is left out if its value follows from the model and the other axes.
+    """
+
+    def count_distinct(names: Sequence[str]) -> int:
         return len({tuple(cell[name] for name in names) for cell in cells})
 
     axes = [name for name in CATEGORIES if len({setting_words(name, cell[name]) for cell in cells}) > 1]
-    count = kinds(["model", *axes])
-    return axes + [name for name in AXES if name not in CATEGORIES and kinds(["model", *axes, name]) > count]
+    count = count_distinct(["model", *axes])
+    return axes + [name for name in AXES if name not in CATEGORIES and count_distinct(["model", *axes, name]) > count]
 
 
 def setting_words(name: str, value: Any) -> str:
-    """Return words for a value of an axis, or of a chosen number. There are none if it is usual or has no effect."""
+    """Return a phrase for the value of an axis, or for another number that was chosen on validation data.
+
+    The phrase is empty if the value is the usual one or has no effect.
+    """
     if name == "weighting" and value is None:
         return "zero-shot"
     if name in AXES:
@@ -46,14 +52,14 @@ def label_parts(settings: Values) -> list[str]:
 
 
 def option_word(key: str, value: object) -> str:
-    """Return a value as `--only` names it. That is empty for an axis that does not apply."""
+    """Return a value as it is written in `--only`, or an empty string for an axis that does not apply."""
     if value is not None:
         return str(value)
     return (key in AXES and AXES[key].no_limit) or ""
 
 
 def aligned_settings(cells: Iterable[Mapping[str, Any]], names: Sequence[str] = tuple(AXES)) -> list[str]:
-    """One line for each cell, with the words of each setting under each other."""
+    """Return a line of settings for each cell, padded so that each setting forms a column."""
     return aligned_words([[setting_words(name, cell[name]) for name in names] for cell in cells])
 
 
