@@ -1,1 +1,1 @@
-"""A run's folder: `metrics.parquet` and `run.json`."""
+"""Writes and reads a run's folder: `metrics.parquet`, `run.json` and the files beside them."""

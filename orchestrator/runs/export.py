@@ -1,4 +1,4 @@
-"""The folder of embeddings that `orch embed` writes."""
+"""Writes the folder of embeddings that `orch embed` produces."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,10 +18,10 @@ from tasks.ownership import require_replaceable
 
 
 class Export:
-    """A file for each subject, with all its images and the prompts that its units read.
+    """Writes one `.npz` file per subject, with the embeddings of all its images and of the prompts that it needs.
 
     Attributes:
-        failures: Why a subject got no file.
+        failures: The error message for each subject whose file could not be made.
     """
 
     def __init__(self, folder: Path, units: Mapping[Subject, Sequence[WorkUnit]], *, force: bool) -> None:
@@ -29,24 +29,22 @@ class Export:
         self._output, self.units, self._force = folder, units, force
 
     def shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:
-        """What has to be embedded first."""
+        """Return the images and prompts that must be embedded before a subject's file can be written."""
         return replace(source.shortfall(self.units[subject], force=self._force, all_images=True), pooled=[])
 
     def require_room(self, sources: Mapping[Subject, Source]) -> None:
-        """Refuse, before any work, to replace a file that is not an earlier export."""
+        """Raise an error, before any work starts, if the export would replace a file that is not an earlier export."""
         for subject in self.units:
             if (source := sources.get(subject)) and not _is_source(path := self._path(subject), source):
                 require_replaceable(path, "a file of embeddings", lambda file: EmbeddingFile(file).is_exported())
 
     def write(self, subject: Subject, source: Source) -> None:
-        """Write a subject's file, from embeddings that exist."""
+        """Write a subject's file. Its embeddings must already have been computed."""
         if _is_source(path := self._path(subject), source):
             return events.note(f"{path}: this is the model's own file, so it stays as it is")
-        names, embeddings, prompts = (
-            source.dataset.manifest.images,
-            source.embeddings(),
-            source.prompts(self.units[subject]),
-        )
+        names = source.dataset.manifest.images
+        embeddings = source.embeddings()
+        prompts = source.prompts(self.units[subject])
         texts = (prompts, source.texts(prompts)) if prompts else None
         with atomic_write(path) as file:
             write_embeddings(file, (names, embeddings.vectors), texts, source.traits, embeddings.curvature)
@@ -54,7 +52,7 @@ class Export:
         return events.note(f"{path}: {counted(len(names), 'image')}, {counted(len(prompts), 'prompt')}{lost}")
 
     def fail(self, subjects: Sequence[Subject], error: BaseException) -> None:
-        """Give up on subjects."""
+        """Record that these subjects failed, and warn unless the same error has already been reported."""
         if (message := Failure.of(error).error) not in self.failures.values():
             events.warn(f"{'/'.join(subjects[0])}: {message}", kind="failed")
         self.failures |= dict.fromkeys(subjects, message)
@@ -64,4 +62,5 @@ class Export:
 
 
 def _is_source(path: Path, source: Source) -> bool:
+    """Return whether `path` is the precomputed file from which `source` reads its embeddings."""
     return isinstance(source, PrecomputedSource) and path.exists() and path.samefile(source.file.path)

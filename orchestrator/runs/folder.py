@@ -1,4 +1,4 @@
-"""The files of a run, and finding and reading them."""
+"""Defines the files and columns of a run's folder, and finds and reads runs."""
 
 import json
 import os
@@ -38,9 +38,10 @@ SCHEMA = pl.Schema(
     + [*_axis_columns(float), (THRESHOLD, pl.Float64()), *_axis_columns(int)]
 )
 
-# The tables beside the metrics, each in a file of its name. Their rows start with the columns that tell an evaluation.
+# The columns that identify an evaluation.
 KEY = ("cell", "task", "method", "world")
 _ABOUT = {name: kind for name, kind in SCHEMA.items() if kind == pl.String and name != "metric"}
+# The tables besides the metrics, each in `<name>.parquet`. A row starts with columns that describe its evaluation.
 TABLES = {
     "curves": pl.Schema(_ABOUT | {"calibration": pl.String(), "seen": pl.Float64(), "unseen": pl.Float64()}),
     "radii": pl.Schema(_ABOUT | {"kind": pl.String(), "name": pl.String(), "radius": pl.Float64()}),
@@ -57,30 +58,30 @@ PICTURES = pl.Schema(
 )
 TABLE_FILES = (*(f"{name}.parquet" for name in (*TABLES, "pictures")), METRICS_FILE)
 SPLITS_FOLDER = "splits"
-# The files of these two are named after their content, and never change.
+# The files in these two folders are named by a hash of their content, so they never change.
 OUTCOMES_FOLDER = "outcomes"
 LABELS_FOLDER = "labels"
-_LASTING_NAME = re.compile(r"[0-9a-f]{24}")
-# Every run's metrics have these columns. Any other may be newer than the run that is read.
+_CONTENT_HASH = re.compile(r"[0-9a-f]{24}")
+# Every run's metrics have these columns. Any other column may be missing from a run of an older release.
 _ESSENTIAL = ("experiment", "task", "model", "dataset", "world", "method", "metric", "cell", "value")
-CONCEPTS = "orch.concepts"  # the entry of a labels file's own metadata
-VERSION_MARK = "orch.format_version"  # the entry that every table of a run has, and that tells it from a user's
+CONCEPTS = "orch.concepts"  # the Parquet metadata key under which a labels file lists its attributes and objects
+VERSION_MARK = "orch.format_version"  # the Parquet metadata key that marks a table as written by orch
 
 
 class NewerRunError(InputError):
-    """A run that a later release wrote."""
+    """The run was written by a later release, in a format that this one cannot read."""
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run's `folder`, the content of its `run.json`, and its metrics."""
+    """A run as read from disk: its `folder`, its `record` (the content of `run.json`), and its `metrics`."""
 
     folder: Path
     record: dict[str, Any]
     metrics: pl.DataFrame
 
     def table(self, name: str) -> pl.DataFrame:
-        """One of `TABLES`, or `pictures`. It is empty if its file is missing or damaged."""
+        """Read one of `TABLES`, or `pictures`. Return an empty table if the file is missing or damaged."""
         if (schema := (known := TABLES | {"pictures": PICTURES}).get(name)) is None:
             raise InputError(f"a run has no table {name!r}. {suggest(name, known)}")
         try:
@@ -89,15 +90,19 @@ class Run:
             return pl.DataFrame(schema=schema)
 
     def data(self, model: str, dataset: str) -> dict[str, Any]:
-        """What the record says of a dataset as one model had it; nothing if the model never had it."""
+        """Return the record's description of a dataset as one model used it, or an empty dict if there is none."""
         return next((d for d in self.record.get("data", ()) if (d["model"], d["dataset"]) == (model, dataset)), {})
 
     def outcome(self, file: str | None, name: str) -> NDArray[Any] | None:
-        """An array of a file that the table `outcomes` names, if it is there."""
+        """Return the array `name` from a `file` listed in the table `outcomes`, or None if it cannot be read."""
         return read_outcome(self.folder / OUTCOMES_FOLDER / file_name(file), name) if file else None
 
     def test_images(self, model: str, dataset: str) -> tuple[pl.DataFrame, list[str], list[str]] | None:
-        """The rows that outcomes belong to, and the attributes and objects in the order of their numbers."""
+        """Return the test images' labels and the lists of attribute and object names, or None if they cannot be read.
+
+        The table has one row per test image, in the order of the outcome arrays. The names are in the order of the
+        indices that those arrays use.
+        """
         try:
             content = (self.folder / LABELS_FOLDER / file_name(self.data(model, dataset)["labels"])).read_bytes()
             attrs, objs = json.loads(pl.read_parquet_metadata(content)[CONCEPTS])
@@ -106,7 +111,7 @@ class Run:
             return None
 
     def prune(self) -> None:
-        """Delete the outcomes and labels that orch wrote and nothing names any more."""
+        """Delete the files of outcomes and labels that orch wrote and that the run no longer refers to."""
         named = {*self.table("outcomes")["file"], *(entry["labels"] for entry in self.record["data"])}
         for path in lasting_files(self.folder):
             if path.name not in named and (is_marked(path) or path.name == outcomes_name(path.read_bytes())):
@@ -114,7 +119,7 @@ class Run:
 
 
 def find_run(run: str | None, results: Path) -> Path:
-    """The folder that `run` means: a path, a sweep's name, or by default the run that was written last."""
+    """Return the folder of a run given by its path or its sweep's name. By default, return the run written last."""
     records = {path.parent.name: path for path in sorted(results.glob(f"*/{RECORD_FILE}"))}
     if run is None:
         if (results / RECORD_FILE).is_file():
@@ -131,13 +136,13 @@ def find_run(run: str | None, results: Path) -> Path:
 
 
 def lasting_files(folder: Path) -> list[Path]:
-    """The files of a run that never change."""
+    """Return a run's files of outcomes and labels, which are named by their content and so never change."""
     paths = [*folder.glob(f"{OUTCOMES_FOLDER}/*.npz"), *folder.glob(f"{LABELS_FOLDER}/*.parquet")]
-    return [path for path in paths if _LASTING_NAME.fullmatch(path.stem) and path.is_file()]
+    return [path for path in paths if _CONTENT_HASH.fullmatch(path.stem) and path.is_file()]
 
 
 def is_marked(path: Path) -> bool:
-    """Whether a file is a table as orch wrote it. Another program that saves it again drops the mark."""
+    """Return whether a file is a table with orch's mark in its metadata. Another program drops the mark on saving."""
     try:
         with path.open("rb") as file:
             return VERSION_MARK in pl.read_parquet_metadata(file)
@@ -146,7 +151,10 @@ def is_marked(path: Path) -> bool:
 
 
 def require_own(folder: Path, splits: Iterable[str] = ()) -> None:
-    """Refuse to write a run, with the files `splits`, if that would replace a file that orch did not write."""
+    """Raise `InputError` if writing a run to `folder` would replace a file that orch did not write.
+
+    `splits` lists the split files that the run will write, as paths relative to the folder.
+    """
     paths = [folder / name for name in (*TABLE_FILES, RECORD_FILE)]
     foreign = [path for name in splits if os.path.lexists(path := folder / name) and not is_marked(path)]
     if not any(map(is_marked, paths)) and not _is_record(folder / RECORD_FILE):
@@ -166,7 +174,10 @@ def _is_record(path: Path) -> bool:
 
 
 def run_files(folder: Path) -> dict[str, bytes]:
-    """The content of each other file, by its path in the folder. The record comes last, as it is written last."""
+    """Return the content of a run's tables, splits and record, by path relative to the folder.
+
+    The record comes last, because it must be written last. The `lasting_files` are not included.
+    """
     paths = list(filter(is_marked, folder.glob(f"{SPLITS_FOLDER}/*.parquet")))
     paths += [folder / name for name in (*TABLE_FILES, RECORD_FILE)]
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
@@ -203,9 +214,10 @@ def _axes_of(cell: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_table(path: Path, schema: pl.Schema, essential: Sequence[str] = ()) -> pl.DataFrame:
-    """Read a table with today's columns and types. A column that was added after the file was written is null.
+    """Read a table and cast it to `schema`. A column that the file lacks is null, unless it is `essential`.
 
-    pandas saves whole numbers with gaps as floats, and a column of nothing but gaps with no type.
+    The casts repair a file that pandas has saved again: it stores an integer column with missing values as floats, and
+    gives no type to a column whose values are all missing.
     """
     frame = pl.read_parquet(path.read_bytes()).fill_nan(None)
     return frame.select(

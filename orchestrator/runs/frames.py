@@ -1,4 +1,4 @@
-"""From results to the tables of a run's folder, and back."""
+"""Converts results into the tables of a run's folder, and those tables back into results."""
 
 import io
 import json
@@ -14,12 +14,12 @@ from tasks.datasets.base import Manifest
 from tasks.datasets.labels import SPLITS
 from tasks.metrics import Columns, Result
 
-# What tells an evaluation, by column, and its result.
+# The column values that describe an evaluation, and the evaluation's result.
 Described = tuple[Mapping[str, Any], Result]
 
 
 def metrics_frame(results: Sequence[Described]) -> pl.DataFrame:
-    """One row for each number."""
+    """Return the table for `metrics.parquet`, with one row for each metric of each result."""
 
     def numbers(result: Result) -> Columns:
         bounds = [result.intervals.get(metric, (None, None)) for metric in result.metrics]
@@ -30,12 +30,12 @@ def metrics_frame(results: Sequence[Described]) -> pl.DataFrame:
 
 
 def table_frame(name: str, results: Sequence[Described]) -> pl.DataFrame:
-    """The rows of all results' tables of that name."""
+    """Stack the table called `name` from every result that has one."""
     return _frame([(about, result.tables[name]) for about, result in results if name in result.tables], TABLES[name])
 
 
 def results_of(metrics: pl.DataFrame, tables: Mapping[str, pl.DataFrame]) -> dict[tuple[Any, ...], Result]:
-    """The results that made these frames, by their experiment and `KEY`."""
+    """Rebuild the results from a run's tables. Each is keyed by its experiment followed by its `KEY` columns."""
 
     def parts(frame: pl.DataFrame) -> dict[tuple[Any, ...], pl.DataFrame]:
         return frame.partition_by("experiment", *KEY, as_dict=True)
@@ -54,7 +54,7 @@ def results_of(metrics: pl.DataFrame, tables: Mapping[str, pl.DataFrame]) -> dic
 
 
 def split_frame(manifest: Manifest) -> pl.DataFrame:
-    """A dataset's labels in the `table` format."""
+    """Return a dataset's labels in the `table` dataset format, with the columns image, attr, obj and split."""
     labels, (attrs, objs) = manifest.labels, np.divmod(manifest.labels.pairs, manifest.labels.shape[1])
     columns = {"attr": (labels.attrs, attrs), "obj": (labels.objs, objs), "split": (SPLITS, labels.splits)}
     named = {name: pl.Series(list(map(storable, names))).gather(numbers) for name, (names, numbers) in columns.items()}
@@ -62,7 +62,7 @@ def split_frame(manifest: Manifest) -> pl.DataFrame:
 
 
 def labels_file(manifest: Manifest) -> bytes:
-    """A dataset's test images in order, with their labels and whether their pair is seen."""
+    """Return a Parquet file that lists a dataset's test images in order, with their labels and a `seen` column."""
     labels = manifest.labels
     seen = pl.Series("seen", labels.mask("train").ravel()[labels.pairs_of("test")])
     frame = split_frame(manifest.select(labels.rows("test").tolist())).drop("split").with_columns(seen)
@@ -70,19 +70,22 @@ def labels_file(manifest: Manifest) -> bytes:
 
 
 def parquet(frame: pl.DataFrame, metadata: Mapping[str, str] | None = None) -> bytes:
-    """A frame's file. It is made in memory, as Polars would turn a full disk's OSError into an error of its own."""
+    """Return a frame as the bytes of a Parquet file that carries orch's mark.
+
+    The file is built in memory, because Polars would turn the OSError of a full disk into an error of its own.
+    """
     buffer = io.BytesIO()
     frame.write_parquet(buffer, metadata={VERSION_MARK: str(RUN_VERSION), **(metadata or {})})
     return buffer.getvalue()
 
 
 def storable(name: str) -> str:
-    """A file's name may hold bytes that are no text."""
+    """Return a name as valid UTF-8, escaping any undecodable bytes, which a file name may contain."""
     return name.encode(errors="backslashreplace").decode()
 
 
 def _frame(parts: Sequence[tuple[Mapping[str, Any], Columns]], schema: pl.Schema) -> pl.DataFrame:
-    """Stack the parts' tables. A column that a table lacks repeats the value that the part's description has for it."""
+    """Stack (description, table) parts into one frame. A column that a table lacks is filled from its description."""
     sizes = [len(next(iter(table.values()))) for _, table in parts]
     owners, in_tables = np.repeat(np.arange(len(parts)), sizes), {name for _, table in parts for name in table}
 

@@ -1,4 +1,4 @@
-"""The thumbnails of a run: samples of each dataset, and the most confident mistakes of each model's best result."""
+"""Saves a run's thumbnails: samples of each dataset, and the most confident mistakes of each model's best result."""
 
 import io
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,11 @@ _SIDE = 160
 
 
 def save_pictures(run: Run, sources: Mapping[Subject, Source], cache: Cache) -> None:
-    """Write `pictures.parquet`. Those of a dataset that this run did not look at stay while their results do."""
+    """Write `pictures.parquet`.
+
+    For a dataset that this run did not load, the earlier samples are kept. So are the earlier mistakes, as long as
+    their result is still the best.
+    """
     datasets = {name: source.dataset for (_, name), source in sources.items()}
     rows = [row for dataset in datasets.values() for row in _samples(dataset, cache)]
     earlier = run.table("pictures")
@@ -39,6 +43,7 @@ def save_pictures(run: Run, sources: Mapping[Subject, Source], cache: Cache) -> 
 
 
 def _samples(dataset: Dataset, cache: Cache) -> Iterator[dict[str, Any]]:
+    """Yield a picture of a random training image for each of up to `_COUNT` pairs."""
     rows = np.random.RandomState(0).permutation(dataset.labels.rows("train"))
     firsts = rows[np.sort(np.unique(dataset.labels.pairs[rows], return_index=True)[1])[:_COUNT]]
     for row in sorted(firsts, key=lambda row: dataset.labels.pairs[row]):
@@ -46,10 +51,12 @@ def _samples(dataset: Dataset, cache: Cache) -> Iterator[dict[str, Any]]:
 
 
 def _mistakes(run: Run, file: str | None, task: str, dataset: Dataset, cache: Cache) -> Iterator[dict[str, Any]]:
+    """Yield pictures of the test images that were predicted wrongly by the widest margin, worst first."""
     predicted, leads, labels = run.outcome(file, "predicted"), run.outcome(file, "lead"), dataset.labels
     if predicted is None or leads is None:
         return
-    wrong = np.flatnonzero((leads > 0) & np.isfinite(leads))  # an infinite lead is over a pair that could not compete
+    # The lead is the predicted label's score minus the true label's. It is infinite if the true pair could not compete.
+    wrong = np.flatnonzero((leads > 0) & np.isfinite(leads))
     for place in wrong[np.argsort(-leads[wrong], kind="stable")[:_COUNT]]:
         attr, obj = divmod(predicted[place], labels.shape[1])
         guess = {"predicted_attr": storable(labels.attrs[attr]) if TASKS[task].predicts_pairs else None}
@@ -59,7 +66,7 @@ def _mistakes(run: Run, file: str | None, task: str, dataset: Dataset, cache: Ca
 
 
 def _picture(dataset: Dataset, row: int, cache: Cache) -> Iterator[dict[str, Any]]:
-    """One image's row, if it can be read."""
+    """Yield the row of `pictures.parquet` for one image, or nothing if the image cannot be read."""
     if (found := dataset.image(row)) is None:
         return
     try:

@@ -1,4 +1,4 @@
-"""What a run's folder held before this run, so that running again never destroys a result."""
+"""Reads what a run's folder held before this run, so that running again never destroys a result."""
 
 import json
 from datetime import UTC, datetime
@@ -24,13 +24,13 @@ from tasks.errors import InputError
 from tasks.metrics import Result
 from tasks.study.settings import Evaluation
 
-# The entry of the Parquet file's own metadata that says what produced each cell's rows. It lies there, rather than
-# in run.json, because one file is replaced in one step and two are not.
+# The metadata key in metrics.parquet that records what produced each cell's rows. It is stored there, and not in
+# run.json, because one file can be replaced atomically and two cannot.
 ORIGINS_MARK = "orch.origins"
 
 
 class PreviousRun:
-    """The folder's files as this run found them."""
+    """A snapshot of the run's folder, taken before this run writes to it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -51,11 +51,18 @@ class PreviousRun:
         self._origins = json.loads(pl.read_parquet_metadata(self._files[METRICS_FILE]).get(ORIGINS_MARK, "{}"))
 
     def origin(self, cell: str) -> list[str] | None:
-        """The hashes of the sweep's entries, and of the vectors and formulas, behind a cell's rows."""
+        """Return the origin of a cell's earlier rows, or None if there is none.
+
+        An origin is two hashes: one of the model's and dataset's entries in the sweep file, and one of the embeddings
+        and formulas.
+        """
         return self._origins.get(cell)
 
     def result(self, experiment: str, cell: str, evaluation: Evaluation) -> Result | None:
-        """What the files hold of one evaluation; if they can, for that experiment, whose `top_k` may be its own."""
+        """Return the earlier result of an evaluation, or None.
+
+        The result of the given experiment is preferred, because experiments that share a cell may differ in `top_k`.
+        """
         found = self._results.get((cell, evaluation.task, evaluation.method, evaluation.world), {})
         return found.get(experiment) or next(iter(found.values()), None)
 
@@ -67,7 +74,10 @@ class PreviousRun:
         return found
 
     def protect(self, rows: pl.DataFrame) -> Path | None:
-        """Copy the files aside, once, if writing `rows` would lose or change any of theirs. Returns where."""
+        """Back up the earlier files if writing the metrics `rows` would lose a result or a user's edit.
+
+        Return the backup's folder, or None if no backup was made. A run makes at most one backup.
+        """
         if not self._files:
             return None
         lost = None if self._rows is None else self._rows.join(rows, on=SCHEMA.names(), how="anti", nulls_equal=True)

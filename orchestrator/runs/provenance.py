@@ -1,4 +1,4 @@
-"""The software and the machine that a run used."""
+"""Describes the software and the machine that a run uses, for `run.json`."""
 
 import platform
 from importlib import metadata
@@ -23,7 +23,7 @@ _PACKAGES = (
 
 
 def versions() -> dict[str, Any]:
-    """Those of orch, its formulas, Python and the libraries that touch the numbers. Nothing is imported."""
+    """Return the versions of orch, its formulas, Python and the libraries that affect results, importing none."""
     found: dict[str, Any] = {"orch": __version__, "formulas": SHARED_FORMULA_VERSION, "embedding": EMBEDDING_VERSION}
     found["python"] = platform.python_version()
     for name in _PACKAGES:
@@ -35,5 +35,5 @@ def versions() -> dict[str, Any]:
 
 
 def driver_hardware() -> dict[str, Any]:
-    """The machine that runs the sweep's driver."""
+    """Return the platform and the core count of the machine that runs the driver."""
     return {"platform": platform.platform(), "cpus": usable_cores()}

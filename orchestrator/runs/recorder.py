@@ -38,14 +38,14 @@ _SAVE_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a cell has no result."""
+    """The error message and the traceback of a cell that failed."""
 
     error: str
     traceback: str
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        """From an exception, which may be Ray's wrapper of one that a worker raised."""
+        """Build a failure from an exception, unwrapping it if Ray passed it on from a worker."""
         cause = getattr(error, "cause", None) or error
         worded = isinstance(cause, InputError | WeightsError | NumericalError | LimitError)
         trace = getattr(error, "traceback_str", None) or "".join(traceback.format_exception(error))
@@ -53,14 +53,14 @@ class Failure:
 
 
 class Recorder:
-    """The state of every cell of the whole plan, whether or not this run computes it.
+    """Holds the state of every cell in the plan, whether or not this run computes it, and writes the run's folder.
 
     A cell that this run leaves without a result keeps its earlier rows, unless they are known to be out of date.
 
     Attributes:
-        failures: By cell id.
-        warnings: What the user was told about the data.
-        hardware: The driver's, and Ray's if it was started.
+        failures: The failure of each failed cell, by cell id.
+        warnings: The warnings about the data that the user was shown.
+        hardware: A description of the driver's machine, and of Ray's resources if Ray was started.
         embedding: The images and prompts that this run embedded, by model and dataset.
     """
 
@@ -88,7 +88,7 @@ class Recorder:
             f"{LABELS_FOLDER}/{each.description['labels']}": labels_file(each.manifest) for each in datasets
         }
         for name, content in self._labels.items():
-            self._keep(name, content)
+            self._write_if_changed(name, content)
 
     @property
     def computed(self) -> int:
@@ -96,28 +96,28 @@ class Recorder:
         return len(self._seconds)
 
     def add(self, cell: Cell, results: Mapping[Evaluation, Result], *, seconds: float | None = None) -> None:
-        """Take results that were computed in `seconds`, or else found in the cache."""
+        """Record a cell's results. `seconds` is the time they took to compute, or None if they came from the cache."""
         for evaluation, result in results.items():
             if result.outcomes:
-                self._keep(_outcomes_file(result), result.outcomes)
+                self._write_if_changed(_outcomes_file(result), result.outcomes)
             self._results[cell.id, evaluation] = replace(result, outcomes=b"")
         if seconds is not None:
             self._seconds[cell.id] = seconds
 
     def restore(self, cell: Cell, evaluation: Evaluation, read: Callable[[], Result | None]) -> None:
-        """Write a result's outcomes again if they were deleted during the run, and `read` can still supply them."""
+        """Rewrite a result's outcomes file if it was deleted during the run and `read` can still supply the result."""
         result = self._results.get((cell.id, evaluation))
         is_lost = result and "outcomes" in result.tables and not (self.folder / _outcomes_file(result)).is_file()
         if is_lost and (whole := read()):
-            self._keep(_outcomes_file(whole), whole.outcomes)
+            self._write_if_changed(_outcomes_file(whole), whole.outcomes)
 
     def forget(self, cell: Cell, evaluations: Iterable[Evaluation]) -> None:
-        """Drop results that came from other vectors than the cell will now get."""
+        """Drop a cell's recorded results, which may have come from embeddings that have since been replaced."""
         for evaluation in evaluations:
             self._results.pop((cell.id, evaluation), None)
 
     def fail(self, cells: Iterable[Cell], error: BaseException) -> None:
-        """Record that one error has cost these cells their results."""
+        """Record that these cells failed with one error, and warn unless that error has already been reported."""
         failure, failed = Failure.of(error), list(cells)
         if failure.error not in {known.error for known in self.failures.values()}:
             more = f" and {len(failed) - 1:,} more" if len(failed) > 1 else ""
@@ -125,12 +125,12 @@ class Recorder:
         self.failures |= dict.fromkeys((cell.id for cell in failed), failure)
 
     def save_if_due(self) -> None:
-        """Save a run that is under way, so long as saving takes a small share of its time."""
+        """Save the unfinished run if a save is due. Saves are spaced so that they take at most about 5% of the time."""
         if time.monotonic() >= self._due:
             self.save("running")
 
     def save(self, status: str) -> None:
-        """Write the folder."""
+        """Write the run's folder, with `status` as the run's status in `run.json`."""
         began = time.monotonic()
         found: list[Described] = []
         cells, origins = [], {}
@@ -149,7 +149,7 @@ class Recorder:
         if not all((self.folder / name).is_file() for name in self._labels):  # the folder was deleted during the run
             self._unsaved_splits = self._splits
             for name, content in self._labels.items():
-                self._keep(name, content)
+                self._write_if_changed(name, content)
         frames = self._unsaved_splits | {f"{name}.parquet": table_frame(name, found) for name in TABLES}
         for name, frame in frames.items():
             write_file(self.folder / name, parquet(frame))
@@ -158,24 +158,31 @@ class Recorder:
         write_file(self.folder / RECORD_FILE, json.dumps(self._record(status, cells), indent=1).encode())
         self._due = time.monotonic() + max(_SAVE_SECONDS, 20 * (time.monotonic() - began))
 
-    def _keep(self, name: str, content: bytes) -> None:
+    def _write_if_changed(self, name: str, content: bytes) -> None:
         if not (path := self.folder / name).is_file() or path.read_bytes() != content:
             write_file(path, content)
 
     def _by_subject(self, key: str, describe: Callable[[Source], dict[str, Any]]) -> list[dict[str, Any]]:
-        """An entry for each subject of the plan: of its source, or else the one that the earlier record has."""
+        """Return the record's list `key`, with an entry per subject. A subject with no source keeps its old entry."""
         entries = {(entry["model"], entry["dataset"]): entry for entry in self._previous.record.get(key, [])}
         entries |= {s: {"model": s[0], "dataset": s[1], **describe(source)} for s, source in self._sources.items()}
         return [entries[s] for s in dict.fromkeys(cell.subject for cell in self._cells.values()) if s in entries]
 
     def _origin(self, subject: Subject) -> list[str]:
-        """The hash of a subject's entries in the sweep file, and that of its vectors and the formulas, if known."""
+        """Return two hashes: of a subject's entries in the sweep file, and of its embeddings and the shared formulas.
+
+        The second hash is empty if this run has no source for the subject.
+        """
         specs = [self._sweep.models[subject[0]], self._sweep.datasets[subject[1]]]
         vectors = digest_of([SHARED_FORMULA_VERSION, self._sources[subject].key]) if subject in self._sources else ""
         return [digest_of([spec.model_dump(mode="json", exclude_defaults=True) for spec in specs]), vectors]
 
     def _gather(self, entry: PlanEntry, origin: list[str]) -> tuple[dict[Evaluation, Result], list[str]]:
-        """An entry's results, from this run or else from the earlier one, and their origin."""
+        """Return a plan entry's results and their origin.
+
+        An evaluation that has no result in this run takes the earlier run's, if the origins agree. They are compared by
+        the hash of the embeddings where that is known, and otherwise by the hash of the sweep file's entries.
+        """
         cell, earlier = entry.cell.id, self._previous.origin(entry.cell.id)
         usable = earlier is not None and (earlier[1] == origin[1] if origin[1] else earlier[0] == origin[0])
         results = {}
@@ -188,6 +195,7 @@ class Recorder:
         return results, earlier if earlier and usable and not origin[1] else origin
 
     def _status(self, entry: PlanEntry, results: Mapping[Evaluation, Result]) -> dict[str, Any]:
+        """Return a cell's prompts, status and computing time for `run.json`."""
         cell = entry.cell.id
         if all((cell, evaluation) in self._results for evaluation in entry.evaluations):
             status = "computed" if cell in self._seconds else "cached"

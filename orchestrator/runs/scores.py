@@ -1,4 +1,4 @@
-"""A run as a list of scores, and the difference between two."""
+"""Reads a run as a list of scores, and groups, ranks and subtracts them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +13,9 @@ from tasks.study.axes import REPEATS
 from tasks.study.tasks import TASKS, TaskEntry
 
 LOWER_IS_BETTER = {metric for task in TASKS.values() for metric in task.lower_is_better}
-ROWS = ("experiment", "cell", "world", "method")  # what tells a score's rows in the run's tables
+ROWS = ("experiment", "cell", "world", "method")  # the columns that identify a score's rows in the run's tables
 
-_BY_SEED = (*REPEATS, "cell", "status", "seconds")
+_BY_SEED = (*REPEATS, "cell", "status", "seconds")  # the keys in which the seeds of one setting may differ
 
 
 class Estimate(NamedTuple):
@@ -27,22 +27,26 @@ class Estimate(NamedTuple):
 
     @property
     def sign(self) -> int:
-        """1 if the interval lies above 0, -1 if below, and otherwise 0."""
-        return 0 if self.low is None or self.high is None else (self.low > 0) - (self.high < 0)
+        """1 if the interval lies above 0, -1 if it lies below 0, and 0 if it contains 0 or is missing."""
+        if self.low is None or self.high is None:
+            return 0
+        if self.low > 0:
+            return 1
+        return -1 if self.high < 0 else 0
 
 
 @dataclass(eq=False)
 class Score:
-    """What one experiment asks of one method, in one cell and world.
+    """The metrics of one method in one cell and world, as one experiment asked for them.
 
     Attributes:
-        run: Whose it is.
-        about: The cell as the record describes it, with the `method` and the `world`.
-        metrics: Empty if it has no result; None for what is undefined.
-        used: The settings' numbers, with those that were chosen on validation data.
-        outcomes: The name of its file of outcomes.
-        seeds: The few-shot scores whose mean it is, if any.
-        spread: Each metric's standard deviation over those.
+        run: The run that the score belongs to.
+        about: The cell's description from `run.json`, plus the `method` and the `world`. `score[name]` reads from it.
+        metrics: The estimate of each metric, or None for an undefined metric. Empty if there is no result.
+        used: The numeric settings that were used, including any that were chosen on validation data.
+        outcomes: The name of the file that holds the per-image outcomes and the bootstrap draws.
+        seeds: If this score is a mean over few-shot seeds, the score of each seed.
+        spread: Each metric's standard deviation over `seeds`.
     """
 
     run: Run
@@ -59,50 +63,50 @@ class Score:
 
     @property
     def task(self) -> TaskEntry:
-        """Its task's entry in the table of tasks."""
+        """The entry of the score's task in the table of tasks."""
         return TASKS[self["task"]]
 
     @property
     def is_statistic(self) -> bool:
-        """Whether its metrics describe the embeddings, rather than being accuracies in percent."""
+        """Whether the metrics describe the embeddings, rather than being accuracies in percent."""
         return not self.task.predicts
 
     @property
     def state(self) -> str:
-        """`done`, `failed` or `pending`."""
+        """The state of the result: `done`, `failed` or `pending`."""
         return "done" if self.metrics else "failed" if self["status"] == "failed" else "pending"
 
     @property
     def headline(self) -> str | None:
-        """The metric by which it is ranked."""
+        """The name of the metric by which the score is ranked, or None if it has no such metric."""
         return next((metric for metric in self.task.headlines if self.metrics.get(metric)), None)
 
     @property
     def chosen(self) -> dict[str, float]:
-        """The numbers that the sweep file left to validation data."""
+        """The numeric settings that were chosen on validation data, rather than given in the sweep file."""
         return {name: value for name, value in self.used.items() if self.about.get(name) is None}
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """What it has in common with the same score of another experiment."""
+        """The cell, task, method and world. These identify a result, whichever experiment asked for it."""
         return self.key(KEY)
 
     @property
     def spec(self) -> Mapping[str, Any]:
-        """Its model's entry in the sweep."""
+        """The model's entry in the sweep file."""
         return self.run.record["sweep"]["models"][self["model"]]
 
     @property
     def data(self) -> Mapping[str, Any]:
-        """What the record says of its dataset."""
+        """The description of the score's dataset in `run.json`."""
         return self.run.data(self["model"], self["dataset"])
 
     def key(self, names: Iterable[str]) -> tuple[Any, ...]:
-        """Some of what it is about."""
+        """Return the named values of `about` as a hashable tuple."""
         return tuple(str(value) if isinstance(value := self.about[name], dict | list) else value for name in names)
 
     def draws(self, metric: str) -> Floats | None:
-        """A metric's bootstrap draws, if the run's folder has them."""
+        """Return a metric's bootstrap draws, of shape (draws,), or None if the run's folder lacks them."""
         if metric not in self._draws and self.seeds:
             parts = [draws for seed in self.seeds if (draws := seed.draws(metric)) is not None]
             self._draws[metric] = np.mean(parts, axis=0) if len(parts) == len(self.seeds) else None
@@ -112,7 +116,10 @@ class Score:
         return self._draws[metric]
 
     def minus(self, other: "Score", metric: str) -> Estimate | None:
-        """The difference, with a paired interval if both are of the same test images."""
+        """Return this score's metric minus `other`'s, or None if either lacks the metric.
+
+        The difference has a paired bootstrap interval if both scores have draws from the same test images.
+        """
         if not (ours := self.metrics.get(metric)) or not (theirs := other.metrics.get(metric)):
             return None
         images = {score.data.get("test_images") for score in (self, other)}
@@ -123,7 +130,7 @@ class Score:
 
 
 def scores_of(run: Run) -> list[Score]:
-    """Every score of a run's plan, in the sweep file's order."""
+    """Return every score of a run's plan, in the sweep file's order. Few-shot seeds are averaged into one score."""
     scores = {
         (cell["experiment"], cell["cell"], world, method): Score(run, cell | {"method": method, "world": world})
         for cell in run.record["cells"]
@@ -148,7 +155,10 @@ def scores_of(run: Run) -> list[Score]:
 
 
 def _averaged(seeds: Sequence[Score]) -> Score:
-    """The mean over seeds, once each has a result. Its draws are the means of theirs."""
+    """Return the mean score over seeds. It has no metrics until every seed has a result.
+
+    Its bootstrap draws are the element-wise means of the seeds' draws.
+    """
     first, status = seeds[0], "failed" if any(score.state == "failed" for score in seeds) else "pending"
     about = {**first.about, **dict.fromkeys(REPEATS), "cell": f"{first['cell']}+{len(seeds) - 1}", "status": status}
     mean = Score(first.run, about, seeds=seeds)
@@ -163,7 +173,7 @@ def _averaged(seeds: Sequence[Score]) -> Score:
 
 
 def grouped(scores: Iterable[Score], names: Sequence[str]) -> dict[tuple[Any, ...], list[Score]]:
-    """The scores with each key."""
+    """Group scores by their values for `names`, keeping their order."""
     groups: dict[tuple[Any, ...], list[Score]] = {}
     for score in scores:
         groups.setdefault(score.key(names), []).append(score)
@@ -171,22 +181,22 @@ def grouped(scores: Iterable[Score], names: Sequence[str]) -> dict[tuple[Any, ..
 
 
 def distinct(scores: Iterable[Score]) -> list[Score]:
-    """Once each, though several experiments ask for it."""
+    """Return each result once, even if several experiments ask for it. The copy with the most metrics is kept."""
     return [max(same, key=lambda score: len(score.metrics)) for same in grouped(scores, KEY).values()]
 
 
 def metrics_of(scores: Iterable[Score]) -> list[str]:
-    """Those that any of them has."""
+    """Return the names of the metrics that any of the scores has."""
     return list(dict.fromkeys(metric for score in scores for metric in score.metrics))
 
 
 def ranked(scores: Iterable[Score], metric: str) -> list[Score]:
-    """Those that have the metric, best first."""
+    """Return the scores that have a value for `metric`, best first."""
     values = {score: found.value for score in scores if (found := score.metrics.get(metric))}
     return sorted(values, key=values.__getitem__, reverse=metric not in LOWER_IS_BETTER)
 
 
 def leaders(scores: Iterable[Score], names: Sequence[str]) -> dict[tuple[Any, ...], list[Score]]:
-    """For each key, the scores in the order of their headline metric."""
+    """Group the distinct scores by their values for `names`, and rank each group by its headline metric, best first."""
     groups = grouped((score for score in distinct(scores) if score.headline), names)
     return {key: ranked(group, str(group[0].headline)) for key, group in groups.items()}

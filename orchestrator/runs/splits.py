@@ -1,4 +1,4 @@
-"""The splits that orch made, as a run's folder keeps them."""
+"""Builds the tables in which a run's folder keeps the dataset splits that orch made itself."""
 
 from collections.abc import Mapping
 
@@ -13,9 +13,9 @@ from tasks.filenames import file_name
 
 
 def split_files(sources: Mapping[Subject, Source]) -> dict[str, pl.DataFrame]:
-    """Return the table of each made split, by its path in the run's folder.
+    """Return the table of each split that orch made, by its path in the run's folder.
 
-    A model that skips other images than the dataset's first model has another split, and so a file of its own.
+    If a model skips different images than the dataset's first model does, its split differs and gets a file of its own.
     """
     files, firsts = {}, dict[str, Dataset]()
     for (model, name), source in sources.items():

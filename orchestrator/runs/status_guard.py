@@ -1,6 +1,6 @@
-"""Correcting the status of a run whose sweep was killed. A process of its own does it, which this file is.
+"""Marks a run as interrupted if its driver is killed. This file is also the script of the process that watches for it.
 
-Ray ends its driver without warning when it dies itself, and so does a machine that runs out of memory.
+The driver cannot do so itself: it is killed without warning when Ray dies, or when the machine runs out of memory.
 """
 
 import json
@@ -17,19 +17,19 @@ _ALL_IS_WELL = b"done"
 
 @contextmanager
 def status_corrected(record: Path, lock: Path) -> Iterator[None]:
-    """If this process dies within the context, turn the status `running` in the run's `record` into `interrupted`."""
+    """If this process dies within the context, change the status in the file `record` from running to interrupted."""
     command = [sys.executable, "-P", __file__, str(record.absolute()), str(lock.absolute())]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as helper:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as watcher:
         try:
             yield
         finally:
-            helper.communicate(_ALL_IS_WELL)
+            watcher.communicate(_ALL_IS_WELL)
 
 
 def _correct(path: Path, lock: Path) -> None:
     from tasks.atomic import StorageError, write_file
 
-    # If the lock stays taken, another sweep has the folder by now, and the status is that one's.
+    # If the lock cannot be acquired, another sweep has taken over the folder, and the status belongs to that sweep.
     with suppress(OSError, ValueError, StorageError), FileLock(lock, timeout=1):
         if (record := json.loads(path.read_bytes()))["status"] == "running":
             write_file(path, json.dumps(record | {"status": "interrupted"}, indent=1).encode())

@@ -1,4 +1,4 @@
-"""A tuned unit's trials on the validation split, and the choice among them. Test data has no part in it."""
+"""Tracks the trials of a tuned work unit on the validation split, and picks the best. Test data plays no part."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,10 @@ from tasks.study.settings import Evaluation
 
 
 class Trials:
-    """Holds a `Search` for each evaluation. Each trial is cached as it ends, so a later search repeats none."""
+    """The trials of one tuned work unit, with a `Search` for each evaluation.
+
+    Each trial is cached as it ends, so a later search does not repeat it.
+    """
 
     def __init__(self, unit: WorkUnit, source: Source, cache: Cache, *, force: bool) -> None:
         self.unit, self._source, self._cache, self._cells = unit, source, cache, unit.cell.trials
@@ -35,13 +38,13 @@ class Trials:
         return [unit for unit in units if unit.evaluations]
 
     def add(self, trial: WorkUnit, results: Sequence[Result]) -> None:
-        """Keep a trial's results. A result without metrics means that the trial's settings admit no answer."""
+        """Cache and record a trial's results. A result has no metrics if the trial's settings gave no answer."""
         for evaluation, result in zip(trial.evaluations, results, strict=True):
             self._cache.write_result(self._source.result_key(trial.cell, evaluation, "val"), result)
             self._searches[evaluation].record(self._places[trial.cell.id], result.metrics)
 
     def winners(self) -> list[WorkUnit]:
-        """Return each trial that is best for some evaluations, with those evaluations.
+        """Return a work unit for each winning trial, holding the evaluations for which that trial is best.
 
         Raises:
             NumericalError: If no trial has an answer.
@@ -52,7 +55,7 @@ class Trials:
         return [WorkUnit(self._cells[place], tuple(evaluations)) for place, evaluations in won.items()]
 
     def annotate(self, evaluation: Evaluation, result: Result) -> Result:
-        """Add to a winner's result the values that were chosen, and the table of all that were tried."""
+        """Return a winning trial's result with the chosen values and the table of all trials added."""
         search, places = self._searches[evaluation], range(len(self._cells))
         best = search.best()
         table = {name: [cell.settings[name] for cell in self._cells] for name in TUNABLE}

@@ -1,4 +1,4 @@
-"""Tracking which units of a sweep still lack results. A new result goes to the cache, and then to the run's folder."""
+"""Tracks which work units of a sweep still lack results. A new result goes to the cache, then to the run's folder."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -14,10 +14,11 @@ from tasks.study.settings import Evaluation
 
 
 class WorkTracker:
-    """The `pending` units of each subject that has a source. With `force`, nothing cached counts.
+    """Tracks the unfinished work units of each subject that has a source. With `force`, cached results are ignored.
 
     Attributes:
-        ended: How many units have finished or failed in this run.
+        pending: The work units of each subject that still lack results.
+        ended: How many work units have finished or failed in this run.
     """
 
     def __init__(
@@ -38,7 +39,7 @@ class WorkTracker:
                 self.look_up(subject)
 
     def look_up(self, subject: Subject) -> None:
-        """Record what the cache has for the subject's present vectors, and leave the rest pending."""
+        """Record the cached results for a subject's current embeddings, and mark the other evaluations as pending."""
         self.pending[subject] = []
         for unit in self._units[subject]:
             found = {} if self.force else {each: self._cached(unit.cell, each) for each in unit.evaluations}
@@ -49,12 +50,12 @@ class WorkTracker:
                 self.pending[subject].append(WorkUnit(unit.cell, missing))
 
     def diagnose(self) -> list[str]:
-        """Return what the embeddings of the selected subjects give cause to warn of."""
+        """Return warnings about the embeddings of the selected subjects."""
         subjects = [subject for subject in self._units if subject in self.sources]
         return [warning for s in subjects for warning in diagnose(self.sources[s], self._units[s], self._cache)]
 
     def close(self, status: str) -> None:
-        """Save the run for the last time, with any of its files that were deleted meanwhile and the cache has."""
+        """Save the run for the last time, first restoring from the cache any outcomes files that were deleted."""
         for subject, units in self._units.items():
             for unit in units if subject in self.sources else ():
                 for evaluation in unit.evaluations:
@@ -65,15 +66,15 @@ class WorkTracker:
         return self._cache.read_result(self.sources[cell.subject].result_key(cell, evaluation))
 
     def count(self) -> int:
-        """How many units are pending."""
+        """Return how many work units are pending."""
         return sum(map(len, self.pending.values()))
 
     def trials(self, unit: WorkUnit) -> Trials:
-        """A tuned unit's trials, with those that are cached."""
+        """Return the trials of a tuned work unit, with the cached ones already recorded."""
         return Trials(unit, self.sources[unit.cell.subject], self._cache, force=self.force)
 
     def finish(self, unit: WorkUnit, results: Sequence[Result], seconds: float) -> None:
-        """Keep a unit's results."""
+        """Cache and record a work unit's results, and take it off the pending list."""
         by_evaluation = dict(zip(unit.evaluations, results, strict=True))
         for evaluation, result in by_evaluation.items():
             self._cache.write_result(self.sources[unit.cell.subject].result_key(unit.cell, evaluation), result)
@@ -83,7 +84,7 @@ class WorkTracker:
         self.recorder.save_if_due()
 
     def fail(self, units: Iterable[WorkUnit], error: BaseException) -> None:
-        """Give up on units."""
+        """Record that these work units failed, and take them off the pending list."""
         if failed := list(units):
             self.recorder.fail([unit.cell for unit in failed], error)
             for unit in failed:
