@@ -1,1 +1,1 @@
-"""Showing a run: `compose` makes a `Document`, and `formats` write it. Nothing here imports torch or Ray."""
+"""Reports on a run: `compose` builds a `Document`, and `formats` renders it. Nothing here imports torch or Ray."""

@@ -1,4 +1,4 @@
-"""A run beside the paper."""
+"""Compares a run's numbers with the paper's published numbers, for `orch report --against paper`."""
 
 from collections.abc import Iterator, Sequence
 from statistics import mean
@@ -13,7 +13,10 @@ _TITLE = "Against the paper"
 
 
 def against_paper(scores: Sequence[Score], asked: Sequence[str], digits: Digits) -> list[Section]:
-    """A summary, and the paper's tables with ours, the published value and the difference."""
+    """Return a summary, and the paper's tables with the run's value, the published value and their difference.
+
+    `asked` names the metrics to compare. If it is empty or contains `all`, every published metric is compared.
+    """
     found = matches(scores)
     wanted = [f for f in figures() if f.key in found and (not asked or "all" in asked or f.metric in asked)]
     if not wanted:
@@ -23,10 +26,10 @@ def against_paper(scores: Sequence[Score], asked: Sequence[str], digits: Digits)
     for figure in wanted:
         for score in found[figure.key]:
             title = f"Table {figure.table}: {TITLES[figure.table]} on {score['dataset']}"
-            parts.setdefault(title, []).append(_beside(score, figure, digits))
+            parts.setdefault(title, []).append(_compare(score, figure, digits))
     notes: dict[str, int] = {}
     tables = [comparison_table(title, "paper", compared, digits, notes) for title, compared in parts.items()]
-    points = list(_summary([_beside(found[figure.key][0], figure, digits) for figure in wanted], digits))
+    points = list(_summary([_compare(found[figure.key][0], figure, digits) for figure in wanted], digits))
     warnings = dict.fromkeys(text for f in wanted for applies, text in diagnose(found[f.key][0], f) if applies)
     return [
         Section(_TITLE, [*points, *(Point(f"warning: {text}") for text in warnings)], summary=True),
@@ -34,7 +37,7 @@ def against_paper(scores: Sequence[Score], asked: Sequence[str], digits: Digits)
     ]
 
 
-def _beside(score: Score, figure: Figure, digits: Digits) -> Comparison:
+def _compare(score: Score, figure: Figure, digits: Digits) -> Comparison:
     difference = None
     if ours := score.metrics.get(figure.metric):
         difference = Estimate(ours.value - figure.value, *(end - figure.value for end in ours[1:] if end is not None))
@@ -43,6 +46,8 @@ def _beside(score: Score, figure: Figure, digits: Digits) -> Comparison:
 
 
 def _summary(compared: Sequence[Comparison], digits: Digits) -> Iterator[Point]:
+    """Yield how many published numbers were compared, and how well the accuracies agree overall and by model."""
+
     def agreement(some: Sequence[Comparison]) -> str:
         found = [c.difference for c in some if c.difference]
         inside, apart = sum(not d.sign for d in found), digits.number(mean(abs(d.value) for d in found))

@@ -1,4 +1,4 @@
-"""A run beside another."""
+"""Compares a run with another run, for `orch report --against RUN`."""
 
 from collections.abc import Iterator, Sequence
 from statistics import mean
@@ -14,15 +14,15 @@ from tasks.study.axes import CATEGORIES
 
 
 def against_run(scores: Sequence[Score], other: Run, asked: Sequence[str], digits: Digits) -> list[Section]:
-    """A summary, and tables of the scores that both runs have."""
-    twins = _twins(distinct(scores), distinct(scores_of(other)))
+    """Return a summary, and tables that compare the scores that both runs have on the `asked` metrics."""
+    matched = _match_scores(distinct(scores), distinct(scores_of(other)))
     tables, everything = [], []
-    for place, members in grouped(twins, PLACE).items():
+    for place, members in grouped(matched, PLACE).items():
         for metrics in metric_groups(members, asked):
-            compared = [_beside(score, twins[score], metric, digits) for score in members for metric in metrics]
+            compared = [_compare(score, matched[score], metric, digits) for score in members for metric in metrics]
             tables.append(comparison_table(place_of(*place), "other", compared, digits, {}))
             everything += compared
-    counts = f"{len(twins):,} of this run's {counted(len(distinct(scores)), 'result')} are also in {other.folder}"
+    counts = f"{len(matched):,} of this run's {counted(len(distinct(scores)), 'result')} are also in {other.folder}"
     note = "A difference is this run minus the other. Its interval is paired, and needs the same test images."
     return [
         Section(f"Against {other.record['name']}", [Point(counts, list(_summary(everything, digits)))], summary=True),
@@ -30,22 +30,28 @@ def against_run(scores: Sequence[Score], other: Run, asked: Sequence[str], digit
     ]
 
 
-def _twins(ours: Sequence[Score], theirs: Sequence[Score]) -> dict[Score, Score]:
-    """Of the same cell; or else the only ones with the same choices. A run's only model may have another name."""
+def _match_scores(ours: Sequence[Score], theirs: Sequence[Score]) -> dict[Score, Score]:
+    """Map each of our scores to its counterpart in the other run, where it has one.
+
+    Counterparts share their dataset, task, world and method. They also have the same cell id, or are the only score on
+    each side with their model and their values of the `CATEGORIES` axes. If each run has just one model, the two
+    models' names may differ.
+    """
     lone = all(len({score["model"] for score in side}) == 1 for side in (ours, theirs))
-    twins: dict[Score, Score] = {}
+    matched: dict[Score, Score] = {}
     for names in (("cell",), CATEGORIES if lone else ("model", *CATEGORIES)):
         here, there = (grouped(side, (*PLACE, "method", *names)) for side in (ours, theirs))
-        twins |= {own[0]: there[key][0] for key, own in here.items() if len(own) == len(there.get(key, ())) == 1}
-    return {score: twins[score] for score in ours if score in twins}
+        matched |= {own[0]: there[key][0] for key, own in here.items() if len(own) == len(there.get(key, ())) == 1}
+    return {score: matched[score] for score in ours if score in matched}
 
 
-def _beside(score: Score, twin: Score, metric: str, digits: Digits) -> Comparison:
-    value = found.value if (found := twin.metrics.get(metric)) else None
-    return Comparison(score, metric, entry_of(twin, metric, digits), value, score.minus(twin, metric))
+def _compare(score: Score, counterpart: Score, metric: str, digits: Digits) -> Comparison:
+    value = found.value if (found := counterpart.metrics.get(metric)) else None
+    return Comparison(score, metric, entry_of(counterpart, metric, digits), value, score.minus(counterpart, metric))
 
 
 def _summary(compared: Sequence[Comparison], digits: Digits) -> Iterator[str]:
+    """Yield a line for each accuracy metric: the mean difference, and how many results are clearly better or worse."""
     for metric in dict.fromkeys(c.metric for c in compared if not c.score.is_statistic):
         if found := [c.difference for c in compared if c.metric == metric and c.difference]:
             signs = [difference.sign * (-1 if metric in LOWER_IS_BETTER else 1) for difference in found]

@@ -1,4 +1,4 @@
-"""A verdict on each of the paper's claims that a run can test."""
+"""Tests the paper's claims against a run's scores, and says what the run lacks for any claim that it cannot test."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,17 +10,26 @@ from orchestrator.runs.scores import Estimate, Score, distinct, grouped
 from tasks.errors import counted
 from tasks.study.axes import AXES
 
+# The metrics by which claims are judged, for each task.
 _METRICS = {"czsl": ("hm", "hm_exact"), "robustness": ("worst_group_acc",)}
+# The settings on which two compared scores must agree, unless a contrast says otherwise.
 _SAME = ("model", "dataset", "task", "world", "method", "tuned", "prompts", *AXES)
+# The settings in which a fitted score may differ from the zero-shot score that it is compared with.
 _FITTING = ("weighting", "base_point", "temperature", "tuned", "prompts", "source")
 
 
 @dataclass(frozen=True)
 class Contrast:
-    """Scores whose `setting` is `ahead` should beat those where it is `behind`, all else but the `free` being equal.
+    """A prediction that one value of a setting scores higher than another, all else being equal.
 
-    `name` tells it from the claim's other contrasts. It is filled in with the first score's settings, and scores with
-    different names are counted apart.
+    Attributes:
+        setting: The axis that is varied, or `method`.
+        ahead: The value that should win.
+        behind: The value that should lose.
+        name: A format string that tells this contrast from the claim's others. It is filled in with `ahead`, `behind`
+            and the settings of the score that should win. Comparisons with different names are counted separately.
+        free: Other settings in which the two scores may differ.
+        applies: Tells whether a score takes part in the comparison.
     """
 
     setting: str
@@ -31,10 +40,19 @@ class Contrast:
     applies: Callable[[Score], bool] = lambda score: score["task"] == "czsl"
 
     def pairs(self, scores: Sequence[Score]) -> Iterator[tuple[Score, Score]]:
+        """Yield each two scores that can be compared, with the one that should win first."""
         same = [name for name in _SAME if name not in (self.setting, *self.free)]
         for group in grouped(filter(self.applies, scores), same).values():
             sides = grouped(group, [self.setting])
             yield from product(sides.get((self.ahead,), ()), sides.get((self.behind,), ()))
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The `contrasts` that test one of the paper's claims, and in words, the results that a run `needs` for them."""
+
+    contrasts: Sequence[Contrast]
+    needs: str
 
 
 def _is_dinov2(score: Score) -> bool:
@@ -42,46 +60,59 @@ def _is_dinov2(score: Score) -> bool:
 
 
 CLAIMS = {
-    "Primitives beat pairs": [
-        Contrast("method", "zs_prim", "zs_pair"),
-        Contrast("method", "gde_prim", "gde_pair"),
-        Contrast("method", "int_prim", "gde_pair"),
-    ],
-    "Whitening helps a dataset of low variance, which in the paper is UT-Zappos": [
-        Contrast("whitening", "paper", "none", "on {dataset}", ("shrinkage", "strength", "tuned"))
-    ],
-    "Object primitives raise worst-group accuracy": [
-        Contrast("method", method, "zs_prim", free=_FITTING, applies=lambda score: score["task"] == "robustness")
-        for method in ("gde_prim", "int_prim")
-    ],
-    "Intrinsic primitives beat tangent ones in hyperbolic space": [
-        Contrast(
-            "method", "int_prim", "gde_prim", "{base_point} base point", (), lambda s: s["geometry"] == "hyperbolic"
-        )
-    ],
-    "Euclidean beats spherical for DINOv2": [
-        Contrast("geometry", "euclidean", "spherical", "", ("shrinkage", "strength"), _is_dinov2)
-    ],
-    "Weighted primitives beat uniform ones": [
-        Contrast("weighting", "alignment", "uniform", "", ("temperature", "tuned", "prompts"))
-    ],
+    "Primitives beat pairs": Claim(
+        [
+            Contrast("method", "zs_prim", "zs_pair"),
+            Contrast("method", "gde_prim", "gde_pair"),
+            Contrast("method", "int_prim", "gde_pair"),
+        ],
+        needs="czsl results for both zs_prim and zs_pair, or for gde_pair and either gde_prim or int_prim",
+    ),
+    "Whitening helps a dataset of low variance, which in the paper is UT-Zappos": Claim(
+        [Contrast("whitening", "paper", "none", "on {dataset}", ("shrinkage", "strength", "tuned"))],
+        needs="czsl results both with and without whitening",
+    ),
+    "Object primitives raise worst-group accuracy": Claim(
+        [
+            Contrast("method", method, "zs_prim", free=_FITTING, applies=lambda score: score["task"] == "robustness")
+            for method in ("gde_prim", "int_prim")
+        ],
+        needs="robustness results for zs_prim and either gde_prim or int_prim",
+    ),
+    "Intrinsic primitives beat tangent ones in hyperbolic space": Claim(
+        [
+            Contrast(
+                "method", "int_prim", "gde_prim", "{base_point} base point", (), lambda s: s["geometry"] == "hyperbolic"
+            )
+        ],
+        needs="results for both int_prim and gde_prim in the hyperbolic geometry",
+    ),
+    "Euclidean beats spherical for DINOv2": Claim(
+        [Contrast("geometry", "euclidean", "spherical", "", ("shrinkage", "strength"), _is_dinov2)],
+        needs="czsl results for a DINOv2 model in both the euclidean and the spherical geometry",
+    ),
+    "Weighted primitives beat uniform ones": Claim(
+        [Contrast("weighting", "alignment", "uniform", "", ("temperature", "tuned", "prompts"))],
+        needs="czsl results with both alignment and uniform weighting",
+    ),
 }
 
 
 def claims(scores: Sequence[Score]) -> Section:
-    """How often each claim holds."""
+    """Return the section that says how often each claim holds, and what each untestable claim would need."""
     done = [score for score in distinct(scores) if score.metrics and score["task"] in _METRICS and not is_beyond(score)]
-    verdicts = {
-        claim: [line for one in contrasts for line in _verdicts(one, done)] for claim, contrasts in CLAIMS.items()
-    }
-    points = [Point(claim, lines) for claim, lines in verdicts.items() if lines]
-    note = "Significantly means by a paired 95% interval, with no correction for the number of cells."
-    if len(points) < len(CLAIMS):
-        note += f" This run cannot test the other {len(CLAIMS) - len(points)}."
-    return Section("The paper's claims", points, notes=[note], summary=True)
+    points = []
+    notes = ["Significantly means by a paired 95% interval, with no correction for the number of cells."]
+    for statement, claim in CLAIMS.items():
+        if lines := [line for contrast in claim.contrasts for line in _verdicts(contrast, done)]:
+            points.append(Point(statement, lines))
+        else:
+            notes.append(f'This run cannot test "{statement}". That needs {claim.needs}.')
+    return Section("The paper's claims", points, notes=notes, summary=True)
 
 
 def _verdicts(contrast: Contrast, scores: Sequence[Score]) -> Iterator[str]:
+    """Yield a line for each name and metric of a contrast: how often it holds, and how often significantly."""
     leads: dict[str, list[Estimate]] = {}
     for ahead, behind in contrast.pairs(scores):
         name = contrast.name.format(ahead=contrast.ahead, behind=contrast.behind, **ahead.about)

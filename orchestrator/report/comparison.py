@@ -1,4 +1,4 @@
-"""Tables of our numbers beside others."""
+"""Builds tables that show a run's numbers beside those of the paper or of another run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from orchestrator.runs.scores import Estimate, Score
 
 @dataclass(frozen=True)
 class Comparison:
-    """One of our numbers, what it is compared with, and what may explain the `difference`."""
+    """One metric of one score, the `other` number that it is compared with, and `reasons` why they may differ."""
 
     score: Score
     metric: str
@@ -22,7 +22,7 @@ class Comparison:
     reasons: Sequence[str] = ()
 
     def entries(self, digits: Digits) -> list[Entry]:
-        """Ours, the other, and the difference."""
+        """Return three table entries: the run's number, the other number, and their difference."""
         difference = Entry()
         if found := self.difference:
             text = digits.number(found.value, statistic=self.score.is_statistic, signed=True)
@@ -30,7 +30,7 @@ class Comparison:
         return [entry_of(self.score, self.metric, digits), self.other, difference]
 
     def record(self, other: str) -> dict[str, Any]:
-        """The same by column."""
+        """Return the comparison as a CSV row. `other` names the column that holds the other number."""
         names = (other, "difference", "difference_low", "difference_high")
         numbers = dict(zip(names, (self.other_value, *(self.difference or [None] * 3)), strict=True))
         return record_of(self.score, self.metric) | numbers | {"notes": " ".join(self.reasons)}
@@ -39,10 +39,15 @@ class Comparison:
 def comparison_table(
     title: str, other: str, compared: Sequence[Comparison], digits: Digits, notes: dict[str, int]
 ) -> Table:
-    """A row for each score. A reason that is not yet among `notes` gets the next number there."""
+    """Return a table with a row for each score, in which `other` heads the columns of the other numbers.
+
+    `notes` maps each reason for a difference to its footnote number. New reasons are added to it in place.
+    """
     metrics, places = list(dict.fromkeys(c.metric for c in compared)), {(c.score, c.metric): c for c in compared}
     headings, labels = described(list(dict.fromkeys(c.score for c in compared)))
-    models, noted, rows = [words[0] for words in labels.values()], any(c.reasons for c in compared), []
+    models = [words[0] for words in labels.values()]
+    noted = any(c.reasons for c in compared)
+    rows = []
     for score in sorted(labels, key=lambda score: models.index(score["model"])):
         own = [places.get((score, metric)) for metric in metrics]
         numbers = sorted({notes.setdefault(reason, len(notes) + 1) for c in own if c for reason in c.reasons})

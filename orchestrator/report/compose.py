@@ -1,4 +1,4 @@
-"""What a report says, and in which order."""
+"""Decides which sections a report has, and in which order."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _FILTERS = ("experiment", "task", "model", "dataset", *CATEGORIES, "world", "met
 
 @dataclass(frozen=True)
 class View:
-    """What the reader asked for. `against` is another run, or `paper`."""
+    """The options of `orch report` that decide what is shown. `against` is another run, `paper`, or None."""
 
     only: Sequence[str]
     metrics: Sequence[str]
@@ -36,10 +36,10 @@ class View:
 
 
 def select(scores: Sequence[Score], view: View) -> list[Score]:
-    """The scores that the filters admit.
+    """Return the scores that pass the view's filters.
 
     Raises:
-        InputError: If they name something that the run does not have, or admit nothing.
+        InputError: If a filter or a metric names something that the run does not have, or if no score passes.
     """
     if not scores:
         raise InputError("the run has no cells. Run its sweep again.")
@@ -57,7 +57,7 @@ def select(scores: Sequence[Score], view: View) -> list[Score]:
 
 
 def compose(run: Run, planned: Sequence[Score], shown: Sequence[Score], view: View) -> Document:
-    """The report on the `shown` ones of a run's `planned` scores."""
+    """Build the report on the `shown` scores. `planned` holds all of the run's scores, before filtering."""
     if view.against is None:
         sections = [winners(shown, view.digits), claims(shown), _results(planned, shown, view), _choices(shown)]
     elif isinstance(view.against, Run):
@@ -69,7 +69,7 @@ def compose(run: Run, planned: Sequence[Score], shown: Sequence[Score], view: Vi
 
 
 def _results(planned: Sequence[Score], shown: Sequence[Score], view: View) -> Section:
-    """The paper's tables if the run has them, and then every grid that holds more."""
+    """Return the result tables: the paper's tables if the run has them, then each grid with scores that they lack."""
     by_experiment = view.metrics or any(option.startswith("experiment") for option in view.only)
     chosen = [] if by_experiment else list(paper_grids(planned, shown))
     covered = {score.identity for grid, _ in chosen for score in grid.scores}
@@ -86,6 +86,7 @@ def _results(planned: Sequence[Score], shown: Sequence[Score], view: View) -> Se
 
 
 def _choices(scores: Sequence[Score]) -> Section:
+    """Return the section that lists the settings that were chosen on validation data."""
     points = []
     for place, members in grouped(distinct(scores), PLACE).items():
         lines = [
@@ -99,6 +100,7 @@ def _choices(scores: Sequence[Score]) -> Section:
 
 
 def _problems(run: Run) -> Section:
+    """Return the section that lists the run's failures, grouped by error, and its warnings."""
     failures: dict[str, list[str]] = {}
     for failure in run.record["failures"]:
         failures.setdefault(failure["error"], []).append(failure["label"])
@@ -112,6 +114,7 @@ def _problems(run: Run) -> Section:
 
 
 def _progress(run: Run) -> str:
+    """Return the status line: how many cells the run has, and how many of them failed or are pending."""
     lacking = {cell["cell"]: cell["status"] for cell in run.record["cells"] if cell["status"] in ("failed", "pending")}
     parts = [counted(len({cell["cell"] for cell in run.record["cells"]}), "cell")]
     parts += [f"{count:,} {status}" for status, count in Counter(lacking.values()).items()]

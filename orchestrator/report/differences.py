@@ -1,4 +1,7 @@
-"""The known reasons why one of our numbers may differ from the paper's."""
+"""The known reasons why a run's number may differ from the paper's.
+
+Each check yields `(applies, text)` tuples. The text is shown only if `applies` is truthy.
+"""
 
 from collections.abc import Iterator
 
@@ -10,13 +13,13 @@ from tasks.datasets.published import BENCHMARKS
 
 
 def differences(score: Score, figure: Figure) -> list[str]:
-    """Those that apply to a score and the figure that it is compared with."""
-    found = (*diagnose(score, figure), *_of_the_sweep(score, figure), *_of_the_method(score, figure))
+    """Return the reasons that may explain a difference between a score and a published number."""
+    found = (*diagnose(score, figure), *_sweep_differences(score, figure), *_method_differences(score, figure))
     return [text for applies, text in found if applies]
 
 
 def diagnose(score: Score, figure: Figure) -> Iterator[tuple[object, str]]:
-    """Whether the data or the model may not be the paper's at all, and why."""
+    """Yield the checks for a dataset or a model that may not be the paper's at all."""
     images, published = score.data.get("images"), BENCHMARKS[figure.key[1]]
     yield (
         images and images != {split: counts[0] for split, counts in published.counts.items()},
@@ -25,7 +28,8 @@ def diagnose(score: Score, figure: Figure) -> Iterator[tuple[object, str]]:
     yield not named_weights(score), "A model is read from a file, and only its name says that it is the paper's."
 
 
-def _of_the_sweep(score: Score, figure: Figure) -> Iterator[tuple[object, str]]:
+def _sweep_differences(score: Score, figure: Figure) -> Iterator[tuple[object, str]]:
+    """Yield the checks for preprocessing, precision and prompts that differ from the paper's."""
     (_, dataset, model, *_), paper = figure.key, paper_sweep()
     ours, theirs = score.spec.get("preprocess") or {}, paper.models[model].model_dump(mode="json")["preprocess"]
     yield (
@@ -49,7 +53,7 @@ def _precision(score: Score) -> str | None:
 
 
 def _has_other_prompts(score: Score, theirs: Prompts) -> bool:
-    """Whether a prompt that a score reads has another template than the authors', or other words for a label."""
+    """Return whether a score's prompts differ from the authors' in a template or in the words for a label."""
     if not score["prompts"]:
         return False
     ours = Prompts.model_validate(score["prompts"])
@@ -65,7 +69,8 @@ def _has_other_prompts(score: Score, theirs: Prompts) -> bool:
     )
 
 
-def _of_the_method(score: Score, figure: Figure) -> Iterator[tuple[object, str]]:
+def _method_differences(score: Score, figure: Figure) -> Iterator[tuple[object, str]]:
+    """Yield the checks for places where orch's formulas or terms differ from the paper's."""
     task, dataset, model, geometry, weighting, whitening, method = figure.key
     yield (
         model == "dinov2-l",

@@ -1,4 +1,7 @@
-"""A report's content, in no format yet. All its text is plain, and much of it is the user's: formats escape it."""
+"""The content of a report, independent of the output format.
+
+All text here is unescaped, and much of it comes from the user, so each format must escape it.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +23,7 @@ CLEARLY = "Clearly means that the 95% bootstrap interval of the difference exclu
 
 @dataclass(frozen=True)
 class Entry:
-    """A number with its interval, or a word such as `failed`."""
+    """One entry of a table: a number with its interval and mark, or a word such as `failed`."""
 
     text: str = ""
     interval: str = ""
@@ -29,7 +32,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Column:
-    """A `name` under the heading `group`. Where width is short, the columns of one `part` stay together."""
+    """A column called `name`, under the heading `group`. If a table is split to fit, each `part` stays together."""
 
     name: str
     group: str = ""
@@ -38,7 +41,16 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
-    """Rows of labels, of which the first is the model, and of entries. `records` hold the same, one number each."""
+    """One table of a report.
+
+    Attributes:
+        title: The table's title.
+        about: A subtitle that names what all rows share.
+        headings: The headings of the label columns.
+        columns: The columns of entries.
+        rows: Each row's labels, of which the first is the model, and its entries.
+        records: The table's content with one record per number, for CSV.
+    """
 
     title: str
     about: str
@@ -48,19 +60,19 @@ class Table:
     records: Sequence[Mapping[str, Any]] = ()
 
     def groups(self) -> list[tuple[str, int]]:
-        """Each heading over the columns' names, and how many it spans; none if there is no such heading."""
+        """Return each group heading with the number of columns that it spans, or nothing if no column has a group."""
         spans = [(group, len(list(members))) for group, members in groupby(column.group for column in self.columns)]
         return spans if any(group for group, _ in spans) else []
 
     def labels(self) -> list[list[str]]:
-        """Each row's labels, with a model named only in its first row."""
+        """Return each row's labels, leaving the model's name blank where it repeats the row above."""
         rows = [labels for labels, _ in self.rows]
         return [["" if n and rows[n - 1][0] == row[0] else row[0], *row[1:]] for n, row in enumerate(rows)]
 
 
 @dataclass(frozen=True)
 class Point:
-    """A statement, and its details."""
+    """A bullet point, with lines of detail below it."""
 
     text: str
     details: Sequence[str] = ()
@@ -68,7 +80,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Section:
-    """Statements, then tables, then small print. A `summary` goes where the eye falls first."""
+    """Bullet points, followed by tables and then notes. A `summary` section is put where the reader looks first."""
 
     title: str
     points: Sequence[Point] = ()
@@ -77,14 +89,14 @@ class Section:
     summary: bool = False
 
     def marks(self) -> list[str]:
-        """Those that its tables use."""
+        """Return the marks that the section's tables use, in the order of the legend."""
         used = {entry.mark for table in self.tables for _, entries in table.rows for entry in entries}
         return [mark for mark in LEGEND if mark in used]
 
 
 @dataclass(frozen=True)
 class Document:
-    """A whole report. With `intervals`, every format shows them in the tables."""
+    """A whole report. If `intervals` is set, every format shows the 95% intervals in its tables."""
 
     title: str
     status: str
@@ -94,7 +106,7 @@ class Document:
 
 @dataclass(frozen=True)
 class Digits:
-    """How numbers are written: with `decimals`, and a `statistic` under 1 with one significant digit more."""
+    """Formats numbers with `decimals` places. A `statistic` smaller than 1 gets `decimals + 1` significant digits."""
 
     decimals: int = 2
 

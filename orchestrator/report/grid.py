@@ -1,4 +1,4 @@
-"""Scores in the paper's arrangement: models down, methods across."""
+"""Arranges scores as the paper's tables do, with models as rows and methods as columns."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from tasks.study.settings import is_zero_shot
 
 @dataclass(frozen=True)
 class Row:
-    """One model under one choice of settings. In `analysis`, the only method is None."""
+    """The scores of one model with one choice of settings, by method. In the task `analysis`, the only key is None."""
 
     settings: Mapping[str, Any]
     scores: Mapping[str | None, Score]
 
     def labels(self, axes: Sequence[str]) -> list[str]:
-        """The model, and the words of some settings."""
+        """Return the model's name, followed by a phrase for the row's value of each of `axes`."""
         words = [self.settings["model"]]
         for name in axes:
             value, no_limit = self.settings[name], AXES[name].no_limit
@@ -28,7 +28,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Grid:
-    """Scores of one task, on one dataset and in one world."""
+    """The rows of scores for one task, dataset and world."""
 
     name: str
     task: str
@@ -38,7 +38,7 @@ class Grid:
 
     @classmethod
     def of(cls, name: str, scores: Iterable[Score]) -> list[Self]:
-        """Arrange scores, in as many grids as that takes."""
+        """Arrange scores into one grid for each combination of task, dataset and world."""
         return [
             cls(name, task, dataset, world, _rows(members))
             for (task, dataset, world), members in grouped(scores, ("task", "dataset", "world")).items()
@@ -57,11 +57,11 @@ class Grid:
         return list(dict.fromkeys(method for row in self.rows for method in row.scores))
 
     def axes(self) -> list[str]:
-        """The settings that tell the rows apart."""
+        """Return the names of the axes that tell the rows apart."""
         return telling_apart([row.settings for row in self.rows])
 
     def about(self) -> str:
-        """The world, and the settings that all rows share."""
+        """Return a subtitle that names the world (or else the task) and the settings that all rows share."""
         first = self.rows[0].settings
         shared = [name for name in AXES if all(row.settings[name] == first[name] for row in self.rows)]
         words = filter(None, (setting_words(name, first[name]) for name in shared))
@@ -69,23 +69,27 @@ class Grid:
 
 
 def grids(scores: Iterable[Score]) -> list[Grid]:
-    """Those of each experiment."""
+    """Arrange scores into grids, separately for each experiment."""
     return [grid for (name,), members in grouped(scores, ("experiment",)).items() for grid in Grid.of(name, members)]
 
 
 def _rows(scores: Sequence[Score]) -> list[Row]:
-    """Zero-shot scores stand beside the fitted ones of the same points, whatever their weights."""
+    """Arrange scores into one row per cell, grouped by model.
 
-    def points(row: Row) -> tuple[Any, ...]:
+    Zero-shot scores are repeated in every fitted row with the same model, geometry, whitening and feasibility, whatever
+    its weighting. They get a row of their own only if there is no such row.
+    """
+
+    def shared_key(row: Row) -> tuple[Any, ...]:
         return tuple(row.settings[name] for name in ("model", "geometry", "whitening", "feasibility"))
 
     models = list(dict.fromkeys(score["model"] for score in scores))
     cells = sorted(grouped(scores, ("cell",)).values(), key=lambda cell: models.index(cell[0]["model"]))
     rows = [Row(shown_settings(cell[0].about), {score["method"]: score for score in cell}) for cell in cells]
-    zero_shot = {points(row): row.scores for row in rows if is_zero_shot(row.settings)}
-    fitted = {points(row) for row in rows if not is_zero_shot(row.settings)}
+    zero_shot = {shared_key(row): row.scores for row in rows if is_zero_shot(row.settings)}
+    fitted = {shared_key(row) for row in rows if not is_zero_shot(row.settings)}
     return [
-        Row(row.settings, {**zero_shot.get(points(row), {}), **row.scores})
+        Row(row.settings, {**zero_shot.get(shared_key(row), {}), **row.scores})
         for row in rows
-        if not is_zero_shot(row.settings) or points(row) not in fitted
+        if not is_zero_shot(row.settings) or shared_key(row) not in fitted
     ]

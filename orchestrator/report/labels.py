@@ -1,4 +1,4 @@
-"""Naming scores."""
+"""Builds the words that name scores in tables, summaries and figures."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +9,11 @@ from orchestrator.runs.scores import Score
 from tasks.study.axes import AXES, TUNABLE
 from tasks.study.settings import is_zero_shot
 
-PLACE = ("dataset", "task", "world")  # where scores compete
+PLACE = ("dataset", "task", "world")  # scores are ranked against each other only if they agree on these
 
 
 def described(scores: Sequence[Score]) -> tuple[list[str], dict[Score, list[str]]]:
-    """Headings, and each score's words under them: its model, the settings that tell it apart, and its method."""
+    """Return the label columns' headings, and each score's labels: its model, distinguishing settings and method."""
     settings = {score: shown_settings(score.about) for score in scores}
     axes = telling_apart([own for own in settings.values() if not is_zero_shot(own)])
     method = ["method"] if any(score["method"] for score in scores) else []
@@ -24,7 +24,7 @@ def described(scores: Sequence[Score]) -> tuple[list[str], dict[Score, list[str]
 
 
 def phrases(scores: Sequence[Score]) -> dict[Score, str]:
-    """The same words in one piece, without the numbers that are defaults."""
+    """Return a one-line name for each score: its labels from `described`, without numbers that are defaults."""
 
     def phrase(score: Score, words: Sequence[str]) -> str:
         usual = [setting_words(name, AXES[name].default_in(score.about)) for name in TUNABLE]
@@ -34,12 +34,12 @@ def phrases(scores: Sequence[Score]) -> dict[Score, str]:
 
 
 def place_of(dataset: str, task: str, world: str | None) -> str:
-    """A `PLACE` in words."""
+    """Return a phrase for a dataset, task and world, such as `mit-states, open world`."""
     return f"{dataset}, {f'{world} world' if world else task}"
 
 
 def record_of(score: Score, metric: str) -> dict[str, Any]:
-    """The columns of `metrics.parquet` for one number, and whether it exists."""
+    """Return one metric of a score as a row of `metrics.parquet`, plus its spread over seeds and its status."""
     known = {**score.about, **score.used, "metric": metric}
     known |= found._asdict() if (found := score.metrics.get(metric)) else {}
     return {name: known.get(name) for name in SCHEMA} | {"spread": score.spread.get(metric), "status": score.state}

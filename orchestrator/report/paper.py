@@ -1,4 +1,4 @@
-"""Which of a run's scores are the paper's, and its published figures for them."""
+"""Loads the paper's published numbers, and matches a run's scores to them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,12 +29,12 @@ _TASKS = {3: "robustness", 5: "analysis"}
 _SETTINGS = ("geometry", "weighting", "whitening", "method")
 _WEIGHTS = ("encoder", "name", "pretrained", "checkpoint", "pooling", "projection", "text_pretrained")
 
-Key = tuple[Any, ...]  # the task, the paper's dataset and model, and `_SETTINGS`
+Key = tuple[Any, ...]  # identifies a result in the paper: its task, dataset and model, then its `_SETTINGS`
 
 
 @dataclass(frozen=True)
 class Figure:
-    """One published number."""
+    """One published number from a table of the paper (not a plot)."""
 
     table: int
     key: Key
@@ -44,7 +44,7 @@ class Figure:
 
 @cache
 def figures() -> list[Figure]:
-    """All of the paper's eight tables."""
+    """Return every number of the paper's eight tables."""
     rows = pl.read_csv((bundled.FOLDER / "published.csv").read_bytes())
     return [
         Figure(table, (_TASKS.get(table, "czsl"), *key), metric, value)
@@ -54,26 +54,27 @@ def figures() -> list[Figure]:
 
 @cache
 def paper_sweep() -> Sweep:
-    """The sweep that has the authors' models and prompts."""
+    """Return the bundled sweep that defines the authors' models and prompts."""
     return load_sweep(bundled.FOLDER / "paper.yaml", ())
 
 
 def named_weights(score: Score) -> str | None:
-    """The paper's model whose published weights a score's model names."""
+    """Return the name of the paper's model that has the same published weights as a score's model, or None."""
     own, models = [score.spec.get(key) for key in _WEIGHTS], paper_sweep().models
     return next((name for name in models if own == [getattr(models[name], key, None) for key in _WEIGHTS]), None)
 
 
 def is_beyond(score: Score) -> bool:
-    """Whether its method, or one of its axes, is not the paper's."""
+    """Return whether a score uses a method or an axis that the paper does not have."""
     further_axes = [axis for axis in AXES.values() if not axis.in_paper and axis.is_used(score[axis.name])]
     return bool(further_axes) or not method_entry(score["method"]).in_paper
 
 
 def key_of(score: Score) -> Key | None:
-    """Where the paper would have a score, with any base point; None if its model or its settings are others.
+    """Return the key under which the paper would list a score, or None if its settings are not the paper's.
 
-    A model that is read from a file is taken at its name's word.
+    The base point is ignored. The weights of a plug-in, or of a model that is read from a file, cannot be identified,
+    so such a model is matched by its name in the sweep.
     """
     spec = score.spec
     local = ":" in spec["encoder"] or any(str(spec.get(key)).startswith("/") for key in (*_WEIGHTS, "path"))
@@ -86,7 +87,7 @@ def key_of(score: Score) -> Key | None:
 
 
 def matches(scores: Sequence[Score]) -> dict[Key, list[Score]]:
-    """The scores for each key that has a published figure; those with the default base point first."""
+    """Return the scores that match each published key, with those that use the default base point first."""
     published, found = {figure.key for figure in figures()}, dict[Key, list[Score]]()
     for score in sorted(distinct(scores), key=lambda score: score["base_point"] not in (None, "weighted")):
         if (key := key_of(score)) and key in published:
@@ -95,7 +96,7 @@ def matches(scores: Sequence[Score]) -> dict[Key, list[Score]]:
 
 
 def paper_grids(planned: Sequence[Score], shown: Sequence[Score]) -> Iterator[tuple[Grid, list[str]]]:
-    """The `shown` part of each table of the paper that is `planned` in full, with its metrics."""
+    """Yield the `shown` part of each table of the paper that `planned` covers in full, as grids with their metrics."""
     found, admitted = matches(planned), {score.identity for score in shown}
     for number, title in TITLES.items():
         own = [figure for figure in figures() if figure.table == number]

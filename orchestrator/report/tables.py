@@ -1,4 +1,4 @@
-"""From a grid to tables, with winners marked as far as the intervals allow."""
+"""Turns a grid of scores into tables, and marks the winners as far as the bootstrap intervals allow."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,10 @@ NOTES = {
 
 
 def metric_groups(scores: Sequence[Score], asked: Sequence[str]) -> list[list[str]]:
-    """The metrics to show of one task's scores, in groups that belong in one table."""
+    """Return the metrics to show for the scores of one task, as one group per table.
+
+    `asked` holds the names given to `--metric`. If it is empty, the task's usual metrics are shown.
+    """
     first, known = scores[0], metrics_of(scores)
     usual = list(first.task.shown or known or ["variance"])
     usual += [metric for metric in known if metric.startswith("hm_exact@")]
@@ -32,7 +35,7 @@ def metric_groups(scores: Sequence[Score], asked: Sequence[str]) -> list[list[st
 
 
 def grid_table(grid: Grid, metrics: Sequence[str], digits: Digits) -> Table:
-    """A column for each method and metric."""
+    """Return a grid as a table with a column for each method and metric, and with the best scores marked."""
     axes, places = grid.axes(), [(method, metric) for method in grid.methods for metric in metrics]
     overall = {metric: front(grid.scores, metric) for metric in metrics}
     contests = list(map(tuple, _rivals(grid)))
@@ -54,7 +57,7 @@ def grid_table(grid: Grid, metrics: Sequence[str], digits: Digits) -> Table:
 
 
 def entry_of(score: Score, metric: str, digits: Digits, mark: Mark = "") -> Entry:
-    """A score's number, or why it has none."""
+    """Return the table entry for one metric of a score: its number, or else `failed`, `pending` or `-` (undefined)."""
     if (found := score.metrics.get(metric)) is None:
         return Entry("-" if score.metrics else score.state)
     numbers = [found.value, *([score.spread[metric]] if score.seeds else [])]
@@ -63,14 +66,14 @@ def entry_of(score: Score, metric: str, digits: Digits, mark: Mark = "") -> Entr
 
 
 def front(scores: Sequence[Score], metric: str) -> list[Score]:
-    """The best score and those that are not clearly behind it; none, if that would be all."""
+    """Return the best score and every score that is not clearly behind it, or nothing if no score is clearly behind."""
     order = ranked(scores, metric)
     found = [score for score in order if not ((lead := order[0].minus(score, metric)) and lead.sign)]
     return found if len(found) < len(order) else []
 
 
 def _rivals(grid: Grid) -> list[list[Score]]:
-    """For each row, the scores among which its marks are given."""
+    """Return the scores that compete for each row's marks: the row's own, or with only one method, its model's."""
     if len(grid.methods) > 1:
         return [list(row.scores.values()) for row in grid.rows]
     models = grouped(grid.scores, ("model",))

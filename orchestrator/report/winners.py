@@ -1,4 +1,4 @@
-"""What won, and whether its lead is real."""
+"""Builds the summary that names the best results, and says whether each one's lead is significant."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -8,7 +8,7 @@ from orchestrator.runs.scores import Score, leaders
 
 
 def winners(scores: Sequence[Score], digits: Digits) -> Section:
-    """The best score of each dataset, task and world."""
+    """Return the section that names the best score of each dataset, task and world."""
     points = []
     for place, order in leaders(scores, PLACE).items():
         names = phrases(order)
@@ -18,6 +18,7 @@ def winners(scores: Sequence[Score], digits: Digits) -> Section:
 
 
 def _details(order: Sequence[Score], names: Mapping[Score, str], digits: Digits) -> Iterator[str]:
+    """Yield lines about the winner of a ranking: its numbers, its lead over the next, and whether the lead is clear."""
     best, metric = order[0], str(order[0].headline)
     yield ", ".join(
         f"{name} {digits.estimate(found)}" for name in (metric, "hm_val") if (found := best.metrics.get(name))

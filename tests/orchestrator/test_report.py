@@ -82,7 +82,8 @@ def test_the_summary_names_the_best_and_counts_the_claims(orch, run):
     )
     for claim in ("Whitening helps", "raise worst-group", "unweighted base point, by hm:", "Weighted primitives"):
         assert claim in text
-    assert "Euclidean beats" not in text and "cannot test the other 1" in text
+    assert text.count("Euclidean beats") == text.count("cannot test") == 1
+    assert 'cannot test "Euclidean beats spherical for DINOv2". That needs czsl results for a DINOv2 model' in text
 
 
 def test_labels_stay_text_in_markdown_and_csv(orch, run):

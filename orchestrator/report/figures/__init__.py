@@ -1,4 +1,4 @@
-"""The figures of a run. Each module's `draw` takes the run and the scores that are shown."""
+"""Draws the figures of a run. Each kind of figure has a module, whose `draw` takes the run and the scores to show."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ _KINDS = (curves, heat_map, few_shot, tuning, variance, radii, samples)
 
 
 def draw_all(run: Run, scores: Sequence[Score]) -> list[Drawing]:
-    """Every figure for which the run has the data."""
+    """Draw every figure for which the run has the data."""
     done = [score for score in scores if score.metrics]
     with styled():
         return [drawing for kind in _KINDS for drawing in kind.draw(run, done)]

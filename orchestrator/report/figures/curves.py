@@ -1,4 +1,4 @@
-"""Seen-unseen curves: a figure for each grid, a panel for each row, and a line for each method."""
+"""Plots seen against unseen accuracy: a figure for each grid, a panel for each row, and a line for each method."""
 
 from collections.abc import Iterator, Sequence
 

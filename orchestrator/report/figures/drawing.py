@@ -1,4 +1,4 @@
-"""What all figures share."""
+"""The style, layout and file handling that all figures share."""
 
 import io
 import math
@@ -18,13 +18,13 @@ from orchestrator.escaping import inert
 from tasks.study.methods import METHODS
 
 MOST_PANELS = 20
-# Okabe and Ito's, which colour-blind readers can tell apart.
+# Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")
 
 _STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # a label may hold dollars
+    "text.parse_math": False,  # a label may contain dollar signs
     "text.usetex": False,
-    "pdf.fonttype": 42,  # publishers refuse Type 3
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "font.size": 9,
     "axes.titlesize": 9,
     "axes.spines.top": False,
@@ -32,13 +32,13 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
 }
 
-# A file says that orch made it, so that a later report may replace it.
+# Each file's metadata names orch as its maker, so that a later report knows that it may replace the file.
 _MAKER, _MAKER_KEYS = "orch report, with Matplotlib", {"png": "Software", "pdf": "Creator"}
 
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """The context in which figures are made and saved."""
+    """Apply the project's Matplotlib style within the context. Figures must be both made and saved inside it."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout not applied")
         yield
@@ -46,20 +46,20 @@ def styled() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Drawing:
-    """A figure, and the `name` of its files."""
+    """A Matplotlib figure with its title, and the `name` from which its file names are made."""
 
     name: str
     title: str
     figure: Figure
 
     def file(self, kind: str, *, dpi: int = 200) -> bytes:
-        """As `png` or `pdf`."""
+        """Return the figure as the bytes of a file. `kind` is `png` or `pdf`."""
         with styled():
             self.figure.savefig(buffer := io.BytesIO(), format=kind, dpi=dpi, metadata={_MAKER_KEYS[kind]: _MAKER})
         return buffer.getvalue()
 
     def legend(self) -> None:
-        """One for all panels, below them."""
+        """Add one legend for all panels, below them."""
         found = [axes.get_legend_handles_labels() for axes in self.figure.axes]
         named = {label: handle for handles, labels in found for handle, label in zip(handles, labels, strict=True)}
         columns = max(int(self.figure.get_figwidth() / (0.55 + 0.06 * max(map(len, named), default=1))), 1)
@@ -69,7 +69,10 @@ class Drawing:
 def panels(
     name: str, title: str, count: int, *, size: tuple[float, float] = (2.9, 2.5), across: int = 4, shared: bool = False
 ) -> tuple[Drawing, list[Axes]]:
-    """A drawing with a panel of `size` inches for each of `count` things, or for the first `MOST_PANELS`."""
+    """Return a new drawing and its `count` panels, of which there are at most `MOST_PANELS`.
+
+    Each panel is `size` inches large, and a row has at most `across` panels. With `shared`, they share both axes.
+    """
     if count > MOST_PANELS:
         title += f" (the first {MOST_PANELS} of {count:,})"
     count = min(count, MOST_PANELS)
@@ -83,17 +86,20 @@ def panels(
 
 
 def colour_of(method: str | None) -> str:
-    """The same in every figure."""
+    """Return a method's colour, which is the same in every figure."""
     return dict(zip(METHODS, COLOURS, strict=False)).get(str(method), COLOURS[-1])
 
 
 def wrapped(text: str, width: int = 36) -> str:
-    """A user's text, in a few short lines."""
+    """Escape a user's text and wrap it into at most four lines of `width` characters."""
     return textwrap.fill(" ".join(inert(text).split()), width, max_lines=4, placeholder="…")
 
 
 def is_figure(path: Path) -> bool:
-    """Whether a report wrote a file. Release 0.1.0 left no mark, but always a PDF and a PNG of 200 dots an inch."""
+    """Return whether a file is a figure that a report wrote.
+
+    Release 0.1.0 left no mark in the metadata. Its figures are recognised as a Matplotlib PDF beside a PNG of 200 dpi.
+    """
     if _MAKER.encode() in path.read_bytes():
         return True
     png, pdf = (path.with_suffix(suffix) for suffix in (".png", ".pdf"))

@@ -1,4 +1,4 @@
-"""Few-shot curves: the mean over seeds, in a band of one standard deviation."""
+"""Plots accuracy against the number of shots: the mean over seeds, in a band of one standard deviation."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""The accuracy of each dataset's best result, by attribute and object."""
+"""Draws a heat map of the accuracy of each dataset's best result, by attribute and object."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,8 +12,8 @@ from orchestrator.runs.scores import Score, leaders
 from tasks.metrics.bootstrap import Flags, Floats, ratio
 from tasks.study.tasks import TASKS
 
-_MOST_CONCEPTS = 40
-_MOST_WRITTEN = 16
+_MOST_CONCEPTS = 40  # the most attributes, and the most objects, that a map shows
+_MOST_WRITTEN = 16  # a map with more rows or columns than this has no numbers written in it
 
 
 def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
@@ -44,12 +44,13 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
         if sizes[part].size < sizes.size:
             title += f". The {_MOST_CONCEPTS} commonest attributes and objects"
         attrs, objs = ([wrapped(own[n], 24) for n in numbers] for own, numbers in zip(names, kept, strict=True))
-        yield _map(
+        yield _heat_map(
             f"accuracy-{dataset}-{world or task}", title, 100 * ratio(hits, sizes)[part], unseen[part] > 0, attrs, objs
         )
 
 
-def _map(name: str, title: str, accuracy: Floats, unseen: Flags, attrs: list[str], objs: list[str]) -> Drawing:
+def _heat_map(name: str, title: str, accuracy: Floats, unseen: Flags, attrs: list[str], objs: list[str]) -> Drawing:
+    """Draw one heat map. `accuracy` (in percent) and the mask `unseen` have the shape (attributes, objects)."""
     step = 0.5 if (written := max(accuracy.shape) <= _MOST_WRITTEN) else 0.2
     drawing, (panel,) = panels(name, title, 1, size=(3 + step * len(objs), 1.3 + step * len(attrs)))
     picture = panel.imshow(accuracy, cmap="Blues", vmin=0, vmax=100, aspect="auto")
@@ -61,7 +62,8 @@ def _map(name: str, title: str, accuracy: Floats, unseen: Flags, attrs: list[str
         panel.add_patch(
             Rectangle((column - 0.45, row - 0.45), 0.9, 0.9, fill=False, color="#d55e00", lw=3 * step + 0.5)
         )
-    for row, column in np.argwhere(~np.isnan(accuracy) & written):
-        value = accuracy[row, column]
-        panel.text(column, row, f"{value:.0f}", ha="center", va="center", color="white" if value > 60 else "black")
+    if written:
+        for row, column in np.argwhere(~np.isnan(accuracy)):
+            value = accuracy[row, column]
+            panel.text(column, row, f"{value:.0f}", ha="center", va="center", color="white" if value > 60 else "black")
     return drawing

@@ -1,4 +1,4 @@
-"""How far attributes, objects and images lie from the hyperbolic origin, as in the paper's Figures 4 and 5."""
+"""Plots how far attributes, objects and images lie from the hyperbolic origin, as in the paper's Figures 4 and 5."""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,7 +18,7 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
         drawing, axes = panels(f"radii-{dataset}", f"Distance from the origin on {dataset}", len(members))
         for panel, (score, name) in zip(axes, phrases(members).items(), strict=False):
             kinds, values = radii[score.key(ROWS)].select("kind", "radius")
-            values = values.round(9)  # bins cannot be as narrow as rounding error
+            values = values.round(9)  # a range as narrow as rounding error cannot be divided into bins
             edges = np.histogram_bin_edges(values.to_numpy(), 30).tolist()
             for colour, (kind, label) in zip(COLOURS, _KINDS.items(), strict=False):
                 own = values.filter(kinds == kind).to_numpy()

@@ -1,4 +1,4 @@
-"""Training images of each dataset, as in the paper's Figure 6."""
+"""Shows sample training images of each dataset, as in the paper's Figure 6."""
 
 import io
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Tuning curves: the best validation value at each value of a tuned setting."""
+"""Plots the best validation score that was reached at each value of a tuned setting."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""Variances by dataset. With those of the intrinsic primitives, this is the paper's Figure 3."""
+"""Plots the variance of images and primitives by dataset. With intrinsic primitives, this is the paper's Figure 3."""
 
 from collections.abc import Iterator, Sequence
 

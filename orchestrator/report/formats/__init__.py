@@ -1,1 +1,1 @@
-"""Writing a document. In each format, users' text stays text."""
+"""Renders a `Document` in each output format. Every format escapes users' text, so that it cannot act as markup."""

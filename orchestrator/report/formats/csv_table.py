@@ -1,4 +1,4 @@
-"""The report's tables as one CSV table, with a row for each number."""
+"""Renders the report's tables as one CSV table, with a row for each number."""
 
 from collections.abc import Mapping
 from decimal import Decimal
@@ -12,7 +12,7 @@ _MEASURED = ("value", "low", "high", "spread", "paper", "other", "difference", "
 
 
 def records(document: Document, digits: Digits) -> str:
-    """The whole text."""
+    """Return the numbers of all the document's tables as CSV text, rounded as `digits` says."""
 
     def rounded(record: Mapping[str, Any]) -> dict[str, Any]:
         measured = [name for name in _MEASURED if record.get(name) is not None]

@@ -1,4 +1,4 @@
-"""The report as LaTeX. The file compiles by itself, and can be put into a paper that loads booktabs."""
+"""Renders the report as LaTeX. The file compiles by itself, and can be included in a paper that loads booktabs."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -34,8 +34,9 @@ _FORMS = {
     "differs": r"\textbf{%s}",
     "": "%s",
 }
-# In braces, a bracket or a star is no argument of the command before it, and two signs make no ligature. The library's
-# commands for other alphabets than Greek need packages, so \orchchar stands in for those.
+# Braces keep a bracket or a star from being read as an argument of the preceding command, and keep doubled signs such
+# as -- from forming a ligature. pylatexenc's commands for alphabets other than Greek need extra packages, so those
+# characters are written with \orchchar.
 _OWN_RULES = [
     (re.compile(r"[\[\]*\x22]|([-,'])(?=\1)"), r"{\g<0>}"),
     (re.compile("[|]"), r"\\textbar"),
@@ -48,12 +49,12 @@ _OWN_RULES = [
 _ENCODER = latexencode.UnicodeToLatexEncoder(
     conversion_rules=[latexencode.UnicodeToLatexConversionRule(latexencode.RULE_REGEX, _OWN_RULES), "defaults"]
 )
-_ROWS = 45  # on a page
-_FLOATS = 12  # LaTeX holds back only so many
+_ROWS = 45  # the most table rows that fit on a page
+_FLOATS = 12  # tables between two page breaks, because LaTeX can queue only a limited number of floats
 
 
 def latex(document: Document) -> str:
-    """The whole text."""
+    """Return the document as LaTeX source."""
     lines = [_START, rf"\section*{{{_escaped(f'{document.title}: {document.status}')}}}"]
     for section in document.sections:
         lines += _section(section, document.intervals)

@@ -1,4 +1,4 @@
-"""The report as GitHub's Markdown."""
+"""Renders the report as GitHub-flavoured Markdown."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -7,14 +7,14 @@ from orchestrator.escaping import inert
 from orchestrator.report.document import CLEARLY, LEGEND, Document, Entry, Table
 
 _FORMS = {"overall": "**{}** †", "best": "**{}**", "tied": "*{}*", "differs": "**{}**", "": "{}"}
-# What could start a link, emphasis, code, mathematics, an emoji, a table's cell or a block.
+# Characters that could start a link, emphasis, code, mathematics, an emoji, a table's cell or a block.
 _ACTIVE = re.compile(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]")
 _LIST = re.compile(r"^(\d+)([.)]\s)")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def markdown(document: Document) -> str:
-    """The whole text."""
+    """Return the document as Markdown text."""
     blocks = [f"# {_escaped(document.title)}", document.status]
     for section in document.sections:
         blocks.append(f"## {_escaped(section.title)}")
@@ -39,7 +39,8 @@ def _lines(table: Table, intervals: bool) -> Iterator[str]:
         return f"| {' | '.join(cells)} |"
 
     def shown(entry: Entry) -> str:
-        return f"{_FORMS[entry.mark].format(entry.text)} {entry.interval * intervals}".strip()
+        interval = entry.interval if intervals else ""
+        return f"{_FORMS[entry.mark].format(entry.text)} {interval}".strip()
 
     yield line(map(_escaped, [*table.headings, *(f"{column.group} {column.name}" for column in table.columns)]))
     yield line(["---"] * len(table.headings) + ["---:"] * len(table.columns))

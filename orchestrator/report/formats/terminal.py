@@ -1,4 +1,4 @@
-"""The report in a terminal, with tables arranged to fit its width."""
+"""Prints the report in a terminal, with its tables arranged to fit the width."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ _WORDS = {"failed": "red", "warning": "yellow", "pending": "dim", "-": "dim"}
 
 
 def print_document(console: Console, document: Document) -> None:
-    """The summaries come last, where the scrolling stops."""
+    """Print the document. The summaries come last, so that they are on screen when the output stops scrolling."""
     console.print(Text.assemble((inert(document.title), "bold"), f": {document.status}"))
     for section in sorted(document.sections, key=lambda section: section.summary):
         _print_section(console, section, intervals=document.intervals)
@@ -71,9 +71,10 @@ def _print_unwrapped(console: Console, table: rich.table.Table) -> None:
 def _fitted(
     table: Table, console: Console, places: Sequence[int] | None = None
 ) -> Iterator[tuple[str, rich.table.Table]]:
-    """Cut a table's columns into pieces that fit the console, and yield each with the name that its columns share.
+    """Split a table's columns into pieces that fit the console, and yield each with any name that its columns share.
 
-    A piece has as many of the table's parts as there is room for. If even one part is too wide, it is halved.
+    A piece holds as many of the table's parts (see `Column`) as there is room for. If even one part is too wide, it is
+    halved. `places` lists the indices of the columns to lay out, by default all.
     """
     places = range(len(table.columns)) if places is None else places
     parts = list(dict.fromkeys(table.columns[place].part for place in places))
@@ -92,7 +93,10 @@ def _fitted(
 
 
 def _piece(table: Table, places: Sequence[int], *, stacked: bool) -> tuple[str, rich.table.Table]:
-    """Lay out some columns, and return any name that they all share. With `stacked`, a model stands above its rows."""
+    """Lay out the columns with the indices `places`. Return the name that they all share, if any, and the Rich table.
+
+    With `stacked`, each model's name gets a line of its own above its rows, which saves width.
+    """
     columns = [table.columns[place] for place in places]
     has_groups = any(column.group for column in columns)
     subject = columns[0].name if has_groups and len({column.name for column in columns}) == 1 else ""
@@ -133,7 +137,7 @@ def _block(title: str, headings: Sequence[Text], rows: Sequence[Sequence[Rendera
 
 
 def _aligned(entries: Sequence[Entry]) -> list[Align]:
-    """Pad a column's marks and intervals to one width, so that the numbers' last digits stand under each other."""
+    """Pad a column's marks and intervals to equal widths, so that the numbers' last digits line up."""
     signs, intervals = max(len(_SIGNS[e.mark]) for e in entries), max(len(e.interval) for e in entries)
     return [
         Align.right(

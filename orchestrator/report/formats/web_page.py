@@ -1,4 +1,4 @@
-"""The report as one HTML page, which holds its pictures and has no script."""
+"""Renders the report as one HTML page, which embeds its pictures and has no script."""
 
 import base64
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from orchestrator.runs.scores import Score, distinct, grouped
 
 
 def page(document: Document, run: Run, scores: Sequence[Score], drawings: Sequence[Drawing]) -> str:
-    """The whole text."""
+    """Return the HTML page: the document, the figures, thumbnails of mistakes, and the sweep's settings."""
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -33,6 +33,7 @@ def page(document: Document, run: Run, scores: Sequence[Score], drawings: Sequen
 
 
 def _mistakes(run: Run, scores: Sequence[Score]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    """Yield a heading and the rows of `pictures.parquet` for each score that has thumbnails of its mistakes."""
     pictures = run.table("pictures").partition_by("dataset", "outcomes", as_dict=True)
     for place, members in grouped(distinct(scores), PLACE).items():
         for score, name in phrases(members).items():
