@@ -1,1 +1,1 @@
-"""What each command of `orch` does. `orchestrator.cli` imports one only when it is run."""
+"""The implementation of each `orch` command. `orchestrator.cli` imports a command's module only to run it."""

@@ -1,4 +1,4 @@
-"""`orch cache`: showing and pruning."""
+"""`orch cache`: shows what the cache holds, and prunes it."""
 
 import time
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ UNUSED_DAYS = 30
 
 
 def show_cache(cache: Cache) -> None:
-    """The size of each kind, and of each model's embeddings."""
+    """Print the size of each kind of cached data, and of each model's embeddings."""
     found = {kind: list(pieces(cache, kind)) for kind in KINDS}
     events.note(f"{cache.root.parent}: {decimal(sum(piece.size for own in found.values() for piece in own))}")
     for kind, own in found.items():
@@ -27,10 +27,12 @@ def show_cache(cache: Cache) -> None:
 
 
 def prune_cache(cache: Cache, what: Sequence[str], days: float | None, *, dry_run: bool) -> None:
-    """Delete the kinds or models that `what` names, or any but downloads, if they have been unused for `days`.
+    """Delete the cached data that `what` names, by kind or by model id, if it has been unused for `days`.
+
+    If `what` is empty, every kind but downloads is pruned, and `days` defaults to `UNUSED_DAYS` rather than 0.
 
     Raises:
-        InputError: If a name is neither.
+        InputError: If a name is not a kind, a model's id or `all`.
     """
     found = {kind: list(pieces(cache, kind)) for kind in KINDS}
     choices = found | {piece.id: [piece] for piece in found["embeddings"]}
@@ -40,13 +42,13 @@ def prune_cache(cache: Cache, what: Sequence[str], days: float | None, *, dry_ru
     if days is None:
         days = 0 if what else UNUSED_DAYS
     before = time.time() - 86_400 * days
-    doomed = {
+    to_delete = {
         piece.paths[0]: piece
         for name in what or KINDS.keys() - {"downloads"}
         for piece in choices[name]
         if piece.used <= before
     }
-    for piece in () if dry_run else doomed.values():
+    for piece in () if dry_run else to_delete.values():
         piece.delete()
-    size = decimal(sum(piece.size for piece in doomed.values()))
-    events.note(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(doomed), 'item')}, {size}")
+    size = decimal(sum(piece.size for piece in to_delete.values()))
+    events.note(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(to_delete), 'item')}, {size}")

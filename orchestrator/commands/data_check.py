@@ -1,4 +1,4 @@
-"""`orch data check`: each dataset's counts beside the published ones, and what is wrong with it."""
+"""`orch data check`: shows each dataset's counts beside the published ones, and any problems with the dataset."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +23,7 @@ def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None
     """Print a section for each selected dataset.
 
     Raises:
-        InputError: After that, naming the datasets that a sweep would refuse.
+        InputError: After all sections are printed, if a sweep would refuse any of the datasets.
     """
     subjects, unusable = Selection.parse(only, sweep).subjects(sweep), []
     for name in dict.fromkeys(dataset for _, dataset in subjects) if only else sweep.datasets:
@@ -57,6 +57,7 @@ def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None
 
 
 def _vocabulary(dataset: Dataset) -> str:
+    """Describe how many attributes, objects and pairs a dataset has, beside the published numbers if there are any."""
     (attrs, objs), known = dataset.labels.shape, BENCHMARKS.get(dataset.manifest.benchmark or "")
     line = f"{counted(attrs, 'attribute')} by {counted(objs, 'object')}: {attrs * objs:,} pairs in the open world"
     if known is None:
@@ -68,6 +69,7 @@ def _vocabulary(dataset: Dataset) -> str:
 
 
 def _counts(dataset: Dataset) -> str:
+    """Return a text table of each split's images, seen pairs and unseen pairs, with published counts in brackets."""
     known = BENCHMARKS.get(dataset.manifest.benchmark or "")
     table = Table("split", box=box.SIMPLE_HEAD, show_edge=False)
     for heading in ("images", "seen pairs", "unseen pairs"):

@@ -1,4 +1,4 @@
-"""`orch data get`: download and unpack a benchmark, or say how."""
+"""`orch data get`: downloads and unpacks a benchmark, or explains how to get it by hand."""
 
 import hashlib
 from collections.abc import Sequence
@@ -23,12 +23,12 @@ _MEGABYTE = 10**6
 
 
 def get_dataset(name: str, data_folder: Path, local: Sequence[Path]) -> None:
-    """Bring what is lacking of a benchmark into its folder, from `local` archives where those are given.
+    """Download and unpack the missing parts of a benchmark. `local` lists archives to use instead of downloading.
 
     Raises:
         InputError: On an unknown name, or a local archive that is not one of the dataset's.
-        DownloadError: If an archive cannot be had.
-        StorageError: If it cannot be unpacked.
+        DownloadError: If an archive cannot be downloaded.
+        StorageError: If an archive cannot be unpacked.
     """
     if (known := named_by(Path(name))) is None:
         raise InputError(f"there is no dataset {name!r}. {suggest(name, ORIGINS)}")
@@ -45,13 +45,16 @@ def get_dataset(name: str, data_folder: Path, local: Sequence[Path]) -> None:
         with FileLock(folder / ".lock"):
             for archive in sorted(origin.archives, key=lambda archive: archive not in given):
                 if archive in given or not any(any(folder.glob(sign)) for sign in archive.signs):
-                    _bring(archive, given.get(archive), folder)
+                    _fetch_and_unpack(archive, given.get(archive), folder)
         events.note(f"{title} is in {folder}")
     events.note(f"Its format is `{origin.format}`; `orch data check` verifies it. {origin.terms} Check its terms.")
 
 
 def _folder(data_folder: Path, name: str) -> Path:
-    """The dataset's folder, under any of its names that is in use, but not the folder of its raw images."""
+    """Return the dataset's folder: an existing one under any of its names, or else `data_folder / name`.
+
+    A folder that holds only the dataset's raw images is not used.
+    """
     try:
         found = find_root(data_folder / name)
     except MissingInputError:
@@ -60,6 +63,7 @@ def _folder(data_folder: Path, name: str) -> Path:
 
 
 def _identify(path: Path, archives: Sequence[Archive], title: str) -> Archive:
+    """Return which of a dataset's archives a local file is, judging by its members, and verify its checksum."""
     require_file(path, "the archive")
     with members_of(path) as members:
         names = [str(member.name) for member in members]
@@ -73,13 +77,14 @@ def _identify(path: Path, archives: Sequence[Archive], title: str) -> Archive:
     )
 
 
-def _bring(archive: Archive, local: Path | None, folder: Path) -> None:
+def _fetch_and_unpack(archive: Archive, local: Path | None, folder: Path) -> None:
+    """Unpack an archive into `folder`. Without a `local` copy, download it first and delete the download afterwards."""
     name = archive.url.rpartition("/")[2]
     try:
         if (path := local) is None:
             with events.progress(f"Downloading {name}", 0, "MB") as meter:
                 path = download(
-                    archive.url, folder / ".downloads" / name, partial(_flaw, archive), partial(_show, meter)
+                    archive.url, folder / ".downloads" / name, partial(_flaw, archive), partial(_show_progress, meter)
                 )
         with events.progress(f"Unpacking {path.name}", 0, "files") as meter:
             unpack(path, folder, archive.inner, meter.set)
@@ -97,11 +102,13 @@ def _bring(archive: Archive, local: Path | None, folder: Path) -> None:
         path.unlink()
 
 
-def _show(meter: Progress, done: int, total: int | None) -> None:
+def _show_progress(meter: Progress, done: int, total: int | None) -> None:
+    """Update the progress meter from byte counts, rounded up to whole megabytes."""
     meter.set(-(-done // _MEGABYTE), -(-(total or done + _MEGABYTE) // _MEGABYTE))
 
 
 def _flaw(archive: Archive, path: Path) -> str | None:
+    """Return what is wrong with a downloaded file, or None if it is the expected archive."""
     try:
         with members_of(path) as members:
             if not any(fnmatch(str(member.name), archive.marker) for member in members):

@@ -33,7 +33,10 @@ def target_of(request: Request, *, local: bool, address: str | None, cluster: Pa
 
 
 def dispatch(request: Request, target: Target, load: Callable[[], "Sweep"] | None = None) -> int:
-    """Run a request here or on a cluster, and return its exit status. Here, `load` may stand in for its sweep file."""
+    """Run a request on this machine or on a cluster, and return its exit status.
+
+    If `load` is given and the request runs on this machine, `load` supplies the sweep in place of the sweep file.
+    """
     from orchestrator.sweepfile.load import load_sweep
 
     if target.takes_jobs:

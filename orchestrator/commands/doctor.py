@@ -1,4 +1,4 @@
-"""`orch doctor`: what would stop a sweep or slow it down, found before any long work."""
+"""`orch doctor`: finds what would stop a sweep or slow it down, before any long work starts."""
 
 import textwrap
 from collections import Counter
@@ -24,7 +24,7 @@ _NODE_SECONDS = 240.0  # within which every node must have answered
 def run_doctor(
     sweep: Sweep | None, results: Path, cache_folder: Path, session: Session, *, only: Sequence[str]
 ) -> bool:
-    """Print a section for each machine and for each part of the sweep. Returns whether there is a problem."""
+    """Print a section for each machine and for each part of the sweep, and return whether a problem was found."""
     counts: Counter[Level] = Counter()
 
     def show(title: str, findings: Iterable[Finding]) -> None:
@@ -69,7 +69,7 @@ def run_doctor(
 def _examine_cluster(
     session: Session, head_files: Sequence[HubFile], worker_files: Sequence[HubFile]
 ) -> tuple[list[Machine], list[Finding]]:
-    """Return the nodes that answer, with the driver's first, and what was found of the cluster as a whole."""
+    """Return the nodes that answer, with the driver's node first, and the findings about the cluster as a whole."""
     session.start()
     from orchestrator.execution.every_node import on_every_node
     from orchestrator.execution.resources import Node

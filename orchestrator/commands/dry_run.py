@@ -1,4 +1,4 @@
-"""`orch sweep --dry-run`: the plan, and how much of it is cached. It writes nothing, and reads no image."""
+"""`orch sweep --dry-run`: works out the plan and how much of it is cached. It writes nothing and reads no image."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,8 +23,8 @@ class DryRun:
 
     Attributes:
         name: The sweep's name.
-        cells: Each cell as JSON values, with whether it is `cached`, or None if that is not known.
-        omissions: What the sweep names but cannot exist.
+        cells: Each cell as JSON values. Its key `cached` is True, False, or None if that is not known.
+        omissions: What the sweep asks for but the plan leaves out.
         absent: A message about each file that is not there yet.
     """
 
@@ -35,9 +35,9 @@ class DryRun:
 
 
 def dry_run(request: Request, target: Target) -> DryRun:
-    """Return the plan. Files that are absent are noted; files that are malformed are refused.
+    """Return the plan of a request. Missing files are listed in the result, and malformed files raise `InputError`.
 
-    For a sweep that would run on a cluster's head, this machine's files and cache say nothing.
+    If the sweep would run on a cluster's head, this machine's files and cache are irrelevant and are not reported.
     """
     remote, force = target.takes_jobs, request.force
     sweep = preview(request) if remote else load_sweep(Path(request.subject).expanduser(), request.overrides)

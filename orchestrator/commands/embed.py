@@ -1,4 +1,4 @@
-"""`orch embed`: from a sweep file to a `precomputed` file for each model and dataset."""
+"""`orch embed`: embeds a sweep's images and prompts, and writes a `precomputed` file for each model and dataset."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +23,7 @@ def run_embed(
     only: Sequence[str] = (),
     force: bool = False,
 ) -> dict[Subject, str]:
-    """Embed what is selected and not cached, write the files, and return why any is missing.
+    """Embed what is selected and not cached, write the files, and return the error of each subject that failed.
 
     Raises:
         InputError: Before any work, with every problem that was found.
@@ -37,7 +37,7 @@ def run_embed(
 
 
 def run_export(export: Export, prepared: Prepared, session: Session) -> dict[Subject, str]:
-    """Have an export write each of its subjects, starting Ray if any lacks embeddings. Returns why any failed."""
+    """Write each subject of an export, starting Ray if any lacks embeddings. Return each failed subject's error."""
     preflight, units, lacking = prepared.preflight, export.units, []
     for warning in preflight.warnings_of(units):
         events.warn(warning)

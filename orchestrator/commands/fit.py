@@ -1,4 +1,4 @@
-"""`orch fit`: from one cell of a sweep to a file that labels new images."""
+"""`orch fit`: fits one method of one cell, and saves it as a file with which `orch predict` labels new images."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,10 +29,10 @@ _KEYS = ("experiment", "task", "model", "dataset", *CATEGORIES, *REPEATS, "world
 
 
 def run_fit(sweep: Sweep, output: Path, cache_folder: Path, session: Session, *, only: Sequence[str]) -> bool:
-    """Fit the one method that is selected, embedding what it lacks. Returns whether that failed.
+    """Fit and save the one selected method, computing any missing embeddings first. Return True if that failed.
 
     Raises:
-        InputError: Before any work, also if the selection is not one method of one cell.
+        InputError: Before any work, if the input is unusable or the selection is not exactly one method of one cell.
     """
     require_output(output)
     require_fitted_or_free(output)
@@ -42,6 +42,7 @@ def run_fit(sweep: Sweep, output: Path, cache_folder: Path, session: Session, *,
 
 
 def _only_unit(entries: Sequence[PlanEntry]) -> WorkUnit:
+    """Return the one selected method and cell as a work unit. Zero-shot methods count only if no other is selected."""
     asked = [(entry, e) for entry in entries for e in entry.evaluations if e.method]
     fitted = [(entry, e) for entry, e in asked if not is_zero_shot(entry.cell.settings)] or asked
     if not fitted:
@@ -64,7 +65,7 @@ def _only_unit(entries: Sequence[PlanEntry]) -> WorkUnit:
 
 
 class _Fitting(Export):
-    """Writes the fit in place of the embeddings."""
+    """An export that fits a model to the embeddings, and writes that model instead of them."""
 
     def __init__(self, output: Path, unit: WorkUnit, sweep: Sweep, cache: Cache) -> None:
         super().__init__(output, {unit.cell.subject: [unit]}, force=False)

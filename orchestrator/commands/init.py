@@ -1,4 +1,4 @@
-"""`orch init`: the bundled sweeps and cluster files, for someone who has no checkout."""
+"""`orch init`: writes the bundled sweeps and cluster files into a folder, for someone who has no checkout."""
 
 import os
 import re
@@ -16,7 +16,7 @@ file_mounts:
 
 
 def init(folder: Path) -> None:
-    """Write the files that are not there yet."""
+    """Write the bundled files into `folder`, keeping any that already exist."""
     require_writable(folder, "the folder")
     needed = [line for line in metadata.requires("orch-czsl") or () if "extra ==" not in line]
     files = {"cluster-requirements.txt": "".join(f"{line}\n" for line in needed)}

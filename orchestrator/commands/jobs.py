@@ -1,4 +1,4 @@
-"""Commands on a cluster: submitting one, and `orch status`, `orch attach` and `orch cancel`."""
+"""Submits a command to a cluster as a Ray job, and implements `orch status`, `orch attach` and `orch cancel`."""
 
 import re
 import secrets
@@ -26,8 +26,8 @@ from tasks.filenames import file_name
 
 RECONNECT_SECONDS = 120.0
 
-_STOP_SECONDS = 30  # for a job to save, before Ray kills it
-_LISTED = 10
+_STOP_SECONDS = 30  # how long a stopped job has to save its results before Ray kills it
+_LISTED = 10  # how many of the latest jobs `orch status` lists, besides any older ones that still run
 
 
 def submit(request: Request, target: Target) -> int:
@@ -68,7 +68,7 @@ def attach(name: str | None, target: Target, results: Path) -> int:
 
 
 def show_status(target: Target) -> None:
-    """List the running jobs with their progress, and the latest others."""
+    """List the running jobs with their progress, and the most recent jobs that have ended."""
     with connect(target) as link:
         jobs = link.jobs()
         for job in (job for place, job in enumerate(jobs) if is_running(job) or place >= len(jobs) - _LISTED):
@@ -96,7 +96,7 @@ def cancel(name: str | None, target: Target) -> None:
 
 
 def _follow(link: Link, follower: Follower) -> int | None:
-    """The job's exit status, or None if the link is lost."""
+    """Follow a job and return its exit status, or None if the connection is lost. Ctrl-C only detaches from it."""
     try:
         events.note(dashboard_line(link.url))
         return follower.follow(link)
@@ -108,6 +108,7 @@ def _follow(link: Link, follower: Follower) -> int | None:
 
 
 def _follow_again(target: Target, follower: Follower) -> int:
+    """Reconnect and go on following a job. Give up after `RECONNECT_SECONDS` without a connection."""
     events.warn(f"the connection to the cluster is lost; trying again for {RECONNECT_SECONDS:g} s")
     deadline = time.monotonic() + RECONNECT_SECONDS
     while time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""The file that `--output` names."""
+"""Checks the file that `--output` names, and chooses its format."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -20,7 +20,7 @@ def require_output(output: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 def format_of(asked: str | None, output: Path | None, suffixes: Mapping[str, tuple[str, ...]]) -> str:
-    """The format that was asked for, or else the one with the file's suffix, or else the first."""
+    """Return the `asked` format, or else the format that matches the file's suffix, or else the first in `suffixes`."""
     if asked is None:
         fitting = [name for name, own in suffixes.items() if output and output.suffix.lower() in own]
         return next(iter(fitting or suffixes))

@@ -1,4 +1,4 @@
-"""`orch predict`: labelling images with a fitted file, in this process."""
+"""`orch predict`: labels images with a model that `orch fit` saved. It runs in this process, without Ray."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -44,7 +44,7 @@ Labelled = tuple[str, list[Guess]]
 
 @dataclass(frozen=True)
 class PredictOptions:
-    """The command's arguments."""
+    """The arguments of `orch predict`."""
 
     model: Path
     inputs: Sequence[Path]
@@ -57,10 +57,10 @@ class PredictOptions:
 
 
 def predict(options: PredictOptions, store: Cache, stream: TextIO) -> bool:
-    """Label every image that can be read, and return whether any could not. With no `output`, labels go to `stream`.
+    """Label every readable image, and return whether any was unreadable. Without `output`, labels go to `stream`.
 
     Raises:
-        InputError: Before any work.
+        InputError: Before any work, if the model, an input or an option is unusable.
     """
     output, form = options.output, format_of(options.form, options.output, FORMATS)
     fitted, passed_over = FittedModel.load(options.model), list[Path]()
@@ -95,7 +95,7 @@ def predict(options: PredictOptions, store: Cache, stream: TextIO) -> bool:
                 flaws += [f"{names[place]} {why}" for place, why in embedded.rejected.items()]
                 label([name for place, name in enumerate(names) if place not in embedded.rejected], embedded.vectors)
             meter.advance(len(images[start : start + _BATCH]))
-    text = _written(labelled, form)
+    text = _format_predictions(labelled, form)
     if output:
         write_file(output, text.encode())
     else:
@@ -117,20 +117,24 @@ def _device() -> torch.device:
 
 
 def _files(path: Path, passed_over: list[Path]) -> list[Path]:
-    """A file as it is, and a folder's images at any depth. The folder's other files are added to `passed_over`."""
+    """Return `path` if it is no folder, or else the images at any depth in it. Add its other files to `passed_over`."""
     if not path.is_dir():
         return [path]
     found: list[Path] = []
     for file in (
         path.joinpath(*parts) for parts in sorted(walk(path, strict=False), key=lambda parts: (parts[:-1], parts[-1]))
     ):
-        (found if is_image(file) else passed_over).append(file)
+        if is_image(file):
+            found.append(file)
+        else:
+            passed_over.append(file)
     if not found:
         raise InputError(f"{path}: this folder holds no images.")
     return found
 
 
 def _read(files: Sequence[Path], flaws: list[str]) -> Iterator[tuple[str, bytes]]:
+    """Yield the name and the content of each readable file. Add a message to `flaws` for each of the others."""
     for file in files:
         try:
             if file.stat().st_size > MOST_IMAGE_BYTES or not file.is_file():
@@ -141,7 +145,7 @@ def _read(files: Sequence[Path], flaws: list[str]) -> Iterator[tuple[str, bytes]
             flaws.append(f"{file} cannot be read ({error.strerror})")
 
 
-def _written(labelled: Sequence[Labelled], form: str) -> str:
+def _format_predictions(labelled: Sequence[Labelled], form: str) -> str:
     if form == "jsonl":
         lines = ({"image": name, "predictions": [guess._asdict() for guess in guesses]} for name, guesses in labelled)
         return "".join(json.dumps(line) + "\n" for line in lines)

@@ -1,4 +1,4 @@
-"""What `orch sweep` and `orch embed` do before any work: plan, look at the files, and refuse bad input."""
+"""The first steps of `orch sweep`, `orch embed` and `orch fit`: plan, inspect the files, and refuse bad input."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from tasks.errors import InputError, first_few
 
 @dataclass(frozen=True)
 class Prepared:
-    """A sweep's whole `plan`, the `selected` part of it, and what was found of its files."""
+    """A sweep's whole `plan`, the `selected` part of it, the cache, and the `preflight` checks of its files."""
 
     cache: Cache
     preflight: Preflight
@@ -25,7 +25,7 @@ class Prepared:
 
 
 def prepare(sweep: Sweep, cache_folder: Path, *, only: Sequence[str], force: bool) -> Prepared:
-    """Get ready. Missing weights cost only their model's cells; any other problem stops the sweep.
+    """Plan a sweep and check its inputs. Missing weights fail only that model's cells; other problems stop the sweep.
 
     Raises:
         InputError: With every problem that was found.

@@ -1,4 +1,4 @@
-"""`orch report`: from a run's folder to a document, and to figures."""
+"""`orch report`: writes the report and the figures of a run."""
 
 import io
 from pathlib import Path
@@ -22,7 +22,8 @@ from tasks.ownership import require_replaceable, starts_like
 
 FORMATS = {"rich": (), "markdown": (".md",), "latex": (".tex",), "csv": (".csv",), "html": (".html", ".htm")}
 
-# How a report starts in each of those formats. Its title is the sweep's name, which a terminal's lines may wrap.
+# Recognises an earlier report, which may be overwritten, by how it starts in each format. The title is the sweep's
+# name, which the terminal format may wrap over several lines.
 _IS_REPORT = starts_like(
     rb"((.+\n){0,2}.*:\s|# .*\n\n)[\d,]+\scells?(,\s[\d,]+\s(failed|pending))*(\s\((not\sfinished|interrupted)\))?\n\n"
     rb"|% Compile this file, or \\input it"
@@ -34,7 +35,7 @@ _IS_REPORT = starts_like(
 def report(
     run: Run, view: View, console: Console, *, form: str | None, output: Path | None, figures: Path | None
 ) -> None:
-    """Write the report to `output`, or else to the console; and the figures into their folder, if one is given.
+    """Write the report to `output`, or else to the console. If the folder `figures` is given, write the figures too.
 
     Raises:
         InputError: If an option does not fit the run.

@@ -14,7 +14,13 @@ if TYPE_CHECKING:
 
 
 def run_here(request: Request, load: Callable[[], "Sweep"], finished: Callable[[Path, bool], None]) -> int:
-    """Run the command and return its exit status. A sweep calls `finished` with its folder and whether cells failed."""
+    """Run a request on this machine and return its exit status.
+
+    Args:
+        request: The command and its options.
+        load: Returns the sweep. It is called only if the command needs one.
+        finished: Is called at the end of `orch sweep`, with the run's folder and whether any cell failed.
+    """
     from orchestrator.cache.store import cache_folder
     from orchestrator.commands.session import Session
 

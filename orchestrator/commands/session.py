@@ -1,4 +1,4 @@
-"""Ray, for as long as a command needs it."""
+"""Starts or joins Ray when a command first needs it, and releases it when the command ends."""
 
 import shlex
 import shutil
@@ -15,7 +15,7 @@ from orchestrator.streams import has_lost_terminal
 
 
 class Session:
-    """A context in which Ray is started or joined once it is asked for, and left at the end."""
+    """A context in which `start` starts or joins Ray. Leaving the context stops Ray or disconnects from it."""
 
     def __init__(self, options: RayOptions) -> None:
         self.options, self._stack = options, ExitStack()
@@ -26,7 +26,7 @@ class Session:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: Any) -> None:
         if error is not None:
-            self._stack.__exit__(kind, error, trace)  # if Ray has died, that is raised in its place
+            self._stack.__exit__(kind, error, trace)  # if Ray has died, this raises that failure instead of `error`
             return
         with self._stack:
             if self.options.keep_alive and self.options.address is None:
@@ -37,7 +37,7 @@ class Session:
                         time.sleep(1)
 
     def start(self) -> None:
-        """Have Ray running, and say where its dashboard is."""
+        """Start or join Ray, unless that is already done, and tell the user where its dashboard is."""
         if not self._started:
             address, self._started = self.options.address, True
             if dashboard := self._stack.enter_context(joined_ray(address) if address else embedded_ray()):
@@ -45,7 +45,7 @@ class Session:
 
 
 def dashboard_line(url: str) -> str:
-    """Where the dashboard is, and how to get its token with the `ray` of this installation."""
+    """Return a line with the dashboard's URL, and the command that gets its token with this installation's `ray`."""
     beside = Path(sys.executable).with_name("ray")
     command = shlex.quote(str(beside)) if beside.exists() and shutil.which("ray") != str(beside) else "ray"
     return f"Dashboard: {url}  (for its token: {command} get-auth-token)"

@@ -1,4 +1,4 @@
-"""`orch sweep`: from a sweep file to a run's folder."""
+"""`orch sweep`: computes a sweep's cells and writes the run's folder."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -76,6 +76,7 @@ def compute_sweep(
 
 
 def _compute(tracker: WorkTracker, session: Session) -> None:
+    """Compute the pending work units, and save the run with its final status however the work ends."""
     recorder, status, has_work = tracker.recorder, "interrupted", bool(tracker.count())
     with status_corrected(recorder.folder / RECORD_FILE, recorder.folder / _LOCK_FILE) if has_work else nullcontext():
         try:

@@ -1,1 +1,1 @@
-"""What a sweep prints."""
+"""Prints messages, progress and plans in the terminal."""

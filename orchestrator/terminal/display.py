@@ -9,11 +9,11 @@ from rich.table import Column
 from orchestrator.escaping import inert, inert_lines, plain_console
 from orchestrator.events import Listener, Progress
 
-LINE_SECONDS = 10.0  # between two lines about one stage, where there are no bars
+LINE_SECONDS = 10.0  # the least time between two progress lines of one stage, when bars cannot be shown
 
 
 class Display(Listener):
-    """Prints notes and progress to standard output, and warnings to standard error. A `quiet` one only warns."""
+    """Prints notes and progress to standard output, and warnings to standard error. With `quiet`, only warnings."""
 
     def __init__(self, *, quiet: bool = False) -> None:
         self._out, self._errors = plain_console(), plain_console(stderr=True)

@@ -1,4 +1,4 @@
-"""Showing a plan."""
+"""Prints the plan that `orch sweep --dry-run` works out."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
