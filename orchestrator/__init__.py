@@ -1,4 +1,4 @@
-"""What runs, where and when: the sweep file, the plan, the caches, Ray, and the report."""
+"""Runs sweeps: reads the sweep file, plans its cells, computes them on Ray with caching, and reports the results."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ _MODULES = {"InputError": "tasks.errors", "PrimitiveClassifier": "tasks.classifi
 
 
 def __getattr__(name: str) -> object:
-    """The public names are imported when they are first used, so that the command starts quickly."""
+    """Import a public name when it is first used, so that the command line starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_MODULES.get(name, "orchestrator.api")), name)

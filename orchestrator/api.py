@@ -28,7 +28,7 @@ from tasks.study.tasks import TASKS
 
 
 class SweepError(Exception):
-    """Cells failed. The others are saved, and are in `run`."""
+    """Some cells of a sweep failed. The results of the other cells are saved, and are available as `run`."""
 
     def __init__(self, run: Run) -> None:
         errors = dict.fromkeys(failure["error"] for failure in run.record["failures"])
@@ -50,20 +50,20 @@ def run_sweep(
     cpu: bool = False,
     quiet: bool = False,
 ) -> pl.DataFrame:
-    """Do what `orch sweep` does, and return the run's metrics.
+    """Run a sweep as `orch sweep` does, and return the run's metrics.
 
     Args:
         sweep: A sweep file, or its content as a dict. A dict's paths start at the current folder.
         results: The folder that holds a folder for each run.
         cache: The cache's folder.
-        only: For some keys of `--only`, the value or the values to keep.
-        overrides: Texts such as `models.m.name=x`.
+        only: Filters like those of `--only`: for each key, the value or the list of values to keep.
+        overrides: Changes to the sweep like those of `--set`, such as `models.m.name=x`.
         force: Whether to recompute what is cached.
-        local: Whether to run on this machine, whatever names a cluster.
-        address: A dashboard's, or that of a Ray to join.
-        cluster: A cluster's file.
+        local: Whether to run on this machine, even if a cluster is configured.
+        address: The address of a cluster's dashboard, or of a running Ray to join.
+        cluster: The file with which `ray up` started the cluster.
         cpu: Whether to use no GPU.
-        quiet: Whether to print warnings alone.
+        quiet: Whether to print only warnings.
 
     Raises:
         InputError: Before any work, if the sweep or its data is not usable.
@@ -106,21 +106,23 @@ def run_sweep(
 
 
 def load_run(run: str | Path | None = None, *, results: str | Path = "results") -> Run:
-    """A run by its folder or its sweep's name; by default the latest under `results`.
+    """Load a run by its folder or its sweep's name. By default, load the latest run under `results`.
 
     Raises:
-        InputError: If there is none, or it is damaged or of a newer format.
+        InputError: If there is no such run, or it is damaged or of a newer format.
     """
     return read_run(find_run(None if run is None else str(run), Path(results).expanduser()))
 
 
 def predictions(run: Run, **columns: Any) -> pl.DataFrame:
-    """Each test image with its labels, and its prediction with no bias and with the calibrated one.
+    """Return a row for each test image, with its labels and its predictions without bias and with the calibrated bias.
 
-    `columns` are values of the metrics' columns, such as `method="gls_pair"`, that single out one result.
+    Args:
+        run: The run to read.
+        **columns: Values of the metrics' columns, such as `method="gls_pair"`, that single out one result.
 
     Raises:
-        InputError: If they do not, or the run lacks its outcomes.
+        InputError: If `columns` do not match exactly one result, or the run lacks that result's outcomes.
     """
     if unknown := [name for name in columns if name not in run.metrics.columns]:
         raise InputError(f"unknown column {unknown[0]!r}. {suggest(unknown[0], run.metrics.columns)}")

@@ -46,7 +46,7 @@ app.add_typer(caches, name="cache")
 
 
 class _Reported(Exception):
-    """A command has said all there is to say, and ends with this `status`."""
+    """Raised to end a command with the exit status `status`, after it has printed all its messages."""
 
     def __init__(self, status: int) -> None:
         self.status = status
@@ -360,7 +360,7 @@ def data_get(
 
 
 def main() -> None:
-    """Run `orch`, and turn what a user can mend into a message and an exit status."""
+    """Run `orch`, and turn each error that the user can fix into a message and an exit status."""
 
     def run() -> int:
         try:

@@ -1,4 +1,4 @@
-"""Changing this process's environment variables for a while."""
+"""Changes this process's environment variables temporarily."""
 
 import os
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Keeping users' text from acting on a terminal or a spreadsheet."""
+"""Escapes users' text, so that it cannot control a terminal or run as a formula in a spreadsheet."""
 
 import csv
 import io
@@ -9,22 +9,22 @@ from typing import Any, TextIO
 
 from rich.console import Console, RenderableType
 
-# Control characters, those that reorder a line, and halves of a character that no encoding can write.
+# Control characters, line separators, bidirectional controls, and lone surrogates, which no encoding can write.
 _ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def inert(text: str) -> str:
-    """One line, with each control character spelled out."""
+    """Return text as one line that is safe to print, with each control character written as an escape sequence."""
     return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def inert_lines(text: str) -> str:
-    """The same for a message of several lines."""
+    """Escape the control characters of a text as `inert` does, but keep its line breaks."""
     return "\n".join(map(inert, text.split("\n")))
 
 
 def csv_text(columns: Sequence[str], records: Iterable[Mapping[str, Any]]) -> str:
-    """A spreadsheet would run a text that starts like a formula, so that gets an apostrophe."""
+    """Return records as CSV. Text that starts like a formula gets an apostrophe, so that no spreadsheet runs it."""
 
     def cell(value: Any) -> Any:
         if not isinstance(value, str):
@@ -38,7 +38,7 @@ def csv_text(columns: Sequence[str], records: Iterable[Mapping[str, Any]]) -> st
 
 
 def plain_console(*, stderr: bool = False, file: TextIO | None = None, width: int | None = None) -> Console:
-    """Return a Rich console that finds no markup or emoji codes in what it prints."""
+    """Return a Rich console that does not interpret markup or emoji codes in what it prints."""
     return Console(stderr=stderr, file=file, width=width, markup=False, emoji=False, highlight=False)
 
 

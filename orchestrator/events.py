@@ -1,4 +1,4 @@
-"""How the lower layers tell the user something: they emit events, and the top layer decides who listens.
+"""Carries messages and progress to the user: lower layers emit events, and the top layer decides who listens.
 
 The listeners belong to the current context, so two sweeps in two threads do not hear each other. With no listener,
 events are dropped.
@@ -14,19 +14,19 @@ from orchestrator.escaping import inert
 
 
 class Listener:
-    """Receives events. A subclass overrides the methods for those that it cares about."""
+    """Receives events. A subclass overrides the methods for the events that it needs."""
 
     def message(self, text: str, kind: str | None) -> None:
-        """Take a message. Its `kind`, such as `warning` or `error`, is None if it only says what is happening."""
+        """Handle a message. Its `kind` is a word such as `warning` or `error`, or None for a plain note."""
 
     def stage_started(self, stage: "Progress") -> None:
-        """Take note of a stage of work that has begun."""
+        """Handle the start of a stage of work."""
 
     def stage_advanced(self, stage: "Progress") -> None:
-        """Take note that a stage's counts have changed."""
+        """Handle a change in a stage's counts."""
 
     def stage_ended(self, stage: "Progress") -> None:
-        """Take note that a stage is over, whether or not it was completed."""
+        """Handle the end of a stage, whether or not it was completed."""
 
 
 _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
@@ -43,19 +43,19 @@ def listening(*listeners: Listener) -> Iterator[None]:
 
 
 def note(text: str) -> None:
-    """Say what is happening."""
+    """Tell the user what is happening."""
     for listener in _listeners.get():
         listener.message(text, None)
 
 
 def warn(text: str, *, kind: str = "warning") -> None:
-    """Say what went wrong, or may have."""
+    """Tell the user about a problem or a possible problem. `kind` is the word that is printed before the text."""
     for listener in _listeners.get():
         listener.message(text, kind)
 
 
 class Progress:
-    """How far one stage of work has come. Listeners follow it while it is entered as a context."""
+    """The progress of one stage of work. Use it as a context manager to tell listeners when it starts and ends."""
 
     def __init__(self, label: str, total: int, unit: str) -> None:
         self.label, self.total, self.done, self._unit = label, total, 0, unit
@@ -77,13 +77,13 @@ class Progress:
         self._started = self._started or time.monotonic()
 
     def advance(self, count: int = 1) -> None:
-        """Count finished work."""
+        """Add `count` items to the finished work, and notify the listeners."""
         self.done += count
         for listener in self._listeners:
             listener.stage_advanced(self)
 
     def set(self, done: int, total: int) -> None:
-        """Say how far the stage is. Work that was done before the first call does not count for the rate."""
+        """Set the finished and total counts. Work that was done before the first call does not count for the rate."""
         if not self.total:
             self._done_before = done - 1
         self.total = total

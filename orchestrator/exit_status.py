@@ -1,4 +1,4 @@
-"""How a command ends: its exit status, and its last message."""
+"""Decides a command's exit status and its last message."""
 
 import errno
 import shlex
@@ -14,7 +14,7 @@ FAILED, BAD_INPUT = 1, 2
 
 
 def exit_status_of(action: Callable[[], int]) -> int:
-    """Run an action and return its exit status. An error that the user can mend is printed without a traceback."""
+    """Run an action and return its exit status. An error that the user can fix is printed without a traceback."""
     try:
         return action()
     except (InputError, StorageError, DownloadError, RayFailedError) as error:
@@ -29,7 +29,7 @@ def exit_status_of(action: Callable[[], int]) -> int:
 
 
 def point_to_run(folder: Path, failed: bool) -> None:
-    """Say where a finished run is."""
+    """Tell the user how to see a finished run's results and, if cells `failed`, where the tracebacks are."""
     events.note(f"See the results with: orch report {shlex.quote(str(folder))}")
     if failed:
         events.warn(f"the tracebacks are in {folder / 'run.json'}", kind="failed")

@@ -1,4 +1,4 @@
-"""The program that a job runs on a cluster's head. Its working folder is the one that `cluster.bundle` wrote."""
+"""The entry point of a Ray job on a cluster's head. It starts in the folder that `cluster.bundle` wrote."""
 
 import json
 import os
@@ -23,16 +23,16 @@ from tasks.filenames import file_name
 
 
 def main() -> int:
-    """Run the request in the head's `$ORCH_HOME`, as the job's own folder is temporary."""
+    """Run the bundled request in `$ORCH_HOME`, as the job's own folder is temporary, and return its exit status."""
     bundle, home = Path.cwd(), Path(os.environ.get("ORCH_HOME") or "~/orch").expanduser()
     given = json.loads((bundle / REQUEST_FILE).read_text())
     request = Request(**given["request"] | {"ray": replace(RayOptions(**given["request"]["ray"]), address="auto")})
 
     def load() -> Sweep:
-        # A head that shares the laptop's files reads relative paths as the laptop would.
+        # If the head can see the submitter's sweep file, relative paths start there, as they would for the submitter.
         file = bundle / SWEEP_FOLDER / Path(request.subject).name
-        twin = Path(given["home"], file.name)
-        folder = twin.parent if twin.is_file() else home / "sweeps"
+        original = Path(given["home"], file.name)
+        folder = original.parent if original.is_file() else home / "sweeps"
         (home / "sweeps").mkdir(exist_ok=True)
         events.note(f"On the head, the sweep's relative paths start at {folder}")
         document = read_sweep(file, request.overrides)

@@ -1,4 +1,4 @@
-"""Stopping in good order at Ctrl-C, however often it is pressed."""
+"""Stops work cleanly at Ctrl-C, however often it is pressed."""
 
 import asyncio
 import os
@@ -10,11 +10,14 @@ from typing import Any
 
 INTERRUPTED = 130
 
-_cancellers: list[Callable[[], object]] = []  # one while `run_cancellable` is at work
+_cancellers: list[Callable[[], object]] = []  # holds a cancel function for each active `run_cancellable`
 
 
 def stop_like_ctrl_c() -> None:
-    """Have Ctrl-C, or a batch system's or Ray's request to stop, save what is done. The third cuts that short."""
+    """Install handlers so that Ctrl-C, or SIGTERM from Ray or a batch system, stops the work and saves what is done.
+
+    A second signal prints a notice, and a third exits at once without waiting for the save.
+    """
     presses = count(1)
 
     def stop(*_: object) -> None:
@@ -32,7 +35,7 @@ def stop_like_ctrl_c() -> None:
 
 
 def cancel_work() -> bool:
-    """Cancel what `run_cancellable` is running, from any thread. Returns whether there is such work."""
+    """Cancel whatever `run_cancellable` is running, and return whether there was anything. Any thread may call this."""
     for cancel in (found := list(_cancellers)):
         cancel()
     return bool(found)

@@ -1,4 +1,4 @@
-"""Standard output and error whose reader may go away, as `head` or a closed terminal does, while the work goes on."""
+"""Keeps the work going when the reader of standard output or error goes away, as `head` or a closed terminal does."""
 
 import errno
 import io
@@ -8,8 +8,8 @@ import sys
 from typing import Any
 
 
-class _Forgiving(io.FileIO):
-    """Drops what nobody can read any more."""
+class _DiscardingOutput(io.FileIO):
+    """An output file that silently discards writes once its pipe or terminal has been closed."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor, "w", closefd=False)
@@ -31,14 +31,12 @@ def outlive_readers() -> None:
         if (stream := getattr(sys, name)) is None:  # it was closed before the start
             setattr(sys, name, open(os.devnull, "w", errors="backslashreplace"))  # noqa: PTH123, SIM115
         elif stream is getattr(sys, f"__{name}__"):
-            buffer, by_line = (
-                io.BufferedWriter(_Forgiving(stream.fileno())),
-                stream.line_buffering or stream.write_through,
-            )
+            buffer = io.BufferedWriter(_DiscardingOutput(stream.fileno()))
+            by_line = stream.line_buffering or stream.write_through
             setattr(sys, name, io.TextIOWrapper(buffer, stream.encoding, "backslashreplace", line_buffering=by_line))
 
 
 def has_lost_terminal() -> bool:
-    """Whether standard output went to a terminal that has since been closed."""
+    """Return whether standard output went to a terminal that has since been closed."""
     raw = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
-    return isinstance(raw, _Forgiving) and raw.was_terminal and not raw.isatty()
+    return isinstance(raw, _DiscardingOutput) and raw.was_terminal and not raw.isatty()
