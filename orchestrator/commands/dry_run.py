@@ -45,7 +45,7 @@ def dry_run(request: Request, target: Target) -> DryRun:
     preflight = Preflight(sweep, cache)
     whole = make_plan(sweep, preflight.traits)
     plan = selection.narrow(whole)
-    preflight.settle(whole.units())
+    preflight.choose_modes(whole.units())
     problems = [] if remote else preflight.problems_of(selection.subjects(sweep))
     if malformed := [problem for problem in problems if not isinstance(problem, MissingInputError | WeightsError)]:
         raise InputError("\n".join(map(str, malformed)))

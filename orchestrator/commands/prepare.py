@@ -36,7 +36,7 @@ def prepare(sweep: Sweep, cache_folder: Path, *, only: Sequence[str], force: boo
     preflight = Preflight(sweep, cache, thorough=selection.subjects(sweep))
     plan = make_plan(sweep, preflight.traits)
     selected = selection.narrow(plan)
-    preflight.settle(plan.units())
+    preflight.choose_modes(plan.units())
     if not (units := selected.units()):
         why = first_few(omission_lines(selected.omissions)) or " Check --only against `orch sweep --dry-run`."
         raise InputError(f"the sweep has no cell to run.{why}")

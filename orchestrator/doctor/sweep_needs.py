@@ -45,7 +45,7 @@ class SweepNeeds:
                 except WeightsError as error:
                     self.outlooks[name], self._weight_errors[name] = Outlook(), f"model {name!r}: {error}"
         self.preflight = Preflight(sweep, cache)
-        self.preflight.settle((plan := make_plan(sweep, self.preflight.traits)).units())
+        self.preflight.choose_modes((plan := make_plan(sweep, self.preflight.traits)).units())
         self.units = selection.narrow(plan).units()
 
     def check_models(self, machines: Sequence[Machine]) -> Iterator[Finding]:

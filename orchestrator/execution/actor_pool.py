@@ -237,7 +237,7 @@ class ActorPool:
         if loaded.problem:
             resources = self._slots.resources
             resources.faulty.add(loaded.node)
-            if resources.sound_gpus:
+            if resources.usable_gpus:
                 self.notices.unused_gpu(f"{self._name} moves to another machine, as {loaded.problem}")
                 raise _FaultyNodeError
             if self._has_had_gpu:  # a CPU would hold up requests that were sized for a GPU

@@ -37,11 +37,11 @@ class CellRunner:
         """Run work units of one subject, and record each one's results or failure in the tracker."""
 
         async def run_one(unit: WorkUnit, inputs: Inputs) -> None:
-            with self.settling([unit]):
+            with self.recording_failures([unit]):
                 self.tracker.finish(unit, *await self.compute(unit, inputs))
 
         self._meter.start()
-        with self.settling(units):
+        with self.recording_failures(units):
             async with self.store.holding(source, units) as inputs:
                 await asyncio.gather(*map(run_one, units, inputs))
 
@@ -67,7 +67,7 @@ class CellRunner:
         return Assignment(unit.cell.settings, unit.evaluations, is_trial, threads, seconds, code)
 
     @contextmanager
-    def settling(self, units: Sequence[WorkUnit]) -> Iterator[None]:
+    def recording_failures(self, units: Sequence[WorkUnit]) -> Iterator[None]:
         """Record an error in the block as the failure of the `units` still pending, and update the progress meter.
 
         A `StorageError` is not caught, because it must end the run.
@@ -87,7 +87,7 @@ class CellRunner:
         """Return a Ray task's result, or cancel it and return None if no node has the resources that it asks for."""
         value = asyncio.ensure_future(reference)
         try:
-            return value.result() if await self.resources.outlast(value, options) else None
+            return value.result() if await self.resources.wait_if_schedulable(value, options) else None
         finally:
             if value.cancel():
                 ray.cancel(reference, force=True)

@@ -81,7 +81,7 @@ class Embedding:
             return source.dataset.read(rows[part]), source.mode, (len(rows) - part.start) // self._actors.size
 
         keys = [source.contents[row] for row in rows]
-        source.dataset.refuse(
+        source.dataset.refuse_rejected(
             await self._embed("images", keys, IMAGES_PER_REQUEST[has_gpu], source.image_store(), cached_images, files),
             source.contents,
         )

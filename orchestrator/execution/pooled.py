@@ -126,5 +126,5 @@ async def _observe(
     starts, name = range(0, len(rows), size), f"cell {unit.cell.label}"
     with events.progress(unit.cell.label, len(rows), "images") as meter:
         await actors.serve(ActorCall("observe", name, partial(arguments, at), partial(receive, at)) for at in starts)
-    source.dataset.refuse(rejected, source.contents)
+    source.dataset.refuse_rejected(rejected, source.contents)
     return [join(observations) for observations in zip(*(parts[start] for start in starts), strict=True)]

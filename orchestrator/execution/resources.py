@@ -74,7 +74,7 @@ class Resources:
         return 0 if self.options.cpu else sum(node.gpus for node in self.nodes)
 
     @property
-    def sound_gpus(self) -> int:
+    def usable_gpus(self) -> int:
         """The number of GPUs on nodes that are not known to be faulty."""
         return sum(node.gpus for node in self.nodes if node.id not in self.faulty)
 
@@ -95,7 +95,7 @@ class Resources:
         """
         devices = {"num_gpus": 1, "num_cpus": 0} if self.wants_gpus else {"num_cpus": self._actor_cpus}
         options: dict[str, Any] = devices | {"max_concurrency": 2}
-        if self.faulty and self.sound_gpus:
+        if self.faulty and self.usable_gpus:
             options["label_selector"] = {"ray.io/node-id": f"!in({','.join(sorted(self.faulty))})"}
             options["fallback_strategy"] = [{"label_selector": {}}]  # in case the other nodes leave
         return options
@@ -115,7 +115,7 @@ class Resources:
         threads = max(min(self.cpus // (rivals + 1), largest.cpus, _MOST_CELL_THREADS), 1)
         return {"num_cpus": threads, "num_gpus": _GPU_SHARE if with_gpus else 0, "memory": min(memory, largest.memory)}
 
-    async def outlast(self, work: asyncio.Future[Any], options: dict[str, Any]) -> bool:
+    async def wait_if_schedulable(self, work: asyncio.Future[Any], options: dict[str, Any]) -> bool:
         """Wait for `work` and return True, or return False once no live node has the resources in `options`."""
         while self._can_place(options):
             if (await asyncio.wait([work], timeout=_CHECK_SECONDS))[0]:

@@ -63,7 +63,7 @@ class _Scheduler(EmbeddingStage):
     async def _use_model(self, actors: ActorPool, source: EncodedSource, units: Sequence[WorkUnit]) -> None:
         for unit in units:
             began = time.monotonic()
-            with self._cells.settling([unit]):
+            with self._cells.recording_failures([unit]):
                 results = await pooled_results(actors, source, unit)
                 self._tracker.finish(unit, results, time.monotonic() - began)
 

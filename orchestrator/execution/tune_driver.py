@@ -36,7 +36,7 @@ class Tuning:
 
     async def run(self, source: Source, units: Sequence[WorkUnit]) -> None:
         """Run the tuned work units of one subject, and record each one's results or failure in the tracker."""
-        with self._cells.settling(units):
+        with self._cells.recording_failures(units):
             async with self._tuner_lock, self._cells.store.holding(source, units) as inputs:
                 began, searches = time.monotonic(), list(zip(map(self._tracker.trials, units), inputs, strict=True))
                 error = await self._try_all(searches, "/".join(units[0].cell.subject))
@@ -90,7 +90,7 @@ class Tuning:
 
         collecting = asyncio.create_task(collect())
         try:
-            if await resources.outlast(collecting, most):  # otherwise the next attempt asks for less
+            if await resources.wait_if_schedulable(collecting, most):  # otherwise the next attempt asks for less
                 collecting.result()
         finally:
             if collecting.cancel() or collecting.exception():
@@ -98,7 +98,7 @@ class Tuning:
 
     async def _finish(self, trials: Trials, inputs: Inputs, seconds: float, error: Exception | None) -> None:
         """Score a work unit's winning trials on the test split, or record its failure if a trial has no result."""
-        with self._cells.settling([trials.unit]):
+        with self._cells.recording_failures([trials.unit]):
             if trials.lacking():
                 raise error or RuntimeError("Ray Tune ended before all trials had run")
             results: dict[Evaluation, Result] = {}

@@ -6,7 +6,7 @@ from statistics import mean
 from orchestrator.report.comparison import Comparison, comparison_table
 from orchestrator.report.differences import diagnose, differences
 from orchestrator.report.document import Digits, Entry, Point, Section
-from orchestrator.report.paper import TITLES, Figure, figures, matches
+from orchestrator.report.paper import TITLES, PublishedNumber, matches, published_numbers
 from orchestrator.runs.scores import Estimate, Score
 
 _TITLE = "Against the paper"
@@ -18,18 +18,18 @@ def against_paper(scores: Sequence[Score], asked: Sequence[str], digits: Digits)
     `asked` names the metrics to compare. If it is empty or contains `all`, every published metric is compared.
     """
     found = matches(scores)
-    wanted = [f for f in figures() if f.key in found and (not asked or "all" in asked or f.metric in asked)]
+    wanted = [f for f in published_numbers() if f.key in found and (not asked or "all" in asked or f.metric in asked)]
     if not wanted:
         words = "Nothing to compare: this run has none of the paper's models on one of its datasets, with its settings."
         return [Section(_TITLE, [Point(words)], summary=True)]
     parts: dict[str, list[Comparison]] = {}
-    for figure in wanted:
-        for score in found[figure.key]:
-            title = f"Table {figure.table}: {TITLES[figure.table]} on {score['dataset']}"
-            parts.setdefault(title, []).append(_compare(score, figure, digits))
+    for target in wanted:
+        for score in found[target.key]:
+            title = f"Table {target.table}: {TITLES[target.table]} on {score['dataset']}"
+            parts.setdefault(title, []).append(_compare(score, target, digits))
     notes: dict[str, int] = {}
     tables = [comparison_table(title, "paper", compared, digits, notes) for title, compared in parts.items()]
-    points = list(_summary([_compare(found[figure.key][0], figure, digits) for figure in wanted], digits))
+    points = list(_summary([_compare(found[target.key][0], target, digits) for target in wanted], digits))
     warnings = dict.fromkeys(text for f in wanted for applies, text in diagnose(found[f.key][0], f) if applies)
     return [
         Section(_TITLE, [*points, *(Point(f"warning: {text}") for text in warnings)], summary=True),
@@ -37,12 +37,12 @@ def against_paper(scores: Sequence[Score], asked: Sequence[str], digits: Digits)
     ]
 
 
-def _compare(score: Score, figure: Figure, digits: Digits) -> Comparison:
+def _compare(score: Score, target: PublishedNumber, digits: Digits) -> Comparison:
     difference = None
-    if ours := score.metrics.get(figure.metric):
-        difference = Estimate(ours.value - figure.value, *(end - figure.value for end in ours[1:] if end is not None))
-    entry = Entry(digits.number(figure.value, statistic=score.is_statistic))
-    return Comparison(score, figure.metric, entry, figure.value, difference, differences(score, figure))
+    if ours := score.metrics.get(target.metric):
+        difference = Estimate(ours.value - target.value, *(end - target.value for end in ours[1:] if end is not None))
+    entry = Entry(digits.number(target.value, statistic=score.is_statistic))
+    return Comparison(score, target.metric, entry, target.value, difference, differences(score, target))
 
 
 def _summary(compared: Sequence[Comparison], digits: Digits) -> Iterator[Point]:
@@ -50,12 +50,13 @@ def _summary(compared: Sequence[Comparison], digits: Digits) -> Iterator[Point]:
 
     def agreement(some: Sequence[Comparison]) -> str:
         found = [c.difference for c in some if c.difference]
-        inside, apart = sum(not d.sign for d in found), digits.number(mean(abs(d.value) for d in found))
+        inside = sum(d.low is not None and not d.sign for d in found)
+        apart = digits.number(mean(abs(d.value) for d in found))
         return f"{inside:,} of {len(found):,} within our 95% interval; {apart} points apart on average"
 
     done = [c for c in compared if c.difference]
     lacking = f", and {len(compared) - len(done):,} failed, pending or undefined" if len(done) < len(compared) else ""
-    yield Point(f"{len(done):,} of the {len(figures()):,} published figures compared{lacking}")
+    yield Point(f"{len(done):,} of the {len(published_numbers()):,} published figures compared{lacking}")
     if accuracies := [c for c in done if not c.score.is_statistic]:
         models = dict.fromkeys(c.score["model"] for c in accuracies)
         lines = [f"{model}: {agreement([c for c in accuracies if c.score['model'] == model])}" for model in models]

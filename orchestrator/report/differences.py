@@ -5,22 +5,22 @@ Each check yields `(applies, text)` tuples. The text is shown only if `applies` 
 
 from collections.abc import Iterator
 
-from orchestrator.report.paper import Figure, named_weights, paper_sweep
+from orchestrator.report.paper import PublishedNumber, named_weights, paper_sweep
 from orchestrator.runs.scores import Score
 from tasks.datasets.labels import PromptKind
 from tasks.datasets.prompts import Prompts
 from tasks.datasets.published import BENCHMARKS
 
 
-def differences(score: Score, figure: Figure) -> list[str]:
+def differences(score: Score, target: PublishedNumber) -> list[str]:
     """Return the reasons that may explain a difference between a score and a published number."""
-    found = (*diagnose(score, figure), *_sweep_differences(score, figure), *_method_differences(score, figure))
+    found = (*diagnose(score, target), *_sweep_differences(score, target), *_method_differences(score, target))
     return [text for applies, text in found if applies]
 
 
-def diagnose(score: Score, figure: Figure) -> Iterator[tuple[object, str]]:
+def diagnose(score: Score, target: PublishedNumber) -> Iterator[tuple[object, str]]:
     """Yield the checks for a dataset or a model that may not be the paper's at all."""
-    images, published = score.data.get("images"), BENCHMARKS[figure.key[1]]
+    images, published = score.data.get("images"), BENCHMARKS[target.key[1]]
     yield (
         images and images != {split: counts[0] for split, counts in published.counts.items()},
         f"This copy of {published.title} has other numbers of images than the published one.",
@@ -28,9 +28,9 @@ def diagnose(score: Score, figure: Figure) -> Iterator[tuple[object, str]]:
     yield not named_weights(score), "A model is read from a file, and only its name says that it is the paper's."
 
 
-def _sweep_differences(score: Score, figure: Figure) -> Iterator[tuple[object, str]]:
+def _sweep_differences(score: Score, target: PublishedNumber) -> Iterator[tuple[object, str]]:
     """Yield the checks for preprocessing, precision and prompts that differ from the paper's."""
-    (_, dataset, model, *_), paper = figure.key, paper_sweep()
+    (_, dataset, model, *_), paper = target.key, paper_sweep()
     ours, theirs = score.spec.get("preprocess") or {}, paper.models[model].model_dump(mode="json")["preprocess"]
     yield (
         ours and not ours.get("as_stored", True),  # release 0.1.0 had no such key, and took all pixels as stored
@@ -69,9 +69,9 @@ def _has_other_prompts(score: Score, theirs: Prompts) -> bool:
     )
 
 
-def _method_differences(score: Score, figure: Figure) -> Iterator[tuple[object, str]]:
+def _method_differences(score: Score, target: PublishedNumber) -> Iterator[tuple[object, str]]:
     """Yield the checks for places where orch's formulas or terms differ from the paper's."""
-    task, dataset, model, geometry, weighting, whitening, method = figure.key
+    task, dataset, model, geometry, weighting, whitening, method = target.key
     yield (
         model == "dinov2-l",
         "The paper pools DINOv2's patches with each image's true label, on test images too. orch takes their plain "
@@ -110,9 +110,9 @@ def _method_differences(score: Score, figure: Figure) -> Iterator[tuple[object, 
         task == "robustness" and weighting,
         "The paper says that it uses no group labels, but these weights balance the groups, there and here.",
     )
-    yield figure.metric.startswith("corr"), "The paper calls this Pearson's correlation. It is the RV coefficient."
+    yield target.metric.startswith("corr"), "The paper calls this Pearson's correlation. It is the RV coefficient."
     yield (
-        figure.metric.startswith("mi_"),
+        target.metric.startswith("mi_"),
         "mi_obj_attr is a property of the split, not of the model. The other two saturate with few seen pairs.",
     )
-    yield figure.table == 4 and dataset == "vaw-czsl", "The paper's Table 4 calls this dataset AWA."
+    yield target.table == 4 and dataset == "vaw-czsl", "The paper's Table 4 calls this dataset AWA."

@@ -33,7 +33,7 @@ Key = tuple[Any, ...]  # identifies a result in the paper: its task, dataset and
 
 
 @dataclass(frozen=True)
-class Figure:
+class PublishedNumber:
     """One published number from a table of the paper (not a plot)."""
 
     table: int
@@ -43,11 +43,11 @@ class Figure:
 
 
 @cache
-def figures() -> list[Figure]:
+def published_numbers() -> list[PublishedNumber]:
     """Return every number of the paper's eight tables."""
     rows = pl.read_csv((bundled.FOLDER / "published.csv").read_bytes())
     return [
-        Figure(table, (_TASKS.get(table, "czsl"), *key), metric, value)
+        PublishedNumber(table, (_TASKS.get(table, "czsl"), *key), metric, value)
         for table, *key, metric, value in rows.select("table", "dataset", "model", *_SETTINGS, "metric", "value").rows()
     ]
 
@@ -88,7 +88,7 @@ def key_of(score: Score) -> Key | None:
 
 def matches(scores: Sequence[Score]) -> dict[Key, list[Score]]:
     """Return the scores that match each published key, with those that use the default base point first."""
-    published, found = {figure.key for figure in figures()}, dict[Key, list[Score]]()
+    published, found = {target.key for target in published_numbers()}, dict[Key, list[Score]]()
     for score in sorted(distinct(scores), key=lambda score: score["base_point"] not in (None, "weighted")):
         if (key := key_of(score)) and key in published:
             found.setdefault(key, []).append(score)
@@ -99,8 +99,8 @@ def paper_grids(planned: Sequence[Score], shown: Sequence[Score]) -> Iterator[tu
     """Yield the `shown` part of each table of the paper that `planned` covers in full, as grids with their metrics."""
     found, admitted = matches(planned), {score.identity for score in shown}
     for number, title in TITLES.items():
-        own = [figure for figure in figures() if figure.table == number]
-        if all(figure.key in found for figure in own):
-            scores = dict.fromkeys(found[figure.key][0] for figure in own)
+        own = [target for target in published_numbers() if target.table == number]
+        if all(target.key in found for target in own):
+            scores = dict.fromkeys(found[target.key][0] for target in own)
             for grid in Grid.of(f"Table {number}: {title}", (score for score in scores if score.identity in admitted)):
-                yield grid, list(dict.fromkeys(figure.metric for figure in own))
+                yield grid, list(dict.fromkeys(target.metric for target in own))

@@ -59,7 +59,7 @@ class ImageSet(Dataset):
     def image(self, row: int) -> tuple[str, Callable[[], bytes]]:
         return self._key(row, Rendering()), lambda: self.read([row])[0]
 
-    def refuse(self, rejected: Mapping[str, str], keys: Sequence[str]) -> None:
+    def refuse_rejected(self, rejected: Mapping[str, str], keys: Sequence[str]) -> None:
         """Raise an `InputError` that lists the images that an encoder rejected, if there are any.
 
         `rejected` maps an image's key to the reason, and `keys` holds the key of every image in the dataset.

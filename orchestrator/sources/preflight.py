@@ -65,7 +65,7 @@ class Preflight:
         sources = [self.sources[subject] for subject in subjects if subject in self.sources]
         return list(dict.fromkeys(chain(self._sweep.file_warnings, *(source.warnings() for source in sources))))
 
-    def settle(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> None:
+    def choose_modes(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> None:
         """Set each `EncodedSource` to the mode in which most of its work units are cached."""
         for subject, source in self.sources.items():
             if isinstance(source, EncodedSource):
