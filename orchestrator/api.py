@@ -23,6 +23,7 @@ from orchestrator.sweepfile.overrides import apply_override
 from orchestrator.terminal.display import Display
 from tasks.errors import InputError, suggest
 from tasks.filenames import file_name
+from tasks.scoring.summary import NO_PAIR
 from tasks.study.axes import AXES
 from tasks.study.tasks import TASKS
 
@@ -137,7 +138,8 @@ def predictions(run: Run, **columns: Any) -> pl.DataFrame:
     frame, attrs, objs = tested
     for name, numbers in arrays.items():
         if numbers is not None:
-            parts = {"attr": pl.Series(attrs).gather(numbers // len(objs))} if TASKS[task].predicts_pairs else {}
-            parts["obj"] = pl.Series(objs).gather(numbers % len(objs))
+            known = pl.Series(numbers).replace(NO_PAIR, None)
+            parts = {"attr": pl.Series(attrs).gather(known // len(objs))} if TASKS[task].predicts_pairs else {}
+            parts["obj"] = pl.Series(objs).gather(known % len(objs))
             frame = frame.with_columns(column.alias(f"{name}_{kind}") for kind, column in parts.items())
     return frame

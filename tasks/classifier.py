@@ -54,6 +54,9 @@ class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn 
     shrinkage: float | None = None
     strength: float | None = None
     gls_shrinkage: float | None = None
+    linear_penalty: float | None = None
+    ridge_penalty: float | None = None
+    knn_k: int | None = None
     curvature: float | None = None
 
     def fit(
@@ -89,8 +92,8 @@ class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn 
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
         """Return the `(n, 2)` predicted attributes and objects. A `robustness` fit gives None for every attribute."""
-        pairs = [guesses[0][:2] for guesses in self.predict_top(X, 1)]
-        return np.array(pairs, dtype=None if type(pairs[0][0]) is type(pairs[0][1]) else object)
+        pairs = [guesses[0][:2] if guesses else (None, None) for guesses in self.predict_top(X, 1)]
+        return np.array(pairs, dtype=None if len({type(label) for pair in pairs for label in pair}) == 1 else object)
 
     def predict_top(self, X: ArrayLike, k: int = 3) -> list[list[Guess]]:
         """Return the `k` best pairs for each vector, as guesses with an `attr`, `obj`, `seen` and `score`."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from tasks.blocks import row_blocks
 from tasks.datasets.labels import PromptKind, Split
 from tasks.embeddings import Embeddings, Texts
+from tasks.fitting.features import Features
 from tasks.fitting.point_map import PointMap, make_geometry
 from tasks.fitting.primitives import Primitives
 from tasks.fitting.regression import Regression
@@ -102,6 +103,11 @@ class TrainingSet:
     def regression(self) -> Regression:
         """The least-squares fit to the points and weights of `primitives`."""
         return Regression.fit(self.primitives)
+
+    @cached_property
+    def features(self) -> Features:
+        """The standardised points of `primitives`, on which the baselines are fitted."""
+        return Features(self.primitives)
 
     def _alignment(self, pairs: Tensor) -> Tensor:
         """Return each training image's similarity to its pair's prompt, before whitening or a change of geometry."""

@@ -26,7 +26,8 @@ class Method(ABC):
     """A fitted method.
 
     A subclass has a class method `fit(data, **settings)`, which takes a `TrainingSet` and the keyword arguments that
-    its entry in `tasks.study.methods` names. It can be saved if all its own fields are declared with `saved_as`.
+    its entry in `tasks.study.methods` names. It can be saved if all its own fields are declared with `saved_as`. A
+    field that only saves time has None for `saved_as` in its metadata, and is left out of the file.
     """
 
     geometry: Geometry
@@ -45,7 +46,7 @@ class Method(ABC):
         own = [each for each in fields(cls) if each.name != "geometry"]
         if not all("saved_as" in each.metadata for each in own):
             return None
-        return {each.metadata["saved_as"]: each.name for each in own}
+        return {each.metadata["saved_as"]: each.name for each in own if each.metadata["saved_as"]}
 
     @abstractmethod
     def scorer(self, points: Tensor) -> Scorer:

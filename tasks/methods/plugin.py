@@ -49,12 +49,13 @@ class PluginMethod(Method):
             yield self._call("pair_scores", self.shape, points[rows])
 
     def _call(self, name: str, shape: tuple[int, ...], points: Tensor, *others: str) -> Tensor:
-        """Call the plug-in's method `name`, and check that it returns finite scores of shape `(n, *shape)`."""
+        """Call the plug-in's method `name`, and check that it returns usable scores of shape `(n, *shape)`."""
         scores = torch.as_tensor(getattr(self.plugin, name)(points, *others), dtype=torch.float64, device=points.device)
-        if scores.shape != (wanted := (len(points), *shape)) or not scores.isfinite().all():
-            found = f"they are of shape {tuple(scores.shape)}" if scores.shape != wanted else "some are not finite"
+        if scores.shape != (wanted := (len(points), *shape)) or not (scores < torch.inf).all():
+            found = f"they are of shape {tuple(scores.shape)}" if scores.shape != wanted else "some are NaN or +inf"
             raise InputError(
-                f"{type(self.plugin).__name__}.{name} must return finite scores of shape {wanted}, but {found}."
+                f"{type(self.plugin).__name__}.{name} must return finite scores of shape {wanted}, or -inf for what "
+                f"is never to be predicted, but {found}."
             )
         return scores
 

@@ -37,11 +37,16 @@ def measure_pairs(scored: Scored[Summary]) -> Result:
         "predicted": best_pairs(summary)[0][:, 0].astype(np.int32),
         "calibrated": best_pairs(summary, bias=biases[1] or 0.0)[0][:, 0].astype(np.int32),
         "bias": np.array(biases[1], np.float64),
-        "lead": (best_scores - summary.true_scores).astype(np.float32),
+        "lead": _margin(best_scores, summary.true_scores).astype(np.float32),
         "right": by_k[1].right,
         "gap": by_k[1].gaps.astype(np.float32),
     }
     return scored.result(statistic, outcomes, {"curves": by_k[1].curves()})
+
+
+def _margin(first: Floats, second: Floats) -> Floats:
+    """Return `first - second`. It is infinite wherever `second` is minus infinity, which means no candidate."""
+    return np.subtract(first, second, out=np.full_like(first, np.inf), where=second > -np.inf)
 
 
 def choose_bias(validation: Summary, labels: Labels, *, k: int = 1) -> float:
@@ -79,16 +84,16 @@ class CzslMetrics:
         images, own = np.arange(len(found)), found.argmax(axis=1)
         seen_score = summary.seen_scores[images, np.where(is_seen, own, k - 1 - own)]
         unseen_score = summary.unseen_scores[images, np.where(is_seen, k - 1 - own, own)]
-        self.gaps = seen_score - unseen_score
+        self.gaps = _margin(seen_score, unseen_score)
 
         def softmax(scores: Floats) -> Floats:
-            return np.exp(scores / SOFTMAX_TEMPERATURE - summary.log_sum_exp)
+            return np.exp(scores / SOFTMAX_TEMPERATURE - np.maximum(summary.log_sum_exp, np.finfo(float).min))
 
         last_seen = summary.seen_scores[:, k - 1]
         self._exact = BiasSweep(self.gaps, is_seen, right)
         self._paper = BiasSweep(softmax(seen_score) - softmax(unseen_score), is_seen, right)
         self._paper_biases = Ordered(softmax(last_seen) - softmax(summary.true_scores), ~is_seen)
-        self._field_biases = Ordered(last_seen - unseen_score - _FIELD_MARGIN, ~is_seen & right)
+        self._field_biases = Ordered(_margin(last_seen, unseen_score) - _FIELD_MARGIN, ~is_seen & right)
         self._has_softmax = not np.isnan(summary.log_sum_exp).any()
         self._corners, self._bias = self._exact.corners(), bias
 

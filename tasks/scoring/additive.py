@@ -19,7 +19,7 @@ class AdditiveScorer(Scorer):
     """
 
     def __init__(self, attr_scores: Tensor, obj_scores: Tensor) -> None:
-        dtype = score_dtype(attr_scores.abs().max() + obj_scores.abs().max())
+        dtype = score_dtype(_largest(attr_scores) + _largest(obj_scores))
         self._attr_scores, self._obj_scores = attr_scores.to(dtype), obj_scores.to(dtype)
 
     def blocks(self, mask: Tensor) -> BlockScores:
@@ -87,6 +87,11 @@ class AdditiveScorer(Scorer):
                 remaining.append(images[(scores[:, -1] <= outside) & (outside > -torch.inf)])
             unproven, width = torch.cat(remaining), width * 3
         return best
+
+
+def _largest(scores: Tensor) -> Tensor:
+    """Return the largest magnitude among scores, apart from minus infinity, which marks what is never predicted."""
+    return scores.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=0).abs_().max()
 
 
 def _shortlist(scores: Tensor, allowed: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from tasks.blocks import row_blocks
 from tasks.errors import NumericalError
 from tasks.scoring.ranking import Ranked, best_columns, pair_numbers
-from tasks.scoring.summary import SOFTMAX_TEMPERATURE, Guesses, Summary
+from tasks.scoring.summary import NO_PAIR, SOFTMAX_TEMPERATURE, Guesses, Summary
 
 BlockScores = Callable[[slice], Tensor]
 
@@ -76,7 +76,7 @@ class Scorer(ABC):
             best_unseen.put(rows, scores, pairs[columns])
             if not softmax:
                 continue
-            peak = torch.maximum(best_seen.scores[rows, 0], best_unseen.scores[rows, 0])
+            peak = torch.maximum(best_seen.scores[rows, 0], best_unseen.scores[rows, 0]).nan_to_num(neginf=0)
             total = _sum_exp_(flat, peak) + _sum_exp_(seen_block, peak)
             log_sum_exp[rows] = peak / SOFTMAX_TEMPERATURE + total.log()
 
@@ -93,6 +93,7 @@ def gather_summary(seen: Ranked, unseen: Ranked, true_scores: Tensor, log_sum_ex
 def guess_objects(scores: Tensor, true_pairs: Tensor) -> Guesses:
     """Return each image's best object and its lead over the true object, given `(n, O)` object scores."""
     best, objects = scores.max(dim=1)
+    objects = objects.masked_fill(best == -torch.inf, NO_PAIR)
     true = scores.gather(1, true_pairs[:, None] % scores.shape[1])[:, 0]
     return Guesses(objects.cpu().numpy(), (best - true).double().cpu().numpy())
 

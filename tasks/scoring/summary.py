@@ -38,7 +38,7 @@ class Guesses:
     """The predicted objects of `n` images.
 
     Attributes:
-        objects: `(n,)` the number of each image's best-scoring object.
+        objects: `(n,)` the number of each image's best-scoring object, or `NO_PAIR` if a method rules all out.
         leads: `(n,)` how far that object's score is above the true object's.
     """
 

@@ -75,6 +75,21 @@ METHODS = {
             "hm": "The scores of gls_pair saturate the softmax of the paper's calibration, so its hm means little."
         },
     ),
+    "linear_probe": MethodEntry(
+        "tasks.methods.probes:LinearProbe",
+        scores_objects=True,
+        hyperparameters=(hyperparameter("linear_penalty", Number(above=0), (1e-5, 1e-4, 1e-3, 1e-2)),),
+    ),
+    "ridge_probe": MethodEntry(
+        "tasks.methods.probes:RidgeProbe",
+        scores_objects=True,
+        hyperparameters=(hyperparameter("ridge_penalty", Number(above=0), (0.01, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)),),
+    ),
+    "knn": MethodEntry(
+        "tasks.methods.neighbours:NearestNeighbours",
+        scores_objects=True,
+        hyperparameters=(hyperparameter("knn_k", Number(int, least=1, most=1000), (1, 3, 5, 10, 20, 50, 100)),),
+    ),
 }
 
 
