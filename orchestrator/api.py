@@ -129,11 +129,12 @@ def predictions(run: Run, **columns: Any) -> pl.DataFrame:
         raise InputError(f"unknown column {unknown[0]!r}. {suggest(unknown[0], run.metrics.columns)}")
     columns |= {name: None for name, value in columns.items() if name in AXES and value == AXES[name].no_limit}
     rows = run.metrics.filter(True, *(pl.col(name).eq_missing(value) for name, value in columns.items()))
-    if len(found := run.table("outcomes").join(rows, on=KEY, how="semi", nulls_equal=True).unique(KEY)) != 1:
+    found = run.table("outcomes").join(rows.select(*KEY, "split_seed"), on=KEY, nulls_equal=True).unique(KEY)
+    if len(found) != 1:
         raise InputError(f"{len(found):,} results have these values, and one is needed.")
-    model, dataset, task, file = found.select("model", "dataset", "task", "file").row(0)
+    model, dataset, task, file, split_seed = found.select("model", "dataset", "task", "file", "split_seed").row(0)
     arrays = {name: run.outcome(file, name) for name in ("predicted", "calibrated")}
-    if (tested := run.test_images(model, dataset)) is None or arrays["predicted"] is None:
+    if (tested := run.test_images(model, dataset, split_seed)) is None or arrays["predicted"] is None:
         raise InputError(f"{run.folder} lacks these outcomes. Run the sweep again; what is cached is not recomputed.")
     frame, attrs, objs = tested
     for name, numbers in arrays.items():

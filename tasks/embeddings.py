@@ -44,6 +44,20 @@ class TextTable:
 Texts = dict[PromptKind, TextTable]
 
 
+def ensemble_mean(templates: Iterable[NDArray[np.float32]]) -> NDArray[np.float32]:
+    """Average the `(m, d)` vectors that each template gives for the same pairs or concepts.
+
+    As is usual with CLIP, every vector is scaled to length 1 before the mean is taken. The result then gets the mean of
+    the original lengths, which matter outside the sphere.
+    """
+    directions, lengths, count = np.zeros(()), np.zeros(()), 0
+    for vectors in templates:
+        own = np.linalg.norm(vectors, axis=1, keepdims=True).astype(np.float64)
+        directions, lengths, count = directions + vectors / own, lengths + own, count + 1
+    norms = np.linalg.norm(directions, axis=1, keepdims=True).clip(min=1e-12)  # opposite vectors could cancel
+    return (directions / norms * lengths / count).astype(np.float32)
+
+
 def prompts_needed(labels: Labels, work: Iterable[tuple[Settings, Evaluation]]) -> dict[PromptKind, NDArray[np.int64]]:
     """Return, for each kind of prompt, the numbers of the pairs or concepts whose prompts must be embedded.
 

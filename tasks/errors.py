@@ -12,6 +12,10 @@ class MissingInputError(InputError):
     """An input file does not exist. A dry run continues without the file."""
 
 
+class NotFetchedError(MissingInputError):
+    """A dataset of the Hugging Face Hub is not on this machine, and downloading it was not allowed."""
+
+
 class WeightsError(Exception):
     """A model's weights cannot be obtained or used. Only that model's cells fail."""
 
@@ -34,9 +38,9 @@ class NumericalError(ArithmeticError):
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     """Return "Did you mean ...? " for the choice closest to `word`, or an empty string if no choice is close."""
-    names = list(choices)
-    found = difflib.get_close_matches(word.lower(), names, n=1) or difflib.get_close_matches(word, names, n=1)
-    return f"Did you mean {found[0]!r}? " if found else ""
+    names = {name.lower(): name for name in choices}
+    found = difflib.get_close_matches(word.lower(), names, n=1)
+    return f"Did you mean {names[found[0]]!r}? " if found else ""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

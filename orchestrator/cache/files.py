@@ -95,7 +95,7 @@ class FileIndex:
         try:
             with self._open(name) as file:
                 content = file.readall()
-                untouched = stamp == _stamp(os.fstat(file.fileno()))
+                untouched = stamp == stamp_of(os.fstat(file.fileno()))
         except OSError:
             return None
         return content if untouched or digest_bytes(content) == digest else None
@@ -110,14 +110,14 @@ class FileIndex:
         if check and status.st_size > MOST_IMAGE_BYTES:
             return FileFacts(flaw=f"is too large (the limit is {MOST_IMAGE_BYTES:,} bytes)")
         stamp, checked, digest, flaw, quirks = self._entries.get(name, ("", 0, "", None, 0))
-        if stamp != _stamp(status) or (checked < check and not flaw):
+        if stamp != stamp_of(status) or (checked < check and not flaw):
             return None
         return FileFacts(flaw=flaw) if flaw and check else FileFacts(digest, None, Quirk(quirks))
 
     def _examine(self, name: str, check: Check) -> FileFacts:
         try:
             with self._open(name) as file:
-                stamp = _stamp(status := os.fstat(file.fileno()))  # taken first: a later write then shows as a change
+                stamp = stamp_of(status := os.fstat(file.fileno()))  # taken first: a later write then shows as a change
                 _wait_for_next_timestamp(status.st_ctime_ns)
                 if check:
                     content = file.readall()
@@ -139,7 +139,7 @@ def _unreadable(error: OSError) -> FileFacts:
     return FileFacts(flaw="is missing" if missing else f"is unreadable ({error.strerror})")
 
 
-def _stamp(status: os.stat_result) -> str:
+def stamp_of(status: os.stat_result) -> str:
     """Return a string of a file's size and times, which changes whenever the file does."""
     # The change time catches a copy that keeps the size and the modification time.
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"

@@ -12,7 +12,9 @@ import platformdirs
 from orchestrator.cache.checked_json import read_checked_json, write_checked_json
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.cache.files import Check, FileIndex
+from orchestrator.cache.unpacked import folder_name
 from tasks.atomic import write_file
+from tasks.datasets.manifest import PackedImages
 from tasks.errors import InputError
 from tasks.metrics import Result
 from tasks.metrics.outcomes import outcomes_name
@@ -57,6 +59,10 @@ class Cache:
     def plugins(self) -> Path:
         """The folder of notes that record where to find each encoder plug-in that this user has fitted with."""
         return self.root / "plugins"
+
+    def unpacked_folder(self, packed: PackedImages) -> Path:
+        """Return the folder into which packed images are unpacked, whether or not that has happened."""
+        return self.root / "unpacked" / folder_name(packed)
 
     def embeddings(self, model_key: str, kind: str) -> EmbeddingStore:
         """Return the store of a model's vectors for one `kind` of input, such as `texts`."""

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ KINDS = {
     "files": "hashes of images and weights",
     "notes": "findings about embeddings",
     "thumbnails": "thumbnails for reports",
+    "unpacked": "images from Parquet shards",
     "downloads": "weights from outside a model hub",
     "shipped": "a worker's copies of weights",
 }
@@ -46,7 +48,11 @@ class Piece:
 
     def delete(self) -> None:
         for path in self.paths:
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+            if path.is_dir() and not path.is_symlink():
+                # A folder that was half deleted must not be taken for a whole one, so it first loses its name.
+                shutil.rmtree(path.rename(path.with_name(f".{uuid.uuid4().hex}.part")))
+            else:
+                path.unlink(missing_ok=True)
 
 
 def pieces(cache: Cache, kind: str) -> Iterator[Piece]:

@@ -18,6 +18,7 @@ from orchestrator.events import Progress
 from orchestrator.exit_status import FAILED, point_to_run
 from orchestrator.interrupts import INTERRUPTED
 from orchestrator.runs.folder import METRICS_FILE, SPLITS_FOLDER, read_run, require_own
+from orchestrator.runs.groups import discard_groups, save_groups
 from orchestrator.runs.previous_run import PreviousRun
 from tasks.atomic import write_file
 from tasks.errors import InputError
@@ -130,7 +131,11 @@ class Follower:
                     self._unpack(zipfile.ZipFile(file), folder)
                 except zipfile.BadZipFile:
                     raise ConnectionError("the run's folder did not arrive whole") from None
-            read_run(folder).prune()
+            (fetched := read_run(folder)).prune()
+            if fetched.record["status"] == "running":
+                discard_groups(folder)
+            else:
+                save_groups(fetched)
             self._fetched = run["written"]
         return folder
 

@@ -1,6 +1,7 @@
 """`orch data check`: shows each dataset's counts beside the published ones, and any problems with the dataset."""
 
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 from rich import box
@@ -11,12 +12,13 @@ from orchestrator.cache.store import Cache
 from orchestrator.escaping import inert, plain_text
 from orchestrator.planning.selection import Selection
 from orchestrator.sources.dataset import Dataset
-from orchestrator.sources.images import examine_images
+from orchestrator.sources.joined import Joined
+from orchestrator.sources.loading import DatasetLoader
 from orchestrator.sweepfile.schema import Sweep
 from tasks.datasets.labels import SPLITS
 from tasks.datasets.published import BENCHMARKS
 from tasks.encoders.base import EncoderSpec
-from tasks.errors import InputError, counted
+from tasks.errors import InputError, counted, first_few
 
 
 def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None:
@@ -26,20 +28,24 @@ def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None
         InputError: After all sections are printed, if a sweep would refuse any of the datasets.
     """
     subjects, unusable = Selection.parse(only, sweep).subjects(sweep), []
+    loader = DatasetLoader(sweep, Cache(cache_folder))
     for name in dict.fromkeys(dataset for _, dataset in subjects) if only else sweep.datasets:
         events.note(inert(name))
         models = [model for model, dataset in subjects if dataset == name] or list(sweep.models)
-        dataset, verdict = None, "Its images are not looked at, as its models are all precomputed."
+        dataset, verdict = None, "Its images are not checked, as its models are all precomputed."
         try:
-            dataset = Dataset(name, sweep.datasets[name].load())
+            dataset = loader.labels(name, thorough=True)
             if any(isinstance(sweep.models[model], EncoderSpec) for model in models):
-                dataset = examine_images(dataset, Cache(cache_folder), skip=sweep.skips_bad_images(name))
-                verdict = f"All {counted(len(dataset.contents), 'image')} that will be used are there."
+                dataset = loader.images(dataset, thorough=True) or dataset
+                verdict = f"All {counted(len(dataset.manifest.images), 'image')} that will be used are there."
+            else:
+                parts = [loader.without(part, dict, thorough=True) for part in dataset.originals()]
+                dataset = Joined(*parts) if len(parts) > 1 else parts[0]
         except InputError as error:
             unusable.append(name)
             verdict = f"error: {error}"
         if dataset:
-            events.note(f"{_vocabulary(dataset)}\n{_counts(dataset)}")
+            events.note(f"{_vocabulary(dataset)}\n{_counts(dataset)}\n{_prompts(sweep, dataset)}")
         trained = (
             ["Every attribute and object has a training image."]
             if dataset and not any(dataset.labels.untrained())
@@ -68,15 +74,23 @@ def _vocabulary(dataset: Dataset) -> str:
     )
 
 
+def _prompts(sweep: Sweep, dataset: Dataset) -> str:
+    """Show some of the prompts that the sweep's experiments would make of a dataset's labels."""
+    users = [name for name, own in sweep.experiments.items() if dataset.name in (own.datasets or sweep.datasets)]
+    lines = (line for name in users for line in sweep.prompts_for(name, dataset.name).examples(dataset.labels))
+    return f"Prompts, for the methods that read them:{first_few(list(dict.fromkeys(lines)))}" if users else ""
+
+
 def _counts(dataset: Dataset) -> str:
     """Return a text table of each split's images, seen pairs and unseen pairs, with published counts in brackets."""
     known = BENCHMARKS.get(dataset.manifest.benchmark or "")
     table = Table("split", box=box.SIMPLE_HEAD, show_edge=False)
     for heading in ("images", "seen pairs", "unseen pairs"):
         table.add_column(heading, justify="right")
-    for split in SPLITS:
-        found = dataset.labels.counts(split)
+    for (seed, repeat), split in product(dataset.each_split().items(), SPLITS):
+        found = repeat.labels.counts(split)
         published = [f" ({count:,})" for count in known.counts[split]] if known else [""] * 3
         row = [f"{count:,}{other}" for count, other in zip(found, published, strict=True)]
-        table.add_row(split, *row, "differs" if known and found != known.counts[split] else "")
+        name = split if seed is None else f"seed {seed}: {split}"
+        table.add_row(name, *row, "differs" if known and found != known.counts[split] else "")
     return plain_text(table).rstrip()

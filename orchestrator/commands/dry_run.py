@@ -26,12 +26,14 @@ class DryRun:
         cells: Each cell as JSON values. Its key `cached` is True, False, or None if that is not known.
         omissions: What the sweep asks for but the plan leaves out.
         absent: A message about each file that is not there yet.
+        prompts: For each dataset whose cells read prompts, some of them as they are filled in.
     """
 
     name: str
     cells: list[dict[str, Any]]
     omissions: Sequence[Omission]
     absent: list[str]
+    prompts: dict[str, list[str]]
 
 
 def dry_run(request: Request, target: Target) -> DryRun:
@@ -59,4 +61,15 @@ def dry_run(request: Request, target: Target) -> DryRun:
         return None if absent or cache.has_any_result() else False
 
     cells = [entry.describe() | {"cached": is_cached(entry)} for entry in plan.entries]
-    return DryRun(sweep.name, cells, plan.omissions, [str(problem) for problem in problems])
+    prompts = {} if remote else _example_prompts(plan.entries, preflight)
+    return DryRun(sweep.name, cells, plan.omissions, [str(problem) for problem in problems], prompts)
+
+
+def _example_prompts(entries: Sequence[PlanEntry], preflight: Preflight) -> dict[str, list[str]]:
+    """Return examples of the cells' prompts, for each dataset whose labels are at hand."""
+    distinct = {(e.cell.dataset, repr(e.cell.prompts)): e.cell.prompts for e in entries if e.cell.prompts}
+    examples: dict[str, list[str]] = {}
+    for (name, _), prompts in distinct.items():
+        if dataset := preflight.labels_of(name)[0]:
+            examples[name] = list(dict.fromkeys([*examples.get(name, ()), *prompts.examples(dataset.labels)]))
+    return examples

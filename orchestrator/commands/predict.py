@@ -20,7 +20,7 @@ from orchestrator.escaping import csv_text, inert, plain_text
 from orchestrator.sources.saved_encoder import find_encoder
 from tasks.atomic import write_file
 from tasks.datasets.layout import walk
-from tasks.encoders.embedding_file import EmbeddingFile
+from tasks.encoders.embedding_file import SUFFIXES, EmbeddingFile
 from tasks.encoders.interface import Embedded
 from tasks.encoders.running.embedder import Embedder
 from tasks.errors import InputError, WeightsError, counted, first_few
@@ -84,9 +84,9 @@ def predict(options: PredictOptions, store: Cache, stream: TextIO) -> bool:
     def label(names: Sequence[str], vectors: NDArray[np.float32]) -> None:
         labelled.extend(zip(names, fitted.guesses(vectors, options.top, options.bias) if names else (), strict=True))
 
-    for stored in (EmbeddingFile(file) for file in files if file.suffix == ".npz"):
+    for stored in (EmbeddingFile(file) for file in files if file.suffix.lower() in SUFFIXES):
         label(names := sorted(stored.image_names()), stored.images(names))
-    images = [file for file in files if file.suffix != ".npz"]
+    images = [file for file in files if file.suffix.lower() not in SUFFIXES]
     with events.progress("Labelling", len(images), "images", fleeting=True) as meter:
         for start in range(0, len(images), _BATCH):
             contents = dict(_read(images[start : start + _BATCH], flaws))

@@ -13,6 +13,7 @@ from orchestrator.commands.session import Session
 from orchestrator.planning.plan import omission_lines
 from orchestrator.ray_options import RayFailedError
 from orchestrator.runs.folder import RECORD_FILE, read_run, require_own
+from orchestrator.runs.groups import discard_groups, save_groups
 from orchestrator.runs.pictures import save_pictures
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.status_guard import status_corrected
@@ -70,6 +71,7 @@ def compute_sweep(
         events.note(f"{sweep.name}: {counted(total, 'cell')}, {tracker.count():,} to compute")
         _compute(tracker, session)
         save_pictures(run := read_run(folder), preflight.sources, prepared.cache)
+        save_groups(run)
         run.prune()
     failed = len(recorder.failures)
     return Finished(folder, recorder.computed, total - recorder.computed - failed, failed)
@@ -81,6 +83,7 @@ def _compute(tracker: WorkTracker, session: Session) -> None:
     with status_corrected(recorder.folder / RECORD_FILE, recorder.folder / _LOCK_FILE) if has_work else nullcontext():
         try:
             if has_work:
+                discard_groups(recorder.folder)
                 recorder.save("running")
                 session.start()
                 from orchestrator.execution.scheduler import execute

@@ -16,7 +16,7 @@ from orchestrator.sources.preflight import Preflight
 from orchestrator.sweepfile.schema import Sweep
 from tasks.encoders.base import EncoderSpec, Lookup
 from tasks.encoders.outlook import Outlook
-from tasks.errors import InputError, NotDownloadedError, WeightsError, counted
+from tasks.errors import InputError, NotDownloadedError, NotFetchedError, WeightsError, counted
 from tasks.images.decoding import BadImageError, decode
 
 _SAMPLES = 50
@@ -79,11 +79,16 @@ class SweepNeeds:
         """Report whether each dataset's labels, and a sample of its images, can be read."""
         for name in dict.fromkeys(dataset for _, dataset in self._subjects):
             dataset, problems = self.preflight.labels_of(name)
-            yield from (Finding(Level.PROBLEM, str(problem)) for problem in problems)
+            for problem in problems:
+                if isinstance(problem, NotFetchedError):
+                    yield Finding(Level.WARNING, f"{problem} A sweep downloads it, and so does `orch data check`.")
+                else:
+                    yield Finding(Level.PROBLEM, str(problem))
             if dataset:
                 is_embedded = any(model in self.outlooks for model, own in self._subjects if own == name)
+                is_packed = any(part.manifest.packed for part in dataset.originals())
                 labelled = Finding(Level.OK, f"{name}: {counted(len(dataset.manifest.images), 'labelled image')}")
-                yield self._sample(dataset, labelled) if is_embedded else labelled
+                yield self._sample(dataset, labelled) if is_embedded and not is_packed else labelled
                 yield from (Finding(Level.WARNING, warning) for warning in dataset.warnings)
 
     def _sample(self, dataset: Dataset, labelled: Finding) -> Finding:

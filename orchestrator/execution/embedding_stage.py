@@ -119,6 +119,7 @@ class EmbeddingStage(ABC):
         source.mode = await embedding.best_mode(shortfall)
         if source.key != key:
             self._vectors_changed(subject)
+        if source.key != key or any(done["model"] == subject[0] for done in self.embedded):  # datasets may overlap
             shortfall = await asyncio.to_thread(self._shortfall, subject, source)
         actors.answered.clear()
         spent = time.process_time()

@@ -82,5 +82,5 @@ def _read(source: Source, units: Sequence[WorkUnit]) -> tuple[Embeddings, list[T
         for kind, (numbers, prompts) in source.wording(unit).items():
             places[-1][kind] = known.setdefault((numbers.tobytes(), tuple(prompts)), len(tables))
             if places[-1][kind] == len(tables):
-                tables.append(TextTable(numbers, source.texts(prompts)))
+                tables.append(source.table(numbers, prompts))
     return source.embeddings(), tables, places

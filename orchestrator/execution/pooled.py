@@ -57,7 +57,7 @@ class _ActorScoring:
         self, actors: ActorPool, source: EncodedSource, unit: WorkUnit, loop: asyncio.AbstractEventLoop
     ) -> None:
         self._actors, self._source, self._unit, self._loop = actors, source, unit, loop
-        self.labels = source.dataset.labels
+        self.labels = source.dataset.at(unit.cell.split_seed).labels
         self._lock, self._is_stopped = threading.Lock(), False
         self._pending: Future[Any] = Future()
 
@@ -101,7 +101,8 @@ async def _observe(
     questions: list[tuple[Evaluation, Flags]],
 ) -> list[Observation]:
     """Score a split's images on the actors, and return one observation per `(evaluation, candidate pairs)` question."""
-    labels, rows, size = source.dataset.labels, source.dataset.labels.rows(split), IMAGES_PER_REQUEST[actors.has_gpu]
+    labels = source.dataset.at(unit.cell.split_seed).labels
+    rows, size = labels.rows(split), IMAGES_PER_REQUEST[actors.has_gpu]
 
     def share() -> PooledWork:
         return PooledWork(

@@ -40,6 +40,11 @@ class Cell:
     def subject(self) -> Subject:
         return self.model, self.dataset
 
+    @property
+    def split_seed(self) -> int | None:
+        """The seed of the cell's split, if its dataset is split several times."""
+        return self.settings["split_seed"]
+
     @cached_property
     def definition(self) -> dict[str, Any]:
         """The JSON values that define the cell: its settings, the values to try, and its prompts."""

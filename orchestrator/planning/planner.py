@@ -28,7 +28,7 @@ def make_plan(sweep: Sweep, traits: Mapping[Subject, Traits]) -> Plan:
         omissions += [Omission(name, what, why) for what, why in _idle_keys(experiment)]
         for subject in sweep.subjects(name):
             prompts = sweep.prompts_for(name, subject[1])
-            cells, left_out = _expand(experiment, traits[subject])
+            cells, left_out = _expand(experiment, sweep.asked(name, subject[1]), traits[subject])
             omissions += [Omission(name, what, why, subject) for what, why in left_out]
             for (settings, tuned), evaluations in cells.items():
                 cell = Cell(*subject, settings, prompts if settings.reads_text else None, tuned)
@@ -39,10 +39,10 @@ def make_plan(sweep: Sweep, traits: Mapping[Subject, Traits]) -> Plan:
 
 
 def _expand(
-    experiment: Experiment, traits: Traits
+    experiment: Experiment, listed: Asked, traits: Traits
 ) -> tuple[dict[tuple[Settings, SearchSpace], list[Evaluation]], list[Reason]]:
     """Return an experiment's cells and their evaluations for one model and dataset, and what had to be left out."""
-    asked, methods = dict(experiment.asked()), experiment.usable_methods()
+    asked, methods = dict(listed), experiment.usable_methods()
     asked["geometry"] = tuple(dict.fromkeys(traits.geometry if g == NATIVE else g for g in asked["geometry"] or ()))
     fits: list[tuple[Values, list[Evaluation]]] = []
     left_out: list[Reason] = []

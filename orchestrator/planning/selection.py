@@ -88,5 +88,6 @@ def _axis_choices(axis: Axis, sweep: Sweep) -> list[str]:
     if isinstance(axis.values, Choice):
         plugins = sweep.plugin_classes() if axis.values.takes_plugins else {}
         return [name for name in (*axis.values.names, *plugins) if name != NATIVE]
-    numbers = (number for experiment in sweep.experiments.values() for number in experiment.asked()[axis.name] or ())
+    grids = (sweep.asked(experiment, dataset) for experiment in sweep.experiments for dataset in sweep.datasets)
+    numbers = (number for grid in grids for number in grid[axis.name] or ())
     return list(dict.fromkeys(option_word(axis.name, number) for number in numbers))

@@ -12,6 +12,7 @@ from orchestrator.report.claims import claims
 from orchestrator.report.document import Digits, Document, Point, Section
 from orchestrator.report.grid import grids
 from orchestrator.report.labels import PLACE, phrases, place_of
+from orchestrator.report.over_splits import over_splits
 from orchestrator.report.paper import paper_grids
 from orchestrator.report.tables import NOTES, grid_table, metric_groups
 from orchestrator.report.winners import winners
@@ -59,7 +60,8 @@ def select(scores: Sequence[Score], view: View) -> list[Score]:
 def compose(run: Run, planned: Sequence[Score], shown: Sequence[Score], view: View) -> Document:
     """Build the report on the `shown` scores. `planned` holds all of the run's scores, before filtering."""
     if view.against is None:
-        sections = [winners(shown, view.digits), claims(shown), _results(planned, shown, view), _choices(shown)]
+        sections = [winners(shown, view.digits), claims(shown), _results(planned, shown, view)]
+        sections += [over_splits(shown, view.digits), _choices(shown)]
     elif isinstance(view.against, Run):
         sections = against_run(shown, view.against, view.metrics, view.digits)
     else:
@@ -77,7 +79,9 @@ def _results(planned: Sequence[Score], shown: Sequence[Score], view: View) -> Se
         if any(score.identity not in covered for score in grid.scores):
             chosen += [(grid, metrics) for metrics in metric_groups(grid.scores, view.metrics)]
     notes = [note for metric, note in NOTES.items() if any(metric in metrics for _, metrics in chosen)]
-    if any(s.seeds for s in shown):
+    if any(score.splits for score in shown):
+        notes.append("A number with ± is the mean over the repeated splits, with its standard deviation.")
+    if any(score.seeds and not score.splits for score in shown):
         notes.append("A few-shot number is the mean over seeds, with its standard deviation.")
     for name, entry in METHODS.items():
         tabled = {metric for grid, metrics in chosen if name in grid.methods for metric in metrics}
@@ -89,14 +93,19 @@ def _choices(scores: Sequence[Score]) -> Section:
     """Return the section that lists the settings that were chosen on validation data."""
     points = []
     for place, members in grouped(distinct(scores), PLACE).items():
-        lines = [
-            f"{name}: {', '.join(setting_words(*choice) for choice in score.chosen.items())}"
-            for score, name in phrases(members).items()
-            if score.chosen
-        ]
+        lines = [f"{name}: {words}" for score, name in phrases(members).items() if (words := _chosen_words(score))]
         if lines:
             points.append(Point(place_of(*place), lines))
     return Section("Chosen without the test images", points)
+
+
+def _chosen_words(score: Score) -> str:
+    """Name the values that were chosen for a score. With repeated splits, each split's value is given in turn."""
+    chosen = [split.chosen for split in score.splits.values()] or [score.chosen]
+    return ", ".join(
+        " / ".join([setting_words(name, first), *(f"{own[name]:g}" for own in chosen[1:] if name in own)])
+        for name, first in chosen[0].items()
+    )
 
 
 def _problems(run: Run) -> Section:

@@ -18,7 +18,7 @@ LEGEND = {
     "tied": "among the best there, of which none is clearly ahead",
     "differs": "a clear difference",
 }
-CLEARLY = "Clearly means that the 95% bootstrap interval of the difference excludes 0."
+CLEARLY = "Clearly means that the 95% interval of the difference excludes 0."
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ TITLES = {
 _TASKS = {3: "robustness", 5: "analysis"}
 _SETTINGS = ("geometry", "weighting", "whitening", "method")
 _WEIGHTS = ("encoder", "name", "pretrained", "checkpoint", "pooling", "projection", "text_pretrained")
+_OTHER_DATA = ("resplit", "train_from", "min_per_pair", "max_per_pair", "where")  # a dataset's keys that change it
 
 Key = tuple[Any, ...]  # identifies a result in the paper: its task, dataset and model, then its `_SETTINGS`
 
@@ -79,6 +80,8 @@ def key_of(score: Score) -> Key | None:
     spec = score.spec
     local = ":" in spec["encoder"] or any(str(spec.get(key)).startswith("/") for key in (*_WEIGHTS, "path"))
     if is_beyond(score) or score["world"] == "closed" or score["tuned"]:
+        return None
+    if any(score.run.record["sweep"]["datasets"][score["dataset"]].get(key) for key in _OTHER_DATA):
         return None
     if any(score[name] not in (None, AXES[name].default_in(score.about)) for name in TUNABLE):
         return None

@@ -6,6 +6,8 @@ from orchestrator.report.document import Digits, Point, Section
 from orchestrator.report.labels import PLACE, phrases, place_of
 from orchestrator.runs.scores import Score, leaders
 
+_INTERVALS = {False: "bootstrap intervals over test images", True: "intervals over the repeated splits"}
+
 
 def winners(scores: Sequence[Score], digits: Digits) -> Section:
     """Return the section that names the best score of each dataset, task and world."""
@@ -13,7 +15,8 @@ def winners(scores: Sequence[Score], digits: Digits) -> Section:
     for place, order in leaders(scores, PLACE).items():
         names = phrases(order)
         points.append(Point(f"{place_of(*place)}: {names[order[0]]}", list(_details(order, names, digits))))
-    note = "Brackets are 95% bootstrap intervals over test images. The best of many is a little optimistic."
+    kinds = dict.fromkeys(_INTERVALS[len(score.test_images) > 1] for score in scores)
+    note = f"Brackets are 95% {', or '.join(kinds)}. The best of many is a little optimistic."
     return Section("What won", points, notes=[note], summary=True)
 
 

@@ -81,30 +81,41 @@ class Run:
     metrics: pl.DataFrame
 
     def table(self, name: str) -> pl.DataFrame:
-        """Read one of `TABLES`, or `pictures`. Return an empty table if the file is missing or damaged."""
+        """Read one of `TABLES`, `groups` or `pictures`. Return an empty table if the file is missing or damaged."""
+        if name == "groups":
+            from orchestrator.runs.groups import read_groups
+
+            return read_groups(self)
         if (schema := (known := TABLES | {"pictures": PICTURES}).get(name)) is None:
-            raise InputError(f"a run has no table {name!r}. {suggest(name, known)}")
+            raise InputError(f"a run has no table {name!r}. {suggest(name, [*known, 'groups'])}")
         try:
             return _read_table(self.folder / f"{name}.parquet", schema)
         except (OSError, pl.exceptions.PolarsError):
             return pl.DataFrame(schema=schema)
 
-    def data(self, model: str, dataset: str) -> dict[str, Any]:
-        """Return the record's description of a dataset as one model used it, or an empty dict if there is none."""
-        return next((d for d in self.record.get("data", ()) if (d["model"], d["dataset"]) == (model, dataset)), {})
+    def data(self, model: str, dataset: str, split_seed: int | None = None) -> dict[str, Any]:
+        """Return the record's description of a dataset as one model used it, or an empty dict if there is none.
+
+        `split_seed` chooses one of the dataset's repeated splits. By default, the first is described.
+        """
+        entry = next((d for d in self.record.get("data", ()) if (d["model"], d["dataset"]) == (model, dataset)), {})
+        return entry if split_seed is None else entry.get("splits", {}).get(str(split_seed), {})
 
     def outcome(self, file: str | None, name: str) -> NDArray[Any] | None:
         """Return the array `name` from a `file` listed in the table `outcomes`, or None if it cannot be read."""
         return read_outcome(self.folder / OUTCOMES_FOLDER / file_name(file), name) if file else None
 
-    def test_images(self, model: str, dataset: str) -> tuple[pl.DataFrame, list[str], list[str]] | None:
+    def test_images(
+        self, model: str, dataset: str, split_seed: int | None = None
+    ) -> tuple[pl.DataFrame, list[str], list[str]] | None:
         """Return the test images' labels and the lists of attribute and object names, or None if they cannot be read.
 
         The table has one row per test image, in the order of the outcome arrays. The names are in the order of the
         indices that those arrays use.
         """
         try:
-            content = (self.folder / LABELS_FOLDER / file_name(self.data(model, dataset)["labels"])).read_bytes()
+            name = self.data(model, dataset, split_seed)["labels"]
+            content = (self.folder / LABELS_FOLDER / file_name(name)).read_bytes()
             attrs, objs = json.loads(pl.read_parquet_metadata(content)[CONCEPTS])
             return pl.read_parquet(content), attrs, objs
         except (OSError, KeyError, pl.exceptions.PolarsError):
@@ -112,7 +123,8 @@ class Run:
 
     def prune(self) -> None:
         """Delete the files of outcomes and labels that orch wrote and that the run no longer refers to."""
-        named = {*self.table("outcomes")["file"], *(entry["labels"] for entry in self.record["data"])}
+        splits = (split for entry in self.record["data"] for split in (entry, *entry.get("splits", {}).values()))
+        named = {*self.table("outcomes")["file"], *(split["labels"] for split in splits)}
         for path in lasting_files(self.folder):
             if path.name not in named and (is_marked(path) or path.name == outcomes_name(path.read_bytes())):
                 path.unlink(missing_ok=True)

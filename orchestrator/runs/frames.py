@@ -10,8 +10,8 @@ import numpy as np
 import polars as pl
 
 from orchestrator.runs.folder import CONCEPTS, KEY, NUMBERS, RUN_VERSION, SCHEMA, TABLES, VERSION_MARK
-from tasks.datasets.base import Manifest
-from tasks.datasets.labels import SPLITS
+from tasks.datasets.labels import NO_SPLIT, SPLITS
+from tasks.datasets.manifest import Manifest
 from tasks.metrics import Columns, Result
 
 # The column values that describe an evaluation, and the evaluation's result.
@@ -54,8 +54,12 @@ def results_of(metrics: pl.DataFrame, tables: Mapping[str, pl.DataFrame]) -> dic
 
 
 def split_frame(manifest: Manifest) -> pl.DataFrame:
-    """Return a dataset's labels in the `table` dataset format, with the columns image, attr, obj and split."""
-    labels, (attrs, objs) = manifest.labels, np.divmod(manifest.labels.pairs, manifest.labels.shape[1])
+    """Return a dataset's labels in the `table` dataset format, with the columns image, attr, obj and split.
+
+    Images that are in no split are left out.
+    """
+    manifest = manifest.select(np.flatnonzero(manifest.labels.splits != NO_SPLIT).tolist())
+    labels, (attrs, objs) = manifest.labels, manifest.labels.concept_numbers()
     columns = {"attr": (labels.attrs, attrs), "obj": (labels.objs, objs), "split": (SPLITS, labels.splits)}
     named = {name: pl.Series(list(map(storable, names))).gather(numbers) for name, (names, numbers) in columns.items()}
     return pl.DataFrame({"image": list(map(storable, manifest.images))} | named)

@@ -11,7 +11,7 @@ from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import Subject
 from orchestrator.runs.folder import PICTURES, Run
 from orchestrator.runs.frames import parquet, storable
-from orchestrator.runs.scores import leaders, scores_of
+from orchestrator.runs.scores import first_splits, leaders, scores_of
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
 from tasks.atomic import write_file
@@ -33,7 +33,7 @@ def save_pictures(run: Run, sources: Mapping[Subject, Source], cache: Cache) -> 
     rows = [row for dataset in datasets.values() for row in _samples(dataset, cache)]
     earlier = run.table("pictures")
     rows += earlier.filter(pl.col("outcomes").is_null(), ~pl.col("dataset").is_in(list(datasets))).to_dicts()
-    best = leaders((score for score in scores_of(run) if score.outcomes), ("model", "dataset", "task"))
+    best = leaders((score for score in first_splits(scores_of(run)) if score.outcomes), ("model", "dataset", "task"))
     for (model, name, task), file in {key: ranked[0].outcomes for key, ranked in best.items()}.items():
         if source := sources.get((model, name)):
             rows += _mistakes(run, file, task, source.dataset, cache)

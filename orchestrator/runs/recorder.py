@@ -83,7 +83,7 @@ class Recorder:
         self._due, self._versions = 0.0, versions()
         self._unsaved_splits = self._splits = split_files(sources)
         require_own(folder, self._splits)
-        datasets = dict.fromkeys(source.dataset for source in sources.values())
+        datasets = dict.fromkeys(each for source in sources.values() for each in source.dataset.each_split().values())
         self._labels = {
             f"{LABELS_FOLDER}/{each.description['labels']}": labels_file(each.manifest) for each in datasets
         }
@@ -173,7 +173,7 @@ class Recorder:
 
         The second hash is empty if this run has no source for the subject.
         """
-        specs = [self._sweep.models[subject[0]], self._sweep.datasets[subject[1]]]
+        specs = [self._sweep.models[subject[0]], *self._sweep.datasets_behind(subject[1]).values()]
         vectors = digest_of([SHARED_FORMULA_VERSION, self._sources[subject].key]) if subject in self._sources else ""
         return [digest_of([spec.model_dump(mode="json", exclude_defaults=True) for spec in specs]), vectors]
 

@@ -9,6 +9,7 @@ import numpy as np
 from orchestrator.runs.folder import KEY, NUMBERS, Run
 from tasks.metrics.bootstrap import Floats, interval
 from tasks.metrics.outcomes import DRAWS_PREFIX
+from tasks.metrics.repeated_splits import interval_over_splits
 from tasks.study.axes import REPEATS
 from tasks.study.tasks import TASKS, TaskEntry
 
@@ -45,8 +46,9 @@ class Score:
         metrics: The estimate of each metric, or None for an undefined metric. Empty if there is no result.
         used: The numeric settings that were used, including any that were chosen on validation data.
         outcomes: The name of the file that holds the per-image outcomes and the bootstrap draws.
-        seeds: If this score is a mean over few-shot seeds, the score of each seed.
-        spread: Each metric's standard deviation over `seeds`.
+        seeds: If this score is a mean over few-shot seeds or over splits, every score that went into it.
+        splits: If it is a mean over repeated splits, each split's score by its seed.
+        spread: Each metric's standard deviation over `splits`, or else over `seeds`.
     """
 
     run: Run
@@ -55,6 +57,7 @@ class Score:
     used: dict[str, float] = field(default_factory=dict)
     outcomes: str | None = None
     seeds: Sequence["Score"] = ()
+    splits: Mapping[int, "Score"] = field(default_factory=dict)
     spread: dict[str, float] = field(default_factory=dict)
     _draws: dict[str, Floats | None] = field(default_factory=dict)
 
@@ -99,7 +102,18 @@ class Score:
     @property
     def data(self) -> Mapping[str, Any]:
         """The description of the score's dataset in `run.json`."""
-        return self.run.data(self["model"], self["dataset"])
+        return self.run.data(self["model"], self["dataset"], self["split_seed"])
+
+    @property
+    def test_images(self) -> frozenset[str | None]:
+        """The hash of the test images of each of the score's splits."""
+        return frozenset(split.data.get("test_images") for split in self.splits.values() or [self])
+
+    @property
+    def test_ratio(self) -> float:
+        """The mean ratio of test to training images in the score's splits."""
+        counts = [split.data.get("images", {"test": 1, "train": 1}) for split in self.splits.values() or [self]]
+        return float(np.mean([own["test"] / own["train"] for own in counts]))
 
     def key(self, names: Iterable[str]) -> tuple[Any, ...]:
         """Return the named values of `about` as a hashable tuple."""
@@ -118,19 +132,32 @@ class Score:
     def minus(self, other: "Score", metric: str) -> Estimate | None:
         """Return this score's metric minus `other`'s, or None if either lacks the metric.
 
-        The difference has a paired bootstrap interval if both scores have draws from the same test images.
+        The difference has a paired interval if both scores are of the same test images: over the splits if those test
+        on different images, and otherwise from the bootstrap draws.
         """
         if not (ours := self.metrics.get(metric)) or not (theirs := other.metrics.get(metric)):
             return None
-        images = {score.data.get("test_images") for score in (self, other)}
-        first, second, value = self.draws(metric), other.draws(metric), ours.value - theirs.value
-        if len(images) > 1 or first is None or second is None:
+        value = ours.value - theirs.value
+        if self.test_images != other.test_images:
+            return Estimate(value)
+        if len(self.test_images) > 1:
+            leads = self.leads_by_split(other, metric)
+            return Estimate(value, *interval_over_splits(leads, self.test_ratio)) if leads else Estimate(value)
+        if (first := self.draws(metric)) is None or (second := other.draws(metric)) is None:
             return Estimate(value)
         return Estimate(value, *interval(value, first - second) or ())
 
+    def leads_by_split(self, other: "Score", metric: str) -> list[float]:
+        """Return this score's metric minus `other`'s on each split, or nothing unless both have it on the same ones."""
+        if self.splits.keys() != other.splits.keys():
+            return []
+        found = [(own.metrics.get(metric), other.splits[seed].metrics.get(metric)) for seed, own in self.splits.items()]
+        leads = [ours.value - theirs.value for ours, theirs in found if ours and theirs]
+        return leads if len(leads) == len(found) else []
+
 
 def scores_of(run: Run) -> list[Score]:
-    """Return every score of a run's plan, in the sweep file's order. Few-shot seeds are averaged into one score."""
+    """Return every score of a run's plan, in the sweep file's order. Seeds and splits are averaged into one score."""
     scores = {
         (cell["experiment"], cell["cell"], world, method): Score(run, cell | {"method": method, "world": world})
         for cell in run.record["cells"]
@@ -151,25 +178,51 @@ def scores_of(run: Run) -> list[Score]:
         if scores
         else {}
     )
-    return [_averaged(group) if len(group) > 1 else group[0] for group in groups.values()]
+    return [_over_splits(group) for group in groups.values()]
 
 
-def _averaged(seeds: Sequence[Score]) -> Score:
-    """Return the mean score over seeds. It has no metrics until every seed has a result.
+def first_splits(scores: Iterable[Score]) -> list[Score]:
+    """Replace each mean over splits by the score of its first split, for what can show only one set of test images."""
+    return [next(iter(score.splits.values()), score) for score in scores]
 
-    Its bootstrap draws are the element-wise means of the seeds' draws.
+
+def _over_splits(scores: Sequence[Score]) -> Score:
+    """Average the scores of one setting: over few-shot seeds within each split, and then over the splits."""
+    splits = {seed: _averaged(own, "seed") for (seed,), own in grouped(scores, ["split_seed"]).items()}
+    return _averaged(list(splits.values()), "split_seed")
+
+
+def _averaged(parts: Sequence[Score], axis: str) -> Score:
+    """Return the mean of scores that differ in the seed `axis`. It has no metrics until every part has a result.
+
+    Parts that share their test images give it the element-wise means of their bootstrap draws.
     """
-    first, status = seeds[0], "failed" if any(score.state == "failed" for score in seeds) else "pending"
-    about = {**first.about, **dict.fromkeys(REPEATS), "cell": f"{first['cell']}+{len(seeds) - 1}", "status": status}
-    mean = Score(first.run, about, seeds=seeds)
+    if len(parts) == 1:
+        return parts[0]
+    seeds = [seed for part in parts for seed in part.seeds or [part]]
+    status = "failed" if any(score.state == "failed" for score in seeds) else "pending"
+    about = {**parts[0].about, axis: None, "cell": f"{seeds[0]['cell']}+{len(seeds) - 1}", "status": status}
+    splits = {part[axis]: part for part in parts} if axis == "split_seed" else {}
+    mean = Score(parts[0].run, about, seeds=seeds, splits=splits)
     # Seeds that were computed under different `top_k` have only some metrics in common.
-    for metric in (name for name in first.metrics if all(name in score.metrics for score in seeds)):
+    for metric in (name for name in parts[0].metrics if all(name in score.metrics for score in parts)):
         mean.metrics[metric] = None
-        if len(values := [found.value for score in seeds if (found := score.metrics[metric])]) == len(seeds):
-            value, draws = float(np.mean(values)), mean.draws(metric)
-            mean.metrics[metric] = Estimate(value, *(draws is not None and interval(value, draws)) or ())
+        if len(values := [found.value for score in parts if (found := score.metrics[metric])]) == len(parts):
+            mean.metrics[metric] = _mean_estimate(mean, metric, values)
             mean.spread[metric] = float(np.std(values, ddof=1))
     return mean
+
+
+def _mean_estimate(mean: Score, metric: str, values: Sequence[float]) -> Estimate:
+    """Return the mean of a metric's `values`, with the interval that suits the way in which they were repeated."""
+    value = float(np.mean(values))
+    if mean.is_statistic:
+        return Estimate(value)
+    if len(mean.test_images) > 1:
+        low, high = interval_over_splits(values, mean.test_ratio)
+        return Estimate(value, max(low, min(value, 0.0)), min(high, 100.0))
+    draws = mean.draws(metric)
+    return Estimate(value, *(draws is not None and interval(value, draws)) or ())
 
 
 def grouped(scores: Iterable[Score], names: Sequence[str]) -> dict[tuple[Any, ...], list[Score]]:

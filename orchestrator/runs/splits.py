@@ -18,10 +18,12 @@ def split_files(sources: Mapping[Subject, Source]) -> dict[str, pl.DataFrame]:
     If a model skips different images than the dataset's first model does, its split differs and gets a file of its own.
     """
     files, firsts = {}, dict[str, Dataset]()
-    for (model, name), source in sources.items():
-        if (dataset := source.dataset).manifest.made_split:
-            first = firsts.setdefault(name, dataset)
+    for model, dataset in ((subject[0], part) for subject, own in sources.items() for part in own.dataset.originals()):
+        if dataset.manifest.made_split:
+            first = firsts.setdefault(name := dataset.name, dataset)
             stem = name if dataset.skipped.keys() == first.skipped.keys() else f"{name} for {model}"
-            if (path := f"{SPLITS_FOLDER}/{file_name(stem)}.parquet") not in files:
-                files[path] = split_frame(dataset.manifest)
+            for seed, repeat in dataset.each_split().items():
+                path = f"{SPLITS_FOLDER}/{file_name(stem if seed is None else f'{stem}-seed{seed}')}.parquet"
+                if path not in files:
+                    files[path] = split_frame(repeat.manifest)
     return files

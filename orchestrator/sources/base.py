@@ -11,14 +11,17 @@ from orchestrator.cache.keys import digest_of
 from orchestrator.planning.plan import Cell, WorkUnit
 from orchestrator.sources.dataset import Dataset
 from tasks.datasets.labels import PromptKind, Split
-from tasks.embeddings import Embeddings, Texts, TextTable, prompts_needed
+from tasks.embeddings import Embeddings, Texts, TextTable, ensemble_mean, prompts_needed
 from tasks.encoders.base import Traits
 from tasks.plugins import Code
 from tasks.study.settings import Evaluation, is_zero_shot
 from tasks.study.versions import SHARED_FORMULA_VERSION, changed_formulas
 
-# For each kind of prompt, the indices of the pairs or concepts that are needed, and the prompts that name them.
+# For each kind of prompt, the indices of the pairs or concepts that are needed, and the prompts that name them. With
+# several templates, all prompts of the first are followed by all those of the second, and so on.
 Wording = dict[PromptKind, tuple[NDArray[np.int64], list[str]]]
+
+_PROMPTS_AT_ONCE = 100_000
 
 
 class Source(ABC):
@@ -29,9 +32,13 @@ class Source(ABC):
         self.code: Mapping[str, Code] = {}  # the method and weighting plug-ins, by `module:Class`
 
     @property
-    @abstractmethod
     def key(self) -> str:
         """The hash of everything that determines the vectors and their labels."""
+        return self.key_with(self.dataset.labels_key)
+
+    @abstractmethod
+    def key_with(self, labels_key: str) -> str:
+        """Return the hash of everything that determines the vectors, and of the labels that have this hash."""
 
     @abstractmethod
     def embeddings(self) -> Embeddings:
@@ -60,7 +67,10 @@ class Source(ABC):
     def result_key(self, cell: Cell, evaluation: Evaluation, split: Split = "test") -> str:
         """Return the cache key of an evaluation's result on a split: a hash of everything that determines it."""
         others = self.dependencies(WorkUnit(cell, (evaluation,)))
-        return digest_of([SHARED_FORMULA_VERSION, self.key, cell.definition, evaluation.definition, split, others])
+        # The split itself is hashed in place of its seed, so `seed: 0` and `seed: [0, 1]` share results.
+        data = self.key_with(self.dataset.at(cell.split_seed).labels_key)
+        settings = {name: value for name, value in cell.definition.items() if name != "split_seed"}
+        return digest_of([SHARED_FORMULA_VERSION, data, settings, evaluation.definition, split, others])
 
     def dependencies(self, unit: WorkUnit) -> list[str]:
         """List what a work unit's results depend on besides its settings and `key`, such as plug-in code."""
@@ -75,15 +85,22 @@ class Source(ABC):
         """Return the prompts that a work unit needs, by kind, with the indices of their pairs or concepts."""
         if (prompts := unit.cell.prompts) is None:
             return {}
-        labels = self.dataset.labels
+        labels = self.dataset.at(unit.cell.split_seed).labels
         needed = prompts_needed(labels, [(unit.cell.settings, evaluation) for evaluation in unit.evaluations])
         return {kind: (numbers, prompts.fill(kind, labels, numbers.tolist())) for kind, numbers in needed.items()}
 
     def tables(self, unit: WorkUnit) -> Texts:
         """Return the vectors of the prompts that a work unit needs, as one table per kind of prompt."""
-        return {
-            kind: TextTable(numbers, self.texts(prompts)) for kind, (numbers, prompts) in self.wording(unit).items()
-        }
+        return {kind: self.table(numbers, prompts) for kind, (numbers, prompts) in self.wording(unit).items()}
+
+    def table(self, numbers: NDArray[np.int64], prompts: Sequence[str]) -> TextTable:
+        """Return the vectors for one entry of a `Wording`. Those of several templates are averaged."""
+        if len(prompts) == len(numbers):
+            return TextTable(numbers, self.texts(prompts))
+        step = len(numbers) * max(_PROMPTS_AT_ONCE // len(numbers), 1)
+        blocks = (self.texts(prompts[start : start + step]) for start in range(0, len(prompts), step))
+        templates = (each for block in blocks for each in block.reshape(-1, len(numbers), block.shape[1]))
+        return TextTable(numbers, ensemble_mean(templates))
 
     def prompts(self, units: Iterable[WorkUnit]) -> list[str]:
         """Return the distinct prompts that the work units need, in sorted order."""

@@ -3,47 +3,90 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from orchestrator.cache.files import MOST_IMAGE_BYTES
 from orchestrator.cache.keys import digest_bytes, digest_of
-from tasks.datasets.base import Manifest
-from tasks.datasets.labels import SPLITS
+from tasks.datasets.labels import SPLITS, Split
+from tasks.datasets.manifest import Manifest
 from tasks.datasets.published import differing_counts
+from tasks.datasets.spec import require_splits
 from tasks.errors import InputError, counted, first_few
+
+_NEEDED: tuple[Split, ...] = ("train", "test")
 
 
 class Dataset:
     """A named dataset, whose `manifest` lists its images and their labels.
 
-    `skipped` maps the name of each image that is left out of the manifest to the reason.
+    Args:
+        name: The dataset's name in the sweep.
+        manifest: All its images.
+        skipped: The reason for leaving out each image that cannot be used, by name.
+        contents: The hash of each image's content, by name, as far as it is known.
     """
 
-    def __init__(self, name: str, manifest: Manifest, skipped: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        manifest: Manifest,
+        skipped: Mapping[str, str] | None = None,
+        contents: Mapping[str, str] | None = None,
+    ) -> None:
         self.name, self.skipped = name, dict(skipped or {})
-        if self.skipped:
-            manifest = manifest.without(self.skipped)
-            if not len(manifest.labels.rows("train")) or not len(manifest.labels.rows("test")):
-                raise InputError(
-                    f"dataset {name!r}: skipping its bad images leaves none for training or none for testing. "
-                    f"Is its path right?{listed(self.skipped)}"
-                )
-        self.manifest, self.labels = manifest, manifest.labels
+        self.manifest = manifest.usable(self.skipped, contents or {})
+        self.labels = self.manifest.labels
+        self._repeats: dict[int, Dataset] = {}
+        if self.manifest is manifest:
+            return
+        try:
+            require_splits(self.manifest, [split for split in _NEEDED if len(manifest.labels.rows(split))])
+        except InputError as error:
+            if not self.skipped:
+                raise InputError(f"{error} Identical files count as one.") from None
+            raise InputError(
+                f"dataset {name!r}: skipping its bad images leaves none for training or none for testing. "
+                f"Is its path right?{listed(self.skipped)}"
+            ) from None
+
+    def at(self, split_seed: int | None) -> "Dataset":
+        """Return the labels and descriptions of one of the repeated splits, or of the dataset itself for None."""
+        if split_seed is None:
+            return self
+        if split_seed not in self._repeats:
+            manifest = replace(self.manifest, labels=self.labels.at_seed(split_seed))
+            self._repeats[split_seed] = Dataset(self.name, manifest)
+        return self._repeats[split_seed]
+
+    def originals(self) -> list["Dataset"]:
+        """Return the datasets whose files hold the images. That is only this one, unless it has `train_from`."""
+        return [self]
+
+    def each_split(self) -> dict[int | None, "Dataset"]:
+        """Return each of the repeated splits by its seed or, if there is only one split, the dataset under None."""
+        seeds: list[int | None] = [*self.labels.repeats] or [None]
+        return {seed: self.at(seed) for seed in seeds}
 
     @cached_property
     def labels_key(self) -> str:
         """The hash of the labels and splits."""
+        if self.labels.repeats:
+            return digest_of([[seed, self.at(seed).labels_key] for seed in self.labels.repeats])
         numbers = self.labels.pairs.astype("<i8").tobytes() + self.labels.splits.tobytes()
         return digest_of([self.labels.attrs, self.labels.objs, digest_bytes(numbers)])
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        """The dataset's entry in a run's record.
+        """The dataset's entry in a run's record. With repeated splits, it describes the first, and all under `splits`.
 
         Two results can be compared image by image if their `test_images` hashes are equal.
         """
+        if self.labels.repeats:
+            splits = {str(seed): self.at(seed).description for seed in self.labels.repeats}
+            return next(iter(splits.values())) | {"splits": splits}
         tested = digest_of([self.manifest.images[row] for row in self.labels.rows("test")])[:24]
         return {
             "benchmark": self.manifest.benchmark,
@@ -67,7 +110,7 @@ class Dataset:
         return self._find_warnings()
 
     def _find_warnings(self) -> list[str]:
-        found = [*self.manifest.warnings]
+        found = [*self.manifest.warnings, *self.manifest.split_notes]
         if difference := differing_counts(self.manifest):
             found.append(f"dataset {self.name!r}: {difference}")
         if self.skipped:

@@ -25,6 +25,8 @@ def diagnose(source: Source, units: Sequence[WorkUnit], cache: Cache) -> list[st
             return []
         known = {"width": vectors.shape[1], "sameness": sameness_warning(vectors, names, source.image_identities())}
         cache.write_note(key, known)
-    whitenings = (whitening_warning(unit.cell.settings, source.dataset.labels, known["width"]) for unit in units)
+    # Repeated splits are of nearly one size, so the first speaks for all.
+    cells = (unit.cell.settings.replace(split_seed=None) for unit in units)
+    whitenings = (whitening_warning(settings, source.dataset.labels, known["width"]) for settings in cells)
     found = dict.fromkeys(filter(None, [known["sameness"], *whitenings]))
     return [f"{'/'.join(units[0].cell.subject)}: {warning}" for warning in found]

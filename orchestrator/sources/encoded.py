@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -66,11 +65,13 @@ class EncodedSource(Source):
         self._generation = self._first_generation = cache.generation(self._weights_key)
         self._preprocess_key = digest_of(spec.preprocess.changes())[:16]
         self._capitals: dict[str, bool] = {}
+        self._data_keys: dict[str, str] = {}
         self.mode = spec.modes()[0]
 
-    @property
-    def key(self) -> str:
-        return digest_of([self._model_key, self._preprocess_key, self.mode, self._data_key])
+    def key_with(self, labels_key: str) -> str:
+        if labels_key not in self._data_keys:
+            self._data_keys[labels_key] = digest_of([self.contents, labels_key])
+        return digest_of([self._model_key, self._preprocess_key, self.mode, self._data_keys[labels_key]])
 
     @property
     def is_renewed(self) -> bool:
@@ -196,7 +197,3 @@ class EncodedSource(Source):
     @property
     def _model_key(self) -> str:
         return digest_of([self._weights_key, self._generation]) if self._generation else self._weights_key
-
-    @cached_property
-    def _data_key(self) -> str:
-        return digest_of([self.contents, self.dataset.labels_key])

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from orchestrator import events
 from orchestrator.cache.files import Check, FileFacts, FileIndex
 from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache
+from orchestrator.cache.unpacked import unpack
 from orchestrator.sources.dataset import Dataset, listed
-from tasks.datasets.base import DrawnImages
-from tasks.datasets.labels import SPLITS
+from tasks.datasets.labels import NO_SPLIT, SPLITS
+from tasks.datasets.manifest import DrawnImages
 from tasks.errors import InputError, MissingInputError, counted, first_few
 from tasks.images.rendering import Quirk, Rendering
 
@@ -17,12 +20,19 @@ SKIP_ADVICE = "Restore them, or set `skip_bad_images: true` to go on without the
 
 
 class ImageSet(Dataset):
-    """A dataset whose images have been hashed and checked. `contents` holds each usable image's content hash."""
+    """A dataset whose images have been hashed and checked.
+
+    Attributes:
+        contents: Each usable image's content hash.
+        quirks: The ways in which each usable image, as displayed, differs from its stored pixels.
+    """
+
+    _against_leaks = "`resplit: true` keeps identical files on one side"
 
     def __init__(self, whole: Dataset, findings: Sequence[FileFacts], index: FileIndex | None = None) -> None:
-        super().__init__(whole.name, whole.manifest, _flaws(whole, findings))
+        super().__init__(whole.name, whole.manifest, _flaws(whole, findings), _contents(whole, findings))
         self.contents, self._index = [finding.digest for finding in findings if not finding.flaw], index
-        self._quirks = [finding.quirks for finding in findings if not finding.flaw]
+        self.quirks = [finding.quirks for finding in findings if not finding.flaw]
 
     def keys(self, rendering: Rendering) -> list[str]:
         """Return each image's key in the embedding cache.
@@ -33,7 +43,7 @@ class ImageSet(Dataset):
 
     def rendering_warnings(self, rendering: Rendering) -> list[str]:
         """Return a warning if any image has more than 8 bits per channel and uses little of that range."""
-        names = [name for name, own in zip(self.manifest.images, self._quirks, strict=True) if Quirk.STRETCHED in own]
+        names = [name for name, own in zip(self.manifest.images, self.quirks, strict=True) if Quirk.STRETCHED in own]
         effect = (
             "`as_stored` leaves them nearly black or flat"
             if rendering.as_stored
@@ -73,22 +83,29 @@ class ImageSet(Dataset):
             )
 
     def _key(self, row: int, rendering: Rendering) -> str:
-        effect = rendering.effect_on(self._quirks[row])
+        effect = rendering.effect_on(self.quirks[row])
         return digest_of([self.contents[row], effect]) if effect else self.contents[row]
 
     def _find_warnings(self) -> list[str]:
-        if not (copies := self._copies()):
+        if not (twins := self._twins()):
             return super()._find_warnings()
-        about = f"dataset {self.name!r}: {counted(len(copies), 'image')} with the same content as another"
-        return [*super()._find_warnings(), f"{about}; each counts:{first_few(copies)}"]
+        names, splits = self.manifest.images, self.labels.splits
+        copies = [" = ".join(f"{names[row]} ({SPLITS[splits[row]]})" for row in rows) for rows in twins]
+        about = f"dataset {self.name!r}: {counted(len(copies), 'image')} with the same content as another; each counts"
+        if leaks := sum(splits[first] != splits[second] for first, second in twins):
+            about += (
+                f". For {leaks:,}, the copy is on another side of the split, which makes the results look too good. "
+                f"{self._against_leaks}"
+            )
+        return [*super()._find_warnings(), f"{about}:{first_few(copies)}"]
 
-    def _copies(self) -> list[str]:
-        """Describe each pair of paths with equal content. Pairs that span two splits come first."""
+    def _twins(self) -> list[tuple[int, int]]:
+        """Return the rows of each two paths with equal content. Those that span two splits come first."""
         names, splits = self.manifest.images, self.labels.splits
         first: dict[str, int] = {}
-        twins = [(first.setdefault(content, row), row) for row, content in enumerate(self.contents)]
-        twins = sorted((t for t in twins if names[t[0]] != names[t[1]]), key=lambda t: splits[t[0]] == splits[t[1]])
-        return [" = ".join(f"{names[row]} ({SPLITS[splits[row]]})" for row in rows) for rows in twins]
+        used = np.flatnonzero(splits != NO_SPLIT).tolist()
+        twins = [(first.setdefault(self.contents[row], row), row) for row in used]
+        return sorted((t for t in twins if names[t[0]] != names[t[1]]), key=lambda t: splits[t[0]] == splits[t[1]])
 
 
 def recall_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet | None:
@@ -120,6 +137,8 @@ def examine_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet:
     source, names = dataset.manifest.source, dataset.manifest.files
     if not isinstance(source, Path):
         return _synthetic_images(dataset, source)
+    if dataset.manifest.packed:
+        unpack(dataset.manifest.packed, source)
     index = cache.file_index(source)
     for check in (Check.IMAGE_PIXELS,) if skip else (Check.IMAGE_HEADER, Check.IMAGE_PIXELS):
         with events.progress(f"Checking {dataset.name}", len(names), "images", fleeting=True) as meter:
@@ -132,9 +151,32 @@ def examine_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet:
     )
 
 
+def hash_images(dataset: Dataset, cache: Cache, *, thorough: bool) -> dict[str, str]:
+    """Return the content hash of each image whose file is there, by name, if a split that orch makes needs them.
+
+    This serves models that read no image, so that they get the same split as those that do. Unless `thorough`, only
+    hashes that are already known are given.
+    """
+    source, names = dataset.manifest.source, dataset.manifest.files
+    if not dataset.manifest.made_split or not isinstance(source, Path):
+        return {}
+    if thorough and dataset.manifest.packed:
+        unpack(dataset.manifest.packed, source)
+    index = cache.file_index(source)
+    if not thorough:
+        return {} if index.is_empty else _contents(dataset, index.recall(names, Check.NONE))
+    with events.progress(f"Checking {dataset.name}", len(names), "images", fleeting=True) as meter:
+        return _contents(dataset, index.examine(names, Check.NONE, meter.advance))
+
+
 def _synthetic_images(dataset: Dataset, source: DrawnImages) -> ImageSet:
     return ImageSet(dataset, [FileFacts(digest_of(source.recipe(name))) for name in dataset.manifest.images])
 
 
 def _flaws(dataset: Dataset, findings: Sequence[FileFacts]) -> dict[str, str]:
     return {name: found.flaw for name, found in zip(dataset.manifest.images, findings, strict=True) if found.flaw}
+
+
+def _contents(dataset: Dataset, findings: Sequence[FileFacts | None]) -> dict[str, str]:
+    pairs = zip(dataset.manifest.images, findings, strict=True)
+    return {name: found.digest for name, found in pairs if found and not found.flaw}

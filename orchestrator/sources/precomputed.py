@@ -1,7 +1,6 @@
-"""The source for a `precomputed` model, whose vectors come from a user's `.npz` file."""
+"""The source for a `precomputed` model, whose vectors come from a user's file."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,41 +11,69 @@ from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
+from orchestrator.sources.joined import Joined
 from tasks.embeddings import Embeddings
+from tasks.encoders.embedding_file import EmbeddingFile
 from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.errors import InputError
 
 
 class PrecomputedSource(Source):
-    """The embeddings of one dataset in a user's `.npz` file.
+    """The embeddings of one dataset in a user's file. A dataset with `train_from` may have them in two.
 
-    No image file is opened. With `skip`, images that have no vector in the file are left out.
+    `without` is `DatasetLoader.without`, which leaves out the images that have no vector if the sweep allows that.
     """
 
-    def __init__(self, spec: PrecomputedSpec, dataset: Dataset, cache: Cache, *, skip: bool) -> None:
+    def __init__(
+        self,
+        spec: PrecomputedSpec,
+        dataset: Dataset,
+        cache: Cache,
+        without: Callable[[Dataset, Callable[[], dict[str, str]]], Dataset],
+    ) -> None:
         traits, self._curvature = spec.describe(dataset.name)
         self.file, self._cache = spec.file_for(dataset.name), cache
-        if skip:
-            present, flaw = self.file.image_names(), f"has no embedding in {self.file.path}"
-            absent = [name for name in dataset.manifest.images if name not in present]
-            dataset = Dataset(dataset.name, dataset.manifest, dict.fromkeys(absent, flaw))
-        super().__init__(dataset, traits)
-        self._digest = cache.file_digest(self.file.path)
 
-    @cached_property
-    def key(self) -> str:
-        images = list(self.dataset.manifest.images)
-        return digest_of([self._digest, self.traits.geometry, self._curvature, images, self.dataset.labels_key])
+        def present(part: Dataset, file: EmbeddingFile) -> Dataset:
+            flaw = f"has no embedding in {file.path}"
+            return without(part, lambda: dict.fromkeys(file.lacking(part.manifest.images), flaw))
+
+        if isinstance(dataset, Joined) and not self._holds_both(dataset):
+            files = [spec.file_for(dataset.fitted.name), self.file]
+            self._require_compatible(spec, dataset, files[0])
+            dataset = Joined(present(dataset.fitted, files[0]), present(dataset.tested, files[1]))
+            names = [[part.manifest.images[row] for row in rows] for part, rows in dataset.parts]
+        elif isinstance(dataset, Joined):
+            dataset = present(Joined(*(without(part, dict) for part in dataset.originals())), self.file)
+            files, names = [self.file], [list(dataset.manifest.images)]
+        else:
+            dataset = present(dataset, self.file)
+            files, names = [self.file], [list(dataset.manifest.images)]
+        super().__init__(dataset, traits)
+        self._parts = list(zip(files, names, strict=True))
+        self._digests = self._current_digests()
+        self._keys: dict[str, str] = {}
+
+    def key_with(self, labels_key: str) -> str:
+        if labels_key not in self._keys:
+            images = list(self.dataset.manifest.images)
+            self._keys[labels_key] = digest_of(
+                [self._digests, self.traits.geometry, self._curvature, images, labels_key]
+            )
+        return self._keys[labels_key]
 
     def embeddings(self) -> Embeddings:
-        vectors = self._unchanged(self.file.images(self.dataset.manifest.images))
+        parts = [file.images(names) for file, names in self._parts]
+        if parts[0].shape[1] != parts[-1].shape[1]:
+            raise InputError(f"{self._parts[0][0].path} and {self.file.path}: their vectors are not equally wide.")
+        vectors = self._unchanged(parts[0] if len(parts) == 1 else np.concatenate(parts))
         return Embeddings(self.dataset.labels, vectors, self.traits.geometry, self._curvature)
 
     def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
         return self._unchanged(self.file.texts(prompts))
 
     def describe(self) -> dict[str, Any]:
-        return {"revision": f"sha256:{self._digest}", "geometry": self.traits.geometry, "curvature": self._curvature}
+        return {"revision": f"sha256:{self._digests}", "geometry": self.traits.geometry, "curvature": self._curvature}
 
     def check(self, units: Sequence[WorkUnit]) -> None:
         """Raise an `InputError` if a vector that the work units need is missing from the file or is unusable."""
@@ -57,8 +84,30 @@ class PrecomputedSource(Source):
                 "Save both from the model's shared space."
             )
 
+    def _holds_both(self, dataset: Joined) -> bool:
+        """Return whether the file names images of both joined datasets, as one that `orch embed` wrote does."""
+        return not self.file.image_names().isdisjoint(dataset.manifest.images[: len(dataset.parts[0][1])])
+
+    def _require_compatible(self, spec: PrecomputedSpec, dataset: Joined, fitted_file: EmbeddingFile) -> None:
+        """Raise an `InputError` unless the vectors of two joined datasets are of one space and can be told apart."""
+        fitted, tested = dataset.fitted.manifest, dataset.tested.manifest
+        (theirs, their_curvature), (ours, curvature) = map(spec.describe, (dataset.fitted.name, dataset.name))
+        if (theirs.geometry, their_curvature) != (ours.geometry, curvature):
+            raise InputError(f"{fitted_file.path} and {self.file.path}: their geometry or curvature differs.")
+        shared = set(fitted.images) & set(tested.images)
+        if shared and fitted_file.path == self.file.path and fitted.source != tested.source:
+            raise InputError(
+                f"{self.file.path}: {dataset.fitted.name!r} and {dataset.name!r} each have an image called "
+                f"{min(shared)!r}, so one file cannot serve both. Save one for each, with {{dataset}} in `path`."
+            )
+
+    def _current_digests(self) -> str:
+        return "+".join(self._cache.file_digest(file.path) for file, _ in self._parts)
+
     def _unchanged(self, vectors: NDArray[np.float32]) -> NDArray[np.float32]:
         """Return `vectors`, after checking that their file has not changed since it was hashed."""
-        if self._cache.file_digest(self.file.path) != self._digest:
-            raise InputError(f"{self.file.path} changed during the run. Run again.")
+        if self._current_digests() != self._digests:
+            raise InputError(
+                f"{' or '.join(str(file.path) for file, _ in self._parts)} changed during the run. Run again."
+            )
         return vectors

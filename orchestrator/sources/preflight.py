@@ -11,7 +11,7 @@ from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
 from orchestrator.sources.encoded import EncodedSource
-from orchestrator.sources.images import examine_images, recall_images
+from orchestrator.sources.loading import DatasetLoader
 from orchestrator.sources.precomputed import PrecomputedSource
 from orchestrator.sweepfile.schema import Sweep
 from tasks.encoders.base import EncoderSpec, Lookup, Traits
@@ -45,7 +45,7 @@ class Preflight:
         self.traits: dict[Subject, Traits] = {}
         self.sources: dict[Subject, Source] = {}
         self.problems: dict[Subject, list[Problem]] = {}
-        self._sweep, self._cache = sweep, cache
+        self._sweep, self._cache, self._loader = sweep, cache, DatasetLoader(sweep, cache)
         self._answers: dict[tuple[str, str], Any] = {}
         # A model or a dataset is checked only once, so the thorough subjects go first.
         for subject in dict.fromkeys([*thorough, *(s for name in sweep.experiments for s in sweep.subjects(name))]):
@@ -93,7 +93,7 @@ class Preflight:
         """Add a problem for each work unit that chooses a setting on `val` when that split lacks the images needed."""
         for subject, work in units.items():
             for unit in work if subject in self.sources else ():
-                labels, cell = self.sources[subject].dataset.labels, unit.cell
+                labels, cell = self.sources[subject].dataset.at(unit.cell.split_seed).labels, unit.cell
                 fixes = {
                     name: "delete it" for name, axis in AXES.items() if axis.needs_validation and cell.settings[name]
                 }
@@ -111,20 +111,19 @@ class Preflight:
         """Check a subject's labels, images, weights and plug-ins, and create its source if possible."""
         model, name = subject
         spec = self._sweep.models[model]
-        dataset = self._once(subject, "labels", name, lambda: Dataset(name, self._sweep.datasets[name].load()))
-        skip = self._sweep.skips_bad_images(name)
+        dataset = self._once(subject, "labels", name, lambda: self._loader.labels(name, thorough=thorough))
         source: Source | None = None
         if isinstance(spec, PrecomputedSpec):
             described = self._attempt(subject, lambda: spec.describe(name))
             self.traits[subject] = described[0] if described else spec.guess_traits()
             if dataset and described:
-                source = self._attempt(subject, lambda: PrecomputedSource(spec, dataset, self._cache, skip=skip))
+                without = partial(self._loader.without, thorough=thorough)
+                source = self._attempt(subject, lambda: PrecomputedSource(spec, dataset, self._cache, without))
         else:
             assert isinstance(spec, EncoderSpec)
             images = None
             if dataset:
-                find = examine_images if thorough else recall_images
-                images = self._once(subject, "images", name, lambda: find(dataset, self._cache, skip=skip))
+                images = self._once(subject, "images", name, lambda: self._loader.images(dataset, thorough=thorough))
             lookup = Lookup(self._cache.file_digest, self._cache.downloads, online=thorough)
             weights = self._once(subject, "weights", model, lambda: spec.identify(lookup))
             self.traits[subject] = weights.traits if weights else spec.guess_traits()

@@ -69,7 +69,9 @@ def _key_of(axis: Axis) -> Any:
     return listed if axis.default else listed | None, axis.default
 
 
-_AxisKeys = create_model("_AxisKeys", __base__=Spec, **{axis.sweep_key: _key_of(axis) for axis in AXES.values()})
+_AxisKeys = create_model(
+    "_AxisKeys", __base__=Spec, **{axis.sweep_key: _key_of(axis) for axis in AXES.values() if not axis.from_dataset}
+)
 
 
 class Experiment(_AxisKeys):  # type: ignore[misc,valid-type]  # its base is built at run time
@@ -88,8 +90,8 @@ class Experiment(_AxisKeys):  # type: ignore[misc,valid-type]  # its base is bui
     prompts: Prompts = Prompts()
 
     def asked(self) -> Asked:
-        """Return the values that the experiment lists for each axis, by the axis's name."""
-        return {name: getattr(self, axis.sweep_key) for name, axis in AXES.items()}
+        """Return the values that the experiment lists for each axis, by name. `Sweep.asked` adds a dataset's."""
+        return {name: None if axis.from_dataset else getattr(self, axis.sweep_key) for name, axis in AXES.items()}
 
     def usable_methods(self) -> list[str]:
         """Return the experiment's methods (by default the paper's), without any that its task cannot use."""

@@ -1,7 +1,8 @@
 """Loads a sweep file as a validated `Sweep`, or raises an error that says where the file is wrong."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -65,8 +66,8 @@ def validate(document: SweepDocument, folder: Path, code: Path | None = None) ->
     except ValidationError as error:
         problems = [_describe(document, details) for details in error.errors()[:_MOST_PROBLEMS]]
     else:
-        problems = list(islice(_unknown_names(document, sweep), _MOST_PROBLEMS))
-        if (count := _count_fits(sweep)) > MAX_CELLS:
+        problems = list(islice(chain(_unknown_names(document, sweep), _bad_transfers(document, sweep)), _MOST_PROBLEMS))
+        if not problems and (count := _count_fits(sweep)) > MAX_CELLS:
             problems.append(
                 f"{document.path}: this sweep has at least {count:,} cells and trials, and the limit is {MAX_CELLS:,}. "
                 "Its axes multiply: shorten some, or split the sweep."
@@ -79,9 +80,10 @@ def validate(document: SweepDocument, folder: Path, code: Path | None = None) ->
 def _count_fits(sweep: Sweep) -> int:
     """Estimate how many cells and trials a sweep has. Stop counting once the total exceeds `MAX_CELLS`."""
     count = 0
-    for experiment in sweep.experiments.values():
-        subjects = len(experiment.models or sweep.models) * len(experiment.datasets or sweep.datasets)
-        count += subjects * count_fits(experiment.asked(), experiment.evaluations())
+    for name, experiment in sweep.experiments.items():
+        grids = Counter(tuple(sweep.asked(name, dataset).items()) for dataset in experiment.datasets or sweep.datasets)
+        fits = sum(datasets * count_fits(dict(grid), experiment.evaluations()) for grid, datasets in grids.items())
+        count += len(experiment.models or sweep.models) * fits
         if count > MAX_CELLS:
             break
     return count
@@ -110,3 +112,19 @@ def _unknown_names(document: SweepDocument, sweep: Sweep) -> Iterator[str]:
                 if given not in getattr(sweep, key):
                     where = document.where(("experiments", name, key))
                     yield f"{where}: {given!r} is not one of the sweep's {key}. {suggest(given, getattr(sweep, key))}"
+
+
+def _bad_transfers(document: SweepDocument, sweep: Sweep) -> Iterator[str]:
+    """Yield a message for each dataset whose `train_from` names one that cannot supply its training images."""
+    for name, tested in sweep.datasets.items():
+        if (other := tested.train_from) is None:
+            continue
+        where, fitted = document.where(("datasets", name, "train_from")), sweep.datasets.get(other)
+        if other == name:
+            yield f"{where}: a dataset trains on itself without this key. Name another, or delete it."
+        elif fitted is None:
+            yield f"{where}: {other!r} is not one of the sweep's datasets. {suggest(other, sweep.datasets)}"
+        elif fitted.train_from:
+            yield f"{where}: {other!r} has a `train_from` of its own. Name the dataset that has the training images."
+        elif fitted.split_seeds and tested.split_seeds and set(fitted.split_seeds) != set(tested.split_seeds):
+            yield f"{where}: {other!r} lists other seeds. Give both the same list, or give only one of them a list."

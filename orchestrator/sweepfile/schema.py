@@ -7,15 +7,17 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, ValidationInfo
 
 from orchestrator.sweepfile.experiment import Experiment
-from tasks.datasets.base import DatasetSpec
 from tasks.datasets.formats import FORMATS
 from tasks.datasets.prompts import Prompts
+from tasks.datasets.spec import DatasetSpec
 from tasks.encoders.base import ModelSpec
 from tasks.encoders.kinds import ENCODERS
 from tasks.encoders.plugin import PluginSpec
 from tasks.errors import suggest
 from tasks.plugins import as_reference
 from tasks.spec import Spec, UnknownKeyError
+from tasks.study.axes import AXES
+from tasks.study.axis import Asked
 
 
 def _chosen_by(key: str, kinds: Mapping[str, type[Spec]], plugin: type[Spec] | None = None) -> BeforeValidator:
@@ -95,6 +97,20 @@ class Sweep(Spec):
         """Return every (model, dataset) combination that an experiment uses."""
         models, datasets = self.experiments[experiment].models, self.experiments[experiment].datasets
         return [(model, dataset) for model in models or self.models for dataset in datasets or self.datasets]
+
+    def asked(self, experiment: str, dataset: str) -> Asked:
+        """Return the values of each axis in an experiment on one dataset, by the axis's name."""
+        specs = self.datasets_behind(dataset).values()
+        own = {
+            name: next(filter(None, (getattr(spec, axis.from_dataset) for spec in specs)), None)
+            for name, axis in AXES.items()
+            if axis.from_dataset
+        }
+        return {**self.experiments[experiment].asked(), **own}
+
+    def datasets_behind(self, dataset: str) -> dict[str, DatasetSpec]:
+        """Return a dataset's entry by its name, followed by that of the dataset which its `train_from` names."""
+        return {name: self.datasets[name] for name in (dataset, self.datasets[dataset].train_from) if name}
 
     def prompts_for(self, experiment: str, dataset: str) -> Prompts:
         """Return the sweep's prompts, overridden key by key by the dataset's and then by the experiment's."""

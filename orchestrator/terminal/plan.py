@@ -16,7 +16,7 @@ _STATES = {True: "cached", False: "to compute", None: "unknown"}
 
 
 def print_plan(plan: DryRun) -> None:
-    """Print the cells by experiment, model and dataset; then what is left out or absent; then the totals."""
+    """Print the cells by experiment, model and dataset; then prompts, omissions and absent files; then the totals."""
     cells = plan.cells
     console = plain_console()
     groups: dict[str, dict[str, list[Mapping[str, Any]]]] = {}
@@ -29,9 +29,10 @@ def print_plan(plan: DryRun) -> None:
         for subject, members in subjects.items():
             _print_subject(console, subject, members)
         console.print()
-    for heading, lines in (("Left out", omission_lines(plan.omissions)), ("Not here yet", plan.absent)):
+    lists = {f"Prompts for {dataset}": lines for dataset, lines in plan.prompts.items()}
+    for heading, lines in (lists | {"Left out": omission_lines(plan.omissions), "Not here yet": plan.absent}).items():
         if lines:
-            console.print(heading, style="bold")
+            console.print(inert(heading), style="bold")
             console.print("\n".join(f"  {inert_lines(line)}" for line in lines) + "\n", soft_wrap=True)
     # A cell that experiments share runs once, and has work to do if any of them lacks a result.
     states = {cell["cell"]: cell["cached"] for cell in sorted(cells, key=lambda cell: not cell["cached"])}

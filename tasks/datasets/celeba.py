@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from tasks.datasets.base import DatasetSpec, Manifest
-from tasks.datasets.groups import SPLIT_CODES, decoded, reorganised
+from tasks.datasets.groups import decoded, reorganised
 from tasks.datasets.layout import by_file_name, find_root, locate_images, search, under
-from tasks.datasets.records import Record, build_manifest
+from tasks.datasets.manifest import Manifest
+from tasks.datasets.records import SPLIT_CODES, Record, build_manifest
+from tasks.datasets.spec import DatasetSpec
 from tasks.errors import InputError, MissingInputError, counted
 from tasks.spec import SweepPath
 from tasks.textfile import read_text
@@ -29,7 +30,7 @@ class CelebaSpec(DatasetSpec):
     path: SweepPath
     images: SweepPath | None = None
 
-    def load(self) -> Manifest:
+    def read(self) -> Manifest:
         root = find_root(self.path)
         attributes, partition = (_find_list(root, name) for name in (_ATTRIBUTES, _PARTITION))
         if attributes is None:

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tasks.datasets.base import DatasetSpec, Manifest
 from tasks.datasets.layout import find_root, locate_images, search, under
+from tasks.datasets.manifest import Manifest
 from tasks.datasets.pair_lists import read_pair_lists
 from tasks.datasets.published import AUTHORS_SPLITS, BENCHMARKS, named_by, recognise
 from tasks.datasets.records import Record, build_manifest
+from tasks.datasets.spec import DatasetSpec
 from tasks.datasets.t7 import read_t7
 from tasks.errors import InputError, MissingInputError, counted, first_few
 from tasks.spec import SweepPath
@@ -27,7 +28,7 @@ class CzslSpec(DatasetSpec):
     path: SweepPath
     images: SweepPath | None = None
 
-    def load(self) -> Manifest:
+    def read(self) -> Manifest:
         root = find_root(self.path)
         return read_common_layout(root, self.path if self.path.is_file() else _find_metadata(root), self.images)
 

@@ -6,10 +6,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tasks.datasets.base import Manifest
-from tasks.datasets.holdout import HoldoutSpec
 from tasks.datasets.layout import walk
+from tasks.datasets.manifest import Manifest
 from tasks.datasets.records import SPLIT_NAMES, Record, build_manifest
+from tasks.datasets.spec import DatasetSpec
 from tasks.errors import InputError, MissingInputError, counted, first_few
 from tasks.images.decoding import SUFFIXES
 from tasks.spec import SweepPath
@@ -19,7 +19,7 @@ _SEPARATORS = ("+", "_", " ")
 Parts = tuple[str, ...]
 
 
-class FoldersSpec(HoldoutSpec):
+class FoldersSpec(DatasetSpec):
     """A dataset whose labels are the names of the folders under `path`.
 
     `separator` is the text between the attribute and the object in a folder's name. By default it is detected.
@@ -28,7 +28,7 @@ class FoldersSpec(HoldoutSpec):
     path: SweepPath
     separator: Annotated[str, Field(min_length=1)] | None = None
 
-    def load(self) -> Manifest:
+    def read(self) -> Manifest:
         if not self.path.is_dir():
             raise MissingInputError(f"{self.path}: no such folder. Correct the dataset's path.")
         files = list(walk(self.path))
@@ -59,9 +59,7 @@ class FoldersSpec(HoldoutSpec):
             Record("/".join(parts), "/".join(parts), *pairs[parts[pair_start:-1]], *parts[start:pair_start])
             for parts in nested
         ]
-        if has_splits:
-            self.refuse_holdout_keys(self.path)
-        manifest = (build_manifest if has_splits else self.split_and_build)(self.path, records, self.path, notes)
+        manifest = build_manifest(self.path, records, self.path, notes)
         return replace(manifest, paths=[record.image for record in records])
 
     def _pairs(self, folders: Collection[Parts]) -> dict[Parts, tuple[str, str]]:

@@ -4,13 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from tasks.datasets.base import Manifest
 from tasks.datasets.czsl import METADATA, read_common_layout
 from tasks.datasets.layout import search
-from tasks.datasets.records import SPLIT_NAMES
+from tasks.datasets.manifest import Manifest
 from tasks.errors import InputError, MissingInputError
-
-SPLIT_CODES: Mapping[str, str] = {"0": "train", "1": "val", "2": "test", **SPLIT_NAMES}
 
 
 def decoded(codes: Mapping[str, str], value: str, file: Path, place: str, column: str) -> str:

@@ -1,114 +1,168 @@
-"""A seeded split for datasets that come without one.
+"""A seeded split into training, validation and test images.
 
-Some pairs are held out of training, but every attribute and every object keeps training images.
+Some pairs are held out of training, but every attribute and every object keeps training images. Images that must stay
+on one side, such as identical files or those of one patient, form a *cluster*, and are assigned together. Pairs and
+clusters are ordered by hashes, so a split is the same on every machine and for any order of the rows.
 """
 
 import hashlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Annotated, Self
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from pydantic import Field, model_validator
+import numpy as np
+from numpy.typing import NDArray
 
-from tasks.datasets.base import DatasetSpec, Manifest, image_name
-from tasks.datasets.labels import Split
-from tasks.datasets.records import Record, build_manifest, tidy_records
-from tasks.errors import InputError
+from tasks.datasets.labels import NO_SPLIT, SPLITS, Split
 
 Pair = tuple[str, str]
-Share = Annotated[float, Field(ge=0, lt=1)]
-
-_KEYS = ("seed", "unseen_share", "val_share", "test_share")
 
 
-class HoldoutSpec(DatasetSpec):
-    """The base of the dataset formats whose images may come without a split.
+class Cluster(NamedTuple):
+    """Images that stay on one side: the first of their `name`s in the alphabet, their `rows`, and their `pairs`."""
 
-    Attributes:
-        seed: The seed of the split. Pairs and images are ordered by hashes, so the split is the same on every machine
-            and does not depend on the order of the rows.
-        unseen_share: The fraction of pairs to hold out of training. Held-out pairs alternate between `test` and `val`.
-            If there is only one, its images are split between them.
-        val_share: The fraction of each seen pair's images that go to `val`.
-        test_share: The fraction of each seen pair's images that go to `test`.
-    """
+    name: str
+    rows: list[int]
+    pairs: frozenset[Pair]
 
-    seed: Annotated[int, Field(ge=0)] = 0
-    unseen_share: Share = 0.25
-    val_share: Share = 0.15
-    test_share: Share = 0.25
 
-    @model_validator(mode="after")
-    def _check_shares(self) -> Self:
-        if self.val_share + self.test_share >= 1:
-            raise ValueError("`val_share` and `test_share` must add up to less than 1")
-        return self
+def find_clusters(names: Sequence[str], pairs: Sequence[Pair], *links: Sequence[str]) -> list[Cluster]:
+    """Gather the images that share a name, or a value in any of `links`, directly or through other images."""
+    leaders = list(range(len(names)))
 
-    def refuse_holdout_keys(self, path: Path) -> None:
-        """Raise an `InputError` if `seed` or a share is set. Call this for a dataset that has its own split."""
-        if given := [key for key in _KEYS if key in self.model_fields_set]:
-            raise InputError(f"{path}: these images have their own split, so `{given[0]}` does nothing. Delete it.")
+    def leader(row: int) -> int:
+        while leaders[row] != row:
+            leaders[row] = leaders[leaders[row]]
+            row = leaders[row]
+        return row
 
-    def split_and_build(self, path: Path, records: Sequence[Record], folder: Path, warnings: Sequence[str]) -> Manifest:
-        """Assign a split to each record, and return the manifest of the records."""
+    for values in (names, *links):
+        first: dict[str, int] = {}
+        for row, value in enumerate(values):
+            if (other := first.setdefault(value, row)) != row:
+                leaders[leader(row)] = leader(other)
+    members = defaultdict(list)
+    for row in range(len(names)):
+        members[leader(row)].append(row)
+    return [Cluster(min(names[r] for r in rows), rows, frozenset(pairs[r] for r in rows)) for rows in members.values()]
 
-        def split_anew(left_out: Collection[str]) -> Manifest:
-            kept = [record for record in listed if image_name(record.image) not in left_out]
-            return self.split_and_build(path, kept, folder, warnings)
 
-        listed, notes = records, list(warnings)
-        records = tidy_records(path, records, notes)
-        members: defaultdict[Pair, set[str]] = defaultdict(set)
-        for record in records:
-            members[record.attr, record.obj].add(image_name(record.image))
-        unseen, splits = self._hold_out(members), dict[tuple[Pair, str], Split]()
-        for pair, names in members.items():
-            ordered = sorted(names, key=self._uniform)
-            splits |= zip(((pair, name) for name in ordered), self._splits(pair, len(names), unseen), strict=True)
-        records = [
-            record._replace(split=splits[(record.attr, record.obj), image_name(record.image)]) for record in records
-        ]
-        notes.append(
-            f"{path}: the images come without a split, so one is made with seed {self.seed}. It holds {len(unseen):,} "
-            f"of {len(members):,} pairs out of training, and is saved with the run."
-        )
-        return replace(build_manifest(path, records, folder, notes), split_anew=split_anew)
+def seeded_fraction(seed: int, *names: str) -> float:
+    """Return a pseudo-random number in [0, 1) that depends only on the seed and the names."""
+    text = "\0".join([str(seed), *names]).encode(errors="backslashreplace")
+    return int.from_bytes(hashlib.sha256(text).digest()[:6]) / 2**48
 
-    def _hold_out(self, pairs: Collection[Pair]) -> dict[Pair, int]:
-        """Choose the pairs to hold out of training, and number them in the order of choice.
+
+@dataclass(frozen=True)
+class Holdout:
+    """One seed's way of splitting. `val_share` and `test_share` are fractions of each seen pair's clusters."""
+
+    seed: int
+    val_share: float
+    test_share: float
+
+    def choose_unseen(self, pairs: Collection[Pair], share: float) -> dict[Pair, float]:
+        """Choose a `share` of the pairs to hold out of training. Give each the fraction of it that goes to `val`.
 
         A pair can be held out only if its attribute and its object each remain in another seen pair. Pairs that leave
-        both in at least two seen pairs are chosen first.
+        both in at least two seen pairs are chosen first. Held-out pairs alternate between `test` and `val`. If there is
+        only one, it is shared between them, as choosing settings needs an unseen pair in `val`.
         """
         attrs, objs = Counter(attr for attr, _ in pairs), Counter(obj for _, obj in pairs)
-        wanted = math.ceil(self.unseen_share * len(pairs))
-        ordered = sorted(pairs, key=lambda pair: self._uniform(*pair))
-        unseen: dict[Pair, int] = {}
+        wanted = math.ceil(share * len(pairs))
+        ordered = sorted(pairs, key=lambda pair: self._fraction(*pair))
+        unseen: dict[Pair, float] = {}
         for least in (2, 1):
             for attr, obj in ordered:
                 if len(unseen) < wanted and (attr, obj) not in unseen and min(attrs[attr], objs[obj]) > least:
-                    unseen[attr, obj] = len(unseen)
+                    unseen[attr, obj] = len(unseen) % 2
                     attrs[attr] -= 1
                     objs[obj] -= 1
-        return unseen
+        if not self.val_share:
+            return dict.fromkeys(unseen, 0.0)
+        return dict.fromkeys(unseen, 0.5) if len(unseen) == 1 else unseen
 
-    def _splits(self, pair: Pair, count: int, unseen: Mapping[Pair, int]) -> list[Split]:
-        """Return a split for each of the `count` images of a pair. `unseen` is the result of `_hold_out`."""
+    def assign(
+        self, pairs: Sequence[Pair], clusters: Sequence[Cluster], unseen: Mapping[Pair, float]
+    ) -> NDArray[np.int8]:
+        """Return each image's split, as `Labels.splits` holds it.
+
+        Args:
+            pairs: Each image's pair.
+            clusters: The clusters of all images.
+            unseen: The held-out pairs, each with the fraction of its clusters that goes to `val`.
+        """
+        ordered = sorted(clusters, key=lambda cluster: self._fraction(cluster.name))
+        sides = self._draw_sides(ordered, unseen)
+        _train_every_concept(ordered, sides, unseen)
+        _clear_training_of_unseen_pairs(ordered, sides, unseen)
+        splits = np.empty(len(pairs), np.int8)
+        for cluster in ordered:
+            splits[cluster.rows] = SPLITS.index(sides[cluster.name])
+        splits[(splits == SPLITS.index("train")) & [pair in unseen for pair in pairs]] = NO_SPLIT
+        return splits
+
+    def _draw_sides(self, ordered: Sequence[Cluster], unseen: Mapping[Pair, float]) -> dict[str, Split]:
+        """Share out the clusters of each pair. Those that show several seen pairs are shared out as one more set."""
+        strata: defaultdict[Pair | None, list[str]] = defaultdict(list)
+        for cluster in ordered:
+            seen = [pair for pair in cluster.pairs if pair not in unseen]
+            if seen:
+                strata[seen[0] if len(seen) == 1 else None].append(cluster.name)
+            else:
+                strata[min(cluster.pairs, key=lambda pair: (unseen[pair], pair))].append(cluster.name)
+        sides: dict[str, Split] = {}
+        for pair, names in strata.items():
+            val, test = self._sizes(pair, len(names), unseen)
+            sizes: dict[Split, int] = {"test": test, "val": val, "train": len(names) - test - val}
+            sides |= zip(names, (split for split, size in sizes.items() for _ in range(size)), strict=True)
+        return sides
+
+    def _sizes(self, pair: Pair | None, count: int, unseen: Mapping[Pair, float]) -> tuple[int, int]:
+        """Return how many of a pair's `count` clusters go to `val`, and how many to `test`."""
         if pair in unseen:
-            # A single unseen pair is split between `val` and `test`: choosing settings needs an unseen pair in `val`.
-            share = 0.0 if not self.val_share else 0.5 if len(unseen) == 1 else unseen[pair] % 2
-            val = int(share * count)
-            test = count - val
+            val = int(unseen[pair] * count)
+            return val, count - val
+        if pair is None:  # there may be only a few large clusters, and each split needs one
+            test, val = (max(round(s * count), math.ceil(s)) for s in (self.test_share, self.val_share))
         else:  # random rounding keeps the overall shares right when many pairs have few images
-            test = min(int(self.test_share * count + self._uniform("test", *pair)), count - 1)
-            val = min(int(self.val_share * count + self._uniform("val", *pair)), count - 1 - test)
-        sizes: dict[Split, int] = {"test": test, "val": val, "train": count - test - val}
-        return [split for split, size in sizes.items() for _ in range(size)]
+            test = int(self.test_share * count + self._fraction("test", *pair))
+            val = int(self.val_share * count + self._fraction("val", *pair))
+        test = min(test, count - 1)
+        return min(val, count - 1 - test), test
 
-    def _uniform(self, *names: str) -> float:
-        """Return a pseudo-random number in [0, 1) that depends only on the seed and the names."""
-        text = "\0".join([str(self.seed), *names]).encode(errors="backslashreplace")
-        return int.from_bytes(hashlib.sha256(text).digest()[:6]) / 2**48
+    def _fraction(self, *names: str) -> float:
+        return seeded_fraction(self.seed, *names)
+
+
+def _seen_concepts(clusters: Sequence[Cluster], unseen: Collection[Pair]) -> set[tuple[int, str]]:
+    """Return the attributes, as `(0, name)`, and objects, as `(1, name)`, of the seen pairs in some clusters."""
+    pairs = {pair for cluster in clusters for pair in cluster.pairs if pair not in unseen}
+    return {concept for pair in pairs for concept in enumerate(pair)}
+
+
+def _train_every_concept(ordered: Sequence[Cluster], sides: dict[str, Split], unseen: Collection[Pair]) -> None:
+    """Move a cluster into training if it has a concept that training lacks. Only clusters of several pairs can."""
+    trained = _seen_concepts([cluster for cluster in ordered if sides[cluster.name] == "train"], unseen)
+    for cluster in reversed(ordered):
+        if len(cluster.pairs) > 1 and not (own := _seen_concepts([cluster], unseen)) <= trained:
+            sides[cluster.name] = "train"
+            trained |= own
+
+
+def _clear_training_of_unseen_pairs(
+    ordered: Sequence[Cluster], sides: dict[str, Split], unseen: Mapping[Pair, float]
+) -> None:
+    """Move the clusters that show a held-out pair out of training, unless that costs a concept or half of training.
+
+    If they stay, their images of the held-out pairs cannot be used.
+    """
+    training = [cluster for cluster in ordered if sides[cluster.name] == "train"]
+    mixed = [cluster for cluster in training if any(pair in unseen for pair in cluster.pairs)]
+    rest = [cluster for cluster in training if not any(pair in unseen for pair in cluster.pairs)]
+    moved, kept = (sum(len(cluster.rows) for cluster in some) for some in (mixed, rest))
+    if mixed and moved <= kept and _seen_concepts(mixed, unseen) <= _seen_concepts(rest, unseen):
+        for cluster in mixed:
+            sides[cluster.name] = "val" if all(unseen.get(pair, 1) == 1 for pair in cluster.pairs) else "test"

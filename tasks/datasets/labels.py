@@ -3,9 +3,10 @@
 In array shapes, `n` is the number of images, `A` the number of attributes and `O` the number of objects.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ Concept = Literal["attr", "obj"]
 PromptKind = Literal["pair", "attr", "obj"]
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
-NO_SPLIT = -1  # the split index of an image that a cell leaves out
+NO_SPLIT = -1  # the split index of an image that is in no split
 MAX_PAIRS = 5_000_000
 MAX_CONCEPTS = 20_000
 
@@ -30,6 +31,11 @@ def require_few_pairs(attrs: int, objs: int, where: str = "the labels") -> None:
         )
 
 
+def tidy_label(label: str) -> str:
+    """Return a label with single spaces and composed accents. Labels are the same if this differs only in case."""
+    return " ".join(unicodedata.normalize("NFC", label).split())
+
+
 @dataclass(frozen=True)
 class Labels:
     """Each image's pair and split.
@@ -39,16 +45,22 @@ class Labels:
         objs: The objects of all splits, sorted.
         pairs: `(n,)` each image's pair number, `attr * len(objs) + obj`.
         splits: `(n,)` each image's split, as an index into `SPLITS`, or `NO_SPLIT`.
+        repeats: If the dataset is split several times, the `(n,)` splits of each seed. `splits` is then the first.
     """
 
     attrs: tuple[str, ...]
     objs: tuple[str, ...]
     pairs: NDArray[np.int64]
     splits: NDArray[np.int8]
+    repeats: Mapping[int, NDArray[np.int8]] = field(default_factory=dict)
 
     @classmethod
     def from_names(
-        cls, attrs: Sequence[str], objs: Sequence[str], splits: Sequence[Split], listed: Iterable[tuple[str, str]] = ()
+        cls,
+        attrs: Sequence[str],
+        objs: Sequence[str],
+        splits: Sequence[Split | None],
+        listed: Iterable[tuple[str, str]] = (),
     ) -> Self:
         """Build labels from the names of each image's attribute, object and split.
 
@@ -59,7 +71,7 @@ class Labels:
         obj_numbers = {name: number for number, name in enumerate(sorted({*objs, *(obj for _, obj in more)}))}
         require_few_pairs(len(attr_numbers), len(obj_numbers))
         pairs = [attr_numbers[a] * len(obj_numbers) + obj_numbers[o] for a, o in zip(attrs, objs, strict=True)]
-        places = np.array([SPLITS.index(split) for split in splits], dtype=np.int8)
+        places = np.array([SPLITS.index(split) if split else NO_SPLIT for split in splits], dtype=np.int8)
         return cls(tuple(attr_numbers), tuple(obj_numbers), np.array(pairs, dtype=np.int64), places)
 
     @property
@@ -69,7 +81,31 @@ class Labels:
 
     def select(self, rows: Sequence[int]) -> Self:
         """Return the labels of the images at the given positions. Attributes and objects keep their numbers."""
-        return replace(self, pairs=self.pairs[rows], splits=self.splits[rows])
+        repeats = {seed: splits[rows] for seed, splits in self.repeats.items()}
+        return replace(self, pairs=self.pairs[rows], splits=self.splits[rows], repeats=repeats)
+
+    def compacted(self) -> Self:
+        """Return the labels without the attributes and objects that no image shows."""
+        (attrs, attr_of), (objs, obj_of) = (np.unique(own, return_inverse=True) for own in self.concept_numbers())
+        attr_names, obj_names = tuple(self.attrs[a] for a in attrs), tuple(self.objs[o] for o in objs)
+        return replace(self, attrs=attr_names, objs=obj_names, pairs=attr_of * len(objs) + obj_of)
+
+    def concept_numbers(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the `(n,)` number of each image's attribute, and that of its object."""
+        return np.divmod(self.pairs, len(self.objs))
+
+    def names_of(self, pair: int) -> tuple[str, str]:
+        """Return the attribute and the object of a pair's number."""
+        return self.attrs[pair // len(self.objs)], self.objs[pair % len(self.objs)]
+
+    def at_seed(self, seed: int | None) -> Self:
+        """Return the labels with the split of one of the seeds in `repeats`, or as they are for None."""
+        return self if seed is None else replace(self, splits=self.repeats[seed], repeats={})
+
+    @property
+    def has_split(self) -> bool:
+        """Whether any image is in a split."""
+        return bool((self.splits != NO_SPLIT).any())
 
     def rows(self, split: Split) -> NDArray[np.intp]:
         """Return the positions of the split's images."""
@@ -105,3 +141,8 @@ class Labels:
         attrs = [self.attrs[a] for a in np.flatnonzero(~has_attr)]
         objs = [self.objs[o] for o in np.flatnonzero(~has_obj)]
         return attrs, objs, int(affected.sum())
+
+
+def take_repeat(labels: Labels, settings: Mapping[str, Any]) -> Labels:
+    """Return the labels with the split that a cell's `split_seed` names."""
+    return labels.at_seed(settings["split_seed"])

@@ -1,10 +1,11 @@
 """Building the prompts: the sentences that name pairs, attributes and objects."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Self
 
-from pydantic import ValidationInfo, field_validator
+import numpy as np
+from pydantic import BeforeValidator, ValidationInfo, field_validator
 
 from tasks.datasets.labels import Labels, PromptKind
 from tasks.spec import Spec, one_of
@@ -16,6 +17,21 @@ Dots = Underscores
 Capitals = Annotated[str, one_of(("lower", "keep"))]
 # Cell ids and cache keys include these keys only where they are used, so that those of release 0.1.0 stay the same.
 _NEWER_KEYS = ("dots", "capitals", "in_pairs", "in_concepts")
+
+_MOST_TEMPLATES = 200
+
+
+def _templates(given: Any) -> str | tuple[str, ...]:
+    """Validate a template or a list of them. A list of one becomes that template, as it means the same."""
+    listed = given if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(template, str) for template in listed):
+        raise ValueError("expected a text or a list of texts (each in quotes, if it starts with a brace or a bracket)")
+    if not 1 <= len(distinct := tuple(dict.fromkeys(map(str, listed)))) <= _MOST_TEMPLATES:
+        raise ValueError(f"expected 1 to {_MOST_TEMPLATES} templates")
+    return distinct if len(distinct) > 1 else distinct[0]
+
+
+Templates = Annotated[str | tuple[str, ...], BeforeValidator(_templates)]
 
 
 class Spelling(Spec):
@@ -31,9 +47,9 @@ class Prompts(Spec):
     """The prompt templates, and the rules for writing labels in them.
 
     Attributes:
-        pair: The template of a pair.
-        attr: The template of an attribute.
-        obj: The template of an object.
+        pair: The template of a pair, or several whose embeddings are averaged.
+        attr: The template of an attribute, or several.
+        obj: The template of an object, or several.
         underscores: Whether a label's underscores become spaces, or are kept.
         dots: Whether a label's dots become spaces, or are kept.
         capitals: Whether a label's capital letters become lower case, or are kept.
@@ -42,9 +58,9 @@ class Prompts(Spec):
         in_concepts: Overrides of the same four keys for the prompts of single attributes and objects.
     """
 
-    pair: str = "a photo of a {attr} {obj}"
-    attr: str = "a photo of something {attr}"
-    obj: str = "a photo of a {obj}"
+    pair: Templates = "a photo of a {attr} {obj}"
+    attr: Templates = "a photo of something {attr}"
+    obj: Templates = "a photo of a {obj}"
     underscores: Underscores = "spaces"
     dots: Dots = "spaces"
     capitals: Capitals = "lower"
@@ -54,12 +70,17 @@ class Prompts(Spec):
 
     @field_validator("pair", "attr", "obj")
     @classmethod
-    def _check_placeholders(cls, template: str, info: ValidationInfo) -> str:
+    def _check_placeholders(cls, templates: Templates, info: ValidationInfo) -> Templates:
         wanted = _PLACEHOLDERS[str(info.field_name)]
-        if set(_PLACEHOLDER.findall(template)) != wanted:
-            names = " and ".join(f"{{{name}}}" for name in sorted(wanted))
-            raise ValueError(f"the template {template!r} must hold {names}, and nothing else in braces")
-        return template
+        for template in (templates,) if isinstance(templates, str) else templates:
+            if set(_PLACEHOLDER.findall(template)) != wanted:
+                names = " and ".join(f"{{{name}}}" for name in sorted(wanted))
+                raise ValueError(f"the template {template!r} must hold {names}, and nothing else in braces")
+        return templates
+
+    def templates(self, kind: PromptKind) -> tuple[str, ...]:
+        """Return the templates of one kind of prompt."""
+        return (own,) if isinstance(own := getattr(self, kind), str) else own
 
     def overridden_by(self, other: Self) -> Self:
         """Return a copy in which the keys that `other` sets take its values. Mappings are merged key by key."""
@@ -79,14 +100,41 @@ class Prompts(Spec):
         phrases = self.phrases | own.phrases
         return [phrases.get(label, change_case(label.translate(spaces))) for label in labels]
 
-    def fill(self, kind: PromptKind, labels: Labels, numbers: Iterable[int]) -> list[str]:
-        """Return the prompt of each pair, attribute or object (as `kind` says) whose number is in `numbers`."""
-        attrs, objs = self.words(kind, labels.attrs), self.words(kind, labels.objs)
-        # Escape every other brace, so that format() sees only the placeholders.
-        template = re.sub(r"(\{attr\}|\{obj\})|[{}]", lambda match: match[1] or match[0] * 2, getattr(self, kind))
-        if kind == "pair":
-            return [template.format(attr=attrs[n // len(objs)], obj=objs[n % len(objs)]) for n in numbers]
-        return [template.format_map({kind: (attrs if kind == "attr" else objs)[n]}) for n in numbers]
+    def fill(self, kind: PromptKind, labels: Labels, numbers: Sequence[int]) -> list[str]:
+        """Return the prompt of each pair, attribute or object (as `kind` says) whose number is in `numbers`.
+
+        With several templates, all prompts of the first are followed by all those of the second, and so on.
+        """
+        attrs, objs, prompts = self.words(kind, labels.attrs), self.words(kind, labels.objs), []
+        for written in self.templates(kind):
+            # Escape every other brace, so that format() sees only the placeholders.
+            template = re.sub(r"(\{attr\}|\{obj\})|[{}]", lambda match: match[1] or match[0] * 2, written)
+            if kind == "pair":
+                prompts += [template.format(attr=attrs[n // len(objs)], obj=objs[n % len(objs)]) for n in numbers]
+            else:
+                prompts += [template.format_map({kind: (attrs if kind == "attr" else objs)[n]}) for n in numbers]
+        return prompts
+
+    def examples(self, labels: Labels) -> list[str]:
+        """Return a few prompts as they are filled in, each on a line that names its kind.
+
+        They are for the pair whose labels have the most marks and capitals, as those are the likeliest to read badly.
+        """
+
+        def oddness(pair: int) -> int:
+            return len(re.findall(r"[^a-z]", "".join(labels.names_of(pair))))
+
+        pair, lines = max(np.unique(labels.pairs).tolist(), key=oddness), []
+        numbers: dict[PromptKind, int] = {
+            "pair": pair,
+            "attr": pair // len(labels.objs),
+            "obj": pair % len(labels.objs),
+        }
+        for kind, number in numbers.items():
+            prompts = self.fill(kind, labels, [number])
+            more = f" (the mean of {len(prompts)} templates)" if len(prompts) > 1 else ""
+            lines.append(f"{kind}: {', '.join(map(repr, prompts[:2]))}{more}")
+        return lines
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from tasks.datasets.labels import SPLITS, Labels, Split
 
 if TYPE_CHECKING:
-    from tasks.datasets.base import Manifest
+    from tasks.datasets.manifest import Manifest
 
 AUTHORS_SPLITS = (
     "If the split's .t7 file is hard to get, look for it in the repository of the paper's authors; no pair lists are "

@@ -1,13 +1,12 @@
 """Validating a dataset's records and building its manifest, whichever format the records came from."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tasks.datasets.base import Manifest, image_name
-from tasks.datasets.labels import SPLITS, Labels, Split, require_few_pairs
+from tasks.datasets.labels import SPLITS, Labels, Split, require_few_pairs, tidy_label
+from tasks.datasets.manifest import Manifest, image_name
 from tasks.errors import InputError, counted, first_few, suggest
 
 SPLIT_NAMES: dict[str, Split] = {
@@ -20,19 +19,25 @@ SPLIT_NAMES: dict[str, Split] = {
     "test": "test",
     "testing": "test",
 }
+# The group-robustness benchmarks write their splits as these numbers.
+SPLIT_CODES: dict[str, Split] = {"0": "train", "1": "val", "2": "test", **SPLIT_NAMES}
 
 
 class Record(NamedTuple):
-    """One image as a label file lists it. `place` is the record's location in the file, such as `line 7`."""
+    """One image as a label file lists it. `place` is the record's location in the file, such as `line 7`.
+
+    `split` is None if the file gives no split, and `group` if it names no patient, product, video or the like.
+    """
 
     place: str
     image: str
     attr: str
     obj: str
-    split: str = "train"
+    split: str | None = None
+    group: str | None = None
 
 
-def tidy_records(file: Path, records: Sequence[Record], notes: list[str]) -> list[Record]:
+def _tidy_records(file: Path, records: Sequence[Record], notes: list[str]) -> list[Record]:
     """Return the records with one spelling for each label. A warning about merged labels is added to `notes`.
 
     Raises:
@@ -62,35 +67,37 @@ def build_manifest(
     no image shows them.
 
     Raises:
-        InputError: On an empty value, an unknown split, an image in two splits, or no training or test images.
+        InputError: On an empty value, an unknown split, or an image in two splits.
     """
+    if not records:
+        raise InputError(f"{file}: no training images (no rows). Add a row for each image.")
     notes = list(warnings)
-    records = tidy_records(file, records, notes)
+    records = _tidy_records(file, records, notes)
     images, splits = [image_name(record.image) for record in records], [_split(file, record) for record in records]
     notes += _check_repeats(file, records, images, splits)
-    counts = Counter(splits)
-    for split, name in (("train", "training"), ("test", "test")):
-        if split not in counts:
-            found = ", ".join(f"{count:,} {split}" for split, count in counts.items()) or "no rows"
-            raise InputError(f"{file}: no {name} images ({found}). Give some rows the split {split!r}.")
     labels = Labels.from_names([record.attr for record in records], [record.obj for record in records], splits, listed)
-    return Manifest(images, labels, folder, notes)
+    groups = None if records[0].group is None else [str(record.group) for record in records]
+    return Manifest(images, labels, folder, notes, origin=str(file), groups=groups)
 
 
-def _split(file: Path, record: Record) -> Split:
+def _split(file: Path, record: Record) -> Split | None:
+    if record.split is None:
+        return None
     if split := SPLIT_NAMES.get(record.split.lower()):
         return split
     raise InputError(f"{file}, {record.place}: unknown split {record.split!r}. {suggest(record.split, SPLITS)}")
 
 
-def _check_repeats(file: Path, records: Sequence[Record], images: Sequence[str], splits: Sequence[Split]) -> list[str]:
+def _check_repeats(
+    file: Path, records: Sequence[Record], images: Sequence[str], splits: Sequence[Split | None]
+) -> list[str]:
     """Return a warning if an image is repeated within a split. Raise an `InputError` if an image is in two splits."""
     first: dict[str, int] = {}
     leaks: list[str] = []
     repeats: list[str] = []
     for row, image in enumerate(images):
         if (other := first.setdefault(image, row)) != row:
-            where = f"{image}: {splits[other]} on {records[other].place}, {splits[row]} on {records[row].place}"
+            where = f"{image}: " + ", ".join(f"{splits[r] or 'listed'} on {records[r].place}" for r in (other, row))
             (repeats if splits[other] == splits[row] else leaks).append(where)
     if leaks:
         raise InputError(f"{file}: an image may be in one split only. Delete one row of each:{first_few(leaks)}")
@@ -102,7 +109,7 @@ def _check_repeats(file: Path, records: Sequence[Record], images: Sequence[str],
 def _spellings(file: Path, labels: Sequence[str], notes: list[str]) -> dict[str, str]:
     """Map each label to the commonest of the spellings that differ from it only in letter case or spacing."""
     counts = Counter(labels)
-    tidy = {label: " ".join(unicodedata.normalize("NFC", label).split()) for label in counts}
+    tidy = {label: tidy_label(label) for label in counts}
     chosen: dict[str, str] = {}
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
         chosen.setdefault(tidy[label].lower(), tidy[label])

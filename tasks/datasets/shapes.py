@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from tasks.datasets.base import DatasetSpec, Manifest
 from tasks.datasets.labels import Labels, Split
+from tasks.datasets.manifest import Manifest
+from tasks.datasets.spec import DatasetSpec
 
 Field2d = NDArray[np.float64]
 
@@ -27,14 +28,16 @@ class ShapesSpec(DatasetSpec):
 
     Of the 36 pairs, 24 are seen, 4 appear only in `val` and 8 only in `test`. In the splits where it appears, a pair
     has `images_per_pair` training images, half as many test images and a quarter as many validation images.
+
+    `seed` chooses the drawings and that split. With `resplit`, it chooses only the split, of the drawings of seed 0.
     """
 
-    seed: Annotated[int, Field(ge=0)] = 0
     images_per_pair: Annotated[int, Field(ge=1, le=10_000)] = 12
 
-    def load(self) -> Manifest:
-        attrs = sorted([*_COLOURS, *_PATTERNS], key=lambda name: _uniform(f"{self.seed}/{name}")[0])
-        figures = sorted(_FIGURES, key=lambda name: _uniform(f"{self.seed}/{name}")[0])
+    def read(self) -> Manifest:
+        seed = 0 if self.resplit or not isinstance(self.seed, int) else self.seed
+        attrs = sorted([*_COLOURS, *_PATTERNS], key=lambda name: _uniform(f"{seed}/{name}")[0])
+        figures = sorted(_FIGURES, key=lambda name: _uniform(f"{seed}/{name}")[0])
         # Holding out two diagonals of the shuffled grid leaves every concept four seen pairs.
         held_out = [(attr, figures[(row + shift) % 6]) for shift in (0, 1) for row, attr in enumerate(attrs)]
         seen = [(attr, figure) for attr in attrs for figure in figures if (attr, figure) not in held_out]
@@ -46,7 +49,10 @@ class ShapesSpec(DatasetSpec):
         rows = [(*pair, split, n) for split, (pairs, count) in layout.items() for pair in pairs for n in range(count)]
         images = [f"{split}/{attr}/{figure}/{n}.png" for attr, figure, split, n in rows]
         labels = Labels.from_names([row[0] for row in rows], [row[1] for row in rows], [row[2] for row in rows])
-        return Manifest(images, labels, _Drawings(self.seed))
+        return Manifest(images, labels, _Drawings(seed), origin="shapes")
+
+    def split_keys(self) -> list[str]:
+        return [key for key in super().split_keys() if key != "seed" or self.split_seeds]
 
 
 @dataclass(frozen=True)

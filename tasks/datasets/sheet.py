@@ -1,22 +1,21 @@
-"""Reading named columns from a CSV, TSV or Parquet file, however it was saved. Every value is read as text."""
+"""Reading named columns from a table, whatever its format and however it was saved. Every value is read as text."""
 
 import csv
 import io
 import posixpath
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+from tasks.datasets.typed_tables import Row, json_rows, parquet_rows, worksheets
 from tasks.errors import InputError, suggest
 from tasks.textfile import read_text
 
 _SEPARATORS = ",;\t| "
 _HEADER_SEARCH_ROWS = 50
 _PADDING = " \t\n\xa0\u200b\u202f\u3000"
-
-Row = tuple[str, list[str]]  # a row's location in the file, such as `line 7`, and its values
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class SheetReader:
         given: The headings that the user named, by column. None if the dataset's format has no `columns` key.
         optional: The columns that may be absent.
         encoding: The text encoding that the user named, or None to detect the encoding.
+        worksheet: The worksheet of an Excel file that the user named, or None to find it.
     """
 
     path: Path
@@ -53,6 +53,7 @@ class SheetReader:
     given: Mapping[str, str] | None = None
     optional: Collection[str] = ()
     encoding: str | None = None
+    worksheet: str | None = None
 
     def read(self) -> Sheet:
         """Read the file.
@@ -61,10 +62,20 @@ class SheetReader:
             InputError: If the file is malformed, or a column is missing or ambiguous.
         """
         with self.path.open("rb") as file:
-            if file.read(4) == b"PAR1":
-                return self._parquet()
+            mark = file.read(4)
+        if mark == b"PAR1":
+            return self._from_rows(parquet_rows(self.path))
+        if mark == b"PK\x03\x04":
+            return self._workbook()
         notes: list[str] = []
         text = read_text(self.path, notes, encoding=self.encoding)
+        is_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
+        sheet = self._from_rows(json_rows(self.path, text)) if is_json else self._delimited(text)
+        advice = " Or name its encoding in the dataset's key `encoding`." if self.given is not None else ""
+        return replace(sheet, warnings=[note + advice for note in notes])
+
+    def _delimited(self, text: str) -> Sheet:
+        """Read a table whose values are separated by commas, tabs or the like."""
         separator, header_line, header = self._find_header(text)
         places, rows = self._column_indices(header, f"line {header_line}"), []
         found = list(self._rows(text, separator))
@@ -84,8 +95,7 @@ class SheetReader:
             if any("\n" in row[place] for place in places.values()):
                 raise InputError(f"{self.path}, line {line}: a value runs over several lines. Close its quote.")
             rows.append((f"line {line}", row))
-        advice = " Or name its encoding in the dataset's key `encoding`." if self.given is not None else ""
-        return Sheet(header, rows, places, [note + advice for note in notes])
+        return Sheet(header, rows, places)
 
     def _refuse_open_quotes(
         self, lines: Sequence[str], separator: str, body: Sequence[tuple[int, list[str]]], places: Mapping[str, int]
@@ -126,24 +136,41 @@ class SheetReader:
                     'its quote; a quote that belongs to the text is written "" inside quotes.'
                 )
 
-    def _parquet(self) -> Sheet:
-        import polars as pl
+    def _from_rows(self, rows: Sequence[Row], *, search: int = 1) -> Sheet:
+        """Build the sheet from a typed table's rows. The header is the best of the first `search` filled ones."""
+        filled = [(place, values) for place, row in rows if any(values := [value.strip(_PADDING) for value in row])]
+        if not filled:
+            raise self._empty()
+        start = max(range(len(filled[:search])), key=lambda place: self._count_wanted(filled[place][1]))
+        (where, header), body = filled[start], filled[start + 1 :]
+        padded = [(place, row + [""] * (len(header) - len(row))) for place, row in body if row != header]
+        return Sheet(header, padded, self._column_indices(header, where))
 
-        try:
-            frame = pl.read_parquet(io.BytesIO(self.path.read_bytes()))
-            places = self._column_indices(frame.columns, "header")
-            columns = [
-                column.cast(pl.String).fill_null("")
-                if place in places.values() or column.dtype in (pl.String, pl.Categorical)
-                else [""] * len(frame)
-                for place, column in enumerate(frame)
-            ]
-        except pl.exceptions.PolarsError as error:
-            raise InputError(f"{self.path}: cannot read this Parquet file ({error}). Save it again.") from None
-        rows = enumerate(zip(*columns, strict=True), start=1)
-        return Sheet(
-            frame.columns, [(f"row {n}", [v.strip(_PADDING) for v in row]) for n, row in rows if any(row)], places
-        )
+    def _workbook(self) -> Sheet:
+        """Read the named worksheet of an Excel file, or else the only one that has the wanted columns."""
+        sheets = worksheets(self.path)
+        if self.worksheet and self.worksheet not in sheets:
+            raise InputError(f"{self.path}: no worksheet {self.worksheet!r}. {suggest(self.worksheet, sheets)}")
+        counts = {
+            name: max((self._count_wanted(row) for _, row in rows[:_HEADER_SEARCH_ROWS]), default=0)
+            for name, rows in sheets.items()
+        }
+        fitting = [name for name, count in counts.items() if count >= len(self.wanted) - len(self.optional)]
+        if len(fitting) > 1 and not self.worksheet:
+            raise InputError(
+                f"{self.path}: the worksheets {' and '.join(map(repr, fitting))} could each hold the labels. Name one "
+                "with the dataset's key `sheet`."
+            )
+        name = self.worksheet or max(counts, key=counts.__getitem__, default="")
+        return self._from_rows(sheets.get(name, []), search=_HEADER_SEARCH_ROWS)
+
+    def _count_wanted(self, row: Sequence[str]) -> int:
+        """Return how many of the wanted columns a row has a heading for."""
+        return sum(bool(self._matches(column, row)) for column in self.wanted)
+
+    def _empty(self) -> InputError:
+        needed = ", ".join(column for column in self.wanted if column not in self.optional)
+        return InputError(f"{self.path}: the table is empty. It needs the columns {needed}.")
 
     def _find_header(self, text: str) -> tuple[str, int, list[str]]:
         """Return the separator, and the header's line number and headings.
@@ -156,10 +183,9 @@ class SheetReader:
         for separator in _SEPARATORS:
             rows = list(islice(self._rows(start, separator), _HEADER_SEARCH_ROWS))
             for line, row in rows:  # a title may hold the same words, so ties go to a row as wide as the data
-                found = sum(bool(self._matches(column, row)) for column in self.wanted)
-                options.append(((found, len(rows[-1][1]) == len(row)), separator, line, row))
+                options.append(((self._count_wanted(row), len(rows[-1][1]) == len(row)), separator, line, row))
         if not options:
-            raise InputError(f"{self.path}: the table is empty. It needs the columns {', '.join(self.wanted)}.")
+            raise self._empty()
         return max(options, key=lambda option: option[0])[1:]
 
     def _rows(self, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -179,10 +205,10 @@ class SheetReader:
         given = (self.given or {}).get(column)
         if given in header:
             return [place for place, heading in enumerate(header) if heading == given]
-        headings = [_normalised(heading) for heading in header]
-        if given is None and _normalised(column) not in headings:
+        headings = [plain_heading(heading) for heading in header]
+        if given is None and plain_heading(column) not in headings:
             return [place for place, heading in enumerate(headings) if heading in self.wanted[column]]
-        return [place for place, heading in enumerate(headings) if heading == _normalised(given or column)]
+        return [place for place, heading in enumerate(headings) if heading == plain_heading(given or column)]
 
     def _column_indices(self, header: Sequence[str], where: str) -> dict[str, int]:
         """Return the index of each wanted column in `header`. `where` locates the header for error messages."""
@@ -207,7 +233,8 @@ class SheetReader:
         return places
 
 
-def _normalised(heading: str) -> str:
+def plain_heading(heading: str) -> str:
+    """Return a heading in lower case and without spaces or punctuation, which is how headings are compared."""
     return re.sub(r"[\W_]+", "", heading.lower())
 
 

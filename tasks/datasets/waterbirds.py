@@ -1,16 +1,22 @@
 """The `waterbirds` format. An image's attribute is its background, and its object is the kind of bird."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from tasks.datasets.base import DatasetSpec, Manifest
-from tasks.datasets.groups import SPLIT_CODES, decoded, reorganised
+from tasks.datasets.groups import decoded, reorganised
 from tasks.datasets.layout import by_file_name, find_root, locate_images, search, under
-from tasks.datasets.records import Record, build_manifest
+from tasks.datasets.manifest import Manifest
+from tasks.datasets.records import SPLIT_CODES, Record, build_manifest
 from tasks.datasets.sheet import SheetReader
+from tasks.datasets.spec import DatasetSpec
 from tasks.errors import InputError, first_few
 from tasks.spec import SweepPath
 
-_CODES = {"place": {"0": "land", "1": "water"}, "y": {"0": "landbird", "1": "waterbird"}, "split": SPLIT_CODES}
+_CODES: dict[str, Mapping[str, str]] = {
+    "place": {"0": "land", "1": "water"},
+    "y": {"0": "landbird", "1": "waterbird"},
+    "split": SPLIT_CODES,
+}
 
 
 class WaterbirdsSpec(DatasetSpec):
@@ -18,7 +24,7 @@ class WaterbirdsSpec(DatasetSpec):
 
     path: SweepPath
 
-    def load(self) -> Manifest:
+    def read(self) -> Manifest:
         root = find_root(self.path)
         files = [self.path] if self.path.is_file() else search(root, "metadata.csv") or search(root, "metadata*.csv*")
         if not files:

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,7 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.datasets.base import image_name
+from tasks.datasets.image_paths import match_names
+from tasks.datasets.manifest import image_name
+from tasks.encoders import tensor_files
 from tasks.encoders.base import Traits
 from tasks.encoders.interface import flawed_rows
 from tasks.errors import InputError, counted, first_few, suggest
@@ -18,7 +20,9 @@ from tasks.study.geometries import GEOMETRIES
 from tasks.textfile import require_file
 
 FORMAT_VERSION = 1
+SUFFIXES = (".npz", *tensor_files.SUFFIXES)
 
+Arrays = Mapping[str, NDArray[Any]]
 Named = tuple[Sequence[str], NDArray[np.float32]]
 
 _UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
@@ -37,7 +41,10 @@ def write_embeddings(
 
 
 class EmbeddingFile:
-    """An `.npz` file with the arrays `images` and `image_embeddings`, and optionally `texts` and `text_embeddings`."""
+    """A file with the arrays `images` and `image_embeddings`, and optionally `texts` and `text_embeddings`.
+
+    It is an `.npz` file, or one of those that `tasks.encoders.tensor_files` reads.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -71,6 +78,11 @@ class EmbeddingFile:
         with self._open() as arrays:
             return set(map(image_name, self._names(arrays, "image")))
 
+    def lacking(self, names: Sequence[str]) -> list[str]:
+        """Return those of the images that the file has no vector for."""
+        present = match_names(names, self.image_names())
+        return [name for name in names if name not in present]
+
     def images(self, names: Sequence[str]) -> NDArray[np.float32]:
         """Return the `(n, d)` vectors of the named images, in the order given."""
         fix = "`images` must hold the dataset's image names as its table writes them"
@@ -87,6 +99,8 @@ class EmbeddingFile:
         for row, name in enumerate(map(image_name, names) if kind == "image" else names):
             if (other := rows.setdefault(name, row)) != row and not _nearly_equal(vectors[row], vectors[other]):
                 raise InputError(f"{self.path}: `{kind}s` holds {name!r} twice, with different vectors. Keep one.")
+        if kind == "image":
+            rows = {name: rows[stored] for name, stored in match_names(wanted, rows).items()}
         if missing := [repr(name) for name in dict.fromkeys(wanted) if name not in rows]:
             example = f" Its first is {names[0]!r}." if names else ""
             raise InputError(
@@ -109,13 +123,13 @@ class EmbeddingFile:
             )
         return names, vectors
 
-    def _names(self, arrays: np.lib.npyio.NpzFile, kind: str) -> list[str]:
+    def _names(self, arrays: Arrays, kind: str) -> list[str]:
         names = self._array(arrays, f"{kind}s")
         if names.ndim != 1 or names.dtype.kind not in "USiu":
             raise InputError(f"{self.path}: `{kind}s` must be a flat array of strings, not {names.dtype}{names.shape}.")
         return [n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in names.tolist()]
 
-    def _value(self, arrays: np.lib.npyio.NpzFile, name: str, kinds: str, default: Any) -> Any:
+    def _value(self, arrays: Arrays, name: str, kinds: str, default: Any) -> Any:
         if name not in arrays:
             return default
         if (array := self._array(arrays, name)).size != 1 or array.dtype.kind not in kinds:
@@ -123,8 +137,11 @@ class EmbeddingFile:
         return array.item()
 
     @contextmanager
-    def _open(self) -> Iterator[np.lib.npyio.NpzFile]:
+    def _open(self) -> Iterator[Arrays]:
         require_file(self.path, "the embeddings")
+        if self.path.suffix.lower() in tensor_files.SUFFIXES:
+            yield tensor_files.read_tensor_file(self.path)
+            return
         with self.path.open("rb") as file:
             try:
                 arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
@@ -132,7 +149,7 @@ class EmbeddingFile:
                 raise InputError(f"{self.path}: this is not a whole .npz file. Save it with numpy.savez.") from None
             yield arrays
 
-    def _array(self, arrays: np.lib.npyio.NpzFile, name: str) -> NDArray[Any]:
+    def _array(self, arrays: Arrays, name: str) -> NDArray[Any]:
         if name not in arrays:
             raise InputError(
                 f"{self.path}: no array `{name}`; it has {', '.join(arrays) or 'none'}. Save one so named."

@@ -1,4 +1,4 @@
-"""The `precomputed` encoder: embeddings that are already in an `.npz` file."""
+"""The `precomputed` encoder: embeddings that are already in a file."""
 
 import os
 from dataclasses import replace

@@ -91,6 +91,17 @@ _COMMON = (
         tunable=True,
     ),
     Axis(
+        name="split_seed",
+        values=Number(int, least=0, most=2**32 - 1),
+        from_dataset="split_seeds",
+        per_evaluation=True,
+        selects="tasks.datasets.labels:take_repeat",
+        repeats=True,
+        words="split {value}",
+        label="split-{split_seed}",
+        in_paper=False,
+    ),
+    Axis(
         name="shots",
         values=Number(int, least=1, no_limit="all"),
         default=(None,),

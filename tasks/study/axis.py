@@ -75,6 +75,7 @@ class Axis:
         name: The name of its column, and of its key unless `key` gives another.
         key: Its key in a sweep file, if that differs from its name.
         values: What it can be set to.
+        from_dataset: The attribute of a dataset's entry that lists its values, if no key of an experiment does.
         default: The values of an experiment that leaves its key out.
         usual: Gives a default that depends on the cell's other values.
         off: The value that switches it off. A cell has None for that, so a new axis keeps the ids of existing cells.
@@ -86,7 +87,7 @@ class Axis:
         text_values: The values with which a cell reads prompts. They are left out for a model that embeds no text.
         obstacle: Gives the reason, if there is one, why a value cannot exist beside the experiment's other values.
         implies: For some of its values, the values that other axes must then have.
-        selects: A function `(labels, settings) -> labels` that chooses the training images, as `module:name`.
+        selects: A function `(labels, settings) -> labels` that chooses the splits' images, as `module:name`.
         tunable: Whether a sweep file may give `{tune: ...}` for it.
         candidates: The values among which the validation split chooses, if the experiment gives none.
         needs_validation: Whether switching it on needs a validation split that can choose.
@@ -101,6 +102,7 @@ class Axis:
     name: str
     key: str = ""
     values: Choice | Number
+    from_dataset: str | None = None
     default: tuple[Any, ...] | None = None
     usual: Callable[[Values], Any] = lambda cell: None
     off: Any = None

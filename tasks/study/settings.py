@@ -65,7 +65,7 @@ class Settings(Mapping[str, Any]):
         return shown
 
     def select_images(self, labels: Labels) -> Labels:
-        """Return a dataset's labels with only those training images that these settings keep."""
+        """Return a dataset's labels with the split, and only those training images, that these settings choose."""
         for name, axis in AXES.items():
             if axis.selects and axis.is_used(self[name]):
                 labels = resolve_name(axis.selects)(labels, self)

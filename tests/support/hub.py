@@ -1,6 +1,7 @@
 """A server on loopback that answers as the Hugging Face Hub does, with its status codes and its error headers."""
 
 import hashlib
+import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -27,7 +28,8 @@ class Handler(BaseHTTPRequestHandler):
         return content
 
     def _decide(self):
-        _, _, repository, _, revision, name = [*self.path.split("/", 5), "", "", "", ""][:6]
+        path = self.path.partition("?")[0].removeprefix("/api").removeprefix("/datasets")
+        _, _, repository, action, revision, name = [*path.split("/", 5), "", "", "", ""][:6]
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         if token not in ("", MEMBER, STRANGER):
             return 401, {"X-Error-Message": "Invalid credentials in Authorization header"}, b""
@@ -37,8 +39,17 @@ class Handler(BaseHTTPRequestHandler):
             return 403 if token else 401, {"X-Error-Code": "GatedRepo"}, b""
         if repository not in ("open", "gated", "private") or (repository == "private" and token != MEMBER):
             return 404 if token else 401, {"X-Error-Code": "RepoNotFound"}, b""
-        if revision not in ("main", COMMIT):
+        if revision not in ("main", COMMIT) and action:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        if action == "tree":
+            listed = [
+                {"type": "file", "path": n, "size": len(own), "oid": hashlib.sha1(own).hexdigest()}
+                for n, own in self.server.files.items()
+            ]
+            return 200, {}, json.dumps(listed).encode()
+        if action != "resolve":
+            files = [{"rfilename": name} for name in self.server.files]
+            return 200, {}, json.dumps({"id": f"lab/{repository}", "sha": COMMIT, "siblings": files}).encode()
         if (content := self.server.files.get(name)) is None:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b""
         return 200, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}, content

@@ -8,8 +8,9 @@ from matplotlib.patches import Rectangle
 from orchestrator.report.figures.drawing import Drawing, panels, wrapped
 from orchestrator.report.labels import PLACE, phrases, place_of
 from orchestrator.runs.folder import Run
+from orchestrator.runs.groups import Groups
 from orchestrator.runs.scores import Score, leaders
-from tasks.metrics.bootstrap import Flags, Floats, ratio
+from tasks.metrics.bootstrap import Flags, Floats
 from tasks.study.tasks import TASKS
 
 _MOST_CONCEPTS = 40  # the most attributes, and the most objects, that a map shows
@@ -18,25 +19,26 @@ _MOST_WRITTEN = 16  # a map with more rows or columns than this has no numbers w
 
 def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
     for (dataset, task, world), order in leaders((score for score in scores if score.outcomes), PLACE).items():
-        best, bias = order[0], run.outcome(order[0].outcomes, "bias")
-        calibrated = bias is not None and not np.isnan(bias)
-        predicted = run.outcome(best.outcomes, "calibrated" if calibrated else "predicted")
-        found = run.test_images(best["model"], dataset)
-        if predicted is None or found is None or len(found[0]) != len(predicted):
+        best, of_pairs = order[0], TASKS[task].predicts_pairs
+        found = run.test_images(best["model"], dataset, best["split_seed"])
+        if found is None or (groups := Groups(*found).accuracies(run, str(best.outcomes), task)) is None:
             continue
-        (images, *names), of_pairs = found, TASKS[task].predicts_pairs
-        true = tuple(
-            images[k].replace_strict(n, range(len(n))).to_numpy() for k, n in zip(("attr", "obj"), names, strict=True)
+        pairs, names = groups.filter(kind="pair"), found[1:]
+        calibrated = not pairs["calibrated_accuracy"].has_nulls()
+        places = tuple(
+            pairs[k].replace_strict(n, range(len(n))).to_numpy() for k, n in zip(("attr", "obj"), names, strict=True)
         )
-        right = predicted == (true[0] * len(names[1]) + true[1] if of_pairs else true[1])
-        sizes, hits, unseen = np.zeros((3, *map(len, names)))
-        for table, values in ((sizes, 1), (hits, right), (unseen, ~images["seen"].to_numpy())):
-            np.add.at(table, true, values)
+        sizes, unseen = np.zeros((2, *map(len, names)))
+        accuracy = np.full_like(sizes, np.nan)
+        sizes[places], unseen[places] = pairs["count"], ~pairs["seen"]
+        accuracy[places] = pairs["calibrated_accuracy" if calibrated else "accuracy"]
         kept = [np.sort(np.argsort(-sizes.sum(axis), kind="stable")[:_MOST_CONCEPTS]) for axis in (1, 0)]
         part = np.ix_(*kept)
 
         title = f"{'Pair' if of_pairs else 'Object'} accuracy on {place_of(dataset, task, world)}: "
         title += phrases(order)[best]
+        if best["split_seed"] is not None:
+            title += f", split {best['split_seed']}"
         if of_pairs:
             title += ", calibrated on val" if calibrated else ", with no bias"
         if unseen.any():
@@ -44,9 +46,7 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
         if sizes[part].size < sizes.size:
             title += f". The {_MOST_CONCEPTS} commonest attributes and objects"
         attrs, objs = ([wrapped(own[n], 24) for n in numbers] for own, numbers in zip(names, kept, strict=True))
-        yield _heat_map(
-            f"accuracy-{dataset}-{world or task}", title, 100 * ratio(hits, sizes)[part], unseen[part] > 0, attrs, objs
-        )
+        yield _heat_map(f"accuracy-{dataset}-{world or task}", title, accuracy[part], unseen[part] > 0, attrs, objs)
 
 
 def _heat_map(name: str, title: str, accuracy: Floats, unseen: Flags, attrs: list[str], objs: list[str]) -> Drawing:

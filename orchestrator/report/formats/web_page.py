@@ -13,7 +13,7 @@ from orchestrator.report.document import CLEARLY, LEGEND, Document
 from orchestrator.report.figures.drawing import Drawing
 from orchestrator.report.labels import PLACE, phrases, place_of
 from orchestrator.runs.folder import Run
-from orchestrator.runs.scores import Score, distinct, grouped
+from orchestrator.runs.scores import Score, distinct, first_splits, grouped
 
 
 def page(document: Document, run: Run, scores: Sequence[Score], drawings: Sequence[Drawing]) -> str:
@@ -35,7 +35,7 @@ def page(document: Document, run: Run, scores: Sequence[Score], drawings: Sequen
 def _mistakes(run: Run, scores: Sequence[Score]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
     """Yield a heading and the rows of `pictures.parquet` for each score that has thumbnails of its mistakes."""
     pictures = run.table("pictures").partition_by("dataset", "outcomes", as_dict=True)
-    for place, members in grouped(distinct(scores), PLACE).items():
+    for place, members in grouped(distinct(first_splits(scores)), PLACE).items():
         for score, name in phrases(members).items():
             if score.outcomes and (own := pictures.pop((place[0], score.outcomes), None)) is not None:
                 yield f"{place_of(*place)}: {name}", own.to_dicts()

@@ -96,7 +96,7 @@ def test_any_label_survives_a_csv_writer(tmp_path_factory, label, separator, enc
         (PLAIN.replace("split\n", "split,obj\n"), "could each be 'obj'"),
         (PLAIN.replace("split", "splt"), "no column 'split', but 'splt' looks like one"),
         (PLAIN.replace("split", "usage"), "'usage' looks like one.*seed"),
-        (b"PK\x03\x04...", "spreadsheet"),
+        (b"PK\x03\x04...", "Excel workbook"),
         ("<!DOCTYPE html><html>", "web page"),
     ],
 )

@@ -1,0 +1,185 @@
+"""A dataset's entry in a sweep file: the keys that all formats share, and the steps from its files to its split."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
+
+from tasks.datasets.holdout import Holdout, find_clusters
+from tasks.datasets.labels import NO_SPLIT, SPLITS, Split
+from tasks.datasets.manifest import Manifest
+from tasks.datasets.prompts import Prompts
+from tasks.datasets.thinning import thin
+from tasks.datasets.unseen_pairs import UnseenPairs
+from tasks.errors import InputError, counted, first_few
+from tasks.spec import Spec
+
+MAX_SPLITS = 100
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+Count = Annotated[int, Field(ge=1)]
+
+_SPLIT_KEYS = ("seed", "unseen_share", "val_share", "test_share", "unseen_pairs")
+_SEED: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=0)])
+_LISTED_SEED: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=0, lt=2**32)])
+
+
+def _seeds(given: Any) -> int | tuple[int, ...]:
+    if not isinstance(given, list | tuple):
+        return _SEED.validate_python(given)
+    if not 1 <= len(given) <= MAX_SPLITS:
+        raise ValueError(f"expected a seed, or a list of 1 to {MAX_SPLITS} seeds, as in [0, 1, 2, 3, 4]")
+    return tuple(dict.fromkeys(map(_LISTED_SEED.validate_python, given)))
+
+
+class DatasetSpec(Spec, ABC):
+    """The base of every dataset format.
+
+    Attributes:
+        format: The name of the format.
+        skip_bad_images: Whether to go on without images that cannot be read. If it is None, the sweep decides.
+        prompts: Changes to the sweep's prompts.
+        min_per_pair: Pairs with fewer images than this are left out.
+        max_per_pair: At most this many images of a pair are kept.
+        resplit: Whether orch makes a split even if the dataset comes with one.
+        seed: The seed of a split that orch makes, or a list of seeds to repeat the study with.
+        unseen_share: The fraction of the pairs that such a split holds out of training.
+        unseen_pairs: The pairs to hold out, in place of drawing a share.
+        val_share: The fraction of each seen pair's images that go to `val`.
+        test_share: The fraction of each seen pair's images that go to `test`.
+        train_from: The name of another dataset, which supplies the training and validation images.
+    """
+
+    format: str
+    skip_bad_images: bool | None = None
+    prompts: Prompts = Prompts()
+    min_per_pair: Count | None = None
+    max_per_pair: Count | None = None
+    resplit: bool = False
+    seed: Annotated[int | tuple[int, ...], BeforeValidator(_seeds)] = 0
+    unseen_share: Share = 0.25
+    unseen_pairs: UnseenPairs | None = None
+    val_share: Share = 0.15
+    test_share: Share = 0.25
+    train_from: str | None = None
+
+    @model_validator(mode="after")
+    def _check_split_keys(self) -> Self:
+        if self.val_share + self.test_share >= 1:
+            raise ValueError("`val_share` and `test_share` must add up to less than 1")
+        if self.unseen_pairs and "unseen_share" in self.model_fields_set:
+            raise ValueError("`unseen_pairs` names the pairs that `unseen_share` would draw. Delete one of the two")
+        if self.min_per_pair and self.max_per_pair and self.min_per_pair > self.max_per_pair:
+            raise ValueError("`min_per_pair` must not be more than `max_per_pair`")
+        return self
+
+    @property
+    def split_seeds(self) -> tuple[int, ...]:
+        """The seeds of the repeated splits. There are none unless `seed` is a list."""
+        return () if isinstance(self.seed, int) else self.seed
+
+    @abstractmethod
+    def read(self) -> Manifest:
+        """Return the images and labels that the dataset's files list, with their split if they give one."""
+
+    def download(self) -> None:
+        """Get the dataset's files, if they come from the network and are not here yet."""
+
+    def split_keys(self) -> list[str]:
+        """Return the keys that this entry sets and that only affect a split that orch makes."""
+        return [key for key in _SPLIT_KEYS if key in self.model_fields_set]
+
+    def load(self, needed: Collection[Split] = ("train", "test")) -> Manifest:
+        """Read the dataset's labels, and split its images as the keys say. No image is opened.
+
+        Raises:
+            InputError: If the labels are missing or malformed, or one of the `needed` splits has no image.
+        """
+        manifest = self.read()
+        if self.min_per_pair or self.max_per_pair:
+            manifest = replace(thin(manifest, self.min_per_pair, self.max_per_pair), benchmark=None)
+        if manifest.labels.has_split and not self.resplit:
+            manifest = self._keep_split(manifest)
+        elif self.train_from and not self.resplit and not self.split_keys():
+            tested = np.full_like(manifest.labels.splits, SPLITS.index("test"))
+            manifest = replace(manifest, labels=replace(manifest.labels, splits=tested))
+        else:
+            manifest = self._make_split(manifest, {})
+        require_splits(manifest, needed)
+        return manifest
+
+    def _keep_split(self, manifest: Manifest) -> Manifest:
+        """Check a split that the dataset came with. Warn if it has a group on several sides."""
+        if given := self.split_keys():
+            raise InputError(
+                f"{manifest.origin}: these images have their own split, so `{given[0]}` does nothing. Delete it, or "
+                "add `resplit: true` to set that split aside."
+            )
+        sides: defaultdict[str, set[int]] = defaultdict(set)
+        for group, split in zip(manifest.groups or (), manifest.labels.splits.tolist(), strict=False):
+            sides[group].add(split)
+        spread = [f"{g}: {', '.join(SPLITS[s] for s in sorted(own))}" for g, own in sides.items() if len(own) > 1]
+        if not spread:
+            return manifest
+        warning = (
+            f"{manifest.origin}: its own split has {counted(len(spread), 'group')} on more than one side, which makes "
+            f"the results look too good. `resplit: true` keeps each on one side:{first_few(spread, limit=5)}"
+        )
+        return replace(manifest, warnings=[*manifest.warnings, warning])
+
+    def _make_split(self, manifest: Manifest, contents: Mapping[str, str]) -> Manifest:
+        """Return the manifest with a new split for each seed. `contents` has the known hashes of images, by name."""
+        labels, names = manifest.labels, manifest.images
+        pairs = list(map(labels.names_of, labels.pairs.tolist()))
+        links = [[contents.get(name, f"/{name}") for name in names], manifest.groups or ()]
+        clusters, distinct = find_clusters(names, pairs, *links), set(pairs)
+        splits = {}
+        for seed in (self.seed,) if isinstance(self.seed, int) else self.seed:
+            holdout = Holdout(seed, self.val_share, self.test_share)
+            if not self.unseen_pairs:
+                unseen = holdout.choose_unseen(distinct, self.unseen_share)
+            elif self.val_share:
+                unseen = self.unseen_pairs.among(distinct, manifest.origin)
+            else:
+                unseen = dict.fromkeys(self.unseen_pairs.among(distinct, manifest.origin), 0.0)
+            splits[seed] = holdout.assign(pairs, clusters, unseen)
+        labels = replace(labels, splits=next(iter(splits.values())), repeats=splits if self.split_seeds else {})
+        manifest = replace(manifest, labels=labels, benchmark=None, splitter=self._make_split)
+        return replace(manifest, split_notes=self._describe_split(manifest, len(distinct)))
+
+    def _describe_split(self, manifest: Manifest, pairs: int) -> list[str]:
+        """Return notes on a split that orch has made of a dataset with so many `pairs`."""
+        labels, seeds = manifest.labels, ", ".join(map(str, self.split_seeds or [self.seed]))
+        reason = "`resplit` is set" if self.resplit else "the images come without a split"
+        made = f"one is made with each of the seeds {seeds}. The first" if self.split_seeds else ""
+        notes = [
+            f"{manifest.origin}: {reason}, so {made or f'one is made with seed {seeds}. It'} holds "
+            f"{pairs - int(labels.mask('train').sum()):,} of {pairs:,} pairs out of training, "
+            "and is saved with the run."
+        ]
+        if unused := max(int((own == NO_SPLIT).sum()) for own in (labels.splits, *labels.repeats.values())):
+            notes.append(
+                f"{manifest.origin}: a split leaves out {'up to ' if self.split_seeds else ''}"
+                f"{counted(unused, 'image')} of held-out pairs, as their group is needed for training."
+            )
+        return notes
+
+
+def require_splits(manifest: Manifest, needed: Collection[Split]) -> None:
+    """Raise an `InputError` if one of the `needed` splits has no image, with any of the dataset's seeds."""
+    for labels in map(manifest.labels.at_seed, manifest.labels.repeats or [None]):
+        counts = {split: len(labels.rows(split)) for split in SPLITS}
+        for split in (split for split in needed if not counts[split]):
+            found = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+            fix = (
+                "There are too few images, or groups of images, to make a split."
+                if manifest.made_split
+                else f"Give some rows the split {split!r}."
+            )
+            raise InputError(
+                f"{manifest.origin}: no {'training' if split == 'train' else split} images ({found}). {fix}"
+            )

@@ -1,0 +1,103 @@
+"""Reading embeddings that were saved with torch or safetensors, as the arrays that an `.npz` file would hold."""
+
+import json
+import pickle
+import re
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tasks.errors import InputError, first_line
+
+SUFFIXES = (".t7", ".pt", ".pth", ".safetensors")
+
+_OTHER_NAMES = {
+    "images": ("files", "filenames", "file_names", "paths", "image_paths", "names", "ids"),
+    "image_embeddings": ("features", "embeddings", "image_features", "feats"),
+    "texts": ("prompts",),
+    "text_embeddings": ("text_features",),
+}
+_SETTINGS = ("format_version", "geometry", "curvature", "zero_shot")
+_ALLOWING = threading.Lock()  # torch keeps one list of allowed classes for the whole process
+
+
+def read_tensor_file(path: Path) -> dict[str, NDArray[Any]]:
+    """Return a file's arrays, under the names that they have in an `.npz` file. No code of the file is run.
+
+    Raises:
+        InputError: If the file is damaged, holds other objects than tensors and text, or names no images.
+    """
+    import torch
+
+    try:
+        stored = _load_safetensors(path) if path.suffix.lower() == ".safetensors" else _load_torch(path)
+    except Exception as error:  # each format raises errors of its own
+        if isinstance(error, pickle.UnpicklingError) and (refused := re.search(r"GLOBAL (\S+)", str(error))):
+            raise InputError(
+                f"{path}: it holds a {refused[1]}, which is never loaded. Save only tensors, and names as plain text."
+            ) from None
+        cause = "torch's safe loader refuses it" if isinstance(error, pickle.UnpicklingError) else first_line(error)
+        raise InputError(f"{path}: it is damaged, or was not saved by PyTorch or safetensors ({cause}).") from None
+    if not isinstance(stored, Mapping):
+        raise InputError(
+            f"{path}: it does not say which vector is which image's. Save a dict, as in "
+            '{"images": names, "image_embeddings": vectors}.'
+        )
+
+    def array(value: Any) -> NDArray[Any]:
+        if isinstance(value, torch.Tensor):
+            return (value.float() if value.is_floating_point() else value).detach().numpy()
+        if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor | np.ndarray):
+            return np.stack([array(row).ravel() for row in value])
+        return np.asarray(value)
+
+    keys = {name: next((k for k in (name, *others) if k in stored), None) for name, others in _OTHER_NAMES.items()}
+    try:
+        if not keys["image_embeddings"] and (named := _vector_by_name(stored)):
+            return {"images": np.array(list(named)), "image_embeddings": array(list(named.values()))}
+        if not keys["images"] or not keys["image_embeddings"]:
+            raise InputError(
+                f"{path}: expected `images` (or `files`) with `image_embeddings` (or `features`), or a vector under "
+                f"each image's name. It has: {', '.join(map(str, list(stored)[:10])) or 'nothing'}. In a safetensors "
+                "file, `images` is a JSON list in the metadata."
+            )
+        keys |= {name: name for name in _SETTINGS if name in stored}
+        return {name: array(stored[key]) for name, key in keys.items() if key}
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{path}: its vectors must be dense and equally wide ({first_line(error)}).") from None
+
+
+def _vector_by_name(stored: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return the vectors of a file that has one under each image's name, or nothing if it is laid out otherwise."""
+    tensors = {str(name): value for name, value in stored.items() if hasattr(value, "shape")}
+    return tensors if all(tuple(value.shape[:-1]) in ((), (1,)) for value in tensors.values()) else {}
+
+
+def _load_torch(path: Path) -> Any:
+    """Load a `torch.save` file with torch's safe loader, which is also allowed NumPy arrays of numbers and text."""
+    import torch
+
+    rebuild = np.empty(0).__reduce__()[0]
+    kinds = [type(np.dtype(code)) for code in "efdbhilqBHILQU"]
+    allowed: list[Any] = [np.ndarray, np.dtype, rebuild, (rebuild, "numpy.core.multiarray._reconstruct"), *kinds]
+    with _ALLOWING, torch.serialization.safe_globals(allowed), path.open("rb") as file:
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _load_safetensors(path: Path) -> dict[str, Any]:
+    """Return a safetensors file's tensors, and its metadata, where names are JSON lists as a tensor holds no text."""
+    from safetensors import safe_open
+
+    def value(text: str) -> Any:
+        try:
+            return json.loads(text)
+        except ValueError:
+            return text
+
+    with safe_open(path, "pt") as file:
+        metadata = {name: value(text) for name, text in (file.metadata() or {}).items()}
+        return metadata | {name: file.get_tensor(name) for name in file.offset_keys()}
