@@ -19,7 +19,7 @@ def over_splits(scores: Sequence[Score], digits: Digits) -> Section:
     """Return a ranking for each dataset, task and world that has repeated splits, with the paired differences."""
     rankings = leaders((score for score in scores if score.splits), PLACE)
     tables = [_ranking(place_of(*place), order, digits) for place, order in rankings.items() if len(order) > 1]
-    return Section("Which differences hold over the splits", tables=tables, notes=[_NOTE])
+    return Section("Which differences hold over the splits", tables=tables, notes=[_NOTE], summary=True)
 
 
 def _ranking(title: str, order: Sequence[Score], digits: Digits) -> Table:

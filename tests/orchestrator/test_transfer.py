@@ -44,9 +44,9 @@ def test_fitting_on_one_dataset_and_testing_on_another(orch, tmp_path):
     assert numbers(tmp_path) == pytest.approx(expected) and not sum(embedded_counts(tmp_path))
 
     # The same from stored vectors: one file of both datasets, and a file for each.
-    orch("embed", "sweep.yaml", "-o", "both").succeeded()
+    orch("embed", "sweep.yaml", "--output", "both").succeeded()
     alone = {"studio": TABLE, "street": {"format": "table", "path": "street/labels.csv"}}
-    orch("embed", write_sweep(tmp_path, models=models, datasets=alone), "-o", "each").succeeded()
+    orch("embed", write_sweep(tmp_path, models=models, datasets=alone), "--output", "each").succeeded()
     for folder in ("both", "each"):
         stored = {"m0": {"encoder": "precomputed", "path": folder + "/{dataset}/m0.npz"}}
         orch("sweep", write_sweep(tmp_path, models=stored, datasets=datasets, experiments=MAIN)).succeeded()

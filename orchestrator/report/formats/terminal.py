@@ -34,7 +34,7 @@ def _print_section(console: Console, section: Section, *, intervals: bool) -> No
             line.rstrip()
             console.print(Text(" " * (depth + 2 if place else depth)) + line, soft_wrap=True)
 
-    if section.points:
+    if section.points or (section.summary and section.tables):
         console.print(f"\n{inert(section.title)}", style="bold")
     for point in section.points:
         indented(point.text, 2, _WORDS.get(point.text.partition(":")[0], ""))

@@ -135,7 +135,7 @@ def test_folders(tmp_path, pattern):
     touch(tmp_path, *names, "README.md", ".DS_Store", "__MACOSX/a/._1.jpg", names[0] + ".xmp")
     manifest = load("folders", tmp_path)
     assert [row[:3] for row in rows_of(manifest)] == [(name, *pairs[n // 5]) for n, name in enumerate(names)]
-    assert "1 file ignored" in manifest.warnings[0] and "holds 1 of 4 pairs out" in manifest.warnings[1]
+    assert "1 file ignored" in manifest.warnings[0] and "holds 1 of 4 pairs out" in manifest.split_notes[0]
 
 
 def test_folders_with_a_split_of_their_own(tmp_path):
