@@ -98,7 +98,8 @@ class Run:
 
         `split_seed` chooses one of the dataset's repeated splits. By default, the first is described.
         """
-        entry = next((d for d in self.record.get("data", ()) if (d["model"], d["dataset"]) == (model, dataset)), {})
+        entries = (d for d in self.record.get("data", ()) if (d["model"], d["dataset"]) == (model, dataset))
+        entry: dict[str, Any] = next(entries, {})
         return entry if split_seed is None else entry.get("splits", {}).get(str(split_seed), {})
 
     def outcome(self, file: str | None, name: str) -> NDArray[Any] | None:

@@ -61,7 +61,7 @@ def split_frame(manifest: Manifest) -> pl.DataFrame:
     manifest = manifest.select(np.flatnonzero(manifest.labels.splits != NO_SPLIT).tolist())
     labels, (attrs, objs) = manifest.labels, manifest.labels.concept_numbers()
     columns = {"attr": (labels.attrs, attrs), "obj": (labels.objs, objs), "split": (SPLITS, labels.splits)}
-    named = {name: pl.Series(list(map(storable, names))).gather(numbers) for name, (names, numbers) in columns.items()}
+    named = {name: pl.Series(list(map(storable, names))).gather(pl.Series(rows)) for name, (names, rows) in columns.items()}
     return pl.DataFrame({"image": list(map(storable, manifest.images))} | named)
 
 

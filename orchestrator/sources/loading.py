@@ -30,9 +30,9 @@ class DatasetLoader:
             InputError: If the labels are missing or malformed.
         """
         if (other := self._sweep.datasets[name].train_from) is None:
-            return self._own_labels(name, ("train", "test"), thorough=thorough)
-        fitted = self._own_labels(other, ("train",), thorough=thorough)
-        return Joined(fitted, self._own_labels(name, ("test",), thorough=thorough))
+            return self._own_labels(name, ["train", "test"], thorough=thorough)
+        fitted = self._own_labels(other, ["train"], thorough=thorough)
+        return Joined(fitted, self._own_labels(name, ["test"], thorough=thorough))
 
     def images(self, dataset: Dataset, *, thorough: bool) -> ImageSet | None:
         """Return a dataset's images, hashed and checked, or None if that is not known without being `thorough`.

@@ -122,7 +122,7 @@ class Holdout:
 
     def _sizes(self, pair: Pair | None, count: int, unseen: Mapping[Pair, float]) -> tuple[int, int]:
         """Return how many of a pair's `count` clusters go to `val`, and how many to `test`."""
-        if pair in unseen:
+        if pair is not None and pair in unseen:
             val = int(unseen[pair] * count)
             return val, count - val
         if pair is None:  # there may be only a few large clusters, and each split needs one

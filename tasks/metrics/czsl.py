@@ -5,6 +5,8 @@ that of the rest of the literature (`hm_field`, `auc_field`), and the exact one 
 `docs/method.md` defines them.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -33,7 +35,7 @@ def measure_pairs(scored: Scored[Summary]) -> Result:
         }
 
     best_scores = np.maximum(summary.seen_scores[:, 0], summary.unseen_scores[:, 0])
-    outcomes = {
+    outcomes: dict[str, NDArray[Any]] = {
         "predicted": best_pairs(summary)[0][:, 0].astype(np.int32),
         "calibrated": best_pairs(summary, bias=biases[1] or 0.0)[0][:, 0].astype(np.int32),
         "bias": np.array(biases[1], np.float64),
