@@ -2,23 +2,30 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from orchestrator import __version__, events
 from orchestrator.cli_options import (
     Address,
+    Bias,
     CacheFolder,
     Cluster,
     Cpu,
+    EncoderOverrides,
     EncoderTimeout,
+    FittedFile,
     GpuWait,
+    Images,
     JobName,
     Local,
     Only,
     Overrides,
+    Plugins,
     Results,
     SweepFile,
 )
@@ -29,6 +36,9 @@ from orchestrator.ray_options import CELL_SECONDS, ENCODER_SECONDS, GPU_WAIT_SEC
 from orchestrator.request import Request
 from orchestrator.streams import outlive_readers
 from orchestrator.terminal.display import Display
+
+if TYPE_CHECKING:
+    from orchestrator.sources.new_images import NewImages
 
 app = typer.Typer(
     help="Sweep training-free compositional recognition over frozen vision encoders, on Ray.",
@@ -163,33 +173,70 @@ def fit(
 
 @app.command()
 def predict(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A file of `orch fit`.", show_default=False)],
-    images: Annotated[
-        list[Path], typer.Argument(metavar="IMAGES...", help="Files, folders, or .npz files of embeddings.")
-    ],
+    model: FittedFile,
+    images: Images,
     top: Annotated[int, typer.Option(metavar="K", min=1, max=100, help="How many pairs for each image.")] = 3,
-    bias: Annotated[
-        float | None, typer.Option(metavar="B", help="Of unseen pairs.  [default: the calibrated one]")
-    ] = None,
+    bias: Bias = None,
     form: Annotated[
         str | None, typer.Option("--format", metavar="F", help="table, csv or jsonl.  [default: by --output]")
     ] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the labels to this file.")] = None,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the encoder, such as a path."),
-    ] = None,
-    plugins: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder of the encoder's plug-in.")] = None,
+    overrides: EncoderOverrides = None,
+    plugins: Plugins = None,
     cache: CacheFolder = None,
 ) -> None:
-    """Label images with their best pairs, each marked seen or unseen."""
-    from orchestrator.cache.store import Cache, cache_folder
+    """Label images with their best pairs, each with its probability and marked seen or unseen."""
     from orchestrator.commands import predict as predicting
+    from orchestrator.commands.output import Destination
 
-    request = predicting.PredictOptions(model, images, top, bias, form, output, overrides or (), plugins)
-    with events.listening(Display(quiet=not (output or sys.stdout.isatty()))):  # progress must not get into a pipe
-        has_failures = predicting.predict(request, Cache(cache_folder(cache)), sys.stdout)
+    with _new_images(model, images, cache, overrides, plugins, output) as found:
+        has_failures = predicting.predict(found, Destination(output, form), top=top, bias=bias)
     raise _Reported(FAILED if has_failures else 0)
+
+
+@app.command()
+def search(
+    model: FittedFile,
+    images: Images,
+    attr: Annotated[str | None, typer.Option(metavar="A", help="The attribute to find.")] = None,
+    obj: Annotated[str | None, typer.Option(metavar="O", help="The object to find.")] = None,
+    top: Annotated[int, typer.Option(metavar="K", min=1, help="How many images to list.")] = 20,
+    bias: Bias = None,
+    form: Annotated[
+        str | None, typer.Option("--format", metavar="F", help="table, csv, jsonl or html.  [default: by --output]")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write what is found to this file.")] = None,
+    overrides: EncoderOverrides = None,
+    plugins: Plugins = None,
+    cache: CacheFolder = None,
+) -> None:
+    """Find the images that most probably show a pair, seen or not, or one attribute or object."""
+    from orchestrator.commands import search as searching
+    from orchestrator.commands.output import Destination
+
+    with _new_images(model, images, cache, overrides, plugins, output) as found:
+        has_failures = searching.search(found, Destination(output, form), attr=attr, obj=obj, top=top, bias=bias)
+    raise _Reported(FAILED if has_failures else 0)
+
+
+@contextmanager
+def _new_images(
+    model: Path,
+    images: list[Path],
+    cache: str | None,
+    overrides: list[str] | None,
+    plugins: Path | None,
+    output: Path | None,
+) -> Iterator["NewImages"]:
+    """Yield the images that `orch predict` or `orch search` was given. Progress is kept out of a pipe meanwhile."""
+    from orchestrator.cache.store import cache_folder, writable_cache
+    from orchestrator.sources.new_images import NewImages
+
+    with (
+        events.listening(Display(quiet=not (output or sys.stdout.isatty()))),
+        writable_cache(cache_folder(cache)) as own,
+    ):
+        yield NewImages(model, images, own, overrides or (), plugins)
 
 
 @app.command()

@@ -34,3 +34,12 @@ EncoderTimeout = Annotated[
 JobName = Annotated[
     str | None, typer.Argument(metavar="[JOB]", help="A job's id, or a sweep's name.  [default: the latest]")
 ]
+FittedFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file of `orch fit`.", show_default=False)]
+Images = Annotated[list[Path], typer.Argument(metavar="IMAGES...", help="Files, folders, or .npz files of embeddings.")]
+Bias = Annotated[
+    float | None, typer.Option(metavar="B", help="What to add to unseen pairs' scores.  [default: the calibrated bias]")
+]
+EncoderOverrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the encoder, such as a path.")
+]
+Plugins = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder of the encoder's plug-in.")]

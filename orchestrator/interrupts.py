@@ -4,7 +4,9 @@ import asyncio
 import os
 import signal
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from contextvars import copy_context
 from itertools import count
 from typing import Any
 
@@ -54,6 +56,28 @@ def run_cancellable(work: Coroutine[Any, Any, None]) -> None:
             _cancellers.remove(cancel)
 
     try:
-        asyncio.run(run())
+        if _has_running_loop():
+            _run_in_thread(run())
+        else:
+            asyncio.run(run())
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
+
+
+def _has_running_loop() -> bool:
+    """Return whether this thread already runs an event loop, as a notebook's kernel does."""
+    with suppress(RuntimeError):
+        return bool(asyncio.get_running_loop())
+    return False
+
+
+def _run_in_thread(work: Coroutine[Any, Any, None]) -> None:
+    """Run a coroutine on an event loop of its own, and wait for it. An interruption of the wait cancels it."""
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(copy_context().run, asyncio.run, work)
+        try:
+            running.result()
+        except KeyboardInterrupt:
+            while not (cancel_work() or wait([running], timeout=0.1).done):  # it may not have started yet
+                continue
+            raise

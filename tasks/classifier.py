@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.exceptions import NotFittedError
 
 from tasks.atomic import replacing
 from tasks.datasets.labels import Labels, Split
@@ -17,7 +18,8 @@ from tasks.diagnostics import whitening_warning
 from tasks.embeddings import Embeddings
 from tasks.encoders.interface import flawed_rows
 from tasks.errors import InputError, suggest
-from tasks.model.saved_model import FittedModel, Guess, require_fitted_or_free
+from tasks.model.fitted_file import fitted_bytes, load_fitted, require_fitted_or_free
+from tasks.model.fitted_model import FittedModel, Guess
 from tasks.study.axes import AXES
 from tasks.study.axis import Axis, Choice, Number
 from tasks.study.geometries import NATIVE
@@ -35,14 +37,25 @@ _OWN_PARAMETERS = (
 )
 
 
+class _NotFittedError(InputError, NotFittedError):  # type: ignore[misc]  # scikit-learn has no type annotations
+    """The classifier was used before it was fitted."""
+
+
+class _BadValueError(InputError, ValueError):
+    """A parameter or an array is not usable. scikit-learn's tools expect a `ValueError` for that."""
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
-class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn has no type annotations
+class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """A classifier of attribute-object pairs, in which every combination competes (the open world).
 
     The parameters have the same names and meanings as the keys of an experiment in a sweep file.
 
     Attributes:
         curvature: The curvature of a hyperbolic encoder. Set it if the vectors are such an encoder's space coordinates.
+        classes_: After fitting, the `(C, 2)` attribute and object of each pair that competes.
+        attrs_: After fitting, the attributes in sorted order.
+        objs_: After fitting, the objects in sorted order.
     """
 
     method: str = "gls_pair"
@@ -64,8 +77,8 @@ class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn 
     ) -> Self:
         """Fit on `(n, d)` vectors `X` and `(n, 2)` labels `y`, whose columns are the attribute and the object.
 
-        If `X_val` and `y_val` contain both seen and unseen pairs, they are used to choose the bias, the shrinkage and
-        the feasibility threshold.
+        If `X_val` and `y_val` contain both seen and unseen pairs, they are used to choose the bias, the method's
+        setting and the feasibility threshold. They also calibrate the probabilities.
 
         Raises:
             InputError: If a parameter or an array is not usable.
@@ -76,32 +89,46 @@ class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn 
         vectors = {split: _vectors(rows) for split, (rows, _) in given.items()}
         pairs = np.concatenate([_pairs(names, len(vectors[split])) for split, (_, names) in given.items()])
         if len(widths := {rows.shape[1] for rows in vectors.values()}) > 1:
-            raise InputError("X and X_val are not equally wide.")
+            raise _BadValueError("X and X_val are not equally wide.")
         splits = [split for split, rows in vectors.items() for _ in rows]
         labels = Labels.from_names(pairs[:, 0].tolist(), pairs[:, 1].tolist(), splits)
         evaluation = Evaluation("czsl", self.method, "open")
         settings = self._settings(evaluation)
         for name, value in settings.items():
             if AXES[name].needs_validation and value and not evaluation.task_entry.can_choose(labels):
-                raise InputError(f"{name} needs X_val and y_val, with both seen and unseen pairs.")
+                raise _BadValueError(f"{name} needs X_val and y_val, with both seen and unseen pairs.")
         if warning := whitening_warning(settings, labels, min(widths)):
             warnings.warn(warning, stacklevel=2)
-        native = "euclidean" if self.curvature is None else "hyperbolic"
-        embeddings = Embeddings(labels, np.concatenate(list(vectors.values())), native, self.curvature)
-        return self._set_fitted(FittedModel.fit(settings, evaluation, embeddings, {}, curvature=self.curvature))
+        curvature = _plain(self.curvature)
+        native = "euclidean" if curvature is None else "hyperbolic"
+        embeddings = Embeddings(labels, np.concatenate(list(vectors.values())), native, curvature)
+        return self._set_fitted(FittedModel.fit(settings, evaluation, embeddings, {}, curvature=curvature))
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
         """Return the `(n, 2)` predicted attributes and objects. A `robustness` fit gives None for every attribute."""
-        pairs = [guesses[0][:2] if guesses else (None, None) for guesses in self.predict_top(X, 1)]
-        return np.array(pairs, dtype=None if len({type(label) for pair in pairs for label in pair}) == 1 else object)
+        return _label_array([guesses[0][:2] if guesses else (None, None) for guesses in self.predict_top(X, 1)])
 
     def predict_top(self, X: ArrayLike, k: int = 3) -> list[list[Guess]]:
         """Return the `k` best pairs for each vector, as guesses with an `attr`, `obj`, `seen` and `score`."""
         if k < 1:
-            raise InputError(f"k must be 1 or more, not {k}.")
+            raise _BadValueError(f"k must be 1 or more, not {k}.")
         return self._model().guesses(_vectors(X), k)
 
-    def score(self, X: ArrayLike, y: ArrayLike) -> float:
+    def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
+        """Return the `(n, C)` probabilities of the pairs, in the order of `classes_`."""
+        return np.concatenate([block.classes for block in self._model().probabilities(_vectors(X))])
+
+    def predict_attr_proba(self, X: ArrayLike) -> NDArray[np.float64]:
+        """Return the `(n, A)` probabilities of the attributes, in the order of `attrs_`."""
+        if not self._model().predicts_pairs:
+            raise _BadValueError("a fit of the task robustness predicts no attributes.")
+        return np.concatenate([block.attrs for block in self._model().probabilities(_vectors(X))])
+
+    def predict_obj_proba(self, X: ArrayLike) -> NDArray[np.float64]:
+        """Return the `(n, O)` probabilities of the objects, in the order of `objs_`."""
+        return np.concatenate([block.objs for block in self._model().probabilities(_vectors(X))])
+
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Return the fraction of vectors, from 0 to 1, whose attribute and object are both predicted correctly.
 
         A `robustness` fit predicts only objects, so only objects count, and `y` may hold just the objects.
@@ -109,8 +136,10 @@ class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn 
         predicted = self.predict(X)
         if not self._model().predicts_pairs:
             objects = _pairs([[obj, obj] for obj in np.asarray(y)] if np.ndim(y) == 1 else y, len(predicted))[:, 1]
-            return float((predicted[:, 1] == objects.astype(str)).mean())
-        return float((predicted == _pairs(y, len(predicted))).all(axis=1).mean())
+            right = predicted[:, 1] == objects.astype(str)
+        else:
+            right = (predicted == _pairs(y, len(predicted))).all(axis=1)
+        return float(np.average(right, weights=None if sample_weight is None else np.asarray(sample_weight, float)))
 
     def set_params(self, **parameters: Any) -> Self:
         """Change parameters for the next fit.
@@ -120,7 +149,7 @@ class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn 
         """
         for name in parameters:
             if name not in self.get_params():
-                raise InputError(f"unknown parameter {name!r}. {suggest(name, self.get_params())}")
+                raise _BadValueError(f"unknown parameter {name!r}. {suggest(name, self.get_params())}")
         return super().set_params(**parameters)
 
     def save(self, path: str | Path) -> None:
@@ -129,7 +158,7 @@ class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn 
         Raises:
             InputError: If the path holds another kind of file.
         """
-        content, target = self._model().to_bytes(), Path(path).expanduser()
+        content, target = fitted_bytes(self._model()), Path(path).expanduser()
         require_fitted_or_free(target)
         with replacing(target) as file:
             file.write(content)
@@ -137,7 +166,7 @@ class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn 
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Load a fitted classifier from a file that `save` or `orch fit` wrote."""
-        fitted = FittedModel.load(Path(path).expanduser())
+        fitted = load_fitted(Path(path).expanduser())
         known = fitted.about["settings"] | {
             "method": fitted.about["method"],
             "curvature": fitted.about.get("curvature", fitted.point_map.curvature),
@@ -147,16 +176,25 @@ class PrimitiveClassifier(BaseEstimator):  # type: ignore[misc]  # scikit-learn 
     def _set_fitted(self, fitted: FittedModel) -> Self:
         self.fitted_, self.chosen_, self.bias_ = fitted, fitted.about["chosen"], fitted.about["bias"]
         self.attrs_, self.objs_ = tuple(fitted.about["attrs"]), tuple(fitted.about["objs"])
+        attrs, objs = (numbers.tolist() for numbers in np.divmod(fitted.classes, len(self.objs_)))
+        names = self.attrs_ if fitted.predicts_pairs else [None]
+        self.classes_ = _label_array([(names[attr], self.objs_[obj]) for attr, obj in zip(attrs, objs, strict=True)])
+        self.n_features_in_ = fitted.about["width"]
         return self
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output, tags.target_tags.single_output = True, False
+        return tags
 
     def _model(self) -> FittedModel:
         if not hasattr(self, "fitted_"):
-            raise InputError("call `fit` first.")
+            raise _NotFittedError("call `fit` first.")
         return self.fitted_
 
     def _settings(self, evaluation: Evaluation) -> Settings:
         """Check the parameters against the table of axes, and return the settings of the cell that they describe."""
-        given = self.get_params()
+        given = {name: _plain(value) for name, value in self.get_params().items()}
         for axis in (*_OWN_PARAMETERS, *AXES.values()):
             if axis.name in given:
                 _check(axis, given[axis.name])
@@ -168,14 +206,24 @@ def _check(axis: Axis, value: Any) -> None:
     """Raise an `InputError` if `value` is invalid for `axis`, or needs an encoder or prompts, which arrays lack."""
     if isinstance(axis.values, Number):
         if value is not None and value not in axis.values:
-            raise InputError(f"{axis.name} must be {axis.values}, not {value!r}.")
+            raise _BadValueError(f"{axis.name} must be {axis.values}, not {value!r}.")
     elif axis.values.takes_plugins and ":" in str(value):
         try:
             resolve_name(value)
         except (ImportError, AttributeError, ValueError) as error:
-            raise InputError(f"cannot import the {axis.name} {value}: {error}") from None
+            raise _BadValueError(f"cannot import the {axis.name} {value}: {error}") from None
     elif value not in (names := [name for name in axis.values.names if name not in (NATIVE, *axis.text_values)]):
-        raise InputError(f"unknown {axis.name} {str(value)!r}. {suggest(str(value), names)}")
+        raise _BadValueError(f"unknown {axis.name} {str(value)!r}. {suggest(str(value), names)}")
+
+
+def _plain(value: Any) -> Any:
+    """Return a NumPy scalar as the Python value that it stands for, and any other value as it is."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _label_array(pairs: list[tuple[Any, Any]]) -> NDArray[Any]:
+    """Return pairs of labels as an `(n, 2)` array, without turning numbers or None into text."""
+    return np.array(pairs, dtype=None if len({type(label) for pair in pairs for label in pair}) == 1 else object)
 
 
 def _vectors(given: Any) -> NDArray[np.float32]:
@@ -185,11 +233,11 @@ def _vectors(given: Any) -> NDArray[np.float32]:
             given.detach().cpu().float() if isinstance(given, torch.Tensor) else given, dtype=np.float32
         )
     except (TypeError, ValueError) as error:
-        raise InputError(f"X must be an array of numbers: {error}") from None
+        raise _BadValueError(f"X must be an array of numbers: {error}") from None
     if vectors.ndim != 2 or not vectors.size:
-        raise InputError(f"X must have a row for each image, but has the shape {vectors.shape}.")
+        raise _BadValueError(f"X must have a row for each image, but has the shape {vectors.shape}.")
     if flaws := flawed_rows(vectors):
-        raise InputError("row {} of X {}.".format(*next(iter(flaws.items()))))
+        raise _BadValueError("row {} of X {}.".format(*next(iter(flaws.items()))))
     return np.ascontiguousarray(vectors)  # torch refuses a reversed view
 
 
@@ -197,10 +245,10 @@ def _pairs(given: Any, count: int) -> NDArray[Any]:
     """Validate the argument `y`, and return it as a `(count, 2)` array of plain Python labels."""
     pairs = np.asarray(given).astype(object) if hasattr(given, "shape") else np.array(given, object)
     if pairs.shape != (count, 2):
-        raise InputError(
+        raise _BadValueError(
             f"y must hold an attribute and an object for each of {count:,} rows, but has the shape {pairs.shape}."
         )
-    pairs = np.vectorize(lambda label: label.item() if isinstance(label, np.generic) else label, otypes=[object])(pairs)
+    pairs = np.vectorize(_plain, otypes=[object])(pairs)
     if any(set(map(type, column)) not in ({str}, {int}, {bool}) for column in pairs.T):
-        raise InputError("each column of y must hold texts alone, or whole numbers alone, with none missing.")
+        raise _BadValueError("each column of y must hold texts alone, or whole numbers alone, with none missing.")
     return pairs

@@ -1,12 +1,13 @@
 """The embeddings that a cell works on. They are NumPy arrays, which processes can share without copying."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tasks.datasets.labels import Labels, PromptKind
+from tasks.study.features import layer_number
 from tasks.study.settings import Evaluation, Settings
 from tasks.study.weightings import is_aligned
 
@@ -20,12 +21,23 @@ class Embeddings:
         vectors: `(n, d)` the images' vectors, as the model gave them.
         geometry: The model's own geometry.
         curvature: The model's curvature, if that geometry is hyperbolic.
+        layers: `(n, width)` the vectors of those inner layers that are needed, by the layer's number.
     """
 
     labels: Labels
     vectors: NDArray[np.float32]
     geometry: str
     curvature: float | None = None
+    layers: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
+
+    def part(self, name: str) -> NDArray[np.float32]:
+        """Return the vectors that are called `output` or `layer_N`."""
+        return self.layers[number] if (number := layer_number(name)) else self.vectors
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all its vectors."""
+        return sum(vectors.nbytes for vectors in (self.vectors, *self.layers.values()))
 
 
 @dataclass(frozen=True)
@@ -67,7 +79,7 @@ def prompts_needed(labels: Labels, work: Iterable[tuple[Settings, Evaluation]]) 
     pairs = np.zeros(labels.shape, dtype=bool)
     needed: dict[PromptKind, NDArray[np.int64]] = {}
     for settings, evaluation in work:
-        if settings["source"] == "texts":
+        if settings["source"] == "texts" or evaluation.method_entry.mixes_in_text:
             pairs[:] = True
         if is_aligned(settings["weighting"]):
             pairs |= labels.mask("train")

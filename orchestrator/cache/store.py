@@ -2,18 +2,20 @@
 
 import base64
 import os
-from collections.abc import Callable
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
+from orchestrator import events
 from orchestrator.cache.checked_json import read_checked_json, write_checked_json
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.cache.files import Check, FileIndex
 from orchestrator.cache.unpacked import folder_name
-from tasks.atomic import write_file
+from tasks.atomic import require_writable, write_file
 from tasks.datasets.manifest import PackedImages
 from tasks.errors import InputError
 from tasks.metrics import Result
@@ -153,3 +155,15 @@ class Cache:
 
     def _result_path(self, key: str) -> Path:
         return self.root / "results" / key[:2] / key[2:32]
+
+
+@contextmanager
+def writable_cache(folder: Path) -> Iterator[Cache]:
+    """Yield the cache in `folder` or, if that cannot be written, a temporary one."""
+    with tempfile.TemporaryDirectory(prefix="orch-") as scratch:
+        try:
+            require_writable(folder, "--cache")
+        except InputError as error:
+            events.warn(f"nothing will be cached. {error}")
+            folder = Path(scratch)
+        yield Cache(folder)

@@ -19,7 +19,8 @@ from orchestrator.sweepfile.schema import Sweep
 from tasks.atomic import write_file
 from tasks.errors import InputError, NumericalError, first_few
 from tasks.model.evaluate import evaluate_trial
-from tasks.model.saved_model import FittedModel, require_fitted_or_free, require_savable
+from tasks.model.fitted_file import fitted_bytes, require_fitted_or_free, require_savable
+from tasks.model.fitted_model import FittedModel
 from tasks.plugins import installed
 from tasks.study.axes import CATEGORIES, REPEATS, TUNABLE
 from tasks.study.settings import is_zero_shot
@@ -38,6 +39,8 @@ def run_fit(sweep: Sweep, output: Path, cache_folder: Path, session: Session, *,
     require_fitted_or_free(output)
     prepared = prepare(sweep, cache_folder, only=only, force=False)
     unit = _only_unit(prepared.selected.entries)
+    if (source := prepared.preflight.sources.get(unit.cell.subject)) and source.needs_patches(unit):
+        raise InputError(f"the zero-shot scores of {unit.cell.model!r} need patches, which a fitted file cannot use.")
     return bool(run_export(_Fitting(output, unit, sweep, prepared.cache), prepared, session))
 
 
@@ -76,7 +79,8 @@ class _Fitting(Export):
             self._fit(subject, source)
 
     def _fit(self, subject: Subject, source: Source) -> None:
-        unit, embeddings, texts = self._unit, source.embeddings(), source.tables(self._unit)
+        unit = self._unit
+        embeddings, texts = source.embeddings(source.layers_of([unit])), source.tables(unit)
         about = {"dataset": subject[1], "encoder": describe_encoder(self._spec, source), "orch": __version__}
         try:
             if unit.cell.tuned:
@@ -88,10 +92,12 @@ class _Fitting(Export):
         except NumericalError as error:
             self.fail([subject], error)
             return
-        write_file(self._output, model.to_bytes())
+        write_file(self._output, fitted_bytes(model))
         bias = model.about["bias"]
         if model.predicts_pairs and bias is None:
             events.warn("with no validation images of seen and unseen pairs there is no bias, which favours seen pairs")
+        if not model.is_calibrated:
+            events.warn("with no validation images the probabilities are fitted on training images, and are too sure")
         numbers = {name: unit.cell.settings[name] for name in TUNABLE} | model.about["chosen"] | {"bias": bias}
         words = filter(None, (setting_words(name, number) for name, number in numbers.items()))
         events.note(", ".join([f"{self._output}: {model.about['method']} of {self._unit.cell.label}", *words]))

@@ -84,7 +84,7 @@ class TimeEstimator:
         needed = prompts_needed(labels, [(unit.cell.settings, each) for unit in units for each in unit.evaluations])
         prompts = sum(map(len, needed.values()))
         if isinstance(source := self._inputs.preflight.sources.get(subject), EncodedSource):
-            images = len(set(source.contents)) - source.image_store().count(source.contents)
+            images = len(set(source.contents)) - source.count_cached(units)
             prompts = source.count_lacking_prompts(units)
         if not images and not prompts:
             return
@@ -96,6 +96,8 @@ class TimeEstimator:
         total.embedding_seconds += images * max(decoding, (outlook.image_flops or 0) / self._image_flops)
         total.embedding_seconds += prompts * outlook.prompt_flops / self._float32_flops
         total.embedding_bytes += (images + prompts) * (4 * outlook.width + 64)
+        layers = self._inputs.preflight.traits[subject].layers
+        total.embedding_bytes += images * len(layers) * (4 * outlook.width + 64)
 
     def _add_cell(self, unit: WorkUnit, labels: Labels) -> None:
         total, outlook = self._estimate, self._inputs.outlooks.get(unit.cell.model, Outlook())

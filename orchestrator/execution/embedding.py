@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -24,6 +24,9 @@ _PROMPTS_PER_REQUEST = {False: 1024, True: 8192}
 _LARGEST_REQUEST = IMAGES_PER_REQUEST[True]
 _TIMED_REQUESTS = 64
 _SAMPLES = 64
+
+Part = int | None  # a key of `Embedded.parts`: a layer's number, or None for the output
+_OUTPUT: Part = None
 
 
 class Embedding:
@@ -67,27 +70,33 @@ class Embedding:
             OutdatedError: If, under `--force`, the model disagrees with the cache. No disagreeing vector is stored.
         """
         source, prompts, has_gpu = self._source, shortfall.prompts, self._actors.has_gpu
-        cached_images, cached_texts = Cached(), Cached()
-        if shortfall.forced and not source.is_renewed:
-            if source.contradicts(self._actors.profile):
+        prompt_keys = list(map(prompt_key, prompts))
+        image_stores, text_stores = source.cached.image_stores(source.mode), {_OUTPUT: source.cached.text_store()}
+        cached_images, cached_texts = dict[Part, Cached](), dict[Part, Cached]()
+        if shortfall.forced and not source.cached.is_renewed:
+            if source.cached.contradicts(self._actors.profile):
                 raise OutdatedError
-            cached_images = await asyncio.to_thread(Cached.of, source.image_store(), source.contents, source.mode)
-            cached_texts = await asyncio.to_thread(Cached.of, source.text_store(), list(map(prompt_key, prompts)))
-        source.remember(self._actors.profile)
+            for part, store in image_stores.items():
+                cached_images[part] = await asyncio.to_thread(Cached.of, store, source.contents, source.mode)
+            cached_texts[_OUTPUT] = await asyncio.to_thread(Cached.of, text_stores[_OUTPUT], prompt_keys)
+        elif shortfall.rows and len(image_stores) > 1:  # an image that lacks one layer may have its other vectors
+            for store in image_stores.values():
+                await asyncio.to_thread(store.settle, source.contents)
+        source.cached.remember(self._actors.profile)
         # Cached images go first, so that an outdated cache is detected before any new image's vector is added to it.
-        rows = sorted(shortfall.rows, key=lambda row: source.contents[row] not in cached_images.vectors)
+        known = cached_images.get(_OUTPUT, Cached()).vectors
+        rows = sorted(shortfall.rows, key=lambda row: source.contents[row] not in known)
 
         def files(part: slice) -> tuple[Any, ...]:
             return source.dataset.read(rows[part]), source.mode, (len(rows) - part.start) // self._actors.size
 
         keys = [source.contents[row] for row in rows]
         source.dataset.refuse_rejected(
-            await self._embed("images", keys, IMAGES_PER_REQUEST[has_gpu], source.image_store(), cached_images, files),
+            await self._embed("images", keys, IMAGES_PER_REQUEST[has_gpu], image_stores, cached_images, files),
             source.contents,
         )
-        keys, size = list(map(prompt_key, prompts)), _PROMPTS_PER_REQUEST[has_gpu]
-        store = source.text_store()
-        if rejected := await self._embed("texts", keys, size, store, cached_texts, lambda part: (prompts[part],)):
+        keys, size = prompt_keys, _PROMPTS_PER_REQUEST[has_gpu]
+        if rejected := await self._embed("texts", keys, size, text_stores, cached_texts, lambda part: (prompts[part],)):
             flaws = {repr(prompt): rejected[key] for prompt, key in zip(prompts, keys, strict=True) if key in rejected}
             raise WeightsError(f"it cannot embed {counted(len(flaws), 'prompt')}:{listed(flaws)}")
 
@@ -96,17 +105,17 @@ class Embedding:
         method: str,
         keys: Sequence[str],
         size: int,
-        store: EmbeddingStore,
-        cached: Cached,
+        stores: Mapping[Part, EmbeddingStore],
+        cached: Mapping[Part, Cached],
         arguments: Callable[[slice], Any],
     ) -> dict[str, str]:
-        """Embed inputs in batches through the actors' `method`, and add their vectors to `store`.
+        """Embed inputs in batches through the actors' `method`, and add their vectors to `stores`.
 
         Args:
             method: `images` or `texts`.
             keys: The cache key of each input.
             size: The number of inputs per request. It grows if the first requests are answered quickly.
-            store: The store that receives the vectors.
+            stores: The store that receives each part of the vectors.
             cached: Cached vectors with which the new vectors must agree.
             arguments: A function that returns the method's arguments for a slice of the inputs.
 
@@ -117,11 +126,16 @@ class Embedding:
         if not keys:
             return rejected
 
+        def add(kept: Sequence[str], embedded: Embedded) -> None:
+            for name, vectors in embedded.parts.items():
+                stores[name].add(kept, vectors)
+
         async def receive(part: slice, embedded: Embedded) -> None:
             rejected.update({keys[part][place]: why for place, why in embedded.rejected.items()})
             kept = [key for key in keys[part] if key not in rejected]
-            cached.compare(kept, embedded.vectors)
-            await asyncio.shield(asyncio.wrap_future(writer.submit(store.add, kept, embedded.vectors)))
+            for name, known in cached.items():
+                known.compare(kept, embedded.parts[name])
+            await asyncio.shield(asyncio.wrap_future(writer.submit(add, kept, embedded)))
             meter.advance(len(keys[part]))
             counter.inc(len(keys[part]), {"source": self._label})
 
@@ -141,5 +155,6 @@ class Embedding:
                 growth = int(_TIMED_REQUESTS / (time.monotonic() - began) / self._actors.size) or 1
                 await self._actors.serve(requests(timed, len(keys), min(size * growth, _LARGEST_REQUEST)))
             finally:
-                writer.submit(store.flush).result()
+                for store in stores.values():
+                    writer.submit(store.flush).result()
         return rejected

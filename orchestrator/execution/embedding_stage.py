@@ -115,7 +115,7 @@ class EmbeddingStage(ABC):
         began, embedding = time.monotonic(), Embedding(actors, source, "/".join(subject))
         key = source.key
         if shortfall.forced:
-            source.follow_renewal()
+            source.cached.follow_renewal()
         source.mode = await embedding.best_mode(shortfall)
         if source.key != key:
             self._vectors_changed(subject)
@@ -126,7 +126,7 @@ class EmbeddingStage(ABC):
         try:
             await embedding.fill(shortfall)
         except OutdatedError:
-            source.renew()
+            source.cached.renew()
             events.note(f"{subject[0]} gives other vectors than the cache holds, so all of those are set aside")
             await embedding.fill(shortfall)
         counts = {"images": len(shortfall.rows), "prompts": len(shortfall.prompts), "seconds": time.monotonic() - began}

@@ -48,7 +48,7 @@ class InputStore:
         """
         async with self._loading:
             embeddings, tables, places = await asyncio.to_thread(_read, source, units)
-            sizes = [embeddings.vectors.nbytes, *(table.vectors.nbytes for table in tables)]
+            sizes = [embeddings.nbytes, *(table.vectors.nbytes for table in tables)]
             while self._held and self._held + sum(sizes) > self._room:
                 self._released.clear()
                 await self._released.wait()
@@ -83,4 +83,4 @@ def _read(source: Source, units: Sequence[WorkUnit]) -> tuple[Embeddings, list[T
             places[-1][kind] = known.setdefault((numbers.tobytes(), tuple(prompts)), len(tables))
             if places[-1][kind] == len(tables):
                 tables.append(source.table(numbers, prompts))
-    return source.embeddings(), tables, places
+    return source.embeddings(source.layers_of(units)), tables, places

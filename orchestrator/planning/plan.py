@@ -76,8 +76,10 @@ class Cell:
     @property
     def label(self) -> str:
         """The cell's name in messages and on the dashboard."""
-        parts = [self.model, self.dataset, *label_parts(self.settings), "tuned" if self.tuned else "", self.tag]
-        return "/".join(filter(None, parts))
+        parts = [self.model, self.dataset, *label_parts(self.settings)]
+        if self.prompts and not self.settings.reads_text:  # only its methods read them
+            parts.append("with-prompts")
+        return "/".join(filter(None, [*parts, "tuned" if self.tuned else "", self.tag]))
 
 
 def distinguishing_tags(cells: Iterable[Cell]) -> dict[str, str]:

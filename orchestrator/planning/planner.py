@@ -17,6 +17,8 @@ from tasks.study.tasks import TASKS
 
 Reason = tuple[str, str]  # (what is left out, why)
 
+# The evaluations of each cell, by the cell's settings, its tuned settings, and whether it reads prompts.
+Cells = dict[tuple[Settings, SearchSpace, bool], list[Evaluation]]
 _NO_TEXT = "the model has no text embeddings"
 
 
@@ -30,17 +32,15 @@ def make_plan(sweep: Sweep, traits: Mapping[Subject, Traits]) -> Plan:
             prompts = sweep.prompts_for(name, subject[1])
             cells, left_out = _expand(experiment, sweep.asked(name, subject[1]), traits[subject])
             omissions += [Omission(name, what, why, subject) for what, why in left_out]
-            for (settings, tuned), evaluations in cells.items():
-                cell = Cell(*subject, settings, prompts if settings.reads_text else None, tuned)
+            for (settings, tuned, reads_text), evaluations in cells.items():
+                cell = Cell(*subject, settings, prompts if reads_text else None, tuned)
                 entries.append(PlanEntry(name, cell, tuple(evaluations)))
     tags = distinguishing_tags(entry.cell for entry in entries)
     entries = [replace(e, cell=replace(e.cell, tag=tags[e.cell.id])) if tags[e.cell.id] else e for e in entries]
     return Plan(tuple(entries), tuple(omissions))
 
 
-def _expand(
-    experiment: Experiment, listed: Asked, traits: Traits
-) -> tuple[dict[tuple[Settings, SearchSpace], list[Evaluation]], list[Reason]]:
+def _expand(experiment: Experiment, listed: Asked, traits: Traits) -> tuple[Cells, list[Reason]]:
     """Return an experiment's cells and their evaluations for one model and dataset, and what had to be left out."""
     asked, methods = dict(listed), experiment.usable_methods()
     asked["geometry"] = tuple(dict.fromkeys(traits.geometry if g == NATIVE else g for g in asked["geometry"] or ()))
@@ -53,12 +53,16 @@ def _expand(
             left_out.append((", ".join(zero_shot), why))
         else:
             fits.append(({"geometry": traits.geometry}, experiment.evaluations(zero_shot)))
-    if evaluations := experiment.evaluations([method for method in methods if method not in zero_shot]):
+    fitted = [method for method in methods if method not in zero_shot]
+    if (mixing := [name for name in fitted if method_entry(name).mixes_in_text]) and (why := _text_obstacle(traits)):
+        left_out.append((", ".join(mixing), why))
+        fitted = [method for method in fitted if method not in mixing]
+    if evaluations := experiment.evaluations(fitted):
         possible, impossible = _possible_values(asked, traits)
         left_out += impossible
         fits += [(values, evaluations) for values in fit_combinations(possible)]
 
-    cells: dict[tuple[Settings, SearchSpace], list[Evaluation]] = {}
+    cells: Cells = {}
     for shared, evaluations in fits:
         for evaluation in evaluations:
             for values in evaluation_combinations(asked, shared, evaluation):
@@ -67,8 +71,16 @@ def _expand(
                     left_out.append(("tuned settings", f"{evaluation.task} has no accuracy to tune by"))
                 else:
                     settings = Settings(**values).replace(**dict.fromkeys(tuned))
-                    cells.setdefault((settings, tuple(tuned.items())), []).append(evaluation)
+                    reads_text = settings.reads_text or evaluation.method_entry.mixes_in_text
+                    cells.setdefault((settings, tuple(tuned.items()), reads_text), []).append(evaluation)
     return cells, list(dict.fromkeys(left_out))
+
+
+def _text_obstacle(traits: Traits) -> str | None:
+    """Return the reason why a model's stored image vectors cannot be compared with prompts, or None if they can."""
+    if not traits.has_text:
+        return _NO_TEXT
+    return None if traits.zero_shot == "vectors" else "its zero-shot scores need patches, which cannot be mixed in"
 
 
 def _zero_shot_obstacle(asked: Asked, traits: Traits) -> str | None:
@@ -88,7 +100,8 @@ def _possible_values(asked: Asked, traits: Traits) -> tuple[Asked, list[Reason]]
     for name, listed in asked.items():
         axis, kept = AXES[name], []
         for value in listed or ():
-            if why := _NO_TEXT if value in axis.text_values and not traits.has_text else axis.obstacle(value, asked):
+            lacks_text = value in axis.text_values and not traits.has_text
+            if why := _NO_TEXT if lacks_text else axis.obstacle(value, asked, traits):
                 left_out.append((f"{name} {value}", why))
             else:
                 kept.append(value)

@@ -84,10 +84,9 @@ class Selection:
 
 
 def _axis_choices(axis: Axis, sweep: Sweep) -> list[str]:
-    """List the values that `--only` accepts for an axis: all its valid names, or the numbers that the sweep uses."""
-    if isinstance(axis.values, Choice):
-        plugins = sweep.plugin_classes() if axis.values.takes_plugins else {}
-        return [name for name in (*axis.values.names, *plugins) if name != NATIVE]
+    """List the values that `--only` accepts for an axis: all its valid names, and any others that the sweep uses."""
     grids = (sweep.asked(experiment, dataset) for experiment in sweep.experiments for dataset in sweep.datasets)
-    numbers = (number for grid in grids for number in grid[axis.name] or ())
-    return list(dict.fromkeys(option_word(axis.name, number) for number in numbers))
+    words = [option_word(axis.name, value) for grid in grids for value in grid[axis.name] or ()]
+    if isinstance(axis.values, Choice):
+        words = [*axis.values.names, *(sweep.plugin_classes() if axis.values.takes_plugins else ()), *words]
+    return [word for word in dict.fromkeys(words) if word != NATIVE]

@@ -85,7 +85,7 @@ def _rows(scores: Sequence[Score]) -> list[Row]:
 
     models = list(dict.fromkeys(score["model"] for score in scores))
     cells = sorted(grouped(scores, ("cell",)).values(), key=lambda cell: models.index(cell[0]["model"]))
-    rows = [Row(shown_settings(cell[0].about), {score["method"]: score for score in cell}) for cell in cells]
+    rows = _merged(Row(shown_settings(cell[0].about), {score["method"]: score for score in cell}) for cell in cells)
     zero_shot = {shared_key(row): row.scores for row in rows if is_zero_shot(row.settings)}
     fitted = {shared_key(row) for row in rows if not is_zero_shot(row.settings)}
     return [
@@ -93,3 +93,15 @@ def _rows(scores: Sequence[Score]) -> list[Row]:
         for row in rows
         if not is_zero_shot(row.settings) or shared_key(row) not in fitted
     ]
+
+
+def _merged(rows: Iterable[Row]) -> list[Row]:
+    """Merge rows that have the same settings and different methods. A method that reads prompts has its own cell."""
+    merged: dict[tuple[Any, ...], Row] = {}
+    for row in rows:
+        key = tuple(row.settings[name] for name in ("model", *AXES))
+        if key in merged and merged[key].scores.keys().isdisjoint(row.scores):
+            merged[key] = Row(merged[key].settings, {**merged[key].scores, **row.scores})
+        else:
+            merged[(*key, row.settings["cell"]) if key in merged else key] = row
+    return list(merged.values())

@@ -43,11 +43,12 @@ class Export:
         if _is_source(path := self._path(subject), source):
             return events.note(f"{path}: this is the model's own file, so it stays as it is")
         names = source.dataset.manifest.images
-        embeddings = source.embeddings()
+        embeddings = source.embeddings(source.traits.layers)
         prompts = source.prompts(self.units[subject])
         texts = (prompts, source.texts(prompts)) if prompts else None
         with atomic_write(path) as file:
-            write_embeddings(file, (names, embeddings.vectors), texts, source.traits, embeddings.curvature)
+            images = names, embeddings.vectors
+            write_embeddings(file, images, texts, source.traits, embeddings.curvature, embeddings.layers)
         lost = "; zero-shot scores need the model itself" if source.traits.zero_shot != "vectors" else ""
         return events.note(f"{path}: {counted(len(names), 'image')}, {counted(len(prompts), 'prompt')}{lost}")
 

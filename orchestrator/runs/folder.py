@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import polars as pl
 from numpy.typing import NDArray
 
-from tasks.errors import InputError, first_line, suggest
+from orchestrator.escaping import inert
+from tasks.errors import InputError, counted, first_line, suggest
 from tasks.filenames import file_name
 from tasks.metrics.outcomes import outcomes_name, read_outcome
 from tasks.model.thresholds import THRESHOLD
@@ -72,13 +74,24 @@ class NewerRunError(InputError):
     """The run was written by a later release, in a format that this one cannot read."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Run:
     """A run as read from disk: its `folder`, its `record` (the content of `run.json`), and its `metrics`."""
 
     folder: Path
     record: dict[str, Any]
     metrics: pl.DataFrame
+
+    def __repr__(self) -> str:
+        cells = self.record["cells"]
+        names = {key: [cell[key] for cell in cells] for key in ("experiment", "model", "dataset")}
+        names["method"] = [method for cell in cells for method in cell["methods"]]
+        size = (
+            f"{counted(len({cell['cell'] for cell in cells}), 'cell')}, {counted(len(self.metrics), 'row')} of metrics"
+        )
+        lines = [f"Run {self.record['name']!r} in {self.folder}: {self.record['status']}, {size}"]
+        lines += [f"  {key}s: {shorten(', '.join(dict.fromkeys(own)), 100)}" for key, own in names.items() if own]
+        return "\n".join(map(inert, lines))
 
     def table(self, name: str) -> pl.DataFrame:
         """Read one of `TABLES`, `groups` or `pictures`. Return an empty table if the file is missing or damaged."""
@@ -233,6 +246,10 @@ def _read_table(path: Path, schema: pl.Schema, essential: Sequence[str] = ()) ->
     gives no type to a column whose values are all missing.
     """
     frame = pl.read_parquet(path.read_bytes()).fill_nan(None)
+    if "weighting" in frame.columns:  # the fitted cells of a run that is older than an axis had it switched off
+        lacking = {name: axis.off for name, axis in AXES.items() if axis.off and name not in frame.columns}
+        is_fitted = pl.col("weighting").is_not_null()
+        frame = frame.with_columns(pl.when(is_fitted).then(pl.lit(off)).alias(name) for name, off in lacking.items())
     return frame.select(
         pl.col(name).cast(kind) if name in frame.columns or name in essential else pl.lit(None, kind).alias(name)
         for name, kind in schema.items()

@@ -60,8 +60,12 @@ def split_frame(manifest: Manifest) -> pl.DataFrame:
     """
     manifest = manifest.select(np.flatnonzero(manifest.labels.splits != NO_SPLIT).tolist())
     labels, (attrs, objs) = manifest.labels, manifest.labels.concept_numbers()
-    columns = {"attr": (labels.attrs, attrs), "obj": (labels.objs, objs), "split": (SPLITS, labels.splits)}
-    named = {name: pl.Series(list(map(storable, names))).gather(pl.Series(rows)) for name, (names, rows) in columns.items()}
+    columns: dict[str, Any] = {
+        "attr": (labels.attrs, attrs),
+        "obj": (labels.objs, objs),
+        "split": (SPLITS, labels.splits),
+    }
+    named = {name: pl.Series(list(map(storable, names))).gather(rows) for name, (names, rows) in columns.items()}
     return pl.DataFrame({"image": list(map(storable, manifest.images))} | named)
 
 

@@ -1,6 +1,5 @@
 """Saves a run's thumbnails: samples of each dataset, and the most confident mistakes of each model's best result."""
 
-import io
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,11 +15,10 @@ from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
 from tasks.atomic import write_file
 from tasks.errors import InputError
-from tasks.images.decoding import BadImageError, decode
+from tasks.images.decoding import BadImageError, thumbnail
 from tasks.study.tasks import TASKS
 
 _COUNT = 12
-_SIDE = 160
 
 
 def save_pictures(run: Run, sources: Mapping[Subject, Source], cache: Cache) -> None:
@@ -70,15 +68,9 @@ def _picture(dataset: Dataset, row: int, cache: Cache) -> Iterator[dict[str, Any
     if (found := dataset.image(row)) is None:
         return
     try:
-        jpeg = cache.thumbnail(found[0], lambda: _thumbnail(found[1]()))
+        jpeg = cache.thumbnail(found[0], lambda: thumbnail(found[1]()))
     except (BadImageError, InputError, OSError):
         return
     attr, obj = divmod(dataset.labels.pairs[row], dataset.labels.shape[1])
     names = {"image": dataset.manifest.images[row], "attr": dataset.labels.attrs[attr], "obj": dataset.labels.objs[obj]}
     yield {"dataset": dataset.name, "jpeg": jpeg} | {key: storable(name) for key, name in names.items()}
-
-
-def _thumbnail(file: bytes) -> bytes:
-    (image := decode(file)).thumbnail((_SIDE, _SIDE))
-    image.save(buffer := io.BytesIO(), "JPEG", quality=85)
-    return buffer.getvalue()

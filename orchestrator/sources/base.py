@@ -14,6 +14,7 @@ from tasks.datasets.labels import PromptKind, Split
 from tasks.embeddings import Embeddings, Texts, TextTable, ensemble_mean, prompts_needed
 from tasks.encoders.base import Traits
 from tasks.plugins import Code
+from tasks.study.features import layer_name, layers_read
 from tasks.study.settings import Evaluation, is_zero_shot
 from tasks.study.versions import SHARED_FORMULA_VERSION, changed_formulas
 
@@ -41,8 +42,8 @@ class Source(ABC):
         """Return the hash of everything that determines the vectors, and of the labels that have this hash."""
 
     @abstractmethod
-    def embeddings(self) -> Embeddings:
-        """Return the images' vectors, with their labels and geometry."""
+    def embeddings(self, layers: Sequence[int] = ()) -> Embeddings:
+        """Return the images' vectors, and those of some `layers`, with their labels and geometry."""
 
     @abstractmethod
     def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
@@ -55,6 +56,10 @@ class Source(ABC):
     def image_identities(self) -> Sequence[str]:
         """Return one string per image. Two strings are equal only if the images are known to be the same picture."""
         return self.dataset.manifest.images
+
+    def layers_of(self, units: Iterable[WorkUnit]) -> list[int]:
+        """Return the numbers of the layers that any of the work units reads."""
+        return sorted({n for unit in units for n in layers_read(unit.cell.settings["features"], self.traits.layers)})
 
     def needs_patches(self, unit: WorkUnit) -> bool:
         """Return whether a work unit needs image patch embeddings, which only the loaded model can supply."""
@@ -75,7 +80,8 @@ class Source(ABC):
     def dependencies(self, unit: WorkUnit) -> list[str]:
         """List what a work unit's results depend on besides its settings and `key`, such as plug-in code."""
         formulas = (name for each in unit.evaluations for name in changed_formulas(unit.cell.definition, each))
-        return [*(code.digest for code in self.code_of(unit)), *dict.fromkeys(formulas)]
+        layers = map(layer_name, self.layers_of([unit]))
+        return [*(code.digest for code in self.code_of(unit)), *dict.fromkeys(formulas), *layers]
 
     def code_of(self, unit: WorkUnit) -> list[Code]:
         """Return the code of the method and weighting plug-ins that a work unit names."""

@@ -1,6 +1,5 @@
 """The source for a model that orch runs: an encoder computes the vectors, and the embedding cache stores them."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +13,11 @@ from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
 from orchestrator.sources.images import ImageSet
+from orchestrator.sources.model_cache import ModelCache
 from tasks.atomic import StorageError
 from tasks.embeddings import Embeddings
 from tasks.encoders.base import EncoderSpec, Weights
-from tasks.encoders.interface import Mode, Profile
-from tasks.study.versions import EMBEDDING_VERSION
+from tasks.encoders.interface import Mode
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class EncodedSource(Source):
     """The embeddings of one dataset by a model that orch runs.
 
     All the image vectors are computed in one `mode` (precision and image decoder). `contents` holds each image's key in
-    the embedding cache.
+    the embedding cache, and `cached` is the model's place there.
     """
 
     dataset: ImageSet
@@ -61,9 +60,7 @@ class EncodedSource(Source):
         super().__init__(dataset, weights.traits)
         self.spec, self.weights, self._cache = spec, weights, cache
         self.contents = dataset.keys(spec.preprocess.rendering())
-        self._weights_key = digest_of([EMBEDDING_VERSION, spec.encoder, dict(weights.identity)])
-        self._generation = self._first_generation = cache.generation(self._weights_key)
-        self._preprocess_key = digest_of(spec.preprocess.changes())[:16]
+        self.cached = ModelCache(spec, weights, cache)
         self._capitals: dict[str, bool] = {}
         self._data_keys: dict[str, str] = {}
         self.mode = spec.modes()[0]
@@ -71,34 +68,15 @@ class EncodedSource(Source):
     def key_with(self, labels_key: str) -> str:
         if labels_key not in self._data_keys:
             self._data_keys[labels_key] = digest_of([self.contents, labels_key])
-        return digest_of([self._model_key, self._preprocess_key, self.mode, self._data_keys[labels_key]])
+        return digest_of([self.cached.key, self.cached.preprocess_key, self.mode, self._data_keys[labels_key]])
 
-    @property
-    def is_renewed(self) -> bool:
-        """Whether the model moved to a new generation during this run, which set its cached vectors aside."""
-        return self._generation != self._first_generation
+    def image_store(self, layer: int | None = None) -> EmbeddingStore:
+        """Return the store of the output's image vectors, or of one layer's, in the current mode."""
+        return self.cached.image_store(self.mode, layer)
 
-    def renew(self) -> None:
-        """Start a new generation, which sets aside the cached vectors and results of a model that has changed."""
-        self._cache.start_generation(self._weights_key, after=self._generation)
-        self.follow_renewal()
-
-    def follow_renewal(self) -> None:
-        """Switch to the model's newest generation, which the source of another dataset may have started."""
-        self._generation = self._cache.generation(self._weights_key)
-
-    def contradicts(self, profile: Profile) -> bool:
-        """Return whether the loaded model's curvature differs from the curvature stored with its cached vectors."""
-        known = self._cache.read_fact(self._model_key, "profile")
-        return known is not None and not math.isclose(known["curvature"] or 0, profile.curvature or 0, rel_tol=1e-5)
-
-    def image_store(self) -> EmbeddingStore:
-        """Return the store of the model's image vectors in the current mode, keyed by content hash."""
-        return self._cache.embeddings(self._model_key, "-".join(["images", *self.mode, self._preprocess_key]))
-
-    def text_store(self) -> EmbeddingStore:
-        """Return the store of the model's prompt vectors, keyed by `prompt_key`."""
-        return self._cache.embeddings(self._model_key, "texts")
+    def count_cached(self, units: Sequence[WorkUnit]) -> int:
+        """Estimate how many images have every vector that the work units need, without reading any vector."""
+        return min(self.image_store(layer).count(self.contents) for layer in (None, *self.layers_of(units)))
 
     def warnings(self) -> list[str]:
         rendered = self.dataset.rendering_warnings(self.spec.preprocess.rendering())
@@ -132,50 +110,49 @@ class EncodedSource(Source):
         counts = {mode: results(mode) for mode in self.spec.modes()}
         self.mode = max(counts, key=counts.__getitem__ if any(counts.values()) else vectors)
 
-    def remember(self, profile: Profile) -> None:
-        """Cache the loaded model's curvature, and a readable name for the model."""
-        self._cache.write_fact(self._model_key, "profile", {"curvature": profile.curvature})
-        keys = self.spec.model_dump(mode="json", exclude_defaults=True, exclude={"preprocess", "precision", "decoder"})
-        self._cache.write_fact(self._model_key, "name", " ".join(map(str, keys.values())))
-
     def shortfall(self, units: Sequence[WorkUnit], *, force: bool, all_images: bool = False) -> Shortfall:
         """Return what the work units need and the cache lacks or, with `force`, everything that they need.
 
-        Images with equal content count once. With `all_images`, the images are needed even if no work unit reads their
-        vectors.
+        Images with equal content count once. With `all_images`, every image's output and layers are needed even if no
+        work unit reads them.
         """
         pooled = list(filter(self.needs_patches, units))
         reads_images = all_images or any(unit not in pooled or unit.cell.settings["feasibility"] for unit in units)
         rows = {content: row for row, content in enumerate(self.contents)} if reads_images else {}
         prompts = {prompt_key(prompt): prompt for prompt in sorted(map(self._model_input, self.prompts(units)))}
-        cached = set() if force else self.image_store().present(rows) | self.text_store().present(prompts)
+        cached = set[str]()
+        if not force:
+            layers = self.traits.layers if all_images else self.layers_of(units)
+            cached = set.intersection(*(self.image_store(layer).present(rows) for layer in (None, *layers)))
+            cached |= self.cached.text_store().present(prompts)
         return Shortfall(
             [row for key, row in rows.items() if key not in cached],
             [prompt for key, prompt in prompts.items() if key not in cached],
             pooled,
-            self._cache.read_fact(self._model_key, "profile") is None,
+            self.cached.profile() is None,
             force,
         )
 
     def count_lacking_prompts(self, units: Sequence[WorkUnit]) -> int:
         """Estimate how many of the work units' prompts have yet to be embedded, without reading any vector."""
         keys = {prompt_key(self._model_input(prompt)) for prompt in self.prompts(units)}
-        return len(keys) - self.text_store().count(keys)
+        return len(keys) - self.cached.text_store().count(keys)
 
-    def embeddings(self) -> Embeddings:
+    def embeddings(self, layers: Sequence[int] = ()) -> Embeddings:
         vectors = self.image_store().read(self.contents)
-        if (profile := self._cache.read_fact(self._model_key, "profile")) is None:
+        if (profile := self.cached.profile()) is None:
             raise StorageError(f"{self._cache.root}: the cache was deleted or damaged during the run. Run again.")
-        return Embeddings(self.dataset.labels, vectors, self.traits.geometry, profile["curvature"])
+        inner = {layer: self.image_store(layer).read(self.contents) for layer in layers}
+        return Embeddings(self.dataset.labels, vectors, self.traits.geometry, profile["curvature"], inner)
 
     def image_identities(self) -> Sequence[str]:
         return self.contents
 
     def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
-        return self.text_store().read([prompt_key(self._model_input(prompt)) for prompt in prompts])
+        return self.cached.text_store().read([prompt_key(self._model_input(prompt)) for prompt in prompts])
 
     def describe(self) -> dict[str, Any]:
-        profile = self._cache.read_fact(self._model_key, "profile") or {}
+        profile = self.cached.profile() or {}
         about = {"revision": self.weights.revision, "geometry": self.traits.geometry}
         return about | profile | self.mode._asdict()
 
@@ -193,7 +170,3 @@ class EncodedSource(Source):
     def _model_input(self, prompt: str) -> str:
         """Return a prompt as the model receives it. The prompt's vector is cached under this text too."""
         return prompt.lower() if self.traits.lower_case else prompt
-
-    @property
-    def _model_key(self) -> str:
-        return digest_of([self._weights_key, self._generation]) if self._generation else self._weights_key

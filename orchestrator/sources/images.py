@@ -19,6 +19,12 @@ from tasks.images.rendering import Quirk, Rendering
 SKIP_ADVICE = "Restore them, or set `skip_bad_images: true` to go on without them"
 
 
+def image_key(content: str, quirks: Quirk, rendering: Rendering) -> str:
+    """Return an image's key in the embedding cache: its `content` hash, with any effect that `rendering` has."""
+    effect = rendering.effect_on(quirks)
+    return digest_of([content, effect]) if effect else content
+
+
 class ImageSet(Dataset):
     """A dataset whose images have been hashed and checked.
 
@@ -35,10 +41,7 @@ class ImageSet(Dataset):
         self.quirks = [finding.quirks for finding in findings if not finding.flaw]
 
     def keys(self, rendering: Rendering) -> list[str]:
-        """Return each image's key in the embedding cache.
-
-        The key is the content hash, combined with the effect of `rendering` if that changes the image's pixels.
-        """
+        """Return each image's key in the embedding cache."""
         return [self._key(row, rendering) for row in range(len(self.contents))]
 
     def rendering_warnings(self, rendering: Rendering) -> list[str]:
@@ -83,8 +86,7 @@ class ImageSet(Dataset):
             )
 
     def _key(self, row: int, rendering: Rendering) -> str:
-        effect = rendering.effect_on(self.quirks[row])
-        return digest_of([self.contents[row], effect]) if effect else self.contents[row]
+        return image_key(self.contents[row], self.quirks[row], rendering)
 
     def _find_warnings(self) -> list[str]:
         if not (twins := self._twins()):

@@ -62,27 +62,32 @@ class PrecomputedSource(Source):
             )
         return self._keys[labels_key]
 
-    def embeddings(self) -> Embeddings:
-        parts = [file.images(names) for file, names in self._parts]
-        if parts[0].shape[1] != parts[-1].shape[1]:
-            raise InputError(f"{self._parts[0][0].path} and {self.file.path}: their vectors are not equally wide.")
-        vectors = self._unchanged(parts[0] if len(parts) == 1 else np.concatenate(parts))
-        return Embeddings(self.dataset.labels, vectors, self.traits.geometry, self._curvature)
+    def embeddings(self, layers: Sequence[int] = ()) -> Embeddings:
+        inner = {layer: self._images(layer) for layer in layers}
+        return Embeddings(self.dataset.labels, self._images(None), self.traits.geometry, self._curvature, inner)
 
     def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
         return self._unchanged(self.file.texts(prompts))
 
     def describe(self) -> dict[str, Any]:
-        return {"revision": f"sha256:{self._digests}", "geometry": self.traits.geometry, "curvature": self._curvature}
+        about = {"revision": f"sha256:{self._digests}", "geometry": self.traits.geometry, "curvature": self._curvature}
+        return about | {"layers": list(self.traits.layers)} if self.traits.layers else about
 
     def check(self, units: Sequence[WorkUnit]) -> None:
         """Raise an `InputError` if a vector that the work units need is missing from the file or is unusable."""
-        width = self.embeddings().vectors.shape[1]
+        width = self.embeddings(self.layers_of(units)).vectors.shape[1]
         if (prompts := self.prompts(units)) and (text_width := self.texts(prompts).shape[1]) != width:
             raise InputError(
                 f"{self.file.path}: `image_embeddings` is {width} wide and `text_embeddings` {text_width}. "
                 "Save both from the model's shared space."
             )
+
+    def _images(self, layer: int | None) -> NDArray[np.float32]:
+        """Return the images' vectors of the output, or of one layer."""
+        parts = [file.images(names, layer) for file, names in self._parts]
+        if parts[0].shape[1] != parts[-1].shape[1]:
+            raise InputError(f"{self._parts[0][0].path} and {self.file.path}: their vectors are not equally wide.")
+        return self._unchanged(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
     def _holds_both(self, dataset: Joined) -> bool:
         """Return whether the file names images of both joined datasets, as one that `orch embed` wrote does."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -126,18 +127,14 @@ class Preflight:
                 images = self._once(subject, "images", name, lambda: self._loader.images(dataset, thorough=thorough))
             lookup = Lookup(self._cache.file_digest, self._cache.downloads, online=thorough)
             weights = self._once(subject, "weights", model, lambda: spec.identify(lookup))
-            self.traits[subject] = weights.traits if weights else spec.guess_traits()
+            self.traits[subject] = weights.traits if weights else replace(spec.guess_traits(), layers=spec.layers)
             if weights and images:
                 source = EncodedSource(spec, weights, images, self._cache)
-        code = {
-            reference: self._once(
-                subject,
-                "code",
-                reference,
-                partial(read_code, reference, self._sweep.code_folder, _REQUIRED_METHODS[kind]),
-            )
-            for reference, kind in self._sweep.plugin_classes().items()
-        }
+        code = {}
+        for reference, roles in self._sweep.plugin_classes().items():
+            required = [group for role in sorted(roles) for group in _REQUIRED_METHODS[role]]
+            read = partial(read_code, reference, self._sweep.code_folder, required)
+            code[reference] = self._once(subject, "code", reference, read)
         if source:
             source.code = {reference: found for reference, found in code.items() if found}
             self.sources[subject] = source

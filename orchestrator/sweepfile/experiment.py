@@ -41,6 +41,16 @@ def _known_or_plugin(names: Iterable[str], aliases: Mapping[str, str] | None = N
     return AfterValidator(lambda given: as_reference(given) or known.validate_python(given))
 
 
+def _known_or_matching(domain: Choice) -> AfterValidator:
+    """Return a validator that accepts one of an axis's names, or a name that matches its pattern."""
+    known: TypeAdapter[str] = TypeAdapter(Annotated[str, one_of((*domain.names, domain.example), domain.aliases)])
+
+    def check(given: str) -> str:
+        return name if domain.matches_pattern(name := given.strip().lower()) else known.validate_python(given)
+
+    return AfterValidator(check)
+
+
 def _count_to_seeds(given: Any) -> Any:
     """Read a single number `n` as the seeds from 0 to `n - 1`."""
     count: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=1, le=MAX_SEEDS)])
@@ -50,6 +60,8 @@ def _count_to_seeds(given: Any) -> Any:
 def _value_type(axis: Axis) -> Any:
     """Return the annotation that validates one value of an axis."""
     domain = axis.values
+    if isinstance(domain, Choice) and domain.pattern:
+        return Annotated[str, _known_or_matching(domain)]
     if isinstance(domain, Choice):
         validator = _known_or_plugin if domain.takes_plugins else one_of
         return Annotated[str, validator(domain.names, domain.aliases)]

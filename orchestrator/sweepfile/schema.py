@@ -80,12 +80,14 @@ class Sweep(Spec):
         """The folder that holds the sweep's plug-ins, unless they are installed as packages."""
         return self._code
 
-    def plugin_classes(self) -> dict[str, str]:
-        """Map each `module:Class` that the experiments name to its role: `method`, or the name of an axis."""
-        found: dict[str, str] = {}
+    def plugin_classes(self) -> dict[str, set[str]]:
+        """Map each `module:Class` that the experiments name to its roles: `method`, or the name of an axis."""
+        found: dict[str, set[str]] = {}
         for experiment in self.experiments.values():
             for kind, values in {**experiment.asked(), "method": experiment.methods}.items():
-                found |= {value: kind for value in values or () if isinstance(value, str) and as_reference(value)}
+                for value in values or ():
+                    if isinstance(value, str) and as_reference(value):
+                        found.setdefault(value, set()).add(kind)
         return found
 
     def skips_bad_images(self, dataset: str) -> bool:

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from tasks.checkpoints.guard import FileGuard
 from tasks.checkpoints.hub import HUB_ADDRESS, HUB_SCHEME
@@ -41,12 +41,14 @@ class Traits:
             patch features, which need the loaded model. `lost` means that patch features are needed but unavailable,
             because the embeddings come from a file.
         lower_case: Whether prompts must be put in lower case, because the model's tokenizer does not do so.
+        layers: The numbers of the inner layers whose vectors the model offers, in ascending order.
     """
 
     geometry: str
     has_text: bool
     zero_shot: Literal["vectors", "patches", "lost"] = "vectors"
     lower_case: bool = False
+    layers: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,14 @@ class Lookup:
 
 
 class ModelSpec(Spec):
-    """A model's entry in a sweep file."""
+    """A model's entry in a sweep file. `layers` numbers the blocks, from 1, whose vectors cells may be fitted on."""
 
     encoder: str
+    layers: Annotated[
+        tuple[Annotated[int, Field(ge=1, le=9999)], ...],
+        BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
+        AfterValidator(lambda numbers: tuple(sorted(set(numbers)))),
+    ] = ()
 
 
 class EncoderSpec(ModelSpec, ABC):
@@ -129,7 +136,8 @@ class EncoderSpec(ModelSpec, ABC):
         digest = cache(lookup.digest)  # hash each file once, so that its hash is consistent even during a rewrite
         with self._appending_fix():
             weights = self._identify(replace(lookup, digest=digest))
-        return replace(weights, digests={name: digest(path) for name, path in weights.files.items()})
+        digests = {name: digest(path) for name, path in weights.files.items()}
+        return replace(weights, digests=digests, traits=replace(weights.traits, layers=self.layers))
 
     def outlook(self, lookup: Lookup) -> Outlook:
         """Return the model's downloads and its estimated cost. This may download small files, but no weights.
@@ -161,6 +169,8 @@ class EncoderSpec(ModelSpec, ABC):
         if changes := self.preprocess.changes():
             encoder.override(changes)
         encoder.rendering = self.preprocess.rendering()
+        if self.layers:
+            encoder.offer_layers(self.layers)
         return encoder
 
     def concerns(self, weights: Weights, modules: Collection[str]) -> Iterator[str]:

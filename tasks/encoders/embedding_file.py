@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +17,7 @@ from tasks.encoders import tensor_files
 from tasks.encoders.base import Traits
 from tasks.encoders.interface import flawed_rows
 from tasks.errors import InputError, counted, first_few, suggest
+from tasks.study.features import layer_name, layer_number
 from tasks.study.geometries import GEOMETRIES
 from tasks.textfile import require_file
 
@@ -29,7 +31,12 @@ _UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
 def write_embeddings(
-    file: BinaryIO, images: Named, texts: Named | None, traits: Traits, curvature: float | None
+    file: BinaryIO,
+    images: Named,
+    texts: Named | None,
+    traits: Traits,
+    curvature: float | None,
+    layers: Mapping[int, NDArray[np.float32]],
 ) -> None:
     """Write named image and text vectors, with the traits and curvature that a sweep file would otherwise give."""
     arrays: dict[str, Any] = {"format_version": FORMAT_VERSION, "geometry": traits.geometry}
@@ -37,13 +44,15 @@ def write_embeddings(
     for kind, named in (("image", images), ("text", texts)):
         if named:
             arrays |= {f"{kind}s": np.array(named[0], dtype=str), f"{kind}_embeddings": named[1]}
+    arrays |= {layer_name(number): vectors for number, vectors in layers.items()}
     np.savez(file, allow_pickle=False, **arrays | ({"curvature": curvature} if curvature else {}))
 
 
 class EmbeddingFile:
     """A file with the arrays `images` and `image_embeddings`, and optionally `texts` and `text_embeddings`.
 
-    It is an `.npz` file, or one of those that `tasks.encoders.tensor_files` reads.
+    An array `layer_N` has a row for each image too. The file is an `.npz` file, or one of those that
+    `tasks.encoders.tensor_files` reads.
     """
 
     def __init__(self, path: Path) -> None:
@@ -61,7 +70,8 @@ class EmbeddingFile:
             if (geometry := self._value(arrays, "geometry", "U", "euclidean")) not in GEOMETRIES:
                 raise InputError(f"{self.path}: unknown `geometry` {geometry!r}. {suggest(geometry, GEOMETRIES)}")
             curvature, plain = self._value(arrays, "curvature", "iuf", 0), self._value(arrays, "zero_shot", "b", True)
-            traits = Traits(geometry, "texts" in arrays, "vectors" if plain else "lost")
+            layers = tuple(sorted(filter(None, map(layer_number, arrays))))
+            traits = Traits(geometry, "texts" in arrays, "vectors" if plain else "lost", layers=layers)
             return traits, float(curvature) if 0 < curvature < np.inf else None
 
     def is_exported(self) -> bool:
@@ -69,7 +79,7 @@ class EmbeddingFile:
         always = {"format_version", "geometry", "zero_shot", "images", "image_embeddings"}
         try:
             with self._open() as arrays:
-                return set(arrays) - {"texts", "text_embeddings", "curvature"} == always
+                return set(filterfalse(layer_number, arrays)) - {"texts", "text_embeddings", "curvature"} == always
         except InputError:
             return False
 
@@ -83,18 +93,18 @@ class EmbeddingFile:
         present = match_names(names, self.image_names())
         return [name for name in names if name not in present]
 
-    def images(self, names: Sequence[str]) -> NDArray[np.float32]:
-        """Return the `(n, d)` vectors of the named images, in the order given."""
+    def images(self, names: Sequence[str], layer: int | None = None) -> NDArray[np.float32]:
+        """Return the `(n, d)` vectors of the named images, in the order given: the output's, or those of a layer."""
         fix = "`images` must hold the dataset's image names as its table writes them"
-        return self._select("image", names, "image", fix)
+        return self._select("image", layer_name(layer) if layer else "image_embeddings", names, "image", fix)
 
     def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
         """Return the `(n, d)` vectors of the prompts, in the order given."""
         fix = "Add them to `texts`, or set `prompts` in the sweep file to the wording that was embedded"
-        return self._select("text", prompts, "prompt", fix)
+        return self._select("text", "text_embeddings", prompts, "prompt", fix)
 
-    def _select(self, kind: str, wanted: Sequence[str], noun: str, fix: str) -> NDArray[np.float32]:
-        names, vectors = self._read(kind)
+    def _select(self, kind: str, array: str, wanted: Sequence[str], noun: str, fix: str) -> NDArray[np.float32]:
+        names, vectors = self._read(kind, array)
         rows: dict[str, int] = {}
         for row, name in enumerate(map(image_name, names) if kind == "image" else names):
             if (other := rows.setdefault(name, row)) != row and not _nearly_equal(vectors[row], vectors[other]):
@@ -110,15 +120,15 @@ class EmbeddingFile:
         with np.errstate(over="ignore"):  # an overflow is reported below, as infinite
             chosen = vectors[[rows[name] for name in wanted]].astype(np.float32, copy=False)
         if flaws := [f"{wanted[row]!r} {flaw}" for row, flaw in flawed_rows(chosen).items()]:
-            raise InputError(f"{self.path}: `{kind}_embeddings` is unusable. Embed these again:{first_few(flaws)}")
+            raise InputError(f"{self.path}: `{array}` is unusable. Embed these again:{first_few(flaws)}")
         return chosen
 
-    def _read(self, kind: str) -> tuple[list[str], NDArray[Any]]:
+    def _read(self, kind: str, array: str) -> tuple[list[str], NDArray[Any]]:
         with self._open() as arrays:
-            names, vectors = self._names(arrays, kind), self._array(arrays, f"{kind}_embeddings")
+            names, vectors = self._names(arrays, kind), self._array(arrays, array)
         if vectors.ndim != 2 or vectors.dtype.kind not in "fiu" or len(vectors) != len(names) or not vectors.shape[1]:
             raise InputError(
-                f"{self.path}: `{kind}_embeddings` must be numbers, one row for each of the {len(names):,} "
+                f"{self.path}: `{array}` must be numbers, one row for each of the {len(names):,} "
                 f"`{kind}s`, but is {vectors.dtype}{vectors.shape}."
             )
         return names, vectors

@@ -1,6 +1,7 @@
 """The types that pass between an encoder and the rest of the program. They need neither torch nor pydantic."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -40,10 +41,17 @@ class Embedded:
     Attributes:
         vectors: The `(n, d)` vectors of the inputs that could be embedded, in input order.
         rejected: The reason why each other input could not be embedded, by the input's index.
+        layers: The `(n, width)` vectors of each inner layer that the model offers, by the layer's number.
     """
 
     vectors: NDArray[np.float32]
     rejected: dict[int, str]
+    layers: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> dict[int | None, NDArray[np.float32]]:
+        """All its vectors: those of the output under None, and those of each layer under its number."""
+        return dict([(None, self.vectors), *self.layers.items()])
 
 
 def flawed_rows(vectors: NDArray[np.float32]) -> dict[int, str]:

@@ -84,6 +84,8 @@ class PluginSpec(EncoderSpec):
         found = describe(self.encoder, self._folder)
         if not found.attributes.get("encode_images"):
             raise InputError(f"the plug-in {self.encoder} has no method `encode_images`. {self.fix}")
+        if self.layers and not found.attributes.get("encode_layers"):
+            raise InputError(f"the plug-in {self.encoder} needs a method `encode_layers` for `layers`. {self.fix}")
         if (geometry := found.attributes.get("geometry", "euclidean")) not in GEOMETRIES:
             raise InputError(
                 f"the plug-in {self.encoder} has an unknown `geometry`. {suggest(str(geometry), GEOMETRIES)}"

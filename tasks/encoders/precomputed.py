@@ -12,13 +12,15 @@ from tasks.encoders.embedding_file import EmbeddingFile
 from tasks.errors import InputError
 from tasks.filenames import file_name
 from tasks.spec import SweepPath, one_of
+from tasks.study.features import layer_name
 from tasks.study.geometries import GEOMETRIES
 
 
 class PrecomputedSpec(ModelSpec):
     """Embeddings in the file at `path`, in which `{dataset}` stands for the dataset's name.
 
-    `geometry` and `curvature` override the values that the file states.
+    `geometry` and `curvature` override the values that the file states. `layers` chooses among the file's layers,
+    all of which are offered by default.
     """
 
     path: SweepPath
@@ -33,7 +35,7 @@ class PrecomputedSpec(ModelSpec):
 
     def guess_traits(self) -> Traits:
         """Guess the model's traits, for a plan that is made without the file."""
-        return Traits(self.geometry or "euclidean", has_text=True)
+        return Traits(self.geometry or "euclidean", has_text=True, layers=self.layers)
 
     def describe(self, dataset: str) -> tuple[Traits, float | None]:
         """Return the model's traits and curvature, from this entry's keys and the dataset's file of embeddings."""
@@ -50,7 +52,9 @@ class PrecomputedSpec(ModelSpec):
                 f"{file.path}: hyperbolic embeddings need the model's `curvature`. Add it to the model's keys in the "
                 "sweep file, as in `curvature: 1.0`."
             )
-        return replace(traits, geometry=geometry), curvature
+        if lacking := [layer_name(number) for number in self.layers if number not in traits.layers]:
+            raise InputError(f"{file.path}: no array `{lacking[0]}`. Save one, or change the model's `layers`.")
+        return replace(traits, geometry=geometry, layers=self.layers or traits.layers), curvature
 
     def file_for(self, dataset: str) -> EmbeddingFile:
         """Return the dataset's file of embeddings, without opening it."""

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tasks.errors import InputError, first_line
+from tasks.study.features import layer_number
 
 SUFFIXES = (".t7", ".pt", ".pth", ".safetensors")
 
@@ -65,7 +66,7 @@ def read_tensor_file(path: Path) -> dict[str, NDArray[Any]]:
                 f"each image's name. It has: {', '.join(map(str, list(stored)[:10])) or 'nothing'}. In a safetensors "
                 "file, `images` is a JSON list in the metadata."
             )
-        keys |= {name: name for name in _SETTINGS if name in stored}
+        keys |= {name: name for name in stored if name in _SETTINGS or layer_number(str(name))}
         return {name: array(stored[key]) for name, key in keys.items() if key}
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{path}: its vectors must be dense and equally wide ({first_line(error)}).") from None

@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 
 from torch import Tensor
 
+from tasks.fitting.joining import Joining
 from tasks.fitting.whitening import Whitening
 from tasks.geometry.base import Geometry
 from tasks.study.geometries import GEOMETRIES
@@ -26,12 +27,14 @@ class PointMap:
         curvature: The model's curvature, if the geometry is the model's own and has a curvature.
         scale: The RMS length of the stored training vectors, if the geometry is not the model's own.
         whitening: The whitening to apply to the points, if any.
+        joining: For `features: all`, the map that first joins the layers and the output.
     """
 
     name: str
     curvature: float | None = None
     scale: float | None = None
     whitening: Whitening | None = None
+    joining: Joining | None = None
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -39,8 +42,12 @@ class PointMap:
 
     def points(self, vectors: Tensor) -> Tensor:
         """Return the points for `(n, d)` float64 vectors. This may overwrite `vectors`."""
-        geometry = self.geometry
+        geometry, vectors = self.geometry, self.joining.apply(vectors) if self.joining else vectors
         points = (
             geometry.from_stored(vectors) if self.scale is None else geometry.from_foreign(vectors, scale=self.scale)
         )
         return self.whitening.apply_(points) if self.whitening else points
+
+    def queries(self, vectors: Tensor) -> Tensor:
+        """Return the points for `(n, d)` float64 vectors in the form whose dot product with a key is a similarity."""
+        return self.geometry.as_query(self.points(vectors))

@@ -115,3 +115,10 @@ def _checksums_match(png: bytes) -> bool:
     except BadImageError:
         return False
     return True
+
+
+def thumbnail(file: bytes, side: int = 160) -> bytes:
+    """Return an image as a JPEG file of at most `side` by `side` pixels, or raise a `BadImageError`."""
+    (image := decode(file)).thumbnail((side, side))
+    image.save(buffer := io.BytesIO(), "JPEG", quality=85)
+    return buffer.getvalue()

@@ -1,9 +1,9 @@
 """The interface of a method, and the code that methods share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -26,8 +26,8 @@ class Method(ABC):
     """A fitted method.
 
     A subclass has a class method `fit(data, **settings)`, which takes a `TrainingSet` and the keyword arguments that
-    its entry in `tasks.study.methods` names. It can be saved if all its own fields are declared with `saved_as`. A
-    field that only saves time has None for `saved_as` in its metadata, and is left out of the file.
+    its entry in `tasks.study.methods` names. A fitted file stores the fields that are declared with `saved_as`, so any
+    other field needs a default.
     """
 
     geometry: Geometry
@@ -40,13 +40,18 @@ class Method(ABC):
         """
         return {}
 
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the tensors that a fitted file stores, by their names there."""
+        return {name: getattr(self, field) for name, field in self._saved_fields().items()}
+
     @classmethod
-    def saved_fields(cls) -> dict[str, str] | None:
-        """Map each tensor's name in a fitted file to its field's name. Return None if the method cannot be saved."""
-        own = [each for each in fields(cls) if each.name != "geometry"]
-        if not all("saved_as" in each.metadata for each in own):
-            return None
-        return {each.metadata["saved_as"]: each.name for each in own if each.metadata["saved_as"]}
+    def from_tensors(cls, geometry: Geometry, native: Geometry, tensors: Mapping[str, Tensor]) -> Self:
+        """Rebuild the method from its `tensors`. `geometry` is that of the points, and `native` is the model's own."""
+        return cls(geometry, **{field: tensors[name] for name, field in cls._saved_fields().items()})
+
+    @classmethod
+    def _saved_fields(cls) -> dict[str, str]:
+        return {each.metadata["saved_as"]: each.name for each in fields(cls) if "saved_as" in each.metadata}
 
     @abstractmethod
     def scorer(self, points: Tensor) -> Scorer:

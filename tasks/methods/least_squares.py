@@ -55,6 +55,23 @@ class LeastSquares(Method):
     def object_scores(self, points: Tensor) -> Tensor:
         return self._terms(points)[1]
 
+    def spread(self, points: Tensor, pairs: Tensor) -> float:
+        """Return the RMS, over some points, of the standard deviation of their scores. No pair is scored for this.
+
+        The `(A, O)` mask `pairs` holds every combination of some attributes and objects. Over those, a score is the sum
+        of three uncorrelated terms: one of the attribute, one of the object, and an interaction that no image affects.
+        """
+        attrs, objs = pairs.any(dim=1), pairs.any(dim=0)
+        cross = -self.attr_keys[attrs] @ self.objs[objs].T
+        of_attrs, of_objs = cross.mean(dim=1), cross.mean(dim=0)
+        attr_terms, obj_terms = self._terms(points)
+        variances = [
+            (attr_terms[:, attrs] + of_attrs).var(dim=1, correction=0).mean(),
+            (obj_terms[:, objs] + of_objs).var(dim=1, correction=0).mean(),
+            (cross - of_attrs[:, None] - of_objs).var(correction=0),
+        ]
+        return float(torch.stack(variances).sum().sqrt())
+
     def _terms(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return the `(n, A)` and `(n, O)` scores `z' P b - 1/2 b' P b` of each effect `b` by itself."""
         attrs, objs = products(points, partial(self.geometry.log_coordinates, self.base), self.attr_keys, self.obj_keys)

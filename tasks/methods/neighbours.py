@@ -43,7 +43,7 @@ class NearestNeighbours(Additive):
     attrs: Tensor = saved_as("attrs")
     objs: Tensor = saved_as("objs")
     k: Tensor = saved_as("k")
-    searches: dict[str, Any] = field(default_factory=dict, metadata={"saved_as": None})
+    searches: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def fit(cls, data: TrainingSet, *, knn_k: int) -> Self:

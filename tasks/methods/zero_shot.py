@@ -3,37 +3,55 @@
 from dataclasses import dataclass
 from typing import Self
 
+import torch
 from torch import Tensor
 
+from tasks.fitting.prompt_keys import PromptKeys
 from tasks.fitting.training_set import TrainingSet
-from tasks.methods.base import Additive, Method
+from tasks.methods.base import Additive, Method, saved_as
 from tasks.scoring.product import ProductScorer
 
 
 @dataclass(frozen=True)
-class _Prompted(Method):
-    """A method that fits nothing, and keeps the training set only to read the prompts' embeddings."""
+class PairPrompts(Method):
+    """The method `zs_pair`, which scores a pair by the similarity to its prompt: `s(x, text(a, o))`.
 
-    data: TrainingSet
+    Attributes:
+        pairs: `(m,)` the numbers of the pairs that have a prompt.
+        prompts: `(m, d)` their prompts' embeddings.
+    """
+
+    pairs: Tensor = saved_as("pairs")
+    prompts: Tensor = saved_as("prompts")
 
     @classmethod
     def fit(cls, data: TrainingSet) -> Self:
-        return cls(data.geometry, data)
-
-
-class PairPrompts(_Prompted):
-    """The method `zs_pair`, which scores a pair by the similarity to its prompt: `s(x, text(a, o))`."""
+        keys = data.prompt_keys("pair")
+        return cls(data.geometry, keys.numbers, keys.vectors)
 
     def scorer(self, points: Tensor) -> ProductScorer:
-        geometry, data = self.geometry, self.data
-        return ProductScorer(geometry.as_query(points), lambda pairs: geometry.as_key(data.text_points("pair", pairs)))
+        return ProductScorer(self.geometry.as_query(points), PromptKeys(self.geometry, self.pairs, self.prompts))
 
 
-class ConceptPrompts(_Prompted, Additive):
-    """The method `zs_prim`, which scores a concept by the similarity to its prompt: `s(x, text(k))`."""
+@dataclass(frozen=True)
+class ConceptPrompts(Additive):
+    """The method `zs_prim`, which scores a concept by the similarity to its prompt: `s(x, text(k))`.
+
+    Attributes:
+        attrs: `(A, d)` the keys of the attributes' prompts. It has no rows if the task predicts only objects.
+        objs: `(O, d)` the keys of the objects' prompts.
+    """
+
+    attrs: Tensor = saved_as("attrs")
+    objs: Tensor = saved_as("objs")
+
+    @classmethod
+    def fit(cls, data: TrainingSet) -> Self:
+        attrs, objs = (torch.arange(count, device=data.device) for count in data.labels.shape)
+        obj_keys = data.prompt_keys("obj")(objs)
+        attr_keys = data.prompt_keys("attr")(attrs) if data.has_prompts("attr") else obj_keys[:0]
+        return cls(data.geometry, attr_keys, obj_keys)
 
     def concept_scores(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        return self.geometry.pairwise_similarity(points, self.data.text_points("attr")), self.object_scores(points)
-
-    def object_scores(self, points: Tensor) -> Tensor:
-        return self.geometry.pairwise_similarity(points, self.data.text_points("obj"))
+        queries = self.geometry.as_query(points)
+        return queries @ self.attrs.T, queries @ self.objs.T

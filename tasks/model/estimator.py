@@ -6,7 +6,6 @@ process, or on image patches in the processes that hold an encoder.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
 from typing import Any, NamedTuple, Protocol, cast
 
 from tasks.datasets.labels import Labels, Split
@@ -108,13 +107,24 @@ class Estimator:
         ]
 
     def _choose_hyperparameters(self, evaluation: Evaluation) -> Fit:
-        """Fit the method once per candidate, and return the fit that does best on the validation split."""
-        allowed, candidates = self._scoring.scorable_pairs(evaluation), self._candidates(evaluation)
-        fits = [Fit(evaluation, self._scoring.fit(evaluation, each), allowed, dict(each)) for each in candidates]
-        return fits[self._best(evaluation, candidates, self.observe("val", fits))] if len(fits) > 1 else fits[0]
+        """Return the fit of the method that does best on the validation split.
 
-    def _candidates(self, evaluation: Evaluation) -> list[Candidate]:
-        """List the combinations of a method's hyperparameters that are worth fitting."""
+        The hyperparameters are chosen one after another. Until its turn, each has the first of its candidates.
+        """
+        allowed, values = self._scoring.scorable_pairs(evaluation), self._candidates(evaluation)
+
+        def fitted(chosen: dict[str, float]) -> Fit:
+            return Fit(evaluation, self._scoring.fit(evaluation, chosen), allowed, chosen)
+
+        best = fitted({name: first for name, (first, *_) in values.items()})
+        for name, (_, *others) in values.items():
+            if others:
+                fits = [best, *(fitted(best.chosen | {name: value}) for value in others)]
+                best = fits[self._best(evaluation, [fit.chosen for fit in fits], self.observe("val", fits))]
+        return best
+
+    def _candidates(self, evaluation: Evaluation) -> dict[str, Sequence[float]]:
+        """Return the values that are worth fitting, for each of a method's hyperparameters."""
         values: dict[str, Sequence[float]] = {}
         for axis in evaluation.method_entry.hyperparameters:
             if (given := self._settings[axis.name]) is not None:
@@ -124,7 +134,7 @@ class Estimator:
             else:
                 middle = axis.candidates[len(axis.candidates) // 2]
                 values[axis.name] = [self._scoring.fallback_settings(evaluation).get(axis.name, middle)]
-        return [dict(zip(values, combination, strict=True)) for combination in product(*values.values())]
+        return values
 
     def _choose_thresholds(self, fits: Sequence[Fit]) -> list[Fit]:
         """Return the fits, each restricted by the feasibility threshold that does best on the validation split."""

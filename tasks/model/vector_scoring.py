@@ -38,7 +38,7 @@ class VectorScoring:
     def scorable_pairs(self, evaluation: Evaluation) -> Flags:
         if evaluation.method_entry.zero_shot:
             return np.ones(self.labels.shape, dtype=bool)
-        return (self.data.primitives.present("attr")[:, None] & self.data.primitives.present("obj")).cpu().numpy()
+        return self.data.scorable.cpu().numpy()
 
     def feasibility(self) -> Floats:
         return feasibility(self.data.primitives, self.data.tensor(self.labels.mask("train"))).cpu().numpy()
@@ -47,10 +47,16 @@ class VectorScoring:
         by_method = groupby(questions, key=lambda question: id(question.method))
         return [answer for _, group in by_method for answer in self._answers(split, list(group))]
 
+    def points(self, split: Split, evaluation: Evaluation) -> torch.Tensor:
+        """Return a split's images as an evaluation's method takes them."""
+        if evaluation.method_entry.mixes_in_text:
+            return torch.cat([self.data.points(split), self.data.queries(split)], dim=1)
+        return self.data.points(split)
+
     def _answers(self, split: Split, questions: Sequence[Question]) -> Iterator[Observation]:
         """Answer questions about one fitted method, whose scores are computed once for all of them."""
         data, (evaluation, method, _) = self.data, questions[0]
-        points, true_pairs = data.points(split), data.tensor(self.labels.pairs_of(split))
+        points, true_pairs = self.points(split, evaluation), data.tensor(self.labels.pairs_of(split))
         if not evaluation.task_entry.predicts_pairs:
             scores = method.object_scores(points)
             for question in questions:

@@ -1,6 +1,7 @@
 """The table of axes: the settings of a cell that a sweep may vary. `tasks.study.axis` explains the entries."""
 
-from tasks.study.axis import Asked, Axis, Choice, Number, Values
+from tasks.study.axis import Asked, Axis, Choice, Model, Number, Values
+from tasks.study.features import ALL, LAYER_PATTERN, OUTPUT, features_obstacle
 from tasks.study.geometries import GEOMETRIES, NATIVE
 from tasks.study.methods import METHODS
 from tasks.study.weightings import WEIGHTINGS, is_aligned
@@ -12,7 +13,7 @@ def _is_whitened(cell: Values) -> bool:
     return cell["whitening"] != "none"
 
 
-def _source_obstacle(source: str, asked: Asked) -> str | None:
+def _source_obstacle(source: str, asked: Asked, model: Model) -> str | None:
     return "prompts are not whitened" if source == "texts" and "none" not in (asked["whitening"] or ()) else None
 
 
@@ -64,6 +65,20 @@ _COMMON = (
         implies={"texts": {"weighting": "uniform", "whitening": "none", "base_point": "weighted"}},
         words="from texts",
         label="texts",
+        in_paper=False,
+    ),
+    Axis(
+        name="features",
+        values=Choice((OUTPUT, ALL), pattern=LAYER_PATTERN, example="layer_6"),
+        default=(OUTPUT,),
+        off=OUTPUT,
+        applies=lambda cell: cell["source"] is None,
+        why_idle="prompts have no layers",
+        obstacle=lambda features, asked, model: features_obstacle(features, model.layers),
+        # The joined vectors surround the origin, so on a sphere they would have no meaningful mean.
+        implies={ALL: {"geometry": "euclidean"}},
+        words="features {value}",
+        label="features-{features}",
         in_paper=False,
     ),
     Axis(

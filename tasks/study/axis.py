@@ -1,15 +1,24 @@
 """What an entry of the table of axes can say. An axis is a setting of a cell that a sweep may vary."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Protocol
 
 # The values that a cell has so far, by the name of their axis.
 Values = Mapping[str, Any]
 # The values that an experiment lists for each axis. None leaves the value to the axis's `usual`, or to validation data.
 Asked = Mapping[str, tuple[Any, ...] | None]
+
+
+class Model(Protocol):
+    """What the table of axes needs to know of a model."""
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """The numbers of the inner layers whose vectors the model offers."""
 
 
 @dataclass(frozen=True)
@@ -20,11 +29,19 @@ class Choice:
         names: The valid names.
         aliases: Other spellings that a sweep file may use, each with the name that it stands for.
         takes_plugins: Whether a user's `module:Class` is valid too.
+        pattern: A regular expression that matches further valid names.
+        example: One name that `pattern` matches, for error messages.
     """
 
     names: tuple[str, ...]
     aliases: Mapping[str, str] = field(default_factory=dict)
     takes_plugins: bool = False
+    pattern: str | None = None
+    example: str = ""
+
+    def matches_pattern(self, name: str) -> bool:
+        """Return whether a name is valid because `pattern` matches it."""
+        return bool(self.pattern and re.fullmatch(self.pattern, name))
 
 
 @dataclass(frozen=True)
@@ -85,7 +102,7 @@ class Axis:
         per_evaluation: Whether `applies` also reads the `method` and the `world`. Zero-shot cells can have such axes.
         needs_pairs: Whether it exists only in tasks that predict pairs.
         text_values: The values with which a cell reads prompts. They are left out for a model that embeds no text.
-        obstacle: Gives the reason, if there is one, why a value cannot exist beside the experiment's other values.
+        obstacle: Gives the reason, if there is one, why the experiment's other values or the model rule a value out.
         implies: For some of its values, the values that other axes must then have.
         selects: A function `(labels, settings) -> labels` that chooses the splits' images, as `module:name`.
         tunable: Whether a sweep file may give `{tune: ...}` for it.
@@ -113,7 +130,7 @@ class Axis:
     per_evaluation: bool = False
     needs_pairs: bool = False
     text_values: tuple[str, ...] = ()
-    obstacle: Callable[[Any, Asked], str | None] = lambda value, asked: None
+    obstacle: Callable[[Any, Asked, Model], str | None] = lambda value, asked, model: None
     implies: Mapping[Any, Values] = field(default_factory=dict)
 
     selects: str | None = None

@@ -18,7 +18,8 @@ class MethodEntry:
         scores_objects: Whether it can score objects by themselves, which a task that predicts objects needs.
         visits_every_pair: Whether its time grows with the number of pairs, so that a GPU can be worth using.
         in_paper: Whether it is one of the paper's methods. Those run if an experiment names no methods.
-        hyperparameters: Its own axes. Its `fit` gets their values as keyword arguments.
+        hyperparameters: Its own axes, in the order in which validation data chooses them. Its `fit` gets their values
+            as keyword arguments.
         reads: The names of further axes whose values its `fit` gets in that way.
         arguments: Fixed keyword arguments of its `fit`.
         caveats: For some metrics, a note that a report prints below a table that has both the metric and this method.
@@ -37,6 +38,11 @@ class MethodEntry:
     caveats: Mapping[str, str] = field(default_factory=dict)
     version: int = 1
 
+    @property
+    def mixes_in_text(self) -> bool:
+        """Whether it is fitted on images, and also compares the encoder's output with the prompts of all pairs."""
+        return self.prompts is not None and not self.zero_shot
+
 
 def hyperparameter(name: str, values: Number, candidates: tuple[float, ...]) -> Axis:
     """Return an axis of a method's own. Unless an experiment sets it, validation data chooses among `candidates`."""
@@ -51,6 +57,8 @@ def hyperparameter(name: str, values: Number, candidates: tuple[float, ...]) -> 
         in_paper=False,
     )
 
+
+_GLS_SHRINKAGE = hyperparameter("gls_shrinkage", Number(above=0, most=1), (0.01, 0.03, 0.1, 0.3, 0.6, 0.9, 1.0))
 
 METHODS = {
     "zs_pair": MethodEntry(
@@ -68,12 +76,19 @@ METHODS = {
         "tasks.methods.least_squares:LeastSquares",
         scores_objects=True,
         visits_every_pair=True,
-        hyperparameters=(
-            hyperparameter("gls_shrinkage", Number(above=0, most=1), (0.01, 0.03, 0.1, 0.3, 0.6, 0.9, 1.0)),
-        ),
+        hyperparameters=(_GLS_SHRINKAGE,),
         caveats={
             "hm": "The scores of gls_pair saturate the softmax of the paper's calibration, so its hm means little."
         },
+    ),
+    "fused_pair": MethodEntry(
+        "tasks.methods.fused:Fused",
+        prompts="pairs",
+        visits_every_pair=True,
+        hyperparameters=(
+            _GLS_SHRINKAGE,
+            hyperparameter("text_share", Number(least=0, most=1), tuple(step / 10 for step in range(11))),
+        ),
     ),
     "linear_probe": MethodEntry(
         "tasks.methods.probes:LinearProbe",

@@ -58,7 +58,7 @@ def test_predict_reproduces_the_sweep_and_names_what_it_cannot_read(orch, tmp_pa
 
     (tmp_path / "bad.jpg").write_text("<html>")
     done = orch("predict", "model.safetensors", "bad.jpg", "images/0.png", "gone.png", "--format", "jsonl", "--top", 2)
-    assert done.status == 1 and "bad.jpg is not an image" in done.err and "gone.png cannot be read" in done.err
+    assert done.status == 1 and "bad.jpg is not an image" in done.err and "gone.png is missing" in done.err
     assert json.loads(done.out)["image"] == "images/0.png" and len(json.loads(done.out)["predictions"]) == 2
 
     monkeypatch.setenv("ORCH_CACHE", str(tmp_path / "another user's"))
@@ -81,11 +81,11 @@ def test_a_tuned_fit_of_stored_embeddings_and_files_that_are_none(orch, tmp_path
     assert "overwrite a run" in orch("fit", "sweep.yaml", "--output", "results/test/metrics.parquet").refused().err
 
     content = (tmp_path / "model.safetensors").read_bytes()
-    (tmp_path / "newer").write_bytes(content.replace(b'"orch.format_version":"1"', b'"orch.format_version":"2"'))
+    (tmp_path / "newer").write_bytes(content.replace(b'"orch.format_version":"1"', b'"orch.format_version":"3"'))
     (tmp_path / "cut").write_bytes(content[:-9])
     safetensors.numpy.save_file({"weight": stored["image_embeddings"]}, tmp_path / "foreign")
     for name, message in (
-        ("newer", "format version 2"),
+        ("newer", "format version 3"),
         ("cut", "damaged"),
         ("foreign", "no file of `orch fit`"),
         ("x", "x"),

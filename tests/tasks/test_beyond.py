@@ -13,7 +13,8 @@ from tasks.datasets.labels import Labels
 from tasks.embeddings import Embeddings
 from tasks.fitting.few_shot import draw_few_shots
 from tasks.model.evaluate import evaluate_cell
-from tasks.model.saved_model import FittedModel
+from tasks.model.fitted_file import fitted_bytes
+from tasks.model.fitted_model import FittedModel
 from tasks.study.geometries import GEOMETRIES
 from tasks.study.settings import Evaluation, Settings
 from tests.support.dense import DenseCell, dense_metrics
@@ -189,7 +190,7 @@ def test_test_labels_and_images_change_nothing_that_is_fitted_or_chosen(geometry
 
     def fitted(own):
         model = FittedModel.fit(chosen, Evaluation("czsl", method, "open"), own, texts)
-        return model.about, safetensors.torch.load(model.to_bytes())
+        return model.about, safetensors.torch.load(fitted_bytes(model))
 
     rows, pairs, vectors = labels.rows("test"), labels.pairs.copy(), embeddings.vectors.copy()
     pairs[rows], vectors[rows] = np.random.default_rng(0).permutation(pairs[rows]), -3 * vectors[rows]

@@ -1,5 +1,12 @@
+import copy
+
 import numpy as np
 import pytest
+from sklearn.base import clone, is_classifier
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV, cross_validate
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from orchestrator import InputError, PrimitiveClassifier
 from tasks.model.evaluate import evaluate_cell
@@ -73,3 +80,37 @@ def test_numbers_are_labels_too():
 def test_mistakes_are_named(act, message):
     with pytest.raises(InputError, match=message):
         act(*arrays(make_embeddings(LABELS)[0], "train"))
+
+
+def test_probabilities_of_pairs_attributes_and_objects():
+    embeddings = make_embeddings(LABELS)[0]
+    (X_val, y_val), (X, _) = arrays(embeddings, "val"), arrays(embeddings, "test")
+    model = PrimitiveClassifier().fit(*arrays(embeddings, "train"), X_val=X_val, y_val=y_val)
+    pairs = model.predict_proba(X)
+    assert pairs.shape == (len(X), 30) and (model.classes_[pairs.argmax(axis=1)] == model.predict(X)).all()
+    np.testing.assert_allclose(pairs.sum(axis=1), 1)
+    np.testing.assert_allclose(model.predict_attr_proba(X), pairs.reshape(-1, 5, 6).sum(axis=2))
+    np.testing.assert_allclose(model.predict_obj_proba(X), pairs.reshape(-1, 5, 6).sum(axis=1))
+
+
+@pytest.mark.parametrize("labels", [np.array, list, lambda y: np.array([(int(a[1]), int(o[1])) for a, o in y])])
+def test_it_works_in_scikit_learns_tools(tmp_path, labels):
+    X, y = arrays(make_embeddings(LABELS, noise=0.3)[0], "train")
+    grid = {"primitiveclassifier__method": ["gls_pair", "knn"], "primitiveclassifier__knn_k": np.arange(1, 3)}
+    pipeline = make_pipeline(StandardScaler(), PrimitiveClassifier())
+    search = GridSearchCV(pipeline, grid, cv=3, error_score="raise").fit(X, labels(y))
+    assert search.best_score_ > 0.8 and search.predict_proba(X).shape == (len(X), len(search.classes_))
+    fitted = search.best_estimator_[-1]
+    assert is_classifier(fitted) and fitted.n_features_in_ == X.shape[1]
+    assert copy.deepcopy(fitted).predict(X).tolist() == fitted.predict(X).tolist()
+    assert clone(fitted).get_params() == fitted.get_params()
+    with pytest.raises(NotFittedError):
+        clone(fitted).predict(X)
+    PrimitiveClassifier(method="knn", knn_k=np.int64(2)).fit(X, y).save(tmp_path / "model")
+
+
+@pytest.mark.slow
+def test_a_grid_search_in_other_processes():
+    X, y = arrays(make_embeddings(LABELS, noise=0.3)[0], "train")
+    scores = cross_validate(PrimitiveClassifier(), X, y, cv=2, n_jobs=2, return_estimator=True, error_score="raise")
+    assert scores["estimator"][0].score(X, y) > 0.8

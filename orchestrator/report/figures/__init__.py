@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from orchestrator.report.figures import curves, few_shot, heat_map, radii, samples, tuning, variance
+from orchestrator.report.figures import curves, depth, few_shot, heat_map, radii, samples, tuning, variance
 from orchestrator.report.figures.drawing import Drawing, styled
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score, first_splits
 
-_KINDS = (curves, heat_map, few_shot, tuning, variance, radii, samples)
-_OF_MEANS = (few_shot, variance)  # with repeated splits, the other kinds show the first split
+_KINDS = (curves, heat_map, few_shot, depth, tuning, variance, radii, samples)
+_OF_MEANS = (few_shot, depth, variance)  # with repeated splits, the other kinds show the first split
 
 
 def draw_all(run: Run, scores: Sequence[Score]) -> list[Drawing]:

@@ -21,6 +21,7 @@ MOST_PANELS = 20
 # Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")
 
+_METHOD_COLOURS = (*COLOURS, "#882255", "#999933", "#332288")  # the last three are from Paul Tol's palette
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a label may contain dollar signs
     "text.usetex": False,
@@ -87,7 +88,7 @@ def panels(
 
 def colour_of(method: str | None) -> str:
     """Return a method's colour, which is the same in every figure."""
-    return dict(zip(METHODS, COLOURS, strict=False)).get(str(method), COLOURS[-1])
+    return dict(zip(METHODS, _METHOD_COLOURS, strict=False)).get(str(method), "#777777")
 
 
 def wrapped(text: str, width: int = 36) -> str:

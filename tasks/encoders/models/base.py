@@ -10,11 +10,13 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from tasks.checkpoints.guard import FileGuard
+from tasks.encoders.models.layers import Tapped
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess, is_oblong
 from tasks.images.rendering import Rendering
 
-Tower = Callable[[Tensor], Tensor]
+# A tower returns its features. With `layers`, it returns a tuple of those and of each layer's vectors.
+Tower = Callable[[Tensor], Any]
 Transform = Callable[[Image], Tensor]
 
 _ESSENTIALS = ("resize", "crop", "mean", "std")
@@ -25,6 +27,9 @@ class Encoder:
 
     Attributes:
         tower: The float32 network that maps `(n, 3, height, width)` inputs to features.
+        network: The part of `tower` that holds the image blocks, and no text blocks.
+        layers: The numbers of the blocks whose vectors `tower` returns too.
+        widths: The width of the output, and then of each layer. They are known once `vectors` has been called.
         preprocess: The model's preprocessing recipe, or None if a `Preprocess` cannot express it. The `uint8` and
             `nvjpeg` decoders need a recipe.
         curvature: The curvature `c` of a hyperbolic model.
@@ -33,6 +38,8 @@ class Encoder:
         guard: The guard that watches the model's files, if the model may still read them after it is loaded.
     """
 
+    layers: Sequence[int] = ()
+    widths: Sequence[int] = ()
     curvature: float | None = None
     rendering = Rendering()
     guard: FileGuard | None = None
@@ -45,6 +52,11 @@ class Encoder:
         features match the library's exactly.
         """
         self.tower, self.preprocess, self._transform = tower.eval(), preprocess, transform
+        self.network = tower
+
+    def offer_layers(self, layers: Sequence[int]) -> None:
+        """Make the tower return the vectors of the blocks with these numbers too, or raise a `WeightsError`."""
+        self.tower, self.layers = Tapped(self.tower, self.network, layers), layers
 
     def override(self, changes: Mapping[str, Any]) -> None:
         """Change some fields of the preprocessing recipe.
@@ -77,12 +89,22 @@ class Encoder:
         """Return a version of the image tower that takes inputs of `dtype`."""
         return self.tower if dtype == torch.float32 else copy.deepcopy(self.tower).to(dtype)
 
+    def features(self, returned: Any) -> Tensor:
+        """Return the features among what the tower returned."""
+        return returned[0] if self.layers else returned
+
+    def vectors(self, returned: Any) -> Tensor:
+        """Return the float32 vectors of the output and of each layer, side by side, given what the tower returned."""
+        parts = [self.finish(self.features(returned)), *(returned[1:] if self.layers else ())]
+        self.widths = [part.shape[1] for part in parts]
+        return torch.cat(parts, dim=1)
+
     def finish(self, features: Tensor) -> Tensor:
-        """Convert the tower's output, in any precision, to the `(n, d)` float32 vectors that are stored."""
+        """Convert the tower's features, in any precision, to the `(n, d)` float32 vectors that are stored."""
         return features.float()
 
     def patches(self, features: Tensor) -> Tensor:
-        """Convert the tower's output to `(n, patches, d)` float32 features, for zero-shot scores that use patches."""
+        """Convert the tower's features to `(n, patches, d)` float32 vectors, for zero-shot scores that use patches."""
         raise NotImplementedError(f"{type(self).__name__} has no patches")
 
     def encode_texts(self, prompts: Sequence[str]) -> Tensor:
@@ -96,9 +118,9 @@ class Call(nn.Module):
     The parts are registered as submodules, so a deep copy of this module uses its own copies of their weights.
     """
 
-    def __init__(self, function: Callable[..., Tensor], *parts: nn.Module) -> None:
+    def __init__(self, function: Callable[..., Any], *parts: nn.Module) -> None:
         super().__init__()
         self.parts, self._function = nn.ModuleList(parts), function
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor) -> Any:
         return self._function(*self.parts, pixels)

@@ -54,7 +54,7 @@ class OpenClip(Encoder):
         settings = PreprocessCfg(**{"size": model.visual.preprocess_cfg["size"], **preprocess})
         tower = Call(lambda model, pixels: model.encode_image(pixels, normalize=False), model)
         super().__init__(tower, _recipe(settings), image_transform_v2(settings, is_train=False))
-        self.text_tower = _text_tower(model, tokenizer, device)
+        self.network, self.text_tower = model.visual, _text_tower(model, tokenizer, device)
 
     def encode_texts(self, prompts: Sequence[str]) -> Tensor:
         return self.text_tower(prompts)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from PIL import Image
 from pydantic import ValidationError
 from torch import Tensor
 
@@ -14,12 +15,13 @@ from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess
 
 _TEXT_BATCH = 256
+_ROUNDING = 1e-3  # how far two computations of a vector may differ, as a share of its length
 
 
 class Plugin(Encoder):
     """An adapter for an instance of a user's encoder class.
 
-    The class has `encode_images`. It may also have `preprocess` or `transform`, and `encode_texts`.
+    The class has `encode_images`. It may also have `preprocess` or `transform`, `encode_texts` and `encode_layers`.
     """
 
     thread_safe = False
@@ -56,8 +58,24 @@ class Plugin(Encoder):
             self.override(given.changes())
             self._transform = transform
 
+    def offer_layers(self, layers: Sequence[int]) -> None:
+        def with_layers(pixels: Tensor) -> tuple[Tensor, ...]:
+            returned = self._own.encode_layers(pixels, list(layers))
+            if not isinstance(returned, list | tuple) or len(returned) != 1 + len(layers):
+                raise WeightsError("`encode_layers` must return a list: the output, and then each layer's vectors.")
+            output, *inner = (self._checked("encode_layers", vectors, len(pixels)) for vectors in returned)
+            return output, *(vectors.float() for vectors in inner)
+
+        # The output is cached under one key whichever method gave it, so the two must agree.
+        with torch.inference_mode():
+            pixels = self.transform(Image.radial_gradient("L").convert("RGB"))[None].to(self._device)
+            plain, output = self.tower(pixels.clone()).float(), with_layers(pixels)[0].float()
+        if plain.shape != output.shape or (plain - output).norm() > _ROUNDING * plain.norm():
+            raise WeightsError("the first thing that `encode_layers` returns must be what `encode_images` returns.")
+        self.tower, self.layers = Call(with_layers), layers
+
     def tower_in(self, dtype: torch.dtype) -> Tower:
-        def autocast(pixels: Tensor) -> Tensor:
+        def autocast(pixels: Tensor) -> Any:
             with torch.autocast(self._device.type, dtype):
                 return self.tower(pixels.float())
 
@@ -68,8 +86,12 @@ class Plugin(Encoder):
         return torch.cat([self._rows("encode_texts", batch) for batch in batches]).float()
 
     def _rows(self, method: str, inputs: Any) -> Tensor:
-        vectors = torch.as_tensor(getattr(self._own, method)(inputs), device=self._device)
-        if vectors.ndim != 2 or len(vectors) != len(inputs):
+        return self._checked(method, getattr(self._own, method)(inputs), len(inputs))
+
+    def _checked(self, method: str, returned: Any, count: int) -> Tensor:
+        """Return what a method of the plug-in returned as a tensor, if it has a row for each of `count` inputs."""
+        vectors = torch.as_tensor(returned, device=self._device)
+        if vectors.ndim != 2 or len(vectors) != count:
             shape = tuple(vectors.shape)
-            raise WeightsError(f"`{method}` must return one row for each of its {len(inputs)} inputs, not {shape}.")
+            raise WeightsError(f"`{method}` must return one row for each of its {count} inputs, not {shape}.")
         return vectors

@@ -12,12 +12,12 @@ from torch import Tensor
 from tasks.checkpoints.hub import hub_refusal
 from tasks.encoders.models.base import Call, Encoder
 from tasks.encoders.models.causal import CausalTower, Layer, Tokens
+from tasks.encoders.models.layers import count_special_tokens
 from tasks.errors import WeightsError, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess
 
 # Weights that do not affect the embeddings. A checkpoint that was saved with another head may lack them.
 _UNUSED = ("pooler.", "mask_token", "position_ids")
-_SPECIAL_TOKENS = ("cls_token", "class_embedding", "distillation_token", "register_tokens")
 _PADDED_BATCH = 256
 _LEAST_VOCABULARY = 16
 
@@ -31,8 +31,7 @@ class Backbone(Encoder):
             raise WeightsError(f"{name} is a {type(model).__name__}, not a vision backbone, a CLIP or a SigLIP")
         if getattr(model.config, "mask_ratio", 0):
             model.config.mask_ratio = 0.0  # a masked autoencoder would hide random patches
-        tokens = [value for key, value in model.named_parameters() if key.rpartition(".")[2] in _SPECIAL_TOKENS]
-        self._special, self._pooling = sum(value.numel() // value.shape[-1] for value in tokens), pooling
+        self._special, self._pooling = count_special_tokens(model), pooling
         if pooling == "cls" and not self._special:
             raise WeightsError(f"{name} has no class token. Set `pooling: patch_mean`")
         self.config = model.config
@@ -59,6 +58,7 @@ class DualEncoder(Encoder):
         self._context = model.config.text_config.max_position_embeddings
         tower = Call(lambda model, pixels: model.get_image_features(pixel_values=pixels).pooler_output, model)
         super().__init__(tower, _recipe(processor), partial(_process, processor))
+        self.network = model.vision_model
         causal = self._causal_tower() if model.config.model_type == "clip" else None
         self.text_tower = causal if causal and causal.reproduces(self._padded) else self._padded
 

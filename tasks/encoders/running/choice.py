@@ -31,6 +31,10 @@ def same_vectors(found: Embedded, exact: Embedded) -> bool:
     """Return whether two embeddings of the same files are close enough in direction and length to be exchanged."""
     if found.rejected.keys() != exact.rejected.keys():
         return False
-    lengths, exact_lengths = (np.linalg.norm(side.vectors.astype(float), axis=1) for side in (found, exact))
-    cosines = np.vecdot(found.vectors.astype(float), exact.vectors) / (lengths * exact_lengths)
+    return all(map(_are_close, found.parts.values(), exact.parts.values()))
+
+
+def _are_close(found: np.ndarray, exact: np.ndarray) -> bool:
+    lengths, exact_lengths = (np.linalg.norm(side.astype(float), axis=1) for side in (found, exact))
+    cosines = np.vecdot(found.astype(float), exact) / (lengths * exact_lengths)
     return bool(cosines.min() >= LEAST_COSINE and abs(lengths / exact_lengths - 1).max() <= _MOST_LENGTH_CHANGE)

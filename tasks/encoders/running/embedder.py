@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,7 +54,7 @@ class Embedder:
         """
         pixels = self.encoder.transform(Image.new("RGB", (320, 240), "gray"))[None].to(self.device)
         try:
-            self.encoder.finish(self.encoder.tower(pixels))
+            self.encoder.vectors(self.encoder.tower(pixels))
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, AssertionError) as error:
@@ -117,19 +118,22 @@ class Embedder:
             exactly: Whether to keep strictly to `mode`. Otherwise an image that overflows half precision is embedded
                 again in float32.
         """
-        features, rejected = self._features(files, mode, self.encoder.finish, images_left)
+        features, rejected = self._features(files, mode, self.encoder.vectors, images_left)
         places = [place for place in range(len(files)) if place not in rejected]
-        vectors = features.cpu().numpy()
+        widths = self.encoder.widths or [0] * (1 + len(self.encoder.layers))
+        parts = np.split(features.cpu().numpy(), np.cumsum(widths[:-1], dtype=int), axis=1)
         if mode.precision != "float32" and not exactly:
-            for row in flawed_rows(vectors):
-                if len(again := self.images([files[places[row]]], Mode("float32", mode.decoder)).vectors):
-                    vectors[row] = again[0]
-        return _drop_flawed_rows(vectors, places, rejected)
+            for row in _flaws(parts):
+                if not (again := self.images([files[places[row]]], Mode("float32", mode.decoder))).rejected:
+                    for part, exact in zip(parts, again.parts.values(), strict=True):
+                        part[row] = exact[0]
+        return _drop_flawed_rows(parts, self.encoder.layers, places, rejected)
 
     @torch.inference_mode()
     def patches(self, files: Sequence[bytes], mode: Mode) -> tuple[Tensor, dict[int, str]]:
         """Return the `(n, patches, d)` patch features of the decodable files, and why each other file failed."""
-        patches, rejected = self._features(files, mode, self.encoder.patches)
+        encoder = self.encoder
+        patches, rejected = self._features(files, mode, lambda returned: encoder.patches(encoder.features(returned)))
         if mode.precision != "float32" and not patches.isfinite().all():
             return self.patches(files, Mode("float32", mode.decoder))
         return patches, rejected
@@ -149,10 +153,10 @@ class Embedder:
         with self._lock:
             vectors = self._text_vectors(prompts).cpu().numpy()
         self.encoder.check_files()
-        return _drop_flawed_rows(vectors, range(len(prompts)), {})
+        return _drop_flawed_rows([vectors], (), range(len(prompts)), {})
 
     def _features(
-        self, files: Sequence[bytes], mode: Mode, finish: Callable[[Tensor], Tensor], images_left: int = 0
+        self, files: Sequence[bytes], mode: Mode, finish: Callable[[Any], Tensor], images_left: int = 0
     ) -> tuple[Tensor, dict[int, str]]:
         """Return `finish` applied to the tower's features of the decodable files, and why each other file failed."""
         on_gpu, dtype = self.device.type == "cuda", getattr(torch, mode.precision)
@@ -204,7 +208,16 @@ class Embedder:
         return torch.cat([self._text_vectors(prompts[:half]), self._text_vectors(prompts[half:])])
 
 
-def _drop_flawed_rows(vectors: np.ndarray, places: Sequence[int], rejected: dict[int, str]) -> Embedded:
-    flaws = flawed_rows(vectors)
+def _flaws(parts: Sequence[np.ndarray]) -> dict[int, str]:
+    """Describe each row that is zero or not finite in the output or in any layer."""
+    return {row: flaw for vectors in parts for row, flaw in flawed_rows(vectors).items()}
+
+
+def _drop_flawed_rows(
+    parts: Sequence[np.ndarray], layers: Sequence[int], places: Sequence[int], rejected: dict[int, str]
+) -> Embedded:
+    """Return the usable rows of `parts`, which are the output's vectors followed by those of the `layers`."""
+    flaws = _flaws(parts)
     rejected = rejected | {places[row]: f"has an embedding that {flaw}" for row, flaw in flaws.items()}
-    return Embedded(np.delete(vectors, list(flaws), axis=0), rejected)
+    output, *inner = (np.delete(vectors, list(flaws), axis=0) for vectors in parts)
+    return Embedded(output, rejected, dict(zip(layers, inner, strict=True)))

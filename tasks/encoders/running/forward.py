@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +39,7 @@ class Forward:
         self._may_compile = True
         self._seconds_each: float | None = None
 
-    def __call__(self, pixels: Tensor, finish: Callable[[Tensor], Tensor]) -> Tensor:
+    def __call__(self, pixels: Tensor, finish: Callable[[Any], Tensor]) -> Tensor:
         """Run the tower on `(n, 3, height, width)` pixels in batches, apply `finish` to each, and join the results."""
         parts, start = [], 0
         while start < len(pixels):
@@ -67,7 +68,7 @@ class Forward:
         if self._may_compile and images_left * self._seconds_each * COMPILE_SAVING > COMPILE_SECONDS:
             self.compiled, self._may_compile = torch.compile(self._tower, dynamic=False), False
 
-    def _features(self, batch: Tensor) -> Tensor:
+    def _features(self, batch: Tensor) -> Any:
         if self.compiled is not None and len(batch) == self.batch_size:  # another size would trigger a recompilation
             try:
                 return self.compiled(batch)
@@ -79,7 +80,9 @@ class Forward:
     def seconds_each(self, pixels: Tensor) -> float:
         """Time the forward pass of some pixels, and return the seconds for each image."""
         pixels.sum().item()  # a GPU runs asynchronously; reading a value waits for it to finish
-        return least_seconds(lambda: self(pixels, lambda features: features.flatten()[:1]).sum().item()) / len(pixels)
+        return least_seconds(lambda: self(pixels, lambda returned: returned[0].flatten()[:1]).sum().item()) / len(
+            pixels
+        )
 
 
 def least_seconds(work: Callable[[], object]) -> float:

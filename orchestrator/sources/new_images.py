@@ -1,0 +1,189 @@
+"""The vectors of images that are in no dataset, for `orch predict` and `orch search`. This needs no Ray."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from orchestrator import events
+from orchestrator.cache.embeddings import EmbeddingStore
+from orchestrator.cache.files import Check, FileIndex
+from orchestrator.cache.store import Cache
+from orchestrator.sources.images import image_key
+from orchestrator.sources.model_cache import ModelCache
+from orchestrator.sources.saved_encoder import find_encoder
+from tasks.datasets.layout import walk
+from tasks.encoders.base import EncoderSpec, Weights
+from tasks.encoders.embedding_file import SUFFIXES, EmbeddingFile
+from tasks.encoders.running.embedder import Embedder
+from tasks.errors import InputError, WeightsError, counted, first_few
+from tasks.hardware.cards import find_cards
+from tasks.hardware.cores import usable_cores
+from tasks.hardware.devices import gpu_problem
+from tasks.images.decoding import is_image
+from tasks.model.fitted_file import load_fitted
+from tasks.model.fitted_model import Vectors
+from tasks.study.features import layer_number
+
+_BATCH = 64
+_IMAGES_AT_ONCE = 32_768
+
+
+@dataclass(frozen=True)
+class _Image:
+    """A readable image file, with its key in the embedding cache and the index that hashed it."""
+
+    path: Path
+    key: str
+    index: FileIndex
+
+
+class NewImages:
+    """The images that a user names, as vectors for a fitted model. Only those that the cache lacks are embedded.
+
+    Args:
+        model: The fitted file.
+        inputs: Image files, folders of them, and files of embeddings.
+        cache: The cache to read and to add to.
+        overrides: `KEY=VALUE` changes to the encoder's entry.
+        plugins: The folder of the encoder's plug-in, if the user names it.
+
+    Attributes:
+        model: The path of the fitted file.
+        fitted: The fitted model.
+        files: The image files and the files of embeddings.
+        places: For each image of a file of embeddings, where its picture would be.
+
+    Raises:
+        InputError: If the fitted file is unusable, or a folder holds no image.
+    """
+
+    def __init__(
+        self, model: Path, inputs: Sequence[Path], cache: Cache, overrides: Sequence[str], plugins: Path | None
+    ) -> None:
+        self.model, self._inputs, self._cache, self._overrides, self._plugins = model, inputs, cache, overrides, plugins
+        self._passed_over, self._flaws = list[Path](), list[str]()
+        self.fitted, self.places = load_fitted(model), dict[str, Path]()
+        self.files = list(dict.fromkeys(file for path in inputs for file in self._files_in(path)))
+
+    def vectors(self) -> Iterator[tuple[list[str], Vectors]]:
+        """Yield the names and the vectors of the usable images, many at a time."""
+        layers = list(map(layer_number, self.fitted.parts))
+        for stored in (EmbeddingFile(file) for file in self.files if file.suffix.lower() in SUFFIXES):
+            if names := sorted(stored.image_names()):
+                self.places |= {name: stored.path.parent / name for name in names}
+                yield names, self._joined([stored.images(names, layer) for layer in layers])
+        files = [file for file in self.files if file.suffix.lower() not in SUFFIXES]
+        for start in range(0, len(files), _IMAGES_AT_ONCE):
+            if images := self._embedded(self._examined(files[start : start + _IMAGES_AT_ONCE])):
+                keys = [image.key for image in images]
+                yield [str(image.path) for image in images], self._joined([self._stores[n].read(keys) for n in layers])
+
+    def report_problems(self, output: Path | None) -> bool:
+        """Warn of whatever was left out or may mislead, and return whether any image could not be used."""
+        if others := [str(file) for file in self._passed_over if file not in (output, self.model, *self._inputs)]:
+            count = counted(len(others), "file")
+            events.warn(f"passed over {count} that cannot be read as an image:{first_few(others)}")
+        if not self.fitted.is_calibrated:
+            events.warn(f"the probabilities of {self.model} are not calibrated. Fit it again, with validation images")
+        for flaw in self._flaws:
+            events.warn(flaw, kind="failed")
+        return bool(self._flaws)
+
+    def _joined(self, parts: Sequence[Vectors]) -> Vectors:
+        for (name, width), part in zip(self.fitted.parts.items(), parts, strict=True):
+            if part.shape[1] != width:
+                which = f" of {name}" if layer_number(name) else ""
+                raise InputError(f"the embeddings{which} are {part.shape[1]} wide, and those that were fitted {width}.")
+        return np.hstack(parts)
+
+    def _files_in(self, path: Path) -> list[Path]:
+        """Return `path` if it is no folder, or else the images at any depth in it."""
+        if not path.is_dir():
+            return [path]
+        found: list[Path] = []
+        for parts in sorted(walk(path, strict=False), key=lambda parts: (parts[:-1], parts[-1])):
+            (found if is_image(file := path.joinpath(*parts)) else self._passed_over).append(file)
+        if not found:
+            raise InputError(f"{path}: this folder holds no images.")
+        return found
+
+    def _examined(self, files: Sequence[Path]) -> list[_Image]:
+        """Hash the files that are new or have changed, and return those that can be read as images."""
+        images, rendering = [], self._encoder[0].preprocess.rendering()
+        with events.progress("Checking", len(files), "images", fleeting=True) as meter:
+            for folder, group in groupby(files, key=lambda file: file.parent):
+                index, names = self._cache.file_index(folder), [file.name for file in group]
+                for name, facts in zip(names, index.examine(names, Check.IMAGE_HEADER, meter.advance), strict=True):
+                    if facts.flaw:
+                        self._flaws.append(f"{folder / name} {facts.flaw}")
+                    else:
+                        images.append(_Image(folder / name, image_key(facts.digest, facts.quirks, rendering), index))
+        return images
+
+    def _embedded(self, images: Sequence[_Image]) -> list[_Image]:
+        """Embed and cache the images that the cache lacks, and return those of `images` that have vectors."""
+        keys, stores = {image.key: image for image in images}, self._stores
+        cached = set.intersection(*(stores[layer_number(name)].present(keys) for name in self.fitted.parts))
+        flaws: dict[str, str] = {}
+        if lacking := [image for key, image in keys.items() if key not in cached]:
+            for store in stores.values():
+                store.settle(keys)
+            try:
+                with events.progress("Embedding", len(lacking), "images", fleeting=True) as meter:
+                    for start in range(0, len(lacking), _BATCH):
+                        flaws |= self._embed(batch := lacking[start : start + _BATCH])
+                        meter.advance(len(batch))
+            finally:
+                for store in stores.values():
+                    store.flush()
+        self._flaws += [f"{image.path} {flaws[image.key]}" for image in images if image.key in flaws]
+        return [image for image in images if image.key not in flaws]
+
+    def _embed(self, images: Sequence[_Image]) -> dict[str, str]:
+        """Add the images' vectors to the stores, and return what is wrong with each of the others, by key."""
+        contents = {image.key: image.index.read(image.path.name) for image in images}
+        flaws = {key: "changed while it was being read" for key, content in contents.items() if content is None}
+        keys = [key for key in contents if key not in flaws]
+        embedded = self._embedder.images(list(filter(None, contents.values())), self._encoder[0].modes()[0])
+        flaws |= {keys[place]: why for place, why in embedded.rejected.items()}
+        for part, vectors in embedded.parts.items():
+            self._stores[part].add([key for key in keys if key not in flaws], vectors)
+        return flaws
+
+    @cached_property
+    def _encoder(self) -> tuple[EncoderSpec, Weights]:
+        described = self.fitted.about.get("encoder", {})
+        spec, weights = find_encoder(self.model, described, self._cache, self._overrides, self._plugins)
+        if lacking := [name for name in self.fitted.parts if layer_number(name) not in (None, *spec.layers)]:
+            raise InputError(f"{self.model} was fitted on {lacking[0]}, which the encoder's `layers` must include.")
+        return spec, weights
+
+    @cached_property
+    def _stores(self) -> dict[int | None, EmbeddingStore]:
+        return ModelCache(*self._encoder, self._cache).image_stores(self._encoder[0].modes()[0])
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        (spec, weights), device = self._encoder, _device()
+        try:
+            embedder = Embedder(spec.load(weights, device), device, min(torch.get_num_threads(), usable_cores()))
+            profile = embedder.profile()
+        except WeightsError as error:
+            raise InputError(f"{self.model}: {error}") from None
+        if (cached := ModelCache(spec, weights, self._cache)).profile() is None:
+            cached.remember(profile)
+        return embedder
+
+
+def _device() -> torch.device:
+    if not torch.cuda.is_available() and not find_cards():
+        return torch.device("cpu")
+    if problem := gpu_problem():
+        events.warn(f"the CPU does the work, as torch cannot use the GPU: {problem}", kind="GPU NOT USED")
+        return torch.device("cpu")
+    return torch.device("cuda")

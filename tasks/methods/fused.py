@@ -1,0 +1,70 @@
+"""The method `fused_pair`, which mixes the zero-shot score into that of `gls_pair`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from tasks.fitting.prompt_keys import PromptKeys
+from tasks.fitting.training_set import TrainingSet
+from tasks.geometry.base import Geometry
+from tasks.methods.base import Method
+from tasks.methods.least_squares import LeastSquares
+from tasks.scoring.mixed import MixedScorer
+from tasks.scoring.product import ProductScorer
+from tasks.scoring.scorer import Scorer
+
+_ONE_SHOT_SHARE = 0.5
+_OWN_TENSORS = ("pairs", "prompts", "weights")
+
+
+@dataclass(frozen=True)
+class Fused(Method):
+    """The method that scores a pair as `(1 - t) gls_pair / sd + t zs_pair / sd`, where `t` is `text_share`.
+
+    Each `sd` is the standard deviation of that method's scores of the training images, over all pairs, after each
+    image's mean score is taken off. The method's points are the cell's points, followed by the output's queries.
+
+    Attributes:
+        native: The model's own geometry, in which images are compared with prompts.
+        visual: The fitted `gls_pair`.
+        pairs: `(m,)` the numbers of the pairs that have a prompt.
+        prompts: `(m, d)` their prompts' embeddings.
+        weights: `(2,)` the factors `(1 - t) / sd` and `t / sd`.
+    """
+
+    native: Geometry
+    visual: LeastSquares
+    pairs: Tensor
+    prompts: Tensor
+    weights: Tensor
+
+    @classmethod
+    def fit(cls, data: TrainingSet, *, gls_shrinkage: float, text_share: float) -> Self:
+        visual, keys = LeastSquares.fit(data, gls_shrinkage=gls_shrinkage), data.prompt_keys("pair")
+        visual_spread = visual.spread(data.points("train"), data.scorable)
+        weights = [(1 - text_share) / (visual_spread or 1.0), text_share / (data.text_spread or 1.0)]
+        return cls(
+            data.geometry, keys.geometry, visual, keys.numbers, keys.vectors, torch.tensor(weights, dtype=torch.float64)
+        )
+
+    @classmethod
+    def from_tensors(cls, geometry: Geometry, native: Geometry, tensors: Mapping[str, Tensor]) -> Self:
+        visual = LeastSquares.from_tensors(geometry, native, tensors)
+        return cls(geometry, native, visual, *(tensors[name] for name in _OWN_TENSORS))
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self.visual.tensors() | {name: getattr(self, name) for name in _OWN_TENSORS}
+
+    @classmethod
+    def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:
+        """Return the shrinkage of `gls_pair`, and a share that falls as the seen pairs get more training images."""
+        shots = len(data.labels.rows("train")) / data.labels.mask("train").sum()
+        return LeastSquares.fallback_settings(data) | {"text_share": round(_ONE_SHOT_SHARE / float(shots) ** 0.5, 2)}
+
+    def scorer(self, points: Tensor) -> Scorer:
+        width, keys = len(self.visual.base), PromptKeys(self.native, self.pairs, self.prompts)
+        scorers = self.visual.scorer(points[:, :width]), ProductScorer(points[:, width:], keys)
+        return MixedScorer([part for part in zip(self.weights.tolist(), scorers, strict=True) if part[0]])

@@ -1,0 +1,213 @@
+"""A fitted estimator that can label new vectors without its training data."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tasks.datasets.labels import Split
+from tasks.embeddings import Embeddings, Texts
+from tasks.errors import InputError
+from tasks.fitting.point_map import PointMap
+from tasks.methods.base import Method
+from tasks.metrics.czsl import best_pairs, choose_bias
+from tasks.model.estimator import Estimator, Fit
+from tasks.model.probabilities import ClassScores
+from tasks.model.vector_scoring import VectorScoring
+from tasks.scoring.ranking import best_columns
+from tasks.scoring.summary import NO_PAIR, SOFTMAX_TEMPERATURE, Summary
+from tasks.study.features import OUTPUT, layer_number, parts_read
+from tasks.study.methods import method_entry
+from tasks.study.settings import Evaluation, Settings
+from tasks.study.tasks import TASKS
+
+Vectors = NDArray[np.float32]
+
+_MOST_CALIBRATION_IMAGES = 2000  # more would hardly change a single number
+
+
+class Guess(NamedTuple):
+    """One predicted pair.
+
+    Attributes:
+        attr: The attribute, or None for a `robustness` fit, which predicts only objects.
+        obj: The object.
+        seen: Whether a training image showed the pair, or None for a `robustness` fit.
+        score: The score, including any bias.
+    """
+
+    attr: str | None
+    obj: str
+    seen: bool | None
+    score: float
+
+
+class Probabilities(NamedTuple):
+    """Some images' probabilities: `(n, C)` of the classes, `(n, A)` of the attributes, `(n, O)` of the objects."""
+
+    classes: NDArray[np.float64]
+    attrs: NDArray[np.float64]
+    objs: NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class FittedModel:
+    """A fitted method with everything that it needs to label new vectors. All tensors are on the CPU.
+
+    A vector holds the encoder's `parts` side by side. For most fits, that is only the output.
+
+    Attributes:
+        about: Metadata as JSON values: the `task`, `method`, `world`, `settings`, the values `chosen` on validation
+            data, the names in `attrs` and `objs`, the vectors' `width` and that of each of their `parts`, the `bias` of
+            unseen pairs (None if none could be chosen), the softmax's `temperature`, whether that was `calibrated` on
+            validation data, and any `encoder`.
+        point_map: The map from the vectors that the method was fitted on to points.
+        native_map: The map from the output's vectors to points of the model's own geometry.
+        method: The fitted method.
+        seen: `(A, O)` whether a pair had a training image.
+        candidates: `(A, O)` whether a pair competes.
+    """
+
+    about: Mapping[str, Any]
+    point_map: PointMap
+    native_map: PointMap
+    method: Method
+    seen: Tensor
+    candidates: Tensor
+
+    @classmethod
+    @torch.inference_mode()
+    def fit(cls, settings: Settings, evaluation: Evaluation, embeddings: Embeddings, texts: Texts, **more: Any) -> Self:
+        """Fit one method as a cell does, and keep what predicting needs. `more` holds further values for `about`."""
+        scoring = VectorScoring(settings, embeddings, texts)
+        estimator, data, labels = Estimator(settings, scoring), scoring.data, scoring.labels
+        (fit,) = estimator.fit([evaluation])
+        (validation,) = estimator.calibration_data([fit])
+        bias = choose_bias(validation, labels) if isinstance(validation, Summary) else None
+        temperature = _temperature(scoring, fit, "val", bias)
+        names = parts_read(settings["features"], embeddings.layers)
+        if evaluation.method_entry.mixes_in_text:
+            names.append(OUTPUT)
+        parts = {name: embeddings.part(name).shape[1] for name in names}
+        about = {
+            "task": evaluation.task,
+            "method": evaluation.method,
+            "world": evaluation.world,
+            "settings": dict(settings),
+            "chosen": fit.chosen,
+            "attrs": labels.attrs,
+            "objs": labels.objs,
+            "width": sum(parts.values()),
+            "parts": parts,
+            "bias": bias,
+            "temperature": temperature or _temperature(scoring, fit, "train", bias),
+            "calibrated": temperature is not None,
+        }
+        seen, candidates = data.tensor(labels.mask("train")), data.tensor(fit.candidates(labels, "test"))
+        return cls(about | more, data.point_map, data.native_map, fit.method, seen, candidates)
+
+    @property
+    def predicts_pairs(self) -> bool:
+        """Whether the model predicts pairs, rather than only objects."""
+        return TASKS[self.about["task"]].predicts_pairs
+
+    @property
+    def parts(self) -> Mapping[str, int]:
+        """The width of each of the encoder's vectors that the model reads, such as `layer_6` and `output`, in order."""
+        return self.about.get("parts", {OUTPUT: self.about["width"]})
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether the temperature was fitted on validation images. A file of release 0.1.0 has no temperature."""
+        return self.about.get("calibrated", False)
+
+    @property
+    def classes(self) -> NDArray[np.int64]:
+        """The `(C,)` numbers of the pairs that compete, or of the objects if only those are predicted."""
+        return self._class_scores(None).classes.numpy()
+
+    @torch.inference_mode()
+    def guesses(self, vectors: Vectors, k: int, bias: float | None = None) -> list[list[Guess]]:
+        """Return the `k` best guesses for each of the `(n, d)` vectors, or fewer if fewer candidates compete.
+
+        Unseen pairs get the bias that was chosen on validation data, unless `bias` is given.
+
+        Raises:
+            InputError: If the vectors' width differs from that of the training vectors.
+        """
+        attrs, objs = self.about["attrs"], self.about["objs"]
+        points, k = self._points(vectors), min(k, self.seen.numel())
+        if not self.predicts_pairs:
+            terms = self.method.object_scores(points).masked_fill(~self.candidates.any(dim=0), -torch.inf)
+            rows = zip(*(part.tolist() for part in best_columns(terms[:, None], k)), strict=True)
+            return [[Guess(None, objs[o], None, s) for s, o in zip(*row, strict=True) if s > -np.inf] for row in rows]
+        unknown, seen = torch.zeros(len(points), dtype=torch.int64), self.seen.flatten().tolist()
+        summary = self.method.scorer(points).summarise(unknown, self.seen, self.candidates, k=k, softmax=False)
+        best = best_pairs(summary, k=k, bias=self._class_scores(bias).bias)
+        return [
+            [
+                Guess(attrs[p // len(objs)], objs[p % len(objs)], seen[p], s)
+                for p, s in zip(*row, strict=True)
+                if p != NO_PAIR
+            ]
+            for row in zip(*(part.tolist() for part in best), strict=True)
+        ]
+
+    @torch.inference_mode()
+    def probabilities(self, vectors: Vectors, bias: float | None = None) -> Iterator[Probabilities]:
+        """Yield the probabilities of the vectors, a few images at a time. A concept's is the sum of its pairs'."""
+        (attrs, objs), classes = self.seen.shape, torch.from_numpy(self.classes)
+        for logits in self._logits(vectors, bias):
+            shares = logits.softmax(dim=1).nan_to_num()  # a plug-in may rule out every class
+            by_attr = shares.new_zeros(len(shares), attrs).index_add_(1, classes // objs, shares)
+            by_obj = shares.new_zeros(len(shares), objs).index_add_(1, classes % objs, shares)
+            yield Probabilities(shares.numpy(), by_attr.clamp_max(1).numpy(), by_obj.clamp_max(1).numpy())
+
+    @torch.inference_mode()
+    def log_odds(self, vectors: Vectors, wanted: NDArray[np.bool_], bias: float | None = None) -> NDArray[np.float64]:
+        """Return the `(n,)` log-odds that each image shows one of the classes that the `(C,)` mask `wanted` marks.
+
+        These rank images as their probabilities do, and still differ where those round to 0 or 1.
+        """
+        inside = torch.from_numpy(wanted)
+        blocks = self._logits(vectors, bias)
+        return torch.cat([own[:, inside].logsumexp(dim=1) - own[:, ~inside].logsumexp(dim=1) for own in blocks]).numpy()
+
+    def _logits(self, vectors: Vectors, bias: float | None) -> Iterator[Tensor]:
+        temperature = self.about.get("temperature") or SOFTMAX_TEMPERATURE
+        return (scores / temperature for _, scores in self._class_scores(bias).blocks(self._points(vectors)))
+
+    def _class_scores(self, bias: float | None) -> ClassScores:
+        bias = (self.about["bias"] or 0.0) if bias is None else bias
+        return ClassScores(self.method, self.predicts_pairs, self.candidates, self.seen, bias)
+
+    def _points(self, vectors: Vectors) -> Tensor:
+        """Return `(n, d)` vectors as the method takes them."""
+        if vectors.shape[1] != (width := self.about["width"]):
+            order = f" ({', '.join(self.parts)}, side by side)" if len(self.parts) > 1 else ""
+            raise InputError(f"the embeddings are {vectors.shape[1]} wide, and those that were fitted {width}{order}.")
+        if not method_entry(self.about["method"]).mixes_in_text:
+            return self.point_map.points(torch.tensor(vectors, dtype=torch.float64))
+        features = self.about["settings"]["features"]
+        fitted = vectors[:, : self.parts[features]] if layer_number(features) else vectors
+        own, output = (torch.tensor(part, dtype=torch.float64) for part in (fitted, vectors[:, -self.parts[OUTPUT] :]))
+        return torch.cat([self.point_map.points(own), self.native_map.queries(output)], dim=1)
+
+
+def _temperature(scoring: VectorScoring, fit: Fit, split: Split, bias: float | None) -> float | None:
+    """Return the temperature that suits a split's images, or None if the split has no image that could tell."""
+    data, labels = scoring.data, scoring.labels
+    if not (count := len(labels.rows(split))):
+        return None
+    # A zero-shot method has the prompts of the validation split's unseen pairs only if that split can choose.
+    world_of: Split = split if fit.evaluation.task_entry.can_choose(labels) else "test"
+    candidates, seen = data.tensor(fit.candidates(labels, world_of)), data.tensor(labels.mask("train"))
+    scores = ClassScores(fit.method, fit.evaluation.task_entry.predicts_pairs, candidates, seen, bias or 0.0)
+    rows = torch.linspace(0, count - 1, min(count, _MOST_CALIBRATION_IMAGES), dtype=torch.float64).round().long()
+    return scores.fit_temperature(
+        scoring.points(split, fit.evaluation)[rows], data.tensor(labels.pairs_of(split))[rows]
+    )

@@ -1,0 +1,162 @@
+"""Fitting on inner layers, `fused_pair`, and probabilities, each against its definition written out densely."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import softmax
+
+from tasks.datasets.labels import Labels
+from tasks.embeddings import Embeddings
+from tasks.model.evaluate import evaluate_cell
+from tasks.model.fitted_file import fitted_bytes, load_fitted
+from tasks.model.fitted_model import FittedModel
+from tasks.model.probabilities import ClassScores
+from tasks.model.vector_scoring import VectorScoring
+from tasks.study.geometries import GEOMETRIES
+from tasks.study.methods import METHODS
+from tasks.study.settings import Evaluation, Settings
+from tests.support.synthetic import make_embeddings, make_labels
+
+LABELS = make_labels()
+FITTED = [name for name, entry in METHODS.items() if not entry.prompts]
+
+
+def layered(native="euclidean", labels=LABELS, seed=0):
+    embeddings, texts = make_embeddings(labels, native, seed)
+    layers = {n: make_embeddings(labels, seed=seed + n, width=4 + n, scale=n)[0].vectors for n in (2, 5)}
+    return replace(embeddings, layers=layers), texts
+
+
+def cell(geometry="euclidean", **others):
+    usual = {"weighting": "uniform", "whitening": "none", "base_point": "weighted"}
+    return Settings(geometry=geometry, **usual | others)
+
+
+def czsl(method, world="open"):
+    return Evaluation("czsl", method, world)
+
+
+def dense_scores(settings, method, embeddings, texts, split, **hyperparameters):
+    scoring = VectorScoring(settings, embeddings, texts)
+    fitted, everything = scoring.fit(czsl(method), hyperparameters), torch.ones(LABELS.shape, dtype=torch.bool)
+    blocks = ClassScores(fitted, True, everything, everything, 0.0).blocks(scoring.points(split, czsl(method)))
+    return np.concatenate([scores for _, scores in blocks])
+
+
+def side_by_side(model, embeddings, split):
+    return np.hstack([embeddings.part(name) for name in model.parts])[embeddings.labels.rows(split)]
+
+
+@pytest.mark.parametrize("native", GEOMETRIES)
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_a_layer_is_fitted_like_the_output_of_a_euclidean_model(native, geometry):
+    embeddings, texts = layered(native)
+    evaluations = [*map(czsl, ("gde_pair", "gls_pair")), Evaluation("analysis")]
+    found = evaluate_cell(cell(geometry, features="layer_5"), evaluations, embeddings, texts)
+    expected = evaluate_cell(cell(geometry), evaluations, Embeddings(LABELS, embeddings.layers[5], "euclidean"), {})
+    assert [result.metrics for result in found] == [pytest.approx(result.metrics) for result in expected]
+
+
+@pytest.mark.parametrize("native", ["spherical", "hyperbolic"])
+def test_all_joins_unit_parts_that_are_centred_and_scaled_on_the_training_images(native):
+    (embeddings, texts), parts = layered(native), []
+    settings = cell(features="all", shots=2, seed=0)
+    train = settings.select_images(LABELS).rows("train")
+    for part in (embeddings.layers[2], embeddings.layers[5], embeddings.vectors):
+        part = part / np.linalg.norm(part.astype(float), axis=1, keepdims=True)
+        part -= part[train].mean(axis=0)
+        parts.append(part / np.sqrt((part[train] ** 2).sum(axis=1).mean()))
+    found = VectorScoring(settings, embeddings, texts).data.points("test")
+    np.testing.assert_allclose(found, np.hstack(parts)[LABELS.rows("test")], atol=1e-9)
+
+
+def test_alignment_weights_read_the_output_whatever_the_features():
+    data, aligned = layered("hyperbolic"), cell("spherical", weighting="alignment", temperature=0.1)
+    weights = [VectorScoring(aligned.replace(features=f), *data).data.primitives.weights for f in (None, "layer_2")]
+    torch.testing.assert_close(*weights)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("native", "settings"),
+    [
+        ("spherical", cell("spherical")),
+        ("hyperbolic", cell("spherical", whitening="paper", shrinkage=0.1, strength=0.5)),
+        ("hyperbolic", cell(features="all", shots=1, seed=0)),
+        ("euclidean", cell("hyperbolic", features="layer_2")),
+    ],
+)
+def test_fused_pair_is_the_mix_of_its_standardised_parts(native, settings, seed):
+    data = layered(native, seed=seed)
+    zero_shot = Settings(geometry=native, shots=settings["shots"], seed=settings["seed"])
+
+    def standardised(own, method, **hyperparameters):
+        train, test = (dense_scores(own, method, *data, split, **hyperparameters) for split in ("train", "test"))
+        return test / (train - train.mean(axis=1, keepdims=True)).std()
+
+    visual, text = standardised(settings, "gls_pair", gls_shrinkage=0.3), standardised(zero_shot, "zs_pair")
+    for share in (0, 0.3, 1):
+        found = dense_scores(settings, "fused_pair", *data, "test", gls_shrinkage=0.3, text_share=share)
+        np.testing.assert_allclose(found, (1 - share) * visual + share * text, rtol=1e-4, atol=1e-4)
+
+
+def test_the_text_share_is_chosen_on_validation_images_or_else_by_the_number_of_shots():
+    (embeddings, texts), few = layered(), cell(shots=1, seed=0)
+    fused, visual = evaluate_cell(few, [czsl("fused_pair"), czsl("gls_pair")], embeddings, texts, split="val")
+    assert fused.chosen["gls_shrinkage"] == visual.chosen["gls_shrinkage"]
+    given = [few.replace(text_share=step / 10, **visual.chosen) for step in range(11)]
+    aucs = [evaluate_cell(own, [czsl("fused_pair")], embeddings, texts, split="val")[0] for own in given]
+    assert fused.chosen["text_share"] == np.argmax([result.metrics["auc_exact"] for result in aucs]) / 10
+    without = replace(embeddings, labels=replace(LABELS, splits=np.where(LABELS.splits == 1, -1, LABELS.splits)))
+    shares = [evaluate_cell(own, [czsl("fused_pair")], without, texts)[0].chosen["text_share"] for own in (few, cell())]
+    assert 0 < shares[1] < shares[0] < 1
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [(method, cell(features="all")) for method in [*FITTED, "fused_pair"]]
+    + [("fused_pair", cell("spherical", features=features)) for features in (None, "layer_5")]
+    + [(method, Settings(geometry="hyperbolic")) for method in ("zs_pair", "zs_prim")],
+)
+@pytest.mark.parametrize("world", ["open", "closed"])
+def test_a_saved_model_predicts_what_its_cell_does_with_matching_probabilities(tmp_path, method, settings, world):
+    embeddings, texts = layered("hyperbolic")
+    (tmp_path / "model").write_bytes(fitted_bytes(FittedModel.fit(settings, czsl(method, world), embeddings, texts)))
+    model = load_fitted(tmp_path / "model")
+    vectors = side_by_side(model, embeddings, "test")
+    (result,) = evaluate_cell(settings, [czsl(method, world)], embeddings, texts)
+    truths = list(map(LABELS.names_of, LABELS.pairs_of("test")))
+    hits = [best[:2] == truth for (best,), truth in zip(model.guesses(vectors, 1, bias=0), truths, strict=True)]
+    assert 100 * np.mean(hits) == pytest.approx(result.metrics["pair_acc"])
+
+    (block,), guesses = model.probabilities(vectors), model.guesses(vectors, 99)
+    expected = softmax(
+        np.array([[guess.score for guess in own] for own in guesses]) / model.about["temperature"], axis=1
+    )
+    np.testing.assert_allclose(np.sort(block.classes)[:, ::-1], expected, atol=1e-4)
+    for marginal, concepts in zip(block[1:], np.divmod(model.classes, LABELS.shape[1]), strict=True):
+        np.testing.assert_allclose(marginal[:, 1], block.classes[:, concepts == 1].sum(axis=1), atol=1e-12)
+
+
+@pytest.mark.parametrize("task", ["czsl", "robustness"])
+@pytest.mark.parametrize("method", ["gls_pair", "int_prim", "ridge_probe"])
+def test_probabilities_are_calibrated_on_new_images(task, method):
+    random = np.random.default_rng(0)
+    attrs, objs, splits = (random.choice(list(names), 9000) for names in ("abcd", "wxyz", ("train", "val", "test")))
+    labels = Labels.from_names(attrs.tolist(), objs.tolist(), splits.tolist())
+    embeddings, texts = make_embeddings(labels, noise=2.5)
+    model = FittedModel.fit(cell(), Evaluation(task, method, "open" if task == "czsl" else None), embeddings, texts)
+    shares = np.concatenate([block.classes for block in model.probabilities(side_by_side(model, embeddings, "test"))])
+    right = model.classes[shares.argmax(axis=1)] == labels.pairs_of("test") % len(model.classes)
+    assert model.is_calibrated and 0.2 < right.mean() < 0.95
+    for part in np.array_split(np.argsort(shares.max(axis=1)), 4):
+        assert shares[part].max(axis=1).mean() == pytest.approx(right[part].mean(), abs=0.06)
+
+
+def test_flawless_validation_images_do_not_make_it_certain():
+    embeddings, texts = make_embeddings(LABELS, noise=0.01)
+    model = FittedModel.fit(cell(), czsl("gls_pair"), embeddings, texts)
+    (block,) = model.probabilities(side_by_side(model, embeddings, "test"))
+    assert 0.5 < block.classes.max(axis=1).mean() < 0.999
