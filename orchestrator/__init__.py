@@ -4,14 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from orchestrator.api import SweepError, load_run, predictions, run_sweep
+    from orchestrator.api import SweepError, load_run, make_table, predictions, run_sweep
     from orchestrator.runs.folder import Run
     from tasks.classifier import PrimitiveClassifier
     from tasks.errors import InputError
 
 __version__ = "0.1.0"
 
-__all__ = ["InputError", "PrimitiveClassifier", "Run", "SweepError", "load_run", "predictions", "run_sweep"]
+__all__ = [
+    "InputError",
+    "PrimitiveClassifier",
+    "Run",
+    "SweepError",
+    "load_run",
+    "make_table",
+    "predictions",
+    "run_sweep",
+]
 
 _MODULES = {"InputError": "tasks.errors", "PrimitiveClassifier": "tasks.classifier", "Run": "orchestrator.runs.folder"}
 

@@ -15,6 +15,8 @@ from orchestrator.commands.dispatch import dispatch, target_of
 from orchestrator.exit_status import BAD_INPUT
 from orchestrator.interrupts import INTERRUPTED
 from orchestrator.ray_options import RayOptions
+from orchestrator.report.pivot import Layout
+from orchestrator.report.result_table import ResultTable
 from orchestrator.request import Request
 from orchestrator.runs.folder import KEY, Run, find_run, read_run
 from orchestrator.sweepfile.document import SweepDocument
@@ -70,11 +72,7 @@ def run_sweep(
         InputError: Before any work, if the sweep or its data is not usable.
         SweepError: If cells failed.
     """
-    filters = [
-        f"{k}={v}"
-        for k, values in (only or {}).items()
-        for v in (values if isinstance(values, list | tuple) else [values])
-    ]
+    filters = _filters(only)
     options, chosen = RayOptions(cpu=cpu), Path(cluster) if cluster else None
     request = Request(
         "sweep", "", str(results), str(cache) if cache else None, filters, overrides, force=force, ray=options
@@ -144,3 +142,51 @@ def predictions(run: Run, **columns: Any) -> pl.DataFrame:
             parts["obj"] = pl.Series(objs).gather(known % len(objs))
             frame = frame.with_columns(column.alias(f"{name}_{kind}") for kind, column in parts.items())
     return frame
+
+
+def make_table(
+    *runs: Run | str | Path,
+    rows: str | Sequence[str] = (),
+    columns: str | Sequence[str] = (),
+    metric: str | Sequence[str] = (),
+    only: Mapping[str, Any] | None = None,
+    intervals: bool = False,
+    sd: bool = False,
+    decimals: int = 1,
+    best: str | None = None,
+    results: str | Path = "results",
+) -> ResultTable:
+    """Return one table of results, as `orch table` writes it. Its `notes` are also printed.
+
+    Args:
+        *runs: The runs, or their folders or names. By default, the latest run under `results` is used.
+        rows: The axis of the rows, or several. By default, the rows have whichever axes vary.
+        columns: The axis of the columns, or several. The default is `dataset`.
+        metric: The metric to show, or several. The default is the metric by which the results are ranked.
+        only: For each key, the value or the list of values to keep.
+        intervals: Whether to show each number's 95% interval.
+        sd: Whether to show the standard deviation of each mean over splits or seeds.
+        decimals: How many decimals to show.
+        best: Whether the best of each `column` or `row` is in bold, or `none`. By default, methods are compared.
+        results: The folder that holds a folder for each run.
+
+    Raises:
+        InputError: If an argument does not fit the runs, or if several results fall in one place.
+    """
+    if not isinstance(decimals, int) or not 0 <= decimals <= 15:
+        raise InputError(f"decimals must be a whole number from 0 to 15, not {decimals!r}.")
+    found = [run if isinstance(run, Run) else load_run(run, results=results) for run in runs or [None]]
+    rows, columns, metric = (
+        own.replace(",", " ").split() if isinstance(own, str) else own for own in (rows, columns, metric)
+    )
+    table = ResultTable(found, Layout(rows, columns, metric, _filters(only), intervals, sd, decimals, best))
+    with events.listening(Display()):
+        for note in table.notes:
+            events.warn(note, kind="note")
+    return table
+
+
+def _filters(only: Mapping[str, Any] | None) -> list[str]:
+    """Return filters as `--only` takes them, given the value or the list of values to keep for each key."""
+    listed = {key: values if isinstance(values, list | tuple) else [values] for key, values in (only or {}).items()}
+    return [f"{key}={value}" for key, values in listed.items() for value in values]

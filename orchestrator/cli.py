@@ -16,11 +16,14 @@ from orchestrator.cli_options import (
     CacheFolder,
     Cluster,
     Cpu,
+    Decimals,
     EncoderOverrides,
     EncoderTimeout,
+    Experiments,
     FittedFile,
     GpuWait,
     Images,
+    Intervals,
     JobName,
     Local,
     Only,
@@ -302,13 +305,14 @@ def report(
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report to this file.")] = None,
     figures: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write figures, as PNG and PDF.")] = None,
     against: Annotated[str | None, typer.Option(metavar="RUN", help="Compare with `paper`, or another run.")] = None,
-    experiment: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Show only these experiments.")] = None,
+    experiment: Experiments = None,
     metric: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="Show these metrics, or `all`, in place of the usual ones.")
     ] = None,
     only: Only = None,
-    intervals: Annotated[bool, typer.Option("--intervals", help="Show each number's 95% interval.")] = False,
-    decimals: Annotated[int, typer.Option(metavar="N", min=0, max=15, help="How many decimals to show.")] = 2,
+    intervals: Intervals = False,
+    decimals: Decimals = 2,
+    full: Annotated[bool, typer.Option("--full", help="In the terminal, show every table and finding.")] = False,
 ) -> None:
     """Show what won, whether the difference is real, and how it compares with the paper."""
     from orchestrator.commands import report as reporting
@@ -319,8 +323,7 @@ def report(
     found = read_run(find_run(run, results := results.expanduser()))
     other = against if against in (None, "paper") else read_run(find_run(against, results))
     filters = [*(only or ()), *(f"experiment={names}" for names in experiment or ())]
-    metrics = [name.strip() for option in metric or () for name in option.split(",")]
-    view = View(filters, metrics, other, Digits(decimals), intervals)
+    view = View(filters, _listed(metric), other, Digits(decimals), intervals, brief=not full)
     reporting.report(
         found,
         view,
@@ -329,6 +332,52 @@ def report(
         output=output and output.expanduser(),
         figures=figures and figures.expanduser(),
     )
+
+
+@app.command()
+def table(
+    runs: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN]...", help="Runs' folders or names.  [default: the latest]")
+    ] = None,
+    results: Results = Path("results"),
+    rows: Annotated[
+        list[str] | None, typer.Option(metavar="A,B", help="The axes of the rows.  [default: whatever varies]")
+    ] = None,
+    columns: Annotated[
+        list[str] | None, typer.Option(metavar="A,B", help="The axes of the columns.  [default: dataset]")
+    ] = None,
+    metric: Annotated[
+        list[str] | None, typer.Option(metavar="A,B", help="The metrics to show.  [default: the one that ranks]")
+    ] = None,
+    experiment: Experiments = None,
+    only: Only = None,
+    form: Annotated[
+        str | None, typer.Option("--format", metavar="F", help="rich, latex, markdown or csv.  [default: by --output]")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the table to this file.")] = None,
+    intervals: Intervals = False,
+    sd: Annotated[bool, typer.Option("--sd", help="Show the standard deviation over splits or seeds.")] = False,
+    decimals: Decimals = 1,
+    best: Annotated[
+        str | None,
+        typer.Option(metavar="WHERE", help="Bold the best of each column or row, or none.  [default: across methods]"),
+    ] = None,
+) -> None:
+    """Write one table of results and nothing else, for a paper or a spreadsheet."""
+    from orchestrator.commands.output import Destination
+    from orchestrator.commands.table import write_table
+    from orchestrator.report.pivot import Layout
+    from orchestrator.runs.folder import find_run, read_run
+
+    found = [read_run(find_run(run, results.expanduser())) for run in runs or [None]]  # type: ignore[list-item]
+    filters = [*(only or ()), *(f"experiment={names}" for names in experiment or ())]
+    layout = Layout(_listed(rows), _listed(columns), _listed(metric), filters, intervals, sd, decimals, best)
+    write_table(found, layout, Destination(output and output.expanduser(), form))
+
+
+def _listed(options: list[str] | None) -> list[str]:
+    """Return the names that a repeated option gives, each of which may list several with commas."""
+    return [name.strip() for option in options or () for name in option.split(",")]
 
 
 @app.command()

@@ -43,3 +43,6 @@ EncoderOverrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the encoder, such as a path.")
 ]
 Plugins = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder of the encoder's plug-in.")]
+Experiments = Annotated[list[str] | None, typer.Option(metavar="A,B", help="Show only these experiments.")]
+Intervals = Annotated[bool, typer.Option("--intervals", help="Show each number's 95% interval.")]
+Decimals = Annotated[int, typer.Option(metavar="N", min=0, max=15, help="How many decimals to show.")]

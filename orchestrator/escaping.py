@@ -32,7 +32,7 @@ def csv_text(columns: Sequence[str], records: Iterable[Mapping[str, Any]]) -> st
         return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + inert(value)
 
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(columns)
+    writer.writerow(map(cell, columns))
     writer.writerows([cell(record.get(name)) for name in columns] for record in records)
     return text.getvalue()
 

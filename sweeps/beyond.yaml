@@ -12,14 +12,16 @@ prompts:
 
 models:
   clip-l:
+    display_name: CLIP-L
     encoder: open_clip
     name: ViT-L-14
     pretrained: openai
     quick_gelu: true
-  dinov2-l: {encoder: talk2dino, name: facebook/dinov2-with-registers-large}
-  clip-b: {encoder: meru, checkpoint: "hf://avik-pal/hycoclip/clip_vit_b.pth"}
-  meru-b: {encoder: meru, checkpoint: "hf://avik-pal/hycoclip/meru_vit_b.pth"}
-  hycoclip-b: {encoder: meru, checkpoint: "hf://avik-pal/hycoclip/hycoclip_vit_b.pth"}
+    layers: &layers [2, 6, 9]
+  dinov2-l: {display_name: DINOv2-L, encoder: talk2dino, name: facebook/dinov2-with-registers-large, layers: *layers}
+  clip-b: {display_name: CLIP-B, encoder: meru, checkpoint: "hf://avik-pal/hycoclip/clip_vit_b.pth", layers: *layers}
+  meru-b: {display_name: MERU-B, encoder: meru, checkpoint: "hf://avik-pal/hycoclip/meru_vit_b.pth", layers: *layers}
+  hycoclip-b: {display_name: HyCoCLIP-B, encoder: meru, checkpoint: "hf://avik-pal/hycoclip/hycoclip_vit_b.pth", layers: *layers}
 
 datasets:
   mit-states: {format: czsl, path: "${ORCH_DATA:-../data}/mit-states"}
@@ -48,6 +50,15 @@ experiments:
     methods: [gde_pair, gde_prim, int_prim, gls_pair]
     top_k: [1, 2, 3]
 
+  # The baselines, and the encoders' inner layers. Every model here has at least 12 blocks.
+  baselines:
+    datasets: *compositional
+    features: [output, all]
+    methods: [gls_pair, linear_probe, ridge_probe, knn]
+  depth:
+    datasets: *compositional
+    features: [layer_2, layer_6, layer_9, output]
+    methods: gls_pair
   feasibility:
     datasets: *compositional
     feasibility: [none, primitives]
@@ -63,10 +74,10 @@ experiments:
     datasets: *compositional
     shots: [1, 4, 16, all]
     seeds: 3
-    methods: [gde_pair, gls_pair]
+    methods: [gde_pair, gls_pair, fused_pair, ridge_probe]
 
   robustness:
     task: robustness
     datasets: [waterbirds, celeba]
     weighting: [uniform, sample]
-    methods: [zs_prim, gde_prim, int_prim, gls_pair]
+    methods: [zs_prim, gde_prim, int_prim, gls_pair, linear_probe, ridge_probe, knn]

@@ -13,6 +13,7 @@ prompts:
 
 models:
   clip-l:
+    display_name: CLIP-L
     encoder: open_clip
     name: ViT-L-14
     pretrained: openai
@@ -20,10 +21,10 @@ models:
     # The authors' preprocessing, which is the same for every model. Their loader ignores EXIF and transparency.
     preprocess: &authors
       {as_stored: true, resize: 256, squash: true, crop: 224, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
-  dinov2-l: {encoder: talk2dino, name: facebook/dinov2-with-registers-large, preprocess: *authors}
-  clip-b: {encoder: meru, checkpoint: "hf://avik-pal/hycoclip/clip_vit_b.pth", preprocess: *authors}
-  meru-b: {encoder: meru, checkpoint: "hf://avik-pal/hycoclip/meru_vit_b.pth", preprocess: *authors}
-  hycoclip-b: {encoder: meru, checkpoint: "hf://avik-pal/hycoclip/hycoclip_vit_b.pth", preprocess: *authors}
+  dinov2-l: {display_name: DINOv2-L, encoder: talk2dino, name: facebook/dinov2-with-registers-large, preprocess: *authors}
+  clip-b: {display_name: CLIP-B, encoder: meru, checkpoint: "hf://avik-pal/hycoclip/clip_vit_b.pth", preprocess: *authors}
+  meru-b: {display_name: MERU-B, encoder: meru, checkpoint: "hf://avik-pal/hycoclip/meru_vit_b.pth", preprocess: *authors}
+  hycoclip-b: {display_name: HyCoCLIP-B, encoder: meru, checkpoint: "hf://avik-pal/hycoclip/hycoclip_vit_b.pth", preprocess: *authors}
 
 datasets:
   mit-states: {format: czsl, path: "${ORCH_DATA:-../data}/mit-states"}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from tasks.errors import suggest
 
@@ -58,6 +58,16 @@ class Spec(BaseModel):
             if key not in cls.model_fields:
                 raise UnknownKeyError(key, cls.model_fields)
         return {key: value for key, value in given.items() if value is not None}
+
+
+class NamedSpec(Spec):
+    """A model's or a dataset's entry. `display_name` is its name in the tables of `orch table`."""
+
+    display_name: Annotated[str, Field(min_length=1)] | None = None
+
+    def definition(self) -> dict[str, Any]:
+        """Return the keys that can affect a result and are not at their defaults, as JSON values."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude={"display_name"})
 
 
 def one_of(choices: Iterable[str], aliases: Mapping[str, str] | None = None) -> AfterValidator:

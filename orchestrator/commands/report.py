@@ -1,6 +1,7 @@
 """`orch report`: writes the report and the figures of a run."""
 
 import io
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
@@ -48,6 +49,7 @@ def report(
         require_replaceable(output, "a report", _IS_REPORT)
     if figures:
         require_writable(figures, "--figures")
+    view = replace(view, brief=view.brief and form == "rich", for_csv=form == "csv")
     shown = select(planned := scores_of(run), view)
     document, drawings = compose(run, planned, shown, view), []
     if figures or form == "html":

@@ -13,12 +13,14 @@ from tasks.errors import counted
 from tasks.study.axes import CATEGORIES
 
 
-def against_run(scores: Sequence[Score], other: Run, asked: Sequence[str], digits: Digits) -> list[Section]:
+def against_run(
+    scores: Sequence[Score], other: Run, asked: Sequence[str], digits: Digits, for_csv: bool
+) -> list[Section]:
     """Return a summary, and tables that compare the scores that both runs have on the `asked` metrics."""
     matched = _match_scores(distinct(scores), distinct(scores_of(other)))
     tables, everything = [], []
     for place, members in grouped(matched, PLACE).items():
-        for metrics in metric_groups(members, asked):
+        for metrics in metric_groups(members, asked, for_csv):
             compared = [_compare(score, matched[score], metric, digits) for score in members for metric in metrics]
             tables.append(comparison_table(place_of(*place), "other", compared, digits, {}))
             everything += compared

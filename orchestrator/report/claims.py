@@ -1,4 +1,4 @@
-"""Tests the paper's claims against a run's scores, and says what the run lacks for any claim that it cannot test."""
+"""Tests the paper's claims against a run's scores, as far as the run bears on them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -47,68 +47,48 @@ class Contrast:
             yield from product(sides.get((self.ahead,), ()), sides.get((self.behind,), ()))
 
 
-@dataclass(frozen=True)
-class Claim:
-    """The `contrasts` that test one of the paper's claims, and in words, the results that a run `needs` for them."""
-
-    contrasts: Sequence[Contrast]
-    needs: str
-
-
 def _is_dinov2(score: Score) -> bool:
     return score["task"] == "czsl" and "dinov2" in f"{score['model']} {score.spec.get('name')}".lower()
 
 
+# Each claim, with the contrasts that test it.
 CLAIMS = {
-    "Primitives beat pairs": Claim(
-        [
-            Contrast("method", "zs_prim", "zs_pair"),
-            Contrast("method", "gde_prim", "gde_pair"),
-            Contrast("method", "int_prim", "gde_pair"),
-        ],
-        needs="czsl results for both zs_prim and zs_pair, or for gde_pair and either gde_prim or int_prim",
-    ),
-    "Whitening helps a dataset of low variance, which in the paper is UT-Zappos": Claim(
-        [Contrast("whitening", "paper", "none", "on {dataset}", ("shrinkage", "strength", "tuned"))],
-        needs="czsl results both with and without whitening",
-    ),
-    "Object primitives raise worst-group accuracy": Claim(
-        [
-            Contrast("method", method, "zs_prim", free=_FITTING, applies=lambda score: score["task"] == "robustness")
-            for method in ("gde_prim", "int_prim")
-        ],
-        needs="robustness results for zs_prim and either gde_prim or int_prim",
-    ),
-    "Intrinsic primitives beat tangent ones in hyperbolic space": Claim(
-        [
-            Contrast(
-                "method", "int_prim", "gde_prim", "{base_point} base point", (), lambda s: s["geometry"] == "hyperbolic"
-            )
-        ],
-        needs="results for both int_prim and gde_prim in the hyperbolic geometry",
-    ),
-    "Euclidean beats spherical for DINOv2": Claim(
-        [Contrast("geometry", "euclidean", "spherical", "", ("shrinkage", "strength"), _is_dinov2)],
-        needs="czsl results for a DINOv2 model in both the euclidean and the spherical geometry",
-    ),
-    "Weighted primitives beat uniform ones": Claim(
-        [Contrast("weighting", "alignment", "uniform", "", ("temperature", "tuned", "prompts"))],
-        needs="czsl results with both alignment and uniform weighting",
-    ),
+    "Primitives beat pairs": [
+        Contrast("method", "zs_prim", "zs_pair"),
+        Contrast("method", "gde_prim", "gde_pair"),
+        Contrast("method", "int_prim", "gde_pair"),
+    ],
+    "Whitening helps a dataset of low variance, which in the paper is UT-Zappos": [
+        Contrast("whitening", "paper", "none", "on {dataset}", ("shrinkage", "strength", "tuned"))
+    ],
+    "Object primitives raise worst-group accuracy": [
+        Contrast("method", method, "zs_prim", free=_FITTING, applies=lambda score: score["task"] == "robustness")
+        for method in ("gde_prim", "int_prim")
+    ],
+    "Intrinsic primitives beat tangent ones in hyperbolic space": [
+        Contrast(
+            "method", "int_prim", "gde_prim", "{base_point} base point", (), lambda s: s["geometry"] == "hyperbolic"
+        )
+    ],
+    "Euclidean beats spherical for DINOv2": [
+        Contrast("geometry", "euclidean", "spherical", "", ("shrinkage", "strength"), _is_dinov2)
+    ],
+    "Weighted primitives beat uniform ones": [
+        Contrast("weighting", "alignment", "uniform", "", ("temperature", "tuned", "prompts"))
+    ],
 }
 
 
 def claims(scores: Sequence[Score]) -> Section:
-    """Return the section that says how often each claim holds, and what each untestable claim would need."""
+    """Return the section that says how often each claim holds. A claim that the scores cannot test is left out."""
     done = [score for score in distinct(scores) if score.metrics and score["task"] in _METRICS and not is_beyond(score)]
-    points = []
-    notes = ["Significantly means by a paired 95% interval, with no correction for the number of cells."]
-    for statement, claim in CLAIMS.items():
-        if lines := [line for contrast in claim.contrasts for line in _verdicts(contrast, done)]:
-            points.append(Point(statement, lines))
-        else:
-            notes.append(f'This run cannot test "{statement}". That needs {claim.needs}.')
-    return Section("The paper's claims", points, notes=notes, summary=True)
+    points = [
+        Point(statement, lines)
+        for statement, contrasts in CLAIMS.items()
+        if (lines := [line for contrast in contrasts for line in _verdicts(contrast, done)])
+    ]
+    note = "Significantly means by a paired 95% interval, with no correction for the number of cells."
+    return Section("The paper's claims", points, notes=[note], summary=True)
 
 
 def _verdicts(contrast: Contrast, scores: Sequence[Score]) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Decides which sections a report has, and in which order."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,12 +12,14 @@ from orchestrator.report.document import Digits, Document, Point, Section
 from orchestrator.report.grid import grids
 from orchestrator.report.labels import PLACE, phrases, place_of
 from orchestrator.report.over_splits import over_splits
+from orchestrator.report.overview import failures, notices, status_line, what_was_run
 from orchestrator.report.paper import paper_grids
+from orchestrator.report.ranking import rankings
 from orchestrator.report.tables import NOTES, grid_table, metric_groups
 from orchestrator.report.winners import winners
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score, distinct, grouped, metrics_of
-from tasks.errors import InputError, counted, suggest
+from tasks.errors import InputError, suggest
 from tasks.study.axes import CATEGORIES
 from tasks.study.methods import METHODS
 
@@ -27,13 +28,25 @@ _FILTERS = ("experiment", "task", "model", "dataset", *CATEGORIES, "world", "met
 
 @dataclass(frozen=True)
 class View:
-    """The options of `orch report` that decide what is shown. `against` is another run, `paper`, or None."""
+    """The options of `orch report` that decide what is shown.
+
+    Attributes:
+        only: The filters, as `KEY=A,B`.
+        metrics: The metrics to show. If there are none, each task's usual ones are shown.
+        against: Another run, `paper`, or None.
+        digits: How numbers are written.
+        intervals: Whether tables show the 95% intervals.
+        brief: Whether to give only the answer, unless `metrics` or `against` asks for more.
+        for_csv: Whether the usual metrics are those of the CSV format.
+    """
 
     only: Sequence[str]
     metrics: Sequence[str]
     against: Run | str | None
     digits: Digits
     intervals: bool
+    brief: bool = True
+    for_csv: bool = False
 
 
 def select(scores: Sequence[Score], view: View) -> list[Score]:
@@ -59,15 +72,21 @@ def select(scores: Sequence[Score], view: View) -> list[Score]:
 
 def compose(run: Run, planned: Sequence[Score], shown: Sequence[Score], view: View) -> Document:
     """Build the report on the `shown` scores. `planned` holds all of the run's scores, before filtering."""
-    if view.against is None:
-        sections = [winners(shown, view.digits), claims(shown), _results(planned, shown, view)]
-        sections += [over_splits(shown, view.digits), _choices(shown)]
-    elif isinstance(view.against, Run):
-        sections = against_run(shown, view.against, view.metrics, view.digits)
+    digits, closing = view.digits, ""
+    if isinstance(view.against, Run):
+        sections = [notices(run, brief=False), *against_run(shown, view.against, view.metrics, digits, view.for_csv)]
+    elif view.against:
+        sections = [notices(run, brief=False), *against_paper(shown, view.metrics, digits)]
+    elif view.brief and not view.metrics and any(score.headline for score in shown):
+        sections = [what_was_run(shown), rankings(shown, digits, whole=bool(view.only)), winners(shown, digits)]
+        sections.append(notices(run, brief=True))
+        closing = "Add --full for every result, the chosen settings and the paper's claims."
     else:
-        sections = against_paper(shown, view.metrics, view.digits)
-    sections = [section for section in (_problems(run), *sections) if section.points or section.tables]
-    return Document(run.record["name"], _progress(run), sections, view.intervals)
+        sections = [what_was_run(shown), winners(shown, digits), notices(run, brief=False)]
+        sections += [rankings(shown, digits, whole=False), over_splits(shown, digits), claims(shown)]
+        sections += [_results(planned, shown, view), _choices(shown)]
+    sections = [section for section in (failures(run), *sections) if section.points or section.tables]
+    return Document(run.record["name"], status_line(run), sections, view.intervals, closing)
 
 
 def _results(planned: Sequence[Score], shown: Sequence[Score], view: View) -> Section:
@@ -77,7 +96,7 @@ def _results(planned: Sequence[Score], shown: Sequence[Score], view: View) -> Se
     covered = {score.identity for grid, _ in chosen for score in grid.scores}
     for grid in grids(shown):
         if any(score.identity not in covered for score in grid.scores):
-            chosen += [(grid, metrics) for metrics in metric_groups(grid.scores, view.metrics)]
+            chosen += [(grid, metrics) for metrics in metric_groups(grid.scores, view.metrics, view.for_csv)]
     notes = [note for metric, note in NOTES.items() if any(metric in metrics for _, metrics in chosen)]
     if any(score.splits for score in shown):
         notes.append("A number with ± is the mean over the repeated splits, with its standard deviation.")
@@ -106,26 +125,3 @@ def _chosen_words(score: Score) -> str:
         " / ".join([setting_words(name, first), *(f"{own[name]:g}" for own in chosen[1:] if name in own)])
         for name, first in chosen[0].items()
     )
-
-
-def _problems(run: Run) -> Section:
-    """Return the section that lists the run's failures, grouped by error, and its warnings."""
-    failures: dict[str, list[str]] = {}
-    for failure in run.record["failures"]:
-        failures.setdefault(failure["error"], []).append(failure["label"])
-    messages = [
-        f"failed: {labels[0]}{f' and {len(labels) - 1:,} more' if len(labels) > 1 else ''}: {error}"
-        for error, labels in failures.items()
-    ]
-    messages += [f"warning: {warning}" for warning in run.record.get("warnings", ())]
-    lines = [[line.strip() for line in message.split("\n")] for message in messages]
-    return Section("Problems", [Point(first, rest) for first, *rest in lines], summary=True)
-
-
-def _progress(run: Run) -> str:
-    """Return the status line: how many cells the run has, and how many of them failed or are pending."""
-    lacking = {cell["cell"]: cell["status"] for cell in run.record["cells"] if cell["status"] in ("failed", "pending")}
-    parts = [counted(len({cell["cell"] for cell in run.record["cells"]}), "cell")]
-    parts += [f"{count:,} {status}" for status, count in Counter(lacking.values()).items()]
-    ending = {"running": " (not finished)", "interrupted": " (interrupted)"}.get(run.record["status"], "")
-    return ", ".join(parts) + ending

@@ -4,9 +4,9 @@ All text here is unescaped, and much of it comes from the user, so each format m
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from orchestrator.runs.scores import Estimate
 
@@ -23,11 +23,15 @@ CLEARLY = "Clearly means that the 95% interval of the difference excludes 0."
 
 @dataclass(frozen=True)
 class Entry:
-    """One entry of a table: a number with its interval and mark, or a word such as `failed`."""
+    """One entry of a table: a number with its interval and mark, or a word such as `failed`.
+
+    With `is_text`, it holds a user's words, which must be escaped.
+    """
 
     text: str = ""
     interval: str = ""
     mark: Mark = ""
+    is_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,9 @@ class Table:
         about: A subtitle that names what all rows share.
         headings: The headings of the label columns.
         columns: The columns of entries.
-        rows: Each row's labels, of which the first is the model, and its entries.
+        rows: Each row's labels, of which the first is usually the model, and its entries.
         records: The table's content with one record per number, for CSV.
+        is_ranking: Whether the rows are in order of merit, rather than grouped by their first label.
     """
 
     title: str
@@ -58,6 +63,7 @@ class Table:
     columns: Sequence[Column]
     rows: Sequence[tuple[Sequence[str], Sequence[Entry]]]
     records: Sequence[Mapping[str, Any]] = ()
+    is_ranking: bool = False
 
     def groups(self) -> list[tuple[str, int]]:
         """Return each group heading with the number of columns that it spans, or nothing if no column has a group."""
@@ -65,9 +71,16 @@ class Table:
         return spans if any(group for group, _ in spans) else []
 
     def labels(self) -> list[list[str]]:
-        """Return each row's labels, leaving the model's name blank where it repeats the row above."""
+        """Return each row's labels, leaving the first blank where it repeats the row above."""
         rows = [labels for labels, _ in self.rows]
+        if len(self.headings) == 1 or self.is_ranking:
+            return list(map(list, rows))
         return [["" if n and rows[n - 1][0] == row[0] else row[0], *row[1:]] for n, row in enumerate(rows)]
+
+    def narrowed(self, places: Sequence[int]) -> Self:
+        """Return the table with only the columns that have these indices."""
+        rows = [(labels, [entries[place] for place in places]) for labels, entries in self.rows]
+        return replace(self, columns=[self.columns[place] for place in places], rows=rows)
 
 
 @dataclass(frozen=True)
@@ -96,12 +109,21 @@ class Section:
 
 @dataclass(frozen=True)
 class Document:
-    """A whole report. If `intervals` is set, every format shows the 95% intervals in its tables."""
+    """A whole report.
+
+    Attributes:
+        title: The sweep's name.
+        status: How many cells the run has, and how many of them lack a result.
+        sections: The sections, with the most important first.
+        intervals: Whether every format shows the 95% intervals in its tables.
+        closing: A last line, which says what a brief report leaves out.
+    """
 
     title: str
     status: str
     sections: Sequence[Section]
     intervals: bool
+    closing: str = ""
 
 
 @dataclass(frozen=True)

@@ -16,21 +16,29 @@ def described(scores: Sequence[Score]) -> tuple[list[str], dict[Score, list[str]
     """Return the label columns' headings, and each score's labels: its model, distinguishing settings and method."""
     settings = {score: shown_settings(score.about) for score in scores}
     axes = telling_apart([own for own in settings.values() if not is_zero_shot(own)])
-    method = ["method"] if any(score["method"] for score in scores) else []
-    return ["model", *axes, *method], {
-        score: [own["model"], *(setting_words(axis, own[axis]) for axis in axes), *score.key(method)]
-        for score, own in settings.items()
+    labels = {
+        score: [own["model"], *(setting_words(axis, own[axis]) for axis in axes)] for score, own in settings.items()
     }
+    headings = ["model", *axes]
+    if len({score.key(["prompts"]) for score in scores if score["prompts"]}) > 1:
+        headings.append("prompts")
+        for score, words in labels.items():
+            words.append(f"prompts of {score['experiment']}" if score["prompts"] else "")
+    if any(score["method"] for score in scores):
+        return [*headings, "method"], {score: [*words, score["method"]] for score, words in labels.items()}
+    return headings, labels
+
+
+def without_defaults(score: Score, labels: Sequence[str]) -> list[str]:
+    """Return a score's labels from `described`, with each number that is a default left blank."""
+    usual = [setting_words(name, AXES[name].default_in(score.about)) for name in TUNABLE]
+    return ["" if word in usual else word for word in labels]
 
 
 def phrases(scores: Sequence[Score]) -> dict[Score, str]:
-    """Return a one-line name for each score: its labels from `described`, without numbers that are defaults."""
-
-    def phrase(score: Score, words: Sequence[str]) -> str:
-        usual = [setting_words(name, AXES[name].default_in(score.about)) for name in TUNABLE]
-        return " ".join(word for word in words if word and word not in usual)
-
-    return {score: phrase(score, words) for score, words in described(scores)[1].items()}
+    """Return a one-line name for each score."""
+    labels = described(scores)[1]
+    return {score: " ".join(filter(None, without_defaults(score, words))) for score, words in labels.items()}
 
 
 def place_of(dataset: str, task: str, world: str | None) -> str:

@@ -38,7 +38,9 @@ def _ranking(title: str, order: Sequence[Score], digits: Digits) -> Table:
         rows.append((labels[score], [Entry(str(rank)), entry_of(score, metric, digits), *behind, beaten]))
     columns = [Column("rank"), Column(metric)]
     columns += [Column(name, "behind the best") for name in ("by", "in splits", "holds")]
-    return Table(title, f"{len(best.splits)} splits", headings, [*columns, Column("beats ranks")], rows)
+    return Table(
+        title, f"{len(best.splits)} splits", headings, [*columns, Column("beats ranks")], rows, is_ranking=True
+    )
 
 
 def _ranges(numbers: Sequence[int]) -> str:

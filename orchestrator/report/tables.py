@@ -16,13 +16,13 @@ NOTES = {
 }
 
 
-def metric_groups(scores: Sequence[Score], asked: Sequence[str]) -> list[list[str]]:
+def metric_groups(scores: Sequence[Score], asked: Sequence[str], for_csv: bool) -> list[list[str]]:
     """Return the metrics to show for the scores of one task, as one group per table.
 
     `asked` holds the names given to `--metric`. If it is empty, the task's usual metrics are shown.
     """
     first, known = scores[0], metrics_of(scores)
-    usual = list(first.task.shown or known or ["variance"])
+    usual = list((for_csv and first.task.in_csv) or first.task.shown or known or ["variance"])
     usual += [metric for metric in known if metric.startswith("hm_exact@")]
     if "all" in asked:
         metrics = list(dict.fromkeys([*usual, *known]))

@@ -16,7 +16,10 @@ def winners(scores: Sequence[Score], digits: Digits) -> Section:
         names = phrases(order)
         points.append(Point(f"{place_of(*place)}: {names[order[0]]}", list(_details(order, names, digits))))
     kinds = dict.fromkeys(_INTERVALS[len(score.test_images) > 1] for score in scores)
-    note = f"Brackets are 95% {', or '.join(kinds)}. The best of many is a little optimistic."
+    note = (
+        f"Brackets are 95% {', or '.join(kinds)}. A lead is clear if its interval excludes 0. The best of many is a "
+        "little optimistic."
+    )
     return Section("What won", points, notes=[note], summary=True)
 
 

@@ -175,7 +175,7 @@ class Recorder:
         """
         specs = [self._sweep.models[subject[0]], *self._sweep.datasets_behind(subject[1]).values()]
         vectors = digest_of([SHARED_FORMULA_VERSION, self._sources[subject].key]) if subject in self._sources else ""
-        return [digest_of([spec.model_dump(mode="json", exclude_defaults=True) for spec in specs]), vectors]
+        return [digest_of([spec.definition() for spec in specs]), vectors]
 
     def _gather(self, entry: PlanEntry, origin: list[str]) -> tuple[dict[Evaluation, Result], list[str]]:
         """Return a plan entry's results and their origin.

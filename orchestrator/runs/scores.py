@@ -1,6 +1,6 @@
 """Reads a run as a list of scores, and groups, ranks and subtracts them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -158,6 +158,11 @@ class Score:
 
 def scores_of(run: Run) -> list[Score]:
     """Return every score of a run's plan, in the sweep file's order. Seeds and splits are averaged into one score."""
+    return averaged(single_scores(run))
+
+
+def single_scores(run: Run) -> list[Score]:
+    """Return every score of a run's plan, with one for each seed and split."""
     scores = {
         (cell["experiment"], cell["cell"], world, method): Score(run, cell | {"method": method, "world": world})
         for cell in run.record["cells"]
@@ -173,12 +178,13 @@ def scores_of(run: Run) -> list[Score]:
     for *place, file in run.table("outcomes").select(*ROWS, "file").rows():
         if score := scores.get(tuple(place)):
             score.outcomes = file
-    groups = (
-        grouped(scores.values(), [name for name in next(iter(scores.values())).about if name not in _BY_SEED])
-        if scores
-        else {}
-    )
-    return [_over_splits(group) for group in groups.values()]
+    return list(scores.values())
+
+
+def averaged(scores: Sequence[Score], *, apart: Collection[str] = ()) -> list[Score]:
+    """Average the scores of one run that differ only in their seeds. The seed axes named in `apart` are kept apart."""
+    names = [name for name in scores[0].about if name in apart or name not in _BY_SEED] if scores else []
+    return [_over_splits(group) for group in grouped(scores, names).values()]
 
 
 def first_splits(scores: Iterable[Score]) -> list[Score]:

@@ -65,6 +65,6 @@ class ModelCache:
     def remember(self, profile: Profile) -> None:
         """Cache the loaded model's curvature, and a readable name for the model."""
         self._cache.write_fact(self.key, "profile", {"curvature": profile.curvature})
-        others = {"preprocess", "precision", "decoder", "layers"}
-        keys = self._spec.model_dump(mode="json", exclude_defaults=True, exclude=others)
-        self._cache.write_fact(self.key, "name", " ".join(map(str, keys.values())))
+        others = ("preprocess", "precision", "decoder", "layers")
+        words = [str(value) for key, value in self._spec.definition().items() if key not in others]
+        self._cache.write_fact(self.key, "name", " ".join(words))

@@ -23,7 +23,7 @@ def describe_encoder(spec: ModelSpec, source: Source) -> dict[str, Any]:
 
     A plug-in's folder is recorded in the user's cache instead, because a fitted file must not choose what code runs.
     """
-    described = {"spec": spec.model_dump(mode="json", exclude_defaults=True), **source.describe()}
+    described = {"spec": spec.definition(), **source.describe()}
     if isinstance(source, EncodedSource):
         described["key"] = _key(source.spec, source.weights.identity)
         if "commit" in source.weights.identity:

@@ -16,7 +16,7 @@ from tasks.datasets.prompts import Prompts
 from tasks.datasets.thinning import thin
 from tasks.datasets.unseen_pairs import UnseenPairs
 from tasks.errors import InputError, counted, first_few
-from tasks.spec import Spec
+from tasks.spec import NamedSpec
 
 MAX_SPLITS = 100
 
@@ -36,7 +36,7 @@ def _seeds(given: Any) -> int | tuple[int, ...]:
     return tuple(dict.fromkeys(map(_LISTED_SEED.validate_python, given)))
 
 
-class DatasetSpec(Spec, ABC):
+class DatasetSpec(NamedSpec, ABC):
     """The base of every dataset format.
 
     Attributes:

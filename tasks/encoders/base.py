@@ -19,7 +19,7 @@ from tasks.encoders.interface import DECODERS, PRECISIONS, Mode
 from tasks.encoders.outlook import Outlook
 from tasks.encoders.override import PreprocessOverride
 from tasks.errors import WeightsError
-from tasks.spec import Spec, expand, locate, one_of
+from tasks.spec import NamedSpec, expand, locate, one_of
 
 if TYPE_CHECKING:
     from torch import device
@@ -91,8 +91,13 @@ class Lookup:
     online: bool
 
 
-class ModelSpec(Spec):
-    """A model's entry in a sweep file. `layers` numbers the blocks, from 1, whose vectors cells may be fitted on."""
+class ModelSpec(NamedSpec):
+    """A model's entry in a sweep file.
+
+    Attributes:
+        encoder: The kind of model.
+        layers: The numbers of the blocks, from 1, whose vectors cells may be fitted on.
+    """
 
     encoder: str
     layers: Annotated[

@@ -16,7 +16,7 @@ from tasks.scoring.mixed import MixedScorer
 from tasks.scoring.product import ProductScorer
 from tasks.scoring.scorer import Scorer
 
-_ONE_SHOT_SHARE = 0.5
+_ONE_SHOT_SHARE = 0.3  # the share that validation images favoured with SigLIP and one image of each pair
 _OWN_TENSORS = ("pairs", "prompts", "weights")
 
 

@@ -13,6 +13,7 @@ class MethodEntry:
 
     Attributes:
         code: Where its subclass of `tasks.methods.base.Method` is.
+        title: Its name in a table for publication, if that differs from its key.
         prompts: Whether it reads the prompts of `pairs`, or those of single `concepts`.
         zero_shot: Whether it uses no training image.
         scores_objects: Whether it can score objects by themselves, which a task that predicts objects needs.
@@ -27,6 +28,7 @@ class MethodEntry:
     """
 
     code: str
+    title: str = ""
     prompts: Literal["pairs", "concepts"] | None = None
     zero_shot: bool = False
     scores_objects: bool = False
@@ -62,18 +64,37 @@ _GLS_SHRINKAGE = hyperparameter("gls_shrinkage", Number(above=0, most=1), (0.01,
 
 METHODS = {
     "zs_pair": MethodEntry(
-        "tasks.methods.zero_shot:PairPrompts", prompts="pairs", zero_shot=True, visits_every_pair=True, in_paper=True
+        "tasks.methods.zero_shot:PairPrompts",
+        title="ZS-Pair",
+        prompts="pairs",
+        zero_shot=True,
+        visits_every_pair=True,
+        in_paper=True,
     ),
     "zs_prim": MethodEntry(
-        "tasks.methods.zero_shot:ConceptPrompts", prompts="concepts", zero_shot=True, scores_objects=True, in_paper=True
+        "tasks.methods.zero_shot:ConceptPrompts",
+        title="ZS-Prim",
+        prompts="concepts",
+        zero_shot=True,
+        scores_objects=True,
+        in_paper=True,
     ),
     "gde_pair": MethodEntry(
-        "tasks.methods.tangent:TangentPairs", visits_every_pair=True, in_paper=True, reads=("base_point",)
+        "tasks.methods.tangent:TangentPairs",
+        title="GDE-Pair",
+        visits_every_pair=True,
+        in_paper=True,
+        reads=("base_point",),
     ),
-    "gde_prim": MethodEntry("tasks.methods.tangent:TangentConcepts", scores_objects=True, in_paper=True),
-    "int_prim": MethodEntry("tasks.methods.intrinsic:IntrinsicConcepts", scores_objects=True, in_paper=True),
+    "gde_prim": MethodEntry(
+        "tasks.methods.tangent:TangentConcepts", title="GDE-Prim", scores_objects=True, in_paper=True
+    ),
+    "int_prim": MethodEntry(
+        "tasks.methods.intrinsic:IntrinsicConcepts", title="Int-Prim", scores_objects=True, in_paper=True
+    ),
     "gls_pair": MethodEntry(
         "tasks.methods.least_squares:LeastSquares",
+        title="GLS-Pair",
         scores_objects=True,
         visits_every_pair=True,
         hyperparameters=(_GLS_SHRINKAGE,),
@@ -83,6 +104,7 @@ METHODS = {
     ),
     "fused_pair": MethodEntry(
         "tasks.methods.fused:Fused",
+        title="Fused-Pair",
         prompts="pairs",
         visits_every_pair=True,
         hyperparameters=(
@@ -92,16 +114,19 @@ METHODS = {
     ),
     "linear_probe": MethodEntry(
         "tasks.methods.probes:LinearProbe",
+        title="Linear probe",
         scores_objects=True,
         hyperparameters=(hyperparameter("linear_penalty", Number(above=0), (1e-5, 1e-4, 1e-3, 1e-2)),),
     ),
     "ridge_probe": MethodEntry(
         "tasks.methods.probes:RidgeProbe",
+        title="Ridge probe",
         scores_objects=True,
         hyperparameters=(hyperparameter("ridge_penalty", Number(above=0), (0.01, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)),),
     ),
     "knn": MethodEntry(
         "tasks.methods.neighbours:NearestNeighbours",
+        title="k-NN",
         scores_objects=True,
         hyperparameters=(hyperparameter("knn_k", Number(int, least=1, most=1000), (1, 3, 5, 10, 20, 50, 100)),),
     ),

@@ -20,7 +20,11 @@ class TaskEntry:
         predicts: Whether a method predicts each image's `pair` or its `obj`. With None, the task has no methods.
         criterion: The metric that the validation split maximises when it chooses a setting.
         headlines: The metrics by which results are ranked. The first one that is defined counts.
-        shown: The metrics that a report shows by default. If there are none, it shows all.
+        shown: The metrics that a report's full tables show by default. If there are none, they show all.
+        in_csv: The same for a report as CSV. Users' programs read that, so it stays as it was released.
+        in_brief: The metrics of a report's ranking, each with its short heading. By default, the headline is shown.
+        explanation: What those headings mean, in a sentence or two for a newcomer.
+        has_worst_group: Whether a ranking names the pair on whose images a result is least accurate.
         lower_is_better: The metrics for which the lowest value wins.
         keys: The keys of an experiment that only this task reads, each with the reason to give if another task has it.
         metric_versions: The version of each metric's formula, where that is above 1. Raising one recomputes this task's
@@ -32,6 +36,10 @@ class TaskEntry:
     criterion: str | None = None
     headlines: tuple[str, ...] = ()
     shown: tuple[str, ...] = ()
+    in_csv: tuple[str, ...] = ()
+    in_brief: Mapping[str, str] = field(default_factory=dict)
+    explanation: str = ""
+    has_worst_group: bool = False
     lower_is_better: tuple[str, ...] = ()
     keys: Mapping[str, str] = field(default_factory=dict)
     metric_versions: Mapping[str, int] = field(default_factory=dict)
@@ -57,7 +65,13 @@ TASKS = {
         predicts="pair",
         criterion="auc_exact",
         headlines=("hm_exact", "pair_acc"),
-        shown=("hm", "unseen", "hm_exact"),
+        shown=("seen", "unseen", "hm", "hm_exact", "auc_exact"),
+        in_csv=("hm", "unseen", "hm_exact"),
+        in_brief={"seen": "seen", "unseen": "unseen", "hm_exact": "HM", "auc_exact": "AUC"},
+        explanation=(
+            "seen, unseen: % right on pairs with and without training images. HM (hm_exact): their best harmonic "
+            "mean. AUC (auc_exact): the area under their trade-off."
+        ),
         keys={"world": "only the task czsl has worlds", "top_k": "only the task czsl ranks pairs"},
     ),
     "robustness": TaskEntry(
@@ -65,7 +79,11 @@ TASKS = {
         predicts="obj",
         criterion="worst_group_acc",
         headlines=("worst_group_acc",),
-        shown=("avg_acc", "worst_group_acc", "gap"),
+        shown=("avg_acc", "weighted_acc", "worst_group_acc", "gap"),
+        in_csv=("avg_acc", "worst_group_acc", "gap"),
+        in_brief={"avg_acc": "avg_acc", "weighted_acc": "weighted_acc", "worst_group_acc": "worst"},
+        explanation="% of objects right: overall, with pairs weighted as in training, and in the worst.",
+        has_worst_group=True,
         lower_is_better=("gap",),
     ),
     "analysis": TaskEntry(

@@ -1,7 +1,7 @@
 """Renders the report as LaTeX. The file compiles by itself, and can be included in a paper that loads booktabs."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from pylatexenc import latexencode
@@ -34,21 +34,9 @@ _FORMS = {
     "differs": r"\textbf{%s}",
     "": "%s",
 }
-# Braces keep a bracket or a star from being read as an argument of the preceding command, and keep doubled signs such
-# as -- from forming a ligature. pylatexenc's commands for alphabets other than Greek need extra packages, so those
-# characters are written with \orchchar.
-_OWN_RULES = [
-    (re.compile(r"[\[\]*\x22]|([-,'])(?=\1)"), r"{\g<0>}"),
-    (re.compile("[|]"), r"\\textbar"),
-    (re.compile("`"), r"\\textasciigrave"),
-    (
-        re.compile("[^ -~\u0391-\u03a1\u03a3-\u03a9\u03b1-\u03c9]"),
-        lambda found: rf"\orchchar{{{ord(found[0]):04X}}}{{{found[0]}}}",
-    ),
-]
-_ENCODER = latexencode.UnicodeToLatexEncoder(
-    conversion_rules=[latexencode.UnicodeToLatexConversionRule(latexencode.RULE_REGEX, _OWN_RULES), "defaults"]
-)
+_NOT_ASCII_OR_GREEK = re.compile("[^ -~\u0391-\u03a1\u03a3-\u03a9\u03b1-\u03c9]")
+_EVERYDAY_LETTERS = re.compile("[À-ÏÑ-ÖØ-Ýß-ïñ-öø-ý]")  # every LaTeX knows these
+TABULAR_MARK = "% written by orch table"
 _ROWS = 45  # the most table rows that fit on a page
 _FLOATS = 12  # tables between two page breaks, because LaTeX can queue only a limited number of floats
 
@@ -76,28 +64,68 @@ def _section(section: Section, intervals: bool) -> Iterator[str]:
 
 
 def _table(table: Table, rows: slice, intervals: bool) -> Iterator[str]:
+    yield r"\begin{table}[htbp]\centering\small"
+    yield rf"\caption{{{_escaped(f'{table.title} ({table.about})' if table.about else table.title)}}}\smallskip"
+    yield r"\orchfit{" + "\n".join(_tabular(table, rows, intervals, _escaped)) + "}"
+    yield r"\end{table}"
+
+
+def tabular(table: Table, *, intervals: bool) -> str:
+    """Return a table as a bare `tabular` environment, which needs only the package booktabs."""
+    first, *others = _tabular(table, slice(None), intervals, _encoder(_inline_character))
+    return "\n".join([first + TABULAR_MARK, *others, ""])
+
+
+def _tabular(table: Table, rows: slice, intervals: bool, escaped: Callable[[str], str]) -> Iterator[str]:
     def line(cells: Sequence[str]) -> str:
         return " & ".join(cells) + r" \\"
 
     def shown(entry: Entry) -> str:
+        if entry.is_text:
+            return escaped(entry.text)
         number, interval = (re.sub(r"-(?=\d)", "$-$", t).replace("±", r"$\pm$") for t in (entry.text, entry.interval))
         return _FORMS[entry.mark] % number + (rf" {{\scriptsize{interval}}}" if intervals and interval else "")
 
     labels = len(table.headings)
-    yield r"\begin{table}[htbp]\centering\small"
-    yield rf"\caption{{{_escaped(f'{table.title} ({table.about})' if table.about else table.title)}}}\smallskip"
-    yield rf"\orchfit{{\begin{{tabular}}{{{'l' * labels}{'r' * len(table.columns)}}}"
+    yield rf"\begin{{tabular}}{{{'l' * labels}{'r' * len(table.columns)}}}"
     yield r"\toprule"
     if groups := table.groups():
-        yield line([""] * labels + [rf"\multicolumn{{{span}}}{{c}}{{{_escaped(group)}}}" for group, span in groups])
+        yield line([""] * labels + [rf"\multicolumn{{{span}}}{{c}}{{{escaped(group)}}}" for group, span in groups])
         ends = accumulate((span for _, span in groups), initial=labels)
         yield "".join(rf"\cmidrule(lr){{{before + 1}-{last}}}" for before, last in pairwise(ends))
-    yield line([*map(_escaped, [*table.headings, *(column.name for column in table.columns)])])
-    yield r"\midrule"
-    for words, (_, entries) in zip(table.labels()[rows], table.rows[rows], strict=True):
-        yield line([*map(_escaped, words), *map(shown, entries)])
-    yield from (r"\bottomrule", r"\end{tabular}}", r"\end{table}")
+    yield line([*map(escaped, [*table.headings, *(column.name for column in table.columns)])])
+    words = table.labels()[rows]
+    is_grouped = not table.is_ranking and not all(own[0] for own in words)
+    for number, (own, (_, entries)) in enumerate(zip(words, table.rows[rows], strict=True)):
+        if number == 0 or (is_grouped and own[0]):
+            yield r"\midrule"
+        yield line([*map(escaped, own), *map(shown, entries)])
+    yield from (r"\bottomrule", r"\end{tabular}")
 
 
-def _escaped(text: str) -> str:
-    return _ENCODER.unicode_to_latex(inert(text))
+def _encoder(rare_character: Callable[[re.Match[str]], str]) -> Callable[[str], str]:
+    """Return a function that escapes a user's text.
+
+    Braces keep a bracket, a parenthesis or a star from being read as an argument of the preceding command, and keep
+    doubled signs such as -- from forming a ligature. pylatexenc's commands for alphabets other than Greek need extra
+    packages, so `rare_character` writes those.
+    """
+    rules = [
+        (re.compile(r"[\[\]*\x22]|^\(|([-,'])(?=\1)"), r"{\g<0>}"),
+        (re.compile("[|]"), r"\\textbar"),
+        (re.compile("`"), r"\\textasciigrave"),
+        (_EVERYDAY_LETTERS, r"\g<0>"),
+        (_NOT_ASCII_OR_GREEK, rare_character),
+    ]
+    own = latexencode.UnicodeToLatexConversionRule(latexencode.RULE_REGEX, rules)
+    encoder = latexencode.UnicodeToLatexEncoder(conversion_rules=[own, "defaults"])
+    return lambda text: encoder.unicode_to_latex(inert(text))
+
+
+def _inline_character(found: re.Match[str]) -> str:
+    """Write what the command `orchchar` does, for a file that can define no command."""
+    known = rf"\ifcsname u8:\detokenize{{{found[0]}}}\endcsname{{{found[0]}}}\else[U+{ord(found[0]):04X}]\fi"
+    return rf"{{\ifdefined\Umathcode{{{found[0]}}}\else{known}\fi}}"
+
+
+_escaped = _encoder(lambda found: rf"\orchchar{{{ord(found[0]):04X}}}{{{found[0]}}}")

@@ -26,12 +26,17 @@ def markdown(document: Document) -> str:
             blocks += [
                 f"### {_escaped(table.title)}",
                 _escaped(table.about),
-                "\n".join(_lines(table, document.intervals)),
+                markdown_table(table, intervals=document.intervals),
             ]
         if legend := [f"{_FORMS[mark].format('0.0')} {LEGEND[mark]}." for mark in section.marks()]:
             blocks.append(" ".join([*legend, CLEARLY]))
         blocks += map(_escaped, section.notes)
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def markdown_table(table: Table, *, intervals: bool) -> str:
+    """Return one table alone, without its title."""
+    return "\n".join(_lines(table, intervals))
 
 
 def _lines(table: Table, intervals: bool) -> Iterator[str]:
@@ -40,7 +45,7 @@ def _lines(table: Table, intervals: bool) -> Iterator[str]:
 
     def shown(entry: Entry) -> str:
         interval = entry.interval if intervals else ""
-        return f"{_FORMS[entry.mark].format(entry.text)} {interval}".strip()
+        return f"{_FORMS[entry.mark].format(_escaped(entry.text) if entry.is_text else entry.text)} {interval}".strip()
 
     yield line(map(_escaped, [*table.headings, *(f"{column.group} {column.name}" for column in table.columns)]))
     yield line(["---"] * len(table.headings) + ["---:"] * len(table.columns))

@@ -1,5 +1,6 @@
 """Prints the report in a terminal, with its tables arranged to fit the width."""
 
+import io
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,10 +23,20 @@ _WORDS = {"failed": "red", "warning": "yellow", "pending": "dim", "-": "dim"}
 
 
 def print_document(console: Console, document: Document) -> None:
-    """Print the document. The summaries come last, so that they are on screen when the output stops scrolling."""
+    """Print the document. A full one has its summaries last, so that they are on screen when it stops scrolling."""
     console.print(Text.assemble((inert(document.title), "bold"), f": {document.status}"))
-    for section in sorted(document.sections, key=lambda section: section.summary):
+    for section in sorted(document.sections, key=lambda section: section.summary and not document.closing):
         _print_section(console, section, intervals=document.intervals)
+    if document.closing:
+        console.print(f"\n{document.closing}", style="dim")
+
+
+def table_text(table: Table, *, intervals: bool, styled: bool) -> str:
+    """Return one table alone, as wide as it needs to be. With `styled`, the best entries are in bold."""
+    console = Console(file=(file := io.StringIO()), force_terminal=styled, force_jupyter=False)
+    table = table if intervals else _without_intervals(table)
+    _print_unwrapped(console, _piece(table, range(len(table.columns)), stacked=False, shorten=False)[1])
+    return file.getvalue()
 
 
 def _print_section(console: Console, section: Section, *, intervals: bool) -> None:
@@ -46,7 +57,7 @@ def _print_section(console: Console, section: Section, *, intervals: bool) -> No
             console.print(Text.assemble("\n", (title, "bold"), f" ({inert(table.about)})" if table.about else ""))
             _print_unwrapped(console, piece)
     legend = [f"{_SIGNS[mark]:>2} {LEGEND[mark]}" for mark in section.marks()]
-    if section.tables:
+    if section.tables and (legend or section.notes):
         console.print()
     for note in [*legend, *([CLEARLY] if legend else []), *section.notes]:
         indented(note, 0 if section.tables else 2, "dim")
@@ -92,18 +103,22 @@ def _fitted(
         yield from _fitted(table, console, rest)
 
 
-def _piece(table: Table, places: Sequence[int], *, stacked: bool) -> tuple[str, rich.table.Table]:
+def _piece(table: Table, places: Sequence[int], *, stacked: bool, shorten: bool = True) -> tuple[str, rich.table.Table]:
     """Lay out the columns with the indices `places`. Return the name that they all share, if any, and the Rich table.
 
-    With `stacked`, each model's name gets a line of its own above its rows, which saves width.
+    With `stacked`, each model's name gets a line of its own above its rows, which saves width. With `shorten`, only
+    the first label column has a heading, and a name that all columns share is not printed above each.
     """
     columns = [table.columns[place] for place in places]
     has_groups = any(column.group for column in columns)
-    subject = columns[0].name if has_groups and len({column.name for column in columns}) == 1 else ""
+    subject = columns[0].name if shorten and has_groups and len({column.name for column in columns}) == 1 else ""
     labels = [list(map(inert, words)) for words in table.labels()]
-    stacked = stacked and len(labels[0]) > 1
+    stacked = stacked and len(labels[0]) > 1 and not table.is_ranking
 
     starts = aligned_words([words[1:] if stacked else words for words in labels])
+    heading = table.headings[0]
+    if not shorten:
+        heading, *starts = aligned_words([list(map(inert, table.headings)), *labels])
     lines: list[tuple[str, int | None]] = []  # each line's label, and the number of its row if it has entries
     for row, (words, start) in enumerate(zip(labels, starts, strict=True)):
         if stacked and words[0]:
@@ -112,7 +127,7 @@ def _piece(table: Table, places: Sequence[int], *, stacked: bool) -> tuple[str, 
 
     # Rich has no heading that spans columns, so each group is a table of its own, with the group's name as its title.
     is_titled = has_groups and not subject
-    blocks = [_block(" " if is_titled else "", [Text(table.headings[0])], [[label] for label, _ in lines])]
+    blocks = [_block(" " if is_titled else "", [Text(heading)], [[label] for label, _ in lines])]
     for title, members in groupby(places, key=lambda place: table.columns[place].group if is_titled else ""):
         own = list(members)
         names = [table.columns[place].group if subject else table.columns[place].name for place in own]
@@ -142,7 +157,7 @@ def _aligned(entries: Sequence[Entry]) -> list[Align]:
     return [
         Align.right(
             Text.assemble(
-                (entry.text, _STYLES.get(entry.mark) or _WORDS.get(entry.text, "")),
+                (inert(entry.text), _STYLES.get(entry.mark) or _WORDS.get(entry.text, "")),
                 _SIGNS[entry.mark].ljust(signs),
                 (entry.interval.rjust(intervals + 1) if intervals else "", "dim"),
             )

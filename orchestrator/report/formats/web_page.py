@@ -1,23 +1,57 @@
 """Renders the report as one HTML page, which embeds its pictures and has no script."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import yaml
 
-from orchestrator.report.document import CLEARLY, LEGEND, Document
+from orchestrator.report.document import CLEARLY, LEGEND, Document, Table
 from orchestrator.report.figures.drawing import Drawing
 from orchestrator.report.formats.templates import render
 from orchestrator.report.labels import PLACE, phrases, place_of
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score, distinct, first_splits, grouped
 
+# A table is laid out in the least of these widths, in rem, that holds it. A narrower window shows its rows as cards.
+_WIDTHS = (20, 30, 40, 50, 60, 76)
+
 
 def page(document: Document, run: Run, scores: Sequence[Score], drawings: Sequence[Drawing]) -> str:
     """Return the HTML page: the document, the figures, thumbnails of mistakes, and the sweep's settings."""
     sweep = yaml.safe_dump(run.record["sweep"], sort_keys=False, default_flow_style=None, allow_unicode=True)
-    parts = {"document": document, "drawings": drawings, "mistakes": list(_mistakes(run, scores))}
+    sections = [replace(each, tables=[p for t in each.tables for p in _pieces(t)]) for each in document.sections]
+    parts = {
+        "document": replace(document, sections=sections),
+        "widths": _WIDTHS,
+        "width_of": _width_class,
+        "drawings": drawings,
+        "mistakes": list(_mistakes(run, scores)),
+    }
     return render("web_page.html", **parts, sweep=sweep.splitlines(), record=run.record, legend=LEGEND, clearly=CLEARLY)
+
+
+def _width(table: Table) -> float:
+    """Estimate the width in rem that a table needs. Labels and texts can wrap, and numbers cannot."""
+    labels = sum(min(max(len(own[n]) for own, _ in table.rows), 14) * 0.55 + 1 for n in range(len(table.headings)))
+    longest = (
+        max(len(column.name), *(min(len(entries[n].text), 16) for _, entries in table.rows), 6)
+        for n, column in enumerate(table.columns)
+    )
+    return labels + sum(0.62 * length + 1 for length in longest)
+
+
+def _width_class(table: Table) -> int:
+    return next((width for width in _WIDTHS if width >= _width(table)), _WIDTHS[-1])
+
+
+def _pieces(table: Table) -> list[Table]:
+    """Split a table that is too wide for a laptop's screen, keeping each part's columns together if possible."""
+    if _width(table) <= _WIDTHS[-1] or len(table.columns) == 1:
+        return [table]
+    places, parts = range(len(table.columns)), list(dict.fromkeys(column.part for column in table.columns))
+    first = [n for n in places if table.columns[n].part in parts[: len(parts) // 2]] or list(places[: len(places) // 2])
+    return [*_pieces(table.narrowed(first)), *_pieces(table.narrowed([n for n in places if n not in first]))]
 
 
 def _mistakes(run: Run, scores: Sequence[Score]) -> Iterator[tuple[str, list[dict[str, Any]]]]:

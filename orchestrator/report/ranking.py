@@ -1,0 +1,70 @@
+"""Builds the section that lists the best few results on each dataset, with the columns that the field's tables have."""
+
+from collections.abc import Sequence
+
+from orchestrator.report.document import Column, Digits, Entry, Section, Table
+from orchestrator.report.labels import PLACE, described, place_of, without_defaults
+from orchestrator.report.tables import entry_of
+from orchestrator.runs.groups import Groups
+from orchestrator.runs.scores import Score, leaders
+
+# How many results a ranking lists, by the number of rankings. One or two rankings then fit on a screen.
+_ROWS, _USUAL_ROWS = {1: 12, 2: 4}, 5
+
+
+def rankings(scores: Sequence[Score], digits: Digits, *, whole: bool) -> Section:
+    """Return a ranking for each dataset, task and world. Unless `whole`, each has only its best few results."""
+    places = leaders(scores, PLACE)
+    most = None if whole else _ROWS.get(len(places), _USUAL_ROWS)
+    tables = [_ranking(place_of(*place), order, most, digits) for place, order in places.items()]
+    notes = list(dict.fromkeys(order[0].task.explanation for order in places.values()))
+    if any(score.seeds for order in places.values() for score in order[:most]):
+        notes.append("A number with ± is a mean over splits or seeds, with its standard deviation.")
+    return Section("The best results", tables=tables, notes=list(filter(None, notes)))
+
+
+def _ranking(title: str, order: Sequence[Score], most: int | None, digits: Digits) -> Table:
+    """Return the table of the first `most` scores of a ranking."""
+    best, headline = order[0], str(order[0].headline)
+    metrics = {name: heading for name, heading in best.task.in_brief.items() if best.metrics.get(name)}
+    metrics.setdefault(headline, headline)
+    columns = [Column(heading, part=name) for name, heading in metrics.items()]
+    if best.task.has_worst_group:
+        columns.append(Column("worst group (images)", part="group"))
+    if len(order) > 1:
+        columns.append(Column("behind", part="behind"))
+    headings, labels = described(order)
+    start = 1 if len({score["model"] for score in order}) == 1 else 0  # the model is then named in the subtitle
+    rows = []
+    for score in order[:most]:
+        entries = [entry_of(score, metric, digits) for metric in metrics]
+        if best.task.has_worst_group:
+            entries.append(Entry(_worst_group(score), is_text=True))
+        if len(order) > 1:
+            entries.append(Entry(_behind(best, score, headline)))
+        rows.append((without_defaults(score, labels[score])[start:], entries))
+    about = [best["model"]] if start else []
+    if len(rows) < len(order):
+        about.append(f"the best {len(rows)} of {len(order):,}")
+    headings = ["" if heading not in ("model", "method") else heading for heading in headings[start:]]
+    return Table(title, ", ".join(about), headings, columns, rows, is_ranking=True)
+
+
+def _behind(best: Score, score: Score, metric: str) -> str:
+    """Say whether a score is behind the best by a difference whose paired 95% interval excludes 0."""
+    if score is best:
+        return ""
+    return "clearly" if (lead := best.minus(score, metric)) and lead.sign else "unclear"
+
+
+def _worst_group(score: Score) -> str:
+    """Name the pair on whose test images a score is least accurate, with their number. The largest wins a tie."""
+    found = set()
+    for own in score.seeds or [score]:
+        tested = own.run.test_images(own["model"], own["dataset"], own["split_seed"])
+        groups = Groups(*tested).accuracies(own.run, own.outcomes, own["task"]) if tested and own.outcomes else None
+        if groups is None:
+            return "-"
+        worst = groups.filter(kind="pair").sort("accuracy", "count", descending=[False, True], maintain_order=True)
+        found.add("{attr} {obj} ({count:,})".format(**worst.row(0, named=True)))
+    return found.pop() if len(found) == 1 else "it varies"

@@ -1,0 +1,168 @@
+"""One table of results for publication, in each of its formats. This is what `orch table` writes."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
+
+import polars as pl
+
+from orchestrator.escaping import csv_text
+from orchestrator.report.document import Column, Digits, Entry, Table
+from orchestrator.report.formats.latex import tabular
+from orchestrator.report.formats.markdown import markdown_table
+from orchestrator.report.formats.terminal import table_text
+from orchestrator.report.pivot import METRIC, RUN, Layout, Number, arrange
+from orchestrator.report.titles import axis_title, metric_title, value_title
+from orchestrator.runs.folder import Run
+from orchestrator.runs.scores import LOWER_IS_BETTER
+from tasks.errors import InputError, counted, suggest
+from tasks.study.axes import AXES
+
+Key = tuple[str, ...]  # a row's or a column's value of each of its axes
+
+_BEST = ("column", "row", "none")
+# Numbers compete for bold only if they agree on these, as they otherwise answer different questions.
+_SAME_QUESTION = (METRIC, "dataset", "task", "world", *(name for name, axis in AXES.items() if axis.selects), "seed")
+
+
+class ResultTable:
+    """A table with one number in each place. Printing it gives plain text.
+
+    Attributes:
+        notes: What a reader must be told that the table does not show, such as that its numbers are means.
+
+    Raises:
+        InputError: If the layout does not fit the runs.
+    """
+
+    def __init__(self, runs: Sequence[Run], layout: Layout) -> None:
+        if layout.best not in (None, *_BEST):
+            raise InputError(f"--best {layout.best}: unknown value. {suggest(str(layout.best), _BEST)}")
+        self._layout, self._digits = layout, Digits(layout.decimals)
+        self._row_axes, self._column_axes, numbers = arrange(runs, layout)
+        self._places = {(n.words(self._row_axes), n.words(self._column_axes)): n for n in numbers}
+        self._rows = _titles(numbers, self._row_axes, headed=True)
+        self._columns = _titles(numbers, self._column_axes, headed=False)
+        if layout.sd and not any(number.score.seeds for number in numbers):
+            raise InputError(
+                "--sd needs repeated splits or few-shot seeds, and these results have none. Try --intervals."
+            )
+        self.notes = self._notes(numbers)
+
+    def latex(self) -> str:
+        """Return a `tabular` environment, for a document that loads the package booktabs."""
+        return tabular(self._table(), intervals=self._layout.intervals)
+
+    def markdown(self) -> str:
+        """Return the table as GitHub-flavoured Markdown."""
+        return markdown_table(self._table(), intervals=self._layout.intervals) + "\n"
+
+    def text(self, *, styled: bool = False) -> str:
+        """Return the table as plain text, with a star on the best. With `styled`, a terminal shows those in bold."""
+        return table_text(self._table(), intervals=self._layout.intervals, styled=styled)
+
+    def csv(self) -> str:
+        """Return the table as CSV. An interval or a standard deviation has columns of its own."""
+        records = self._records(rounded=True)
+        return csv_text(list(records[0]), records)
+
+    def frame(self) -> pl.DataFrame:
+        """Return the table as a Polars frame with the columns of `csv`, and numbers that are not rounded."""
+        return pl.DataFrame(self._records(rounded=False), infer_schema_length=None)
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_markdown_(self) -> str:
+        return self.markdown()
+
+    def _table(self) -> Table:
+        bold = self._best()
+        columns = [Column(name, ", ".join(outer)) for *outer, name in self._columns.values()]
+        rows = [
+            (labels, [self._entry(self._places.get((row, column)), (row, column) in bold) for column in self._columns])
+            for row, labels in self._rows.items()
+        ]
+        return Table("", "", list(map(axis_title, self._row_axes)), columns, rows)
+
+    def _entry(self, number: Number | None, is_best: bool) -> Entry:
+        if number is None or (found := number.score.metrics.get(number.metric)) is None:
+            return Entry("-" if number is None or number.score.metrics else number.score.state)
+        values = [
+            found.value,
+            *([number.score.spread[number.metric]] if self._layout.sd and number.score.seeds else []),
+        ]
+        text = "±".join(self._digits.number(value, statistic=number.score.is_statistic) for value in values)
+        return Entry(text, self._digits.interval(found), "best" if is_best else "")
+
+    def _best(self) -> set[tuple[Key, Key]]:
+        """Return the places whose number is the best of its rivals. Numbers that are written alike tie."""
+        has_rivals_above = any(axis not in _SAME_QUESTION for axis in self._row_axes)
+        within = self._layout.best or ("column" if has_rivals_above and "method" not in self._column_axes else "row")
+        contests: dict[tuple[Key, Key], dict[tuple[Key, Key], float]] = {}
+        for place, number in self._places.items():
+            if (
+                within != "none"
+                and (found := number.score.metrics.get(number.metric))
+                and not number.score.is_statistic
+            ):
+                value = float(self._digits.number(found.value))
+                rivals = place[0] if within == "row" else place[1], number.words(_SAME_QUESTION)
+                contests.setdefault(rivals, {})[place] = -value if number.metric in LOWER_IS_BETTER else value
+        contested = (own for own in contests.values() if len(own) > 1)
+        return {place for own in contested for place, value in own.items() if value == max(own.values())}
+
+    def _records(self, *, rounded: bool) -> list[dict[str, Any]]:
+        """Return a mapping from heading to value for each row."""
+        parts = ["", *([" low", " high"] if self._layout.intervals else []), *([" sd"] if self._layout.sd else [])]
+        headings = [*map(axis_title, self._row_axes)]
+        headings += [" ".join(titles) + part for titles in self._columns.values() for part in parts]
+        headings = [f"{h} ({n + 1})" if h in headings[:n] else h for n, h in enumerate(headings)]
+
+        def values(number: Number | None) -> list[Any]:
+            if number is None or (found := number.score.metrics.get(number.metric)) is None:
+                return [None] * len(parts)
+            known = {"": found.value, " low": found.low, " high": found.high}
+            own = [(known | {" sd": number.score.spread.get(number.metric)})[part] for part in parts]
+            if not rounded:
+                return own
+            statistic = number.score.is_statistic
+            return [
+                None if value is None else Decimal(self._digits.number(value, statistic=statistic)) for value in own
+            ]
+
+        rows = (
+            [*labels, *(value for column in self._columns for value in values(self._places.get((row, column))))]
+            for row, labels in self._rows.items()
+        )
+        return [dict(zip(headings, row, strict=True)) for row in rows]
+
+    def _notes(self, numbers: Sequence[Number]) -> list[str]:
+        notes, axes = [], [*self._row_axes, *self._column_axes]
+        if not self._layout.metrics:
+            notes.append(f"The numbers are {numbers[0].metric}. --metric shows others")
+        for score in {(len(n.score.seeds), len(n.score.splits)): n.score for n in numbers if n.score.seeds}.values():
+            seeds = len(score.seeds) // (len(score.splits) or 1)
+            counts = [
+                f"{count} {noun}" for noun, count in (("splits", len(score.splits)), ("seeds", seeds)) if count > 1
+            ]
+            notes.append(f"Numbers are means over {' and '.join(counts)}, where there are several")
+        for axis in ("model", "dataset", "world"):
+            if axis not in axes and len(words := dict.fromkeys(filter(None, (n.word(axis) for n in numbers)))) > 1:
+                notes.append(f"The numbers are not all of one {axis}: {', '.join(words)}")
+        if lacking := {number.score for number in numbers if not number.score.metrics}:
+            notes.append(f"The table lacks {counted(len(lacking), 'result')} that failed or did not run")
+        return notes
+
+
+def _titles(numbers: Sequence[Number], axes: Sequence[str], *, headed: bool) -> dict[Key, list[str]]:
+    """Return the titles of each row or column. Each axis keeps the order in which the sweep has its values."""
+
+    def title(number: Number, axis: str) -> str:
+        if axis == METRIC:
+            return metric_title(number.metric)
+        return number.run if axis == RUN else value_title(number.score, axis, headed=headed)
+
+    orders = [{word: n for n, word in enumerate(dict.fromkeys(each.word(axis) for each in numbers))} for axis in axes]
+    titles = {number.words(axes): [title(number, axis) for axis in axes] for number in numbers}
+    return dict(sorted(titles.items(), key=lambda item: list(map(dict.__getitem__, orders, item[0]))))

@@ -1,0 +1,66 @@
+"""The names under which a table for publication shows axes, their values and metrics."""
+
+from orchestrator.planning.wording import TUNED, option_word
+from orchestrator.runs.scores import Score
+from tasks.datasets.published import BENCHMARKS
+from tasks.study.axes import AXES
+from tasks.study.methods import method_entry
+from tasks.study.settings import is_zero_shot
+
+_METRICS = {
+    "seen": "Seen",
+    "unseen": "Unseen",
+    "hm": "HM",
+    "auc": "AUC",
+    "hm_field": "HM (field)",
+    "auc_field": "AUC (field)",
+    "hm_exact": "HM (exact)",
+    "auc_exact": "AUC (exact)",
+    "hm_val": "HM (val)",
+    "pair_acc": "Pair",
+    "attr_acc": "Attribute",
+    "obj_acc": "Object",
+    "avg_acc": "Average",
+    "weighted_acc": "Weighted",
+    "worst_group_acc": "Worst group",
+    "gap": "Gap",
+}
+
+
+def metric_title(metric: str) -> str:
+    """Return a metric's name, such as `HM (exact)@3` for `hm_exact@3`."""
+    name, at, k = metric.partition("@")
+    return _METRICS.get(name, name) + at + k
+
+
+def axis_title(axis: str) -> str:
+    """Return the heading of a column of labels."""
+    return axis.replace("_", " ").capitalize()
+
+
+def value_word(score: Score, axis: str) -> str:
+    """Return a score's value of an axis as `--only` takes it. It is empty if the score has no such axis."""
+    own = [each.name for each in method_entry(score["method"]).hyperparameters]
+    if axis in score["tuned"] or (axis in own and score[axis] is None):
+        return TUNED
+    if is_zero_shot(score.about) and axis in AXES and score[axis] is None:
+        return ""
+    return format(score[axis], ".12g") if isinstance(score[axis], float) else option_word(axis, score[axis])
+
+
+def value_title(score: Score, axis: str, *, headed: bool) -> str:
+    """Return the name of a score's value of an axis. It names the axis too, unless a heading does (`headed`)."""
+    word = value_word(score, axis)
+    if axis in ("model", "dataset"):
+        known = BENCHMARKS[word].title if axis == "dataset" and word in BENCHMARKS else word
+        return score.run.record["sweep"][f"{axis}s"][word].get("display_name") or known
+    if axis == "method":
+        return method_entry(score["method"]).title or word or "-"
+    if not word:
+        return "Zero-shot" if axis in AXES and is_zero_shot(score.about) else "-"
+    if axis == "experiment" or ":" in word:  # these are the user's own names
+        return word
+    if axis == "whitening":
+        return "Not whitened" if word == "none" else "Whitened"
+    is_plain = headed or axis in ("task", "geometry", "weighting", "features")
+    return axis_title(word if is_plain else f"{axis} {word}")
