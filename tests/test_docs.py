@@ -64,7 +64,10 @@ def test_the_examples(orch, shared_ray, tmp_path, monkeypatch):
                 )
             elif kind == "sh":
                 subprocess.run(["bash", "-n"], input=text, text=True, check=True)
-                for arguments in (shlex.split(line, comments=True) for line in re.findall(r"(?m)^ *orch (.*)", text)):
+                for arguments in (
+                    shlex.split(line, comments=True)
+                    for line in re.findall(r"(?m)^ *orch (.*)", text.replace("\\\n", " "))
+                ):
                     if "ray up" in text or "pip install" in text:  # tests/test_wheel.py installs
                         parse(arguments)
                     else:

@@ -162,6 +162,6 @@ def _crowding(numbers: Sequence[Number], most: int, rows: Sequence[str], columns
     values = {axis: list(filter(None, dict.fromkeys(number.word(axis) for number in numbers))) for axis in needed}
     filters = [f"--only {axis}={' or '.join(words[:12])}" for axis, words in values.items()]
     return (
-        f"up to {most:,} results fall in one place of the table. They differ in {' and '.join(needed)}. Add that, as "
+        f"up to {most:,} results fall in one place of the table. They differ in {', '.join(needed)}. Add that, as "
         f"in --rows {','.join([*needed, *rows])}, or narrow it with:{first_few(filters)}"
     )

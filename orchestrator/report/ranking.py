@@ -19,7 +19,7 @@ def rankings(scores: Sequence[Score], digits: Digits, *, whole: bool) -> Section
     tables = [_ranking(place_of(*place), order, most, digits) for place, order in places.items()]
     notes = list(dict.fromkeys(order[0].task.explanation for order in places.values()))
     if any(score.seeds for order in places.values() for score in order[:most]):
-        notes.append("A number with ± is a mean over splits or seeds, with its standard deviation.")
+        notes.append("A row with ± has means over splits or seeds, and a standard deviation.")
     return Section("The best results", tables=tables, notes=list(filter(None, notes)))
 
 
@@ -37,7 +37,7 @@ def _ranking(title: str, order: Sequence[Score], most: int | None, digits: Digit
     start = 1 if len({score["model"] for score in order}) == 1 else 0  # the model is then named in the subtitle
     rows = []
     for score in order[:most]:
-        entries = [entry_of(score, metric, digits) for metric in metrics]
+        entries = [entry_of(score, metric, digits, spread=metric == headline) for metric in metrics]
         if best.task.has_worst_group:
             entries.append(Entry(_worst_group(score), is_text=True))
         if len(order) > 1:

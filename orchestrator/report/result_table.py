@@ -141,12 +141,13 @@ class ResultTable:
         notes, axes = [], [*self._row_axes, *self._column_axes]
         if not self._layout.metrics:
             notes.append(f"The numbers are {numbers[0].metric}. --metric shows others")
+        which = "The" if all(number.score.seeds for number in numbers) else "Some"
         for score in {(len(n.score.seeds), len(n.score.splits)): n.score for n in numbers if n.score.seeds}.values():
             seeds = len(score.seeds) // (len(score.splits) or 1)
             counts = [
                 f"{count} {noun}" for noun, count in (("splits", len(score.splits)), ("seeds", seeds)) if count > 1
             ]
-            notes.append(f"Numbers are means over {' and '.join(counts)}, where there are several")
+            notes.append(f"{which} numbers are means over {' and '.join(counts)}")
         for axis in ("model", "dataset", "world"):
             if axis not in axes and len(words := dict.fromkeys(filter(None, (n.word(axis) for n in numbers)))) > 1:
                 notes.append(f"The numbers are not all of one {axis}: {', '.join(words)}")

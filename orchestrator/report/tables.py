@@ -56,11 +56,11 @@ def grid_table(grid: Grid, metrics: Sequence[str], digits: Digits) -> Table:
     return Table(grid.title, grid.about(), ["model", *axes], columns, rows, list(records.values()))
 
 
-def entry_of(score: Score, metric: str, digits: Digits, mark: Mark = "") -> Entry:
+def entry_of(score: Score, metric: str, digits: Digits, mark: Mark = "", *, spread: bool = True) -> Entry:
     """Return the table entry for one metric of a score: its number, or else `failed`, `pending` or `-` (undefined)."""
     if (found := score.metrics.get(metric)) is None:
         return Entry("-" if score.metrics else score.state)
-    numbers = [found.value, *([score.spread[metric]] if score.seeds else [])]
+    numbers = [found.value, *([score.spread[metric]] if score.seeds and spread else [])]
     text = "±".join(digits.number(number, statistic=score.is_statistic) for number in numbers)
     return Entry(text, digits.interval(found), mark)
 

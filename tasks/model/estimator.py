@@ -15,6 +15,7 @@ from tasks.metrics.observations import Observation, Scored
 from tasks.model.search import Candidate, Search
 from tasks.model.thresholds import THRESHOLD, Thresholds, merge_bands
 from tasks.scoring.summary import Summary
+from tasks.study.axes import AXES
 from tasks.study.settings import Evaluation, Settings
 
 
@@ -120,7 +121,8 @@ class Estimator:
         for name, (_, *others) in values.items():
             if others:
                 fits = [best, *(fitted(best.chosen | {name: value}) for value in others)]
-                best = fits[self._best(evaluation, [fit.chosen for fit in fits], self.observe("val", fits))]
+                search = self._search(evaluation, [fit.chosen for fit in fits], self.observe("val", fits))
+                best = fits[search.best(AXES[name].least_gain)]
         return best
 
     def _candidates(self, evaluation: Evaluation) -> dict[str, Sequence[float]]:
@@ -148,13 +150,16 @@ class Estimator:
         answers, filtered = iter(cast(list[Summary], self._scoring.observe("val", questions))), []
         for fit, thresholds in searches:
             candidates = [{THRESHOLD: value} for value in thresholds.values]
-            best = candidates[self._best(fit.evaluation, candidates, merge_bands([next(answers) for _ in candidates]))]
+            observed = merge_bands([next(answers) for _ in candidates])
+            best = candidates[self._search(fit.evaluation, candidates, observed).best()]
             filtered.append(Fit(fit.evaluation, fit.method, thresholds.kept(best[THRESHOLD]), fit.chosen | best))
         return filtered
 
-    def _best(self, evaluation: Evaluation, candidates: Sequence[Candidate], observed: Sequence[Observation]) -> int:
-        """Return the index of the best candidate, given each one's observation of the validation split."""
+    def _search(
+        self, evaluation: Evaluation, candidates: Sequence[Candidate], observed: Sequence[Observation]
+    ) -> Search:
+        """Return the finished search among the candidates, given each one's observation of the validation split."""
         search, plain = Search(evaluation.task, candidates), replace(evaluation, top_k=())
         for index, observation in enumerate(observed):
             search.record(index, Scored(plain, self._labels, "val", observation).measure().metrics)
-        return search.best()
+        return search

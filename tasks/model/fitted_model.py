@@ -16,7 +16,7 @@ from tasks.fitting.point_map import PointMap
 from tasks.methods.base import Method
 from tasks.metrics.czsl import best_pairs, choose_bias
 from tasks.model.estimator import Estimator, Fit
-from tasks.model.probabilities import ClassScores
+from tasks.model.probabilities import Calibration, ClassScores
 from tasks.model.vector_scoring import VectorScoring
 from tasks.scoring.ranking import best_columns
 from tasks.scoring.summary import NO_PAIR, SOFTMAX_TEMPERATURE, Summary
@@ -27,7 +27,7 @@ from tasks.study.tasks import TASKS
 
 Vectors = NDArray[np.float32]
 
-_MOST_CALIBRATION_IMAGES = 2000  # more would hardly change a single number
+_MOST_CALIBRATION_IMAGES = 2000  # more would hardly change its two numbers
 
 
 class Guess(NamedTuple):
@@ -63,8 +63,8 @@ class FittedModel:
     Attributes:
         about: Metadata as JSON values: the `task`, `method`, `world`, `settings`, the values `chosen` on validation
             data, the names in `attrs` and `objs`, the vectors' `width` and that of each of their `parts`, the `bias` of
-            unseen pairs (None if none could be chosen), the softmax's `temperature`, whether that was `calibrated` on
-            validation data, and any `encoder`.
+            unseen pairs (None if none could be chosen), the probabilities' `calibration`, whether it was `calibrated`
+            on validation data, and any `encoder`.
         point_map: The map from the vectors that the method was fitted on to points.
         native_map: The map from the output's vectors to points of the model's own geometry.
         method: The fitted method.
@@ -88,7 +88,7 @@ class FittedModel:
         (fit,) = estimator.fit([evaluation])
         (validation,) = estimator.calibration_data([fit])
         bias = choose_bias(validation, labels) if isinstance(validation, Summary) else None
-        temperature = _temperature(scoring, fit, "val", bias)
+        calibration = _calibration(scoring, fit, "val", bias)
         names = parts_read(settings["features"], embeddings.layers)
         if evaluation.method_entry.mixes_in_text:
             names.append(OUTPUT)
@@ -104,8 +104,8 @@ class FittedModel:
             "width": sum(parts.values()),
             "parts": parts,
             "bias": bias,
-            "temperature": temperature or _temperature(scoring, fit, "train", bias),
-            "calibrated": temperature is not None,
+            "calibration": calibration or _calibration(scoring, fit, "train", bias),
+            "calibrated": calibration is not None,
         }
         seen, candidates = data.tensor(labels.mask("train")), data.tensor(fit.candidates(labels, "test"))
         return cls(about | more, data.point_map, data.native_map, fit.method, seen, candidates)
@@ -122,7 +122,7 @@ class FittedModel:
 
     @property
     def is_calibrated(self) -> bool:
-        """Whether the temperature was fitted on validation images. A file of release 0.1.0 has no temperature."""
+        """Whether the probabilities were fitted on validation images. Those of a file of release 0.1.0 were not."""
         return self.about.get("calibrated", False)
 
     @property
@@ -178,8 +178,8 @@ class FittedModel:
         return torch.cat([own[:, inside].logsumexp(dim=1) - own[:, ~inside].logsumexp(dim=1) for own in blocks]).numpy()
 
     def _logits(self, vectors: Vectors, bias: float | None) -> Iterator[Tensor]:
-        temperature = self.about.get("temperature") or SOFTMAX_TEMPERATURE
-        return (scores / temperature for _, scores in self._class_scores(bias).blocks(self._points(vectors)))
+        calibration = Calibration(*self.about.get("calibration") or [SOFTMAX_TEMPERATURE])
+        return (calibration.logits(gaps) for _, gaps in self._class_scores(bias).gaps(self._points(vectors)))
 
     def _class_scores(self, bias: float | None) -> ClassScores:
         bias = (self.about["bias"] or 0.0) if bias is None else bias
@@ -198,8 +198,8 @@ class FittedModel:
         return torch.cat([self.point_map.points(own), self.native_map.queries(output)], dim=1)
 
 
-def _temperature(scoring: VectorScoring, fit: Fit, split: Split, bias: float | None) -> float | None:
-    """Return the temperature that suits a split's images, or None if the split has no image that could tell."""
+def _calibration(scoring: VectorScoring, fit: Fit, split: Split, bias: float | None) -> Calibration | None:
+    """Return the calibration that suits a split's images, or None if the split has no image that could tell."""
     data, labels = scoring.data, scoring.labels
     if not (count := len(labels.rows(split))):
         return None
@@ -208,6 +208,4 @@ def _temperature(scoring: VectorScoring, fit: Fit, split: Split, bias: float | N
     candidates, seen = data.tensor(fit.candidates(labels, world_of)), data.tensor(labels.mask("train"))
     scores = ClassScores(fit.method, fit.evaluation.task_entry.predicts_pairs, candidates, seen, bias or 0.0)
     rows = torch.linspace(0, count - 1, min(count, _MOST_CALIBRATION_IMAGES), dtype=torch.float64).round().long()
-    return scores.fit_temperature(
-        scoring.points(split, fit.evaluation)[rows], data.tensor(labels.pairs_of(split))[rows]
-    )
+    return scores.calibrate(scoring.points(split, fit.evaluation)[rows], data.tensor(labels.pairs_of(split))[rows])

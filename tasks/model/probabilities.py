@@ -1,23 +1,41 @@
-"""Turning a method's scores into probabilities: a softmax over the candidates, with a fitted temperature.
+"""Turning a method's scores into probabilities, with a calibration that is fitted on labelled images.
 
 A class is a candidate pair or, if only objects are predicted, a candidate object. An object's class has the number of
-its pair with attribute 0.
+its pair with attribute 0. A class's gap is how far its score lies below the image's best score.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
-from scipy.optimize import brentq
+from scipy.optimize import minimize
 from torch import Tensor
 
 from tasks.blocks import row_blocks
 from tasks.methods.base import Method
 from tasks.scoring.ranking import pair_numbers
 
-_WIDEST_FACTOR = 1e6  # how far the temperature may lie from the spread of the scores, in either direction
+_NEAREST = 1024  # fitting takes this many of an image's best classes, and about as many of the others as a sample
+_TEMPERATURE_RANGE = 1e6  # how far the temperature may lie from the usual gap of the second-best class, as a factor
+_FIRST_TAIL, _TAIL_BOUNDS = 5.0, (0.5, 1000.0)
+
+
+class Calibration(NamedTuple):
+    """The rule that a class's probability is proportional to `(1 + gap / (temperature * tail)) ** -tail`.
+
+    With a large `tail`, this is a softmax with that temperature. A small one leaves more probability to distant
+    classes, as Student's t does. Without it, a few odd images would force a temperature that is too high for the rest.
+    """
+
+    temperature: float
+    tail: float = _TAIL_BOUNDS[1]
+
+    def logits(self, gaps: Tensor) -> Tensor:
+        """Return the logarithms of the unnormalised probabilities."""
+        return torch.log1p(gaps / (self.temperature * self.tail)).mul_(-self.tail)
 
 
 @dataclass(frozen=True)
@@ -53,36 +71,48 @@ class ClassScores:
         for rows in row_blocks(len(points), len(self.classes), points.device):
             yield rows, scores_of(rows).flatten(1).double() + offsets
 
-    def fit_temperature(self, points: Tensor, pairs: Tensor) -> float | None:
-        """Return the temperature under which the points' `(n,)` true `pairs` are most likely.
+    def gaps(self, points: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Yield `blocks` as gaps. The gap of a class that a plug-in rules out is infinite."""
+        for rows, scores in self.blocks(points):
+            yield rows, scores.amax(dim=1, keepdim=True).nan_to_num(neginf=0) - scores
+
+    def calibrate(self, points: Tensor, pairs: Tensor) -> Calibration | None:
+        """Return the calibration under which the points' `(n,)` true `pairs` are most likely.
 
         As in Platt scaling, each label is taken to be random with the probability `1 / (n + 2)`. Otherwise images that
         are all predicted correctly would drive the temperature to 0. An image whose true class does not compete is left
         out, and the result is None if that leaves no image.
         """
         truths = pairs if self.predicts_pairs else pairs % self.seen.shape[1]
-        if not (usable := torch.isin(truths, self.classes)).any():
+        if not (competes := torch.isin(truths, self.classes)).any():
             return None
-        points, columns = points[usable], torch.searchsorted(self.classes, truths[usable])
-        doubt, target, spread = 1 / (len(points) + 2), 0.0, 0.0
-        for rows, scores in self._finite_blocks(points):
-            means, true_scores = scores.mean(dim=1), scores.gather(1, columns[rows, None])[:, 0]
-            target += float(((1 - doubt) * true_scores + doubt * means).sum())
-            spread -= float(means.sum()) / len(points)
+        columns = torch.searchsorted(self.classes, truths[competes])[:, None]
+        parts = [(gaps.gather(1, columns[rows]), *_sample(gaps)) for rows, gaps in self.gaps(points[competes])]
+        true_gaps, gaps, counts = map(torch.cat, zip(*parts, strict=True))
+        if not (usable := true_gaps[:, 0].isfinite()).any():
+            return None
+        true_gaps, gaps, counts = true_gaps[usable, 0], gaps[usable].nan_to_num(posinf=0), counts[usable]
+        doubt, shares = 1 / (len(gaps) + 2), counts / counts.sum(dim=1, keepdim=True)
 
-        def slope(log_temperature: float) -> float:
-            """Return the scores that the softmax expects, minus the labels' scores. This is 0 at the best fit."""
-            temperature, blocks = math.exp(log_temperature), self._finite_blocks(points)
-            return sum(float(((scores / temperature).softmax(dim=1) * scores).sum()) for _, scores in blocks) - target
+        def loss(logarithms: list[float]) -> float:
+            calibration = Calibration(*map(math.exp, logarithms))
+            logits = calibration.logits(gaps)
+            expected = (1 - doubt) * calibration.logits(true_gaps) + doubt * torch.linalg.vecdot(shares, logits)
+            return float((torch.linalg.vecdot(counts, logits.exp()).log() - expected).mean())
 
-        coldest, hottest = (math.log(spread or 1.0) + sign * math.log(_WIDEST_FACTOR) for sign in (-1, 1))
-        if slope(hottest) >= 0:  # the scores are no better than chance
-            return math.exp(hottest)
-        return math.exp(coldest if slope(coldest) <= 0 else brentq(slope, coldest, hottest, xtol=1e-3))
+        usual, reach = math.log(float(gaps[:, :2].amax(dim=1).mean()) or 1.0), math.log(_TEMPERATURE_RANGE)
+        bounds = [(usual - reach, usual + reach), tuple(map(math.log, _TAIL_BOUNDS))]
+        found = minimize(loss, [usual, math.log(_FIRST_TAIL)], method="L-BFGS-B", bounds=bounds, tol=1e-6)
+        return Calibration(*map(math.exp, found.x))
 
-    def _finite_blocks(self, points: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Yield `blocks` with each image's best score at 0. A class that a plug-in rules out gets the lowest score."""
-        for rows, scores in self.blocks(points):
-            lowest = scores.nan_to_num(neginf=math.inf).amin(dim=1, keepdim=True)
-            scores = torch.maximum(scores, lowest).nan_to_num(posinf=0)
-            yield rows, scores - scores.amax(dim=1, keepdim=True)
+
+def _sample(gaps: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each image's smallest gaps in order, then a sample of its others, and how many classes each stands for."""
+    nearest, columns = gaps.topk(min(_NEAREST, gaps.shape[1]), dim=1, largest=False)
+    if nearest.shape == gaps.shape:
+        return nearest, nearest.isfinite().double()
+    # A random choice, because evenly spaced columns could all have the same object.
+    chosen = torch.randperm(gaps.shape[1], generator=torch.Generator().manual_seed(0))[:_NEAREST]
+    others = gaps.scatter(1, columns, torch.inf)[:, chosen]
+    counts = [nearest.isfinite().double(), others.isfinite().double() * gaps.shape[1] / _NEAREST]
+    return torch.cat([nearest, others], dim=1), torch.cat(counts, dim=1)

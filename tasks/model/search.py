@@ -31,8 +31,10 @@ class Search:
         """Record the score of the candidate at index `place`, given its metrics on the validation split."""
         self.scores[place] = metrics.get(self.criterion)
 
-    def best(self) -> int:
+    def best(self, least_gain: float = 0.0) -> int:
         """Return the index of the candidate with the highest score. The first one wins a tie.
+
+        The first candidate also wins if no other beats it by `least_gain`.
 
         Raises:
             NumericalError: If no trial gave a score.
@@ -40,4 +42,5 @@ class Search:
         answered = {place: score for place, score in sorted(self.scores.items()) if score is not None}
         if not answered:
             raise NumericalError("none of the values to try gives a result; run one untuned to see why")
-        return max(answered, key=answered.__getitem__)
+        first, best = min(answered), max(answered, key=answered.__getitem__)
+        return best if answered[best] - answered[first] >= least_gain else first

@@ -107,6 +107,7 @@ class Axis:
         selects: A function `(labels, settings) -> labels` that chooses the splits' images, as `module:name`.
         tunable: Whether a sweep file may give `{tune: ...}` for it.
         candidates: The values among which the validation split chooses, if the experiment gives none.
+        least_gain: By how many points another of the `candidates` must beat the first one to be chosen.
         needs_validation: Whether switching it on needs a validation split that can choose.
         repeats: Whether its values are seeds. The report gives the mean over them.
         words: How reports name a value, as a format string with the field `value`.
@@ -136,6 +137,7 @@ class Axis:
     selects: str | None = None
     tunable: bool = False
     candidates: tuple[float, ...] = ()
+    least_gain: float = 0.0
     needs_validation: bool = False
     repeats: bool = False
 

@@ -46,12 +46,13 @@ class MethodEntry:
         return self.prompts is not None and not self.zero_shot
 
 
-def hyperparameter(name: str, values: Number, candidates: tuple[float, ...]) -> Axis:
+def hyperparameter(name: str, values: Number, candidates: tuple[float, ...], least_gain: float = 0.0) -> Axis:
     """Return an axis of a method's own. Unless an experiment sets it, validation data chooses among `candidates`."""
     return Axis(
         name=name,
         values=values,
         candidates=candidates,
+        least_gain=least_gain,
         tunable=True,
         per_evaluation=True,
         applies=lambda cell: any(axis.name == name for axis in method_entry(cell["method"]).hyperparameters),
@@ -109,7 +110,8 @@ METHODS = {
         visits_every_pair=True,
         hyperparameters=(
             _GLS_SHRINKAGE,
-            hyperparameter("text_share", Number(least=0, most=1), tuple(step / 10 for step in range(11))),
+            # A gain of under a point is within the noise of most validation splits, and does not justify the text.
+            hyperparameter("text_share", Number(least=0, most=1), tuple(step / 10 for step in range(11)), 1.0),
         ),
     ),
     "linear_probe": MethodEntry(

@@ -10,7 +10,10 @@ from tests.support.awkward import write_awkward_sweep
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_the_page_loads_with_no_error_and_no_request(orch, shared_ray, tmp_path):
-    assert orch("sweep", write_awkward_sweep(tmp_path, experiments={"main": {}})).status == 0
+    assert (
+        orch("sweep", write_awkward_sweep(tmp_path, experiments={"main": {}, "groups": {"task": "robustness"}})).status
+        == 0
+    )
     assert orch("report", "--output", "page.html").status == 0
     events, address = [], (tmp_path / "page.html").as_uri()
     with sync_playwright() as playwright:
@@ -23,3 +26,7 @@ def test_the_page_loads_with_no_error_and_no_request(orch, shared_ray, tmp_path)
         assert all(label in page.inner_text("body") for label in ("<script>", "[red]", "a_b%", "=1+1", "Provenance"))
         widths = page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)")
         assert len(widths) > 12 and all(widths)
+        for width in (1280, 900, 600, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            edges = page.eval_on_selector_all("td, th", "all => all.map(each => each.getBoundingClientRect().right)")
+            assert max(edges) <= width == page.evaluate("document.documentElement.scrollWidth")

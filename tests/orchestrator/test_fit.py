@@ -127,7 +127,7 @@ def test_few_shot_results_are_reported_as_mean_and_spread(orch, tmp_path, stored
         ("texts", None, None),
     ]
     values = rows.filter(shots=1)["value"]
-    assert f"{values.mean():.2f}±{values.std():.2f}" in orch("report", "--figures", "f").succeeded().out
+    assert f"{values.mean():.2f}±{values.std():.2f}" in orch("report", "--full", "--figures", "f").succeeded().out
     assert (tmp_path / "f/shots-main-d-open.pdf").exists()
 
 

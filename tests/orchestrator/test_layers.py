@@ -116,8 +116,9 @@ def test_on_the_fashion_photographs_layers_and_text_help(tmp_path, reference):
     experiments = {
         "layers": {"models": "dinov2-small", "features": "all", "methods": "gls_pair"},
         "text": {"models": "siglip-b", "shots": 1, "methods": "fused_pair"},
+        "needless": {"models": "siglip-b", "methods": "fused_pair"},
     }
     datasets = {"fashion": {"format": "table", "path": folder / "labels.csv"}}
     metrics = run_sweep({"models": models, "datasets": datasets, "experiments": experiments}, results=tmp_path)
     means = dict(metrics.filter(metric="hm_exact").group_by("experiment").agg(pl.mean("value")).rows())
-    assert means["layers"] >= 51 and means["text"] >= 56
+    assert means["layers"] >= 51 and means["text"] >= 56 and means["needless"] >= 62.6

@@ -1,6 +1,8 @@
 """The bundled sweeps of the paper."""
 
 import json
+import re
+import shlex
 import shutil
 from itertools import product
 
@@ -145,7 +147,12 @@ def test_the_paper_runs_on_miniature_data_and_models(orch, tmp_path, tiny_talk2d
     assert "829 of the 829" in text and "This copy of MIT-States has other" in text and "squashes" not in text
     assert "prompts are not" not in text
     assert len(ours.filter(metric="variance_obj_intrinsic")) == 40 and "authors" in set(ours["base_point"])
-    assert "cannot test" not in orch("report", "--format", "markdown").succeeded().out
+    assert all(claim in orch("report", "--format", "latex").succeeded().out for claim in ("DINOv2", "Weighted prim"))
+    first, third = re.findall(r"(?m)^orch (table (?:.*\\\n)*.*)", (ROOT / "docs/paper.md").read_text())
+    for number, command in ((1, first), (3, third)):
+        assert orch(*shlex.split(command.replace("\\\n", " "))).status == 0
+        table = (tmp_path / f"table{number}.tex").read_text()
+        assert len(re.findall(r"\d\.\d", table)) == len(PUBLISHED.filter(table=number)) and "HyCoCLIP-B" in table
     radii = pl.read_parquet(tmp_path / "results/paper/radii.parquet").filter(
         experiment="radii", model="meru-b", dataset="vaw-czsl"
     )

@@ -56,7 +56,8 @@ def test_the_report_gives_the_mean_and_the_paired_differences(orch, tmp_path, st
     variance = (1 / 3 + np.mean([own["test"] / own["train"] for own in counts])) * (first - second).var(ddof=1)
     expected = stats.t.interval(0.95, 2, (first - second).mean(), np.sqrt(variance))
     assert ours.minus(theirs, "hm_exact")[1:] == pytest.approx(expected)
-    out = orch("report").succeeded().out
+    assert "in the first of 3 splits" in (out := orch("report").succeeded().out) and "behind" in out
+    out = orch("report", "--full").succeeded().out
     assert f"{second.mean():.2f}±{second.std(ddof=1):.2f}" in out and "Which differences hold" in out
     for form in ("markdown", "latex", "csv", "html"):
         assert "ridge" in orch("report", "--format", form).succeeded().out

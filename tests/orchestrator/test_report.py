@@ -12,8 +12,10 @@ import polars as pl
 import pytest
 from markdown_it import MarkdownIt
 
+from orchestrator import load_run, predictions
 from tests.support.awkward import LABELS, write_awkward_sweep
 from tests.support.command import heavy_imports, metrics_of, orch_here
+from tests.support.synthetic import write_sweep
 
 
 @pytest.fixture(scope="module")
@@ -45,9 +47,10 @@ def draws_of(folder, row, metric):
 @pytest.mark.parametrize("width", [60, 80, 160])
 def test_every_value_is_shown_whole_within_the_width(orch, run, monkeypatch, width):
     monkeypatch.setenv("COLUMNS", str(width))
-    out = orch("report").succeeded().out
+    assert max(map(len, orch("report").succeeded().out.splitlines())) <= max(width, 72)
+    out = orch("report", "--full").succeeded().out
     assert max(map(len, out.splitlines())) <= width and "…" not in out and "\x1b" not in out
-    for metric in ("hm", "unseen", "hm_exact", "worst_group_acc"):
+    for metric in ("seen", "unseen", "hm", "hm_exact", "auc_exact", "weighted_acc", "worst_group_acc"):
         assert all(f"{value:.2f}" in out for value in run.filter(metric=metric)["value"])
     assert all(label.replace("\x1b", "\\x1b") in out for label in LABELS)
 
@@ -82,8 +85,45 @@ def test_the_summary_names_the_best_and_counts_the_claims(orch, run):
     )
     for claim in ("Whitening helps", "raise worst-group", "unweighted base point, by hm:", "Weighted primitives"):
         assert claim in text
-    assert text.count("Euclidean beats") == text.count("cannot test") == 1
-    assert 'cannot test "Euclidean beats spherical for DINOv2". That needs czsl results for a DINOv2 model' in text
+    assert "Euclidean beats" not in text
+    assert "claims" not in orch("report", "--format", "markdown", "--only", "method=gde_pair").succeeded().out
+
+
+def test_by_default_it_answers_first_in_forty_lines(orch, run):
+    out = orch("report", "--only", "task=czsl,robustness").succeeded().out
+    assert all(f"{value:.2f}" in out for value in run.filter(metric="hm_exact")["value"])
+    lines = (out := orch("report").succeeded().out).splitlines()
+    images = predictions(load_run(), experiment="=tuned")
+    unseen = len(images.filter(seen=False).unique(["attr", "obj"]))
+    assert f"{len(images)} test images of" in out and f"{unseen} unseen pairs" in out
+    assert len(lines) <= 40 and "Problems" not in out and lines[-1].startswith("Add --full")
+    best = run.filter(metric="hm_exact").sort("value").row(-1, named=True)
+    own = dict(run.filter(cell=best["cell"], method=best["method"]).select("metric", "value").rows())
+    assert " ".join(f"{own[name]:.2f}" for name in ("seen", "unseen", "hm_exact", "auc_exact")) in " ".join(out.split())
+
+    out = orch("report", "--experiment", "groups", "--only", "model=[red]", "--only", "method=int_prim").succeeded().out
+    groups = load_run().table("groups").filter(kind="pair", task="robustness", model="[red]", method="int_prim")
+    worst = groups.sort("accuracy", "count", descending=[False, True], maintain_order=True).row(0, named=True)
+    assert "{attr} {obj} ({count})".format(**worst).replace("\x1b", "\\x1b") in out and "weighted_acc" in out
+
+
+def test_csv_keeps_its_released_metrics(orch, run):
+    rows = rows_of(orch("report", "--format", "csv", "--only", "task=czsl,robustness").succeeded().out)
+    assert {row["metric"] for row in rows} == {"hm", "unseen", "hm_exact", "avg_acc", "worst_group_acc", "gap"}
+
+
+def test_experiments_that_differ_only_in_their_prompts_are_told_apart(orch, tmp_path, stored, shared_ray):
+    other = np.char.replace(stored["texts"], "a photo", "a sketch")
+    vectors = stored["text_embeddings"]
+    both = {"texts": np.append(stored["texts"], other), "text_embeddings": np.vstack([vectors, vectors[::-1]])}
+    np.savez(tmp_path / "mine.npz", **stored | both)
+    experiments = {
+        word: {"methods": "zs_pair", "prompts": {"pair": f"a {word} of a {{attr}} {{obj}}"}}
+        for word in ("photo", "sketch")
+    }
+    assert orch("sweep", write_sweep(tmp_path, experiments=experiments)).status == 0
+    assert "Next is mine prompts of sketch zs_pair" in orch("report").succeeded().out
+    assert "They differ in experiment" in orch("table", "--rows", "method").refused().err
 
 
 def test_labels_stay_text_in_markdown_and_csv(orch, run):

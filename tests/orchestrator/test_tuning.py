@@ -66,7 +66,10 @@ def test_each_method_and_world_takes_its_best_trial_on_validation_data(orch, tmp
         )
         assert dict(rows.select("metric", "value").rows()) == pytest.approx(direct(best.to_dicts()[0], "test"))
     assert trials.filter("chosen").select("temperature", "strength").n_unique() > 1
-    assert "toy, closed world\n    mine gde_pair: temperature" in orch("report", "--only", "task=czsl").succeeded().out
+    assert (
+        "toy, closed world\n    mine gde_pair: temperature"
+        in orch("report", "--full", "--only", "task=czsl").succeeded().out
+    )
 
     assert heavy_imports("sweep", sweep, cwd=tmp_path) == []
     orch("sweep", sweep, "--only", "experiment=plain", "--cache", "other").succeeded()

@@ -108,7 +108,8 @@ def test_the_text_share_is_chosen_on_validation_images_or_else_by_the_number_of_
     assert fused.chosen["gls_shrinkage"] == visual.chosen["gls_shrinkage"]
     given = [few.replace(text_share=step / 10, **visual.chosen) for step in range(11)]
     aucs = [evaluate_cell(own, [czsl("fused_pair")], embeddings, texts, split="val")[0] for own in given]
-    assert fused.chosen["text_share"] == np.argmax([result.metrics["auc_exact"] for result in aucs]) / 10
+    gains = [result.metrics["auc_exact"] - aucs[0].metrics["auc_exact"] for result in aucs]
+    assert fused.chosen["text_share"] == (np.argmax(gains) / 10 if max(gains) >= 1 else 0)
     without = replace(embeddings, labels=replace(LABELS, splits=np.where(LABELS.splits == 1, -1, LABELS.splits)))
     shares = [evaluate_cell(own, [czsl("fused_pair")], without, texts)[0].chosen["text_share"] for own in (few, cell())]
     assert 0 < shares[1] < shares[0] < 1
@@ -132,9 +133,11 @@ def test_a_saved_model_predicts_what_its_cell_does_with_matching_probabilities(t
     assert 100 * np.mean(hits) == pytest.approx(result.metrics["pair_acc"])
 
     (block,), guesses = model.probabilities(vectors), model.guesses(vectors, 99)
-    expected = softmax(
-        np.array([[guess.score for guess in own] for own in guesses]) / model.about["temperature"], axis=1
+    scores, (temperature, tail) = (
+        np.array([[guess.score for guess in own] for own in guesses]),
+        model.about["calibration"],
     )
+    expected = softmax(-tail * np.log1p((scores[:, :1] - scores) / temperature / tail), axis=1)
     np.testing.assert_allclose(np.sort(block.classes)[:, ::-1], expected, atol=1e-4)
     for marginal, concepts in zip(block[1:], np.divmod(model.classes, LABELS.shape[1]), strict=True):
         np.testing.assert_allclose(marginal[:, 1], block.classes[:, concepts == 1].sum(axis=1), atol=1e-12)
@@ -160,3 +163,11 @@ def test_flawless_validation_images_do_not_make_it_certain():
     model = FittedModel.fit(cell(), czsl("gls_pair"), embeddings, texts)
     (block,) = model.probabilities(side_by_side(model, embeddings, "test"))
     assert 0.5 < block.classes.max(axis=1).mean() < 0.999
+
+
+def test_a_sample_of_the_distant_pairs_gives_the_calibration_of_all(monkeypatch):
+    embeddings, texts = make_embeddings(make_labels(attrs=20, objs=20, most=3))
+    exact = FittedModel.fit(cell(), czsl("gls_pair"), embeddings, texts).about["calibration"]
+    monkeypatch.setattr("tasks.model.probabilities._NEAREST", 80)
+    sampled = FittedModel.fit(cell(), czsl("gls_pair"), embeddings, texts).about["calibration"]
+    assert sampled != exact and sampled.temperature == pytest.approx(exact.temperature, rel=0.05)
