@@ -41,6 +41,7 @@ def parse(arguments):
 
 
 @pytest.mark.download
+@pytest.mark.slow
 def test_the_examples(orch, shared_ray, tmp_path, monkeypatch):
     write_images(tmp_path / "photos", make_labels(attrs=4, objs=4, most=3))
     write_image(tmp_path / "new-photos/0.jpg", 0)

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import venv
 
+import pytest
+
 from tests.support.command import ROOT
 
 WANTED = {
@@ -21,6 +23,7 @@ WANTED = {
 }
 
 
+@pytest.mark.slow
 def test_init_the_demo_and_the_report_run_from_the_wheel(tmp_path, tiny_dinov2):
     def run(*command):
         env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

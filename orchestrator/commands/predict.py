@@ -16,7 +16,8 @@ from tasks.ownership import starts_like
 _FORMATS = {"table": (), "csv": (".csv",), "jsonl": (".jsonl", ".json")}
 _PROBABILITIES = ("probability", "attr_probability", "obj_probability")
 _IS_PREDICTIONS = starts_like(
-    rb'image,rank,attr,obj,seen,score[,\n]|\{"image": .*, "predictions": |image +attr +obj +pair '
+    rb"image,rank,attr,obj,seen,score(,probability,attr_probability,obj_probability)?\n"
+    rb'|\{"image": .*, "predictions": |image +attr +obj +pair '
 )
 
 Labelled = tuple[str, list[dict[str, Any]]]  # an image's name, and its guesses with their probabilities

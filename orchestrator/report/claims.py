@@ -15,7 +15,7 @@ _METRICS = {"czsl": ("hm", "hm_exact"), "robustness": ("worst_group_acc",)}
 # The settings on which two compared scores must agree, unless a contrast says otherwise.
 _SAME = ("model", "dataset", "task", "world", "method", "tuned", "prompts", *AXES)
 # The settings in which a fitted score may differ from the zero-shot score that it is compared with.
-_FITTING = ("weighting", "base_point", "temperature", "tuned", "prompts", "source")
+_FITTING = ("weighting", "base_point", "temperature", "tuned", "prompts", "source", "features")
 
 
 @dataclass(frozen=True)

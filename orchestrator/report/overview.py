@@ -8,7 +8,7 @@ from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score, first_splits, grouped
 from tasks.errors import counted
 
-_BRIEF_DETAILS = 2
+_BRIEF_DETAILS = 3
 
 
 def status_line(run: Run) -> str:

@@ -9,7 +9,8 @@ from orchestrator.report.titles import value_word
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score, averaged, metrics_of, single_scores
 from tasks.errors import InputError, first_few, suggest
-from tasks.study.axes import CATEGORIES, REPEATS, TUNABLE
+from tasks.study.axes import AXES, CATEGORIES, REPEATS, TUNABLE
+from tasks.study.settings import is_zero_shot
 
 RUN, METRIC = "run", "metric"
 # The axes in which results can differ. An earlier one is preferred for telling results apart.
@@ -111,7 +112,13 @@ def _numbers(runs: Sequence[Run], layout: Layout, axes: Sequence[str]) -> list[N
     keys = [axis for axis in _AXES if axis != METRIC]
     choices = {key: list(filter(None, dict.fromkeys(number.word(key) for number in singles))) for key in keys}
     selection = Selection.among(layout.only, choices | {"cell": []})
-    kept = [n for n in singles if selection.admits({key: n.word(key) for key in selection.allowed})]
+
+    def passes(number: Number) -> bool:
+        """Return whether a number passes the filters. Those on how cells are fitted let zero-shot results pass."""
+        words, is_fitted = {key: number.word(key) for key in selection.allowed}, not is_zero_shot(number.score.about)
+        return selection.admits({key: word for key, word in words.items() if word or is_fitted or key not in AXES})
+
+    kept = list(filter(passes, singles))
     if not kept:
         raise InputError("no result passes every filter.")
     scores = [(s, name) for name in names for s in averaged([n.score for n in kept if n.run == name], apart=axes)]

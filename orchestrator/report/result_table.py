@@ -14,15 +14,15 @@ from orchestrator.report.formats.terminal import table_text
 from orchestrator.report.pivot import METRIC, RUN, Layout, Number, arrange
 from orchestrator.report.titles import axis_title, metric_title, value_title
 from orchestrator.runs.folder import Run
-from orchestrator.runs.scores import LOWER_IS_BETTER
+from orchestrator.runs.scores import LOWER_IS_BETTER, grouped
 from tasks.errors import InputError, counted, suggest
-from tasks.study.axes import AXES
+from tasks.study.axes import AXES, CATEGORIES
 
 Key = tuple[str, ...]  # a row's or a column's value of each of its axes
 
 _BEST = ("column", "row", "none")
 # Numbers compete for bold only if they agree on these, as they otherwise answer different questions.
-_SAME_QUESTION = (METRIC, "dataset", "task", "world", *(name for name, axis in AXES.items() if axis.selects), "seed")
+_SAME_QUESTION = ("dataset", "task", "world", *(name for name, axis in AXES.items() if axis.selects or axis.repeats))
 
 
 class ResultTable:
@@ -97,9 +97,9 @@ class ResultTable:
 
     def _best(self) -> set[tuple[Key, Key]]:
         """Return the places whose number is the best of its rivals. Numbers that are written alike tie."""
-        has_rivals_above = any(axis not in _SAME_QUESTION for axis in self._row_axes)
+        has_rivals_above = any(axis not in (METRIC, *_SAME_QUESTION) for axis in self._row_axes)
         within = self._layout.best or ("column" if has_rivals_above and "method" not in self._column_axes else "row")
-        contests: dict[tuple[Key, Key], dict[tuple[Key, Key], float]] = {}
+        contests: dict[tuple[Key, object], dict[tuple[Key, Key], float]] = {}
         for place, number in self._places.items():
             if (
                 within != "none"
@@ -107,7 +107,7 @@ class ResultTable:
                 and not number.score.is_statistic
             ):
                 value = float(self._digits.number(found.value))
-                rivals = place[0] if within == "row" else place[1], number.words(_SAME_QUESTION)
+                rivals = place[0] if within == "row" else place[1], _question(number)
                 contests.setdefault(rivals, {})[place] = -value if number.metric in LOWER_IS_BETTER else value
         contested = (own for own in contests.values() if len(own) > 1)
         return {place for own in contested for place, value in own.items() if value == max(own.values())}
@@ -148,12 +148,22 @@ class ResultTable:
                 f"{count} {noun}" for noun, count in (("splits", len(score.splits)), ("seeds", seeds)) if count > 1
             ]
             notes.append(f"{which} numbers are means over {' and '.join(counts)}")
-        for axis in ("model", "dataset", "world"):
+        for axis in ("model", "dataset", "task", "world", *CATEGORIES):
             if axis not in axes and len(words := dict.fromkeys(filter(None, (n.word(axis) for n in numbers)))) > 1:
-                notes.append(f"The numbers are not all of one {axis}: {', '.join(words)}")
+                notes.append(f"The numbers differ in {axis} ({', '.join(words)}), which the table does not show")
+        for (dataset, _), own in grouped(
+            (n.score for n in numbers if n.score.metrics), ("dataset", "split_seed")
+        ).items():
+            if len({score.test_images for score in own}) > 1:
+                notes.append(f"The numbers for {dataset} are not all of the same test images")
         if lacking := {number.score for number in numbers if not number.score.metrics}:
             notes.append(f"The table lacks {counted(len(lacking), 'result')} that failed or did not run")
-        return notes
+        return list(dict.fromkeys(notes))
+
+
+def _question(number: Number) -> object:
+    """Return what two numbers must share in order to compete for bold."""
+    return number.metric, number.score.key(_SAME_QUESTION), number.score.test_images
 
 
 def _titles(numbers: Sequence[Number], axes: Sequence[str], *, headed: bool) -> dict[Key, list[str]]:

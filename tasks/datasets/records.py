@@ -54,6 +54,12 @@ def _tidy_records(file: Path, records: Sequence[Record], notes: list[str]) -> li
     ]
 
 
+def _group_name(group: str) -> str:
+    """Return one spelling of a group's name, so that `P1` and `p1`, or `007` and `7.0`, stay on one side together."""
+    name = tidy_label(group).lower().removesuffix(".0")
+    return name.lstrip("0") or "0" if name.isdecimal() else name
+
+
 def build_manifest(
     file: Path,
     records: Sequence[Record],
@@ -76,7 +82,7 @@ def build_manifest(
     images, splits = [image_name(record.image) for record in records], [_split(file, record) for record in records]
     notes += _check_repeats(file, records, images, splits)
     labels = Labels.from_names([record.attr for record in records], [record.obj for record in records], splits, listed)
-    groups = None if records[0].group is None else [str(record.group) for record in records]
+    groups = None if records[0].group is None else [_group_name(str(record.group)) for record in records]
     return Manifest(images, labels, folder, notes, origin=str(file), groups=groups)
 
 

@@ -178,7 +178,7 @@ def require_splits(manifest: Manifest, needed: Collection[Split]) -> None:
             fix = (
                 "There are too few images, or groups of images, to make a split."
                 if manifest.made_split
-                else f"Give some rows the split {split!r}."
+                else f"Give some rows the split {split!r}, or add `resplit: true` to have a split made."
             )
             raise InputError(
                 f"{manifest.origin}: no {'training' if split == 'train' else split} images ({found}). {fix}"

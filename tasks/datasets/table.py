@@ -20,7 +20,7 @@ from tasks.datasets.several_labels import labels_in
 from tasks.datasets.shards import Shards, holds_images, unpacked_path
 from tasks.datasets.sheet import Sheet, SheetReader
 from tasks.datasets.spec import DatasetSpec
-from tasks.datasets.table_files import TableFile, find_tables, other_splits, require_all_shards
+from tasks.datasets.table_files import TableFile, find_tables, merged_splits, other_splits, require_all_shards
 from tasks.errors import InputError, first_few, nearest
 from tasks.spec import Spec, SweepPath, one_of
 from tasks.textfile import require_file
@@ -108,6 +108,13 @@ class TablesSpec(DatasetSpec):
         if records and records[0].split is None:
             self._refuse_unrecognised_split(tables[0].path, sheets[0])
         warnings = [warning for sheet in sheets for warning in sheet.warnings]
+        if not self.resplit:
+            warnings += merged_splits(tables)
+            warnings += [
+                f"{table.path}: some rows name another split than the file's name does. The rows are followed."
+                for table, part in zip(tables, parts, strict=True)
+                if any(_contradicts(record.split, table) for record in part)
+            ]
         manifest = build_manifest(origin, records, self.images or root, warnings)
         return replace(manifest, paths=paths or find_files(self.images or root, manifest.images), packed=shards)
 
@@ -119,7 +126,8 @@ class TablesSpec(DatasetSpec):
         for place, row in sheet.rows:
             record = Record(f"{name}, {place}" if name else place, **{key: row[at] for key, at in sheet.places.items()})
             image = record.image and posixpath.join(home, record.image)
-            records.append(record._replace(image=image, split=table.split or record.split) if name else record)
+            split = record.split if _contradicts(record.split, table) else table.split or record.split
+            records.append(record._replace(image=image, split=split) if name else record)
         return records
 
     def _single_labels(self, origin: Path, records: list[Record]) -> list[Record]:
@@ -207,6 +215,12 @@ class TableSpec(TablesSpec):
             f"split, give the folder {os.path.commonpath([self.path, others[0]])} as the path."
         )
         return replace(manifest, warnings=[*manifest.warnings, warning])
+
+
+def _contradicts(split: str | None, table: TableFile) -> bool:
+    """Return whether a row names one split, and the name of its file another."""
+    own, of_file = (SPLIT_NAMES.get(plain_value(name or "")) for name in (split, table.split))
+    return bool(own and of_file and own != of_file)
 
 
 def _split_folder(image: str) -> str | None:

@@ -69,6 +69,20 @@ def require_all_shards(tables: Sequence[TableFile]) -> None:
             raise InputError(f"{start}-*: there are {count:,} shards of the {wanted:,} that their names say. Get all.")
 
 
+def merged_splits(tables: Sequence[TableFile]) -> list[str]:
+    """Return a warning for each split that several differently named tables make up, such as `test` and `test_ood`."""
+    names: dict[str, dict[str, None]] = {}
+    for path, split in tables:
+        if split:
+            series = re.sub(r"[-_]?\d+(-of-\d+.*)?$", "", path.stem)
+            names.setdefault(SPLIT_NAMES.get(split, split), {})[str(path.parent / series)] = None
+    return [
+        f"these tables all count as the split {split!r}. Move away any that should not:{first_few(list(own))}"
+        for split, own in names.items()
+        if len(own) > 1
+    ]
+
+
 def _choose(folder: Path, files: Sequence[Path]) -> list[TableFile]:
     """Return those of the `files`, which are equally deep in `folder`, that make up a dataset."""
     for suffix in SUFFIXES:

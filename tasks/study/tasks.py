@@ -69,8 +69,8 @@ TASKS = {
         in_csv=("hm", "unseen", "hm_exact"),
         in_brief={"seen": "seen", "unseen": "unseen", "hm_exact": "HM", "auc_exact": "AUC"},
         explanation=(
-            "seen, unseen: % right on pairs with and without training images. HM (hm_exact): their best harmonic "
-            "mean. AUC (auc_exact): the area under their trade-off."
+            "seen, unseen: % right on pairs with and without training images. HM, AUC: the best harmonic mean and the "
+            "area of their trade-off (hm_exact, auc_exact)."
         ),
         keys={"world": "only the task czsl has worlds", "top_k": "only the task czsl ranks pairs"},
     ),
@@ -82,7 +82,7 @@ TASKS = {
         shown=("avg_acc", "weighted_acc", "worst_group_acc", "gap"),
         in_csv=("avg_acc", "worst_group_acc", "gap"),
         in_brief={"avg_acc": "avg_acc", "weighted_acc": "weighted_acc", "worst_group_acc": "worst"},
-        explanation="% of objects right: overall, with pairs weighted as in training, and in the worst.",
+        explanation="% of objects right: overall, weighted as in training, and in the worst group.",
         has_worst_group=True,
         lower_is_better=("gap",),
     ),

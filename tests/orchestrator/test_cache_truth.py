@@ -46,6 +46,7 @@ def test_every_file_that_a_plug_in_reads_is_part_of_its_identity(tmp_path):
     assert len(before) == 9  # with the plug-in itself and config.json
 
 
+@pytest.mark.slow
 def test_a_saved_folder_may_be_relative_and_may_move(orch, tmp_path):
     write_layered(tmp_path)
     orch("sweep", "sweep.yaml", "--set", "models.m.options.folder=./saved").succeeded()
@@ -54,6 +55,7 @@ def test_a_saved_folder_may_be_relative_and_may_move(orch, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["last.txt", "third-party/vendored.py", "images/3.png"])
+@pytest.mark.slow
 def test_a_file_that_is_overwritten_while_ray_starts_is_not_cached_as_the_old(orch, tmp_path, monkeypatch, name):
     write_layered(tmp_path)
     original = (tmp_path / name).read_bytes()
@@ -118,6 +120,7 @@ def test_what_the_key_cannot_cover_is_warned_of(orch, tmp_path):
     assert "hidden.py in a way that could not be foreseen" in said and "`unhashed: [folder]`" in said
 
 
+@pytest.mark.slow
 def test_an_interrupted_force_never_mixes_old_and_new_vectors(orch, tmp_path):
     write_layered(tmp_path, concepts=6, experiments={"main": {"geometry": ["euclidean", "spherical"]}})
     orch("sweep", "sweep.yaml").succeeded()
@@ -129,6 +132,7 @@ def test_an_interrupted_force_never_mixes_old_and_new_vectors(orch, tmp_path):
     assert_as_from_a_cold_cache(orch, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_force_that_finds_the_same_vectors_keeps_the_rest_of_the_cache(orch, tmp_path):
     write_layered(tmp_path, experiments={"main": {"geometry": ["euclidean", "spherical"]}})
     orch("sweep", "sweep.yaml").succeeded()

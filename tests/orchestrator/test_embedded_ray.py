@@ -13,6 +13,7 @@ from tests.support.study import write_study
 from tests.support.synthetic import write_sweep
 
 
+@pytest.mark.slow
 def test_a_sweep_works_beside_a_users_own_tasks_py(tmp_path, stored):
     for name in ("tasks.py", "orchestrator.py"):
         (tmp_path / name).write_text("raise SystemExit('the wrong module was imported')\n")
@@ -23,6 +24,7 @@ def test_a_sweep_works_beside_a_users_own_tasks_py(tmp_path, stored):
     assert re.search(r"Cells: 2/2 cells, .*took", done.out) and "\x1b" not in done.out
 
 
+@pytest.mark.slow
 def test_one_core_a_long_tmpdir_and_a_proxy_all_at_once(tmp_path, server):
     tuned = {"whitening": "paper", "strength": {"tune": [0.5, 1]}, "methods": "int_prim"}
     write_study(tmp_path, experiments={"main": {}, "tuned": tuned})

@@ -24,6 +24,7 @@ def dino(tiny_dinov2):
     return {"encoder": "transformers", "name": str(tiny_dinov2)}
 
 
+@pytest.mark.slow
 def test_each_image_is_embedded_once(orch, tmp_path, names, dino):
     sweep = write_sweep(tmp_path, models={"dino": dino})
     assert orch("sweep", sweep).status == 0
@@ -62,6 +63,7 @@ def test_models_take_turns_and_one_without_weights_fails_alone(orch, tmp_path, n
     assert "model 'absent'" in done.err and "model 'cut'" in done.err and "save_pretrained" in done.err
 
 
+@pytest.mark.slow
 def test_bad_images_are_listed_together_and_skipped_only_on_request(orch, tmp_path, names, dino):
     (tmp_path / names[0]).unlink()
     (tmp_path / names[1]).write_text("<html>")

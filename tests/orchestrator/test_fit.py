@@ -94,6 +94,7 @@ def test_a_tuned_fit_of_stored_embeddings_and_files_that_are_none(orch, tmp_path
         assert done.status == 2 and message in done.err
 
 
+@pytest.mark.slow
 def test_own_methods_and_weightings_count_by_their_source(orch, tmp_path, stored):
     (tmp_path / "own.py").write_text(OWN)
     main = {"weighting": ["sample", "own:Equal"], "methods": ["int_prim", "own:Concepts", "own.py:Pairs"]}

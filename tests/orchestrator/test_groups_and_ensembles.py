@@ -12,6 +12,7 @@ from tests.support.synthetic import make_labels, write_sweep
 pytestmark = pytest.mark.usefixtures("shared_ray")
 
 
+@pytest.mark.slow
 def test_groups_agree_with_the_predictions_and_the_metrics(orch, tmp_path, stored):
     experiments = {"pairs": {"methods": "gde_pair"}, "objects": {"task": "robustness", "methods": "knn"}}
     orch("sweep", write_sweep(tmp_path, experiments=experiments)).succeeded()
@@ -32,6 +33,7 @@ def test_groups_agree_with_the_predictions_and_the_metrics(orch, tmp_path, store
     assert pl.read_parquet(path).columns == ["mine"] and load_run().table("groups").equals(groups)
 
 
+@pytest.mark.slow
 def test_templates_are_averaged_as_unit_vectors(orch, tmp_path, stored):
     labels, random = make_labels(), np.random.default_rng(0)
     templates = ["a {attr} {obj}", "the {attr} {obj}", "one {attr} {obj}"]

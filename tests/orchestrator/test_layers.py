@@ -97,7 +97,7 @@ def test_the_report_has_a_row_for_each_value_of_features_and_a_figure_by_depth(o
     assert metrics.filter(metric="variance")["value"].n_unique() == 4
     assert metrics.filter(method="fused_pair")["text_share"].null_count() == 0
     text = orch("report", "--experiment", "main", "--format", "markdown", "--figures", "f").succeeded().out
-    rows = [line for line in text.splitlines() if re.match(r"\| (mine)? \|.*\d \|", line)]
+    rows = [line for line in text.partition("## Results")[2].splitlines() if re.match(r"\| (mine)? \|.*\d \|", line)]
     assert len(rows) == 4 and not any("|  |" in row.split("|", 3)[3] for row in rows)
     assert (tmp_path / "f/depth-main-toy-open.pdf").exists()
 
@@ -110,6 +110,7 @@ def test_adding_fused_pair_recomputes_no_other_method_and_needs_text(orch, tmp_p
     assert "fused_pair for mine (the model has no text" in orch("sweep", "sweep.yaml").succeeded().out
 
 
+@pytest.mark.slow
 def test_on_the_fashion_photographs_layers_and_text_help(tmp_path, reference):
     folder = reference / "data/fashion"
     models = {name: {"encoder": "precomputed", "path": folder / f"{name}.npz"} for name in ("dinov2-small", "siglip-b")}

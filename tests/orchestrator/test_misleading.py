@@ -21,6 +21,7 @@ ONE_FIT = {"main": {"methods": ["int_prim"]}}
 AS_STORED = ("--set", "models.m0.preprocess.as_stored=true")
 
 
+@pytest.mark.slow
 def test_turned_and_transparent_files_give_the_numbers_of_their_pictures(orch, tmp_path):
     write_study(tmp_path, experiments=ONE_FIT)
     orch("sweep", "sweep.yaml").succeeded()
@@ -35,6 +36,7 @@ def test_turned_and_transparent_files_give_the_numbers_of_their_pictures(orch, t
     assert embedded_counts(tmp_path) == [10] and not metrics_of(tmp_path).equals(upright)
 
 
+@pytest.mark.slow
 def test_drawings_that_are_taken_as_stored_are_warned_of_on_every_run(orch, tmp_path):
     count = write_study(tmp_path, experiments=ONE_FIT)
     for number in range(count):

@@ -103,6 +103,7 @@ def authors_prompts():
 
 
 @pytest.mark.usefixtures("shared_ray", "benchmarks")
+@pytest.mark.slow
 def test_an_encoder_is_asked_exactly_the_authors_strings(orch, tmp_path):
     (tmp_path / "logger.py").write_text(LOGGING_ENCODER)
     sweep, log = shutil.copy(PAPER, tmp_path), tmp_path / "asked.txt"
@@ -113,6 +114,7 @@ def test_an_encoder_is_asked_exactly_the_authors_strings(orch, tmp_path):
 
 
 @pytest.mark.usefixtures("shared_ray", "benchmarks")
+@pytest.mark.slow
 def test_the_paper_runs_on_miniature_data_and_models(orch, tmp_path, tiny_talk2dino):
     write_open_clip(tmp_path / "clip", quick_gelu=True, vision_cfg=VISION | {"image_size": 224, "patch_size": 56})
     changes = ["clip-l.name=clip", "clip-l.pretrained=clip/open_clip_model.safetensors"]

@@ -25,6 +25,7 @@ def values(frame, **columns):
     return frame.filter(**columns).sort("method", "metric").select("method", "metric", "value").rows()
 
 
+@pytest.mark.slow
 def test_each_split_gives_what_its_seed_gives_alone(orch, tmp_path, stored):
     orch("sweep", write(tmp_path, [4, 1, 2], weighting="alignment", world="closed")).succeeded()
     together = metrics_of(tmp_path)
@@ -63,6 +64,7 @@ def test_the_report_gives_the_mean_and_the_paired_differences(orch, tmp_path, st
         assert "ridge" in orch("report", "--format", form).succeeded().out
 
 
+@pytest.mark.slow
 def test_images_are_embedded_once_and_one_split_can_be_selected(orch, tmp_path):
     dataset = {"format": "table", "path": "labels.csv", "resplit": True, "seed": [0, 1]}
     datasets = {"toy": dataset, "again": dataset | {"seed": 5}}

@@ -154,6 +154,7 @@ def test_the_latex_compiles_alone_and_inside_a_paper(orch, run, tmp_path):
     assert "after" in done.stdout
 
 
+@pytest.mark.slow
 def test_figures_and_the_page_need_neither_torch_nor_ray_nor_the_data(run, tmp_path):
     options = ("--only", "model=<script>,=1+1", "--only", "base_point=weighted", "--only", "weighting=uniform")
     assert heavy_imports("report", *options, "--output", "page.html", "--figures", "f", cwd=tmp_path) == []

@@ -25,10 +25,11 @@ def test_the_table_of_metrics(orch, tmp_path):
     assert done.status == 0 and "3 computed, 0 cached, 0 failed" in done.out
     table = metrics_of(tmp_path)
     texts = ["experiment", "task", "model", "dataset", "geometry", "weighting", "whitening", "base_point"]
-    texts += ["world", "method", "metric", "cell", "feasibility", "source"]
+    texts += ["world", "method", "metric", "cell", "feasibility", "source", "features"]
     numbers = ["value", "low", "high", "temperature", "shrinkage", "strength", "gls_shrinkage", "feasibility_threshold"]
+    numbers += ["text_share", "linear_penalty", "ridge_penalty"]
     assert dict(table.schema) == dict.fromkeys(texts, pl.String) | dict.fromkeys(numbers, pl.Float64) | dict.fromkeys(
-        ["shots", "seed"], pl.Int64
+        ["shots", "seed", "split_seed", "knn_k"], pl.Int64
     )
     assert table.select("experiment", "cell", "world", "method", "metric").is_unique().all()
     shown = table.select("task", "method", "weighting", "base_point", "world", "temperature").unique().rows()
@@ -58,6 +59,7 @@ def test_the_table_of_metrics(orch, tmp_path):
     assert record["versions"]["torch"] and record["hardware"]["nodes"][0]["cpus"] == 2
 
 
+@pytest.mark.slow
 def test_only_what_is_new_is_computed(orch, tmp_path):
     orch("sweep", write_sweep(tmp_path, experiments=grid())).succeeded()
     first = metrics_of(tmp_path)

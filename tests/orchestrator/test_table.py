@@ -188,7 +188,7 @@ def test_only_its_own_file_is_replaced(orch, metrics, tmp_path, name):
     for decimals in (1, 2):
         assert orch("table", *MAIN, "--output", name, "--decimals", decimals).status == 0
     (tmp_path / name).write_text(mine := "Mine\n" + (tmp_path / name).read_text())
-    assert "is not a table that orch wrote" in orch("table", *MAIN, "--output", name).refused().err
+    assert "is not an unedited table that orch wrote" in orch("table", *MAIN, "--output", name).refused().err
     assert (tmp_path / name).read_text() == mine
 
 
@@ -209,3 +209,25 @@ def test_mistakes_are_named(orch, metrics, options, message):
     assert message in orch("table", *MAIN, *options).refused().err
     with pytest.raises(InputError, match="decimals"):
         make_table(decimals=-1)
+
+
+def test_what_differs_behind_the_table_is_noted(orch, metrics, tmp_path):
+    options = ("--only", "model=m0", "--only", "whitening=none", "--only", "weighting=uniform", "--metric", "hm_exact")
+    done = orch(
+        "table",
+        *options,
+        "--experiment",
+        "main,few",
+        "--only",
+        "method=zs_pair,gde_pair",
+        "--rows",
+        "experiment,method",
+    ).succeeded()
+    assert "differ in shots (all, 1)" in done.err and "ZS-Pair" in done.out
+
+    shutil.copytree("results/test", "other")
+    (tmp_path / "other/run.json").write_text(
+        re.sub(r'("test_images": ")', r"\1x", (tmp_path / "other/run.json").read_text())
+    )
+    done = orch("table", "test", "other", "--experiment", "again", "--rows", "run").succeeded()
+    assert "not all of the same test images" in done.err and "*" not in done.out

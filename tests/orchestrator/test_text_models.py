@@ -39,6 +39,7 @@ def assert_metrics(table, method, scores, world="open"):
     assert {name: found[name] for name in expected} == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_all_five_methods_with_alignment_weights(orch, tmp_path, files, tiny_meru, tiny_clip):
     models = {"meru": tiny_meru, "clip": {"encoder": "open_clip", "name": str(tiny_clip)}}
     assert orch("sweep", sweep := write_sweep(tmp_path, models=models, experiments=EXPERIMENTS)).status == 0
@@ -71,6 +72,7 @@ def test_only_new_prompts_are_embedded_and_only_images_depend_on_preprocessing(o
     assert record_of(tmp_path)["weights"][0]["precision"] == "bfloat16"
 
 
+@pytest.mark.slow
 def test_talk2dino_pools_the_patches_by_each_candidate(orch, tmp_path, files, tiny_talk2dino):
     feasible = {"feasibility": "primitives", "methods": ["zs_pair", "zs_prim"], "top_k": 2}
     sweep = write_sweep(tmp_path, models={"dino": tiny_talk2dino}, experiments=EXPERIMENTS | {"feasible": feasible})

@@ -35,6 +35,7 @@ def move_test_images(folder):
     return {"studio": TABLE, "street": {"format": "table", "path": "street/labels.csv", "train_from": "studio"}}
 
 
+@pytest.mark.slow
 def test_fitting_on_one_dataset_and_testing_on_another(orch, tmp_path):
     write_study(tmp_path, datasets={"street": TABLE}, experiments=MAIN)
     orch("sweep", "sweep.yaml").succeeded()
@@ -67,6 +68,7 @@ def test_a_test_image_that_is_also_trained_on_gets_a_warning(orch, tmp_path):
     assert orch("data", "check", "sweep.yaml").succeeded().out.count("on another side of the split") == 2
 
 
+@pytest.mark.slow
 def test_a_model_that_reads_no_image_gets_the_same_split_of_identical_files(orch, tmp_path):
     write_study(tmp_path, datasets={"toy": TABLE | {"resplit": True}})
     table = pl.read_csv("labels.csv")
@@ -86,6 +88,7 @@ def test_a_model_that_reads_no_image_gets_the_same_split_of_identical_files(orch
     assert "each counts" in str(record["warnings"]) and "another side" not in str(record["warnings"])
 
 
+@pytest.mark.slow
 def test_a_dataset_from_the_hub_gives_the_numbers_of_its_files(orch, tmp_path, hub_server):
     images = write_shards(tmp_path / "set")
     write_study(tmp_path, datasets={"street": TABLE}, experiments=MAIN)
@@ -116,6 +119,7 @@ def test_a_dataset_from_the_hub_gives_the_numbers_of_its_files(orch, tmp_path, h
         ("features-t7", []),
     ],
 )
+@pytest.mark.slow
 def test_data_as_others_have_published_it(orch, tmp_path, reference, case, options):
     orch("sweep", reference / "cases" / case / "sweep.yaml", *options).succeeded()
     for entry in record_of(tmp_path, "sweep")["data"]:

@@ -49,6 +49,7 @@ def direct(row, split):
 
 
 @pytest.mark.usefixtures("shared_ray")
+@pytest.mark.slow
 def test_each_method_and_world_takes_its_best_trial_on_validation_data(orch, tmp_path):
     done = orch("sweep", sweep := write_sweep(tmp_path, experiments=tuned([0.02, 1])))
     assert done.status == 0 and "4/4 trials" in done.out

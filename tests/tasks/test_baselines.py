@@ -125,6 +125,7 @@ def test_a_plugin_may_rule_pairs_out(task, world, metric):
 
 
 @pytest.mark.parametrize(("method", "expected"), [("linear_probe", 36.5), ("ridge_probe", 39.1)])
+@pytest.mark.slow
 def test_the_probes_on_real_embeddings(reference, method, expected):
     manifest = TableSpec(format="table", path=str(reference / "data/fashion/labels.csv")).load()
     vectors = EmbeddingFile(reference / "data/fashion/dinov2-small.npz").images(manifest.images)

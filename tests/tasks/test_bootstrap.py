@@ -97,6 +97,7 @@ def coverage(images, trials):
     return {name: np.mean(found) for name, found in hits.items()}
 
 
+@pytest.mark.slow
 def test_the_intervals_cover_at_about_95_percent():
     found = coverage(images=300, trials=300)
     for name in ("seen", "unseen", "pair_acc", "attr_acc", "obj_acc", "hm_val", "auc_exact", "avg_acc"):

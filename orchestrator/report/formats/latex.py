@@ -36,7 +36,6 @@ _FORMS = {
 }
 _NOT_ASCII_OR_GREEK = re.compile("[^ -~\u0391-\u03a1\u03a3-\u03a9\u03b1-\u03c9]")
 _EVERYDAY_LETTERS = re.compile("[À-ÏÑ-ÖØ-Ýß-ïñ-öø-ý]")  # every LaTeX knows these
-TABULAR_MARK = "% written by orch table"
 _ROWS = 45  # the most table rows that fit on a page
 _FLOATS = 12  # tables between two page breaks, because LaTeX can queue only a limited number of floats
 
@@ -72,8 +71,7 @@ def _table(table: Table, rows: slice, intervals: bool) -> Iterator[str]:
 
 def tabular(table: Table, *, intervals: bool) -> str:
     """Return a table as a bare `tabular` environment, which needs only the package booktabs."""
-    first, *others = _tabular(table, slice(None), intervals, _encoder(_inline_character))
-    return "\n".join([first + TABULAR_MARK, *others, ""])
+    return "\n".join(_tabular(table, slice(None), intervals, _encoder(_inline_character))) + "\n"
 
 
 def _tabular(table: Table, rows: slice, intervals: bool, escaped: Callable[[str], str]) -> Iterator[str]:

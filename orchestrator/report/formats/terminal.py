@@ -28,12 +28,13 @@ def print_document(console: Console, document: Document) -> None:
     for section in sorted(document.sections, key=lambda section: section.summary and not document.closing):
         _print_section(console, section, intervals=document.intervals)
     if document.closing:
-        console.print(f"\n{document.closing}", style="dim")
+        console.print(document.closing, style="dim")
 
 
 def table_text(table: Table, *, intervals: bool, styled: bool) -> str:
     """Return one table alone, as wide as it needs to be. With `styled`, the best entries are in bold."""
-    console = Console(file=(file := io.StringIO()), force_terminal=styled, force_jupyter=False)
+    file = io.StringIO()
+    console = Console(file=file, force_terminal=styled, force_jupyter=False, markup=False, emoji=False, highlight=False)
     table = table if intervals else _without_intervals(table)
     _print_unwrapped(console, _piece(table, range(len(table.columns)), stacked=False, shorten=False)[1])
     return file.getvalue()

@@ -36,6 +36,7 @@ def write_python(folder, script):
     path.chmod(0o755)
 
 
+@pytest.mark.slow
 def test_a_half_made_environment_is_made_again_and_a_whole_one_is_kept(host, tmp_path):
     install = "bash orch/setup/install.sh {} -r nothing.txt".format
     write_python(tmp_path, WITHOUT_ENSUREPIP)

@@ -33,6 +33,7 @@ def clean(orch, shared_ray, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_driver_that_is_stopped_leaves_no_process_and_loses_little(tmp_path, orch, clean):
     experiments = {"main": {"whitening": "paper", "strength": [n / 100 for n in range(100)], "methods": "int_prim"}}
     images = write_study(tmp_path, concepts=7, options={"seconds": 0.08}, experiments=experiments)
@@ -67,6 +68,7 @@ def test_a_driver_that_is_stopped_leaves_no_process_and_loses_little(tmp_path, o
     assert_frame_equal(metrics_of(tmp_path), expected, check_exact=True)
 
 
+@pytest.mark.slow
 def test_two_sweeps_fill_one_cache_at_once(tmp_path, orch, shared_ray):
     (notes := tmp_path / "notes").mkdir()
     (notes / "hold").touch()
@@ -84,6 +86,7 @@ def test_two_sweeps_fill_one_cache_at_once(tmp_path, orch, shared_ray):
         assert_frame_equal(metrics_of(tmp_path / folder), metrics_of(tmp_path / "clean"), check_exact=True)
 
 
+@pytest.mark.slow
 def test_a_cell_that_rays_memory_monitor_always_kills_is_given_up(tmp_path, stored):
     sweep = write_sweep(tmp_path, experiments={"main": {"methods": "int_prim"}})
     done = orch_process("sweep", sweep, cwd=tmp_path, env=os.environ | {"RAY_memory_usage_threshold": "0.01"})

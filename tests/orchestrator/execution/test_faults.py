@@ -60,6 +60,7 @@ def test_a_cell_whose_worker_is_killed_is_run_again(orch, tmp_path, clean, sabot
     assert_frame_equal(metrics_of(tmp_path), clean, check_exact=True)
 
 
+@pytest.mark.slow
 def test_cells_that_always_hang_or_exhaust_memory_fail_alone(orch, tmp_path, clean, sabotage):
     def misbehave(settings):
         match settings["geometry"], settings["weighting"]:
@@ -80,6 +81,7 @@ def test_cells_that_always_hang_or_exhaust_memory_fail_alone(orch, tmp_path, cle
     assert_frame_equal(metrics_of(tmp_path), clean.filter(~clean["weighting"].eq_missing("sample")))
 
 
+@pytest.mark.slow
 def test_an_encoder_that_hangs_is_ended_at_its_limit(orch, tmp_path):
     (notes := tmp_path / "notes").mkdir()
     (notes / "hold").touch()
@@ -98,6 +100,7 @@ def test_a_forced_rerun_that_fails_keeps_the_earlier_results(orch, tmp_path, cle
     assert_frame_equal(metrics_of(tmp_path / "clean"), clean)
 
 
+@pytest.mark.slow
 def test_damaged_cache_files_are_computed_again(orch, tmp_path):
     images = write_study(tmp_path)
     orch("sweep", "sweep.yaml").succeeded()

@@ -25,6 +25,7 @@ def notes(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_the_reader_of_its_output(tmp_path, stored):
     command = ["bash", "-c", 'set -o pipefail; "$0" sweep "$1" 2>&1 | head -1', ORCH, write_sweep(tmp_path)]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
@@ -88,6 +89,7 @@ def delete_after_the_first_cell(monkeypatch, folder):
     monkeypatch.setattr(WorkTracker, "finish", finish_and_delete)
 
 
+@pytest.mark.slow
 def test_results_that_are_deleted_during_the_run_come_back_whole(orch, shared_ray, tmp_path, monkeypatch):
     write_study(tmp_path)
     delete_after_the_first_cell(monkeypatch, tmp_path / "results")
@@ -100,9 +102,9 @@ def test_results_that_are_deleted_during_the_run_come_back_whole(orch, shared_ra
 def test_a_cache_that_is_deleted_during_the_run_is_named(orch, shared_ray, tmp_path, monkeypatch):
     from orchestrator.sources.encoded import EncodedSource
 
-    def delete_and_read(source):
+    def delete_and_read(source, layers=()):
         shutil.rmtree(tmp_path / "cache")
-        return read(source)
+        return read(source, layers)
 
     write_study(tmp_path)
     read = EncodedSource.embeddings

@@ -29,6 +29,7 @@ def notes(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_models_wait_for_a_gpu_and_then_take_turns_on_it(nodes, tmp_path, notes):
     write_study(tmp_path, models=5, options={"notes": str(notes)}, experiments={"main": {}})
     arguments = ("sweep", "sweep.yaml", "--address", nodes.address, "--cache", "cache")
@@ -44,6 +45,7 @@ def test_models_wait_for_a_gpu_and_then_take_turns_on_it(nodes, tmp_path, notes)
     assert [(note["node"], note["gpus"]) for note in witnessed(notes)] == [(node, "0")] * 5
 
 
+@pytest.mark.slow
 def test_a_model_tries_another_machine_before_it_settles_for_a_cpu(nodes, tmp_path):
     write_study(tmp_path, experiments={"main": {}})
     added = [nodes.add(gpus=1), nodes.add(gpus=1)]
@@ -54,6 +56,7 @@ def test_a_model_tries_another_machine_before_it_settles_for_a_cpu(nodes, tmp_pa
     assert statuses(tmp_path) == ["computed"]
 
 
+@pytest.mark.slow
 def test_one_model_takes_every_gpu_and_outlives_an_actor_and_a_node(nodes, orch, shared_ray, tmp_path, notes):
     write_study(tmp_path, concepts=13, options={"notes": str(notes)})
     (notes / "hold").touch()
@@ -78,6 +81,7 @@ def test_one_model_takes_every_gpu_and_outlives_an_actor_and_a_node(nodes, orch,
     assert_frame_equal(faulty, metrics_of(tmp_path), check_exact=True)
 
 
+@pytest.mark.slow
 def test_a_job_outlives_its_terminal_and_can_be_cancelled(nodes, tmp_path, notes):
     write_study(tmp_path, options={"notes": str(notes)})
     (notes / "hold").touch()
@@ -106,6 +110,7 @@ def test_a_job_outlives_its_terminal_and_can_be_cancelled(nodes, tmp_path, notes
     assert statuses(tmp_path) == ["computed"] * 6
 
 
+@pytest.mark.slow
 def test_the_doctor_examines_every_node(nodes, tmp_path, stored):
     node = nodes.add(gpus=1)
     done = orch_process("doctor", write_sweep(tmp_path), "--address", nodes.dashboard, cwd=tmp_path, env=nodes.env)

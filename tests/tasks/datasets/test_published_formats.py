@@ -173,3 +173,21 @@ def test_names_match_by_their_endings_only_where_that_is_unambiguous():
         "b/2": "/x/b/2.png",
     }
     assert match_names(["1.jpg"], {"a/1.jpg", "b/1.jpg"}) == match_names(["a/1.jpg", "b/1.jpg"], {"1.jpg"}) == {}
+
+
+def test_a_rows_own_split_wins_over_its_files_name_and_merged_tables_are_named(tmp_path):
+    write_csv(tmp_path / "train.csv", [row for row in ROWS if row[3] != "test"])
+    tested = [row for row in ROWS if row[3] == "test"]
+    write_csv(tmp_path / "test.csv", tested[:1])
+    write_csv(tmp_path / "test_ood.csv", tested[1:])
+    manifest = table(tmp_path)
+    assert len(manifest.labels.rows("val")) == sum(row[3] == "val" for row in ROWS) > 0
+    merged, followed = manifest.warnings
+    assert "test_ood" in merged and "train.csv: some rows name another split" in followed
+
+
+def test_a_group_is_the_same_however_it_is_spelled(tmp_path):
+    spellings = ["P1", "p1", "007", "7.0", "7"]
+    rows = [(*row, spellings[number % 5]) for number, row in enumerate(ROWS)]
+    manifest = table(write_csv(tmp_path / "labels.csv", rows, (*HEADER, "patient")), columns={"group": "patient"})
+    assert set(manifest.groups) == {"p1", "7"}

@@ -29,6 +29,7 @@ def state(tiny_meru):
 
 
 @pytest.mark.parametrize("name", [f"{kind}_vit_{size}" for kind in ("clip", "meru", "hycoclip") for size in "sb"])
+@pytest.mark.slow
 def test_the_authors_own_outputs(reference, tmp_path, name):
     folder, file = reference / "checkpoints", tmp_path / "weights.pth"
     torch.save(runpy.run_path(str(folder / "seeded_checkpoint.py"))["checkpoint"](name) | training_state(), file)

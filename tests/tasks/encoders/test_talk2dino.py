@@ -75,6 +75,7 @@ def test_the_published_projection_is_downloaded_once_and_verified(tmp_path, tiny
 
 @pytest.mark.download
 @torch.inference_mode()
+@pytest.mark.slow
 def test_the_real_backbone_and_projection(reference, tmp_path):
     name, projection = "facebook/dinov2-with-registers-base", reference / "checkpoints/talk2dino_vitb_projection.pth"
     assert talk2dino._flaw(talk2dino.PROJECTIONS[Path(name).name][1], projection) is None

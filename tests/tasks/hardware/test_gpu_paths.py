@@ -57,10 +57,11 @@ def test_the_pretend_device_keeps_cudas_rules():
 def test_a_cell_gives_the_cpus_metrics(gpu, geometry, settings):
     inputs, settings = (
         make_embeddings(LABELS, geometry, width=16),
-        Settings(geometry=geometry, **{"weighting": "uniform"} | settings),
+        Settings(geometry=geometry, **{"weighting": "uniform", "linear_penalty": 0.01} | settings),
     )
     evaluations = [Evaluation("czsl", method, world, (2,)) for method in METHODS for world in WORLDS]
-    evaluations += [Evaluation("robustness", "gde_prim"), Evaluation("analysis", intrinsic_variance=True)]
+    if not settings["feasibility"]:  # only the open world has that
+        evaluations += [Evaluation("robustness", "gde_prim"), Evaluation("analysis", intrinsic_variance=True)]
     expected = [result.metrics for result in evaluate_cell(settings, evaluations, *inputs)]
     with gpu():
         found = evaluate_cell(settings, evaluations, *inputs, device="cuda")
@@ -142,6 +143,7 @@ def test_pooled_scoring_that_runs_out_of_memory_goes_on(tmp_path, tiny_talk2dino
 
 
 @pytest.mark.parametrize(("sabotage", "status"), [("", 0), ("gpu.same_vectors = lambda *_: False", 1)])
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_without_ray_or_model_libraries(sabotage, status):
     script = f"""
 import sys
