@@ -26,6 +26,7 @@ lint: install
 
 benchmark: install
 	$(BIN)/python -m benchmarks.scoring
+	$(BIN)/python -m benchmarks.methods
 	$(BIN)/python -m benchmarks.cells
 	$(BIN)/python -m benchmarks.paper
 	$(BIN)/python -m benchmarks.feed

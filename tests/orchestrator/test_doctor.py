@@ -76,6 +76,7 @@ def test_missing_images_and_a_full_disk_are_problems(doctor, tmp_path, monkeypat
 
 
 @pytest.mark.usefixtures("shared_ray")
+@pytest.mark.slow
 def test_the_estimate_counts_only_what_is_not_cached(doctor, orch, tmp_path):
     images = write_study(tmp_path)
     assert f"to embed {images} images" in doctor("sweep.yaml")[1]

@@ -67,6 +67,7 @@ def test_predict_reproduces_the_sweep_and_names_what_it_cannot_read(orch, tmp_pa
     assert "fitted with other weights" in orch("predict", "model.safetensors", "images", "--plugins", ".").refused().err
 
 
+@pytest.mark.slow
 def test_a_tuned_fit_of_stored_embeddings_and_files_that_are_none(orch, tmp_path, stored):
     main = {"task": "robustness", "whitening": "paper", "strength": {"tune": [0.1, 1]}, "methods": "gde_prim"}
     assert orch("fit", write_sweep(tmp_path, experiments={"main": main})).status == 0

@@ -51,6 +51,7 @@ def test_drawings_that_are_taken_as_stored_are_warned_of_on_every_run(orch, tmp_
     )
 
 
+@pytest.mark.slow
 def test_different_files_with_one_embedding_and_dim_ones_are_named(orch, tmp_path):
     write_study(tmp_path, experiments=ONE_FIT)
     make_image(1).save("images/2.png", compress_level=0)
@@ -74,6 +75,7 @@ def test_predict_labels_an_image_without_a_suffix_and_names_the_rest(orch, tmp_p
     assert done.status == 1 and "new/IMG_1" in done.out and "IMG_2.HEIC is a HEIC image" in done.err
 
 
+@pytest.mark.slow
 def test_skipped_images_count_as_if_they_had_never_been_listed(orch, tmp_path):
     write_study(tmp_path, experiments=ONE_FIT, skip_bad_images=True)
     (table := pl.read_csv("labels.csv").drop("split")).write_csv("labels.csv")

@@ -39,6 +39,7 @@ def test_interrupting_a_kernel_cancels_the_work_and_waits_for_it():
 
     async def work():
         try:
+            await asyncio.sleep(1)  # the caller is waiting by then
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             await asyncio.sleep(600)
         finally:

@@ -86,7 +86,7 @@ def test_the_summary_names_the_best_and_counts_the_claims(orch, run):
     for claim in ("Whitening helps", "raise worst-group", "unweighted base point, by hm:", "Weighted primitives"):
         assert claim in text
     assert "Euclidean beats" not in text
-    assert "claims" not in orch("report", "--format", "markdown", "--only", "method=gde_pair").succeeded().out
+    assert "claims" not in orch("report", "--format", "markdown", "--experiment", "=tuned").succeeded().out
 
 
 def test_by_default_it_answers_first_in_forty_lines(orch, run):
@@ -175,6 +175,7 @@ def test_the_mistakes_are_the_most_confident_ones(run, tmp_path):
     assert len(pictures) and pictures.filter(attr=pl.col("predicted_attr"), obj=pl.col("predicted_obj")).is_empty()
 
 
+@pytest.mark.slow
 def test_against_another_run_and_the_paper(orch, run, finished, tmp_path):
     change = ("--set", "experiments.main.temperature=0.01", "--only", "experiment=main", "--only", "model=[red]")
     assert orch("sweep", finished / "sweep.yaml", "--results", "cold", *change).status == 0

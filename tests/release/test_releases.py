@@ -90,6 +90,7 @@ def test_a_cache_answers_the_whole_sweep_and_the_export(release, orch, tmp_path)
 
 
 @pytest.mark.usefixtures("shared_ray")
+@pytest.mark.slow
 def test_a_narrowed_sweep_keeps_the_other_rows_of_a_stored_run(release, orch, tmp_path):
     assert orch("data", "check", "sweep.yaml", "--cache", "empty").status == 0  # the moved images are hashed anew
     assert orch("sweep", "sweep.yaml", "--only", "experiment=texts", "--cache", "empty").status == 0
@@ -140,6 +141,7 @@ def test_every_flag_and_parameter_remains_and_none_is_newly_required(promised, p
         assert not [key for key in today[name].keys() - parameters if today[name][key].endswith("required")], name
 
 
+@pytest.mark.slow
 def test_every_sweep_key_and_cell_id_remains(release, promised):
     assert set(promised["sweep_keys"]) <= set(interface.sweep_keys())
     assert set(promised["dry_run_keys"]) <= interface.planned_cells(release / "sweep.yaml")[0].keys()

@@ -120,6 +120,7 @@ def test_the_doctor_examines_every_node(nodes, tmp_path, stored):
         assert words in done.out
 
 
+@pytest.mark.slow
 def test_another_token_is_refused_in_words(nodes, tmp_path):
     done = orch_process("status", "--address", nodes.dashboard, cwd=tmp_path, env=nodes.env | {"RAY_AUTH_TOKEN": "no"})
     assert done.status == 2 and "RAY_AUTH_TOKEN" in done.err
