@@ -96,7 +96,10 @@ class ResultTable:
         return Entry(text, self._digits.interval(found), "best" if is_best else "")
 
     def _best(self) -> set[tuple[Key, Key]]:
-        """Return the places whose number is the best of its rivals. Numbers that are written alike tie."""
+        """Return the places whose number is the best of its rivals. Numbers that are written alike tie.
+
+        If all rivals tie, none is the best.
+        """
         has_rivals_above = any(axis not in (METRIC, *_SAME_QUESTION) for axis in self._row_axes)
         within = self._layout.best or ("column" if has_rivals_above and "method" not in self._column_axes else "row")
         contests: dict[tuple[Key, object], dict[tuple[Key, Key], float]] = {}
@@ -109,7 +112,7 @@ class ResultTable:
                 value = float(self._digits.number(found.value))
                 rivals = place[0] if within == "row" else place[1], _question(number)
                 contests.setdefault(rivals, {})[place] = -value if number.metric in LOWER_IS_BETTER else value
-        contested = (own for own in contests.values() if len(own) > 1)
+        contested = (own for own in contests.values() if len(set(own.values())) > 1)
         return {place for own in contested for place, value in own.items() if value == max(own.values())}
 
     def _records(self, *, rounded: bool) -> list[dict[str, Any]]:

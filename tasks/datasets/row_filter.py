@@ -1,5 +1,6 @@
 """The key `where`, which keeps those rows of a table that have certain values."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from pydantic import BeforeValidator
 from tasks.datasets.labels import tidy_label
 from tasks.datasets.sheet import Sheet, plain_heading
 from tasks.datasets.typed_tables import as_text
-from tasks.errors import InputError, suggest
+from tasks.errors import InputError, first_few, suggest
 
 
 def _values(given: Any) -> list[str]:
@@ -49,9 +50,18 @@ def keep_rows(sheets: Sequence[Sheet], where: Mapping[str, Sequence[str]], origi
             replace(sheet, rows=[row for row in sheet.rows if plain[row[1][place]] in wanted])
             for sheet, place in zip(kept, places, strict=True)
         ]
+        loose = set(map(_letters_of, wanted))
+        if near := sorted(repr(cell) for cell in cells if plain[cell] not in wanted and _letters_of(cell) in loose):
+            warning = f"{origin}: `where` leaves out rows whose {column!r} is nearly as asked:{first_few(near)}"
+            kept[0] = replace(kept[0], warnings=[*kept[0].warnings, warning])
     if where and not any(sheet.rows for sheet in kept):
         raise InputError(f"{origin}: no row has all the values that `where` asks for. Ask for fewer.")
     return kept
+
+
+def _letters_of(value: str) -> str:
+    """Return a value's letters and digits alone, in their plain lower-case forms."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", value).lower()))
 
 
 def _place(sheet: Sheet, column: str, origin: Path) -> int:

@@ -123,7 +123,7 @@ def test_the_lowest_gap_is_the_best_and_methods_in_columns_compete_within_a_row(
         cells = row.strip("| ").split(" | ")[1:]
         for own, choose in ((cells[::2], max), (cells[1::2], min)):
             numbers = [float(cell.strip("*")) for cell in own]
-            assert ["*" in cell for cell in own] == [number == choose(numbers) for number in numbers]
+            assert ["*" in cell for cell in own] == [n == choose(numbers) and len(set(numbers)) > 1 for n in numbers]
 
 
 def test_several_runs(orch, metrics, finished, tmp_path):

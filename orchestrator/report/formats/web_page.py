@@ -15,6 +15,9 @@ from orchestrator.runs.scores import Score, distinct, first_splits, grouped
 
 # A table is laid out in the least of these widths, in rem, that holds it. A narrower window shows its rows as cards.
 _WIDTHS = (20, 30, 40, 50, 60, 76)
+_CHARACTER_REM, _PADDING_REM = 0.62, 1.0
+_MOST_CHARACTERS = 16  # a longer text is wrapped
+_INTERVAL = 8  # an interval in small print is as wide as this many characters
 
 
 def page(document: Document, run: Run, scores: Sequence[Score], drawings: Sequence[Drawing]) -> str:
@@ -33,12 +36,13 @@ def page(document: Document, run: Run, scores: Sequence[Score], drawings: Sequen
 
 def _width(table: Table) -> float:
     """Estimate the width in rem that a table needs. Labels and texts can wrap, and numbers cannot."""
-    labels = sum(min(max(len(own[n]) for own, _ in table.rows), 14) * 0.55 + 1 for n in range(len(table.headings)))
-    longest = (
-        max(len(column.name), *(min(len(entries[n].text), 16) for _, entries in table.rows), 6)
+    columns = zip(table.headings, *(labels for labels, _ in table.rows), strict=True)
+    labels = [min(max(map(len, words)), _MOST_CHARACTERS) for words in columns]
+    numbers = [
+        max(len(column.name), *(min(len(entries[n].text), _MOST_CHARACTERS) for _, entries in table.rows), _INTERVAL)
         for n, column in enumerate(table.columns)
-    )
-    return labels + sum(0.62 * length + 1 for length in longest)
+    ]
+    return sum(_CHARACTER_REM * length + _PADDING_REM for length in (*labels, *numbers))
 
 
 def _width_class(table: Table) -> int:

@@ -191,3 +191,9 @@ def test_a_group_is_the_same_however_it_is_spelled(tmp_path):
     rows = [(*row, spellings[number % 5]) for number, row in enumerate(ROWS)]
     manifest = table(write_csv(tmp_path / "labels.csv", rows, (*HEADER, "patient")), columns={"group": "patient"})
     assert set(manifest.groups) == {"p1", "7"}
+
+
+def test_where_names_the_values_that_it_narrowly_misses(tmp_path):
+    rows = [(*row, "Summer." if number == 1 else "summer") for number, row in enumerate(ROWS)]
+    manifest = table(write_csv(tmp_path / "labels.csv", rows, (*HEADER, "season")), where={"season": "summer"})
+    assert len(manifest.images) == len(ROWS) - 1 and "'Summer.'" in manifest.warnings[0]
