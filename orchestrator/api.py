@@ -52,6 +52,7 @@ def run_sweep(
     cluster: str | Path | None = None,
     cpu: bool = False,
     quiet: bool = False,
+    ray: bool = False,
 ) -> pl.DataFrame:
     """Run a sweep as `orch sweep` does, and return the run's metrics.
 
@@ -67,13 +68,14 @@ def run_sweep(
         cluster: The file with which `ray up` started the cluster.
         cpu: Whether to use no GPU.
         quiet: Whether to print only warnings.
+        ray: Whether to start Ray even if the cells would be done sooner without it.
 
     Raises:
         InputError: Before any work, if the sweep or its data is not usable.
         SweepError: If cells failed.
     """
     filters = _filters(only)
-    options, chosen = RayOptions(cpu=cpu), Path(cluster) if cluster else None
+    options, chosen = RayOptions(cpu=cpu, always=ray), Path(cluster) if cluster else None
     request = Request(
         "sweep", "", str(results), str(cache) if cache else None, filters, overrides, force=force, ray=options
     )

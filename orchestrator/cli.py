@@ -1,5 +1,7 @@
 """The `orch` command line. Each command imports its code when it is run, so that help is instant."""
 
+import atexit
+import gc
 import json
 import sys
 from collections.abc import Iterator
@@ -108,11 +110,12 @@ def sweep(
     keep_alive: Annotated[
         bool, typer.Option("--keep-alive", help="Keep an embedded dashboard open afterwards.")
     ] = False,
+    ray: Annotated[bool, typer.Option("--ray", help="Start Ray even if the cells would be done sooner.")] = False,
 ) -> None:
     """Run a sweep's grid. What is cached is not computed again, so running again resumes."""
     if as_json and not dry_run:
         raise typer.BadParameter("--json goes with --dry-run")
-    options = RayOptions(None, cpu, keep_alive, cell_timeout, gpu_wait, encoder_timeout)
+    options = RayOptions(None, cpu, keep_alive, cell_timeout, gpu_wait, encoder_timeout, always=ray)
     request = Request("sweep", file, str(results), cache, only or (), overrides or (), force=force, ray=options)
     if not dry_run:
         _dispatch(request, local, address, cluster)
@@ -469,6 +472,7 @@ def main() -> None:
             raise
         return 0
 
+    atexit.register(gc.freeze)  # collecting torch's objects at the exit would only take time
     outlive_readers()
     stop_like_ctrl_c()
     with events.listening(Display()):

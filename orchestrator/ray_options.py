@@ -26,6 +26,7 @@ class RayOptions:
         cell_seconds: How long one attempt at a cell may run.
         gpu_wait_seconds: How long encoders wait on a cluster that has no GPU.
         encoder_seconds: How long an encoder may take to load, or to answer one request.
+        always: Whether to start Ray even for cells that would be done sooner without it.
     """
 
     address: str | None = None
@@ -34,6 +35,7 @@ class RayOptions:
     cell_seconds: float = CELL_SECONDS
     gpu_wait_seconds: float = GPU_WAIT_SECONDS
     encoder_seconds: float = ENCODER_SECONDS
+    always: bool = False
 
 
 class RayFailedError(Exception):

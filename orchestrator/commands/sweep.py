@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from orchestrator import events
 from orchestrator.commands.prepare import prepare
 from orchestrator.commands.session import Session
+from orchestrator.execution.in_process import compute_here, is_small
 from orchestrator.planning.plan import omission_lines
 from orchestrator.ray_options import RayFailedError
 from orchestrator.runs.folder import RECORD_FILE, read_run, require_own
@@ -85,10 +86,7 @@ def _compute(tracker: WorkTracker, session: Session) -> None:
             if has_work:
                 discard_groups(recorder.folder)
                 recorder.save("running")
-                session.start()
-                from orchestrator.execution.scheduler import execute
-
-                execute(tracker, session.options)
+                _execute(tracker, session)
             for warning in tracker.diagnose():
                 recorder.warnings.append(warning)
                 events.warn(warning)
@@ -98,6 +96,16 @@ def _compute(tracker: WorkTracker, session: Session) -> None:
             raise
         finally:
             tracker.close(status)
+
+
+def _execute(tracker: WorkTracker, session: Session) -> None:
+    if is_small(tracker, session.options):
+        compute_here(tracker)
+        return
+    session.start()
+    from orchestrator.execution.scheduler import execute
+
+    execute(tracker, session.options)
 
 
 @contextmanager

@@ -1,8 +1,7 @@
 """A rough estimate of a sweep's time and of the bytes that it writes.
 
 The embedding time is the floating-point operations that a model's size implies, divided by a fraction of the devices'
-measured speed. The costs of cells are constants, taken from runs of `benchmarks.cells` and `benchmarks.paper` on one
-machine.
+measured speed. The costs of cells are those of `orchestrator.planning.cost`.
 """
 
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field
 
 from orchestrator.doctor.machines import Machine
 from orchestrator.doctor.sweep_needs import SweepNeeds
+from orchestrator.planning.cost import RAY_START_SECONDS, cell_seconds, pair_scores, scored_images
 from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.sources.encoded import EncodedSource
 from tasks.datasets.labels import Labels
@@ -20,9 +20,7 @@ from tasks.study.settings import is_zero_shot
 # The fraction of a large matrix product's speed that a transformer's forward pass reaches.
 _GPU_EFFICIENCY, _CPU_EFFICIENCY = 0.5, 0.8
 _RESIZING_SECONDS = 0.0003
-_START_SECONDS = 15.0  # to start Ray, and again to load each model
-# Seconds on one core: a cell's fixed cost, the cost per number in its embeddings, and the cost per image-pair score.
-_CELL_SECONDS, _NUMBER_SECONDS, _SCORE_SECONDS = 0.1, 1e-7, 2e-9
+_LOAD_SECONDS = 15.0  # to load one model
 _PATCHES = 256  # patches per image in Talk2DINO's pooled scores
 _RESULT_BYTES, _RESULT_BYTES_PER_IMAGE = 60_000, 12
 
@@ -69,8 +67,8 @@ class TimeEstimator:
                 for unit in pending:
                     self._add_cell(unit, dataset.labels)
         if self._estimate.cells:
-            self._estimate.cell_seconds += _START_SECONDS
-        self._estimate.embedding_seconds += _START_SECONDS * len(self._loaded)
+            self._estimate.cell_seconds += RAY_START_SECONDS
+        self._estimate.embedding_seconds += _LOAD_SECONDS * len(self._loaded)
         return self._estimate
 
     def _is_cached(self, unit: WorkUnit) -> bool:
@@ -101,17 +99,12 @@ class TimeEstimator:
 
     def _add_cell(self, unit: WorkUnit, labels: Labels) -> None:
         total, outlook = self._estimate, self._inputs.outlooks.get(unit.cell.model, Outlook())
-        scored = len(labels.rows("val")) + len(labels.rows("test"))
-        zero_shot = is_zero_shot(unit.cell.settings)
+        scored, zero_shot = scored_images(labels), is_zero_shot(unit.cell.settings)
         is_pooled = zero_shot and self._inputs.preflight.traits[unit.cell.subject].zero_shot == "patches"
-        seconds = _CELL_SECONDS + _NUMBER_SECONDS * outlook.width * (scored if zero_shot else len(labels.pairs))
-        flops = 0.0
-        for evaluation in unit.evaluations:
-            if evaluation.world and evaluation.method_entry.visits_every_pair:
-                scores = scored * int(labels.candidates(evaluation.world, "test").sum())
-                seconds += _SCORE_SECONDS * scores
-                if zero_shot:
-                    flops += 2 * scores * (_PATCHES * (outlook.width + _PATCHES) if is_pooled else outlook.width)
+        seconds, flops = cell_seconds(unit, labels, outlook.width), 0.0
+        if zero_shot:
+            width = _PATCHES * (outlook.width + _PATCHES) if is_pooled else outlook.width
+            flops = 2 * width * sum(pair_scores(unit, labels))
         if is_pooled:  # the patches are not cached, so these images pass through the model again
             total.cell_seconds += scored * (outlook.image_flops or 0) / self._image_flops
         total.cells += 1

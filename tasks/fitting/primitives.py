@@ -13,7 +13,7 @@ from torch import Tensor
 from tasks.blocks import blocks_of
 from tasks.datasets.labels import Concept
 from tasks.geometry.base import Geometry
-from tasks.geometry.mean import frechet_mean
+from tasks.geometry.mean import frechet_mean, group_means
 
 
 @dataclass
@@ -86,12 +86,8 @@ class Primitives:
     def intrinsic(self, kind: Concept) -> Tensor:
         """Return the `(concepts, d)` intrinsic primitives: the weighted Fréchet mean of each concept's images."""
         if kind not in self._intrinsic:
-            members = self.concepts(kind, self.pairs).argsort(stable=True).split(self._counts(kind).tolist())
-            means = [
-                frechet_mean(self.geometry, self.points[rows], self.weights[rows]) if len(rows) else self.points[0]
-                for rows in members
-            ]
-            self._intrinsic[kind] = torch.stack(means)
+            concepts, count = self.concepts(kind, self.pairs), len(self._counts(kind))
+            self._intrinsic[kind] = group_means(self.geometry, self.points, self.weights, concepts, count)
         return self._intrinsic[kind]
 
     def _counts(self, kind: Concept) -> Tensor:

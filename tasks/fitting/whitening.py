@@ -45,7 +45,7 @@ class Whitening:
             covariance += multiply(tangents.T, tangents)
         covariance /= max(len(points) - 1, 1)
         total = float(covariance.trace())
-        if total**0.5 <= geometry.rounding(mean) + (TOLERANCE if geometry.curved else 0):
+        if total**0.5 <= float(geometry.rounding(mean)) + (TOLERANCE if geometry.curved else 0):
             raise NumericalError("whitening needs at least two training images with different embeddings")
 
         average = total / geometry.dimension(mean)

@@ -19,7 +19,7 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # geoopt compiles with torch.jit.script, which torch deprecates
     import geoopt
 
-__all__ = ["EPSILON", "Geometry", "geoopt", "unit"]
+__all__ = ["EPSILON", "Geometry", "along", "geoopt", "unit"]
 
 EPSILON = torch.finfo(torch.float64).eps
 
@@ -27,6 +27,11 @@ EPSILON = torch.finfo(torch.float64).eps
 def unit(vectors: Tensor) -> Tensor:
     """Scale `vectors` to length 1. A zero vector stays zero, so its cosine with anything is 0."""
     return vectors / vectors.norm(dim=-1, keepdim=True).clamp_min(torch.finfo(vectors.dtype).tiny)
+
+
+def along(points: Tensor, direction: Tensor) -> Tensor:
+    """Return the points' dot products with one direction, or with one of `(G, d)` for each group of `(G, m, d)`."""
+    return points @ direction if direction.ndim == 1 else (direction[:, None] @ points.mT)[:, 0]
 
 
 class Geometry(ABC):
@@ -61,13 +66,16 @@ class Geometry(ABC):
         """Project a convex combination of points onto the manifold."""
         return self.manifold.projx(mean)
 
-    def rounding(self, point: Tensor) -> float:
-        """Return the length below which a tangent vector at `point` is only rounding error."""
-        return 64 * EPSILON * float(point.norm())
+    def rounding(self, points: Tensor) -> Tensor:
+        """Return the length below which a tangent vector at each of the `points` is only rounding error."""
+        return 64 * EPSILON * points.norm(dim=-1)
 
     @abstractmethod
     def log_coefficients(self, base: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-        """Return `p` and `q` for each point `x`, such that `Log_base(x) = p x + q base`. `base` is a single point."""
+        """Return `p` and `q` for each point `x`, such that `Log_base(x) = p x + q base`.
+
+        `base` is a single point, or `(G, d)` with one for each group of `(G, m, d)` points.
+        """
 
     def log(self, base: Tensor, points: Tensor) -> Tensor:
         """Return the tangent vectors at the single point `base` that lead to `points` (the logarithmic map)."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tasks.geometry.base import EPSILON, Geometry, geoopt
+from tasks.geometry.base import EPSILON, Geometry, along, geoopt
 
 
 def _sinh_ratio(values: Tensor) -> Tensor:
@@ -45,12 +45,12 @@ class Hyperbolic(Geometry):
         height = (-self.curvature * self.manifold.inner(mean, mean, keepdim=True)).clamp_min(1)
         return self.manifold.projx(mean / height.sqrt())
 
-    def rounding(self, point: Tensor) -> float:
-        # A Lorentz product subtracts two numbers of about `point @ point`, so its error grows with that.
-        return 16 * EPSILON * self._root * float(point @ point)
+    def rounding(self, points: Tensor) -> Tensor:
+        # A Lorentz product subtracts two numbers of about a point's squared length, so its error grows with that.
+        return 16 * EPSILON * self._root * torch.linalg.vecdot(points, points)
 
     def log_coefficients(self, base: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-        cosh = (-self.curvature * (points @ self.as_query(base))).clamp_min(1)  # rounding can take it below 1
+        cosh = (-self.curvature * along(points, self.as_query(base))).clamp_min(1)  # rounding can take it below 1
         ratio = 1 / _sinh_ratio(cosh.acosh())
         return ratio, -ratio * cosh
 

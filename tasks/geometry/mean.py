@@ -1,43 +1,68 @@
-"""The weighted Fréchet mean."""
+"""Weighted Fréchet means. A mean is the point that minimises the weighted sum of squared distances to some points."""
 
-import math
-
+import torch
 from torch import Tensor
 
+from tasks.blocks import row_blocks
 from tasks.errors import NumericalError
 from tasks.geometry.base import Geometry
 
 TOLERANCE = 1e-9
 _WORST_ROUNDING = 1e-3
+_MOST_STEPS = 20_000
 
 
 def frechet_mean(
-    geometry: Geometry, points: Tensor, weights: Tensor | None = None, *, max_steps: int = 20_000
+    geometry: Geometry, points: Tensor, weights: Tensor | None = None, *, max_steps: int = _MOST_STEPS
 ) -> Tensor:
-    """Return the `(d,)` point that minimises the weighted sum of squared distances to the `(n, d)` points.
-
-    The mean is found by Riemannian gradient descent. Without `(n,)` `weights`, all points count equally.
+    """Return the `(d,)` mean of `(n, d)` points. Without `(n,)` `weights`, all points count equally.
 
     Raises:
-        NumericalError: If the descent does not converge.
+        NumericalError: If the search for it does not converge.
     """
     weights = points.new_ones(len(points)) if weights is None else weights
-    weights = weights / weights.sum()
-    mean = geometry.project_mean(weights @ points)
-    length = math.nan
+    return _descend(geometry, points[None], weights[None], max_steps)[0]
+
+
+def group_means(geometry: Geometry, points: Tensor, weights: Tensor, groups: Tensor, count: int) -> Tensor:
+    """Return the `(count, d)` mean of each group's points, given their `(n,)` group numbers.
+
+    Groups of similar size are padded to one size and iterated together, so a GPU is waited for once a step and not once
+    for each group. An empty group gets the first point.
+
+    Raises:
+        NumericalError: If the search for a mean does not converge.
+    """
+    sizes, members = torch.bincount(groups, minlength=count), groups.argsort(stable=True)
+    starts, (descending, order) = sizes.cumsum(dim=0) - sizes, sizes.sort(descending=True, stable=True)
+    means, left, done = points[:1].repeat(count, 1), [size for size in descending.tolist() if size], 0
+    while done < len(left):
+        batch = next(row_blocks(len(left) - done, left[done] * points.shape[1], points.device))
+        own, places = order[done : done + batch.stop], torch.arange(left[done], device=points.device)
+        rows = members[starts[own, None] + torch.minimum(places, sizes[own, None] - 1)]
+        means[own] = _descend(geometry, points[rows], weights[rows] * (places < sizes[own, None]), _MOST_STEPS)
+        done += batch.stop
+    return means
+
+
+def _descend(geometry: Geometry, points: Tensor, weights: Tensor, max_steps: int) -> Tensor:
+    """Return the `(G, d)` means of `(G, m, d)` points with `(G, m)` weights, by Riemannian gradient descent."""
+    weights = weights / weights.sum(dim=1, keepdim=True)
+    means, longest = geometry.project_mean((weights[:, None] @ points)[:, 0]), torch.nan
     for _ in range(max_steps):
-        of_points, of_base = geometry.log_coefficients(mean, points)
-        pull = float(weights @ of_base)
-        gradient = (weights * of_points) @ points + pull * mean  # the mean Log, without building each Log
-        length = float(geometry.coordinates(mean, gradient).norm())
-        rounding = geometry.rounding(mean)
-        if not math.isfinite(length):
+        of_points, of_base = geometry.log_coefficients(means, points)
+        pulls = torch.linalg.vecdot(weights, of_base)[:, None]
+        gradients = ((weights * of_points)[:, None] @ points)[:, 0] + pulls * means  # the mean Log, without each Log
+        lengths, roundings = geometry.coordinates(means, gradients).norm(dim=1), geometry.rounding(means)
+        moving = lengths > TOLERANCE + roundings
+        longest, roughest, any_moving = torch.stack([lengths.max(), roundings.max(), moving.max().double()]).tolist()
+        if not longest < torch.inf:
             raise NumericalError("the points have no Fréchet mean: they cancel each other out, or are not finite")
-        if length <= TOLERANCE + rounding:
-            if geometry.curved and rounding > _WORST_ROUNDING:
+        if not any_moving:
+            if geometry.curved and roughest > _WORST_ROUNDING:
                 raise NumericalError("the Fréchet mean is too far from the origin for float64; check the curvature")
-            return mean
+            return means
         # On the hyperboloid -pull is the mean of r coth r, which bounds the Hessian: a full step would diverge
         # for widely spread points. In the other geometries -pull is at most 1, so the step is a full one.
-        mean = geometry.exp(mean, gradient / max(1.0, -pull))
-    raise NumericalError(f"the Fréchet mean did not converge in {max_steps:,} steps (gradient {length:.1e})")
+        means = torch.where(moving[:, None], geometry.exp(means, gradients / (-pulls).clamp_min(1)), means)
+    raise NumericalError(f"the Fréchet mean did not converge in {max_steps:,} steps (gradient {longest:.1e})")

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tasks.geometry.base import Geometry, geoopt
+from tasks.geometry.base import Geometry, along, geoopt
 
 
 class Spherical(Geometry):
@@ -22,7 +22,7 @@ class Spherical(Geometry):
     def log_coefficients(self, base: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
         # The upper bound guards against rounding error. The lower bound keeps Log finite at the antipode, where its
         # direction is undefined.
-        cosine = (points @ base).clamp(-1 + 1e-12, 1)
+        cosine = along(points, base).clamp(-1 + 1e-12, 1)
         ratio = 1 / torch.sinc(cosine.acos() / math.pi)  # angle / sin(angle)
         return ratio, -ratio * cosine
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tasks.fitting.training_set import TrainingSet
 from tasks.methods.base import Method, products, saved_as
-from tasks.scoring.composed import ComposedScorer
+from tasks.scoring.crossed import CrossedScorer
 
 _LEAST_SHRINKAGE = 0.01
 
@@ -48,9 +48,8 @@ class LeastSquares(Method):
     def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:
         return {"gls_shrinkage": max(data.regression.oracle_shrinkage(), _LEAST_SHRINKAGE)}
 
-    def scorer(self, points: Tensor) -> ComposedScorer:
-        cross = -self.attr_keys @ self.objs.T
-        return ComposedScorer(cross, torch.ones_like(cross), points.new_ones(len(points)), *self._terms(points))
+    def scorer(self, points: Tensor) -> CrossedScorer:
+        return CrossedScorer(-self.attr_keys @ self.objs.T, *self._terms(points))
 
     def object_scores(self, points: Tensor) -> Tensor:
         return self._terms(points)[1]

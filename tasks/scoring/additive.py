@@ -77,8 +77,8 @@ class AdditiveScorer(Scorer):
             remaining = []
             for rows in row_blocks(len(unproven), min(width, len(attrs)) * min(width, len(objs)), seen.device):
                 images = unproven[rows]
-                top_attrs, attr_scores, next_attr = _shortlist(self._attr_scores[images], attrs, width)
-                top_objs, obj_scores, next_obj = _shortlist(self._obj_scores[images], objs, width)
+                top_attrs, attr_scores, next_attr = shortlist(self._attr_scores[images], attrs, width)
+                top_objs, obj_scores, next_obj = shortlist(self._obj_scores[images], objs, width)
                 pairs = (top_attrs[:, :, None] * seen.shape[1] + top_objs[:, None, :]).flatten(1)
                 block = (attr_scores[:, :, None] + obj_scores[:, None, :]).flatten(1)
                 scores, columns = best_columns(block.masked_fill_(seen.flatten()[pairs], -torch.inf)[:, None], k)
@@ -94,7 +94,7 @@ def _largest(scores: Tensor) -> Tensor:
     return scores.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=0).abs_().max()
 
 
-def _shortlist(scores: Tensor, allowed: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+def shortlist(scores: Tensor, allowed: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return each row's `width` best allowed concepts in numeric order, their scores, and the best score left out."""
     if width >= len(allowed):
         return allowed.expand(len(scores), -1), scores[:, allowed], scores.new_full((len(scores),), -torch.inf)

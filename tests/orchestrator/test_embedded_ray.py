@@ -17,7 +17,7 @@ from tests.support.synthetic import write_sweep
 def test_a_sweep_works_beside_a_users_own_tasks_py(tmp_path, stored):
     for name in ("tasks.py", "orchestrator.py"):
         (tmp_path / name).write_text("raise SystemExit('the wrong module was imported')\n")
-    done = orch_process("sweep", write_sweep(tmp_path).name, cwd=tmp_path)
+    done = orch_process("sweep", write_sweep(tmp_path).name, "--ray", cwd=tmp_path)
     assert done.status == 0, done.err
     assert statuses(tmp_path) == ["computed", "computed"]
     assert re.search(r"Dashboard: http://127\.0\.0\.1:\d+ .*ray get-auth-token", done.out)

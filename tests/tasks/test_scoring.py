@@ -5,12 +5,13 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tasks import blocks
 from tasks.metrics.bootstrap import once
 from tasks.metrics.czsl import CzslMetrics
+from tasks.scoring import crossed
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.composed import ComposedScorer
 from tasks.scoring.product import ProductScorer
@@ -80,3 +81,31 @@ def test_ties_are_settled_as_in_the_dense_metrics(seed, levels):
     # Two images' softmax values can be equal on paper and differ in the last bit, so the paper's curve is left out.
     for name in expected.keys() - {"hm", "auc"}:
         assert found[name] == pytest.approx(expected[name]), name
+
+
+@given(
+    seed=st.integers(0, 10**6),
+    attrs=st.integers(1, 60),
+    objs=st.integers(1, 60),
+    levels=st.sampled_from([0, 2, 30, 1000]),
+    cross_size=st.sampled_from([0, 0.01, 0.3, 300]),
+    seen_share=st.sampled_from([0.05, 0.5, 1]),
+    k=st.integers(1, 3),
+)
+def test_ruling_out_pairs_by_a_bound_changes_nothing(seed, attrs, objs, levels, cross_size, seen_share, k):
+    random = np.random.default_rng(seed)
+    of_attr, of_obj, cross = (
+        torch.tensor(random.integers(-levels, levels + 1, shape) / 7)
+        for shape in ((IMAGES, attrs), (IMAGES, objs), (attrs, objs))
+    )
+    scorer = crossed.CrossedScorer(cross * cross_size, of_attr, of_obj)
+    candidates = (random.random((attrs, 1)) < 0.9) & (random.random(objs) < 0.9) | (attrs * objs < 50)
+    seen, true = random.random((attrs, objs)) < seen_share, random.integers(0, attrs * objs, IMAGES)
+    assume(candidates.any())
+    with mock.patch.dict(blocks._ELEMENTS, cpu=3000), mock.patch.multiple(crossed, LEAST_PAIRS=0, _FIRST_WIDTH=2):
+        bounded, whole = (
+            scorer.summarise(*map(torch.tensor, (true, seen, candidates)), k=k, softmax=softmax)
+            for softmax in (False, True)
+        )
+    for name in vars(whole).keys() - {"log_sum_exp"}:
+        np.testing.assert_array_equal(getattr(bounded, name), getattr(whole, name))

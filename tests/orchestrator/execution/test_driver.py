@@ -89,6 +89,6 @@ def test_two_sweeps_fill_one_cache_at_once(tmp_path, orch, shared_ray):
 @pytest.mark.slow
 def test_a_cell_that_rays_memory_monitor_always_kills_is_given_up(tmp_path, stored):
     sweep = write_sweep(tmp_path, experiments={"main": {"methods": "int_prim"}})
-    done = orch_process("sweep", sweep, cwd=tmp_path, env=os.environ | {"RAY_memory_usage_threshold": "0.01"})
+    done = orch_process("sweep", sweep, "--ray", cwd=tmp_path, env=os.environ | {"RAY_memory_usage_threshold": "0.01"})
     assert done.status == 1 and "died 3 times" in done.err
     assert "OutOfMemoryError" in record_of(tmp_path)["failures"][0]["traceback"]

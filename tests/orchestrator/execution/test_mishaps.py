@@ -61,7 +61,9 @@ def test_a_second_ctrl_c_still_saves(tmp_path, notes):
 
 
 def test_a_ray_that_cannot_start_is_one_line(tmp_path, stored):
-    done = orch_process("sweep", write_sweep(tmp_path), cwd=tmp_path, env=os.environ | {"RAY_TMPDIR": "/dev/null/x"})
+    done = orch_process(
+        "sweep", write_sweep(tmp_path), "--ray", cwd=tmp_path, env=os.environ | {"RAY_TMPDIR": "/dev/null/x"}
+    )
     assert done.status == 1 and done.err.startswith("error: Ray did not start") and done.err.count("\n") == 1
     assert record_of(tmp_path)["status"] == "failed"
 

@@ -157,3 +157,14 @@ with pretend_gpu():
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
     assert ("DIFFERS" in done.stdout) == bool(status) and "pooled" in done.stdout
+
+
+def test_the_waits_for_the_device_do_not_grow_with_the_concepts():
+    def waits(concepts):
+        inputs = make_embeddings(make_labels(attrs=concepts, objs=concepts, most=2), "spherical")
+        evaluations = [Evaluation("czsl", method, "open") for method in ("gde_pair", "int_prim", "gls_pair")]
+        with pretend_gpu() as gpu:
+            evaluate_cell(Settings(geometry="spherical", weighting="uniform"), evaluations, *inputs, device="cuda")
+            return gpu.waits
+
+    assert waits(66) < 2 * waits(6)

@@ -1,0 +1,72 @@
+"""Small sweeps that run without Ray."""
+
+import signal
+
+import numpy as np
+import pytest
+from polars.testing import assert_frame_equal
+
+from tests.support.command import heavy_imports, metrics_of, record_of, statuses
+from tests.support.processes import running
+from tests.support.study import write_study
+from tests.support.synthetic import write_sweep
+
+EXPERIMENTS = {
+    "main": {"geometry": ["euclidean", "hyperbolic"], "weighting": "alignment", "whitening": ["none", "paper"]},
+    "more": {"methods": ["gls_pair", "fused_pair"], "feasibility": "primitives"},
+    "groups": {"task": "robustness"},
+    "shape": {"task": "analysis"},
+}
+
+
+def test_a_small_sweep_starts_no_ray_and_gives_rays_numbers(orch, tmp_path, stored, shared_ray):
+    assert heavy_imports("sweep", write_sweep(tmp_path, experiments=EXPERIMENTS), cwd=tmp_path) == ["torch"]
+    here = metrics_of(tmp_path)
+    assert set(statuses(tmp_path)) == {"computed"} and orch("report", "--output", "page.html").status == 0
+    assert "in this process" not in orch("sweep", "sweep.yaml", "--force").succeeded().out
+    assert_frame_equal(here, metrics_of(tmp_path))
+
+
+def test_a_cell_that_fails_leaves_the_others(orch, tmp_path, stored, monkeypatch):
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    np.savez(tmp_path / "mine.npz", images=stored["images"], image_embeddings=np.ones_like(stored["image_embeddings"]))
+    done = orch("sweep", write_sweep(tmp_path, experiments={"main": {"whitening": ["none", "paper"]}}))
+    assert done.status == 1 and "in this process" in done.out and statuses(tmp_path) == ["computed", "failed"]
+    assert "whitening needs" in record_of(tmp_path)["failures"][0]["traceback"]
+
+
+@pytest.mark.parametrize(
+    ("main", "options"),
+    [
+        ({}, ["--ray"]),
+        ({}, ["--cell-timeout", "5"]),
+        ({"whitening": "paper", "strength": {"tune": [0.5, 1]}}, []),
+        ({"whitening": "paper", "strength": [step / 1000 for step in range(1000)]}, []),
+        ({"weighting": "own:Equal"}, []),
+        ("an encoder", []),
+    ],
+)
+def test_everything_else_starts_ray(orch, tmp_path, stored, monkeypatch, main, options):
+    def start(session):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("orchestrator.commands.session.Session.start", start)
+    (tmp_path / "own.py").write_text("class Equal:\n    def weights(self, points, pairs): ...")
+    if main == "an encoder":
+        write_study(tmp_path)
+    else:
+        write_sweep(tmp_path, experiments={"main": main})
+    assert orch("sweep", "sweep.yaml", *options).status == 130
+
+
+@pytest.mark.slow
+def test_ctrl_c_keeps_what_is_done(tmp_path, stored):
+    main = {"whitening": "paper", "strength": [step / 100 for step in range(100)]}
+    write_sweep(tmp_path, experiments={"main": main})
+    with running("sweep", "sweep.yaml", cwd=tmp_path) as sweep:
+        sweep.until(lambda: any(tmp_path.glob("cache/v1/results/*/*.npz")))
+        sweep.process.send_signal(signal.SIGINT)
+        assert sweep.status() == 130
+    assert "in this process" in sweep.output and "Traceback" not in sweep.output
+    assert record_of(tmp_path)["status"] == "interrupted" and "pending" in statuses(tmp_path)
