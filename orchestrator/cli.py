@@ -325,7 +325,7 @@ def report(
 
     found = read_run(find_run(run, results := results.expanduser()))
     other = against if against in (None, "paper") else read_run(find_run(against, results))
-    filters = [*(only or ()), *(f"experiment={names}" for names in experiment or ())]
+    filters = _filters(only, experiment)
     view = View(filters, _listed(metric), other, Digits(decimals), intervals, brief=not full)
     reporting.report(
         found,
@@ -373,9 +373,14 @@ def table(
     from orchestrator.runs.folder import find_run, read_run
 
     found = [read_run(find_run(run, results.expanduser())) for run in runs or [None]]  # type: ignore[list-item]
-    filters = [*(only or ()), *(f"experiment={names}" for names in experiment or ())]
+    filters = _filters(only, experiment)
     layout = Layout(_listed(rows), _listed(columns), _listed(metric), filters, intervals, sd, decimals, best)
     write_table(found, layout, Destination(output and output.expanduser(), form))
+
+
+def _filters(only: list[str] | None, experiments: list[str] | None) -> list[str]:
+    """Return the filters of `--only`, followed by those that `--experiment` stands for."""
+    return [*(only or ()), *(f"experiment={names}" for names in experiments or ())]
 
 
 def _listed(options: list[str] | None) -> list[str]:

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from itertools import accumulate
 
 from orchestrator import events
 from orchestrator.planning.cost import RAY_START_SECONDS, cell_seconds, pair_scores
@@ -32,7 +33,9 @@ def is_small(tracker: WorkTracker, options: RayOptions) -> bool:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return False
     work = [(tracker.sources[subject], units) for subject, units in tracker.pending.items() if units]
-    if sum(_seconds(source, unit) for source, units in work for unit in units) > RAY_START_SECONDS * _threads(tracker):
+    limit = RAY_START_SECONDS * _threads(tracker)
+    totals = accumulate(_seconds(source, unit) for source, units in work for unit in units)
+    if any(total > limit for total in totals):  # a large sweep is found out after a few of its cells
         return False
     return not any(
         any(unit.cell.tuned or source.code_of(unit) for unit in units)

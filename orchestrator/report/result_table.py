@@ -12,6 +12,7 @@ from orchestrator.report.formats.latex import tabular
 from orchestrator.report.formats.markdown import markdown_table
 from orchestrator.report.formats.terminal import table_text
 from orchestrator.report.pivot import METRIC, RUN, Layout, Number, arrange
+from orchestrator.report.tables import entry_of
 from orchestrator.report.titles import axis_title, metric_title, value_title
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import LOWER_IS_BETTER, grouped
@@ -86,14 +87,9 @@ class ResultTable:
         return Table("", "", list(map(axis_title, self._row_axes)), columns, rows)
 
     def _entry(self, number: Number | None, is_best: bool) -> Entry:
-        if number is None or (found := number.score.metrics.get(number.metric)) is None:
-            return Entry("-" if number is None or number.score.metrics else number.score.state)
-        values = [
-            found.value,
-            *([number.score.spread[number.metric]] if self._layout.sd and number.score.seeds else []),
-        ]
-        text = "±".join(self._digits.number(value, statistic=number.score.is_statistic) for value in values)
-        return Entry(text, self._digits.interval(found), "best" if is_best else "")
+        if number is None:
+            return Entry("-")
+        return entry_of(number.score, number.metric, self._digits, "best" if is_best else "", spread=self._layout.sd)
 
     def _best(self) -> set[tuple[Key, Key]]:
         """Return the places whose number is the best of its rivals. Numbers that are written alike tie.
