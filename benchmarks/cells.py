@@ -9,7 +9,7 @@ from benchmarks.command import measure
 from benchmarks.dense import dense_seconds
 from benchmarks.synthetic import MIT_STATES, Size, labels_of, write_stored, write_table
 
-WIDTH = 768
+WIDTH, ROUNDS = 768, 3
 TWELVE = {
     "geometry": ["euclidean", "spherical", "hyperbolic"],
     "weighting": ["uniform", "sample"],
@@ -35,8 +35,9 @@ def seconds(size: Size, width: int, experiment: dict[str, object]) -> float:
 
 def main() -> None:
     print("SYNTHETIC embeddings.")
-    ours, dense = seconds(MIT_STATES, WIDTH, dict(TWELVE)), 36 * dense_seconds(MIT_STATES, WIDTH)
-    print(f"12 cells with 3 methods: {ours:.1f} s; 36 dense scorings: {dense:,.0f} s, {dense / ours:.0f} times as long")
+    for _ in range(ROUNDS):
+        ours, dense = seconds(MIT_STATES, WIDTH, dict(TWELVE)), 36 * dense_seconds(MIT_STATES, WIDTH)
+        print(f"12 cells: {ours:.1f} s; their 36 dense scorings: {dense:,.0f} s, {dense / ours:.0f} times as long")
     few, many = (
         seconds(SMALL, 16, {"whitening": "paper", "strength": [n / count for n in range(count)], "methods": "gde_prim"})
         for count in (500, 5000)

@@ -19,7 +19,7 @@ class Nothing:
         pass
 
     def encode_images(self, pixels):
-        return pixels.flatten(1)[:, :32]
+        return pixels.flatten(1)  # 768 wide, like a real model's vectors
 """
 SWEEP = "models: {nothing: {encoder: 'stand_in:Nothing'}}\ndatasets: {files: {format: table, path: labels.csv}}"
 
@@ -43,6 +43,7 @@ def main() -> None:
             (timing,) = json.loads((folder / "results/feed/run.json").read_text())["timings"]["embedding"]
             print(f"{count:,} files: {timing['images'] / timing['seconds']:,.0f} a second from the disk into the cache")
             print(f"  the driver's share: {timing['images'] / timing['driver_seconds']:,.0f} a second of its CPU time")
+            print(f"  bytes of images that the driver sent: {timing['image_bytes_sent']:,}")
             print(
                 f"  the whole sweep: {run.seconds:.1f} s; peaks of {run.driver:.2f} GiB (driver), {run.total:.2f} (all)"
             )

@@ -1,4 +1,4 @@
-"""Tuning a worker process's memory allocator and garbage collector."""
+"""Tuning a process's memory allocator and garbage collector."""
 
 import ctypes
 import gc
@@ -10,13 +10,15 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # parameters of glibc's `mallopt`
 
 
 @contextmanager
-def importing() -> Iterator[None]:
-    """Pause the garbage collector during large imports, whose long-lived objects it would scan repeatedly."""
+def collector_paused() -> Iterator[None]:
+    """Pause the garbage collector while many lasting objects are made, as by a large import. It would rescan them."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.enable()
+        if was_enabled:
+            gc.enable()
 
 
 def reuse_freed_memory() -> None:

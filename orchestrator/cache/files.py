@@ -42,6 +42,27 @@ class FileFacts(NamedTuple):
     quirks: Quirk = Quirk.NONE
 
 
+class HashedFile(NamedTuple):
+    """A file's absolute `path`, with the `size` and the content hash, `digest`, that it had when it was examined."""
+
+    path: str
+    size: int
+    digest: str
+
+    def read(self) -> bytes | None:
+        """Return the content at `path` on this machine, or None unless it is the content that was hashed."""
+        # Each system call hands Python's lock to an encoder's other threads, so there are as few as possible.
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block
+            try:
+                content = os.read(descriptor, self.size + 1)
+            finally:
+                os.close(descriptor)
+        except OSError:
+            return None
+        return content if digest_bytes(content) == self.digest else None
+
+
 class FileIndex:
     """The content hashes of the files under one folder. With `read_only`, new hashes are not saved."""
 
@@ -79,9 +100,9 @@ class FileIndex:
                 findings[place] = self._examine(names[place], check)
             return len(places)
 
-        pool = ThreadPoolExecutor(_READERS)
+        pool, step = ThreadPoolExecutor(_READERS), min(len(unknown) // (4 * _READERS) + 1, _CHUNK)
         try:
-            for count in pool.map(read, [unknown[start : start + _CHUNK] for start in range(0, len(unknown), _CHUNK)]):
+            for count in pool.map(read, [unknown[start : start + step] for start in range(0, len(unknown), step)]):
                 advance(count)
         finally:  # an interrupted run keeps what it hashed
             pool.shutdown(cancel_futures=True)
@@ -99,6 +120,11 @@ class FileIndex:
         except OSError:
             return None
         return content if untouched or digest_bytes(content) == digest else None
+
+    def locate(self, name: str) -> HashedFile:
+        """Return what another process needs to read a hashed file. The file is not touched."""
+        stamp, _, digest, *_ = self._entries[name]
+        return HashedFile(os.path.join(self._folder, name), int(stamp.partition(":")[0]), digest)  # noqa: PTH118
 
     def _recall(self, name: str, check: Check) -> FileFacts | None:
         try:

@@ -3,8 +3,9 @@
 import base64
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,11 @@ class Cache:
         if finding.flaw:
             raise InputError(f"{path} {finding.flaw}.")
         return finding.digest
+
+    def hash_files(self, paths: Iterable[Path]) -> None:
+        """Hash several files side by side, so that `file_digest` has its answers. Unreadable ones are passed over."""
+        for folder, files in groupby(sorted(set(paths)), key=lambda path: path.parent):
+            self.file_index(folder).examine([file.name for file in files], Check.NONE)
 
     @property
     def downloads(self) -> Path:

@@ -11,6 +11,7 @@ from orchestrator import events
 from orchestrator.commands.prepare import prepare
 from orchestrator.commands.session import Session
 from orchestrator.execution.in_process import compute_here, is_small
+from orchestrator.execution.reading import VectorReader
 from orchestrator.planning.plan import omission_lines
 from orchestrator.ray_options import RayFailedError
 from orchestrator.runs.folder import RECORD_FILE, read_run, require_own
@@ -102,10 +103,11 @@ def _execute(tracker: WorkTracker, session: Session) -> None:
     if is_small(tracker, session.options):
         compute_here(tracker)
         return
+    (reader := VectorReader(tracker)).read_ahead()
     session.start()
     from orchestrator.execution.scheduler import execute
 
-    execute(tracker, session.options)
+    execute(tracker, reader, session.options)
 
 
 @contextmanager

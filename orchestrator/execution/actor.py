@@ -11,6 +11,7 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
+from orchestrator.execution.image_transfer import Files, NotShared, read_files
 from orchestrator.execution.resources import live_nodes
 from orchestrator.execution.weight_transfer import WeightReceiver, WeightSender
 from orchestrator.execution.workers import claim_device, claim_threads
@@ -18,7 +19,7 @@ from tasks.embeddings import Embeddings
 from tasks.encoders.base import EncoderSpec
 from tasks.encoders.interface import Embedded, Mode, Profile
 from tasks.hardware.cores import usable_cores
-from tasks.memory import importing
+from tasks.memory import collector_paused
 from tasks.metrics.bootstrap import Floats
 from tasks.metrics.observations import Observation
 from tasks.study.settings import Settings
@@ -89,9 +90,9 @@ class EncoderActor:
         assert self._receiver is not None
         self._receiver.receive(name, chunk)
 
-    @importing()
-    def load(self) -> Loaded:
-        """Load the model."""
+    @collector_paused()
+    def load(self, both_poolings: bool) -> Loaded:
+        """Load the model. With `both_poolings`, it also embeds images in the pooling that it does not use."""
         from tasks.encoders.running.embedder import Embedder
 
         context, weights = ray.get_runtime_context(), self._sender.weights
@@ -107,7 +108,10 @@ class EncoderActor:
             self._threads = max(int(context.get_assigned_resources().get("CPU", 0)) or cores // max(node.gpus, 1), 1)
         claim_threads(self._threads)
         imported = set(sys.modules)
-        self._embedder = Embedder(self._spec.load(weights, device), device, self._threads)
+        encoder = self._spec.load(weights, device)
+        if both_poolings:
+            encoder.offer_other_pooling()
+        self._embedder = Embedder(encoder, device, self._threads)
         self._profile = self._embedder.profile()
         return Loaded(node.id, problem, list(self._spec.concerns(weights, set(sys.modules) - imported)))
 
@@ -117,31 +121,35 @@ class EncoderActor:
     def choose_mode(self, modes: Sequence[Mode], samples: Sequence[bytes]) -> Mode:
         return self._ready().choose_mode(modes, samples)
 
-    def images(self, files: Sequence[bytes], mode: Mode, images_left: int) -> Embedded:
+    def images(self, files: Files, mode: Mode, images_left: int) -> Embedded | NotShared:
+        if isinstance(contents := read_files(files), NotShared):
+            return contents
         if self._pooled:  # a finished cell's prompts would stay in the GPU's memory
             self._pooled = None
             self._embedder.forget_memory_limits()
-        return self._ready().images(files, mode, images_left)
+        return self._ready().images(contents, mode, images_left)
 
     def texts(self, prompts: Sequence[str]) -> Embedded:
         return self._ready().texts(prompts)
 
     def observe(
-        self, files: Sequence[bytes], true_pairs: NDArray[np.int64], mode: Mode, work: PooledWork
-    ) -> tuple[list[Observation], dict[int, str], str | None]:
+        self, files: Files, true_pairs: NDArray[np.int64], mode: Mode, work: PooledWork
+    ) -> tuple[list[Observation], dict[int, str], str | None] | NotShared:
         """Return the values of `PatchScoring.observe`, followed by any warning about the GPU's memory."""
         from tasks.model.patch_scoring import PatchScoring, PooledCell
 
         def make_cell(device: "torch.device") -> PooledCell:
             return PooledCell(**ray.get(work.arguments), device=device)
 
+        if isinstance(contents := read_files(files), NotShared):
+            return contents
         embedder = self._ready()
         with self._switching:
             if self._pooled is None or self._pooled[0] != work.key:
                 embedder.forget_memory_limits()
                 self._pooled = work.key, PatchScoring(make_cell, partial(embedder.patches, mode=mode), embedder.device)
             scoring = self._pooled[1]
-        return *scoring.observe(files, true_pairs), scoring.fallback.notice
+        return *scoring.observe(contents, true_pairs), scoring.fallback.notice
 
     def feasibility(self, settings: Settings, embeddings: Embeddings) -> Floats:
         """Compute a zero-shot cell's feasibility here: a Ray task could wait forever for this actor's cores."""

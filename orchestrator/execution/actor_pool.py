@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +13,14 @@ import ray
 from orchestrator.execution.actor import EncoderActor, Loaded
 from orchestrator.execution.crashes import ATTEMPTS, CRASHES, GaveUpError, TimeLimitError
 from orchestrator.execution.device_slots import POLL_SECONDS, DeviceSlots
+from orchestrator.execution.image_transfer import ImageSender, NotShared
 from orchestrator.execution.weight_transfer import WeightSender
 from orchestrator.runs.recorder import Failure
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Profile
 from tasks.errors import InputError
 
-_IN_FLIGHT = 3  # requests per actor: one whose inputs are being read, and two being computed
+_IN_FLIGHT = 3  # requests per actor: two that it works on, and one that is on its way
 _BACKLOG = 12  # queued requests per actor above which it pays to load the model in another actor
 _NODE_BACKLOG = 200  # queued requests per actor above which it pays to start another machine
 
@@ -37,8 +38,9 @@ class ActorCall:
     Attributes:
         method: The name of a method of `EncoderActor`.
         name: The call's label in Ray's dashboard.
-        arguments: A function that builds the arguments. It runs in a thread, and only when an actor is nearly free.
+        arguments: A function that builds the arguments. It is called only when an actor is nearly free.
         receive: A coroutine function that is given the call's result.
+        images: A dataset's sender and some of its rows, if the method's first argument is those images' files.
         crashes: How many times an actor has died during this call.
     """
 
@@ -46,6 +48,7 @@ class ActorCall:
     name: str
     arguments: Callable[[], tuple[Any, ...]]
     receive: Callable[[Any], Awaitable[None]]
+    images: tuple[ImageSender, Sequence[int]] | None = None
     crashes: int = 0
 
 
@@ -63,26 +66,29 @@ class ActorPool:
     Attributes:
         profile: The loaded model's curvature and kind of device.
         answered: How many requests each node has answered, by node id.
+        bytes_sent: How many bytes of image files the driver has sent with those requests.
     """
 
     profile: Profile
 
-    def __init__(self, slots: DeviceSlots, name: str, spec: EncoderSpec, weights: Weights) -> None:
+    def __init__(self, slots: DeviceSlots, name: str, spec: EncoderSpec, weights: Weights, both_poolings: bool) -> None:
         self._slots, self._name, self._spec, self._sender = slots, name, spec, WeightSender.of(weights)
+        self._both_poolings = both_poolings
         self._members: list[_Member] = []
         self._failed_loads = 0
         self._may_grow = True
         self.notices = slots.notices
         self._has_had_gpu = False
         self.answered: Counter[str] = Counter()
+        self.bytes_sent = 0
 
     @classmethod
     @asynccontextmanager
     async def started(
-        cls, slots: DeviceSlots, name: str, spec: EncoderSpec, weights: Weights
+        cls, slots: DeviceSlots, name: str, spec: EncoderSpec, weights: Weights, *, both_poolings: bool = False
     ) -> AsyncIterator["ActorPool"]:
-        """Yield a pool whose model is loaded, and free its devices afterwards."""
-        actors = cls(slots, name, spec, weights)
+        """Yield a pool whose model is loaded, and free its devices afterwards. See also `EncoderActor.load`."""
+        actors = cls(slots, name, spec, weights, both_poolings)
         await slots.take_first()
         try:
             actors._start()
@@ -139,7 +145,13 @@ class ActorPool:
 
     async def _call(self, member: _Member, request: ActorCall, queue: deque[ActorCall]) -> None:
         """Run one request on an actor. If the actor crashes, replace it and put the request back in `queue`."""
-        arguments = await asyncio.to_thread(request.arguments)
+        node = member.loading.result().node
+        arguments = request.arguments()
+        if request.images:
+            sender, rows = request.images
+            files = await asyncio.to_thread(sender.files_for, node, rows)
+            self.bytes_sent += sum(len(file) for file in files if isinstance(file, bytes))
+            arguments = files, *arguments
         try:
             answer = await self._answer(getattr(member.actor, request.method), request.name, *arguments)
         except TimeLimitError:
@@ -154,8 +166,12 @@ class ActorPool:
             await asyncio.gather(*(self._check(other) for other in self._members if other.loading.done()))
             queue.append(request)  # at the back, so that it is not in flight if the next crash comes soon
         else:
-            self.answered[member.loading.result().node] += 1
-            await request.receive(answer)
+            if isinstance(answer, NotShared):
+                sender.send_from_now_on(node, answer)
+                queue.appendleft(request)
+            else:
+                self.answered[node] += 1
+                await request.receive(answer)
 
     async def _check(self, member: _Member) -> None:
         """Replace an actor if it does not answer a trivial call."""
@@ -230,7 +246,7 @@ class ActorPool:
             chunks = self._sender.chunks()
             while piece := await asyncio.to_thread(next, chunks, None):
                 await actor.receive.options(name=f"ship {self._name}").remote(*piece)
-        loaded: Loaded = await self._answer(actor.load, f"load {self._name}")
+        loaded: Loaded = await self._answer(actor.load, f"load {self._name}", self._both_poolings)
         self._failed_loads = 0
         for concern in loaded.concerns:
             self.notices.about(self._name, concern)

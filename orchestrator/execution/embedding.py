@@ -12,10 +12,11 @@ from ray.util.metrics import Counter
 from orchestrator import events
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.execution.actor_pool import ActorCall, ActorPool
+from orchestrator.execution.image_transfer import ImageSender
 from orchestrator.execution.outdated import Cached, OutdatedError
 from orchestrator.sources.dataset import listed
 from orchestrator.sources.encoded import EncodedSource, Shortfall, prompt_key
-from tasks.encoders.interface import Embedded, Mode
+from tasks.encoders.interface import OTHER_POOLING, Embedded, Mode
 from tasks.errors import WeightsError, counted
 
 # Request sizes, keyed by whether the actors have a GPU. Each request is one to a few seconds of work.
@@ -30,10 +31,21 @@ _OUTPUT: Part = None
 
 
 class Embedding:
-    """The embedding of one dataset by one model's actors. `label` names the model and the dataset in messages."""
+    """The embedding of one dataset by one model's actors.
 
-    def __init__(self, actors: ActorPool, source: EncodedSource, label: str) -> None:
-        self._actors, self._source, self._label = actors, source, label
+    Args:
+        actors: The model's actors.
+        source: The model's source for the dataset.
+        sender: The sender of the dataset's images.
+        label: The name of the model and the dataset in messages.
+        twin: The same dataset's source for a model that differs in pooling alone. Its cache is filled too.
+    """
+
+    def __init__(
+        self, actors: ActorPool, source: EncodedSource, sender: ImageSender, label: str, twin: EncodedSource | None
+    ) -> None:
+        self._actors, self._source, self._label, self._twin = actors, source, label, twin
+        self._sender = sender
 
     async def best_mode(self, shortfall: Shortfall) -> Mode:
         """Return the mode (precision and image decoder) in which to embed the remaining images.
@@ -87,27 +99,37 @@ class Embedding:
         known = cached_images.get(_OUTPUT, Cached()).vectors
         rows = sorted(shortfall.rows, key=lambda row: source.contents[row] not in known)
 
-        def files(part: slice) -> tuple[Any, ...]:
-            return source.dataset.read(rows[part]), source.mode, (len(rows) - part.start) // self._actors.size
+        def options(part: slice) -> tuple[Any, ...]:
+            return source.mode, (len(rows) - part.start) // self._actors.size
 
-        keys = [source.contents[row] for row in rows]
-        source.dataset.refuse_rejected(
-            await self._embed("images", keys, IMAGES_PER_REQUEST[has_gpu], image_stores, cached_images, files),
-            source.contents,
-        )
-        keys, size = prompt_keys, _PROMPTS_PER_REQUEST[has_gpu]
-        if rejected := await self._embed("texts", keys, size, text_stores, cached_texts, lambda part: (prompts[part],)):
+        keys, size = [source.contents[row] for row in rows], IMAGES_PER_REQUEST[has_gpu]
+        stores = [*image_stores.items(), *await asyncio.to_thread(self._twin_stores, keys)]
+        rejected = await self._embed("images", keys, size, stores, cached_images, options, rows)
+        source.dataset.refuse_rejected(rejected, source.contents)
+        keys, size, stores = prompt_keys, _PROMPTS_PER_REQUEST[has_gpu], [*text_stores.items()]
+        if rejected := await self._embed("texts", keys, size, stores, cached_texts, lambda part: (prompts[part],)):
             flaws = {repr(prompt): rejected[key] for prompt, key in zip(prompts, keys, strict=True) if key in rejected}
             raise WeightsError(f"it cannot embed {counted(len(flaws), 'prompt')}:{listed(flaws)}")
+
+    def _twin_stores(self, keys: Sequence[str]) -> list[tuple[Part, EmbeddingStore]]:
+        """Return the twin's stores, each with the part of this model's vectors that it is to receive for `keys`."""
+        if self._twin is None or not keys:
+            return []
+        self._twin.cached.remember(self._actors.profile)
+        stores = self._twin.cached.image_stores(self._source.mode)
+        for store in stores.values():
+            store.settle(keys)
+        return [(OTHER_POOLING if part is _OUTPUT else part, store) for part, store in stores.items()]
 
     async def _embed(
         self,
         method: str,
         keys: Sequence[str],
         size: int,
-        stores: Mapping[Part, EmbeddingStore],
+        stores: Sequence[tuple[Part, EmbeddingStore]],
         cached: Mapping[Part, Cached],
         arguments: Callable[[slice], Any],
+        rows: Sequence[int] = (),
     ) -> dict[str, str]:
         """Embed inputs in batches through the actors' `method`, and add their vectors to `stores`.
 
@@ -115,9 +137,10 @@ class Embedding:
             method: `images` or `texts`.
             keys: The cache key of each input.
             size: The number of inputs per request. It grows if the first requests are answered quickly.
-            stores: The store that receives each part of the vectors.
+            stores: Each store, with the part of the vectors that it receives if the model gives that part.
             cached: Cached vectors with which the new vectors must agree.
             arguments: A function that returns the method's arguments for a slice of the inputs.
+            rows: The dataset's row of each input, if the inputs are images. Their files precede the `arguments`.
 
         Returns:
             The reason for each input that the encoder rejected, by key.
@@ -127,8 +150,9 @@ class Embedding:
             return rejected
 
         def add(kept: Sequence[str], embedded: Embedded) -> None:
-            for name, vectors in embedded.parts.items():
-                stores[name].add(kept, vectors)
+            for name, store in stores:
+                if name in embedded.parts:
+                    store.add(kept, embedded.parts[name])
 
         async def receive(part: slice, embedded: Embedded) -> None:
             rejected.update({keys[part][place]: why for place, why in embedded.rejected.items()})
@@ -143,7 +167,8 @@ class Embedding:
             for part in (slice(first, min(first + step, stop)) for first in range(start, stop, step)):
                 # The dashboard groups Ray tasks by name, so each tenth of the inputs gets its own progress bar.
                 name = f"embed {method} {self._label}, from {10 * (10 * part.start // len(keys)):02}%"
-                yield ActorCall(method, name, partial(arguments, part), partial(receive, part))
+                images = (self._sender, rows[part]) if rows else None
+                yield ActorCall(method, name, partial(arguments, part), partial(receive, part), images)
 
         counter = Counter(f"orch_{method}", f"Embedded {method}", tag_keys=("source",))
         timed = min(len(keys), _TIMED_REQUESTS * size) if size < _LARGEST_REQUEST else len(keys)
@@ -155,6 +180,6 @@ class Embedding:
                 growth = int(_TIMED_REQUESTS / (time.monotonic() - began) / self._actors.size) or 1
                 await self._actors.serve(requests(timed, len(keys), min(size * growth, _LARGEST_REQUEST)))
             finally:
-                for store in stores.values():
+                for _, store in stores:
                     writer.submit(store.flush).result()
         return rejected

@@ -3,14 +3,15 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 from orchestrator import events
 from orchestrator.execution.actor_pool import ActorPool
 from orchestrator.execution.device_slots import DeviceSlots
 from orchestrator.execution.embedding import Embedding
+from orchestrator.execution.image_transfer import ImageSender
 from orchestrator.execution.notices import Notices
 from orchestrator.execution.outdated import OutdatedError
 from orchestrator.execution.resources import Resources
@@ -24,13 +25,15 @@ from tasks.errors import WeightsError, counted
 from tasks.hardware.cards import find_cards
 from tasks.hardware.machine import probe_machine
 
+Lacking = dict[Subject, tuple[EncodedSource, Shortfall]]  # the subjects of one model for which it has to be loaded
+
 
 class EmbeddingStage(ABC):
     """The base class of commands that embed subjects. A subclass says what to embed, and uses the embeddings.
 
     Attributes:
-        embedded: One record per embedded subject: its numbers of images and prompts, the seconds taken, and the
-            number of requests that each node answered.
+        embedded: One record per embedded subject: its numbers of images and prompts, the seconds taken, the bytes of
+            images that the driver sent, and the number of requests that each node answered.
     """
 
     def __init__(self, sources: Mapping[Subject, Source], options: RayOptions, warnings: list[str]) -> None:
@@ -38,7 +41,7 @@ class EmbeddingStage(ABC):
         self._sources = sources
         self._notices = Notices(warnings)
         self._slots, self._group = DeviceSlots(self.resources, self._notices), asyncio.TaskGroup()
-        self._models_done = asyncio.Event()
+        self._models_done, self._senders = asyncio.Event(), dict[str, ImageSender]()
         cores, gpus = counted(self.resources.cpus, "CPU core"), counted(self.resources.gpus, "GPU")
         events.note(f"Running on {cores} and {gpus}")
         if options.address is None and not options.cpu and not self.resources.gpus and find_cards():
@@ -55,9 +58,7 @@ class EmbeddingStage(ABC):
 
         async def run_all() -> None:
             async with self._group:
-                models = dict.fromkeys(model for model, _ in subjects)
-                runs = [self._run_model([subject for subject in subjects if subject[0] == model]) for model in models]
-                await asyncio.wait(map(self._group.create_task, runs))
+                await asyncio.wait(map(self._group.create_task, map(self._run_family, self._families(subjects))))
                 self._models_done.set()
 
         try:
@@ -84,9 +85,30 @@ class EmbeddingStage(ABC):
     async def _use_model(self, actors: ActorPool, source: EncodedSource, units: Sequence[WorkUnit]) -> None:  # noqa: B027
         """Run the work units that need the loaded model, before its actors are stopped."""
 
-    async def _run_model(self, subjects: Sequence[Subject]) -> None:
-        """Process the subjects of one model. The model is loaded only if the cache lacks something for one of them."""
-        lacking: dict[Subject, tuple[EncodedSource, Shortfall]] = {}
+    def _sender_of(self, source: EncodedSource) -> ImageSender:
+        """Return the sender of a dataset's images. All models share it, so that each node is tried only once."""
+        return self._senders.setdefault(source.dataset.name, ImageSender(source.dataset))
+
+    def _families(self, subjects: Sequence[Subject]) -> list[list[list[Subject]]]:
+        """Return each model's subjects, with the models grouped into families that share one forward pass."""
+        families: dict[str, list[list[Subject]]] = {}
+        for model in dict.fromkeys(model for model, _ in subjects):
+            source = self._sources[(own := [subject for subject in subjects if subject[0] == model])[0]]
+            families.setdefault(source.pass_key if isinstance(source, EncodedSource) else model, []).append(own)
+        return list(families.values())
+
+    async def _run_family(self, models: Sequence[Sequence[Subject]]) -> None:
+        """Process a family's models in turn. The one with most layers goes first, as its pass can serve the others."""
+        models = sorted(models, key=lambda subjects: -len(self._sources[subjects[0]].traits.layers))
+        waiting = [await self._use_cached(subjects) for subjects in models]
+        while waiting:
+            lacking, *later = waiting
+            await self._run_model(lacking, _twins(lacking, later))
+            waiting = [await self._use_cached(subjects) if lacking else subjects for subjects in later]
+
+    async def _use_cached(self, subjects: Iterable[Subject]) -> Lacking:
+        """Start to use those subjects of one model for which the cache lacks nothing, and return the others."""
+        lacking: Lacking = {}
         for subject in subjects:
             source = self._sources[subject]
             with self._failing([subject]):
@@ -96,23 +118,29 @@ class EmbeddingStage(ABC):
                     lacking[subject] = source, shortfall
                 else:
                     self._group.create_task(self._use_or_fail(subject))
+        return lacking
+
+    async def _run_model(self, lacking: Lacking, twins: Mapping[Subject, Subject]) -> None:
+        """Load one model and embed its subjects, together with their `twins`."""
         if not lacking:
             return
-        model, (source, _) = subjects[0][0], next(iter(lacking.values()))
+        (model, _), (source, _) = next(iter(lacking.items()))
         events.note(f"Loading {model}")
         async with AsyncExitStack() as stack:
             with self._failing(list(lacking)):
                 actors = await stack.enter_async_context(
-                    ActorPool.started(self._slots, model, source.spec, source.weights)
+                    ActorPool.started(self._slots, model, source.spec, source.weights, both_poolings=bool(twins))
                 )
                 for subject, (source, shortfall) in lacking.items():
                     with self._failing([subject]):
-                        await self._embed_subject(actors, subject, source, shortfall)
+                        await self._embed_subject(actors, subject, source, shortfall, twins.get(subject))
 
     async def _embed_subject(
-        self, actors: ActorPool, subject: Subject, source: EncodedSource, shortfall: Shortfall
+        self, actors: ActorPool, subject: Subject, source: EncodedSource, shortfall: Shortfall, twin: Subject | None
     ) -> None:
-        began, embedding = time.monotonic(), Embedding(actors, source, "/".join(subject))
+        twin_source = cast(EncodedSource, self._sources[twin]) if twin else None
+        sender = self._sender_of(source)
+        began, embedding = time.monotonic(), Embedding(actors, source, sender, "/".join(subject), twin_source)
         key = source.key
         if shortfall.forced:
             source.cached.follow_renewal()
@@ -122,6 +150,7 @@ class EmbeddingStage(ABC):
         if source.key != key or any(done["model"] == subject[0] for done in self.embedded):  # datasets may overlap
             shortfall = await asyncio.to_thread(self._shortfall, subject, source)
         actors.answered.clear()
+        actors.bytes_sent = 0
         spent = time.process_time()
         try:
             await embedding.fill(shortfall)
@@ -130,9 +159,14 @@ class EmbeddingStage(ABC):
             events.note(f"{subject[0]} gives other vectors than the cache holds, so all of those are set aside")
             await embedding.fill(shortfall)
         counts = {"images": len(shortfall.rows), "prompts": len(shortfall.prompts), "seconds": time.monotonic() - began}
-        counts["driver_seconds"] = time.process_time() - spent
+        counts |= {"driver_seconds": time.process_time() - spent, "image_bytes_sent": actors.bytes_sent}
         self.embedded.append({"model": subject[0], "dataset": subject[1], **counts, "requests": dict(actors.answered)})
         self._group.create_task(self._use_or_fail(subject))
+        if twin and twin_source:
+            events.note(f"{'/'.join(twin)} takes its image vectors from the same pass as {subject[0]}")
+            has_switched = await asyncio.to_thread(twin_source.adopt_mode, source.mode)
+            if has_switched:
+                self._vectors_changed(twin)
         await self._use_model(actors, source, shortfall.pooled)
 
     async def _use_or_fail(self, subject: Subject) -> None:
@@ -150,3 +184,18 @@ class EmbeddingStage(ABC):
             if isinstance(cause := getattr(error, "cause", error), WeightsError):
                 cause.args = (f"model {subjects[0][0]!r}: {cause}",)
             self._fail(subjects, error)
+
+
+def _twins(lacking: Lacking, later: Sequence[Lacking]) -> dict[Subject, Subject]:
+    """Pair subjects with those of a later model of their family that lack the same dataset in the other pooling.
+
+    Under `--force` each model runs by itself, because it has to be checked against its own cached vectors.
+    """
+    return {
+        subject: other
+        for others in reversed(later)  # so that the one with most layers is kept
+        for other, (other_source, shortfall) in others.items()
+        if shortfall.rows and not shortfall.forced
+        for subject, (source, own) in lacking.items()
+        if subject[1] == other[1] and own.rows and source.pools_otherwise(other_source)
+    }

@@ -15,7 +15,7 @@ from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource
 from tasks.atomic import StorageError
 from tasks.hardware.cores import usable_cores
-from tasks.memory import importing
+from tasks.memory import collector_paused
 from tasks.metrics import Result
 
 _MOST_THREADS = 4  # more would contend for Python's global interpreter lock
@@ -51,7 +51,7 @@ def compute_here(tracker: WorkTracker) -> None:
         StorageError: If a result cannot be stored.
     """
     events.note("These cells take less time than starting Ray, so they run in this process. --ray would use Ray")
-    with importing():
+    with collector_paused():
         from threadpoolctl import threadpool_limits
 
         from tasks.encoders.running.threads import keeping_threads, thread_pool
@@ -75,7 +75,7 @@ def compute_here(tracker: WorkTracker) -> None:
 def _compute_subject(
     tracker: WorkTracker, source: Source, units: Sequence[WorkUnit], pool: ThreadPoolExecutor, meter: events.Progress
 ) -> None:
-    with importing():
+    with collector_paused():
         from tasks.model.evaluate import evaluate_cell
 
     def compute(unit: WorkUnit) -> tuple[list[Result], float]:

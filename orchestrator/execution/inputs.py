@@ -8,10 +8,10 @@ from typing import Any
 
 import ray
 
+from orchestrator.execution.reading import VectorReader
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
-from tasks.datasets.labels import Labels
-from tasks.embeddings import Embeddings, TextTable
+from tasks.datasets.labels import Labels, PromptKind
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Inputs:
 
     labels: Labels
     embeddings: Any
-    texts: dict[str, Any]
+    texts: dict[PromptKind, Any]
     image_bytes: int
     text_bytes: int
 
@@ -36,8 +36,8 @@ class Inputs:
 class InputStore:
     """A limit of `room` bytes on the inputs in the object store. A subject that is alone there may exceed it."""
 
-    def __init__(self, room: int) -> None:
-        self._room, self._held = room, 0
+    def __init__(self, reader: VectorReader, room: int) -> None:
+        self._reader, self._room, self._held = reader, room, 0
         self._loading, self._released = asyncio.Lock(), asyncio.Event()
 
     @asynccontextmanager
@@ -47,7 +47,7 @@ class InputStore:
         Work units that read the same prompts share one table.
         """
         async with self._loading:
-            embeddings, tables, places = await asyncio.to_thread(_read, source, units)
+            embeddings, tables, places = await asyncio.to_thread(self._reader.read, source, units)
             sizes = [embeddings.nbytes, *(table.vectors.nbytes for table in tables)]
             while self._held and self._held + sum(sizes) > self._room:
                 self._released.clear()
@@ -70,17 +70,3 @@ class InputStore:
         finally:
             self._held -= sum(sizes)
             self._released.set()
-
-
-def _read(source: Source, units: Sequence[WorkUnit]) -> tuple[Embeddings, list[TextTable], list[dict[str, int]]]:
-    """Return a subject's embeddings, the distinct prompt tables, and each work unit's table index per prompt kind."""
-    tables: list[TextTable] = []
-    known: dict[tuple[bytes, tuple[str, ...]], int] = {}
-    places: list[dict[str, int]] = []
-    for unit in units:
-        places.append({})
-        for kind, (numbers, prompts) in source.wording(unit).items():
-            places[-1][kind] = known.setdefault((numbers.tobytes(), tuple(prompts)), len(tables))
-            if places[-1][kind] == len(tables):
-                tables.append(source.table(numbers, prompts))
-    return source.embeddings(source.layers_of(units)), tables, places

@@ -20,6 +20,7 @@ from orchestrator import events
 from orchestrator.execution.actor import PooledWork
 from orchestrator.execution.actor_pool import ActorCall, ActorPool
 from orchestrator.execution.embedding import IMAGES_PER_REQUEST
+from orchestrator.execution.image_transfer import ImageSender
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.encoded import EncodedSource
 from tasks.datasets.labels import Split
@@ -33,14 +34,14 @@ from tasks.study.settings import Evaluation
 T = TypeVar("T")
 
 
-async def pooled_results(actors: ActorPool, source: EncodedSource, unit: WorkUnit) -> list[Result]:
+async def pooled_results(actors: ActorPool, sender: ImageSender, source: EncodedSource, unit: WorkUnit) -> list[Result]:
     """Return the result of each evaluation of a zero-shot cell. Its prompts must be in the cache.
 
     Raises:
         InputError: If some images could not be decoded. The message lists them.
     """
     loop = asyncio.get_running_loop()
-    scoring, thread = _ActorScoring(actors, source, unit, loop), ThreadPoolExecutor(1)
+    scoring, thread = _ActorScoring(actors, sender, source, unit, loop), ThreadPoolExecutor(1)
     try:
         # The estimator blocks on the actors, so it gets its own thread: the loop's threads prepare the actors' inputs.
         estimator = Estimator(unit.cell.settings, scoring)
@@ -54,10 +55,16 @@ class _ActorScoring:
     """A `tasks.model.estimator.Scoring` that calls the actors. It must be used outside the event loop's thread."""
 
     def __init__(
-        self, actors: ActorPool, source: EncodedSource, unit: WorkUnit, loop: asyncio.AbstractEventLoop
+        self,
+        actors: ActorPool,
+        sender: ImageSender,
+        source: EncodedSource,
+        unit: WorkUnit,
+        loop: asyncio.AbstractEventLoop,
     ) -> None:
         self._actors, self._source, self._unit, self._loop = actors, source, unit, loop
         self.labels = source.dataset.at(unit.cell.split_seed).labels
+        self._sender = sender
         self._lock, self._is_stopped = threading.Lock(), False
         self._pending: Future[Any] = Future()
 
@@ -75,7 +82,7 @@ class _ActorScoring:
 
     def observe(self, split: Split, questions: Sequence[Question]) -> list[Observation]:
         asked = [(question.evaluation, question.candidates) for question in questions]
-        return self._wait_for(_observe(self._actors, self._source, self._unit, split, asked))
+        return self._wait_for(_observe(self._actors, self._sender, self._source, self._unit, split, asked))
 
     def stop(self) -> None:
         """Cancel the actor call in progress, and refuse any further call."""
@@ -95,6 +102,7 @@ class _ActorScoring:
 
 async def _observe(
     actors: ActorPool,
+    sender: ImageSender,
     source: EncodedSource,
     unit: WorkUnit,
     split: Split,
@@ -115,8 +123,7 @@ async def _observe(
     rejected: dict[str, str] = {}
 
     def arguments(start: int) -> tuple[Any, ...]:
-        part = rows[start : start + size]
-        return source.dataset.read(part.tolist()), labels.pairs[part], source.mode, work
+        return labels.pairs[rows[start : start + size]], source.mode, work
 
     async def receive(start: int, answer: tuple[list[Observation], dict[int, str], str | None]) -> None:
         actors.notices.about(unit.cell.label, answer[2])
@@ -124,8 +131,14 @@ async def _observe(
         rejected.update({source.contents[rows[start + place]]: why for place, why in answer[1].items()})
         meter.advance(len(rows[start : start + size]))
 
-    starts, name = range(0, len(rows), size), f"cell {unit.cell.label}"
+    def call(start: int) -> ActorCall:
+        images = sender, rows[start : start + size].tolist()
+        return ActorCall(
+            "observe", f"cell {unit.cell.label}", partial(arguments, start), partial(receive, start), images
+        )
+
+    starts = range(0, len(rows), size)
     with events.progress(unit.cell.label, len(rows), "images") as meter:
-        await actors.serve(ActorCall("observe", name, partial(arguments, at), partial(receive, at)) for at in starts)
+        await actors.serve(map(call, starts))
     source.dataset.refuse_rejected(rejected, source.contents)
     return [join(observations) for observations in zip(*(parts[start] for start in starts), strict=True)]

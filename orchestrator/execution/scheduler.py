@@ -10,6 +10,7 @@ from orchestrator.execution.actor_pool import ActorPool
 from orchestrator.execution.cells import CellRunner
 from orchestrator.execution.embedding_stage import EmbeddingStage
 from orchestrator.execution.pooled import pooled_results
+from orchestrator.execution.reading import VectorReader
 from orchestrator.execution.tune_driver import Tuning
 from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.ray_options import RayOptions
@@ -18,14 +19,14 @@ from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
 
 
-def execute(tracker: WorkTracker, options: RayOptions) -> None:
+def execute(tracker: WorkTracker, reader: VectorReader, options: RayOptions) -> None:
     """Run every pending work unit, and record its results or failure in `tracker`. Ray must be running.
 
     Raises:
         StorageError: If a result cannot be stored.
     """
     with events.progress("Cells", tracker.count(), "cells", started=False) as meter:
-        scheduler = _Scheduler(tracker, options, meter)
+        scheduler = _Scheduler(tracker, reader, options, meter)
         try:
             scheduler.run([subject for subject, units in tracker.pending.items() if units])
         finally:
@@ -35,9 +36,9 @@ def execute(tracker: WorkTracker, options: RayOptions) -> None:
 class _Scheduler(EmbeddingStage):
     """The embedding stage of a sweep, which runs each subject's cells once the subject is embedded."""
 
-    def __init__(self, tracker: WorkTracker, options: RayOptions, meter: Progress) -> None:
+    def __init__(self, tracker: WorkTracker, reader: VectorReader, options: RayOptions, meter: Progress) -> None:
         super().__init__(tracker.sources, options, tracker.recorder.warnings)
-        self._tracker, self._cells = tracker, CellRunner(tracker, self.resources, self._notices, meter)
+        self._tracker, self._cells = tracker, CellRunner(tracker, reader, self.resources, self._notices, meter)
         self._tuning = Tuning(self._cells)
         tracker.recorder.embedding = self.embedded
 
@@ -64,7 +65,7 @@ class _Scheduler(EmbeddingStage):
         for unit in units:
             began = time.monotonic()
             with self._cells.recording_failures([unit]):
-                results = await pooled_results(actors, source, unit)
+                results = await pooled_results(actors, self._sender_of(source), source, unit)
                 self._tracker.finish(unit, results, time.monotonic() - began)
 
     def _fail(self, subjects: Sequence[Subject], error: Exception) -> None:

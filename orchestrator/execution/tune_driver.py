@@ -88,13 +88,7 @@ class Tuning:
                 work[place][0].add(work[place][1], list(map(Result, metrics)))
                 meter.advance()
 
-        collecting = asyncio.create_task(collect())
-        try:
-            if await resources.wait_if_schedulable(collecting, most):  # otherwise the next attempt asks for less
-                collecting.result()
-        finally:
-            if collecting.cancel() or collecting.exception():
-                ray.cancel(stream, force=True)
+        await self._cells.follow(stream, collect(), most)  # if no node is large enough, the next attempt asks for less
 
     async def _finish(self, trials: Trials, inputs: Inputs, seconds: float, error: Exception | None) -> None:
         """Score a work unit's winning trials on the test split, or record its failure if a trial has no result."""

@@ -12,6 +12,7 @@ from typing import Any
 import ray
 
 from orchestrator.execution.workers import Assignment, run_cell
+from tasks.datasets.labels import PromptKind
 from tasks.metrics import Metrics
 
 Ended = tuple[int, list[Metrics], str | None]  # a trial's index, its metrics, and any notice about its device
@@ -28,7 +29,7 @@ class Trial:
     name: str
     work: Assignment
     embeddings: Any
-    texts: Mapping[str, Any]
+    texts: Mapping[PromptKind, Any]
 
 
 def run_trials(trials: Sequence[Trial], needs: Mapping[str, float], at_once: int) -> Iterator[Ended]:
@@ -80,6 +81,6 @@ def _run_trial(config: Mapping[str, int], trials: Sequence[Trial]) -> None:
     from ray import tune
 
     trial = trials[config["place"]]
-    texts = {kind: ray.get(table) for kind, table in trial.texts.items()}
+    texts: dict[str, Any] = {kind: ray.get(table) for kind, table in trial.texts.items()}
     results, _, notice = run_cell(trial.work, ray.get(trial.embeddings), **texts)
     tune.report({"outcome": json.dumps([[result.metrics for result in results], notice])})

@@ -17,7 +17,7 @@ from threadpoolctl import ThreadpoolController
 from tasks.datasets.labels import PromptKind
 from tasks.embeddings import Embeddings, TextTable
 from tasks.errors import LimitError
-from tasks.memory import importing, reuse_freed_memory
+from tasks.memory import collector_paused, reuse_freed_memory
 from tasks.metrics import Result
 from tasks.plugins import Code, installed
 from tasks.study.settings import Evaluation, Settings
@@ -89,7 +89,7 @@ def run_cell(work: Assignment, embeddings: Embeddings, **texts: TextTable) -> Co
     Ray resolves object references only if they are top-level arguments, so each table of prompt vectors is a keyword
     argument of its own, named after its kind of prompt.
     """
-    with importing():
+    with collector_paused():
         from tasks.hardware.fallback import MemoryFallback, release_gpu_memory
         from tasks.model.evaluate import evaluate_cell, evaluate_trial
 
@@ -108,6 +108,29 @@ def run_cell(work: Assignment, embeddings: Embeddings, **texts: TextTable) -> Co
             if device.type == "cuda":  # a worker of Ray Tune goes on to its next trial
                 release_gpu_memory()
     return Computed(results, time.perf_counter() - began, f"ran on a CPU, as {problem}" if problem else fallback.notice)
+
+
+def run_cells(
+    works: Sequence[tuple[Assignment, Sequence[PromptKind]]], embeddings: Embeddings, *tables: TextTable
+) -> Iterator[Computed]:
+    """Compute work units that have the same points on a CPU, and yield each one's results as soon as they exist.
+
+    Each work unit comes with the kinds of prompt that it reads. `tables` has their vectors, in the same order.
+    """
+    with collector_paused():
+        import torch
+
+        from tasks.fitting.cell_points import CellPoints
+        from tasks.model.evaluate import evaluate_cell
+
+    points, remaining = None, iter(tables)
+    for work, kinds in works:
+        claim_threads(work.threads)
+        began, texts = time.perf_counter(), {kind: next(remaining) for kind in kinds}
+        with _time_limit(work.seconds):
+            points = points or CellPoints(work.settings, embeddings, torch.device("cpu"))
+            results = evaluate_cell(work.settings, work.evaluations, points, texts)
+        yield Computed(results, time.perf_counter() - began)
 
 
 @contextmanager

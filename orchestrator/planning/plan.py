@@ -140,6 +140,9 @@ class WorkUnit:
     cell: Cell
     evaluations: tuple[Evaluation, ...]
 
+    def __hash__(self) -> int:
+        return hash((self.cell.id, self.evaluations))  # a cell's prompts cannot be hashed
+
     @property
     def names(self) -> list[str]:
         """The unit's string-valued settings and its methods. Any of them may name a plug-in."""

@@ -9,7 +9,7 @@ from orchestrator.runs.groups import Groups
 from orchestrator.runs.scores import Score, leaders
 
 # How many results a ranking lists, by the number of rankings. One or two rankings then fit on a screen.
-_ROWS, _USUAL_ROWS = {1: 12, 2: 4}, 5
+_ROWS, _USUAL_ROWS = {1: 12, 2: 3}, 5
 
 
 def rankings(scores: Sequence[Score], digits: Digits, *, whole: bool) -> Section:

@@ -31,7 +31,8 @@ def _details(order: Sequence[Score], names: Mapping[Score, str], digits: Digits)
     )
     if not (leads := [lead for other in order[1:] if (lead := best.minus(other, metric))]):
         return
-    yield f"Next is {names[order[1]]}, behind by {digits.estimate(leads[0])}"
+    if (leads[0].value, leads[0].low, leads[0].high) != (0, 0, 0):  # a tie in every draw needs no line besides the last
+        yield f"Next is {names[order[1]]}, behind by {digits.estimate(leads[0])}"
     if any(lead.low is None for lead in leads):
         yield "Some outcomes are missing, or of other test images, so no winner can be named"
     elif close := sum(not lead.sign for lead in leads):

@@ -8,7 +8,8 @@ from orchestrator.planning.plan import Cell, Subject, WorkUnit
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
-from orchestrator.sources.diagnostics import diagnose
+from orchestrator.sources.diagnostics import diagnose, examine_vectors
+from tasks.embeddings import Embeddings
 from tasks.metrics import Result
 from tasks.study.settings import Evaluation
 
@@ -48,6 +49,10 @@ class WorkTracker:
             self.recorder.add(unit.cell, cached)
             if missing := tuple(evaluation for evaluation in unit.evaluations if evaluation not in cached):
                 self.pending[subject].append(WorkUnit(unit.cell, missing))
+
+    def examine(self, source: Source, embeddings: Embeddings) -> None:
+        """Examine a source's embeddings while they are in memory, so that `diagnose` need not read them again."""
+        examine_vectors(source, embeddings, self._cache)
 
     def diagnose(self) -> list[str]:
         """Return warnings about the embeddings of the selected subjects."""

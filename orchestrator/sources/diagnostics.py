@@ -1,6 +1,7 @@
 """Warnings that can be given only once a subject's embeddings exist."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache
@@ -8,6 +9,7 @@ from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
 from tasks.atomic import StorageError
 from tasks.diagnostics import sameness_warning, whitening_warning
+from tasks.embeddings import Embeddings
 from tasks.errors import InputError
 
 
@@ -16,17 +18,26 @@ def diagnose(source: Source, units: Sequence[WorkUnit], cache: Cache) -> list[st
 
     The findings are cached, so a rerun reads no vector.
     """
-    names = source.dataset.manifest.images
-    key = digest_of(["doubts", source.key, source.dataset.description["test_images"]])
-    if (known := cache.read_note(key)) is None:
+    if (known := cache.read_note(_note_key(source))) is None:
         try:
-            vectors = source.embeddings().vectors
+            embeddings = source.embeddings()
         except (StorageError, InputError):  # the embeddings failed, were pruned, or were never needed
             return []
-        known = {"width": vectors.shape[1], "sameness": sameness_warning(vectors, names, source.image_identities())}
-        cache.write_note(key, known)
+        known = examine_vectors(source, embeddings, cache)
     # Repeated splits are of nearly one size, so the first speaks for all.
     cells = (unit.cell.settings.replace(split_seed=None) for unit in units)
     whitenings = (whitening_warning(settings, source.dataset.labels, known["width"]) for settings in cells)
     found = dict.fromkeys(filter(None, [known["sameness"], *whitenings]))
     return [f"{'/'.join(units[0].cell.subject)}: {warning}" for warning in found]
+
+
+def examine_vectors(source: Source, embeddings: Embeddings, cache: Cache) -> dict[str, Any]:
+    """Return what `diagnose` needs to know of a source's embeddings, and cache it so that they are not read for it."""
+    if (known := cache.read_note(key := _note_key(source))) is None:
+        sameness = sameness_warning(embeddings.vectors, source.dataset.manifest.images, source.image_identities())
+        cache.write_note(key, known := {"width": embeddings.vectors.shape[1], "sameness": sameness})
+    return known
+
+
+def _note_key(source: Source) -> str:
+    return digest_of(["doubts", source.key, source.dataset.description["test_images"]])

@@ -70,6 +70,16 @@ class EncodedSource(Source):
             self._data_keys[labels_key] = digest_of([self.contents, labels_key])
         return digest_of([self.cached.key, self.cached.preprocess_key, self.mode, self._data_keys[labels_key]])
 
+    @property
+    def pass_key(self) -> str:
+        """The hash of what determines the image tower's forward pass. Models that differ in pooling alone share it."""
+        identity = {name: value for name, value in self.weights.identity.items() if name != "pooling"}
+        return digest_of([self.spec.encoder, identity, self.cached.preprocess_key, self.spec.modes()])
+
+    def pools_otherwise(self, other: "EncodedSource") -> bool:
+        """Return whether two models with the same `pass_key` differ in their pooling."""
+        return self.weights.identity.get("pooling") != other.weights.identity.get("pooling")
+
     def image_store(self, layer: int | None = None) -> EmbeddingStore:
         """Return the store of the output's image vectors, or of one layer's, in the current mode."""
         return self.cached.image_store(self.mode, layer)
@@ -109,6 +119,13 @@ class EncodedSource(Source):
 
         counts = {mode: results(mode) for mode in self.spec.modes()}
         self.mode = max(counts, key=counts.__getitem__ if any(counts.values()) else vectors)
+
+    def adopt_mode(self, mode: Mode) -> bool:
+        """Switch to another mode if the cache has every image in that one, and return whether the mode changed."""
+        if mode == self.mode or self.cached.image_store(mode).count(self.contents) < len(set(self.contents)):
+            return False
+        self.mode = mode
+        return True
 
     def shortfall(self, units: Sequence[WorkUnit], *, force: bool, all_images: bool = False) -> Shortfall:
         """Return what the work units need and the cache lacks or, with `force`, everything that they need.

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator import events
-from orchestrator.cache.files import Check, FileFacts, FileIndex
+from orchestrator.cache.files import Check, FileFacts, FileIndex, HashedFile
 from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache
 from orchestrator.cache.unpacked import unpack
@@ -68,6 +68,12 @@ class ImageSet(Dataset):
                 raise InputError(f"{source / name} changed or went away during the run. Run again.")
             files.append(content)
         return files
+
+    def locate(self, rows: Sequence[int]) -> list[HashedFile | bytes]:
+        """Return where the image files in `rows` are. An image that orch draws has no file, so its bytes are given."""
+        if self._index is None:
+            return list(self.read(rows))
+        return [self._index.locate(self.manifest.files[row]) for row in rows]
 
     def image(self, row: int) -> tuple[str, Callable[[], bytes]]:
         return self._key(row, Rendering()), lambda: self.read([row])[0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from orchestrator.cache.files import HashedFile
 from orchestrator.sources.dataset import Dataset
 from orchestrator.sources.images import ImageSet
 from tasks.datasets.transfer import borrowed_name, join_manifests
@@ -42,3 +43,6 @@ class JoinedImages(Joined, ImageSet):  # type: ignore[misc]  # `image` of two im
 
     def read(self, rows: Sequence[int]) -> list[bytes]:
         return [part.read([row])[0] for part, row in map(self._files.__getitem__, rows)]
+
+    def locate(self, rows: Sequence[int]) -> list[HashedFile | bytes]:
+        return [part.locate([row])[0] for part, row in map(self._files.__getitem__, rows)]

@@ -10,6 +10,7 @@ from orchestrator.sources.joined import Joined, JoinedImages
 from orchestrator.sweepfile.schema import Sweep
 from tasks.datasets.labels import Split
 from tasks.datasets.spec import require_splits
+from tasks.memory import collector_paused
 
 
 class DatasetLoader:
@@ -62,7 +63,9 @@ class DatasetLoader:
             spec = self._sweep.datasets[name]
             if thorough:
                 spec.download()
-            if (manifest := spec.load(needed)).packed:
+            with collector_paused():
+                manifest = spec.load(needed)
+            if manifest.packed:
                 manifest = replace(manifest, source=self._cache.unpacked_folder(manifest.packed))
             self._read[name] = Dataset(name, manifest)
         require_splits(self._read[name].manifest, needed)

@@ -1,6 +1,7 @@
 """The source for a `precomputed` model, whose vectors come from a user's file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,8 @@ class PrecomputedSource(Source):
         return Embeddings(self.dataset.labels, self._images(None), self.traits.geometry, self._curvature, inner)
 
     def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
-        return self._unchanged(self.file.texts(prompts))
+        with self._unchanged():
+            return self.file.texts(prompts)
 
     def describe(self) -> dict[str, Any]:
         about = {"revision": f"sha256:{self._digests}", "geometry": self.traits.geometry, "curvature": self._curvature}
@@ -84,10 +86,11 @@ class PrecomputedSource(Source):
 
     def _images(self, layer: int | None) -> NDArray[np.float32]:
         """Return the images' vectors of the output, or of one layer."""
-        parts = [file.images(names, layer) for file, names in self._parts]
+        with self._unchanged():
+            parts = [file.images(names, layer) for file, names in self._parts]
         if parts[0].shape[1] != parts[-1].shape[1]:
             raise InputError(f"{self._parts[0][0].path} and {self.file.path}: their vectors are not equally wide.")
-        return self._unchanged(parts[0] if len(parts) == 1 else np.concatenate(parts))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _holds_both(self, dataset: Joined) -> bool:
         """Return whether the file names images of both joined datasets, as one that `orch embed` wrote does."""
@@ -109,10 +112,12 @@ class PrecomputedSource(Source):
     def _current_digests(self) -> str:
         return "+".join(self._cache.file_digest(file.path) for file, _ in self._parts)
 
-    def _unchanged(self, vectors: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Return `vectors`, after checking that their file has not changed since it was hashed."""
-        if self._current_digests() != self._digests:
-            raise InputError(
-                f"{' or '.join(str(file.path) for file, _ in self._parts)} changed during the run. Run again."
-            )
-        return vectors
+    @contextmanager
+    def _unchanged(self) -> Iterator[None]:
+        """Raise an `InputError` after the block if a file has changed since it was hashed, whatever else went wrong."""
+        try:
+            yield
+        finally:
+            if self._current_digests() != self._digests:
+                names = " or ".join(str(file.path) for file, _ in self._parts)
+                raise InputError(f"{names} changed during the run. Run again.")

@@ -48,6 +48,8 @@ class Preflight:
         self.problems: dict[Subject, list[Problem]] = {}
         self._sweep, self._cache, self._loader = sweep, cache, DatasetLoader(sweep, cache)
         self._answers: dict[tuple[str, str], Any] = {}
+        specs = ((sweep.models[model], name) for model, name in thorough)
+        cache.hash_files(spec.file_for(name).path for spec, name in specs if isinstance(spec, PrecomputedSpec))
         # A model or a dataset is checked only once, so the thorough subjects go first.
         for subject in dict.fromkeys([*thorough, *(s for name in sweep.experiments for s in sweep.subjects(name))]):
             self.problems[subject] = []

@@ -219,6 +219,8 @@ class TableSpec(TablesSpec):
 
 def _contradicts(split: str | None, table: TableFile) -> bool:
     """Return whether a row names one split, and the name of its file another."""
+    if not table.split:
+        return False
     own, of_file = (SPLIT_NAMES.get(plain_value(name or "")) for name in (split, table.split))
     return bool(own and of_file and own != of_file)
 

@@ -117,8 +117,12 @@ class EmbeddingFile:
                 f"{self.path}: no embedding for {counted(len(missing), noun)}. {fix}.{example} Missing:"
                 + first_few(missing)
             )
+        # Selecting rows copies them. That is needed for a file of tensors, which may be mapped into memory and change.
+        order = [rows[name] for name in wanted]
+        if order != list(range(len(vectors))) or self.path.suffix.lower() in tensor_files.SUFFIXES:
+            vectors = vectors[order]
         with np.errstate(over="ignore"):  # an overflow is reported below, as infinite
-            chosen = vectors[[rows[name] for name in wanted]].astype(np.float32, copy=False)
+            chosen = np.ascontiguousarray(vectors, dtype=np.float32)
         if flaws := [f"{wanted[row]!r} {flaw}" for row, flaw in flawed_rows(chosen).items()]:
             raise InputError(f"{self.path}: `{array}` is unusable. Embed these again:{first_few(flaws)}")
         return chosen

@@ -15,6 +15,8 @@ DECODERS = (
     "nvjpeg",  # the GPU decodes, resizes and normalises
 )
 
+OTHER_POOLING = -1  # stands for a layer's number, to name a backbone's output in the pooling that it does not use
+
 
 class Mode(NamedTuple):
     """The precision and the image decoder with which an encoder runs.
@@ -41,7 +43,8 @@ class Embedded:
     Attributes:
         vectors: The `(n, d)` vectors of the inputs that could be embedded, in input order.
         rejected: The reason why each other input could not be embedded, by the input's index.
-        layers: The `(n, width)` vectors of each inner layer that the model offers, by the layer's number.
+        layers: The `(n, width)` vectors of each inner layer that the model offers, by the layer's number, and any
+            under `OTHER_POOLING`.
     """
 
     vectors: NDArray[np.float32]
@@ -56,5 +59,6 @@ class Embedded:
 
 def flawed_rows(vectors: NDArray[np.float32]) -> dict[int, str]:
     """Return the rows of `(n, d)` vectors that are zero or not finite, as a mapping from index to description."""
-    finite, zero = np.isfinite(vectors).all(axis=1), np.count_nonzero(vectors, axis=1) == 0
+    highest, lowest = vectors.max(axis=1, initial=0), vectors.min(axis=1, initial=0)  # both are NaN if any number is
+    finite, zero = np.isfinite(highest) & np.isfinite(lowest), (highest == 0) & (lowest == 0)
     return {int(row): "is zero" if zero[row] else "holds NaN or infinity" for row in np.flatnonzero(~finite | zero)}

@@ -15,6 +15,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from tasks.matrices import multiply
+
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # geoopt compiles with torch.jit.script, which torch deprecates
     import geoopt
@@ -31,7 +33,7 @@ def unit(vectors: Tensor) -> Tensor:
 
 def along(points: Tensor, direction: Tensor) -> Tensor:
     """Return the points' dot products with one direction, or with one of `(G, d)` for each group of `(G, m, d)`."""
-    return points @ direction if direction.ndim == 1 else (direction[:, None] @ points.mT)[:, 0]
+    return points @ direction if direction.ndim == 1 else multiply(points, direction[:, :, None])[:, :, 0]
 
 
 class Geometry(ABC):

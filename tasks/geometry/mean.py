@@ -6,6 +6,7 @@ from torch import Tensor
 from tasks.blocks import row_blocks
 from tasks.errors import NumericalError
 from tasks.geometry.base import Geometry
+from tasks.matrices import multiply
 
 TOLERANCE = 1e-9
 _WORST_ROUNDING = 1e-3
@@ -40,7 +41,8 @@ def group_means(geometry: Geometry, points: Tensor, weights: Tensor, groups: Ten
         batch = next(row_blocks(len(left) - done, left[done] * points.shape[1], points.device))
         own, places = order[done : done + batch.stop], torch.arange(left[done], device=points.device)
         rows = members[starts[own, None] + torch.minimum(places, sizes[own, None] - 1)]
-        means[own] = _descend(geometry, points[rows], weights[rows] * (places < sizes[own, None]), _MOST_STEPS)
+        members_points = points.index_select(0, rows.flatten()).view(*rows.shape, -1)
+        means[own] = _descend(geometry, members_points, weights[rows] * (places < sizes[own, None]), _MOST_STEPS)
         done += batch.stop
     return means
 
@@ -48,11 +50,11 @@ def group_means(geometry: Geometry, points: Tensor, weights: Tensor, groups: Ten
 def _descend(geometry: Geometry, points: Tensor, weights: Tensor, max_steps: int) -> Tensor:
     """Return the `(G, d)` means of `(G, m, d)` points with `(G, m)` weights, by Riemannian gradient descent."""
     weights = weights / weights.sum(dim=1, keepdim=True)
-    means, longest = geometry.project_mean((weights[:, None] @ points)[:, 0]), torch.nan
+    means, longest = geometry.project_mean(_weighted_sums(weights, points)), torch.nan
     for _ in range(max_steps):
         of_points, of_base = geometry.log_coefficients(means, points)
         pulls = torch.linalg.vecdot(weights, of_base)[:, None]
-        gradients = ((weights * of_points)[:, None] @ points)[:, 0] + pulls * means  # the mean Log, without each Log
+        gradients = _weighted_sums(weights * of_points, points) + pulls * means  # the mean Log, without each Log
         lengths, roundings = geometry.coordinates(means, gradients).norm(dim=1), geometry.rounding(means)
         moving = lengths > TOLERANCE + roundings
         longest, roughest, any_moving = torch.stack([lengths.max(), roundings.max(), moving.max().double()]).tolist()
@@ -66,3 +68,7 @@ def _descend(geometry: Geometry, points: Tensor, weights: Tensor, max_steps: int
         # for widely spread points. In the other geometries -pull is at most 1, so the step is a full one.
         means = torch.where(moving[:, None], geometry.exp(means, gradients / (-pulls).clamp_min(1)), means)
     raise NumericalError(f"the Fréchet mean did not converge in {max_steps:,} steps (gradient {longest:.1e})")
+
+
+def _weighted_sums(weights: Tensor, points: Tensor) -> Tensor:
+    return multiply(weights[:, None], points)[:, 0]

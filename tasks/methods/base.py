@@ -14,6 +14,7 @@ from tasks.geometry.base import Geometry
 from tasks.matrices import multiply
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.scorer import Scorer, score_dtype
+from tasks.scoring.summary import Summary
 
 
 def saved_as(name: str) -> Any:
@@ -56,6 +57,13 @@ class Method(ABC):
     @abstractmethod
     def scorer(self, points: Tensor) -> Scorer:
         """Return a `Scorer` that scores `(n, d)` points against every pair."""
+
+    @classmethod
+    def summarise_trials(
+        cls, trials: Sequence[Self], points: Tensor, true_pairs: Tensor, seen: Tensor, candidates: Tensor, *, k: int
+    ) -> list[Summary]:
+        """Return `Scorer.summarise`, with no softmax, for fits of one cell that differ only in hyperparameters."""
+        return [trial.scorer(points).summarise(true_pairs, seen, candidates, k=k, softmax=False) for trial in trials]
 
     def object_scores(self, points: Tensor) -> Tensor:
         """Return `(n, O)` scores of the objects alone. A method needs this if its entry has `scores_objects`."""

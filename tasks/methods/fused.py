@@ -1,6 +1,6 @@
 """The method `fused_pair`, which mixes the zero-shot score into that of `gls_pair`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,6 +15,7 @@ from tasks.methods.least_squares import LeastSquares
 from tasks.scoring.mixed import MixedScorer
 from tasks.scoring.product import ProductScorer
 from tasks.scoring.scorer import Scorer
+from tasks.scoring.summary import Summary
 
 _ONE_SHOT_SHARE = 0.3  # the share that validation images favoured with SigLIP and one image of each pair
 _OWN_TENSORS = ("pairs", "prompts", "weights")
@@ -44,7 +45,7 @@ class Fused(Method):
     @classmethod
     def fit(cls, data: TrainingSet, *, gls_shrinkage: float, text_share: float) -> Self:
         visual, keys = LeastSquares.fit(data, gls_shrinkage=gls_shrinkage), data.prompt_keys("pair")
-        visual_spread = visual.spread(data.points("train"), data.scorable)
+        visual_spread = visual.spread(*data.tangent_moments, data.scorable)
         weights = [(1 - text_share) / (visual_spread or 1.0), text_share / (data.text_spread or 1.0)]
         return cls(
             data.geometry, keys.geometry, visual, keys.numbers, keys.vectors, torch.tensor(weights, dtype=torch.float64)
@@ -65,6 +66,22 @@ class Fused(Method):
         return LeastSquares.fallback_settings(data) | {"text_share": round(_ONE_SHOT_SHARE / float(shots) ** 0.5, 2)}
 
     def scorer(self, points: Tensor) -> Scorer:
+        visual_weight, text_weight = self.weights.tolist()
+        if text_weight:
+            return self._mixed(points)
+        return self.visual.scorer(points[:, : len(self.visual.base)], visual_weight)
+
+    @classmethod
+    def summarise_trials(
+        cls, trials: Sequence[Self], points: Tensor, true_pairs: Tensor, seen: Tensor, candidates: Tensor, *, k: int
+    ) -> list[Summary]:
+        """Compare the images with the prompts only once for all trials that differ in `text_share` alone."""
+        if len({float(trial.visual.shrinkage) for trial in trials}) > 1:
+            return super().summarise_trials(trials, points, true_pairs, seen, candidates, k=k)
+        weightings = [trial.weights.tolist() for trial in trials]
+        return trials[0]._mixed(points).summarise_each(weightings, true_pairs, seen, candidates, k=k)
+
+    def _mixed(self, points: Tensor) -> MixedScorer:
         width, keys = len(self.visual.base), PromptKeys(self.native, self.pairs, self.prompts)
-        scorers = self.visual.scorer(points[:, :width]), ProductScorer(points[:, width:], keys)
-        return MixedScorer([part for part in zip(self.weights.tolist(), scorers, strict=True) if part[0]])
+        text = ProductScorer(points[:, width:], keys)
+        return MixedScorer(self.visual.scorer(points[:, :width]), text, self.weights.tolist())

@@ -48,28 +48,34 @@ class LeastSquares(Method):
     def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:
         return {"gls_shrinkage": max(data.regression.oracle_shrinkage(), _LEAST_SHRINKAGE)}
 
-    def scorer(self, points: Tensor) -> CrossedScorer:
-        return CrossedScorer(-self.attr_keys @ self.objs.T, *self._terms(points))
+    def scorer(self, points: Tensor, factor: float = 1.0) -> CrossedScorer:
+        """Return the scorer of `(n, d)` points, with every score multiplied by `factor`."""
+        terms = -self.attr_keys @ self.objs.T, *self._terms(points)
+        return CrossedScorer(*(term.mul_(factor) for term in terms))
 
     def object_scores(self, points: Tensor) -> Tensor:
         return self._terms(points)[1]
 
-    def spread(self, points: Tensor, pairs: Tensor) -> float:
-        """Return the RMS, over some points, of the standard deviation of their scores. No pair is scored for this.
+    def spread(self, mean: Tensor, squares: Tensor, pairs: Tensor) -> float:
+        """Return the RMS, over some images, of the standard deviation of their scores. No image is scored for this.
 
-        The `(A, O)` mask `pairs` holds every combination of some attributes and objects. Over those, a score is the sum
-        of three uncorrelated terms: one of the attribute, one of the object, and an interaction that no image affects.
+        `mean` and `squares` are the means of `z` and of `z z'` over the images. The `(A, O)` mask `pairs` holds every
+        combination of some attributes and objects. Over those, a score is the sum of three uncorrelated terms: one of
+        the attribute, one of the object, and an interaction that no image affects.
         """
+
+        def variance(effects: Tensor, keys: Tensor, offsets: Tensor) -> Tensor:
+            """Return the mean, over the images, of the variance of `z . key + constant` over the concepts."""
+            constants = offsets - torch.linalg.vecdot(effects, keys) / 2
+            keys, constants = keys - keys.mean(dim=0), constants - constants.mean()
+            return (torch.linalg.vecdot(keys @ squares, keys) + 2 * constants * (keys @ mean) + constants**2).mean()
+
         attrs, objs = pairs.any(dim=1), pairs.any(dim=0)
         cross = -self.attr_keys[attrs] @ self.objs[objs].T
         of_attrs, of_objs = cross.mean(dim=1), cross.mean(dim=0)
-        attr_terms, obj_terms = self._terms(points)
-        variances = [
-            (attr_terms[:, attrs] + of_attrs).var(dim=1, correction=0).mean(),
-            (obj_terms[:, objs] + of_objs).var(dim=1, correction=0).mean(),
-            (cross - of_attrs[:, None] - of_objs).var(correction=0),
-        ]
-        return float(torch.stack(variances).sum().sqrt())
+        total = variance(self.attrs[attrs], self.attr_keys[attrs], of_attrs)
+        total += variance(self.objs[objs], self.obj_keys[objs], of_objs)
+        return float((total + (cross - of_attrs[:, None] - of_objs).var(correction=0)).clamp_min(0).sqrt())
 
     def _terms(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return the `(n, A)` and `(n, O)` scores `z' P b - 1/2 b' P b` of each effect `b` by itself."""

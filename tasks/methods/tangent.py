@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from tasks.blocks import blocks_of
 from tasks.fitting.training_set import TrainingSet
 from tasks.geometry.base import unit
 from tasks.methods.base import Additive, Method, products, saved_as
@@ -48,9 +49,9 @@ class TangentPairs(_Tangent):
         base, (attrs, objs) = self.base, self._coordinates()
         along_base = (self.attrs @ base)[:, None] + self.objs @ base
         alpha, beta = self.geometry.key_coefficients(base, torch.cdist(attrs, -objs), along_base)
-        (along,) = products(points, self.geometry.as_query, base[None])
+        along = torch.cat([self.geometry.as_query(points[rows]) @ base for rows in blocks_of(points)])
         terms = products(points, self.geometry.as_query, self.attrs, self.objs)
-        return ComposedScorer(alpha, beta, along[:, 0], *terms)
+        return ComposedScorer(alpha, beta, along, *terms)
 
 
 class TangentConcepts(_Tangent, Additive):

@@ -1,6 +1,7 @@
 """The metrics of the task `analysis`, which describe the training images and their primitives."""
 
 from itertools import combinations, compress
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +12,20 @@ from tasks.datasets.labels import Concept
 from tasks.fitting.primitives import Primitives
 from tasks.fitting.training_set import TrainingSet
 from tasks.geometry.mean import frechet_mean
+from tasks.matrices import multiply
 from tasks.metrics import Metrics, Result
 from tasks.study.settings import Evaluation
 
 _KINDS: tuple[Concept, ...] = ("attr", "obj")
 _RANK_CUT = 1e-6  # singular values below this fraction of the largest count as zero
 _MI_FLOOR = 1e-9  # keeps the mutual information finite when a canonical correlation is 1
+
+
+class _ColumnSpace(NamedTuple):
+    """A table's left singular vectors, as the columns of `basis`, and its `singular_values`. Zero ones are left out."""
+
+    basis: Tensor
+    singular_values: Tensor
 
 
 def analyse(data: TrainingSet, evaluation: Evaluation) -> Result:
@@ -27,15 +36,16 @@ def analyse(data: TrainingSet, evaluation: Evaluation) -> Result:
     distances = [geometry.distance(centre, points[rows]) for rows in blocks_of(points)]
     metrics: Metrics = {"variance": float(torch.cat(distances).square().mean())}
 
-    tables: dict[str, Tensor] = {}
+    spaces: dict[str, _ColumnSpace] = {}
     for kind in _KINDS:
         vectors = primitives.coordinates(kind)
         metrics[f"variance_{kind}"] = float(vectors[primitives.present(kind)].square().sum(dim=1).mean())
-        tables[kind] = vectors[primitives.concepts(kind, primitives.seen_pairs)]
+        spaces[kind] = _space_of_repeated_rows(vectors, primitives.concepts(kind, primitives.seen_pairs))
     if evaluation.intrinsic_variance:
         metrics |= _intrinsic_variances(primitives)
-    tables["pair"] = geometry.coordinates(base, primitives.pair_tangents())
-    metrics |= _dependence({name: tables[name] - tables[name].mean(dim=0) for name in ("obj", "attr", "pair")})
+    pairs = geometry.coordinates(base, primitives.pair_tangents())
+    spaces["pair"] = _column_space(pairs - pairs.mean(dim=0))
+    metrics |= _dependence({name: spaces[name] for name in ("obj", "attr", "pair")})
 
     if (radii := geometry.radius(points)) is None:
         return Result(metrics)
@@ -63,27 +73,40 @@ def _intrinsic_variances(primitives: Primitives) -> Metrics:
     return metrics
 
 
-def _dependence(tables: dict[str, Tensor]) -> Metrics:
-    """Return the RV coefficient and the mutual information between every two of the centred `(seen, d)` tables.
+def _dependence(spaces: dict[str, _ColumnSpace]) -> Metrics:
+    """Return the RV coefficient and the mutual information between every two of some centred `(seen, d)` tables.
 
     Both are None if either table is constant.
     """
-    bases = {name: _column_space(table) for name, table in tables.items()}
-    gram_norms = {name: (table.T @ table).norm() for name, table in tables.items()}
     correlation: Metrics = {}
     information: Metrics = {}
-    for first, second in combinations(tables, 2):
+    for first, second in combinations(spaces, 2):
         rv = mi = None
-        if gram_norms[first] > 0 and gram_norms[second] > 0:
-            # <XX', YY'> = |X'Y|^2, so no pairs-by-pairs Gram matrix is needed.
-            rv = float((tables[first].T @ tables[second]).square().sum() / (gram_norms[first] * gram_norms[second]))
-            canonical = torch.linalg.svdvals(bases[first].T @ bases[second]).clamp_max(1)
+        (basis, values), (other_basis, other_values) = spaces[first], spaces[second]
+        if len(values) and len(other_values):
+            # With X = U S V', <XX', YY'> = |S_x U_x' U_y S_y|^2, so no pairs-by-pairs Gram matrix is needed.
+            overlaps = multiply(basis.T, other_basis)
+            inner = (values[:, None] * overlaps * other_values).square().sum()
+            rv = float(inner / (values.square().norm() * other_values.square().norm()))
+            canonical = torch.linalg.svdvals(overlaps).clamp_max(1)
             mi = float(-0.5 * (1 - canonical**2 + _MI_FLOOR).log().sum())
         correlation[f"corr_{first}_{second}"], information[f"mi_{first}_{second}"] = rv, mi
     return correlation | information
 
 
-def _column_space(table: Tensor) -> Tensor:
-    """Return an orthonormal basis of the table's column space, as columns."""
+def _column_space(table: Tensor) -> _ColumnSpace:
     basis, singular_values, _ = torch.linalg.svd(table, full_matrices=False)
-    return basis[:, singular_values > _RANK_CUT * singular_values[0]]
+    kept = singular_values > _RANK_CUT * singular_values[0]
+    return _ColumnSpace(basis[:, kept], singular_values[kept])
+
+
+def _space_of_repeated_rows(vectors: Tensor, rows: Tensor) -> _ColumnSpace:
+    """Return the column space of the centred table `vectors[rows]`.
+
+    A row that appears `m` times counts as much as one copy that is `sqrt(m)` times as long, so the decomposition needs
+    only the distinct rows.
+    """
+    distinct, places, counts = rows.unique(return_inverse=True, return_counts=True)
+    vectors, counts = vectors[distinct], counts[:, None].to(vectors.dtype)
+    basis, singular_values = _column_space((vectors - (counts * vectors).sum(dim=0) / len(rows)) * counts.sqrt())
+    return _ColumnSpace((basis / counts.sqrt())[places], singular_values)

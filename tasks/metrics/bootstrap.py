@@ -54,9 +54,10 @@ def ratio(part: NDArray[np.number], whole: NDArray[np.number]) -> Floats:
 
 @lru_cache(maxsize=128)
 def _counts(images: int, first: int, draws: int) -> Counts:
+    """Return the `(draws, images)` counts of the block of draws that starts at draw number `first`.
+
+    An image's counts lie together in memory, which makes it quick to select and sort images.
+    """
     # Unlike NumPy's newer generators, RandomState gives the same numbers in every release. Stored draws rely on that.
-    """Return the `(draws, images)` counts of the block of draws that starts at draw number `first`."""
-    random = np.random.RandomState([_SEED, images, first])
-    return np.stack(
-        [np.bincount(row, minlength=images) for row in random.randint(images, size=(draws, images))]
-    ).astype(np.uint8)
+    picks = np.random.RandomState([_SEED, images, first]).randint(images, size=(draws, images))
+    return np.array([np.bincount(row, minlength=images) for row in picks], np.uint8, order="F")

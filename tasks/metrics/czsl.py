@@ -148,13 +148,11 @@ class CzslMetrics:
 
     def _curves(self, counts: Counts, sizes: tuple[Floats, Floats]) -> dict[str, Curve]:
         """Return each calibration's curve, keyed by the suffix of its metrics' names."""
+        field, exact = self._exact.trace(counts, sizes, self._field_biases.thin(counts, np.inf), self._corners)
         paper = (
-            {"": self._paper.trace(counts, sizes, self._paper_biases.thin(counts, 0.0))} if self._has_softmax else {}
+            {"": self._paper.trace(counts, sizes, self._paper_biases.thin(counts, 0.0))[0]} if self._has_softmax else {}
         )
-        return paper | {
-            "_field": self._exact.trace(counts, sizes, self._field_biases.thin(counts, np.inf)),
-            "_exact": self._exact.trace(counts, sizes, self._corners),
-        }
+        return paper | {"_field": field, "_exact": exact}
 
 
 def best_pairs(summary: Summary, *, k: int = 1, bias: float = 0.0) -> tuple[NDArray[np.int64], Floats]:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from tasks.metrics.bootstrap import Counts, Flags, Floats, once, ratio
 
+Totals = NDArray[np.unsignedinteger]  # cumulative counts
+
 _THINNED = 20  # about how many biases `Ordered.thin` keeps
 
 
@@ -21,7 +23,9 @@ class Curve(NamedTuple):
 
     def harmonic_means(self) -> Floats:
         """Return the harmonic mean of the two accuracies at each bias, in percent. It is 0 where both are 0."""
-        return 200 * self.seen * self.unseen / np.maximum(self.seen + self.unseen, np.finfo(float).tiny)
+        sums, means = self.seen + self.unseen, 200 * self.seen
+        means *= self.unseen
+        return np.divide(means, np.maximum(sums, np.finfo(float).tiny, out=sums), out=means)
 
     def area(self) -> Floats:
         """Return the area under `seen` as a function of `unseen`, as a percentage of the unit square."""
@@ -44,21 +48,30 @@ class Ordered:
         self._rows = rows[np.argsort(values[rows], kind="stable")]
         self.values = values[self._rows]
 
-    def running(self, counts: Counts) -> NDArray[np.int32]:
+    def running(self, counts: Counts) -> Totals:
         """Return `(draws, values + 1)` cumulative counts. Column `i` totals a draw's counts of the first `i` images."""
-        totals = np.zeros((len(counts), len(self._rows) + 1), np.int32)
-        np.cumsum(counts.take(self._rows, axis=1), axis=1, dtype=np.int32, out=totals[:, 1:])
-        return totals
+        # NumPy accumulates one number at a time, so several draws are packed into each 64-bit number. No total can
+        # overflow into its neighbour, because a draw picks only as many images as there are.
+        draws, images = counts.shape
+        dtype = np.dtype(np.uint16 if images < 1 << 16 else np.uint32)
+        totals: Totals = np.zeros((len(self._rows) + 1, draws + -draws % 4), dtype)
+        totals[1:, :draws] = counts.T.take(self._rows, axis=0)
+        np.cumsum(packed := totals.view(np.uint64), axis=0, out=packed)
+        return totals[:, :draws].T
 
     def thin(self, counts: Counts, extra: float) -> Floats:
         """Return, for each draw, about twenty of its values together with `extra`, in ascending order.
 
         The values are evenly spaced by rank, starting from the smallest. Some entries of a row may repeat.
         """
-        totals, values = self.running(counts), np.append(self.values, extra)
+        totals, values = self.running(counts).astype(np.int32, order="C"), np.append(self.values, extra)
         ranks = np.maximum(totals[:, -1:] // _THINNED, 1) * np.arange(2 * _THINNED, dtype=np.int32)
-        places = [row[1:].searchsorted(wanted, side="right") for row, wanted in zip(totals, ranks, strict=True)]
-        return np.sort(values[np.stack(places)], axis=1)
+        # Raising each draw's totals above those of the draw before lets one search serve them all.
+        draws = np.arange(len(totals), dtype=np.int32)[:, None]
+        offsets = draws * (max(ranks.max(), totals[:, -1].max()) + 1)
+        totals += offsets
+        places = totals.ravel().searchsorted(ranks + offsets, side="right") - 1 - draws * totals.shape[1]
+        return np.sort(values[places], axis=1)
 
 
 class BiasSweep:
@@ -78,28 +91,33 @@ class BiasSweep:
         biases = np.concatenate([[-np.inf], np.nextafter(turns, -np.inf), turns, [np.finfo(float).max]])
         return np.sort(biases)
 
-    def trace(self, counts: Counts, sizes: tuple[Floats, Floats], biases: Floats) -> Curve:
-        """Return the curve at the given biases.
+    def trace(self, counts: Counts, sizes: tuple[Floats, Floats], *biases: Floats) -> list[Curve]:
+        """Return a curve for each array of biases.
 
         Args:
             counts: `(draws, n)` the bootstrap counts.
             sizes: The `(draws,)` numbers of images of seen pairs and of unseen pairs.
-            biases: Sorted biases: `(biases,)` if all draws share them, or else `(draws, biases)`.
+            *biases: Sorted biases: `(biases,)` if all draws share them, or else `(draws, biases)`.
         """
 
-        def passed(side: Ordered) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-            """Return how many of a side's images have a gap at or below each bias, and how many it has in all."""
-            totals, places = side.running(counts), side.values.searchsorted(biases, side="right")
-            below = totals.take(places, axis=1) if places.ndim == 1 else np.take_along_axis(totals, places, axis=1)
-            return below, totals[:, -1:]
+        def passed(side: Ordered, totals: Totals, at: Floats) -> Totals:
+            """Return how many of a side's images have a gap at or below each bias."""
+            places = side.values.searchsorted(at, side="right")
+            return totals[:, places] if places.ndim == 1 else np.take_along_axis(totals, places, axis=1)
 
-        (lost, right), (won, _) = passed(self._seen), passed(self._unseen)
-        return Curve(ratio(right - lost, sizes[0][:, None]), ratio(won, sizes[1][:, None]))
+        seen, unseen = self._seen.running(counts), self._unseen.running(counts)
+        return [
+            Curve(
+                ratio(seen[:, -1:] - passed(self._seen, seen, at), sizes[0][:, None]),
+                ratio(passed(self._unseen, unseen, at), sizes[1][:, None]),
+            )
+            for at in biases
+        ]
 
     def best_bias(self) -> float:
         """Return a bias with the best harmonic mean, halfway between the gap that reaches it and the next gap."""
         sizes, biases = (self._is_seen.sum(keepdims=True), (~self._is_seen).sum(keepdims=True)), self.corners()
-        means = self.trace(once(len(self._gaps)), sizes, biases).harmonic_means()[0]
+        means = self.trace(once(len(self._gaps)), sizes, biases)[0].harmonic_means()[0]
         if not means.max() > 0 or not np.isfinite(best := biases[means.argmax()]):
             return 0.0
         above = self._gaps[(self._gaps > best) & np.isfinite(self._gaps)]

@@ -9,6 +9,7 @@ import torch
 from tasks.datasets.labels import Split
 from tasks.embeddings import Embeddings, Texts
 from tasks.errors import NumericalError
+from tasks.fitting.cell_points import CellPoints
 from tasks.metrics import Result
 from tasks.model.estimator import Estimator
 from tasks.model.vector_scoring import VectorScoring
@@ -19,7 +20,7 @@ from tasks.study.settings import Evaluation, Settings
 def evaluate_cell(
     settings: Settings,
     evaluations: Sequence[Evaluation],
-    embeddings: Embeddings,
+    images: Embeddings | CellPoints,
     texts: Texts,
     *,
     split: Split = "test",
@@ -27,10 +28,12 @@ def evaluate_cell(
 ) -> list[Result]:
     """Fit a cell once, and return each evaluation's result on a split.
 
+    The `images` are embeddings, or the points that cells with the same `Settings.of_points` share.
+
     Raises:
         NumericalError: If no reliable result can be computed from the data.
     """
-    scoring = VectorScoring(settings, embeddings, texts, device)
+    scoring = VectorScoring(settings, images, texts, device)
     predicting = [evaluation for evaluation in evaluations if evaluation.task_entry.predicts]
     found = dict(zip(predicting, Estimator(settings, scoring).evaluate(predicting, split), strict=True))
     # A task that predicts nothing describes the training images, whatever the split.

@@ -108,7 +108,7 @@ class FittedModel:
             "calibrated": calibration is not None,
         }
         seen, candidates = data.tensor(labels.mask("train")), data.tensor(fit.candidates(labels, "test"))
-        return cls(about | more, data.point_map, data.native_map, fit.method, seen, candidates)
+        return cls(about | more, data.cell_points.point_map, data.native_map, fit.method, seen, candidates)
 
     @property
     def predicts_pairs(self) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 from tasks.datasets.labels import Split
 from tasks.embeddings import Embeddings, Texts
+from tasks.fitting.cell_points import CellPoints
 from tasks.fitting.feasibility import feasibility
 from tasks.fitting.training_set import TrainingSet
 from tasks.methods.base import Method
@@ -21,10 +22,14 @@ from tasks.study.settings import Evaluation, Settings
 
 
 class VectorScoring:
-    """Implements `tasks.model.estimator.Scoring` on a device of this process. `data` is what methods are fitted on."""
+    """Implements `tasks.model.estimator.Scoring` on a device of this process. `data` is what methods are fitted on.
 
-    def __init__(self, settings: Settings, embeddings: Embeddings, texts: Texts, device: str = "cpu") -> None:
-        self._settings, self.data = settings, TrainingSet(settings, embeddings, texts, torch.device(device))
+    In place of the embeddings and a device, it may be given the points that another cell has made from them.
+    """
+
+    def __init__(self, settings: Settings, images: Embeddings | CellPoints, texts: Texts, device: str = "cpu") -> None:
+        points = images if isinstance(images, CellPoints) else CellPoints(settings, images, torch.device(device))
+        self._settings, self.data = settings, TrainingSet(settings, points, texts)
         self.labels = self.data.labels
 
     def fit(self, evaluation: Evaluation, hyperparameters: Candidate) -> Method:
@@ -44,6 +49,11 @@ class VectorScoring:
         return feasibility(self.data.primitives, self.data.tensor(self.labels.mask("train"))).cpu().numpy()
 
     def observe(self, split: Split, questions: Sequence[Question]) -> list[Observation]:
+        if split == "val" and _are_trials(questions):
+            (evaluation, method, candidates), data = questions[0], self.data
+            arrays = map(data.tensor, (self.labels.pairs_of(split), self.labels.mask("train"), candidates))
+            trials = [question.method for question in questions]
+            return method.summarise_trials(trials, self.points(split, evaluation), *arrays, k=evaluation.k)
         by_method = groupby(questions, key=lambda question: id(question.method))
         return [answer for _, group in by_method for answer in self._answers(split, list(group))]
 
@@ -68,3 +78,10 @@ class VectorScoring:
             # Only the paper's calibration needs the softmax, and no choice on validation data uses that calibration.
             candidates, k = data.tensor(question.candidates), question.evaluation.k
             yield scorer.summarise(true_pairs, seen, candidates, k=k, softmax=split == "test")
+
+
+def _are_trials(questions: Sequence[Question]) -> bool:
+    """Return whether several questions about pairs differ only in the hyperparameters that their method was given."""
+    if len(questions) < 2 or not (first := questions[0]).evaluation.task_entry.predicts_pairs:
+        return False
+    return all(q.evaluation == first.evaluation and np.array_equal(q.candidates, first.candidates) for q in questions)

@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor
 
-from tasks.blocks import row_blocks
+from tasks.blocks import blocks_of, row_blocks
+from tasks.matrices import marked_maxima, row_maxima
 from tasks.scoring.ranking import Ranked, as_product, best_columns
 from tasks.scoring.scorer import BlockScores, Scorer, gather_summary, score_dtype
 from tasks.scoring.summary import SOFTMAX_TEMPERATURE, Summary
 
 _FIRST_WIDTH = 4  # how many attributes, and how many objects, the search for unseen pairs starts with
+
+_MOST_MAXIMA = 20  # up to this many, taking a row's maximum again and again is quicker than `topk`
 
 
 class AdditiveScorer(Scorer):
@@ -38,8 +41,9 @@ class AdditiveScorer(Scorer):
         if product is None:
             return super().summarise(true_pairs, seen, candidates, k=k, softmax=softmax)
         attrs, objs = product
-        log_sum_exp = torch.logsumexp(self._attr_scores[:, attrs].double() / SOFTMAX_TEMPERATURE, dim=1)
-        log_sum_exp += torch.logsumexp(self._obj_scores[:, objs].double() / SOFTMAX_TEMPERATURE, dim=1)
+        log_sum_exp = torch.full_like(true_pairs, torch.nan, dtype=torch.float64)
+        if softmax:
+            log_sum_exp = _log_sum_exp(self._attr_scores, attrs) + _log_sum_exp(self._obj_scores, objs)
 
         true_attrs, true_objs = true_pairs // seen.shape[1], true_pairs % seen.shape[1]
         true_scores = self._attr_scores.gather(1, true_attrs[:, None]) + self._obj_scores.gather(1, true_objs[:, None])
@@ -55,10 +59,7 @@ class AdditiveScorer(Scorer):
         best, width = Ranked.empty(len(self._attr_scores), k, mask.device), mask.shape[1]
         if not len(attrs := mask.any(dim=1).nonzero()[:, 0]):
             return best
-        by_object = self._obj_scores.T.contiguous()
-        peaks = (
-            torch.stack([by_object[partners].amax(dim=0) for partners in mask[attrs]]).T + self._attr_scores[:, attrs]
-        )
+        peaks = marked_maxima(self._obj_scores.T.contiguous(), mask[attrs]).T + self._attr_scores.index_select(1, attrs)
         for rows in row_blocks(len(peaks), k * width, mask.device):
             top = attrs[best_columns(peaks[rows, None].contiguous(), min(k, len(attrs))).places.sort(dim=1).values]
             block = self._attr_scores[rows].gather(1, top)[:, :, None] + self._obj_scores[rows, None]
@@ -89,6 +90,12 @@ class AdditiveScorer(Scorer):
         return best
 
 
+def _log_sum_exp(scores: Tensor, concepts: Tensor) -> Tensor:
+    """Return each row's log-sum-exp of `score / SOFTMAX_TEMPERATURE` over some concepts."""
+    blocks = (scores[rows].index_select(1, concepts).double() for rows in blocks_of(scores))
+    return torch.cat([block.div_(SOFTMAX_TEMPERATURE).logsumexp(dim=1) for block in blocks])
+
+
 def _largest(scores: Tensor) -> Tensor:
     """Return the largest magnitude among scores, apart from minus infinity, which marks what is never predicted."""
     return scores.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=0).abs_().max()
@@ -98,6 +105,18 @@ def shortlist(scores: Tensor, allowed: Tensor, width: int) -> tuple[Tensor, Tens
     """Return each row's `width` best allowed concepts in numeric order, their scores, and the best score left out."""
     if width >= len(allowed):
         return allowed.expand(len(scores), -1), scores[:, allowed], scores.new_full((len(scores),), -torch.inf)
-    values, places = scores.index_select(1, allowed).topk(width + 1, dim=1)
-    concepts = allowed[places[:, :width].sort(dim=1).values]
-    return concepts, scores.gather(1, concepts), values[:, width]
+    best = allowed[_top_columns(scores.index_select(1, allowed), width + 1)]
+    concepts = best[:, :width].sort(dim=1).values
+    return concepts, scores.gather(1, concepts), scores.gather(1, best[:, width:])[:, 0]
+
+
+def _top_columns(scores: Tensor, count: int) -> Tensor:
+    """Return the columns of each row's `count` highest scores, best first. This may overwrite `scores`."""
+    if count > _MOST_MAXIMA:
+        return scores.topk(count, dim=1).indices
+    scores.clamp_min_(torch.finfo(scores.dtype).min)  # minus infinity now marks only the columns that are taken
+    columns = []
+    for _ in range(count):
+        columns.append(row_maxima(scores)[1])
+        scores.scatter_(1, columns[-1], -torch.inf)
+    return torch.cat(columns, dim=1)

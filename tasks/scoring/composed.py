@@ -22,16 +22,21 @@ class ComposedScorer(Scorer):
     def blocks(self, mask: Tensor) -> BlockScores:
         if product := as_product(mask):  # broadcasting is much quicker than gathering
             attrs, objs = product[0][:, None], product[1][None, :]
+            # These have a column for each concept, not for each pair, so they are small enough to hold for all images.
+            attr_scores, obj_scores = _select(self._attr_scores, attrs), _select(self._obj_scores, objs)
+
+            def sums(rows: slice) -> Tensor:
+                return attr_scores[rows] + obj_scores[rows]
         else:
             attrs, objs = mask.nonzero().T.contiguous()[:, None, :]
-        alpha, beta = self._alpha[attrs, objs], self._beta[attrs, objs]
 
-        def scores_of(rows: slice) -> Tensor:
-            scores = _select(self._attr_scores[rows], attrs) + _select(self._obj_scores[rows], objs)
-            return scores.mul_(beta).addcmul_(self._base_scores[rows, None, None], alpha)
+            def sums(rows: slice) -> Tensor:
+                return _select(self._attr_scores[rows], attrs) + _select(self._obj_scores[rows], objs)
 
-        return scores_of
+        alpha, beta, base_scores = self._alpha[attrs, objs], self._beta[attrs, objs], self._base_scores[:, None, None]
+        return lambda rows: sums(rows).mul_(beta).addcmul_(base_scores[rows], alpha)
 
 
 def _select(scores: Tensor, concepts: Tensor) -> Tensor:
+    """Return each image's scores for the `concepts`, in the shape that those have."""
     return scores.index_select(1, concepts.flatten()).view(len(scores), *concepts.shape)

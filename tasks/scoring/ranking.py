@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from tasks.matrices import row_maxima
 from tasks.scoring.summary import NO_PAIR
 
 
@@ -29,10 +30,12 @@ class Ranked(NamedTuple):
 def best_columns(block: Tensor, k: int) -> Ranked:
     """Return each image's `k` best of `(n, groups, width)` scores, with their flattened column numbers.
 
-    The lower column wins a tie. Finding a maximum is several times faster than finding its position, so positions are
-    searched for only in the winning group.
+    The lower column wins a tie. torch finds a maximum several times faster than its position, so positions are searched
+    for only in the winning group.
     """
     count, _, width = block.shape
+    if k == 1 and block.device.type == "cpu" and torch.get_num_threads() == 1:  # NumPy uses only one thread
+        return Ranked(*row_maxima(block.flatten(1)))
     images = torch.arange(count, device=block.device)
     peaks = block.amax(dim=2)
     scores: list[Tensor] = []

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -55,33 +55,47 @@ class Scorer(ABC):
             k: How many seen and how many unseen candidates to keep.
             softmax: Whether the log-sum-exp is needed. If not, it may be NaN.
         """
+        summariser, scores_of = Summariser(true_pairs, seen, candidates, k=k, softmax=softmax), self.blocks(candidates)
+        for rows in summariser.row_blocks():
+            summariser.add(rows, scores_of(rows))
+        return summariser.summary()
+
+
+class Summariser:
+    """Builds a `Summary` from the scores of one block of images after another. See `Scorer.summarise`."""
+
+    def __init__(self, true_pairs: Tensor, seen: Tensor, candidates: Tensor, *, k: int, softmax: bool) -> None:
         count, device = len(true_pairs), true_pairs.device
-        pairs = pair_numbers(candidates)
-        seen_columns = seen.flatten()[pairs].nonzero()[:, 0]
-        true_columns = torch.searchsorted(pairs, true_pairs).clamp_max(len(pairs) - 1)
-        best_seen, best_unseen = Ranked.empty(count, k, device), Ranked.empty(count, k, device)
-        true_scores, log_sum_exp = torch.full((2, count), torch.nan, dtype=torch.float64, device=device)
+        self._true_pairs, self._pairs, self._k, self._softmax = true_pairs, pair_numbers(candidates), k, softmax
+        self._seen_columns = seen.flatten()[self._pairs].nonzero()[:, 0]
+        self._true_columns = torch.searchsorted(self._pairs, true_pairs[:, None]).clamp_max(len(self._pairs) - 1)
+        # Until the end, these rankings hold columns. There are many blocks, so `add` does only what needs the scores.
+        self._best_seen, self._best_unseen = Ranked.empty(count, k, device), Ranked.empty(count, k, device)
+        self._true_scores, self._log_sum_exp = torch.full((2, count, 1), torch.nan, dtype=torch.float64, device=device)
 
-        scores_of = self.blocks(candidates)
-        for rows in row_blocks(count, len(pairs), device):
-            block = scores_of(rows)
-            flat = block.view(len(block), -1)
-            true_scores[rows] = flat.gather(1, true_columns[rows, None])[:, 0]
-            seen_block = flat.index_select(1, seen_columns)
-            if len(seen_columns):
-                scores, columns = best_columns(seen_block[:, None], k)
-                best_seen.put(rows, scores, pairs[seen_columns[columns]])
-            flat.index_fill_(1, seen_columns, -torch.inf)
-            scores, columns = best_columns(block, k)
-            best_unseen.put(rows, scores, pairs[columns])
-            if not softmax:
-                continue
-            peak = torch.maximum(best_seen.scores[rows, 0], best_unseen.scores[rows, 0]).nan_to_num(neginf=0)
-            total = _sum_exp_(flat, peak) + _sum_exp_(seen_block, peak)
-            log_sum_exp[rows] = peak / SOFTMAX_TEMPERATURE + total.log()
+    def row_blocks(self) -> Iterator[slice]:
+        """Yield the slices of the images whose scores `add` needs."""
+        return row_blocks(len(self._true_pairs), len(self._pairs), self._pairs.device, many_passes=True)
 
-        true_scores[pairs[true_columns] != true_pairs] = -torch.inf
-        return gather_summary(best_seen, best_unseen, true_scores, log_sum_exp)
+    def add(self, rows: slice, block: Tensor) -> None:
+        """Take in the scores of some images, in the form of `Scorer.blocks`. This overwrites `block`."""
+        flat, seen, unseen = block.view(block.shape[0], -1), self._best_seen, self._best_unseen
+        self._true_scores[rows] = flat.gather(1, self._true_columns[rows])
+        seen_block = flat.index_select(1, self._seen_columns)
+        if seen_block.shape[1]:
+            seen.scores[rows], seen.places[rows] = best_columns(seen_block[:, None], self._k)
+        flat.index_fill_(1, self._seen_columns, -torch.inf)
+        unseen.scores[rows], unseen.places[rows] = best_columns(block, self._k)
+        if self._softmax:
+            peak = torch.maximum(seen.scores[rows, :1], unseen.scores[rows, :1]).nan_to_num_(neginf=0)
+            self._log_sum_exp[rows] = _log_sum_exp_(peak, flat, seen_block)
+
+    def summary(self) -> Summary:
+        """Return the summary, once every image has been added."""
+        is_absent = self._pairs[self._true_columns[:, 0]] != self._true_pairs
+        seen = _with_pairs(self._best_seen, self._pairs[self._seen_columns])
+        unseen, true_scores = _with_pairs(self._best_unseen, self._pairs), self._true_scores[:, 0]
+        return gather_summary(seen, unseen, true_scores.masked_fill(is_absent, -torch.inf), self._log_sum_exp[:, 0])
 
 
 def gather_summary(seen: Ranked, unseen: Ranked, true_scores: Tensor, log_sum_exp: Tensor) -> Summary:
@@ -98,7 +112,21 @@ def guess_objects(scores: Tensor, true_pairs: Tensor) -> Guesses:
     return Guesses(objects.cpu().numpy(), (best - true).double().cpu().numpy())
 
 
-def _sum_exp_(scores: Tensor, peak: Tensor) -> Tensor:
-    """Return each row's sum of `exp((score - peak) / SOFTMAX_TEMPERATURE)`. This overwrites `scores`."""
-    scores.sub_(peak[:, None].to(scores.dtype)).mul_(math.log2(math.e) / SOFTMAX_TEMPERATURE)
-    return scores.clamp_min_(_LEAST_EXPONENT).exp2_().sum(dim=1).double()
+def _with_pairs(ranked: Ranked, pairs: Tensor) -> Ranked:
+    """Return a ranking of columns as a ranking of pairs, given each column's pair."""
+    best = Ranked.empty(len(ranked.scores), ranked.scores.shape[1], pairs.device)
+    if len(pairs):
+        best.put(slice(None), ranked.scores, pairs[ranked.places])
+    return best
+
+
+def _log_sum_exp_(peak: Tensor, *parts: Tensor) -> Tensor:
+    """Return the `(n, 1)` log-sum-exp of `score / SOFTMAX_TEMPERATURE` over some `(n, m)` parts, and overwrite them.
+
+    `peak` holds each row's highest score, in float64.
+    """
+    shift, total = peak.to(parts[0].dtype), torch.zeros_like(peak)
+    for scores in parts:
+        scores.sub_(shift).mul_(math.log2(math.e) / SOFTMAX_TEMPERATURE)
+        total += scores.clamp_min_(_LEAST_EXPONENT).exp2_().sum(dim=1, keepdim=True)
+    return total.log_().add_(peak, alpha=1 / SOFTMAX_TEMPERATURE)

@@ -24,6 +24,7 @@ _COMMON = (
         values=Choice(tuple(WEIGHTINGS), takes_plugins=True),
         default=("uniform",),
         text_values=tuple(filter(is_aligned, WEIGHTINGS)),
+        after_points=True,
         words="{value}",
     ),
     Axis(
@@ -38,6 +39,7 @@ _COMMON = (
         name="base_point",
         values=Choice(("weighted", "unweighted", "authors")),
         default=("weighted",),
+        after_points=True,
         unspoken="weighted",
         words="{value} base",
         label="{base_point}-base",
@@ -51,6 +53,7 @@ _COMMON = (
         needs_pairs=True,
         applies=lambda cell: cell["world"] == "open",
         why_idle="only the open world is filtered",
+        after_points=True,
         needs_validation=True,
         words="feasible",
         in_paper=False,
@@ -63,6 +66,7 @@ _COMMON = (
         text_values=("texts",),
         obstacle=_source_obstacle,
         implies={"texts": {"weighting": "uniform", "whitening": "none", "base_point": "weighted"}},
+        after_points=True,
         words="from texts",
         label="texts",
         in_paper=False,
@@ -87,6 +91,7 @@ _COMMON = (
         default=(0.09,),
         applies=lambda cell: is_aligned(cell["weighting"]),
         why_idle="only alignment weighting has one",
+        after_points=True,
         tunable=True,
     ),
     Axis(
@@ -142,6 +147,8 @@ _COMMON = (
 
 AXES = {axis.name: axis for axis in (*_COMMON, *(own for entry in METHODS.values() for own in entry.hyperparameters))}
 
+# The axes that determine a cell's points.
+POINT_AXES = tuple(axis.name for axis in _COMMON if not axis.after_points)
 # The numbers that validation data can choose.
 TUNABLE = tuple(name for name, axis in AXES.items() if axis.tunable)
 # The seeds, over which a report averages.

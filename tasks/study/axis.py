@@ -105,6 +105,7 @@ class Axis:
         obstacle: Gives the reason, if there is one, why the experiment's other values or the model rule a value out.
         implies: For some of its values, the values that other axes must then have.
         selects: A function `(labels, settings) -> labels` that chooses the splits' images, as `module:name`.
+        after_points: Whether it acts only once the images are points. Cells that differ in it can share the points.
         tunable: Whether a sweep file may give `{tune: ...}` for it.
         candidates: The values among which the validation split chooses, if the experiment gives none.
         least_gain: By how many points another of the `candidates` must beat the first one to be chosen.
@@ -135,6 +136,7 @@ class Axis:
     implies: Mapping[Any, Values] = field(default_factory=dict)
 
     selects: str | None = None
+    after_points: bool = False
     tunable: bool = False
     candidates: tuple[float, ...] = ()
     least_gain: float = 0.0

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 from typing import Any, Self
 
 from tasks.datasets.labels import Labels
-from tasks.study.axes import AXES
+from tasks.study.axes import AXES, POINT_AXES
 from tasks.study.axis import Values
 from tasks.study.methods import MethodEntry, method_entry
 from tasks.study.tasks import TASKS, TaskEntry
@@ -43,6 +43,10 @@ class Settings(Mapping[str, Any]):
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some values changed."""
         return type(self)(**self._values | changes)
+
+    def of_points(self) -> Self:
+        """Return only the settings that determine the cell's points, such as its geometry and its whitening."""
+        return type(self)(**{name: self._values[name] for name in POINT_AXES})
 
     @property
     def definition(self) -> dict[str, Any]:

@@ -86,6 +86,7 @@ def test_up_sweep_report_down(lab, tmp_path, orch, request):
     record = record_of(laptop)
     addresses = {node["id"]: node["address"] for node in record["hardware"]["nodes"]}
     assert {addresses[node] for entry in record["timings"]["embedding"] for node in entry["requests"]} == {HEAD, WORKER}
+    assert any(entry["image_bytes_sent"] for entry in record["timings"]["embedding"])  # the worker cannot see them
     status, output = typed("report")
     assert status == 0 and "test: 12 cells" in output and "finished" in typed("status")[1]
 

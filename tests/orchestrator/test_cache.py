@@ -3,6 +3,7 @@ import os
 import numpy as np
 import pytest
 
+from orchestrator.cache.files import Check
 from orchestrator.cache.store import Cache
 
 
@@ -53,3 +54,16 @@ def test_a_file_that_changes_under_the_same_size_and_date_is_hashed_again(cache,
     os.utime(tmp_path / "new", ns=(status.st_atime_ns, status.st_mtime_ns))
     (tmp_path / "new").replace(path)
     assert cache.file_digest(path) != first
+
+
+def test_a_located_file_is_read_only_with_the_content_that_was_hashed(tmp_path):
+    (file := tmp_path / "a").write_bytes(b"first")
+    (index := Cache(tmp_path / "cache").file_index(tmp_path)).examine(["a"], Check.NONE)
+    located = index.locate("a")
+    for content in (b"first", b"other", b"first, and more", b""):
+        file.write_bytes(content)
+        assert located.read() == (content if content == b"first" else None)
+    file.unlink()
+    assert located.read() is None
+    os.mkfifo(file)  # opening it would block
+    assert located.read() is None

@@ -2,10 +2,13 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from polars.testing import assert_frame_equal
 
+from orchestrator.cache.files import FileIndex
 from tests.support.command import embedded_counts, heavy_imports, metrics_of, record_of, statuses
+from tests.support.study import write_study
 from tests.support.synthetic import file_of, make_image, make_labels, write_image, write_images, write_sweep
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
@@ -59,8 +62,44 @@ def test_models_take_turns_and_one_without_weights_fails_alone(orch, tmp_path, n
     done = orch("sweep", write_sweep(tmp_path, models=models))
     assert done.status == 1
     assert statuses(tmp_path) == ["failed", "failed", "computed", "computed"]
-    assert embedded_counts(tmp_path) == [len(names)] * 2
+    assert embedded_counts(tmp_path) == [len(names)]
     assert "model 'absent'" in done.err and "model 'cut'" in done.err and "save_pretrained" in done.err
+
+
+@pytest.mark.slow
+def test_one_pass_serves_two_poolings_with_the_vectors_of_their_own_passes(orch, tmp_path, names, dino):
+    models = {"cls": dino | {"layers": [1]}, "mean": dino | {"pooling": "patch_mean", "layers": [1, 2]}, "same": dino}
+    sweep = write_sweep(tmp_path, models=models)
+    assert orch("embed", sweep, "--output", "together").succeeded().out.count("Loading") == 1
+    for model in ("cls", "mean"):
+        orch("embed", sweep, "--output", "alone", "--cache", "other", "--only", f"model={model}").succeeded()
+        with (
+            np.load(tmp_path / f"together/toy/{model}.npz") as found,
+            np.load(tmp_path / f"alone/toy/{model}.npz") as expected,
+        ):
+            np.testing.assert_equal(dict(found), dict(expected))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("harm", ["none", "altered"])
+def test_the_driver_sends_images_only_to_a_node_that_lacks_what_was_hashed(orch, tmp_path, monkeypatch, harm):
+    write_study(tmp_path, experiments={"main": {}})
+    orch("sweep", "sweep.yaml", "--cache", "clean").succeeded()
+    clean, locate = metrics_of(tmp_path), FileIndex.locate
+    files = sorted(shutil.copytree(tmp_path / "images", tmp_path / "on-worker/images").rglob("*.*"))
+    size, content = sum(file.stat().st_size for file in files), files[0].read_bytes()
+    if harm == "altered":
+        files[0].write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+    def locate_on_worker(index, name):
+        return locate(index, name)._replace(path=str(tmp_path / "on-worker" / name))
+
+    monkeypatch.setattr(FileIndex, "locate", locate_on_worker)
+    done = orch("sweep", "sweep.yaml").succeeded()
+    (sent,) = embedded_counts(tmp_path, "image_bytes_sent")
+    assert sent == 0 if harm == "none" else len(content) <= sent <= size
+    assert done.out.count("Sending the images of toy") == (harm != "none")
+    assert_frame_equal(metrics_of(tmp_path), clean, check_exact=True)
 
 
 @pytest.mark.slow

@@ -11,10 +11,10 @@ from tasks.datasets.table import TableSpec
 from tasks.embeddings import Embeddings
 from tasks.encoders.embedding_file import EmbeddingFile
 from tasks.errors import InputError
-from tasks.fitting.training_set import TrainingSet
 from tasks.methods.neighbours import NearestNeighbours
 from tasks.methods.probes import LinearProbe, RidgeProbe
 from tasks.model.evaluate import evaluate_cell
+from tasks.model.vector_scoring import VectorScoring
 from tasks.study.settings import Evaluation, Settings
 from tests.support.synthetic import make_embeddings, make_labels
 
@@ -29,7 +29,7 @@ def settings(weighting="uniform", geometry="euclidean"):
 @pytest.fixture(params=["uniform", "sample"])
 def problem(request):
     """The cell's data, and the standardised training and test features, weights and labels for scikit-learn."""
-    data = TrainingSet(settings(request.param), EMBEDDINGS, {}, torch.device("cpu"))
+    data = VectorScoring(settings(request.param), EMBEDDINGS, {}).data
     train, test = (data.points(split).numpy() for split in ("train", "test"))
     mean = train.mean(axis=0)
     scale = np.sqrt(np.square(train - mean).sum(axis=1).mean())

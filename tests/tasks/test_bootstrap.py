@@ -14,6 +14,7 @@ from tasks.metrics.bootstrap import interval, once, resample
 from tasks.metrics.czsl import CzslMetrics
 from tasks.metrics.observations import Scored
 from tasks.metrics.robustness import RobustnessMetrics
+from tasks.metrics.seen_unseen_curve import Ordered
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.summary import Summary
 from tasks.study.settings import Evaluation
@@ -47,6 +48,16 @@ def test_a_draw_gives_the_metrics_of_the_resampled_images(seed, images):
     expected = RobustnessMetrics(right[rows], true[rows], train)(once(images))
     for name, found in RobustnessMetrics(right, true, train)(counts).items():
         assert found == pytest.approx(expected[name]), name
+
+
+@pytest.mark.parametrize("images", [1, 300, 65_535, 65_536, 70_000])
+@pytest.mark.parametrize("draws", [1, 4, 7])
+def test_the_running_totals_of_one_draw_never_spill_into_the_next(images, draws):
+    random = np.random.default_rng(images)
+    counts = random.multinomial(images, np.full(images, 1 / images), size=draws).astype(np.uint8)
+    values = random.random(images)
+    expected = np.pad(counts[:, values.argsort()].astype(int).cumsum(axis=1), ((0, 0), (1, 0)))
+    np.testing.assert_array_equal(Ordered(values, np.ones(images, dtype=bool)).running(counts), expected)
 
 
 @given(seed=st.integers(0, 10**6))

@@ -5,8 +5,10 @@ from itertools import product
 
 import numpy as np
 import pytest
+import torch
 
 from tasks.datasets.labels import Labels
+from tasks.fitting.cell_points import CellPoints
 from tasks.model.evaluate import evaluate_cell
 from tasks.study.geometries import GEOMETRIES
 from tasks.study.methods import METHODS
@@ -174,3 +176,16 @@ def test_intrinsic_variances_are_taken_around_the_weighted_mean(geometry, base_p
         expected = (oracle.space.length(oracle.space.log(centre, primitives)) ** 2).mean()
         assert found.pop(f"variance_{kind}_intrinsic") == pytest.approx(expected, rel=1e-6)
     assert found == metrics_of(settings, Evaluation("analysis"), *data)
+
+
+@pytest.mark.parametrize("geometry", ["euclidean", "spherical", "hyperbolic"])
+def test_cells_leave_the_points_that_they_share_unchanged(geometry):
+    embeddings, texts = make_embeddings(make_labels(), "spherical")
+    first = Settings(geometry=geometry, weighting="uniform", whitening="paper", shrinkage=0.1, strength=0.5)
+    second = first.replace(weighting="alignment", temperature=0.1, base_point="authors", feasibility="primitives")
+    methods = [name for name, entry in METHODS.items() if not entry.zero_shot]
+    evaluations = [*(Evaluation("czsl", method, "open") for method in methods), Evaluation("analysis")]
+    points = CellPoints(first, embeddings, torch.device("cpu"))
+    for settings in (first, second):
+        shared, own = (evaluate_cell(settings, evaluations, images, texts) for images in (points, embeddings))
+        assert [result.metrics for result in shared] == [result.metrics for result in own]

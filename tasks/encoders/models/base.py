@@ -10,6 +10,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from tasks.checkpoints.guard import FileGuard
+from tasks.encoders.interface import OTHER_POOLING
 from tasks.encoders.models.layers import Tapped
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess, is_oblong
@@ -29,7 +30,8 @@ class Encoder:
         tower: The float32 network that maps `(n, 3, height, width)` inputs to features.
         network: The part of `tower` that holds the image blocks, and no text blocks.
         layers: The numbers of the blocks whose vectors `tower` returns too.
-        widths: The width of the output, and then of each layer. They are known once `vectors` has been called.
+        other_pooling: A second way to `finish` the features, if its vectors are wanted too.
+        widths: The widths of the output and of the `further_parts`. They are known once `vectors` has been called.
         preprocess: The model's preprocessing recipe, or None if a `Preprocess` cannot express it. The `uint8` and
             `nvjpeg` decoders need a recipe.
         curvature: The curvature `c` of a hyperbolic model.
@@ -39,6 +41,7 @@ class Encoder:
     """
 
     layers: Sequence[int] = ()
+    other_pooling: Callable[[Tensor], Tensor] | None = None
     widths: Sequence[int] = ()
     curvature: float | None = None
     rendering = Rendering()
@@ -57,6 +60,14 @@ class Encoder:
     def offer_layers(self, layers: Sequence[int]) -> None:
         """Make the tower return the vectors of the blocks with these numbers too, or raise a `WeightsError`."""
         self.tower, self.layers = Tapped(self.tower, self.network, layers), layers
+
+    def offer_other_pooling(self) -> None:
+        """Make `vectors` end with the output in the model's other pooling. This does nothing if it has no other."""
+
+    @property
+    def further_parts(self) -> Sequence[int]:
+        """The keys in `Embedded.layers` of the vectors that follow the output's."""
+        return [*self.layers, OTHER_POOLING] if self.other_pooling else self.layers
 
     def override(self, changes: Mapping[str, Any]) -> None:
         """Change some fields of the preprocessing recipe.
@@ -94,8 +105,10 @@ class Encoder:
         return returned[0] if self.layers else returned
 
     def vectors(self, returned: Any) -> Tensor:
-        """Return the float32 vectors of the output and of each layer, side by side, given what the tower returned."""
+        """Return the float32 vectors of the output and of the `further_parts`, side by side."""
         parts = [self.finish(self.features(returned)), *(returned[1:] if self.layers else ())]
+        if self.other_pooling:
+            parts.append(self.other_pooling(self.features(returned)))
         self.widths = [part.shape[1] for part in parts]
         return torch.cat(parts, dim=1)
 

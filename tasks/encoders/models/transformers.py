@@ -39,7 +39,14 @@ class Backbone(Encoder):
         super().__init__(tower, _recipe(processor), partial(_process, processor))
 
     def finish(self, features: Tensor) -> Tensor:
-        return self.patches(features).mean(dim=1) if self._pooling == "patch_mean" else features[:, 0].float()
+        return self._pool(self._pooling, features)
+
+    def offer_other_pooling(self) -> None:
+        if self._special:
+            self.other_pooling = partial(self._pool, "patch_mean" if self._pooling == "cls" else "cls")
+
+    def _pool(self, pooling: str, features: Tensor) -> Tensor:
+        return self.patches(features).mean(dim=1) if pooling == "patch_mean" else features[:, 0].float()
 
     def patches(self, features: Tensor) -> Tensor:
         is_feature_map = features.ndim == 4

@@ -120,14 +120,14 @@ class Embedder:
         """
         features, rejected = self._features(files, mode, self.encoder.vectors, images_left)
         places = [place for place in range(len(files)) if place not in rejected]
-        widths = self.encoder.widths or [0] * (1 + len(self.encoder.layers))
+        widths = self.encoder.widths or [0] * (1 + len(self.encoder.further_parts))
         parts = np.split(features.cpu().numpy(), np.cumsum(widths[:-1], dtype=int), axis=1)
         if mode.precision != "float32" and not exactly:
             for row in _flaws(parts):
                 if not (again := self.images([files[places[row]]], Mode("float32", mode.decoder))).rejected:
                     for part, exact in zip(parts, again.parts.values(), strict=True):
                         part[row] = exact[0]
-        return _drop_flawed_rows(parts, self.encoder.layers, places, rejected)
+        return _drop_flawed_rows(parts, self.encoder.further_parts, places, rejected)
 
     @torch.inference_mode()
     def patches(self, files: Sequence[bytes], mode: Mode) -> tuple[Tensor, dict[int, str]]:

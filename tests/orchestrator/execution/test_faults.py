@@ -3,6 +3,8 @@
 import os
 import signal
 import time
+import traceback
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -26,7 +28,8 @@ def sabotage(monkeypatch):
     from orchestrator.execution import cells, workers
 
     def install(act):
-        def run_cell(*arguments, **texts):
+        @contextmanager
+        def sabotaged():
             from tasks.model import evaluate
 
             def acting(settings, *others, real=evaluate.evaluate_cell, **options):
@@ -34,8 +37,17 @@ def sabotage(monkeypatch):
                 return real(settings, *others, **options)
 
             with mock.patch.object(evaluate, "evaluate_cell", acting), mock.patch.object(workers, "GRACE_SECONDS", 1):
+                yield
+
+        def run_cell(*arguments, **texts):
+            with sabotaged():
                 return workers.run_cell(*arguments, **texts)
 
+        def run_cells(*arguments):
+            with sabotaged():
+                yield from workers.run_cells(*arguments)
+
+        monkeypatch.setattr(cells, "_run_cells", ray.remote(max_retries=0)(run_cells))
         monkeypatch.setattr(cells, "_run_cell", ray.remote(max_retries=0)(run_cell))
 
     return install
@@ -58,6 +70,35 @@ def test_a_cell_whose_worker_is_killed_is_run_again(orch, tmp_path, clean, sabot
     sabotage(die_once)
     assert orch("sweep", "sweep.yaml").status == 0 and (tmp_path / "died").exists()
     assert_frame_equal(metrics_of(tmp_path), clean, check_exact=True)
+
+
+@pytest.mark.slow
+def test_cells_that_share_points_give_the_same_numbers_and_fail_alone(orch, tmp_path, stored, sabotage, monkeypatch):
+    grid = {"weighting": ["uniform", "alignment", "sample"], "whitening": ["none", "paper"], "world": "closed"}
+    sweep = write_sweep(tmp_path, experiments={"main": EXPERIMENTS["main"] | grid})
+    orch("sweep", sweep, "--cache", "clean").succeeded()
+    clean = metrics_of(tmp_path)
+
+    def misbehave(settings):
+        if is_shared := any(frame.name == "run_cells" for frame in traceback.extract_stack()):
+            (tmp_path / f"shared {settings}").touch()
+        match settings["geometry"], settings["weighting"], settings["whitening"]:
+            case "spherical", "alignment", "paper" if is_shared:
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "euclidean", "uniform", "none":
+                (tmp_path / "tried").touch(exist_ok=False)  # a second attempt would end in another error
+                raise ValueError("this cell is broken")
+
+    sabotage(misbehave)
+    monkeypatch.setattr("orchestrator.execution.cells.LEAST_SHARED_BYTES", 0)
+    done = orch("sweep", sweep)
+    assert (
+        done.status == 1 and "ValueError: this cell is broken" in done.err and statuses(tmp_path).count("failed") == 1
+    )
+    # Three of the 18 cells follow a mishap in their group. So may those that Ray had handed to the killed worker.
+    assert 6 <= len(list(tmp_path.glob("shared *"))) <= 18 - 3
+    found = metrics_of(tmp_path)
+    assert_frame_equal(found, clean.filter(clean["cell"].is_in(found["cell"].implode())), check_exact=True)
 
 
 @pytest.mark.slow

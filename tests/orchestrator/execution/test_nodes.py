@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from polars.testing import assert_frame_equal
 
-from tests.support.command import metrics_of, orch_process, record_of, statuses
+from tests.support.command import embedded_counts, metrics_of, orch_process, record_of, statuses
 from tests.support.nodes import running_nodes
 from tests.support.processes import running
 from tests.support.study import witnessed, write_study
@@ -76,6 +76,7 @@ def test_one_model_takes_every_gpu_and_outlives_an_actor_and_a_node(nodes, orch,
         assert sweep.status() == 0
     nodes.kill(first)
     assert {first, second} <= {node["id"] for node in record_of(tmp_path)["hardware"]["nodes"]}
+    assert embedded_counts(tmp_path, "image_bytes_sent") == [0]  # every node reads the images from the shared disk
     faulty = metrics_of(tmp_path)
     assert "6 computed" in orch("sweep", "sweep.yaml").succeeded().out
     assert_frame_equal(faulty, metrics_of(tmp_path), check_exact=True)

@@ -66,3 +66,12 @@ def test_a_file_that_does_not_name_its_vectors(tmp_path, stored, words):
     torch.save(stored, tmp_path / "f.pt")
     with pytest.raises(InputError, match=words):
         EmbeddingFile(tmp_path / "f.pt").header()
+
+
+def test_vectors_that_were_read_stay_as_they_are_when_their_file_is_overwritten(tmp_path):
+    for name, vectors in (("mine.safetensors", VECTORS), ("other.safetensors", -VECTORS)):
+        save_file({"features": vectors}, tmp_path / name, {"files": json.dumps(NAMES)})
+    found = EmbeddingFile(tmp_path / "mine.safetensors").images(NAMES)
+    with (tmp_path / "mine.safetensors").open("r+b") as file:
+        file.write((tmp_path / "other.safetensors").read_bytes())
+    np.testing.assert_array_equal(found, VECTORS)

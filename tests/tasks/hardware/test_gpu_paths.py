@@ -162,9 +162,11 @@ with pretend_gpu():
 def test_the_waits_for_the_device_do_not_grow_with_the_concepts():
     def waits(concepts):
         inputs = make_embeddings(make_labels(attrs=concepts, objs=concepts, most=2), "spherical")
-        evaluations = [Evaluation("czsl", method, "open") for method in ("gde_pair", "int_prim", "gls_pair")]
+        evaluations = [
+            Evaluation("czsl", method, "open") for method in ("gde_pair", "gde_prim", "int_prim", "gls_pair")
+        ]
         with pretend_gpu() as gpu:
             evaluate_cell(Settings(geometry="spherical", weighting="uniform"), evaluations, *inputs, device="cuda")
             return gpu.waits
 
-    assert waits(66) < 2 * waits(6)
+    assert waits(60) - waits(6) < 60 - 6
