@@ -15,7 +15,7 @@ from tasks.metrics import Columns, Result
 from tasks.metrics.bootstrap import Counts, Flags, Floats, once, ratio
 from tasks.metrics.observations import Scored
 from tasks.metrics.seen_unseen_curve import BiasSweep, Curve, Ordered
-from tasks.scoring.summary import NO_PAIR, SOFTMAX_TEMPERATURE, Summary
+from tasks.scoring.summary import NO_PAIR, Summary
 
 _FIELD_MARGIN = 1e-4
 _CURVE_POINTS = 100
@@ -34,12 +34,11 @@ def measure_pairs(scored: Scored[Summary]) -> Result:
             for name, values in metrics(counts).items()
         }
 
-    best_scores = np.maximum(summary.seen_scores[:, 0], summary.unseen_scores[:, 0])
     outcomes: dict[str, NDArray[Any]] = {
         "predicted": best_pairs(summary)[0][:, 0].astype(np.int32),
         "calibrated": best_pairs(summary, bias=biases[1] or 0.0)[0][:, 0].astype(np.int32),
         "bias": np.array(biases[1], np.float64),
-        "lead": _margin(best_scores, summary.true_scores).astype(np.float32),
+        "lead": _margin(summary.best_scores, summary.true_scores).astype(np.float32),
         "right": by_k[1].right,
         "gap": by_k[1].gaps.astype(np.float32),
     }
@@ -88,15 +87,12 @@ class CzslMetrics:
         unseen_score = summary.unseen_scores[images, np.where(is_seen, k - 1 - own, own)]
         self.gaps = _margin(seen_score, unseen_score)
 
-        def softmax(scores: Floats) -> Floats:
-            return np.exp(scores / SOFTMAX_TEMPERATURE - np.maximum(summary.log_sum_exp, np.finfo(float).min))
-
-        last_seen = summary.seen_scores[:, k - 1]
+        last_seen, softmax = summary.seen_scores[:, k - 1], summary.softmax
         self._exact = BiasSweep(self.gaps, is_seen, right)
         self._paper = BiasSweep(softmax(seen_score) - softmax(unseen_score), is_seen, right)
         self._paper_biases = Ordered(softmax(last_seen) - softmax(summary.true_scores), ~is_seen)
         self._field_biases = Ordered(_margin(last_seen, unseen_score) - _FIELD_MARGIN, ~is_seen & right)
-        self._has_softmax = not np.isnan(summary.log_sum_exp).any()
+        self._has_softmax = not np.isnan(summary.softmax_sum).any()
         self._corners, self._bias = self._exact.corners(), bias
 
         best, true = best_pairs(summary, k=k)[0], true_pairs[:, None]

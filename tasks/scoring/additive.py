@@ -6,8 +6,8 @@ from torch import Tensor
 from tasks.blocks import blocks_of, row_blocks
 from tasks.matrices import marked_maxima, row_maxima
 from tasks.scoring.ranking import Ranked, as_product, best_columns
-from tasks.scoring.scorer import BlockScores, Scorer, gather_summary, score_dtype
-from tasks.scoring.summary import SOFTMAX_TEMPERATURE, Summary
+from tasks.scoring.scorer import BlockScores, Scorer, gather_summary, score_dtype, softmax_sum_
+from tasks.scoring.summary import Summary
 
 _FIRST_WIDTH = 4  # how many attributes, and how many objects, the search for unseen pairs starts with
 
@@ -17,7 +17,7 @@ _MOST_MAXIMA = 20  # up to this many, taking a row's maximum again and again is 
 class AdditiveScorer(Scorer):
     """The scorer for `score(a, o) = attr_scores[a] + obj_scores[o]`, given `(n, A)` and `(n, O)` scores.
 
-    When every combination of some attributes and objects competes, most pairs need not be scored: the log-sum-exp
+    When every combination of some attributes and objects competes, most pairs need not be scored: the softmax's sum
     factorises, and an image's best unseen pairs are found among its best few attributes and objects.
     """
 
@@ -41,15 +41,15 @@ class AdditiveScorer(Scorer):
         if product is None:
             return super().summarise(true_pairs, seen, candidates, k=k, softmax=softmax)
         attrs, objs = product
-        log_sum_exp = torch.full_like(true_pairs, torch.nan, dtype=torch.float64)
+        softmax_sum = torch.full_like(true_pairs, torch.nan, dtype=torch.float64)
         if softmax:
-            log_sum_exp = _log_sum_exp(self._attr_scores, attrs) + _log_sum_exp(self._obj_scores, objs)
+            softmax_sum = _softmax_sum(self._attr_scores, attrs) * _softmax_sum(self._obj_scores, objs)
 
         true_attrs, true_objs = true_pairs // seen.shape[1], true_pairs % seen.shape[1]
         true_scores = self._attr_scores.gather(1, true_attrs[:, None]) + self._obj_scores.gather(1, true_objs[:, None])
         true_scores = true_scores[:, 0].double().masked_fill(~candidates[true_attrs, true_objs], -torch.inf)
         best_seen = self._best_listed(seen & candidates, k)
-        return gather_summary(best_seen, self._best_unseen(attrs, objs, seen, k), true_scores, log_sum_exp)
+        return gather_summary(best_seen, self._best_unseen(attrs, objs, seen, k), true_scores, softmax_sum)
 
     def _best_listed(self, mask: Tensor, k: int) -> Ranked:
         """Return each image's `k` best pairs among those in the `(A, O)` mask.
@@ -90,10 +90,10 @@ class AdditiveScorer(Scorer):
         return best
 
 
-def _log_sum_exp(scores: Tensor, concepts: Tensor) -> Tensor:
-    """Return each row's log-sum-exp of `score / SOFTMAX_TEMPERATURE` over some concepts."""
+def _softmax_sum(scores: Tensor, concepts: Tensor) -> Tensor:
+    """Return each row's `Summary.softmax_sum` over some concepts."""
     blocks = (scores[rows].index_select(1, concepts).double() for rows in blocks_of(scores))
-    return torch.cat([block.div_(SOFTMAX_TEMPERATURE).logsumexp(dim=1) for block in blocks])
+    return torch.cat([softmax_sum_(block) for block in blocks])
 
 
 def _largest(scores: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ class Scorer(ABC):
             seen: `(A, O)` whether a pair has a training image.
             candidates: `(A, O)` whether a pair competes.
             k: How many seen and how many unseen candidates to keep.
-            softmax: Whether the log-sum-exp is needed. If not, it may be NaN.
+            softmax: Whether `softmax_sum` is needed. If not, it may be NaN.
         """
         summariser, scores_of = Summariser(true_pairs, seen, candidates, k=k, softmax=softmax), self.blocks(candidates)
         for rows in summariser.row_blocks():
@@ -71,7 +71,7 @@ class Summariser:
         self._true_columns = torch.searchsorted(self._pairs, true_pairs[:, None]).clamp_max(len(self._pairs) - 1)
         # Until the end, these rankings hold columns. There are many blocks, so `add` does only what needs the scores.
         self._best_seen, self._best_unseen = Ranked.empty(count, k, device), Ranked.empty(count, k, device)
-        self._true_scores, self._log_sum_exp = torch.full((2, count, 1), torch.nan, dtype=torch.float64, device=device)
+        self._true_scores, self._others_sum = torch.full((2, count, 1), torch.nan, dtype=torch.float64, device=device)
 
     def row_blocks(self) -> Iterator[slice]:
         """Yield the slices of the images whose scores `add` needs."""
@@ -88,19 +88,24 @@ class Summariser:
         unseen.scores[rows], unseen.places[rows] = best_columns(block, self._k)
         if self._softmax:
             peak = torch.maximum(seen.scores[rows, :1], unseen.scores[rows, :1]).nan_to_num_(neginf=0)
-            self._log_sum_exp[rows] = _log_sum_exp_(peak, flat, seen_block)
+            # The best pair of each kind is added later, in float64. In float32 it would swamp the others.
+            flat.scatter_(1, unseen.places[rows, :1], -torch.inf)
+            if seen_block.shape[1]:
+                seen_block.scatter_(1, seen.places[rows, :1], -torch.inf)
+            self._others_sum[rows] = _exponentials_(flat, peak) + _exponentials_(seen_block, peak)
 
     def summary(self) -> Summary:
         """Return the summary, once every image has been added."""
         is_absent = self._pairs[self._true_columns[:, 0]] != self._true_pairs
         seen = _with_pairs(self._best_seen, self._pairs[self._seen_columns])
         unseen, true_scores = _with_pairs(self._best_unseen, self._pairs), self._true_scores[:, 0]
-        return gather_summary(seen, unseen, true_scores.masked_fill(is_absent, -torch.inf), self._log_sum_exp[:, 0])
+        total = softmax_sum_(torch.hstack([seen.scores[:, :1], unseen.scores[:, :1]])) + self._others_sum[:, 0]
+        return gather_summary(seen, unseen, true_scores.masked_fill(is_absent, -torch.inf), total)
 
 
-def gather_summary(seen: Ranked, unseen: Ranked, true_scores: Tensor, log_sum_exp: Tensor) -> Summary:
+def gather_summary(seen: Ranked, unseen: Ranked, true_scores: Tensor, softmax_sum: Tensor) -> Summary:
     """Copy the parts of a summary from the device, and return them as a `Summary` of NumPy arrays."""
-    parts = (seen.places, seen.scores, unseen.places, unseen.scores, true_scores, log_sum_exp)
+    parts = (seen.places, seen.scores, unseen.places, unseen.scores, true_scores, softmax_sum)
     return Summary(*(part.cpu().numpy() for part in parts))
 
 
@@ -120,13 +125,12 @@ def _with_pairs(ranked: Ranked, pairs: Tensor) -> Ranked:
     return best
 
 
-def _log_sum_exp_(peak: Tensor, *parts: Tensor) -> Tensor:
-    """Return the `(n, 1)` log-sum-exp of `score / SOFTMAX_TEMPERATURE` over some `(n, m)` parts, and overwrite them.
+def softmax_sum_(scores: Tensor) -> Tensor:
+    """Return each row's `Summary.softmax_sum` over `(n, m)` scores, and overwrite them."""
+    return _exponentials_(scores, scores.amax(dim=1, keepdim=True).nan_to_num_(neginf=0))[:, 0]
 
-    `peak` holds each row's highest score, in float64.
-    """
-    shift, total = peak.to(parts[0].dtype), torch.zeros_like(peak)
-    for scores in parts:
-        scores.sub_(shift).mul_(math.log2(math.e) / SOFTMAX_TEMPERATURE)
-        total += scores.clamp_min_(_LEAST_EXPONENT).exp2_().sum(dim=1, keepdim=True)
-    return total.log_().add_(peak, alpha=1 / SOFTMAX_TEMPERATURE)
+
+def _exponentials_(scores: Tensor, peak: Tensor) -> Tensor:
+    """Return the `(n, 1)` sums of `exp((score - peak) / SOFTMAX_TEMPERATURE)`, and overwrite the `(n, m)` scores."""
+    scores.sub_(peak.to(scores.dtype)).mul_(math.log2(math.e) / SOFTMAX_TEMPERATURE)
+    return scores.clamp_min_(_LEAST_EXPONENT).exp2_().sum(dim=1, keepdim=True)

@@ -21,8 +21,8 @@ class Summary:
         unseen_pairs: `(n, k)` the best unseen candidates.
         unseen_scores: `(n, k)` their scores.
         true_scores: `(n,)` the true pair's score. If that pair is among the best, the two scores are bit-identical.
-        log_sum_exp: `(n,)` the log-sum-exp of `score / SOFTMAX_TEMPERATURE` over all candidates. It may be NaN if it
-            was not asked for.
+        softmax_sum: `(n,)` the sum of `exp((score - best score) / SOFTMAX_TEMPERATURE)` over all candidates. It may be
+            NaN if it was not asked for.
     """
 
     seen_pairs: NDArray[np.int64]
@@ -30,7 +30,21 @@ class Summary:
     unseen_pairs: NDArray[np.int64]
     unseen_scores: NDArray[np.float64]
     true_scores: NDArray[np.float64]
-    log_sum_exp: NDArray[np.float64]
+    softmax_sum: NDArray[np.float64]
+
+    @property
+    def best_scores(self) -> NDArray[np.float64]:
+        """The `(n,)` score of each image's best candidate."""
+        return np.maximum(self.seen_scores[:, 0], self.unseen_scores[:, 0])
+
+    def softmax(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Return the softmax values of `(n,)` scores, one for each image.
+
+        Where the softmax saturates, the best candidate gets exactly 1. Subtracting a log-sum-exp would leave rounding
+        errors instead, and they would decide the order of all such images.
+        """
+        below_best = scores - np.maximum(self.best_scores, np.finfo(float).min)
+        return np.exp(below_best / SOFTMAX_TEMPERATURE) / np.maximum(self.softmax_sum, 1)
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,7 @@ METHODS = {
         caveats={
             "hm": "The scores of gls_pair saturate the softmax of the paper's calibration, so its hm means little."
         },
+        version=2,
     ),
     "fused_pair": MethodEntry(
         "tasks.methods.fused:Fused",
@@ -119,6 +120,7 @@ METHODS = {
         title="Linear probe",
         scores_objects=True,
         hyperparameters=(hyperparameter("linear_penalty", Number(above=0), (1e-5, 1e-4, 1e-3, 1e-2)),),
+        version=2,
     ),
     "ridge_probe": MethodEntry(
         "tasks.methods.probes:RidgeProbe",

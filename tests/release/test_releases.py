@@ -16,10 +16,12 @@ from polars.testing import assert_frame_equal
 from orchestrator import PrimitiveClassifier, load_run, predictions
 from orchestrator.runs import folder as run_folder
 from tests.release import interface
-from tests.support.command import metrics_of, record_of, statuses
+from tests.support.command import embedded_counts, metrics_of, record_of
 
 RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
 TABLES = ("curves", "radii", "trials", "outcomes", "pictures")
+# The experiments of each release whose formulas have been corrected since. Here, `beyond` has the method `gls_pair`.
+CORRECTED = {"0.1.0": {"beyond"}}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -44,11 +46,21 @@ def output_of(done):
     return pl.read_csv(io.StringIO(done.out), infer_schema_length=None)
 
 
-def assert_run_opens_whole(release):
+def experiments_by_status(folder):
+    found = {}
+    for cell in record_of(folder)["cells"]:
+        found.setdefault(cell["status"], set()).add(cell["experiment"])
+    return found
+
+
+def assert_run_opens_whole(release, recomputed=()):
     run = load_run("test")
     assert_holds(run.metrics, metrics_of(release))
     for name in TABLES:
-        assert_holds(run.table(name), stored := pl.read_parquet(release / f"results/test/{name}.parquet"))
+        found, stored = run.table(name), pl.read_parquet(release / f"results/test/{name}.parquet")
+        if name == "outcomes" and recomputed:  # such a file is named by its bytes, which rounding changes
+            found, stored = (table.filter(~pl.col("experiment").is_in(recomputed)) for table in (found, stored))
+        assert_holds(found, stored)
         assert len(stored)
     assert_holds(predictions(run, experiment="tuned"), pl.read_csv(release / "expected/predictions.csv"))
 
@@ -74,12 +86,14 @@ def test_a_file_without_a_released_column_is_still_called_damaged(release, orch,
     assert done.status == 2 and "metrics.parquet: missing or damaged" in done.err and "value" in done.err
 
 
-def test_a_cache_answers_the_whole_sweep_and_the_export(release, orch, tmp_path):
-    done = orch("sweep", "sweep.yaml")
-    assert done.status == 0 and set(statuses(tmp_path)) == {"cached"} and "Running on" not in done.out
-    assert_run_opens_whole(release)
+def test_a_cache_answers_the_export_and_all_of_the_sweep_that_has_not_been_corrected(release, orch, tmp_path):
+    done, found = orch("sweep", "sweep.yaml").succeeded(), experiments_by_status(tmp_path)
+    corrected = CORRECTED.get(release.name, set())
+    assert found.pop("computed", set()) == corrected and found.keys() == {"cached"}
+    assert "Running on" not in done.out and not any(embedded_counts(tmp_path) + embedded_counts(tmp_path, "prompts"))
+    assert_run_opens_whole(release, corrected)
     assert record_of(release).keys() <= record_of(tmp_path).keys()
-    assert not (tmp_path / "results/test/earlier").exists()
+    assert (tmp_path / "results/test/earlier").exists() == bool(corrected)
 
     done = orch("embed", "sweep.yaml", "--output", "again")
     assert done.status == 0 and "Loading" not in done.out
@@ -94,8 +108,12 @@ def test_a_cache_answers_the_whole_sweep_and_the_export(release, orch, tmp_path)
 def test_a_narrowed_sweep_keeps_the_other_rows_of_a_stored_run(release, orch, tmp_path):
     assert orch("data", "check", "sweep.yaml", "--cache", "empty").status == 0  # the moved images are hashed anew
     assert orch("sweep", "sweep.yaml", "--only", "experiment=texts", "--cache", "empty").status == 0
-    assert set(statuses(tmp_path)) == {"computed", "kept"}
-    assert_holds(metrics_of(tmp_path), metrics_of(release), abs_tol=1e-6)
+    found, corrected, stored = experiments_by_status(tmp_path), CORRECTED.get(release.name, set()), metrics_of(release)
+    assert found.pop("pending", set()) == corrected and found.keys() == {"computed", "kept"}
+    assert_holds(metrics_of(tmp_path), stored.filter(~pl.col("experiment").is_in(corrected)), abs_tol=1e-6)
+    if corrected:  # their rows are out of date, but not lost
+        (earlier,) = (tmp_path / "results/test/earlier").iterdir()
+        assert_holds(load_run(earlier).metrics, stored)
 
 
 @pytest.mark.usefixtures("shared_ray")

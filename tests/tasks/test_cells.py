@@ -48,9 +48,7 @@ def assert_like_dense(settings, embeddings, texts, methods=FITTED):
         np.testing.assert_allclose(summary.unseen_scores[:, 0], scores[:, ~seen].max(1), rtol=1e-5, atol=1e-4)
         found = metrics_of(settings, Evaluation("czsl", method, world), embeddings, texts)
         expected = dense_metrics(scores, true, seen, labels.shape[1])
-        # Where the softmax saturates, the order of the paper's gaps is a matter of rounding.
-        saturated = np.ptp(np.sort(scores)[:, -2:], axis=1).max() > 0.07 * 12
-        for name in expected.keys() - ({"hm", "auc"} if saturated else set()):
+        for name in expected:
             assert found[name] == pytest.approx(expected[name]), (method, world, name)
 
 

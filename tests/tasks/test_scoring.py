@@ -68,7 +68,19 @@ def test_a_summary_is_that_of_the_whole_matrix(kind, seed, attrs, objs, levels, 
         np.testing.assert_array_equal(scores, np.take_along_axis(padded, order, axis=1))
         np.testing.assert_array_equal(pairs, np.where(scores > -np.inf, order, -1))
     np.testing.assert_array_equal(summary.true_scores, matrix[np.arange(IMAGES), true])
-    np.testing.assert_allclose(summary.log_sum_exp, np.logaddexp.reduce(matrix / 0.07, axis=1), atol=1e-4)
+    below_best = matrix - matrix.max(axis=1, keepdims=True)
+    np.testing.assert_allclose(summary.softmax_sum, np.exp(below_best / 0.07).sum(axis=1), rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["additive", "composed", "product"])
+@given(seed=st.integers(0, 10**6), levels=st.sampled_from([30, 100, 10_000]))
+def test_a_saturated_softmax_has_the_precision_of_float64(kind, seed, levels):
+    random = np.random.default_rng(seed)
+    scorer, matrix = scorer_and_matrix(kind, random, 5, 6, levels)
+    seen, true = random.random((5, 6)) < 0.5, random.integers(0, 30, IMAGES)
+    summary = scorer.summarise(torch.tensor(true), torch.tensor(seen), torch.ones(5, 6, dtype=torch.bool))
+    best = 1 / np.exp((matrix - matrix.max(axis=1, keepdims=True)) / 0.07).sum(axis=1)
+    np.testing.assert_allclose(1 - summary.softmax(summary.best_scores), 1 - best, rtol=1e-4, atol=1e-15)
 
 
 @given(seed=st.integers(0, 10**6), levels=st.sampled_from([0, 1, 4]))
@@ -107,5 +119,5 @@ def test_ruling_out_pairs_by_a_bound_changes_nothing(seed, attrs, objs, levels, 
             scorer.summarise(*map(torch.tensor, (true, seen, candidates)), k=k, softmax=softmax)
             for softmax in (False, True)
         )
-    for name in vars(whole).keys() - {"log_sum_exp"}:
+    for name in vars(whole).keys() - {"softmax_sum"}:
         np.testing.assert_array_equal(getattr(bounded, name), getattr(whole, name))
