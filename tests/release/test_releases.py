@@ -86,14 +86,18 @@ def test_a_file_without_a_released_column_is_still_called_damaged(release, orch,
     assert done.status == 2 and "metrics.parquet: missing or damaged" in done.err and "value" in done.err
 
 
+@pytest.mark.usefixtures("shared_ray")
 def test_a_cache_answers_the_export_and_all_of_the_sweep_that_has_not_been_corrected(release, orch, tmp_path):
     done, found = orch("sweep", "sweep.yaml").succeeded(), experiments_by_status(tmp_path)
     corrected = CORRECTED.get(release.name, set())
     assert found.pop("computed", set()) == corrected and found.keys() == {"cached"}
-    assert "Running on" not in done.out and not any(embedded_counts(tmp_path) + embedded_counts(tmp_path, "prompts"))
+    assert ("Running on" in done.out) == bool(corrected)
+    assert not any(embedded_counts(tmp_path) + embedded_counts(tmp_path, "prompts"))
     assert_run_opens_whole(release, corrected)
     assert record_of(release).keys() <= record_of(tmp_path).keys()
     assert (tmp_path / "results/test/earlier").exists() == bool(corrected)
+    assert "Running on" not in orch("sweep", "sweep.yaml").succeeded().out
+    assert experiments_by_status(tmp_path).keys() == {"cached"}
 
     done = orch("embed", "sweep.yaml", "--output", "again")
     assert done.status == 0 and "Loading" not in done.out
