@@ -3,12 +3,13 @@
 import sys
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from itertools import accumulate
 
 from orchestrator import events
 from orchestrator.planning.cost import RAY_START_SECONDS, cell_seconds, pair_scores
 from orchestrator.planning.plan import WorkUnit
+from orchestrator.planning.sharing import groups_sharing_points
 from orchestrator.ray_options import CELL_SECONDS, RayOptions
 from orchestrator.runs.work_tracker import WorkTracker
 from orchestrator.sources.base import Source
@@ -75,25 +76,35 @@ def compute_here(tracker: WorkTracker) -> None:
 def _compute_subject(
     tracker: WorkTracker, source: Source, units: Sequence[WorkUnit], pool: ThreadPoolExecutor, meter: events.Progress
 ) -> None:
+    """Compute one subject's work units. Those with the same points run in turn, and each hands them on to the next."""
     with collector_paused():
+        import torch
+
+        from tasks.fitting.cell_points import CellPoints
         from tasks.model.evaluate import evaluate_cell
 
-    def compute(unit: WorkUnit) -> tuple[list[Result], float]:
+    def compute(unit: WorkUnit, points: CellPoints | None) -> tuple[list[Result], float, CellPoints]:
         began, texts = time.perf_counter(), source.tables(unit)
-        return evaluate_cell(
-            unit.cell.settings, unit.evaluations, embeddings.result(), texts
-        ), time.perf_counter() - began
+        points = points or CellPoints(unit.cell.settings, embeddings.result(), torch.device("cpu"))
+        return evaluate_cell(unit.cell.settings, unit.evaluations, points, texts), time.perf_counter() - began, points
 
     embeddings = pool.submit(source.embeddings, source.layers_of(units))
-    running = {pool.submit(compute, unit): unit for unit in units}
-    for done in as_completed(running):
-        try:
-            tracker.finish(running[done], *done.result())
-        except StorageError:
-            raise
-        except Exception as error:
-            tracker.fail([running[done]], error)
-        meter.advance()
+    groups = groups_sharing_points(units, cells_per_core=len(units) // _threads(tracker))
+    running = {pool.submit(compute, group[0], None): group for group in groups}
+    while running:
+        for done in wait(running, return_when=FIRST_COMPLETED).done:
+            unit, *rest = running.pop(done)
+            points = None
+            try:
+                results, seconds, points = done.result()
+                tracker.finish(unit, results, seconds)
+            except StorageError:
+                raise
+            except Exception as error:
+                tracker.fail([unit], error)
+            if rest:
+                running[pool.submit(compute, rest[0], points)] = rest
+            meter.advance()
 
 
 def _threads(tracker: WorkTracker) -> int:

@@ -1,11 +1,15 @@
 """Small sweeps that run without Ray."""
 
 import signal
+from itertools import chain, repeat
+from unittest.mock import DEFAULT, patch
 
 import numpy as np
 import pytest
 from polars.testing import assert_frame_equal
 
+from tasks.errors import NumericalError
+from tasks.fitting.whitening import Whitening
 from tests.support.command import heavy_imports, metrics_of, record_of, statuses
 from tests.support.processes import running
 from tests.support.study import write_study
@@ -33,6 +37,34 @@ def test_a_cell_that_fails_leaves_the_others(orch, tmp_path, stored, monkeypatch
     done = orch("sweep", write_sweep(tmp_path, experiments={"main": {"whitening": ["none", "paper"]}}))
     assert done.status == 1 and "in this process" in done.out and statuses(tmp_path) == ["computed", "failed"]
     assert "whitening needs" in record_of(tmp_path)["failures"][0]["traceback"]
+
+
+@pytest.fixture
+def sharing(tmp_path, stored, monkeypatch):
+    """A sweep of eight cells for one thread. They have two sets of points, one for each geometry."""
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("orchestrator.execution.in_process.usable_cores", lambda: 1)
+    axes = {"weighting": ["uniform", "sample"], "base_point": ["weighted", "unweighted"]}
+    main = {"geometry": ["spherical", "hyperbolic"], "whitening": "paper", "methods": ["gde_pair", "gls_pair"]}
+    return write_sweep(tmp_path, experiments={"main": main | axes})
+
+
+def test_cells_with_the_same_points_whiten_once_and_give_the_same_numbers(orch, tmp_path, sharing, monkeypatch):
+    with patch.object(Whitening, "fit", wraps=Whitening.fit) as fit:
+        assert "in this process" in orch("sweep", sharing).succeeded().out
+        shared = metrics_of(tmp_path)
+        assert fit.call_count == 2
+        monkeypatch.setattr("orchestrator.planning.sharing._LARGEST_GROUP", 1)
+        orch("sweep", sharing, "--force").succeeded()
+        assert fit.call_count == 2 + len(statuses(tmp_path))
+    assert_frame_equal(shared, metrics_of(tmp_path), check_exact=True)
+
+
+def test_a_cell_that_fails_leaves_those_with_the_same_points(orch, tmp_path, sharing):
+    failing_once = chain([NumericalError("the first fit fails")], repeat(DEFAULT))
+    with patch.object(Whitening, "fit", wraps=Whitening.fit, side_effect=failing_once):
+        assert orch("sweep", sharing).status == 1
+    assert statuses(tmp_path).count("failed") == 1 and set(statuses(tmp_path)) == {"computed", "failed"}
 
 
 @pytest.mark.parametrize(
