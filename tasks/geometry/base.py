@@ -82,7 +82,7 @@ class Geometry(ABC):
     def log(self, base: Tensor, points: Tensor) -> Tensor:
         """Return the tangent vectors at the single point `base` that lead to `points` (the logarithmic map)."""
         of_points, of_base = self.log_coefficients(base, points)
-        return torch.addcmul(of_points[..., None] * points, of_base[..., None], base)
+        return (of_points[..., None] * points).addcmul_(of_base[..., None], base)
 
     def exp(self, base: Tensor, tangents: Tensor) -> Tensor:
         """Return the points that `tangents` lead to from `base` (the exponential map)."""

@@ -8,7 +8,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from tasks.geometry.base import EPSILON, Geometry, along, geoopt
 
@@ -31,7 +30,8 @@ class Hyperbolic(Geometry):
         self.manifold = geoopt.Lorentz(k=torch.tensor(1 / curvature, dtype=torch.float64))
 
     def from_stored(self, vectors: Tensor) -> Tensor:
-        return self.manifold.projx(pad(vectors, (1, 0)))
+        times = (vectors.norm(dim=-1, keepdim=True) ** 2 + 1 / self.curvature).sqrt()
+        return torch.cat([times, vectors], dim=-1)
 
     def from_foreign(self, vectors: Tensor, *, scale: float) -> Tensor:
         return self.exp_origin(vectors / scale)

@@ -11,6 +11,7 @@ from tasks.matrices import multiply
 TOLERANCE = 1e-9
 _WORST_ROUNDING = 1e-3
 _MOST_STEPS = 20_000
+_LEAST_DIVISOR = 0.6  # the sphere's Hessian is at most 1, so any step shorter than twice the gradient descends
 
 
 def frechet_mean(
@@ -64,10 +65,19 @@ def _descend(geometry: Geometry, points: Tensor, weights: Tensor, max_steps: int
             if geometry.curved and roughest > _WORST_ROUNDING:
                 raise NumericalError("the Fréchet mean is too far from the origin for float64; check the curvature")
             return means
-        # On the hyperboloid -pull is the mean of r coth r, which bounds the Hessian: a full step would diverge
-        # for widely spread points. In the other geometries -pull is at most 1, so the step is a full one.
-        means = torch.where(moving[:, None], geometry.exp(means, gradients / (-pulls).clamp_min(1)), means)
+        steps = gradients / _step_divisors(-pulls, geometry.dimension(means))
+        means = torch.where(moving[:, None], geometry.exp(means, steps), means)
     raise NumericalError(f"the Fréchet mean did not converge in {max_steps:,} steps (gradient {longest:.1e})")
+
+
+def _step_divisors(across: Tensor, dimension: int) -> Tensor:
+    """Return the numbers to divide the gradients by, for steps that are close to Newton's but cannot diverge.
+
+    Half the squared distance `r` to a point has the second derivative 1 in the point's direction. Across that direction
+    it has `r cot r` on the sphere, 1 in flat space and `r coth r` on the hyperboloid; `across` is the mean of that over
+    the points. Above 1, it bounds the Hessian and is the divisor. Below 1, the Hessian's average eigenvalue is.
+    """
+    return (across + (1 - across).clamp_min(0) / max(dimension, 1)).clamp_min(_LEAST_DIVISOR)
 
 
 def _weighted_sums(weights: Tensor, points: Tensor) -> Tensor:

@@ -82,6 +82,25 @@ def test_the_mean_of_widely_spread_hyperbolic_points_converges(radius):
     assert geometry.log(frechet_mean(geometry, points), points).mean(dim=0).norm() < 1e-7
 
 
+@pytest.mark.parametrize("width", [2, 3, 8, 384])
+@pytest.mark.parametrize("offset", [0.0, 0.3, 1.0])
+def test_the_spheres_mean_is_the_one_that_plain_gradient_steps_reach(width, offset):
+    sphere, generator = make_geometry("spherical"), torch.Generator().manual_seed(width)
+    for count in (3, 5, 20, 200):
+        vectors = torch.randn(count, width, dtype=torch.float64, generator=generator) + offset
+        points = sphere.from_stored(vectors)
+        mean = sphere.project_mean(points.mean(dim=0))
+        while (gradient := sphere.log(mean, points).mean(dim=0)).norm() > 1e-10:
+            mean = sphere.exp(mean, gradient)
+        assert_close(frechet_mean(sphere, points), mean, rtol=0, atol=1e-6)
+
+
+def test_the_mean_of_wide_embeddings_on_the_sphere_takes_few_steps():
+    sphere, generator = make_geometry("spherical"), torch.Generator().manual_seed(0)
+    points = sphere.from_stored(0.75 + torch.randn(1000, 384, dtype=torch.float64, generator=generator))
+    assert sphere.log(frechet_mean(sphere, points, max_steps=4), points).mean(dim=0).norm() < 1e-8
+
+
 def test_a_mean_that_does_not_converge_is_an_error():
     geometry = make_geometry("hyperbolic", 1.0)
     points = geometry.from_stored(
