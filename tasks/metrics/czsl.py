@@ -93,7 +93,7 @@ class CzslMetrics:
         self._paper_biases = Ordered(softmax(last_seen) - softmax(summary.true_scores), ~is_seen)
         self._field_biases = Ordered(_margin(last_seen, unseen_score) - _FIELD_MARGIN, ~is_seen & right)
         self._has_softmax = not np.isnan(summary.softmax_sum).any()
-        self._corners, self._bias = self._exact.corners(), bias
+        self._bends, self._bias = self._exact.bends(), bias
 
         best, true = best_pairs(summary, k=k)[0], true_pairs[:, None]
         hits = [
@@ -110,7 +110,7 @@ class CzslMetrics:
         """Return each metric's `(draws,)` values for `(draws, n)` bootstrap counts."""
         seen, unseen, seen_right, unseen_right, pairs, attrs, objs, kept, won = self._sums(counts)
         metrics = {"seen": 100 * ratio(seen_right, seen), "unseen": 100 * ratio(unseen_right, unseen)}
-        for suffix, curve in self._curves(counts, (seen, unseen)).items():
+        for suffix, curve in self._curves(counts, (seen, unseen), self._bends).items():
             metrics[f"hm{suffix}"] = curve.harmonic_means().max(axis=1)
             metrics[f"auc{suffix}"] = curve.area()
         deployed = Curve(ratio(kept, seen), ratio(won, unseen)).harmonic_means()
@@ -131,7 +131,7 @@ class CzslMetrics:
         seen, unseen, *_ = self._sums(counts := once(len(self.gaps)))
         if not (seen and unseen):
             return table
-        for suffix, curve in self._curves(counts, (seen, unseen)).items():
+        for suffix, curve in self._curves(counts, (seen, unseen), self._exact.corners()).items():
             outline = curve.outline(_CURVE_POINTS)
             table["calibration"] += [suffix[1:] or "paper"] * len(outline.seen)
             table["seen"] += (100 * outline.seen).tolist()
@@ -142,9 +142,9 @@ class CzslMetrics:
         """Return `(flags, draws)` how many images of each draw have each of the flags in `_flags`."""
         return (counts.astype(np.float32) @ self._flags).T.astype(np.float64)
 
-    def _curves(self, counts: Counts, sizes: tuple[Floats, Floats]) -> dict[str, Curve]:
+    def _curves(self, counts: Counts, sizes: tuple[Floats, Floats], exact_biases: Floats) -> dict[str, Curve]:
         """Return each calibration's curve, keyed by the suffix of its metrics' names."""
-        field, exact = self._exact.trace(counts, sizes, self._field_biases.thin(counts, np.inf), self._corners)
+        field, exact = self._exact.trace(counts, sizes, self._field_biases.thin(counts, np.inf), exact_biases)
         paper = (
             {"": self._paper.trace(counts, sizes, self._paper_biases.thin(counts, 0.0))[0]} if self._has_softmax else {}
         )

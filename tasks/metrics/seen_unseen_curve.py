@@ -91,6 +91,12 @@ class BiasSweep:
         biases = np.concatenate([[-np.inf], np.nextafter(turns, -np.inf), turns, [np.finfo(float).max]])
         return np.sort(biases)
 
+    def bends(self) -> Floats:
+        """Return the `corners` without those inside a level stretch, which change no draw's area or best point."""
+        corners = self.corners()
+        falls = np.diff(self._seen.values.searchsorted(corners, side="right")) > 0
+        return corners[np.append(True, falls) | np.append(falls, True)]
+
     def trace(self, counts: Counts, sizes: tuple[Floats, Floats], *biases: Floats) -> list[Curve]:
         """Return a curve for each array of biases.
 
