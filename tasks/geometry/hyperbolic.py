@@ -30,6 +30,7 @@ class Hyperbolic(Geometry):
         self.manifold = geoopt.Lorentz(k=torch.tensor(1 / curvature, dtype=torch.float64))
 
     def from_stored(self, vectors: Tensor) -> Tensor:
+        # geoopt's projection gives the same points, but it needs padded vectors and so copies them more often.
         times = (vectors.norm(dim=-1, keepdim=True) ** 2 + 1 / self.curvature).sqrt()
         return torch.cat([times, vectors], dim=-1)
 
