@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tasks.checkpoints.guard import FileGuard
 from tasks.encoders.interface import OTHER_POOLING
 from tasks.encoders.models.layers import Tapped
+from tasks.encoders.models.mixed_precision import MixedPrecision
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess, is_oblong
 from tasks.images.rendering import Rendering
@@ -98,7 +99,11 @@ class Encoder:
 
     def tower_in(self, dtype: torch.dtype) -> Tower:
         """Return a version of the image tower that takes inputs of `dtype`."""
-        return self.tower if dtype == torch.float32 else copy.deepcopy(self.tower).to(dtype)
+        if dtype == torch.float32:
+            return self.tower
+        if dtype == torch.bfloat16 and all(weights.device.type == "cpu" for weights in self.tower.parameters()):
+            return MixedPrecision(self.tower)
+        return copy.deepcopy(self.tower).to(dtype)
 
     def features(self, returned: Any) -> Tensor:
         """Return the features among what the tower returned."""

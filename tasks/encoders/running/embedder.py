@@ -195,7 +195,7 @@ class Embedder:
             if precision not in self._forwards:
                 side = self.encoder.preprocess.crop if self.encoder.preprocess else None
                 tower = self.encoder.tower_in(getattr(torch, precision))
-                self._forwards[precision] = Forward(tower, batch_size_for(self.device, side))
+                self._forwards[precision] = Forward(tower, batch_size_for(self.device, side, precision))
             return self._forwards[precision]
 
     def _text_vectors(self, prompts: Sequence[str]) -> Tensor:
