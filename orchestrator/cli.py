@@ -446,7 +446,8 @@ def data_get(
     name: Annotated[
         str,
         typer.Argument(
-            metavar="NAME", help="mit-states, ut-zappos, vaw-czsl, clothing16k, cgqa, waterbirds or celeba."
+            metavar="NAME",
+            help="mit-states, ut-zappos, vaw-czsl, clothing16k, cgqa, waterbirds or celeba; or the tutorial's shapes.",
         ),
     ],
     to: Annotated[

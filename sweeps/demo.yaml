@@ -1,5 +1,9 @@
-# A small sweep that needs no data: DINOv2-small on 564 drawings of coloured and patterned figures.
+# A small sweep that needs no data: DINOv2-small on drawings of coloured and patterned figures.
 name: demo
+description: |
+  Can one drawing of each seen pair teach an unseen one, such as a red star?
+  gde_prim and int_prim match an image to each concept's mean by itself.
+  gde_pair adds two means; gls_pair also discounts the noisy directions.
 
 models:
   dinov2-s: {encoder: transformers, name: facebook/dinov2-small, pooling: cls}
@@ -8,27 +12,9 @@ datasets:
   shapes: {format: shapes}
 
 experiments:
-  # Recognise attribute-object pairs, eight of which no training image shows.
+  # Things to try: `shots: [1, 4, all]`, `seeds: 5`, `whitening: [none, paper]`, or the method `linear_probe`.
   pairs:
-    geometry: [euclidean, spherical, hyperbolic]
-    weighting: [uniform, sample]
-    whitening: [none, paper]
-    methods: [gde_pair, gde_prim, int_prim]
-
-  # Let Ray Tune choose how hard to whiten, on the validation images.
-  tuned:
     geometry: spherical
-    whitening: paper
-    strength: {tune: [0.25, 0.5, 0.75, 1]}
-
-  # Recognise the figure alone. How does its worst colour or pattern fare?
-  groups:
-    task: robustness
-    geometry: [euclidean, spherical, hyperbolic]
-    methods: [gde_prim, int_prim]
-
-  # How spread out are the embeddings, and how independent their primitives?
-  structure:
-    task: analysis
-    geometry: [euclidean, spherical, hyperbolic]
-    whitening: [none, paper]
+    shots: 1
+    seeds: 1
+    methods: [gde_prim, int_prim, gde_pair, gls_pair]

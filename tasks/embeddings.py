@@ -18,7 +18,7 @@ class Embeddings:
 
     Attributes:
         labels: The images' labels.
-        vectors: `(n, d)` the images' vectors, as the model gave them.
+        vectors: `(n, d)` the images' vectors, as the model gave them. Those that no cell reads may be NaN.
         geometry: The model's own geometry.
         curvature: The model's curvature, if that geometry is hyperbolic.
         layers: `(n, width)` the vectors of those inner layers that are needed, by the layer's number.

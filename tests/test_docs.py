@@ -43,8 +43,9 @@ def parse(arguments):
 @pytest.mark.download
 @pytest.mark.slow
 def test_the_examples(orch, shared_ray, tmp_path, monkeypatch):
-    write_images(tmp_path / "photos", make_labels(attrs=4, objs=4, most=3))
-    write_image(tmp_path / "new-photos/0.jpg", 0)
+    # These few stand in for the tutorial's drawings, which tests/test_wheel.py uses.
+    write_images(tmp_path / "shapes", make_labels(attrs=4, objs=4, most=3))
+    write_image(tmp_path / "shapes/new/0.jpg", 0)
     monkeypatch.setenv("ORCH_DATA", "data")
     monkeypatch.syspath_prepend(tmp_path)
     for page in PAGES:

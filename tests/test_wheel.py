@@ -1,6 +1,8 @@
 """The wheel, installed into an environment that borrows this one's libraries and not its orch."""
 
 import os
+import re
+import shlex
 import shutil
 import site
 import subprocess
@@ -24,7 +26,7 @@ WANTED = {
 
 
 @pytest.mark.slow
-def test_init_the_demo_and_the_report_run_from_the_wheel(tmp_path, tiny_dinov2):
+def test_init_the_demo_and_the_tutorial_run_from_the_wheel(tmp_path, tiny_dinov2):
     def run(*command):
         env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         done = subprocess.run(
@@ -47,11 +49,16 @@ def test_init_the_demo_and_the_report_run_from_the_wheel(tmp_path, tiny_dinov2):
     assert run("env/bin/python", "-c", "import orchestrator; print(orchestrator.__file__)").startswith(str(packages))
 
     run("env/bin/orch", "init")
-    smaller = (
-        f"models.dinov2-s.name={tiny_dinov2}",
-        "datasets.shapes.images_per_pair=4",
-        "experiments.tuned.strength=1",
-    )
-    assert "13 computed" in run("env/bin/orch", "sweep", "sweeps/demo.yaml", *(f"--set={change}" for change in smaller))
-    assert "What won" in run("env/bin/orch", "report", "--format", "html", "--experiment", "groups")
+    model = f"--set=models.dinov2-s.name={tiny_dinov2}"
+    assert "embedding 300 images" in run("env/bin/orch", "sweep", "sweeps/demo.yaml", model)
+    report = run("env/bin/orch", "report")
+    assert len(report.splitlines()) <= 28 and "Can one drawing" in report and "Notices" not in report
+    assert "What won" in run("env/bin/orch", "report", "--format", "html")
     assert "Nothing to compare" in run("env/bin/orch", "report", "--against", "paper")
+
+    for kind, text in re.findall(r"(?ms)^```(yaml|sh)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text()):
+        if kind == "yaml":
+            (tmp_path / "study.yaml").write_text(text.replace("facebook/dinov2-small", str(tiny_dinov2)))
+        else:
+            printed = [run(f"env/bin/{line.split()[0]}", *shlex.split(line)[1:]) for line in text.splitlines()]
+    assert len(set(re.findall(r"shapes/new/\S+", printed[-1]))) == 8 and (tmp_path / "table.tex").is_file()

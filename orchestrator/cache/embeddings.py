@@ -42,19 +42,27 @@ class EmbeddingStore:
         wanted = set(keys)
         return {key for names, _ in self._shards(wanted) for key in names} & wanted
 
-    def read(self, keys: Sequence[str]) -> NDArray[np.float32]:
-        """Return the `(len(keys), d)` vectors of `keys`, or raise a `StorageError` if any is missing."""
-        rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
-        found = np.zeros(len(rows), dtype=bool)
-        result = np.empty((0, 0), np.float32)
+    def read(self, keys: Sequence[str | None]) -> NDArray[np.float32]:
+        """Return the `(len(keys), d)` vectors of `keys`, with a row of NaN for each None.
+
+        Raises:
+            StorageError: If a key is not stored.
+        """
+        rows = {key: row for row, key in enumerate(keys) if key is not None}
+        sources = np.array([row if key is None else rows[key] for row, key in enumerate(keys)], int)
+        found = np.array([key is None for key in keys], bool)
+        result = np.empty((len(keys), 0), np.float32)
         for names, vectors in self._shards(rows):
             if not result.size:
-                result = np.empty((len(rows), vectors.shape[1]), np.float32)
+                result = np.empty((len(keys), vectors.shape[1]), np.float32)
+                result[found] = np.nan
             targets = np.array([rows.get(name, -1) for name in names])
             result[targets[targets >= 0]], found[targets[targets >= 0]] = vectors[targets >= 0], True
-        if not found.all():
+        if not found[sources].all():
             raise StorageError(f"{self._folder}: embeddings were deleted or damaged during the run. Run again.")
-        return result if len(rows) == len(keys) else result[[rows[key] for key in keys]]
+        repeats = np.flatnonzero(sources != np.arange(len(keys)))
+        result[repeats] = result[sources[repeats]]
+        return result
 
     def settle(self, keys: Collection[str]) -> None:
         """Make `add` pass over those of `keys` that are stored already, as results may rest on their vectors."""

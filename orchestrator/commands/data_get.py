@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from orchestrator import events
+from orchestrator.downloads import drawings
 from orchestrator.downloads.origins import ORIGINS, Archive
 from orchestrator.downloads.unpack import BadArchiveError, members_of, unpack
 from orchestrator.events import Progress
@@ -30,8 +31,13 @@ def get_dataset(name: str, data_folder: Path, local: Sequence[Path]) -> None:
         DownloadError: If an archive cannot be downloaded.
         StorageError: If an archive cannot be unpacked.
     """
+    if name == drawings.NAME:
+        if local:
+            raise InputError("orch draws the shapes itself, so they have no archive. Leave out --archive.")
+        drawings.write_drawings(data_folder / name)
+        return
     if (known := named_by(Path(name))) is None:
-        raise InputError(f"there is no dataset {name!r}. {suggest(name, ORIGINS)}")
+        raise InputError(f"there is no dataset {name!r}. {suggest(name, [*ORIGINS, drawings.NAME])}")
     origin, title, folder = ORIGINS[known], BENCHMARKS[known].title, _folder(data_folder.absolute(), known)
     if not origin.archives:
         if local:

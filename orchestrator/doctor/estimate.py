@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from orchestrator.doctor.machines import Machine
 from orchestrator.doctor.sweep_needs import SweepNeeds
 from orchestrator.planning.cost import RAY_START_SECONDS, cell_seconds, pair_scores, scored_images
+from orchestrator.planning.images_read import rows_read
 from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.sources.encoded import EncodedSource
 from tasks.datasets.labels import Labels
@@ -78,11 +79,12 @@ class TimeEstimator:
         )
 
     def _add_embedding(self, subject: Subject, units: Sequence[WorkUnit], labels: Labels) -> None:
-        total, outlook, images = self._estimate, self._inputs.outlooks[subject[0]], len(labels.pairs)
+        total, outlook = self._estimate, self._inputs.outlooks[subject[0]]
+        images = len(rows_read(units, labels, self._inputs.preflight.traits[subject]))
         needed = prompts_needed(labels, [(unit.cell.settings, each) for unit in units for each in unit.evaluations])
         prompts = sum(map(len, needed.values()))
         if isinstance(source := self._inputs.preflight.sources.get(subject), EncodedSource):
-            images = len(set(source.contents)) - source.count_cached(units)
+            images = source.count_lacking_images(units)
             prompts = source.count_lacking_prompts(units)
         if not images and not prompts:
             return

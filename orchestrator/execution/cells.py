@@ -11,10 +11,9 @@ from ray.util.metrics import Counter
 
 from orchestrator.events import Progress
 from orchestrator.execution.crashes import ATTEMPTS, CRASHES, GaveUpError
+from orchestrator.execution.device_slots import DeviceSlots
 from orchestrator.execution.inputs import Inputs, InputStore
-from orchestrator.execution.notices import Notices
 from orchestrator.execution.reading import VectorReader
-from orchestrator.execution.resources import Resources
 from orchestrator.execution.workers import Assignment, run_cell, run_cells
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.planning.sharing import groups_sharing_points
@@ -36,11 +35,10 @@ _run_cell_on_gpu = ray.remote(max_retries=0, max_calls=1)(run_cell)
 class CellRunner:
     """A runner of work units as Ray tasks, for subjects whose embeddings exist."""
 
-    def __init__(
-        self, tracker: WorkTracker, reader: VectorReader, resources: Resources, notices: Notices, meter: Progress
-    ) -> None:
-        self.tracker, self.resources, self.notices, self._meter = tracker, resources, notices, meter
-        self.store = InputStore(reader, min(node.object_store for node in resources.nodes) // 2)
+    def __init__(self, tracker: WorkTracker, reader: VectorReader, slots: DeviceSlots, meter: Progress) -> None:
+        self.tracker, self.resources, self.notices, self._meter = tracker, slots.resources, slots.notices, meter
+        self.store = InputStore(reader, min(node.object_store for node in self.resources.nodes) // 2)
+        self._slots = slots
         self._counter = Counter("orch_cells", "Cells that have finished or failed")
 
     async def run(self, source: Source, units: Sequence[WorkUnit]) -> None:
@@ -51,7 +49,10 @@ class CellRunner:
                 self.tracker.finish(unit, *await self.compute(unit, inputs, crashes))
 
         async def run_group(group: dict[WorkUnit, Inputs]) -> None:
-            crashed = await self._try_together(source, group) if len(group) > 1 else None
+            crashed = None
+            if len(group) > 1:
+                async with self._slots.turn_of_cell() as shares_cores:
+                    crashed = await self._try_together(source, group, shares_cores)
             await asyncio.gather(*(run_one(unit, inputs, int(unit is crashed)) for unit, inputs in group.items()))
 
         self._meter.start()
@@ -68,18 +69,24 @@ class CellRunner:
         It is tried again if its worker dies, which has happened `crashes` times already.
         """
         while True:
-            options = self.resources.cell_options(unit, inputs, rivals=self.tracker.count() - 1)
-            work = self.assignment(unit, options["num_cpus"])
-            function = _run_cell_on_gpu if options["num_gpus"] else _run_cell
-            task = function.options(name=f"cell {unit.cell.label}", **options)
-            try:
-                reference = task.remote(work, inputs.embeddings, **inputs.texts)
-                if outcome := await self.follow(reference, reference, options):
-                    self.notices.about(unit.cell.label, outcome.notice)
-                    return outcome.results, outcome.seconds
-            except CRASHES as error:
-                if (crashes := crashes + 1) >= ATTEMPTS:
-                    raise GaveUpError("its worker") from error
+            async with self._slots.turn_of_cell() as shares_cores:
+                options = self._options(unit, inputs, shares_cores)
+                work = self.assignment(unit, options["num_cpus"])
+                function = _run_cell_on_gpu if options["num_gpus"] else _run_cell
+                task = function.options(name=f"cell {unit.cell.label}", **options)
+                try:
+                    reference = task.remote(work, inputs.embeddings, **inputs.texts)
+                    if outcome := await self.follow(reference, reference, options):
+                        self.notices.about(unit.cell.label, outcome.notice)
+                        return outcome.results, outcome.seconds
+                except CRASHES as error:
+                    if (crashes := crashes + 1) >= ATTEMPTS:
+                        raise GaveUpError("its worker") from error
+
+    def _options(self, unit: WorkUnit, inputs: Inputs, shares_cores: bool) -> dict[str, Any]:
+        """Return a work unit's Ray options. One that shares the encoders' cores reserves none, and gets one thread."""
+        options = self.resources.cell_options(unit, inputs, rivals=self.tracker.count() - 1)
+        return options | {"num_cpus": 0} if shares_cores else options
 
     def assignment(self, unit: WorkUnit, threads: int, *, is_trial: bool = False) -> Assignment:
         """Return the description of an untuned work unit that a worker needs to compute it."""
@@ -103,7 +110,7 @@ class CellRunner:
             self._counter.inc(newly)
             self._meter.advance(newly)
 
-    async def _try_together(self, source: Source, group: dict[WorkUnit, Inputs]) -> WorkUnit | None:
+    async def _try_together(self, source: Source, group: dict[WorkUnit, Inputs], shares_cores: bool) -> WorkUnit | None:
         """Run work units that have the same points in one Ray task, and remove each from `group` when it has ended.
 
         After a failure or a crash, the rest stay in `group` to be run one by one. All stay there if one needs a GPU,
@@ -112,8 +119,7 @@ class CellRunner:
         Returns:
             The work unit that was running when the worker died, if it did.
         """
-        rivals = self.tracker.count() - 1
-        asked = [self.resources.cell_options(unit, inputs, rivals=rivals) for unit, inputs in group.items()]
+        asked = [self._options(unit, inputs, shares_cores) for unit, inputs in group.items()]
         options = {name: max(each[name] for each in asked) for name in asked[0]}
         if options["num_gpus"] or any(map(source.code_of, group)):
             return None

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from orchestrator import events
 from orchestrator.execution.notices import Notices
@@ -23,6 +25,32 @@ class DeviceSlots:
         self._most_pending = _MOST_PENDING_ACTORS if resources.options.address is not None else 0
         self._no_gpu_since: float | None = None
         self._reminders = 0
+        self._cell_queue, self._is_lent = asyncio.Lock(), False
+
+    @property
+    def are_in_use(self) -> bool:
+        """Whether any encoder is running."""
+        return self._taken > 0
+
+    @asynccontextmanager
+    async def turn_of_cell(self) -> AsyncIterator[bool]:
+        """Wait until a cell may be given to Ray, and yield whether it must do without a core of its own.
+
+        Encoders on CPUs may hold every core for hours. Until they let go, one cell at a time shares their cores.
+        """
+        async with self._cell_queue:
+            while (shares_cores := self._hold_every_core) and self._is_lent:
+                await asyncio.sleep(POLL_SECONDS)
+            self._is_lent |= shares_cores
+        try:
+            yield shares_cores
+        finally:
+            if shares_cores:
+                self._is_lent = False
+
+    @property
+    def _hold_every_core(self) -> bool:
+        return not self.resources.wants_gpus and self._taken >= max(self.resources.actor_slots, 1)
 
     async def take_first(self) -> None:
         """Wait for a model's first slot and take it. Models are served in the order in which they ask."""

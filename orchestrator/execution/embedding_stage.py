@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager
+from functools import partial
 from typing import Any, cast
 
 from orchestrator import events
@@ -79,6 +80,9 @@ class EmbeddingStage(ABC):
     def _fail(self, subjects: Sequence[Subject], error: Exception) -> None:
         """Record that `subjects` failed with `error`."""
 
+    def _use_early(self, subject: Subject, units: list[WorkUnit]) -> None:  # noqa: B027 - overriding it is optional
+        """Start work units whose vectors are all stored, while other images of their subject are still embedded."""
+
     def _vectors_changed(self, subject: Subject) -> None:  # noqa: B027 - overriding it is optional
         """React to a change in the mode or generation of a subject's vectors, which changes its cache keys."""
 
@@ -131,12 +135,20 @@ class EmbeddingStage(ABC):
                 actors = await stack.enter_async_context(
                     ActorPool.started(self._slots, model, source.spec, source.weights, both_poolings=bool(twins))
                 )
+                queued = sum(len(shortfall.rows) for _, shortfall in lacking.values())
                 for subject, (source, shortfall) in lacking.items():
+                    queued -= len(shortfall.rows)
                     with self._failing([subject]):
-                        await self._embed_subject(actors, subject, source, shortfall, twins.get(subject))
+                        await self._embed_subject(actors, subject, source, shortfall, twins.get(subject), queued)
 
     async def _embed_subject(
-        self, actors: ActorPool, subject: Subject, source: EncodedSource, shortfall: Shortfall, twin: Subject | None
+        self,
+        actors: ActorPool,
+        subject: Subject,
+        source: EncodedSource,
+        shortfall: Shortfall,
+        twin: Subject | None,
+        queued: int,
     ) -> None:
         twin_source = cast(EncodedSource, self._sources[twin]) if twin else None
         sender = self._sender_of(source)
@@ -151,13 +163,13 @@ class EmbeddingStage(ABC):
             shortfall = await asyncio.to_thread(self._shortfall, subject, source)
         actors.answered.clear()
         actors.bytes_sent = 0
-        spent = time.process_time()
+        spent, fill = time.process_time(), partial(embedding.fill, shortfall, partial(self._use_early, subject), queued)
         try:
-            await embedding.fill(shortfall)
+            await fill()
         except OutdatedError:
             source.cached.renew()
             events.note(f"{subject[0]} gives other vectors than the cache holds, so all of those are set aside")
-            await embedding.fill(shortfall)
+            await fill()
         counts = {"images": len(shortfall.rows), "prompts": len(shortfall.prompts), "seconds": time.monotonic() - began}
         counts |= {"driver_seconds": time.process_time() - spent, "image_bytes_sent": actors.bytes_sent}
         self.embedded.append({"model": subject[0], "dataset": subject[1], **counts, "requests": dict(actors.answered)})

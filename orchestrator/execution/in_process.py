@@ -88,7 +88,7 @@ def _compute_subject(
         points = points or CellPoints(unit.cell.settings, embeddings.result(), torch.device("cpu"))
         return evaluate_cell(unit.cell.settings, unit.evaluations, points, texts), time.perf_counter() - began, points
 
-    embeddings = pool.submit(source.embeddings, source.layers_of(units))
+    embeddings = pool.submit(source.embeddings_for, units)
     groups = groups_sharing_points(units, cells_per_core=len(units) // _threads(tracker))
     running = {pool.submit(compute, group[0], None): group for group in groups}
     while running:

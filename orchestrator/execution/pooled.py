@@ -78,7 +78,8 @@ class _ActorScoring:
         return np.ones(self.labels.shape, dtype=bool)
 
     def feasibility(self) -> Floats:
-        return self._wait_for(self._actors.ask("feasibility", self._unit.cell.settings, self._source.embeddings()))
+        embeddings = self._source.embeddings_for([self._unit])
+        return self._wait_for(self._actors.ask("feasibility", self._unit.cell.settings, embeddings))
 
     def observe(self, split: Split, questions: Sequence[Question]) -> list[Observation]:
         asked = [(question.evaluation, question.candidates) for question in questions]

@@ -50,7 +50,7 @@ class VectorReader:
         """Return the vectors of some work units of one subject, and check them for what the user should be told."""
         early = self._early.pop((source.key, tuple(units)), None)
         vectors = (early and early.result()) or _read(source, units)
-        self._tracker.examine(source, vectors.embeddings)
+        self._tracker.examine(source, units, vectors.embeddings)
         return vectors
 
 
@@ -64,4 +64,4 @@ def _read(source: Source, units: Sequence[WorkUnit]) -> SubjectVectors:
             places[-1][kind] = known.setdefault((numbers.tobytes(), tuple(prompts)), len(tables))
             if places[-1][kind] == len(tables):
                 tables.append(source.table(numbers, prompts))
-    return SubjectVectors(source.embeddings(source.layers_of(units)), tables, places)
+    return SubjectVectors(source.embeddings_for(units), tables, places)

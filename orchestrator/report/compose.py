@@ -78,11 +78,11 @@ def compose(run: Run, planned: Sequence[Score], shown: Sequence[Score], view: Vi
     elif view.against:
         sections = [notices(run, brief=False), *against_paper(shown, view.metrics, digits)]
     elif view.brief and not view.metrics and any(score.headline for score in shown):
-        sections = [what_was_run(shown), rankings(shown, digits, whole=bool(view.only)), winners(shown, digits)]
+        sections = [what_was_run(run, shown), rankings(shown, digits, whole=bool(view.only)), winners(shown, digits)]
         sections.append(notices(run, brief=True))
         closing = "Add --full for every result, the chosen settings and the paper's claims."
     else:
-        sections = [what_was_run(shown), winners(shown, digits), notices(run, brief=False)]
+        sections = [what_was_run(run, shown), winners(shown, digits), notices(run, brief=False)]
         sections += [rankings(shown, digits, whole=False), over_splits(shown, digits), claims(shown)]
         sections += [_results(planned, shown, view), _choices(shown)]
     sections = [section for section in (failures(run), *sections) if section.points or section.tables]

@@ -20,9 +20,9 @@ def status_line(run: Run) -> str:
     return ", ".join(parts) + ending
 
 
-def what_was_run(scores: Sequence[Score]) -> Section:
-    """Return the section that names the models and methods, and counts each dataset's test images and pairs."""
-    points = []
+def what_was_run(run: Run, scores: Sequence[Score]) -> Section:
+    """Return the section with the sweep's description, its models and methods, and each dataset's test images."""
+    points = [Point(line) for line in run.record["sweep"].get("description", "").splitlines() if line.strip()]
     for (dataset,), own in grouped(scores, ["dataset"]).items():
         models = ", ".join(dict.fromkeys(score["model"] for score in own))
         methods = {score["method"] for score in own} - {None}

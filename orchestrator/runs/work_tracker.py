@@ -50,9 +50,9 @@ class WorkTracker:
             if missing := tuple(evaluation for evaluation in unit.evaluations if evaluation not in cached):
                 self.pending[subject].append(WorkUnit(unit.cell, missing))
 
-    def examine(self, source: Source, embeddings: Embeddings) -> None:
-        """Examine a source's embeddings while they are in memory, so that `diagnose` need not read them again."""
-        examine_vectors(source, embeddings, self._cache)
+    def examine(self, source: Source, units: Sequence[WorkUnit], embeddings: Embeddings) -> None:
+        """Examine the work units' embeddings while they are in memory, so that `diagnose` need not read them again."""
+        examine_vectors(source, embeddings, source.rows_of(units), self._cache)
 
     def diagnose(self) -> list[str]:
         """Return warnings about the embeddings of the selected subjects."""
@@ -69,6 +69,16 @@ class WorkTracker:
 
     def _cached(self, cell: Cell, evaluation: Evaluation) -> Result | None:
         return self._cache.read_result(self.sources[cell.subject].result_key(cell, evaluation))
+
+    def headlines(self, units: Iterable[WorkUnit]) -> list[str]:
+        """Return a line with the headline metric of each evaluation of the work units that has a cached result."""
+        lines = []
+        for cell, evaluation in ((unit.cell, each) for unit in units for each in unit.evaluations):
+            metrics = result.metrics if (result := self._cached(cell, evaluation)) else {}
+            if defined := [name for name in evaluation.task_entry.headlines if metrics.get(name) is not None]:
+                world = f" in the {evaluation.world} world" if evaluation.world else ""
+                lines.append(f"{cell.label}: {evaluation.method} has {defined[0]} {metrics[defined[0]]:.2f}{world}")
+        return lines
 
     def count(self) -> int:
         """Return how many work units are pending."""

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.cache.keys import digest_of
+from orchestrator.planning.images_read import needs_patches
 from orchestrator.planning.plan import Cell, WorkUnit
 from orchestrator.sources.dataset import Dataset
 from tasks.datasets.labels import PromptKind, Split
@@ -15,7 +16,7 @@ from tasks.embeddings import Embeddings, Texts, TextTable, ensemble_mean, prompt
 from tasks.encoders.base import Traits
 from tasks.plugins import Code
 from tasks.study.features import layer_name, layers_read
-from tasks.study.settings import Evaluation, is_zero_shot
+from tasks.study.settings import Evaluation
 from tasks.study.versions import SHARED_FORMULA_VERSION, changed_formulas
 
 # For each kind of prompt, the indices of the pairs or concepts that are needed, and the prompts that name them. With
@@ -42,8 +43,11 @@ class Source(ABC):
         """Return the hash of everything that determines the vectors, and of the labels that have this hash."""
 
     @abstractmethod
-    def embeddings(self, layers: Sequence[int] = ()) -> Embeddings:
-        """Return the images' vectors, and those of some `layers`, with their labels and geometry."""
+    def embeddings(self, layers: Sequence[int] = (), rows: Sequence[int] | None = None) -> Embeddings:
+        """Return the images' vectors, and those of some `layers`, with their labels and geometry.
+
+        If `rows` is given, the vectors of the other images may be NaN.
+        """
 
     @abstractmethod
     def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
@@ -57,13 +61,21 @@ class Source(ABC):
         """Return one string per image. Two strings are equal only if the images are known to be the same picture."""
         return self.dataset.manifest.images
 
+    def embeddings_for(self, units: Sequence[WorkUnit]) -> Embeddings:
+        """Return the vectors that the work units read."""
+        return self.embeddings(self.layers_of(units), self.rows_of(units))
+
+    def rows_of(self, units: Iterable[WorkUnit]) -> Sequence[int]:
+        """Return the rows of the images that `embeddings_for` gives vectors for."""
+        return range(len(self.dataset.labels.pairs))
+
     def layers_of(self, units: Iterable[WorkUnit]) -> list[int]:
         """Return the numbers of the layers that any of the work units reads."""
         return sorted({n for unit in units for n in layers_read(unit.cell.settings["features"], self.traits.layers)})
 
     def needs_patches(self, unit: WorkUnit) -> bool:
         """Return whether a work unit needs image patch embeddings, which only the loaded model can supply."""
-        return self.traits.zero_shot == "patches" and is_zero_shot(unit.cell.settings)
+        return needs_patches(unit, self.traits)
 
     def warnings(self) -> list[str]:
         """Return the warnings that the user should read before trusting this source's results."""

@@ -18,12 +18,14 @@ def diagnose(source: Source, units: Sequence[WorkUnit], cache: Cache) -> list[st
 
     The findings are cached, so a rerun reads no vector.
     """
-    if (known := cache.read_note(_note_key(source))) is None:
+    if not (rows := source.rows_of(units)):
+        return []
+    if (known := cache.read_note(_note_key(source, rows))) is None:
         try:
-            embeddings = source.embeddings()
-        except (StorageError, InputError):  # the embeddings failed, were pruned, or were never needed
+            embeddings = source.embeddings(rows=rows)
+        except (StorageError, InputError):  # the embeddings failed, or were pruned
             return []
-        known = examine_vectors(source, embeddings, cache)
+        known = examine_vectors(source, embeddings, rows, cache)
     # Repeated splits are of nearly one size, so the first speaks for all.
     cells = (unit.cell.settings.replace(split_seed=None) for unit in units)
     whitenings = (whitening_warning(settings, source.dataset.labels, known["width"]) for settings in cells)
@@ -31,13 +33,16 @@ def diagnose(source: Source, units: Sequence[WorkUnit], cache: Cache) -> list[st
     return [f"{'/'.join(units[0].cell.subject)}: {warning}" for warning in found]
 
 
-def examine_vectors(source: Source, embeddings: Embeddings, cache: Cache) -> dict[str, Any]:
-    """Return what `diagnose` needs to know of a source's embeddings, and cache it so that they are not read for it."""
-    if (known := cache.read_note(key := _note_key(source))) is None:
-        sameness = sameness_warning(embeddings.vectors, source.dataset.manifest.images, source.image_identities())
-        cache.write_note(key, known := {"width": embeddings.vectors.shape[1], "sameness": sameness})
+def examine_vectors(source: Source, embeddings: Embeddings, rows: Sequence[int], cache: Cache) -> dict[str, Any]:
+    """Return what `diagnose` needs to know of the vectors in `rows`, and cache it so that they are not read for it."""
+    if (known := cache.read_note(key := _note_key(source, rows))) is None:
+        vectors, names, identities = embeddings.vectors, source.dataset.manifest.images, source.image_identities()
+        if len(rows) < len(vectors):
+            vectors, names, identities = vectors[rows], [names[row] for row in rows], [identities[row] for row in rows]
+        known = {"width": vectors.shape[1], "sameness": sameness_warning(vectors, names, identities)}
+        cache.write_note(key, known)
     return known
 
 
-def _note_key(source: Source) -> str:
-    return digest_of(["doubts", source.key, source.dataset.description["test_images"]])
+def _note_key(source: Source, rows: Sequence[int]) -> str:
+    return digest_of(["doubts", source.key, source.dataset.description["test_images"], list(rows)])

@@ -1,6 +1,6 @@
 """The source for a model that orch runs: an encoder computes the vectors, and the embedding cache stores them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.cache.keys import digest_bytes, digest_of
 from orchestrator.cache.store import Cache
+from orchestrator.planning.images_read import Milestone, Readers, embedding_order, readers_of, rows_read
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
 from orchestrator.sources.images import ImageSet
@@ -25,14 +26,18 @@ class Shortfall:
     """The work for which a model has to be loaded, because the cache cannot supply it.
 
     Attributes:
-        rows: The dataset rows of the images to embed.
+        read: The dataset rows of the images whose vectors are needed, whether or not they are cached.
+        rows: The dataset rows of the images to embed, in the order in which to embed them.
+        milestones: The work units that can run before all those images are embedded.
         prompts: The prompts to embed, in sorted order.
         pooled: The work units that pool image patch embeddings, which are never cached.
         profile: Whether the cache lacks the model's profile (its curvature).
         forced: Whether cached images and prompts are included too, as `--force` asks.
     """
 
+    read: Sequence[int]
     rows: list[int]
+    milestones: list[Milestone]
     prompts: list[str]
     pooled: list[WorkUnit]
     profile: bool
@@ -84,9 +89,13 @@ class EncodedSource(Source):
         """Return the store of the output's image vectors, or of one layer's, in the current mode."""
         return self.cached.image_store(self.mode, layer)
 
-    def count_cached(self, units: Sequence[WorkUnit]) -> int:
-        """Estimate how many images have every vector that the work units need, without reading any vector."""
-        return min(self.image_store(layer).count(self.contents) for layer in (None, *self.layers_of(units)))
+    def rows_of(self, units: Iterable[WorkUnit]) -> Sequence[int]:
+        return rows_read(units, self.dataset.labels, self.traits)
+
+    def count_lacking_images(self, units: Sequence[WorkUnit]) -> int:
+        """Estimate how many of the work units' images have yet to be embedded, without reading any vector."""
+        keys = {self.contents[row] for row in self.rows_of(units)}
+        return len(keys) - min(self.image_store(layer).count(keys) for layer in (None, *self.layers_of(units)))
 
     def warnings(self) -> list[str]:
         rendered = self.dataset.rendering_warnings(self.spec.preprocess.rendering())
@@ -121,8 +130,8 @@ class EncodedSource(Source):
         self.mode = max(counts, key=counts.__getitem__ if any(counts.values()) else vectors)
 
     def adopt_mode(self, mode: Mode) -> bool:
-        """Switch to another mode if the cache has every image in that one, and return whether the mode changed."""
-        if mode == self.mode or self.cached.image_store(mode).count(self.contents) < len(set(self.contents)):
+        """Switch to another mode if the cache has more images in that one, and return whether the mode changed."""
+        if self.cached.image_store(mode).count(self.contents) <= self.image_store().count(self.contents):
             return False
         self.mode = mode
         return True
@@ -133,33 +142,36 @@ class EncodedSource(Source):
         Images with equal content count once. With `all_images`, every image's output and layers are needed even if no
         work unit reads them.
         """
-        pooled = list(filter(self.needs_patches, units))
-        reads_images = all_images or any(unit not in pooled or unit.cell.settings["feasibility"] for unit in units)
-        rows = {content: row for row, content in enumerate(self.contents)} if reads_images else {}
+        groups = readers_of(units, self.dataset.labels, self.traits)
+        if all_images:
+            groups = [Readers([], np.ones(len(self.contents), bool))]
+        read = np.flatnonzero(np.any([group.mask for group in groups], axis=0)).tolist()
         prompts = {prompt_key(prompt): prompt for prompt in sorted(map(self._model_input, self.prompts(units)))}
         cached = set[str]()
         if not force:
             layers = self.traits.layers if all_images else self.layers_of(units)
-            cached = set.intersection(*(self.image_store(layer).present(rows) for layer in (None, *layers)))
+            keys = {self.contents[row] for row in read}
+            cached = set.intersection(*(self.image_store(layer).present(keys) for layer in (None, *layers)))
             cached |= self.cached.text_store().present(prompts)
-        return Shortfall(
-            [row for key, row in rows.items() if key not in cached],
-            [prompt for key, prompt in prompts.items() if key not in cached],
-            pooled,
-            self.cached.profile() is None,
-            force,
-        )
+        rows, milestones = embedding_order(groups, self.contents, cached)
+        # Under `force`, a later image may yet show that the model has changed, so no cell starts early.
+        early = [] if force else milestones
+        lacking_prompts = [prompt for key, prompt in prompts.items() if key not in cached]
+        pooled = list(filter(self.needs_patches, units))
+        return Shortfall(read, rows, early, lacking_prompts, pooled, self.cached.profile() is None, force)
 
     def count_lacking_prompts(self, units: Sequence[WorkUnit]) -> int:
         """Estimate how many of the work units' prompts have yet to be embedded, without reading any vector."""
         keys = {prompt_key(self._model_input(prompt)) for prompt in self.prompts(units)}
         return len(keys) - self.cached.text_store().count(keys)
 
-    def embeddings(self, layers: Sequence[int] = ()) -> Embeddings:
-        vectors = self.image_store().read(self.contents)
+    def embeddings(self, layers: Sequence[int] = (), rows: Sequence[int] | None = None) -> Embeddings:
+        wanted = set(range(len(self.contents)) if rows is None else rows)
+        keys = [key if row in wanted else None for row, key in enumerate(self.contents)]
+        vectors = self.image_store().read(keys)
         if (profile := self.cached.profile()) is None:
             raise StorageError(f"{self._cache.root}: the cache was deleted or damaged during the run. Run again.")
-        inner = {layer: self.image_store(layer).read(self.contents) for layer in layers}
+        inner = {layer: self.image_store(layer).read(keys) for layer in layers}
         return Embeddings(self.dataset.labels, vectors, self.traits.geometry, profile["curvature"], inner)
 
     def image_identities(self) -> Sequence[str]:

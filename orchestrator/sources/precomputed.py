@@ -63,7 +63,7 @@ class PrecomputedSource(Source):
             )
         return self._keys[labels_key]
 
-    def embeddings(self, layers: Sequence[int] = ()) -> Embeddings:
+    def embeddings(self, layers: Sequence[int] = (), rows: Sequence[int] | None = None) -> Embeddings:
         inner = {layer: self._images(layer) for layer in layers}
         return Embeddings(self.dataset.labels, self._images(None), self.traits.geometry, self._curvature, inner)
 
@@ -77,7 +77,7 @@ class PrecomputedSource(Source):
 
     def check(self, units: Sequence[WorkUnit]) -> None:
         """Raise an `InputError` if a vector that the work units need is missing from the file or is unusable."""
-        width = self.embeddings(self.layers_of(units)).vectors.shape[1]
+        width = self.embeddings_for(units).vectors.shape[1]
         if (prompts := self.prompts(units)) and (text_width := self.texts(prompts).shape[1]) != width:
             raise InputError(
                 f"{self.file.path}: `image_embeddings` is {width} wide and `text_embeddings` {text_width}. "

@@ -49,6 +49,7 @@ class Sweep(Spec):
     """A whole sweep file, with its paths made absolute."""
 
     name: Annotated[str, Field(min_length=1)]
+    description: str = ""
     models: Annotated[
         dict[str, Annotated[SerializeAsAny[ModelSpec], _chosen_by("encoder", ENCODERS, PluginSpec)]],
         Field(min_length=1),

@@ -134,3 +134,19 @@ def test_check(orch, tmp_path, tiny_meru):
     done = orch("data", "check", sweep)
     assert done.status == 2 and "2 datasets cannot be used: shoes, [gone]" in done.err
     assert all(part in done.out for part in (f"{rows[0][0]} is missing", "attribute Wool", "orch data get celeba"))
+
+
+def test_the_tutorials_drawings_are_the_dataset_shapes_and_replace_no_file(orch, tmp_path):
+    from tasks.datasets.shapes import ShapesSpec
+
+    manifest = ShapesSpec(format="shapes").read()
+    (kept := tmp_path / "shapes" / manifest.images[0]).parent.mkdir(parents=True)
+    kept.write_bytes(b"mine")
+    assert "shapes/labels.csv" in orch("data", "get", "shapes", "--to", ".").succeeded().out
+    rows = [line.split(",") for line in (tmp_path / "shapes/labels.csv").read_text().splitlines()[1:]]
+    assert [row[0] for row in rows] == manifest.images and all(
+        row[0].startswith("{3}/{1}/{2}/".format(*row)) for row in rows
+    )
+    assert (tmp_path / "shapes" / rows[-1][0]).read_bytes() == manifest.source.read(rows[-1][0])
+    assert kept.read_bytes() == b"mine" and len(list(tmp_path.glob("shapes/new/*.png"))) == 8
+    assert "no archive" in orch("data", "get", "shapes", "--archive", kept).refused().err
