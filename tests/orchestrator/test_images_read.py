@@ -118,7 +118,7 @@ from pathlib import Path
 import numpy as np
 
 class Gated:
-    "After `free` images, it waits for as long as the file `gate` exists."
+    "After `free` images, it waits for as long as the folder `gate` holds the file `shut`."
 
     preprocess = {"resize": 4, "crop": 4}
 
@@ -127,7 +127,7 @@ class Gated:
 
     def encode_images(self, pixels):
         self.free -= len(pixels)
-        while self.free < 0 and self.gate.exists():
+        while self.free < 0 and (self.gate / "shut").exists():
             time.sleep(0.05)
         return pixels.flatten(1)
 
@@ -140,6 +140,7 @@ class Gated:
 def study(tmp_path, shared_ray):
     """Write a sweep with a zero-shot cell and a fitted one. Return its labels, and its images' names."""
     labels = make_labels(attrs=4, objs=4, most=30)
+    (tmp_path / "gate").mkdir()
     (tmp_path / "gated.py").write_text(ENCODER)
     free = len(labels.pairs) - len(labels.rows("train")) + 64  # requests overlap, and loading embeds a test image
     model = {"encoder": "gated:Gated", "options": {"gate": str(tmp_path / "gate"), "free": free}, "unhashed": ["gate"]}
@@ -171,9 +172,9 @@ def test_a_cell_is_saved_while_the_encoder_still_holds_every_core(orch, tmp_path
                 break
             if stop.wait(0.05):
                 break
-        (tmp_path / "gate").unlink()
+        (tmp_path / "gate/shut").unlink()
 
-    (tmp_path / "gate").touch()
+    (tmp_path / "gate/shut").touch()
     (watcher := threading.Thread(target=open_the_gate_after_the_first_result)).start()
     try:
         done = orch("sweep", "sweep.yaml").succeeded()
