@@ -1,7 +1,7 @@
 # A small sweep that needs no data: DINOv2-small on drawings of coloured and patterned figures.
 name: demo
 description: |
-  Can one drawing of each seen pair teach an unseen one, such as a red star?
+  Can one drawing of each seen pair teach an unseen one, such as a red circle?
   gde_prim and int_prim match an image to each concept's mean by itself.
   gde_pair adds two means; gls_pair also discounts the noisy directions.
 

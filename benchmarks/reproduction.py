@@ -1,0 +1,80 @@
+"""Record a run of `sweeps/paper.yaml` beside the published figures: `results/reproduced.csv`, and a figure of it.
+
+Figures that the file has already, and that the run lacks, are kept. So it can be filled one dataset at a time.
+"""
+
+import argparse
+from pathlib import Path
+
+import polars as pl
+
+import orchestrator
+from orchestrator.report.figures.drawing import COLOURS, Drawing, panels, styled
+from orchestrator.report.paper import matches, published_numbers
+from orchestrator.runs.scores import Score, scores_of
+
+ROOT = Path(__file__).parents[1]
+EVIDENCE, FIGURE = ROOT / "results/reproduced.csv", ROOT / "docs/images/reproduction.png"
+KEYS = ["table", "dataset", "model", "geometry", "weighting", "whitening", "method", "metric"]
+
+
+def images_behind(score: Score, metric: str) -> int | None:
+    """Return the number of test images of which a metric is a percentage, or None if it is no such share."""
+    images, *_ = score.run.test_images(score["model"], score["dataset"])
+    if metric == "worst_group_acc":
+        groups = score.run.table("groups").filter(kind="pair", cell=score["cell"], method=score["method"])
+        return groups.sort("accuracy")["count"][0]
+    sizes = dict.fromkeys(("pair_acc", "attr_acc", "obj_acc", "avg_acc"), len(images))
+    return (sizes | {"seen": images["seen"].sum(), "unseen": (~images["seen"]).sum()}).get(metric)
+
+
+def compared(run: orchestrator.Run, origin: dict[str, str]) -> pl.DataFrame:
+    """Return a row for each published figure that the run has. The paper's count of images is the nearest one."""
+    found, rows = matches(scores_of(run)), []
+    for target in published_numbers():
+        if target.key in found and (ours := (score := found[target.key][0]).metrics.get(target.metric)):
+            count = images_behind(score, target.metric)
+            apart = count and round(ours.value * count / 100) - round(target.value * count / 100)
+            numbers = {"paper": target.value, "ours": round(ours.value, 3), "images": count, "images_apart": apart}
+            rows.append(dict(zip(KEYS, (target.table, *target.key[1:], target.metric), strict=True)) | numbers | origin)
+    return pl.DataFrame(rows, infer_schema_length=None)
+
+
+def draw(evidence: pl.DataFrame) -> Drawing:
+    """Plot each accuracy against the paper's, and beside that their difference."""
+    drawing, (both, apart) = panels("reproduction", "orch against the paper, with CLIP-L", 2, size=(3.6, 2.7))
+    groups = evidence.filter(pl.col("method").is_not_null()).partition_by("dataset", "method", as_dict=True)
+    methods, datasets = (
+        evidence[name].drop_nulls().unique(maintain_order=True).to_list() for name in ("method", "dataset")
+    )
+    for (dataset, method), rows in groups.items():
+        style = {"color": COLOURS[methods.index(method)], "marker": "os^vDP"[datasets.index(dataset)], "alpha": 0.8}
+        both.scatter(rows["paper"], rows["ours"], 18, label=f"{dataset} {method}", **style)
+        apart.scatter(rows["paper"], rows["ours"] - rows["paper"], 18, **style)
+    both.axline((0, 0), slope=1, color="#999999", linewidth=0.8, zorder=0)
+    both.set(xlabel="the paper (%)", ylabel="orch (%)")
+    apart.axhspan(-0.5, 0.5, color="#eeeeee", zorder=0)
+    apart.margins(y=0.3)
+    apart.set(xlabel="the paper (%)", ylabel="orch minus the paper (points)", title="The band is ±0.5 points")
+    drawing.legend()
+    return drawing
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, help="the run's folder")
+    for name in (origin := ("commit", "machine", "command")):
+        parser.add_argument(f"--{name}", required=True, help=f"the {name} that made the run")
+    options = parser.parse_args()
+    evidence = compared(orchestrator.load_run(options.run), {name: getattr(options, name) for name in origin})
+    if EVIDENCE.exists():
+        earlier = pl.read_csv(EVIDENCE, schema_overrides={"commit": pl.String})
+        evidence = pl.concat([earlier, evidence], how="vertical_relaxed").unique(KEYS, keep="last", maintain_order=True)
+    evidence.sort("table", maintain_order=True).write_csv(EVIDENCE)
+    with styled():
+        FIGURE.write_bytes(draw(evidence).file("png", dpi=130))
+    print(f"{EVIDENCE} has {len(evidence)} figures.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+../../sweeps/paper-beyond.yaml
