@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from itertools import product
 
 import polars as pl
 import pytest
 
-from tests.support.command import metrics_of
-from tests.support.synthetic import write_sweep
+import orchestrator
+from tests.support.command import ROOT, embedded_counts, metrics_of
+from tests.support.synthetic import write_image, write_sweep
 
 
 def test_the_conformance_sweep(reference, shared_ray, orch):
@@ -34,3 +36,47 @@ def test_dinov2_small_on_photographs(reference, shared_ray, orch, tmp_path):
     assert values == pytest.approx([46.8, 44.7, 37.9, 53.6, 49.3, 49.5, 65.9], abs=1.5)
     report = orch("report").succeeded().out
     assert all(f"{value:.2f}" in report for value in values)
+
+
+SNEAKERS = "Shoes.Sneakers.and.Athletic.Shoes"
+MATERIALS = ["Canvas", "Leather", "Rubber", "Suede"]
+SHOES = ["Boots.Ankle", "Boots.Mid-Calf", "Sandals", "Shoes.Heels", "Shoes.Oxfords", SNEAKERS]
+# The best of those pairs for each image, by open_clip alone in float32, with the paper's preprocessing and prompts.
+CLIP_PREDICTIONS = {
+    "ut-zappos/ut-zap50k-images": {
+        "Slippers/Boot/Minnetonka/101404.231.jpg": ("Suede", "Boots.Ankle"),
+        "Boots/Ankle/UGG/7842900.171639.jpg": ("Suede", "Boots.Mid-Calf"),
+        "Boots/Ankle/Pazitos/8002739.309546.jpg": ("Rubber", "Boots.Ankle"),
+        "Boots/Mid-Calf/Geox Kids/8031192.504.jpg": ("Rubber", SNEAKERS),
+        "Slippers/Slipper Flats/O'Neill/8048520.336.jpg": ("Suede", SNEAKERS),
+        "Sandals/Flat/Merrell/8075750.20.jpg": ("Leather", "Sandals"),
+    },
+    "fashion/images": {
+        "11842.jpg": ("Canvas", SNEAKERS),
+        "11514.jpg": ("Leather", "Shoes.Heels"),
+        "18544.jpg": ("Suede", "Shoes.Heels"),
+        "11903.jpg": ("Leather", "Shoes.Heels"),
+    },
+}
+
+
+@pytest.mark.download
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", CLIP_PREDICTIONS)
+def test_the_papers_clip_on_shoes(reference, shared_ray, orch, tmp_path, folder):
+    if not (images := reference / "data" / folder).is_dir():
+        pytest.skip(f"ORCH_REFERENCE_DIR has no data/{folder}")
+    expected = CLIP_PREDICTIONS[folder]
+    rows = [(images / name, "Canvas", "Sandals", "test") for name in expected]
+    for seed, pair in enumerate(product(MATERIALS, SHOES)):  # these only supply the vocabulary, and are not embedded
+        write_image(tmp_path / f"{seed}.png", seed)
+        rows.append((f"{seed}.png", *pair, "train"))
+    (tmp_path / "labels.csv").write_text(
+        "image,attr,obj,split\n" + "".join("{},{},{},{}\n".format(*row) for row in rows)
+    )
+    only = [f"--only={each}" for each in ("model=clip-l", "dataset=ut-zappos", "method=zs_pair")]
+    dataset = f"--set=datasets.ut-zappos={{format: table, path: '{tmp_path / 'labels.csv'}'}}"
+    orch("sweep", ROOT / "sweeps/paper.yaml", "--local", "--set=name=test", dataset, *only).succeeded()
+    found = orchestrator.predictions(orchestrator.load_run("test"), method="zs_pair")
+    assert found.select("predicted_attr", "predicted_obj").rows() == list(expected.values())
+    assert embedded_counts(tmp_path) == [len(expected)]
