@@ -32,6 +32,7 @@ from orchestrator.cli_options import (
     Overrides,
     Plugins,
     Results,
+    SameModel,
     SweepFile,
 )
 from orchestrator.escaping import plain_console
@@ -189,13 +190,14 @@ def predict(
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the labels to this file.")] = None,
     overrides: EncoderOverrides = None,
     plugins: Plugins = None,
+    same_model: SameModel = False,
     cache: CacheFolder = None,
 ) -> None:
     """Label images with their best pairs, each with its probability and marked seen or unseen."""
     from orchestrator.commands import predict as predicting
     from orchestrator.commands.output import Destination
 
-    with _new_images(model, images, cache, overrides, plugins, output) as found:
+    with _new_images(model, images, cache, overrides, plugins, same_model, output) as found:
         has_failures = predicting.predict(found, Destination(output, form), top=top, bias=bias)
     raise _Reported(FAILED if has_failures else 0)
 
@@ -214,13 +216,14 @@ def search(
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write what is found to this file.")] = None,
     overrides: EncoderOverrides = None,
     plugins: Plugins = None,
+    same_model: SameModel = False,
     cache: CacheFolder = None,
 ) -> None:
     """Find the images that most probably show a pair, seen or not, or one attribute or object."""
     from orchestrator.commands import search as searching
     from orchestrator.commands.output import Destination
 
-    with _new_images(model, images, cache, overrides, plugins, output) as found:
+    with _new_images(model, images, cache, overrides, plugins, same_model, output) as found:
         has_failures = searching.search(found, Destination(output, form), attr=attr, obj=obj, top=top, bias=bias)
     raise _Reported(FAILED if has_failures else 0)
 
@@ -232,6 +235,7 @@ def _new_images(
     cache: str | None,
     overrides: list[str] | None,
     plugins: Path | None,
+    same_model: bool,
     output: Path | None,
 ) -> Iterator["NewImages"]:
     """Yield the images that `orch predict` or `orch search` was given. Progress is kept out of a pipe meanwhile."""
@@ -242,7 +246,7 @@ def _new_images(
         events.listening(Display(quiet=not (output or sys.stdout.isatty()))),
         writable_cache(cache_folder(cache)) as own,
     ):
-        yield NewImages(model, images, own, overrides or (), plugins)
+        yield NewImages(model, images, own, overrides or (), plugins, same_model)
 
 
 @app.command()

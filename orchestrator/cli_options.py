@@ -1,5 +1,6 @@
 """The arguments and options that several commands share."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -36,8 +37,19 @@ JobName = Annotated[
 ]
 FittedFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file of `orch fit`.", show_default=False)]
 Images = Annotated[list[Path], typer.Argument(metavar="IMAGES...", help="Files, folders, or .npz files of embeddings.")]
+
+
+def _finite(bias: float | None) -> float | None:
+    if bias is not None and not math.isfinite(bias):
+        raise typer.BadParameter(f"{bias} is not a finite number.")
+    return bias
+
+
 Bias = Annotated[
-    float | None, typer.Option(metavar="B", help="What to add to unseen pairs' scores.  [default: the calibrated bias]")
+    float | None,
+    typer.Option(
+        metavar="B", callback=_finite, help="What to add to unseen pairs' scores.  [default: the calibrated bias]"
+    ),
 ]
 EncoderOverrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the encoder, such as a path.")
@@ -46,3 +58,6 @@ Plugins = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder of
 Experiments = Annotated[list[str] | None, typer.Option(metavar="A,B", help="Show only these experiments.")]
 Intervals = Annotated[bool, typer.Option("--intervals", help="Show each number's 95% interval.")]
 Decimals = Annotated[int, typer.Option(metavar="N", min=0, max=15, help="How many decimals to show.")]
+SameModel = Annotated[
+    bool, typer.Option("--same-model", help="Use a file of embeddings even if they look unlike the training vectors.")
+]

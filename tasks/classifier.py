@@ -11,15 +11,16 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import validate_data
 
-from tasks.atomic import replacing
 from tasks.datasets.labels import Labels, Split
 from tasks.diagnostics import whitening_warning
 from tasks.embeddings import Embeddings
 from tasks.encoders.interface import flawed_rows
 from tasks.errors import InputError, suggest
-from tasks.model.fitted_file import fitted_bytes, load_fitted, require_fitted_or_free
+from tasks.model.fitted_file import fitted_bytes, load_fitted
 from tasks.model.fitted_model import FittedModel, Guess
+from tasks.ownership import write_output
 from tasks.study.axes import AXES
 from tasks.study.axis import Axis, Choice, Number
 from tasks.study.geometries import NATIVE
@@ -56,6 +57,7 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         classes_: After fitting, the `(C, 2)` attribute and object of each pair that competes.
         attrs_: After fitting, the attributes in sorted order.
         objs_: After fitting, the objects in sorted order.
+        feature_names_in_: After fitting on a data frame, its headings.
     """
 
     method: str = "gls_pair"
@@ -91,7 +93,13 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if len(widths := {rows.shape[1] for rows in vectors.values()}) > 1:
             raise _BadValueError("X and X_val are not equally wide.")
         splits = [split for split, rows in vectors.items() for _ in rows]
-        labels = Labels.from_names(pairs[:, 0].tolist(), pairs[:, 1].tolist(), splits)
+        names = _column_names(X)
+        if names and _column_names(X_val) not in (None, names):
+            raise _BadValueError("X and X_val must have the same feature names, in the same order.")
+        try:
+            labels = Labels.from_names(pairs[:, 0].tolist(), pairs[:, 1].tolist(), splits)
+        except InputError as error:
+            raise _BadValueError(str(error)) from None
         evaluation = Evaluation("czsl", self.method, "open")
         settings = self._settings(evaluation)
         for name, value in settings.items():
@@ -102,7 +110,8 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         curvature = _plain(self.curvature)
         native = "euclidean" if curvature is None else "hyperbolic"
         embeddings = Embeddings(labels, np.concatenate(list(vectors.values())), native, curvature)
-        return self._set_fitted(FittedModel.fit(settings, evaluation, embeddings, {}, curvature=curvature))
+        about = {"curvature": curvature, "feature_names": names}
+        return self._set_fitted(FittedModel.fit(settings, evaluation, embeddings, {}, **about))
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
         """Return the `(n, 2)` predicted attributes and objects. A `robustness` fit gives None for every attribute."""
@@ -112,21 +121,21 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """Return the `k` best pairs for each vector, as guesses with an `attr`, `obj`, `seen` and `score`."""
         if k < 1:
             raise _BadValueError(f"k must be 1 or more, not {k}.")
-        return self._model().guesses(_vectors(X), k)
+        return self._model().guesses(self._new_vectors(X), k)
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
         """Return the `(n, C)` probabilities of the pairs, in the order of `classes_`."""
-        return np.concatenate([block.classes for block in self._model().probabilities(_vectors(X))])
+        return np.concatenate([block.classes for block in self._model().probabilities(self._new_vectors(X))])
 
     def predict_attr_proba(self, X: ArrayLike) -> NDArray[np.float64]:
         """Return the `(n, A)` probabilities of the attributes, in the order of `attrs_`."""
         if not self._model().predicts_pairs:
             raise _BadValueError("a fit of the task robustness predicts no attributes.")
-        return np.concatenate([block.attrs for block in self._model().probabilities(_vectors(X))])
+        return np.concatenate([block.attrs for block in self._model().probabilities(self._new_vectors(X))])
 
     def predict_obj_proba(self, X: ArrayLike) -> NDArray[np.float64]:
         """Return the `(n, O)` probabilities of the objects, in the order of `objs_`."""
-        return np.concatenate([block.objs for block in self._model().probabilities(_vectors(X))])
+        return np.concatenate([block.objs for block in self._model().probabilities(self._new_vectors(X))])
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Return the fraction of vectors, from 0 to 1, whose attribute and object are both predicted correctly.
@@ -156,12 +165,9 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """Write the fitted model to `path`, in the same format as `orch fit`.
 
         Raises:
-            InputError: If the path holds another kind of file.
+            InputError: If the path holds a file that is not as orch wrote it.
         """
-        content, target = fitted_bytes(self._model()), Path(path).expanduser()
-        require_fitted_or_free(target)
-        with replacing(target) as file:
-            file.write(content)
+        write_output(Path(path).expanduser(), fitted_bytes(self._model()))
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -180,7 +186,22 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         names = self.attrs_ if fitted.predicts_pairs else [None]
         self.classes_ = _label_array([(names[attr], self.objs_[obj]) for attr, obj in zip(attrs, objs, strict=True)])
         self.n_features_in_ = fitted.about["width"]
+        if headings := fitted.about.get("feature_names"):
+            self.feature_names_in_ = np.array(headings, object)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
         return self
+
+    def _new_vectors(self, given: ArrayLike) -> NDArray[np.float32]:
+        """Return the argument `X` as vectors, if its columns are those that were fitted."""
+        vectors, fitted = _vectors(given), self._model()
+        try:
+            fitted.require_width(vectors)
+            if hasattr(given, "columns") or hasattr(self, "feature_names_in_"):
+                validate_data(self, given, reset=False, skip_check_array=True)
+        except (InputError, ValueError) as error:
+            raise _BadValueError(str(error)) from None
+        return vectors
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -214,6 +235,12 @@ def _check(axis: Axis, value: Any) -> None:
             raise _BadValueError(f"cannot import the {axis.name} {value}: {error}") from None
     elif value not in (names := [name for name in axis.values.names if name not in (NATIVE, *axis.text_values)]):
         raise _BadValueError(f"unknown {axis.name} {str(value)!r}. {suggest(str(value), names)}")
+
+
+def _column_names(given: Any) -> list[str] | None:
+    """Return a data frame's headings if all are text, which is when scikit-learn takes them for feature names."""
+    names = list(getattr(given, "columns", ()))
+    return names if names and all(isinstance(name, str) for name in names) else None
 
 
 def _plain(value: Any) -> Any:

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_BACKENDS: Any = torch.backends  # it makes most of its settings at run time
 
 
 def multiply(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
@@ -16,7 +19,7 @@ def multiply(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """
     if left.device.type == "cpu":
         return torch.from_numpy(np.matmul(left.numpy(), right.numpy(), out=None if out is None else out.numpy()))
-    with without_tf32():
+    with true_float32():
         return torch.matmul(left, right, out=out)
 
 
@@ -42,11 +45,22 @@ def marked_maxima(matrix: Tensor, mask: Tensor, *, empty: float = -torch.inf) ->
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """Turn off TensorFloat-32 inside the block, so that float32 products on a GPU keep their full precision."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+def true_float32() -> Iterator[None]:
+    """Keep float32 products at their full precision inside the block, whatever the process has allowed torch."""
+    before = {backend: backend.fp32_precision for backend in (_BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul)}
+    for backend in before:
+        backend.fp32_precision = "ieee"
     try:
         yield
     finally:
-        matmul.fp32_precision = before
+        for backend, precision in before.items():
+            backend.fp32_precision = precision
+
+
+def forbid_reduced_float32() -> None:
+    """Keep this process's float32 products and convolutions out of TensorFloat-32 and bfloat16 from now on."""
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    cudnn, mkldnn = _BACKENDS.cudnn, _BACKENDS.mkldnn
+    for backend in (_BACKENDS.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv):
+        backend.fp32_precision = "ieee"

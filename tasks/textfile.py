@@ -6,6 +6,9 @@ import math
 import os
 import re
 import zlib
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from charset_normalizer import from_bytes
@@ -19,6 +22,7 @@ _WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 _UTF_8_ACCENT = re.compile(rb"[\xc2\xc3][\x80-\xbf]|[\xe2\xef][\x80-\xbf]{2}|([\xc4-\xf4][\x80-\xbf]{1,3}){2}")
 _OTHER_KINDS = {b"PK\x03\x04": "a spreadsheet or a zip archive", b"\xd0\xcf\x11\xe0": "a spreadsheet"}
 MAX_BYTES = 1 << 29
+_CHUNK = 1 << 20
 
 
 def require_file(path: Path, what: str) -> None:
@@ -46,7 +50,8 @@ def read_bytes(path: Path, most: int = MAX_BYTES) -> bytes:
         zipped = file.read(2) == b"\x1f\x8b"
         file.seek(0)
         try:
-            raw = (gzip.GzipFile(fileobj=file) if zipped else file).read(most + 1)
+            chunks = iter(partial((gzip.GzipFile(fileobj=file) if zipped else file).read, _CHUNK), b"")
+            raw = b"".join(islice(chunks, most // _CHUNK + 1))
         except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"{path}: this file is cut off or damaged ({error}). Get it again.") from None
     if len(raw) > most:
@@ -80,6 +85,11 @@ def read_text(path: Path, notes: list[str] | None = None, *, encoding: str | Non
     if text.lstrip().startswith("```"):  # copied from a page with its code fence; the lines keep their numbers
         text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
     return text
+
+
+def lines_of(text: str) -> Iterator[str]:
+    """Yield each line of a text with its line feed, without copying the whole text."""
+    return (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
 
 
 def _encoding_of(raw: bytes, path: Path, notes: list[str]) -> str:

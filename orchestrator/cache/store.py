@@ -9,8 +9,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from orchestrator import events
 from orchestrator.cache.checked_json import read_checked_json, write_checked_json
 from orchestrator.cache.embeddings import EmbeddingStore
@@ -21,6 +19,7 @@ from tasks.datasets.manifest import PackedImages
 from tasks.errors import InputError
 from tasks.metrics import Result
 from tasks.metrics.outcomes import outcomes_name
+from tasks.ownership import default_cache_folder
 
 # Each version of the layout has a folder of its own, so a release never misreads another's files.
 CACHE_VERSION = 1
@@ -28,7 +27,7 @@ CACHE_VERSION = 1
 
 def cache_folder(chosen: Path | str | None = None) -> Path:
     """Return the `chosen` folder, or else `$ORCH_CACHE`, or else the user's default cache folder."""
-    return Path(chosen or os.environ.get("ORCH_CACHE") or platformdirs.user_cache_path("orch")).expanduser()
+    return Path(chosen).expanduser() if chosen else default_cache_folder()
 
 
 class Cache:

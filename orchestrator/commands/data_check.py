@@ -14,7 +14,9 @@ from orchestrator.planning.selection import Selection
 from orchestrator.sources.dataset import Dataset
 from orchestrator.sources.joined import Joined
 from orchestrator.sources.loading import DatasetLoader
+from orchestrator.sources.prompt_checks import idle_phrases
 from orchestrator.sweepfile.schema import Sweep
+from tasks.account import Use, settle, unused_lines
 from tasks.datasets.labels import SPLITS
 from tasks.datasets.published import BENCHMARKS
 from tasks.encoders.base import EncoderSpec
@@ -35,6 +37,7 @@ def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None
         dataset, verdict = None, "Its images are not checked, as its models are all precomputed."
         try:
             dataset = loader.labels(name, thorough=True)
+            settle(f"dataset {name!r}", idle_phrases(sweep, name, {name: dataset.labels}))
             if any(isinstance(sweep.models[model], EncoderSpec) for model in models):
                 dataset = loader.images(dataset, thorough=True) or dataset
                 verdict = f"All {counted(len(dataset.manifest.images), 'image')} that will be used are there."
@@ -53,6 +56,7 @@ def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None
         )
         for line in [
             *trained,
+            *(_account(dataset) if dataset else ()),
             *(f"warning: {warning}" for warning in (dataset.warnings if dataset else ())),
             verdict,
             "",
@@ -60,6 +64,16 @@ def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None
             events.note(line)
     if unusable:
         raise InputError(f"{counted(len(unusable), 'dataset')} cannot be used: {', '.join(unusable)}")
+
+
+def _account(dataset: Dataset) -> list[str]:
+    """Return a line on what was used of a dataset's files and one on all that was left, if anything was left."""
+    account = dataset.manifest.account
+    used = dict.fromkeys(
+        f"{item} as {item.detail}" if item.detail else str(item) for item in account if item.use is Use.USED
+    )
+    unused = unused_lines(account, limit=len(account))
+    return [f"Used:{first_few(list(used), limit=20)}", f"Not used:{first_few(unused, limit=50)}"] if unused else []
 
 
 def _vocabulary(dataset: Dataset) -> str:

@@ -44,7 +44,7 @@ def dry_run(request: Request, target: Target) -> DryRun:
     remote, force = target.takes_jobs, request.force
     sweep = preview(request) if remote else load_sweep(Path(request.subject).expanduser(), request.overrides)
     selection, cache = Selection.parse(request.only, sweep), Cache(cache_folder(request.cache), read_only=True)
-    preflight = Preflight(sweep, cache)
+    preflight = Preflight(sweep, cache, quick=True)
     whole = make_plan(sweep, preflight.traits)
     plan = selection.narrow(whole)
     preflight.choose_modes(whole.units())

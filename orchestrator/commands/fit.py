@@ -16,11 +16,11 @@ from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
 from orchestrator.sources.saved_encoder import describe_encoder
 from orchestrator.sweepfile.schema import Sweep
-from tasks.atomic import write_file
 from tasks.errors import InputError, NumericalError, first_few
 from tasks.model.evaluate import evaluate_trial
-from tasks.model.fitted_file import fitted_bytes, require_fitted_or_free, require_savable
+from tasks.model.fitted_file import fitted_bytes, require_savable
 from tasks.model.fitted_model import FittedModel
+from tasks.ownership import write_output
 from tasks.plugins import installed
 from tasks.study.axes import CATEGORIES, REPEATS, TUNABLE
 from tasks.study.settings import is_zero_shot
@@ -36,7 +36,6 @@ def run_fit(sweep: Sweep, output: Path, cache_folder: Path, session: Session, *,
         InputError: Before any work, if the input is unusable or the selection is not exactly one method of one cell.
     """
     require_output(output)
-    require_fitted_or_free(output)
     prepared = prepare(sweep, cache_folder, only=only, force=False)
     unit = _only_unit(prepared.selected.entries)
     if (source := prepared.preflight.sources.get(unit.cell.subject)) and source.needs_patches(unit):
@@ -92,7 +91,7 @@ class _Fitting(Export):
         except NumericalError as error:
             self.fail([subject], error)
             return
-        write_file(self._output, fitted_bytes(model))
+        write_output(self._output, fitted_bytes(model))
         bias = model.about["bias"]
         if model.predicts_pairs and bias is None:
             events.warn("with no validation images of seen and unseen pairs there is no bias, which favours seen pairs")

@@ -11,14 +11,9 @@ from orchestrator.commands.output import Destination
 from orchestrator.escaping import csv_text, inert, plain_text
 from orchestrator.sources.new_images import NewImages
 from tasks.model.fitted_model import FittedModel, Guess, Vectors
-from tasks.ownership import starts_like
 
 _FORMATS = {"table": (), "csv": (".csv",), "jsonl": (".jsonl", ".json")}
 _PROBABILITIES = ("probability", "attr_probability", "obj_probability")
-_IS_PREDICTIONS = starts_like(
-    rb"image,rank,attr,obj,seen,score(,probability,attr_probability,obj_probability)?\n"
-    rb'|\{"image": .*, "predictions": |image +attr +obj +pair '
-)
 
 Labelled = tuple[str, list[dict[str, Any]]]  # an image's name, and its guesses with their probabilities
 
@@ -29,7 +24,7 @@ def predict(images: NewImages, destination: Destination, *, top: int, bias: floa
     Raises:
         InputError: If an input or the destination is unusable. The destination is checked before any work.
     """
-    form = destination.check(_FORMATS, [images.model, *images.files], "a list of predictions", _IS_PREDICTIONS)
+    form = destination.check(_FORMATS, [images.model, *images.files])
     labelled = [
         each
         for names, vectors in images.vectors()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator import events
 from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import Plan, omission_lines
 from orchestrator.planning.planner import make_plan
@@ -42,7 +43,10 @@ def prepare(sweep: Sweep, cache_folder: Path, *, only: Sequence[str], force: boo
         raise InputError(f"the sweep has no cell to run.{why}")
     preflight.check_precomputed(units, force=force)
     preflight.check_tuning(units)
+    preflight.check_prompts(units)
     problems = preflight.problems_of(units)
     if any(isinstance(problem, InputError) for problem in problems) or not preflight.sources.keys() & units.keys():
         raise InputError("\n".join(map(str, problems)))
+    for line in dict.fromkeys(line for s in units if s in preflight.sources for line in preflight.sources[s].unused()):
+        events.note(line)
     return Prepared(cache, preflight, plan, selected)

@@ -16,21 +16,12 @@ from orchestrator.report.formats.markdown import markdown
 from orchestrator.report.formats.terminal import print_document
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import scores_of
-from tasks.atomic import require_writable, write_file
+from tasks.atomic import require_writable
 from tasks.errors import counted
 from tasks.filenames import file_name
-from tasks.ownership import require_replaceable, starts_like
+from tasks.ownership import require_replaceable, write_output
 
 FORMATS = {"rich": (), "markdown": (".md",), "latex": (".tex",), "csv": (".csv",), "html": (".html", ".htm")}
-
-# Recognises an earlier report, which may be overwritten, by how it starts in each format. The title is the sweep's
-# name, which the terminal format may wrap over several lines.
-_IS_REPORT = starts_like(
-    rb"((.+\n){0,2}.*:\s|# .*\n\n)[\d,]+\scells?(,\s[\d,]+\s(failed|pending))*(\s\((not\sfinished|interrupted)\))?\n\n"
-    rb"|% Compile this file, or \\input it"
-    rb"|table(,experiment,task,|\n\Z)"
-    rb"|<!doctype html>\n(.*\n){4}.*\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\""
-)
 
 
 def report(
@@ -46,7 +37,6 @@ def report(
         output = run.folder / "report.html"
     if output:
         require_output(output)
-        require_replaceable(output, "a report", _IS_REPORT)
     if figures:
         require_writable(figures, "--figures")
     view = replace(view, brief=view.brief and form == "rich", for_csv=form == "csv")
@@ -57,11 +47,8 @@ def report(
 
         drawings = draw_all(run, shown)
     files = {figures / f"{file_name(d.name)}.{kind}": d for d in drawings for kind in ("png", "pdf") if figures}
-    if files:
-        from orchestrator.report.figures.drawing import is_figure
-
-        for path in files:
-            require_replaceable(path, "a figure", is_figure)
+    for path in files:
+        require_replaceable(path)
     match form:
         case "html":
             from orchestrator.report.formats.web_page import page
@@ -78,11 +65,11 @@ def report(
         case _:
             text = latex(document) if form == "latex" else markdown(document)
     if output:
-        write_file(output, text.encode())
+        write_output(output, text.encode())
         events.note(f"Wrote {output}")
     else:
         console.file.write(text)
     if figures:
         for path, drawing in files.items():
-            write_file(path, drawing.file(path.suffix[1:]))
+            write_output(path, drawing.file(path.suffix[1:]))
         events.warn(f"{counted(len(drawings), 'figure')} in {figures}, as PNG and PDF", kind="wrote")

@@ -18,14 +18,9 @@ from tasks.datasets.labels import tidy_label
 from tasks.errors import InputError, first_few, nearest
 from tasks.images.decoding import BadImageError, is_image, thumbnail
 from tasks.model.fitted_model import FittedModel
-from tasks.ownership import starts_like
 
 _FORMATS = {"table": (), "csv": (".csv",), "jsonl": (".jsonl", ".json"), "html": (".html", ".htm")}
 _COLUMNS = ("image", "rank", "probability")
-_IS_FOUND = starts_like(
-    rb'image,rank,probability\n|\{"image": .*, "rank": \d+, "probability": |image +rank +probability\n'
-    rb'|(?s:.{0,200})<meta name="generator" content="orch search">'
-)
 
 
 def search(
@@ -36,7 +31,7 @@ def search(
     Raises:
         InputError: If the query, an input or the destination is unusable.
     """
-    form = destination.check(_FORMATS, [images.model, *images.files], "a list of found images", _IS_FOUND)
+    form = destination.check(_FORMATS, [images.model, *images.files])
     wanted, names, odds = wanted_classes(images.fitted, attr, obj), list[str](), list[float]()
     for own, vectors in images.vectors():
         names += own

@@ -39,7 +39,7 @@ class EmbeddingStage(ABC):
 
     def __init__(self, sources: Mapping[Subject, Source], options: RayOptions, warnings: list[str]) -> None:
         self.resources, self.embedded = Resources(options), list[dict[str, Any]]()
-        self._sources = sources
+        self._sources, self._selected = sources, set[Subject]()
         self._notices = Notices(warnings)
         self._slots, self._group = DeviceSlots(self.resources, self._notices), asyncio.TaskGroup()
         self._models_done, self._senders = asyncio.Event(), dict[str, ImageSender]()
@@ -56,6 +56,7 @@ class EmbeddingStage(ABC):
         Raises:
             StorageError: If a file cannot be stored. Going on would only waste work.
         """
+        self._selected = set(subjects)
 
         async def run_all() -> None:
             async with self._group:
@@ -153,6 +154,12 @@ class EmbeddingStage(ABC):
         twin_source = cast(EncodedSource, self._sources[twin]) if twin else None
         sender = self._sender_of(source)
         began, embedding = time.monotonic(), Embedding(actors, source, sender, "/".join(subject), twin_source)
+        if actors.profile.probe or source.is_in_doubt:
+            source.is_in_doubt = False
+            if source.cached.renew_if_changed(actors.profile):
+                self._set_aside(subject)
+            self._vectors_changed(subject)
+            shortfall = await asyncio.to_thread(self._shortfall, subject, source)
         key = source.key
         if shortfall.forced:
             source.cached.follow_renewal()
@@ -168,7 +175,7 @@ class EmbeddingStage(ABC):
             await fill()
         except OutdatedError:
             source.cached.renew()
-            events.note(f"{subject[0]} gives other vectors than the cache holds, so all of those are set aside")
+            self._set_aside(subject)
             await fill()
         counts = {"images": len(shortfall.rows), "prompts": len(shortfall.prompts), "seconds": time.monotonic() - began}
         counts |= {"driver_seconds": time.process_time() - spent, "image_bytes_sent": actors.bytes_sent}
@@ -180,6 +187,13 @@ class EmbeddingStage(ABC):
             if has_switched:
                 self._vectors_changed(twin)
         await self._use_model(actors, source, shortfall.pooled)
+
+    def _set_aside(self, subject: Subject) -> None:
+        """Say that a subject's model has changed, and outdate the earlier rows of its unselected datasets."""
+        events.note(f"{subject[0]} gives other vectors than the cache holds, so all of those are set aside")
+        for other, source in self._sources.items():
+            if other not in self._selected and isinstance(source, EncodedSource):
+                source.cached.follow_renewal()
 
     async def _use_or_fail(self, subject: Subject) -> None:
         with self._failing([subject]):

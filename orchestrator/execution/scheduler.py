@@ -43,7 +43,7 @@ class _Scheduler(EmbeddingStage):
     def __init__(self, tracker: WorkTracker, reader: VectorReader, options: RayOptions, meter: Progress) -> None:
         super().__init__(tracker.sources, options, tracker.recorder.warnings)
         self._tracker, self._cells = tracker, CellRunner(tracker, reader, self._slots, meter)
-        self._tuning = Tuning(self._cells)
+        self._tuning, self._meter = Tuning(self._cells), meter
         self._started_early: set[WorkUnit] = set()
         tracker.recorder.embedding = self.embedded
 
@@ -52,6 +52,7 @@ class _Scheduler(EmbeddingStage):
 
     def _vectors_changed(self, subject: Subject) -> None:
         self._tracker.look_up(subject)
+        self._meter.total = self._tracker.ended + self._tracker.count()
 
     def _use_early(self, subject: Subject, units: list[WorkUnit]) -> None:
         # Trials want many cores, and patches need the encoder, so cells with those wait for the end.

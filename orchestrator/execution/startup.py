@@ -14,6 +14,7 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
+from orchestrator import events
 from orchestrator.environment import environment_with
 from orchestrator.execution.proxies import bypassing_proxies
 from orchestrator.execution.ray_monitor import monitoring_ray
@@ -67,7 +68,8 @@ def embedded_ray(**options: Any) -> Iterator[str | None]:
                 "Ray was imported before orch could confine it to this machine. Set the variable "
                 "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before `import ray`, or call ray.init() yourself."
             )
-        defaults: dict[str, Any] = {"include_dashboard": True, "logging_level": logging.ERROR, "log_to_driver": False}
+        # With None, Ray starts its dashboard, but goes on without it if that fails, as it may on a busy machine.
+        defaults: dict[str, Any] = {"include_dashboard": None, "logging_level": logging.ERROR, "log_to_driver": False}
         # Ray respects a container's CPU quota, but not the process's CPU affinity.
         if usable_cores() < ray_internals.counted_cpus():
             defaults["num_cpus"] = usable_cores()
@@ -81,6 +83,8 @@ def embedded_ray(**options: Any) -> Iterator[str | None]:
                     _keeping_handler(signal.SIGTERM),
                 ):
                     context = ray.init(address="local", dashboard_host="127.0.0.1", **defaults | options)
+                if not context.dashboard_url and (defaults | options)["include_dashboard"] is None:
+                    events.note("Ray's dashboard did not start, so the work goes on without it")
                 with monitoring_ray(ray_internals.server_processes(), str(ray_internals.logs_folder().resolve())):
                     yield f"http://{context.dashboard_url}" if context.dashboard_url else None
             finally:

@@ -10,11 +10,10 @@ from orchestrator.runs.recorder import Failure
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
 from orchestrator.sources.precomputed import PrecomputedSource
-from tasks.atomic import atomic_write
-from tasks.encoders.embedding_file import EmbeddingFile, write_embeddings
+from tasks.encoders.embedding_file import write_embeddings
 from tasks.errors import counted
 from tasks.filenames import file_name
-from tasks.ownership import require_replaceable
+from tasks.ownership import output_file, require_replaceable
 
 
 class Export:
@@ -36,7 +35,7 @@ class Export:
         """Raise an error, before any work starts, if the export would replace a file that is not an earlier export."""
         for subject in self.units:
             if (source := sources.get(subject)) and not _is_source(path := self._path(subject), source):
-                require_replaceable(path, "a file of embeddings", lambda file: EmbeddingFile(file).is_exported())
+                require_replaceable(path)
 
     def write(self, subject: Subject, source: Source) -> None:
         """Write a subject's file. Its embeddings must already have been computed."""
@@ -46,9 +45,11 @@ class Export:
         embeddings = source.embeddings(source.traits.layers)
         prompts = source.prompts(self.units[subject])
         texts = (prompts, source.texts(prompts)) if prompts else None
-        with atomic_write(path) as file:
+        with output_file(path) as file:
             images = names, embeddings.vectors
-            write_embeddings(file, images, texts, source.traits, embeddings.curvature, embeddings.layers)
+            write_embeddings(
+                file, images, texts, source.traits, embeddings.curvature, embeddings.layers, source.model_key()
+            )
         lost = "; zero-shot scores need the model itself" if source.traits.zero_shot != "vectors" else ""
         return events.note(f"{path}: {counted(len(names), 'image')}, {counted(len(prompts), 'prompt')}{lost}")
 

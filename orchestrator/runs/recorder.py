@@ -216,6 +216,7 @@ class Recorder:
             "versions": self._versions,
             "weights": self._by_subject("weights", lambda source: source.describe()),
             "data": self._by_subject("data", lambda source: source.dataset.description),
+            "inputs": self._by_subject("inputs", lambda source: {"items": [i._asdict() for i in source.account()]}),
             "code": {name: f"sha256:{own.digest}" for s in self._sources.values() for name, own in s.code.items()},
             "hardware": self.hardware,
             "timings": {"seconds": time.monotonic() - self._clock, "embedding": self.embedding},

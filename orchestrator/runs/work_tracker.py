@@ -43,7 +43,8 @@ class WorkTracker:
         """Record the cached results for a subject's current embeddings, and mark the other evaluations as pending."""
         self.pending[subject] = []
         for unit in self._units[subject]:
-            found = {} if self.force else {each: self._cached(unit.cell, each) for each in unit.evaluations}
+            is_ignored = self.force or self.sources[subject].is_in_doubt
+            found = {} if is_ignored else {each: self._cached(unit.cell, each) for each in unit.evaluations}
             cached = {evaluation: result for evaluation, result in found.items() if result is not None}
             self.recorder.forget(unit.cell, unit.evaluations)
             self.recorder.add(unit.cell, cached)

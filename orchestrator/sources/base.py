@@ -11,6 +11,7 @@ from orchestrator.cache.keys import digest_of
 from orchestrator.planning.images_read import needs_patches
 from orchestrator.planning.plan import Cell, WorkUnit
 from orchestrator.sources.dataset import Dataset
+from tasks.account import Item
 from tasks.datasets.labels import PromptKind, Split
 from tasks.embeddings import Embeddings, Texts, TextTable, ensemble_mean, prompts_needed
 from tasks.encoders.base import Traits
@@ -27,7 +28,13 @@ _PROMPTS_AT_ONCE = 100_000
 
 
 class Source(ABC):
-    """The supplier of image and prompt vectors for the cells of one model on one dataset."""
+    """The supplier of image and prompt vectors for the cells of one model on one dataset.
+
+    Attributes:
+        is_in_doubt: Whether the model has to be loaded to see if its cached vectors and results are still its own.
+    """
+
+    is_in_doubt = False
 
     def __init__(self, dataset: Dataset, traits: Traits) -> None:
         self.dataset, self.traits = dataset, traits
@@ -57,6 +64,10 @@ class Source(ABC):
     def describe(self) -> dict[str, Any]:
         """Return the vectors' origin, such as the model's revision, as JSON values for the run's record."""
 
+    @abstractmethod
+    def model_key(self) -> str | None:
+        """Return the hash of the model's kind, weights and preprocessing, if they are known."""
+
     def image_identities(self) -> Sequence[str]:
         """Return one string per image. Two strings are equal only if the images are known to be the same picture."""
         return self.dataset.manifest.images
@@ -80,6 +91,14 @@ class Source(ABC):
     def warnings(self) -> list[str]:
         """Return the warnings that the user should read before trusting this source's results."""
         return self.dataset.warnings
+
+    def account(self) -> Sequence[Item]:
+        """Return what was used and what was left of the files of the dataset and of the model."""
+        return self.dataset.manifest.account
+
+    def unused(self) -> list[str]:
+        """Return lines that name what was left of those files."""
+        return self.dataset.unused()
 
     def result_key(self, cell: Cell, evaluation: Evaluation, split: Split = "test") -> str:
         """Return the cache key of an evaluation's result on a split: a hash of everything that determines it."""

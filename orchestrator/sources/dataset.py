@@ -10,6 +10,7 @@ from typing import Any
 
 from orchestrator.cache.files import MOST_IMAGE_BYTES
 from orchestrator.cache.keys import digest_bytes, digest_of
+from tasks.account import unused_lines
 from tasks.datasets.labels import SPLITS, Split
 from tasks.datasets.manifest import Manifest
 from tasks.datasets.published import differing_counts
@@ -108,6 +109,11 @@ class Dataset:
     def warnings(self) -> list[str]:
         """The warnings that the user should read before trusting results on this dataset."""
         return self._find_warnings()
+
+    def unused(self) -> list[str]:
+        """Return a line that names what was left of the dataset's files, if anything was."""
+        lines = unused_lines(self.manifest.account)
+        return [f"Not used of dataset {self.name!r}: {'; '.join(lines)}"] if lines else []
 
     def _find_warnings(self) -> list[str]:
         found = [*self.manifest.warnings, *self.manifest.split_notes]

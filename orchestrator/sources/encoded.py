@@ -1,6 +1,6 @@
 """The source for a model that orch runs: an encoder computes the vectors, and the embedding cache stores them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
 from orchestrator.sources.images import ImageSet
 from orchestrator.sources.model_cache import ModelCache
+from tasks.account import Item, unused_lines
 from tasks.atomic import StorageError
 from tasks.embeddings import Embeddings
 from tasks.encoders.base import EncoderSpec, Weights
@@ -31,7 +32,7 @@ class Shortfall:
         milestones: The work units that can run before all those images are embedded.
         prompts: The prompts to embed, in sorted order.
         pooled: The work units that pool image patch embeddings, which are never cached.
-        profile: Whether the cache lacks the model's profile (its curvature).
+        profile: Whether the cache lacks the model's profile, or the profile has to be checked.
         forced: Whether cached images and prompts are included too, as `--force` asks.
     """
 
@@ -45,6 +46,11 @@ class Shortfall:
 
     def __bool__(self) -> bool:
         return bool(self.rows or self.prompts or self.pooled or self.profile)
+
+
+def model_key(spec: EncoderSpec, identity: Mapping[str, Any]) -> str:
+    """Return the hash of an encoder's kind, weights and preprocessing."""
+    return digest_of([spec.encoder, dict(identity), spec.preprocess.changes()])
 
 
 def prompt_key(prompt: str) -> str:
@@ -68,7 +74,7 @@ class EncodedSource(Source):
         self.cached = ModelCache(spec, weights, cache)
         self._capitals: dict[str, bool] = {}
         self._data_keys: dict[str, str] = {}
-        self.mode = spec.modes()[0]
+        self.mode, self.is_in_doubt = spec.modes()[0], self.cached.probe() is not None
 
     def key_with(self, labels_key: str) -> str:
         if labels_key not in self._data_keys:
@@ -96,6 +102,16 @@ class EncodedSource(Source):
         """Estimate how many of the work units' images have yet to be embedded, without reading any vector."""
         keys = {self.contents[row] for row in self.rows_of(units)}
         return len(keys) - min(self.image_store(layer).count(keys) for layer in (None, *self.layers_of(units)))
+
+    def model_key(self) -> str:
+        return model_key(self.spec, self.weights.identity)
+
+    def account(self) -> Sequence[Item]:
+        return [*super().account(), *self.weights.account]
+
+    def unused(self) -> list[str]:
+        lines = unused_lines(self.weights.account)
+        return [*super().unused(), *(f"Not used of the model's folder: {line}" for line in lines)]
 
     def warnings(self) -> list[str]:
         rendered = self.dataset.rendering_warnings(self.spec.preprocess.rendering())
@@ -158,7 +174,8 @@ class EncodedSource(Source):
         early = [] if force else milestones
         lacking_prompts = [prompt for key, prompt in prompts.items() if key not in cached]
         pooled = list(filter(self.needs_patches, units))
-        return Shortfall(read, rows, early, lacking_prompts, pooled, self.cached.profile() is None, force)
+        lacks_profile = self.is_in_doubt or self.cached.profile() is None
+        return Shortfall(read, rows, early, lacking_prompts, pooled, lacks_profile, force)
 
     def count_lacking_prompts(self, units: Sequence[WorkUnit]) -> int:
         """Estimate how many of the work units' prompts have yet to be embedded, without reading any vector."""

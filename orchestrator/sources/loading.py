@@ -10,17 +10,19 @@ from orchestrator.sources.joined import Joined, JoinedImages
 from orchestrator.sweepfile.schema import Sweep
 from tasks.datasets.labels import Split
 from tasks.datasets.spec import require_splits
+from tasks.errors import MissingInputError
 from tasks.memory import collector_paused
 
 
 class DatasetLoader:
     """Loads the datasets of one sweep. Each is read once, even if others train on it.
 
-    If `thorough`, a method may download, unpack and read files. Otherwise it uses only what is already known.
+    If `thorough`, a method may download, unpack and read files. Otherwise it uses only what is already known. With
+    `quick`, a dataset that is slow to open is not opened.
     """
 
-    def __init__(self, sweep: Sweep, cache: Cache) -> None:
-        self._sweep, self._cache = sweep, cache
+    def __init__(self, sweep: Sweep, cache: Cache, *, quick: bool = False) -> None:
+        self._sweep, self._cache, self._quick = sweep, cache, quick
         self._read: dict[str, Dataset] = {}
         self._contents: dict[Dataset, dict[str, str]] = {}
 
@@ -61,6 +63,8 @@ class DatasetLoader:
     def _own_labels(self, name: str, needed: Collection[Split], *, thorough: bool) -> Dataset:
         if name not in self._read:
             spec = self._sweep.datasets[name]
+            if self._quick and spec.is_slow_to_open:
+                raise MissingInputError(f"dataset {name!r}: a dry run does not open it. `orch data check` does.")
             if thorough:
                 spec.download()
             with collector_paused():

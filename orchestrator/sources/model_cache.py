@@ -7,7 +7,7 @@ from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache
 from tasks.encoders.base import EncoderSpec, Weights
-from tasks.encoders.interface import Mode, Profile
+from tasks.encoders.interface import Mode, Profile, are_same_probes
 from tasks.study.features import layer_name
 from tasks.study.versions import EMBEDDING_VERSION
 
@@ -62,9 +62,22 @@ class ModelCache:
         known = self.profile()
         return known is not None and not math.isclose(known["curvature"] or 0, profile.curvature or 0, rel_tol=1e-5)
 
+    def probe(self) -> list[float] | None:
+        """Return the `Profile.probe` of the cached vectors. If they have one, only loading can vouch for them."""
+        return self._cache.read_fact(self.key, "probe")
+
+    def renew_if_changed(self, profile: Profile) -> bool:
+        """Start a new generation if the loaded model's probe is not that of the cached vectors, and say whether."""
+        self.follow_renewal()
+        if has_changed := not are_same_probes(self.probe(), profile.probe):
+            self.renew()
+        return has_changed
+
     def remember(self, profile: Profile) -> None:
-        """Cache the loaded model's curvature, and a readable name for the model."""
+        """Cache the loaded model's curvature and probe, and a readable name for the model."""
         self._cache.write_fact(self.key, "profile", {"curvature": profile.curvature})
+        if profile.probe and not self.probe():
+            self._cache.write_fact(self.key, "probe", profile.probe)
         others = ("preprocess", "precision", "decoder", "layers")
         words = [str(value) for key, value in self._spec.definition().items() if key not in others]
         self._cache.write_fact(self.key, "name", " ".join(words))

@@ -19,6 +19,7 @@ from orchestrator.sources.saved_encoder import find_encoder
 from tasks.datasets.layout import walk
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.embedding_file import SUFFIXES, EmbeddingFile
+from tasks.encoders.interface import are_same_probes
 from tasks.encoders.running.embedder import Embedder
 from tasks.errors import InputError, WeightsError, counted, first_few
 from tasks.hardware.cards import find_cards
@@ -51,6 +52,7 @@ class NewImages:
         cache: The cache to read and to add to.
         overrides: `KEY=VALUE` changes to the encoder's entry.
         plugins: The folder of the encoder's plug-in, if the user names it.
+        same_model: Whether the user vouches that the files of embeddings are of the fitted model's encoder.
 
     Attributes:
         model: The path of the fitted file.
@@ -63,8 +65,15 @@ class NewImages:
     """
 
     def __init__(
-        self, model: Path, inputs: Sequence[Path], cache: Cache, overrides: Sequence[str], plugins: Path | None
+        self,
+        model: Path,
+        inputs: Sequence[Path],
+        cache: Cache,
+        overrides: Sequence[str],
+        plugins: Path | None,
+        same_model: bool = False,
     ) -> None:
+        self._same_model = same_model
         self.model, self._inputs, self._cache, self._overrides, self._plugins = model, inputs, cache, overrides, plugins
         self._passed_over, self._flaws = list[Path](), list[str]()
         self.fitted, self.places = load_fitted(model), dict[str, Path]()
@@ -76,7 +85,10 @@ class NewImages:
         for stored in (EmbeddingFile(file) for file in self.files if file.suffix.lower() in SUFFIXES):
             if names := sorted(stored.image_names()):
                 self.places |= {name: stored.path.parent / name for name in names}
-                yield names, self._joined([stored.images(names, layer) for layer in layers])
+                vectors = self._joined(parts := [stored.images(names, layer) for layer in layers])
+                if not self._same_model:
+                    self._require_same_model(stored, parts)
+                yield names, vectors
         files = [file for file in self.files if file.suffix.lower() not in SUFFIXES]
         for start in range(0, len(files), _IMAGES_AT_ONCE):
             if images := self._embedded(self._examined(files[start : start + _IMAGES_AT_ONCE])):
@@ -100,6 +112,19 @@ class NewImages:
                 which = f" of {name}" if layer_number(name) else ""
                 raise InputError(f"the embeddings{which} are {part.shape[1]} wide, and those that were fitted {width}.")
         return np.hstack(parts)
+
+    def _require_same_model(self, stored: EmbeddingFile, parts: Sequence[Vectors]) -> None:
+        """Raise an `InputError` if a file names another model than the fitted one, or its vectors look so."""
+        fitted_key, key = self.fitted.about.get("encoder", {}).get("key"), stored.model_key()
+        if fitted_key and key:
+            doubt = None if key == fitted_key else "it was embedded with other weights or preprocessing"
+        else:
+            doubt = next(filter(None, map(self.fitted.contrast, self.fitted.parts, parts)), None)
+        if doubt:
+            raise InputError(
+                f"{stored.path}: its vectors seem to be of another model than {self.model}'s, as {doubt}. "
+                "Embed the images as the training images were; or, if they were, pass --same-model."
+            )
 
     def _files_in(self, path: Path) -> list[Path]:
         """Return `path` if it is no folder, or else the images at any depth in it."""
@@ -165,6 +190,8 @@ class NewImages:
 
     @cached_property
     def _stores(self) -> dict[int | None, EmbeddingStore]:
+        if ModelCache(*self._encoder, self._cache).probe() or "probe" in self.fitted.about["encoder"]:
+            _ = self._embedder  # only loading the model shows whether the cached vectors are still its own
         return ModelCache(*self._encoder, self._cache).image_stores(self._encoder[0].modes()[0])
 
     @cached_property
@@ -175,7 +202,10 @@ class NewImages:
             profile = embedder.profile()
         except WeightsError as error:
             raise InputError(f"{self.model}: {error}") from None
-        if (cached := ModelCache(spec, weights, self._cache)).profile() is None:
+        if not are_same_probes(self.fitted.about["encoder"].get("probe"), profile.probe):
+            raise InputError(f"{self.model}: the weights that its plug-in loads have changed since. Fit it again.")
+        (cached := ModelCache(spec, weights, self._cache)).renew_if_changed(profile)
+        if cached.profile() is None:
             cached.remember(profile)
         return embedder
 

@@ -17,6 +17,7 @@ from tasks.embeddings import Embeddings
 from tasks.encoders.embedding_file import EmbeddingFile
 from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.errors import InputError
+from tasks.likeness import Typical
 
 
 class PrecomputedSource(Source):
@@ -33,7 +34,7 @@ class PrecomputedSource(Source):
         without: Callable[[Dataset, Callable[[], dict[str, str]]], Dataset],
     ) -> None:
         traits, self._curvature = spec.describe(dataset.name)
-        self.file, self._cache = spec.file_for(dataset.name), cache
+        self.file, self._cache, self._must_look_alike = spec.file_for(dataset.name), cache, False
 
         def present(part: Dataset, file: EmbeddingFile) -> Dataset:
             flaw = f"has no embedding in {file.path}"
@@ -42,6 +43,8 @@ class PrecomputedSource(Source):
         if isinstance(dataset, Joined) and not self._holds_both(dataset):
             files = [spec.file_for(dataset.fitted.name), self.file]
             self._require_compatible(spec, dataset, files[0])
+            is_vouched = files[0].path == self.file.path or all(file.model_key() for file in files)
+            self._must_look_alike = not spec.same_model and not is_vouched
             dataset = Joined(present(dataset.fitted, files[0]), present(dataset.tested, files[1]))
             names = [[part.manifest.images[row] for row in rows] for part, rows in dataset.parts]
         elif isinstance(dataset, Joined):
@@ -75,6 +78,9 @@ class PrecomputedSource(Source):
         about = {"revision": f"sha256:{self._digests}", "geometry": self.traits.geometry, "curvature": self._curvature}
         return about | {"layers": list(self.traits.layers)} if self.traits.layers else about
 
+    def model_key(self) -> str | None:
+        return self.file.model_key()
+
     def check(self, units: Sequence[WorkUnit]) -> None:
         """Raise an `InputError` if a vector that the work units need is missing from the file or is unusable."""
         width = self.embeddings_for(units).vectors.shape[1]
@@ -90,7 +96,17 @@ class PrecomputedSource(Source):
             parts = [file.images(names, layer) for file, names in self._parts]
         if parts[0].shape[1] != parts[-1].shape[1]:
             raise InputError(f"{self._parts[0][0].path} and {self.file.path}: their vectors are not equally wide.")
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if len(parts) == 1:
+            return parts[0]
+        if self._must_look_alike and (contrast := self._contrast(*parts)):
+            raise InputError(
+                f"{self.file.path}: its vectors seem to be of another model than those of {self._parts[0][0].path}, as "
+                f"{contrast}. Embed both datasets alike; or, if they are of one model, set its key `same_model: true`."
+            )
+        return np.concatenate(parts)
+
+    def _contrast(self, fitted: NDArray[np.float32], tested: NDArray[np.float32]) -> str | None:
+        return Typical.of(fitted).contrast(tested, by_length=self.traits.geometry != "spherical")
 
     def _holds_both(self, dataset: Joined) -> bool:
         """Return whether the file names images of both joined datasets, as one that `orch embed` wrote does."""
@@ -102,6 +118,11 @@ class PrecomputedSource(Source):
         (theirs, their_curvature), (ours, curvature) = map(spec.describe, (dataset.fitted.name, dataset.name))
         if (theirs.geometry, their_curvature) != (ours.geometry, curvature):
             raise InputError(f"{fitted_file.path} and {self.file.path}: their geometry or curvature differs.")
+        if not spec.same_model and len({fitted_file.model_key(), self.file.model_key()} - {None}) > 1:
+            raise InputError(
+                f"{fitted_file.path} and {self.file.path}: they were embedded with other weights or preprocessing. "
+                "Embed both datasets with one model."
+            )
         shared = set(fitted.images) & set(tested.images)
         if shared and fitted_file.path == self.file.path and fitted.source != tested.source:
             raise InputError(

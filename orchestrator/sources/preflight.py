@@ -14,7 +14,9 @@ from orchestrator.sources.dataset import Dataset
 from orchestrator.sources.encoded import EncodedSource
 from orchestrator.sources.loading import DatasetLoader
 from orchestrator.sources.precomputed import PrecomputedSource
+from orchestrator.sources.prompt_checks import bad_wordings, idle_phrases
 from orchestrator.sweepfile.schema import Sweep
+from tasks.account import settle
 from tasks.encoders.base import EncoderSpec, Lookup, Traits
 from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.errors import InputError, WeightsError
@@ -33,7 +35,7 @@ class Preflight:
     """The result of checking each subject (a model and a dataset) that the sweep's experiments use.
 
     For the `thorough` subjects, the check may read images and query a model hub. For the others, it uses only what is
-    already on this machine and reads no image.
+    already on this machine and reads no image. With `quick`, it leaves out the datasets that are slow to open.
 
     Attributes:
         traits: The model's traits for every subject. They are guessed if the model's files are missing.
@@ -42,11 +44,11 @@ class Preflight:
             not been read yet.
     """
 
-    def __init__(self, sweep: Sweep, cache: Cache, *, thorough: Collection[Subject] = ()) -> None:
+    def __init__(self, sweep: Sweep, cache: Cache, *, thorough: Collection[Subject] = (), quick: bool = False) -> None:
         self.traits: dict[Subject, Traits] = {}
         self.sources: dict[Subject, Source] = {}
         self.problems: dict[Subject, list[Problem]] = {}
-        self._sweep, self._cache, self._loader = sweep, cache, DatasetLoader(sweep, cache)
+        self._sweep, self._cache, self._loader = sweep, cache, DatasetLoader(sweep, cache, quick=quick)
         self._answers: dict[tuple[str, str], Any] = {}
         specs = ((sweep.models[model], name) for model, name in thorough)
         cache.hash_files(spec.file_for(name).path for spec, name in specs if isinstance(spec, PrecomputedSpec))
@@ -109,6 +111,18 @@ class Preflight:
                 for what, fix in fixes.items():
                     message = f"dataset {subject[1]!r}: {what} chooses on the `val` split, which has no {lack}."
                     self.problems[subject].append(InputError(f"{message} Add some, or {fix}."))
+
+    def check_prompts(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> None:
+        """Add a problem for each phrase that names no label, and for labels that would make meaningless prompts."""
+        datasets = {name: self.labels_of(name)[0] for name in self._sweep.datasets}
+        labels = {name: dataset.labels for name, dataset in datasets.items() if dataset}
+        for subject, work in units.items():
+            if source := self.sources.get(subject):
+                doubts = [
+                    *idle_phrases(self._sweep, subject[1], labels),
+                    *bad_wordings(self._sweep, source.dataset, work),
+                ]
+                self._attempt(subject, partial(settle, f"dataset {subject[1]!r}", doubts))
 
     def _examine(self, subject: Subject, *, thorough: bool) -> None:
         """Check a subject's labels, images, weights and plug-ins, and create its source if possible."""

@@ -9,7 +9,7 @@ from orchestrator.cache.checked_json import read_checked_json, write_checked_jso
 from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache, cache_folder
 from orchestrator.sources.base import Source
-from orchestrator.sources.encoded import EncodedSource
+from orchestrator.sources.encoded import EncodedSource, model_key
 from orchestrator.sweepfile.document import SweepDocument
 from orchestrator.sweepfile.load import validate
 from orchestrator.sweepfile.overrides import apply_override
@@ -24,8 +24,11 @@ def describe_encoder(spec: ModelSpec, source: Source) -> dict[str, Any]:
     A plug-in's folder is recorded in the user's cache instead, because a fitted file must not choose what code runs.
     """
     described = {"spec": spec.definition(), **source.describe()}
+    if key := source.model_key():
+        described["key"] = key
     if isinstance(source, EncodedSource):
-        described["key"] = _key(source.spec, source.weights.identity)
+        if probe := source.cached.probe():
+            described["probe"] = probe
         if "commit" in source.weights.identity:
             described["spec"]["revision"] = source.weights.identity["commit"]
         if isinstance(spec, PluginSpec):
@@ -48,7 +51,7 @@ def find_encoder(
     Raises:
         InputError: If the encoder cannot be found, or its weights, code or preprocessing differ.
     """
-    if "key" not in described or "${" in json.dumps(described["spec"]):
+    if "key" not in described or described["spec"]["encoder"] == "precomputed" or "${" in json.dumps(described["spec"]):
         raise InputError(
             f"{file} names no encoder that can be run. Give an .npz file of embeddings in place of images."
         )
@@ -69,7 +72,7 @@ def find_encoder(
     except WeightsError as error:
         raise InputError(f"{file}: {error} Here, that is --set KEY=VALUE.") from None
     identities = (weights.identity, weights.former_identity or weights.identity)
-    if described["key"] not in (_key(spec, identity) for identity in identities):
+    if described["key"] not in (model_key(spec, identity) for identity in identities):
         advice = "Point --set at the same ones, or fit again."
         if isinstance(spec, PluginSpec):
             advice += " A folder that the plug-in writes into must be listed under `unhashed`."
@@ -78,11 +81,6 @@ def find_encoder(
             f"({weights.revision}). {advice}"
         )
     return spec, weights
-
-
-def _key(spec: EncoderSpec, identity: Mapping[str, Any]) -> str:
-    """Return the hash of an encoder's kind, weights and preprocessing."""
-    return digest_of([spec.encoder, dict(identity), spec.preprocess.changes()])
 
 
 def _plugin_note_path(described: Mapping[str, Any]) -> Path:

@@ -6,13 +6,17 @@ cached under the identity of the old weights.
 
 import hashlib
 import os
+import site
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tasks.errors import WeightsError
+
+_SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share")
 
 
 def content_digest(path: Path) -> str:
@@ -79,3 +83,23 @@ def written_files() -> set[str]:
 
     sys.addaudithook(note)
     return written
+
+
+@contextmanager
+def noting_reads() -> Iterator[set[str]]:
+    """Yield a live set of the data files that Python opens for reading in the block, apart from libraries' own."""
+    read, is_on = set[str](), True
+    libraries = (sys.prefix, sys.base_prefix, *site.getsitepackages(), site.getusersitepackages(), *_SYSTEM_FOLDERS)
+    starts = tuple(os.path.realpath(folder) + os.sep for folder in libraries)
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if is_on and event == "open" and not arguments[2] & os.O_ACCMODE and not isinstance(arguments[0], int):
+            path = os.path.realpath(os.fsdecode(arguments[0]))
+            if not path.startswith(starts) and not path.endswith((".py", ".pyc")) and os.path.isfile(path):  # noqa: PTH113
+                read.add(path)
+
+    sys.addaudithook(note)  # a hook cannot be removed, so it is switched off instead
+    try:
+        yield read
+    finally:
+        is_on = False

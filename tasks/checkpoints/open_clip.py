@@ -3,7 +3,8 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -32,12 +33,15 @@ class Found:
         preprocess: The entries of open_clip's `preprocess_cfg` that override its defaults.
         assumed_gelu: Whether plain GELU was assumed. This happens if the architecture is published with both
             activations and nothing says which one these weights need.
+        disputed: The entries of `preprocess` on which the architecture's published weights differ, if it had to be
+            taken from those.
     """
 
     file: Path
     architecture: Mapping[str, Any]
     preprocess: Mapping[str, Any] = field(default_factory=dict)
     assumed_gelu: bool = False
+    disputed: Sequence[str] = ()
 
 
 def architectures() -> dict[str, Path]:
@@ -65,17 +69,18 @@ def find(name: str, pretrained: str | None, quick_gelu: bool | None, *, online: 
     is_file = pretrained is not None and pretrained.startswith(("/", HUB_SCHEME))
     file = weights_file(pretrained, online=online) if pretrained and is_file else None
     known: bool | None = None
+    disputed: list[str] = []
     if name in architectures():
         architecture = read_config(architectures()[name])
         if file is None:
             about = _tag(name, str(pretrained))
             file = _tagged_weights(about).get(online=online)
             known = about.get("quick_gelu", False)
-        elif file.name in _WEIGHTS and file.with_name(CONFIG).is_file():
+        elif file.with_name(CONFIG).is_file() and (file.name in _WEIGHTS or _describes(file, architecture)):
             beside, about = _read_model_and_preprocess(file.with_name(CONFIG))
             known = beside.get("quick_gelu", False)
         else:
-            about = {}
+            about, disputed = _usual_preprocess(name)
         stated = architecture.get("quick_gelu", quick_gelu)
     else:
         if name.startswith(HUB_PREFIX):
@@ -95,6 +100,7 @@ def find(name: str, pretrained: str | None, quick_gelu: bool | None, *, online: 
         architecture | {"quick_gelu": bool(known or stated)},
         {key: about[key] for key in _PREPROCESS_KEYS if about.get(key) is not None},
         assumed_gelu=known is None and stated is None and name + _QUICK_SUFFIX in architectures(),
+        disputed=disputed,
     )
 
 
@@ -109,6 +115,27 @@ def preview(name: str, pretrained: str | None, *, online: bool) -> tuple[Mapping
         config = HubFile(repository, (CONFIG,)).get(online=online)
         return _read_model_and_preprocess(config)[0], given if is_file else HubFile(repository, _WEIGHTS)
     return _read_model_and_preprocess(Path(name, CONFIG))[0], given
+
+
+def _describes(file: Path, architecture: Mapping[str, Any]) -> bool:
+    """Return whether the configuration beside a file of weights is of this architecture, and not another model's."""
+    beside, _ = _read_model_and_preprocess(file.with_name(CONFIG))
+    sizes = ("image_size", "layers", "width", "patch_size", "timm_model_name")
+    ours, theirs = (each.get("vision_cfg", {}) for each in (architecture, beside))
+    return all(ours[key] == theirs[key] for key in sizes if key in ours and key in theirs)
+
+
+def _usual_preprocess(architecture: str) -> tuple[dict[str, Any], list[str]]:
+    """Return the commonest preprocessing of an architecture's published weights, and the keys on which some differ.
+
+    Entries that have open_clip's default values are left out.
+    """
+    defaults = _pretrained()._pcfg()
+    tags = [defaults | _tag(architecture, tag) for tag in tags_of(architecture)] or [defaults]
+    recipes = Counter(tuple(tag[key] for key in _PREPROCESS_KEYS) for tag in tags)
+    usual = dict(zip(_PREPROCESS_KEYS, recipes.most_common(1)[0][0], strict=True))
+    disputed = [key for key in usual if any(tag[key] != usual[key] for tag in tags)]
+    return {key: value for key, value in usual.items() if value != defaults[key]}, disputed
 
 
 def _tag(architecture: str, tag: str) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 import pickle
 import re
+import threading
 import zipfile
 from collections import OrderedDict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ from tasks.errors import WeightsError, counted, first_line
 
 State = dict[str, Tensor]
 
+_ALLOWING = threading.Lock()  # torch keeps one list of allowed classes for the whole process
+
 
 def read_state(path: Path) -> State:
     """Read a file's state dict. Anything else in the file, such as a training configuration, is ignored.
@@ -24,7 +28,7 @@ def read_state(path: Path) -> State:
         WeightsError: If the file is damaged, holds no state dict, or could only be read by running its code.
     """
     try:
-        stored = load_file(path) if is_safetensors(path) else _load_pickled(path)
+        stored = load_file(path) if is_safetensors(path) else load_pickled(path)
     except Exception as error:  # each format raises errors of its own
         refused = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
         if isinstance(error, pickle.UnpicklingError) and refused:
@@ -41,13 +45,14 @@ def read_state(path: Path) -> State:
     return state
 
 
-def _load_pickled(path: Path) -> Any:
+def load_pickled(path: Path, allowed: Sequence[Any] = ()) -> Any:
     """Load a `torch.save` file with torch's safe loader, replacing each class that it refuses with a stand-in.
 
     The published MERU and HyCoCLIP files need this. Their optimizer state holds OmegaConf lists, each of which refers
-    to the whole training configuration, so no fixed list of allowed classes would be enough.
+    to the whole training configuration, so no fixed list of allowed classes would be enough. The `allowed` classes and
+    functions are loaded as they are.
     """
-    with path.open("rb") as file:
+    with _ALLOWING, torch.serialization.safe_globals(list(allowed)), path.open("rb") as file:
         if not zipfile.is_zipfile(file):  # torch cannot list the classes of a file in its format from before 1.6
             file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True)
@@ -61,10 +66,10 @@ def _load_pickled(path: Path) -> Any:
 
 def _stand_in(name: str) -> type:
     """Make a class that does nothing, to take the place of the class or function with this full name."""
-    return type(name, (_IgnoredMapping if name.lower().endswith("dict") else _Ignored,), {"__module__": "pickled"})
+    return type(name, (_IgnoredMapping if name.lower().endswith("dict") else Ignored,), {"__module__": "pickled"})
 
 
-class _Ignored(list[Any]):
+class Ignored(list[Any]):
     """A stand-in that ignores its arguments and state. It is a list because the safe loader appends only to lists."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]

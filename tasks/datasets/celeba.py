@@ -11,7 +11,7 @@ from pathlib import Path
 from tasks.datasets.groups import decoded, reorganised
 from tasks.datasets.layout import by_file_name, find_root, locate_images, search, under
 from tasks.datasets.manifest import Manifest
-from tasks.datasets.records import SPLIT_CODES, Record, build_manifest
+from tasks.datasets.records import SPLIT_CODES, Record, Records, build_manifest
 from tasks.datasets.spec import DatasetSpec
 from tasks.errors import InputError, MissingInputError, counted
 from tasks.spec import SweepPath
@@ -44,7 +44,7 @@ class CelebaSpec(DatasetSpec):
             f"{root}: {counted(unmatched, 'image')} left out, being in only one of {attributes.name} and "
             f"{partition.name}."
         )
-        manifest = build_manifest(partition, records, root, [note] if unmatched else [])
+        manifest = build_manifest(partition, Records.of(records), root, [note] if unmatched else [])
 
         homes = [self.images] if self.images else search(root, _IMAGES) or [root / _IMAGES]
         layouts = [under(root, folder, manifest.images) for home in homes for folder in (home, home / _IMAGES)]

@@ -8,7 +8,7 @@ from tasks.datasets.layout import find_root, locate_images, search, under
 from tasks.datasets.manifest import Manifest
 from tasks.datasets.pair_lists import read_pair_lists
 from tasks.datasets.published import AUTHORS_SPLITS, BENCHMARKS, named_by, recognise
-from tasks.datasets.records import Record, build_manifest
+from tasks.datasets.records import Record, Records, build_manifest
 from tasks.datasets.spec import DatasetSpec
 from tasks.datasets.t7 import read_t7
 from tasks.errors import InputError, MissingInputError, counted, first_few
@@ -62,7 +62,7 @@ def read_common_layout(root: Path, file: Path, images: Path | None = None) -> Ma
                 names = first_few([" ".join(pair) for pair in sorted(pairs)], limit=5)
                 notes.append(f"{lists_folder / 'train_pairs.txt'} lists {counted(len(pairs), 'pair')} {what}:{names}")
     records = [Record(f"record {n}", r["image"], r["attr"], r["obj"], r["set"]) for n, r in numbered]
-    manifest = build_manifest(file, records, root, notes, listed - {(r.attr, r.obj) for r in records})
+    manifest = build_manifest(file, Records.of(records), root, notes, listed - {(r.attr, r.obj) for r in records})
     paths = _locate(root, file.parent, images, [record for _, record in numbered])
     return replace(manifest, paths=paths, benchmark=recognise(root, manifest.labels))
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from tasks.datasets.layout import walk
 from tasks.datasets.manifest import Manifest
-from tasks.datasets.records import SPLIT_NAMES, Record, build_manifest
+from tasks.datasets.records import SPLIT_NAMES, Record, Records, build_manifest
 from tasks.datasets.spec import DatasetSpec
 from tasks.errors import InputError, MissingInputError, counted, first_few
 from tasks.images.decoding import SUFFIXES
@@ -59,7 +59,7 @@ class FoldersSpec(DatasetSpec):
             Record("/".join(parts), "/".join(parts), *pairs[parts[pair_start:-1]], *parts[start:pair_start])
             for parts in nested
         ]
-        manifest = build_manifest(self.path, records, self.path, notes)
+        manifest = build_manifest(self.path, Records.of(records), self.path, notes)
         return replace(manifest, paths=[record.image for record in records])
 
     def _pairs(self, folders: Collection[Parts]) -> dict[Parts, tuple[str, str]]:

@@ -13,7 +13,7 @@ from tasks.images.decoding import SUFFIXES
 _FOREIGN = re.compile(r"/|\.\./|~|\w+:/")  # how a path starts that leads out of the folder of images
 
 
-def find_files(folder: Path, names: Sequence[str]) -> list[str]:
+def find_files(folder: Path, names: Sequence[str]) -> Sequence[str]:
     """Return each image's path under `folder`. A name that fits no file, or several, is returned as it is.
 
     A name may lack its suffix, and a number the zeros in front that a spreadsheet drops. A path that was written on
@@ -37,20 +37,24 @@ def find_files(folder: Path, names: Sequence[str]) -> list[str]:
         file = listing(parent).get(name) or listing(parent).get(_unpadded(name))
         return file and posixpath.join(parent, file)
 
+    found = [file_in(*posixpath.split(name)) for name in names]
     members = defaultdict(list)
-    for parent, name in map(posixpath.split, names):
+    for parent, name in (posixpath.split(name) for name, file in zip(names, found, strict=True) if not file):
         members[parent].append(name)
-    lost = {parent for parent, own in members.items() if not any(file_in(parent, name) for name in own)}
+    lost = members.keys() - {posixpath.dirname(name) for name, file in zip(names, found, strict=True) if file}
     homes = {}
-    for parent in lost if len(lost) == len(members) else filter(_FOREIGN.match, lost):
+    for parent in filter(_FOREIGN.match, lost) if any(found) else lost:
         endings = ("/".join(parent.split("/")[start:]) for start in range(1, parent.count("/") + 2))
         homes[parent] = next((end for end in endings if any(file_in(end, name) for name in members[parent])), parent)
-    found = {
+    as_written = all(file in (name, None) for name, file in zip(names, found, strict=True))
+    if as_written and all(parent == home for parent, home in homes.items()):
+        return names
+    files = {
         name: file_in(homes.get(parent := posixpath.dirname(name), parent), posixpath.basename(name)) for name in names
     }
     # Two names that lead to one file, such as `/cats/1.jpg` and `/dogs/1.jpg`, cannot both mean it.
-    claims = Counter(found.values())
-    return [file if (file := found[name]) and claims[file] == 1 else name for name in names]
+    claims = Counter(files.values())
+    return [file if (file := files[name]) and claims[file] == 1 else name for name in names]
 
 
 def match_names(wanted: Collection[str], stored: Collection[str]) -> dict[str, str]:

@@ -70,9 +70,9 @@ class Labels:
         attr_numbers = {name: number for number, name in enumerate(sorted({*attrs, *(attr for attr, _ in more)}))}
         obj_numbers = {name: number for number, name in enumerate(sorted({*objs, *(obj for _, obj in more)}))}
         require_few_pairs(len(attr_numbers), len(obj_numbers))
-        pairs = [attr_numbers[a] * len(obj_numbers) + obj_numbers[o] for a, o in zip(attrs, objs, strict=True)]
+        pairs = (attr_numbers[a] * len(obj_numbers) + obj_numbers[o] for a, o in zip(attrs, objs, strict=True))
         places = np.array([SPLITS.index(split) if split else NO_SPLIT for split in splits], dtype=np.int8)
-        return cls(tuple(attr_numbers), tuple(obj_numbers), np.array(pairs, dtype=np.int64), places)
+        return cls(tuple(attr_numbers), tuple(obj_numbers), np.fromiter(pairs, np.int64), places)
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol, Self
 
+from tasks.account import Item
 from tasks.datasets.labels import Labels
 
 
@@ -48,6 +49,7 @@ class Manifest:
         origin: The file or folder from which the labels were read, for messages.
         groups: Each image's patient, product, video or the like, if the dataset names those.
         packed: What holds the images, if they have no files of their own.
+        account: What was used and what was left of the files, tables, columns and rows that the user gave.
         split_notes: What the user should know about a split that orch made.
         splitter: The function that made the split, if orch made it. It takes a manifest and its `contents`, as
             `usable` describes them.
@@ -62,6 +64,7 @@ class Manifest:
     origin: str = field(default="", compare=False)
     groups: Sequence[str] | None = None
     packed: PackedImages | None = None
+    account: Sequence[Item] = ()
     split_notes: Sequence[str] = ()
     splitter: Callable[["Manifest", Mapping[str, str]], "Manifest"] | None = field(default=None, compare=False)
 

@@ -1,9 +1,15 @@
 """Validating a dataset's records and building its manifest, whichever format the records came from."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import compress, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from tasks.datasets.labels import SPLITS, Labels, Split, require_few_pairs, tidy_label
 from tasks.datasets.manifest import Manifest, image_name
@@ -24,34 +30,82 @@ SPLIT_CODES: dict[str, Split] = {"0": "train", "1": "val", "2": "test", **SPLIT_
 
 
 class Record(NamedTuple):
-    """One image as a label file lists it. `place` is the record's location in the file, such as `line 7`.
-
-    `split` is None if the file gives no split, and `group` if it names no patient, product, video or the like.
-    """
+    """One image as a label file lists it. `place` is the record's location in the file, such as `line 7`."""
 
     place: str
     image: str
     attr: str
     obj: str
     split: str | None = None
-    group: str | None = None
 
 
-def _tidy_records(file: Path, records: Sequence[Record], notes: list[str]) -> list[Record]:
-    """Return the records with one spelling for each label. A warning about merged labels is added to `notes`.
+@dataclass(frozen=True)
+class Places:
+    """The location of each of many records, such as `train.csv, line 7`. The words are made only for a message.
 
-    Raises:
-        InputError: If a record has an empty value, or there are too many attributes and objects.
+    Attributes:
+        starts: How the locations in each file start, such as `train.csv, line`.
+        files: `(n,)` each record's file, as an index into `starts`.
+        numbers: `(n,)` the number of each record's line or row.
     """
-    if empty := [f"{r.place}: no {Record._fields[r.index('')]}" for r in records if "" in r]:
-        raise InputError(f"{file}: every row needs a value in each column. Fill in or delete:{first_few(empty)}")
-    attrs = _spellings(file, [record.attr for record in records], notes)
-    objs = _spellings(file, [record.obj for record in records], notes)
-    require_few_pairs(len(set(attrs.values())), len(set(objs.values())), str(file))
-    return [
-        r if attrs[r.attr] == r.attr and objs[r.obj] == r.obj else r._replace(attr=attrs[r.attr], obj=objs[r.obj])
-        for r in records
-    ]
+
+    starts: Sequence[str]
+    files: NDArray[np.int32]
+    numbers: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, files: Sequence[tuple[str, ArrayLike]]) -> Self:
+        """Build the places from each file's start and numbers."""
+        numbers = [np.asarray(own, np.int64) for _, own in files]
+        indices = np.arange(len(files), dtype=np.int32).repeat(list(map(len, numbers)))
+        return cls([start for start, _ in files], indices, np.concatenate(numbers))
+
+    def __getitem__(self, row: int) -> str:
+        return f"{self.starts[self.files[row]]} {self.numbers[row]}"
+
+
+@dataclass(frozen=True)
+class Records:
+    """A dataset's records, with a list for each field, as one object for each record would take far more memory.
+
+    `splits` is None if the files give no split, and `groups` if they name no patient, product, video or the like.
+    """
+
+    places: Places | list[str]
+    images: list[str]
+    attrs: list[str]
+    objs: list[str]
+    splits: list[str] | None = None
+    groups: list[str] | None = None
+
+    @classmethod
+    def of(cls, records: Sequence[Record]) -> Self:
+        """Gather single records."""
+        places, images, attrs, objs, splits = ([record[field] for record in records] for field in range(5))
+        return cls(places, images, attrs, objs, splits if any(splits) else None)  # type: ignore[arg-type]
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def where(self, mask: NDArray[np.bool_]) -> "Records":
+        """Return the records that an `(n,)` mask marks."""
+        if mask.all():
+            return self
+        places = self.places
+        assert isinstance(places, Places)
+
+        def kept(cells: list[str]) -> list[str]:
+            return list(compress(cells, mask))
+
+        splits, groups = (None if cells is None else kept(cells) for cells in (self.splits, self.groups))
+        places = Places(places.starts, places.files[mask], places.numbers[mask])
+        return Records(places, kept(self.images), kept(self.attrs), kept(self.objs), splits, groups)
+
+
+def _empty_cells(records: Records) -> Iterator[str]:
+    columns = {"image": records.images, "attr": records.attrs, "obj": records.objs}
+    for name, cells in (columns | {"split": records.splits or [], "group": records.groups or []}).items():
+        yield from (f"{records.places[row]}: no {name}" for row, cell in enumerate(cells) if not cell)
 
 
 def _group_name(group: str) -> str:
@@ -62,7 +116,7 @@ def _group_name(group: str) -> str:
 
 def build_manifest(
     file: Path,
-    records: Sequence[Record],
+    records: Records,
     folder: Path,
     warnings: Sequence[str] = (),
     listed: Iterable[tuple[str, str]] = (),
@@ -77,36 +131,45 @@ def build_manifest(
     """
     if not records:
         raise InputError(f"{file}: no training images (no rows). Add a row for each image.")
+    if empty := list(_empty_cells(records)):
+        raise InputError(f"{file}: every row needs a value in each column. Fill in or delete:{first_few(empty)}")
     notes = list(warnings)
-    records = _tidy_records(file, records, notes)
-    images, splits = [image_name(record.image) for record in records], [_split(file, record) for record in records]
+    attrs, objs = (_spellings(file, labels, notes) for labels in (records.attrs, records.objs))
+    require_few_pairs(len(set(attrs.values())), len(set(objs.values())), str(file))
+    images = [image if (name := image_name(image)) == image else name for image in records.images]
+    splits = _splits(file, records)
     notes += _check_repeats(file, records, images, splits)
-    labels = Labels.from_names([record.attr for record in records], [record.obj for record in records], splits, listed)
-    groups = None if records[0].group is None else [_group_name(str(record.group)) for record in records]
+    labels = Labels.from_names([attrs[a] for a in records.attrs], [objs[o] for o in records.objs], splits, listed)
+    groups = None if records.groups is None else list(map(cache(_group_name), records.groups))
     return Manifest(images, labels, folder, notes, origin=str(file), groups=groups)
 
 
-def _split(file: Path, record: Record) -> Split | None:
-    if record.split is None:
-        return None
-    if split := SPLIT_NAMES.get(record.split.lower()):
-        return split
-    raise InputError(f"{file}, {record.place}: unknown split {record.split!r}. {suggest(record.split, SPLITS)}")
+def _splits(file: Path, records: Records) -> Sequence[Split | None]:
+    if records.splits is None:
+        return [None] * len(records)
+    for cell in dict.fromkeys(records.splits):
+        if cell.lower() not in SPLIT_NAMES:
+            place = records.places[records.splits.index(cell)]
+            raise InputError(f"{file}, {place}: unknown split {cell!r}. {suggest(cell, SPLITS)}")
+    return [SPLIT_NAMES[cell.lower()] for cell in records.splits]
 
 
-def _check_repeats(
-    file: Path, records: Sequence[Record], images: Sequence[str], splits: Sequence[Split | None]
-) -> list[str]:
+def _check_repeats(file: Path, records: Records, images: Sequence[str], splits: Sequence[Split | None]) -> list[str]:
     """Return a warning if an image is repeated within a split. Raise an `InputError` if an image is in two splits."""
+    if all(first != second for first, second in pairwise(sorted(images))):
+        return []
     first: dict[str, int] = {}
     leaks: list[str] = []
     repeats: list[str] = []
     for row, image in enumerate(images):
         if (other := first.setdefault(image, row)) != row:
-            where = f"{image}: " + ", ".join(f"{splits[r] or 'listed'} on {records[r].place}" for r in (other, row))
+            where = f"{image}: " + ", ".join(f"{splits[r] or 'listed'} on {records.places[r]}" for r in (other, row))
             (repeats if splits[other] == splits[row] else leaks).append(where)
     if leaks:
-        raise InputError(f"{file}: an image may be in one split only. Delete one row of each:{first_few(leaks)}")
+        raise InputError(
+            f"{file}: an image may be in one split only. Delete one row of each or, if they are different images, put "
+            f"their folders into their paths:{first_few(leaks)}"
+        )
     if repeats:
         return [f"{file}: an image is repeated on {counted(len(repeats), 'row')}; each row counts:{first_few(repeats)}"]
     return []

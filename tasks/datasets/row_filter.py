@@ -37,8 +37,8 @@ def keep_rows(sheets: Sequence[Sheet], where: Mapping[str, Sequence[str]], origi
     """
     kept = list(sheets)
     for column, values in where.items():
-        places = [_place(sheet, column, origin) for sheet in sheets]
-        cells = {row[place] for sheet, place in zip(sheets, places, strict=True) for _, row in sheet.rows}
+        places = [column_place(sheet, column, origin) for sheet in sheets]
+        cells = {cell for sheet, place in zip(sheets, places, strict=True) for cell in sheet.columns[place]}
         plain = {cell: plain_value(cell) for cell in cells}
         wanted, present = set(map(plain_value, values)), set(plain.values())
         if absent := [value for value in values if plain_value(value) not in present]:
@@ -47,14 +47,14 @@ def keep_rows(sheets: Sequence[Sheet], where: Mapping[str, Sequence[str]], origi
                 f"{origin}: `where` asks for {absent[0]!r} in {column!r}, which no row has. {hint}".strip()
             )
         kept = [
-            replace(sheet, rows=[row for row in sheet.rows if plain[row[1][place]] in wanted])
+            sheet.where([plain[cell] in wanted for cell in sheet.columns[place]])
             for sheet, place in zip(kept, places, strict=True)
         ]
         loose = set(map(_letters_of, wanted))
         if near := sorted(repr(cell) for cell in cells if plain[cell] not in wanted and _letters_of(cell) in loose):
             warning = f"{origin}: `where` leaves out rows whose {column!r} is nearly as asked:{first_few(near)}"
             kept[0] = replace(kept[0], warnings=[*kept[0].warnings, warning])
-    if where and not any(sheet.rows for sheet in kept):
+    if where and not any(sheet.numbers for sheet in kept):
         raise InputError(f"{origin}: no row has all the values that `where` asks for. Ask for fewer.")
     return kept
 
@@ -64,7 +64,7 @@ def _letters_of(value: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", value).lower()))
 
 
-def _place(sheet: Sheet, column: str, origin: Path) -> int:
+def column_place(sheet: Sheet, column: str, origin: Path) -> int:
     """Return the index of the column with a heading, or with a role such as `attr`."""
     if column in sheet.header:
         return sheet.header.index(column)

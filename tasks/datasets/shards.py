@@ -1,28 +1,26 @@
-"""Images that lie inside Parquet files, as the Hugging Face Hub stores them. Each file is called a shard."""
+"""Images that lie inside Parquet or Arrow files, as Hugging Face stores them. Each file is called a shard."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tasks.datasets.typed_tables import is_image_column
-from tasks.errors import InputError, first_line
+from tasks.datasets.typed_tables import ARROW_MARK, PARQUET_MARK, arrow_file
 
 _BATCH = 64
 
 
 def holds_images(path: Path, column: str) -> bool:
-    """Return whether a table is a Parquet file whose `column` holds the images themselves, and not only their paths."""
+    """Return whether a table's `column` holds the images themselves, and not only their paths."""
     with path.open("rb") as start:
-        if start.read(4) != b"PAR1":
-            return False
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+        return start.read(4) in (PARQUET_MARK, ARROW_MARK) and next(_contents(path, column, 1), None) is not None
 
-    with pq.ParquetFile(path) as file:
-        if not is_image_column(kind := file.schema_arrow.field(column).type):
-            return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
-        first = next(file.iter_batches(1, columns=[f"{column}.bytes"]), None)
-        return first is not None and first.column(0).flatten()[0].null_count == 0
+
+def _contents(path: Path, column: str, size: int) -> Iterator[bytes | None]:
+    """Yield the bytes in each cell of a column, or None for a cell that has none. `size` cells are read at a time."""
+    with arrow_file(path) as (_, batches):
+        for cell in (cell for batch in batches([column], size) for cell in batch.column(0).to_pylist()):
+            content = cell.get("bytes") if isinstance(cell, dict) else cell
+            yield content if isinstance(content, bytes) else None
 
 
 def unpacked_path(shard: int, row: int) -> str:
@@ -32,22 +30,14 @@ def unpacked_path(shard: int, row: int) -> str:
 
 @dataclass(frozen=True)
 class Shards:
-    """Implements `tasks.datasets.manifest.PackedImages` for Parquet `archives` that have the images in `column`."""
+    """Implements `tasks.datasets.manifest.PackedImages` for `archives` that have the images in `column`."""
 
     archives: Sequence[Path]
     column: str
 
     def unpack(self, folder: Path) -> None:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
         for shard, path in enumerate(self.archives):
             (folder / unpacked_path(shard, 1)).parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with pq.ParquetFile(path) as file:
-                    batches = file.iter_batches(_BATCH, columns=[self.column])
-                    for row, cell in enumerate((c for batch in batches for c in batch.column(0).to_pylist()), start=1):
-                        if content := cell["bytes"] if isinstance(cell, dict) else cell:
-                            (folder / unpacked_path(shard, row)).write_bytes(content)
-            except pa.ArrowException as error:
-                raise InputError(f"{path}: cannot read its images ({first_line(error)}). Get it again.") from None
+            for row, content in enumerate(_contents(path, self.column, _BATCH), start=1):
+                if content:
+                    (folder / unpacked_path(shard, row)).write_bytes(content)

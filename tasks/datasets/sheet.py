@@ -1,20 +1,22 @@
 """Reading named columns from a table, whatever its format and however it was saved. Every value is read as text."""
 
 import csv
-import io
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, compress, islice
 from pathlib import Path
+from typing import Self
 
-from tasks.datasets.typed_tables import Row, json_rows, parquet_rows, worksheets
+from tasks.datasets.typed_tables import ARROW_MARK, PARQUET_MARK, Row, arrow_rows, json_rows, worksheets
 from tasks.errors import InputError, suggest
-from tasks.textfile import read_text
+from tasks.textfile import lines_of, read_text
 
 _SEPARATORS = ",;\t| "
 _HEADER_SEARCH_ROWS = 50
+_MOST_SHARED_VALUES = 10_000
 _PADDING = " \t\n\xa0\u200b\u202f\u3000"
 
 
@@ -24,15 +26,41 @@ class Sheet:
 
     Attributes:
         header: The headings of the columns.
-        rows: The rows below the header. Each has a value for every heading.
+        columns: The values below each heading.
+        unit: The word for a row's location: `line`, `row` or `entry`.
+        numbers: The number of each row's line, row or entry.
         places: The index of each wanted column that the file has.
         warnings: What the user should know about how the file was read.
+        other_worksheets: The worksheets of an Excel file that were not read. None for any other file.
     """
 
     header: list[str]
-    rows: list[Row]
+    columns: list[list[str]]
+    unit: str
+    numbers: "array[int]"
     places: dict[str, int]
     warnings: Sequence[str] = ()
+    other_worksheets: Sequence[str] | None = None
+
+    @classmethod
+    def of(cls, header: list[str], rows: Iterable[Row], unit: str, places: dict[str, int]) -> Self:
+        """Gather rows into columns. Equal values of a column share one string, which saves most of the memory."""
+        columns, shared, numbers = [list[str]() for _ in header], [dict[str, str]() for _ in header], array("q")
+        for number, row in rows:
+            numbers.append(number)
+            for column, known, value in zip(columns, shared, row + [""] * (len(header) - len(row)), strict=False):
+                column.append(known.setdefault(value, value) if len(known) < _MOST_SHARED_VALUES else value)
+        return cls(header, columns, unit, numbers, places)
+
+    @property
+    def rows(self) -> list[tuple[str, tuple[str, ...]]]:
+        """Each row's location, such as `line 7`, and its values."""
+        return [(f"{self.unit} {n}", row) for n, row in zip(self.numbers, zip(*self.columns, strict=True), strict=True)]
+
+    def where(self, flags: Sequence[bool]) -> Self:
+        """Return the sheet with only the rows whose flag is true."""
+        columns = [list(compress(column, flags)) for column in self.columns]
+        return replace(self, columns=columns, numbers=array("q", compress(self.numbers, flags)))
 
 
 @dataclass(frozen=True)
@@ -63,39 +91,44 @@ class SheetReader:
         """
         with self.path.open("rb") as file:
             mark = file.read(4)
-        if mark == b"PAR1":
-            return self._from_rows(parquet_rows(self.path))
+        if mark in (PARQUET_MARK, ARROW_MARK):
+            return self._from_rows("row", arrow_rows(self.path))
         if mark == b"PK\x03\x04":
             return self._workbook()
         notes: list[str] = []
         text = read_text(self.path, notes, encoding=self.encoding)
         is_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
-        sheet = self._from_rows(json_rows(self.path, text)) if is_json else self._delimited(text)
+        sheet = self._from_rows(*json_rows(self.path, text)) if is_json else self._delimited(text)
         advice = " Or name its encoding in the dataset's key `encoding`." if self.given is not None else ""
         return replace(sheet, warnings=[note + advice for note in notes])
 
     def _delimited(self, text: str) -> Sheet:
         """Read a table whose values are separated by commas, tabs or the like."""
         separator, header_line, header = self._find_header(text)
-        places, rows = self._column_indices(header, f"line {header_line}"), []
-        found = list(self._rows(text, separator))
-        self._refuse_open_quotes(text.split("\n"), separator, [row for row in found if row[0] >= header_line], places)
-        body = [(line, row) for line, row in found if line > header_line]
-        if all(len(row) == len(header) + 1 and row[0].isdecimal() and row[-1] for _, row in body):
-            body = [(line, row[1:]) for line, row in body]  # drop the row numbers that R writes without a heading
-        for line, row in body:
-            if row == header or (row[0].startswith("#") and not any(row[1:])):
-                continue
-            if any(row[len(header) :]):
-                raise InputError(
-                    f"{self.path}, line {line}: {len(row)} values under {len(header)} headings. "
-                    f"Put quotes around a value that holds {separator!r}, or add the missing heading."
-                )
-            row += [""] * (len(header) - len(row))
-            if any("\n" in row[place] for place in places.values()):
-                raise InputError(f"{self.path}, line {line}: a value runs over several lines. Close its quote.")
-            rows.append((f"line {line}", row))
-        return Sheet(header, rows, places)
+        places = self._column_indices(header, f"line {header_line}")
+
+        def rows(start: int) -> Iterator[Row]:
+            return (row for row in self._rows(text, separator) if row[0] >= start)
+
+        def checked(body: Iterable[Row]) -> Iterator[Row]:
+            for line, row in body:
+                if row == header or (row[0].startswith("#") and not any(row[1:])):
+                    continue
+                if any(row[len(header) :]):
+                    raise InputError(
+                        f"{self.path}, line {line}: {len(row)} values under {len(header)} headings. "
+                        f"Put quotes around a value that holds {separator!r}, or add the missing heading."
+                    )
+                if any("\n" in row[place] for place in places.values() if place < len(row)):
+                    raise InputError(f"{self.path}, line {line}: a value runs over several lines. Close its quote.")
+                yield line, row
+
+        filled_lines = (line for line in lines_of(text) if line.strip(_PADDING + separator + '"'))
+        if '"' in text and sum(1 for _ in rows(0)) != sum(1 for _ in filled_lines):
+            self._refuse_open_quotes(text.split("\n"), separator, list(rows(header_line)), places)
+        # R writes row numbers without a heading.
+        skip = all(len(row) == len(header) + 1 and row[0].isdecimal() and row[-1] for _, row in rows(header_line + 1))
+        return Sheet.of(header, checked((line, row[skip:]) for line, row in rows(header_line + 1)), "line", places)
 
     def _refuse_open_quotes(
         self, lines: Sequence[str], separator: str, body: Sequence[tuple[int, list[str]]], places: Mapping[str, int]
@@ -136,15 +169,15 @@ class SheetReader:
                     'its quote; a quote that belongs to the text is written "" inside quotes.'
                 )
 
-    def _from_rows(self, rows: Sequence[Row], *, search: int = 1) -> Sheet:
+    def _from_rows(self, unit: str, rows: Iterable[Row], *, search: int = 1) -> Sheet:
         """Build the sheet from a typed table's rows. The header is the best of the first `search` filled ones."""
-        filled = [(place, values) for place, row in rows if any(values := [value.strip(_PADDING) for value in row])]
-        if not filled:
+        filled = ((number, values) for number, row in rows if any(values := [value.strip(_PADDING) for value in row]))
+        if not (first := list(islice(filled, search))):
             raise self._empty()
-        start = max(range(len(filled[:search])), key=lambda place: self._count_wanted(filled[place][1]))
-        (where, header), body = filled[start], filled[start + 1 :]
-        padded = [(place, row + [""] * (len(header) - len(row))) for place, row in body if row != header]
-        return Sheet(header, padded, self._column_indices(header, where))
+        start = max(range(len(first)), key=lambda place: self._count_wanted(first[place][1]))
+        number, header = first[start]
+        places = self._column_indices(header, f"{unit} {number}" if number else "header")
+        return Sheet.of(header, (row for row in chain(first[start:], filled) if row[1] != header), unit, places)
 
     def _workbook(self) -> Sheet:
         """Read the named worksheet of an Excel file, or else the only one that has the wanted columns."""
@@ -162,7 +195,8 @@ class SheetReader:
                 "with the dataset's key `sheet`."
             )
         name = self.worksheet or max(counts, key=counts.__getitem__, default="")
-        return self._from_rows(sheets.get(name, []), search=_HEADER_SEARCH_ROWS)
+        sheet = self._from_rows("row", sheets.get(name, []), search=_HEADER_SEARCH_ROWS)
+        return replace(sheet, other_worksheets=[other for other, rows in sheets.items() if other != name and rows])
 
     def _count_wanted(self, row: Sequence[str]) -> int:
         """Return how many of the wanted columns a row has a heading for."""
@@ -177,8 +211,8 @@ class SheetReader:
 
         Every separator is tried on the first rows of the file. The row with the most wanted headings is the header.
         """
-        start = "\n".join(text.lstrip("\n").split("\n", _HEADER_SEARCH_ROWS)[:_HEADER_SEARCH_ROWS])
-        start = text[: len(text) - len(text.lstrip("\n"))] + start
+        blank = len(text) - len(text.lstrip("\n"))
+        start = "".join(islice(lines_of(text), blank + _HEADER_SEARCH_ROWS))
         options = []
         for separator in _SEPARATORS:
             rows = list(islice(self._rows(start, separator), _HEADER_SEARCH_ROWS))
@@ -190,7 +224,7 @@ class SheetReader:
 
     def _rows(self, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
         """Yield the starting line number and the values of each non-empty row."""
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        reader = csv.reader(lines_of(text), delimiter=separator, skipinitialspace=True)
         line = 1
         try:
             for row in reader:
@@ -220,7 +254,7 @@ class SheetReader:
                 if self.given is None
                 else f", or name the right one in the sweep file with `columns: {{{column}: ...}}`"
             )
-            if not found and (given or column not in self.optional):
+            if not found and (column not in self.optional or (given and column == "split")):
                 raise InputError(
                     f"{self.path}, {where}: no column {given or column!r}. Add that heading{fix}. "
                     + suggest(given or column, [heading[:40] for heading in header[:20]])

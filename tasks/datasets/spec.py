@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
+from tasks.account import settle
 from tasks.datasets.holdout import Holdout, find_clusters
+from tasks.datasets.label_checks import near_twins
 from tasks.datasets.labels import NO_SPLIT, SPLITS, Split
 from tasks.datasets.manifest import Manifest
 from tasks.datasets.prompts import Prompts
@@ -40,7 +42,9 @@ class DatasetSpec(NamedSpec, ABC):
     """The base of every dataset format.
 
     Attributes:
+        is_slow_to_open: Whether reading takes seconds however small the dataset is, so that a dry run does without.
         format: The name of the format.
+        labels_as_written: Whether every label is taken as it is, even if it looks like a slip or a missing value.
         skip_bad_images: Whether to go on without images that cannot be read. If it is None, the sweep decides.
         prompts: Changes to the sweep's prompts.
         min_per_pair: Pairs with fewer images than this are left out.
@@ -54,7 +58,10 @@ class DatasetSpec(NamedSpec, ABC):
         train_from: The name of another dataset, which supplies the training and validation images.
     """
 
+    is_slow_to_open: ClassVar[bool] = False
+
     format: str
+    labels_as_written: bool = False
     skip_bad_images: bool | None = None
     prompts: Prompts = Prompts()
     min_per_pair: Count | None = None
@@ -100,6 +107,8 @@ class DatasetSpec(NamedSpec, ABC):
             InputError: If the labels are missing or malformed, or one of the `needed` splits has no image.
         """
         manifest = self.read()
+        twins = () if self.labels_as_written or manifest.benchmark else near_twins(manifest.labels)
+        settle(manifest.origin, [*manifest.account, *twins])
         if self.min_per_pair or self.max_per_pair:
             manifest = replace(thin(manifest, self.min_per_pair, self.max_per_pair), benchmark=None)
         if manifest.labels.has_split and not self.resplit:

@@ -3,25 +3,42 @@
 import codecs
 import os
 import posixpath
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator
 
+from tasks.account import Item, Use, settle, unused_rows
 from tasks.datasets.image_paths import find_files
 from tasks.datasets.labels import SPLITS
 from tasks.datasets.manifest import Manifest
-from tasks.datasets.records import SPLIT_CODES, SPLIT_NAMES, Record, build_manifest
-from tasks.datasets.row_filter import Where, keep_rows, plain_value
-from tasks.datasets.several_labels import labels_in
+from tasks.datasets.records import SPLIT_NAMES, Places, Records, build_manifest
+from tasks.datasets.row_filter import Where, column_place, keep_rows, plain_value
 from tasks.datasets.shards import Shards, holds_images, unpacked_path
 from tasks.datasets.sheet import Sheet, SheetReader
 from tasks.datasets.spec import DatasetSpec
-from tasks.datasets.table_files import TableFile, find_tables, merged_splits, other_splits, require_all_shards
-from tasks.errors import InputError, first_few, nearest
+from tasks.datasets.split_columns import split_advice
+from tasks.datasets.table_files import (
+    UNUSED,
+    TableFile,
+    find_tables,
+    how_to_place,
+    lone_table,
+    other_splits,
+    require_all_shards,
+    rival_tables,
+)
+from tasks.datasets.table_records import (
+    ClassNames,
+    labelled_only,
+    records_of,
+    require_named_splits,
+    with_single_labels,
+    without_unused,
+)
+from tasks.errors import InputError, suggest
 from tasks.spec import Spec, SweepPath, one_of
 from tasks.textfile import require_file
 
@@ -42,6 +59,9 @@ _HEADINGS = {
     "obj": ("object", "objects", "objs"),
     "split": ("set", "splits", "subset", "partition"),
 }
+
+
+_Code = Annotated[str, BeforeValidator(lambda code: plain_value(str(code)))]
 
 
 def _known_encoding(name: str) -> str:
@@ -74,7 +94,8 @@ class TablesSpec(DatasetSpec):
         encoding: The encoding of a text file, if it cannot be detected.
         sheet: The worksheet of an Excel file, if several have the columns.
         where: For some columns, the values of the rows to keep.
-        splits: The split that each of the dataset's own codes or names stands for.
+        splits: The split that each of the dataset's own codes, names or tables stands for, or `unused`.
+        skip_unlabelled: Whether rows that lack a label are left out.
         compound_labels: Whether a cell that seems to list several labels is taken as one label.
     """
 
@@ -83,118 +104,154 @@ class TablesSpec(DatasetSpec):
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     sheet: str | None = None
     where: Where = {}  # noqa: RUF012 - pydantic copies it
-    splits: dict[Annotated[str, BeforeValidator(str)], Annotated[str, one_of(SPLITS, SPLIT_NAMES)]] = {}  # noqa: RUF012
+    splits: dict[_Code, Annotated[str, one_of((*SPLITS, UNUSED), SPLIT_NAMES)]] = {}  # noqa: RUF012
+    skip_unlabelled: bool = False
     compound_labels: bool = False
 
-    def read_tables(self, origin: Path, tables: Sequence[TableFile]) -> Manifest:
-        """Return the manifest of some tables. `origin` is the one table, or the folder that holds them all."""
+    def read_lone_table(self, path: Path) -> Manifest:
+        """Return the manifest of a table that is given by itself."""
+        manifest = self.read_tables(path, [lone_table(path)])
+        if manifest.labels.has_split or not (others := other_splits(path)):
+            return manifest
+        if self.resplit or self.split_keys() or self.train_from:
+            left = [Item("table", other.name, Use.UNUSED, "`path` names another") for other in others]
+            return replace(manifest, account=[*manifest.account, *left])
+        raise InputError(
+            f"{path}: this is the table of only one split, and {others[0]} is not read. To use the published split, "
+            f"give the folder {os.path.commonpath([path, others[0]])} as the path. Or add `resplit: true`."
+        )
+
+    def read_tables(
+        self,
+        origin: Path,
+        own: Sequence[TableFile],
+        others: Sequence[TableFile] = (),
+        classes: ClassNames = {},  # noqa: B006
+    ) -> Manifest:
+        """Return the manifest of a dataset's tables.
+
+        Args:
+            origin: The one table, or the folder that holds them all.
+            own: The tables that make up the dataset.
+            others: Further tables that lie beside those. The key `splits` may say what they are.
+            classes: The names of the classes of columns that hold numbers.
+        """
+        root, account = origin if origin.is_dir() else origin.parent, list[Item]()
+        tables = self._choose(root, own, others, account)
+        require_all_shards(tables)
+        is_test = {table.split for table in tables} == {"test"}
         if len({table.split for table in tables}) == 1:  # the Hub calls a dataset with no split `train`
-            tables = [TableFile(table.path) for table in tables]
-        given = self.columns.model_dump(exclude_none=True)
-        wanted = _HEADINGS | ({"group": ()} if self.columns.group else {})
-        sheets = [
-            SheetReader(table.path, wanted, given, ["split"], self.encoding, self.sheet).read() for table in tables
-        ]
-        sheets = keep_rows(sheets, self.where, origin)
-        parts = [self._records(origin, table, sheet) for table, sheet in zip(tables, sheets, strict=True)]
-        records = [record for part in parts for record in part]
-        column = sheets[0].header[sheets[0].places["image"]]
-        shards, paths = None, None
+            tables = [table._replace(split=None) for table in tables]
+        whole = self._sheets(tables)
+        sheets = keep_rows(whole, self.where, origin)
+        account += unused_rows(sum(len(s.numbers) for s in whole) - sum(len(s.numbers) for s in sheets), "see `where`")
+        warnings = [warning for sheet in sheets for warning in sheet.warnings]
+        about_splits = [] if self.resplit else warnings  # a split that is set aside needs no warning
+        records = records_of(
+            origin, tables, sheets, images=self.images, classes=classes, meanings=self.splits, warnings=about_splits
+        )
+        if records.splits is None and origin.is_dir():
+            records = _split_by_folders(records)
+        account += self._idle_keys([*own, *others], whole)
+        account += self._columns(origin, sheets, has_split=records.splits is not None)
+        if is_test and records.splits is None and not self.resplit and not (self.train_from and not self.split_keys()):
+            doubt = "is a test split, which nothing may be trained on. Give the folder that has the other splits too, "
+            doubt += "name a dataset in `train_from`, or add `resplit: true` to split these images anew."
+            account.append(Item("table", own[0].name, Use.UNDECIDED, doubt))
+        settle(origin, account)
+
+        records = without_unused(records, account)
+        if not self.compound_labels:
+            records = with_single_labels(origin, records)
+        skip, as_written = self.skip_unlabelled, self.labels_as_written
+        records = labelled_only(origin, records, account, about_splits, skip=skip, as_written=as_written)
+        if self.resplit:
+            records = replace(records, splits=None)
+        require_named_splits(origin, records)
+        shards, paths, column = None, None, sheets[0].header[sheets[0].places["image"]]
         if holds_images(tables[0].path, column):
             shards = Shards([table.path for table in tables], column)
-            records, paths = _packed(origin, tables, parts)
-        root = origin if origin.is_dir() else origin.parent
-        records = self._with_splits(origin, self._single_labels(origin, records), from_folders=origin.is_dir())
-        if records and records[0].split is None:
-            self._refuse_unrecognised_split(tables[0].path, sheets[0])
-        warnings = [warning for sheet in sheets for warning in sheet.warnings]
-        if not self.resplit:
-            warnings += merged_splits(tables)
-            warnings += [
-                f"{table.path}: some rows name another split than the file's name does. The rows are followed."
-                for table, part in zip(tables, parts, strict=True)
-                if any(_contradicts(record.split, table) for record in part)
-            ]
+            records, paths = _packed(root, tables, records)
         manifest = build_manifest(origin, records, self.images or root, warnings)
-        return replace(manifest, paths=paths or find_files(self.images or root, manifest.images), packed=shards)
+        paths = paths or list(find_files(self.images or root, manifest.images))
+        return replace(manifest, paths=paths, packed=shards, account=account)
 
-    def _records(self, origin: Path, table: TableFile, sheet: Sheet) -> list[Record]:
-        """Return a table's records. In a folder of tables, places and image paths start at that folder."""
-        name = "" if table.path == origin else table.path.relative_to(origin).as_posix()
-        home = "" if self.images else posixpath.dirname(name)
-        records = []
-        for place, row in sheet.rows:
-            record = Record(f"{name}, {place}" if name else place, **{key: row[at] for key, at in sheet.places.items()})
-            image = record.image and posixpath.join(home, record.image)
-            split = record.split if _contradicts(record.split, table) else table.split or record.split
-            records.append(record._replace(image=image, split=split) if name else record)
-        return records
+    def _choose(
+        self, root: Path, own: Sequence[TableFile], others: Sequence[TableFile], account: list[Item]
+    ) -> list[TableFile]:
+        """Return the tables to read, each with the split that `splits` gives it, and account for all of them."""
+        has_splits, tables = any(table.split for table in own) and len({table.name for table in own}) > 1, []
+        for table in (*own, *others):
+            file, meaning = table.path.relative_to(root).as_posix(), self.splits.get(table.name)
+            if table not in own and any(table.path.with_suffix("") == each.path.with_suffix("") for each in own):
+                account.append(Item("table", file, Use.UNUSED, "one of that name is read in another format"))
+            elif meaning == UNUSED:
+                account.append(Item("table", file, Use.UNUSED, "`splits` leaves it out"))
+            elif meaning or (table in own and (table.split or not has_splits or self.resplit)):
+                tables.append(table._replace(split=meaning or table.split))
+                account.append(Item("table", file, Use.USED, tables[-1].split or ""))
+            elif table in own or self._has_labels(table.path):
+                account.append(Item("table", file, Use.UNDECIDED, f"has labels too. {how_to_place(table.name)}"))
+            else:
+                account.append(Item("table", file, Use.UNUSED, "it lacks the columns"))
+        account += () if self.resplit else rival_tables(tables, self.splits)
+        settle(root, account)
+        if not tables:
+            raise InputError(f"{root}: `splits` leaves out every table.")
+        return tables
 
-    def _single_labels(self, origin: Path, records: list[Record]) -> list[Record]:
-        """Return the records with each list of one label replaced by that label.
+    def _reader(self, path: Path, optional: Sequence[str] = ()) -> SheetReader:
+        given = self.columns.model_dump(exclude_none=True)
+        wanted = _HEADINGS | ({"group": ()} if self.columns.group else {})
+        return SheetReader(path, wanted, given, ["split", *optional], self.encoding, self.sheet)
 
-        Raises:
-            InputError: If a cell holds several labels.
-        """
-        if self.compound_labels:
-            return records
-        attrs, objs = labels_in({record.attr for record in records}), labels_in({record.obj for record in records})
-        if all(labels == [cell] for found in (attrs, objs) for cell, labels in found.items()):
-            return records
-        cells = ((r.place, cell, found[cell]) for r in records for cell, found in ((r.attr, attrs), (r.obj, objs)))
-        if several := [f"{place}: {cell!r}" for place, cell, labels in cells if len(labels) > 1]:
-            raise InputError(
-                f"{origin}: an image has one attribute and one object, but these cells hold several labels. Keep one "
-                f"in each; or, if each cell is meant as one label, set `compound_labels: true`:{first_few(several)}"
+    def _has_labels(self, path: Path) -> bool:
+        try:
+            return bool(self._reader(path).read().numbers)
+        except InputError:
+            return False
+
+    def _sheets(self, tables: Sequence[TableFile]) -> list[Sheet]:
+        """Read the tables. A hidden test split may lack the labels' columns, if it has no other heading instead."""
+        sheets: dict[TableFile, Sheet] = {}
+        for table in sorted(tables, key=lambda table: table.split == "test"):
+            try:
+                sheets[table] = self._reader(table.path).read()
+            except InputError:
+                if table.split != "test" or not sheets:
+                    raise
+                sheets[table] = self._reader(table.path, ["attr", "obj"]).read()
+                if not set(sheets[table].header) <= set(next(iter(sheets.values())).header):
+                    raise
+        return [sheets[table] for table in tables]
+
+    def _columns(self, origin: Path, sheets: Sequence[Sheet], *, has_split: bool) -> Iterator[Item]:
+        """Account for each column. One that looks like the split is in doubt, unless a new split is asked for."""
+        for sheet in sheets:
+            roles = {column_place(sheet, heading, origin): "`where`" for heading in self.where}
+            roles |= {place: role for role, place in sheet.places.items() if role != "split" or not self.resplit}
+            for place, heading in enumerate(sheet.header):
+                may_be_split = not has_split and not self.resplit and "seed" not in self.model_fields_set
+                if place in roles:
+                    yield Item("column", heading, Use.USED, roles[place])
+                elif may_be_split and (keys := split_advice(heading, sheet.columns[place])):
+                    fix = f"Name it in the sweep file with {keys}, or set `seed: 0` to have the images split anew."
+                    yield Item("column", heading, Use.UNDECIDED, f"looks like the split. {fix}")
+                elif heading:
+                    yield Item("column", heading, Use.UNUSED)
+            yield from (Item("worksheet", name, Use.UNUSED) for name in sheet.other_worksheets or ())
+
+    def _idle_keys(self, tables: Sequence[TableFile], sheets: Sequence[Sheet]) -> Iterator[Item]:
+        """Yield a doubt about each key of the sweep file that matches nothing in the tables."""
+        cells = {cell for sheet in sheets if "split" in sheet.places for cell in sheet.columns[sheet.places["split"]]}
+        known = {*map(plain_value, cells), *(table.name for table in tables)}
+        for code in sorted(self.splits.keys() - known):
+            doubt = (
+                f"of `splits` names no table and no value of the split's column. {suggest(code, sorted(known)[:20])}"
             )
-        return [r._replace(attr="".join(attrs[r.attr]), obj="".join(objs[r.obj])) for r in records]
-
-    def _with_splits(self, origin: Path, records: list[Record], *, from_folders: bool) -> list[Record]:
-        """Return the records with their splits named, or with none if `resplit` sets them aside.
-
-        With `from_folders`, records that have no split take it from the folders `train`, `test` and so on.
-
-        Raises:
-            InputError: If the splits are numbers whose meaning is unclear.
-        """
-        if self.resplit:
-            return [record._replace(split=None) for record in records]
-        if all(record.split is None for record in records):
-            folders = [_split_folder(record.image) for record in records] if from_folders else [None]
-            if not all(folders) or len(set(folders)) == 1:
-                return records
-            records = [record._replace(split=folder) for record, folder in zip(records, folders, strict=True)]
-        cells = {record.split: plain_value(record.split or "") for record in records}
-        own = {plain_value(code): split for code, split in self.splits.items()}
-        numbers = {value for value in cells.values() if value.lstrip("-").isdecimal() and value not in own}
-        if numbers and (own or numbers not in ({"0", "1", "2"}, {"0", "2"})):
-            raise InputError(
-                f"{origin}: it is unclear which splits the numbers {', '.join(sorted(numbers)[:10])} stand for. Say so "
-                "in the sweep file, as in `splits: {0: train, 1: test}`, or add `resplit: true`."
-            )
-        names = {cell: (SPLIT_CODES | own).get(value, cell or "") for cell, value in cells.items()}
-        return [r if names[r.split] == r.split else r._replace(split=names[r.split]) for r in records]
-
-    def _refuse_unrecognised_split(self, path: Path, sheet: Sheet) -> None:
-        """Raise an `InputError` if a column looks like a split but has a heading that is not recognised.
-
-        A generated split would otherwise replace the user's split. Setting `seed` or `resplit` asks for a generated
-        split, and so skips this check.
-        """
-        if self.resplit or "seed" in self.model_fields_set:
-            return
-        for place, heading in enumerate(sheet.header):
-            values = [row[place].lower() for _, row in sheet.rows]
-            named_like_split = nearest("split", [heading.lower()]) or {"train", "test", "fold"} & set(
-                re.split(r"[\W_]", heading.lower())
-            )
-            if place not in sheet.places.values() and (
-                named_like_split or 2 * sum(v in SPLIT_NAMES for v in values) > len(values)
-            ):
-                raise InputError(
-                    f"{path}: there is no column 'split', but {heading!r} looks like one. Name it in the sweep "
-                    f"file with `columns: {{split: {heading}}}`, or set `seed: 0` to have the images split anew."
-                )
+            yield Item("key", code, Use.UNDECIDED, doubt)
+        if self.sheet and all(sheet.other_worksheets is None for sheet in sheets):
+            yield Item("key", "sheet", Use.UNDECIDED, "does nothing, as this is no Excel file. Delete it.")
 
 
 class TableSpec(TablesSpec):
@@ -204,43 +261,29 @@ class TableSpec(TablesSpec):
 
     def read(self) -> Manifest:
         if os.path.isdir(self.path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
-            require_all_shards(tables := find_tables(self.path))
-            return self.read_tables(self.path, tables)
+            return self.read_tables(self.path, *find_tables(self.path))
         require_file(self.path, "the labels table")
-        manifest = self.read_tables(self.path, [TableFile(self.path)])
-        if manifest.labels.has_split or not (others := other_splits(self.path)):
-            return manifest
-        warning = (
-            f"{self.path}: this is the table of only one split, and {others[0]} is not read. To use the published "
-            f"split, give the folder {os.path.commonpath([self.path, others[0]])} as the path."
-        )
-        return replace(manifest, warnings=[*manifest.warnings, warning])
+        return self.read_lone_table(self.path)
 
 
-def _contradicts(split: str | None, table: TableFile) -> bool:
-    """Return whether a row names one split, and the name of its file another."""
-    if not table.split:
-        return False
-    own, of_file = (SPLIT_NAMES.get(plain_value(name or "")) for name in (split, table.split))
-    return bool(own and of_file and own != of_file)
+def _split_by_folders(records: Records) -> Records:
+    """Return the records with the splits that their paths' folders name, if every path has one and they differ."""
+    splits = [
+        next((part for part in image.lower().split("/")[:-1] if part in SPLIT_NAMES), "") for image in records.images
+    ]
+    return replace(records, splits=splits) if all(splits) and len(set(splits)) > 1 else records
 
 
-def _split_folder(image: str) -> str | None:
-    """Return the first folder in an image's path that is named after a split, if there is one."""
-    return next((folder for folder in image.lower().split("/")[:-1] if folder in SPLIT_NAMES), None)
-
-
-def _packed(origin: Path, tables: Sequence[TableFile], parts: Sequence[list[Record]]) -> tuple[list[Record], list[str]]:
+def _packed(root: Path, tables: Sequence[TableFile], records: Records) -> tuple[Records, list[str]]:
     """Name the images that lie inside the tables, and return their records with the paths that they are unpacked to.
 
     An image keeps the name that its shard gives it, if those names are all there and differ. Otherwise each is named
     after its shard and its row.
     """
-    placed = [(shard, int(r.place.rpartition(" ")[2]), r) for shard, part in enumerate(parts) for r in part]
-    names = [posixpath.basename(record.image) for _, _, record in placed]
+    assert isinstance(records.places, Places)
+    placed = list(zip(records.places.files.tolist(), records.places.numbers.tolist(), strict=True))
+    names = list(map(posixpath.basename, records.images))
     if not all(names) or len(set(names)) < len(names):
-        root = origin if origin.is_dir() else origin.parent
         stems = [table.path.relative_to(root).with_suffix("").as_posix() for table in tables]
-        names = [f"{stems[shard]}/{row}" for shard, row, _ in placed]
-    records = [record._replace(image=name) for (_, _, record), name in zip(placed, names, strict=True)]
-    return records, [unpacked_path(shard, row) for shard, row, _ in placed]
+        names = [f"{stems[shard]}/{row}" for shard, row in placed]
+    return replace(records, images=names), [unpacked_path(shard, row) for shard, row in placed]

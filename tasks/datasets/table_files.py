@@ -1,40 +1,61 @@
 """Finding the tables in a dataset's folder, and the split that each one's name gives."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tasks.account import Item, Use
 from tasks.datasets.layout import entries
 from tasks.datasets.records import SPLIT_NAMES
 from tasks.errors import InputError, first_few
 
 SUFFIXES = (".parquet", ".jsonl", ".csv", ".tsv", ".xlsx")  # of several kinds in one folder, the first is read
+UNUSED = "unused"  # in the key `splits`, the meaning of a table or a code that is to be left out
 
 _DEPTH = 3
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})")
+_TABLE_SPLITS = SPLIT_NAMES | {"trainval": "train", "eval": "test", "evaluation": "test"}
 
 
 class TableFile(NamedTuple):
-    """One of a dataset's tables, and the name of the split that all its rows are in, if it has one."""
+    """One of a dataset's tables.
+
+    Attributes:
+        path: The file.
+        name: What the key `splits` calls it. The shards of one table have the same name.
+        split: The split that all its rows are in, if that is known.
+    """
 
     path: Path
+    name: str
     split: str | None = None
 
 
-def find_tables(folder: Path) -> list[TableFile]:
-    """Return the tables of a folder: a `metadata` file, the tables of each split, or the shards of one table.
+def table_at(path: Path, folder: Path) -> TableFile:
+    """Return a table in `folder`, with the name and the split that its path gives."""
+    parts = path.relative_to(folder).with_suffix("").parts
+    named = next((part for part in parts if split_named(part)), None)
+    stem = parts[-2] if parts[-1].lower() == "metadata" and len(parts) > 1 else parts[-1]
+    name = re.sub(r"(?<=.)[-_]?\d+(-of-\d+.*)?$", "", named or stem)
+    return TableFile(path, name.lower(), split_named(named or ""))
+
+
+def find_tables(folder: Path) -> tuple[list[TableFile], list[TableFile]]:
+    """Return a folder's own tables, and the other tables that lie no deeper.
+
+    Its own are a `metadata` file, the tables of each split, or the shards of one table.
 
     Raises:
         InputError: If there is no table, or it is unclear which are meant.
     """
-    level = [folder]
+    level, passed = [folder], list[TableFile]()
     for _ in range(_DEPTH):
         found = [entry for parent in level for entry in entries(parent)]
-        files = [Path(entry.path) for entry in found if entry.name.lower().endswith(SUFFIXES) and entry.is_file()]
-        files = [file for file in files if not file.name.startswith("~$")]  # Excel's lock files
-        if tables := _choose(folder, [file for file in files if file.stem.lower() == "metadata"] or files):
-            return tables
+        files = [table_at(Path(entry.path), folder) for entry in found if is_table(entry.name) and entry.is_file()]
+        passed += files
+        if tables := _choose(folder, [file for file in files if file.path.stem.lower() == "metadata"] or files):
+            return tables, [table for table in passed if table not in tables]
         level = [Path(entry.path) for entry in found if entry.is_dir()]
     raise InputError(
         f"{folder}: this is a folder with no metadata.csv or metadata.jsonl, no Parquet shards, and no table for each "
@@ -42,57 +63,74 @@ def find_tables(folder: Path) -> list[TableFile]:
     )
 
 
-def split_named(path: str) -> str | None:
-    """Return the word for a split that a relative path holds, such as `validation`, if it holds any."""
-    return next((word for word in re.split(r"[^a-z]+", path.lower()) if word in SPLIT_NAMES), None)
+def is_table(name: str) -> bool:
+    """Return whether a file's name is that of a table, and not that of Excel's lock on one."""
+    return name.lower().endswith(SUFFIXES) and not name.startswith("~$")
+
+
+def split_named(name: str) -> str | None:
+    """Return the split that the name of a file or a folder stands for, or None if it names none, or both sides."""
+    splits = {_TABLE_SPLITS[word] for word in re.split(r"[^a-z]+", name.lower()) if word in _TABLE_SPLITS}
+    if splits == {"train", "val"}:
+        return "train"
+    return splits.pop() if len(splits) == 1 else None
 
 
 def other_splits(table: Path) -> list[Path]:
     """Return the tables that are named like `table` but for another split, as `test.csv` is beside `train.csv`."""
-    root = table.parent.parent if split_named(table.parent.name) else table.parent
+    root = table.parent.parent if table.parent.name.lower() in _TABLE_SPLITS else table.parent
     name = table.relative_to(root).as_posix()
-    if (own := split_named(name)) is None:
+    if (own := next((word for word in re.split(r"[^a-z]+", name) if word in _TABLE_SPLITS), None)) is None:
         return []
-    others = (root / name.replace(own, split, 1) for split in SPLIT_NAMES if split != own)
+    others = (root / name.replace(own, split, 1) for split in _TABLE_SPLITS if split != own)
     return [other for other in others if other != table and other.is_file()]
 
 
+def lone_table(path: Path) -> TableFile:
+    """Return a table that is given by itself, with the split that its name or its folder's name gives."""
+    return table_at(path, path.parent.parent if path.parent.name.lower() in _TABLE_SPLITS else path.parent)
+
+
 def require_all_shards(tables: Sequence[TableFile]) -> None:
-    """Raise an `InputError` if shards are named like `train-00001-of-00004`, and some of the series are missing."""
-    series: dict[tuple[Path, int], int] = {}
-    for table in tables:
-        if shard := _SHARD.match(table.path.name):
-            key = table.path.with_name(shard[1] or "-"), int(shard[3])
-            series[key] = series.get(key, 0) + 1
-    for (start, wanted), count in series.items():
-        if count != wanted:
-            raise InputError(f"{start}-*: there are {count:,} shards of the {wanted:,} that their names say. Get all.")
+    """Raise an `InputError` unless shards that are named like `train-00001-of-00004` are each there exactly once."""
+    series: dict[Path, dict[tuple[int, int], list[str]]] = {}
+    for path, *_ in tables:
+        if shard := _SHARD.match(path.name):
+            places = series.setdefault(path.with_name(shard[1] or "-"), {})
+            places.setdefault((int(shard[3]), int(shard[2])), []).append(path.name)
+    for start, places in series.items():
+        (wanted, *other_totals), names = {total for total, _ in places}, sorted(sum(places.values(), []))  # noqa: RUF017
+        if twice := names if other_totals else next((own for own in places.values() if len(own) > 1), None):
+            raise InputError(f"{start}-*: these shards are of different uploads. Remove the stale:{first_few(twice)}")
+        if len(places) != wanted:
+            raise InputError(
+                f"{start}-*: there are {len(places):,} shards of the {wanted:,} that their names say. Get all."
+            )
 
 
-def merged_splits(tables: Sequence[TableFile]) -> list[str]:
-    """Return a warning for each split that several differently named tables make up, such as `test` and `test_ood`."""
-    names: dict[str, dict[str, None]] = {}
-    for path, split in tables:
-        if split:
-            series = re.sub(r"[-_]?\d+(-of-\d+.*)?$", "", path.stem)
-            names.setdefault(SPLIT_NAMES.get(split, split), {})[str(path.parent / series)] = None
-    return [
-        f"these tables all count as the split {split!r}. Move away any that should not:{first_few(list(own))}"
-        for split, own in names.items()
-        if len(own) > 1
-    ]
+def rival_tables(tables: Sequence[TableFile], meanings: Mapping[str, str]) -> Iterator[Item]:
+    """Yield a doubt about each table that would join another's split, as `test_ood` would that of `test`.
+
+    `meanings` is the key `splits`. A table that it names is in no doubt.
+    """
+    first: dict[str, str] = {}
+    for _, name, split in sorted(tables, key=lambda table: table.name not in SPLIT_NAMES):
+        if split and name not in meanings and (other := first.setdefault(split, name)) != name:
+            yield Item("table", name, Use.UNDECIDED, f"would join {other!r} in one split. {how_to_place(name)}")
 
 
-def _choose(folder: Path, files: Sequence[Path]) -> list[TableFile]:
+def how_to_place(name: str) -> str:
+    """Return the advice on how to say what a table is."""
+    return f"Say which split it is, as in `splits: {{{name}: test}}`, or write `splits: {{{name}: {UNUSED}}}`."
+
+
+def _choose(folder: Path, files: Sequence[TableFile]) -> list[TableFile]:
     """Return those of the `files`, which are equally deep in `folder`, that make up a dataset."""
     for suffix in SUFFIXES:
-        kind = [file for file in files if file.suffix.lower() == suffix]
-        tables = [TableFile(file, split_named(str(file.relative_to(folder)))) for file in kind]
-        named = [table for table in tables if table.split]
-        if tables := named or (
-            tables if suffix == ".parquet" or all(f.stem.lower() == "metadata" for f in kind) else []
-        ):
-            homes = {path.parent.parent if split_named(path.parent.name) else path.parent for path, _ in tables}
+        kind = [file for file in files if file.path.suffix.lower() == suffix]
+        is_whole = suffix == ".parquet" or all(file.path.stem.lower() == "metadata" for file in kind)
+        if tables := [table for table in kind if table.split] or (kind if is_whole else []):
+            homes = {path.parent.parent if split_named(path.parent.name) else path.parent for path, *_ in tables}
             if len(homes) > 1:
                 raise InputError(
                     f"{folder}: it holds several datasets. Give one as the path:{first_few(sorted(map(str, homes)))}"

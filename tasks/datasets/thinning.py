@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tasks.account import unused_rows
 from tasks.datasets.holdout import seeded_fraction
 from tasks.datasets.manifest import Manifest
 from tasks.errors import InputError
@@ -34,4 +35,5 @@ def thin(manifest: Manifest, least: int | None, most: int | None) -> Manifest:
             f"{max(map(len, members.values())):,} images. Lower it."
         )
     thinned = manifest.select(sorted(kept))
-    return replace(thinned, labels=thinned.labels.compacted())
+    left = unused_rows(len(labels.pairs) - len(kept), "`min_per_pair` or `max_per_pair` leaves them out")
+    return replace(thinned, labels=thinned.labels.compacted(), account=[*manifest.account, *left])

@@ -47,6 +47,7 @@ def join_manifests(fitted: Manifest, tested: Manifest, fitted_name: str) -> tupl
         tested.source,
         [*fitted.warnings, *fitted.split_notes, *tested.warnings, *tested.split_notes],
         origin=tested.origin,
+        account=[*fitted.account, *tested.account],
     )
     joined, start = whole.select(used.tolist()), len(fitted.images)
     rows = [used[used < start].tolist(), (used[used >= start] - start).tolist()]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tasks.datasets.groups import decoded, reorganised
 from tasks.datasets.layout import by_file_name, find_root, locate_images, search, under
 from tasks.datasets.manifest import Manifest
-from tasks.datasets.records import SPLIT_CODES, Record, build_manifest
+from tasks.datasets.records import SPLIT_CODES, Record, Records, build_manifest
 from tasks.datasets.sheet import SheetReader
 from tasks.datasets.spec import DatasetSpec
 from tasks.errors import InputError, first_few
@@ -42,7 +42,7 @@ class WaterbirdsSpec(DatasetSpec):
             )
             for place, row in sheet.rows
         ]
-        manifest = build_manifest(file, records, root)
+        manifest = build_manifest(file, Records.of(records), root)
         moved = [
             by_file_name(root, home / "images", manifest.images)
             for home in (root, file.parent, root.parent / "waterbirds")

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
+from tasks.account import Item
+from tasks.checkpoints.beside import require_no_adapter
 from tasks.checkpoints.guard import FileGuard
 from tasks.checkpoints.hub import HUB_ADDRESS, HUB_SCHEME
 from tasks.encoders.interface import DECODERS, PRECISIONS, Mode
@@ -62,6 +64,7 @@ class Weights:
         traits: The model's traits, as read from its files.
         files: Every file that loading reads, keyed by a relative path at which a copy of the file could be stored.
         warnings: Messages about anything that had to be assumed.
+        account: Which files of weights in the model's folder are read, and which are not.
         digests: The hash of each of `files`, as it went into the identity.
         former_identity: The identity that release 0.1.0 gave these weights, if it differs. The fitted files of that
             release refer to the weights by it.
@@ -74,6 +77,7 @@ class Weights:
     warnings: Sequence[str] = ()
     digests: Mapping[str, str] = field(default_factory=dict)
     former_identity: Mapping[str, Any] | None = None
+    account: Sequence[Item] = ()
 
 
 @dataclass(frozen=True)
@@ -141,6 +145,8 @@ class EncoderSpec(ModelSpec, ABC):
         digest = cache(lookup.digest)  # hash each file once, so that its hash is consistent even during a rewrite
         with self._appending_fix():
             weights = self._identify(replace(lookup, digest=digest))
+            for folder in () if self.runs_own_code else {path.parent for path in weights.files.values()}:
+                require_no_adapter(folder)
         digests = {name: digest(path) for name, path in weights.files.items()}
         return replace(weights, digests=digests, traits=replace(weights.traits, layers=self.layers))
 

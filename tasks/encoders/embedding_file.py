@@ -4,7 +4,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -27,6 +26,7 @@ SUFFIXES = (".npz", *tensor_files.SUFFIXES)
 Arrays = Mapping[str, NDArray[Any]]
 Named = tuple[Sequence[str], NDArray[np.float32]]
 
+_MODEL_KEY = "model_key"
 _UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
@@ -37,10 +37,13 @@ def write_embeddings(
     traits: Traits,
     curvature: float | None,
     layers: Mapping[int, NDArray[np.float32]],
+    model_key: str | None = None,
 ) -> None:
     """Write named image and text vectors, with the traits and curvature that a sweep file would otherwise give."""
     arrays: dict[str, Any] = {"format_version": FORMAT_VERSION, "geometry": traits.geometry}
     arrays["zero_shot"] = traits.zero_shot == "vectors"
+    if model_key:
+        arrays[_MODEL_KEY] = model_key
     for kind, named in (("image", images), ("text", texts)):
         if named:
             arrays |= {f"{kind}s": np.array(named[0], dtype=str), f"{kind}_embeddings": named[1]}
@@ -74,14 +77,10 @@ class EmbeddingFile:
             traits = Traits(geometry, "texts" in arrays, "vectors" if plain else "lost", layers=layers)
             return traits, float(curvature) if 0 < curvature < np.inf else None
 
-    def is_exported(self) -> bool:
-        """Return whether the file has exactly the arrays that `write_embeddings` writes."""
-        always = {"format_version", "geometry", "zero_shot", "images", "image_embeddings"}
-        try:
-            with self._open() as arrays:
-                return set(filterfalse(layer_number, arrays)) - {"texts", "text_embeddings", "curvature"} == always
-        except InputError:
-            return False
+    def model_key(self) -> str | None:
+        """Return the hash that identifies the model and its preprocessing, if `orch embed` recorded one."""
+        with self._open() as arrays:
+            return self._value(arrays, _MODEL_KEY, "U", None)
 
     def image_names(self) -> set[str]:
         """Return the normalised names of the images that the file has a vector for."""

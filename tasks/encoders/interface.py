@@ -1,5 +1,6 @@
 """The types that pass between an encoder and the rest of the program. They need neither torch nor pydantic."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +15,8 @@ DECODERS = (
     "uint8",  # PIL decodes, the CPU shrinks large images as bytes, and the device does the rest
     "nvjpeg",  # the GPU decodes, resizes and normalises
 )
+
+_PROBE_ROUNDING = 3e-3  # as a share of its length. A plug-in may compute in half precision
 
 OTHER_POOLING = -1  # stands for a layer's number, to name a backbone's output in the pooling that it does not use
 
@@ -30,10 +33,25 @@ class Mode(NamedTuple):
 
 @dataclass(frozen=True)
 class Profile:
-    """The facts that are known only once a model is loaded: its `curvature`, and the type of its `device`."""
+    """The facts that are known only once a model is loaded.
+
+    Attributes:
+        curvature: The curvature of a hyperbolic model.
+        device: The type of the model's device.
+        probe: If the model's identity does not cover its weights, part of its vectors of some fixed inputs. These
+            show whether the weights have changed.
+    """
 
     curvature: float | None
     device: str
+    probe: list[float] | None = None
+
+
+def are_same_probes(first: list[float] | None, second: list[float] | None) -> bool:
+    """Return whether two probes could be of one model. A model that has no probe is covered by its identity."""
+    if first is None or second is None:
+        return True
+    return len(first) == len(second) and math.dist(first, second) <= _PROBE_ROUNDING * math.hypot(*first)
 
 
 @dataclass(frozen=True)

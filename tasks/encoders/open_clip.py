@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import AfterValidator, ValidationInfo, model_validator
 
 from tasks.checkpoints import open_clip
+from tasks.checkpoints.beside import account_of_weights
 from tasks.checkpoints.hub import HUB_SCHEME
 from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights, name_or_path
 from tasks.encoders.outlook import SHARED_PREFIX_TOKENS, Outlook, transformer_flops
@@ -84,13 +85,19 @@ class OpenClipSpec(EncoderSpec):
             files |= {f"open_clip/{file.name}": file for file in beside}
         digests = {name: lookup.digest(file) for name, file in files.items()}
         identity = {"files": digests, "architecture": found.architecture, "preprocess": found.preprocess}
-        warning = (
-            f"{found.file} is run with plain GELU. The weights of OpenAI, MetaCLIP and DFN need QuickGELU, and are "
-            "silently wrong without it. Set `quick_gelu` to true or false."
-        )
-        return Weights(
-            identity, f"sha256:{digests[_FILE]}", self.guess_traits(), files, [warning] if found.assumed_gelu else []
-        )
+        warnings = []
+        if found.assumed_gelu:
+            warnings.append(
+                f"{found.file} is run with plain GELU. The weights of OpenAI, MetaCLIP and DFN need QuickGELU, and are "
+                "silently wrong without it. Set `quick_gelu` to true or false."
+            )
+        if found.disputed and not self.preprocess.changes():
+            warnings.append(
+                f"{found.file} gets the commonest preprocessing of the published weights of {self.name}, which differ "
+                f"in {', '.join(found.disputed)}. Put its {open_clip.CONFIG} beside it, or set `preprocess`."
+            )
+        account = account_of_weights(Path(self.name), [found.file]) if Path(self.name).is_absolute() else []
+        return Weights(identity, f"sha256:{digests[_FILE]}", self.guess_traits(), files, warnings, account=account)
 
     def _load(self, weights: Weights, device: device) -> OpenClip:
         from tasks.encoders.models.open_clip import OpenClip

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PrivateAttr, ValidationInfo, field_validator
 
-from tasks.checkpoints.guard import written_files
+from tasks.checkpoints.guard import noting_reads, written_files
 from tasks.encoders.base import EncoderSpec, Lookup, Traits, Weights
 from tasks.encoders.option_files import MOST_FILES, files_in, named_paths
 from tasks.errors import InputError, suggest
@@ -147,10 +147,16 @@ class PluginSpec(EncoderSpec):
         from tasks.encoders.models.plugin import Plugin
 
         name, file = next((name, file) for name, file in weights.files.items() if self._defines(name))
-        plugin_class = import_class(self.encoder, file.parents[name.count("/") - 1])
         paths = {n: weights.files[_option_file(n, path)] for n, path in self.options.items() if isinstance(path, Path)}
         folders = {n: folder for n in self.options if (folder := self._folder_of_option(n, weights.files))}
-        return Plugin(plugin_class, self.options | paths | folders, weights.traits.geometry == "hyperbolic", device)
+        with noting_reads() as read:
+            made = import_class(self.encoder, file.parents[name.count("/") - 1])
+            plugin = Plugin(made, self.options | paths | folders, weights.traits.geometry == "hyperbolic", device)
+        # Some loaders open files without Python, so parameters that the hashed files could not hold count too.
+        hashed_bytes = sum(path.stat().st_size for key, path in weights.files.items() if not key.startswith(_CODE))
+        unhashed = read - {os.path.realpath(path) for path in weights.files.values()}
+        plugin.has_unhashed_weights = bool(unhashed) or plugin.parameter_count > hashed_bytes
+        return plugin
 
     def _defines(self, name: str) -> bool:
         module = _CODE + self.encoder.partition(":")[0].replace(".", "/")

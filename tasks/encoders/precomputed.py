@@ -20,12 +20,13 @@ class PrecomputedSpec(ModelSpec):
     """Embeddings in the file at `path`, in which `{dataset}` stands for the dataset's name.
 
     `geometry` and `curvature` override the values that the file states. `layers` chooses among the file's layers,
-    all of which are offered by default.
+    all of which are offered by default. `same_model` vouches that the files which `train_from` joins are of one model.
     """
 
     path: SweepPath
     geometry: Annotated[str, one_of(GEOMETRIES)] | None = None
     curvature: Annotated[float, Field(gt=0)] | None = None
+    same_model: bool = False
 
     @model_validator(mode="after")
     def _check_curvature(self) -> Self:

@@ -3,7 +3,6 @@
 import json
 import pickle
 import re
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,13 +16,13 @@ from tasks.study.features import layer_number
 SUFFIXES = (".t7", ".pt", ".pth", ".safetensors")
 
 _OTHER_NAMES = {
-    "images": ("files", "filenames", "file_names", "paths", "image_paths", "names", "ids"),
+    "images": ("files", "filenames", "file_names", "paths", "image_paths", "image_ids", "names", "ids"),
     "image_embeddings": ("features", "embeddings", "image_features", "feats"),
     "texts": ("prompts",),
     "text_embeddings": ("text_features",),
 }
-_SETTINGS = ("format_version", "geometry", "curvature", "zero_shot")
-_ALLOWING = threading.Lock()  # torch keeps one list of allowed classes for the whole process
+_SETTINGS = ("format_version", "geometry", "curvature", "zero_shot", "model_key")
+_MAY_BE_ROW_NUMBERS = ("ids", "image_ids", "names")
 
 
 def read_tensor_file(path: Path) -> dict[str, NDArray[Any]]:
@@ -33,6 +32,8 @@ def read_tensor_file(path: Path) -> dict[str, NDArray[Any]]:
         InputError: If the file is damaged, holds other objects than tensors and text, or names no images.
     """
     import torch
+
+    from tasks.checkpoints.state import Ignored
 
     try:
         stored = _load_safetensors(path) if path.suffix.lower() == ".safetensors" else _load_torch(path)
@@ -50,13 +51,18 @@ def read_tensor_file(path: Path) -> dict[str, NDArray[Any]]:
         )
 
     def array(value: Any) -> NDArray[Any]:
+        if isinstance(part := value[0] if type(value) in (list, tuple) and value else value, Ignored):
+            raise InputError(
+                f"{path}: it holds a {type(part).__name__}, which is never loaded. Save only tensors, and names as "
+                "plain text."
+            )
         if isinstance(value, torch.Tensor):
             return (value.float() if value.is_floating_point() else value).detach().numpy()
         if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor | np.ndarray):
             return np.stack([array(row).ravel() for row in value])
         return np.asarray(value)
 
-    keys = {name: next((k for k in (name, *others) if k in stored), None) for name, others in _OTHER_NAMES.items()}
+    keys = {name: _key_for(path, name, stored) for name in _OTHER_NAMES}
     try:
         if not keys["image_embeddings"] and (named := _vector_by_name(stored)):
             return {"images": np.array(list(named)), "image_embeddings": array(list(named.values()))}
@@ -67,9 +73,25 @@ def read_tensor_file(path: Path) -> dict[str, NDArray[Any]]:
                 "file, `images` is a JSON list in the metadata."
             )
         keys |= {name: name for name in stored if name in _SETTINGS or layer_number(str(name))}
-        return {name: array(stored[key]) for name, key in keys.items() if key}
+        arrays = {name: array(stored[key]) for name, key in keys.items() if key}
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{path}: its vectors must be dense and equally wide ({first_line(error)}).") from None
+    if keys["images"] in _MAY_BE_ROW_NUMBERS and all(str(name).isdecimal() for name in arrays["images"].ravel()):
+        raise InputError(
+            f"{path}: `{keys['images']}` holds only numbers, which may count rows and name no image. Save each image's "
+            "name as `images`; if these numbers are the names, rename the key."
+        )
+    return arrays
+
+
+def _key_for(path: Path, name: str, stored: Mapping[Any, Any]) -> str | None:
+    """Return a file's key for one of the arrays, or raise an `InputError` if it has two kinds of vector."""
+    found = [key for key in (name, *_OTHER_NAMES[name]) if key in stored]
+    if name == "image_embeddings" and name not in found and len(found) > 1:
+        raise InputError(
+            f"{path}: `{found[0]}` and `{found[1]}` could each be the vectors. Call the right one `{name}`."
+        )
+    return next(iter(found), None)
 
 
 def _vector_by_name(stored: Mapping[Any, Any]) -> dict[str, Any]:
@@ -80,13 +102,12 @@ def _vector_by_name(stored: Mapping[Any, Any]) -> dict[str, Any]:
 
 def _load_torch(path: Path) -> Any:
     """Load a `torch.save` file with torch's safe loader, which is also allowed NumPy arrays of numbers and text."""
-    import torch
+    from tasks.checkpoints.state import load_pickled
 
     rebuild = np.empty(0).__reduce__()[0]
     kinds = [type(np.dtype(code)) for code in "efdbhilqBHILQU"]
     allowed: list[Any] = [np.ndarray, np.dtype, rebuild, (rebuild, "numpy.core.multiarray._reconstruct"), *kinds]
-    with _ALLOWING, torch.serialization.safe_globals(allowed), path.open("rb") as file:
-        return torch.load(file, map_location="cpu", weights_only=True)
+    return load_pickled(path, allowed)
 
 
 def _load_safetensors(path: Path) -> dict[str, Any]:

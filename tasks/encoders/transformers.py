@@ -1,13 +1,14 @@
-"""The `transformers` encoder: vision backbones, CLIP and SigLIP, from the Hugging Face Hub or a folder."""
+"""The `transformers` encoder: vision backbones, CLIP, SigLIP and their kin, from the Hugging Face Hub or a folder."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from tasks.checkpoints.beside import account_of_weights
 from tasks.checkpoints.contents import read_config
 from tasks.checkpoints.hub import HubFile, commit_of
 from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights
@@ -25,7 +26,8 @@ Pooling = Annotated[str, one_of(("cls", "patch_mean"))]
 MODEL_FILES = (".json", ".safetensors", ".bin", ".txt", ".model")
 _CONFIG = "config.json"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_WITH_TEXT = ("clip", "siglip")
+_WITH_TEXT = ("clip", "siglip", "siglip2", "metaclip_2", "aimv2")
+_CHANNELS_LAST = ("swin", "sequencer", "hieradet", "sam2_hiera", "mambaout")  # how timm's names of such networks start
 _BASE_SIZES = {
     "hidden_size": 768,
     "num_hidden_layers": 12,
@@ -50,7 +52,7 @@ class TransformersSpec(EncoderSpec):
     pooling: Pooling = "cls"
 
     def guess_traits(self) -> Traits:
-        return _DUAL if any(word in Path(self.name).name.lower() for word in _WITH_TEXT) else _BACKBONE
+        return _DUAL if any(word in Path(self.name).name.lower() for word in ("clip", "siglip", "-lit")) else _BACKBONE
 
     def _outlook(self, lookup: Lookup) -> Outlook:
         config = read_config(file := self._config_file(lookup))
@@ -75,15 +77,18 @@ class TransformersSpec(EncoderSpec):
 
     def _identify(self, lookup: Lookup) -> Weights:
         on_hub, config = not Path(self.name).is_absolute(), self._config_file(lookup)
-        traits = _traits(read_config(config))
+        traits = _traits(settings := read_config(config))
+        # This sets aside any cached vectors that were pooled over the wrong axis.
+        layout = {"channels": "last"} if str(settings.get("architecture")).startswith(_CHANNELS_LAST) else {}
         if traits.has_text and self.pooling != "cls":
             raise WeightsError(f"{self.name} pools for itself, into the space of its texts. Delete `pooling`")
         if on_hub:
-            return Weights({"commit": commit_of(config), "pooling": self.pooling}, commit_of(config), traits)
+            return Weights({"commit": commit_of(config), "pooling": self.pooling, **layout}, commit_of(config), traits)
         files = {file.name: file for file in sorted(config.parent.iterdir()) if file.suffix in MODEL_FILES}
         digests = {name: lookup.digest(file) for name, file in files.items()}
         revision = ", ".join(f"{name} sha256:{digests[name]}" for name in files if name.endswith(MODEL_FILES[1:3]))
-        return Weights({"files": digests, "pooling": self.pooling}, revision, traits, files)
+        account = account_of_weights(config.parent, _weights_read(files))
+        return Weights({"files": digests, "pooling": self.pooling, **layout}, revision, traits, files, account=account)
 
     def _load(self, weights: Weights, device: device) -> Encoder:
         from tasks.encoders.models.transformers import Backbone, DualEncoder
@@ -111,13 +116,23 @@ class TransformersSpec(EncoderSpec):
             raise
 
 
+def _weights_read(files: Mapping[str, Path]) -> list[Path]:
+    """Return the files of a folder from which transformers takes the weights."""
+    first = next((name for name in _WEIGHTS if name in files), "")
+    names = read_config(files[first]).get("weight_map", {}).values() if first.endswith(".json") else [first]
+    return [files[name] for name in names if name in files]
+
+
 def _traits(config: dict[str, Any]) -> Traits:
     """Return a model's traits, given its `config.json`.
 
-    SigLIP 2 has the same `model_type` as the first SigLIP, and is recognised by its use of Gemma's tokenizer. It was
-    trained on lower-case text but that tokenizer keeps capitals, so its prompts must be put in lower case.
+    SigLIP 2 at a fixed size has the same `model_type` as the first SigLIP, and is recognised by Gemma's tokenizer. It
+    was trained on lower-case text but that tokenizer keeps capitals, so its prompts must be put in lower case.
     """
     if config.get("model_type") not in _WITH_TEXT:
         return _BACKBONE
     vocabulary = (config.get("text_config") or {}).get("vocab_size", 0)
-    return replace(_DUAL, lower_case=config["model_type"] == "siglip" and vocabulary >= _GEMMA_VOCABULARY)
+    is_second = config["model_type"] == "siglip2" or (
+        config["model_type"] == "siglip" and vocabulary >= _GEMMA_VOCABULARY
+    )
+    return replace(_DUAL, lower_case=is_second)

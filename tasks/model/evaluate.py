@@ -10,6 +10,7 @@ from tasks.datasets.labels import Split
 from tasks.embeddings import Embeddings, Texts
 from tasks.errors import NumericalError
 from tasks.fitting.cell_points import CellPoints
+from tasks.matrices import true_float32
 from tasks.metrics import Result
 from tasks.model.estimator import Estimator
 from tasks.model.vector_scoring import VectorScoring
@@ -17,6 +18,7 @@ from tasks.study.settings import Evaluation, Settings
 
 
 @torch.inference_mode()
+@true_float32()
 def evaluate_cell(
     settings: Settings,
     evaluations: Sequence[Evaluation],

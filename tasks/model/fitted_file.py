@@ -15,7 +15,6 @@ from tasks.fitting.joining import Joining
 from tasks.fitting.point_map import PointMap
 from tasks.fitting.whitening import Whitening
 from tasks.model.fitted_model import FittedModel
-from tasks.ownership import require_replaceable, starts_like
 from tasks.study.methods import METHODS
 from tasks.textfile import require_file
 
@@ -86,11 +85,6 @@ def _model_of(about: dict[str, Any], tensors: dict[str, Tensor]) -> FittedModel:
     fitted = FittedModel(about, point_map, native_map, method, tensors["seen"], tensors["candidates"])
     fitted.guesses(np.ones((1, about["width"]), np.float32), 1)  # raises if the parts do not fit together
     return fitted
-
-
-def require_fitted_or_free(path: Path) -> None:
-    """Raise an `InputError` if `path` holds anything but a fitted file, such as an encoder's weights."""
-    require_replaceable(path, "a fitted file", starts_like(rb'(?s).{8}\{"__metadata__":\{.*"orch\.fitted":'))
 
 
 def require_savable(method: str) -> None:

@@ -13,6 +13,7 @@ from tasks.datasets.labels import Split
 from tasks.embeddings import Embeddings, Texts
 from tasks.errors import InputError
 from tasks.fitting.point_map import PointMap
+from tasks.likeness import Typical
 from tasks.methods.base import Method
 from tasks.metrics.czsl import best_pairs, choose_bias
 from tasks.model.estimator import Estimator, Fit
@@ -64,7 +65,7 @@ class FittedModel:
         about: Metadata as JSON values: the `task`, `method`, `world`, `settings`, the values `chosen` on validation
             data, the names in `attrs` and `objs`, the vectors' `width` and that of each of their `parts`, the `bias` of
             unseen pairs (None if none could be chosen), the probabilities' `calibration`, whether it was `calibrated`
-            on validation data, and any `encoder`.
+            on validation data, what is `typical` of each part of the training vectors, and any `encoder`.
         point_map: The map from the vectors that the method was fitted on to points.
         native_map: The map from the output's vectors to points of the model's own geometry.
         method: The fitted method.
@@ -103,6 +104,7 @@ class FittedModel:
             "objs": labels.objs,
             "width": sum(parts.values()),
             "parts": parts,
+            "typical": {name: Typical.of(embeddings.part(name)[labels.rows("train")]) for name in names},
             "bias": bias,
             "calibration": calibration or _calibration(scoring, fit, "train", bias),
             "calibrated": calibration is not None,
@@ -185,11 +187,22 @@ class FittedModel:
         bias = (self.about["bias"] or 0.0) if bias is None else bias
         return ClassScores(self.method, self.predicts_pairs, self.candidates, self.seen, bias)
 
-    def _points(self, vectors: Vectors) -> Tensor:
-        """Return `(n, d)` vectors as the method takes them."""
+    def require_width(self, vectors: Vectors) -> None:
+        """Raise an `InputError` unless `(n, d)` vectors are as wide as the training vectors."""
         if vectors.shape[1] != (width := self.about["width"]):
             order = f" ({', '.join(self.parts)}, side by side)" if len(self.parts) > 1 else ""
             raise InputError(f"the embeddings are {vectors.shape[1]} wide, and those that were fitted {width}{order}.")
+
+    def contrast(self, part: str, vectors: Vectors) -> str | None:
+        """Say how the vectors of one of the `parts` are unlike the training images', or return None."""
+        if (typical := self.about.get("typical", {}).get(part)) is None:
+            return None
+        by_length = self.point_map.name != "spherical" and not self.point_map.joining
+        return Typical(*typical).contrast(vectors, by_length=by_length)
+
+    def _points(self, vectors: Vectors) -> Tensor:
+        """Return `(n, d)` vectors as the method takes them."""
+        self.require_width(vectors)
         if not method_entry(self.about["method"]).mixes_in_text:
             return self.point_map.points(torch.tensor(vectors, dtype=torch.float64))
         features = self.about["settings"]["features"]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from tasks.blocks import row_blocks
-from tasks.matrices import without_tf32
+from tasks.matrices import true_float32
 from tasks.scoring.ranking import pair_numbers
 from tasks.scoring.scorer import BlockScores, Scorer
 
@@ -21,7 +21,7 @@ def pooled_scores(patches: Tensor, queries: Tensor) -> Tensor:
     """
     count, size, device = len(patches), patches.shape[1], patches.device
     scores = patches.new_empty(count, len(queries))
-    with without_tf32():
+    with true_float32():
         for images in row_blocks(count, size * max(len(queries), patches.shape[2]), device):
             block = patches[images]
             directions, lengths, gram = normalize(block, dim=2), block.norm(dim=2)[:, None], block @ block.mT

@@ -3,6 +3,8 @@
 import inspect
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -64,3 +66,28 @@ def test_ray_still_has_the_private_parts_that_keep_it_from_probing_clouds(tmp_pa
         usage_stats_head
     )
     assert ray_constants.ENABLE_RAY_CLUSTER is False
+
+
+WITHOUT_DASHBOARD = """
+import os
+
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+from ray._private import services
+
+start = services.start_ray_process
+
+def fail_to_start_the_dashboard(command, kind, **options):
+    return start(["false"] if kind == "dashboard" else command, kind, **options)
+
+services.start_ray_process = fail_to_start_the_dashboard
+from orchestrator.cli import main
+main()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("stored")
+def test_a_sweep_goes_on_if_the_dashboard_does_not_start(tmp_path):
+    command = [sys.executable, "-c", WITHOUT_DASHBOARD, "sweep", write_sweep(tmp_path), "--ray"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and "dashboard did not start" in done.stdout and "0 failed" in done.stdout, done.stderr

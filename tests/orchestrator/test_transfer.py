@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from tests.support.command import embedded_counts, metrics_of, record_of
+from tests.support.hub import COMMIT
 from tests.support.published import ROWS, write_shards
 from tests.support.study import write_study
 from tests.support.synthetic import write_sweep
@@ -102,11 +103,15 @@ def test_a_dataset_from_the_hub_gives_the_numbers_of_its_files(orch, tmp_path, h
     hub_server.files = {path.relative_to(tmp_path / "set").as_posix(): path.read_bytes() for path in files}
     hub_server.files["loader.py"] = b"raise SystemExit"
     change = ["--set", "datasets.street={format: huggingface, name: lab/open}"]
-    assert "not been downloaded" in orch("sweep", "sweep.yaml", *change, "--dry-run").succeeded().out
+    assert "a dry run does not open it" in orch("sweep", "sweep.yaml", *change, "--dry-run").succeeded().out
+    assert not hub_server.downloads
     assert "Unpacking" in orch("sweep", "sweep.yaml", *change).succeeded().out
     assert numbers(tmp_path) == pytest.approx(expected)
     assert not any("loader" in path for path in hub_server.downloads)
-    assert "1 cell: 1 cached" in orch("sweep", "sweep.yaml", *change, "--dry-run").succeeded().out
+    assert {"kind": "commit", "name": COMMIT, "use": "used", "detail": "lab/open"} in record_of(tmp_path)["inputs"][0][
+        "items"
+    ]
+    assert "1 cached" in orch("sweep", "sweep.yaml", *change).succeeded().out
     assert "gated" in orch("sweep", "sweep.yaml", *change, "--set", "datasets.street.name=lab/gated").refused().err
 
 

@@ -79,7 +79,7 @@ def test_a_table_that_pandas_saved_again_is_read_and_kept(orch, tmp_path):
         (["predict", "fit.safetensors", "mine.npz", "--output", "other.txt"], "other.txt"),
     ],
 )
-def test_an_output_replaces_only_an_earlier_one_or_an_empty_file(orch, tmp_path, command, name):
+def test_an_output_replaces_only_an_unedited_one_or_an_empty_file(orch, tmp_path, command, name):
     orch("sweep", write_sweep(tmp_path, experiments=ONE_FIT)).succeeded()
     orch("fit", "sweep.yaml", "--output", "fit.safetensors").succeeded()
     intact = plant(tmp_path, name)
@@ -87,6 +87,10 @@ def test_an_output_replaces_only_an_earlier_one_or_an_empty_file(orch, tmp_path,
     (tmp_path / name).write_bytes(b"")
     for _ in range(2):
         assert orch(*command).status == 0 and (tmp_path / name).stat().st_size
+    orch("cache", "prune", "all").succeeded()
+    orch(*command).succeeded()
+    (tmp_path / name).write_bytes(edited := (tmp_path / name).read_bytes() + b"\n")
+    assert f"{name}: this exists" in orch(*command).refused().err and (tmp_path / name).read_bytes() == edited
 
 
 def test_figures_replace_only_figures(orch, tmp_path):
@@ -104,7 +108,7 @@ def test_the_classifier_does_not_save_over_a_models_weights(tmp_path):
 
     intact = plant(tmp_path, "model.safetensors", "fit.safetensors.part")
     fitted = PrimitiveClassifier(method="int_prim").fit(np.eye(4) + 1, [[a, o] for a in "ab" for o in "xy"])
-    with pytest.raises(InputError, match="is not a fitted file"):
+    with pytest.raises(InputError, match="is not known to be as orch wrote it"):
         fitted.save(tmp_path / "model.safetensors")
     for _ in range(2):
         fitted.save(tmp_path / "fit.safetensors")
@@ -117,3 +121,31 @@ def test_pruning_leaves_the_users_files_in_the_caches_folder(orch, tmp_path):
     orch("cache", "prune", "all", "--cache", ".").succeeded()
     shutil.rmtree("results")
     assert intact() and "1 computed" in orch("sweep", "sweep.yaml", "--cache", ".").succeeded().out
+
+
+def test_an_unknown_suffix_and_a_bias_that_is_no_number_are_refused(orch, tmp_path):
+    orch("fit", write_sweep(tmp_path, experiments=ONE_FIT), "--output", "fit.safetensors").succeeded()
+    predict = ("predict", "fit.safetensors", "mine.npz")
+    assert "writes no .xlsx file" in orch(*predict, "--output", "labels.xlsx").refused().err
+    orch(*predict, "--output", "labels.xlsx", "--format", "csv").succeeded()
+    for bias in ("nan", "inf"):
+        assert "not a finite number" in orch(*predict, "--bias", bias).refused().err
+
+
+def test_a_backup_that_cannot_be_finished_leaves_no_part_and_the_run_as_it_was(orch, tmp_path, monkeypatch):
+    from orchestrator.runs import previous_run
+    from tasks.atomic import StorageError, write_file
+
+    def fill_the_disk(path, content):
+        if path.name == "metrics.parquet":
+            raise StorageError("no space left")
+        write_file(path, content)
+
+    def files():
+        return {path: path.read_bytes() for path in (tmp_path / "results/test").glob("**/*.*") if path.is_file()}
+
+    orch("sweep", write_sweep(tmp_path, experiments=ONE_FIT)).succeeded()
+    before = files()
+    monkeypatch.setattr(previous_run, "write_file", fill_the_disk)
+    done = orch("sweep", "sweep.yaml", "--set", "experiments.main.geometry=spherical")
+    assert done.status == 1 and files() == before and not list(tmp_path.glob("results/test/earlier/*"))

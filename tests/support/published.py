@@ -1,5 +1,6 @@
 """A small dataset, and its files as the Hugging Face `datasets` library lays them out."""
 
+import csv
 import json
 from itertools import product
 
@@ -9,6 +10,7 @@ import pyarrow.parquet as pq
 from tests.support.synthetic import file_of, make_image
 
 ATTRS, OBJS = ["red", "blue", "green"], ["cup", "café", "hat"]
+HEADER = ("image", "attr", "obj", "split")
 ROWS = [
     (f"{number:03}.png", attr, obj, split)
     for number, (attr, obj, split) in enumerate(product(ATTRS, OBJS, ("train", "train", "train", "val", "test")))
@@ -23,6 +25,13 @@ configs:
   - {split: test, path: data/test-*}
 ---
 """
+
+
+def write_csv(path, rows=ROWS, header=HEADER):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *rows])
+    return path
 
 
 def write_shards(folder):

@@ -9,7 +9,9 @@ import numpy as np
 
 
 class Witness:
-    """In the folder `notes`, it writes `<pid>.json` at its second batch, and waits there while `hold` exists."""
+    """In the folder `notes`, it writes `<pid>.json` at its first batch after the four that loading
+    tries, and waits there while `hold` exists.
+    """
 
     preprocess = {"resize": 4, "crop": 4}  # noqa: RUF012
 
@@ -20,7 +22,7 @@ class Witness:
         import ray
 
         self.batches += 1
-        if self.batches == 2 and self.notes.name:
+        if self.batches == 5 and self.notes.name:
             about = {"node": ray.get_runtime_context().get_node_id(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
             (part := self.notes / f"{os.getpid()}.part").write_text(json.dumps(about | {"pid": os.getpid()}))
             part.rename(part.with_suffix(".json"))

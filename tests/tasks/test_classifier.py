@@ -114,3 +114,16 @@ def test_a_grid_search_in_other_processes():
     X, y = arrays(make_embeddings(LABELS, noise=0.3)[0], "train")
     scores = cross_validate(PrimitiveClassifier(), X, y, cv=2, n_jobs=2, return_estimator=True, error_score="raise")
     assert scores["estimator"][0].score(X, y) > 0.8
+
+
+def test_a_data_frames_headings_are_kept_and_checked(tmp_path):
+    import pandas as pd
+
+    frame, labels = pd.DataFrame(np.eye(4) + 1, columns=list("abcd")), [[a, o] for a in "ab" for o in "xy"]
+    PrimitiveClassifier(method="int_prim").fit(frame, labels).save(tmp_path / "fit")
+    fitted = PrimitiveClassifier.load(tmp_path / "fit")
+    assert fitted.feature_names_in_.tolist() == list("abcd") and fitted.predict(frame).tolist() == labels
+    for other, words in ((frame[list("badc")], "feature names"), (np.ones((1, 3)), "3 wide")):
+        with pytest.raises(ValueError, match=words):
+            fitted.predict(other)
+    assert not hasattr(fitted.fit(frame.to_numpy(), labels), "feature_names_in_")

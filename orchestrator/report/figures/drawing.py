@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -33,9 +32,6 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
 }
 
-# Each file's metadata names orch as its maker, so that a later report knows that it may replace the file.
-_MAKER, _MAKER_KEYS = "orch report, with Matplotlib", {"png": "Software", "pdf": "Creator"}
-
 
 @contextmanager
 def styled() -> Iterator[None]:
@@ -56,7 +52,7 @@ class Drawing:
     def file(self, kind: str, *, dpi: int = 200) -> bytes:
         """Return the figure as the bytes of a file. `kind` is `png` or `pdf`."""
         with styled():
-            self.figure.savefig(buffer := io.BytesIO(), format=kind, dpi=dpi, metadata={_MAKER_KEYS[kind]: _MAKER})
+            self.figure.savefig(buffer := io.BytesIO(), format=kind, dpi=dpi)
         return buffer.getvalue()
 
     def legend(self) -> None:
@@ -94,15 +90,3 @@ def colour_of(method: str | None) -> str:
 def wrapped(text: str, width: int = 36) -> str:
     """Escape a user's text and wrap it into at most four lines of `width` characters."""
     return textwrap.fill(" ".join(inert(text).split()), width, max_lines=4, placeholder="…")
-
-
-def is_figure(path: Path) -> bool:
-    """Return whether a file is a figure that a report wrote.
-
-    Release 0.1.0 left no mark in the metadata. Its figures are recognised as a Matplotlib PDF beside a PNG of 200 dpi.
-    """
-    if _MAKER.encode() in path.read_bytes():
-        return True
-    png, pdf = (path.with_suffix(suffix) for suffix in (".png", ".pdf"))
-    is_pair = all(file.is_file() and b"Matplotlib" in file.read_bytes() for file in (png, pdf))
-    return is_pair and b"pHYs" + round(200 / 0.0254).to_bytes(4) in png.read_bytes()

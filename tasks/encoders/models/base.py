@@ -85,6 +85,10 @@ class Encoder:
             raise WeightsError(f"`preprocess` would crop {recipe.crop} pixels out of {recipe.resize}. Give both sizes.")
         self.preprocess, self._transform = recipe, None
 
+    def probe(self) -> list[float] | None:
+        """Return the `Profile.probe` of the model. Raise a `WeightsError` if its vectors change by themselves."""
+        return None
+
     def check_files(self) -> None:
         """Raise a `WeightsError` if the model's files have changed since they were hashed."""
         if self.guard:

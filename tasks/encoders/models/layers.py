@@ -26,6 +26,18 @@ def count_special_tokens(network: nn.Module) -> int:
     return sum(value.numel() // value.shape[-1] for value in tokens)
 
 
+def has_channels_last(network: nn.Module) -> bool:
+    """Return whether a network's feature maps are `(n, height, width, channels)`, as those of timm's Swin are."""
+    return any(getattr(module, "output_fmt", None) == "NHWC" for module in network.modules())
+
+
+def patch_tokens(states: Tensor, special_tokens: int, channels_last: bool) -> Tensor:
+    """Return the `(n, patches, width)` tokens of a sequence or of a feature map, without the special ones."""
+    if states.ndim == 4:
+        return states.flatten(1, 2) if channels_last else states.flatten(2).mT
+    return states[:, special_tokens:]
+
+
 class Tapped(nn.Module):
     """An image tower that returns a tuple: its usual features, and then the `(n, width)` vectors of each layer.
 
@@ -43,7 +55,7 @@ class Tapped(nn.Module):
         self.tower, self._layers, blocks = tower, layers, _blocks(network)
         if max(layers) > len(blocks):
             raise WeightsError(f"it has {counted(len(blocks), 'block')}, so `layers` cannot have {max(layers)}.")
-        channels_last = any(getattr(module, "output_fmt", None) == "NHWC" for module in network.modules())
+        channels_last = has_channels_last(network)
         for number in layers:
             blocks[number - 1].register_forward_hook(_Tap(number, count_special_tokens(network), channels_last))
 
@@ -63,10 +75,7 @@ class _Tap:
 
     def __call__(self, block: nn.Module, inputs: Any, output: Any) -> None:
         states = output[0] if isinstance(output, tuple) else output
-        if states.ndim == 4:
-            tokens = states.flatten(1, 2) if self.channels_last else states.flatten(2).mT
-        else:
-            tokens = states[:, self.special_tokens :]
+        tokens = patch_tokens(states, self.special_tokens, self.channels_last)
         _PASS.vectors[self.number] = layer_norm(tokens.float(), tokens.shape[-1:]).mean(dim=1)
 
 

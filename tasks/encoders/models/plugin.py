@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from pydantic import ValidationError
 from torch import Tensor
 
@@ -15,16 +15,23 @@ from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess
 
 _TEXT_BATCH = 256
+_PROBE_WIDTH = 64
+_MOST_DEPTH = 3
 _ROUNDING = 1e-3  # how far two computations of a vector may differ, as a share of its length
+_BATCH_ROUNDING = 2e-2  # the same for batches of two sizes, which take other kernels, perhaps in half precision
 
 
 class Plugin(Encoder):
     """An adapter for an instance of a user's encoder class.
 
     The class has `encode_images`. It may also have `preprocess` or `transform`, `encode_texts` and `encode_layers`.
+
+    Attributes:
+        has_unhashed_weights: Whether it loaded weights that no option names, so that its identity does not cover them.
     """
 
     thread_safe = False
+    has_unhashed_weights = False
 
     def __init__(self, made: type, options: Mapping[str, Any], hyperbolic: bool, device: torch.device) -> None:
         try:
@@ -35,7 +42,10 @@ class Plugin(Encoder):
             ) from None
         self._own, self._device = made(device, **options), device
         if isinstance(self._own, torch.nn.Module):
-            self._own.to(device).eval()
+            self._own.to(device)
+        self._networks = _networks_of(self._own)
+        for network in self._networks:
+            network.eval()
         if hyperbolic:
             self.curvature = float(getattr(self._own, "curvature", None) or 0)
             if not self.curvature > 0:
@@ -58,6 +68,31 @@ class Plugin(Encoder):
             self.override(given.changes())
             self._transform = transform
 
+    @property
+    def parameter_count(self) -> int:
+        """How many numbers the parameters of the plug-in's networks have."""
+        return sum({id(each): each.numel() for net in self._networks for each in net.parameters()}.values())
+
+    def probe(self) -> list[float] | None:
+        gradients = (Image.radial_gradient("L"), Image.linear_gradient("L"))
+        pixels = torch.stack([self.transform(ImageOps.colorize(each, "navy", "orange")) for each in gradients])
+        first, again, alone = (
+            self.features(self.tower(pixels[:n].to(self._device, copy=True))).float() for n in (2, 2, 1)
+        )
+        for other, rounding, cause in (
+            (again, _ROUNDING, "from one pass to the next"),
+            (alone, _BATCH_ROUNDING, "with the other images of its batch"),
+        ):
+            if (first[:1] - other[:1]).norm() > rounding * first[0].norm():
+                raise WeightsError(
+                    f"an image's vector changes {cause}. Call eval() on every network, and leave out any random "
+                    "augmentation and any statistic of the batch."
+                )
+        if not self.has_unhashed_weights:
+            return None
+        vectors = [*first, *(self.encode_texts(["a photo"]) if hasattr(self._own, "encode_texts") else ())]
+        return torch.cat([vector[:: max(len(vector) // _PROBE_WIDTH, 1)] for vector in vectors]).nan_to_num().tolist()
+
     def offer_layers(self, layers: Sequence[int]) -> None:
         def with_layers(pixels: Tensor) -> tuple[Tensor, ...]:
             returned = self._own.encode_layers(pixels, list(layers))
@@ -68,6 +103,7 @@ class Plugin(Encoder):
 
         # The output is cached under one key whichever method gave it, so the two must agree.
         with torch.inference_mode():
+            self.probe()  # name the cause if the vectors change by themselves
             pixels = self.transform(Image.radial_gradient("L").convert("RGB"))[None].to(self._device)
             plain, output = self.tower(pixels.clone()).float(), with_layers(pixels)[0].float()
         if plain.shape != output.shape or (plain - output).norm() > _ROUNDING * plain.norm():
@@ -95,3 +131,16 @@ class Plugin(Encoder):
             shape = tuple(vectors.shape)
             raise WeightsError(f"`{method}` must return one row for each of its {count} inputs, not {shape}.")
         return vectors
+
+
+def _networks_of(holder: Any, depth: int = _MOST_DEPTH) -> list[torch.nn.Module]:
+    """Return the torch modules that an object is, or holds in its attributes, lists and mappings."""
+    if isinstance(holder, torch.nn.Module):
+        return [holder]
+    if not depth or inspect.ismodule(holder) or inspect.isclass(holder):
+        return []
+    if isinstance(holder, list | tuple):
+        parts = holder
+    else:
+        parts = list((holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})).values())
+    return [network for part in parts for network in _networks_of(part, depth - 1)]

@@ -1,6 +1,6 @@
 """Running a vision backbone, a CLIP or a SigLIP of the transformers library."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,11 +8,13 @@ import torch
 import transformers
 from PIL.Image import Image
 from torch import Tensor
+from transformers.utils.peft_utils import find_adapter_config_file
 
+from tasks.checkpoints.beside import refuse_adapter
 from tasks.checkpoints.hub import hub_refusal
 from tasks.encoders.models.base import Call, Encoder
 from tasks.encoders.models.causal import CausalTower, Layer, Tokens
-from tasks.encoders.models.layers import count_special_tokens
+from tasks.encoders.models.layers import count_special_tokens, has_channels_last, patch_tokens
 from tasks.errors import WeightsError, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess
 
@@ -34,7 +36,7 @@ class Backbone(Encoder):
         self._special, self._pooling = count_special_tokens(model), pooling
         if pooling == "cls" and not self._special:
             raise WeightsError(f"{name} has no class token. Set `pooling: patch_mean`")
-        self.config = model.config
+        self.config, self._channels_last = model.config, has_channels_last(model)
         tower = Call(lambda model, pixels: model(pixel_values=pixels).last_hidden_state, model.to(device))
         super().__init__(tower, _recipe(processor), partial(_process, processor))
 
@@ -49,12 +51,11 @@ class Backbone(Encoder):
         return self.patches(features).mean(dim=1) if pooling == "patch_mean" else features[:, 0].float()
 
     def patches(self, features: Tensor) -> Tensor:
-        is_feature_map = features.ndim == 4
-        return (features.flatten(2).transpose(1, 2) if is_feature_map else features[:, self._special :]).float()
+        return patch_tokens(features, self._special, self._channels_last).float()
 
 
 class DualEncoder(Encoder):
-    """A CLIP or SigLIP model. Its image and text vectors are the towers' unnormalised features."""
+    """A model with two towers, such as CLIP. Its image and text vectors are the towers' unnormalised features."""
 
     def __init__(self, name: str, revision: str | None, device: torch.device) -> None:
         model = _load_model(name, revision).to(device)
@@ -64,7 +65,10 @@ class DualEncoder(Encoder):
             raise WeightsError(f"{name} has no tokenizer. Save the model's processor beside it")
         self._context = model.config.text_config.max_position_embeddings
         tower = Call(lambda model, pixels: model.get_image_features(pixel_values=pixels).pooler_output, model)
-        super().__init__(tower, _recipe(processor), partial(_process, processor))
+        if model.config.model_type == "siglip2":
+            super().__init__(Call(_flexible_features, model), None, partial(_flexible_patches, processor))
+        else:
+            super().__init__(tower, _recipe(processor), partial(_process, processor))
         self.network = model.vision_model
         causal = self._causal_tower() if model.config.model_type == "clip" else None
         self.text_tower = causal if causal and causal.reproduces(self._padded) else self._padded
@@ -73,13 +77,23 @@ class DualEncoder(Encoder):
         return self.text_tower(prompts)
 
     def _padded(self, prompts: Sequence[str]) -> Tensor:
-        """Embed prompts that are padded to the full context length, with no attention mask.
-
-        SigLIP was trained this way. In a causal tower such as CLIP's, the padding does not affect the features.
-        """
+        """Embed prompts that are padded to the full context length. SigLIP was trained so, with no attention mask."""
         options = {"padding": "max_length", "truncation": True, "max_length": self._context, "return_tensors": "pt"}
-        batches = self._tokenizer(list(prompts), **options)["input_ids"].to(self._model.device).split(_PADDED_BATCH)
-        return torch.cat([self._model.get_text_features(input_ids=tokens).pooler_output for tokens in batches])
+        encoded = self._tokenizer(list(prompts), return_attention_mask=True, **options).to(self._model.device)
+        masks_padding = self._model.config.model_type == "aimv2"  # a causal tower never sees the padding anyway
+        batches = zip(*(encoded[key].split(_PADDED_BATCH) for key in ("input_ids", "attention_mask")), strict=True)
+        outputs = (self._model.get_text_features(ids, mask if masks_padding else None) for ids, mask in batches)
+        return torch.cat([output.pooler_output for output in outputs])
+
+    def override(self, changes: Mapping[str, Any]) -> None:
+        if self._model.config.model_type == "siglip2":
+            raise WeightsError("a NaFlex model cuts each image up in its own proportions. Delete `preprocess`.")
+        super().override(changes)
+
+    def offer_layers(self, layers: Sequence[int]) -> None:
+        if self._model.config.model_type == "siglip2":
+            raise WeightsError("the layers of a NaFlex model also hold padding, and are not offered. Delete `layers`.")
+        super().offer_layers(layers)
 
     def _causal_tower(self) -> CausalTower:
         text = self._model.text_model
@@ -94,6 +108,31 @@ class DualEncoder(Encoder):
     def _tokens(self, prompts: Sequence[str]) -> list[Tokens]:
         sequences = self._tokenizer(list(prompts), truncation=True, max_length=self._context)["input_ids"]
         return [tuple(tokens[: tokens.index(self._tokenizer.eos_token_id) + 1]) for tokens in sequences]
+
+
+def _flexible_patches(processor: Any, image: Image) -> Tensor:
+    """Return a NaFlex model's input as one `(1, patches, values + 2)` tensor.
+
+    The last two columns mark the patches that are no padding, and those of the first row. Unlike the grid's sides
+    themselves, such marks are exact in half precision.
+    """
+    inputs = processor(images=image, return_tensors="pt")
+    patches, mask, (_, width) = (
+        inputs["pixel_values"][0],
+        inputs["pixel_attention_mask"][0],
+        inputs["spatial_shapes"][0],
+    )
+    return torch.column_stack([patches, mask, torch.arange(len(mask)) < width])[None]
+
+
+def _flexible_features(model: Any, inputs: Tensor) -> Tensor:
+    """Return the features of a batch of `_flexible_patches`."""
+    mask, widths = inputs[:, 0, :, -2].long(), inputs[:, 0, :, -1].long().sum(dim=1)
+    shapes = torch.stack([mask.sum(dim=1) // widths, widths], dim=1)
+    patches = inputs[:, 0, :, :-2]
+    return model.get_image_features(
+        pixel_values=patches, pixel_attention_mask=mask, spatial_shapes=shapes
+    ).pooler_output
 
 
 def _split_layer(layer: Any) -> Layer:
@@ -120,6 +159,8 @@ def _fetch(kind: Any, name: str, revision: str | None, **options: Any) -> Any:
 
 
 def _load_model(name: str, revision: str | None) -> Any:
+    if revision and find_adapter_config_file(name, revision=revision):
+        raise refuse_adapter(name)
     options = {"dtype": torch.float32, "weights_only": True, "output_loading_info": True}
     model, report = _fetch(transformers.AutoModel, name, revision, **options)
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED)):

@@ -19,6 +19,7 @@ from tasks.encoders.running.forward import Forward, batch_size_for, least_second
 from tasks.encoders.running.pixels import Decoder
 from tasks.encoders.running.threads import thread_pool
 from tasks.errors import WeightsError, first_line
+from tasks.matrices import forbid_reduced_float32
 
 _GPU_LANES = 3  # a batch being decoded, one waiting, and one in the forward pass
 
@@ -42,8 +43,7 @@ class Embedder:
             self._lanes = thread_pool(_GPU_LANES)
         else:
             self._lanes = thread_pool(threads) if self._parallel_forward else thread_pool(1, torch_threads=threads)
-        if device.type == "cuda":  # convolutions default to TF32, which is less exact than true float32
-            torch.backends.cudnn.allow_tf32 = False
+        forbid_reduced_float32()  # convolutions default to TensorFloat-32, and a plug-in may have allowed more
 
     @torch.inference_mode()
     def profile(self) -> Profile:
@@ -55,6 +55,7 @@ class Embedder:
         pixels = self.encoder.transform(Image.new("RGB", (320, 240), "gray"))[None].to(self.device)
         try:
             self.encoder.vectors(self.encoder.tower(pixels))
+            probe = self.encoder.probe()
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, AssertionError) as error:
@@ -64,7 +65,7 @@ class Embedder:
             ) from error
         finally:
             self.encoder.check_files()
-        return Profile(self.encoder.curvature, self.device.type)
+        return Profile(self.encoder.curvature, self.device.type, probe)
 
     def choose_mode(self, modes: Sequence[Mode], samples: Sequence[bytes]) -> Mode:
         """Time `modes` on sample files, and return the quickest whose vectors agree with the first, exact mode's."""

@@ -1,6 +1,5 @@
 """Tables and Hugging Face datasets, written by the libraries that people write them with."""
 
-import csv
 import io
 import json
 
@@ -18,20 +17,11 @@ from tasks.datasets.several_labels import labels_in
 from tasks.datasets.table import TableSpec
 from tasks.errors import InputError
 from tests.support.layouts import rows_of
-from tests.support.published import ROWS, write_shards
-
-HEADER = ("image", "attr", "obj", "split")
+from tests.support.published import HEADER, ROWS, write_csv, write_shards
 
 
 def table(path, **keys):
     return TableSpec(format="table", path=str(path), **keys).load()
-
-
-def write_csv(path, rows=ROWS, header=HEADER):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([header, *rows])
-    return path
 
 
 def write_workbook(path):
@@ -97,9 +87,9 @@ def test_splits_that_are_numbers(tmp_path):
         return write_csv(tmp_path / "t.csv", [(*row[:3], codes[row[3]]) for row in ROWS])
 
     clean = rows_of(table(write_csv(tmp_path / "clean.csv")))
-    assert rows_of(table(coded(train=0, val=1, test=2))) == clean
-    with pytest.raises(InputError, match="unclear which splits"):
-        table(coded(train=1, val=2, test=3))
+    for first in (0, 1):
+        with pytest.raises(InputError, match="unclear which splits"):
+            table(coded(train=first, val=first + 1, test=first + 2))
     assert rows_of(table(tmp_path / "t.csv", splits={1: "train", 2: "val", 3: "test"})) == clean
 
 
@@ -142,7 +132,8 @@ def test_a_folder_with_a_table_for_each_split(tmp_path):
         write_csv(tmp_path / split / "metadata.csv", own, ("file_name", "attr", "obj"))
     found = HuggingFaceSpec(format="huggingface", path=str(tmp_path)).load()
     assert sorted(rows_of(found)) == sorted((f"{split}/{name}", attr, obj, split) for name, attr, obj, split in ROWS)
-    assert "only one split" in table(tmp_path / "train/metadata.csv", val_share=0, test_share=0.5).warnings[0]
+    with pytest.raises(InputError, match="only one split"):
+        table(tmp_path / "train/metadata.csv")
 
 
 def test_shards_give_class_names_and_their_images(tmp_path):
@@ -175,15 +166,19 @@ def test_names_match_by_their_endings_only_where_that_is_unambiguous():
     assert match_names(["1.jpg"], {"a/1.jpg", "b/1.jpg"}) == match_names(["a/1.jpg", "b/1.jpg"], {"1.jpg"}) == {}
 
 
-def test_a_rows_own_split_wins_over_its_files_name_and_merged_tables_are_named(tmp_path):
+def test_a_rows_own_split_wins_over_its_files_name_and_tables_are_merged_only_on_request(tmp_path):
     write_csv(tmp_path / "train.csv", [row for row in ROWS if row[3] != "test"])
     tested = [row for row in ROWS if row[3] == "test"]
     write_csv(tmp_path / "test.csv", tested[:1])
     write_csv(tmp_path / "test_ood.csv", tested[1:])
-    manifest = table(tmp_path)
+    with pytest.raises(InputError, match="'test_ood' would join 'test'"):
+        table(tmp_path)
+    assert len(table(tmp_path, splits={"test_ood": "unused"}).labels.rows("test")) == 1
+    manifest = table(tmp_path, splits={"test_ood": "test"})
+    assert len(manifest.labels.rows("test")) == len(tested)
     assert len(manifest.labels.rows("val")) == sum(row[3] == "val" for row in ROWS) > 0
-    merged, followed = manifest.warnings
-    assert "test_ood" in merged and "train.csv: some rows name another split" in followed
+    (followed,) = manifest.warnings
+    assert "train.csv: some rows name another split" in followed
 
 
 def test_a_group_is_the_same_however_it_is_spelled(tmp_path):

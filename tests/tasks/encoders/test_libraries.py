@@ -252,3 +252,38 @@ def test_a_task_head_may_be_left_over_but_no_layer(tmp_path, tiny_dinov2):
 def test_a_plug_ins_preprocessing_is_checked(settings, message):
     with pytest.raises(WeightsError, match=message):
         Plugin(type("Mine", (), {"preprocess": settings, "__init__": lambda self, device: None}), {}, False, CPU)
+
+
+@pytest.mark.usefixtures("tiny_architecture")
+def test_a_bare_file_gets_the_preprocessing_beside_it_or_else_its_architectures(tmp_path):
+    folder = write_open_clip(tmp_path / "model", preprocess={"mean": [0.1] * 3, "resize_mode": "squash"})
+    expected = open_clip_features(f"local-dir:{folder}")
+    file = (folder / "open_clip_model.safetensors").rename(folder / "epoch_3.safetensors")
+    assert_features(embedder_of(tmp_path, encoder="open_clip", name="Tiny", pretrained=file), *expected)
+    (folder / "open_clip_config.json").unlink()
+    expected = open_clip_features("Tiny", pretrained=str(file), image_mean=(0.5,) * 3, image_std=(0.4,) * 3)
+    assert_features(embedder_of(tmp_path, encoder="open_clip", name="Tiny", pretrained=file), *expected)
+
+
+def test_the_usual_preprocessing_of_published_architectures():
+    assert finding._usual_preprocess("ViT-B-16-SigLIP")[0]["mean"] == (0.5, 0.5, 0.5)
+    usual, disputed = finding._usual_preprocess("ViT-L-14")
+    assert not usual and "mean" in disputed
+
+
+def test_an_adapter_is_refused_and_other_weights_are_named(tmp_path, tiny_dinov2, tiny_clip):
+    for kind, source in (("transformers", tiny_dinov2), ("open_clip", tiny_clip)):
+        (shutil.copytree(source, tmp_path / kind) / "finetuned.pt").touch()
+        spec = spec_of(tmp_path, encoder=kind, name=tmp_path / kind)
+        assert [item.name for item in identify(tmp_path, spec).account if item.use == "unused"] == ["finetuned.pt"]
+        (tmp_path / kind / "adapter_model.safetensors").touch()
+        with pytest.raises(WeightsError, match="has an adapter"):
+            identify(tmp_path, spec)
+
+
+def test_float32_stays_exact_after_a_program_has_allowed_less(tmp_path, tiny_clip):
+    expected = embedder_of(tmp_path, encoder="open_clip", name=tiny_clip).images(FILES, Mode()).vectors
+    torch.set_float32_matmul_precision("medium")
+    embedder = embedder_of(tmp_path, encoder="open_clip", name=tiny_clip)
+    assert torch.backends.cuda.matmul.fp32_precision == torch.backends.cudnn.conv.fp32_precision == "ieee"
+    np.testing.assert_array_equal(embedder.images(FILES, Mode()).vectors, expected)

@@ -20,6 +20,9 @@ WRITERS = {
         {"features": VECTORS, "files": NAMES}, path, _use_new_zipfile_serialization=False
     ),
     "numpy.pt": lambda path: torch.save({"embeddings": VECTORS.numpy(), "paths": np.array(NAMES)}, path),
+    "gde.pt": lambda path: torch.save(
+        {"image_ids": NAMES, "embeddings": VECTORS, "pairs": zip("ab", "cd", strict=False)}, path
+    ),
     "half.pt": lambda path: torch.save(
         {"images": NAMES, "image_embeddings": VECTORS.bfloat16().requires_grad_()}, path
     ),
@@ -49,8 +52,11 @@ def test_no_code_of_a_file_is_run(tmp_path):
             return Path.touch, (tmp_path / "ran",)
 
     torch.save({"features": VECTORS, "files": NAMES, "more": Touches()}, tmp_path / "f.pt")
-    with pytest.raises(InputError, match="never loaded"):
-        EmbeddingFile(tmp_path / "f.pt").header()
+    assert np.array_equal(EmbeddingFile(tmp_path / "f.pt").images(NAMES), VECTORS)
+    for files in (Touches(), [Touches()] * 3):
+        torch.save({"features": VECTORS, "files": files}, tmp_path / "f.pt")
+        with pytest.raises(InputError, match="never loaded"):
+            EmbeddingFile(tmp_path / "f.pt").header()
     assert not (tmp_path / "ran").exists()
 
 
@@ -59,6 +65,8 @@ def test_no_code_of_a_file_is_run(tmp_path):
     [
         (VECTORS, "which vector is which"),
         ({"features": VECTORS}, "It has: features"),
+        ({"features": VECTORS, "ids": [0, 1, 2]}, "may count rows"),
+        ({"features": VECTORS, "embeddings": VECTORS, "files": NAMES}, "could each be the vectors"),
         ({"a": VECTORS[0], "b": VECTORS[0, :2]}, "equally wide"),
     ],
 )

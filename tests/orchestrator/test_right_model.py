@@ -1,0 +1,178 @@
+"""Vectors belong to one model, prompts to real labels, and a run keeps the account of its inputs."""
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from polars.testing import assert_frame_equal
+from safetensors.torch import save_file
+
+from tasks.encoders.interface import Mode
+from tasks.errors import WeightsError
+from tests.support.checkpoints import embedder_of
+from tests.support.command import embedded_counts, metrics_of, record_of, statuses
+from tests.support.study import write_study
+from tests.support.synthetic import file_of, make_image, make_labels, write_images, write_sweep
+
+ONE_FIT = {"main": {"methods": ["gls_pair"]}}
+PLUGINS = """
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+class Forgetful:
+    preprocess = {"resize": 4, "crop": 4}
+
+    def __init__(self, device):
+        torch.manual_seed(0)
+        self.parts = {"tower": nn.Sequential(nn.Flatten(), nn.Linear(48, 8), nn.BatchNorm1d(8), nn.Dropout())}
+
+    def encode_images(self, pixels):
+        return self.parts["tower"](pixels)
+
+class Random(Forgetful):
+    def encode_images(self, pixels):
+        return nn.functional.dropout(pixels.flatten(1))
+
+class Centring(Forgetful):
+    def encode_images(self, pixels):
+        return (1 + pixels - pixels.mean(dim=0)).flatten(1)
+
+class Loading:
+    preprocess = {"resize": 4, "crop": 4}
+
+    def __init__(self, device):
+        self.layer = nn.Linear(48, 8, bias=False)
+        self.layer.load_state_dict(load_file(Path(__file__).with_name("own.safetensors")))
+
+    def encode_images(self, pixels):
+        return self.layer(pixels.flatten(1))
+"""
+
+
+def test_a_plug_ins_networks_run_in_evaluation_mode_and_changing_vectors_are_stopped(tmp_path):
+    (tmp_path / "forgetful.py").write_text(PLUGINS)
+    embedder, files = embedder_of(tmp_path, encoder="forgetful:Forgetful"), [file_of(make_image(n)) for n in range(3)]
+    together, alone = (embedder.images(some, Mode()).vectors[0] for some in (files, files[:1]))
+    np.testing.assert_allclose(together, alone, atol=1e-5)
+    for name, cause in (("Random", "from one pass to the next"), ("Centring", "other images of its batch")):
+        with pytest.raises(WeightsError, match=rf"{cause}\. Call eval\(\)"):
+            embedder_of(tmp_path, encoder=f"forgetful:{name}")
+
+
+@pytest.mark.slow
+def test_weights_that_a_plug_in_loads_by_itself_never_get_stale_vectors(orch, shared_ray, tmp_path):
+    def train(seed):
+        save_file({"weight": torch.randn(8, 48, generator=torch.Generator().manual_seed(seed))}, "own.safetensors")
+
+    (tmp_path / "loading.py").write_text(PLUGINS)
+    names = write_images(tmp_path, make_labels(attrs=3, objs=3))
+    write_sweep(tmp_path, models={"m": {"encoder": "loading:Loading"}}, experiments=ONE_FIT)
+    train(0)
+    orch("sweep", "sweep.yaml").succeeded()
+    orch("sweep", "sweep.yaml").succeeded()
+    assert (statuses(tmp_path), embedded_counts(tmp_path)) == (["cached"], [0])
+    orch("fit", "sweep.yaml", "--output", "fit").succeeded()
+    before = metrics_of(tmp_path)
+    train(1)
+    assert "have changed since" in orch("predict", "fit", names[0]).refused().err
+    assert "set aside" in orch("sweep", "sweep.yaml").succeeded().out and not metrics_of(tmp_path).equals(before)
+    orch("sweep", "sweep.yaml", "--cache", "cold", "--results", "cold/results").succeeded()
+    assert_frame_equal(metrics_of(tmp_path), metrics_of(tmp_path / "cold"))
+
+
+@pytest.mark.slow
+def test_forcing_one_dataset_outdates_the_changed_models_other_rows(orch, shared_ray, tmp_path):
+    table = {"format": "table", "path": "labels.csv"}
+    write_study(tmp_path, concepts=3, datasets={"a": table, "b": table | {"max_per_pair": 4}}, experiments=ONE_FIT)
+    orch("sweep", "sweep.yaml").succeeded()
+    for path in tmp_path.glob("cache/v1/embeddings/*/images*/*.npz"):  # as if a library had given other vectors
+        with np.load(path) as shard:
+            arrays = dict(shard)
+        np.savez(path, **arrays | {"vectors": -arrays["vectors"]})
+    assert "set aside" in orch("sweep", "sweep.yaml", "--force", "--only", "dataset=a").succeeded().out
+    assert statuses(tmp_path) == ["computed", "pending"] and set(metrics_of(tmp_path)["dataset"]) == {"a"}
+
+
+def turned(vectors):
+    """The vectors as another model might give them: of the same lengths, but around another axis."""
+    axis = vectors.mean(axis=0) / np.linalg.norm(vectors.mean(axis=0))
+    return vectors - 2 * np.outer(vectors @ axis, axis)
+
+
+@pytest.mark.parametrize(
+    ("geometry", "change", "words"),
+    [
+        ("euclidean", lambda v: v * 10, "typical length"),
+        ("spherical", lambda v: v * 10, None),
+        ("spherical", turned, "cosine"),
+    ],
+)
+def test_predict_refuses_vectors_that_are_unlike_the_training_ones(orch, tmp_path, stored, geometry, change, words):
+    sweep = write_sweep(tmp_path, experiments={"main": {"methods": "gls_pair", "geometry": geometry}})
+    orch("fit", sweep, "--output", "fit").succeeded()
+    np.savez("new.npz", **stored | {"image_embeddings": change(stored["image_embeddings"])})
+    if words:
+        assert words in orch("predict", "fit", "new.npz").refused().err
+        orch("predict", "fit", "new.npz", "--same-model").succeeded()
+    else:
+        assert orch("predict", "fit", "new.npz").succeeded().out == orch("predict", "fit", "mine.npz").succeeded().out
+
+
+def test_a_recorded_model_decides_before_the_look_of_the_vectors(orch, tmp_path, stored):
+    np.savez("mine.npz", **stored, model_key="first")
+    orch("fit", write_sweep(tmp_path, experiments=ONE_FIT), "--output", "fit").succeeded()
+    np.savez("far.npz", **stored | {"image_embeddings": stored["image_embeddings"] * 3}, model_key="first")
+    np.savez("other.npz", **stored, model_key="second")
+    orch("predict", "fit", "far.npz").succeeded()
+    assert "other weights or preprocessing" in orch("predict", "fit", "other.npz").refused().err
+
+
+def test_train_from_refuses_another_models_vectors(orch, tmp_path, stored):
+    table = {"format": "table", "path": "labels.csv"}
+    models = {"m": {"encoder": "precomputed", "path": "{dataset}.npz"}}
+    datasets = {"mine": table, "street": table | {"train_from": "mine"}}
+    write_sweep(
+        tmp_path, models=models, datasets=datasets, experiments={"main": {"datasets": "street", "methods": "knn"}}
+    )
+    np.savez("street.npz", **stored | {"image_embeddings": turned(stored["image_embeddings"])})
+    assert "seem to be of another model" in orch("sweep", "sweep.yaml").refused().err
+    orch("sweep", "sweep.yaml", "--set", "models.m.same_model=true").succeeded()
+    for name in ("mine", "street"):
+        np.savez(f"{name}.npz", **stored, model_key=name)
+    assert "other weights or preprocessing" in orch("sweep", "sweep.yaml").refused().err
+
+
+def test_a_run_stores_the_account_and_names_what_is_left(orch, tmp_path, stored):
+    write_sweep(tmp_path, experiments=ONE_FIT)
+    assert (
+        "Not used"
+        not in orch("sweep", "sweep.yaml").succeeded().out + orch("data", "check", "sweep.yaml").succeeded().out
+    )
+    pl.read_csv("labels.csv").with_columns(site=1).write_csv("labels.csv")
+    assert "Not used of dataset 'toy': the column 'site'" in orch("sweep", "sweep.yaml").succeeded().out
+    assert "Not used:\n  the column 'site'" in orch("data", "check", "sweep.yaml").succeeded().out
+    (inputs,) = record_of(tmp_path)["inputs"]
+    assert [(item["name"], item["use"]) for item in inputs["items"]][-2:] == [("split", "used"), ("site", "unused")]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "words"),
+    [
+        ({"phrases": {"A0": "old"}}, "'A0' of `phrases` is no label. Did you mean 'a0'"),
+        ({"in_pairs": {"phrases": {"a0": "old", "a1": "Old"}}}, "'a1' gets the same prompts as 'a0'"),
+    ],
+)
+def test_phrases_that_name_nothing_or_merge_two_labels(orch, tmp_path, stored, prompts, words):
+    assert words in orch("sweep", write_sweep(tmp_path, prompts=prompts)).refused().err
+
+
+def test_bare_numbers_are_refused_only_where_prompts_are_read(orch, tmp_path, stored):
+    pl.read_csv("labels.csv").with_columns(pl.col("attr").str.slice(1)).write_csv("labels.csv")
+    write_sweep(tmp_path, experiments={"main": {"methods": ["zs_pair", "int_prim"]}})
+    assert "is a bare number" in orch("sweep", "sweep.yaml").refused().err
+    orch("sweep", "sweep.yaml", "--only", "method=int_prim").succeeded()
+    phrases = ", ".join(f"{number}: a{number}" for number in range(5))
+    orch("sweep", "sweep.yaml", "--set", f"prompts={{phrases: {{{phrases}}}}}").succeeded()

@@ -1,0 +1,140 @@
+"""Hugging Face datasets give the rows that the `datasets` library gives."""
+
+from pathlib import Path
+
+import datasets
+import pytest
+
+from tasks.datasets.huggingface import HuggingFaceSpec
+from tasks.datasets.records import SPLIT_NAMES
+from tasks.errors import InputError
+from tests.support.layouts import rows_of
+from tests.support.published import ATTRS, HEADER, OBJS, ROWS, write_csv, write_shards
+from tests.support.synthetic import write_image
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)  # it would report each load to a server
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "library")
+
+
+def ours(folder, **keys):
+    return HuggingFaceSpec(format="huggingface", path=str(folder), **keys).load()
+
+
+def plain(rows):
+    return sorted((Path(image).name, attr, obj, split) for image, attr, obj, split in rows)
+
+
+def theirs(loaded):
+    def name(part, row, column):
+        return part.features[column].int2str(row[column]) if isinstance(row[column], int) else row[column]
+
+    rows = []
+    for split, part in loaded.items():
+        if isinstance(part.features["image"], datasets.Image):
+            part = part.cast_column("image", datasets.Image(decode=False))
+        for row in part:
+            image = row["image"]["path"] if isinstance(row["image"], dict) else row["image"]
+            rows.append((image, name(part, row, "attr"), name(part, row, "obj"), SPLIT_NAMES[split]))
+    return plain(rows)
+
+
+def write_tables(folder, rows=ROWS, **files):
+    for split, file in files.items():
+        write_csv(folder / file, [row[:3] for row in rows if row[3] == split], HEADER[:3])
+
+
+def card(folder, text):
+    (folder / "README.md").write_text(f"---\n{text}\n---\n# A dataset\n")
+
+
+def subsets_in_folders(folder):
+    write_tables(folder / "a", train="train.csv", test="test.csv")
+    write_tables(folder / "b", ROWS[::2], train="train.csv", test="eval.csv")
+    card(folder, "configs: [{config_name: a, data_dir: a, default: true}, {config_name: b, data_dir: b}]")
+    return "b"
+
+
+def globs(folder):
+    write_tables(folder, train="x/deep/one.csv", val="x/two.csv", test="y/three.csv")
+    write_tables(folder, ROWS[:20], test="y/deeper/not-matched.csv")
+    files = "[{split: train, path: ['x/**/o*.csv', 'x/t[wx]o.csv']}, {split: test, path: 'y/*.csv'}]"
+    card(folder, f"configs: [{{config_name: default, data_files: {files}}}]")
+
+
+def class_names_in_the_card(folder):
+    coded = [(name, ATTRS.index(attr), OBJS.index(obj), split) for name, attr, obj, split in ROWS]
+    write_tables(folder, coded, train="train.csv", test="test.csv")
+    named = (f"{{name: {n}, dtype: {{class_label: {{names: {own}}}}}}}" for n, own in (("attr", ATTRS), ("obj", OBJS)))
+    card(folder, f"dataset_info: {{features: [{{name: image, dtype: string}}, {', '.join(named)}]}}")
+
+
+def folders_of_images(folder):
+    for split, name in (("train", "train"), ("val", "dev"), ("test", "test")):
+        own = [row[:3] for row in ROWS if row[3] == split]
+        write_csv(folder / name / "metadata.csv", own, ("file_name", "attr", "obj"))
+        for seed, row in enumerate(own):
+            write_image(folder / name / row[0], seed)
+
+
+def shards(folder):
+    write_shards(folder)
+
+
+def shards_without_a_card(folder):
+    write_shards(folder)
+    (folder / "README.md").unlink()
+
+
+@pytest.mark.parametrize(
+    "write", [subsets_in_folders, globs, class_names_in_the_card, folders_of_images, shards, shards_without_a_card]
+)
+def test_a_layout_gives_the_librarys_rows(tmp_path, write):
+    subset = write(folder := tmp_path / "set")
+    assert plain(rows_of(ours(folder, subset=subset))) == theirs(datasets.load_dataset(str(folder), subset))
+
+
+def test_what_save_to_disk_wrote(tmp_path):
+    images = write_shards(tmp_path / "set")
+    loaded = datasets.load_dataset(str(tmp_path / "set")).map(lambda _: {"vector": [0.5, 1.5], "raw": b"\xff"})
+    loaded.save_to_disk(tmp_path / "saved", num_shards=dict.fromkeys(loaded, 2))
+    found = ours(tmp_path / "saved")
+    assert plain(rows_of(found)) == plain(ROWS)
+    found.packed.unpack(tmp_path / "out")
+    assert [(tmp_path / "out" / file).read_bytes() for file in found.files] == [images[name] for name in found.images]
+
+
+@pytest.mark.parametrize(
+    ("text", "subset", "message"),
+    [
+        ("license: mit", "b", "no subset 'b'"),
+        ("configs: [{config_name: a}, {config_name: b}]", None, "`subset` must name one"),
+        ("configs: [{config_name: a, skiprows: 1}]", None, "cannot follow its key `skiprows`"),
+        ("configs: [{config_name: a, data_files: 'http://127.0.0.1:9/a.csv'}]", None, "outside the dataset"),
+        ("configs: [{config_name: a, data_dir: ../other}]", None, "outside the dataset"),
+        ("configs: [", None, "cannot read its `configs`"),
+    ],
+)
+def test_a_card_that_cannot_be_followed(tmp_path, text, subset, message):
+    write_tables(tmp_path, train="train.csv", test="test.csv")
+    card(tmp_path, text)
+    with pytest.raises(InputError, match=message):
+        ours(tmp_path, subset=subset)
+
+
+def test_a_split_of_another_name_must_be_placed(tmp_path):
+    write_tables(tmp_path, train="a.csv", val="b.csv", test="c.csv")
+    files = "[{split: train, path: a.csv}, {split: extra, path: b.csv}, {split: test, path: c.csv}]"
+    card(tmp_path, f"configs: [{{config_name: default, data_files: {files}}}]")
+    with pytest.raises(InputError, match=r"splits: \{extra: test\}"):
+        ours(tmp_path)
+    assert plain(rows_of(ours(tmp_path, splits={"extra": "val"}))) == plain(ROWS)
+
+
+def test_a_shard_that_was_uploaded_twice_is_named(tmp_path):
+    write_shards(tmp_path)
+    (tmp_path / "data/test-00000-of-00001-ab.parquet").write_bytes(next(tmp_path.glob("data/test-*")).read_bytes())
+    with pytest.raises(InputError, match=r"(?s)Remove the stale.*00001-ab\.parquet"):
+        ours(tmp_path)
