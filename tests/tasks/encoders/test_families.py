@@ -104,9 +104,8 @@ def test_a_model_of_transformers_with_texts(tmp_path, family):
     )
     for part in (model, tokenizer, processor):
         part.save_pretrained(tmp_path / "model")
-    tokens = tokenizer(
-        PROMPTS, padding="max_length" if family == "siglip2" else True, max_length=48, return_tensors="pt"
-    )
+    padding = {"padding": "max_length", "max_length": 48} if family == "siglip2" else {"padding": True}
+    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")(PROMPTS, **padding, return_tensors="pt")
     with torch.no_grad():
         texts = model.get_text_features(**{"input_ids": tokens["input_ids"]} if family == "siglip2" else tokens)
         images = model.get_image_features(**processor(images=IMAGES, return_tensors="pt"))
@@ -120,10 +119,10 @@ def test_a_model_of_transformers_with_texts(tmp_path, family):
     [
         {"image_size": 64, "layers": [1, 1, 1, 1], "width": 8, "patch_size": None},
         {"image_size": 64, "timm_model_name": "test_convnext", "timm_pool": "", "timm_proj": "linear"},
-        {"image_size": 160, "timm_model_name": "test_vit", "timm_pool": "map", "timm_proj": "linear"},
+        {"image_size": 160, "timm_model_name": "test_vit", "timm_pool": "avg", "timm_proj": "linear"},
         {"image_size": 32, "layers": 2, "width": 64, "patch_size": 16, "pool_type": "avg", "no_ln_pre": True},
     ],
-    ids=["resnet", "convnext", "siglip", "clipa"],
+    ids=["resnet", "convnext", "timm-vit", "clipa"],
 )
 def test_an_image_tower_of_open_clip(tmp_path, vision):
     folder = write_open_clip(tmp_path / "model", vision_cfg=vision)

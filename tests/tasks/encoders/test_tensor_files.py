@@ -1,7 +1,7 @@
 """Embeddings that were saved with torch or safetensors."""
 
 import json
-from pathlib import Path
+import shutil
 
 import numpy as np
 import pytest
@@ -49,7 +49,7 @@ def test_every_layout_gives_the_same_vectors(tmp_path, name):
 def test_no_code_of_a_file_is_run(tmp_path):
     class Touches:
         def __reduce__(self):
-            return Path.touch, (tmp_path / "ran",)
+            return shutil.copytree, (str(tmp_path), str(tmp_path / "ran"))
 
     torch.save({"features": VECTORS, "files": NAMES, "more": Touches()}, tmp_path / "f.pt")
     assert np.array_equal(EmbeddingFile(tmp_path / "f.pt").images(NAMES), VECTORS)
