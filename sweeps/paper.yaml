@@ -55,10 +55,20 @@ experiments:
 
   # Table 2. The unwhitened cells with the same weights show what whitening alone does.
   whitening:
+    models: &curved [clip-l, clip-b, meru-b, hycoclip-b]
     datasets: ut-zappos
     weighting: uniform
     whitening: [none, paper]
+    shrinkage: 0.1
     methods: &fitted [gde_pair, gde_prim, int_prim]
+  # In Euclidean space the paper does not shrink, which suits only a dataset with far more images than dimensions.
+  whitening-euclidean:
+    models: dinov2-l
+    datasets: ut-zappos
+    weighting: uniform
+    whitening: [none, paper]
+    shrinkage: 0
+    methods: *fitted
 
   # Table 3.
   robustness:
@@ -105,9 +115,19 @@ experiments:
     intrinsic_variance: true
   variance-whitened:
     task: analysis
+    models: *curved
     datasets: *compositional
     weighting: uniform
     whitening: paper
+    shrinkage: 0.1
+    intrinsic_variance: true
+  variance-whitened-euclidean:
+    task: analysis
+    models: dinov2-l
+    datasets: *compositional
+    weighting: uniform
+    whitening: paper
+    shrinkage: 0
     intrinsic_variance: true
 
   # Figures 4 and 5.

@@ -1,6 +1,5 @@
 """A scikit-learn style classifier that fits and predicts on the user's own arrays."""
 
-import warnings
 from dataclasses import dataclass, fields
 from pathlib import Path
 from pkgutil import resolve_name
@@ -14,7 +13,6 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
 from tasks.datasets.labels import Labels, Split
-from tasks.diagnostics import whitening_warning
 from tasks.embeddings import Embeddings
 from tasks.encoders.interface import flawed_rows
 from tasks.errors import InputError, suggest
@@ -90,7 +88,7 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             given["val"] = X_val, y_val
         vectors = {split: _vectors(rows) for split, (rows, _) in given.items()}
         pairs = np.concatenate([_pairs(names, len(vectors[split])) for split, (_, names) in given.items()])
-        if len(widths := {rows.shape[1] for rows in vectors.values()}) > 1:
+        if len({rows.shape[1] for rows in vectors.values()}) > 1:
             raise _BadValueError("X and X_val are not equally wide.")
         splits = [split for split, rows in vectors.items() for _ in rows]
         names = _column_names(X)
@@ -105,8 +103,6 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         for name, value in settings.items():
             if AXES[name].needs_validation and value and not evaluation.task_entry.can_choose(labels):
                 raise _BadValueError(f"{name} needs X_val and y_val, with both seen and unseen pairs.")
-        if warning := whitening_warning(settings, labels, min(widths)):
-            warnings.warn(warning, stacklevel=2)
         curvature = _plain(self.curvature)
         native = "euclidean" if curvature is None else "hyperbolic"
         embeddings = Embeddings(labels, np.concatenate(list(vectors.values())), native, curvature)

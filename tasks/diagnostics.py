@@ -5,15 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.datasets.labels import Labels
 from tasks.errors import counted, first_few
-from tasks.study.settings import Settings
 
 # `_ROUNDING` and `_LEAST_SPREAD` are fractions of the vectors' length. With a trained encoder, the spread exceeds 0.3.
 _ROUNDING = 1e-5
 _LEAST_SPREAD = 0.01
 _SPREAD_SAMPLE = 4096
-_IMAGES_PER_DIMENSION = 3  # whitening without shrinkage needs at least this many
 
 
 def sameness_warning(vectors: NDArray[np.float32], names: Sequence[str], identities: Sequence[str]) -> str | None:
@@ -41,16 +38,3 @@ def sameness_warning(vectors: NDArray[np.float32], names: Sequence[str], identit
         return None
     about = f"{counted(len(duplicates), 'image')} with the same embedding as a different file"
     return f"{about}. They may be copies, or look blank to the model:{first_few(duplicates, limit=5)}"
-
-
-def whitening_warning(settings: Settings, labels: Labels, width: int) -> str | None:
-    """Return a warning if whitening has no shrinkage and too few training images for its covariance, else None."""
-    if settings["whitening"] == "none" or settings["shrinkage"] != 0 or not settings["strength"]:
-        return None
-    count = len(settings.select_images(labels).rows("train"))
-    if count >= _IMAGES_PER_DIMENSION * width:
-        return None
-    return (
-        f"{settings['geometry']} whitening has {counted(count, 'training image')} for {width:,} dimensions. With under "
-        f"{_IMAGES_PER_DIMENSION} for each, it magnifies noise and accuracy can collapse. Set `shrinkage`, such as 0.1."
-    )

@@ -83,7 +83,10 @@ def key_of(score: Score) -> Key | None:
         return None
     if any(score.run.record["sweep"]["datasets"][score["dataset"]].get(key) for key in _OTHER_DATA):
         return None
-    if any(score[name] not in (None, AXES[name].default_in(score.about)) for name in TUNABLE):
+    numbers = {name: AXES[name].default_in(score.about) for name in TUNABLE}
+    if score["geometry"] == "euclidean":  # the paper whitens there without shrinkage
+        numbers["shrinkage"] = 0
+    if any(score[name] not in (None, number) for name, number in numbers.items()):
         return None
     model = score["model"] if local else named_weights(score)
     return (score["task"], score.data.get("benchmark") or score["dataset"], model, *score.key(_SETTINGS))

@@ -77,6 +77,10 @@ class Dataset:
         if self.labels.repeats:
             return digest_of([[seed, self.at(seed).labels_key] for seed in self.labels.repeats])
         numbers = self.labels.pairs.astype("<i8").tobytes() + self.labels.splits.tobytes()
+        if self.labels.clusters is not None:
+            numbers += self.labels.clusters.astype("<i8").tobytes()
+        if self.labels.is_drawn:
+            numbers += b"drawn"
         return digest_of([self.labels.attrs, self.labels.objs, digest_bytes(numbers)])
 
     @cached_property
@@ -93,6 +97,7 @@ class Dataset:
             "benchmark": self.manifest.benchmark,
             "images": {split: len(self.labels.rows(split)) for split in SPLITS},
             "test_images": tested,
+            "drawn_pairs": self.labels.drawn_pairs(),
             "labels": f"{digest_of([tested, self.labels_key])[:24]}.parquet",
         }
 

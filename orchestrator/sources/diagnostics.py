@@ -8,7 +8,7 @@ from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
 from tasks.atomic import StorageError
-from tasks.diagnostics import sameness_warning, whitening_warning
+from tasks.diagnostics import sameness_warning
 from tasks.embeddings import Embeddings
 from tasks.errors import InputError
 
@@ -26,11 +26,7 @@ def diagnose(source: Source, units: Sequence[WorkUnit], cache: Cache) -> list[st
         except (StorageError, InputError):  # the embeddings failed, or were pruned
             return []
         known = examine_vectors(source, embeddings, rows, cache)
-    # Repeated splits are of nearly one size, so the first speaks for all.
-    cells = (unit.cell.settings.replace(split_seed=None) for unit in units)
-    whitenings = (whitening_warning(settings, source.dataset.labels, known["width"]) for settings in cells)
-    found = dict.fromkeys(filter(None, [known["sameness"], *whitenings]))
-    return [f"{'/'.join(units[0].cell.subject)}: {warning}" for warning in found]
+    return [f"{'/'.join(units[0].cell.subject)}: {known['sameness']}"] if known["sameness"] else []
 
 
 def examine_vectors(source: Source, embeddings: Embeddings, rows: Sequence[int], cache: Cache) -> dict[str, Any]:
@@ -39,7 +35,7 @@ def examine_vectors(source: Source, embeddings: Embeddings, rows: Sequence[int],
         vectors, names, identities = embeddings.vectors, source.dataset.manifest.images, source.image_identities()
         if len(rows) < len(vectors):
             vectors, names, identities = vectors[rows], [names[row] for row in rows], [identities[row] for row in rows]
-        known = {"width": vectors.shape[1], "sameness": sameness_warning(vectors, names, identities)}
+        known = {"sameness": sameness_warning(vectors, names, identities)}
         cache.write_note(key, known)
     return known
 

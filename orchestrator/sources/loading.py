@@ -33,7 +33,7 @@ class DatasetLoader:
             InputError: If the labels are missing or malformed.
         """
         if (other := self._sweep.datasets[name].train_from) is None:
-            return self._own_labels(name, ["train", "test"], thorough=thorough)
+            return self._own_labels(name, self._sweep.datasets[name].needed_splits, thorough=thorough)
         fitted = self._own_labels(other, ["train"], thorough=thorough)
         return Joined(fitted, self._own_labels(name, ["test"], thorough=thorough))
 

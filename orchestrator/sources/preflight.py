@@ -20,6 +20,7 @@ from tasks.account import settle
 from tasks.encoders.base import EncoderSpec, Lookup, Traits
 from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.errors import InputError, WeightsError
+from tasks.model.folds import can_validate
 from tasks.plugins import read_code
 from tasks.study.axes import AXES
 
@@ -95,22 +96,25 @@ class Preflight:
             pool.shutdown(cancel_futures=True)
 
     def check_tuning(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> None:
-        """Add a problem for each work unit that chooses a setting on `val` when that split lacks the images needed."""
+        """Add a problem for each work unit that must choose a setting and has no images to choose it on."""
         for subject, work in units.items():
             for unit in work if subject in self.sources else ():
-                labels, cell = self.sources[subject].dataset.at(unit.cell.split_seed).labels, unit.cell
-                fixes = {
-                    name: "delete it" for name, axis in AXES.items() if axis.needs_validation and cell.settings[name]
-                }
-                if cell.tuned:
+                settings = unit.cell.settings
+                fixes = {name: "delete it" for name, axis in AXES.items() if axis.needs_validation and settings[name]}
+                if unit.cell.tuned:
                     fixes = {"tuning": "give numbers in place of `tune`"}
-                if all(evaluation.task_entry.can_choose(labels) for evaluation in unit.evaluations):
+                if not fixes:
                     continue
-                images, seen, _ = labels.counts("val")
-                lack = f"images of {'unseen' if seen else 'seen'} pairs" if images else "images"
+                labels = settings.select_images(self.sources[subject].dataset.labels)
+                if all(can_validate(labels, settings, evaluation) for evaluation in unit.evaluations):
+                    continue
                 for what, fix in fixes.items():
-                    message = f"dataset {subject[1]!r}: {what} chooses on the `val` split, which has no {lack}."
-                    self.problems[subject].append(InputError(f"{message} Add some, or {fix}."))
+                    self.problems[subject].append(
+                        InputError(
+                            f"dataset {subject[1]!r}: {what} has no images to choose on. It needs a `val` split with "
+                            f"seen and unseen pairs, or training images that a fit can spare. Add some, or {fix}."
+                        )
+                    )
 
     def check_prompts(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> None:
         """Add a problem for each phrase that names no label, and for labels that would make meaningless prompts."""

@@ -8,7 +8,7 @@ clusters are ordered by hashes, so a split is the same on every machine and for 
 import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Cluster(NamedTuple):
     pairs: frozenset[Pair]
 
 
-def find_clusters(names: Sequence[str], pairs: Sequence[Pair], *links: Sequence[str]) -> list[Cluster]:
+def find_clusters(names: Sequence[str], pairs: Sequence[Pair], *links: Sequence[Hashable]) -> list[Cluster]:
     """Gather the images that share a name, or a value in any of `links`, directly or through other images."""
     leaders = list(range(len(names)))
 
@@ -39,7 +39,7 @@ def find_clusters(names: Sequence[str], pairs: Sequence[Pair], *links: Sequence[
         return row
 
     for values in (names, *links):
-        first: dict[str, int] = {}
+        first: dict[Hashable, int] = {}
         for row, value in enumerate(values):
             if (other := first.setdefault(value, row)) != row:
                 leaders[leader(row)] = leader(other)
@@ -47,6 +47,16 @@ def find_clusters(names: Sequence[str], pairs: Sequence[Pair], *links: Sequence[
     for row in range(len(names)):
         members[leader(row)].append(row)
     return [Cluster(min(names[r] for r in rows), rows, frozenset(pairs[r] for r in rows)) for rows in members.values()]
+
+
+def cluster_numbers(clusters: Sequence[Cluster], images: int) -> NDArray[np.int64] | None:
+    """Return `Labels.clusters` for the clusters of so many images."""
+    if len(clusters) == images:
+        return None
+    numbers = np.empty(images, np.int64)
+    for number, cluster in enumerate(clusters):
+        numbers[cluster.rows] = number
+    return numbers
 
 
 def seeded_fraction(seed: int, *names: str) -> float:

@@ -46,6 +46,8 @@ class Labels:
         pairs: `(n,)` each image's pair number, `attr * len(objs) + obj`.
         splits: `(n,)` each image's split, as an index into `SPLITS`, or `NO_SPLIT`.
         repeats: If the dataset is split several times, the `(n,)` splits of each seed. `splits` is then the first.
+        is_drawn: Whether the unseen pairs were drawn at random, so that another seed would hold out others.
+        clusters: If some images must stay on one side of any split, an `(n,)` number that such images share.
     """
 
     attrs: tuple[str, ...]
@@ -53,6 +55,8 @@ class Labels:
     pairs: NDArray[np.int64]
     splits: NDArray[np.int8]
     repeats: Mapping[int, NDArray[np.int8]] = field(default_factory=dict)
+    is_drawn: bool = False
+    clusters: NDArray[np.int64] | None = None
 
     @classmethod
     def from_names(
@@ -82,7 +86,12 @@ class Labels:
     def select(self, rows: Sequence[int]) -> Self:
         """Return the labels of the images at the given positions. Attributes and objects keep their numbers."""
         repeats = {seed: splits[rows] for seed, splits in self.repeats.items()}
-        return replace(self, pairs=self.pairs[rows], splits=self.splits[rows], repeats=repeats)
+        clusters = None if self.clusters is None else self.clusters[rows]
+        return replace(self, pairs=self.pairs[rows], splits=self.splits[rows], repeats=repeats, clusters=clusters)
+
+    def all_in(self, split: Split) -> Self:
+        """Return the labels with every image in one split."""
+        return replace(self, splits=np.full_like(self.splits, SPLITS.index(split)))
 
     def compacted(self) -> Self:
         """Return the labels without the attributes and objects that no image shows."""
@@ -125,6 +134,10 @@ class Labels:
         """Return the numbers of images, seen pairs and unseen pairs in the split."""
         pairs, seen = self.mask(split), self.mask("train")
         return len(self.rows(split)), int((pairs & seen).sum()), int((pairs & ~seen).sum())
+
+    def drawn_pairs(self) -> int:
+        """Return how many unseen pairs the test split has if those were drawn at random, and otherwise 0."""
+        return self.counts("test")[2] if self.is_drawn else 0
 
     def candidates(self, world: str, split: Split) -> NDArray[np.bool_]:
         """Return an `(A, O)` mask of the pairs that can be predicted for the split's images.

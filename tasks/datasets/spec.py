@@ -6,11 +6,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Self
 
-import numpy as np
-from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter, model_validator
 
 from tasks.account import settle
-from tasks.datasets.holdout import Holdout, find_clusters
+from tasks.datasets.holdout import Cluster, Holdout, Pair, cluster_numbers, find_clusters
 from tasks.datasets.label_checks import near_twins
 from tasks.datasets.labels import NO_SPLIT, SPLITS, Split
 from tasks.datasets.manifest import Manifest
@@ -74,6 +73,8 @@ class DatasetSpec(NamedSpec, ABC):
     test_share: Share = 0.25
     train_from: str | None = None
 
+    _is_tested: bool = PrivateAttr(default=True)
+
     @model_validator(mode="after")
     def _check_split_keys(self) -> Self:
         if self.val_share + self.test_share >= 1:
@@ -87,7 +88,17 @@ class DatasetSpec(NamedSpec, ABC):
     @property
     def split_seeds(self) -> tuple[int, ...]:
         """The seeds of the repeated splits. There are none unless `seed` is a list."""
-        return () if isinstance(self.seed, int) else self.seed
+        return () if isinstance(self.seed, int) or not self._is_tested else self.seed
+
+    @property
+    def needed_splits(self) -> tuple[Split, ...]:
+        """The splits that must have images."""
+        return ("train", "test") if self._is_tested else ("train",)
+
+    def for_fitting(self) -> Self:
+        """Return the entry for a fit that is not tested. Where orch would make a split, all images are for training."""
+        (copy := self.model_copy())._is_tested = False
+        return copy
 
     @abstractmethod
     def read(self) -> Manifest:
@@ -112,12 +123,13 @@ class DatasetSpec(NamedSpec, ABC):
         if self.min_per_pair or self.max_per_pair:
             manifest = replace(thin(manifest, self.min_per_pair, self.max_per_pair), benchmark=None)
         if manifest.labels.has_split and not self.resplit:
-            manifest = self._keep_split(manifest)
+            manifest = self._keep_split(_with_clusters(manifest, {})[0] if manifest.groups else manifest)
         elif self.train_from and not self.resplit and not self.split_keys():
-            tested = np.full_like(manifest.labels.splits, SPLITS.index("test"))
-            manifest = replace(manifest, labels=replace(manifest.labels, splits=tested))
-        else:
+            manifest = replace(manifest, labels=manifest.labels.all_in("test"))
+        elif self._is_tested or self.train_from:
             manifest = self._make_split(manifest, {})
+        else:
+            manifest = _train_on_all(manifest, {})
         require_splits(manifest, needed)
         return manifest
 
@@ -142,10 +154,8 @@ class DatasetSpec(NamedSpec, ABC):
 
     def _make_split(self, manifest: Manifest, contents: Mapping[str, str]) -> Manifest:
         """Return the manifest with a new split for each seed. `contents` has the known hashes of images, by name."""
-        labels, names = manifest.labels, manifest.images
-        pairs = list(map(labels.names_of, labels.pairs.tolist()))
-        links = [[contents.get(name, f"/{name}") for name in names], manifest.groups or ()]
-        clusters, distinct = find_clusters(names, pairs, *links), set(pairs)
+        manifest, pairs, clusters = _with_clusters(manifest, contents)
+        labels, distinct = replace(manifest.labels, is_drawn=not self.unseen_pairs), set(pairs)
         splits = {}
         for seed in (self.seed,) if isinstance(self.seed, int) else self.seed:
             holdout = Holdout(seed, self.val_share, self.test_share)
@@ -176,6 +186,20 @@ class DatasetSpec(NamedSpec, ABC):
                 f"{counted(unused, 'image')} of held-out pairs, as their group is needed for training."
             )
         return notes
+
+
+def _with_clusters(manifest: Manifest, contents: Mapping[str, str]) -> tuple[Manifest, list[Pair], list[Cluster]]:
+    """Find the images that share a group or their content. Return the manifest with them, its pairs, and them."""
+    labels, names = manifest.labels, manifest.images
+    pairs = list(map(labels.names_of, labels.pairs.tolist()))
+    clusters = find_clusters(names, pairs, [contents.get(name, f"/{name}") for name in names], manifest.groups or ())
+    return replace(manifest, labels=replace(labels, clusters=cluster_numbers(clusters, len(names)))), pairs, clusters
+
+
+def _train_on_all(manifest: Manifest, contents: Mapping[str, str]) -> Manifest:
+    """Return the manifest with every image in the training split."""
+    labels = _with_clusters(manifest, contents)[0].labels.all_in("train")
+    return replace(manifest, labels=labels, benchmark=None, splitter=_train_on_all)
 
 
 def require_splits(manifest: Manifest, needed: Collection[Split]) -> None:

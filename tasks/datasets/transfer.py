@@ -39,7 +39,9 @@ def join_manifests(fitted: Manifest, tested: Manifest, fitted_name: str) -> tupl
         return np.concatenate(parts, dtype=np.int8)
 
     repeats = {seed: joined_splits(seed) for seed in theirs.repeats or ours.repeats}
-    labels = replace(unsplit, splits=joined_splits(next(iter(repeats), None)), repeats=repeats)
+    labels = replace(unsplit, splits=joined_splits(next(iter(repeats), None)), repeats=repeats, is_drawn=ours.is_drawn)
+    if ours.clusters is not None:  # only those of the training images matter
+        labels = replace(labels, clusters=np.pad(ours.clusters, (0, len(theirs.pairs)), constant_values=-1))
     used = np.flatnonzero((np.stack([labels.splits, *repeats.values()]) != NO_SPLIT).any(axis=0))
     whole = Manifest(
         [*(borrowed_name(fitted_name, image) for image in fitted.images), *tested.images],

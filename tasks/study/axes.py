@@ -97,7 +97,7 @@ _COMMON = (
     Axis(
         name="shrinkage",
         values=Number(least=0, most=1),
-        usual=lambda cell: GEOMETRIES[cell["geometry"]].shrinkage,
+        usual=lambda cell: 0.1,  # with none, whitening magnifies noise unless images far outnumber dimensions
         applies=_is_whitened,
         why_idle="it applies only with `whitening: paper`",
         tunable=True,
