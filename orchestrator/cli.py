@@ -164,6 +164,9 @@ def fit(
     cache: CacheFolder = None,
     only: Only = None,
     overrides: Overrides = None,
+    keep_split: Annotated[
+        bool, typer.Option("--keep-split", help="Fit on the split that a sweep would make, not on all the images.")
+    ] = False,
     local: Local = False,
     address: Address = None,
     cluster: Cluster = None,
@@ -173,9 +176,8 @@ def fit(
 ) -> None:
     """Save one method of one cell, with its whitening and its calibrated bias, for `orch predict`."""
     options = RayOptions(cpu=cpu, gpu_wait_seconds=gpu_wait, encoder_seconds=encoder_timeout)
-    _dispatch(
-        Request("fit", file, str(output), cache, only or (), overrides or (), ray=options), local, address, cluster
-    )
+    request = Request("fit", file, str(output), cache, only or (), overrides or (), keep_split=keep_split, ray=options)
+    _dispatch(request, local, address, cluster)
 
 
 @app.command()

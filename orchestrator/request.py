@@ -25,6 +25,7 @@ class Request:
     overrides: Sequence[str] = ()
     archives: Sequence[str] = ()
     force: bool = False
+    keep_split: bool = False
     ray: RayOptions = field(default_factory=RayOptions)
 
     @property

@@ -18,6 +18,7 @@ from tasks.encoders.interface import flawed_rows
 from tasks.errors import InputError, suggest
 from tasks.model.fitted_file import fitted_bytes, load_fitted
 from tasks.model.fitted_model import FittedModel, Guess
+from tasks.model.folds import can_validate
 from tasks.ownership import write_output
 from tasks.study.axes import AXES
 from tasks.study.axis import Axis, Choice, Number
@@ -77,8 +78,9 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     ) -> Self:
         """Fit on `(n, d)` vectors `X` and `(n, 2)` labels `y`, whose columns are the attribute and the object.
 
-        If `X_val` and `y_val` contain both seen and unseen pairs, they are used to choose the bias, the method's
-        setting and the feasibility threshold. They also calibrate the probabilities.
+        The bias, the method's setting, the feasibility threshold and the probabilities' calibration are chosen on
+        `X_val` and `y_val` if those contain both seen and unseen pairs. Otherwise they are chosen on pairs and rows
+        that are held out of `X` in turn, and the method is then fitted on all of `X`.
 
         Raises:
             InputError: If a parameter or an array is not usable.
@@ -101,8 +103,8 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         evaluation = Evaluation("czsl", self.method, "open")
         settings = self._settings(evaluation)
         for name, value in settings.items():
-            if AXES[name].needs_validation and value and not evaluation.task_entry.can_choose(labels):
-                raise _BadValueError(f"{name} needs X_val and y_val, with both seen and unseen pairs.")
+            if AXES[name].needs_validation and value and not can_validate(labels, settings, evaluation):
+                raise _BadValueError(f"{name} needs more rows, or X_val and y_val with both seen and unseen pairs.")
         curvature = _plain(self.curvature)
         native = "euclidean" if curvature is None else "hyperbolic"
         embeddings = Embeddings(labels, np.concatenate(list(vectors.values())), native, curvature)

@@ -29,13 +29,21 @@ from tasks.study.tasks import TASKS
 _KEYS = ("experiment", "task", "model", "dataset", *CATEGORIES, *REPEATS, "world", "method")
 
 
-def run_fit(sweep: Sweep, output: Path, cache_folder: Path, session: Session, *, only: Sequence[str]) -> bool:
+def run_fit(
+    sweep: Sweep, output: Path, cache_folder: Path, session: Session, *, only: Sequence[str], keep_split: bool = False
+) -> bool:
     """Fit and save the one selected method, computing any missing embeddings first. Return True if that failed.
+
+    A dataset that a sweep would split is fitted on whole, unless `keep_split` is set or `only` selects one split.
 
     Raises:
         InputError: Before any work, if the input is unusable or the selection is not exactly one method of one cell.
     """
     require_output(output)
+    if not keep_split and not any(option.strip().startswith("split_seed") for option in only):
+        sweep = sweep.model_copy(
+            update={"datasets": {name: spec.for_fitting() for name, spec in sweep.datasets.items()}}
+        )
     prepared = prepare(sweep, cache_folder, only=only, force=False)
     unit = _only_unit(prepared.selected.entries)
     if (source := prepared.preflight.sources.get(unit.cell.subject)) and source.needs_patches(unit):
@@ -93,10 +101,16 @@ class _Fitting(Export):
             return
         write_output(self._output, fitted_bytes(model))
         bias = model.about["bias"]
-        if model.predicts_pairs and bias is None:
-            events.warn("with no validation images of seen and unseen pairs there is no bias, which favours seen pairs")
+        if model.predicts_pairs and bias is None and (model.candidates & ~model.seen).any():
+            events.warn("too few images could be held out to choose a bias, so seen pairs may be favoured")
         if not model.is_calibrated:
-            events.warn("with no validation images the probabilities are fitted on training images, and are too sure")
+            events.warn(
+                "no image could be held out, so the probabilities are fitted on training images, and are too sure"
+            )
+        labels = unit.cell.settings.select_images(source.dataset.labels)
+        used, count = len(labels.rows("train")), len(labels.pairs)
+        if used < count and not source.dataset.manifest.made_split and not unit.cell.settings["shots"]:
+            events.note(f"Fitted on the {used:,} training images. With `resplit: true`, it is fitted on all {count:,}")
         numbers = {name: unit.cell.settings[name] for name in TUNABLE} | model.about["chosen"] | {"bias": bias}
         words = filter(None, (setting_words(name, number) for name, number in numbers.items()))
         events.note(", ".join([f"{self._output}: {model.about['method']} of {self._unit.cell.label}", *words]))

@@ -52,7 +52,8 @@ def run_here(request: Request, load: Callable[[], "Sweep"], finished: Callable[[
         if request.command == "fit":
             from orchestrator.commands.fit import run_fit
 
-            return FAILED if run_fit(sweep, folder, cache, session, only=request.only) else 0
+            has_failed = run_fit(sweep, folder, cache, session, only=request.only, keep_split=request.keep_split)
+            return FAILED if has_failed else 0
         from orchestrator.commands.sweep import compute_sweep
 
         done = compute_sweep(sweep, folder, cache, session, only=request.only, force=request.force)

@@ -21,7 +21,6 @@ from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score, distinct, grouped, metrics_of
 from tasks.errors import InputError, suggest
 from tasks.study.axes import CATEGORIES
-from tasks.study.methods import METHODS
 
 _FILTERS = ("experiment", "task", "model", "dataset", *CATEGORIES, "world", "method", "cell")
 
@@ -102,9 +101,6 @@ def _results(planned: Sequence[Score], shown: Sequence[Score], view: View) -> Se
         notes.append("A number with ± is the mean over the repeated splits, with its standard deviation.")
     if any(score.seeds and not score.splits for score in shown):
         notes.append("A few-shot number is the mean over seeds, with its standard deviation.")
-    for name, entry in METHODS.items():
-        tabled = {metric for grid, metrics in chosen if name in grid.methods for metric in metrics}
-        notes += [caveat for metric, caveat in entry.caveats.items() if metric in tabled]
     return Section("Results", tables=[grid_table(*each, view.digits) for each in chosen], notes=notes)
 
 

@@ -15,6 +15,8 @@ from tasks.study.settings import is_zero_shot
 RUN, METRIC = "run", "metric"
 # The axes in which results can differ. An earlier one is preferred for telling results apart.
 _TELLING = ("model", "dataset", "task", "world", *CATEGORIES, "method", *TUNABLE, RUN, "experiment")
+# A table always shows these where its numbers differ in them. It shows a lone method too, unless a filter named it.
+_NAMED = ("model", "dataset", "task", "world", "method")
 _AXES = (*_TELLING, *REPEATS, METRIC)
 
 
@@ -92,7 +94,18 @@ def arrange(runs: Sequence[Run], layout: Layout) -> Arrangement:
         raise InputError(
             _crowding([number for own in crowded for number in own], max(map(len, crowded)), rows, columns)
         )
-    return Arrangement(rows, columns, [only for (only,) in places.values()])
+    numbers, filtered = (
+        [only for (only,) in places.values()],
+        {option.partition("=")[0].strip() for option in layout.only},
+    )
+    for axis in (axis for axis in _NAMED if axis not in (*rows, *columns)):
+        words = set(filter(None, (number.word(axis) for number in numbers)))
+        if len(words) > 1 or (words and axis == "method" and not filtered & {"method", "methods"}):
+            follows_columns = len({n.words([*columns, axis]) for n in numbers}) == len(
+                {n.words(columns) for n in numbers}
+            )
+            (columns if follows_columns and len(words) > 1 else rows).append(axis)
+    return Arrangement(rows, columns, numbers)
 
 
 def _axes(option: str, names: Sequence[str]) -> list[str]:

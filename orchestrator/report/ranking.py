@@ -6,7 +6,7 @@ from orchestrator.report.document import Column, Digits, Entry, Section, Table
 from orchestrator.report.labels import PLACE, described, place_of, without_defaults
 from orchestrator.report.tables import entry_of
 from orchestrator.runs.groups import Groups
-from orchestrator.runs.scores import Score, leaders
+from orchestrator.runs.scores import Score, leaders, unbeaten
 
 # How many results a ranking lists, by the number of rankings. One or two rankings then fit on a screen.
 _ROWS, _USUAL_ROWS = {1: 12, 2: 3}, 5
@@ -35,26 +35,19 @@ def _ranking(title: str, order: Sequence[Score], most: int | None, digits: Digit
         columns.append(Column("behind", part="behind"))
     headings, labels = described(order)
     start = 1 if len({score["model"] for score in order}) == 1 else 0  # the model is then named in the subtitle
-    rows = []
+    rows, leading = [], unbeaten(order[:most], headline)
     for score in order[:most]:
         entries = [entry_of(score, metric, digits, spread=metric == headline) for metric in metrics]
         if best.task.has_worst_group:
             entries.append(Entry(_worst_group(score), is_text=True))
         if len(order) > 1:
-            entries.append(Entry(_behind(best, score, headline)))
+            entries.append(Entry("" if score is best else "unclear" if score in leading else "clearly"))
         rows.append((without_defaults(score, labels[score])[start:], entries))
     about = [best["model"]] if start else []
     if len(rows) < len(order):
         about.append(f"the best {len(rows)} of {len(order):,}")
     headings = ["" if heading not in ("model", "method") else heading for heading in headings[start:]]
     return Table(title, ", ".join(about), headings, columns, rows, is_ranking=True)
-
-
-def _behind(best: Score, score: Score, metric: str) -> str:
-    """Say whether a score is behind the best by a difference whose paired 95% interval excludes 0."""
-    if score is best:
-        return ""
-    return "clearly" if (lead := best.minus(score, metric)) and lead.sign else "unclear"
 
 
 def _worst_group(score: Score) -> str:

@@ -147,7 +147,7 @@ class ResultTable:
                 f"{count} {noun}" for noun, count in (("splits", len(score.splits)), ("seeds", seeds)) if count > 1
             ]
             notes.append(f"{which} numbers are means over {' and '.join(counts)}")
-        for axis in ("model", "dataset", "task", "world", *CATEGORIES):
+        for axis in CATEGORIES:
             if axis not in axes and len(words := dict.fromkeys(filter(None, (n.word(axis) for n in numbers)))) > 1:
                 notes.append(f"The numbers differ in {axis} ({', '.join(words)}), which the table does not show")
         for (dataset, _), own in grouped(

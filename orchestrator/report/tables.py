@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from orchestrator.report.document import Column, Digits, Entry, Mark, Table
 from orchestrator.report.grid import Grid
 from orchestrator.report.labels import record_of
-from orchestrator.runs.scores import Score, grouped, metrics_of, ranked
+from orchestrator.runs.scores import Score, grouped, metrics_of, ranked, unbeaten
 
 NOTES = {
-    "hm_exact": "hm is the paper's calibration. hm_exact does not depend on a method's scale: compare methods by it.",
+    "hm_exact": (
+        "hm is in the paper's calibration, and hm_exact is of the whole curve: compare methods by hm_exact. Beside the "
+        "figures of other papers, set hm_field (--metric hm_field,auc_field)."
+    ),
     "mi_obj_attr": (
         "mi_obj_attr depends on which pairs are seen, not on the model. The other two mi values saturate, at 10.36 "
         "a component, when there are fewer seen pairs than dimensions."
@@ -66,10 +69,9 @@ def entry_of(score: Score, metric: str, digits: Digits, mark: Mark = "", *, spre
 
 
 def front(scores: Sequence[Score], metric: str) -> list[Score]:
-    """Return the best score and every score that is not clearly behind it, or nothing if no score is clearly behind."""
-    order = ranked(scores, metric)
-    found = [score for score in order if not ((lead := order[0].minus(score, metric)) and lead.sign)]
-    return found if len(found) < len(order) else []
+    """Return the scores that are not clearly behind any other, or nothing if no score is clearly behind."""
+    found = unbeaten(scores, metric)
+    return found if len(found) < len(ranked(scores, metric)) else []
 
 
 def _rivals(grid: Grid) -> list[list[Score]]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orchestrator.runs.folder import KEY, NUMBERS, Run
-from tasks.metrics.bootstrap import Floats, interval
+from tasks.metrics.bootstrap import LEAST_DRAWN_PAIRS, Floats, interval
 from tasks.metrics.outcomes import DRAWS_PREFIX
 from tasks.metrics.repeated_splits import interval_over_splits
 from tasks.study.axes import REPEATS
@@ -110,6 +110,16 @@ class Score:
         return frozenset(split.data.get("test_images") for split in self.splits.values() or [self])
 
     @property
+    def drawn_pairs(self) -> int:
+        """How many unseen pairs were drawn at random for the score's one split. It is 0 for any other kind of split."""
+        return self.data.get("drawn_pairs", 0) if len(self.test_images) == 1 else 0
+
+    @property
+    def has_too_few_pairs(self) -> bool:
+        """Whether so few unseen pairs were drawn that no difference from another score can be told from luck."""
+        return 0 < self.drawn_pairs < LEAST_DRAWN_PAIRS
+
+    @property
     def test_ratio(self) -> float:
         """The mean ratio of test to training images in the score's splits."""
         counts = [split.data.get("images", {"test": 1, "train": 1}) for split in self.splits.values() or [self]]
@@ -133,12 +143,13 @@ class Score:
         """Return this score's metric minus `other`'s, or None if either lacks the metric.
 
         The difference has a paired interval if both scores are of the same test images: over the splits if those test
-        on different images, and otherwise from the bootstrap draws.
+        on different images, and otherwise from the bootstrap draws, unless the split `has_too_few_pairs`.
         """
         if not (ours := self.metrics.get(metric)) or not (theirs := other.metrics.get(metric)):
             return None
         value = ours.value - theirs.value
-        if self.test_images != other.test_images:
+        # The draws of a split that orch made are not those of the same split when it is read from a table.
+        if self.test_images != other.test_images or self.drawn_pairs != other.drawn_pairs or self.has_too_few_pairs:
             return Estimate(value)
         if len(self.test_images) > 1:
             leads = self.leads_by_split(other, metric)
@@ -228,7 +239,7 @@ def _mean_estimate(mean: Score, metric: str, values: Sequence[float]) -> Estimat
         low, high = interval_over_splits(values, mean.test_ratio)
         return Estimate(value, max(low, min(value, 0.0)), min(high, 100.0))
     draws = mean.draws(metric)
-    return Estimate(value, *(draws is not None and interval(value, draws)) or ())
+    return Estimate(value, *(draws is not None and interval(value, draws.clip(0, 100))) or ())
 
 
 def grouped(scores: Iterable[Score], names: Sequence[str]) -> dict[tuple[Any, ...], list[Score]]:
@@ -253,6 +264,16 @@ def ranked(scores: Iterable[Score], metric: str) -> list[Score]:
     """Return the scores that have a value for `metric`, best first."""
     values = {score: found.value for score in scores if (found := score.metrics.get(metric))}
     return sorted(values, key=values.__getitem__, reverse=metric not in LOWER_IS_BETTER)
+
+
+def unbeaten(scores: Iterable[Score], metric: str) -> list[Score]:
+    """Return the scores that no other is clearly ahead of, best first."""
+    order = ranked(scores, metric)
+    return [
+        score
+        for place, score in enumerate(order)
+        if not any((lead := better.minus(score, metric)) and lead.sign for better in order[:place])
+    ]
 
 
 def leaders(scores: Iterable[Score], names: Sequence[str]) -> dict[tuple[Any, ...], list[Score]]:

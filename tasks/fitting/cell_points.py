@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tasks.blocks import row_blocks
-from tasks.datasets.labels import Split
+from tasks.datasets.labels import Labels, Split
 from tasks.embeddings import Embeddings
 from tasks.fitting.joining import Joining
 from tasks.fitting.point_map import PointMap
@@ -34,9 +34,11 @@ class CellPoints:
         device: The device that holds the tensors.
     """
 
-    def __init__(self, settings: Settings, embeddings: Embeddings, device: torch.device) -> None:
-        self.settings, self.device = (settings := settings.of_points()), device
-        self.labels = settings.select_images(embeddings.labels)
+    def __init__(
+        self, settings: Settings, embeddings: Embeddings, device: torch.device, labels: Labels | None = None
+    ) -> None:
+        self.settings, self.device, self._embeddings = (settings := settings.of_points()), device, embeddings
+        self.labels = labels or settings.select_images(embeddings.labels)
         self.native_map, self._output = PointMap(embeddings.geometry, embeddings.curvature), embeddings.vectors
         self._parts = [embeddings.part(name) for name in parts_read(settings["features"], embeddings.layers)]
         self._unwhitened = self.native_map
@@ -49,6 +51,10 @@ class CellPoints:
             self._unwhitened = PointMap(settings["geometry"], scale=float(squares.mean().sqrt()))
         self.geometry = self._unwhitened.geometry
         self._points: dict[Split, Tensor] = {}
+
+    def relabelled(self, labels: Labels) -> "CellPoints":
+        """Return the points of the same images under another split, on whose training images all is fitted anew."""
+        return CellPoints(self.settings, self._embeddings, self.device, labels)
 
     @cached_property
     def point_map(self) -> PointMap:

@@ -12,13 +12,14 @@ from tasks.fitting.training_set import TrainingSet
 from tasks.geometry.base import Geometry
 from tasks.methods.base import Method
 from tasks.methods.least_squares import LeastSquares
+from tasks.scoring.fallback import FallbackScorer
 from tasks.scoring.mixed import MixedScorer
 from tasks.scoring.product import ProductScorer
 from tasks.scoring.scorer import Scorer
 from tasks.scoring.summary import Summary
 
 _ONE_SHOT_SHARE = 0.3  # the share that validation images favoured with SigLIP and one image of each pair
-_OWN_TENSORS = ("pairs", "prompts", "weights")
+_OWN_TENSORS = ("pairs", "prompts", "weights", "trained", "text_weight")
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,16 @@ class Fused(Method):
     Each `sd` is the standard deviation of that method's scores of the training images, over all pairs, after each
     image's mean score is taken off. The method's points are the cell's points, followed by the output's queries.
 
+    A pair whose attribute or object has no training image is scored by the text alone, whatever `t` is.
+
     Attributes:
         native: The model's own geometry, in which images are compared with prompts.
         visual: The fitted `gls_pair`.
         pairs: `(m,)` the numbers of the pairs that have a prompt.
         prompts: `(m, d)` their prompts' embeddings.
         weights: `(2,)` the factors `(1 - t) / sd` and `t / sd`.
+        trained: If some concept has no training image, `(A, O)` whether both of a pair's concepts have one.
+        text_weight: In that case, the text's `1 / sd`.
     """
 
     native: Geometry
@@ -41,23 +46,27 @@ class Fused(Method):
     pairs: Tensor
     prompts: Tensor
     weights: Tensor
+    trained: Tensor | None = None
+    text_weight: Tensor | None = None
 
     @classmethod
     def fit(cls, data: TrainingSet, *, gls_shrinkage: float, text_share: float) -> Self:
         visual, keys = LeastSquares.fit(data, gls_shrinkage=gls_shrinkage), data.prompt_keys("pair")
         visual_spread = visual.spread(*data.tangent_moments, data.scorable)
-        weights = [(1 - text_share) / (visual_spread or 1.0), text_share / (data.text_spread or 1.0)]
-        return cls(
-            data.geometry, keys.geometry, visual, keys.numbers, keys.vectors, torch.tensor(weights, dtype=torch.float64)
+        text_spread = data.text_spread or 1.0
+        weights = torch.tensor(
+            [(1 - text_share) / (visual_spread or 1.0), text_share / text_spread], dtype=torch.float64
         )
+        fallback = () if data.scorable.all() else (data.scorable, weights.new_tensor(1 / text_spread))
+        return cls(data.geometry, keys.geometry, visual, keys.numbers, keys.vectors, weights, *fallback)
 
     @classmethod
     def from_tensors(cls, geometry: Geometry, native: Geometry, tensors: Mapping[str, Tensor]) -> Self:
         visual = LeastSquares.from_tensors(geometry, native, tensors)
-        return cls(geometry, native, visual, *(tensors[name] for name in _OWN_TENSORS))
+        return cls(geometry, native, visual, **{name: tensors[name] for name in _OWN_TENSORS if name in tensors})
 
     def tensors(self) -> dict[str, Tensor]:
-        return self.visual.tensors() | {name: getattr(self, name) for name in _OWN_TENSORS}
+        return self.visual.tensors() | {name: own for name in _OWN_TENSORS if (own := getattr(self, name)) is not None}
 
     @classmethod
     def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:
@@ -66,22 +75,25 @@ class Fused(Method):
         return LeastSquares.fallback_settings(data) | {"text_share": round(_ONE_SHOT_SHARE / float(shots) ** 0.5, 2)}
 
     def scorer(self, points: Tensor) -> Scorer:
-        visual_weight, text_weight = self.weights.tolist()
-        if text_weight:
-            return self._mixed(points)
-        return self.visual.scorer(points[:, : len(self.visual.base)], visual_weight)
+        (visual_weight, text_weight), width = self.weights.tolist(), len(self.visual.base)
+        scorer = self._mixed(points) if text_weight else self.visual.scorer(points[:, :width], visual_weight)
+        if self.trained is None or self.text_weight is None:
+            return scorer
+        return FallbackScorer(scorer, self._text(points), self.trained, float(self.text_weight))
 
     @classmethod
     def summarise_trials(
         cls, trials: Sequence[Self], points: Tensor, true_pairs: Tensor, seen: Tensor, candidates: Tensor, *, k: int
     ) -> list[Summary]:
         """Compare the images with the prompts only once for all trials that differ in `text_share` alone."""
-        if len({float(trial.visual.shrinkage) for trial in trials}) > 1:
+        if trials[0].trained is not None or len({float(trial.visual.shrinkage) for trial in trials}) > 1:
             return super().summarise_trials(trials, points, true_pairs, seen, candidates, k=k)
         weightings = [trial.weights.tolist() for trial in trials]
         return trials[0]._mixed(points).summarise_each(weightings, true_pairs, seen, candidates, k=k)
 
     def _mixed(self, points: Tensor) -> MixedScorer:
-        width, keys = len(self.visual.base), PromptKeys(self.native, self.pairs, self.prompts)
-        text = ProductScorer(points[:, width:], keys)
-        return MixedScorer(self.visual.scorer(points[:, :width]), text, self.weights.tolist())
+        visual = self.visual.scorer(points[:, : len(self.visual.base)])
+        return MixedScorer(visual, self._text(points), self.weights.tolist())
+
+    def _text(self, points: Tensor) -> ProductScorer:
+        return ProductScorer(points[:, len(self.visual.base) :], PromptKeys(self.native, self.pairs, self.prompts))

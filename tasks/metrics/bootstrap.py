@@ -6,34 +6,79 @@ draw by draw therefore gives a paired bootstrap.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-Counts = NDArray[np.uint8]  # (draws, images)
+# (draws, images). They are of 8 bits if a draw picks as many images as there are, and of 16 if it may pick more.
+Counts = NDArray[np.uint8] | NDArray[np.uint16]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 # A function from counts to each metric's (draws,) values. A value is NaN in a draw where the metric is undefined.
 Statistic = Callable[[Counts], dict[str, Floats]]
 
 DRAWS = 1000
+LEAST_DRAWN_PAIRS = 5  # with fewer drawn unseen pairs, one split cannot tell methods apart
 
 _SEED = 0
 _BLOCK = 1 << 19  # how many counts to process at once, so that they stay in the processor's cache
 _PERCENTILES = (2.5, 97.5)
 
 
-def once(images: int) -> Counts:
+def once(images: int) -> NDArray[np.uint8]:
     """Return the `(1, images)` draw that picks every image once, and so stands for the original data."""
     return np.ones((1, images), np.uint8)
 
 
 def resample(statistic: Statistic, images: int) -> dict[str, Floats]:
     """Return each metric's `(DRAWS,)` values over the bootstrap draws of `images` images."""
+    return _in_blocks(statistic, images, partial(_counts, images))
+
+
+def _resample_groups(statistic: Statistic, groups: NDArray[np.intp]) -> dict[str, Floats]:
+    """Like `resample`, for draws of whole groups. `groups` numbers each image's from 1, or has 0 to always pick it."""
+    times = np.pad(_counts(int(groups.max()), DRAWS, DRAWS), ((0, 0), (1, 0)), constant_values=1).astype(np.uint16)
+    return _in_blocks(statistic, len(groups), lambda first, draws: times[first : first + draws, groups])
+
+
+def _in_blocks(statistic: Statistic, images: int, counts_of: Callable[[int, int], Counts]) -> dict[str, Floats]:
     step = max(_BLOCK // images, 1)
-    blocks = [statistic(_counts(images, start, min(step, DRAWS - start))) for start in range(0, DRAWS, step)]
+    blocks = [statistic(counts_of(start, min(step, DRAWS - start))) for start in range(0, DRAWS, step)]
     return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+
+
+def allow_for_drawn_pairs(
+    draws: dict[str, Floats], statistic: Statistic, pairs: NDArray[np.int64], seen: Flags
+) -> dict[str, Floats]:
+    """Add to the draws of images how much each metric depends on which pairs were held out of training.
+
+    That is how far it moves when the seen pairs, or the unseen ones, are resampled. Each move is widened as
+    Student's t is wider than the normal distribution, because few pairs understate their own spread. It is narrowed by
+    the share of all pairs that are of its kind, because another split would have many of those again.
+
+    Args:
+        draws: What `resample` gives for the images alone.
+        statistic: The metrics.
+        pairs: `(n,)` each image's true pair.
+        seen: `(A, O)` whether a pair has a training image.
+
+    Returns:
+        The draws, which may lie outside a metric's range. All are NaN if there is only one unseen pair.
+    """
+    from scipy.special import ndtri, stdtrit
+
+    total, widened = len(np.union1d(pairs, np.flatnonzero(seen))), dict(draws)
+    original = statistic(once(len(pairs)))
+    for is_of_kind in (seen.ravel()[pairs], ~seen.ravel()[pairs]):
+        kinds, groups = np.unique(np.append(np.where(is_of_kind, pairs, -1), -1), return_inverse=True)
+        if (count := len(kinds) - 1) == 1:
+            return {name: np.full(DRAWS, np.nan) for name in draws}
+        if count:
+            factor = stdtrit(count - 1, 0.975) / ndtri(0.975) * np.sqrt(count / (count - 1) * (1 - count / total))
+            moved = _resample_groups(statistic, groups[:-1])
+            widened = {name: values + factor * (moved[name] - original[name]) for name, values in widened.items()}
+    return widened
 
 
 def interval(value: float, draws: Floats) -> list[float] | None:
@@ -53,7 +98,7 @@ def ratio(part: NDArray[np.number], whole: NDArray[np.number]) -> Floats:
 
 
 @lru_cache(maxsize=128)
-def _counts(images: int, first: int, draws: int) -> Counts:
+def _counts(images: int, first: int, draws: int) -> NDArray[np.uint8]:
     """Return the `(draws, images)` counts of the block of draws that starts at draw number `first`.
 
     An image's counts lie together in memory, which makes it quick to select and sort images.

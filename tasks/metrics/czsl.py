@@ -5,12 +5,12 @@ that of the rest of the literature (`hm_field`, `auc_field`), and the exact one 
 `docs/method.md` defines them.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.datasets.labels import Labels
 from tasks.metrics import Columns, Result
 from tasks.metrics.bootstrap import Counts, Flags, Floats, once, ratio
 from tasks.metrics.observations import Scored
@@ -18,14 +18,19 @@ from tasks.metrics.seen_unseen_curve import BiasSweep, Curve, Ordered
 from tasks.scoring.summary import NO_PAIR, Summary
 
 _FIELD_MARGIN = 1e-4
+_MOST_HIDDEN_SHARE = 0.01
 _CURVE_POINTS = 100
 
 
 def measure_pairs(scored: Scored[Summary]) -> Result:
     """Measure the task `czsl`. Each `k` in the evaluation's `top_k` adds metrics whose names end in `@k`."""
-    summary, labels, validation = scored.observation, scored.labels, scored.validation
-    biases = {k: choose_bias(validation, labels, k=k) if validation else None for k in (1, *scored.evaluation.top_k)}
-    by_k = {k: CzslMetrics(summary, scored.true_pairs, labels.mask("train"), k=k, bias=biases[k]) for k in biases}
+    summary, seen, any_scale = (
+        scored.observation,
+        scored.labels.mask("train"),
+        not scored.evaluation.method_entry.in_paper,
+    )
+    biases = {k: choose_bias(scored.validation, k=k) for k in (1, *scored.evaluation.top_k)}
+    by_k = {k: CzslMetrics(summary, scored.true_pairs, seen, k=k, bias=biases[k], any_scale=any_scale) for k in biases}
 
     def statistic(counts: Counts) -> dict[str, Floats]:
         return {
@@ -50,9 +55,23 @@ def _margin(first: Floats, second: Floats) -> Floats:
     return np.subtract(first, second, out=np.full_like(first, np.inf), where=second > -np.inf)
 
 
-def choose_bias(validation: Summary, labels: Labels, *, k: int = 1) -> float:
-    """Return the bias that gives the validation images their best harmonic mean."""
-    return CzslMetrics(validation, labels.pairs_of("val"), labels.mask("train"), k=k).best_bias()
+def choose_bias(validation: Sequence[Scored[Summary]], *, k: int = 1) -> float | None:
+    """Return the bias that gives the validation images of all the parts together their best harmonic mean.
+
+    Return None unless there are images of both seen and unseen pairs.
+    """
+    parts = [CzslMetrics(part.observation, part.true_pairs, part.labels.mask("train"), k=k) for part in validation]
+    if not parts:
+        return None
+    gaps, is_seen, right = map(np.concatenate, zip(*((p.gaps, p.is_seen, p.right) for p in parts), strict=True))
+    return BiasSweep(gaps, is_seen, right).best_bias() if is_seen.any() and not is_seen.all() else None
+
+
+def _hides_images(gaps: Floats) -> bool:
+    """Return whether so many sorted `gaps` are tied, or within the field's margin, that thinned biases miss them."""
+    finite = gaps[np.isfinite(gaps)]
+    within = np.arange(len(finite)) - finite.searchsorted(finite - _FIELD_MARGIN)
+    return bool(within.max(initial=0) > max(_MOST_HIDDEN_SHARE * len(gaps), 1))
 
 
 class CzslMetrics:
@@ -66,20 +85,31 @@ class CzslMetrics:
         seen: `(A, O)` whether a pair has a training image.
         k: How many guesses an image has.
         bias: The bias that was chosen on validation data, if any.
+        any_scale: Whether the scores need not be cosines, which the paper's and the field's calibrations assume. The
+            paper's then takes no softmax. Where scores are too closely tied for thinned biases, both are exact.
 
     Attributes:
+        is_seen: `(n,)` whether the true pair is seen.
         right: `(n,)` whether the true pair is among the `k` best of its own kind.
         gaps: `(n,)` for an image that is `right`, the bias at which its true pair enters (if unseen) or leaves (if
             seen) the `k` best of all pairs.
     """
 
     def __init__(
-        self, summary: Summary, true_pairs: NDArray[np.int64], seen: Flags, *, k: int = 1, bias: float | None = None
+        self,
+        summary: Summary,
+        true_pairs: NDArray[np.int64],
+        seen: Flags,
+        *,
+        k: int = 1,
+        bias: float | None = None,
+        any_scale: bool = False,
     ) -> None:
         is_seen, objects = seen.ravel()[true_pairs], seen.shape[1]
         found = (
             np.where(is_seen[:, None], summary.seen_pairs[:, :k], summary.unseen_pairs[:, :k]) == true_pairs[:, None]
         )
+        self.is_seen = is_seen
         self.right = right = np.asarray(found.any(axis=1))
         # With r pairs of its own kind ahead of it, the true pair has to beat the (k - r)-th of the other kind.
         images, own = np.arange(len(found)), found.argmax(axis=1)
@@ -89,10 +119,14 @@ class CzslMetrics:
 
         last_seen, softmax = summary.seen_scores[:, k - 1], summary.softmax
         self._exact = BiasSweep(self.gaps, is_seen, right)
-        self._paper = BiasSweep(softmax(seen_score) - softmax(unseen_score), is_seen, right)
-        self._paper_biases = Ordered(softmax(last_seen) - softmax(summary.true_scores), ~is_seen)
         self._field_biases = Ordered(_margin(last_seen, unseen_score) - _FIELD_MARGIN, ~is_seen & right)
-        self._has_softmax = not np.isnan(summary.softmax_sum).any()
+        self._is_thinned = not (any_scale and _hides_images(self._field_biases.values))
+        self._paper: tuple[BiasSweep, Ordered] | None = None
+        if any_scale:
+            self._paper = self._exact, Ordered(_margin(last_seen, summary.true_scores), ~is_seen)
+        elif not np.isnan(summary.softmax_sum).any():
+            sweep = BiasSweep(softmax(seen_score) - softmax(unseen_score), is_seen, right)
+            self._paper = sweep, Ordered(softmax(last_seen) - softmax(summary.true_scores), ~is_seen)
         self._bends, self._bias = self._exact.bends(), bias
 
         best, true = best_pairs(summary, k=k)[0], true_pairs[:, None]
@@ -118,10 +152,6 @@ class CzslMetrics:
         plain = {"pair_acc": pairs, "attr_acc": attrs, "obj_acc": objs}
         return metrics | {name: 100 * ratio(hits, seen + unseen) for name, hits in plain.items()}
 
-    def best_bias(self) -> float:
-        """Return the bias at which these images reach their best harmonic mean, `hm_exact`."""
-        return self._exact.best_bias()
-
     def curves(self) -> Columns:
         """Return a table of points for plotting each calibration's seen-unseen curve.
 
@@ -145,10 +175,13 @@ class CzslMetrics:
     def _curves(self, counts: Counts, sizes: tuple[Floats, Floats], exact_biases: Floats) -> dict[str, Curve]:
         """Return each calibration's curve, keyed by the suffix of its metrics' names."""
         field, exact = self._exact.trace(counts, sizes, self._field_biases.thin(counts, np.inf), exact_biases)
-        paper = (
-            {"": self._paper.trace(counts, sizes, self._paper_biases.thin(counts, 0.0))[0]} if self._has_softmax else {}
-        )
-        return paper | {"_field": field, "_exact": exact}
+        if not self._is_thinned:
+            return {"": exact, "_field": exact, "_exact": exact}
+        curves = {"_field": field, "_exact": exact}
+        if self._paper is None:
+            return curves
+        sweep, biases = self._paper
+        return {"": sweep.trace(counts, sizes, biases.thin(counts, 0.0))[0]} | curves
 
 
 def best_pairs(summary: Summary, *, k: int = 1, bias: float = 0.0) -> tuple[NDArray[np.int64], Floats]:

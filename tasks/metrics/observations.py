@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tasks.datasets.labels import Labels, Split
 from tasks.metrics import Columns, Metrics, Result
-from tasks.metrics.bootstrap import Statistic, interval, once, resample
+from tasks.metrics.bootstrap import Statistic, allow_for_drawn_pairs, interval, once, resample
 from tasks.metrics.outcomes import outcomes_name, pack_outcomes
 from tasks.scoring.summary import Guesses, Summary
 from tasks.study.settings import Evaluation
@@ -29,14 +29,14 @@ class Scored(Generic[Observed]):
 
     Attributes:
         observation: The observation of the split's images.
-        validation: The observation of the validation images, if a bias is to be chosen on them.
+        validation: The scores on which a bias is to be chosen, if any: those of `val`, or of each fold.
     """
 
     evaluation: Evaluation
     labels: Labels
     split: Split
     observation: Observed
-    validation: Observed | None = None
+    validation: Sequence["Scored[Observed]"] = ()
 
     @property
     def true_pairs(self) -> NDArray[np.int64]:
@@ -61,7 +61,11 @@ class Scored(Generic[Observed]):
         if self.split != "test":
             return Result(metrics)
         draws = resample(statistic, count)
-        bounds = {name: interval(value, draws[name]) for name, value in metrics.items() if value is not None}
+        if self.labels.drawn_pairs():
+            draws = allow_for_drawn_pairs(draws, statistic, self.true_pairs, self.labels.mask("train"))
+        bounds = {
+            name: interval(value, draws[name].clip(0, 100)) for name, value in metrics.items() if value is not None
+        }
         packed = pack_outcomes(outcomes, draws)
         all_tables = {**(tables or {}), "outcomes": {"file": [outcomes_name(packed)]}}
         return Result(metrics, all_tables, {}, {name: ends for name, ends in bounds.items() if ends}, packed)

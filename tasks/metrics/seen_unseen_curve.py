@@ -51,9 +51,9 @@ class Ordered:
     def running(self, counts: Counts) -> Totals:
         """Return `(draws, values + 1)` cumulative counts. Column `i` totals a draw's counts of the first `i` images."""
         # NumPy accumulates one number at a time, so several draws are packed into each 64-bit number. No total can
-        # overflow into its neighbour, because a draw picks only as many images as there are.
+        # overflow into its neighbour, because a draw of 8-bit counts picks only as many images as there are.
         draws, images = counts.shape
-        dtype = np.dtype(np.uint16 if images < 1 << 16 else np.uint32)
+        dtype = np.dtype(np.uint16 if images < 1 << 16 and counts.dtype == np.uint8 else np.uint32)
         totals: Totals = np.zeros((len(self._rows) + 1, draws + -draws % 4), dtype)
         totals[1:, :draws] = counts.T.take(self._rows, axis=0)
         np.cumsum(packed := totals.view(np.uint64), axis=0, out=packed)

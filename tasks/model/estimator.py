@@ -4,18 +4,19 @@ The estimator needs no torch, because it leaves the arithmetic to a `Scoring`. T
 process, or on image patches in the processes that hold an encoder.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any, NamedTuple, Protocol, cast
 
 from tasks.datasets.labels import Labels, Split
-from tasks.metrics import Result
+from tasks.metrics import Metrics, Result
 from tasks.metrics.bootstrap import Flags, Floats
 from tasks.metrics.observations import Observation, Scored
+from tasks.model.folds import has_unseen_candidates, needs_folds
 from tasks.model.search import Candidate, Search
 from tasks.model.thresholds import THRESHOLD, Thresholds, merge_bands
 from tasks.scoring.summary import Summary
-from tasks.study.axes import AXES
 from tasks.study.settings import Evaluation, Settings
 
 
@@ -47,31 +48,59 @@ class Scoring(Protocol):
     def observe(self, split: Split, questions: Sequence[Question]) -> list[Observation]:
         """Score a split's images, and return one observation for each question."""
 
+    def folds(self, *, with_pairs: bool) -> Sequence["Scoring"]:
+        """Return a scoring of each fold of the training images. See `tasks.model.folds`."""
+
 
 @dataclass
 class Fit:
     """One evaluation's fitted method.
 
     Attributes:
+        scoring: What it was fitted by, and is scored by.
         allowed: `(A, O)` the pairs that the method can score and that are feasible.
         chosen: The method's hyperparameters, and its feasibility threshold if it has one.
+        on_folds: The method with the same choices, fitted on each fold, if those have been needed.
         observations: The observation of each split that has been scored so far.
     """
 
+    scoring: Scoring
     evaluation: Evaluation
     method: Any
     allowed: Flags
     chosen: dict[str, float]
+    on_folds: Sequence["Fit"] = ()
     observations: dict[Split, Observation] = field(default_factory=dict)
 
-    def candidates(self, labels: Labels, split: Split) -> Flags:
+    @classmethod
+    def of(cls, scoring: Scoring, evaluation: Evaluation, chosen: dict[str, float]) -> "Fit":
+        """Fit an evaluation's method with the `chosen` hyperparameters."""
+        return cls(scoring, evaluation, scoring.fit(evaluation, chosen), scoring.scorable_pairs(evaluation), chosen)
+
+    def candidates(self, split: Split) -> Flags:
         """Return an `(A, O)` mask of the pairs that compete for a split's images."""
-        return self.allowed & labels.candidates(self.evaluation.world or "open", split)
+        return self.allowed & self.scoring.labels.candidates(self.evaluation.world or "open", split)
+
+    def scored(self, split: Split) -> Scored[Any]:
+        """Return the scores of a split that `observe` has been given."""
+        return Scored(self.evaluation, self.scoring.labels, split, self.observations[split])
+
+
+def observe(split: Split, fits: Sequence[Fit]) -> list[Observation]:
+    """Return each fit's observation of a split. No fit scores a split twice, and each scoring is asked once."""
+    waiting = [fit for fit in fits if split not in fit.observations]
+    for scoring in dict.fromkeys(fit.scoring for fit in waiting):
+        asking = [fit for fit in waiting if fit.scoring is scoring]
+        questions = [Question(fit.evaluation, fit.method, fit.candidates(split)) for fit in asking]
+        for fit, observation in zip(asking, scoring.observe(split, questions), strict=True):
+            fit.observations[split] = observation
+    return [fit.observations[split] for fit in fits]
 
 
 class Estimator:
-    """Fits and evaluates the methods of one cell, choosing on the validation split whatever the settings leave open.
+    """Fits and evaluates the methods of one cell, choosing on validation images whatever the settings leave open.
 
+    Those are the images of `val` or, if that split cannot choose, the ones that folds of the training images hold out.
     Each step takes all the cell's evaluations at once, so that a `Scoring` can serve them in one pass over the images.
     """
 
@@ -83,83 +112,117 @@ class Estimator:
         fits = [self._choose_hyperparameters(evaluation) for evaluation in evaluations]
         return self._choose_thresholds(fits) if self._settings["feasibility"] else fits
 
-    def observe(self, split: Split, fits: Sequence[Fit]) -> list[Observation]:
-        """Return each fit's observation of a split. No fit scores a split twice."""
-        if new := [fit for fit in fits if split not in fit.observations]:
-            questions = [Question(fit.evaluation, fit.method, fit.candidates(self._labels, split)) for fit in new]
-            for fit, observation in zip(new, self._scoring.observe(split, questions), strict=True):
-                fit.observations[split] = observation
-        return [fit.observations[split] for fit in fits]
+    def validating(self, fit: Fit) -> Sequence[Fit]:
+        """Return the fits whose `val` images speak for a fit: itself, those on its folds, or none."""
+        if (scorings := self._validators(fit.evaluation)) == [self._scoring]:
+            return [fit]
+        fit.on_folds = fit.on_folds or [Fit.of(fold, fit.evaluation, fit.chosen) for fold in scorings]
+        return fit.on_folds
 
-    def calibration_data(self, fits: Sequence[Fit]) -> list[Observation | None]:
-        """Return the validation observation on which each fit's bias is chosen, or None if it gets no bias."""
-        tasks = [fit.evaluation.task_entry for fit in fits]
-        wanted = [task.predicts_pairs and task.can_choose(self._labels) for task in tasks]
-        self.observe("val", [fit for fit, is_wanted in zip(fits, wanted, strict=True) if is_wanted])
-        return [fit.observations["val"] if is_wanted else None for fit, is_wanted in zip(fits, wanted, strict=True)]
+    def bias_data(self, fits: Sequence[Fit]) -> list[list[Scored[Summary]]]:
+        """Return the validation scores on which each fit's bias is chosen. There are none if it needs no bias."""
+
+        def needs_bias(evaluation: Evaluation) -> bool:
+            has_validation = evaluation.task_entry.predicts_pairs and evaluation.task_entry.can_choose(self._labels)
+            return has_validation or has_unseen_candidates(self._labels, evaluation)
+
+        return _validated([self.validating(fit) if needs_bias(fit.evaluation) else () for fit in fits])
 
     def evaluate(self, evaluations: Sequence[Evaluation], split: Split = "test") -> list[Result]:
-        """Fit, and return each evaluation's result on a split."""
+        """Fit, and return each evaluation's result on a split. For `val`, it may be the mean over the folds."""
         fits = self.fit(evaluations)
-        observed = zip(fits, self.observe(split, fits), self.calibration_data(fits), strict=True)
-        return [
-            replace(Scored(fit.evaluation, self._labels, split, observation, validation).measure(), chosen=fit.chosen)
-            for fit, observation, validation in observed
-        ]
+        if split == "val":
+            results = [Result(_mean_metrics(parts)) for parts in _validated(list(map(self.validating, fits)))]
+        else:
+            observe(split, fits)
+            scored = zip(fits, self.bias_data(fits), strict=True)
+            results = [replace(fit.scored(split), validation=validation).measure() for fit, validation in scored]
+        return [replace(result, chosen=fit.chosen) for fit, result in zip(fits, results, strict=True)]
+
+    def _validators(self, evaluation: Evaluation) -> Sequence[Scoring]:
+        """Return the scorings whose `val` images choose for an evaluation."""
+        if needs_folds(self._labels, self._settings, evaluation):
+            return self._scoring.folds(with_pairs=has_unseen_candidates(self._labels, evaluation))
+        return [self._scoring] if evaluation.task_entry.can_choose(self._labels) else []
 
     def _choose_hyperparameters(self, evaluation: Evaluation) -> Fit:
-        """Return the fit of the method that does best on the validation split.
+        """Return the fit of the method that does best on the validation images.
 
         The hyperparameters are chosen one after another. Until its turn, each has the first of its candidates.
         """
-        allowed, values = self._scoring.scorable_pairs(evaluation), self._candidates(evaluation)
+        axes = evaluation.method_entry.hyperparameters
+        undecided = [axis for axis in axes if self._settings[axis.name] is None]
+        validators = self._validators(evaluation) if undecided else []
+        chosen = {axis.name: self._settings[axis.name] for axis in axes}
+        if not validators:
+            fallback = self._scoring.fallback_settings(evaluation) if undecided else {}
+            chosen |= {a.name: fallback.get(a.name, a.candidates[len(a.candidates) // 2]) for a in undecided}
+            return Fit.of(self._scoring, evaluation, chosen)
 
-        def fitted(chosen: dict[str, float]) -> Fit:
-            return Fit(evaluation, self._scoring.fit(evaluation, chosen), allowed, chosen)
+        def trial(values: dict[str, float]) -> list[Fit]:
+            return [Fit.of(validator, evaluation, values) for validator in validators]
 
-        best = fitted({name: first for name, (first, *_) in values.items()})
-        for name, (_, *others) in values.items():
-            if others:
-                fits = [best, *(fitted(best.chosen | {name: value}) for value in others)]
-                search = self._search(evaluation, [fit.chosen for fit in fits], self.observe("val", fits))
-                best = fits[search.best(AXES[name].least_gain)]
-        return best
-
-    def _candidates(self, evaluation: Evaluation) -> dict[str, Sequence[float]]:
-        """Return the values that are worth fitting, for each of a method's hyperparameters."""
-        values: dict[str, Sequence[float]] = {}
-        for axis in evaluation.method_entry.hyperparameters:
-            if (given := self._settings[axis.name]) is not None:
-                values[axis.name] = [given]
-            elif evaluation.task_entry.can_choose(self._labels):
-                values[axis.name] = axis.candidates
-            else:
-                middle = axis.candidates[len(axis.candidates) // 2]
-                values[axis.name] = [self._scoring.fallback_settings(evaluation).get(axis.name, middle)]
-        return values
+        best = trial(chosen | {axis.name: axis.candidates[0] for axis in undecided})
+        for axis in undecided:
+            trials = [best, *(trial(best[0].chosen | {axis.name: value}) for value in axis.candidates[1:])]
+            search = _search(evaluation, [fits[0].chosen for fits in trials], _validated(trials))
+            best = trials[search.best(axis.least_gain)]
+        if best[0].scoring is self._scoring:
+            return best[0]
+        return replace(Fit.of(self._scoring, evaluation, best[0].chosen), on_folds=best)
 
     def _choose_thresholds(self, fits: Sequence[Fit]) -> list[Fit]:
-        """Return the fits, each restricted by the feasibility threshold that does best on the validation split."""
-        feasibility, seen = self._scoring.feasibility(), self._labels.mask("train")
-        searches = [(fit, Thresholds(feasibility, seen, fit.allowed)) for fit in fits]
-        questions = [
-            Question(replace(fit.evaluation, top_k=()), fit.method, band)
-            for fit, thresholds in searches
-            for band in thresholds.bands()
+        """Return the fits, each restricted by the feasibility threshold that does best on the validation images."""
+        validating = [self.validating(fit) for fit in fits]
+        scorings = dict.fromkeys([self._scoring, *(part.scoring for parts in validating for part in parts)])
+        feasibility = {scoring: scoring.feasibility() for scoring in scorings}
+
+        def thresholds(fit: Fit) -> Thresholds:
+            return Thresholds(feasibility[fit.scoring], fit.scoring.labels.mask("train"), fit.allowed)
+
+        def restricted(fit: Fit, chosen: Candidate) -> Fit:
+            allowed, on_folds = thresholds(fit).kept(chosen[THRESHOLD]), [restricted(f, chosen) for f in fit.on_folds]
+            return Fit(fit.scoring, fit.evaluation, fit.method, allowed, {**fit.chosen, **chosen}, on_folds)
+
+        values = [thresholds(fit).values() for fit in fits]
+        banded = [
+            [
+                [Fit(part.scoring, replace(part.evaluation, top_k=()), part.method, band, {}) for band in bands]
+                for part, bands in ((part, thresholds(part).bands(cut_offs)) for part in parts)
+            ]
+            for parts, cut_offs in zip(validating, values, strict=True)
         ]
-        answers, filtered = iter(cast(list[Summary], self._scoring.observe("val", questions))), []
-        for fit, thresholds in searches:
-            candidates = [{THRESHOLD: value} for value in thresholds.values]
-            observed = merge_bands([next(answers) for _ in candidates])
-            best = candidates[self._search(fit.evaluation, candidates, observed).best()]
-            filtered.append(Fit(fit.evaluation, fit.method, thresholds.kept(best[THRESHOLD]), fit.chosen | best))
+        observe("val", [band for parts in banded for bands in parts for band in bands])
+        filtered = []
+        for fit, cut_offs, parts in zip(fits, values, banded, strict=True):
+            candidates = [{THRESHOLD: value} for value in cut_offs]
+            search = _search(fit.evaluation, candidates, zip(*map(_under_each_threshold, parts), strict=True))
+            filtered.append(restricted(fit, candidates[search.best()]))
         return filtered
 
-    def _search(
-        self, evaluation: Evaluation, candidates: Sequence[Candidate], observed: Sequence[Observation]
-    ) -> Search:
-        """Return the finished search among the candidates, given each one's observation of the validation split."""
-        search, plain = Search(evaluation.task, candidates), replace(evaluation, top_k=())
-        for index, observation in enumerate(observed):
-            search.record(index, Scored(plain, self._labels, "val", observation).measure().metrics)
-        return search
+
+def _under_each_threshold(bands: Sequence[Fit]) -> list[Scored[Summary]]:
+    """Return one fit's validation scores under each threshold, given that fit restricted to each band."""
+    merged = merge_bands(cast(list[Summary], observe("val", bands)))
+    return [replace(bands[0].scored("val"), observation=summary) for summary in merged]
+
+
+def _validated(groups: Sequence[Sequence[Fit]]) -> list[list[Scored[Any]]]:
+    """Return each fit's scores of its `val` images, grouped as the fits are."""
+    observe("val", [fit for fits in groups for fit in fits])
+    return [[fit.scored("val") for fit in fits] for fits in groups]
+
+
+def _mean_metrics(parts: Iterable[Scored[Any]]) -> Metrics:
+    """Return each metric's mean over the parts in which it is defined."""
+    measured = [replace(part, evaluation=replace(part.evaluation, top_k=())).measure().metrics for part in parts]
+    values = {name: [value for each in measured if (value := each[name]) is not None] for name in measured[0]}
+    return {name: fmean(defined) if defined else None for name, defined in values.items()}
+
+
+def _search(evaluation: Evaluation, candidates: Sequence[Candidate], scored: Iterable[Sequence[Scored[Any]]]) -> Search:
+    """Return the finished search among the candidates, given each one's scores of the validation images."""
+    search = Search(evaluation.task, candidates)
+    for index, parts in enumerate(scored):
+        search.record(index, _mean_metrics(parts))
+    return search

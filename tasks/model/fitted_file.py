@@ -18,8 +18,8 @@ from tasks.model.fitted_model import FittedModel
 from tasks.study.methods import METHODS
 from tasks.textfile import require_file
 
-# A fit on inner layers needs version 2. Any other is written as version 1, which earlier releases read too.
-FORMAT_VERSIONS = ("1", "2")
+# A file gets the lowest version that can hold it: 2 for a fit on inner layers, and 3 for one that falls back on text.
+FORMAT_VERSIONS = ("1", "2", "3")
 _VERSION, _HEADER, _METHOD = "orch.format_version", "orch.fitted", "method."
 
 
@@ -43,7 +43,7 @@ def fitted_bytes(model: FittedModel) -> bytes:
         "scale": point_map.scale,
         "native": [native.name, native.curvature],
     }
-    version = "2" if model.about["settings"].get("features") else "1"
+    version = "3" if _METHOD + "trained" in tensors else "2" if model.about["settings"].get("features") else "1"
     metadata = {_VERSION: version, _HEADER: json.dumps({**model.about, "geometry": geometry})}
     return safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, metadata)
 

@@ -1,8 +1,8 @@
 """A fitted estimator that can label new vectors without its training data."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -17,13 +17,13 @@ from tasks.likeness import Typical
 from tasks.methods.base import Method
 from tasks.metrics.czsl import best_pairs, choose_bias
 from tasks.model.estimator import Estimator, Fit
-from tasks.model.probabilities import Calibration, ClassScores
+from tasks.model.probabilities import Calibration, ClassScores, calibrate
 from tasks.model.vector_scoring import VectorScoring
 from tasks.scoring.ranking import best_columns
-from tasks.scoring.summary import NO_PAIR, SOFTMAX_TEMPERATURE, Summary
+from tasks.scoring.summary import NO_PAIR, SOFTMAX_TEMPERATURE
 from tasks.study.features import OUTPUT, layer_number, parts_read
 from tasks.study.methods import method_entry
-from tasks.study.settings import Evaluation, Settings
+from tasks.study.settings import Evaluation, Settings, is_zero_shot
 from tasks.study.tasks import TASKS
 
 Vectors = NDArray[np.float32]
@@ -87,9 +87,9 @@ class FittedModel:
         scoring = VectorScoring(settings, embeddings, texts)
         estimator, data, labels = Estimator(settings, scoring), scoring.data, scoring.labels
         (fit,) = estimator.fit([evaluation])
-        (validation,) = estimator.calibration_data([fit])
-        bias = choose_bias(validation, labels) if isinstance(validation, Summary) else None
-        calibration = _calibration(scoring, fit, "val", bias)
+        bias = choose_bias(estimator.bias_data([fit])[0])
+        calibration = _calibration(estimator.validating(fit) or [fit], "val", bias)
+        is_calibrated = calibration is not None or is_zero_shot(settings)  # which was not fitted on the training images
         names = parts_read(settings["features"], embeddings.layers)
         if evaluation.method_entry.mixes_in_text:
             names.append(OUTPUT)
@@ -106,10 +106,10 @@ class FittedModel:
             "parts": parts,
             "typical": {name: Typical.of(embeddings.part(name)[labels.rows("train")]) for name in names},
             "bias": bias,
-            "calibration": calibration or _calibration(scoring, fit, "train", bias),
-            "calibrated": calibration is not None,
+            "calibration": calibration or _calibration([fit], "train", bias),
+            "calibrated": is_calibrated,
         }
-        seen, candidates = data.tensor(labels.mask("train")), data.tensor(fit.candidates(labels, "test"))
+        seen, candidates = data.tensor(labels.mask("train")), data.tensor(fit.candidates("test"))
         return cls(about | more, data.cell_points.point_map, data.native_map, fit.method, seen, candidates)
 
     @property
@@ -211,14 +211,23 @@ class FittedModel:
         return torch.cat([self.point_map.points(own), self.native_map.queries(output)], dim=1)
 
 
-def _calibration(scoring: VectorScoring, fit: Fit, split: Split, bias: float | None) -> Calibration | None:
-    """Return the calibration that suits a split's images, or None if the split has no image that could tell."""
-    data, labels = scoring.data, scoring.labels
-    if not (count := len(labels.rows(split))):
-        return None
-    # A zero-shot method has the prompts of the validation split's unseen pairs only if that split can choose.
-    world_of: Split = split if fit.evaluation.task_entry.can_choose(labels) else "test"
-    candidates, seen = data.tensor(fit.candidates(labels, world_of)), data.tensor(labels.mask("train"))
-    scores = ClassScores(fit.method, fit.evaluation.task_entry.predicts_pairs, candidates, seen, bias or 0.0)
-    rows = torch.linspace(0, count - 1, min(count, _MOST_CALIBRATION_IMAGES), dtype=torch.float64).round().long()
-    return scores.calibrate(scoring.points(split, fit.evaluation)[rows], data.tensor(labels.pairs_of(split))[rows])
+def _calibration(fits: Sequence[Fit], split: Split, bias: float | None) -> Calibration | None:
+    """Return the calibration that suits a split's images in all the fits, or None if they have none that could tell."""
+    evidence = []
+    for fit in fits:
+        scoring, task = cast(VectorScoring, fit.scoring), fit.evaluation.task_entry
+        data, labels = scoring.data, scoring.labels
+        if not (count := len(labels.rows(split))):
+            continue
+        # A zero-shot method has the prompts of the validation split's unseen pairs only if that split can choose.
+        candidates = fit.candidates(
+            "test" if fit.evaluation.method_entry.zero_shot and not task.can_choose(labels) else split
+        )
+        seen = data.tensor(labels.mask("train"))
+        scores = ClassScores(fit.method, task.predicts_pairs, data.tensor(candidates), seen, bias or 0.0)
+        taken = min(count, _MOST_CALIBRATION_IMAGES // len(fits))
+        rows = torch.linspace(0, count - 1, taken, dtype=torch.float64).round().long()
+        evidence += scores.evidence(
+            scoring.points(split, fit.evaluation)[rows], data.tensor(labels.pairs_of(split))[rows]
+        )
+    return calibrate(evidence)

@@ -5,7 +5,7 @@ its pair with attribute 0. A class's gap is how far its score lies below the ima
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from scipy.optimize import minimize
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tasks.blocks import row_blocks
 from tasks.methods.base import Method
@@ -36,6 +37,20 @@ class Calibration(NamedTuple):
     def logits(self, gaps: Tensor) -> Tensor:
         """Return the logarithms of the unnormalised probabilities."""
         return torch.log1p(gaps / (self.temperature * self.tail)).mul_(-self.tail)
+
+
+class Evidence(NamedTuple):
+    """Labelled images as a calibration needs them.
+
+    Attributes:
+        true_gaps: `(n,)` the gap of each image's true class.
+        gaps: `(n, m)` the gaps of a sample of the classes.
+        counts: `(n, m)` how many classes each of those stands for.
+    """
+
+    true_gaps: Tensor
+    gaps: Tensor
+    counts: Tensor
 
 
 @dataclass(frozen=True)
@@ -76,34 +91,42 @@ class ClassScores:
         for rows, scores in self.blocks(points):
             yield rows, scores.amax(dim=1, keepdim=True).nan_to_num(neginf=0) - scores
 
-    def calibrate(self, points: Tensor, pairs: Tensor) -> Calibration | None:
-        """Return the calibration under which the points' `(n,)` true `pairs` are most likely.
-
-        As in Platt scaling, each label is taken to be random with the probability `1 / (n + 2)`. Otherwise images that
-        are all predicted correctly would drive the temperature to 0. An image whose true class does not compete is left
-        out, and the result is None if that leaves no image.
-        """
+    def evidence(self, points: Tensor, pairs: Tensor) -> list[Evidence]:
+        """Return what points with these `(n,)` true `pairs` tell a calibration, if their true class competes."""
         truths = pairs if self.predicts_pairs else pairs % self.seen.shape[1]
         if not (competes := torch.isin(truths, self.classes)).any():
-            return None
+            return []
         columns = torch.searchsorted(self.classes, truths[competes])[:, None]
-        parts = [(gaps.gather(1, columns[rows]), *_sample(gaps)) for rows, gaps in self.gaps(points[competes])]
-        true_gaps, gaps, counts = map(torch.cat, zip(*parts, strict=True))
-        if not (usable := true_gaps[:, 0].isfinite()).any():
-            return None
-        true_gaps, gaps, counts = true_gaps[usable, 0], gaps[usable].nan_to_num(posinf=0), counts[usable]
-        doubt, shares = 1 / (len(gaps) + 2), counts / counts.sum(dim=1, keepdim=True)
+        blocks = self.gaps(points[competes])
+        return [Evidence(gaps.gather(1, columns[rows])[:, 0], *_sample(gaps)) for rows, gaps in blocks]
 
-        def loss(logarithms: list[float]) -> float:
-            calibration = Calibration(*map(math.exp, logarithms))
-            logits = calibration.logits(gaps)
-            expected = (1 - doubt) * calibration.logits(true_gaps) + doubt * torch.linalg.vecdot(shares, logits)
-            return float((torch.linalg.vecdot(counts, logits.exp()).log() - expected).mean())
 
-        usual, reach = math.log(float(gaps[:, :2].amax(dim=1).mean()) or 1.0), math.log(_TEMPERATURE_RANGE)
-        bounds = [(usual - reach, usual + reach), tuple(map(math.log, _TAIL_BOUNDS))]
-        found = minimize(loss, [usual, math.log(_FIRST_TAIL)], method="L-BFGS-B", bounds=bounds, tol=1e-6)
-        return Calibration(*map(math.exp, found.x))
+def calibrate(evidence: Sequence[Evidence]) -> Calibration | None:
+    """Return the calibration under which the images' true classes are most likely, or None if there is no image.
+
+    As in Platt scaling, each label is taken to be random with the probability `1 / (n + 2)`. Otherwise images that
+    are all predicted correctly would drive the temperature to 0.
+    """
+    if not any(part.true_gaps.isfinite().any() for part in evidence):
+        return None
+    width = max(part.gaps.shape[1] for part in evidence)  # in a closed world, folds differ in their classes
+    true_gaps = torch.cat([part.true_gaps for part in evidence])
+    gaps = torch.cat([pad(part.gaps, (0, width - part.gaps.shape[1])) for part in evidence])
+    counts = torch.cat([pad(part.counts, (0, width - part.gaps.shape[1])) for part in evidence])
+    usable = true_gaps.isfinite()
+    true_gaps, gaps, counts = true_gaps[usable], gaps[usable].nan_to_num(posinf=0), counts[usable]
+    doubt, shares = 1 / (len(gaps) + 2), counts / counts.sum(dim=1, keepdim=True)
+
+    def loss(logarithms: list[float]) -> float:
+        calibration = Calibration(*map(math.exp, logarithms))
+        logits = calibration.logits(gaps)
+        expected = (1 - doubt) * calibration.logits(true_gaps) + doubt * torch.linalg.vecdot(shares, logits)
+        return float((torch.linalg.vecdot(counts, logits.exp()).log() - expected).mean())
+
+    usual, reach = math.log(float(gaps[:, :2].amax(dim=1).mean()) or 1.0), math.log(_TEMPERATURE_RANGE)
+    bounds = [(usual - reach, usual + reach), tuple(map(math.log, _TAIL_BOUNDS))]
+    found = minimize(loss, [usual, math.log(_FIRST_TAIL)], method="L-BFGS-B", bounds=bounds, tol=1e-6)
+    return Calibration(*map(math.exp, found.x))
 
 
 def _sample(gaps: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Choosing among candidate settings on the validation split. Every such choice in orch is made here.
+"""Choosing among candidate settings on validation images. Every such choice in orch is made here.
 
 A trial scores one candidate. For a setting given as `{tune: ...}`, each trial needs a fit of its own, and Ray Tune runs
 the trials. Trials of a method's hyperparameters and of feasibility thresholds share one fit of the cell, so the
@@ -18,17 +18,19 @@ class Search:
     """The candidates of one choice, and the scores of those that have been tried.
 
     Attributes:
-        criterion: The metric to maximise.
+        criterion: The metric to maximise: the first of the task's `criteria` that the validation images define.
         candidates: The settings to try.
         scores: The criterion's value for each tried candidate, keyed by its index. It is None if the trial gave none.
     """
 
     def __init__(self, task: str, candidates: Sequence[Candidate]) -> None:
-        self.criterion, self.candidates = str(TASKS[task].criterion), candidates
+        self._criteria = TASKS[task].criteria
+        self.criterion, self.candidates = self._criteria[0], candidates
         self.scores: dict[int, float | None] = {}
 
     def record(self, place: int, metrics: Metrics) -> None:
         """Record the score of the candidate at index `place`, given its metrics on the validation split."""
+        self.criterion = next((name for name in self._criteria if metrics.get(name) is not None), self.criterion)
         self.scores[place] = metrics.get(self.criterion)
 
     def best(self, least_gain: float = 0.0) -> int:

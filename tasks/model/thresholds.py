@@ -1,7 +1,8 @@
 """Candidate feasibility thresholds: cut-offs below which an unseen pair is dropped as implausible."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,37 +14,36 @@ THRESHOLD = "feasibility_threshold"  # the column of the results that holds the 
 _STEPS = 20
 
 
+@dataclass(frozen=True)
 class Thresholds:
-    """The thresholds that drop about 0%, 5%, ... 95% of the allowed unseen pairs. Seen pairs are never dropped.
+    """The pairs that compete under a threshold of feasibility. Seen pairs are never dropped.
 
-    Args:
+    Attributes:
         feasibility: `(A, O)` how plausible each pair is.
         seen: `(A, O)` whether a pair has a training image.
         allowed: `(A, O)` whether a pair could compete without a threshold.
-
-    Attributes:
-        values: The thresholds, in rising order.
     """
 
-    def __init__(self, feasibility: Floats, seen: Flags, allowed: Flags) -> None:
-        self._feasibility, self._seen, self._allowed = feasibility, seen, allowed
-        unseen = np.sort(feasibility[allowed & ~seen])
-        self.values: list[float] = [-1.0]
-        if len(unseen):
-            self.values = np.unique(unseen[np.arange(_STEPS) * len(unseen) // _STEPS]).tolist()
+    feasibility: Floats
+    seen: Flags
+    allowed: Flags
+
+    def values(self) -> list[float]:
+        """Return the thresholds that drop about 0%, 5%, ... 95% of the allowed unseen pairs, in rising order."""
+        unseen = np.sort(self.feasibility[self.allowed & ~self.seen])
+        return np.unique(unseen[np.arange(_STEPS) * len(unseen) // _STEPS]).tolist() if len(unseen) else [-1.0]
 
     def kept(self, threshold: float) -> Flags:
         """Return an `(A, O)` mask of the pairs that compete under `threshold`."""
-        return self._seen | (self._allowed & (self._feasibility >= threshold))
+        return self.seen | (self.allowed & (self.feasibility >= threshold))
 
-    def bands(self) -> list[Flags]:
-        """Return one `(A, O)` mask, called a band, for each threshold.
+    def bands(self, values: Sequence[float]) -> list[Flags]:
+        """Return one `(A, O)` mask, called a band, for each of some rising thresholds.
 
         A band holds all seen pairs, and the unseen pairs whose feasibility lies between its threshold and the next.
         Scoring the bands and combining them with `merge_bands` visits each unseen pair once, not once per threshold.
         """
-        tops = [*self.values[1:], np.inf]
-        return [self._seen | (self.kept(low) & ~self.kept(top)) for low, top in zip(self.values, tops, strict=True)]
+        return [self.seen | (self.kept(low) & ~self.kept(top)) for low, top in pairwise([*values, np.inf])]
 
 
 def merge_bands(bands: Sequence[Summary]) -> list[Summary]:

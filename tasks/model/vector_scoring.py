@@ -16,6 +16,7 @@ from tasks.methods.base import Method
 from tasks.metrics.bootstrap import Flags, Floats
 from tasks.metrics.observations import Observation
 from tasks.model.estimator import Question
+from tasks.model.folds import draw_folds
 from tasks.model.search import Candidate
 from tasks.scoring.scorer import guess_objects
 from tasks.study.settings import Evaluation, Settings
@@ -29,8 +30,15 @@ class VectorScoring:
 
     def __init__(self, settings: Settings, images: Embeddings | CellPoints, texts: Texts, device: str = "cpu") -> None:
         points = images if isinstance(images, CellPoints) else CellPoints(settings, images, torch.device(device))
-        self._settings, self.data = settings, TrainingSet(settings, points, texts)
+        self._settings, self._texts, self.data = settings, texts, TrainingSet(settings, points, texts)
         self.labels = self.data.labels
+        self._folds: dict[bool, list[VectorScoring]] = {}
+
+    def folds(self, *, with_pairs: bool) -> Sequence["VectorScoring"]:
+        if with_pairs not in self._folds:
+            points = map(self.data.cell_points.relabelled, draw_folds(self.labels, with_pairs=with_pairs))
+            self._folds[with_pairs] = [VectorScoring(self._settings, fold, self._texts) for fold in points]
+        return self._folds[with_pairs]
 
     def fit(self, evaluation: Evaluation, hyperparameters: Candidate) -> Method:
         entry = evaluation.method_entry
@@ -41,7 +49,7 @@ class VectorScoring:
         return resolve_name(evaluation.method_entry.code).fallback_settings(self.data)
 
     def scorable_pairs(self, evaluation: Evaluation) -> Flags:
-        if evaluation.method_entry.zero_shot:
+        if evaluation.method_entry.prompts:
             return np.ones(self.labels.shape, dtype=bool)
         return self.data.scorable.cpu().numpy()
 
@@ -74,10 +82,11 @@ class VectorScoring:
                 yield guess_objects(scores.masked_fill(absent, -torch.inf), true_pairs)
             return
         scorer, seen = method.scorer(points), data.tensor(self.labels.mask("train"))
+        # Only the paper's calibration of its own methods needs the softmax, and no choice is made by that calibration.
+        softmax = split == "test" and evaluation.method_entry.in_paper
         for question in questions:
-            # Only the paper's calibration needs the softmax, and no choice on validation data uses that calibration.
             candidates, k = data.tensor(question.candidates), question.evaluation.k
-            yield scorer.summarise(true_pairs, seen, candidates, k=k, softmax=split == "test")
+            yield scorer.summarise(true_pairs, seen, candidates, k=k, softmax=softmax)
 
 
 def _are_trials(questions: Sequence[Question]) -> bool:

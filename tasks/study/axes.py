@@ -131,6 +131,7 @@ _COMMON = (
         words="{value}-shot",
         label="{shots}-shot-{seed}",
         in_paper=False,
+        version=2,
     ),
     Axis(
         name="seed",

@@ -18,12 +18,12 @@ class MethodEntry:
         zero_shot: Whether it uses no training image.
         scores_objects: Whether it can score objects by themselves, which a task that predicts objects needs.
         visits_every_pair: Whether its time grows with the number of pairs, so that a GPU can be worth using.
-        in_paper: Whether it is one of the paper's methods. Those run if an experiment names no methods.
+        in_paper: Whether it is one of the paper's methods. Those run if an experiment names no methods, and
+            only their scores are taken to be on the scale of cosines.
         hyperparameters: Its own axes, in the order in which validation data chooses them. Its `fit` gets their values
             as keyword arguments.
         reads: The names of further axes whose values its `fit` gets in that way.
         arguments: Fixed keyword arguments of its `fit`.
-        caveats: For some metrics, a note that a report prints below a table that has both the metric and this method.
         version: The version of its formula. Raising it recomputes this method's results, and no others.
     """
 
@@ -37,7 +37,6 @@ class MethodEntry:
     hyperparameters: tuple[Axis, ...] = ()
     reads: tuple[str, ...] = ()
     arguments: Mapping[str, str] = field(default_factory=dict)
-    caveats: Mapping[str, str] = field(default_factory=dict)
     version: int = 1
 
     @property
@@ -99,10 +98,7 @@ METHODS = {
         scores_objects=True,
         visits_every_pair=True,
         hyperparameters=(_GLS_SHRINKAGE,),
-        caveats={
-            "hm": "The scores of gls_pair saturate the softmax of the paper's calibration, so its hm means little."
-        },
-        version=2,
+        version=3,
     ),
     "fused_pair": MethodEntry(
         "tasks.methods.fused:Fused",
@@ -114,25 +110,28 @@ METHODS = {
             # A gain of under a point is within the noise of most validation splits, and does not justify the text.
             hyperparameter("text_share", Number(least=0, most=1), tuple(step / 10 for step in range(11)), 1.0),
         ),
+        version=2,
     ),
     "linear_probe": MethodEntry(
         "tasks.methods.probes:LinearProbe",
         title="Linear probe",
         scores_objects=True,
         hyperparameters=(hyperparameter("linear_penalty", Number(above=0), (1e-5, 1e-4, 1e-3, 1e-2)),),
-        version=2,
+        version=3,
     ),
     "ridge_probe": MethodEntry(
         "tasks.methods.probes:RidgeProbe",
         title="Ridge probe",
         scores_objects=True,
         hyperparameters=(hyperparameter("ridge_penalty", Number(above=0), (0.01, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)),),
+        version=2,
     ),
     "knn": MethodEntry(
         "tasks.methods.neighbours:NearestNeighbours",
         title="k-NN",
         scores_objects=True,
         hyperparameters=(hyperparameter("knn_k", Number(int, least=1, most=1000), (1, 3, 5, 10, 20, 50, 100)),),
+        version=2,
     ),
 }
 
@@ -144,5 +143,7 @@ def method_entry(name: str | None) -> MethodEntry:
     """
     if name is None:
         return MethodEntry("", in_paper=True)
-    plugin = MethodEntry("tasks.methods.plugin:PluginMethod", scores_objects=True, arguments={"reference": name})
+    plugin = MethodEntry(
+        "tasks.methods.plugin:PluginMethod", scores_objects=True, arguments={"reference": name}, version=2
+    )
     return METHODS.get(name, plugin)

@@ -18,7 +18,7 @@ class TaskEntry:
         code: Where the function that measures it is. That takes a `tasks.metrics.observations.Scored`; or, if the task
             predicts nothing, a `TrainingSet` and the `Evaluation`. It returns a `Result`.
         predicts: Whether a method predicts each image's `pair` or its `obj`. With None, the task has no methods.
-        criterion: The metric that the validation split maximises when it chooses a setting.
+        criteria: The metrics that validation images maximise when they choose a setting. The first defined one counts.
         headlines: The metrics by which results are ranked. The first one that is defined counts.
         shown: The metrics that a report's full tables show by default. If there are none, they show all.
         in_csv: The same for a report as CSV. Users' programs read that, so it stays as it was released.
@@ -33,7 +33,7 @@ class TaskEntry:
 
     code: str
     predicts: Literal["pair", "obj"] | None = None
-    criterion: str | None = None
+    criteria: tuple[str, ...] = ()
     headlines: tuple[str, ...] = ()
     shown: tuple[str, ...] = ()
     in_csv: tuple[str, ...] = ()
@@ -63,7 +63,7 @@ TASKS = {
     "czsl": TaskEntry(
         "tasks.metrics.czsl:measure_pairs",
         predicts="pair",
-        criterion="auc_exact",
+        criteria=("auc_exact", "unseen", "seen"),
         headlines=("hm_exact", "pair_acc"),
         shown=("seen", "unseen", "hm", "hm_exact", "auc_exact"),
         in_csv=("hm", "unseen", "hm_exact"),
@@ -77,7 +77,7 @@ TASKS = {
     "robustness": TaskEntry(
         "tasks.metrics.robustness:measure_objects",
         predicts="obj",
-        criterion="worst_group_acc",
+        criteria=("worst_group_acc",),
         headlines=("worst_group_acc",),
         shown=("avg_acc", "weighted_acc", "worst_group_acc", "gap"),
         in_csv=("avg_acc", "worst_group_acc", "gap"),

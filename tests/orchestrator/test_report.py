@@ -203,7 +203,7 @@ def test_options_that_do_not_fit_and_a_run_that_cannot_be_read(orch, run, finish
     assert "Did you mean 'main'" in refusal("--experiment", "mian")
     assert "Did you mean 'latex'" in refusal("--format", "late")
     assert "passes every filter" in refusal("--experiment", "shape", "--only", "method=gde_pair")
-    assert "could overwrite" in refusal("--output", "results/test/run.json")
+    assert "could overwrite" in refusal("--output", "results/test/run.json", "--format", "csv")
     assert "no runs here" in refusal("--results", "elsewhere")
     assert "Did you mean 'test'" in refusal("tset")
     pl.DataFrame(schema=run.schema).write_parquet(tmp_path / "results/test/metrics.parquet")

@@ -81,7 +81,7 @@ def test_what_cannot_be_searched_for_is_refused(orch, tmp_path, stored):
     )
     assert "--attr, --obj or both" in refusal()
     assert "Did you mean 'o1'" in refusal("--obj", "o1x")
-    assert "not a list of found images" in refusal("--obj", "o1", "--output", "labels.csv")
+    assert "is not known to be as orch wrote it" in refusal("--obj", "o1", "--output", "labels.csv")
     assert "unknown format" in refusal("--obj", "o1", "--format", "pdf")
     assert orch("search", "model.safetensors", "mine.npz", "--obj", "o1", "--output", "sheet.html").status == 0
     assert "no picture" in (tmp_path / "sheet.html").read_text()

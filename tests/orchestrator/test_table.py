@@ -188,7 +188,7 @@ def test_only_its_own_file_is_replaced(orch, metrics, tmp_path, name):
     for decimals in (1, 2):
         assert orch("table", *MAIN, "--output", name, "--decimals", decimals).status == 0
     (tmp_path / name).write_text(mine := "Mine\n" + (tmp_path / name).read_text())
-    assert "is not an unedited table that orch wrote" in orch("table", *MAIN, "--output", name).refused().err
+    assert "is not known to be as orch wrote it" in orch("table", *MAIN, "--output", name).refused().err
     assert (tmp_path / name).read_text() == mine
 
 

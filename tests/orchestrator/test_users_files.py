@@ -142,7 +142,8 @@ def test_a_backup_that_cannot_be_finished_leaves_no_part_and_the_run_as_it_was(o
         write_file(path, content)
 
     def files():
-        return {path: path.read_bytes() for path in (tmp_path / "results/test").glob("**/*.*") if path.is_file()}
+        paths = (tmp_path / "results/test").glob("**/*.*")  # groups.parquet is worked out again from the others
+        return {path: path.read_bytes() for path in paths if path.is_file() and path.name != "groups.parquet"}
 
     orch("sweep", write_sweep(tmp_path, experiments=ONE_FIT)).succeeded()
     before = files()

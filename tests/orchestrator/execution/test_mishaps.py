@@ -104,9 +104,9 @@ def test_results_that_are_deleted_during_the_run_come_back_whole(orch, shared_ra
 def test_a_cache_that_is_deleted_during_the_run_is_named(orch, shared_ray, tmp_path, monkeypatch):
     from orchestrator.sources.encoded import EncodedSource
 
-    def delete_and_read(source, layers=()):
-        shutil.rmtree(tmp_path / "cache")
-        return read(source, layers)
+    def delete_and_read(source, *arguments, **options):
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+        return read(source, *arguments, **options)
 
     write_study(tmp_path)
     read = EncodedSource.embeddings
