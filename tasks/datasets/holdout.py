@@ -8,7 +8,7 @@ clusters are ordered by hashes, so a split is the same on every machine and for 
 import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Cluster(NamedTuple):
     pairs: frozenset[Pair]
 
 
-def find_clusters(names: Sequence[str], pairs: Sequence[Pair], *links: Sequence[Hashable]) -> list[Cluster]:
+def find_clusters(names: Sequence[str], pairs: Sequence[Pair], *links: Sequence[str]) -> list[Cluster]:
     """Gather the images that share a name, or a value in any of `links`, directly or through other images."""
     leaders = list(range(len(names)))
 
@@ -39,7 +39,7 @@ def find_clusters(names: Sequence[str], pairs: Sequence[Pair], *links: Sequence[
         return row
 
     for values in (names, *links):
-        first: dict[Hashable, int] = {}
+        first: dict[str, int] = {}
         for row, value in enumerate(values):
             if (other := first.setdefault(value, row)) != row:
                 leaders[leader(row)] = leader(other)

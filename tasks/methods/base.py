@@ -35,7 +35,7 @@ class Method(ABC):
 
     @classmethod
     def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:
-        """Return the hyperparameters to use when validation data cannot choose them.
+        """Return the hyperparameters to use without a `val` split, unless folds show that others are better.
 
         A hyperparameter that is left out takes the middle one of its candidate values.
         """

@@ -6,7 +6,7 @@ process, or on image patches in the processes that hold an encoder.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any, NamedTuple, Protocol, cast
 
 from tasks.datasets.labels import Labels, Split
@@ -132,7 +132,7 @@ class Estimator:
         """Fit, and return each evaluation's result on a split. For `val`, it may be the mean over the folds."""
         fits = self.fit(evaluations)
         if split == "val":
-            results = [Result(_mean_metrics(parts)) for parts in _validated(list(map(self.validating, fits)))]
+            results = [Result(_mean(_measured(parts))) for parts in _validated(list(map(self.validating, fits)))]
         else:
             observe(split, fits)
             scored = zip(fits, self.bias_data(fits), strict=True)
@@ -148,25 +148,29 @@ class Estimator:
     def _choose_hyperparameters(self, evaluation: Evaluation) -> Fit:
         """Return the fit of the method that does best on the validation images.
 
-        The hyperparameters are chosen one after another. Until its turn, each has the first of its candidates.
+        The hyperparameters are chosen one after another. Until its turn, each has its starting value: on `val` the
+        first of its candidates, and otherwise the method's own default, as folds are often too few to tell much.
         """
         axes = evaluation.method_entry.hyperparameters
         undecided = [axis for axis in axes if self._settings[axis.name] is None]
         validators = self._validators(evaluation) if undecided else []
-        chosen = {axis.name: self._settings[axis.name] for axis in axes}
+        start = {axis.name: self._settings[axis.name] for axis in axes}
+        if validators == [self._scoring]:
+            start |= {axis.name: axis.candidates[0] for axis in undecided}
+        elif undecided:
+            fallback = self._scoring.fallback_settings(evaluation)
+            start |= {a.name: fallback.get(a.name, a.candidates[len(a.candidates) // 2]) for a in undecided}
         if not validators:
-            fallback = self._scoring.fallback_settings(evaluation) if undecided else {}
-            chosen |= {a.name: fallback.get(a.name, a.candidates[len(a.candidates) // 2]) for a in undecided}
-            return Fit.of(self._scoring, evaluation, chosen)
+            return Fit.of(self._scoring, evaluation, start)
 
         def trial(values: dict[str, float]) -> list[Fit]:
             return [Fit.of(validator, evaluation, values) for validator in validators]
 
-        best = trial(chosen | {axis.name: axis.candidates[0] for axis in undecided})
+        best = trial(start)
         for axis in undecided:
-            trials = [best, *(trial(best[0].chosen | {axis.name: value}) for value in axis.candidates[1:])]
-            search = _search(evaluation, [fits[0].chosen for fits in trials], _validated(trials))
-            best = trials[search.best(axis.least_gain)]
+            others = (value for value in axis.candidates if value != start[axis.name])
+            trials = [best, *(trial(best[0].chosen | {axis.name: value}) for value in others)]
+            best = trials[_best(evaluation, _validated(trials), axis.least_gain)]
         if best[0].scoring is self._scoring:
             return best[0]
         return replace(Fit.of(self._scoring, evaluation, best[0].chosen), on_folds=best)
@@ -195,9 +199,8 @@ class Estimator:
         observe("val", [band for parts in banded for bands in parts for band in bands])
         filtered = []
         for fit, cut_offs, parts in zip(fits, values, banded, strict=True):
-            candidates = [{THRESHOLD: value} for value in cut_offs]
-            search = _search(fit.evaluation, candidates, zip(*map(_under_each_threshold, parts), strict=True))
-            filtered.append(restricted(fit, candidates[search.best()]))
+            best = _best(fit.evaluation, zip(*map(_under_each_threshold, parts), strict=True))
+            filtered.append(restricted(fit, {THRESHOLD: cut_offs[best]}))
         return filtered
 
 
@@ -213,16 +216,26 @@ def _validated(groups: Sequence[Sequence[Fit]]) -> list[list[Scored[Any]]]:
     return [[fit.scored("val") for fit in fits] for fits in groups]
 
 
-def _mean_metrics(parts: Iterable[Scored[Any]]) -> Metrics:
+def _measured(parts: Iterable[Scored[Any]]) -> list[Metrics]:
+    """Return the metrics of each part, for one guess an image."""
+    return [replace(part, evaluation=replace(part.evaluation, top_k=())).measure().metrics for part in parts]
+
+
+def _mean(measured: Sequence[Metrics]) -> Metrics:
     """Return each metric's mean over the parts in which it is defined."""
-    measured = [replace(part, evaluation=replace(part.evaluation, top_k=())).measure().metrics for part in parts]
     values = {name: [value for each in measured if (value := each[name]) is not None] for name in measured[0]}
     return {name: fmean(defined) if defined else None for name, defined in values.items()}
 
 
-def _search(evaluation: Evaluation, candidates: Sequence[Candidate], scored: Iterable[Sequence[Scored[Any]]]) -> Search:
-    """Return the finished search among the candidates, given each one's scores of the validation images."""
-    search = Search(evaluation.task, candidates)
-    for index, parts in enumerate(scored):
-        search.record(index, _mean_metrics(parts))
-    return search
+def _best(evaluation: Evaluation, scored: Iterable[Sequence[Scored[Any]]], least_gain: float = 0.0) -> int:
+    """Return the index of the best candidate, given each one's scores of `val` or of every fold.
+
+    The first candidate stays unless the best one beats it by `least_gain`, and by the standard error over the folds.
+    """
+    measured = list(map(_measured, scored))
+    search = Search(evaluation.task, [{}] * len(measured))
+    for index, parts in enumerate(measured):
+        search.record(index, _mean(parts))
+    rivals = zip(*([part[search.criterion] for part in measured[index]] for index in (search.best(), 0)), strict=True)
+    gains = [best - first for best, first in rivals if best is not None and first is not None]
+    return search.best(max(least_gain, stdev(gains) / len(gains) ** 0.5 if len(gains) > 1 else 0))

@@ -5,18 +5,18 @@ unseen pairs, and a share of the others. Settings, the bias and the calibration 
 method is then fitted on all the training images.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tasks.datasets.holdout import Holdout, find_clusters
 from tasks.datasets.labels import NO_SPLIT, SPLITS, Labels
 from tasks.study.settings import Evaluation, Settings, is_zero_shot
 
-_SHARE = 0.2  # of the pairs, and of each other pair's images, that a fold holds out
-_MOST_FOLDS = 5
+_PARTS = 5  # each fold holds out one of so many parts of a pair's images
+_PAIR_SHARE = 0.1  # holding out more pairs would make a fold's method much worse than the final one
+_FEW_PAIRS = 50  # with fewer, each part is held out twice, so that more pairs get a turn
 _MOST_IMAGES = 50_000  # in all folds together; a large dataset needs fewer folds, and has room for fewer
 
 
@@ -38,21 +38,54 @@ def can_validate(labels: Labels, settings: Settings, evaluation: Evaluation) -> 
 
 
 def draw_folds(labels: Labels, *, with_pairs: bool) -> Iterator[Labels]:
-    """Yield the folds of the training images, each with its own seed. There are none if no image can be spared.
-
-    Every attribute and object keeps a training image, and the images of one of the `Labels.clusters` stay together.
-    """
-    rows, counts = labels.rows("train"), Counter[int]()
-    numbers = labels.pairs[rows].tolist()
-    pairs = [(str(attr), str(obj)) for attr, obj in map(labels.names_of, numbers)]
-    names = []
-    for number, pair in zip(numbers, pairs, strict=True):
-        counts[number] += 1
-        names.append(f"{pair} {counts[number]}")
-    clusters = find_clusters(names, pairs, () if labels.clusters is None else labels.clusters[rows].tolist())
-    for seed in range(np.clip(_MOST_IMAGES // len(rows), 1, _MOST_FOLDS)):
-        holdout, splits = Holdout(seed, val_share=0, test_share=_SHARE), np.full_like(labels.splits, NO_SPLIT)
-        sides = holdout.assign(pairs, clusters, holdout.choose_unseen(set(pairs), _SHARE if with_pairs else 0))
-        splits[rows] = np.where(sides == SPLITS.index("test"), SPLITS.index("val"), sides)
-        if len((fold := replace(labels, splits=splits, repeats={})).rows("val")):
+    """Yield the folds of the training images. There are none if no image can be spared."""
+    rows, seen = labels.rows("train"), labels.mask("train")
+    pairs, clusters = labels.pairs[rows], rows if labels.clusters is None else labels.clusters[rows]
+    _, firsts, members = np.unique(clusters, return_index=True, return_inverse=True)
+    parts, spare = _parts(pairs)[firsts][members], _spare_pairs(seen)
+    wanted = _PARTS * (2 if with_pairs and seen.sum() < _FEW_PAIRS else 1)
+    for number in range(np.clip(_MOST_IMAGES // len(rows), 1, wanted)):
+        is_unseen = np.isin(pairs, next(spare) if with_pairs else [])
+        is_trained = ~is_unseen & (parts != number % _PARTS)
+        splits = np.full_like(labels.splits, NO_SPLIT)
+        splits[rows[~np.isin(members, members[is_trained])]] = SPLITS.index("val")
+        splits[rows[is_trained]] = SPLITS.index("train")
+        if is_trained.any() and len((fold := replace(labels, splits=splits, repeats={})).rows("val")):
             yield fold
+
+
+def _parts(pairs: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return the part of its pair's images that each image is in, or -1 if it is its pair's only one.
+
+    A part is a run of consecutive rows, because neighbouring rows are often nearly the same picture.
+    """
+    order = pairs.argsort(kind="stable")
+    start, end = (pairs[order].searchsorted(pairs, side) for side in ("left", "right"))
+    parts = ((order.argsort() - start) * _PARTS // (end - start) + pairs) % _PARTS
+    return np.where(end - start > 1, parts, -1)
+
+
+def _spare_pairs(seen: NDArray[np.bool_]) -> Iterator[NDArray[np.int64]]:
+    """Yield, for one fold after another, the seen pairs to hold out. Those that have had the fewest turns go first.
+
+    Seen pairs link attributes to objects. A pair is spare if its two concepts stay linked through others, as only then
+    can their effects be told apart. As in a split that orch makes, those are preferred whose concepts each keep two
+    other pairs. If no pair is spare, one will do whose concepts each keep one.
+    """
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import minimum_spanning_tree
+
+    pairs, (attrs, objs), random = np.flatnonzero(seen), seen.nonzero(), np.random.RandomState(0)
+    ends, size, turns = np.array([attrs, len(seen) + objs], np.int32), sum(seen.shape), np.zeros(len(pairs))
+    others = np.minimum(seen.sum(axis=1)[attrs], seen.sum(axis=0)[objs]) - 1
+    while True:
+        urgency = (others > 1) + 1 / (1 + turns + random.rand(len(pairs)))
+        tree = minimum_spanning_tree(coo_array((urgency, tuple(ends)), shape=(size, size)))
+        is_spare, most = ~np.isin(urgency, tree.data), max(round(_PAIR_SHARE * len(pairs)), 1)
+        if (is_spare & (others > 1)).any():
+            is_spare &= others > 1
+        elif not is_spare.any():
+            is_spare, most = others > 0, 1
+        chosen = np.flatnonzero(is_spare)[(-urgency[is_spare]).argsort()[:most]]
+        turns[chosen] += 1
+        yield pairs[chosen]

@@ -99,8 +99,8 @@ def write_sweep(folder, **keys):
 
 def observed(settings, evaluation, embeddings, texts):
     """Fit one method as a cell does, and return what it makes of the test images."""
-    from tasks.model.estimator import Estimator
+    from tasks.model.estimator import Estimator, observe
     from tasks.model.vector_scoring import VectorScoring
 
     estimator = Estimator(settings, VectorScoring(settings, embeddings, texts))
-    return estimator.observe("test", estimator.fit([evaluation]))[0]
+    return observe("test", estimator.fit([evaluation]))[0]

@@ -1,7 +1,7 @@
 """Bootstrap draws against resampled data, and the coverage of their intervals."""
 
 import io
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
@@ -78,13 +78,11 @@ def test_hm_val_is_the_test_hm_at_the_bias_that_is_best_on_validation_images(see
     (val, _), (test, matrix) = scored(random, true), scored(random, true)
     splits = np.repeat(np.arange(3, dtype=np.int8), [len(train), 96, 96])
     labels = Labels(tuple("abcd"), tuple("wxyz"), np.concatenate([train, true, true]), splits)
-    itself = Scored(Evaluation("czsl"), labels, "test", test, test).measure().metrics
-    assert (
-        itself["hm_val"] == pytest.approx(itself["hm_exact"])
-        and Scored(Evaluation("czsl"), labels, "test", test).measure().metrics["hm_val"] is None
-    )
+    scores = Scored(Evaluation("czsl"), labels, "test", test)
+    itself = replace(scores, validation=[scores]).measure().metrics
+    assert itself["hm_val"] == pytest.approx(itself["hm_exact"]) and scores.measure().metrics["hm_val"] is None
 
-    result = Scored(Evaluation("czsl"), labels, "test", test, val).measure()
+    result = replace(scores, validation=[replace(scores, split="val", observation=val)]).measure()
     right = (matrix + np.load(io.BytesIO(result.outcomes))["bias"] * ~SEEN.ravel()).argmax(axis=1) == true
     seen, unseen = right[SEEN.ravel()[true]].mean(), right[~SEEN.ravel()[true]].mean()
     assert result.metrics["hm_val"] == pytest.approx(200 * seen * unseen / (seen + unseen))
