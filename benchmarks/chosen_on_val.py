@@ -34,7 +34,7 @@ def choose(source: Source, units: Sequence[WorkUnit]) -> dict[Evaluation, Choice
     for unit in units:
         results = evaluate_trial(unit.cell.settings, unit.evaluations, embeddings, source.tables(unit))
         for evaluation, result in zip(unit.evaluations, results, strict=True):
-            criterion = evaluation.task_entry.criterion
+            criterion = evaluation.task_entry.criteria[0]
             if (value := result.metrics.get(criterion)) is not None:
                 print(f"{unit.cell.label} {evaluation.method}: {criterion} {value:.2f} on val", flush=True)
                 if evaluation not in best or value > best[evaluation].on_val:

@@ -67,7 +67,7 @@ def _expand(experiment: Experiment, listed: Asked, traits: Traits) -> tuple[Cell
         for evaluation in evaluations:
             for values in evaluation_combinations(asked, shared, evaluation):
                 tuned = {name: value.tune for name, value in values.items() if isinstance(value, Tuned)}
-                if tuned and not evaluation.task_entry.criterion:
+                if tuned and not evaluation.task_entry.criteria:
                     left_out.append(("tuned settings", f"{evaluation.task} has no accuracy to tune by"))
                 else:
                     settings = Settings(**values).replace(**dict.fromkeys(tuned))

@@ -97,9 +97,8 @@ def test_what_cannot_be_searched_for_is_refused(orch, tmp_path, stored):
     assert found.join(pl.read_csv("labels.csv"), on="image")["obj"].mode().item() == "o1"
 
 
-def test_a_fit_without_validation_images_says_that_it_is_not_calibrated(orch, tmp_path, stored):
-    pl.read_csv("labels.csv").filter(pl.col("split") != "val").write_csv("labels.csv")
-    assert (
-        "too sure" in orch("fit", write_sweep(tmp_path, experiments={"main": {"methods": "gls_pair"}})).succeeded().err
-    )
+def test_a_fit_that_can_spare_no_image_says_that_it_is_not_calibrated(orch, tmp_path, stored):
+    pl.read_csv("labels.csv").filter(attr="a0", split="train").unique("obj").write_csv("labels.csv")
+    sweep = write_sweep(tmp_path, experiments={"main": {"methods": "gls_pair"}})
+    assert "too sure" in orch("fit", sweep).succeeded().err
     assert "not calibrated" in orch("predict", "model.safetensors", "mine.npz").succeeded().err

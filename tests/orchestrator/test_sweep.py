@@ -156,6 +156,7 @@ def test_the_curves_are_kept_and_reach_the_reported_harmonic_means(orch, tmp_pat
 def test_a_split_that_was_made_is_saved_as_a_table(orch, tmp_path):
     pl.read_csv(tmp_path / "labels.csv").drop("split").write_csv(tmp_path / "labels.csv")
     assert "made with seed 0" in orch("sweep", write_sweep(tmp_path, experiments=grid())).succeeded().err
+    made = metrics_of(tmp_path)["value"]
     saved = {"toy": {"format": "table", "path": "results/test/splits/toy.parquet", "images": "."}}
     assert not orch("sweep", write_sweep(tmp_path, experiments=grid(), datasets=saved)).succeeded().err
-    assert statuses(tmp_path) == ["cached"]
+    assert metrics_of(tmp_path)["value"].equals(made)

@@ -87,10 +87,14 @@ def test_each_method_and_world_takes_its_best_trial_on_validation_data(orch, tmp
     assert not metrics_of(tmp_path).equals(table)
 
 
-def test_tuning_needs_validation_images(orch, tmp_path):
-    (tmp_path / "labels.csv").write_text((tmp_path / "labels.csv").read_text().replace(",val", ",test"))
-    done = orch("sweep", write_sweep(tmp_path, experiments=tuned([0.1, 1])))
-    assert done.status == 2 and "`val` split, which has no images" in done.err
+def test_without_validation_images_tuning_uses_the_training_images_or_stops(orch, shared_ray, tmp_path):
+    table = pl.read_csv("labels.csv").filter(pl.col("split") != "val")
+    table.write_csv("labels.csv")
+    orch("sweep", write_sweep(tmp_path, experiments=tuned([0.1, 1]))).succeeded()
+    trials = pl.read_parquet("results/test/trials.parquet")
+    assert trials["value"].is_not_null().all() and set(trials["metric"]) == {"auc_exact", "worst_group_acc"}
+    pl.concat([table.filter(split="train").head(1), table.filter(split="test")]).write_csv("labels.csv")
+    assert "tuning has no images to choose on" in orch("sweep", "sweep.yaml").refused().err
 
 
 def test_the_plan_shows_what_is_tuned(orch, tmp_path):

@@ -20,8 +20,9 @@ from tests.support.command import embedded_counts, metrics_of, record_of
 
 RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
 TABLES = ("curves", "radii", "trials", "outcomes", "pictures")
-# The experiments of each release whose formulas have been corrected since. Here, `beyond` has the method `gls_pair`.
-CORRECTED = {"0.1.0": {"beyond"}}
+# The experiments of each release whose formulas have been corrected since, with the metrics that this leaves as they
+# were. Here, `beyond` tuned a few-shot cell on all of `val`, and the scores of the plug-in in `own` are no cosines.
+CORRECTED = {"0.1.0": {"beyond": [], "own": ["seen", "unseen", "pair_acc", "hm_exact", "auc_exact", "hm_val"]}}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -53,14 +54,21 @@ def experiments_by_status(folder):
     return found
 
 
-def assert_run_opens_whole(release, recomputed=()):
+def uncorrected(table, corrected):
+    """The rows of a run's table that no corrected formula has changed."""
+    for experiment, metrics in corrected.items():
+        is_kept = pl.col("metric").is_in(metrics) if "metric" in table else False
+        table = table.filter((pl.col("experiment") != experiment) | is_kept) if "experiment" in table else table
+    return table
+
+
+def assert_run_opens_whole(release, recomputed=None):
     run = load_run("test")
-    assert_holds(run.metrics, metrics_of(release))
-    for name in TABLES:
-        found, stored = run.table(name), pl.read_parquet(release / f"results/test/{name}.parquet")
-        if name == "outcomes" and recomputed:  # such a file is named by its bytes, which rounding changes
-            found, stored = (table.filter(~pl.col("experiment").is_in(recomputed)) for table in (found, stored))
-        assert_holds(found, stored)
+    for name in ("metrics", *TABLES):
+        found, stored = run.metrics if name == "metrics" else run.table(name), release / f"results/test/{name}.parquet"
+        found, stored = (uncorrected(table, recomputed or {}) for table in (found, pl.read_parquet(stored)))
+        if name != "pictures" or not recomputed:  # they show each result's mistakes
+            assert_holds(found, stored, **{"abs_tol": 1e-9, "rel_tol": 0} if recomputed else {})
         assert len(stored)
     assert_holds(predictions(run, experiment="tuned"), pl.read_csv(release / "expected/predictions.csv"))
 
@@ -89,8 +97,8 @@ def test_a_file_without_a_released_column_is_still_called_damaged(release, orch,
 @pytest.mark.usefixtures("shared_ray")
 def test_a_cache_answers_the_export_and_all_of_the_sweep_that_has_not_been_corrected(release, orch, tmp_path):
     done, found = orch("sweep", "sweep.yaml").succeeded(), experiments_by_status(tmp_path)
-    corrected = CORRECTED.get(release.name, set())
-    assert found.pop("computed", set()) == corrected and found.keys() == {"cached"}
+    corrected = CORRECTED.get(release.name, {})
+    assert found.pop("computed", set()) == corrected.keys() and found.keys() == {"cached"}
     assert ("Running on" in done.out) == bool(corrected)
     assert not any(embedded_counts(tmp_path) + embedded_counts(tmp_path, "prompts"))
     assert_run_opens_whole(release, corrected)
@@ -112,9 +120,9 @@ def test_a_cache_answers_the_export_and_all_of_the_sweep_that_has_not_been_corre
 def test_a_narrowed_sweep_keeps_the_other_rows_of_a_stored_run(release, orch, tmp_path):
     assert orch("data", "check", "sweep.yaml", "--cache", "empty").status == 0  # the moved images are hashed anew
     assert orch("sweep", "sweep.yaml", "--only", "experiment=texts", "--cache", "empty").status == 0
-    found, corrected, stored = experiments_by_status(tmp_path), CORRECTED.get(release.name, set()), metrics_of(release)
-    assert found.pop("pending", set()) == corrected and found.keys() == {"computed", "kept"}
-    assert_holds(metrics_of(tmp_path), stored.filter(~pl.col("experiment").is_in(corrected)), abs_tol=1e-6)
+    found, corrected, stored = experiments_by_status(tmp_path), CORRECTED.get(release.name, {}), metrics_of(release)
+    assert found.pop("pending", set()) == corrected.keys() and found.keys() == {"computed", "kept"}
+    assert_holds(metrics_of(tmp_path), stored.filter(~pl.col("experiment").is_in(list(corrected))), abs_tol=1e-6)
     if corrected:  # their rows are out of date, but not lost
         (earlier,) = (tmp_path / "results/test/earlier").iterdir()
         assert_holds(load_run(earlier).metrics, stored)
@@ -128,7 +136,7 @@ def test_exported_embeddings_and_plug_ins_give_the_same_numbers(release, orch, t
     found = load_run("new/test").metrics
     stored = metrics_of(release).join(found, on="experiment", how="semi", maintain_order="left")
     assert found["experiment"].n_unique() == 5
-    assert_holds(found, stored, abs_tol=1e-6)
+    assert_holds(*(uncorrected(table, CORRECTED.get(release.name, {})) for table in (found, stored)), abs_tol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -167,6 +175,7 @@ def test_every_flag_and_parameter_remains_and_none_is_newly_required(promised, p
 def test_every_sweep_key_and_cell_id_remains(release, promised):
     assert set(promised["sweep_keys"]) <= set(interface.sweep_keys())
     assert set(promised["dry_run_keys"]) <= interface.planned_cells(release / "sweep.yaml")[0].keys()
-    assert {name: interface.cell_ids(release / "sweeps" / name) for name in promised["cell_ids"]} == promised[
-        "cell_ids"
-    ]
+    for name, experiments in promised["cell_ids"].items():
+        cells, ids = interface.planned_cells(release / "sweeps" / name), " ".join(experiments.values()).split()
+        changed = {(c["geometry"], c["whitening"]) for c, was in zip(cells, ids, strict=True) if c["cell"] != was}
+        assert changed <= {("euclidean", "paper")}, name  # whose default shrinkage was 0

@@ -15,6 +15,7 @@ from tasks.fitting.few_shot import draw_few_shots
 from tasks.model.evaluate import evaluate_cell
 from tasks.model.fitted_file import fitted_bytes
 from tasks.model.fitted_model import FittedModel
+from tasks.model.vector_scoring import VectorScoring
 from tasks.study.geometries import GEOMETRIES
 from tasks.study.settings import Evaluation, Settings
 from tests.support.dense import DenseCell, dense_metrics
@@ -78,7 +79,7 @@ def test_its_shrinkage_is_the_best_on_validation_images(seed):
 def test_without_validation_images_more_training_images_shrink_less():
     def shrinkage(most):
         data = with_splits(make_embeddings(make_labels(most=most), width=30), [0, 2, 2])
-        return result_of(plain(), "gls_pair", data).chosen["gls_shrinkage"]
+        return VectorScoring(plain(), *data).fallback_settings(Evaluation("czsl", "gls_pair", "open"))["gls_shrinkage"]
 
     assert 0.01 <= shrinkage(200) < shrinkage(40) < shrinkage(10) <= 1
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tasks.datasets.labels import Labels
-from tasks.metrics.bootstrap import interval, once, resample
+from tasks.metrics.bootstrap import allow_for_drawn_pairs, interval, once, resample
 from tasks.metrics.czsl import CzslMetrics
 from tasks.metrics.observations import Scored
 from tasks.metrics.robustness import RobustnessMetrics
@@ -122,3 +122,33 @@ def test_the_intervals_cover_at_about_95_percent():
     found = coverage(images=300, trials=300)
     for name in ("seen", "unseen", "pair_acc", "attr_acc", "obj_acc", "hm_val", "auc_exact", "avg_acc"):
         assert 0.915 <= found[name] <= 0.985 and 0.915 <= found[f"difference of {name}"] <= 0.985, name
+
+
+@given(seed=st.integers(0, 10**6), scale=st.sampled_from([1e-4, 1e-2, 1e2, 1e4]), ties=st.booleans())
+def test_every_calibration_describes_a_method_whatever_its_scale(seed, scale, ties):
+    true = np.arange(800) % 16
+    summary = scored(np.random.default_rng(seed), true)[0]
+    changed = {name: getattr(summary, name) for name in ("seen_scores", "unseen_scores", "true_scores")}
+    changed = {name: scale * (values.round(1) if ties else values) for name, values in changed.items()}
+    found = CzslMetrics(replace(summary, **changed), true, SEEN, any_scale=True)(once(len(true)))
+    for name in ("hm", "hm_field", "auc", "auc_field"):
+        assert found[name] == pytest.approx(found[f"{name.partition('_')[0]}_exact"], abs=4), name
+
+
+def test_a_draw_of_more_images_than_there_are_does_not_spill_either():
+    counts = np.full((4, 40_000), 3, np.uint16)
+    assert Ordered(np.zeros(40_000), np.ones(40_000, bool)).running(counts)[:, -1].tolist() == [120_000] * 4
+
+
+def test_the_interval_of_drawn_pairs_has_the_spread_of_the_pairs():
+    """Each of 40 unseen pairs is all right or all wrong, so there are only 40 observations, however many images."""
+    seen, pairs = np.arange(1000).reshape(10, 100) >= 40, np.arange(40).repeat(100)
+
+    def statistic(counts):
+        return {"unseen": 100 * (counts * (pairs % 2)).sum(axis=1) / counts.sum(axis=1)}
+
+    of_images = resample(statistic, len(pairs))
+    assert of_images["unseen"].std() == pytest.approx(50 / 4000**0.5, rel=0.1)
+    assert allow_for_drawn_pairs(of_images, statistic, pairs, seen)["unseen"].std() == pytest.approx(
+        50 / 40**0.5, rel=0.1
+    )

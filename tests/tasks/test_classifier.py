@@ -69,7 +69,7 @@ def test_numbers_are_labels_too():
             lambda X, y: PrimitiveClassifier(gls_shrinkage=0).fit(X, y),
             "gls_shrinkage must be a number that is above 0 and at most 1",
         ),
-        (lambda X, y: PrimitiveClassifier(feasibility="primitives").fit(X, y), "needs X_val"),
+        (lambda X, y: PrimitiveClassifier(feasibility="primitives").fit(X[:1], y[:1]), "needs more rows"),
         (lambda X, y: PrimitiveClassifier(method="nope:X").fit(X, y), "cannot import"),
         (lambda X, y: PrimitiveClassifier().fit(X, [(None, "o0"), *y[1:]]), "none missing"),
         (lambda X, y: PrimitiveClassifier().fit(X, y[1:]), "y must hold"),

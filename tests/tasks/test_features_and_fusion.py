@@ -102,16 +102,16 @@ def test_fused_pair_is_the_mix_of_its_standardised_parts(native, settings, seed)
         np.testing.assert_allclose(found, (1 - share) * visual + share * text, rtol=1e-4, atol=1e-4)
 
 
-def test_the_text_share_is_chosen_on_validation_images_or_else_by_the_number_of_shots():
-    (embeddings, texts), few = layered(), cell(shots=1, seed=0)
-    fused, visual = evaluate_cell(few, [czsl("fused_pair"), czsl("gls_pair")], embeddings, texts, split="val")
+def test_the_text_share_is_chosen_on_validation_images_or_else_starts_from_the_number_of_shots():
+    (embeddings, texts), whole = layered(), cell()
+    fused, visual = evaluate_cell(whole, [czsl("fused_pair"), czsl("gls_pair")], embeddings, texts, split="val")
     assert fused.chosen["gls_shrinkage"] == visual.chosen["gls_shrinkage"]
-    given = [few.replace(text_share=step / 10, **visual.chosen) for step in range(11)]
+    given = [whole.replace(text_share=step / 10, **visual.chosen) for step in range(11)]
     aucs = [evaluate_cell(own, [czsl("fused_pair")], embeddings, texts, split="val")[0] for own in given]
     gains = [result.metrics["auc_exact"] - aucs[0].metrics["auc_exact"] for result in aucs]
     assert fused.chosen["text_share"] == (np.argmax(gains) / 10 if max(gains) >= 1 else 0)
-    without = replace(embeddings, labels=replace(LABELS, splits=np.where(LABELS.splits == 1, -1, LABELS.splits)))
-    shares = [evaluate_cell(own, [czsl("fused_pair")], without, texts)[0].chosen["text_share"] for own in (few, cell())]
+    scorings = [VectorScoring(settings, embeddings, texts) for settings in (cell(shots=1, seed=0), whole)]
+    shares = [scoring.fallback_settings(czsl("fused_pair"))["text_share"] for scoring in scorings]
     assert 0 < shares[1] < shares[0] < 1
 
 
@@ -171,3 +171,27 @@ def test_a_sample_of_the_distant_pairs_gives_the_calibration_of_all(monkeypatch)
     monkeypatch.setattr("tasks.model.probabilities._NEAREST", 80)
     sampled = FittedModel.fit(cell(), czsl("gls_pair"), embeddings, texts).about["calibration"]
     assert sampled != exact and sampled.temperature == pytest.approx(exact.temperature, rel=0.05)
+
+
+@pytest.mark.parametrize("world", ["open", "closed"])
+@pytest.mark.parametrize("share", [0.0, 0.4])
+def test_a_concept_with_no_training_image_wins_exactly_where_the_text_alone_picks_it(tmp_path, world, share):
+    is_new = LABELS.pairs // LABELS.shape[1] == 0
+    labels = replace(LABELS, splits=np.where(is_new, 2, LABELS.splits).astype(np.int8))
+    embeddings, texts = make_embeddings(labels, noise=0.4)
+    vectors, settings = embeddings.vectors[labels.rows("test")], cell(text_share=share)
+    fused = FittedModel.fit(settings, czsl("fused_pair", world), embeddings, texts)
+    (tmp_path / "fit").write_bytes(fitted_bytes(fused))
+    text = FittedModel.fit(Settings(geometry="euclidean"), czsl("zs_pair", world), embeddings, texts)
+
+    def new_pairs(model):
+        return [best[:2] if best.attr == "a0" else None for (best,) in model.guesses(vectors, 1, bias=0)]
+
+    assert sum(map(bool, new_pairs(text))) > is_new.sum() / 2
+    if world == "open":
+        assert new_pairs(fused) == new_pairs(text)
+    else:  # there, a known pair that does not compete may be the one to beat
+        assert sum(ours == theirs for ours, theirs in zip(new_pairs(fused), new_pairs(text), strict=True)) > 0.9 * len(
+            vectors
+        )
+    assert new_pairs(load_fitted(tmp_path / "fit")) == new_pairs(fused)
