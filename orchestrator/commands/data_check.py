@@ -1,6 +1,8 @@
 """`orch data check`: shows each dataset's counts beside the published ones, and any problems with the dataset."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -14,12 +16,15 @@ from orchestrator.planning.selection import Selection
 from orchestrator.sources.dataset import Dataset
 from orchestrator.sources.joined import Joined
 from orchestrator.sources.loading import DatasetLoader
+from orchestrator.sources.precomputed import PrecomputedSource
 from orchestrator.sources.prompt_checks import idle_phrases
 from orchestrator.sweepfile.schema import Sweep
 from tasks.account import Use, settle, unused_lines
 from tasks.datasets.labels import SPLITS
+from tasks.datasets.leaks import refuse_leaks
 from tasks.datasets.published import BENCHMARKS
 from tasks.encoders.base import EncoderSpec
+from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.errors import InputError, counted, first_few
 
 
@@ -30,13 +35,14 @@ def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None
         InputError: After all sections are printed, if a sweep would refuse any of the datasets.
     """
     subjects, unusable = Selection.parse(only, sweep).subjects(sweep), []
-    loader = DatasetLoader(sweep, Cache(cache_folder))
+    loader = DatasetLoader(sweep, cache := Cache(cache_folder))
     for name in dict.fromkeys(dataset for _, dataset in subjects) if only else sweep.datasets:
         events.note(inert(name))
         models = [model for model, dataset in subjects if dataset == name] or list(sweep.models)
-        dataset, verdict = None, "Its images are not checked, as its models are all precomputed."
+        dataset, verdict = None, "Its images need not be there, as its models are all precomputed."
+        accepted: list[str] = []
         try:
-            dataset = loader.labels(name, thorough=True)
+            dataset = listed = loader.labels(name, thorough=True)
             settle(f"dataset {name!r}", idle_phrases(sweep, name, {name: dataset.labels}))
             if any(isinstance(sweep.models[model], EncoderSpec) for model in models):
                 dataset = loader.images(dataset, thorough=True) or dataset
@@ -44,6 +50,14 @@ def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None
             else:
                 parts = [loader.without(part, dict, thorough=True) for part in dataset.originals()]
                 dataset = Joined(*parts) if len(parts) > 1 else parts[0]
+            leaks = dataset.leaks()
+            for spec in (sweep.models[model] for model in models):
+                if isinstance(spec, PrecomputedSpec):
+                    with suppress(InputError):  # a model's file may not be made yet, which is no fault of the dataset
+                        source = PrecomputedSource(spec, listed, cache, partial(loader.without, thorough=True))
+                        leaks += source.leaks(thorough=True)
+            refuse_leaks(dataset.manifest, leaks := list(dict.fromkeys(leaks)))
+            accepted = leaks
         except InputError as error:
             unusable.append(name)
             verdict = f"error: {error}"
@@ -57,7 +71,7 @@ def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None
         for line in [
             *trained,
             *(_account(dataset) if dataset else ()),
-            *(f"warning: {warning}" for warning in (dataset.warnings if dataset else ())),
+            *(f"warning: {warning}" for warning in ([*dataset.warnings, *accepted] if dataset else ())),
             verdict,
             "",
         ]:

@@ -42,6 +42,7 @@ def prepare(sweep: Sweep, cache_folder: Path, *, only: Sequence[str], force: boo
         why = first_few(omission_lines(selected.omissions)) or " Check --only against `orch sweep --dry-run`."
         raise InputError(f"the sweep has no cell to run.{why}")
     preflight.check_precomputed(units, force=force)
+    preflight.check_leaks(units)
     preflight.check_tuning(units)
     preflight.check_prompts(units)
     problems = preflight.problems_of(units)

@@ -70,7 +70,11 @@ class Source(ABC):
 
     def image_identities(self) -> Sequence[str]:
         """Return one string per image. Two strings are equal only if the images are known to be the same picture."""
-        return self.dataset.manifest.images
+        return [own or name for own, name in zip(self.dataset.digests, self.dataset.manifest.images, strict=True)]
+
+    def leaks(self, *, thorough: bool = False) -> list[str]:
+        """Describe the test images that are also trained or tuned on. Vectors are read for it only if `thorough`."""
+        return self.dataset.leaks()
 
     def embeddings_for(self, units: Sequence[WorkUnit]) -> Embeddings:
         """Return the vectors that the work units read."""
@@ -90,7 +94,7 @@ class Source(ABC):
 
     def warnings(self) -> list[str]:
         """Return the warnings that the user should read before trusting this source's results."""
-        return self.dataset.warnings
+        return [*self.dataset.warnings, *self.leaks()]
 
     def account(self) -> Sequence[Item]:
         """Return what was used and what was left of the files of the dataset and of the model."""

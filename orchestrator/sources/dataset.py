@@ -11,7 +11,8 @@ from typing import Any
 from orchestrator.cache.files import MOST_IMAGE_BYTES
 from orchestrator.cache.keys import digest_bytes, digest_of
 from tasks.account import unused_lines
-from tasks.datasets.labels import SPLITS, Split
+from tasks.datasets.labels import NO_SPLIT, SPLITS, Split
+from tasks.datasets.leaks import Identities, Shared, describe_leaks, find_copies, find_overlap, list_alike
 from tasks.datasets.manifest import Manifest
 from tasks.datasets.published import differing_counts
 from tasks.datasets.spec import require_splits
@@ -28,6 +29,9 @@ class Dataset:
         manifest: All its images.
         skipped: The reason for leaving out each image that cannot be used, by name.
         contents: The hash of each image's content, by name, as far as it is known.
+
+    Attributes:
+        digests: The hash of each image's content in the order of the rows, or None where it is not known.
     """
 
     def __init__(
@@ -40,6 +44,7 @@ class Dataset:
         self.name, self.skipped = name, dict(skipped or {})
         self.manifest = manifest.usable(self.skipped, contents or {})
         self.labels = self.manifest.labels
+        self.digests = list(map((contents or {}).get, self.manifest.images))
         self._repeats: dict[int, Dataset] = {}
         if self.manifest is manifest:
             return
@@ -115,6 +120,11 @@ class Dataset:
         """The warnings that the user should read before trusting results on this dataset."""
         return self._find_warnings()
 
+    def leaks(self, vectors: Identities = ()) -> list[str]:
+        """Describe the test images that are also trained or tuned on. `vectors` identifies any stored vectors."""
+        identities = {Shared.CONTENT: self.digests, Shared.VECTOR: vectors, Shared.GROUP: self.manifest.groups}
+        return describe_leaks(self.name, self.manifest, {shared: own for shared, own in identities.items() if own})
+
     def unused(self) -> list[str]:
         """Return a line that names what was left of the dataset's files, if anything was."""
         lines = unused_lines(self.manifest.account)
@@ -136,6 +146,29 @@ class Dataset:
                 f"{counted(len(objs), 'object')}, so they have no primitive. Methods that need one get the pair of "
                 f"{counted(affected, 'test image')} wrong:"
                 + first_few([f"attribute {name}" for name in attrs] + [f"object {name}" for name in objs])
+            )
+        return [*found, *self._overlap_warnings()]
+
+    def _overlap_warnings(self) -> list[str]:
+        """Warn of the copies and groups that are no leaks, as they bring no test image into training."""
+        manifest, found = self.manifest, []
+        used = [None if s == NO_SPLIT else own for own, s in zip(self.digests, self.labels.splits, strict=True)]
+        leaks = find_overlap(self.labels, used, "test", ("train", "val"))
+        copies = {
+            row: other
+            for row, other in find_copies(used).items()
+            if manifest.images[row] != manifest.images[other] and (row in leaks) == (other in leaks)
+        }
+        if copies:
+            found.append(
+                f"dataset {self.name!r}: {counted(len(copies), 'image')} with the same content as another; each counts:"
+                + list_alike(manifest, copies)
+            )
+        if manifest.groups and (shared := find_overlap(self.labels, manifest.groups, "val", ("train",))):
+            found.append(
+                f"dataset {self.name!r} has {counted(len(shared), 'validation image')} with the same group as a "
+                "training image, so settings may be chosen less well. `resplit: true` keeps each group on one side:"
+                + list_alike(manifest, shared, manifest.groups)
             )
         return found
 

@@ -3,15 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from orchestrator import events
 from orchestrator.cache.files import Check, FileFacts, FileIndex, HashedFile
 from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache
 from orchestrator.cache.unpacked import unpack
 from orchestrator.sources.dataset import Dataset, listed
-from tasks.datasets.labels import NO_SPLIT, SPLITS
 from tasks.datasets.manifest import DrawnImages
 from tasks.errors import InputError, MissingInputError, counted, first_few
 from tasks.images.rendering import Quirk, Rendering
@@ -32,8 +29,6 @@ class ImageSet(Dataset):
         contents: Each usable image's content hash.
         quirks: The ways in which each usable image, as displayed, differs from its stored pixels.
     """
-
-    _against_leaks = "`resplit: true` keeps identical files on one side"
 
     def __init__(self, whole: Dataset, findings: Sequence[FileFacts], index: FileIndex | None = None) -> None:
         super().__init__(whole.name, whole.manifest, _flaws(whole, findings), _contents(whole, findings))
@@ -94,27 +89,6 @@ class ImageSet(Dataset):
     def _key(self, row: int, rendering: Rendering) -> str:
         return image_key(self.contents[row], self.quirks[row], rendering)
 
-    def _find_warnings(self) -> list[str]:
-        if not (twins := self._twins()):
-            return super()._find_warnings()
-        names, splits = self.manifest.images, self.labels.splits
-        copies = [" = ".join(f"{names[row]} ({SPLITS[splits[row]]})" for row in rows) for rows in twins]
-        about = f"dataset {self.name!r}: {counted(len(copies), 'image')} with the same content as another; each counts"
-        if leaks := sum(splits[first] != splits[second] for first, second in twins):
-            about += (
-                f". For {leaks:,}, the copy is on another side of the split, which makes the results look too good. "
-                f"{self._against_leaks}"
-            )
-        return [*super()._find_warnings(), f"{about}:{first_few(copies)}"]
-
-    def _twins(self) -> list[tuple[int, int]]:
-        """Return the rows of each two paths with equal content. Those that span two splits come first."""
-        names, splits = self.manifest.images, self.labels.splits
-        first: dict[str, int] = {}
-        used = np.flatnonzero(splits != NO_SPLIT).tolist()
-        twins = [(first.setdefault(self.contents[row], row), row) for row in used]
-        return sorted((t for t in twins if names[t[0]] != names[t[1]]), key=lambda t: splits[t[0]] == splits[t[1]])
-
 
 def recall_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet | None:
     """Return the dataset's images from the file index, without reading any file.
@@ -160,13 +134,13 @@ def examine_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet:
 
 
 def hash_images(dataset: Dataset, cache: Cache, *, thorough: bool) -> dict[str, str]:
-    """Return the content hash of each image whose file is there, by name, if a split that orch makes needs them.
+    """Return the content hash of each image whose file is there, by name.
 
-    This serves models that read no image, so that they get the same split as those that do. Unless `thorough`, only
-    hashes that are already known are given.
+    This serves models that read no image, so that they get the same split as those that do, and the same check for
+    leaks. Unless `thorough`, only hashes that are already known are given.
     """
     source, names = dataset.manifest.source, dataset.manifest.files
-    if not dataset.manifest.made_split or not isinstance(source, Path):
+    if not isinstance(source, Path):
         return {}
     if thorough and dataset.manifest.packed:
         unpack(dataset.manifest.packed, source)

@@ -21,6 +21,7 @@ class Joined(Dataset):
         self.fitted, self.tested, self.parts = fitted, tested, list(zip((fitted, tested), rows, strict=True))
         self.skipped = {borrowed_name(fitted.name, name): why for name, why in fitted.skipped.items()} | tested.skipped
         self._origins = [(part, row) for part, rows in self.parts for row in rows]
+        self.digests = [part.digests[row] for part, row in self._origins]
 
     def originals(self) -> list[Dataset]:
         return [self.fitted, self.tested]
@@ -32,8 +33,6 @@ class Joined(Dataset):
 
 class JoinedImages(Joined, ImageSet):  # type: ignore[misc]  # `image` of two image sets never gives None
     """Two joined datasets whose images have been hashed and checked."""
-
-    _against_leaks = "Take them out of one dataset, or check whether the two should share images"
 
     def __init__(self, fitted: ImageSet, tested: ImageSet) -> None:
         super().__init__(fitted, tested)

@@ -54,9 +54,13 @@ class DatasetLoader:
 
         If the sweep allows skipping, the images that `absent` gives, each with the reason, are left out.
         """
+        skipped = absent() if self._sweep.skips_bad_images(dataset.name) else {}
+        if isinstance(dataset, Joined):  # its parts have been hashed, each in its own folder
+            known = zip(dataset.manifest.images, dataset.digests, strict=True)
+            contents = {name: digest for name, digest in known if digest}
+            return Dataset(dataset.name, dataset.manifest, skipped, contents) if skipped else dataset
         if dataset not in self._contents:
             self._contents[dataset] = hash_images(dataset, self._cache, thorough=thorough)
-        skipped = absent() if self._sweep.skips_bad_images(dataset.name) else {}
         contents = {name: digest for name, digest in self._contents[dataset].items() if name not in skipped}
         return Dataset(dataset.name, dataset.manifest, skipped, contents) if skipped or contents else dataset
 

@@ -13,8 +13,11 @@ from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
 from orchestrator.sources.joined import Joined
+from tasks.datasets.leaks import find_copies
+from tasks.datasets.transfer import borrowed_name
+from tasks.diagnostics import equal_vectors
 from tasks.embeddings import Embeddings
-from tasks.encoders.embedding_file import EmbeddingFile
+from tasks.encoders.embedding_file import EmbeddingFile, nearly_equal
 from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.errors import InputError
 from tasks.likeness import Typical
@@ -81,6 +84,14 @@ class PrecomputedSource(Source):
     def model_key(self) -> str | None:
         return self.file.model_key()
 
+    def leaks(self, *, thorough: bool = False) -> list[str]:
+        names = list(self.dataset.manifest.images)
+        key = digest_of(["equal vectors", self._digests, names])
+        if (equal := self._cache.read_note(key)) is None and thorough:
+            self._cache.write_note(key, equal := list(self._equal_rows().items()))
+        firsts = dict(equal or ())
+        return self.dataset.leaks([firsts.get(row, row) for row in range(len(names))] if firsts else ())
+
     def check(self, units: Sequence[WorkUnit]) -> None:
         """Raise an `InputError` if a vector that the work units need is missing from the file or is unusable."""
         width = self.embeddings_for(units).vectors.shape[1]
@@ -89,6 +100,20 @@ class PrecomputedSource(Source):
                 f"{self.file.path}: `image_embeddings` is {width} wide and `text_embeddings` {text_width}. "
                 "Save both from the model's shared space."
             )
+
+    def _equal_rows(self) -> dict[int, int]:
+        """Map the row of each image to the first row that has the same vector, if that is an earlier one.
+
+        An image that both of two joined datasets list may have been embedded twice, so its vectors may differ more.
+        """
+        manifest, vectors = self.dataset.manifest, self._images(None)
+        equal = equal_vectors(vectors)
+        if manifest.trains_on:
+            names = [name.removeprefix(borrowed_name(manifest.trains_on, "")) for name in manifest.images]
+            for row, other in find_copies(names).items():
+                if row not in equal and nearly_equal(vectors[row], vectors[other]):
+                    equal[row] = equal.get(other, other)
+        return equal
 
     def _images(self, layer: int | None) -> NDArray[np.float32]:
         """Return the images' vectors of the output, or of one layer."""

@@ -17,6 +17,7 @@ from orchestrator.sources.precomputed import PrecomputedSource
 from orchestrator.sources.prompt_checks import bad_wordings, idle_phrases
 from orchestrator.sweepfile.schema import Sweep
 from tasks.account import settle
+from tasks.datasets.leaks import refuse_leaks
 from tasks.encoders.base import EncoderSpec, Lookup, Traits
 from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.errors import InputError, WeightsError
@@ -94,6 +95,13 @@ class Preflight:
             list(pool.map(check, units))
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def check_leaks(self, subjects: Iterable[Subject]) -> None:
+        """Add a problem for each subject with test images that are also trained or tuned on, unless it accepts that."""
+        for subject in subjects:
+            if source := self.sources.get(subject):
+                leaks = self._attempt(subject, partial(source.leaks, thorough=True))
+                self._attempt(subject, partial(refuse_leaks, source.dataset.manifest, leaks or ()))
 
     def check_tuning(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> None:
         """Add a problem for each work unit that must choose a setting and has no images to choose it on."""

@@ -53,6 +53,8 @@ class Manifest:
         split_notes: What the user should know about a split that orch made.
         splitter: The function that made the split, if orch made it. It takes a manifest and its `contents`, as
             `usable` describes them.
+        trains_on: The name of the other dataset from which the training and validation images come, if there is one.
+        accepts_leaks: Whether test images that are also trained on get a warning in place of an error.
     """
 
     images: Sequence[str]
@@ -67,6 +69,8 @@ class Manifest:
     account: Sequence[Item] = ()
     split_notes: Sequence[str] = ()
     splitter: Callable[["Manifest", Mapping[str, str]], "Manifest"] | None = field(default=None, compare=False)
+    trains_on: str | None = None
+    accepts_leaks: bool = False
 
     @property
     def made_split(self) -> bool:

@@ -1,7 +1,6 @@
 """A dataset's entry in a sweep file: the keys that all formats share, and the steps from its files to its split."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Self
@@ -16,7 +15,7 @@ from tasks.datasets.manifest import Manifest
 from tasks.datasets.prompts import Prompts
 from tasks.datasets.thinning import thin
 from tasks.datasets.unseen_pairs import UnseenPairs
-from tasks.errors import InputError, counted, first_few
+from tasks.errors import InputError, counted
 from tasks.spec import NamedSpec
 
 MAX_SPLITS = 100
@@ -55,6 +54,7 @@ class DatasetSpec(NamedSpec, ABC):
         val_share: The fraction of each seen pair's images that go to `val`.
         test_share: The fraction of each seen pair's images that go to `test`.
         train_from: The name of another dataset, which supplies the training and validation images.
+        accept_leaks: Whether test images may also be among the training and validation images, with a warning.
     """
 
     is_slow_to_open: ClassVar[bool] = False
@@ -72,6 +72,7 @@ class DatasetSpec(NamedSpec, ABC):
     val_share: Share = 0.15
     test_share: Share = 0.25
     train_from: str | None = None
+    accept_leaks: bool = False
 
     _is_tested: bool = PrivateAttr(default=True)
 
@@ -120,10 +121,12 @@ class DatasetSpec(NamedSpec, ABC):
         manifest = self.read()
         twins = () if self.labels_as_written or manifest.benchmark else near_twins(manifest.labels)
         settle(manifest.origin, [*manifest.account, *twins])
+        is_as_published = manifest.benchmark is not None and not self.resplit and not self.train_from
+        manifest = replace(manifest, accepts_leaks=self.accept_leaks or is_as_published)
         if self.min_per_pair or self.max_per_pair:
             manifest = replace(thin(manifest, self.min_per_pair, self.max_per_pair), benchmark=None)
         if manifest.labels.has_split and not self.resplit:
-            manifest = self._keep_split(_with_clusters(manifest, {})[0] if manifest.groups else manifest)
+            manifest = self._keep_split(manifest)
         elif self.train_from and not self.resplit and not self.split_keys():
             manifest = replace(manifest, labels=manifest.labels.all_in("test"))
         elif self._is_tested or self.train_from:
@@ -134,23 +137,13 @@ class DatasetSpec(NamedSpec, ABC):
         return manifest
 
     def _keep_split(self, manifest: Manifest) -> Manifest:
-        """Check a split that the dataset came with. Warn if it has a group on several sides."""
+        """Return the manifest with the split that it came with, unless a key asks for another."""
         if given := self.split_keys():
             raise InputError(
                 f"{manifest.origin}: these images have their own split, so `{given[0]}` does nothing. Delete it, or "
                 "add `resplit: true` to set that split aside."
             )
-        sides: defaultdict[str, set[int]] = defaultdict(set)
-        for group, split in zip(manifest.groups or (), manifest.labels.splits.tolist(), strict=False):
-            sides[group].add(split)
-        spread = [f"{g}: {', '.join(SPLITS[s] for s in sorted(own))}" for g, own in sides.items() if len(own) > 1]
-        if not spread:
-            return manifest
-        warning = (
-            f"{manifest.origin}: its own split has {counted(len(spread), 'group')} on more than one side, which makes "
-            f"the results look too good. `resplit: true` keeps each on one side:{first_few(spread, limit=5)}"
-        )
-        return replace(manifest, warnings=[*manifest.warnings, warning])
+        return _with_clusters(manifest, {})[0] if manifest.groups else manifest
 
     def _make_split(self, manifest: Manifest, contents: Mapping[str, str]) -> Manifest:
         """Return the manifest with a new split for each seed. `contents` has the known hashes of images, by name."""

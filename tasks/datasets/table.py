@@ -3,12 +3,13 @@
 import codecs
 import os
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from tasks.account import Item, Use, settle, unused_rows
 from tasks.datasets.image_paths import find_files
@@ -59,7 +60,7 @@ _HEADINGS = {
     "obj": ("object", "objects", "objs"),
     "split": ("set", "splits", "subset", "partition"),
 }
-
+_GROUP_HEADING = re.compile(r"groups?|group[ _-]?id", re.IGNORECASE)
 
 _Code = Annotated[str, BeforeValidator(lambda code: plain_value(str(code)))]
 
@@ -76,6 +77,7 @@ class Headings(Spec):
     """The headings of the table's columns, for those columns that do not have one of the usual headings.
 
     `group` has no usual heading. It names a column of patients, products or the like, each of which stays on one side.
+    It is empty if the user says that the table has no such column.
     """
 
     image: str | None = None
@@ -83,6 +85,12 @@ class Headings(Spec):
     obj: str | None = None
     split: str | None = None
     group: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_null_group(cls, given: Any) -> Any:
+        """Tell `group: null` from a missing key, which it would otherwise be taken for."""
+        return given | {"group": ""} if isinstance(given, dict) and given.get("group", "") is None else given
 
 
 class TablesSpec(DatasetSpec):
@@ -154,6 +162,7 @@ class TablesSpec(DatasetSpec):
             records = _split_by_folders(records)
         account += self._idle_keys([*own, *others], whole)
         account += self._columns(origin, sheets, has_split=records.splits is not None)
+        account += self._unnamed_groups(sheets)
         if is_test and records.splits is None and not self.resplit and not (self.train_from and not self.split_keys()):
             doubt = "is a test split, which nothing may be trained on. Give the folder that has the other splits too, "
             doubt += "name a dataset in `train_from`, or add `resplit: true` to split these images anew."
@@ -240,6 +249,24 @@ class TablesSpec(DatasetSpec):
                 elif heading:
                     yield Item("column", heading, Use.UNUSED)
             yield from (Item("worksheet", name, Use.UNUSED) for name in sheet.other_worksheets or ())
+
+    def _unnamed_groups(self, sheets: Sequence[Sheet]) -> Iterator[Item]:
+        """Yield a doubt about a column that is headed like one of groups, unless it merely numbers the pairs."""
+        if self.columns.group is not None:
+            return
+        found: dict[str, set[tuple[str, ...]]] = {}
+        for sheet in sheets:
+            labels = [sheet.columns[sheet.places[role]] for role in ("attr", "obj") if role in sheet.places]
+            for place, heading in enumerate(sheet.header):
+                if _GROUP_HEADING.fullmatch(heading) and place not in sheet.places.values() and len(labels) == 2:
+                    found.setdefault(heading, set()).update(zip(*labels, sheet.columns[place], strict=True))
+        for heading, rows in found.items():
+            if len(rows) > len({row[:2] for row in rows}):
+                doubt = (
+                    "is not used. If it names patients, products or the like, whose images must stay on one side of "
+                    f"the split, write `columns: {{group: {heading}}}`. If not, write `columns: {{group: null}}`."
+                )
+                yield Item("column", heading, Use.UNDECIDED, doubt)
 
     def _idle_keys(self, tables: Sequence[TableFile], sheets: Sequence[Sheet]) -> Iterator[Item]:
         """Yield a doubt about each key of the sweep file that matches nothing in the tables."""

@@ -49,7 +49,10 @@ def join_manifests(fitted: Manifest, tested: Manifest, fitted_name: str) -> tupl
         tested.source,
         [*fitted.warnings, *fitted.split_notes, *tested.warnings, *tested.split_notes],
         origin=tested.origin,
+        groups=[*fitted.groups, *tested.groups] if fitted.groups and tested.groups else None,
         account=[*fitted.account, *tested.account],
+        trains_on=fitted_name,
+        accepts_leaks=tested.accepts_leaks,
     )
     joined, start = whole.select(used.tolist()), len(fitted.images)
     rows = [used[used < start].tolist(), (used[used >= start] - start).tolist()]
