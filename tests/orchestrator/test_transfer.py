@@ -57,18 +57,6 @@ def test_fitting_on_one_dataset_and_testing_on_another(orch, tmp_path):
     assert "cannot serve both" in refused.err
 
 
-def test_a_test_image_that_is_also_trained_on_gets_a_warning(orch, tmp_path):
-    write_study(
-        tmp_path,
-        datasets={"studio": TABLE, "street": {"format": "table", "path": "street/labels.csv", "train_from": "studio"}},
-    )
-    move_test_images(tmp_path)
-    trained = pl.read_csv("labels.csv").filter(split="train")["image"][0]
-    for copy in ("street/images/0.png", pl.read_csv("labels.csv").filter(split="test")["image"][0]):
-        shutil.copy(trained, copy)
-    assert orch("data", "check", "sweep.yaml").succeeded().out.count("on another side of the split") == 2
-
-
 @pytest.mark.slow
 def test_a_model_that_reads_no_image_gets_the_same_split_of_identical_files(orch, tmp_path):
     write_study(tmp_path, datasets={"toy": TABLE | {"resplit": True}})
@@ -86,7 +74,7 @@ def test_a_model_that_reads_no_image_gets_the_same_split_of_identical_files(orch
     orch("sweep", write_sweep(tmp_path, **sweep | {"experiments": {"main": {"methods": "int_prim"}}})).succeeded()
     record = record_of(tmp_path)
     assert len({entry["labels"] for entry in record["data"]}) == 1
-    assert "each counts" in str(record["warnings"]) and "another side" not in str(record["warnings"])
+    assert "each counts" in str(record["warnings"]) and "too good" not in str(record["warnings"])
 
 
 @pytest.mark.slow

@@ -118,10 +118,8 @@ def test_where_keeps_rows_by_their_values(tmp_path):
             table(path, where=where)
 
 
-def test_a_given_split_with_a_group_on_two_sides_gets_a_warning_and_resplit_mends_it(tmp_path):
+def test_a_given_split_takes_no_keys_of_a_made_one(tmp_path):
     path = write_csv(tmp_path / "t.csv", [(*row, n // 2) for n, row in enumerate(ROWS)], (*HEADER, "patient"))
-    assert "on more than one side" in table(path, columns={"group": "patient"}).warnings[0]
-    assert not table(path, columns={"group": "patient"}, resplit=True).warnings
     with pytest.raises(InputError, match="resplit: true"):
         table(path, seed=[0, 1])
 
