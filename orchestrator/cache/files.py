@@ -14,12 +14,15 @@ from typing import NamedTuple
 from orchestrator.cache.checked_json import read_checked_json, write_checked_json
 from orchestrator.cache.keys import digest_bytes, digest_of
 from tasks.images.decoding import examine
+from tasks.images.deep import PixelRange
 from tasks.images.rendering import Quirk
 
-_INDEX_VERSION = 2  # part of each index's file name, so indexes of version 1 (without quirks) are ignored until pruned
+_INDEX_VERSION = 3  # part of each index's file name, so indexes with other entries are ignored until pruned
 _READERS = 8
 _CHUNK = 256
 MOST_IMAGE_BYTES = 1 << 30
+
+_Entry = tuple[str, int, str, str | None, int, Sequence[float] | None]
 
 
 class Check(IntEnum):
@@ -34,12 +37,14 @@ class FileFacts(NamedTuple):
     """The result of examining a file.
 
     A usable file has a content hash, `digest`. Any other has a `flaw`: a phrase that follows the file's name, such as
-    "is missing". `quirks` are the ways in which an image as displayed differs from its stored pixels.
+    "is missing". `quirks` are the ways in which an image as displayed differs from its stored pixels. An image of
+    more than 8 bits has a `pixel_range`, from its darkest value to its brightest.
     """
 
     digest: str = ""
     flaw: str | None = None
     quirks: Quirk = Quirk.NONE
+    pixel_range: PixelRange | None = None
 
 
 class HashedFile(NamedTuple):
@@ -69,8 +74,8 @@ class FileIndex:
     def __init__(self, indexes: Path, folder: Path, *, read_only: bool = False) -> None:
         self._folder, self._read_only = os.path.realpath(folder), read_only
         self._path = indexes / digest_of([_INDEX_VERSION, self._folder])[:32]
-        # For each file name: its stamp, the `Check` that was made, its digest, its flaw and its quirks.
-        self._entries: dict[str, tuple[str, int, str, str | None, int]] = read_checked_json(self._path) or {}
+        # For each file name: its stamp, the `Check` that was made, its digest, its flaw, its quirks and its range.
+        self._entries: dict[str, _Entry] = read_checked_json(self._path) or {}
 
     @property
     def is_empty(self) -> bool:
@@ -135,10 +140,12 @@ class FileIndex:
             return FileFacts(flaw="is not a file")
         if check and status.st_size > MOST_IMAGE_BYTES:
             return FileFacts(flaw=f"is too large (the limit is {MOST_IMAGE_BYTES:,} bytes)")
-        stamp, checked, digest, flaw, quirks = self._entries.get(name, ("", 0, "", None, 0))
+        stamp, checked, digest, flaw, quirks, ends = self._entries.get(name, ("", 0, "", None, 0, None))
         if stamp != stamp_of(status) or (checked < check and not flaw):
             return None
-        return FileFacts(flaw=flaw) if flaw and check else FileFacts(digest, None, Quirk(quirks))
+        if flaw and check:
+            return FileFacts(flaw=flaw)
+        return FileFacts(digest, None, Quirk(quirks), PixelRange(*ends) if ends else None)
 
     def _examine(self, name: str, check: Check) -> FileFacts:
         try:
@@ -148,13 +155,13 @@ class FileIndex:
                 if check:
                     content = file.readall()
                     digest = digest_bytes(content)
-                    flaw, quirks = examine(content, thorough=check == Check.IMAGE_PIXELS)
+                    flaw, quirks, ends = examine(content, thorough=check == Check.IMAGE_PIXELS)
                 else:
-                    digest, flaw, quirks = hashlib.file_digest(file, "sha256").hexdigest(), None, Quirk.NONE
+                    digest, flaw, quirks, ends = hashlib.file_digest(file, "sha256").hexdigest(), None, Quirk.NONE, None
         except OSError as error:
             return _unreadable(error)
-        self._entries[name] = stamp, check, digest, flaw, int(quirks)
-        return FileFacts(flaw=flaw) if flaw else FileFacts(digest, None, quirks)
+        self._entries[name] = stamp, check, digest, flaw, int(quirks), ends
+        return FileFacts(flaw=flaw) if flaw else FileFacts(digest, None, quirks, ends)
 
     def _open(self, name: str) -> io.FileIO:
         return io.FileIO(os.path.join(self._folder, name))  # noqa: PTH118

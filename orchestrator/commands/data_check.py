@@ -14,8 +14,10 @@ from orchestrator.cache.store import Cache
 from orchestrator.escaping import inert, plain_text
 from orchestrator.planning.selection import Selection
 from orchestrator.sources.dataset import Dataset
+from orchestrator.sources.images import ImageSet
 from orchestrator.sources.joined import Joined
 from orchestrator.sources.loading import DatasetLoader
+from orchestrator.sources.pixel_range import rendering_for
 from orchestrator.sources.precomputed import PrecomputedSource
 from orchestrator.sources.prompt_checks import idle_phrases
 from orchestrator.sweepfile.schema import Sweep
@@ -52,7 +54,9 @@ def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None
                 dataset = Joined(*parts) if len(parts) > 1 else parts[0]
             leaks = dataset.leaks()
             for spec in (sweep.models[model] for model in models):
-                if isinstance(spec, PrecomputedSpec):
+                if isinstance(spec, EncoderSpec) and isinstance(dataset, ImageSet):
+                    rendering_for(dataset, spec.preprocess.rendering())
+                elif isinstance(spec, PrecomputedSpec):
                     with suppress(InputError):  # a model's file may not be made yet, which is no fault of the dataset
                         source = PrecomputedSource(spec, listed, cache, partial(loader.without, thorough=True))
                         leaks += source.leaks(thorough=True)

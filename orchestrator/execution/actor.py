@@ -19,6 +19,7 @@ from tasks.embeddings import Embeddings
 from tasks.encoders.base import EncoderSpec
 from tasks.encoders.interface import Embedded, Mode, Profile
 from tasks.hardware.cores import usable_cores
+from tasks.images.rendering import Rendering
 from tasks.memory import collector_paused
 from tasks.metrics.bootstrap import Floats
 from tasks.metrics.observations import Observation
@@ -121,19 +122,19 @@ class EncoderActor:
     def choose_mode(self, modes: Sequence[Mode], samples: Sequence[bytes]) -> Mode:
         return self._ready().choose_mode(modes, samples)
 
-    def images(self, files: Files, mode: Mode, images_left: int) -> Embedded | NotShared:
+    def images(self, files: Files, mode: Mode, images_left: int, rendering: Rendering) -> Embedded | NotShared:
         if isinstance(contents := read_files(files), NotShared):
             return contents
         if self._pooled:  # a finished cell's prompts would stay in the GPU's memory
             self._pooled = None
             self._embedder.forget_memory_limits()
-        return self._ready().images(contents, mode, images_left)
+        return self._ready().images(contents, mode, images_left, rendering)
 
     def texts(self, prompts: Sequence[str]) -> Embedded:
         return self._ready().texts(prompts)
 
     def observe(
-        self, files: Files, true_pairs: NDArray[np.int64], mode: Mode, work: PooledWork
+        self, files: Files, true_pairs: NDArray[np.int64], mode: Mode, rendering: Rendering, work: PooledWork
     ) -> tuple[list[Observation], dict[int, str], str | None] | NotShared:
         """Return the values of `PatchScoring.observe`, followed by any warning about the GPU's memory."""
         from tasks.model.patch_scoring import PatchScoring, PooledCell
@@ -147,7 +148,8 @@ class EncoderActor:
         with self._switching:
             if self._pooled is None or self._pooled[0] != work.key:
                 embedder.forget_memory_limits()
-                self._pooled = work.key, PatchScoring(make_cell, partial(embedder.patches, mode=mode), embedder.device)
+                patches = partial(embedder.patches, mode=mode, rendering=rendering)
+                self._pooled = work.key, PatchScoring(make_cell, patches, embedder.device)
             scoring = self._pooled[1]
         return *scoring.observe(contents, true_pairs), scoring.fallback.notice
 

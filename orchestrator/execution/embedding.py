@@ -157,7 +157,7 @@ class Embedding:
         rows = sorted(shortfall.rows, key=lambda row: source.contents[row] not in known)
 
         def options(part: slice) -> tuple[Any, ...]:
-            return source.mode, (len(rows) - part.start) // self._actors.size
+            return source.mode, (len(rows) - part.start) // self._actors.size, source.rendering
 
         keys, size = [source.contents[row] for row in rows], IMAGES_PER_REQUEST[self._actors.has_gpu]
         stores = [*image_stores.items(), *await asyncio.to_thread(self._twin_stores, keys)]

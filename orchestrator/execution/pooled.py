@@ -124,7 +124,7 @@ async def _observe(
     rejected: dict[str, str] = {}
 
     def arguments(start: int) -> tuple[Any, ...]:
-        return labels.pairs[rows[start : start + size]], source.mode, work
+        return labels.pairs[rows[start : start + size]], source.mode, source.rendering, work
 
     async def receive(start: int, answer: tuple[list[Observation], dict[int, str], str | None]) -> None:
         actors.notices.about(unit.cell.label, answer[2])

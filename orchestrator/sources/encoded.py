@@ -15,6 +15,7 @@ from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
 from orchestrator.sources.images import ImageSet
 from orchestrator.sources.model_cache import ModelCache
+from orchestrator.sources.pixel_range import as_stored_warnings, rendering_for
 from tasks.account import Item, unused_lines
 from tasks.atomic import StorageError
 from tasks.embeddings import Embeddings
@@ -61,8 +62,8 @@ def prompt_key(prompt: str) -> str:
 class EncodedSource(Source):
     """The embeddings of one dataset by a model that orch runs.
 
-    All the image vectors are computed in one `mode` (precision and image decoder). `contents` holds each image's key in
-    the embedding cache, and `cached` is the model's place there.
+    All the image vectors are computed in one `mode` (precision and image decoder) and with one `rendering`. `contents`
+    holds each image's key in the embedding cache, and `cached` is the model's place there.
     """
 
     dataset: ImageSet
@@ -70,7 +71,8 @@ class EncodedSource(Source):
     def __init__(self, spec: EncoderSpec, weights: Weights, dataset: ImageSet, cache: Cache) -> None:
         super().__init__(dataset, weights.traits)
         self.spec, self.weights, self._cache = spec, weights, cache
-        self.contents = dataset.keys(spec.preprocess.rendering())
+        self.rendering = rendering_for(dataset, spec.preprocess.rendering())
+        self.contents = dataset.keys(self.rendering)
         self.cached = ModelCache(spec, weights, cache)
         self._capitals: dict[str, bool] = {}
         self._data_keys: dict[str, str] = {}
@@ -114,8 +116,7 @@ class EncodedSource(Source):
         return [*super().unused(), *(f"Not used of the model's folder: {line}" for line in lines)]
 
     def warnings(self) -> list[str]:
-        rendered = self.dataset.rendering_warnings(self.spec.preprocess.rendering())
-        return [*super().warnings(), *rendered, *self.weights.warnings]
+        return [*super().warnings(), *as_stored_warnings(self.dataset, self.rendering), *self.weights.warnings]
 
     def dependencies(self, unit: WorkUnit) -> list[str]:
         """List a work unit's dependencies, with a marker if lower-casing changes any of its prompts.
@@ -199,7 +200,9 @@ class EncodedSource(Source):
 
     def describe(self) -> dict[str, Any]:
         profile = self.cached.profile() or {}
-        about = {"revision": self.weights.revision, "geometry": self.traits.geometry}
+        about: dict[str, Any] = {"revision": self.weights.revision, "geometry": self.traits.geometry}
+        if self.rendering.pixel_range and any(self.dataset.ranges):
+            about["pixel_range"] = list(self.rendering.pixel_range)
         return about | profile | self.mode._asdict()
 
     def _has_capitals(self, unit: WorkUnit) -> bool:

@@ -10,7 +10,8 @@ from orchestrator.cache.store import Cache
 from orchestrator.cache.unpacked import unpack
 from orchestrator.sources.dataset import Dataset, listed
 from tasks.datasets.manifest import DrawnImages
-from tasks.errors import InputError, MissingInputError, counted, first_few
+from tasks.errors import InputError, MissingInputError, counted
+from tasks.images.deep import PixelRange
 from tasks.images.rendering import Quirk, Rendering
 
 SKIP_ADVICE = "Restore them, or set `skip_bad_images: true` to go on without them"
@@ -28,28 +29,26 @@ class ImageSet(Dataset):
     Attributes:
         contents: Each usable image's content hash.
         quirks: The ways in which each usable image, as displayed, differs from its stored pixels.
+        ranges: The range of each usable image's values, or None unless it has more than 8 bits.
     """
 
     def __init__(self, whole: Dataset, findings: Sequence[FileFacts], index: FileIndex | None = None) -> None:
         super().__init__(whole.name, whole.manifest, _flaws(whole, findings), _contents(whole, findings))
         self.contents, self._index = [finding.digest for finding in findings if not finding.flaw], index
         self.quirks = [finding.quirks for finding in findings if not finding.flaw]
+        self.ranges = [finding.pixel_range for finding in findings if not finding.flaw]
 
     def keys(self, rendering: Rendering) -> list[str]:
         """Return each image's key in the embedding cache."""
         return [self._key(row, rendering) for row in range(len(self.contents))]
 
-    def rendering_warnings(self, rendering: Rendering) -> list[str]:
-        """Return a warning if any image has more than 8 bits per channel and uses little of that range."""
-        names = [name for name, own in zip(self.manifest.images, self.quirks, strict=True) if Quirk.STRETCHED in own]
-        effect = (
-            "`as_stored` leaves them nearly black or flat"
-            if rendering.as_stored
-            else "each is stretched from its darkest value to its brightest, so their brightness cannot be compared, "
-            "and one in colour keeps few levels or none. To avoid that, convert them to 8 bits"
-        )
-        about = f"{counted(len(names), 'image')} of more than 8 bits in which little of the range is used"
-        return [f"dataset {self.name!r} has {about}; {effect}:{first_few(names, limit=5)}"] if names else []
+    def training_ranges(self) -> list[PixelRange]:
+        """Return the ranges of the deep images that may be trained on.
+
+        If orch makes the split, those are all of them, so that every seed shares one scale and one set of vectors.
+        """
+        rows = range(len(self.ranges)) if self.manifest.made_split else self.labels.rows("train").tolist()
+        return [own for row in rows if (own := self.ranges[row])]
 
     def read(self, rows: Sequence[int]) -> list[bytes]:
         """Return the bytes of the image files in `rows`, or raise an `InputError` if one changed since its hashing."""

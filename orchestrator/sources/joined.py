@@ -6,6 +6,7 @@ from orchestrator.cache.files import HashedFile
 from orchestrator.sources.dataset import Dataset
 from orchestrator.sources.images import ImageSet
 from tasks.datasets.transfer import borrowed_name, join_manifests
+from tasks.images.deep import PixelRange
 
 
 class Joined(Dataset):
@@ -39,6 +40,11 @@ class JoinedImages(Joined, ImageSet):  # type: ignore[misc]  # `image` of two im
         self._files = [(fitted if part is fitted else tested, row) for part, row in self._origins]
         self.contents = [part.contents[row] for part, row in self._files]
         self.quirks = [part.quirks[row] for part, row in self._files]
+        self.ranges = [part.ranges[row] for part, row in self._files]
+        self._training_ranges = fitted.training_ranges()
+
+    def training_ranges(self) -> list[PixelRange]:
+        return self._training_ranges
 
     def read(self, rows: Sequence[int]) -> list[bytes]:
         return [part.read([row])[0] for part, row in map(self._files.__getitem__, rows)]

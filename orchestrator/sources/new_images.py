@@ -1,7 +1,7 @@
 """The vectors of images that are in no dataset, for `orch predict` and `orch search`. This needs no Ray."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -26,12 +26,15 @@ from tasks.hardware.cards import find_cards
 from tasks.hardware.cores import usable_cores
 from tasks.hardware.devices import gpu_problem
 from tasks.images.decoding import is_image
+from tasks.images.deep import PixelRange
+from tasks.images.rendering import Rendering
 from tasks.model.fitted_file import load_fitted
 from tasks.model.fitted_model import Vectors
 from tasks.study.features import layer_number
 
 _BATCH = 64
 _IMAGES_AT_ONCE = 32_768
+_SIXTEEN_BITS = PixelRange(0.0, 65535.0)  # the scale for deep images if the fitted file has none
 
 
 @dataclass(frozen=True)
@@ -139,16 +142,29 @@ class NewImages:
 
     def _examined(self, files: Sequence[Path]) -> list[_Image]:
         """Hash the files that are new or have changed, and return those that can be read as images."""
-        images, rendering = [], self._encoder[0].preprocess.rendering()
+        images, rendering = [], self._rendering
         with events.progress("Checking", len(files), "images", fleeting=True) as meter:
             for folder, group in groupby(files, key=lambda file: file.parent):
                 index, names = self._cache.file_index(folder), [file.name for file in group]
                 for name, facts in zip(names, index.examine(names, Check.IMAGE_HEADER, meter.advance), strict=True):
-                    if facts.flaw:
-                        self._flaws.append(f"{folder / name} {facts.flaw}")
+                    if flaw := facts.flaw or self._out_of_scale(facts.pixel_range):
+                        self._flaws.append(f"{folder / name} {flaw}")
                     else:
                         images.append(_Image(folder / name, image_key(facts.digest, facts.quirks, rendering), index))
         return images
+
+    def _out_of_scale(self, own: PixelRange | None) -> str | None:
+        """Say why a deep image with this range cannot be shown to the model. A scale given with `--set` is trusted."""
+        asked = self._encoder[0].preprocess
+        if own is None or asked.as_stored or any("pixel_range" in option for option in self._overrides):
+            return None
+        if scale := asked.rendering().pixel_range:
+            doubt = f"the training images' scale, {scale}, would lose it" if scale.loses(own) else None
+        else:
+            is_suited = not _SIXTEEN_BITS.loses(own) and 4 * own.high >= _SIXTEEN_BITS.high
+            doubt = None if is_suited else "the fitted file has no scale for images of more than 8 bits"
+        fix = "Give the values for black and white with --set 'preprocess.pixel_range=[LOW, HIGH]'"
+        return doubt and f"has values in {own}, and {doubt}. {fix}"
 
     def _embedded(self, images: Sequence[_Image]) -> list[_Image]:
         """Embed and cache the images that the cache lacks, and return those of `images` that have vectors."""
@@ -189,6 +205,11 @@ class NewImages:
         return spec, weights
 
     @cached_property
+    def _rendering(self) -> Rendering:
+        asked = self._encoder[0].preprocess.rendering()
+        return replace(asked, pixel_range=asked.pixel_range or _SIXTEEN_BITS)
+
+    @cached_property
     def _stores(self) -> dict[int | None, EmbeddingStore]:
         if ModelCache(*self._encoder, self._cache).probe() or "probe" in self.fitted.about["encoder"]:
             _ = self._embedder  # only loading the model shows whether the cached vectors are still its own
@@ -199,6 +220,7 @@ class NewImages:
         (spec, weights), device = self._encoder, _device()
         try:
             embedder = Embedder(spec.load(weights, device), device, min(torch.get_num_threads(), usable_cores()))
+            embedder.encoder.rendering = self._rendering
             profile = embedder.profile()
         except WeightsError as error:
             raise InputError(f"{self.model}: {error}") from None

@@ -157,7 +157,7 @@ class Preflight:
             weights = self._once(subject, "weights", model, lambda: spec.identify(lookup))
             self.traits[subject] = weights.traits if weights else replace(spec.guess_traits(), layers=spec.layers)
             if weights and images:
-                source = EncodedSource(spec, weights, images, self._cache)
+                source = self._attempt(subject, partial(EncodedSource, spec, weights, images, self._cache))
         code = {}
         for reference, roles in self._sweep.plugin_classes().items():
             required = [group for role in sorted(roles) for group in _REQUIRED_METHODS[role]]

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from tasks.images.deep import PixelRange
 from tasks.images.preprocess import INTERPOLATIONS
 from tasks.images.rendering import WHITE, Rendering
 from tasks.spec import Spec, one_of
@@ -20,6 +21,12 @@ def _per_channel(given: Any) -> Any:
     return values
 
 
+def _two_ends(given: Any) -> Any:
+    if not isinstance(given, list | tuple) or len(given) != 2:
+        raise ValueError("expected the values for black and for white, as in [0, 4095]")
+    return given
+
+
 class PreprocessOverride(Spec):
     """Overrides for the fields of a model's `Preprocess` and `Rendering`. None keeps the model's own value."""
 
@@ -31,6 +38,7 @@ class PreprocessOverride(Spec):
     interpolation: Annotated[str, one_of(INTERPOLATIONS)] | None = None
     as_stored: bool | None = None
     background: Annotated[tuple[Mean, ...], BeforeValidator(_per_channel)] | None = None
+    pixel_range: Annotated[tuple[float, float], BeforeValidator(_two_ends)] | None = None
 
     @model_validator(mode="after")
     def _check_crop(self) -> Self:
@@ -38,12 +46,17 @@ class PreprocessOverride(Spec):
             raise ValueError(f"`crop` ({self.crop}) cannot be larger than `resize` ({self.resize})")
         if self.as_stored and self.background:
             raise ValueError("`as_stored` ignores transparency, so `background` does nothing. Delete one")
+        if self.as_stored and self.pixel_range:
+            raise ValueError("`as_stored` scales an image by its type, so `pixel_range` does nothing. Delete one")
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise ValueError("`pixel_range` must go from a lower value to a higher one, as in [0, 4095]")
         return self
 
     def changes(self) -> dict[str, Any]:
         """Return the fields of `Preprocess` that the user set, with their values."""
-        return self.model_dump(exclude_none=True, exclude={"as_stored", "background"})
+        return self.model_dump(exclude_none=True, exclude={"as_stored", "background", "pixel_range"})
 
     def rendering(self) -> Rendering:
         """Return the settings that turn image files into the RGB pictures that preprocessing starts from."""
-        return Rendering(bool(self.as_stored), self.background or WHITE)
+        pixel_range = PixelRange(*self.pixel_range) if self.pixel_range else None
+        return Rendering(bool(self.as_stored), self.background or WHITE, pixel_range)

@@ -10,8 +10,9 @@ from pathlib import Path
 from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
 from tasks.errors import first_line
+from tasks.images.deep import PixelRange, deep_values, is_deep, range_of
 from tasks.images.jpeg import exif_of, ordinary_jpeg
-from tasks.images.rendering import Quirk, Rendering, is_deep, turn_of
+from tasks.images.rendering import Quirk, Rendering, turn_of
 
 MAX_PIXELS = 150_000_000
 
@@ -47,17 +48,17 @@ def decode(file: bytes, rendering: Rendering = Rendering()) -> Image.Image:  # n
         return rendering.apply(image)[0]
 
 
-def examine(file: bytes, *, thorough: bool) -> tuple[str | None, Quirk]:
+def examine(file: bytes, *, thorough: bool) -> tuple[str | None, Quirk, PixelRange | None]:
     """Check an image file.
 
     Unless `thorough`, damage inside a JPEG or PNG that is not truncated may be missed.
 
     Returns:
-        The reason why the image cannot be used, or None if it can; and the ways in which the displayed picture differs
-            from the stored pixels.
+        The reason why the image cannot be used, or None if it can; the ways in which the displayed picture differs
+            from the stored pixels; and the range of its values, if it is deep.
     """
     if not thorough and (size := ordinary_jpeg(file)) and size.width * size.height <= MAX_PIXELS:
-        return None, Quirk.NONE if turn_of(exif_of(file)) is None else Quirk.TURNED
+        return None, Quirk.NONE if turn_of(exif_of(file)) is None else Quirk.TURNED, None
     try:
         with _opened(file) as image:
             if not thorough and image.format == "PNG":
@@ -65,11 +66,15 @@ def examine(file: bytes, *, thorough: bool) -> tuple[str | None, Quirk]:
                     image.has_transparency_data or is_deep(image) or b"eXIf" in file or "exif" in image.info
                 )
                 if is_plain and b"Raw profile type exif" not in file and _checksums_match(file):
-                    return None, Quirk.NONE
+                    return None, Quirk.NONE, None
             image.draft(None, (1, 1))  # a JPEG is still read to its end, but at an eighth of its size
-            return None, Rendering().apply(image)[1]
+            quirks = Rendering(pixel_range=PixelRange(0, 1)).apply(image)[1]  # any range shows the quirks
+        if Quirk.DEEP not in quirks:
+            return None, quirks, None
+        with _opened(file) as image:
+            return None, quirks, range_of(deep_values(image))
     except BadImageError as error:
-        return str(error), Quirk.NONE
+        return str(error), Quirk.NONE, None
 
 
 def is_image(path: Path) -> bool:

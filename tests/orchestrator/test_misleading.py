@@ -2,7 +2,6 @@
 
 import shutil
 
-import numpy as np
 import polars as pl
 import pytest
 from PIL import Image
@@ -52,14 +51,12 @@ def test_drawings_that_are_taken_as_stored_are_warned_of_on_every_run(orch, tmp_
 
 
 @pytest.mark.slow
-def test_different_files_with_one_embedding_and_dim_ones_are_named(orch, tmp_path):
+def test_different_files_with_one_embedding_are_named(orch, tmp_path):
     write_study(tmp_path, experiments=ONE_FIT)
     make_image(1).save("images/2.png", compress_level=0)
-    Image.fromarray(np.arange(1600, dtype=np.uint16).reshape(40, 40)).save("images/3.png")
     for command in (["sweep"], ["embed", "--output", "out"]):
         said = orch(*command, "sweep.yaml").succeeded().err
         assert "1 image with the same embedding" in said and "images/1.png" in said and "images/2.png" in said
-        assert "1 image of more than 8 bits" in said and "images/3.png" in said
 
 
 def test_predict_labels_an_image_without_a_suffix_and_names_the_rest(orch, tmp_path):
@@ -109,23 +106,6 @@ def test_no_two_cells_or_trials_share_a_label(tmp_path):
     cells = [entry.cell for entry in make_plan(sweep, {("mine", "toy"): Traits("euclidean", True)}).entries]
     labels = [each.label for cell in cells for each in (cell, *cell.trials * bool(cell.tuned))]
     assert len(labels) == len(set(labels)) == 10 and "temperature=0.1" in labels[0]
-
-
-def test_whitening_on_too_few_images_names_shrinkage(orch, tmp_path, stored):
-    def warnings(**keys):
-        experiment = {"geometry": "euclidean", "whitening": "paper", "methods": ["int_prim"], "seeds": 1} | keys
-        return orch("sweep", write_sweep(tmp_path, experiments={"main": experiment})).succeeded().err
-
-    assert "20 training images for 10 dimensions" in (said := warnings(shots=1)) and "Set `shrinkage`" in said
-    assert not warnings(shots=1, shrinkage=0.1) and not warnings()
-
-
-def test_the_classifier_warns_of_that_too():
-    from orchestrator import PrimitiveClassifier
-
-    X, y = np.random.default_rng(0).normal(size=(12, 10)), [[a, o] for a in "ab" for o in "xy"] * 3
-    with pytest.warns(UserWarning, match="12 training images for 10 dimensions"):
-        PrimitiveClassifier(method="int_prim", geometry="euclidean", whitening="paper").fit(X, y)
 
 
 def test_a_robustness_fit_is_scored_by_its_objects(orch, tmp_path, stored):

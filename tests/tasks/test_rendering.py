@@ -9,7 +9,9 @@ import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
 from tasks.images import decoding
-from tasks.images.decoding import decode
+from tasks.images.decoding import decode, examine
+from tasks.images.deep import PixelRange, covering_range
+from tasks.images.rendering import Rendering
 from tests.support.synthetic import file_of, make_image
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)
@@ -46,32 +48,56 @@ def test_transparency_is_laid_on_white(mode, kind):
 
 
 @pytest.mark.parametrize(
-    "values",
+    ("values", "scale"),
     [
-        (RAMP * 4095).astype(np.uint16),
-        (32000 + RAMP * 2000).astype(np.uint16),
-        (RAMP * 3000 - 1000).astype(np.int32),
-        (RAMP * 1e-3).astype(np.float32),
-        (RAMP * 1e6).astype(np.float32),
+        ((RAMP * 4000).astype(np.uint16), (0, 4095)),
+        ((RAMP * 60000).astype(np.uint16), (0, 65535)),
+        ((32000 + RAMP * 2000).astype(np.uint16), (31744, 34816)),
+        ((RAMP * 3000 - 1000).astype(np.int32), (-2048, 2048)),
+        ((RAMP * 0.9).astype(np.float32), (0, 1)),
+        ((RAMP * 1e-3).astype(np.float32), (0, 2**-9)),
+        ((RAMP * 1e6).astype(np.float32), (0, 2**20 - 1)),
     ],
 )
-def test_a_deep_image_that_uses_little_of_its_range_is_stretched(values):
-    shown = np.asarray(decode(file_of(Image.fromarray(values), "TIFF")))
-    np.testing.assert_allclose(shown[..., 0], RAMP * 255, atol=1)
+def test_a_deep_image_goes_through_a_round_range_that_holds_it(values, scale):
+    file = file_of(Image.fromarray(values), "TIFF")
+    assert covering_range([examine(file, thorough=False)[2]]) == scale
+    shown = np.asarray(decode(file, Rendering(pixel_range=PixelRange(*scale))))
+    np.testing.assert_allclose(shown[..., 0], (values - float(scale[0])) * 255 / (scale[1] - scale[0]), atol=0.501)
 
 
-def test_a_hot_pixel_does_not_keep_an_image_dark():
-    (values := (np.tile(RAMP, (4, 4)) * 4095).astype(np.uint16))[5, 5] = 65535
-    assert np.asarray(decode(file_of(Image.fromarray(values)))).mean() == pytest.approx(127.5, abs=1)
+def test_stray_pixels_and_missing_values_do_not_widen_a_range():
+    values = (np.tile(RAMP, (4, 4)) * 4095).astype(np.float32)
+    values[5, 5:9] = 65535, -9999, np.nan, np.inf
+    file = file_of(Image.fromarray(values), "TIFF")
+    assert examine(file, thorough=False)[2] == (0, 4095)
+    assert np.asarray(decode(file))[5, 5:9, 0].tolist() == [255, 0, 0, 255]
 
 
-def test_twelve_bits_in_a_colour_png_are_stretched():
+def colour_png(values):
     def chunk(kind, body):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
-    rows = b"".join(b"\0" + np.repeat(row * 4095, 3).astype(">u2").tobytes() for row in RAMP)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
     parts = [(b"IHDR", struct.pack(">IIBBBBB", 16, 16, 16, 2, 0, 0, 0)), (b"IDAT", zlib.compress(rows)), (b"IEND", b"")]
-    assert decode(b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*part) for part in parts)).getextrema() == ((0, 255),) * 3
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*part) for part in parts)
+
+
+def colour_tiff(values, order, compression):
+    strip = values.astype(f"{order}u2").tobytes()
+    strip = zlib.compress(strip) if compression == 8 else strip
+    tags = {256: 16, 257: 16, 258: 16, 259: compression, 262: 2, 273: 122, 277: 3, 278: 16, 279: len(strip)}
+    entries = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    return {"<": b"II", ">": b"MM"}[order] + struct.pack(f"{order}HIH", 42, 8, len(tags)) + entries + bytes(4) + strip
+
+
+@pytest.mark.parametrize("tiff", [None, ("<", 1), (">", 1), ("<", 8), (">", 8)])
+def test_all_sixteen_bits_of_a_colour_image_are_read(tiff):
+    values = np.stack([RAMP * 1020, RAMP.T * 700, 300 - RAMP * 300], axis=-1).round()
+    file = colour_tiff(values, *tiff) if tiff else colour_png(values)
+    assert examine(file, thorough=False)[2] == (0, 1016)
+    np.testing.assert_allclose(decode(file, Rendering(pixel_range=PixelRange(0, 1020))), values / 4, atol=0.501)
+    np.testing.assert_array_equal(decode(file, Rendering(as_stored=True)), values // 256)
 
 
 def test_megabytes_of_metadata_are_no_flaw():
@@ -85,7 +111,7 @@ def test_a_file_has_quirks_exactly_if_its_picture_is_not_its_stored_pixels(thoro
     files = [oriented(kind, turn) for kind in ("JPEG", "PNG", "WEBP", "TIFF", "AVIF") for turn in (1, 3, 6)]
     files += [file_of(drawing(mode)) for mode in ("RGBA", "LA", "P", "RGB")]
     files += [file_of(make_image(0).convert("RGBA")), file_of(make_image(0).convert("CMYK"), "JPEG")]
-    files += [file_of(Image.fromarray((RAMP * top).astype(np.uint16))) for top in (4095, 60000)]
+    files += [file_of(Image.fromarray((RAMP * top).astype(np.uint16))) for top in (1000, 4095)]
     differs = [decode(file).tobytes() != decode(file, decoding.Rendering(as_stored=True)).tobytes() for file in files]
     assert [bool(decoding.examine(file, thorough=thorough)[1]) for file in files] == differs
     assert 8 < sum(differs) < len(files) - 8

@@ -61,9 +61,11 @@ class Plugin(Encoder):
                 raise WeightsError(
                     f"{'.'.join(map(str, [made.__name__, 'preprocess', *first['loc']]))}: {first['msg']}"
                 ) from None
-            if given.as_stored is not None or given.background:  # cache keys need these before the plug-in is loaded
+            # Cache keys need these before the plug-in is loaded.
+            if given.as_stored is not None or given.background or given.pixel_range:
                 raise WeightsError(
-                    "`as_stored` and `background` belong in the sweep file's `preprocess`, not the class's"
+                    "`pixel_range`, `as_stored` and `background` belong in the sweep file's `preprocess`, "
+                    "not the class's"
                 )
             self.override(given.changes())
             self._transform = transform

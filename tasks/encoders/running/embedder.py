@@ -19,6 +19,7 @@ from tasks.encoders.running.forward import Forward, batch_size_for, least_second
 from tasks.encoders.running.pixels import Decoder
 from tasks.encoders.running.threads import thread_pool
 from tasks.errors import WeightsError, first_line
+from tasks.images.rendering import Rendering
 from tasks.matrices import forbid_reduced_float32
 
 _GPU_LANES = 3  # a batch being decoded, one waiting, and one in the forward pass
@@ -109,34 +110,48 @@ class Embedder:
         }
 
     @torch.inference_mode()
-    def images(self, files: Sequence[bytes], mode: Mode, images_left: int = 0, *, exactly: bool = False) -> Embedded:
+    def images(
+        self,
+        files: Sequence[bytes],
+        mode: Mode,
+        images_left: int = 0,
+        rendering: Rendering | None = None,
+        *,
+        exactly: bool = False,
+    ) -> Embedded:
         """Embed image files in the given mode.
 
         Args:
             files: The bytes of each image file.
             mode: The precision and the decoder to use.
             images_left: How many images this device has yet to embed. It decides whether compiling is worthwhile.
+            rendering: The encoder's rendering with the pixel range of the files' dataset, if it needs one.
             exactly: Whether to keep strictly to `mode`. Otherwise an image that overflows half precision is embedded
                 again in float32.
         """
-        features, rejected = self._features(files, mode, self.encoder.vectors, images_left)
+        features, rejected = self._features(files, mode, self.encoder.vectors, rendering, images_left)
         places = [place for place in range(len(files)) if place not in rejected]
         widths = self.encoder.widths or [0] * (1 + len(self.encoder.further_parts))
         parts = np.split(features.cpu().numpy(), np.cumsum(widths[:-1], dtype=int), axis=1)
         if mode.precision != "float32" and not exactly:
             for row in _flaws(parts):
-                if not (again := self.images([files[places[row]]], Mode("float32", mode.decoder))).rejected:
+                again = self.images([files[places[row]]], Mode("float32", mode.decoder), rendering=rendering)
+                if not again.rejected:
                     for part, exact in zip(parts, again.parts.values(), strict=True):
                         part[row] = exact[0]
         return _drop_flawed_rows(parts, self.encoder.further_parts, places, rejected)
 
     @torch.inference_mode()
-    def patches(self, files: Sequence[bytes], mode: Mode) -> tuple[Tensor, dict[int, str]]:
+    def patches(
+        self, files: Sequence[bytes], mode: Mode, rendering: Rendering | None = None
+    ) -> tuple[Tensor, dict[int, str]]:
         """Return the `(n, patches, d)` patch features of the decodable files, and why each other file failed."""
         encoder = self.encoder
-        patches, rejected = self._features(files, mode, lambda returned: encoder.patches(encoder.features(returned)))
+        patches, rejected = self._features(
+            files, mode, lambda returned: encoder.patches(encoder.features(returned)), rendering
+        )
         if mode.precision != "float32" and not patches.isfinite().all():
-            return self.patches(files, Mode("float32", mode.decoder))
+            return self.patches(files, Mode("float32", mode.decoder), rendering)
         return patches, rejected
 
     def is_compiled(self, mode: Mode) -> bool:
@@ -157,7 +172,12 @@ class Embedder:
         return _drop_flawed_rows([vectors], (), range(len(prompts)), {})
 
     def _features(
-        self, files: Sequence[bytes], mode: Mode, finish: Callable[[Any], Tensor], images_left: int = 0
+        self,
+        files: Sequence[bytes],
+        mode: Mode,
+        finish: Callable[[Any], Tensor],
+        rendering: Rendering | None,
+        images_left: int = 0,
     ) -> tuple[Tensor, dict[int, str]]:
         """Return `finish` applied to the tower's features of the decodable files, and why each other file failed."""
         on_gpu, dtype = self.device.type == "cuda", getattr(torch, mode.precision)
@@ -166,7 +186,7 @@ class Embedder:
         @torch.inference_mode()
         def run(start: int) -> tuple[Tensor | None, dict[int, str]]:
             try:
-                batch = self._decoder.batch(files[start : start + size], mode.decoder, dtype)
+                batch = self._decoder.batch(files[start : start + size], mode.decoder, dtype, rendering)
             except torch.OutOfMemoryError:
                 forward.batch_size = min(forward.batch_size, max(size // 2, 1))
                 raise

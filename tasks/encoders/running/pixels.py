@@ -23,7 +23,7 @@ from tasks.errors import WeightsError
 from tasks.images.decoding import BadImageError, decode
 from tasks.images.jpeg import exif_of, ordinary_jpeg
 from tasks.images.preprocess import Preprocess, is_oblong
-from tasks.images.rendering import turn_of
+from tasks.images.rendering import Rendering, turn_of
 
 T = TypeVar("T")
 
@@ -81,12 +81,18 @@ class Decoder:
         self.by_nvjpeg = 0
 
     @torch.inference_mode()
-    def batch(self, files: Sequence[bytes], decoder: str, dtype: torch.dtype) -> Batch:
-        """Decode files into a batch of inputs of `dtype`. Files that nvJPEG cannot handle are decoded on the CPU."""
+    def batch(
+        self, files: Sequence[bytes], decoder: str, dtype: torch.dtype, rendering: Rendering | None = None
+    ) -> Batch:
+        """Decode files into a batch of inputs of `dtype`. Files that nvJPEG cannot handle are decoded on the CPU.
+
+        `rendering` is the encoder's own, with the pixel range of the files' dataset.
+        """
         recipe = None if decoder == "pil" else self._encoder.preprocess
         parts = self._nvjpeg_parts(files, recipe) if recipe and decoder == "nvjpeg" else []
         done = {place for places, _ in parts for place in places}
-        staged, rejected = self.stage({place: file for place, file in enumerate(files) if place not in done}, recipe)
+        others = {place: file for place, file in enumerate(files) if place not in done}
+        staged, rejected = self.stage(others, recipe, rendering)
         with self._own_stream():
             for places, values, is_resized in staged:
                 sent = values.to(self._device, non_blocking=True)
@@ -101,18 +107,20 @@ class Decoder:
             pixels.record_stream(torch.cuda.default_stream(self._device))
         return Batch(pixels, rejected)
 
-    def stage(self, files: Mapping[int, bytes], recipe: Preprocess | None) -> tuple[list[Staged], dict[int, str]]:
+    def stage(
+        self, files: Mapping[int, bytes], recipe: Preprocess | None, rendering: Rendering | None = None
+    ) -> tuple[list[Staged], dict[int, str]]:
         """Decode files on the CPU. Return the tensors to send to the device, and why each failed file was rejected.
 
         With a recipe, the images stay in uint8. Without one, the model's own transform makes float32 inputs.
         """
         if recipe is None:
-            inputs, rejected = self._decode_each(files, self._encoder.transform)
+            inputs, rejected = self._decode_each(files, self._encoder.transform, rendering)
             if len({tensor.shape for tensor in inputs.values()}) > 1:
                 raise WeightsError("its inputs differ in size from image to image. Give it a `preprocess`.")
             return [Staged(list(inputs), torch.stack(list(inputs.values())), True)] if inputs else [], rejected
 
-        images, rejected = self._decode_each(files, partial(levels_to_send, recipe))
+        images, rejected = self._decode_each(files, partial(levels_to_send, recipe), rendering)
         kinds, staged = {place: (image.values.shape, image.is_resized) for place, image in images.items()}, []
         for (shape, is_resized), places in _places_by_kind(kinds).items():
             # Pinned memory lets the GPU copy asynchronously, while this thread continues.
@@ -122,7 +130,7 @@ class Decoder:
         return staged, rejected
 
     def _decode_each(
-        self, files: Mapping[int, bytes], prepare: Callable[[Image], T]
+        self, files: Mapping[int, bytes], prepare: Callable[[Image], T], rendering: Rendering | None
     ) -> tuple[dict[int, T], dict[int, str]]:
         """Decode and `prepare` each file in the pool. Return the results in order, and why each bad file failed."""
         values: dict[int, T] = {}
@@ -131,7 +139,7 @@ class Decoder:
         def run(places: Sequence[int]) -> None:
             for place in places:
                 try:
-                    values[place] = prepare(decode(files[place], self._encoder.rendering))
+                    values[place] = prepare(decode(files[place], rendering or self._encoder.rendering))
                 except BadImageError as error:
                     rejected[place] = str(error)
 
