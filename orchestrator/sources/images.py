@@ -3,17 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from orchestrator import events
 from orchestrator.cache.files import Check, FileFacts, FileIndex, HashedFile
 from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache
 from orchestrator.cache.unpacked import unpack
 from orchestrator.sources.dataset import Dataset, listed
-from tasks.datasets.labels import NO_SPLIT, SPLITS
 from tasks.datasets.manifest import DrawnImages
-from tasks.errors import InputError, MissingInputError, counted, first_few
+from tasks.errors import InputError, MissingInputError, counted
+from tasks.images.deep import PixelRange
 from tasks.images.rendering import Quirk, Rendering
 
 SKIP_ADVICE = "Restore them, or set `skip_bad_images: true` to go on without them"
@@ -31,30 +29,26 @@ class ImageSet(Dataset):
     Attributes:
         contents: Each usable image's content hash.
         quirks: The ways in which each usable image, as displayed, differs from its stored pixels.
+        ranges: The range of each usable image's values, or None unless it has more than 8 bits.
     """
-
-    _against_leaks = "`resplit: true` keeps identical files on one side"
 
     def __init__(self, whole: Dataset, findings: Sequence[FileFacts], index: FileIndex | None = None) -> None:
         super().__init__(whole.name, whole.manifest, _flaws(whole, findings), _contents(whole, findings))
         self.contents, self._index = [finding.digest for finding in findings if not finding.flaw], index
         self.quirks = [finding.quirks for finding in findings if not finding.flaw]
+        self.ranges = [finding.pixel_range for finding in findings if not finding.flaw]
 
     def keys(self, rendering: Rendering) -> list[str]:
         """Return each image's key in the embedding cache."""
         return [self._key(row, rendering) for row in range(len(self.contents))]
 
-    def rendering_warnings(self, rendering: Rendering) -> list[str]:
-        """Return a warning if any image has more than 8 bits per channel and uses little of that range."""
-        names = [name for name, own in zip(self.manifest.images, self.quirks, strict=True) if Quirk.STRETCHED in own]
-        effect = (
-            "`as_stored` leaves them nearly black or flat"
-            if rendering.as_stored
-            else "each is stretched from its darkest value to its brightest, so their brightness cannot be compared, "
-            "and one in colour keeps few levels or none. To avoid that, convert them to 8 bits"
-        )
-        about = f"{counted(len(names), 'image')} of more than 8 bits in which little of the range is used"
-        return [f"dataset {self.name!r} has {about}; {effect}:{first_few(names, limit=5)}"] if names else []
+    def training_ranges(self) -> list[PixelRange]:
+        """Return the ranges of the deep images that may be trained on.
+
+        If orch makes the split, those are all of them, so that every seed shares one scale and one set of vectors.
+        """
+        rows = range(len(self.ranges)) if self.manifest.made_split else self.labels.rows("train").tolist()
+        return [own for row in rows if (own := self.ranges[row])]
 
     def read(self, rows: Sequence[int]) -> list[bytes]:
         """Return the bytes of the image files in `rows`, or raise an `InputError` if one changed since its hashing."""
@@ -93,27 +87,6 @@ class ImageSet(Dataset):
 
     def _key(self, row: int, rendering: Rendering) -> str:
         return image_key(self.contents[row], self.quirks[row], rendering)
-
-    def _find_warnings(self) -> list[str]:
-        if not (twins := self._twins()):
-            return super()._find_warnings()
-        names, splits = self.manifest.images, self.labels.splits
-        copies = [" = ".join(f"{names[row]} ({SPLITS[splits[row]]})" for row in rows) for rows in twins]
-        about = f"dataset {self.name!r}: {counted(len(copies), 'image')} with the same content as another; each counts"
-        if leaks := sum(splits[first] != splits[second] for first, second in twins):
-            about += (
-                f". For {leaks:,}, the copy is on another side of the split, which makes the results look too good. "
-                f"{self._against_leaks}"
-            )
-        return [*super()._find_warnings(), f"{about}:{first_few(copies)}"]
-
-    def _twins(self) -> list[tuple[int, int]]:
-        """Return the rows of each two paths with equal content. Those that span two splits come first."""
-        names, splits = self.manifest.images, self.labels.splits
-        first: dict[str, int] = {}
-        used = np.flatnonzero(splits != NO_SPLIT).tolist()
-        twins = [(first.setdefault(self.contents[row], row), row) for row in used]
-        return sorted((t for t in twins if names[t[0]] != names[t[1]]), key=lambda t: splits[t[0]] == splits[t[1]])
 
 
 def recall_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet | None:
@@ -160,13 +133,13 @@ def examine_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet:
 
 
 def hash_images(dataset: Dataset, cache: Cache, *, thorough: bool) -> dict[str, str]:
-    """Return the content hash of each image whose file is there, by name, if a split that orch makes needs them.
+    """Return the content hash of each image whose file is there, by name.
 
-    This serves models that read no image, so that they get the same split as those that do. Unless `thorough`, only
-    hashes that are already known are given.
+    This serves models that read no image, so that they get the same split as those that do, and the same check for
+    leaks. Unless `thorough`, only hashes that are already known are given.
     """
     source, names = dataset.manifest.source, dataset.manifest.files
-    if not dataset.manifest.made_split or not isinstance(source, Path):
+    if not isinstance(source, Path):
         return {}
     if thorough and dataset.manifest.packed:
         unpack(dataset.manifest.packed, source)
