@@ -77,6 +77,9 @@ class _ActorScoring:
     def scorable_pairs(self, evaluation: Evaluation) -> Flags:
         return np.ones(self.labels.shape, dtype=bool)
 
+    def folds(self, *, with_pairs: bool) -> Sequence["_ActorScoring"]:
+        return ()
+
     def feasibility(self) -> Floats:
         embeddings = self._source.embeddings_for([self._unit])
         return self._wait_for(self._actors.ask("feasibility", self._unit.cell.settings, embeddings))

@@ -15,6 +15,7 @@ from tasks.account import Item
 from tasks.datasets.labels import PromptKind, Split
 from tasks.embeddings import Embeddings, Texts, TextTable, ensemble_mean, prompts_needed
 from tasks.encoders.base import Traits
+from tasks.model.folds import needs_folds
 from tasks.plugins import Code
 from tasks.study.features import layer_name, layers_read
 from tasks.study.settings import Evaluation
@@ -116,7 +117,10 @@ class Source(ABC):
         """List what a work unit's results depend on besides its settings and `key`, such as plug-in code."""
         formulas = (name for each in unit.evaluations for name in changed_formulas(unit.cell.definition, each))
         layers = map(layer_name, self.layers_of([unit]))
-        return [*(code.digest for code in self.code_of(unit)), *dict.fromkeys(formulas), *layers]
+        labels, settings = self.dataset.at(unit.cell.split_seed).labels, unit.cell.settings
+        has_folds = any(each.task_entry.predicts and needs_folds(labels, settings, each) for each in unit.evaluations)
+        folds = ["folds"] if has_folds else []
+        return [*(code.digest for code in self.code_of(unit)), *dict.fromkeys(formulas), *layers, *folds]
 
     def code_of(self, unit: WorkUnit) -> list[Code]:
         """Return the code of the method and weighting plug-ins that a work unit names."""

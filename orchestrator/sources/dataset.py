@@ -143,7 +143,7 @@ class Dataset:
         if attrs or objs:
             found.append(
                 f"dataset {self.name!r}: no training image shows {counted(len(attrs), 'attribute')} and "
-                f"{counted(len(objs), 'object')}, so they have no primitive. Methods that need one get the pair of "
+                f"{counted(len(objs), 'object')}, so they have no primitive. Methods without text get the pair of "
                 f"{counted(affected, 'test image')} wrong:"
                 + first_few([f"attribute {name}" for name in attrs] + [f"object {name}" for name in objs])
             )

@@ -156,6 +156,8 @@ class Preflight:
             lookup = Lookup(self._cache.file_digest, self._cache.downloads, online=thorough)
             weights = self._once(subject, "weights", model, lambda: spec.identify(lookup))
             self.traits[subject] = weights.traits if weights else replace(spec.guess_traits(), layers=spec.layers)
+            if weights:
+                self._attempt(subject, partial(settle, f"model {model!r}", weights.account))
             if weights and images:
                 source = self._attempt(subject, partial(EncodedSource, spec, weights, images, self._cache))
         code = {}

@@ -64,7 +64,8 @@ class Weights:
         traits: The model's traits, as read from its files.
         files: Every file that loading reads, keyed by a relative path at which a copy of the file could be stored.
         warnings: Messages about anything that had to be assumed.
-        account: Which files of weights in the model's folder are read, and which are not.
+        account: Which files of weights in the model's folder are read, and which are not; and any doubt about
+            them, which stops a sweep. A fitted file has none, as it records how its model was run.
         digests: The hash of each of `files`, as it went into the identity.
         former_identity: The identity that release 0.1.0 gave these weights, if it differs. The fitted files of that
             release refer to the weights by it.

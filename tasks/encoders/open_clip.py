@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import AfterValidator, ValidationInfo, model_validator
 
+from tasks.account import Item, Use
 from tasks.checkpoints import open_clip
 from tasks.checkpoints.beside import account_of_weights
 from tasks.checkpoints.hub import HUB_SCHEME
@@ -85,19 +86,20 @@ class OpenClipSpec(EncoderSpec):
             files |= {f"open_clip/{file.name}": file for file in beside}
         digests = {name: lookup.digest(file) for name, file in files.items()}
         identity = {"files": digests, "architecture": found.architecture, "preprocess": found.preprocess}
-        warnings = []
-        if found.assumed_gelu:
-            warnings.append(
-                f"{found.file} is run with plain GELU. The weights of OpenAI, MetaCLIP and DFN need QuickGELU, and are "
-                "silently wrong without it. Set `quick_gelu` to true or false."
-            )
-        if found.disputed and not self.preprocess.changes():
-            warnings.append(
-                f"{found.file} gets the commonest preprocessing of the published weights of {self.name}, which differ "
-                f"in {', '.join(found.disputed)}. Put its {open_clip.CONFIG} beside it, or set `preprocess`."
-            )
         account = account_of_weights(Path(self.name), [found.file]) if Path(self.name).is_absolute() else []
-        return Weights(identity, f"sha256:{digests[_FILE]}", self.guess_traits(), files, warnings, account=account)
+        if found.assumed_gelu:
+            doubt = (
+                "does not say which activation it needs. Set `quick_gelu: true` if the weights are of OpenAI, MetaCLIP "
+                "or DFN, or were tuned from those, and otherwise `quick_gelu: false`."
+            )
+            account.append(Item("file", found.file.name, Use.UNDECIDED, doubt))
+        if found.disputed and not self.preprocess.changes():
+            doubt = (
+                f"does not say which preprocessing it needs, and the published weights of {self.name} differ in "
+                f"{', '.join(found.disputed)}. Put its {open_clip.CONFIG} beside it, or set `preprocess`."
+            )
+            account.append(Item("file", found.file.name, Use.UNDECIDED, doubt))
+        return Weights(identity, f"sha256:{digests[_FILE]}", self.guess_traits(), files, account=account)
 
     def _load(self, weights: Weights, device: device) -> OpenClip:
         from tasks.encoders.models.open_clip import OpenClip

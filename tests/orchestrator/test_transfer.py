@@ -107,7 +107,7 @@ def test_a_dataset_from_the_hub_gives_the_numbers_of_its_files(orch, tmp_path, h
     ("case", "options"),
     [
         ("hf-parquet", ["--set", "datasets.shard={format: huggingface, path: data}"]),
-        ("hf-imagefolder", []),
+        ("hf-imagefolder", ["--set", "datasets.train-csv.resplit=true"]),
         ("kaggle-styles", ["--only", "dataset=no-commas"]),
         ("features-t7", []),
     ],

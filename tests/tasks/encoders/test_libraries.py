@@ -125,7 +125,7 @@ def test_the_published_tags_of_vit_l(tmp_path, tiny_clip, hub, tag, quick):
 
 @pytest.mark.usefixtures("tiny_architecture")
 @pytest.mark.parametrize(
-    ("keys", "beside", "quick", "warned"),
+    ("keys", "beside", "quick", "doubted"),
     [
         ({"name": "Tiny"}, False, False, True),
         ({"name": "Tiny", "quick_gelu": False}, False, False, False),
@@ -134,11 +134,12 @@ def test_the_published_tags_of_vit_l(tmp_path, tiny_clip, hub, tag, quick):
         ({"name": "Tiny"}, True, True, False),
     ],
 )
-def test_the_activation_of_a_file(tmp_path, tiny_clip, keys, beside, quick, warned):
+def test_the_activation_of_a_file(tmp_path, tiny_clip, keys, beside, quick, doubted):
     file = tiny_clip / "open_clip_model.safetensors"
     spec = spec_of(tmp_path, encoder="open_clip", pretrained=file if beside else shutil.copy(file, tmp_path), **keys)
     weights = identify(tmp_path, spec)
-    assert (weights.identity["architecture"]["quick_gelu"], bool(weights.warnings)) == (quick, warned)
+    assert weights.identity["architecture"]["quick_gelu"] == quick
+    assert any(item.use == "undecided" and "quick_gelu" in item.detail for item in weights.account) == doubted
 
 
 @pytest.mark.parametrize(
