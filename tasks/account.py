@@ -45,7 +45,7 @@ def unused_rows(count: int, why: str) -> list[Item]:
 def settle(origin: object, account: Iterable[Item]) -> None:
     """Raise an `InputError` that lists the undecided items of the input at `origin`, if there are any."""
     if doubts := list(dict.fromkeys(f"{item} {item.detail}" for item in account if item.use is Use.UNDECIDED)):
-        raise InputError(f"{origin}: {doubts[0]}" if len(doubts) == 1 else f"{origin}:{first_few(doubts)}")
+        raise InputError(f"{origin}: {doubts[0]}" + (f" Also:{first_few(doubts[1:])}" if len(doubts) > 1 else ""))
 
 
 def unused_lines(account: Sequence[Item], *, limit: int = 5) -> list[str]:

@@ -164,7 +164,7 @@ class Dataset:
                 f"dataset {self.name!r}: {counted(len(copies), 'image')} with the same content as another; each counts:"
                 + list_alike(manifest, copies)
             )
-        if manifest.groups and (shared := find_overlap(self.labels, manifest.groups, "val", ("train",))):
+        if manifest.groups and (shared := find_overlap(self.labels, manifest.groups, "val", ["train"])):
             found.append(
                 f"dataset {self.name!r} has {counted(len(shared), 'validation image')} with the same group as a "
                 "training image, so settings may be chosen less well. `resplit: true` keeps each group on one side:"
