@@ -23,7 +23,7 @@ from tasks.model.fitted_model import FittedModel
 from tasks.ownership import write_output
 from tasks.plugins import installed
 from tasks.study.axes import CATEGORIES, REPEATS, TUNABLE
-from tasks.study.settings import is_zero_shot
+from tasks.study.settings import fits_on_images, is_zero_shot
 from tasks.study.tasks import TASKS
 
 _KEYS = ("experiment", "task", "model", "dataset", *CATEGORIES, *REPEATS, "world", "method")
@@ -101,7 +101,8 @@ class _Fitting(Export):
             return
         write_output(self._output, fitted_bytes(model))
         bias = model.about["bias"]
-        if model.predicts_pairs and bias is None and (model.candidates & ~model.seen).any():
+        has_unseen = model.predicts_pairs and bool((model.candidates & ~model.seen).any())
+        if bias is None and has_unseen and fits_on_images(unit.cell.settings):
             events.warn("too few images could be held out to choose a bias, so seen pairs may be favoured")
         if not model.is_calibrated:
             events.warn(

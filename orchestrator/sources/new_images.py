@@ -104,7 +104,7 @@ class NewImages:
             count = counted(len(others), "file")
             events.warn(f"passed over {count} that cannot be read as an image:{first_few(others)}")
         if not self.fitted.is_calibrated:
-            events.warn(f"the probabilities of {self.model} are not calibrated. Fit it again, with validation images")
+            events.warn(f"the probabilities of {self.model} are not calibrated. Fit it again, on more images")
         for flaw in self._flaws:
             events.warn(flaw, kind="failed")
         return bool(self._flaws)

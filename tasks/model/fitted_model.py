@@ -23,7 +23,7 @@ from tasks.scoring.ranking import best_columns
 from tasks.scoring.summary import NO_PAIR, SOFTMAX_TEMPERATURE
 from tasks.study.features import OUTPUT, layer_number, parts_read
 from tasks.study.methods import method_entry
-from tasks.study.settings import Evaluation, Settings, is_zero_shot
+from tasks.study.settings import Evaluation, Settings, fits_on_images
 from tasks.study.tasks import TASKS
 
 Vectors = NDArray[np.float32]
@@ -65,7 +65,7 @@ class FittedModel:
         about: Metadata as JSON values: the `task`, `method`, `world`, `settings`, the values `chosen` on validation
             data, the names in `attrs` and `objs`, the vectors' `width` and that of each of their `parts`, the `bias` of
             unseen pairs (None if none could be chosen), the probabilities' `calibration`, whether it was `calibrated`
-            on validation data, what is `typical` of each part of the training vectors, and any `encoder`.
+            on held-out images, what is `typical` of each part of the training vectors, and any `encoder`.
         point_map: The map from the vectors that the method was fitted on to points.
         native_map: The map from the output's vectors to points of the model's own geometry.
         method: The fitted method.
@@ -89,7 +89,6 @@ class FittedModel:
         (fit,) = estimator.fit([evaluation])
         bias = choose_bias(estimator.bias_data([fit])[0])
         calibration = _calibration(estimator.validating(fit) or [fit], "val", bias)
-        is_calibrated = calibration is not None or is_zero_shot(settings)  # which was not fitted on the training images
         names = parts_read(settings["features"], embeddings.layers)
         if evaluation.method_entry.mixes_in_text:
             names.append(OUTPUT)
@@ -107,7 +106,7 @@ class FittedModel:
             "typical": {name: Typical.of(embeddings.part(name)[labels.rows("train")]) for name in names},
             "bias": bias,
             "calibration": calibration or _calibration([fit], "train", bias),
-            "calibrated": is_calibrated,
+            "calibrated": calibration is not None or not fits_on_images(settings),
         }
         seen, candidates = data.tensor(labels.mask("train")), data.tensor(fit.candidates("test"))
         return cls(about | more, data.cell_points.point_map, data.native_map, fit.method, seen, candidates)
@@ -124,7 +123,7 @@ class FittedModel:
 
     @property
     def is_calibrated(self) -> bool:
-        """Whether the probabilities were fitted on validation images. Those of a file of release 0.1.0 were not."""
+        """Whether the probabilities were fitted on images new to the method. Those of a file of release 0.1.0 were not."""
         return self.about.get("calibrated", False)
 
     @property

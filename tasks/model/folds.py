@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tasks.datasets.labels import NO_SPLIT, SPLITS, Labels
-from tasks.study.settings import Evaluation, Settings, is_zero_shot
+from tasks.study.settings import Evaluation, Settings, fits_on_images
 
 _PARTS = 5  # each fold holds out one of so many parts of a pair's images
 _PAIR_SHARE = 0.1  # holding out more pairs would make a fold's method much worse than the final one
@@ -22,7 +22,7 @@ _MOST_IMAGES = 50_000  # in all folds together; a large dataset needs fewer fold
 
 def needs_folds(labels: Labels, settings: Settings, evaluation: Evaluation) -> bool:
     """Return whether an evaluation is fitted on training images, and has no `val` split that can choose."""
-    return not (evaluation.task_entry.can_choose(labels) or is_zero_shot(settings) or settings["source"])
+    return fits_on_images(settings) and not evaluation.task_entry.can_choose(labels)
 
 
 def has_unseen_candidates(labels: Labels, evaluation: Evaluation) -> bool:

@@ -17,6 +17,11 @@ def is_zero_shot(cell: Values) -> bool:
     return cell["weighting"] is None
 
 
+def fits_on_images(cell: Values) -> bool:
+    """Return whether a cell's methods learn from the training images, and not from prompts alone."""
+    return not is_zero_shot(cell) and cell["source"] is None
+
+
 class Settings(Mapping[str, Any]):
     """A cell's value of each axis. An axis that does not apply, is switched off, or is still to be chosen has None."""
 

@@ -120,7 +120,8 @@ def test_a_narrowed_rerun_keeps_the_other_rows_unless_they_are_out_of_date(orch,
 
 def test_a_failed_cell_is_recorded_and_the_others_finish(orch, tmp_path, stored):
     np.savez(tmp_path / "mine.npz", **stored | {"image_embeddings": np.ones_like(stored["image_embeddings"])})
-    done = orch("sweep", write_sweep(tmp_path, experiments=grid(whitening=["paper", "none"])))
+    sweep = write_sweep(tmp_path, experiments=grid(whitening=["paper", "none"]))
+    done = orch("sweep", sweep, "--set", "datasets.toy.accept_leaks=true")
     assert done.status == 1 and "whitening needs" in done.err
     assert statuses(tmp_path) == ["failed", "computed"]
     assert "whitening.py" in record_of(tmp_path)["failures"][0]["traceback"]

@@ -34,7 +34,8 @@ def test_a_small_sweep_starts_no_ray_and_gives_rays_numbers(orch, tmp_path, stor
 def test_a_cell_that_fails_leaves_the_others(orch, tmp_path, stored, monkeypatch):
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     np.savez(tmp_path / "mine.npz", images=stored["images"], image_embeddings=np.ones_like(stored["image_embeddings"]))
-    done = orch("sweep", write_sweep(tmp_path, experiments={"main": {"whitening": ["none", "paper"]}}))
+    sweep = write_sweep(tmp_path, experiments={"main": {"whitening": ["none", "paper"]}})
+    done = orch("sweep", sweep, "--set", "datasets.toy.accept_leaks=true")
     assert done.status == 1 and "in this process" in done.out and statuses(tmp_path) == ["computed", "failed"]
     assert "whitening needs" in record_of(tmp_path)["failures"][0]["traceback"]
 
