@@ -26,8 +26,8 @@ models:
 datasets:
   mit-states: {format: czsl, path: "${ORCH_DATA:-../data}/mit-states"}
   ut-zappos: {format: czsl, path: "${ORCH_DATA:-../data}/ut-zappos"}
-  vaw-czsl: {format: czsl, path: "${ORCH_DATA:-../data}/vaw-czsl"}
-  clothing16k: {format: czsl, path: "${ORCH_DATA:-../data}/clothing16k"}
+  vaw-czsl: {format: czsl, path: "${ORCH_DATA:-../data}/vaw-czsl", accept_leaks: true}
+  clothing16k: {format: czsl, path: "${ORCH_DATA:-../data}/clothing16k", accept_leaks: true}
   waterbirds:
     format: waterbirds
     path: "${ORCH_DATA:-../data}/waterbirds"

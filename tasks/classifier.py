@@ -79,8 +79,8 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """Fit on `(n, d)` vectors `X` and `(n, 2)` labels `y`, whose columns are the attribute and the object.
 
         The bias, the method's setting, the feasibility threshold and the probabilities' calibration are chosen on
-        `X_val` and `y_val` if those contain both seen and unseen pairs. Otherwise they are chosen on pairs and rows
-        that are held out of `X` in turn, and the method is then fitted on all of `X`.
+        `X_val` and `y_val` if those contain both seen and unseen pairs. Otherwise those are not used; all is chosen
+        on pairs and rows that are held out of `X` in turn, and the method is then fitted on all of `X`.
 
         Raises:
             InputError: If a parameter or an array is not usable.

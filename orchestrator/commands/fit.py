@@ -80,6 +80,7 @@ class _Fitting(Export):
     def __init__(self, output: Path, unit: WorkUnit, sweep: Sweep, cache: Cache) -> None:
         super().__init__(output, {unit.cell.subject: [unit]}, force=False)
         self._unit, self._spec, self._cache = unit, sweep.models[unit.cell.model], cache
+        self._split_keys = sweep.datasets[unit.cell.dataset].split_keys()
 
     def write(self, subject: Subject, source: Source) -> None:
         with installed(source.code_of(self._unit)):
@@ -109,9 +110,14 @@ class _Fitting(Export):
                 "no image could be held out, so the probabilities are fitted on training images, and are too sure"
             )
         labels = unit.cell.settings.select_images(source.dataset.labels)
-        used, count = len(labels.rows("train")), len(labels.pairs)
-        if used < count and not source.dataset.manifest.made_split and not unit.cell.settings["shots"]:
+        used, count, keys = len(labels.rows("train")), len(labels.pairs), self._split_keys
+        if used == count and source.dataset.manifest.made_split:
+            unused = f", with no regard to {', '.join(f'`{key}`' for key in keys)}" if keys else ""
+            events.note(f"Fitted on all {count:,} images{unused}. --keep-split would fit on a sweep's training images")
+        elif used < count and not source.dataset.manifest.made_split and not unit.cell.settings["shots"]:
             events.note(f"Fitted on the {used:,} training images. With `resplit: true`, it is fitted on all {count:,}")
+        if model.about["world"] == "closed" and not has_unseen:
+            events.note("This closed world has only the pairs that the images show. `world: open` predicts others too")
         numbers = {name: unit.cell.settings[name] for name in TUNABLE} | model.about["chosen"] | {"bias": bias}
         words = filter(None, (setting_words(name, number) for name, number in numbers.items()))
         events.note(", ".join([f"{self._output}: {model.about['method']} of {self._unit.cell.label}", *words]))

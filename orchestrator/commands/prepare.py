@@ -50,4 +50,6 @@ def prepare(sweep: Sweep, cache_folder: Path, *, only: Sequence[str], force: boo
         raise InputError("\n".join(map(str, problems)))
     for line in dict.fromkeys(line for s in units if s in preflight.sources for line in preflight.sources[s].unused()):
         events.note(line)
+    for line in dict.fromkeys(preflight.idle_validation(units)):
+        events.note(line)
     return Prepared(cache, preflight, plan, selected)

@@ -38,7 +38,7 @@ def _details(order: Sequence[Score], names: Mapping[Score, str], digits: Digits)
         return
     if (leads[0].value, leads[0].low, leads[0].high) != (0, 0, 0):  # a tie in every draw needs no line besides the last
         yield f"Next is {names[order[1]]}, behind by {digits.estimate(leads[0])}"
-    if best.has_too_few_pairs:
+    if best.has_too_few_pairs or (best.drawn_pairs and metric in best.task.extremes):
         yield (
             f"No winner can be named from {counted(best.drawn_pairs, 'unseen pair')}, drawn at random. "
             "Repeat the split, as with `seed: [0, 1, 2, 3, 4]`"

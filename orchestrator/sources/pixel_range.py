@@ -5,7 +5,7 @@ from dataclasses import replace
 from orchestrator.sources.images import ImageSet
 from tasks.datasets.labels import SPLITS
 from tasks.errors import InputError, counted, first_few
-from tasks.images.deep import covering_range
+from tasks.images.deep import covering_range, without_outliers
 from tasks.images.rendering import Rendering
 
 _MOST_LOST = 0.1  # the share of a split's deep images that a chosen scale may lose; a few may be blank or faulty
@@ -20,7 +20,7 @@ def rendering_for(dataset: ImageSet, asked: Rendering) -> Rendering:
     if asked.as_stored or asked.pixel_range or not any(dataset.ranges):
         return asked
     deep = [own for own in dataset.ranges if own]
-    scale = covering_range(dataset.training_ranges() or deep)
+    scale = covering_range(without_outliers(dataset.training_ranges() or deep))
     for split in SPLITS:
         ranges = {dataset.manifest.images[r]: own for r in dataset.labels.rows(split) if (own := dataset.ranges[r])}
         lost = [f"{name} has {own}" for name, own in ranges.items() if scale.loses(own)]

@@ -1,6 +1,6 @@
 """Checking the datasets, weights and plug-ins that a sweep names, before any work starts."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -20,10 +20,11 @@ from tasks.account import settle
 from tasks.datasets.leaks import refuse_leaks
 from tasks.encoders.base import EncoderSpec, Lookup, Traits
 from tasks.encoders.precomputed import PrecomputedSpec
-from tasks.errors import InputError, WeightsError
+from tasks.errors import InputError, WeightsError, counted
 from tasks.model.folds import can_validate
 from tasks.plugins import read_code
 from tasks.study.axes import AXES
+from tasks.study.tasks import TASKS
 
 T = TypeVar("T")
 Problem = InputError | WeightsError
@@ -123,6 +124,15 @@ class Preflight:
                             f"seen and unseen pairs, or training images that a fit can spare. Add some, or {fix}."
                         )
                     )
+
+    def idle_validation(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> Iterator[str]:
+        """Yield a line for each dataset whose `val` images a task cannot choose anything on."""
+        for subject in filter(self.sources.__contains__, units):
+            labels = self.sources[subject].dataset.labels
+            for task in {each.task for unit in units[subject] for each in unit.evaluations if each.task_entry.predicts}:
+                if (count := len(labels.rows("val"))) and not TASKS[task].can_choose(labels):
+                    why = "choosing on them needs both seen and unseen pairs"
+                    yield f"Not used of dataset {subject[1]!r} in {task}: {counted(count, '`val` image')} ({why})"
 
     def check_prompts(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> None:
         """Add a problem for each phrase that names no label, and for labels that would make meaningless prompts."""

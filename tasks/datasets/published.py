@@ -104,6 +104,12 @@ def recognise(folder: Path, labels: Labels) -> str | None:
     return shapes.get(labels.shape) or named_by(folder)
 
 
+def has_published_sizes(manifest: "Manifest") -> bool:
+    """Return whether a dataset seems to be a benchmark, and each of its splits has the published number of images."""
+    known = BENCHMARKS.get(manifest.benchmark or "")
+    return known is not None and all(len(manifest.labels.rows(split)) == known.counts[split][0] for split in SPLITS)
+
+
 def differing_counts(manifest: "Manifest") -> str | None:
     """Describe how a copy of a benchmark differs from the published counts. Return None if no difference is known."""
     if manifest.benchmark is None or not (known := BENCHMARKS[manifest.benchmark]).confirmed:

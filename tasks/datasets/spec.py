@@ -13,6 +13,7 @@ from tasks.datasets.label_checks import near_twins
 from tasks.datasets.labels import NO_SPLIT, SPLITS, Split
 from tasks.datasets.manifest import Manifest
 from tasks.datasets.prompts import Prompts
+from tasks.datasets.published import has_published_sizes
 from tasks.datasets.thinning import thin
 from tasks.datasets.unseen_pairs import UnseenPairs
 from tasks.errors import InputError, counted
@@ -121,7 +122,9 @@ class DatasetSpec(NamedSpec, ABC):
         manifest = self.read()
         twins = () if self.labels_as_written or manifest.benchmark else near_twins(manifest.labels)
         settle(manifest.origin, [*manifest.account, *twins])
-        is_as_published = manifest.benchmark is not None and not self.resplit and not self.train_from
+        # A benchmark that the format does not name is only guessed from its folder or its labels.
+        is_benchmark = manifest.benchmark == self.format or has_published_sizes(manifest)
+        is_as_published = is_benchmark and not self.resplit and not self.train_from
         manifest = replace(manifest, accepts_leaks=self.accept_leaks or is_as_published)
         if self.min_per_pair or self.max_per_pair:
             manifest = replace(thin(manifest, self.min_per_pair, self.max_per_pair), benchmark=None)
@@ -206,6 +209,8 @@ def require_splits(manifest: Manifest, needed: Collection[Split]) -> None:
                 if manifest.made_split
                 else f"Give some rows the split {split!r}, or add `resplit: true` to have a split made."
             )
+            if split == "test" and counts["train"]:
+                fix += " Only `orch fit` can do without."
             raise InputError(
                 f"{manifest.origin}: no {'training' if split == 'train' else split} images ({found}). {fix}"
             )

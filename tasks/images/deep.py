@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
 _STRAY_PIXELS = 0.001  # the share of pixels to ignore at each end, as they may be sensor faults or a burnt-in mark
+_STRAY_IMAGES, _OUTLYING = 0.05, 3  # so many images may lie over so many times the others' span beyond those
 _NARROW = 1 / 8  # values that span less than this share of the brightest one get a range that does not start at 0
 _DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}
@@ -60,6 +61,14 @@ def range_of(values: NDArray[np.float64]) -> PixelRange:
         return PixelRange(0.0, 0.0)
     low, high = np.quantile(finite, [_STRAY_PIXELS, 1 - _STRAY_PIXELS], method="nearest").tolist()
     return PixelRange(low, high) if low < high else PixelRange(float(finite.min()), float(finite.max()))
+
+
+def without_outliers(images: Collection[PixelRange]) -> list[PixelRange]:
+    """Return the ranges without the few, if any, that reach so far that a scale for them would darken all others."""
+    lows, highs = np.array(list(images)).T
+    low, high = np.quantile(lows, _STRAY_IMAGES, method="lower"), np.quantile(highs, 1 - _STRAY_IMAGES, method="higher")
+    reach = _OUTLYING * (high - low)
+    return [image for image in images if low - reach <= image.low and image.high <= high + reach]
 
 
 def covering_range(images: Collection[PixelRange]) -> PixelRange:

@@ -63,6 +63,7 @@ class Scored(Generic[Observed]):
         draws = resample(statistic, count)
         if self.labels.drawn_pairs():
             draws = allow_for_drawn_pairs(draws, statistic, self.true_pairs, self.labels.mask("train"))
+            draws |= {name: np.full_like(draws[name], np.nan) for name in self.evaluation.task_entry.extremes}
         bounds = {
             name: interval(value, draws[name].clip(0, 100)) for name, value in metrics.items() if value is not None
         }

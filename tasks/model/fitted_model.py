@@ -123,7 +123,7 @@ class FittedModel:
 
     @property
     def is_calibrated(self) -> bool:
-        """Whether the probabilities were fitted on images new to the method. Those of a file of release 0.1.0 were not."""
+        """Whether the probabilities were fitted on held-out images. Those of a file of release 0.1.0 were not."""
         return self.about.get("calibrated", False)
 
     @property

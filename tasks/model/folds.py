@@ -42,11 +42,14 @@ def draw_folds(labels: Labels, *, with_pairs: bool) -> Iterator[Labels]:
     rows, seen = labels.rows("train"), labels.mask("train")
     pairs, clusters = labels.pairs[rows], rows if labels.clusters is None else labels.clusters[rows]
     _, firsts, members = np.unique(clusters, return_index=True, return_inverse=True)
-    parts, spare = _parts(pairs)[firsts][members], _spare_pairs(seen)
+    parts, spare = _parts(pairs)[firsts], _spare_pairs(seen)
+    # Clusters that show several pairs, such as sites, may all begin in the same part. So they are dealt out in turn.
+    mixed = np.unique(members[pairs != pairs[firsts][members]])
+    parts[mixed] = np.arange(len(mixed)) % _PARTS
     wanted = _PARTS * (2 if with_pairs and seen.sum() < _FEW_PAIRS else 1)
     for number in range(np.clip(_MOST_IMAGES // len(rows), 1, wanted)):
         is_unseen = np.isin(pairs, next(spare) if with_pairs else [])
-        is_trained = ~is_unseen & (parts != number % _PARTS)
+        is_trained = ~is_unseen & (parts[members] != number % _PARTS)
         splits = np.full_like(labels.splits, NO_SPLIT)
         splits[rows[~np.isin(members, members[is_trained])]] = SPLITS.index("val")
         splits[rows[is_trained]] = SPLITS.index("train")

@@ -26,6 +26,8 @@ class TaskEntry:
         explanation: What those headings mean, in a sentence or two for a newcomer.
         has_worst_group: Whether a ranking names the pair on whose images a result is least accurate.
         lower_is_better: The metrics for which the lowest value wins.
+        extremes: The metrics of a single pair, such as the worst. A split whose unseen pairs were drawn cannot tell how
+            bad another split's would be, so there they get no interval.
         keys: The keys of an experiment that only this task reads, each with the reason to give if another task has it.
         metric_versions: The version of each metric's formula, where that is above 1. Raising one recomputes this task's
             results, and no others. Enter a new metric with version 2, because cached results lack it.
@@ -41,6 +43,7 @@ class TaskEntry:
     explanation: str = ""
     has_worst_group: bool = False
     lower_is_better: tuple[str, ...] = ()
+    extremes: tuple[str, ...] = ()
     keys: Mapping[str, str] = field(default_factory=dict)
     metric_versions: Mapping[str, int] = field(default_factory=dict)
 
@@ -85,6 +88,7 @@ TASKS = {
         explanation="% of objects right: overall, weighted as in training, and in the worst group.",
         has_worst_group=True,
         lower_is_better=("gap",),
+        extremes=("worst_group_acc", "gap"),
     ),
     "analysis": TaskEntry(
         "tasks.metrics.analysis:analyse",

@@ -97,3 +97,21 @@ def test_a_table_always_says_which_method_gave_a_number(orch, tmp_path):
         assert "GLS-Pair" in table(*options) and "GDE-Prim" in table(*options), options
     assert "GDE-Prim" in table("--rows", "model", "--experiment", "b")
     assert "GDE-Prim" not in table("--rows", "model", "--only", "method=gde_prim")
+
+
+def test_one_drawn_split_gives_the_worst_group_no_interval(orch, tmp_path):
+    experiments = {"main": {"task": "robustness", "methods": ["gls_pair", "gde_prim"]}}
+    orch(
+        "sweep", write_sweep(tmp_path, experiments=experiments, datasets=toy(resplit=True, unseen_share=0.4))
+    ).succeeded()
+    assert set(metrics_of(tmp_path).filter(pl.col("low").is_null())["metric"]) == {"worst_group_acc", "gap"}
+    assert "No winner can be named" in orch("report").succeeded().out
+
+
+def test_what_a_fit_or_a_sweep_leaves_unused_is_named(orch, tmp_path):
+    sweep = write_sweep(tmp_path, experiments=ONE, datasets=toy(resplit=True, unseen_pairs=["a1 o1"]))
+    assert "`unseen_pairs`" in orch("fit", sweep).succeeded().out
+    table = pl.read_csv("labels.csv")
+    seen = table.join(table.filter(split="train"), on=["attr", "obj"], how="semi")
+    pl.concat([seen.filter(split="val"), table.filter(pl.col("split") != "val")]).write_csv("labels.csv")
+    assert "Not used of dataset 'toy' in czsl" in orch("sweep", write_sweep(tmp_path, experiments=ONE)).succeeded().out

@@ -188,10 +188,5 @@ def test_a_concept_with_no_training_image_wins_exactly_where_the_text_alone_pick
         return [best[:2] if best.attr == "a0" else None for (best,) in model.guesses(vectors, 1, bias=0)]
 
     assert sum(map(bool, new_pairs(text))) > is_new.sum() / 2
-    if world == "open":
-        assert new_pairs(fused) == new_pairs(text)
-    else:  # there, a known pair that does not compete may be the one to beat
-        assert sum(ours == theirs for ours, theirs in zip(new_pairs(fused), new_pairs(text), strict=True)) > 0.9 * len(
-            vectors
-        )
+    assert new_pairs(fused) == new_pairs(text)
     assert new_pairs(load_fitted(tmp_path / "fit")) == new_pairs(fused)

@@ -82,3 +82,12 @@ def test_a_full_grid_holds_out_no_pair_and_gets_no_bias():
     names = list(map(labels.names_of, labels.pairs))
     model = PrimitiveClassifier().fit(make_embeddings(labels)[0].vectors, names)
     assert model.bias_ is None and model.fitted_.is_calibrated
+
+
+@pytest.mark.parametrize("sites", [2, 5, 10])
+def test_groups_that_each_show_every_pair_are_held_out_in_turn(sites):
+    labels = Labels(tuple("abc"), tuple("wxyz"), np.arange(11).repeat(100), np.zeros(1100, np.int8))
+    clusters = np.random.default_rng(0).integers(sites, size=1100)
+    folds = list(draw_folds(replace(labels, clusters=clusters), with_pairs=True))
+    assert {site for fold in folds for site in clusters[fold.rows("val")]} == set(range(sites))
+    assert all(fold.counts("val")[1:] == (10, 1) for fold in folds)

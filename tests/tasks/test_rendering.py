@@ -10,7 +10,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 from tasks.images import decoding
 from tasks.images.decoding import decode, examine
-from tasks.images.deep import PixelRange, covering_range
+from tasks.images.deep import PixelRange, covering_range, without_outliers
 from tasks.images.rendering import Rendering
 from tests.support.synthetic import file_of, make_image
 
@@ -115,3 +115,9 @@ def test_a_file_has_quirks_exactly_if_its_picture_is_not_its_stored_pixels(thoro
     differs = [decode(file).tobytes() != decode(file, decoding.Rendering(as_stored=True)).tobytes() for file in files]
     assert [bool(decoding.examine(file, thorough=thorough)[1]) for file in files] == differs
     assert 8 < sum(differs) < len(files) - 8
+
+
+def test_a_faulty_frame_does_not_set_the_scale_but_a_brighter_kind_of_image_does():
+    usual = [PixelRange(50, 1000)] * 40
+    assert covering_range(without_outliers([*usual, PixelRange(0, 65535)])) == (0, 1023)
+    assert covering_range(without_outliers(usual + [PixelRange(0, 60000)] * 10)) == (0, 65535)
