@@ -163,7 +163,7 @@ def measure_cells(scale: Scale) -> bool:
             weighting="uniform",
             whitening="paper",
             base_point="weighted",
-            shrinkage=entry.shrinkage,
+            shrinkage=0.1,
             strength=entry.strength,
         )
         cells[f"{name}, whitened, three methods"] = settings, ["gde_pair", "gde_prim", "int_prim"]

@@ -25,7 +25,7 @@ def _source_of_chance(score: Score) -> str:
         return "over the repeated splits"
     if score.drawn_pairs:
         return "over test images, and over which pairs were held out"
-    return "over test images of these same pairs, so other pairs may rank the methods otherwise"
+    return "over test images of these same pairs, not over other pairs"
 
 
 def _details(order: Sequence[Score], names: Mapping[Score, str], digits: Digits) -> Iterator[str]:

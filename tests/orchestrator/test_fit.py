@@ -78,15 +78,16 @@ def test_a_tuned_fit_of_stored_embeddings_and_files_that_are_none(orch, tmp_path
     assert len(both) and (both["predicted_obj"] == both["obj_right"]).all()
     assert "Give an .npz file" in orch("predict", "model.safetensors", "labels.csv").refused().err
 
-    assert "one of the inputs" in orch("predict", "model.safetensors", "mine.npz", "--output", "mine.npz").refused().err
+    over_input = orch("predict", "model.safetensors", "mine.npz", "--output", "mine.npz", "--format", "csv")
+    assert "one of the inputs" in over_input.refused().err
     assert "overwrite a run" in orch("fit", "sweep.yaml", "--output", "results/test/metrics.parquet").refused().err
 
     content = (tmp_path / "model.safetensors").read_bytes()
-    (tmp_path / "newer").write_bytes(content.replace(b'"orch.format_version":"1"', b'"orch.format_version":"3"'))
+    (tmp_path / "newer").write_bytes(content.replace(b'"orch.format_version":"1"', b'"orch.format_version":"9"'))
     (tmp_path / "cut").write_bytes(content[:-9])
     safetensors.numpy.save_file({"weight": stored["image_embeddings"]}, tmp_path / "foreign")
     for name, message in (
-        ("newer", "format version 3"),
+        ("newer", "format version 9"),
         ("cut", "damaged"),
         ("foreign", "no file of `orch fit`"),
         ("x", "x"),

@@ -73,7 +73,7 @@ def test_images_are_embedded_once_and_one_split_can_be_selected(orch, tmp_path):
     assert sum(embedded_counts(tmp_path)) == count
     assert (
         "--only split_seed=0 or 1"
-        in orch("fit", "sweep.yaml", "--output", "m.safetensors", "--only", "dataset=toy").refused().err
+        in orch("fit", "sweep.yaml", "--output", "m.safetensors", "--only", "dataset=toy", "--keep-split").refused().err
     )
     orch("fit", "sweep.yaml", "--output", "m.safetensors", "--only", "split_seed=1").succeeded()
     assert "seed 1: test" in orch("data", "check", "sweep.yaml").succeeded().out

@@ -40,7 +40,7 @@ def direct(row, split):
         whitening="paper",
         base_point="weighted",
         temperature=row["temperature"],
-        shrinkage=0.0,
+        shrinkage=0.1,
         strength=row["strength"],
     )
     return evaluate_cell(settings, [Evaluation(row["task"], row["method"], row["world"])], *INPUTS, split=split)[
