@@ -45,7 +45,7 @@ def milliseconds(ways: dict[str, Callable[[], object]]) -> dict[str, float]:
             began = time.process_time()
             run()
             times[name].append(1000 * (time.process_time() - began) / BATCH)
-    return {name: float(np.median(own)) for name, own in times.items()}
+    return {name: float(np.median(seconds)) for name, seconds in times.items()}
 
 
 def least_cosine(embedder: Embedder, files: Sequence[bytes]) -> float:

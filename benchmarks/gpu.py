@@ -131,8 +131,8 @@ def measure_images(name: str, scale: Scale, paths: Sequence[Path]) -> bool:
         else:
             print("  the tower could not be compiled")
     baseline = rates["the paper's loop"]
-    for way, own in rates.items():
-        print(f"  {way:<20} {own:8,.0f} images/s, {own / baseline:6.1f} times the paper's loop")
+    for way, measured in rates.items():
+        print(f"  {way:<20} {measured:8,.0f} images/s, {measured / baseline:6.1f} times the paper's loop")
     return all(agreed)
 
 

@@ -41,16 +41,16 @@ def measure(model: FittedModel, file: EmbeddingFile, table: pl.DataFrame) -> str
     test, seen = table.filter(split="test"), set(table.filter(split="train").select("attr", "obj").rows())
     vectors = np.hstack([file.images(test["image"].to_list(), layer_number(part)) for part in model.parts])
     pairs, guesses = test.select("attr", "obj").rows(), model.guesses(vectors, len(model.classes))
-    scores = [{guess[:2]: guess.score for guess in own} for own in guesses]
+    scores = [{guess[:2]: guess.score for guess in of_image} for of_image in guesses]
     by_probability, by_score, precisions = [], [], []
     for pair in sorted(set(pairs) - seen):
-        relevant = np.array([own == pair for own in pairs])
+        relevant = np.array([true == pair for true in pairs])
         odds = model.log_odds(vectors, wanted_classes(model, *pair))
         by_probability.append(average_precision_score(relevant, odds))
-        by_score.append(average_precision_score(relevant, [own[pair] for own in scores]))
+        by_score.append(average_precision_score(relevant, [by_pair[pair] for by_pair in scores]))
         precisions.append(relevant[np.argsort(-odds)[:TOP]].mean())
     sureness = np.concatenate([block.classes.max(axis=1) for block in model.probabilities(vectors)])
-    right = np.array([own[0][:2] == pair for own, pair in zip(guesses, pairs, strict=True)])
+    right = np.array([of_image[0][:2] == pair for of_image, pair in zip(guesses, pairs, strict=True)])
     error = sum(abs((sureness - right)[part].sum()) for part in np.array_split(sureness.argsort(), BINS)) / len(right)
     return (
         f"{len(precisions)} pairs: mean average precision {np.mean(by_probability):.2f} (by raw scores "

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 import orchestrator
-from orchestrator.runs.scores import grouped, single_scores, unbeaten
+from orchestrator.runs.scores import grouped, scores_of, unbeaten
 
 SPLITS, PLANTED_STUDIES = 20, 100
 METHODS = ["gde_pair", "int_prim", "gls_pair", "ridge_probe"]
@@ -67,7 +67,7 @@ def plant(folder: Path, studies: int, concepts: int = 8, images: int = 12, width
 def false_winners(folder: Path, studies: int) -> int:
     """Return in how many of the planted studies one of the two models is clearly ahead."""
     orchestrator.run_sweep(plant(folder, studies), results=folder, cache=folder / "cache", quiet=True)
-    contests = grouped(single_scores(orchestrator.load_run(folder / "planted")), ["dataset"])
+    contests = grouped(scores_of(orchestrator.load_run(folder / "planted"), apart=["split_seed"]), ["dataset"])
     return sum(len(unbeaten(scores, "hm_exact")) == 1 for scores in contests.values())
 
 

@@ -86,7 +86,7 @@ def write_stored(path: Path, names: list[str], labels: Labels, width: int, promp
         attrs, objs = map(np.arange, labels.shape)
         numbers = {"pair": np.arange(len(attrs) * len(objs)), "attr": attrs, "obj": objs}
         arrays["texts"] = np.array(
-            [text for kind, own in numbers.items() for text in prompts.fill(kind, labels, own.tolist())]
+            [text for kind, needed in numbers.items() for text in prompts.fill(kind, labels, needed.tolist())]
         )
         pairs = np.concatenate([numbers["pair"], attrs * len(objs), objs])
         arrays["text_embeddings"] = vectors_of(labels.shape, pairs, width, noise=1.0)

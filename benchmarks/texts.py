@@ -58,14 +58,14 @@ def main() -> None:
     tokens, rates = open_clip.get_tokenizer(options.model)([prompts[row] for row in rows]).to(DEVICE), {}
     for size in (16, 64, 256):
         began = time.perf_counter()
-        own = torch.cat([model.encode_text(batch) for batch in tokens.split(size)]).cpu().numpy()
+        expected = torch.cat([model.encode_text(batch) for batch in tokens.split(size)]).cpu().numpy()
         rates[size] = len(rows) / (time.perf_counter() - began)
     began = time.perf_counter()
     parts = [embedder.texts(prompts[start : start + REQUEST]).vectors for start in range(0, len(prompts), REQUEST)]
     rate, (size, best) = len(prompts) / (time.perf_counter() - began), max(rates.items(), key=lambda item: item[1])
     print(f"  encode_text  {best:7,.1f}/s, on {len(rows)} of them, already tokenised, at its best batch size of {size}")
     print(f"  orch         {rate:7,.1f}/s, {rate / best:.1f} times faster")
-    print(f"  largest difference {abs(np.concatenate(parts)[rows] - own).max():.1e}")
+    print(f"  largest difference {abs(np.concatenate(parts)[rows] - expected).max():.1e}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from tasks.classifier import PrimitiveClassifier
     from tasks.errors import InputError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "InputError",

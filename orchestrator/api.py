@@ -14,17 +14,20 @@ from orchestrator.cluster.target import Target
 from orchestrator.commands.dispatch import dispatch, target_of
 from orchestrator.exit_status import BAD_INPUT
 from orchestrator.interrupts import INTERRUPTED
+from orchestrator.planning.selection import as_options
 from orchestrator.ray_options import RayOptions
-from orchestrator.report.pivot import Layout
+from orchestrator.report.layout import Layout
 from orchestrator.report.result_table import ResultTable
 from orchestrator.request import Request
-from orchestrator.runs.folder import KEY, Run, find_run, read_run
+from orchestrator.runs.files import KEY
+from orchestrator.runs.folder import Run, find_run, read_run
 from orchestrator.sweepfile.document import SweepDocument
 from orchestrator.sweepfile.load import read_sweep, validate
 from orchestrator.sweepfile.overrides import apply_override
 from orchestrator.terminal.display import Display
 from tasks.errors import InputError, suggest
 from tasks.filenames import file_name
+from tasks.pairs import PairGrid
 from tasks.scoring.summary import NO_PAIR
 from tasks.study.axes import AXES
 from tasks.study.tasks import TASKS
@@ -74,7 +77,7 @@ def run_sweep(
         InputError: Before any work, if the sweep or its data is not usable.
         SweepError: If cells failed.
     """
-    filters = _filters(only)
+    filters = as_options(only)
     options, chosen = RayOptions(cpu=cpu, always=ray), Path(cluster) if cluster else None
     request = Request(
         "sweep", "", str(results), str(cache) if cache else None, filters, overrides, force=force, ray=options
@@ -139,9 +142,9 @@ def predictions(run: Run, **columns: Any) -> pl.DataFrame:
     frame, attrs, objs = tested
     for name, numbers in arrays.items():
         if numbers is not None:
-            known = pl.Series(numbers).replace(NO_PAIR, None)
-            parts = {"attr": pl.Series(attrs).gather(known // len(objs))} if TASKS[task].predicts_pairs else {}
-            parts["obj"] = pl.Series(objs).gather(known % len(objs))
+            attr, obj = PairGrid(len(attrs), len(objs)).split(pl.Series(numbers).replace(NO_PAIR, None))
+            parts = {"attr": pl.Series(attrs).gather(attr)} if TASKS[task].predicts_pairs else {}
+            parts["obj"] = pl.Series(objs).gather(obj)
             frame = frame.with_columns(column.alias(f"{name}_{kind}") for kind, column in parts.items())
     return frame
 
@@ -179,16 +182,10 @@ def make_table(
         raise InputError(f"decimals must be a whole number from 0 to 15, not {decimals!r}.")
     found = [run if isinstance(run, Run) else load_run(run, results=results) for run in runs or [None]]
     rows, columns, metric = (
-        own.replace(",", " ").split() if isinstance(own, str) else own for own in (rows, columns, metric)
+        names.replace(",", " ").split() if isinstance(names, str) else names for names in (rows, columns, metric)
     )
-    table = ResultTable(found, Layout(rows, columns, metric, _filters(only), intervals, sd, decimals, best))
+    table = ResultTable(found, Layout(rows, columns, metric, as_options(only), intervals, sd, decimals, best))
     with events.listening(Display()):
         for note in table.notes:
             events.warn(note, kind="note")
     return table
-
-
-def _filters(only: Mapping[str, Any] | None) -> list[str]:
-    """Return filters as `--only` takes them, given the value or the list of values to keep for each key."""
-    listed = {key: values if isinstance(values, list | tuple) else [values] for key, values in (only or {}).items()}
-    return [f"{key}={value}" for key, values in listed.items() for value in values]

@@ -44,7 +44,7 @@ from orchestrator.streams import outlive_readers
 from orchestrator.terminal.display import Display
 
 if TYPE_CHECKING:
-    from orchestrator.sources.new_images import NewImages
+    from orchestrator.execution.new_images import NewImages
 
 app = typer.Typer(
     help="Sweep training-free compositional recognition over frozen vision encoders, on Ray.",
@@ -242,13 +242,13 @@ def _new_images(
 ) -> Iterator["NewImages"]:
     """Yield the images that `orch predict` or `orch search` was given. Progress is kept out of a pipe meanwhile."""
     from orchestrator.cache.store import cache_folder, writable_cache
-    from orchestrator.sources.new_images import NewImages
+    from orchestrator.execution.new_images import NewImages
 
     with (
         events.listening(Display(quiet=not (output or sys.stdout.isatty()))),
-        writable_cache(cache_folder(cache)) as own,
+        writable_cache(cache_folder(cache)) as usable_cache,
     ):
-        yield NewImages(model, images, own, overrides or (), plugins, same_model)
+        yield NewImages(model, images, usable_cache, overrides or (), plugins, same_model)
 
 
 @app.command()
@@ -325,6 +325,7 @@ def report(
 ) -> None:
     """Show what won, whether the difference is real, and how it compares with the paper."""
     from orchestrator.commands import report as reporting
+    from orchestrator.commands.output import Destination
     from orchestrator.report.compose import View
     from orchestrator.report.document import Digits
     from orchestrator.runs.folder import find_run, read_run
@@ -337,9 +338,8 @@ def report(
         found,
         view,
         plain_console(),
-        form=form,
-        output=output and output.expanduser(),
-        figures=figures and figures.expanduser(),
+        Destination(output and output.expanduser(), form),
+        figures and figures.expanduser(),
     )
 
 
@@ -375,7 +375,7 @@ def table(
     """Write one table of results and nothing else, for a paper or a spreadsheet."""
     from orchestrator.commands.output import Destination
     from orchestrator.commands.table import write_table
-    from orchestrator.report.pivot import Layout
+    from orchestrator.report.layout import Layout
     from orchestrator.runs.folder import find_run, read_run
 
     found = [read_run(find_run(run, results.expanduser())) for run in runs or [None]]  # type: ignore[list-item]

@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import copy_context
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 INTERRUPTED = 130
 
@@ -43,23 +45,20 @@ def cancel_work() -> bool:
     return bool(found)
 
 
-def run_cancellable(work: Coroutine[Any, Any, None]) -> None:
+def run_cancellable(work: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine. An interruption cancels it at its next `await`, and then raises `KeyboardInterrupt` here."""
 
-    async def run() -> None:
+    async def run() -> T:
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
         assert task is not None
         _cancellers.append(cancel := lambda: loop.call_soon_threadsafe(task.cancel))
         try:
-            await work
+            return await work
         finally:
             _cancellers.remove(cancel)
 
     try:
-        if _has_running_loop():
-            _run_in_thread(run())
-        else:
-            asyncio.run(run())
+        return _run_in_thread(run()) if _has_running_loop() else asyncio.run(run())
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
 
@@ -71,12 +70,12 @@ def _has_running_loop() -> bool:
     return False
 
 
-def _run_in_thread(work: Coroutine[Any, Any, None]) -> None:
+def _run_in_thread(work: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine on an event loop of its own, and wait for it. An interruption of the wait cancels it."""
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(copy_context().run, asyncio.run, work)
         try:
-            running.result()
+            return running.result()
         except KeyboardInterrupt:
             while not (cancel_work() or wait([running], timeout=0.1).done):  # it may not have started yet
                 continue

@@ -180,7 +180,7 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _set_fitted(self, fitted: FittedModel) -> Self:
         self.fitted_, self.chosen_, self.bias_ = fitted, fitted.about["chosen"], fitted.about["bias"]
         self.attrs_, self.objs_ = tuple(fitted.about["attrs"]), tuple(fitted.about["objs"])
-        attrs, objs = (numbers.tolist() for numbers in np.divmod(fitted.classes, len(self.objs_)))
+        attrs, objs = (numbers.tolist() for numbers in fitted.grid.split(fitted.classes))
         names = self.attrs_ if fitted.predicts_pairs else [None]
         self.classes_ = _label_array([(names[attr], self.objs_[obj]) for attr, obj in zip(attrs, objs, strict=True)])
         self.n_features_in_ = fitted.about["width"]

@@ -64,8 +64,8 @@ def ensemble_mean(templates: Iterable[NDArray[np.float32]]) -> NDArray[np.float3
     """
     directions, lengths, count = np.zeros(()), np.zeros(()), 0
     for vectors in templates:
-        own = np.linalg.norm(vectors, axis=1, keepdims=True).astype(np.float64)
-        directions, lengths, count = directions + vectors / own, lengths + own, count + 1
+        length = np.linalg.norm(vectors, axis=1, keepdims=True).astype(np.float64)
+        directions, lengths, count = directions + vectors / length, lengths + length, count + 1
     norms = np.linalg.norm(directions, axis=1, keepdims=True).clip(min=1e-12)  # opposite vectors could cancel
     return (directions / norms * lengths / count).astype(np.float32)
 

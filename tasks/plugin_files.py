@@ -41,15 +41,10 @@ class SourceFinder:
         self._folder, self._loaded_before, self._executed = folder, set(sys.modules), set[str]()
         sys.addaudithook(self._record_exec)
 
-    def files(self, own: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-        """Return the plug-in's source files, and the names of those that release 0.1.0 leaves out of its identity.
+    def files(self, defining_modules: Sequence[str]) -> dict[str, str]:
+        """Return the path of each of the plug-in's source files, by the relative path at which a copy belongs.
 
-        Args:
-            own: The modules that define the class or its bases. They are included even if they are installed.
-
-        Returns:
-            A mapping from each file's name to its path on disk, and the list of left-out names. A name is the relative
-                path at which a copy of the file belongs.
+        The `defining_modules` of the class and of its bases are included even if they are installed.
         """
         files, further = {}, {}
         for name, module in sorted(sys.modules.items()):
@@ -57,7 +52,7 @@ class SourceFinder:
             if not isinstance(path, str) or not path.endswith(".py") or name == "__main__":
                 continue
             relative = name.replace(".", "/") + ("/__init__.py" if path.endswith("__init__.py") else ".py")
-            if name in own or (
+            if name in defining_modules or (
                 Path(path) == self._folder / relative and not name.startswith(("tasks", "orchestrator"))
             ):
                 files[relative] = path
@@ -73,7 +68,7 @@ class SourceFinder:
                 if real not in known:
                     outside = f"outside/{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}/{path.name}"
                     further[self._name_of(path, outside)] = str(path)
-        return further | files, sorted(further.keys() - files.keys())
+        return further | files
 
     def _record_exec(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Record each executed file. This audit hook catches files run by path, which `sys.modules` may not list."""

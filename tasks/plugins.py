@@ -36,12 +36,10 @@ class Description:
         attributes: The public attributes of the class. Strings, numbers and None are kept; any other value is `True`.
         files: The source files that define the class, keyed by their paths relative to the import path. They are its
             module, the modules of its bases other than orch's, and all the user's own code that those import.
-        overlooked: The keys of `files` that release 0.1.0 leaves out of a plug-in's identity.
     """
 
     attributes: dict[str, Any]
     files: dict[str, Path]
-    overlooked: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -101,7 +99,7 @@ def read_code(reference: str, folder: Path, needs: Sequence[Sequence[str]]) -> C
     for names in needs:
         if not any(map(found.attributes.get, names)):
             raise InputError(
-                f"the plug-in {reference} has no method `{'` or `'.join(names)}`. See the manual's Python page."
+                f"the plug-in {reference} has no method `{'` or `'.join(names)}`. See docs/adding-a-method.md."
             )
     return Code(reference, {name: path.read_bytes() for name, path in found.files.items()})
 
@@ -137,7 +135,7 @@ def describe(reference: str, folder: Path) -> Description:
         raise InputError(f"cannot import the plug-in {reference}: {found['error']}")
     # A library may have run code from a temporary file, which is gone by now.
     files = {name: Path(path) for name, path in found["files"].items() if Path(path).is_file()}
-    return Description(found["attributes"], files, found["overlooked"])
+    return Description(found["attributes"], files)
 
 
 def _examine(reference: str, folder: Path) -> dict[str, Any]:
@@ -156,9 +154,8 @@ def _examine(reference: str, folder: Path) -> dict[str, Any]:
         return {"error": f"{''.join(f'{f.filename}, line {f.lineno}: ' for f in frames[-1:])}{error!r}"}
     values = {name: getattr(found, name, None) for name in dir(found) if not name.startswith("_")}
     attributes = {name: v if isinstance(v, str | int | float | None) else True for name, v in values.items()}
-    own = [base.__module__ for base in found.__mro__ if not base.__module__.startswith(("torch.", "tasks."))]
-    files, overlooked = finder.files([reference.partition(":")[0], *own])
-    return {"attributes": attributes, "files": files, "overlooked": overlooked}
+    bases = [base.__module__ for base in found.__mro__ if not base.__module__.startswith(("torch.", "tasks."))]
+    return {"attributes": attributes, "files": finder.files([reference.partition(":")[0], *bases])}
 
 
 if __name__ == "__main__":

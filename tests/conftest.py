@@ -5,6 +5,7 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # Tests share the cores, so a thread that waits must not spin.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -47,6 +48,34 @@ def shared_ray(scratch_home):
 
     with embedded_ray(num_cpus=2, object_store_memory=512 << 20, include_dashboard=False):
         yield
+
+
+@pytest.fixture
+def in_process(request, shared_ray, monkeypatch, tmp_path_factory):
+    """Have sweeps embed and compute in the test's process, which has imported torch and the model libraries already.
+
+    Plug-in methods still use the shared Ray, and so does all of a test that is marked `on_ray`.
+    """
+    from tasks.checkpoints.guard import written_files
+    from tasks.encoders.plugin import PluginSpec
+
+    def is_small(work, options, *, needs_encoders):
+        return not any(source.code_of(unit) for source, units in work.items() for unit in units)
+
+    def load_afresh(spec, *arguments, load=PluginSpec.load):
+        """Forget the plug-ins that were loaded before, as a new actor would not know them."""
+        scratch = str(tmp_path_factory.getbasetemp())
+        sys.path[:] = [place for place in sys.path if not str(place).startswith(scratch)]
+        for name, module in list(sys.modules.items()):
+            names = getattr(module, "__dict__", {})
+            if scratch in str(names.get("__file__") or names.get("__spec__")):
+                del sys.modules[name]
+        written_files().clear()
+        return load(spec, *arguments)
+
+    if not request.node.get_closest_marker("on_ray"):
+        monkeypatch.setattr("orchestrator.execution.in_process.is_small", is_small)
+        monkeypatch.setattr(PluginSpec, "load", load_afresh)
 
 
 @pytest.fixture

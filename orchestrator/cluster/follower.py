@@ -17,7 +17,8 @@ from orchestrator.cluster.publisher import STATE_VERSION, part_file, run_file, s
 from orchestrator.events import Progress
 from orchestrator.exit_status import FAILED, point_to_run
 from orchestrator.interrupts import INTERRUPTED
-from orchestrator.runs.folder import METRICS_FILE, SPLITS_FOLDER, read_run, require_own
+from orchestrator.runs.files import METRICS_FILE, SPLITS_FOLDER, require_room
+from orchestrator.runs.folder import read_run
 from orchestrator.runs.groups import discard_groups, save_groups
 from orchestrator.runs.previous_run import PreviousRun
 from tasks.atomic import write_file
@@ -142,7 +143,7 @@ class Follower:
     def _unpack(self, archive: zipfile.ZipFile, folder: Path) -> None:
         if damaged := archive.testzip():
             raise zipfile.BadZipFile(damaged)
-        require_own(folder, [name for name in archive.namelist() if name.startswith(f"{SPLITS_FOLDER}/")])
+        require_room(folder, [name for name in archive.namelist() if name.startswith(f"{SPLITS_FOLDER}/")])
         if copy := PreviousRun(folder).protect(pl.read_parquet(archive.read(METRICS_FILE))):
             events.note(f"Earlier results that this run replaces are kept in {copy}")
         for name in archive.namelist():

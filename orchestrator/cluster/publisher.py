@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.events import Listener, Progress
-from orchestrator.runs.folder import RECORD_FILE, lasting_files, run_files
+from orchestrator.runs.files import RECORD_FILE, lasting_files, run_files
 from tasks.atomic import StorageError, atomic_write, write_file
 
 STATE_VERSION = 1

@@ -17,10 +17,10 @@ UNUSED_DAYS = 30
 def show_cache(cache: Cache) -> None:
     """Print the size of each kind of cached data, and of each model's embeddings."""
     found = {kind: list(pieces(cache, kind)) for kind in KINDS}
-    events.note(f"{cache.root.parent}: {decimal(sum(piece.size for own in found.values() for piece in own))}")
-    for kind, own in found.items():
-        events.note(f"  {kind:<11}{decimal(sum(piece.size for piece in own)):>10}  {KINDS[kind]}")
-        for piece in own if kind == "embeddings" else ():
+    events.note(f"{cache.root.parent}: {decimal(sum(piece.size for of_kind in found.values() for piece in of_kind))}")
+    for kind, of_kind in found.items():
+        events.note(f"  {kind:<11}{decimal(sum(piece.size for piece in of_kind)):>10}  {KINDS[kind]}")
+        for piece in of_kind if kind == "embeddings" else ():
             events.note(
                 f"    {piece.id} {decimal(piece.size):>10}  used {date.fromtimestamp(piece.used)}  {piece.name}"
             )
@@ -36,7 +36,7 @@ def prune_cache(cache: Cache, what: Sequence[str], days: float | None, *, dry_ru
     """
     found = {kind: list(pieces(cache, kind)) for kind in KINDS}
     choices = found | {piece.id: [piece] for piece in found["embeddings"]}
-    choices["all"] = [piece for own in found.values() for piece in own]
+    choices["all"] = [piece for of_kind in found.values() for piece in of_kind]
     if unknown := [name for name in what if name not in choices]:
         raise InputError(f"the cache has no {unknown[0]!r}. {suggest(unknown[0], choices)}")
     if days is None:

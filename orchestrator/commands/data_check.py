@@ -108,7 +108,11 @@ def _vocabulary(dataset: Dataset) -> str:
 
 def _prompts(sweep: Sweep, dataset: Dataset) -> str:
     """Show some of the prompts that the sweep's experiments would make of a dataset's labels."""
-    users = [name for name, own in sweep.experiments.items() if dataset.name in (own.datasets or sweep.datasets)]
+    users = [
+        name
+        for name, experiment in sweep.experiments.items()
+        if dataset.name in (experiment.datasets or sweep.datasets)
+    ]
     lines = (line for name in users for line in sweep.prompts_for(name, dataset.name).examples(dataset.labels))
     return f"Prompts, for the methods that read them:{first_few(list(dict.fromkeys(lines)))}" if users else ""
 

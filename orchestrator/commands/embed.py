@@ -6,6 +6,7 @@ from pathlib import Path
 from orchestrator import events
 from orchestrator.commands.prepare import Prepared, prepare
 from orchestrator.commands.session import Session
+from orchestrator.execution.exporter import Exporter
 from orchestrator.planning.plan import Subject
 from orchestrator.runs.export import Export
 from orchestrator.sources.diagnostics import diagnose
@@ -49,10 +50,9 @@ def run_export(export: Export, prepared: Prepared, session: Session) -> dict[Sub
         else:
             export.write(subject, source)
     if lacking:
-        session.start()
-        from orchestrator.execution.exporter import Exporter
-
-        Exporter(export, preflight.sources, session.options).run(lacking)
+        work = {preflight.sources[subject]: units[subject] for subject in lacking}
+        with session.workplace(work, [], needs_encoders=True) as workplace:
+            Exporter(export, preflight.sources, workplace).run(lacking)
     for subject in (subject for subject in units if subject not in export.failures):
         for warning in diagnose(preflight.sources[subject], units[subject], prepared.cache):
             events.warn(warning)

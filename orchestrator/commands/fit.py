@@ -63,8 +63,7 @@ def _only_unit(entries: Sequence[PlanEntry]) -> WorkUnit:
     if (count := len({(entry.cell.id, e.task, e.method, e.world) for entry, e in fitted})) > 1:
         rows = [entry.describe() | vars(evaluation) for entry, evaluation in fitted]
         values = {
-            key: list(dict.fromkeys(filter(None, (option_word(key, row[key]) for row in rows))))
-            for key in (*_KEYS, "cell")
+            key: list(dict.fromkeys(filter(None, (option_word(row, key) for row in rows)))) for key in (*_KEYS, "cell")
         }
         keys = [key for key in _KEYS if len(values[key]) > 1] or ["cell"]
         options = [f"--only {key}={' or '.join(values[key][:12])}" for key in keys]

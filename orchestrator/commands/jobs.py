@@ -20,7 +20,7 @@ from orchestrator.interrupts import INTERRUPTED
 from orchestrator.planning.selection import Selection
 from orchestrator.ray_options import WORKER_ENVIRONMENT
 from orchestrator.request import Request
-from orchestrator.runs.folder import require_own
+from orchestrator.runs.files import require_room
 from tasks.atomic import require_writable
 from tasks.filenames import file_name
 
@@ -38,7 +38,7 @@ def submit(request: Request, target: Target) -> int:
     if request.command == "sweep":
         require_writable(results := Path(request.folder or results).expanduser(), "--results")
         assert sweep is not None
-        require_own(results / file_name(sweep.name))
+        require_room(results / file_name(sweep.name))
     if request.command in ("sweep", "doctor"):  # the head keeps runs in a folder of its own
         request = replace(request, folder=None)
     name = sweep.name if sweep else request.subject or "machines"

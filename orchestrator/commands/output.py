@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.runs.folder import RECORD_FILE
+from orchestrator.runs.files import RECORD_FILE
 from tasks.atomic import require_writable
 from tasks.errors import InputError, suggest
 from tasks.ownership import require_replaceable, write_output
@@ -26,7 +26,7 @@ def require_output(output: Path, inputs: Iterable[Path] = ()) -> None:
 def format_of(asked: str | None, output: Path | None, suffixes: Mapping[str, tuple[str, ...]]) -> str:
     """Return the `asked` format, or else that of the file's suffix. The first in `suffixes` is plain text."""
     if asked is None:
-        formats = {suffix: name for name, own in suffixes.items() for suffix in own}
+        formats = {suffix: name for name, endings in suffixes.items() for suffix in endings}
         formats |= dict.fromkeys(("", ".txt"), next(iter(suffixes)))
         if (suffix := output.suffix.lower() if output else "") not in formats:
             known = ", ".join(filter(None, formats))

@@ -9,7 +9,7 @@ from rich.table import Column, Table
 
 from orchestrator.commands.output import Destination
 from orchestrator.escaping import csv_text, inert, plain_text
-from orchestrator.sources.new_images import NewImages
+from orchestrator.execution.new_images import NewImages
 from tasks.model.fitted_model import FittedModel, Guess, Vectors
 
 _FORMATS = {"table": (), "csv": (".csv",), "jsonl": (".jsonl", ".json")}
@@ -43,7 +43,7 @@ def _guesses(model: FittedModel, vectors: Vectors, top: int, bias: float | None)
         found = []
         for guess in guesses:
             attr, obj = attrs.get(guess.attr, 0), objs[guess.obj]
-            of_class = float(of_classes[np.searchsorted(classes, attr * len(objs) + obj)])
+            of_class = float(of_classes[np.searchsorted(classes, model.grid.number(attr, obj))])
             shares = of_class, float(of_attrs[attr]) if model.predicts_pairs else None, float(of_objs[obj])
             found.append(guess._asdict() | dict(zip(_PROBABILITIES, shares, strict=True)))
         yield found

@@ -7,9 +7,9 @@ from pathlib import Path
 from rich.console import Console
 
 from orchestrator import events
-from orchestrator.commands.output import format_of, require_output
+from orchestrator.commands.output import Destination
 from orchestrator.escaping import plain_console
-from orchestrator.report.compose import View, compose, select
+from orchestrator.report.compose import View, compose
 from orchestrator.report.formats.csv_table import records
 from orchestrator.report.formats.latex import latex
 from orchestrator.report.formats.markdown import markdown
@@ -24,24 +24,20 @@ from tasks.ownership import require_replaceable, write_output
 FORMATS = {"rich": (), "markdown": (".md",), "latex": (".tex",), "csv": (".csv",), "html": (".html", ".htm")}
 
 
-def report(
-    run: Run, view: View, console: Console, *, form: str | None, output: Path | None, figures: Path | None
-) -> None:
-    """Write the report to `output`, or else to the console. If the folder `figures` is given, write the figures too.
+def report(run: Run, view: View, console: Console, destination: Destination, figures: Path | None) -> None:
+    """Write the report to a file, or else to the console. If the folder `figures` is given, write the figures too.
 
     Raises:
         InputError: If an option does not fit the run.
     """
-    form = format_of(form, output, FORMATS)
-    if form == "html" and output is None and console.file.isatty():
-        output = run.folder / "report.html"
-    if output:
-        require_output(output)
+    if destination.check(FORMATS) == "html" and destination.output is None and console.file.isatty():
+        destination = replace(destination, output=run.folder / "report.html")
+    form, output = destination.check(FORMATS), destination.output
     if figures:
         require_writable(figures, "--figures")
-    view = replace(view, brief=view.brief and form == "rich", for_csv=form == "csv")
-    shown = select(planned := scores_of(run), view)
-    document, drawings = compose(run, planned, shown, view), []
+    view = replace(view, brief=view.brief and form == "rich")
+    shown = scores_of(run, only=view.only)
+    document, drawings = compose(run, shown, view), []
     if figures or form == "html":
         from orchestrator.report.figures import draw_all
 
@@ -64,11 +60,9 @@ def report(
                 events.warn(document.sections[-1].points[0].text)
         case _:
             text = latex(document) if form == "latex" else markdown(document)
+    destination.write(text)
     if output:
-        write_output(output, text.encode())
         events.note(f"Wrote {output}")
-    else:
-        console.file.write(text)
     if figures:
         for path, drawing in files.items():
             write_output(path, drawing.file(path.suffix[1:]))

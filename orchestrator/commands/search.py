@@ -12,8 +12,8 @@ from scipy.special import expit
 
 from orchestrator.commands.output import Destination
 from orchestrator.escaping import csv_text, inert, plain_text
+from orchestrator.execution.new_images import NewImages
 from orchestrator.report.formats.templates import render
-from orchestrator.sources.new_images import NewImages
 from tasks.datasets.labels import tidy_label
 from tasks.errors import InputError, first_few, nearest
 from tasks.images.decoding import BadImageError, is_image, thumbnail
@@ -33,8 +33,8 @@ def search(
     """
     form = destination.check(_FORMATS, [images.model, *images.files])
     wanted, names, odds = wanted_classes(images.fitted, attr, obj), list[str](), list[float]()
-    for own, vectors in images.vectors():
-        names += own
+    for batch, vectors in images.vectors():
+        names += batch
         odds += images.fitted.log_odds(vectors, wanted, bias).tolist()
     best = np.argsort(-np.array(odds), kind="stable")[:top]
     rows = [{"image": names[row], "rank": n, "probability": float(expit(odds[row]))} for n, row in enumerate(best, 1)]
@@ -57,7 +57,7 @@ def wanted_classes(model: FittedModel, attr: str | None, obj: str | None) -> NDA
         raise InputError("say what to find, with --attr, --obj or both.")
     if attr is not None and not model.predicts_pairs:
         raise InputError("--attr: a fit of the task robustness predicts only objects. Give --obj alone.")
-    attrs, objs = np.divmod(model.classes, len(model.about["objs"]))
+    attrs, objs = model.grid.split(model.classes)
     wanted = np.ones(len(objs), dtype=bool)
     for kind, name, numbers in (("attr", attr, attrs), ("obj", obj, objs)):
         if name is not None:

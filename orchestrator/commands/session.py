@@ -4,14 +4,20 @@ import shlex
 import shutil
 import sys
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator import events
+from orchestrator.execution.notices import Notices
 from orchestrator.execution.startup import embedded_ray, joined_ray
 from orchestrator.ray_options import RayOptions
 from orchestrator.streams import has_lost_terminal
+
+if TYPE_CHECKING:
+    from orchestrator.execution.in_process import Work
+    from orchestrator.execution.workplace import Workplace
 
 
 class Session:
@@ -42,6 +48,23 @@ class Session:
             address, self._started = self.options.address, True
             if dashboard := self._stack.enter_context(joined_ray(address) if address else embedded_ray()):
                 events.note(dashboard_line(dashboard))
+
+    @contextmanager
+    def workplace(self, work: "Work", warnings: list[str], *, needs_encoders: bool) -> Iterator["Workplace"]:
+        """Yield this process if the work `is_small`, and otherwise Ray. Warnings of devices are added to `warnings`."""
+        from orchestrator.execution.in_process import in_process, is_small
+
+        if is_small(work, self.options, needs_encoders=needs_encoders):
+            events.note(
+                "These cells take less time than starting Ray, so they run in this process. --ray would use Ray"
+            )
+            with in_process(work, Notices(warnings)) as here:
+                yield here
+        else:
+            self.start()
+            from orchestrator.execution.on_ray import OnRay
+
+            yield OnRay(self.options, Notices(warnings))
 
 
 def dashboard_line(url: str) -> str:

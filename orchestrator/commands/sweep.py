@@ -10,16 +10,18 @@ from filelock import FileLock, Timeout
 from orchestrator import events
 from orchestrator.commands.prepare import prepare
 from orchestrator.commands.session import Session
-from orchestrator.execution.in_process import compute_here, is_small
 from orchestrator.execution.reading import VectorReader
 from orchestrator.planning.plan import omission_lines
 from orchestrator.ray_options import RayFailedError
-from orchestrator.runs.folder import RECORD_FILE, read_run, require_own
+from orchestrator.runs.files import RECORD_FILE, require_room
+from orchestrator.runs.folder import read_run
 from orchestrator.runs.groups import discard_groups, save_groups
 from orchestrator.runs.pictures import save_pictures
+from orchestrator.runs.record import RunStatus
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.status_guard import status_corrected
 from orchestrator.runs.work_tracker import WorkTracker
+from orchestrator.sources.encoded import EncodedSource
 from orchestrator.sweepfile.schema import Sweep
 from tasks.atomic import require_writable
 from tasks.errors import counted
@@ -54,7 +56,7 @@ def compute_sweep(
         StorageError: If a file cannot be written.
     """
     require_writable(folder := results / file_name(sweep.name), "--results")
-    require_own(folder)
+    require_room(folder)
     prepared = prepare(sweep, cache_folder, only=only, force=force)
     preflight, selected, units = prepared.preflight, prepared.selected, prepared.selected.units()
 
@@ -81,7 +83,8 @@ def compute_sweep(
 
 def _compute(tracker: WorkTracker, session: Session) -> None:
     """Compute the pending work units, and save the run with its final status however the work ends."""
-    recorder, status, has_work = tracker.recorder, "interrupted", bool(tracker.count())
+    recorder, has_work = tracker.recorder, bool(tracker.count())
+    status: RunStatus = "interrupted"
     with status_corrected(recorder.folder / RECORD_FILE, recorder.folder / _LOCK_FILE) if has_work else nullcontext():
         try:
             if has_work:
@@ -100,14 +103,13 @@ def _compute(tracker: WorkTracker, session: Session) -> None:
 
 
 def _execute(tracker: WorkTracker, session: Session) -> None:
-    if is_small(tracker, session.options):
-        compute_here(tracker)
-        return
-    (reader := VectorReader(tracker)).read_ahead()
-    session.start()
     from orchestrator.execution.scheduler import execute
 
-    execute(tracker, reader, session.options)
+    (reader := VectorReader(tracker)).read_ahead()
+    work = {tracker.sources[subject]: units for subject, units in tracker.pending.items() if units}
+    needs_encoders = tracker.force and any(isinstance(source, EncodedSource) for source in work)
+    with session.workplace(work, tracker.recorder.warnings, needs_encoders=needs_encoders) as workplace:
+        execute(reader, workplace)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from orchestrator import events
 from orchestrator.commands.output import Destination
-from orchestrator.report.pivot import Layout
+from orchestrator.report.layout import Layout
 from orchestrator.report.result_table import ResultTable
 from orchestrator.runs.folder import Run
 

@@ -85,7 +85,7 @@ class SweepNeeds:
                 else:
                     yield Finding(Level.PROBLEM, str(problem))
             if dataset:
-                is_embedded = any(model in self.outlooks for model, own in self._subjects if own == name)
+                is_embedded = any(model in self.outlooks for model, used in self._subjects if used == name)
                 is_packed = any(part.manifest.packed for part in dataset.originals())
                 labelled = Finding(Level.OK, f"{name}: {counted(len(dataset.manifest.images), 'labelled image')}")
                 yield self._sample(dataset, labelled) if is_embedded and not is_packed else labelled

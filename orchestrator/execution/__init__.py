@@ -1,1 +1,1 @@
-"""Running a plan on Ray. `startup` must start or join Ray before any other module here is imported."""
+"""Running a plan, on Ray or in this process. `startup` must start or join Ray before any module imports it."""

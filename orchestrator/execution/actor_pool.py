@@ -2,23 +2,26 @@
 
 import asyncio
 import itertools
-from collections import Counter, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import ray
+from ray.util.metrics import Counter
 
-from orchestrator.execution.actor import EncoderActor, Loaded
-from orchestrator.execution.crashes import ATTEMPTS, CRASHES, GaveUpError, TimeLimitError
+from orchestrator.execution.actor import EncoderActor, Loaded, fetch
+from orchestrator.execution.cells import ATTEMPTS, GaveUpError
 from orchestrator.execution.device_slots import POLL_SECONDS, DeviceSlots
-from orchestrator.execution.image_transfer import ImageSender, NotShared
+from orchestrator.execution.image_transfer import NotShared
 from orchestrator.execution.weight_transfer import WeightSender
+from orchestrator.execution.workers import CRASHES
+from orchestrator.execution.workplace import Call, Encoders
 from orchestrator.runs.recorder import Failure
 from tasks.encoders.base import EncoderSpec, Weights
-from tasks.encoders.interface import Profile
-from tasks.errors import InputError
+from tasks.errors import InputError, LimitError
 
 _IN_FLIGHT = 3  # requests per actor: two that it works on, and one that is on its way
 _BACKLOG = 12  # queued requests per actor above which it pays to load the model in another actor
@@ -31,25 +34,8 @@ class _FaultyNodeError(Exception):
     """An actor could not use its GPU, and should move to another machine that has one."""
 
 
-@dataclass
-class ActorCall:
-    """A request to call one `method` of any actor in a pool.
-
-    Attributes:
-        method: The name of a method of `EncoderActor`.
-        name: The call's label in Ray's dashboard.
-        arguments: A function that builds the arguments. It is called only when an actor is nearly free.
-        receive: A coroutine function that is given the call's result.
-        images: A dataset's sender and some of its rows, if the method's first argument is those images' files.
-        crashes: How many times an actor has died during this call.
-    """
-
-    method: str
-    name: str
-    arguments: Callable[[], tuple[Any, ...]]
-    receive: Callable[[Any], Awaitable[None]]
-    images: tuple[ImageSender, Sequence[int]] | None = None
-    crashes: int = 0
+class TimeLimitError(LimitError):
+    """An encoder did not answer within its time limit."""
 
 
 @dataclass(eq=False)
@@ -60,62 +46,44 @@ class _Member:
     loading: asyncio.Task[Loaded]
 
 
-class ActorPool:
-    """The actors that run one model. The pool starts with one, and grows while requests queue and devices are idle.
-
-    Attributes:
-        profile: The loaded model's curvature and kind of device.
-        answered: How many requests each node has answered, by node id.
-        bytes_sent: How many bytes of image files the driver has sent with those requests.
-    """
-
-    profile: Profile
+class ActorPool(Encoders):
+    """The actors that run one model. The pool starts with one, and grows while requests queue and devices are idle."""
 
     def __init__(self, slots: DeviceSlots, name: str, spec: EncoderSpec, weights: Weights, both_poolings: bool) -> None:
-        self._slots, self._name, self._spec, self._sender = slots, name, spec, WeightSender.of(weights)
+        super().__init__(name, slots.notices)
+        self._slots, self._spec, self._sender = slots, spec, WeightSender.of(weights)
         self._both_poolings = both_poolings
         self._members: list[_Member] = []
-        self._failed_loads = 0
-        self._may_grow = True
-        self.notices = slots.notices
-        self._has_had_gpu = False
-        self.answered: Counter[str] = Counter()
-        self.bytes_sent = 0
+        self._failed_loads, self._may_grow, self._has_had_gpu = 0, True, False
+        self._counters = {
+            kind: Counter(f"orch_{kind}", f"Embedded {kind}", ("source",)) for kind in ("images", "texts")
+        }
 
-    @classmethod
     @asynccontextmanager
-    async def started(
-        cls, slots: DeviceSlots, name: str, spec: EncoderSpec, weights: Weights, *, both_poolings: bool = False
-    ) -> AsyncIterator["ActorPool"]:
-        """Yield a pool whose model is loaded, and free its devices afterwards. See also `EncoderActor.load`."""
-        actors = cls(slots, name, spec, weights, both_poolings)
-        await slots.take_first()
+    async def started(self) -> AsyncIterator[Self]:
+        """Yield the pool once its model is loaded, and free its devices afterwards."""
+        await self._slots.take_first()
         try:
-            actors._start()
-            actors.profile = await actors.ask("profile")
-            yield actors
+            self._start()
+            self.profile = await self.ask("profile")
+            yield self
         finally:
-            for _ in range(max(actors.size, 1)):
-                slots.release()
-            for member in list(actors._members):
-                actors._kill(member)
-
-    @property
-    def has_gpu(self) -> bool:
-        return self.profile.device == "cuda"
+            for _ in range(max(self.size, 1)):
+                self._slots.release()
+            for member in list(self._members):
+                self._kill(member)
 
     @property
     def size(self) -> int:
-        """The number of actors in the pool, including those that are still loading."""
         return len(self._members)
 
-    async def ask(self, method: str, *arguments: Any) -> Any:
-        """Call `method` on any one actor, and return its result."""
-        answers: asyncio.Queue[Any] = asyncio.Queue()
-        await self.serve([ActorCall(method, f"{method} {self._name}", lambda: arguments, answers.put)])
-        return answers.get_nowait()
+    def share(self, value: Any) -> Callable[[], Any]:
+        return partial(fetch, ray.put(value))
 
-    async def serve(self, requests: Iterable[ActorCall]) -> None:
+    def count(self, method: str, label: str, inputs: int) -> None:
+        self._counters[method].inc(inputs, {"source": label})
+
+    async def serve(self, requests: Iterable[Call]) -> None:
         """Run all the requests on the pool's actors, in any order. The first error cancels the rest.
 
         Raises:
@@ -143,17 +111,16 @@ class ActorPool:
                 call.cancel()
             await asyncio.gather(*calls, return_exceptions=True)
 
-    async def _call(self, member: _Member, request: ActorCall, queue: deque[ActorCall]) -> None:
+    async def _call(self, member: _Member, request: Call, queue: deque[Call]) -> None:
         """Run one request on an actor. If the actor crashes, replace it and put the request back in `queue`."""
         node = member.loading.result().node
-        arguments = request.arguments()
+        files, arguments = None, request.arguments()
         if request.images:
             sender, rows = request.images
             files = await asyncio.to_thread(sender.files_for, node, rows)
             self.bytes_sent += sum(len(file) for file in files if isinstance(file, bytes))
-            arguments = files, *arguments
         try:
-            answer = await self._answer(getattr(member.actor, request.method), request.name, *arguments)
+            answer = await self._answer(member.actor.answer, request.name, request.method, files, *arguments)
         except TimeLimitError:
             self._replace(member)  # the model's other datasets get a fresh actor
             raise
@@ -176,7 +143,7 @@ class ActorPool:
     async def _check(self, member: _Member) -> None:
         """Replace an actor if it does not answer a trivial call."""
         try:
-            await self._answer(member.actor.sees_files, f"check {self._name}")
+            await self._answer(member.actor.sees_files, f"check {self.name}")
         except (*CRASHES, TimeLimitError):
             self._replace(member)
 
@@ -193,7 +160,10 @@ class ActorPool:
         except TimeoutError:
             if not limit.expired():  # the model's own code raised it
                 raise
-            raise TimeLimitError(seconds) from None
+            raise TimeLimitError(
+                f"its encoder gave no answer for {seconds:g} s, and was ended. What it had embedded is kept. If "
+                "loading the model or one batch needs longer, raise --encoder-timeout."
+            ) from None
 
     def _is_ready(self, member: _Member) -> bool:
         """Return whether an actor has loaded its model. If loading failed, replace the actor, drop it or raise."""
@@ -213,7 +183,7 @@ class ActorPool:
         except Exception as error:
             if not any(other.loading.done() and not other.loading.exception() for other in self._members):
                 raise
-            self.notices.about(self._name, f"goes on without a further encoder: {Failure.of(error).error}")
+            self.notices.about(self.name, f"goes on without a further encoder: {Failure.of(error).error}")
             self._kill(member)
             self._slots.release()
             self._may_grow = False
@@ -234,31 +204,31 @@ class ActorPool:
         # Ray's own restarts are off: a restarted actor would need its files again, and might die of the same request.
         options = self._slots.resources.actor_options()
         actor_class: Any = ray.remote(max_restarts=0, **options)(EncoderActor)
-        actor = actor_class.options(name=f"encoder {self._name} #{next(_numbers)}").remote(
-            self._name, self._spec, self._sender
+        actor = actor_class.options(name=f"encoder {self.name} #{next(_numbers)}").remote(
+            self.name, self._spec, self._sender
         )
         self._members.append(_Member(actor, asyncio.create_task(self._load(actor))))
 
     async def _load(self, actor: Any) -> Loaded:
         """Send the model's files to an actor's node if it lacks them, load the model, and check the actor's GPU."""
-        shared = await actor.sees_files.options(name=f"start {self._name}").remote()
+        shared = await actor.sees_files.options(name=f"start {self.name}").remote()
         if not shared and not await actor.has_copy.remote(await asyncio.to_thread(self._sender.digests)):
             chunks = self._sender.chunks()
             while piece := await asyncio.to_thread(next, chunks, None):
-                await actor.receive.options(name=f"ship {self._name}").remote(*piece)
-        loaded: Loaded = await self._answer(actor.load, f"load {self._name}", self._both_poolings)
+                await actor.receive.options(name=f"ship {self.name}").remote(*piece)
+        loaded: Loaded = await self._answer(actor.load, f"load {self.name}", self._both_poolings)
         self._failed_loads = 0
         for concern in loaded.concerns:
-            self.notices.about(self._name, concern)
+            self.notices.about(self.name, concern)
         if loaded.problem:
             resources = self._slots.resources
             resources.faulty.add(loaded.node)
             if resources.usable_gpus:
-                self.notices.unused_gpu(f"{self._name} moves to another machine, as {loaded.problem}")
+                self.notices.unused_gpu(f"{self.name} moves to another machine, as {loaded.problem}")
                 raise _FaultyNodeError
             if self._has_had_gpu:  # a CPU would hold up requests that were sized for a GPU
                 raise InputError(loaded.problem)
-            self.notices.unused_gpu(f"{self._name} runs on a CPU, as {loaded.problem}")
+            self.notices.unused_gpu(f"{self.name} runs on a CPU, as {loaded.problem}")
         else:
             self._has_had_gpu = True
         return loaded

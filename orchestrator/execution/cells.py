@@ -1,100 +1,171 @@
-"""Running cells as Ray tasks."""
+"""The one loop over work units. It records results and failures, and retries; an `Executor` does the computing."""
 
 import asyncio
-from collections.abc import Awaitable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, contextmanager
+from typing import NamedTuple
 
-import ray
-from ray.exceptions import RayError, RayTaskError
-from ray.util.metrics import Counter
-
-from orchestrator.events import Progress
-from orchestrator.execution.crashes import ATTEMPTS, CRASHES, GaveUpError
-from orchestrator.execution.device_slots import DeviceSlots
-from orchestrator.execution.inputs import Inputs, InputStore
-from orchestrator.execution.reading import VectorReader
-from orchestrator.execution.workers import Assignment, run_cell, run_cells
+from orchestrator import events
+from orchestrator.execution.computing import Assignment, Computed
+from orchestrator.execution.notices import Notices
 from orchestrator.planning.plan import WorkUnit
-from orchestrator.planning.sharing import groups_sharing_points
+from orchestrator.runs.trials import Trials
 from orchestrator.runs.work_tracker import WorkTracker
 from orchestrator.sources.base import Source
 from tasks.atomic import StorageError
-from tasks.metrics import Result
+from tasks.errors import LimitError
 
-T = TypeVar("T")
+ATTEMPTS = 3  # the driver retries lost work itself, because Ray's retries have no limit
 
-LEAST_SHARED_BYTES = 16 << 20  # fewer image vectors become points in no time, so their cells share nothing
 
-_run_cell = ray.remote(max_retries=0)(run_cell)
-_run_cells = ray.remote(max_retries=0)(run_cells)
-# A process holds on to the first GPU that it used, and to memory there, until it exits. So a GPU worker runs one cell.
-_run_cell_on_gpu = ray.remote(max_retries=0, max_calls=1)(run_cell)
+class GaveUpError(LimitError):
+    """A process died in every attempt. `what` names the process in the message, such as "its worker"."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{what} died {ATTEMPTS} times. It ran out of memory, hung beyond its time, or lost its node; "
+            "the traceback has Ray's account."
+        )
+
+
+class Fit(NamedTuple):
+    """An untuned `unit` to compute. It is the `planned` work unit itself or, if that is tuned, a trial or a winner."""
+
+    unit: WorkUnit
+    planned: WorkUnit
+    is_trial: bool = False
+
+    def assignment(self, source: Source) -> Assignment:
+        return Assignment(self.unit.cell.settings, self.unit.evaluations, self.is_trial, source.code_of(self.unit))
+
+
+class Executor(ABC):
+    """A place that holds the vectors of some work units of one subject, and computes their fits.
+
+    Attributes:
+        crashes: The errors that mean that a process was lost, rather than that the work itself failed.
+    """
+
+    crashes: tuple[type[Exception], ...] = ()
+
+    def groups(self, units: Sequence[WorkUnit]) -> list[list[WorkUnit]]:
+        """Return untuned work units in the groups that `compute` should be given."""
+        return [[unit] for unit in units]
+
+    @abstractmethod
+    def compute(self, fits: Sequence[Fit]) -> AsyncGenerator[Computed, None]:
+        """Yield the outcomes of a group's fits in order. If it stops early, the rest will be asked for again."""
+
+    async def try_out(self, trials: Sequence[Fit]) -> AsyncGenerator[tuple[int, Computed], None]:
+        """Yield the index and the outcome of each trial, in any order."""
+        for place, trial in enumerate(trials):
+            async for computed in self.compute([trial]):
+                yield place, computed
 
 
 class CellRunner:
-    """A runner of work units as Ray tasks, for subjects whose embeddings exist."""
+    """A runner of work units whose embeddings exist."""
 
-    def __init__(self, tracker: WorkTracker, reader: VectorReader, slots: DeviceSlots, meter: Progress) -> None:
-        self.tracker, self.resources, self.notices, self._meter = tracker, slots.resources, slots.notices, meter
-        self.store = InputStore(reader, min(node.object_store for node in self.resources.nodes) // 2)
-        self._slots = slots
-        self._counter = Counter("orch_cells", "Cells that have finished or failed")
+    def __init__(self, tracker: WorkTracker, notices: Notices, meter: events.Progress) -> None:
+        self._tracker, self._notices, self._meter = tracker, notices, meter
 
-    async def run(self, source: Source, units: Sequence[WorkUnit]) -> None:
-        """Run work units of one subject, and record each one's results or failure in the tracker."""
+    async def run(self, opening: AbstractAsyncContextManager[Executor], units: Sequence[WorkUnit]) -> None:
+        """Run work units of one subject on the executor that `opening` gives, and record each one's end."""
 
-        async def run_one(unit: WorkUnit, inputs: Inputs, crashes: int) -> None:
-            with self.recording_failures([unit]):
-                self.tracker.finish(unit, *await self.compute(unit, inputs, crashes))
-
-        async def run_group(group: dict[WorkUnit, Inputs]) -> None:
-            crashed = None
-            if len(group) > 1:
-                async with self._slots.turn_of_cell() as shares_cores:
-                    crashed = await self._try_together(source, group, shares_cores)
-            await asyncio.gather(*(run_one(unit, inputs, int(unit is crashed)) for unit, inputs in group.items()))
+        def finish(fit: Fit, computed: Computed) -> None:
+            self._tracker.finish(fit.planned, computed.results, computed.seconds)
 
         self._meter.start()
-        with self.recording_failures(units):
-            async with self.store.holding(source, units) as inputs:
-                inputs_of = dict(zip(units, inputs, strict=True))
-                waiting = self.tracker.count() if inputs[0].image_bytes >= LEAST_SHARED_BYTES else 0
-                groups = groups_sharing_points(units, cells_per_core=waiting // max(self.resources.cpus, 1))
-                await asyncio.gather(*(run_group({unit: inputs_of[unit] for unit in group}) for group in groups))
+        with self._recording_failures(units):
+            async with opening as executor:
+                groups = executor.groups([unit for unit in units if not unit.cell.tuned])
+                await asyncio.gather(
+                    self._tune(executor, [unit for unit in units if unit.cell.tuned]),
+                    *(self._compute(executor, [Fit(unit, unit) for unit in group], finish) for group in groups),
+                )
 
-    async def compute(self, unit: WorkUnit, inputs: Inputs, crashes: int = 0) -> tuple[list[Result], float]:
-        """Return an untuned work unit's results and the seconds that they took.
+    async def _compute(
+        self, executor: Executor, fits: Sequence[Fit], receive: Callable[[Fit, Computed], None], crashes: int = 0
+    ) -> None:
+        """Pass each fit's outcome to `receive`, or record its failure. After a mishap, the rest of a group run alone.
 
-        It is tried again if its worker dies, which has happened `crashes` times already.
+        The first fit's worker has died `crashes` times already.
         """
-        while True:
-            async with self._slots.turn_of_cell() as shares_cores:
-                options = self._options(unit, inputs, shares_cores)
-                work = self.assignment(unit, options["num_cpus"])
-                function = _run_cell_on_gpu if options["num_gpus"] else _run_cell
-                task = function.options(name=f"cell {unit.cell.label}", **options)
-                try:
-                    reference = task.remote(work, inputs.embeddings, **inputs.texts)
-                    if outcome := await self.follow(reference, reference, options):
-                        self.notices.about(unit.cell.label, outcome.notice)
-                        return outcome.results, outcome.seconds
-                except CRASHES as error:
-                    if (crashes := crashes + 1) >= ATTEMPTS:
+        waiting = deque(fits)
+        try:
+            async with aclosing(executor.compute(fits)) as outcomes:
+                async for computed in outcomes:
+                    with self._recording_failures([(fit := waiting.popleft()).planned]):
+                        self._notices.about(fit.unit.cell.label, computed.notice)
+                        receive(fit, computed)
+        except StorageError:
+            raise
+        except Exception as error:
+            crashes += (has_crashed := isinstance(error, executor.crashes))
+            if waiting and (not has_crashed or crashes >= ATTEMPTS):
+                with self._recording_failures([waiting.popleft().planned]):
+                    if has_crashed:
                         raise GaveUpError("its worker") from error
+                    raise
+        await asyncio.gather(
+            *(self._compute(executor, [fit], receive, 0 if place else crashes) for place, fit in enumerate(waiting))
+        )
 
-    def _options(self, unit: WorkUnit, inputs: Inputs, shares_cores: bool) -> dict[str, Any]:
-        """Return a work unit's Ray options. One that shares the encoders' cores reserves none, and gets one thread."""
-        options = self.resources.cell_options(unit, inputs, rivals=self.tracker.count() - 1)
-        return options | {"num_cpus": 0} if shares_cores else options
+    async def _tune(self, executor: Executor, units: Sequence[WorkUnit]) -> None:
+        """Run the trials of tuned work units on the validation split, and then each winner on the test split."""
+        began, searches = time.monotonic(), {unit: self._tracker.trials(unit) for unit in units}
+        error = await self._try_all(executor, searches)
+        seconds = (time.monotonic() - began) / max(len(units), 1)
 
-    def assignment(self, unit: WorkUnit, threads: int, *, is_trial: bool = False) -> Assignment:
-        """Return the description of an untuned work unit that a worker needs to compute it."""
-        code, seconds = self.tracker.sources[unit.cell.subject].code_of(unit), self.resources.options.cell_seconds
-        return Assignment(unit.cell.settings, unit.evaluations, is_trial, threads, seconds, code)
+        async def finish(unit: WorkUnit, trials: Trials) -> None:
+            with self._recording_failures([unit]):
+                if trials.lacking():
+                    raise error or RuntimeError("Ray Tune ended before all trials had run")
+                outcomes: dict[Fit, Computed] = {}
+                for winner in trials.winners():
+                    await self._compute(executor, [fit := Fit(winner, unit)], outcomes.__setitem__)
+                    if fit not in outcomes:
+                        return
+                found = {
+                    evaluation: trials.annotate(evaluation, result)
+                    for fit, computed in outcomes.items()
+                    for evaluation, result in zip(fit.unit.evaluations, computed.results, strict=True)
+                }
+                took = seconds + sum(computed.seconds for computed in outcomes.values())
+                self._tracker.finish(unit, [found[evaluation] for evaluation in unit.evaluations], took)
+
+        await asyncio.gather(*map(finish, searches, searches.values()))
+
+    async def _try_all(self, executor: Executor, searches: dict[WorkUnit, Trials]) -> Exception | None:
+        """Run and record the trials that lack a result, retrying after crashes. Return any error that ended them."""
+
+        def lacking() -> list[Fit]:
+            return [Fit(trial, unit, is_trial=True) for unit, trials in searches.items() for trial in trials.lacking()]
+
+        if not (fits := lacking()):
+            return None
+        with events.progress(f"Tuning {'/'.join(fits[0].unit.cell.subject)}", len(fits), "trials") as meter:
+            for attempt in range(1, ATTEMPTS + 1):
+                try:
+                    async with aclosing(executor.try_out(fits)) as outcomes:
+                        async for place, computed in outcomes:
+                            self._notices.about(f"trial {fits[place].unit.cell.label}", computed.notice)
+                            searches[fits[place].planned].add(fits[place].unit, computed.results)
+                            meter.advance()
+                except StorageError:
+                    raise
+                except Exception as error:
+                    if attempt == ATTEMPTS or not isinstance(error, executor.crashes):
+                        return error
+                if not (fits := lacking()):
+                    break
+        return None
 
     @contextmanager
-    def recording_failures(self, units: Sequence[WorkUnit]) -> Iterator[None]:
+    def _recording_failures(self, units: Sequence[WorkUnit]) -> Iterator[None]:
         """Record an error in the block as the failure of the `units` still pending, and update the progress meter.
 
         A `StorageError` is not caught, because it must end the run.
@@ -104,56 +175,7 @@ class CellRunner:
         except StorageError:
             raise
         except Exception as error:
-            self.tracker.fail([unit for unit in units if unit in self.tracker.pending[unit.cell.subject]], error)
-        self._meter.total = self.tracker.ended + self.tracker.count()
-        if newly := self.tracker.ended - self._meter.done:
-            self._counter.inc(newly)
+            self._tracker.fail([unit for unit in units if unit in self._tracker.pending[unit.cell.subject]], error)
+        self._meter.total = self._tracker.ended + self._tracker.count()
+        if newly := self._tracker.ended - self._meter.done:
             self._meter.advance(newly)
-
-    async def _try_together(self, source: Source, group: dict[WorkUnit, Inputs], shares_cores: bool) -> WorkUnit | None:
-        """Run work units that have the same points in one Ray task, and remove each from `group` when it has ended.
-
-        After a failure or a crash, the rest stay in `group` to be run one by one. All stay there if one needs a GPU,
-        where points cost little, or names a plug-in, which might change them.
-
-        Returns:
-            The work unit that was running when the worker died, if it did.
-        """
-        asked = [self._options(unit, inputs, shares_cores) for unit, inputs in group.items()]
-        options = {name: max(each[name] for each in asked) for name in asked[0]}
-        if options["num_gpus"] or any(map(source.code_of, group)):
-            return None
-        works = [(self.assignment(unit, options["num_cpus"]), list(inputs.texts)) for unit, inputs in group.items()]
-        tables = [table for inputs in group.values() for table in inputs.texts.values()]
-        first, inputs = next(iter(group.items()))
-        task = _run_cells.options(name=f"cell {first.cell.label} and {len(group) - 1} more", **options)
-        stream: Any = task.remote(works, inputs.embeddings, *tables)
-
-        async def collect() -> None:
-            async for reference in stream:
-                results, seconds, _ = await reference
-                del group[unit := next(iter(group))]
-                with self.recording_failures([unit]):
-                    self.tracker.finish(unit, results, seconds)
-
-        try:
-            await self.follow(stream, collect(), options)
-        except CRASHES:
-            return next(iter(group), None)
-        except RayTaskError:
-            del group[unit := next(iter(group))]
-            with self.recording_failures([unit]):
-                raise
-        return None
-
-    async def follow(self, task: Any, reading: Awaitable[T], options: dict[str, Any]) -> T | None:
-        """Return the result of `reading`, which reads a Ray task's results, and end the task if that does not finish.
-
-        Return None if no node has the resources in `options` any more, which the task asked for.
-        """
-        value = asyncio.ensure_future(reading)
-        try:
-            return value.result() if await self.resources.wait_if_schedulable(value, options) else None
-        finally:
-            if value.cancel() or not isinstance(value.exception(), RayError | None):  # a failed task has ended
-                ray.cancel(task, force=True)

@@ -27,11 +27,6 @@ class DeviceSlots:
         self._reminders = 0
         self._cell_queue, self._is_lent = asyncio.Lock(), False
 
-    @property
-    def are_in_use(self) -> bool:
-        """Whether any encoder is running."""
-        return self._taken > 0
-
     @asynccontextmanager
     async def turn_of_cell(self) -> AsyncIterator[bool]:
         """Wait until a cell may be given to Ray, and yield whether it must do without a core of its own.

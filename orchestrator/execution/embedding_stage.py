@@ -9,22 +9,16 @@ from functools import partial
 from typing import Any, cast
 
 from orchestrator import events
-from orchestrator.execution.actor_pool import ActorPool
-from orchestrator.execution.device_slots import DeviceSlots
 from orchestrator.execution.embedding import Embedding
 from orchestrator.execution.image_transfer import ImageSender
-from orchestrator.execution.notices import Notices
 from orchestrator.execution.outdated import OutdatedError
-from orchestrator.execution.resources import Resources
+from orchestrator.execution.workplace import Encoders, Workplace
 from orchestrator.interrupts import run_cancellable
 from orchestrator.planning.plan import Subject, WorkUnit
-from orchestrator.ray_options import RayOptions
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
 from tasks.atomic import StorageError
-from tasks.errors import WeightsError, counted
-from tasks.hardware.cards import find_cards
-from tasks.hardware.machine import probe_machine
+from tasks.errors import WeightsError
 
 Lacking = dict[Subject, tuple[EncodedSource, Shortfall]]  # the subjects of one model for which it has to be loaded
 
@@ -37,21 +31,14 @@ class EmbeddingStage(ABC):
             images that the driver sent, and the number of requests that each node answered.
     """
 
-    def __init__(self, sources: Mapping[Subject, Source], options: RayOptions, warnings: list[str]) -> None:
-        self.resources, self.embedded = Resources(options), list[dict[str, Any]]()
-        self._sources, self._selected = sources, set[Subject]()
-        self._notices = Notices(warnings)
-        self._slots, self._group = DeviceSlots(self.resources, self._notices), asyncio.TaskGroup()
-        self._models_done, self._senders = asyncio.Event(), dict[str, ImageSender]()
-        cores, gpus = counted(self.resources.cpus, "CPU core"), counted(self.resources.gpus, "GPU")
-        events.note(f"Running on {cores} and {gpus}")
-        if options.address is None and not options.cpu and not self.resources.gpus and find_cards():
-            problems = [gpu.problem for gpu in probe_machine().gpus if gpu.problem]
-            reason = f"torch cannot use its GPU: {problems[0]}" if problems else "Ray was started without its GPU."
-            self._notices.unused_gpu(f"this machine's CPU does all the work, as {reason}")
+    def __init__(self, sources: Mapping[Subject, Source], workplace: Workplace) -> None:
+        self._sources, self._workplace, self.embedded = sources, workplace, list[dict[str, Any]]()
+        self._selected, self._loaded_models = set[Subject](), set[str]()
+        self._group, self._models_done = asyncio.TaskGroup(), asyncio.Event()
+        self._senders: dict[str, ImageSender] = {}
 
     def run(self, subjects: Sequence[Subject]) -> None:
-        """Embed each subject and pass it to `_use`, or to `_fail` after an error. Ray must be running.
+        """Embed each subject and pass it to `_use`, or to `_fail` after an error.
 
         Raises:
             StorageError: If a file cannot be stored. Going on would only waste work.
@@ -67,7 +54,7 @@ class EmbeddingStage(ABC):
             run_cancellable(run_all())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        self._notices.repeat()
+        self._workplace.notices.repeat()
 
     @abstractmethod
     def _shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:
@@ -87,8 +74,8 @@ class EmbeddingStage(ABC):
     def _vectors_changed(self, subject: Subject) -> None:  # noqa: B027 - overriding it is optional
         """React to a change in the mode or generation of a subject's vectors, which changes its cache keys."""
 
-    async def _use_model(self, actors: ActorPool, source: EncodedSource, units: Sequence[WorkUnit]) -> None:  # noqa: B027
-        """Run the work units that need the loaded model, before its actors are stopped."""
+    async def _use_model(self, encoders: Encoders, source: EncodedSource, units: Sequence[WorkUnit]) -> None:  # noqa: B027
+        """Run the work units that need the loaded model, before it is unloaded."""
 
     def _sender_of(self, source: EncodedSource) -> ImageSender:
         """Return the sender of a dataset's images. All models share it, so that each node is tried only once."""
@@ -98,8 +85,8 @@ class EmbeddingStage(ABC):
         """Return each model's subjects, with the models grouped into families that share one forward pass."""
         families: dict[str, list[list[Subject]]] = {}
         for model in dict.fromkeys(model for model, _ in subjects):
-            source = self._sources[(own := [subject for subject in subjects if subject[0] == model])[0]]
-            families.setdefault(source.pass_key if isinstance(source, EncodedSource) else model, []).append(own)
+            source = self._sources[(of_model := [subject for subject in subjects if subject[0] == model])[0]]
+            families.setdefault(source.pass_key if isinstance(source, EncodedSource) else model, []).append(of_model)
         return list(families.values())
 
     async def _run_family(self, models: Sequence[Sequence[Subject]]) -> None:
@@ -132,19 +119,21 @@ class EmbeddingStage(ABC):
         (model, _), (source, _) = next(iter(lacking.items()))
         events.note(f"Loading {model}")
         async with AsyncExitStack() as stack:
+            self._loaded_models.add(model)
+            stack.callback(self._loaded_models.remove, model)
             with self._failing(list(lacking)):
-                actors = await stack.enter_async_context(
-                    ActorPool.started(self._slots, model, source.spec, source.weights, both_poolings=bool(twins))
+                encoders = await stack.enter_async_context(
+                    self._workplace.encoders(model, source.spec, source.weights, both_poolings=bool(twins))
                 )
                 queued = sum(len(shortfall.rows) for _, shortfall in lacking.values())
                 for subject, (source, shortfall) in lacking.items():
                     queued -= len(shortfall.rows)
                     with self._failing([subject]):
-                        await self._embed_subject(actors, subject, source, shortfall, twins.get(subject), queued)
+                        await self._embed_subject(encoders, subject, source, shortfall, twins.get(subject), queued)
 
     async def _embed_subject(
         self,
-        actors: ActorPool,
+        encoders: Encoders,
         subject: Subject,
         source: EncodedSource,
         shortfall: Shortfall,
@@ -153,10 +142,10 @@ class EmbeddingStage(ABC):
     ) -> None:
         twin_source = cast(EncodedSource, self._sources[twin]) if twin else None
         sender = self._sender_of(source)
-        began, embedding = time.monotonic(), Embedding(actors, source, sender, "/".join(subject), twin_source)
-        if actors.profile.probe or source.is_in_doubt:
+        began, embedding = time.monotonic(), Embedding(encoders, source, sender, "/".join(subject), twin_source)
+        if encoders.profile.probe or source.is_in_doubt:
             source.is_in_doubt = False
-            if source.cached.renew_if_changed(actors.profile):
+            if source.cached.renew_if_changed(encoders.profile):
                 self._set_aside(subject)
             self._vectors_changed(subject)
             shortfall = await asyncio.to_thread(self._shortfall, subject, source)
@@ -168,8 +157,8 @@ class EmbeddingStage(ABC):
             self._vectors_changed(subject)
         if source.key != key or any(done["model"] == subject[0] for done in self.embedded):  # datasets may overlap
             shortfall = await asyncio.to_thread(self._shortfall, subject, source)
-        actors.answered.clear()
-        actors.bytes_sent = 0
+        encoders.answered.clear()
+        encoders.bytes_sent = 0
         spent, fill = time.process_time(), partial(embedding.fill, shortfall, partial(self._use_early, subject), queued)
         try:
             await fill()
@@ -178,15 +167,17 @@ class EmbeddingStage(ABC):
             self._set_aside(subject)
             await fill()
         counts = {"images": len(shortfall.rows), "prompts": len(shortfall.prompts), "seconds": time.monotonic() - began}
-        counts |= {"driver_seconds": time.process_time() - spent, "image_bytes_sent": actors.bytes_sent}
-        self.embedded.append({"model": subject[0], "dataset": subject[1], **counts, "requests": dict(actors.answered)})
+        counts |= {"driver_seconds": time.process_time() - spent, "image_bytes_sent": encoders.bytes_sent}
+        self.embedded.append(
+            {"model": subject[0], "dataset": subject[1], **counts, "requests": dict(encoders.answered)}
+        )
         self._group.create_task(self._use_or_fail(subject))
         if twin and twin_source:
             events.note(f"{'/'.join(twin)} takes its image vectors from the same pass as {subject[0]}")
             has_switched = await asyncio.to_thread(twin_source.adopt_mode, source.mode)
             if has_switched:
                 self._vectors_changed(twin)
-        await self._use_model(actors, source, shortfall.pooled)
+        await self._use_model(encoders, source, shortfall.pooled)
 
     def _set_aside(self, subject: Subject) -> None:
         """Say that a subject's model has changed, and outdate the earlier rows of its unselected datasets."""
@@ -222,6 +213,6 @@ def _twins(lacking: Lacking, later: Sequence[Lacking]) -> dict[Subject, Subject]
         for others in reversed(later)  # so that the one with most layers is kept
         for other, (other_source, shortfall) in others.items()
         if shortfall.rows and not shortfall.forced
-        for subject, (source, own) in lacking.items()
-        if subject[1] == other[1] and own.rows and source.pools_otherwise(other_source)
+        for subject, (source, ours) in lacking.items()
+        if subject[1] == other[1] and ours.rows and source.pools_otherwise(other_source)
     }

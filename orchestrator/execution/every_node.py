@@ -19,13 +19,13 @@ def on_every_node(function: Callable[[Node, bool], T], seconds: float) -> dict[N
 
     The driver's node comes first. A node that does not answer within about `seconds` gets a timeout error.
     """
-    own = ray.get_runtime_context().get_node_id()
+    driver_node = ray.get_runtime_context().get_node_id()
     task = ray.remote(num_cpus=0, max_retries=0, max_calls=1, runtime_env=_SEES_GPUS)(lambda *given: function(*given))
     calls = {
         node: task.options(
             name=f"examine {node.address}", scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)
-        ).remote(node, node.id == own)
-        for node in sorted(live_nodes(), key=lambda node: (node.id != own, node.address))
+        ).remote(node, node.id == driver_node)
+        for node in sorted(live_nodes(), key=lambda node: (node.id != driver_node, node.address))
     }
     ray.wait(list(calls.values()), num_returns=len(calls), timeout=seconds)
     answers: dict[Node, T | Exception] = {}

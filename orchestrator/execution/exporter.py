@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Mapping, Sequence
 
 from orchestrator.execution.embedding_stage import EmbeddingStage
+from orchestrator.execution.workplace import Workplace
 from orchestrator.planning.plan import Subject
-from orchestrator.ray_options import RayOptions
 from orchestrator.runs.export import Export
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
@@ -14,8 +14,8 @@ from orchestrator.sources.encoded import EncodedSource, Shortfall
 class Exporter(EmbeddingStage):
     """An embedding stage that writes each subject's file as soon as its embeddings exist."""
 
-    def __init__(self, export: Export, sources: Mapping[Subject, Source], options: RayOptions) -> None:
-        super().__init__(sources, options, warnings=[])
+    def __init__(self, export: Export, sources: Mapping[Subject, Source], workplace: Workplace) -> None:
+        super().__init__(sources, workplace)
         self._export, self._writing = export, asyncio.Lock()
 
     def _shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:

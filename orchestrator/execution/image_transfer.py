@@ -33,7 +33,7 @@ class ImageSender:
     """The driver's side of the transfer of one dataset's images."""
 
     def __init__(self, dataset: ImageSet) -> None:
-        self._dataset = dataset
+        self.dataset = dataset
         self._nodes_without: set[str] = set()
 
     def files_for(self, node: str, rows: Sequence[int]) -> Files:
@@ -42,12 +42,12 @@ class ImageSender:
         Raises:
             InputError: If the driver has to read a file, and finds that it has changed since it was hashed.
         """
-        return self._dataset.read(rows) if node in self._nodes_without else self._dataset.locate(rows)
+        return self.dataset.read(rows) if node in self._nodes_without else self.dataset.locate(rows)
 
     def send_from_now_on(self, node: str, answer: NotShared) -> None:
         """Note that a node cannot read the images itself. The user is told of the first such node."""
         if not self._nodes_without:
-            events.note(f"Sending the images of {self._dataset.name} to the nodes that do not share {answer.path}")
+            events.note(f"Sending the images of {self.dataset.name} to the nodes that do not share {answer.path}")
         self._nodes_without.add(node)
 
 

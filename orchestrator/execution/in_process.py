@@ -1,118 +1,158 @@
-"""Running a sweep's cells in the driver's own process, when they would be done before Ray had started."""
+"""The workplace in this process. It serves small sweeps, and commands that never start Ray, such as `orch predict`."""
 
+import asyncio
 import sys
-import time
-from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
 from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
-from orchestrator import events
+from orchestrator.execution.cells import Executor, Fit
+from orchestrator.execution.computing import Computed, compute_cells
+from orchestrator.execution.loaded_model import LoadedModel
+from orchestrator.execution.notices import Notices
+from orchestrator.execution.reading import SubjectVectors, VectorReader
+from orchestrator.execution.workplace import Call, Encoders, Workplace
 from orchestrator.planning.cost import RAY_START_SECONDS, cell_seconds, pair_scores
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.planning.sharing import groups_sharing_points
 from orchestrator.ray_options import CELL_SECONDS, RayOptions
-from orchestrator.runs.work_tracker import WorkTracker
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource
-from tasks.atomic import StorageError
+from tasks.encoders.base import EncoderSpec, Weights
+from tasks.hardware.cards import find_cards
 from tasks.hardware.cores import usable_cores
 from tasks.memory import collector_paused
-from tasks.metrics import Result
+
+if TYPE_CHECKING:
+    import torch
 
 _MOST_THREADS = 4  # more would contend for Python's global interpreter lock
 _USUAL_WIDTH = 768  # the vectors have not been read yet
 _PRODUCT_SECONDS = 3e-8  # for comparing one image with one prompt
 
+Work = Mapping[Source, Sequence[WorkUnit]]
 
-def is_small(tracker: WorkTracker, options: RayOptions) -> bool:
-    """Return whether the pending cells can do without Ray, and are estimated to take less time than its start.
 
-    Encoders and tuned cells need Ray. So do plug-ins and a time limit of the user's, as only a process can be ended.
+def is_small(work: Work, options: RayOptions, *, needs_encoders: bool) -> bool:
+    """Return whether some work can do without Ray, and is estimated to take less time than Ray's start.
+
+    Encoders, plug-ins and a time limit of the user's need Ray, as only a process can be ended. Unless `needs_encoders`
+    says so, the cache shows whether they are needed.
     """
-    if options.address or options.always or options.keep_alive or options.cell_seconds != CELL_SECONDS:
+    if needs_encoders or options.address or options.always or options.keep_alive:
         return False
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if options.cell_seconds != CELL_SECONDS or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
         return False
-    work = [(tracker.sources[subject], units) for subject, units in tracker.pending.items() if units]
-    limit = RAY_START_SECONDS * _threads(tracker)
-    totals = accumulate(_seconds(source, unit) for source, units in work for unit in units)
+    limit = RAY_START_SECONDS * _threads(work)
+    totals = accumulate(_seconds(source, unit) for source, units in work.items() for unit in units)
     if any(total > limit for total in totals):  # a large sweep is found out after a few of its cells
         return False
     return not any(
-        any(unit.cell.tuned or source.code_of(unit) for unit in units)
-        or (isinstance(source, EncodedSource) and source.shortfall(units, force=tracker.force))
-        for source, units in work
+        any(map(source.code_of, units)) or (isinstance(source, EncodedSource) and source.shortfall(units, force=False))
+        for source, units in work.items()
     )
 
 
-def compute_here(tracker: WorkTracker) -> None:
-    """Compute every pending work unit in threads of this process, and record its results or failure in `tracker`.
+def _threads(work: Work) -> int:
+    return min(usable_cores(), sum(map(len, work.values())), _MOST_THREADS)
 
-    Raises:
-        StorageError: If a result cannot be stored.
-    """
-    events.note("These cells take less time than starting Ray, so they run in this process. --ray would use Ray")
+
+def _seconds(source: Source, unit: WorkUnit) -> float:
+    """Estimate a work unit's seconds on one core. Its trials run in turn, so they count as if on every thread."""
+    labels = source.dataset.labels
+    seconds = cell_seconds(unit, labels, _USUAL_WIDTH * (1 + len(source.layers_of([unit]))))
+    seconds += _PRODUCT_SECONDS * sum(pair_scores(unit, labels)) if unit.cell.prompts else 0
+    return seconds * (len(unit.cell.trials) * _MOST_THREADS if unit.cell.tuned else 1)
+
+
+@contextmanager
+def in_process(work: Work, notices: Notices) -> Iterator[Workplace]:
+    """Yield a workplace with a few threads that share this machine's cores."""
     with collector_paused():
         from threadpoolctl import threadpool_limits
 
         from tasks.encoders.running.threads import keeping_threads, thread_pool
 
-    threads = _threads(tracker)
-    each = max(usable_cores() // threads, 1)
-    with (
-        keeping_threads(),
-        threadpool_limits(each, "blas"),
-        events.progress("Cells", tracker.count(), "cells") as meter,
-    ):
-        pool = thread_pool(threads, torch_threads=each)
+    threads = _threads(work)
+    cores_each = max(usable_cores() // threads, 1)
+    with keeping_threads(), threadpool_limits(cores_each, "blas"):
+        pool = thread_pool(threads, torch_threads=cores_each)
         try:
-            for subject, units in tracker.pending.items():
-                if units:
-                    _compute_subject(tracker, tracker.sources[subject], list(units), pool, meter)
+            yield _InProcess(pool, threads, notices)
         finally:
             pool.shutdown(cancel_futures=True)
 
 
-def _compute_subject(
-    tracker: WorkTracker, source: Source, units: Sequence[WorkUnit], pool: ThreadPoolExecutor, meter: events.Progress
-) -> None:
-    """Compute one subject's work units. Those with the same points run in turn, and each hands them on to the next."""
-    with collector_paused():
+class _InProcess(Workplace):
+    def __init__(self, pool: ThreadPoolExecutor, threads: int, notices: Notices) -> None:
+        super().__init__(notices)
+        self._pool, self._threads, self._one_subject = pool, threads, asyncio.Lock()
+
+    @asynccontextmanager
+    async def encoders(
+        self, name: str, spec: EncoderSpec, weights: Weights, *, both_poolings: bool
+    ) -> AsyncIterator[Encoders]:
+        yield LocalEncoder(name, spec, weights, self.notices, both_poolings=both_poolings)
+
+    @asynccontextmanager
+    async def executor(
+        self, reader: VectorReader, source: Source, units: Sequence[WorkUnit]
+    ) -> AsyncIterator[Executor]:
+        async with self._one_subject:  # so that only its vectors are in memory
+            yield _Threads(source, await asyncio.to_thread(reader.read, source, units), self._pool, self._threads)
+
+
+class _Threads(Executor):
+    def __init__(self, source: Source, vectors: SubjectVectors, pool: ThreadPoolExecutor, threads: int) -> None:
+        self._source, self._vectors, self._pool, self._threads = source, vectors, pool, threads
+        self._turns = asyncio.Semaphore(threads)  # a group that has begun holds its points in memory
+
+    def groups(self, units: Sequence[WorkUnit]) -> list[list[WorkUnit]]:
+        return groups_sharing_points(units, cells_per_core=len(units) // self._threads)
+
+    async def compute(self, fits: Sequence[Fit]) -> AsyncGenerator[Computed, None]:
         import torch
 
-        from tasks.fitting.cell_points import CellPoints
-        from tasks.model.evaluate import evaluate_cell
-
-    def compute(unit: WorkUnit, points: CellPoints | None) -> tuple[list[Result], float, CellPoints]:
-        began, texts = time.perf_counter(), source.tables(unit)
-        points = points or CellPoints(unit.cell.settings, embeddings.result(), torch.device("cpu"))
-        return evaluate_cell(unit.cell.settings, unit.evaluations, points, texts), time.perf_counter() - began, points
-
-    embeddings = pool.submit(source.embeddings_for, units)
-    groups = groups_sharing_points(units, cells_per_core=len(units) // _threads(tracker))
-    running = {pool.submit(compute, group[0], None): group for group in groups}
-    while running:
-        for done in wait(running, return_when=FIRST_COMPLETED).done:
-            unit, *rest = running.pop(done)
-            points = None
-            try:
-                results, seconds, points = done.result()
-                tracker.finish(unit, results, seconds)
-            except StorageError:
-                raise
-            except Exception as error:
-                tracker.fail([unit], error)
-            if rest:
-                running[pool.submit(compute, rest[0], points)] = rest
-            meter.advance()
+        works = [(fit.assignment(self._source), self._vectors.texts_of(fit.planned)) for fit in fits]
+        async with self._turns:
+            outcomes = compute_cells(works, self._vectors.embeddings, torch.device("cpu"))
+            for _ in fits:
+                yield await asyncio.wrap_future(self._pool.submit(next, outcomes))
 
 
-def _threads(tracker: WorkTracker) -> int:
-    return min(usable_cores(), tracker.count(), _MOST_THREADS)
+class LocalEncoder(Encoders):
+    """One copy of a model, which the constructor loads into this process, on a GPU if there is one."""
 
+    _cpu_request = 64  # it has all the machine's cores
 
-def _seconds(source: Source, unit: WorkUnit) -> float:
-    """Estimate a work unit's seconds on one core."""
-    labels = source.dataset.labels
-    seconds = cell_seconds(unit, labels, _USUAL_WIDTH * (1 + len(source.layers_of([unit]))))
-    return seconds + (_PRODUCT_SECONDS * sum(pair_scores(unit, labels)) if unit.cell.prompts else 0)
+    def __init__(
+        self, name: str, spec: EncoderSpec, weights: Weights, notices: Notices, *, both_poolings: bool = False
+    ) -> None:
+        import torch
+
+        super().__init__(name, notices)
+        self._model, threads = LoadedModel(), min(torch.get_num_threads(), usable_cores())
+        for concern in self._model.load_on(self._device(), threads, spec, weights, both_poolings):
+            notices.about(name, concern)
+        self.profile = self._model.profile()
+
+    async def serve(self, requests: Iterable[Call]) -> None:
+        def answer(request: Call) -> Any:
+            files = [request.images[0].dataset.read(request.images[1])] if request.images else []
+            return getattr(self._model, request.method)(*files, *request.arguments())
+
+        for request in requests:
+            await request.receive(await asyncio.to_thread(answer, request))
+
+    def _device(self) -> "torch.device":
+        import torch
+
+        from tasks.hardware.devices import gpu_problem
+
+        if not torch.cuda.is_available() and not find_cards():
+            return torch.device("cpu")
+        if problem := gpu_problem():
+            self.notices.unused_gpu(f"the CPU does the work, as torch cannot use the GPU: {problem}")
+        return torch.device("cpu" if problem else "cuda")

@@ -36,18 +36,20 @@ class Inputs:
 class InputStore:
     """A limit of `room` bytes on the inputs in the object store. A subject that is alone there may exceed it."""
 
-    def __init__(self, reader: VectorReader, room: int) -> None:
-        self._reader, self._room, self._held = reader, room, 0
+    def __init__(self, room: int) -> None:
+        self._room, self._held = room, 0
         self._loading, self._released = asyncio.Lock(), asyncio.Event()
 
     @asynccontextmanager
-    async def holding(self, source: Source, units: Sequence[WorkUnit]) -> AsyncIterator[list[Inputs]]:
+    async def holding(
+        self, reader: VectorReader, source: Source, units: Sequence[WorkUnit]
+    ) -> AsyncIterator[dict[WorkUnit, Inputs]]:
         """Wait for room, put a subject's vectors into the object store, and yield each work unit's `Inputs`.
 
         Work units that read the same prompts share one table.
         """
         async with self._loading:
-            embeddings, tables, places = await asyncio.to_thread(self._reader.read, source, units)
+            embeddings, tables, places = await asyncio.to_thread(reader.read, source, units)
             sizes = [embeddings.nbytes, *(table.vectors.nbytes for table in tables)]
             while self._held and self._held + sum(sizes) > self._room:
                 self._released.clear()
@@ -57,16 +59,16 @@ class InputStore:
         labels = embeddings.labels
         del embeddings, tables  # the object store holds copies
         try:
-            yield [
-                Inputs(
+            yield {
+                unit: Inputs(
                     labels,
                     references[0],
-                    {kind: references[1 + place] for kind, place in own.items()},
+                    {kind: references[1 + place] for kind, place in by_kind.items()},
                     sizes[0],
-                    sum(sizes[1 + place] for place in own.values()),
+                    sum(sizes[1 + place] for place in by_kind.values()),
                 )
-                for own in places
-            ]
+                for unit, by_kind in places.items()
+            }
         finally:
             self._held -= sum(sizes)
             self._released.set()

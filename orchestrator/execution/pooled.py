@@ -1,30 +1,31 @@
 """Running a zero-shot cell that pools image patch embeddings.
 
-Patch embeddings are not cached, so the scoring runs on the model's actors. They return only a summary of each image's
-scores.
+Patch embeddings are not cached, so the scoring runs where the model is loaded. Only a summary of each image's scores
+comes back.
 """
 
 import asyncio
 import threading
+import time
 import uuid
-from collections.abc import Coroutine, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextvars import copy_context
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
-import ray
 
 from orchestrator import events
-from orchestrator.execution.actor import PooledWork
-from orchestrator.execution.actor_pool import ActorCall, ActorPool
-from orchestrator.execution.embedding import IMAGES_PER_REQUEST
+from orchestrator.execution.cells import Executor, Fit
+from orchestrator.execution.computing import Computed
 from orchestrator.execution.image_transfer import ImageSender
+from orchestrator.execution.loaded_model import PooledWork
+from orchestrator.execution.workplace import Call, Encoders
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.encoded import EncodedSource
 from tasks.datasets.labels import Split
-from tasks.metrics import Result
 from tasks.metrics.bootstrap import Flags, Floats
 from tasks.metrics.observations import Observation, join
 from tasks.model.estimator import Estimator, Question
@@ -34,37 +35,71 @@ from tasks.study.settings import Evaluation
 T = TypeVar("T")
 
 
-async def pooled_results(actors: ActorPool, sender: ImageSender, source: EncodedSource, unit: WorkUnit) -> list[Result]:
-    """Return the result of each evaluation of a zero-shot cell. Its prompts must be in the cache.
+@dataclass(frozen=True)
+class PatchExecutor(Executor):
+    """An executor on a model's `encoders`, to which `sender` brings the images. The prompts must be in the cache."""
 
-    Raises:
-        InputError: If some images could not be decoded. The message lists them.
-    """
-    loop = asyncio.get_running_loop()
-    scoring, thread = _ActorScoring(actors, sender, source, unit, loop), ThreadPoolExecutor(1)
-    try:
-        # The estimator blocks on the actors, so it gets its own thread: the loop's threads prepare the actors' inputs.
-        estimator = Estimator(unit.cell.settings, scoring)
-        return await loop.run_in_executor(thread, copy_context().run, estimator.evaluate, unit.evaluations)
-    finally:
-        scoring.stop()
-        thread.shutdown(wait=False)
+    encoders: Encoders
+    sender: ImageSender
+    source: EncodedSource
+
+    async def compute(self, fits: Sequence[Fit]) -> AsyncGenerator[Computed, None]:
+        (unit,), loop, began = (fit.unit for fit in fits), asyncio.get_running_loop(), time.monotonic()
+        scoring, thread = _EncoderScoring(self, unit, loop), ThreadPoolExecutor(1)
+        try:
+            # The estimator blocks on the encoders, so it gets a thread: the loop's threads prepare their inputs.
+            estimator = Estimator(unit.cell.settings, scoring)
+            results = await loop.run_in_executor(thread, copy_context().run, estimator.evaluate, unit.evaluations)
+        finally:
+            scoring.stop()
+            thread.shutdown(wait=False)
+        yield Computed(results, time.monotonic() - began)
+
+    async def observe(
+        self, unit: WorkUnit, split: Split, questions: list[tuple[Evaluation, Flags]]
+    ) -> list[Observation]:
+        """Score a split's images, and return one observation for each `(evaluation, candidate pairs)` question.
+
+        Raises:
+            InputError: If some images could not be decoded. The message lists them.
+        """
+        source, labels = self.source, self.source.dataset.at(unit.cell.split_seed).labels
+        rows, size = labels.rows(split), self.encoders.images_per_request
+
+        def share() -> PooledWork:
+            cell = {"seen": labels.mask("train"), "questions": questions, "texts": source.tables(unit)}
+            return PooledWork(uuid.uuid4().hex, self.encoders.share(cell))
+
+        work = await asyncio.to_thread(share)
+        parts: dict[int, list[Observation]] = {}
+        rejected: dict[str, str] = {}
+
+        def arguments(start: int) -> tuple[Any, ...]:
+            return labels.pairs[rows[start : start + size]], source.mode, source.rendering, work
+
+        async def receive(start: int, answer: tuple[list[Observation], dict[int, str], str | None]) -> None:
+            parts[start], flaws, notice = answer
+            self.encoders.notices.about(unit.cell.label, notice)
+            rejected.update({source.contents[rows[start + place]]: why for place, why in flaws.items()})
+            meter.advance(len(rows[start : start + size]))
+
+        def call(start: int) -> Call:
+            name, images = f"cell {unit.cell.label}", (self.sender, rows[start : start + size].tolist())
+            return Call("observe", name, partial(arguments, start), partial(receive, start), images)
+
+        starts = range(0, len(rows), size)
+        with events.progress(unit.cell.label, len(rows), "images") as meter:
+            await self.encoders.serve(map(call, starts))
+        source.dataset.refuse_rejected(rejected, source.contents)
+        return [join(observations) for observations in zip(*(parts[start] for start in starts), strict=True)]
 
 
-class _ActorScoring:
-    """A `tasks.model.estimator.Scoring` that calls the actors. It must be used outside the event loop's thread."""
+class _EncoderScoring:
+    """A `tasks.model.estimator.Scoring` that calls the encoders. It must be used outside the event loop's thread."""
 
-    def __init__(
-        self,
-        actors: ActorPool,
-        sender: ImageSender,
-        source: EncodedSource,
-        unit: WorkUnit,
-        loop: asyncio.AbstractEventLoop,
-    ) -> None:
-        self._actors, self._source, self._unit, self._loop = actors, source, unit, loop
-        self.labels = source.dataset.at(unit.cell.split_seed).labels
-        self._sender = sender
+    def __init__(self, executor: PatchExecutor, unit: WorkUnit, loop: asyncio.AbstractEventLoop) -> None:
+        self._executor, self._unit, self._loop = executor, unit, loop
+        self.labels = executor.source.dataset.at(unit.cell.split_seed).labels
         self._lock, self._is_stopped = threading.Lock(), False
         self._pending: Future[Any] = Future()
 
@@ -77,19 +112,19 @@ class _ActorScoring:
     def scorable_pairs(self, evaluation: Evaluation) -> Flags:
         return np.ones(self.labels.shape, dtype=bool)
 
-    def folds(self, *, with_pairs: bool) -> Sequence["_ActorScoring"]:
+    def folds(self, *, with_pairs: bool) -> Sequence["_EncoderScoring"]:
         return ()
 
     def feasibility(self) -> Floats:
-        embeddings = self._source.embeddings_for([self._unit])
-        return self._wait_for(self._actors.ask("feasibility", self._unit.cell.settings, embeddings))
+        embeddings = self._executor.source.embeddings_for([self._unit])
+        return self._wait_for(self._executor.encoders.ask("feasibility", self._unit.cell.settings, embeddings))
 
     def observe(self, split: Split, questions: Sequence[Question]) -> list[Observation]:
         asked = [(question.evaluation, question.candidates) for question in questions]
-        return self._wait_for(_observe(self._actors, self._sender, self._source, self._unit, split, asked))
+        return self._wait_for(self._executor.observe(self._unit, split, asked))
 
     def stop(self) -> None:
-        """Cancel the actor call in progress, and refuse any further call."""
+        """Cancel the call in progress, and refuse any further call."""
         with self._lock:
             self._is_stopped = True
             self._pending.cancel()
@@ -102,47 +137,3 @@ class _ActorScoring:
                 raise CancelledError
             self._pending = asyncio.run_coroutine_threadsafe(work, self._loop)
         return self._pending.result()
-
-
-async def _observe(
-    actors: ActorPool,
-    sender: ImageSender,
-    source: EncodedSource,
-    unit: WorkUnit,
-    split: Split,
-    questions: list[tuple[Evaluation, Flags]],
-) -> list[Observation]:
-    """Score a split's images on the actors, and return one observation per `(evaluation, candidate pairs)` question."""
-    labels = source.dataset.at(unit.cell.split_seed).labels
-    rows, size = labels.rows(split), IMAGES_PER_REQUEST[actors.has_gpu]
-
-    def share() -> PooledWork:
-        return PooledWork(
-            uuid.uuid4().hex,
-            ray.put({"seen": labels.mask("train"), "questions": questions, "texts": source.tables(unit)}),
-        )
-
-    work = await asyncio.to_thread(share)
-    parts: dict[int, list[Observation]] = {}
-    rejected: dict[str, str] = {}
-
-    def arguments(start: int) -> tuple[Any, ...]:
-        return labels.pairs[rows[start : start + size]], source.mode, source.rendering, work
-
-    async def receive(start: int, answer: tuple[list[Observation], dict[int, str], str | None]) -> None:
-        actors.notices.about(unit.cell.label, answer[2])
-        parts[start] = answer[0]
-        rejected.update({source.contents[rows[start + place]]: why for place, why in answer[1].items()})
-        meter.advance(len(rows[start : start + size]))
-
-    def call(start: int) -> ActorCall:
-        images = sender, rows[start : start + size].tolist()
-        return ActorCall(
-            "observe", f"cell {unit.cell.label}", partial(arguments, start), partial(receive, start), images
-        )
-
-    starts = range(0, len(rows), size)
-    with events.progress(unit.cell.label, len(rows), "images") as meter:
-        await actors.serve(map(call, starts))
-    source.dataset.refuse_rejected(rejected, source.contents)
-    return [join(observations) for observations in zip(*(parts[start] for start in starts), strict=True)]

@@ -10,7 +10,7 @@ from orchestrator.runs.work_tracker import WorkTracker
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource
 from tasks.datasets.labels import PromptKind
-from tasks.embeddings import Embeddings, TextTable
+from tasks.embeddings import Embeddings, Texts, TextTable
 
 
 class SubjectVectors(NamedTuple):
@@ -18,26 +18,29 @@ class SubjectVectors(NamedTuple):
 
     embeddings: Embeddings
     tables: list[TextTable]
-    places: list[dict[PromptKind, int]]
+    places: dict[WorkUnit, dict[PromptKind, int]]
+
+    def texts_of(self, unit: WorkUnit) -> Texts:
+        return {kind: self.tables[place] for kind, place in self.places[unit].items()}
 
 
 class VectorReader:
     """A reader of the vectors of a sweep's subjects."""
 
     def __init__(self, tracker: WorkTracker) -> None:
-        self._tracker = tracker
+        self.tracker = tracker
         self._early: dict[tuple[str, tuple[WorkUnit, ...]], Future[SubjectVectors | None]] = {}
 
     def read_ahead(self) -> None:
         """Begin to read the first pending subject's vectors in the background, if they need no encoder."""
-        subject, units = next((subject, units) for subject, units in self._tracker.pending.items() if units)
-        source = self._tracker.sources[subject]
+        subject, units = next((subject, units) for subject, units in self.tracker.pending.items() if units)
+        source = self.tracker.sources[subject]
         untuned = tuple(unit for unit in units if not unit.cell.tuned and not source.needs_patches(unit))
         outcome: Future[SubjectVectors | None] = Future()
 
         def read() -> None:
             try:
-                lacks = isinstance(source, EncodedSource) and source.shortfall(untuned, force=self._tracker.force)
+                lacks = isinstance(source, EncodedSource) and source.shortfall(untuned, force=self.tracker.force)
                 outcome.set_result(None if lacks else _read(source, untuned))
             except Exception as error:
                 outcome.set_exception(error)
@@ -50,18 +53,17 @@ class VectorReader:
         """Return the vectors of some work units of one subject, and check them for what the user should be told."""
         early = self._early.pop((source.key, tuple(units)), None)
         vectors = (early and early.result()) or _read(source, units)
-        self._tracker.examine(source, units, vectors.embeddings)
+        self.tracker.examine(source, units, vectors.embeddings)
         return vectors
 
 
 def _read(source: Source, units: Sequence[WorkUnit]) -> SubjectVectors:
     tables: list[TextTable] = []
     known: dict[tuple[bytes, tuple[str, ...]], int] = {}
-    places: list[dict[PromptKind, int]] = []
+    places: dict[WorkUnit, dict[PromptKind, int]] = {unit: {} for unit in units}
     for unit in units:
-        places.append({})
         for kind, (numbers, prompts) in source.wording(unit).items():
-            places[-1][kind] = known.setdefault((numbers.tobytes(), tuple(prompts)), len(tables))
-            if places[-1][kind] == len(tables):
+            places[unit][kind] = known.setdefault((numbers.tobytes(), tuple(prompts)), len(tables))
+            if places[unit][kind] == len(tables):
                 tables.append(source.table(numbers, prompts))
     return SubjectVectors(source.embeddings_for(units), tables, places)

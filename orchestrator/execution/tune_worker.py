@@ -11,11 +11,12 @@ from typing import Any
 
 import ray
 
-from orchestrator.execution.workers import Assignment, run_cell
+from orchestrator.execution.computing import Assignment, Computed
+from orchestrator.execution.workers import Limits, run_cells
 from tasks.datasets.labels import PromptKind
-from tasks.metrics import Metrics
+from tasks.metrics import Result
 
-Ended = tuple[int, list[Metrics], str | None]  # a trial's index, its metrics, and any notice about its device
+Ended = tuple[int, Computed]  # a trial's index and its outcome
 
 _RESTARTS = 2
 # Tune pickles its callbacks, so they cannot hold this queue themselves.
@@ -32,7 +33,7 @@ class Trial:
     texts: Mapping[PromptKind, Any]
 
 
-def run_trials(trials: Sequence[Trial], needs: Mapping[str, float], at_once: int) -> Iterator[Ended]:
+def run_trials(trials: Sequence[Trial], limits: Limits, needs: Mapping[str, float], at_once: int) -> Iterator[Ended]:
     """Yield each trial's outcome as it ends. At most `at_once` trials run, each with the Ray resources `needs`.
 
     Raises:
@@ -45,7 +46,7 @@ def run_trials(trials: Sequence[Trial], needs: Mapping[str, float], at_once: int
         def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any) -> None:
             _relay(trial.config["place"], result["outcome"])
 
-    trainable = tune.with_parameters(_run_trial, trials=trials)
+    trainable = tune.with_parameters(_run_trial, trials=trials, limits=limits)
     with tempfile.TemporaryDirectory(prefix="orch-tune-") as folder, ThreadPoolExecutor(1) as thread:
         tuner = tune.Tuner(
             tune.with_resources(trainable, tune.PlacementGroupFactory([dict(needs)])),
@@ -73,14 +74,14 @@ def run_trials(trials: Sequence[Trial], needs: Mapping[str, float], at_once: int
 
 
 def _relay(place: int, outcome: str) -> None:
-    metrics, notice = json.loads(outcome)
-    _ended.put((place, metrics, notice))
+    metrics, seconds, notice = json.loads(outcome)
+    _ended.put((place, Computed(list(map(Result, metrics)), seconds, notice)))
 
 
-def _run_trial(config: Mapping[str, int], trials: Sequence[Trial]) -> None:
+def _run_trial(config: Mapping[str, int], trials: Sequence[Trial], limits: Limits) -> None:
     from ray import tune
 
     trial = trials[config["place"]]
-    texts: dict[str, Any] = {kind: ray.get(table) for kind, table in trial.texts.items()}
-    results, _, notice = run_cell(trial.work, ray.get(trial.embeddings), **texts)
-    tune.report({"outcome": json.dumps([[result.metrics for result in results], notice])})
+    vectors = ray.get([trial.embeddings, *trial.texts.values()])
+    ((results, seconds, notice),) = run_cells([(trial.work, list(trial.texts))], limits, *vectors)
+    tune.report({"outcome": json.dumps([[result.metrics for result in results], seconds, notice])})

@@ -4,55 +4,34 @@ import faulthandler
 import signal
 import socket
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 import ray
+from ray.exceptions import NodeDiedError, ObjectLostError, OutOfMemoryError, RayActorError, WorkerCrashedError
 from threadpoolctl import ThreadpoolController
 
+from orchestrator.execution.computing import Assignment, Computed, compute_cells
 from tasks.datasets.labels import PromptKind
 from tasks.embeddings import Embeddings, TextTable
 from tasks.errors import LimitError
 from tasks.memory import collector_paused, reuse_freed_memory
-from tasks.metrics import Result
-from tasks.plugins import Code, installed
-from tasks.study.settings import Evaluation, Settings
 
 if TYPE_CHECKING:
     import torch
 
 GRACE_SECONDS = 10.0
+# The errors that mean that a process or a node was lost.
+CRASHES = (WorkerCrashedError, RayActorError, NodeDiedError, ObjectLostError, OutOfMemoryError)
 
 
-@dataclass(frozen=True)
-class Assignment:
-    """The description of a work unit that a worker is to compute.
+class Limits(NamedTuple):
+    """How many `threads` a worker may use, and for how many `seconds` one cell may run."""
 
-    Attributes:
-        is_trial: Whether this is a trial of a tuned cell, which is scored on `val` instead of `test`.
-        threads: How many threads the worker may use.
-        seconds: The time limit.
-        code: The code of the plug-ins that the work unit names.
-    """
-
-    settings: Settings
-    evaluations: Sequence[Evaluation]
-    is_trial: bool
     threads: int
     seconds: float
-    code: Sequence[Code]
-
-
-class Computed(NamedTuple):
-    """A cell's results, the seconds that they took, and any warning about the device that computed them."""
-
-    results: list[Result]
-    seconds: float
-    notice: str | None = None
 
 
 def claim_threads(threads: int) -> None:
@@ -83,54 +62,24 @@ def _libraries() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def run_cell(work: Assignment, embeddings: Embeddings, **texts: TextTable) -> Computed:
-    """Compute a work unit's results.
-
-    Ray resolves object references only if they are top-level arguments, so each table of prompt vectors is a keyword
-    argument of its own, named after its kind of prompt.
-    """
-    with collector_paused():
-        from tasks.hardware.fallback import MemoryFallback, release_gpu_memory
-        from tasks.model.evaluate import evaluate_cell, evaluate_trial
-
-    def evaluate(device: "torch.device") -> list[Result]:
-        compute = evaluate_trial if work.is_trial else evaluate_cell
-        return compute(work.settings, work.evaluations, embeddings, tables, device=str(device))
-
-    claim_threads(work.threads)
-    tables = {cast(PromptKind, kind): table for kind, table in texts.items()}
-    device, problem = claim_device()
-    fallback, began = MemoryFallback(device), time.perf_counter()
-    with _time_limit(work.seconds), installed(work.code):
-        try:
-            results = fallback.run(evaluate)
-        finally:
-            if device.type == "cuda":  # a worker of Ray Tune goes on to its next trial
-                release_gpu_memory()
-    return Computed(results, time.perf_counter() - began, f"ran on a CPU, as {problem}" if problem else fallback.notice)
-
-
 def run_cells(
-    works: Sequence[tuple[Assignment, Sequence[PromptKind]]], embeddings: Embeddings, *tables: TextTable
+    works: Sequence[tuple[Assignment, Sequence[PromptKind]]], limits: Limits, embeddings: Embeddings, *tables: TextTable
 ) -> Iterator[Computed]:
-    """Compute work units that have the same points on a CPU, and yield each one's results as soon as they exist.
+    """Compute work units as `compute_cells` does, within a worker's limits.
 
-    Each work unit comes with the kinds of prompt that it reads. `tables` has their vectors, in the same order.
+    Each work unit comes with the kinds of prompt that it reads. `tables` has their vectors in the same order, as Ray
+    resolves object references only if they are top-level arguments.
     """
     with collector_paused():
-        import torch
-
-        from tasks.fitting.cell_points import CellPoints
-        from tasks.model.evaluate import evaluate_cell
-
-    points, remaining = None, iter(tables)
-    for work, kinds in works:
-        claim_threads(work.threads)
-        began, texts = time.perf_counter(), {kind: next(remaining) for kind in kinds}
-        with _time_limit(work.seconds):
-            points = points or CellPoints(work.settings, embeddings, torch.device("cpu"))
-            results = evaluate_cell(work.settings, work.evaluations, points, texts)
-        yield Computed(results, time.perf_counter() - began)
+        claim_threads(limits.threads)
+    (device, problem), remaining = claim_device(), iter(tables)
+    outcomes = compute_cells(
+        [(work, dict(zip(kinds, remaining, strict=False))) for work, kinds in works], embeddings, device
+    )
+    for _ in works:
+        with _time_limit(limits.seconds):
+            computed = next(outcomes)
+        yield computed._replace(notice=f"ran on a CPU, as {problem}") if problem else computed
 
 
 @contextmanager

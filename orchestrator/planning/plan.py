@@ -94,10 +94,10 @@ def distinguishing_tags(cells: Iterable[Cell]) -> dict[str, str]:
     tagged = {}
     for group in by_label.values():
         numbers = [{k: v for k, v in cell.definition.items() if isinstance(v, int | float)} for cell in group.values()]
-        shared = set.intersection(*(set(own.items()) for own in numbers))
+        shared = set.intersection(*(set(of_cell.items()) for of_cell in numbers))
         tags = [
-            _format_numbers({name: value for name, value in own.items() if (name, value) not in shared})
-            for own in numbers
+            _format_numbers({name: value for name, value in of_cell.items() if (name, value) not in shared})
+            for of_cell in numbers
         ]
         counts = Counter(tags)
         for cell, tag in zip(group.values(), tags, strict=True):

@@ -1,23 +1,27 @@
-"""Implements `--only`, which narrows a plan to some of its cells and evaluations."""
+"""Implements `--only`, which narrows a plan or some results. The same words select the same cells in both."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from orchestrator.planning.plan import Plan, Subject
 from orchestrator.planning.wording import option_word
 from orchestrator.sweepfile.schema import Sweep
 from tasks.errors import InputError, suggest
 from tasks.study.axes import AXES
-from tasks.study.axis import Axis, Choice
+from tasks.study.axis import Axis, Choice, Values
 from tasks.study.geometries import NATIVE
 from tasks.study.methods import METHODS
+from tasks.study.settings import is_zero_shot
 from tasks.study.tasks import TASKS, WORLDS
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The values that `--only` allows for each key that it names. A selected cell must match on every such key."""
+    """The values that `--only` allows for each key that it names. A selected cell must match on every such key.
+
+    A filter on how cells are fitted lets the zero-shot cells pass, as they are what any fit is compared with.
+    """
 
     allowed: Mapping[str, frozenset[str]]
 
@@ -28,34 +32,42 @@ class Selection:
         Raises:
             InputError: On a key or a value that the sweep cannot have.
         """
-        choices = {
+        choices: dict[str, Sequence[str] | None] = {
             "experiment": list(sweep.experiments),
             "task": list(TASKS),
             "model": list(sweep.models),
             "dataset": list(sweep.datasets),
-            **{name: _axis_choices(axis, sweep) for name, axis in AXES.items() if not axis.tunable},
+            **{name: None if axis.tunable else _axis_choices(axis, sweep) for name, axis in AXES.items()},
             "world": list(WORLDS),
             "method": [*METHODS, *sweep.plugin_classes()],
-            "cell": [],
+            "cell": None,
         }
-        return cls.among(options, choices)
+        return cls._among(options, choices)
 
     @classmethod
-    def among(cls, options: Sequence[str], choices: Mapping[str, Sequence[str]]) -> Self:
-        """Parse `--only` options, accepting only the keys and values of `choices`. Any cell id is accepted."""
+    def of_results(cls, options: Sequence[str], results: Sequence[Values]) -> Self:
+        """Parse `--only` options, and check them against the values that some results have."""
+        keys = ("run", "experiment", "task", "model", "dataset", *AXES, "world", "method")
+        choices = {key: list(filter(None, dict.fromkeys(option_word(each, key) for each in results))) for key in keys}
+        return cls._among(options, {**choices, "cell": None})
+
+    @classmethod
+    def _among(cls, options: Sequence[str], choices: Mapping[str, Sequence[str] | None]) -> Self:
+        """Parse `--only` options, accepting only the keys and values of `choices`. None accepts any value."""
         allowed: dict[str, frozenset[str]] = {}
         for option in options:
             key, equals, text = option.partition("=")
             key = key.strip() if key.strip() in choices else key.strip().removesuffix("s")
             if not equals:
-                raise InputError(f"--only {option}: expected KEY=VALUE,VALUE, as in --only model={choices['model'][0]}")
+                example = next(iter(choices["model"] or ()), "NAME")
+                raise InputError(f"--only {option}: expected KEY=VALUE,VALUE, as in --only model={example}")
             if key not in choices:
                 raise InputError(f"--only {option}: unknown key. {suggest(key, choices)}")
             # A name may itself contain a comma.
-            values = [text] if text in choices[key] else [value.strip() for value in text.split(",")]
+            values = [text] if text in ((known := choices[key]) or ()) else [value.strip() for value in text.split(",")]
             for value in values:
-                if key != "cell" and value not in choices[key]:
-                    raise InputError(f"--only {option}: unknown {key} {value!r}. {suggest(value, choices[key])}")
+                if known is not None and value not in known:
+                    raise InputError(f"--only {option}: unknown {key} {value!r}. {suggest(value, known)}")
             allowed[key] = allowed.get(key, frozenset()).union(values)
         return cls(allowed)
 
@@ -72,21 +84,32 @@ class Selection:
     def narrow(self, plan: Plan) -> Plan:
         """Return the selected part of a plan."""
         narrowed = (
-            replace(entry, evaluations=tuple(e for e in entry.evaluations if self.admits(vars(e))))
+            replace(entry, evaluations=tuple(e for e in entry.evaluations if self.admits(described | vars(e))))
             for entry in plan.entries
+            for described in [entry.describe()]
         )
-        entries = tuple(entry for entry in narrowed if entry.evaluations and self.admits(entry.describe()))
+        entries = tuple(entry for entry in narrowed if entry.evaluations)
         return Plan(entries, tuple(omission for omission in plan.omissions if self.admits(omission.describe())))
 
-    def admits(self, values: Mapping[str, object]) -> bool:
+    def admits(self, values: Values) -> bool:
         """Return whether `values` passes the selection. Keys that `values` lacks are not checked."""
-        return all(option_word(key, values[key]) in allowed for key, allowed in self.allowed.items() if key in values)
+        words = {key: option_word(values, key) for key in self.allowed if key in values}
+        return all(
+            word in self.allowed[key] or (not word and key in AXES and is_zero_shot(values))
+            for key, word in words.items()
+        )
+
+
+def as_options(only: Mapping[str, Any] | None) -> list[str]:
+    """Return filters as `--only` takes them, given the value or the list of values to keep for each key."""
+    listed = {key: values if isinstance(values, list | tuple) else [values] for key, values in (only or {}).items()}
+    return [f"{key}={option_word({key: value}, key)}" for key, values in listed.items() for value in values]
 
 
 def _axis_choices(axis: Axis, sweep: Sweep) -> list[str]:
     """List the values that `--only` accepts for an axis: all its valid names, and any others that the sweep uses."""
     grids = (sweep.asked(experiment, dataset) for experiment in sweep.experiments for dataset in sweep.datasets)
-    words = [option_word(axis.name, value) for grid in grids for value in grid[axis.name] or ()]
+    words = [option_word({axis.name: value}, axis.name) for grid in grids for value in grid[axis.name] or ()]
     if isinstance(axis.values, Choice):
         words = [*axis.values.names, *(sweep.plugin_classes() if axis.values.takes_plugins else ()), *words]
     return [word for word in dict.fromkeys(words) if word != NATIVE]

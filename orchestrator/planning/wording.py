@@ -7,6 +7,8 @@ from rich.cells import cell_len, set_cell_size
 
 from tasks.study.axes import AXES, CATEGORIES
 from tasks.study.axis import Values
+from tasks.study.methods import method_entry
+from tasks.study.settings import is_zero_shot
 
 TUNED = "tuned"
 
@@ -51,11 +53,18 @@ def label_parts(settings: Values) -> list[str]:
     return parts
 
 
-def option_word(key: str, value: object) -> str:
-    """Return a value as it is written in `--only`, or an empty string for an axis that does not apply."""
+def option_word(values: Values, key: str) -> str:
+    """Return a cell's or a result's value of a key as `--only` takes it, or nothing if the key does not apply."""
+    value = values[key]
+    if key in values.get("tuned", ()):
+        return TUNED
     if value is not None:
-        return str(value)
-    return (key in AXES and AXES[key].no_limit) or ""
+        return format(value, ".12g") if isinstance(value, float) else str(value)
+    if key not in AXES:
+        return ""
+    if any(axis.name == key for axis in method_entry(values.get("method")).hyperparameters):
+        return TUNED
+    return "" if "weighting" in values and is_zero_shot(values) else AXES[key].no_limit or ""
 
 
 def aligned_settings(cells: Iterable[Mapping[str, Any]], names: Sequence[str] = tuple(AXES)) -> list[str]:

@@ -6,21 +6,20 @@ from statistics import mean
 from orchestrator.report.comparison import Comparison, comparison_table
 from orchestrator.report.document import Digits, Point, Section
 from orchestrator.report.labels import PLACE, place_of
-from orchestrator.report.tables import entry_of, metric_groups
+from orchestrator.report.pivot import entry_of
+from orchestrator.report.tables import metric_groups
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import LOWER_IS_BETTER, Score, distinct, grouped, scores_of
 from tasks.errors import counted
 from tasks.study.axes import CATEGORIES
 
 
-def against_run(
-    scores: Sequence[Score], other: Run, asked: Sequence[str], digits: Digits, for_csv: bool
-) -> list[Section]:
+def against_run(scores: Sequence[Score], other: Run, asked: Sequence[str], digits: Digits) -> list[Section]:
     """Return a summary, and tables that compare the scores that both runs have on the `asked` metrics."""
     matched = _match_scores(distinct(scores), distinct(scores_of(other)))
     tables, everything = [], []
     for place, members in grouped(matched, PLACE).items():
-        for metrics in metric_groups(members, asked, for_csv):
+        for metrics in metric_groups(members, asked):
             compared = [_compare(score, matched[score], metric, digits) for score in members for metric in metrics]
             tables.append(comparison_table(place_of(*place), "other", compared, digits, {}))
             everything += compared
@@ -43,7 +42,9 @@ def _match_scores(ours: Sequence[Score], theirs: Sequence[Score]) -> dict[Score,
     matched: dict[Score, Score] = {}
     for names in (("cell",), CATEGORIES if lone else ("model", *CATEGORIES)):
         here, there = (grouped(side, (*PLACE, "method", *names)) for side in (ours, theirs))
-        matched |= {own[0]: there[key][0] for key, own in here.items() if len(own) == len(there.get(key, ())) == 1}
+        matched |= {
+            found[0]: there[key][0] for key, found in here.items() if len(found) == len(there.get(key, ())) == 1
+        }
     return {score: matched[score] for score in ours if score in matched}
 
 

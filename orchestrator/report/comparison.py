@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.report.document import Column, Digits, Entry, Table
 from orchestrator.report.labels import described, record_of
-from orchestrator.report.tables import entry_of
+from orchestrator.report.pivot import entry_of
 from orchestrator.runs.scores import Estimate, Score
 
 
@@ -49,9 +49,9 @@ def comparison_table(
     noted = any(c.reasons for c in compared)
     rows = []
     for score in sorted(labels, key=lambda score: models.index(score["model"])):
-        own = [places.get((score, metric)) for metric in metrics]
-        numbers = sorted({notes.setdefault(reason, len(notes) + 1) for c in own if c for reason in c.reasons})
-        entries = [entry for c in own for entry in (c.entries(digits) if c else [Entry()] * 3)]
+        of_score = [places.get((score, metric)) for metric in metrics]
+        numbers = sorted({notes.setdefault(reason, len(notes) + 1) for c in of_score if c for reason in c.reasons})
+        entries = [entry for c in of_score for entry in (c.entries(digits) if c else [Entry()] * 3)]
         note = f"[{','.join(map(str, numbers))}]" if numbers else ""
         rows.append(([*labels[score], note] if noted else labels[score], entries))
     columns = [Column(name, metric, metric) for metric in metrics for name in ("ours", other, "diff")]

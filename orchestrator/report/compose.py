@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.planning.selection import Selection
-from orchestrator.planning.wording import option_word, setting_words
+from orchestrator.planning.wording import setting_words
 from orchestrator.report.against_paper import against_paper
 from orchestrator.report.against_run import against_run
 from orchestrator.report.claims import claims
@@ -18,11 +17,8 @@ from orchestrator.report.ranking import rankings
 from orchestrator.report.tables import NOTES, grid_table, metric_groups
 from orchestrator.report.winners import winners
 from orchestrator.runs.folder import Run
-from orchestrator.runs.scores import Score, distinct, grouped, metrics_of
-from tasks.errors import InputError, suggest
-from tasks.study.axes import CATEGORIES
-
-_FILTERS = ("experiment", "task", "model", "dataset", *CATEGORIES, "world", "method", "cell")
+from orchestrator.runs.scores import Score, distinct, grouped, metrics_of, require_metrics, scores_of
+from tasks.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,6 @@ class View:
         digits: How numbers are written.
         intervals: Whether tables show the 95% intervals.
         brief: Whether to give only the answer, unless `metrics` or `against` asks for more.
-        for_csv: Whether the usual metrics are those of the CSV format.
     """
 
     only: Sequence[str]
@@ -45,35 +40,20 @@ class View:
     digits: Digits
     intervals: bool
     brief: bool = True
-    for_csv: bool = False
 
 
-def select(scores: Sequence[Score], view: View) -> list[Score]:
-    """Return the scores that pass the view's filters.
+def compose(run: Run, shown: Sequence[Score], view: View) -> Document:
+    """Build the report on the `shown` scores, which are those that pass the view's filters.
 
     Raises:
-        InputError: If a filter or a metric names something that the run does not have, or if no score passes.
+        InputError: If there are none, or if the view names a metric that they do not have.
     """
-    if not scores:
+    if not shown:
         raise InputError("the run has no cells. Run its sweep again.")
-    choices = {
-        key: list(filter(None, dict.fromkeys(option_word(key, score[key]) for score in scores))) for key in _FILTERS
-    }
-    selection = Selection.among(view.only, choices)
-    if not (shown := [score for score in scores if any(selection.admits(s.about) for s in score.seeds or [score])]):
-        raise InputError("no result of the run passes every filter.")
-    known = metrics_of(shown)
-    for metric in view.metrics:
-        if known and metric not in (*known, "all"):
-            raise InputError(f"--metric {metric}: the run has no such metric. {suggest(metric, [*known, 'all'])}")
-    return shown
-
-
-def compose(run: Run, planned: Sequence[Score], shown: Sequence[Score], view: View) -> Document:
-    """Build the report on the `shown` scores. `planned` holds all of the run's scores, before filtering."""
+    require_metrics(view.metrics, metrics_of(shown) or view.metrics)
     digits, closing = view.digits, ""
     if isinstance(view.against, Run):
-        sections = [notices(run, brief=False), *against_run(shown, view.against, view.metrics, digits, view.for_csv)]
+        sections = [notices(run, brief=False), *against_run(shown, view.against, view.metrics, digits)]
     elif view.against:
         sections = [notices(run, brief=False), *against_paper(shown, view.metrics, digits)]
     elif view.brief and not view.metrics and any(score.headline for score in shown):
@@ -83,7 +63,7 @@ def compose(run: Run, planned: Sequence[Score], shown: Sequence[Score], view: Vi
     else:
         sections = [what_was_run(run, shown), winners(shown, digits), notices(run, brief=False)]
         sections += [rankings(shown, digits, whole=False), over_splits(shown, digits), claims(shown)]
-        sections += [_results(planned, shown, view), _choices(shown)]
+        sections += [_results(scores_of(run) if view.only else shown, shown, view), _choices(shown)]
     sections = [section for section in (failures(run), *sections) if section.points or section.tables]
     return Document(run.record["name"], status_line(run), sections, view.intervals, closing)
 
@@ -95,7 +75,7 @@ def _results(planned: Sequence[Score], shown: Sequence[Score], view: View) -> Se
     covered = {score.identity for grid, _ in chosen for score in grid.scores}
     for grid in grids(shown):
         if any(score.identity not in covered for score in grid.scores):
-            chosen += [(grid, metrics) for metrics in metric_groups(grid.scores, view.metrics, view.for_csv)]
+            chosen += [(grid, metrics) for metrics in metric_groups(grid.scores, view.metrics)]
     notes = [note for metric, note in NOTES.items() if any(metric in metrics for _, metrics in chosen)]
     if any(score.splits for score in shown):
         notes.append("A number with ± is the mean over the repeated splits, with its standard deviation.")
@@ -118,6 +98,6 @@ def _chosen_words(score: Score) -> str:
     """Name the values that were chosen for a score. With repeated splits, each split's value is given in turn."""
     chosen = [split.chosen for split in score.splits.values()] or [score.chosen]
     return ", ".join(
-        " / ".join([setting_words(name, first), *(f"{own[name]:g}" for own in chosen[1:] if name in own)])
+        " / ".join([setting_words(name, first), *(f"{later[name]:g}" for later in chosen[1:] if name in later)])
         for name, first in chosen[0].items()
     )

@@ -20,7 +20,7 @@ def differences(score: Score, target: PublishedNumber) -> list[str]:
 
 def diagnose(score: Score, target: PublishedNumber) -> Iterator[tuple[object, str]]:
     """Yield the checks for a dataset or a model that may not be the paper's at all."""
-    images, published = score.data.get("images"), BENCHMARKS[target.key[1]]
+    images, published = score.data["images"], BENCHMARKS[target.key[1]]
     yield (
         images and images != {split: counts[0] for split, counts in published.counts.items()},
         f"This copy of {published.title} has other numbers of images than the published one.",
@@ -33,7 +33,7 @@ def _sweep_differences(score: Score, target: PublishedNumber) -> Iterator[tuple[
     (_, dataset, model, *_), paper = target.key, paper_sweep()
     ours, theirs = score.spec.get("preprocess") or {}, paper.models[model].model_dump(mode="json")["preprocess"]
     yield (
-        ours and not ours.get("as_stored", True),  # release 0.1.0 had no such key, and took all pixels as stored
+        ours and not ours["as_stored"],
         "The paper ignores EXIF orientation and transparency. This sweep lacks `preprocess: {as_stored: true}`.",
     )
     yield (
@@ -48,7 +48,7 @@ def _sweep_differences(score: Score, target: PublishedNumber) -> Iterator[tuple[
 
 
 def _precision(score: Score) -> str | None:
-    entries = (entry for entry in score.run.record.get("weights", ()) if entry["model"] == score["model"])
+    entries = (entry for entry in score.run.record["weights"] if entry["model"] == score["model"])
     return next((entry.get("precision") for entry in entries if entry["dataset"] == score["dataset"]), None)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.planning.wording import setting_words, shown_settings, telling_apart
-from orchestrator.runs.folder import SCHEMA
+from orchestrator.runs.files import SCHEMA
 from orchestrator.runs.scores import Score
 from tasks.study.axes import AXES, TUNABLE
 from tasks.study.settings import is_zero_shot
@@ -15,9 +15,10 @@ PLACE = ("dataset", "task", "world")  # scores are ranked against each other onl
 def described(scores: Sequence[Score]) -> tuple[list[str], dict[Score, list[str]]]:
     """Return the label columns' headings, and each score's labels: its model, distinguishing settings and method."""
     settings = {score: shown_settings(score.about) for score in scores}
-    axes = telling_apart([own for own in settings.values() if not is_zero_shot(own)])
+    axes = telling_apart([shown for shown in settings.values() if not is_zero_shot(shown)])
     labels = {
-        score: [own["model"], *(setting_words(axis, own[axis]) for axis in axes)] for score, own in settings.items()
+        score: [shown["model"], *(setting_words(axis, shown[axis]) for axis in axes)]
+        for score, shown in settings.items()
     }
     headings = ["model", *axes]
     if len({score.key(["prompts"]) for score in scores if score["prompts"]}) > 1:

@@ -6,7 +6,7 @@ import numpy as np
 
 from orchestrator.report.document import Column, Digits, Entry, Section, Table
 from orchestrator.report.labels import PLACE, described, place_of
-from orchestrator.report.tables import entry_of
+from orchestrator.report.pivot import entry_of
 from orchestrator.runs.scores import Score, leaders
 
 _NOTE = (

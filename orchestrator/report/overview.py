@@ -22,12 +22,12 @@ def status_line(run: Run) -> str:
 
 def what_was_run(run: Run, scores: Sequence[Score]) -> Section:
     """Return the section with the sweep's description, its models and methods, and each dataset's test images."""
-    points = [Point(line) for line in run.record["sweep"].get("description", "").splitlines() if line.strip()]
-    for (dataset,), own in grouped(scores, ["dataset"]).items():
-        models = ", ".join(dict.fromkeys(score["model"] for score in own))
-        methods = {score["method"] for score in own} - {None}
+    points = [Point(line) for line in run.record["sweep"]["description"].splitlines() if line.strip()]
+    for (dataset,), members in grouped(scores, ["dataset"]).items():
+        models = ", ".join(dict.fromkeys(score["model"] for score in members))
+        methods = {score["method"] for score in members} - {None}
         what = f"{counted(len(methods), 'method')} with {models}" if methods else f"An analysis of {models}"
-        sizes = filter(None, (_test_size(first) for first, *_ in grouped(own, ["model"]).values()))
+        sizes = filter(None, (_test_size(first) for first, *_ in grouped(members, ["model"]).values()))
         points.append(Point(f"{what} on {dataset}", list(dict.fromkeys(sizes))))
     return Section("What was run", points, summary=True)
 
@@ -49,8 +49,8 @@ def failures(run: Run) -> Section:
     for failure in run.record["failures"]:
         labels.setdefault(failure["error"], []).append(failure["label"])
     messages = [
-        f"failed: {own[0]}{f' and {len(own) - 1:,} more' if len(own) > 1 else ''}: {error}"
-        for error, own in labels.items()
+        f"failed: {cells[0]}{f' and {len(cells) - 1:,} more' if len(cells) > 1 else ''}: {error}"
+        for error, cells in labels.items()
     ]
     return Section("Failures", [_point(message, None) for message in messages], summary=True)
 
@@ -58,7 +58,7 @@ def failures(run: Run) -> Section:
 def notices(run: Run, *, brief: bool) -> Section:
     """Return the section that repeats what the sweep said of its data and its machines."""
     most = _BRIEF_DETAILS if brief else None
-    return Section("Notices", [_point(message, most) for message in run.record.get("warnings", ())], summary=True)
+    return Section("Notices", [_point(message, most) for message in run.record["warnings"]], summary=True)
 
 
 def _point(message: str, most_details: int | None) -> Point:

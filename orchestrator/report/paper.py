@@ -61,8 +61,8 @@ def paper_sweep() -> Sweep:
 
 def named_weights(score: Score) -> str | None:
     """Return the name of the paper's model that has the same published weights as a score's model, or None."""
-    own, models = [score.spec.get(key) for key in _WEIGHTS], paper_sweep().models
-    return next((name for name in models if own == [getattr(models[name], key, None) for key in _WEIGHTS]), None)
+    weights, models = [score.spec.get(key) for key in _WEIGHTS], paper_sweep().models
+    return next((name for name in models if weights == [getattr(models[name], key, None) for key in _WEIGHTS]), None)
 
 
 def is_beyond(score: Score) -> bool:
@@ -89,7 +89,7 @@ def key_of(score: Score) -> Key | None:
     if any(score[name] not in (None, number) for name, number in numbers.items()):
         return None
     model = score["model"] if local else named_weights(score)
-    return (score["task"], score.data.get("benchmark") or score["dataset"], model, *score.key(_SETTINGS))
+    return (score["task"], score.data["benchmark"] or score["dataset"], model, *score.key(_SETTINGS))
 
 
 def matches(scores: Sequence[Score]) -> dict[Key, list[Score]]:
@@ -105,8 +105,8 @@ def paper_grids(planned: Sequence[Score], shown: Sequence[Score]) -> Iterator[tu
     """Yield the `shown` part of each table of the paper that `planned` covers in full, as grids with their metrics."""
     found, admitted = matches(planned), {score.identity for score in shown}
     for number, title in TITLES.items():
-        own = [target for target in published_numbers() if target.table == number]
-        if all(target.key in found for target in own):
-            scores = dict.fromkeys(found[target.key][0] for target in own)
+        targets = [target for target in published_numbers() if target.table == number]
+        if all(target.key in found for target in targets):
+            scores = dict.fromkeys(found[target.key][0] for target in targets)
             for grid in Grid.of(f"Table {number}: {title}", (score for score in scores if score.identity in admitted)):
-                yield grid, list(dict.fromkeys(target.metric for target in own))
+                yield grid, list(dict.fromkeys(target.metric for target in targets))

@@ -1,187 +1,89 @@
-"""Arranges the results of some runs along the axes that a user names, for `orch table`."""
+"""The pivot, of which `orch table` makes its table and `orch report` its tables of results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from orchestrator.planning.selection import Selection
-from orchestrator.report.titles import value_word
-from orchestrator.runs.folder import Run
-from orchestrator.runs.scores import Score, averaged, metrics_of, single_scores
-from tasks.errors import InputError, first_few, suggest
-from tasks.study.axes import AXES, CATEGORIES, REPEATS, TUNABLE
-from tasks.study.settings import is_zero_shot
+from orchestrator.planning.wording import option_word
+from orchestrator.report.document import Column, Digits, Entry, Mark, Table
+from orchestrator.report.labels import record_of
+from orchestrator.runs.scores import Score
 
-RUN, METRIC = "run", "metric"
-# The axes in which results can differ. An earlier one is preferred for telling results apart.
-_TELLING = ("model", "dataset", "task", "world", *CATEGORIES, "method", *TUNABLE, RUN, "experiment")
-# A table always shows these where its numbers differ in them. It shows a lone method too, unless a filter named it.
-_NAMED = ("model", "dataset", "task", "world", "method")
-_AXES = (*_TELLING, *REPEATS, METRIC)
+METRIC = "metric"
 
-
-@dataclass(frozen=True)
-class Layout:
-    """What a table is to show. An empty list leaves the choice to `arrange`.
-
-    Attributes:
-        rows: The axes of the rows, outermost first.
-        columns: The axes of the columns.
-        metrics: The metrics to show.
-        only: The filters, as `KEY=A,B`.
-        intervals: Whether to show each number's 95% interval.
-        sd: Whether to show the standard deviation of each mean over splits or seeds.
-        decimals: How many decimals to show.
-        best: Whether the best of each `column` or `row` is in bold, or `none`. None compares across the methods.
-    """
-
-    rows: Sequence[str] = ()
-    columns: Sequence[str] = ()
-    metrics: Sequence[str] = ()
-    only: Sequence[str] = ()
-    intervals: bool = False
-    sd: bool = False
-    decimals: int = 1
-    best: str | None = None
+Key = tuple[str, ...]  # identifies a row or a column
+Place = tuple[Key, Key]
+Front = Callable[[Sequence[Score], str], list[Score]]  # returns those of some rival scores that win by a metric
 
 
 class Number(NamedTuple):
-    """One metric of one score. `run` is the name of the score's run, made unique."""
+    """One metric of one score."""
 
     score: Score
     metric: str
-    run: str
 
     def word(self, axis: str) -> str:
         """Return its value of an axis, as `--only` takes it."""
-        return {RUN: self.run, METRIC: self.metric}[axis] if axis in (RUN, METRIC) else value_word(self.score, axis)
+        return self.metric if axis == METRIC else option_word(self.score.about, axis)
 
-    def words(self, axes: Sequence[str]) -> tuple[str, ...]:
+    def words(self, axes: Sequence[str]) -> Key:
         """Return its values of several axes."""
         return tuple(map(self.word, axes))
 
 
-class Arrangement(NamedTuple):
-    """The axes of a table's rows and columns, and its numbers, of which no two fall in one place."""
+@dataclass(frozen=True)
+class Pivot:
+    """Numbers in rows and columns, with at most one in each place.
 
-    rows: Sequence[str]
-    columns: Sequence[str]
-    numbers: Sequence[Number]
-
-
-def arrange(runs: Sequence[Run], layout: Layout) -> Arrangement:
-    """Select the numbers that a layout asks for, and settle the axes of the table.
-
-    Raises:
-        InputError: If the layout names something that the runs lack, or if several results fall in one place.
+    Attributes:
+        headings: The headings of the label columns.
+        rows: The labels of each row, in order.
+        columns: The headings of each column, in order.
+        places: The number in each place that has one.
     """
-    rows, columns = _axes("--rows", layout.rows), _axes("--columns", layout.columns)
-    if twice := [axis for axis in {*rows, *columns} if [*rows, *columns].count(axis) > 1]:
-        raise InputError(f"{twice[0]} is named twice in --rows and --columns. Give it one place.")
-    numbers = _numbers(runs, layout, [*rows, *columns])
-    if not columns and "dataset" not in rows:
-        columns = ["dataset"]
-    if METRIC not in (*rows, *columns) and (len({number.metric for number in numbers}) > 1 or not columns):
-        columns.append(METRIC)
-    if not rows:
-        rows = _axes_needed(numbers, columns) or [next(a for a in ("method", *_TELLING) if a not in columns)]
-    places: dict[tuple[str, ...], list[Number]] = {}
-    for number in numbers:
-        own = places.setdefault(number.words([*rows, *columns]), [])
-        if not any(_is_same(number, other) for other in own):
-            own.append(number)
-    if crowded := [own for own in places.values() if len(own) > 1]:
-        raise InputError(
-            _crowding([number for own in crowded for number in own], max(map(len, crowded)), rows, columns)
-        )
-    numbers, filtered = (
-        [only for (only,) in places.values()],
-        {option.partition("=")[0].strip() for option in layout.only},
-    )
-    for axis in (axis for axis in _NAMED if axis not in (*rows, *columns)):
-        words = set(filter(None, (number.word(axis) for number in numbers)))
-        if len(words) > 1 or (words and axis == "method" and not filtered & {"method", "methods"}):
-            follows_columns = len({n.words([*columns, axis]) for n in numbers}) == len(
-                {n.words(columns) for n in numbers}
-            )
-            (columns if follows_columns and len(words) > 1 else rows).append(axis)
-    return Arrangement(rows, columns, numbers)
+
+    headings: Sequence[str]
+    rows: Mapping[Key, Sequence[str]]
+    columns: Mapping[Key, Column]
+    places: Mapping[Place, Number]
+
+    def winners(self, contest_of: Callable[[Place, Number], Hashable], front: Front) -> dict[Place, int]:
+        """Return the places that win, each with how many scores share its win.
+
+        Numbers are rivals if they are of one metric, and `contest_of` gives the same value for them.
+        """
+        contests: dict[tuple[Hashable, str], dict[Place, Score]] = {}
+        for place, number in self.places.items():
+            contests.setdefault((contest_of(place, number), number.metric), {})[place] = number.score
+        won: dict[Place, int] = {}
+        for (_, metric), rivals in contests.items():
+            best = front(list(dict.fromkeys(rivals.values())), metric)
+            won |= {place: len(best) for place, score in rivals.items() if score in best}
+        return won
+
+    def table(
+        self, digits: Digits, marks: Mapping[Place, Mark], title: str = "", about: str = "", *, spread: bool, empty: str
+    ) -> Table:
+        """Return the table, with `empty` in the places that have no number. `spread` is as for `entry_of`."""
+        entries = {
+            place: entry_of(*number, digits, marks.get(place, ""), spread=spread)
+            for place, number in self.places.items()
+        }
+        rows = [
+            (labels, [entries.get((row, column), Entry(empty)) for column in self.columns])
+            for row, labels in self.rows.items()
+        ]
+        records = {number: record_of(*number) | {"mark": entries[place].mark} for place, number in self.places.items()}
+        return Table(title, about, self.headings, list(self.columns.values()), rows, list(records.values()))
 
 
-def _axes(option: str, names: Sequence[str]) -> list[str]:
-    """Return the axes that an option names. A plural, as in a sweep file's `models`, is accepted."""
-    axes = [name if name in _AXES else name.removesuffix("s") for name in names]
-    for name, axis in zip(names, axes, strict=True):
-        if axis not in _AXES:
-            raise InputError(f"{option} {name}: unknown axis. {suggest(name, _AXES)}")
-    return axes
+def entry_of(score: Score, metric: str, digits: Digits, mark: Mark = "", *, spread: bool = True) -> Entry:
+    """Return the table entry for one metric of a score: its number, or else `failed`, `pending` or `-` (undefined).
 
-
-def _numbers(runs: Sequence[Run], layout: Layout, axes: Sequence[str]) -> list[Number]:
-    """Return each metric of each score that passes the filters. Seeds that are none of the `axes` are averaged."""
-    names = [run.record["name"] for run in runs]
-    names = [f"{name} {names[: n + 1].count(name)}" if names.count(name) > 1 else name for n, name in enumerate(names)]
-    singles = [Number(score, "", name) for run, name in zip(runs, names, strict=True) for score in single_scores(run)]
-    keys = [axis for axis in _AXES if axis != METRIC]
-    choices = {key: list(filter(None, dict.fromkeys(number.word(key) for number in singles))) for key in keys}
-    selection = Selection.among(layout.only, choices | {"cell": []})
-
-    def passes(number: Number) -> bool:
-        """Return whether a number passes the filters. Those on how cells are fitted let zero-shot results pass."""
-        words, is_fitted = {key: number.word(key) for key in selection.allowed}, not is_zero_shot(number.score.about)
-        return selection.admits({key: word for key, word in words.items() if word or is_fitted or key not in AXES})
-
-    kept = list(filter(passes, singles))
-    if not kept:
-        raise InputError("no result passes every filter.")
-    scores = [(s, name) for name in names for s in averaged([n.score for n in kept if n.run == name], apart=axes)]
-    by_task = {task: metrics_of(s for s, _ in scores if s["task"] == task) for task in {s["task"] for s, _ in scores}}
-    metrics = _metrics(layout.metrics, [score for score, _ in scores])
-    return [Number(score, m, name) for score, name in scores for m in metrics if m in by_task[score["task"]]]
-
-
-def _metrics(asked: Sequence[str], scores: Sequence[Score]) -> list[str]:
-    """Return the metrics that were asked for or, if there are none, the one by which the scores are ranked."""
-    if not (known := metrics_of(scores)):
-        raise InputError("none of these results has been computed. Run the sweep again.")
-    for metric in asked:
-        if metric not in (*known, "all"):
-            raise InputError(f"--metric {metric}: these results have no such metric. {suggest(metric, known)}")
-    if asked:
-        return known if "all" in asked else list(dict.fromkeys(asked))
-    headlines = list(dict.fromkeys(filter(None, (score.headline for score in scores))))
-    if len(headlines) != 1:
-        raise InputError(f"say which numbers to show, as in --metric {' or --metric '.join(headlines or known[:1])}")
-    return headlines
-
-
-def _is_same(first: Number, second: Number) -> bool:
-    """Return whether two numbers are one result, which several experiments or runs have."""
-    ours, theirs = (number.score.metrics.get(number.metric) for number in (first, second))
-    return first.score.identity == second.score.identity and ours == theirs
-
-
-def _axes_needed(numbers: Sequence[Number], given: Sequence[str]) -> list[str]:
-    """Return the further axes that tell the numbers apart. One whose value follows from the others is left out."""
-    distinct = {(n.words(given), n.score.identity, n.score.metrics.get(n.metric)): n for n in reversed(numbers)}
-
-    def places(axes: Sequence[str]) -> int:
-        return len({number.words([*given, *axes]) for number in distinct.values()})
-
-    needed = [axis for axis in _TELLING if axis not in given]
-    most = places(needed)
-    for axis in reversed(needed.copy()):
-        if places(others := [other for other in needed if other != axis]) == most:
-            needed = others
-    return needed
-
-
-def _crowding(numbers: Sequence[Number], most: int, rows: Sequence[str], columns: Sequence[str]) -> str:
-    """Return the message that says how to separate numbers that fall in the same places."""
-    needed = _axes_needed(numbers, [*rows, *columns]) or ["cell"]
-    values = {axis: list(filter(None, dict.fromkeys(number.word(axis) for number in numbers))) for axis in needed}
-    filters = [f"--only {axis}={' or '.join(words[:12])}" for axis, words in values.items()]
-    return (
-        f"up to {most:,} results fall in one place of the table. They differ in {', '.join(needed)}. Add that, as "
-        f"in --rows {','.join([*needed, *rows])}, or narrow it with:{first_few(filters)}"
-    )
+    With `spread`, a mean over seeds or splits is followed by its standard deviation.
+    """
+    if (found := score.metrics.get(metric)) is None:
+        return Entry("-" if score.metrics else score.state)
+    numbers = [found.value, *([score.spread[metric]] if score.seeds and spread else [])]
+    text = "±".join(digits.number(number, statistic=score.is_statistic) for number in numbers)
+    return Entry(text, digits.interval(found), mark)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from orchestrator.report.document import Column, Digits, Entry, Section, Table
 from orchestrator.report.labels import PLACE, described, place_of, without_defaults
-from orchestrator.report.tables import entry_of
+from orchestrator.report.pivot import entry_of
 from orchestrator.runs.groups import Groups
 from orchestrator.runs.scores import Score, leaders, unbeaten
 
@@ -53,9 +53,13 @@ def _ranking(title: str, order: Sequence[Score], most: int | None, digits: Digit
 def _worst_group(score: Score) -> str:
     """Name the pair on whose test images a score is least accurate, with their number. The largest wins a tie."""
     found = set()
-    for own in score.seeds or [score]:
-        tested = own.run.test_images(own["model"], own["dataset"], own["split_seed"])
-        groups = Groups(*tested).accuracies(own.run, own.outcomes, own["task"]) if tested and own.outcomes else None
+    for single in score.seeds or [score]:
+        tested = single.run.test_images(single["model"], single["dataset"], single["split_seed"])
+        groups = (
+            Groups(*tested).accuracies(single.run, single.outcomes, single["task"])
+            if tested and single.outcomes
+            else None
+        )
         if groups is None:
             return "-"
         worst = groups.filter(kind="pair").sort("accuracy", "count", descending=[False, True], maintain_order=True)

@@ -7,19 +7,17 @@ from typing import Any
 import polars as pl
 
 from orchestrator.escaping import csv_text
-from orchestrator.report.document import Column, Digits, Entry, Table
+from orchestrator.report.document import Column, Digits, Table
 from orchestrator.report.formats.latex import tabular
 from orchestrator.report.formats.markdown import markdown_table
 from orchestrator.report.formats.terminal import table_text
-from orchestrator.report.pivot import METRIC, RUN, Layout, Number, arrange
-from orchestrator.report.tables import entry_of
+from orchestrator.report.layout import Layout, arrange
+from orchestrator.report.pivot import METRIC, Key, Number, Pivot, Place
 from orchestrator.report.titles import axis_title, metric_title, value_title
 from orchestrator.runs.folder import Run
-from orchestrator.runs.scores import LOWER_IS_BETTER, grouped
+from orchestrator.runs.scores import Score, grouped, ranked
 from tasks.errors import InputError, counted, suggest
 from tasks.study.axes import AXES, CATEGORIES
-
-Key = tuple[str, ...]  # a row's or a column's value of each of its axes
 
 _BEST = ("column", "row", "none")
 # Numbers compete for bold only if they agree on these, as they otherwise answer different questions.
@@ -78,38 +76,22 @@ class ResultTable:
         return self.markdown()
 
     def _table(self) -> Table:
-        bold = self._best()
-        columns = [Column(name, ", ".join(outer)) for *outer, name in self._columns.values()]
-        rows = [
-            (labels, [self._entry(self._places.get((row, column)), (row, column) in bold) for column in self._columns])
-            for row, labels in self._rows.items()
-        ]
-        return Table("", "", list(map(axis_title, self._row_axes)), columns, rows)
-
-    def _entry(self, number: Number | None, is_best: bool) -> Entry:
-        if number is None:
-            return Entry("-")
-        return entry_of(number.score, number.metric, self._digits, "best" if is_best else "", spread=self._layout.sd)
-
-    def _best(self) -> set[tuple[Key, Key]]:
-        """Return the places whose number is the best of its rivals. Numbers that are written alike tie.
-
-        If all rivals tie, none is the best.
-        """
+        columns = {key: Column(name, ", ".join(outer)) for key, (*outer, name) in self._columns.items()}
+        pivot = Pivot(list(map(axis_title, self._row_axes)), self._rows, columns, self._places)
         has_rivals_above = any(axis not in (METRIC, *_SAME_QUESTION) for axis in self._row_axes)
         within = self._layout.best or ("column" if has_rivals_above and "method" not in self._column_axes else "row")
-        contests: dict[tuple[Key, object], dict[tuple[Key, Key], float]] = {}
-        for place, number in self._places.items():
-            if (
-                within != "none"
-                and (found := number.score.metrics.get(number.metric))
-                and not number.score.is_statistic
-            ):
-                value = float(self._digits.number(found.value))
-                rivals = place[0] if within == "row" else place[1], _question(number)
-                contests.setdefault(rivals, {})[place] = -value if number.metric in LOWER_IS_BETTER else value
-        contested = (own for own in contests.values() if len(set(own.values())) > 1)
-        return {place for own in contested for place, value in own.items() if value == max(own.values())}
+
+        def contest_of(place: Place, number: Number) -> object:
+            return place[0] if within == "row" else place[1], number.score.key(_SAME_QUESTION), number.score.test_images
+
+        bold = {} if within == "none" else pivot.winners(contest_of, self._best_as_written)
+        return pivot.table(self._digits, dict.fromkeys(bold, "best"), spread=self._layout.sd, empty="-")
+
+    def _best_as_written(self, scores: Sequence[Score], metric: str) -> list[Score]:
+        """Return the scores with the best number. Numbers that are written alike tie; if all tie, none is the best."""
+        order = [score for score in ranked(scores, metric) if not score.is_statistic]
+        texts = [self._digits.number(found.value) for score in order if (found := score.metrics[metric])]
+        return order[: texts.count(texts[0])] if len(set(texts)) > 1 else []
 
     def _records(self, *, rounded: bool) -> list[dict[str, Any]]:
         """Return a mapping from heading to value for each row."""
@@ -122,12 +104,12 @@ class ResultTable:
             if number is None or (found := number.score.metrics.get(number.metric)) is None:
                 return [None] * len(parts)
             known = {"": found.value, " low": found.low, " high": found.high}
-            own = [(known | {" sd": number.score.spread.get(number.metric)})[part] for part in parts]
+            wanted = [(known | {" sd": number.score.spread.get(number.metric)})[part] for part in parts]
             if not rounded:
-                return own
+                return wanted
             statistic = number.score.is_statistic
             return [
-                None if value is None else Decimal(self._digits.number(value, statistic=statistic)) for value in own
+                None if value is None else Decimal(self._digits.number(value, statistic=statistic)) for value in wanted
             ]
 
         rows = (
@@ -150,28 +132,21 @@ class ResultTable:
         for axis in CATEGORIES:
             if axis not in axes and len(words := dict.fromkeys(filter(None, (n.word(axis) for n in numbers)))) > 1:
                 notes.append(f"The numbers differ in {axis} ({', '.join(words)}), which the table does not show")
-        for (dataset, _), own in grouped(
+        for (dataset, _), members in grouped(
             (n.score for n in numbers if n.score.metrics), ("dataset", "split_seed")
         ).items():
-            if len({score.test_images for score in own}) > 1:
+            if len({score.test_images for score in members}) > 1:
                 notes.append(f"The numbers for {dataset} are not all of the same test images")
         if lacking := {number.score for number in numbers if not number.score.metrics}:
             notes.append(f"The table lacks {counted(len(lacking), 'result')} that failed or did not run")
         return list(dict.fromkeys(notes))
 
 
-def _question(number: Number) -> object:
-    """Return what two numbers must share in order to compete for bold."""
-    return number.metric, number.score.key(_SAME_QUESTION), number.score.test_images
-
-
 def _titles(numbers: Sequence[Number], axes: Sequence[str], *, headed: bool) -> dict[Key, list[str]]:
     """Return the titles of each row or column. Each axis keeps the order in which the sweep has its values."""
 
     def title(number: Number, axis: str) -> str:
-        if axis == METRIC:
-            return metric_title(number.metric)
-        return number.run if axis == RUN else value_title(number.score, axis, headed=headed)
+        return metric_title(number.metric) if axis == METRIC else value_title(number.score, axis, headed=headed)
 
     orders = [{word: n for n, word in enumerate(dict.fromkeys(each.word(axis) for each in numbers))} for axis in axes]
     titles = {number.words(axes): [title(number, axis) for axis in axes] for number in numbers}

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from orchestrator.report.document import Column, Digits, Entry, Mark, Table
+from orchestrator.report.document import Column, Digits, Mark, Table
 from orchestrator.report.grid import Grid
-from orchestrator.report.labels import record_of
-from orchestrator.runs.scores import Score, grouped, metrics_of, ranked, unbeaten
+from orchestrator.report.pivot import Key, Number, Pivot, Place
+from orchestrator.runs.scores import Score, metrics_of, ranked, unbeaten
 
 NOTES = {
     "hm_exact": (
@@ -19,13 +19,13 @@ NOTES = {
 }
 
 
-def metric_groups(scores: Sequence[Score], asked: Sequence[str], for_csv: bool) -> list[list[str]]:
+def metric_groups(scores: Sequence[Score], asked: Sequence[str]) -> list[list[str]]:
     """Return the metrics to show for the scores of one task, as one group per table.
 
     `asked` holds the names given to `--metric`. If it is empty, the task's usual metrics are shown.
     """
     first, known = scores[0], metrics_of(scores)
-    usual = list((for_csv and first.task.in_csv) or first.task.shown or known or ["variance"])
+    usual = list(first.task.shown or known or ["variance"])
     usual += [metric for metric in known if metric.startswith("hm_exact@")]
     if "all" in asked:
         metrics = list(dict.fromkeys([*usual, *known]))
@@ -38,45 +38,29 @@ def metric_groups(scores: Sequence[Score], asked: Sequence[str], for_csv: bool) 
 
 
 def grid_table(grid: Grid, metrics: Sequence[str], digits: Digits) -> Table:
-    """Return a grid as a table with a column for each method and metric, and with the best scores marked."""
-    axes, places = grid.axes(), [(method, metric) for method in grid.methods for metric in metrics]
-    overall = {metric: front(grid.scores, metric) for metric in metrics}
-    contests = list(map(tuple, _rivals(grid)))
-    fronts = {(rivals, metric): front(rivals, metric) for rivals in set(contests) for metric in metrics}
-    rows, records = [], {}
-    for row, rivals in zip(grid.rows, contests, strict=True):
-        entries = []
-        for method, metric in places:
-            if (score := row.scores.get(method)) is None:
-                entries.append(Entry())
-                continue
-            best = fronts[rivals, metric]
-            mark: Mark = "" if score not in best else "tied" if len(best) > 1 else "best"
-            entries.append(entry_of(score, metric, digits, "overall" if overall[metric] == [score] else mark))
-            records[score, metric] = record_of(score, metric) | {"mark": entries[-1].mark}
-        rows.append((row.labels(axes), entries))
-    columns = [Column(metric, method or "", metric) for method, metric in places]
-    return Table(grid.title, grid.about(), ["model", *axes], columns, rows, list(records.values()))
+    """Return a grid as a table with a column for each method and metric, and with the best scores marked.
+
+    Scores compete within their row or, if there is only one method, within their model.
+    """
+    axes, rows = grid.axes(), {(str(number),): row for number, row in enumerate(grid.rows)}
+    columns: dict[Key, Column] = {
+        (method or "", metric): Column(metric, method or "", metric) for method in grid.methods for metric in metrics
+    }
+    places: dict[Place, Number] = {
+        (key, (method or "", metric)): Number(row.scores[method], metric)
+        for key, row in rows.items()
+        for method in grid.methods
+        for metric in (metrics if method in row.scores else ())
+    }
+    pivot = Pivot(["model", *axes], {key: row.labels(axes) for key, row in rows.items()}, columns, places)
+    by_row = len(grid.methods) > 1
+    best = pivot.winners(lambda place, number: place[0] if by_row else number.score["model"], _front)
+    marks: dict[Place, Mark] = {place: "tied" if count > 1 else "best" for place, count in best.items()}
+    marks |= {place: "overall" for place, count in pivot.winners(lambda *_: None, _front).items() if count == 1}
+    return pivot.table(digits, marks, grid.title, grid.about(), spread=True, empty="")
 
 
-def entry_of(score: Score, metric: str, digits: Digits, mark: Mark = "", *, spread: bool = True) -> Entry:
-    """Return the table entry for one metric of a score: its number, or else `failed`, `pending` or `-` (undefined)."""
-    if (found := score.metrics.get(metric)) is None:
-        return Entry("-" if score.metrics else score.state)
-    numbers = [found.value, *([score.spread[metric]] if score.seeds and spread else [])]
-    text = "±".join(digits.number(number, statistic=score.is_statistic) for number in numbers)
-    return Entry(text, digits.interval(found), mark)
-
-
-def front(scores: Sequence[Score], metric: str) -> list[Score]:
+def _front(scores: Sequence[Score], metric: str) -> list[Score]:
     """Return the scores that are not clearly behind any other, or nothing if no score is clearly behind."""
     found = unbeaten(scores, metric)
     return found if len(found) < len(ranked(scores, metric)) else []
-
-
-def _rivals(grid: Grid) -> list[list[Score]]:
-    """Return the scores that compete for each row's marks: the row's own, or with only one method, its model's."""
-    if len(grid.methods) > 1:
-        return [list(row.scores.values()) for row in grid.rows]
-    models = grouped(grid.scores, ("model",))
-    return [models[row.settings["model"],] for row in grid.rows]

@@ -1,6 +1,6 @@
 """The names under which a table for publication shows axes, their values and metrics."""
 
-from orchestrator.planning.wording import TUNED, option_word
+from orchestrator.planning.wording import option_word
 from orchestrator.runs.scores import Score
 from tasks.datasets.published import BENCHMARKS
 from tasks.study.axes import AXES
@@ -38,19 +38,9 @@ def axis_title(axis: str) -> str:
     return axis.replace("_", " ").capitalize()
 
 
-def value_word(score: Score, axis: str) -> str:
-    """Return a score's value of an axis as `--only` takes it. It is empty if the score has no such axis."""
-    own = [each.name for each in method_entry(score["method"]).hyperparameters]
-    if axis in score["tuned"] or (axis in own and score[axis] is None):
-        return TUNED
-    if is_zero_shot(score.about) and axis in AXES and score[axis] is None:
-        return ""
-    return format(score[axis], ".12g") if isinstance(score[axis], float) else option_word(axis, score[axis])
-
-
 def value_title(score: Score, axis: str, *, headed: bool) -> str:
     """Return the name of a score's value of an axis. It names the axis too, unless a heading does (`headed`)."""
-    word = value_word(score, axis)
+    word = option_word(score.about, axis)
     if axis in ("model", "dataset"):
         known = BENCHMARKS[word].title if axis == "dataset" and word in BENCHMARKS else word
         return score.run.record["sweep"][f"{axis}s"][word].get("display_name") or known
@@ -58,7 +48,7 @@ def value_title(score: Score, axis: str, *, headed: bool) -> str:
         return method_entry(score["method"]).title or word or "-"
     if not word:
         return "Zero-shot" if axis in AXES and is_zero_shot(score.about) else "-"
-    if axis == "experiment" or ":" in word:  # these are the user's own names
+    if axis in ("experiment", "run") or ":" in word:  # these are the user's own names
         return word
     if axis == "whitening":
         return "Not whitened" if word == "none" else "Whitened"

@@ -1,147 +1,46 @@
-"""Defines the files and columns of a run's folder, and finds and reads runs."""
+"""Finds and reads runs."""
 
 import json
-import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from textwrap import shorten
-from typing import Any
+from typing import cast
 
 import polars as pl
-from numpy.typing import NDArray
+from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.escaping import inert
+from orchestrator.runs.files import METRICS_FILE, RECORD_FILE, RUN_VERSION, SCHEMA, RunFiles, read_table
+from orchestrator.runs.groups import read_groups
+from orchestrator.runs.record import RunRecord
 from tasks.errors import InputError, counted, first_line, suggest
 from tasks.filenames import file_name
-from tasks.metrics.outcomes import outcomes_name, read_outcome
-from tasks.model.thresholds import THRESHOLD
-from tasks.study.axes import AXES, TUNABLE
-from tasks.study.settings import Settings
+from tasks.migration import upgraded_record
 
-RUN_VERSION = 1
-METRICS_FILE = "metrics.parquet"
-RECORD_FILE = "run.json"
-
-_TYPES = {str: pl.String(), float: pl.Float64(), int: pl.Int64()}
-
-
-def _axis_columns(kind: type) -> list[tuple[str, pl.DataType]]:
-    return [(name, _TYPES[kind]) for name, axis in AXES.items() if axis.kind is kind]
-
-
-NUMBERS = (*TUNABLE, THRESHOLD)  # the columns whose value may have been chosen on validation data
-SCHEMA = pl.Schema(
-    [(name, pl.String()) for name in ("experiment", "task", "model", "dataset")]
-    + _axis_columns(str)
-    + [(name, pl.String()) for name in ("world", "method", "metric", "cell")]
-    + [(name, pl.Float64()) for name in ("value", "low", "high")]
-    + [*_axis_columns(float), (THRESHOLD, pl.Float64()), *_axis_columns(int)]
-)
-
-# The columns that identify an evaluation.
-KEY = ("cell", "task", "method", "world")
-_ABOUT = {name: kind for name, kind in SCHEMA.items() if kind == pl.String and name != "metric"}
-# The tables besides the metrics, each in `<name>.parquet`. A row starts with columns that describe its evaluation.
-TABLES = {
-    "curves": pl.Schema(_ABOUT | {"calibration": pl.String(), "seen": pl.Float64(), "unseen": pl.Float64()}),
-    "radii": pl.Schema(_ABOUT | {"kind": pl.String(), "name": pl.String(), "radius": pl.Float64()}),
-    "trials": pl.Schema(
-        _ABOUT
-        | {name: SCHEMA[name] for name in TUNABLE}
-        | {"metric": pl.String(), "value": pl.Float64(), "chosen": pl.Boolean()}
-    ),
-    "outcomes": pl.Schema(_ABOUT | {"file": pl.String()}),
-}
-PICTURES = pl.Schema(
-    dict.fromkeys(("dataset", "outcomes", "image", "attr", "obj", "predicted_attr", "predicted_obj"), pl.String())
-    | {"lead": pl.Float64(), "jpeg": pl.Binary()}
-)
-TABLE_FILES = (*(f"{name}.parquet" for name in (*TABLES, "pictures")), METRICS_FILE)
-SPLITS_FOLDER = "splits"
-# The files in these two folders are named by a hash of their content, so they never change.
-OUTCOMES_FOLDER = "outcomes"
-LABELS_FOLDER = "labels"
-_CONTENT_HASH = re.compile(r"[0-9a-f]{24}")
-# Every run's metrics have these columns. Any other column may be missing from a run of an older release.
+# A table of metrics that lacks one of these columns is damaged.
 _ESSENTIAL = ("experiment", "task", "model", "dataset", "world", "method", "metric", "cell", "value")
-CONCEPTS = "orch.concepts"  # the Parquet metadata key under which a labels file lists its attributes and objects
-VERSION_MARK = "orch.format_version"  # the Parquet metadata key that marks a table as written by orch
 
 
 class NewerRunError(InputError):
     """The run was written by a later release, in a format that this one cannot read."""
 
 
-@dataclass(frozen=True, repr=False)
-class Run:
+class Run(RunFiles):
     """A run as read from disk: its `folder`, its `record` (the content of `run.json`), and its `metrics`."""
-
-    folder: Path
-    record: dict[str, Any]
-    metrics: pl.DataFrame
 
     def __repr__(self) -> str:
         cells = self.record["cells"]
-        names = {key: [cell[key] for cell in cells] for key in ("experiment", "model", "dataset")}
+        names = {key: [str(cell.get(key)) for cell in cells] for key in ("experiment", "model", "dataset")}
         names["method"] = [method for cell in cells for method in cell["methods"]]
         size = (
             f"{counted(len({cell['cell'] for cell in cells}), 'cell')}, {counted(len(self.metrics), 'row')} of metrics"
         )
         lines = [f"Run {self.record['name']!r} in {self.folder}: {self.record['status']}, {size}"]
-        lines += [f"  {key}s: {shorten(', '.join(dict.fromkeys(own)), 100)}" for key, own in names.items() if own]
+        lines += [f"  {key}s: {shorten(', '.join(dict.fromkeys(found)), 100)}" for key, found in names.items() if found]
         return "\n".join(map(inert, lines))
 
     def table(self, name: str) -> pl.DataFrame:
-        """Read one of `TABLES`, `groups` or `pictures`. Return an empty table if the file is missing or damaged."""
-        if name == "groups":
-            from orchestrator.runs.groups import read_groups
-
-            return read_groups(self)
-        if (schema := (known := TABLES | {"pictures": PICTURES}).get(name)) is None:
-            raise InputError(f"a run has no table {name!r}. {suggest(name, [*known, 'groups'])}")
-        try:
-            return _read_table(self.folder / f"{name}.parquet", schema)
-        except (OSError, pl.exceptions.PolarsError):
-            return pl.DataFrame(schema=schema)
-
-    def data(self, model: str, dataset: str, split_seed: int | None = None) -> dict[str, Any]:
-        """Return the record's description of a dataset as one model used it, or an empty dict if there is none.
-
-        `split_seed` chooses one of the dataset's repeated splits. By default, the first is described.
-        """
-        entries = (d for d in self.record.get("data", ()) if (d["model"], d["dataset"]) == (model, dataset))
-        entry: dict[str, Any] = next(entries, {})
-        return entry if split_seed is None else entry.get("splits", {}).get(str(split_seed), {})
-
-    def outcome(self, file: str | None, name: str) -> NDArray[Any] | None:
-        """Return the array `name` from a `file` listed in the table `outcomes`, or None if it cannot be read."""
-        return read_outcome(self.folder / OUTCOMES_FOLDER / file_name(file), name) if file else None
-
-    def test_images(
-        self, model: str, dataset: str, split_seed: int | None = None
-    ) -> tuple[pl.DataFrame, list[str], list[str]] | None:
-        """Return the test images' labels and the lists of attribute and object names, or None if they cannot be read.
-
-        The table has one row per test image, in the order of the outcome arrays. The names are in the order of the
-        indices that those arrays use.
-        """
-        try:
-            name = self.data(model, dataset, split_seed)["labels"]
-            content = (self.folder / LABELS_FOLDER / file_name(name)).read_bytes()
-            attrs, objs = json.loads(pl.read_parquet_metadata(content)[CONCEPTS])
-            return pl.read_parquet(content), attrs, objs
-        except (OSError, KeyError, pl.exceptions.PolarsError):
-            return None
-
-    def prune(self) -> None:
-        """Delete the files of outcomes and labels that orch wrote and that the run no longer refers to."""
-        splits = (split for entry in self.record["data"] for split in (entry, *entry.get("splits", {}).values()))
-        named = {*self.table("outcomes")["file"], *(split["labels"] for split in splits)}
-        for path in lasting_files(self.folder):
-            if path.name not in named and (is_marked(path) or path.name == outcomes_name(path.read_bytes())):
-                path.unlink(missing_ok=True)
+        """Read one of the run's tables, such as `curves` or `groups`. It is empty if its file is missing or damaged."""
+        return read_groups(self) if name == "groups" else super().table(name)
 
 
 def find_run(run: str | None, results: Path) -> Path:
@@ -161,54 +60,6 @@ def find_run(run: str | None, results: Path) -> Path:
     raise InputError(f"{run}: this is no run's folder, as it has no {RECORD_FILE}.{hint}")
 
 
-def lasting_files(folder: Path) -> list[Path]:
-    """Return a run's files of outcomes and labels, which are named by their content and so never change."""
-    paths = [*folder.glob(f"{OUTCOMES_FOLDER}/*.npz"), *folder.glob(f"{LABELS_FOLDER}/*.parquet")]
-    return [path for path in paths if _CONTENT_HASH.fullmatch(path.stem) and path.is_file()]
-
-
-def is_marked(path: Path) -> bool:
-    """Return whether a file is a table with orch's mark in its metadata. Another program drops the mark on saving."""
-    try:
-        with path.open("rb") as file:
-            return VERSION_MARK in pl.read_parquet_metadata(file)
-    except (OSError, pl.exceptions.PolarsError):
-        return False
-
-
-def require_own(folder: Path, splits: Iterable[str] = ()) -> None:
-    """Raise `InputError` if writing a run to `folder` would replace a file that orch did not write.
-
-    `splits` lists the split files that the run will write, as paths relative to the folder.
-    """
-    paths = [folder / name for name in (*TABLE_FILES, RECORD_FILE)]
-    foreign = [path for name in splits if os.path.lexists(path := folder / name) and not is_marked(path)]
-    if not any(map(is_marked, paths)) and not _is_record(folder / RECORD_FILE):
-        foreign += filter(os.path.lexists, paths)
-    if foreign:
-        raise InputError(
-            f"{foreign[0]}: the run would replace this file, which orch did not write. Move it, or change --results "
-            "or the sweep's `name`."
-        )
-
-
-def _is_record(path: Path) -> bool:
-    try:
-        return {"format_version", "sweep", "cells"} <= json.loads(path.read_bytes()).keys()
-    except (OSError, ValueError, AttributeError):
-        return False
-
-
-def run_files(folder: Path) -> dict[str, bytes]:
-    """Return the content of a run's tables, splits and record, by path relative to the folder.
-
-    The record comes last, because it must be written last. The `lasting_files` are not included.
-    """
-    paths = list(filter(is_marked, folder.glob(f"{SPLITS_FOLDER}/*.parquet")))
-    paths += [folder / name for name in (*TABLE_FILES, RECORD_FILE)]
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
-
-
 def read_run(folder: Path) -> Run:
     """Read a run.
 
@@ -223,34 +74,11 @@ def read_run(folder: Path) -> Run:
                 f"{path}: this run has format {record['format_version']}, and this orch reads up to {RUN_VERSION}. "
                 "Upgrade orch."
             )
-        if missing := [key for key in ("name", "status", "sweep", "cells", "failures") if key not in record]:
-            raise KeyError(missing[0])
-        # A run that is older than an axis was computed with that axis switched off.
-        record["cells"] = [Settings(**_axes_of(cell)).columns(cell["task"]) | cell for cell in record["cells"]]
+        TypeAdapter(RunRecord).validate_python(record := upgraded_record(record))
         path = folder / METRICS_FILE
-        return Run(folder, record, _read_table(path, SCHEMA, _ESSENTIAL))
-    except (OSError, ValueError, KeyError, TypeError, pl.exceptions.PolarsError) as error:
-        raise InputError(
-            f"{path}: missing or damaged ({first_line(error)}). Run the sweep again; what is cached is not recomputed."
-        ) from None
-
-
-def _axes_of(cell: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in cell.items() if name in AXES}
-
-
-def _read_table(path: Path, schema: pl.Schema, essential: Sequence[str] = ()) -> pl.DataFrame:
-    """Read a table and cast it to `schema`. A column that the file lacks is null, unless it is `essential`.
-
-    The casts repair a file that pandas has saved again: it stores an integer column with missing values as floats, and
-    gives no type to a column whose values are all missing.
-    """
-    frame = pl.read_parquet(path.read_bytes()).fill_nan(None)
-    if "weighting" in frame.columns:  # the fitted cells of a run that is older than an axis had it switched off
-        lacking = {name: axis.off for name, axis in AXES.items() if axis.off and name not in frame.columns}
-        is_fitted = pl.col("weighting").is_not_null()
-        frame = frame.with_columns(pl.when(is_fitted).then(pl.lit(off)).alias(name) for name, off in lacking.items())
-    return frame.select(
-        pl.col(name).cast(kind) if name in frame.columns or name in essential else pl.lit(None, kind).alias(name)
-        for name, kind in schema.items()
-    )
+        return Run(folder, cast(RunRecord, record), read_table(path, SCHEMA, _ESSENTIAL))
+    except ValidationError as error:
+        cause = "{}: {}".format(".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, pl.exceptions.PolarsError) as error:
+        cause = first_line(error)
+    raise InputError(f"{path}: missing or damaged ({cause}). Run the sweep again; what is cached is not recomputed.")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from orchestrator.runs.folder import CONCEPTS, KEY, NUMBERS, RUN_VERSION, SCHEMA, TABLES, VERSION_MARK
+from orchestrator.runs.files import CONCEPTS, KEY, NUMBERS, RUN_VERSION, SCHEMA, TABLES, VERSION_MARK
 from tasks.datasets.labels import NO_SPLIT, SPLITS
 from tasks.datasets.manifest import Manifest
 from tasks.metrics import Columns, Result
@@ -46,10 +46,10 @@ def results_of(metrics: pl.DataFrame, tables: Mapping[str, pl.DataFrame]) -> dic
         intervals = {metric: bounds for metric, *bounds in rows.select("metric", "low", "high").drop_nulls().rows()}
         results[key] = Result(dict(rows.select("metric", "value").rows()), {}, numbers, intervals)
     for name, frame in tables.items():
-        own = frame.columns[frame.columns.index("cell") + 1 :]
+        measured = frame.columns[frame.columns.index("cell") + 1 :]
         for key, rows in parts(frame).items():
             if key in results:
-                results[key].tables[name] = rows.select(own).to_dict(as_series=False)
+                results[key].tables[name] = rows.select(measured).to_dict(as_series=False)
     return results
 
 

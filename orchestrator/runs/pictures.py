@@ -8,7 +8,8 @@ import polars as pl
 
 from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import Subject
-from orchestrator.runs.folder import PICTURES, Run
+from orchestrator.runs.files import PICTURES
+from orchestrator.runs.folder import Run
 from orchestrator.runs.frames import parquet, storable
 from orchestrator.runs.scores import first_splits, leaders, scores_of
 from orchestrator.sources.base import Source
@@ -56,9 +57,9 @@ def _mistakes(run: Run, file: str | None, task: str, dataset: Dataset, cache: Ca
     # The lead is the predicted label's score minus the true label's. It is infinite if the true pair could not compete.
     wrong = np.flatnonzero((leads > 0) & np.isfinite(leads))
     for place in wrong[np.argsort(-leads[wrong], kind="stable")[:_COUNT]]:
-        attr, obj = divmod(predicted[place], labels.shape[1])
-        guess = {"predicted_attr": storable(labels.attrs[attr]) if TASKS[task].predicts_pairs else None}
-        guess["predicted_obj"] = storable(labels.objs[obj])
+        attr, obj = labels.names_of(predicted[place])
+        guess = {"predicted_attr": storable(attr) if TASKS[task].predicts_pairs else None}
+        guess["predicted_obj"] = storable(obj)
         for picture in _picture(dataset, labels.rows("test")[place], cache):
             yield picture | guess | {"outcomes": file, "lead": float(leads[place])}
 
@@ -71,6 +72,6 @@ def _picture(dataset: Dataset, row: int, cache: Cache) -> Iterator[dict[str, Any
         jpeg = cache.thumbnail(found[0], lambda: thumbnail(found[1]()))
     except (BadImageError, InputError, OSError):
         return
-    attr, obj = divmod(dataset.labels.pairs[row], dataset.labels.shape[1])
-    names = {"image": dataset.manifest.images[row], "attr": dataset.labels.attrs[attr], "obj": dataset.labels.objs[obj]}
+    attr, obj = dataset.labels.names_of(dataset.labels.pairs[row])
+    names = {"image": dataset.manifest.images[row], "attr": attr, "obj": obj}
     yield {"dataset": dataset.name, "jpeg": jpeg} | {key: storable(name) for key, name in names.items()}

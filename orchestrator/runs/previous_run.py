@@ -9,17 +9,10 @@ from typing import Any
 
 import polars as pl
 
-from orchestrator.runs.folder import (
-    METRICS_FILE,
-    SCHEMA,
-    TABLES,
-    NewerRunError,
-    is_marked,
-    lasting_files,
-    read_run,
-    run_files,
-)
+from orchestrator.runs.files import METRICS_FILE, SCHEMA, TABLES, is_marked, lasting_files, run_files
+from orchestrator.runs.folder import NewerRunError, read_run
 from orchestrator.runs.frames import results_of
+from orchestrator.runs.record import RunRecord
 from tasks.atomic import StorageError, write_file
 from tasks.errors import InputError
 from tasks.metrics import Result
@@ -41,7 +34,7 @@ class PreviousRun:
         self._rows: pl.DataFrame | None = None
         self._tables: dict[str, pl.DataFrame] = {}
         self._origins: dict[str, list[str]] = {}
-        self.record: dict[str, Any] = {}
+        self.record: RunRecord | None = None
         try:
             run = read_run(folder)
         except NewerRunError:

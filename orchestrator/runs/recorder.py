@@ -7,23 +7,24 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, cast
 
 from orchestrator import events
 from orchestrator.cache.keys import digest_of
 from orchestrator.planning.plan import Cell, Plan, PlanEntry, Subject
-from orchestrator.runs.folder import (
+from orchestrator.runs.files import (
     LABELS_FOLDER,
     METRICS_FILE,
     OUTCOMES_FOLDER,
     RECORD_FILE,
     RUN_VERSION,
     TABLES,
-    require_own,
+    require_room,
 )
 from orchestrator.runs.frames import Described, labels_file, metrics_frame, parquet, table_frame
 from orchestrator.runs.previous_run import ORIGINS_MARK, PreviousRun
 from orchestrator.runs.provenance import driver_hardware, versions
+from orchestrator.runs.record import CellRecord, RunRecord, RunStatus
 from orchestrator.runs.splits import split_files
 from orchestrator.sources.base import Source
 from orchestrator.sweepfile.schema import Sweep
@@ -82,7 +83,7 @@ class Recorder:
         self._started, self._clock = datetime.now(UTC), time.monotonic()
         self._due, self._versions = 0.0, versions()
         self._unsaved_splits = self._splits = split_files(sources)
-        require_own(folder, self._splits)
+        require_room(folder, self._splits)
         datasets = dict.fromkeys(each for source in sources.values() for each in source.dataset.each_split().values())
         self._labels = {
             f"{LABELS_FOLDER}/{each.description['labels']}": labels_file(each.manifest) for each in datasets
@@ -129,7 +130,7 @@ class Recorder:
         if time.monotonic() >= self._due:
             self.save("running")
 
-    def save(self, status: str) -> None:
+    def save(self, status: RunStatus) -> None:
         """Write the run's folder, with `status` as the run's status in `run.json`."""
         began = time.monotonic()
         found: list[Described] = []
@@ -142,7 +143,7 @@ class Recorder:
             for evaluation, result in results.items():
                 found.append((described | asdict(evaluation), result))
                 origins[entry.cell.id] = origin
-            cells.append(described | self._status(entry, results))
+            cells.append(cast(CellRecord, described | self._status(entry, results)))
         metrics = metrics_frame(found)
         if copy := self._previous.protect(metrics):
             events.note(f"Earlier results that this run replaces are kept in {copy}")
@@ -162,9 +163,10 @@ class Recorder:
         if not (path := self.folder / name).is_file() or path.read_bytes() != content:
             write_file(path, content)
 
-    def _by_subject(self, key: str, describe: Callable[[Source], dict[str, Any]]) -> list[dict[str, Any]]:
+    def _by_subject(self, key: Literal["weights", "data", "inputs"], describe: Callable[[Source], Any]) -> list[Any]:
         """Return the record's list `key`, with an entry per subject. A subject with no source keeps its old entry."""
-        entries = {(entry["model"], entry["dataset"]): entry for entry in self._previous.record.get(key, [])}
+        earlier = self._previous.record[key] if self._previous.record else []
+        entries: dict[Subject, Any] = {(entry["model"], entry["dataset"]): entry for entry in earlier}
         entries |= {s: {"model": s[0], "dataset": s[1], **describe(source)} for s, source in self._sources.items()}
         return [entries[s] for s in dict.fromkeys(cell.subject for cell in self._cells.values()) if s in entries]
 
@@ -206,7 +208,7 @@ class Recorder:
         prompts = entry.cell.prompts.definition() if entry.cell.prompts else None
         return {"prompts": prompts, "status": status, "seconds": self._seconds.get(cell)}
 
-    def _record(self, status: str, cells: list[dict[str, Any]]) -> dict[str, Any]:
+    def _record(self, status: RunStatus, cells: list[CellRecord]) -> RunRecord:
         return {
             "format_version": RUN_VERSION,
             "name": self._sweep.name,
@@ -217,7 +219,7 @@ class Recorder:
             "weights": self._by_subject("weights", lambda source: source.describe()),
             "data": self._by_subject("data", lambda source: source.dataset.description),
             "inputs": self._by_subject("inputs", lambda source: {"items": [i._asdict() for i in source.account()]}),
-            "code": {name: f"sha256:{own.digest}" for s in self._sources.values() for name, own in s.code.items()},
+            "code": {name: f"sha256:{code.digest}" for s in self._sources.values() for name, code in s.code.items()},
             "hardware": self.hardware,
             "timings": {"seconds": time.monotonic() - self._clock, "embedding": self.embedding},
             "warnings": self.warnings,
@@ -229,7 +231,7 @@ class Recorder:
             "left_out": [omission.describe() for omission in self._plan.omissions],
             "cells": cells,
             "failures": [
-                {"cell": cell, "label": self._cells[cell].label, **asdict(failure)}
+                {"cell": cell, "label": self._cells[cell].label, "error": failure.error, "traceback": failure.traceback}
                 for cell, failure in self.failures.items()
             ],
         }

@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orchestrator.runs.folder import KEY, NUMBERS, Run
+from orchestrator.planning.selection import Selection
+from orchestrator.runs.files import KEY, NUMBERS
+from orchestrator.runs.folder import Run
+from orchestrator.runs.record import SplitRecord
+from tasks.errors import InputError, suggest
 from tasks.metrics.bootstrap import LEAST_DRAWN_PAIRS, Floats, interval
 from tasks.metrics.outcomes import DRAWS_PREFIX
 from tasks.metrics.repeated_splits import interval_over_splits
@@ -42,7 +46,7 @@ class Score:
 
     Attributes:
         run: The run that the score belongs to.
-        about: The cell's description from `run.json`, plus the `method` and the `world`. `score[name]` reads from it.
+        about: The cell's description from `run.json`, plus `method`, `world` and `run`. `score[name]` reads from it.
         metrics: The estimate of each metric, or None for an undefined metric. Empty if there is no result.
         used: The numeric settings that were used, including any that were chosen on validation data.
         outcomes: The name of the file that holds the per-image outcomes and the bootstrap draws.
@@ -100,19 +104,19 @@ class Score:
         return self.run.record["sweep"]["models"][self["model"]]
 
     @property
-    def data(self) -> Mapping[str, Any]:
+    def data(self) -> SplitRecord:
         """The description of the score's dataset in `run.json`."""
         return self.run.data(self["model"], self["dataset"], self["split_seed"])
 
     @property
-    def test_images(self) -> frozenset[str | None]:
+    def test_images(self) -> frozenset[str]:
         """The hash of the test images of each of the score's splits."""
-        return frozenset(split.data.get("test_images") for split in self.splits.values() or [self])
+        return frozenset(split.data["test_images"] for split in self.splits.values() or [self])
 
     @property
     def drawn_pairs(self) -> int:
         """How many unseen pairs were drawn at random for the score's one split. It is 0 for any other kind of split."""
-        return self.data.get("drawn_pairs", 0) if len(self.test_images) == 1 else 0
+        return self.data["drawn_pairs"] if len(self.test_images) == 1 else 0
 
     @property
     def has_too_few_pairs(self) -> bool:
@@ -122,8 +126,8 @@ class Score:
     @property
     def test_ratio(self) -> float:
         """The mean ratio of test to training images in the score's splits."""
-        counts = [split.data.get("images", {"test": 1, "train": 1}) for split in self.splits.values() or [self]]
-        return float(np.mean([own["test"] / own["train"] for own in counts]))
+        counts = [split.data["images"] or {"test": 1, "train": 1} for split in self.splits.values() or [self]]
+        return float(np.mean([images["test"] / images["train"] for images in counts]))
 
     def key(self, names: Iterable[str]) -> tuple[Any, ...]:
         """Return the named values of `about` as a hashable tuple."""
@@ -162,24 +166,41 @@ class Score:
         """Return this score's metric minus `other`'s on each split, or nothing unless both have it on the same ones."""
         if self.splits.keys() != other.splits.keys():
             return []
-        found = [(own.metrics.get(metric), other.splits[seed].metrics.get(metric)) for seed, own in self.splits.items()]
+        found = [
+            (split.metrics.get(metric), other.splits[seed].metrics.get(metric)) for seed, split in self.splits.items()
+        ]
         leads = [ours.value - theirs.value for ours, theirs in found if ours and theirs]
         return leads if len(leads) == len(found) else []
 
 
-def scores_of(run: Run) -> list[Score]:
-    """Return every score of a run's plan, in the sweep file's order. Seeds and splits are averaged into one score."""
-    return averaged(single_scores(run))
+def scores_of(*runs: Run, only: Sequence[str] = (), apart: Collection[str] = ()) -> list[Score]:
+    """Return the scores of the runs' plans that pass the filters of `--only`, in the order of the sweep files.
+
+    Seeds and splits are averaged into one score, unless their axis is named in `apart`.
+
+    Raises:
+        InputError: If a filter names something that the runs do not have, or if the filters leave no score.
+    """
+    names = [run.record["name"] for run in runs]
+    names = [f"{name} {names[: n + 1].count(name)}" if names.count(name) > 1 else name for n, name in enumerate(names)]
+    scores = [score for run, name in zip(runs, names, strict=True) for score in _single_scores(run, name)]
+    if only:
+        selection = Selection.of_results(only, [score.about for score in scores])
+        if not (scores := [score for score in scores if selection.admits(score.about)]):
+            raise InputError("no result passes every filter.")
+    keys = [name for name in scores[0].about if name in apart or name not in _BY_SEED] if scores else []
+    return [_over_splits(group) for group in grouped(scores, keys).values()]
 
 
-def single_scores(run: Run) -> list[Score]:
-    """Return every score of a run's plan, with one for each seed and split."""
-    scores = {
-        (cell["experiment"], cell["cell"], world, method): Score(run, cell | {"method": method, "world": world})
+def _single_scores(run: Run, name: str) -> list[Score]:
+    """Return every score of the plan of a run with this name, with one for each seed and split."""
+    asked = (
+        {**cell, "method": method, "world": world, "run": name}
         for cell in run.record["cells"]
-        for world in cell["worlds"] or [None]
-        for method in cell["methods"] or [None]
-    }
+        for world in list[str | None](cell["worlds"]) or [None]
+        for method in list[str | None](cell["methods"]) or [None]
+    )
+    scores = {tuple(about[key] for key in ROWS): Score(run, about) for about in asked}
     for row in run.metrics.iter_rows(named=True):
         if score := scores.get(tuple(row[name] for name in ROWS)):
             score.metrics[row["metric"]] = (
@@ -192,12 +213,6 @@ def single_scores(run: Run) -> list[Score]:
     return list(scores.values())
 
 
-def averaged(scores: Sequence[Score], *, apart: Collection[str] = ()) -> list[Score]:
-    """Average the scores of one run that differ only in their seeds. The seed axes named in `apart` are kept apart."""
-    names = [name for name in scores[0].about if name in apart or name not in _BY_SEED] if scores else []
-    return [_over_splits(group) for group in grouped(scores, names).values()]
-
-
 def first_splits(scores: Iterable[Score]) -> list[Score]:
     """Replace each mean over splits by the score of its first split, for what can show only one set of test images."""
     return [next(iter(score.splits.values()), score) for score in scores]
@@ -205,7 +220,7 @@ def first_splits(scores: Iterable[Score]) -> list[Score]:
 
 def _over_splits(scores: Sequence[Score]) -> Score:
     """Average the scores of one setting: over few-shot seeds within each split, and then over the splits."""
-    splits = {seed: _averaged(own, "seed") for (seed,), own in grouped(scores, ["split_seed"]).items()}
+    splits = {seed: _averaged(members, "seed") for (seed,), members in grouped(scores, ["split_seed"]).items()}
     return _averaged(list(splits.values()), "split_seed")
 
 
@@ -258,6 +273,15 @@ def distinct(scores: Iterable[Score]) -> list[Score]:
 def metrics_of(scores: Iterable[Score]) -> list[str]:
     """Return the names of the metrics that any of the scores has."""
     return list(dict.fromkeys(metric for score in scores for metric in score.metrics))
+
+
+def require_metrics(asked: Iterable[str], known: Sequence[str]) -> None:
+    """Raise an `InputError` for a name given to `--metric` that is neither one of the `known` ones nor `all`."""
+    for metric in asked:
+        if metric not in (*known, "all"):
+            raise InputError(
+                f"--metric {metric}: these results have no such metric. {suggest(metric, [*known, 'all'])}"
+            )
 
 
 def ranked(scores: Iterable[Score], metric: str) -> list[Score]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import polars as pl
 
 from orchestrator.planning.plan import Subject
-from orchestrator.runs.folder import SPLITS_FOLDER
+from orchestrator.runs.files import SPLITS_FOLDER
 from orchestrator.runs.frames import split_frame
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
@@ -18,7 +18,9 @@ def split_files(sources: Mapping[Subject, Source]) -> dict[str, pl.DataFrame]:
     If a model skips different images than the dataset's first model does, its split differs and gets a file of its own.
     """
     files, firsts = {}, dict[str, Dataset]()
-    for model, dataset in ((subject[0], part) for subject, own in sources.items() for part in own.dataset.originals()):
+    for model, dataset in (
+        (subject[0], part) for subject, source in sources.items() for part in source.dataset.originals()
+    ):
         if dataset.manifest.made_split:
             first = firsts.setdefault(name := dataset.name, dataset)
             stem = name if dataset.skipped.keys() == first.skipped.keys() else f"{name} for {model}"

@@ -5,6 +5,7 @@ from functools import partial
 
 from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import Cell, Subject, WorkUnit
+from orchestrator.runs.record import RunStatus
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
@@ -60,7 +61,7 @@ class WorkTracker:
         subjects = [subject for subject in self._units if subject in self.sources]
         return [warning for s in subjects for warning in diagnose(self.sources[s], self._units[s], self._cache)]
 
-    def close(self, status: str) -> None:
+    def close(self, status: RunStatus) -> None:
         """Save the run for the last time, first restoring from the cache any outcomes files that were deleted."""
         for subject, units in self._units.items():
             for unit in units if subject in self.sources else ():

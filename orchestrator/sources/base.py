@@ -71,7 +71,7 @@ class Source(ABC):
 
     def image_identities(self) -> Sequence[str]:
         """Return one string per image. Two strings are equal only if the images are known to be the same picture."""
-        return [own or name for own, name in zip(self.dataset.digests, self.dataset.manifest.images, strict=True)]
+        return [digest or name for digest, name in zip(self.dataset.digests, self.dataset.manifest.images, strict=True)]
 
     def leaks(self, *, thorough: bool = False) -> list[str]:
         """Describe the test images that are also trained or tuned on. Vectors are read for it only if `thorough`."""

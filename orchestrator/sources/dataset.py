@@ -90,10 +90,7 @@ class Dataset:
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        """The dataset's entry in a run's record. With repeated splits, it describes the first, and all under `splits`.
-
-        Two results can be compared image by image if their `test_images` hashes are equal.
-        """
+        """The dataset's entry in a run's record. See `orchestrator.runs.record.DataRecord`."""
         if self.labels.repeats:
             splits = {str(seed): self.at(seed).description for seed in self.labels.repeats}
             return next(iter(splits.values())) | {"splits": splits}
@@ -123,7 +120,9 @@ class Dataset:
     def leaks(self, vectors: Identities = ()) -> list[str]:
         """Describe the test images that are also trained or tuned on. `vectors` identifies any stored vectors."""
         identities = {Shared.CONTENT: self.digests, Shared.VECTOR: vectors, Shared.GROUP: self.manifest.groups}
-        return describe_leaks(self.name, self.manifest, {shared: own for shared, own in identities.items() if own})
+        return describe_leaks(
+            self.name, self.manifest, {shared: known for shared, known in identities.items() if known}
+        )
 
     def unused(self) -> list[str]:
         """Return a line that names what was left of the dataset's files, if anything was."""
@@ -152,7 +151,7 @@ class Dataset:
     def _overlap_warnings(self) -> list[str]:
         """Warn of the copies and groups that are no leaks, as they bring no test image into training."""
         manifest, found = self.manifest, []
-        used = [None if s == NO_SPLIT else own for own, s in zip(self.digests, self.labels.splits, strict=True)]
+        used = [None if s == NO_SPLIT else digest for digest, s in zip(self.digests, self.labels.splits, strict=True)]
         leaks = find_overlap(self.labels, used, "test", ("train", "val"))
         copies = {
             row: other

@@ -74,7 +74,6 @@ class EncodedSource(Source):
         self.rendering = rendering_for(dataset, spec.preprocess.rendering())
         self.contents = dataset.keys(self.rendering)
         self.cached = ModelCache(spec, weights, cache)
-        self._capitals: dict[str, bool] = {}
         self._data_keys: dict[str, str] = {}
         self.mode, self.is_in_doubt = spec.modes()[0], self.cached.probe() is not None
 
@@ -119,14 +118,8 @@ class EncodedSource(Source):
         return [*super().warnings(), *as_stored_warnings(self.dataset, self.rendering), *self.weights.warnings]
 
     def dependencies(self, unit: WorkUnit) -> list[str]:
-        """List a work unit's dependencies, with a marker if lower-casing changes any of its prompts.
-
-        Release 0.1.0 gave every model its prompts with capitals. The marker keeps those cached results from being
-        reused.
-        """
-        if self.traits.lower_case and self._has_capitals(unit):
-            return [*super().dependencies(unit), "lower case"]
-        return super().dependencies(unit)
+        is_lower_case = self.traits.lower_case and unit.cell.prompts is not None
+        return [*super().dependencies(unit), *(["prompts in lower case"] if is_lower_case else [])]
 
     def choose_mode(self, units: Sequence[WorkUnit]) -> None:
         """Select the mode with the most cached results or, if there are none, with the most cached image vectors.
@@ -139,12 +132,10 @@ class EncodedSource(Source):
             keys = [self.result_key(unit.cell, evaluation) for unit in units for evaluation in unit.evaluations]
             return sum(map(self._cache.has_result, keys))
 
-        def vectors(mode: Mode) -> int:
-            self.mode = mode
-            return self.image_store().count(self.contents)
-
-        counts = {mode: results(mode) for mode in self.spec.modes()}
-        self.mode = max(counts, key=counts.__getitem__ if any(counts.values()) else vectors)
+        counts = {mode: results(mode) for mode in self.cached.modes}
+        self.mode = (
+            max(counts, key=counts.__getitem__) if any(counts.values()) else self.cached.fullest_mode(self.contents)
+        )
 
     def adopt_mode(self, mode: Mode) -> bool:
         """Switch to another mode if the cache has more images in that one, and return whether the mode changed."""
@@ -204,17 +195,6 @@ class EncodedSource(Source):
         if self.rendering.pixel_range and any(self.dataset.ranges):
             about["pixel_range"] = list(self.rendering.pixel_range)
         return about | profile | self.mode._asdict()
-
-    def _has_capitals(self, unit: WorkUnit) -> bool:
-        """Return whether any prompt of a work unit has a capital letter.
-
-        The answer is memoised, because an open world has many prompts.
-        """
-        key = digest_of([unit.cell.definition, [evaluation.definition for evaluation in unit.evaluations]])
-        if key not in self._capitals:
-            worded = self.wording(unit).values()
-            self._capitals[key] = any(prompt != prompt.lower() for _, prompts in worded for prompt in prompts)
-        return self._capitals[key]
 
     def _model_input(self, prompt: str) -> str:
         """Return a prompt as the model receives it. The prompt's vector is cached under this text too."""

@@ -48,7 +48,7 @@ class ImageSet(Dataset):
         If orch makes the split, those are all of them, so that every seed shares one scale and one set of vectors.
         """
         rows = range(len(self.ranges)) if self.manifest.made_split else self.labels.rows("train").tolist()
-        return [own for row in rows if (own := self.ranges[row])]
+        return [values for row in rows if (values := self.ranges[row])]
 
     def read(self, rows: Sequence[int]) -> list[bytes]:
         """Return the bytes of the image files in `rows`, or raise an `InputError` if one changed since its hashing."""

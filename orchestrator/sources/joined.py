@@ -28,8 +28,8 @@ class Joined(Dataset):
         return [self.fitted, self.tested]
 
     def image(self, row: int) -> tuple[str, Callable[[], bytes]] | None:
-        part, own_row = self._origins[row]
-        return part.image(own_row)
+        part, part_row = self._origins[row]
+        return part.image(part_row)
 
 
 class JoinedImages(Joined, ImageSet):  # type: ignore[misc]  # `image` of two image sets never gives None

@@ -33,9 +33,9 @@ class DatasetLoader:
             InputError: If the labels are missing or malformed.
         """
         if (other := self._sweep.datasets[name].train_from) is None:
-            return self._own_labels(name, self._sweep.datasets[name].needed_splits, thorough=thorough)
-        fitted = self._own_labels(other, ["train"], thorough=thorough)
-        return Joined(fitted, self._own_labels(name, ["test"], thorough=thorough))
+            return self._unjoined_labels(name, self._sweep.datasets[name].needed_splits, thorough=thorough)
+        fitted = self._unjoined_labels(other, ["train"], thorough=thorough)
+        return Joined(fitted, self._unjoined_labels(name, ["test"], thorough=thorough))
 
     def images(self, dataset: Dataset, *, thorough: bool) -> ImageSet | None:
         """Return a dataset's images, hashed and checked, or None if that is not known without being `thorough`.
@@ -64,7 +64,7 @@ class DatasetLoader:
         contents = {name: digest for name, digest in self._contents[dataset].items() if name not in skipped}
         return Dataset(dataset.name, dataset.manifest, skipped, contents) if skipped or contents else dataset
 
-    def _own_labels(self, name: str, needed: Collection[Split], *, thorough: bool) -> Dataset:
+    def _unjoined_labels(self, name: str, needed: Collection[Split], *, thorough: bool) -> Dataset:
         if name not in self._read:
             spec = self._sweep.datasets[name]
             if self._quick and spec.is_slow_to_open:

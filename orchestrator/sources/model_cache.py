@@ -1,6 +1,7 @@
 """The place in the cache where one model's vectors are kept, whichever dataset or folder the images come from."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from orchestrator.cache.embeddings import EmbeddingStore
@@ -16,7 +17,7 @@ class ModelCache:
     """The cached vectors of one model. `preprocess_key` is the hash of the user's changes to its preprocessing."""
 
     def __init__(self, spec: EncoderSpec, weights: Weights, cache: Cache) -> None:
-        self._spec, self._cache = spec, cache
+        self._spec, self._cache, self.modes = spec, cache, spec.modes()
         self._weights_key = digest_of([EMBEDDING_VERSION, spec.encoder, dict(weights.identity)])
         self._generation = self._first_generation = cache.generation(self._weights_key)
         self.preprocess_key = digest_of(spec.preprocess.changes())[:16]
@@ -48,6 +49,10 @@ class ModelCache:
     def image_stores(self, mode: Mode) -> dict[int | None, EmbeddingStore]:
         """Return the store for each of the `Embedded.parts` that the model gives for an image."""
         return {layer: self.image_store(mode, layer) for layer in (None, *self._spec.layers)}
+
+    def fullest_mode(self, keys: Collection[str]) -> Mode:
+        """Return the mode in which most of some images are cached. The more exact one wins a tie."""
+        return max(self.modes, key=lambda mode: self.image_store(mode).count(keys))
 
     def text_store(self) -> EmbeddingStore:
         """Return the store of the model's prompt vectors. It is keyed by the hash of each prompt."""

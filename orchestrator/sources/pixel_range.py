@@ -19,11 +19,13 @@ def rendering_for(dataset: ImageSet, asked: Rendering) -> Rendering:
     """
     if asked.as_stored or asked.pixel_range or not any(dataset.ranges):
         return asked
-    deep = [own for own in dataset.ranges if own]
+    deep = [values for values in dataset.ranges if values]
     scale = covering_range(without_outliers(dataset.training_ranges() or deep))
     for split in SPLITS:
-        ranges = {dataset.manifest.images[r]: own for r in dataset.labels.rows(split) if (own := dataset.ranges[r])}
-        lost = [f"{name} has {own}" for name, own in ranges.items() if scale.loses(own)]
+        ranges = {
+            dataset.manifest.images[r]: values for r in dataset.labels.rows(split) if (values := dataset.ranges[r])
+        }
+        lost = [f"{name} has {values}" for name, values in ranges.items() if scale.loses(values)]
         if len(lost) > _MOST_LOST * len(ranges):
             raise InputError(
                 f"dataset {dataset.name!r}: its images of more than 8 bits share one scale, {scale}, which leaves "
@@ -36,7 +38,7 @@ def rendering_for(dataset: ImageSet, asked: Rendering) -> Rendering:
 
 def as_stored_warnings(dataset: ImageSet, rendering: Rendering) -> list[str]:
     """Return a warning if `as_stored` scales deep images by the range of a type of which they use little."""
-    if not rendering.as_stored or not (deep := [own for own in dataset.ranges if own]):
+    if not rendering.as_stored or not (deep := [values for values in dataset.ranges if values]):
         return []
     low, high = scale = covering_range(deep)
     if low == 0 and any(white / 4 < high <= white for white in (1, 255, 65535)):

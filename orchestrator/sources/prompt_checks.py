@@ -20,12 +20,12 @@ def idle_phrases(sweep: Sweep, dataset: str, labels: Mapping[str, Labels]) -> It
     The phrases of a sweep or an experiment may be meant for any of its datasets, so they are checked only if `labels`
     has them all.
     """
-    served = {name: {own for _, own in sweep.subjects(name)} for name in sweep.experiments}
+    served = {name: {used for _, used in sweep.subjects(name)} for name in sweep.experiments}
     scopes = [(sweep.datasets[dataset].prompts, {dataset}), (sweep.prompts, set().union(*served.values()))]
     scopes += [(sweep.experiments[name].prompts, datasets) for name, datasets in served.items()]
     for prompts, datasets in scopes:
         if dataset in datasets and datasets <= labels.keys():
-            names = {name for own in datasets for name in (*labels[own].attrs, *labels[own].objs)}
+            names = {name for used in datasets for name in (*labels[used].attrs, *labels[used].objs)}
             for key in {**prompts.phrases, **prompts.in_pairs.phrases, **prompts.in_concepts.phrases}:
                 if key not in names:
                     doubt = f"of `phrases` is no label. {nearest(key, names)}Correct it, or delete it."

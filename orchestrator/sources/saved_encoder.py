@@ -16,6 +16,7 @@ from orchestrator.sweepfile.overrides import apply_override
 from tasks.encoders.base import EncoderSpec, Lookup, ModelSpec, Weights
 from tasks.encoders.plugin import PluginSpec
 from tasks.errors import InputError, WeightsError
+from tasks.migration import identity_as_fitted
 
 
 def describe_encoder(spec: ModelSpec, source: Source) -> dict[str, Any]:
@@ -73,8 +74,9 @@ def find_encoder(
         weights = spec.identify(Lookup(cache.file_digest, cache.downloads, online=True))
     except WeightsError as error:
         raise InputError(f"{file}: {error} Here, that is --set KEY=VALUE.") from None
-    identities = (weights.identity, weights.former_identity or weights.identity)
-    if described["key"] not in (model_key(spec, identity) for identity in identities):
+    if described["key"] != model_key(
+        spec, identity_as_fitted(described, weights.identity, getattr(spec, "options", {}))
+    ):
         advice = "Point --set at the same ones, or fit again."
         if isinstance(spec, PluginSpec):
             advice += " A folder that the plug-in writes into must be listed under `unhashed`."

@@ -77,7 +77,7 @@ class SweepDocument:
     def _convert_mapping(self, node: yaml.Node, place: Place, depth: int) -> dict[str, Any]:
         """Convert a YAML mapping to a dict, applying `<<` merges and refusing duplicate keys."""
         inherited: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        written: dict[str, Any] = {}
         lines: dict[str, int] = {}
         for key, value in node.value:
             line = key.start_mark.line + 1
@@ -90,14 +90,14 @@ class SweepDocument:
                     inherited = self._convert(source, place, depth + 1) | inherited
                 continue
             self._lines[*place, key.value] = line
-            if key.value in own:
+            if key.value in written:
                 raise InputError(
                     f"{self.where((*place, key.value))}: duplicate key {key.value!r}, first given on line "
                     f"{lines[key.value]}. Rename or delete one of them."
                 )
             lines[key.value] = line
-            own[key.value] = self._convert(value, (*place, key.value), depth + 1)
-        return inherited | own
+            written[key.value] = self._convert(value, (*place, key.value), depth + 1)
+        return inherited | written
 
 
 def read_document(path: Path) -> SweepDocument:

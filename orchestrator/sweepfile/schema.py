@@ -38,8 +38,8 @@ def _chosen_by(key: str, kinds: Mapping[str, type[Spec]], plugin: type[Spec] | N
         if plugin and (reference := as_reference(name)):
             return plugin.model_validate(given | {key: reference}, context=info.context)
         if (name := name.lower()) not in kinds:
-            own = " For one of your own, write module:Class." if plugin else ""
-            raise ValueError(f"unknown {key} {given[key]!r}. {suggest(name, kinds)}{own}")
+            plugin_hint = " For one of your own, write module:Class." if plugin else ""
+            raise ValueError(f"unknown {key} {given[key]!r}. {suggest(name, kinds)}{plugin_hint}")
         return kinds[name].model_validate(given | {key: name}, context=info.context)
 
     return BeforeValidator(build)
@@ -93,8 +93,8 @@ class Sweep(Spec):
 
     def skips_bad_images(self, dataset: str) -> bool:
         """Return whether a dataset's bad images are skipped. The dataset's own setting overrides the sweep's."""
-        own = self.datasets[dataset].skip_bad_images
-        return self.skip_bad_images if own is None else own
+        of_dataset = self.datasets[dataset].skip_bad_images
+        return self.skip_bad_images if of_dataset is None else of_dataset
 
     def subjects(self, experiment: str) -> list[tuple[str, str]]:
         """Return every (model, dataset) combination that an experiment uses."""
@@ -104,12 +104,12 @@ class Sweep(Spec):
     def asked(self, experiment: str, dataset: str) -> Asked:
         """Return the values of each axis in an experiment on one dataset, by the axis's name."""
         specs = self.datasets_behind(dataset).values()
-        own = {
+        by_role = {
             name: next(filter(None, (getattr(spec, axis.from_dataset) for spec in specs)), None)
             for name, axis in AXES.items()
             if axis.from_dataset
         }
-        return {**self.experiments[experiment].asked(), **own}
+        return {**self.experiments[experiment].asked(), **by_role}
 
     def datasets_behind(self, dataset: str) -> dict[str, DatasetSpec]:
         """Return a dataset's entry by its name, followed by that of the dataset which its `train_from` names."""

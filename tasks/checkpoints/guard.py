@@ -8,7 +8,7 @@ import hashlib
 import os
 import site
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -70,36 +70,40 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 @cache
+def _watchers() -> list[Callable[[str, int], None]]:
+    """Return a list whose functions are given the path and the flags of each file that Python opens."""
+    watchers: list[Callable[[str, int], None]] = []
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and not isinstance(arguments[0], int):
+            for watcher in watchers:
+                watcher(os.fsdecode(arguments[0]), arguments[2])
+
+    sys.addaudithook(hook)
+    return watchers
+
+
+@cache
 def written_files() -> set[str]:
-    """Return a live set of the files that this process opens write-only, to append to them or to replace them.
-
-    Recording starts at the first call.
-    """
+    """Return a live set of the files that this process opens write-only from the first call on."""
     written: set[str] = set()
-
-    def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & os.O_WRONLY and not isinstance(arguments[0], int):
-            written.add(os.path.realpath(os.fsdecode(arguments[0])))
-
-    sys.addaudithook(note)
+    _watchers().append(lambda path, flags: written.add(os.path.realpath(path)) if flags & os.O_WRONLY else None)
     return written
 
 
 @contextmanager
 def noting_reads() -> Iterator[set[str]]:
     """Yield a live set of the data files that Python opens for reading in the block, apart from libraries' own."""
-    read, is_on = set[str](), True
     libraries = (sys.prefix, sys.base_prefix, *site.getsitepackages(), site.getusersitepackages(), *_SYSTEM_FOLDERS)
-    starts = tuple(os.path.realpath(folder) + os.sep for folder in libraries)
+    read, starts = set[str](), tuple(os.path.realpath(folder) + os.sep for folder in libraries)
 
-    def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if is_on and event == "open" and not arguments[2] & os.O_ACCMODE and not isinstance(arguments[0], int):
-            path = os.path.realpath(os.fsdecode(arguments[0]))
-            if not path.startswith(starts) and not path.endswith((".py", ".pyc")) and os.path.isfile(path):  # noqa: PTH113
-                read.add(path)
+    def note(path: str, flags: int) -> None:
+        is_data = not (path := os.path.realpath(path)).startswith(starts) and not path.endswith((".py", ".pyc"))
+        if is_data and not flags & os.O_ACCMODE and os.path.isfile(path):  # noqa: PTH113
+            read.add(path)
 
-    sys.addaudithook(note)  # a hook cannot be removed, so it is switched off instead
+    _watchers().append(note)
     try:
         yield read
     finally:
-        is_on = False
+        _watchers().remove(note)

@@ -157,9 +157,9 @@ def _train_every_concept(ordered: Sequence[Cluster], sides: dict[str, Split], un
     """Move a cluster into training if it has a concept that training lacks. Only clusters of several pairs can."""
     trained = _seen_concepts([cluster for cluster in ordered if sides[cluster.name] == "train"], unseen)
     for cluster in reversed(ordered):
-        if len(cluster.pairs) > 1 and not (own := _seen_concepts([cluster], unseen)) <= trained:
+        if len(cluster.pairs) > 1 and not (concepts := _seen_concepts([cluster], unseen)) <= trained:
             sides[cluster.name] = "train"
-            trained |= own
+            trained |= concepts
 
 
 def _clear_training_of_unseen_pairs(

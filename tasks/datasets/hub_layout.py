@@ -75,7 +75,7 @@ class Subset:
                 "library, call `save_to_disk`, and give that folder as the path."
             )
         data_dir = str(config.get("data_dir") or "")
-        for pattern in filter(_LEAVES_FOLDER.search, (data_dir, *(p for own in patterns.values() for p in own))):
+        for pattern in filter(_LEAVES_FOLDER.search, (data_dir, *(p for globs in patterns.values() for p in globs))):
             raise InputError(f"{folder / CARD}: it names {pattern!r}, which lies outside the dataset. Copy that in.")
         info = infos.get(name or "default") or (next(iter(infos.values())) if len(infos) == 1 >= len(configs) else None)
         features = config.get("features") or (info and info.features) or {}
@@ -95,9 +95,9 @@ class Subset:
         base, patterns, found = glob.escape(str(self.folder / self.data_dir)), self.patterns, dict[str, list[Path]]()
         with suppress(FileNotFoundError):
             patterns = patterns or get_data_patterns(base)
-        for split, own in patterns.items():
+        for split, globs in patterns.items():
             found[split] = []
-            for pattern in own:
+            for pattern in globs:
                 with suppress(FileNotFoundError):
                     found[split] += [Path(file) for file in resolve_pattern(pattern, base) if is_table(Path(file).name)]
         names = self.metadata_names or ("metadata.csv", "metadata.jsonl", "metadata.parquet")

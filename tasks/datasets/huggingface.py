@@ -51,7 +51,7 @@ class HuggingFaceSpec(TablesSpec):
             return
         subset = Subset.of(self._snapshot([CARD], online=True), self.subset)
         # Shards hold their images, but other tables point to images that may lie anywhere in the repository.
-        if wanted := [posixpath.join(subset.data_dir, p) for own in subset.patterns.values() for p in own]:
+        if wanted := [posixpath.join(subset.data_dir, p) for globs in subset.patterns.values() for p in globs]:
             self._snapshot([*wanted, *(pattern.replace("**/", "") for pattern in wanted)], online=True)
             if any(table.path.suffix == ".parquet" for table in subset.tables()):
                 return

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tasks.errors import InputError
+from tasks.pairs import PairGrid
 
 Concept = Literal["attr", "obj"]
 PromptKind = Literal["pair", "attr", "obj"]
@@ -43,7 +44,7 @@ class Labels:
     Attributes:
         attrs: The attributes of all splits, sorted.
         objs: The objects of all splits, sorted.
-        pairs: `(n,)` each image's pair number, `attr * len(objs) + obj`.
+        pairs: `(n,)` each image's pair number, as its `shape` numbers them.
         splits: `(n,)` each image's split, as an index into `SPLITS`, or `NO_SPLIT`.
         repeats: If the dataset is split several times, the `(n,)` splits of each seed. `splits` is then the first.
         is_drawn: Whether the unseen pairs were drawn at random, so that another seed would hold out others.
@@ -74,14 +75,15 @@ class Labels:
         attr_numbers = {name: number for number, name in enumerate(sorted({*attrs, *(attr for attr, _ in more)}))}
         obj_numbers = {name: number for number, name in enumerate(sorted({*objs, *(obj for _, obj in more)}))}
         require_few_pairs(len(attr_numbers), len(obj_numbers))
-        pairs = (attr_numbers[a] * len(obj_numbers) + obj_numbers[o] for a, o in zip(attrs, objs, strict=True))
+        grid = PairGrid(len(attr_numbers), len(obj_numbers))
+        pairs = (grid.number(attr_numbers[a], obj_numbers[o]) for a, o in zip(attrs, objs, strict=True))
         places = np.array([SPLITS.index(split) if split else NO_SPLIT for split in splits], dtype=np.int8)
         return cls(tuple(attr_numbers), tuple(obj_numbers), np.fromiter(pairs, np.int64), places)
 
     @property
-    def shape(self) -> tuple[int, int]:
+    def shape(self) -> PairGrid:
         """The number of attributes and the number of objects, `(A, O)`."""
-        return len(self.attrs), len(self.objs)
+        return PairGrid(len(self.attrs), len(self.objs))
 
     def select(self, rows: Sequence[int]) -> Self:
         """Return the labels of the images at the given positions. Attributes and objects keep their numbers."""
@@ -95,17 +97,22 @@ class Labels:
 
     def compacted(self) -> Self:
         """Return the labels without the attributes and objects that no image shows."""
-        (attrs, attr_of), (objs, obj_of) = (np.unique(own, return_inverse=True) for own in self.concept_numbers())
+        (attrs, attr_of), (objs, obj_of) = (
+            np.unique(numbers, return_inverse=True) for numbers in self.concept_numbers()
+        )
         attr_names, obj_names = tuple(self.attrs[a] for a in attrs), tuple(self.objs[o] for o in objs)
-        return replace(self, attrs=attr_names, objs=obj_names, pairs=attr_of * len(objs) + obj_of)
+        return replace(
+            self, attrs=attr_names, objs=obj_names, pairs=PairGrid(len(attrs), len(objs)).number(attr_of, obj_of)
+        )
 
     def concept_numbers(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Return the `(n,)` number of each image's attribute, and that of its object."""
-        return np.divmod(self.pairs, len(self.objs))
+        return self.shape.split(self.pairs)
 
     def names_of(self, pair: int) -> tuple[str, str]:
         """Return the attribute and the object of a pair's number."""
-        return self.attrs[pair // len(self.objs)], self.objs[pair % len(self.objs)]
+        attr, obj = self.shape.split(pair)
+        return self.attrs[attr], self.objs[obj]
 
     def at_seed(self, seed: int | None) -> Self:
         """Return the labels with the split of one of the seeds in `repeats`, or as they are for None."""

@@ -37,8 +37,8 @@ def find_overlap(labels: Labels, identities: Identities, split: Split, others: C
 def describe_leaks(name: str, manifest: Manifest, identities: Mapping[Shared, Identities]) -> list[str]:
     """Return a message for each way in which the dataset `name` leaks. A test image counts in only the first."""
     messages, counted_rows = [], set[int]()
-    for shared, own in identities.items():
-        overlap = find_overlap(manifest.labels, own, "test", ("train", "val"))
+    for shared, identity_of in identities.items():
+        overlap = find_overlap(manifest.labels, identity_of, "test", ("train", "val"))
         if not (leaks := {row: other for row, other in overlap.items() if row not in counted_rows}):
             continue
         counted_rows.update(leaks)
@@ -50,9 +50,9 @@ def describe_leaks(name: str, manifest: Manifest, identities: Mapping[Shared, Id
             about += f". {_advice(manifest, shared)}. If a published split has to stay as it is, set "
             about += f"`accept_leaks: true` on {name!r}"
             if manifest.made_split:  # taking some rows out changes the split, which may part any other copies
-                leaks = find_copies(own)
+                leaks = find_copies(identity_of)
                 about += f". In all, there {'is 1 copy' if len(leaks) == 1 else f'are {len(leaks):,} copies'}"
-        messages.append(f"{about}:{list_alike(manifest, leaks, own if shared is Shared.GROUP else None)}")
+        messages.append(f"{about}:{list_alike(manifest, leaks, identity_of if shared is Shared.GROUP else None)}")
     return messages
 
 

@@ -15,7 +15,7 @@ _PLACEHOLDERS = {"pair": {"attr", "obj"}, "attr": {"attr"}, "obj": {"obj"}}
 Underscores = Annotated[str, one_of(("spaces", "keep"), {"space": "spaces"})]
 Dots = Underscores
 Capitals = Annotated[str, one_of(("lower", "keep"))]
-# Cell ids and cache keys include these keys only where they are used, so that those of release 0.1.0 stay the same.
+# Cell ids and cache keys include these keys only where they are used, so that an unused key changes neither.
 _NEWER_KEYS = ("dots", "capitals", "in_pairs", "in_concepts")
 
 _MOST_TEMPLATES = 200
@@ -80,7 +80,7 @@ class Prompts(Spec):
 
     def templates(self, kind: PromptKind) -> tuple[str, ...]:
         """Return the templates of one kind of prompt."""
-        return (own,) if isinstance(own := getattr(self, kind), str) else own
+        return (written,) if isinstance(written := getattr(self, kind), str) else written
 
     def overridden_by(self, other: Self) -> Self:
         """Return a copy in which the keys that `other` sets take its values. Mappings are merged key by key."""
@@ -93,11 +93,11 @@ class Prompts(Spec):
 
     def words(self, kind: PromptKind, labels: Iterable[str]) -> list[str]:
         """Return the words that stand for each label in one kind of prompt."""
-        own = self.in_pairs if kind == "pair" else self.in_concepts
-        rules = {"_": own.underscores or self.underscores, ".": own.dots or self.dots}
+        wording = self.in_pairs if kind == "pair" else self.in_concepts
+        rules = {"_": wording.underscores or self.underscores, ".": wording.dots or self.dots}
         spaces = {ord(character): " " for character, rule in rules.items() if rule == "spaces"}
-        change_case = str.lower if (own.capitals or self.capitals) == "lower" else str
-        phrases = self.phrases | own.phrases
+        change_case = str.lower if (wording.capitals or self.capitals) == "lower" else str
+        phrases = self.phrases | wording.phrases
         return [phrases.get(label, change_case(label.translate(spaces))) for label in labels]
 
     def fill(self, kind: PromptKind, labels: Labels, numbers: Sequence[int]) -> list[str]:
@@ -110,7 +110,7 @@ class Prompts(Spec):
             # Escape every other brace, so that format() sees only the placeholders.
             template = re.sub(r"(\{attr\}|\{obj\})|[{}]", lambda match: match[1] or match[0] * 2, written)
             if kind == "pair":
-                prompts += [template.format(attr=attrs[n // len(objs)], obj=objs[n % len(objs)]) for n in numbers]
+                prompts += [template.format(attr=attrs[a], obj=objs[o]) for a, o in map(labels.shape.split, numbers)]
             else:
                 prompts += [template.format_map({kind: (attrs if kind == "attr" else objs)[n]}) for n in numbers]
         return prompts
@@ -125,11 +125,8 @@ class Prompts(Spec):
             return len(re.findall(r"[^a-z]", "".join(labels.names_of(pair))))
 
         pair, lines = max(np.unique(labels.pairs).tolist(), key=oddness), []
-        numbers: dict[PromptKind, int] = {
-            "pair": pair,
-            "attr": pair // len(labels.objs),
-            "obj": pair % len(labels.objs),
-        }
+        attr, obj = labels.shape.split(pair)
+        numbers: dict[PromptKind, int] = {"pair": pair, "attr": attr, "obj": obj}
         for kind, number in numbers.items():
             prompts = self.fill(kind, labels, [number])
             more = f" (the mean of {len(prompts)} templates)" if len(prompts) > 1 else ""

@@ -56,7 +56,7 @@ class Places:
     @classmethod
     def of(cls, files: Sequence[tuple[str, ArrayLike]]) -> Self:
         """Build the places from each file's start and numbers."""
-        numbers = [np.asarray(own, np.int64) for _, own in files]
+        numbers = [np.asarray(of_file, np.int64) for _, of_file in files]
         indices = np.arange(len(files), dtype=np.int32).repeat(list(map(len, numbers)))
         return cls([start for start, _ in files], indices, np.concatenate(numbers))
 

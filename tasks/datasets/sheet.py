@@ -157,10 +157,10 @@ class SheetReader:
             return fits[0] or 2 * sum(fits) > len(fits)  # the first wanted column is the image's
 
         for line, end in spans:
-            own = [f"{text}\n" for text in lines[line - 1 : end]]
+            row_lines = [f"{text}\n" for text in lines[line - 1 : end]]
             try:
-                next(csv.reader(own, delimiter=separator, skipinitialspace=True, strict=True))
-                is_open = sum(map(is_row, own)) > 1
+                next(csv.reader(row_lines, delimiter=separator, skipinitialspace=True, strict=True))
+                is_open = sum(map(is_row, row_lines)) > 1
             except csv.Error:
                 is_open = True
             if is_open:

@@ -176,7 +176,7 @@ class DatasetSpec(NamedSpec, ABC):
             f"{pairs - int(labels.mask('train').sum()):,} of {pairs:,} pairs out of training, "
             "and is saved with the run."
         ]
-        if unused := max(int((own == NO_SPLIT).sum()) for own in (labels.splits, *labels.repeats.values())):
+        if unused := max(int((splits == NO_SPLIT).sum()) for splits in (labels.splits, *labels.repeats.values())):
             notes.append(
                 f"{manifest.origin}: a split leaves out {'up to ' if self.split_seeds else ''}"
                 f"{counted(unused, 'image')} of held-out pairs, as their group is needed for training."

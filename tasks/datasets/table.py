@@ -132,7 +132,7 @@ class TablesSpec(DatasetSpec):
     def read_tables(
         self,
         origin: Path,
-        own: Sequence[TableFile],
+        chosen: Sequence[TableFile],
         others: Sequence[TableFile] = (),
         classes: ClassNames = {},  # noqa: B006
     ) -> Manifest:
@@ -140,12 +140,12 @@ class TablesSpec(DatasetSpec):
 
         Args:
             origin: The one table, or the folder that holds them all.
-            own: The tables that make up the dataset.
+            chosen: The tables that make up the dataset.
             others: Further tables that lie beside those. The key `splits` may say what they are.
             classes: The names of the classes of columns that hold numbers.
         """
         root, account = origin if origin.is_dir() else origin.parent, list[Item]()
-        tables = self._choose(root, own, others, account)
+        tables = self._choose(root, chosen, others, account)
         require_all_shards(tables)
         is_test = {table.split for table in tables} == {"test"}
         if len({table.split for table in tables}) == 1:  # the Hub calls a dataset with no split `train`
@@ -160,13 +160,13 @@ class TablesSpec(DatasetSpec):
         )
         if records.splits is None and origin.is_dir():
             records = _split_by_folders(records)
-        account += self._idle_keys([*own, *others], whole)
+        account += self._idle_keys([*chosen, *others], whole)
         account += self._columns(origin, sheets, has_split=records.splits is not None)
         account += self._unnamed_groups(sheets)
         if is_test and records.splits is None and not self.resplit and not (self.train_from and not self.split_keys()):
             doubt = "is a test split, which nothing may be trained on. Give the folder that has the other splits too, "
             doubt += "name a dataset in `train_from`, or add `resplit: true` to split these images anew."
-            account.append(Item("table", own[0].name, Use.UNDECIDED, doubt))
+            account.append(Item("table", chosen[0].name, Use.UNDECIDED, doubt))
         settle(origin, account)
 
         records = without_unused(records, account)
@@ -186,20 +186,20 @@ class TablesSpec(DatasetSpec):
         return replace(manifest, paths=paths, packed=shards, account=account)
 
     def _choose(
-        self, root: Path, own: Sequence[TableFile], others: Sequence[TableFile], account: list[Item]
+        self, root: Path, chosen: Sequence[TableFile], others: Sequence[TableFile], account: list[Item]
     ) -> list[TableFile]:
         """Return the tables to read, each with the split that `splits` gives it, and account for all of them."""
-        has_splits, tables = any(table.split for table in own) and len({table.name for table in own}) > 1, []
-        for table in (*own, *others):
+        has_splits, tables = any(table.split for table in chosen) and len({table.name for table in chosen}) > 1, []
+        for table in (*chosen, *others):
             file, meaning = table.path.relative_to(root).as_posix(), self.splits.get(table.name)
-            if table not in own and any(table.path.with_suffix("") == each.path.with_suffix("") for each in own):
+            if table not in chosen and any(table.path.with_suffix("") == each.path.with_suffix("") for each in chosen):
                 account.append(Item("table", file, Use.UNUSED, "one of that name is read in another format"))
             elif meaning == UNUSED:
                 account.append(Item("table", file, Use.UNUSED, "`splits` leaves it out"))
-            elif meaning or (table in own and (table.split or not has_splits or self.resplit)):
+            elif meaning or (table in chosen and (table.split or not has_splits or self.resplit)):
                 tables.append(table._replace(split=meaning or table.split))
                 account.append(Item("table", file, Use.USED, tables[-1].split or ""))
-            elif table in own or self._has_labels(table.path):
+            elif table in chosen or self._has_labels(table.path):
                 account.append(Item("table", file, Use.UNDECIDED, f"has labels too. {how_to_place(table.name)}"))
             else:
                 account.append(Item("table", file, Use.UNUSED, "it lacks the columns"))

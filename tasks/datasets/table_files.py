@@ -80,9 +80,9 @@ def other_splits(table: Path) -> list[Path]:
     """Return the tables that are named like `table` but for another split, as `test.csv` is beside `train.csv`."""
     root = table.parent.parent if table.parent.name.lower() in _TABLE_SPLITS else table.parent
     name = table.relative_to(root).as_posix()
-    if (own := next((word for word in re.split(r"[^a-z]+", name) if word in _TABLE_SPLITS), None)) is None:
+    if (split_word := next((word for word in re.split(r"[^a-z]+", name) if word in _TABLE_SPLITS), None)) is None:
         return []
-    others = (root / name.replace(own, split, 1) for split in _TABLE_SPLITS if split != own)
+    others = (root / name.replace(split_word, split, 1) for split in _TABLE_SPLITS if split != split_word)
     return [other for other in others if other != table and other.is_file()]
 
 
@@ -100,7 +100,7 @@ def require_all_shards(tables: Sequence[TableFile]) -> None:
             places.setdefault((int(shard[3]), int(shard[2])), []).append(path.name)
     for start, places in series.items():
         (wanted, *other_totals), names = {total for total, _ in places}, sorted(sum(places.values(), []))  # noqa: RUF017
-        if twice := names if other_totals else next((own for own in places.values() if len(own) > 1), None):
+        if twice := names if other_totals else next((rivals for rivals in places.values() if len(rivals) > 1), None):
             raise InputError(f"{start}-*: these shards are of different uploads. Remove the stale:{first_few(twice)}")
         if len(places) != wanted:
             raise InputError(

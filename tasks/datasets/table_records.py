@@ -53,15 +53,15 @@ def records_of(
         return [image and posixpath.join(home, image) for image in listed] if home else listed
 
     def splits(table: TableFile, sheet: Sheet) -> list[str]:
-        own = cells(sheet, "split")
-        meant = {cell: {**SPLIT_NAMES, **meanings}.get(plain_value(cell), cell) for cell in set(own)}
+        stated = cells(sheet, "split")
+        meant = {cell: {**SPLIT_NAMES, **meanings}.get(plain_value(cell), cell) for cell in set(stated)}
         if table.split:
             meant = {cell: split if split in (*SPLITS, UNUSED) else table.split for cell, split in meant.items()}
             if set(meant.values()) - {table.split, UNUSED}:
                 warnings.append(
                     f"{table.path}: some rows name another split than the file's name does. The rows are followed."
                 )
-        return [meant[cell] for cell in own]
+        return [meant[cell] for cell in stated]
 
     def joined(role: str) -> list[str]:
         return list(chain.from_iterable(cells(sheet, role) for sheet in sheets))
@@ -166,11 +166,16 @@ def _folder_of_images(root: Path, home: str, table: TableFile, listed: Sequence[
     def has_images(folder: str) -> bool:
         return any((root / path).is_file() for path in find_files(root, [posixpath.join(folder, n) for n in sample]))
 
-    own = posixpath.join(home, table.name)
-    if not sample or "/" in sample[0].replace("\\", "/") or not (root / own).is_dir() or not has_images(own):
+    table_path = posixpath.join(home, table.name)
+    if (
+        not sample
+        or "/" in sample[0].replace("\\", "/")
+        or not (root / table_path).is_dir()
+        or not has_images(table_path)
+    ):
         return home
     if has_images(home):
         raise InputError(
-            f"{table.path}: both {root / home} and {root / own} have its images. Put the folder into its paths."
+            f"{table.path}: both {root / home} and {root / table_path} have its images. Put the folder into its paths."
         )
-    return own
+    return table_path

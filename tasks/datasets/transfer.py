@@ -22,11 +22,11 @@ def join_manifests(fitted: Manifest, tested: Manifest, fitted_name: str) -> tupl
     """
     ours, theirs = fitted.labels, tested.labels
     attrs, objs = _match(ours.attrs, theirs.attrs), _match(ours.objs, theirs.objs)
-    for kind, own, matched in (("attribute", ours.attrs, attrs), ("object", ours.objs, objs)):
-        if not set(own) & set(matched.values()):
+    for kind, concepts, matched in (("attribute", ours.attrs, attrs), ("object", ours.objs, objs)):
+        if not set(concepts) & set(matched.values()):
             raise InputError(
                 f"{tested.origin}: it has no {kind} in common with {fitted_name!r}, which `train_from` names. Labels "
-                f"are matched by name: it has {next(iter(matched))!r}, and the other {own[0]!r}."
+                f"are matched by name: it has {next(iter(matched))!r}, and the other {concepts[0]!r}."
             )
     pairs = [ours.names_of(pair) for pair in ours.pairs.tolist()]
     pairs += [(attrs[attr], objs[obj]) for attr, obj in map(theirs.names_of, theirs.pairs.tolist())]

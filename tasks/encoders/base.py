@@ -67,8 +67,6 @@ class Weights:
         account: Which files of weights in the model's folder are read, and which are not; and any doubt about
             them, which stops a sweep. A fitted file has none, as it records how its model was run.
         digests: The hash of each of `files`, as it went into the identity.
-        former_identity: The identity that release 0.1.0 gave these weights, if it differs. The fitted files of that
-            release refer to the weights by it.
     """
 
     identity: Mapping[str, Any]
@@ -77,7 +75,6 @@ class Weights:
     files: Mapping[str, Path] = field(default_factory=dict)
     warnings: Sequence[str] = ()
     digests: Mapping[str, str] = field(default_factory=dict)
-    former_identity: Mapping[str, Any] | None = None
     account: Sequence[Item] = ()
 
 

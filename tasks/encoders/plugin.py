@@ -92,17 +92,15 @@ class PluginSpec(EncoderSpec):
             )
         files = {_CODE + name: path for name, path in found.files.items()}
         files |= {_option_file(name, path): path for name, path in self.options.items() if isinstance(path, Path)}
-        former = files.keys() - {_CODE + name for name in found.overlooked}
         within, warnings = self._files_within_options()
         digests = {name: lookup.digest(path) for name, path in (files | within).items()}
         options = {name: value for name, value in self.options.items() if not isinstance(value, Path)}
-        former_identity = {"files": {name: digests[name] for name in former}, "options": options}
         # A folder is identified by its content and not by its path, so that it can be moved.
         options = {name: value for name, value in options.items() if not self._folder_of_option(name, within)}
         revision = ", ".join(f"{Path(name).name} sha256:{digest}" for name, digest in digests.items())
         traits = Traits(geometry, has_text=bool(found.attributes.get("encode_texts")))
         identity = {"files": digests, "options": options}
-        return Weights(identity, revision, traits, files | within, warnings, former_identity=former_identity)
+        return Weights(identity, revision, traits, files | within, warnings)
 
     def _files_within_options(self) -> tuple[dict[str, Path], list[str]]:
         """Return the files that the options name indirectly, and warnings about folders that are too large to hash.

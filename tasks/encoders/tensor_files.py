@@ -1,8 +1,6 @@
 """Reading embeddings that were saved with torch or safetensors, as the arrays that an `.npz` file would hold."""
 
 import json
-import pickle
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tasks.checkpoints.torch_file import Ignored, StoredTensor, UnreadableError, read_saved
 from tasks.errors import InputError, first_line
 from tasks.study.features import layer_number
 
@@ -31,24 +30,17 @@ def read_tensor_file(path: Path) -> dict[str, NDArray[Any]]:
     Raises:
         InputError: If the file is damaged, holds other objects than tensors and text, or names no images.
     """
-    import torch
-
-    from tasks.checkpoints.state import Ignored
-
     try:
-        stored = _load_safetensors(path) if path.suffix.lower() == ".safetensors" else _load_torch(path)
-    except Exception as error:  # each format raises errors of its own
-        if isinstance(error, pickle.UnpicklingError) and (refused := re.search(r"GLOBAL (\S+)", str(error))):
-            raise InputError(
-                f"{path}: it holds a {refused[1]}, which is never loaded. Save only tensors, and names as plain text."
-            ) from None
-        cause = "torch's safe loader refuses it" if isinstance(error, pickle.UnpicklingError) else first_line(error)
-        raise InputError(f"{path}: it is damaged, or was not saved by PyTorch or safetensors ({cause}).") from None
+        stored, metadata = read_saved(path)
+    except UnreadableError as error:
+        raise InputError(f"{error}.") from None
     if not isinstance(stored, Mapping):
         raise InputError(
             f"{path}: it does not say which vector is which image's. Save a dict, as in "
             '{"images": names, "image_embeddings": vectors}.'
         )
+
+    stored = {**{name: _json_or_text(text) for name, text in metadata.items()}, **stored}
 
     def array(value: Any) -> NDArray[Any]:
         if isinstance(part := value[0] if type(value) in (list, tuple) and value else value, Ignored):
@@ -56,9 +48,9 @@ def read_tensor_file(path: Path) -> dict[str, NDArray[Any]]:
                 f"{path}: it holds a {type(part).__name__}, which is never loaded. Save only tensors, and names as "
                 "plain text."
             )
-        if isinstance(value, torch.Tensor):
-            return (value.float() if value.is_floating_point() else value).detach().numpy()
-        if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor | np.ndarray):
+        if isinstance(value, StoredTensor):
+            return (tensor.float() if (tensor := value.load()).is_floating_point() else tensor).numpy()
+        if isinstance(value, list | tuple) and value and isinstance(value[0], StoredTensor | np.ndarray):
             return np.stack([array(row).ravel() for row in value])
         return np.asarray(value)
 
@@ -74,7 +66,7 @@ def read_tensor_file(path: Path) -> dict[str, NDArray[Any]]:
             )
         keys |= {name: name for name in stored if name in _SETTINGS or layer_number(str(name))}
         arrays = {name: array(stored[key]) for name, key in keys.items() if key}
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError, LookupError) as error:
         raise InputError(f"{path}: its vectors must be dense and equally wide ({first_line(error)}).") from None
     if keys["images"] in _MAY_BE_ROW_NUMBERS and all(str(name).isdecimal() for name in arrays["images"].ravel()):
         raise InputError(
@@ -100,26 +92,9 @@ def _vector_by_name(stored: Mapping[Any, Any]) -> dict[str, Any]:
     return tensors if all(tuple(value.shape[:-1]) in ((), (1,)) for value in tensors.values()) else {}
 
 
-def _load_torch(path: Path) -> Any:
-    """Load a `torch.save` file with torch's safe loader, which is also allowed NumPy arrays of numbers and text."""
-    from tasks.checkpoints.state import load_pickled
-
-    rebuild = np.empty(0).__reduce__()[0]
-    kinds = [type(np.dtype(code)) for code in "efdbhilqBHILQU"]
-    allowed: list[Any] = [np.ndarray, np.dtype, rebuild, (rebuild, "numpy.core.multiarray._reconstruct"), *kinds]
-    return load_pickled(path, allowed)
-
-
-def _load_safetensors(path: Path) -> dict[str, Any]:
-    """Return a safetensors file's tensors, and its metadata, where names are JSON lists as a tensor holds no text."""
-    from safetensors import safe_open
-
-    def value(text: str) -> Any:
-        try:
-            return json.loads(text)
-        except ValueError:
-            return text
-
-    with safe_open(path, "pt") as file:
-        metadata = {name: value(text) for name, text in (file.metadata() or {}).items()}
-        return metadata | {name: file.get_tensor(name) for name in file.offset_keys()}
+def _json_or_text(text: str) -> Any:
+    """Return a value of a safetensors file's metadata. Names are JSON lists there, as a tensor holds no text."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

@@ -14,6 +14,7 @@ from tasks.blocks import blocks_of
 from tasks.datasets.labels import Concept
 from tasks.geometry.base import Geometry
 from tasks.geometry.mean import frechet_mean, group_means
+from tasks.pairs import PairGrid
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Primitives:
     points: Tensor
     pairs: Tensor
     weights: Tensor
-    shape: tuple[int, int]
+    shape: PairGrid
     weighted_base: bool = True
     _intrinsic: dict[Concept, Tensor] = field(default_factory=dict, init=False, repr=False)
 
@@ -49,7 +50,7 @@ class Primitives:
 
     def concepts(self, kind: Concept, pairs: Tensor) -> Tensor:
         """Return the attribute number or the object number, according to `kind`, of each of `pairs`."""
-        return pairs // self.shape[1] if kind == "attr" else pairs % self.shape[1]
+        return self.shape.attr_of(pairs) if kind == "attr" else self.shape.obj_of(pairs)
 
     def present(self, kind: Concept) -> Tensor:
         """Return a `(concepts,)` mask of the attributes or objects that have a training image."""

@@ -48,7 +48,7 @@ class Regression:
 
         def unknowns(pairs: Tensor) -> tuple[Tensor, Tensor]:
             """Return the rows of each pair's two effects in the linear system, where attributes come first."""
-            return pairs // objs, attrs + pairs % objs
+            return primitives.shape.attr_of(pairs), attrs + primitives.shape.obj_of(pairs)
 
         gram, moments = sums.new_zeros(attrs + objs, attrs + objs), sums.new_zeros(attrs + objs, sums.shape[1])
         for row in unknowns(seen):

@@ -40,10 +40,10 @@ def group_means(geometry: Geometry, points: Tensor, weights: Tensor, groups: Ten
     means, left, done = points[:1].repeat(count, 1), [size for size in descending.tolist() if size], 0
     while done < len(left):
         batch = next(row_blocks(len(left) - done, left[done] * points.shape[1], points.device))
-        own, places = order[done : done + batch.stop], torch.arange(left[done], device=points.device)
-        rows = members[starts[own, None] + torch.minimum(places, sizes[own, None] - 1)]
+        groups, places = order[done : done + batch.stop], torch.arange(left[done], device=points.device)
+        rows = members[starts[groups, None] + torch.minimum(places, sizes[groups, None] - 1)]
         members_points = points.index_select(0, rows.flatten()).view(*rows.shape, -1)
-        means[own] = _descend(geometry, members_points, weights[rows] * (places < sizes[own, None]), _MOST_STEPS)
+        means[groups] = _descend(geometry, members_points, weights[rows] * (places < sizes[groups, None]), _MOST_STEPS)
         done += batch.stop
     return means
 

@@ -98,4 +98,4 @@ def products(points: Tensor, query: Callable[[Tensor], Tensor], *keys: Tensor) -
         queries = query(points[rows])
         dtype = score_dtype(queries.norm(dim=1).max() * longest)
         torch.add(multiply(queries.to(dtype), rest.to(dtype).T), (queries @ common)[:, None], out=scores[rows])
-    return scores.split([len(own) for own in keys], dim=1)
+    return scores.split([len(part) for part in keys], dim=1)

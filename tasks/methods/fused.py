@@ -19,7 +19,7 @@ from tasks.scoring.scorer import Scorer
 from tasks.scoring.summary import Summary
 
 _ONE_SHOT_SHARE = 0.3  # the share that validation images favoured with SigLIP and one image of each pair
-_OWN_TENSORS = ("pairs", "prompts", "weights", "trained", "text_weight")
+_TEXT_TENSORS = ("pairs", "prompts", "weights", "trained", "text_weight")
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,12 @@ class Fused(Method):
     @classmethod
     def from_tensors(cls, geometry: Geometry, native: Geometry, tensors: Mapping[str, Tensor]) -> Self:
         visual = LeastSquares.from_tensors(geometry, native, tensors)
-        return cls(geometry, native, visual, **{name: tensors[name] for name in _OWN_TENSORS if name in tensors})
+        return cls(geometry, native, visual, **{name: tensors[name] for name in _TEXT_TENSORS if name in tensors})
 
     def tensors(self) -> dict[str, Tensor]:
-        return self.visual.tensors() | {name: own for name in _OWN_TENSORS if (own := getattr(self, name)) is not None}
+        return self.visual.tensors() | {
+            name: tensor for name in _TEXT_TENSORS if (tensor := getattr(self, name)) is not None
+        }
 
     @classmethod
     def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:

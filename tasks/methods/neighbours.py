@@ -12,6 +12,7 @@ from tasks.fitting.features import directions_from
 from tasks.fitting.training_set import TrainingSet
 from tasks.matrices import multiply
 from tasks.methods.base import Additive, saved_as
+from tasks.pairs import PairGrid
 
 _USUALLY_FOUND = 100  # one search for this many neighbours serves every usual value of `k`
 _TIE_BREAK = 1e-4
@@ -59,7 +60,7 @@ class NearestNeighbours(Additive):
         queries = directions_from(self.mean, points)
         cosines, rows = self._nearest(points, queries)
         votes = normalize(cosines.clamp_min(0) * self.weights[rows], p=1, dim=1, eps=1e-300)
-        voted = self.pairs[rows] // len(self.objs), self.pairs[rows] % len(self.objs)
+        voted = PairGrid(len(self.attrs), len(self.objs)).split(self.pairs[rows])
         return tuple(
             (_TIE_BREAK * multiply(queries, means.T).double()).scatter_add_(1, concepts, votes)
             for means, concepts in zip((self.attrs, self.objs), voted, strict=True)

@@ -15,6 +15,7 @@ from tasks.metrics import Columns, Result
 from tasks.metrics.bootstrap import Counts, Flags, Floats, once, ratio
 from tasks.metrics.observations import Scored
 from tasks.metrics.seen_unseen_curve import BiasSweep, Curve, Ordered
+from tasks.pairs import PairGrid
 from tasks.scoring.summary import NO_PAIR, Summary
 
 _FIELD_MARGIN = 1e-4
@@ -105,16 +106,16 @@ class CzslMetrics:
         bias: float | None = None,
         any_scale: bool = False,
     ) -> None:
-        is_seen, objects = seen.ravel()[true_pairs], seen.shape[1]
+        is_seen, grid = seen.ravel()[true_pairs], PairGrid(*seen.shape)
         found = (
             np.where(is_seen[:, None], summary.seen_pairs[:, :k], summary.unseen_pairs[:, :k]) == true_pairs[:, None]
         )
         self.is_seen = is_seen
         self.right = right = np.asarray(found.any(axis=1))
         # With r pairs of its own kind ahead of it, the true pair has to beat the (k - r)-th of the other kind.
-        images, own = np.arange(len(found)), found.argmax(axis=1)
-        seen_score = summary.seen_scores[images, np.where(is_seen, own, k - 1 - own)]
-        unseen_score = summary.unseen_scores[images, np.where(is_seen, k - 1 - own, own)]
+        images, true_rank = np.arange(len(found)), found.argmax(axis=1)
+        seen_score = summary.seen_scores[images, np.where(is_seen, true_rank, k - 1 - true_rank)]
+        unseen_score = summary.unseen_scores[images, np.where(is_seen, k - 1 - true_rank, true_rank)]
         self.gaps = _margin(seen_score, unseen_score)
 
         last_seen, softmax = summary.seen_scores[:, k - 1], summary.softmax
@@ -132,8 +133,8 @@ class CzslMetrics:
         best, true = best_pairs(summary, k=k)[0], true_pairs[:, None]
         hits = [
             best == true,
-            best // objects == true // objects,
-            (best % objects == true % objects) & (best != NO_PAIR),
+            grid.attr_of(best) == grid.attr_of(true),
+            (grid.obj_of(best) == grid.obj_of(true)) & (best != NO_PAIR),
         ]
         flags = [is_seen, ~is_seen, is_seen & right, ~is_seen & right, *(hit.any(axis=1) for hit in hits)]
         at_bias = self.gaps <= (bias or 0.0)

@@ -12,7 +12,7 @@ from tasks.scoring.summary import Guesses
 def measure_objects(scored: Scored[Guesses]) -> Result:
     """Measure the task `robustness`."""
     guesses, labels, groups = scored.observation, scored.labels, scored.true_pairs
-    right = guesses.objects == groups % labels.shape[1]
+    right = guesses.objects == labels.shape.obj_of(groups)
     outcomes = {"right": right, "predicted": guesses.objects.astype(np.int32), "lead": guesses.leads.astype(np.float32)}
     return scored.result(RobustnessMetrics(right, groups, labels.pairs_of("train")), outcomes)
 

@@ -14,6 +14,7 @@ from tasks.errors import InputError, first_line
 from tasks.fitting.joining import Joining
 from tasks.fitting.point_map import PointMap
 from tasks.fitting.whitening import Whitening
+from tasks.migration import upgraded_fit
 from tasks.model.fitted_model import FittedModel
 from tasks.study.methods import METHODS
 from tasks.textfile import require_file
@@ -63,7 +64,7 @@ def load_fitted(path: Path) -> FittedModel:
                 f"{path}: it has format version {version}, and this orch reads up to {FORMAT_VERSIONS[-1]}. Upgrade "
                 "orch, or run `orch fit` again."
             )
-        return _model_of(json.loads(metadata[_HEADER]), tensors)
+        return _model_of(upgraded_fit(json.loads(metadata[_HEADER])), tensors)
     except (safetensors.SafetensorError, OSError, LookupError, ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{path}: this is no file of `orch fit`, or it is damaged ({first_line(error)}).") from None
 
@@ -72,16 +73,17 @@ def _model_of(about: dict[str, Any], tensors: dict[str, Tensor]) -> FittedModel:
     """Build a model from a fitted file's metadata and tensors."""
     geometry = about.pop("geometry")
     point_map = PointMap(geometry["name"], geometry["curvature"], geometry["scale"])
-    # Release 0.1.0 stored no native geometry, and had no method that needs one.
-    native_map = PointMap(*geometry["native"]) if "native" in geometry else point_map
+    native_map = PointMap(*geometry["native"])
     if "whitening.mean" in tensors:
         whitening = Whitening(point_map.geometry, tensors["whitening.mean"], tensors["whitening.matrix"])
         point_map = replace(point_map, whitening=whitening)
     if "joining.mean" in tensors:
         joining = Joining(list(about["parts"].values()), tensors["joining.mean"], tensors["joining.scales"])
         point_map = replace(point_map, joining=joining)
-    own = {name.removeprefix(_METHOD): tensor for name, tensor in tensors.items() if name.startswith(_METHOD)}
-    method = resolve_name(METHODS[about["method"]].code).from_tensors(point_map.geometry, native_map.geometry, own)
+    of_method = {name.removeprefix(_METHOD): tensor for name, tensor in tensors.items() if name.startswith(_METHOD)}
+    method = resolve_name(METHODS[about["method"]].code).from_tensors(
+        point_map.geometry, native_map.geometry, of_method
+    )
     fitted = FittedModel(about, point_map, native_map, method, tensors["seen"], tensors["candidates"])
     fitted.guesses(np.ones((1, about["width"]), np.float32), 1)  # raises if the parts do not fit together
     return fitted

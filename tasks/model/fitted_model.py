@@ -19,6 +19,7 @@ from tasks.metrics.czsl import best_pairs, choose_bias
 from tasks.model.estimator import Estimator, Fit
 from tasks.model.probabilities import Calibration, ClassScores, calibrate
 from tasks.model.vector_scoring import VectorScoring
+from tasks.pairs import PairGrid
 from tasks.scoring.ranking import best_columns
 from tasks.scoring.summary import NO_PAIR, SOFTMAX_TEMPERATURE
 from tasks.study.features import OUTPUT, layer_number, parts_read
@@ -117,14 +118,19 @@ class FittedModel:
         return TASKS[self.about["task"]].predicts_pairs
 
     @property
+    def grid(self) -> PairGrid:
+        """The numbering of the model's pairs."""
+        return PairGrid(*self.seen.shape)
+
+    @property
     def parts(self) -> Mapping[str, int]:
         """The width of each of the encoder's vectors that the model reads, such as `layer_6` and `output`, in order."""
-        return self.about.get("parts", {OUTPUT: self.about["width"]})
+        return self.about["parts"]
 
     @property
     def is_calibrated(self) -> bool:
-        """Whether the probabilities were fitted on held-out images. Those of a file of release 0.1.0 were not."""
-        return self.about.get("calibrated", False)
+        """Whether the probabilities were fitted on held-out images."""
+        return self.about["calibrated"]
 
     @property
     def classes(self) -> NDArray[np.int64]:
@@ -140,7 +146,7 @@ class FittedModel:
         Raises:
             InputError: If the vectors' width differs from that of the training vectors.
         """
-        attrs, objs = self.about["attrs"], self.about["objs"]
+        attrs, objs, grid = self.about["attrs"], self.about["objs"], self.grid
         points, k = self._points(vectors), min(k, self.seen.numel())
         if not self.predicts_pairs:
             terms = self.method.object_scores(points).masked_fill(~self.candidates.any(dim=0), -torch.inf)
@@ -151,7 +157,7 @@ class FittedModel:
         best = best_pairs(summary, k=k, bias=self._class_scores(bias).bias)
         return [
             [
-                Guess(attrs[p // len(objs)], objs[p % len(objs)], seen[p], s)
+                Guess(attrs[grid.attr_of(p)], objs[grid.obj_of(p)], seen[p], s)
                 for p, s in zip(*row, strict=True)
                 if p != NO_PAIR
             ]
@@ -161,11 +167,11 @@ class FittedModel:
     @torch.inference_mode()
     def probabilities(self, vectors: Vectors, bias: float | None = None) -> Iterator[Probabilities]:
         """Yield the probabilities of the vectors, a few images at a time. A concept's is the sum of its pairs'."""
-        (attrs, objs), classes = self.seen.shape, torch.from_numpy(self.classes)
+        attrs, objs = (grid := self.grid).split(torch.from_numpy(self.classes))
         for logits in self._logits(vectors, bias):
             shares = logits.softmax(dim=1).nan_to_num()  # a plug-in may rule out every class
-            by_attr = shares.new_zeros(len(shares), attrs).index_add_(1, classes // objs, shares)
-            by_obj = shares.new_zeros(len(shares), objs).index_add_(1, classes % objs, shares)
+            by_attr = shares.new_zeros(len(shares), grid.attrs).index_add_(1, attrs, shares)
+            by_obj = shares.new_zeros(len(shares), grid.objs).index_add_(1, objs, shares)
             yield Probabilities(shares.numpy(), by_attr.clamp_max(1).numpy(), by_obj.clamp_max(1).numpy())
 
     @torch.inference_mode()
@@ -176,10 +182,12 @@ class FittedModel:
         """
         inside = torch.from_numpy(wanted)
         blocks = self._logits(vectors, bias)
-        return torch.cat([own[:, inside].logsumexp(dim=1) - own[:, ~inside].logsumexp(dim=1) for own in blocks]).numpy()
+        return torch.cat(
+            [logits[:, inside].logsumexp(dim=1) - logits[:, ~inside].logsumexp(dim=1) for logits in blocks]
+        ).numpy()
 
     def _logits(self, vectors: Vectors, bias: float | None) -> Iterator[Tensor]:
-        calibration = Calibration(*self.about.get("calibration") or [SOFTMAX_TEMPERATURE])
+        calibration = Calibration(*self.about["calibration"] or [SOFTMAX_TEMPERATURE])
         return (calibration.logits(gaps) for _, gaps in self._class_scores(bias).gaps(self._points(vectors)))
 
     def _class_scores(self, bias: float | None) -> ClassScores:
@@ -194,7 +202,7 @@ class FittedModel:
 
     def contrast(self, part: str, vectors: Vectors) -> str | None:
         """Say how the vectors of one of the `parts` are unlike the training images', or return None."""
-        if (typical := self.about.get("typical", {}).get(part)) is None:
+        if (typical := self.about["typical"].get(part)) is None:
             return None
         by_length = self.point_map.name != "spherical" and not self.point_map.joining
         return Typical(*typical).contrast(vectors, by_length=by_length)
@@ -206,8 +214,10 @@ class FittedModel:
             return self.point_map.points(torch.tensor(vectors, dtype=torch.float64))
         features = self.about["settings"]["features"]
         fitted = vectors[:, : self.parts[features]] if layer_number(features) else vectors
-        own, output = (torch.tensor(part, dtype=torch.float64) for part in (fitted, vectors[:, -self.parts[OUTPUT] :]))
-        return torch.cat([self.point_map.points(own), self.native_map.queries(output)], dim=1)
+        fitted_part, output = (
+            torch.tensor(part, dtype=torch.float64) for part in (fitted, vectors[:, -self.parts[OUTPUT] :])
+        )
+        return torch.cat([self.point_map.points(fitted_part), self.native_map.queries(output)], dim=1)
 
 
 def _calibration(fits: Sequence[Fit], split: Split, bias: float | None) -> Calibration | None:

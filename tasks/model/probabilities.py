@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 
 from tasks.blocks import row_blocks
 from tasks.methods.base import Method
+from tasks.pairs import PairGrid
 from tasks.scoring.ranking import pair_numbers
 
 _NEAREST = 1024  # fitting takes this many of an image's best classes, and about as many of the others as a sample
@@ -93,7 +94,7 @@ class ClassScores:
 
     def evidence(self, points: Tensor, pairs: Tensor) -> list[Evidence]:
         """Return what points with these `(n,)` true `pairs` tell a calibration, if their true class competes."""
-        truths = pairs if self.predicts_pairs else pairs % self.seen.shape[1]
+        truths = pairs if self.predicts_pairs else PairGrid(*self.seen.shape).obj_of(pairs)
         if not (competes := torch.isin(truths, self.classes)).any():
             return []
         columns = torch.searchsorted(self.classes, truths[competes])[:, None]

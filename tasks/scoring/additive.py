@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tasks.blocks import blocks_of, row_blocks
 from tasks.matrices import marked_maxima, row_maxima
+from tasks.pairs import PairGrid
 from tasks.scoring.ranking import Ranked, as_product, best_columns
 from tasks.scoring.scorer import BlockScores, Scorer, gather_summary, score_dtype, softmax_sum_
 from tasks.scoring.summary import Summary
@@ -45,7 +46,7 @@ class AdditiveScorer(Scorer):
         if softmax:
             softmax_sum = _softmax_sum(self._attr_scores, attrs) * _softmax_sum(self._obj_scores, objs)
 
-        true_attrs, true_objs = true_pairs // seen.shape[1], true_pairs % seen.shape[1]
+        true_attrs, true_objs = PairGrid(*seen.shape).split(true_pairs)
         true_scores = self._attr_scores.gather(1, true_attrs[:, None]) + self._obj_scores.gather(1, true_objs[:, None])
         true_scores = true_scores[:, 0].double().masked_fill(~candidates[true_attrs, true_objs], -torch.inf)
         best_seen = self._best_listed(seen & candidates, k)
@@ -56,15 +57,15 @@ class AdditiveScorer(Scorer):
 
         This finds the score of each attribute's best pair, and then searches only the `k` best attributes.
         """
-        best, width = Ranked.empty(len(self._attr_scores), k, mask.device), mask.shape[1]
+        best, grid = Ranked.empty(len(self._attr_scores), k, mask.device), PairGrid(*mask.shape)
         if not len(attrs := mask.any(dim=1).nonzero()[:, 0]):
             return best
         peaks = marked_maxima(self._obj_scores.T.contiguous(), mask[attrs]).T + self._attr_scores.index_select(1, attrs)
-        for rows in row_blocks(len(peaks), k * width, mask.device):
+        for rows in row_blocks(len(peaks), k * grid.objs, mask.device):
             top = attrs[best_columns(peaks[rows, None].contiguous(), min(k, len(attrs))).places.sort(dim=1).values]
             block = self._attr_scores[rows].gather(1, top)[:, :, None] + self._obj_scores[rows, None]
             scores, columns = best_columns(block.masked_fill_(~mask[top], -torch.inf), k)
-            best.put(rows, scores, top.gather(1, columns // width) * width + columns % width)
+            best.put(rows, scores, grid.number(top.gather(1, grid.attr_of(columns)), grid.obj_of(columns)))
         return best
 
     def _best_unseen(self, attrs: Tensor, objs: Tensor, seen: Tensor, k: int) -> Ranked:
@@ -80,7 +81,7 @@ class AdditiveScorer(Scorer):
                 images = unproven[rows]
                 top_attrs, attr_scores, next_attr = shortlist(self._attr_scores[images], attrs, width)
                 top_objs, obj_scores, next_obj = shortlist(self._obj_scores[images], objs, width)
-                pairs = (top_attrs[:, :, None] * seen.shape[1] + top_objs[:, None, :]).flatten(1)
+                pairs = PairGrid(*seen.shape).number(top_attrs[:, :, None], top_objs[:, None, :]).flatten(1)
                 block = (attr_scores[:, :, None] + obj_scores[:, None, :]).flatten(1)
                 scores, columns = best_columns(block.masked_fill_(seen.flatten()[pairs], -torch.inf)[:, None], k)
                 best.put(images, scores, pairs.gather(1, columns))

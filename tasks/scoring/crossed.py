@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tasks.blocks import row_blocks
+from tasks.pairs import PairGrid
 from tasks.scoring.additive import shortlist
 from tasks.scoring.composed import ComposedScorer
 from tasks.scoring.ranking import Ranked, as_product, best_columns, pair_numbers
@@ -35,7 +36,7 @@ class CrossedScorer(ComposedScorer):
         product = None if softmax else as_product(candidates)
         if product is None or len(product[0]) * len(product[1]) < LEAST_PAIRS or not (seen & candidates).any():
             return super().summarise(true_pairs, seen, candidates, k=k, softmax=softmax)
-        attrs, objs = true_pairs[:, None] // seen.shape[1], true_pairs[:, None] % seen.shape[1]
+        attrs, objs = PairGrid(*seen.shape).split(true_pairs[:, None])
         true_scores = self._attr_scores.gather(1, attrs) + self._obj_scores.gather(1, objs) + self._alpha[attrs, objs]
         true_scores = true_scores.double().masked_fill(~candidates[attrs, objs], -torch.inf)[:, 0]
         best = self._best_listed(seen & candidates, k), self._best_unseen(*product, seen, candidates, k)
@@ -47,7 +48,7 @@ class CrossedScorer(ComposedScorer):
         # Padding with pairs that can never win gives equal groups, in which the best is several times quicker to find.
         extra = -len(pairs) % _GROUPS
         cross, pairs = pad(self._alpha.flatten()[pairs], (0, extra), value=-torch.inf), pad(pairs, (0, extra))
-        attrs, objs = pairs // mask.shape[1], pairs % mask.shape[1]
+        attrs, objs = PairGrid(*mask.shape).split(pairs)
         for rows in row_blocks(len(self._attr_scores), len(pairs), mask.device):
             block = self._attr_scores[rows].index_select(1, attrs).add_(self._obj_scores[rows].index_select(1, objs))
             scores, columns = best_columns(block.add_(cross).view(len(block), _GROUPS, -1), k)
@@ -70,7 +71,7 @@ class CrossedScorer(ComposedScorer):
                 images = unproven[rows]
                 top_attrs, _, next_attr = shortlist(attr_hopes[images], attrs, width)
                 top_objs, _, next_obj = shortlist(obj_hopes[images], objs, width)
-                pairs = (top_attrs[:, :, None] * seen.shape[1] + top_objs[:, None]).flatten(1)
+                pairs = PairGrid(*seen.shape).number(top_attrs[:, :, None], top_objs[:, None]).flatten(1)
                 sums = (
                     attr_scores[images[:, None], top_attrs][:, :, None] + obj_scores[images[:, None], top_objs][:, None]
                 )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tasks.blocks import row_blocks
 from tasks.errors import NumericalError
+from tasks.pairs import PairGrid
 from tasks.scoring.ranking import Ranked, best_columns, pair_numbers
 from tasks.scoring.summary import NO_PAIR, SOFTMAX_TEMPERATURE, Guesses, Summary
 
@@ -113,7 +114,7 @@ def guess_objects(scores: Tensor, true_pairs: Tensor) -> Guesses:
     """Return each image's best object and its lead over the true object, given `(n, O)` object scores."""
     best, objects = scores.max(dim=1)
     objects = objects.masked_fill(best == -torch.inf, NO_PAIR)
-    true = scores.gather(1, true_pairs[:, None] % scores.shape[1])[:, 0]
+    true = scores.gather(1, PairGrid(1, scores.shape[1]).obj_of(true_pairs[:, None]))[:, 0]
     return Guesses(objects.cpu().numpy(), (best - true).double().cpu().numpy())
 
 

@@ -146,7 +146,10 @@ _COMMON = (
     ),
 )
 
-AXES = {axis.name: axis for axis in (*_COMMON, *(own for entry in METHODS.values() for own in entry.hyperparameters))}
+AXES = {
+    axis.name: axis
+    for axis in (*_COMMON, *(setting for entry in METHODS.values() for setting in entry.hyperparameters))
+}
 
 # The axes that determine a cell's points.
 POINT_AXES = tuple(axis.name for axis in _COMMON if not axis.after_points)

@@ -98,7 +98,7 @@ class Evaluation:
 
     @property
     def definition(self) -> dict[str, Any]:
-        """The JSON values that identify it in the cache. A switch counts only if it is on, so that older keys hold."""
+        """The JSON values that identify it in the cache. A switch counts only if it is on."""
         return {name: value for name, value in asdict(self).items() if value is not False}
 
     @property

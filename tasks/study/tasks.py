@@ -21,7 +21,6 @@ class TaskEntry:
         criteria: The metrics that validation images maximise when they choose a setting. The first defined one counts.
         headlines: The metrics by which results are ranked. The first one that is defined counts.
         shown: The metrics that a report's full tables show by default. If there are none, they show all.
-        in_csv: The same for a report as CSV. Users' programs read that, so it stays as it was released.
         in_brief: The metrics of a report's ranking, each with its short heading. By default, the headline is shown.
         explanation: What those headings mean, in a sentence or two for a newcomer.
         has_worst_group: Whether a ranking names the pair on whose images a result is least accurate.
@@ -38,7 +37,6 @@ class TaskEntry:
     criteria: tuple[str, ...] = ()
     headlines: tuple[str, ...] = ()
     shown: tuple[str, ...] = ()
-    in_csv: tuple[str, ...] = ()
     in_brief: Mapping[str, str] = field(default_factory=dict)
     explanation: str = ""
     has_worst_group: bool = False
@@ -69,7 +67,6 @@ TASKS = {
         criteria=("auc_exact", "unseen", "seen"),
         headlines=("hm_exact", "pair_acc"),
         shown=("seen", "unseen", "hm", "hm_exact", "auc_exact"),
-        in_csv=("hm", "unseen", "hm_exact"),
         in_brief={"seen": "seen", "unseen": "unseen", "hm_exact": "HM", "auc_exact": "AUC"},
         explanation=(
             "seen, unseen: % right on pairs with and without training images. HM, AUC: the best harmonic mean and the "
@@ -83,7 +80,6 @@ TASKS = {
         criteria=("worst_group_acc",),
         headlines=("worst_group_acc",),
         shown=("avg_acc", "weighted_acc", "worst_group_acc", "gap"),
-        in_csv=("avg_acc", "worst_group_acc", "gap"),
         in_brief={"avg_acc": "avg_acc", "weighted_acc": "weighted_acc", "worst_group_acc": "worst"},
         explanation="% of objects right: overall, weighted as in training, and in the worst group.",
         has_worst_group=True,

@@ -75,7 +75,7 @@ def test_missing_images_and_a_full_disk_are_problems(doctor, tmp_path, monkeypat
     assert status == 1 and "images/0.png is missing" in out and "cannot be written. Change --results" in out
 
 
-@pytest.mark.usefixtures("shared_ray")
+@pytest.mark.usefixtures("in_process")
 @pytest.mark.slow
 def test_the_estimate_counts_only_what_is_not_cached(doctor, orch, tmp_path):
     images = write_study(tmp_path)

@@ -9,7 +9,7 @@ from tasks.datasets.prompts import Prompts
 from tests.support.command import metrics_of
 from tests.support.synthetic import make_labels, write_sweep
 
-pytestmark = pytest.mark.usefixtures("shared_ray")
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 @pytest.mark.slow

@@ -137,7 +137,7 @@ class Gated:
 
 
 @pytest.fixture
-def study(tmp_path, shared_ray):
+def study(tmp_path, in_process):
     """Write a sweep with a zero-shot cell and a fitted one. Return its labels, and its images' names."""
     labels = make_labels(attrs=4, objs=4, most=30)
     (tmp_path / "gate").mkdir()
@@ -160,6 +160,7 @@ def test_a_zero_shot_sweep_embeds_no_training_image_and_says_so(orch, tmp_path, 
 
 
 @pytest.mark.slow
+@pytest.mark.on_ray
 def test_a_cell_is_saved_while_the_encoder_still_holds_every_core(orch, tmp_path, study):
     seen, stop = [], threading.Event()
 

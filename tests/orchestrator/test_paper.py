@@ -102,7 +102,7 @@ def authors_prompts():
     }
 
 
-@pytest.mark.usefixtures("shared_ray", "benchmarks")
+@pytest.mark.usefixtures("in_process", "benchmarks")
 @pytest.mark.slow
 def test_an_encoder_is_asked_exactly_the_authors_strings(orch, tmp_path):
     (tmp_path / "logger.py").write_text(LOGGING_ENCODER)
@@ -113,7 +113,7 @@ def test_an_encoder_is_asked_exactly_the_authors_strings(orch, tmp_path):
     assert sorted(log.read_text().splitlines()) == sorted(authors_prompts())
 
 
-@pytest.mark.usefixtures("shared_ray", "benchmarks")
+@pytest.mark.usefixtures("in_process", "benchmarks")
 @pytest.mark.slow
 def test_the_paper_runs_on_miniature_data_and_models(orch, tmp_path, tiny_talk2dino):
     write_open_clip(tmp_path / "clip", quick_gelu=True, vision_cfg=VISION | {"image_size": 224, "patch_size": 56})

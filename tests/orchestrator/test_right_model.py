@@ -63,7 +63,7 @@ def test_a_plug_ins_networks_run_in_evaluation_mode_and_changing_vectors_are_sto
 
 
 @pytest.mark.slow
-def test_weights_that_a_plug_in_loads_by_itself_never_get_stale_vectors(orch, shared_ray, tmp_path):
+def test_weights_that_a_plug_in_loads_by_itself_never_get_stale_vectors(orch, in_process, tmp_path):
     def train(seed):
         save_file({"weight": torch.randn(8, 48, generator=torch.Generator().manual_seed(seed))}, "own.safetensors")
 
@@ -84,7 +84,7 @@ def test_weights_that_a_plug_in_loads_by_itself_never_get_stale_vectors(orch, sh
 
 
 @pytest.mark.slow
-def test_forcing_one_dataset_outdates_the_changed_models_other_rows(orch, shared_ray, tmp_path):
+def test_forcing_one_dataset_outdates_the_changed_models_other_rows(orch, in_process, tmp_path):
     table = {"format": "table", "path": "labels.csv"}
     write_study(tmp_path, concepts=3, datasets={"a": table, "b": table | {"max_per_pair": 4}}, experiments=ONE_FIT)
     orch("sweep", "sweep.yaml").succeeded()

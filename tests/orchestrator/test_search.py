@@ -12,7 +12,7 @@ from orchestrator import load_run, predictions, run_sweep
 from tests.support.study import write_study
 from tests.support.synthetic import write_sweep
 
-pytestmark = pytest.mark.usefixtures("shared_ray")
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 def table_of(done):

@@ -1,6 +1,6 @@
-"""Have a release write the files that every later version must open: `python -m tests.release.record`.
+"""Have a release write the files that every later version must open: `python -m tests.release.record NAME`.
 
-Run it once, at the released commit, and commit the folder that it names. Never edit such a folder afterwards.
+Run it once, at the released commit, and commit the new folder NAME beside it. Never edit such a folder afterwards.
 The study is made of seeded noise and of tiny models with seeded weights, so its accuracies mean nothing.
 """
 
@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,7 @@ class SquareRoot:
 MODELS = {
     "colours": {"encoder": "mine:Colours", "options": {"gains": "gains.txt", "cells": 2}},
     "stored": {"encoder": "precomputed", "path": "stored.npz", "geometry": "hyperbolic", "curvature": 0.7},
-    "dino": {"encoder": "transformers", "name": "./dino", "preprocess": {"squash": True}},
+    "dino": {"encoder": "transformers", "name": "./dino", "preprocess": {"squash": True}, "layers": [1]},
     "clip": {"encoder": "open_clip", "name": "./clip"},
     "talk": {"encoder": "talk2dino", "name": "./dino", "text_name": "./clip", "projection": "projection.pth"},
 }
@@ -75,13 +76,18 @@ EXPERIMENTS = {
     "own": {"models": "stored", "weighting": "mine:SquareRoot", "methods": "mine:Nearest"},
     "groups": {"task": "robustness", "models": "stored", "base_point": "unweighted"},
     "structure": {"task": "analysis", "models": "stored"},
+    "layers": {"models": "dino", "features": "all", "methods": "gls_pair"},
+    "fused": {"models": "stored", "methods": "fused_pair"},
 }
 FITS = {
     "colours": ["experiment=main", "method=gde_pair", "world=open"],
     "dino": ["experiment=models", "model=dino"],
     "tuned": ["experiment=tuned"],
     "groups": ["experiment=groups", "method=gde_prim"],
+    "layers": ["experiment=layers"],
+    "fused": ["experiment=fused"],
 }
+READ_IMAGES = ("colours", "dino", "layers")
 
 
 def write_study():
@@ -95,7 +101,7 @@ def write_study():
 
     torch.manual_seed(0)
     config = transformers.Dinov2Config(
-        hidden_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=8, patch_size=4, initializer_range=0.2
+        hidden_size=8, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4, initializer_range=0.2
     )
     transformers.Dinov2Model(config).save_pretrained(WORK / "dino")
     transformers.BitImageProcessor(size={"shortest_edge": 8}, crop_size=8).save_pretrained(WORK / "dino")
@@ -117,21 +123,15 @@ def orch(*arguments):
 
 def write_outputs():
     (expected := WORK / "expected").mkdir()
-    orch("sweep", "sweep.yaml").succeeded()
-    orch("embed", "sweep.yaml", "--output", "embeddings").succeeded()
-    (expected / "report.csv").write_text(
-        orch("report", "--format", "csv", "--metric", "hm_exact,worst_group_acc").succeeded()
-    )
+    orch("sweep", "sweep.yaml")
+    orch("embed", "sweep.yaml", "--output", "embeddings")
+    (expected / "report.csv").write_text(orch("report", "--format", "csv", "--metric", "hm_exact,worst_group_acc"))
     run = orchestrator.load_run(results=WORK / "results")
     orchestrator.predictions(run, experiment="tuned").write_csv(expected / "predictions.csv")
     for name, only in FITS.items():
-        orch(
-            "fit", "sweep.yaml", "--output", f"fitted/{name}.safetensors", *(f"--only={each}" for each in only)
-        ).succeeded()
-        inputs = "images" if name in MODELS else "stored.npz"
-        orch(
-            "predict", f"fitted/{name}.safetensors", inputs, "--top", "2", "--output", f"expected/{name}.csv"
-        ).succeeded()
+        orch("fit", "sweep.yaml", "--output", f"fitted/{name}.safetensors", *(f"--only={each}" for each in only))
+        inputs = "images" if name in READ_IMAGES else "stored.npz"
+        orch("predict", f"fitted/{name}.safetensors", inputs, "--top", "2", "--output", f"expected/{name}.csv")
 
     stored, table = np.load(WORK / "stored.npz"), pl.read_csv(WORK / "labels.csv")
     vectors, pairs = stored["image_embeddings"][::-1], table.select("attr", "obj").to_numpy()
@@ -160,4 +160,4 @@ if __name__ == "__main__":
     write_study()
     write_outputs()
     write_interface()
-    print(shutil.move(WORK, Path(__file__).with_name(orchestrator.__version__)))
+    print(shutil.move(WORK, Path(__file__).with_name(sys.argv[1])))

@@ -1,6 +1,6 @@
 """What each release stored still opens, and what programs written against it rely on is still there.
 
-Each folder beside this file was written by the release of that name, through `record.py`.
+Each folder beside this file was written by the release of that name (`0.1.0` is commit 590359f), through `record.py`.
 """
 
 import io
@@ -14,6 +14,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from orchestrator import PrimitiveClassifier, load_run, predictions
+from orchestrator.runs import files as run_files
 from orchestrator.runs import folder as run_folder
 from tests.release import interface
 from tests.support.command import embedded_counts, metrics_of, record_of
@@ -22,7 +23,11 @@ RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
 TABLES = ("curves", "radii", "trials", "outcomes", "pictures")
 # The experiments of each release whose formulas have been corrected since, with the metrics that this leaves as they
 # were. Here, `beyond` tuned a few-shot cell on all of `val`, and the scores of the plug-in in `own` are no cosines.
-CORRECTED = {"0.1.0": {"beyond": [], "own": ["seen", "unseen", "pair_acc", "hm_exact", "auc_exact", "hm_val"]}}
+EXACT = ["seen", "unseen", "pair_acc", "hm_exact", "auc_exact", "hm_val"]
+CORRECTED = {
+    "0.1.0": {"beyond": [], "own": EXACT},
+    "0.1.0-cbf0118": {"beyond": [], "own": EXACT, "layers": EXACT, "fused": EXACT},
+}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -82,7 +87,7 @@ def test_a_run_opens_whole_and_gives_the_same_report(release, orch):
 
 def test_a_new_column_leaves_a_run_readable(release, orch, monkeypatch):
     monkeypatch.setattr(run_folder, "SCHEMA", pl.Schema(run_folder.SCHEMA | {"later": pl.Int64()}))
-    monkeypatch.setitem(run_folder.TABLES, "curves", pl.Schema(run_folder.TABLES["curves"] | {"later": pl.String()}))
+    monkeypatch.setitem(run_files.TABLES, "curves", pl.Schema(run_files.TABLES["curves"] | {"later": pl.String()}))
     assert_run_opens_whole(release)
     run = load_run("test")
     assert run.metrics["later"].is_null().all() and run.table("curves")["later"].is_null().all()
@@ -94,17 +99,17 @@ def test_a_file_without_a_released_column_is_still_called_damaged(release, orch,
     assert done.status == 2 and "metrics.parquet: missing or damaged" in done.err and "value" in done.err
 
 
-@pytest.mark.usefixtures("shared_ray")
+@pytest.mark.usefixtures("in_process")
 def test_a_cache_answers_the_export_and_all_of_the_sweep_that_has_not_been_corrected(release, orch, tmp_path):
     done, found = orch("sweep", "sweep.yaml").succeeded(), experiments_by_status(tmp_path)
     corrected = CORRECTED.get(release.name, {})
     assert found.pop("computed", set()) == corrected.keys() and found.keys() == {"cached"}
-    assert ("Running on" in done.out) == bool(corrected)
+    assert "Loading" not in done.out
     assert not any(embedded_counts(tmp_path) + embedded_counts(tmp_path, "prompts"))
     assert_run_opens_whole(release, corrected)
     assert record_of(release).keys() <= record_of(tmp_path).keys()
     assert (tmp_path / "results/test/earlier").exists() == bool(corrected)
-    assert "Running on" not in orch("sweep", "sweep.yaml").succeeded().out
+    assert " 0 to compute" in orch("sweep", "sweep.yaml").succeeded().out
     assert experiments_by_status(tmp_path).keys() == {"cached"}
 
     done = orch("embed", "sweep.yaml", "--output", "again")
@@ -115,7 +120,7 @@ def test_a_cache_answers_the_export_and_all_of_the_sweep_that_has_not_been_corre
             np.testing.assert_array_equal(again[name], array)
 
 
-@pytest.mark.usefixtures("shared_ray")
+@pytest.mark.usefixtures("in_process")
 @pytest.mark.slow
 def test_a_narrowed_sweep_keeps_the_other_rows_of_a_stored_run(release, orch, tmp_path):
     assert orch("data", "check", "sweep.yaml", "--cache", "empty").status == 0  # the moved images are hashed anew
@@ -128,7 +133,7 @@ def test_a_narrowed_sweep_keeps_the_other_rows_of_a_stored_run(release, orch, tm
         assert_holds(load_run(earlier).metrics, stored)
 
 
-@pytest.mark.usefixtures("shared_ray")
+@pytest.mark.usefixtures("in_process")
 def test_exported_embeddings_and_plug_ins_give_the_same_numbers(release, orch, tmp_path):
     exported = "models.colours={encoder: precomputed, path: 'embeddings/{dataset}/colours.npz'}"
     only = ("--only", "model=colours,stored", "--only", "experiment=main,beyond,own,groups,structure")
@@ -146,9 +151,13 @@ def test_exported_embeddings_and_plug_ins_give_the_same_numbers(release, orch, t
         ("dino", ["images", "--set", "name=dino"]),
         ("tuned", ["stored.npz"]),
         ("groups", ["stored.npz"]),
+        ("layers", ["images", "--set", "name=dino"]),
+        ("fused", ["stored.npz"]),
     ],
 )
 def test_a_fitted_file_gives_the_same_labels(release, orch, name, arguments):
+    if not (release / f"fitted/{name}.safetensors").exists():
+        pytest.skip("this release could not make such a fit")
     found = output_of(
         orch("predict", f"fitted/{name}.safetensors", *arguments, "--top", 2, "--format", "csv").succeeded()
     )

@@ -20,17 +20,19 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
             words = row.labels([axis for axis in grid.axes() if axis != "features"])
             for method, score in row.scores.items():
                 parts.setdefault(" ".join(filter(None, [*words, method])), []).append(score)
-        if not (parts := {label: own for label, own in parts.items() if len(own) > 1}):
+        if not (parts := {label: by_depth for label, by_depth in parts.items() if len(by_depth) > 1}):
             continue
         name = f"depth-{grid.name}-{grid.dataset}-{grid.world or grid.task}"
         drawing, axes = panels(name, f"Accuracy by depth: {grid.title} ({grid.about()})", len(parts))
-        for panel, (label, own) in zip(axes, parts.items(), strict=False):
-            places = np.arange(len(own))
-            for colour, metric in zip(COLOURS, (metric for metric in _LINES if metric in own[0].metrics), strict=False):
-                values, lows, highs = np.array([s.metrics[metric] or Estimate(np.nan) for s in own], dtype=float).T
+        for panel, (label, by_depth) in zip(axes, parts.items(), strict=False):
+            places = np.arange(len(by_depth))
+            for colour, metric in zip(
+                COLOURS, (metric for metric in _LINES if metric in by_depth[0].metrics), strict=False
+            ):
+                values, lows, highs = np.array([s.metrics[metric] or Estimate(np.nan) for s in by_depth], dtype=float).T
                 panel.plot(places, values, "-o", markersize=4, color=colour, label=_LINES[metric])
                 panel.fill_between(places, lows, highs, color=colour, alpha=0.2, lw=0)
-            panel.set_xticks(places, [str(layer_number(score["features"]) or "out") for score in own])
+            panel.set_xticks(places, [str(layer_number(score["features"]) or "out") for score in by_depth])
             panel.set(title=wrapped(label), xlabel="block, or the output", ylabel="accuracy (%)", ylim=(0, 100))
         drawing.legend()
         yield drawing

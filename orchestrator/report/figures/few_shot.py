@@ -22,10 +22,10 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
         drawing, axes = panels(name, f"Few-shot curves: {grid.title} ({grid.about()})", len(parts), shared=True)
         for panel, (label, rows) in zip(axes, parts.items(), strict=False):
             for method in grid.methods:
-                own = [row.scores[method] for row in rows if method in row.scores]
+                of_method = [row.scores[method] for row in rows if method in row.scores]
                 points = [
                     (counts.index(s["shots"]), m.value, s.spread.get(metric, 0))
-                    for s in own
+                    for s in of_method
                     if (m := s.metrics[metric])
                 ]
                 places, means, spreads = np.array(points).reshape(-1, 3).T

@@ -45,7 +45,9 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
             title += ". Unseen pairs are framed"
         if sizes[part].size < sizes.size:
             title += f". The {_MOST_CONCEPTS} commonest attributes and objects"
-        attrs, objs = ([wrapped(own[n], 24) for n in numbers] for own, numbers in zip(names, kept, strict=True))
+        attrs, objs = (
+            [wrapped(concepts[n], 24) for n in numbers] for concepts, numbers in zip(names, kept, strict=True)
+        )
         yield _heat_map(f"accuracy-{dataset}-{world or task}", title, accuracy[part], unseen[part] > 0, attrs, objs)
 
 

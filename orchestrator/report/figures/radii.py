@@ -21,8 +21,15 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
             values = values.round(9)  # a range as narrow as rounding error cannot be divided into bins
             edges = np.histogram_bin_edges(values.to_numpy(), 30).tolist()
             for colour, (kind, label) in zip(COLOURS, _KINDS.items(), strict=False):
-                own = values.filter(kinds == kind).to_numpy()
-                panel.hist(own, edges, weights=np.full(len(own), 100 / len(own)), color=colour, alpha=0.6, label=label)
+                of_kind = values.filter(kinds == kind).to_numpy()
+                panel.hist(
+                    of_kind,
+                    edges,
+                    weights=np.full(len(of_kind), 100 / len(of_kind)),
+                    color=colour,
+                    alpha=0.6,
+                    label=label,
+                )
             panel.set(title=wrapped(name), xlabel="radius", ylabel="share (%)")
         drawing.legend()
         yield drawing

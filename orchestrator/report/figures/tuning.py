@@ -18,10 +18,10 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
         drawing, axes = panels(f"tuning-{place[0]}-{place[2] or place[1]}", title, len(parts))
         for panel, (cell, setting) in zip(axes, parts, strict=False):
             for score in cell:
-                own, method = trials[score.key(ROWS)], score["method"]
-                values, bests, chosen = own.group_by(setting).agg(pl.max("value"), pl.any("chosen")).sort(setting)
+                tried, method = trials[score.key(ROWS)], score["method"]
+                values, bests, chosen = tried.group_by(setting).agg(pl.max("value"), pl.any("chosen")).sort(setting)
                 panel.plot(values, bests, "-o", markevery=chosen.to_list(), color=colour_of(method), label=method)
             name = wrapped(names[score].removesuffix(method))
-            panel.set(title=name, xlabel=setting, ylabel=f"{own['metric'][0]} on val")
+            panel.set(title=name, xlabel=setting, ylabel=f"{tried['metric'][0]} on val")
         drawing.legend()
         yield drawing

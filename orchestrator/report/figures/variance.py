@@ -29,13 +29,13 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
         kind = "intrinsic" if "variance_attr_intrinsic" in metrics_of(members) else "tangent"
         title = f"Variance of images and {kind} primitives: {experiment}"
         drawing, axes = panels(f"variance-{experiment}", title, len(parts))
-        for panel, (name, own) in zip(axes, parts.items(), strict=False):
-            places = np.arange(len(own))
+        for panel, (name, bars) in zip(axes, parts.items(), strict=False):
+            places = np.arange(len(bars))
             for shift, (metric, label) in enumerate(_BARS[kind].items()):
-                values = [found.value if (found := score.metrics.get(metric)) else np.nan for score in own]
+                values = [found.value if (found := score.metrics.get(metric)) else np.nan for score in bars]
                 panel.bar(places + _WIDTH * (shift - 1), values, _WIDTH, color=COLOURS[shift], label=label)
             panel.set_xticks(
-                places, [wrapped(score["dataset"], 16) for score in own], rotation=20 if len(own) > 2 else 0
+                places, [wrapped(score["dataset"], 16) for score in bars], rotation=20 if len(bars) > 2 else 0
             )
             panel.set(title=wrapped(name), ylabel="mean squared distance")
         drawing.legend()

@@ -93,11 +93,11 @@ def _tabular(table: Table, rows: slice, intervals: bool, escaped: Callable[[str]
         yield "".join(rf"\cmidrule(lr){{{before + 1}-{last}}}" for before, last in pairwise(ends))
     yield line([*map(escaped, [*table.headings, *(column.name for column in table.columns)])])
     words = table.labels()[rows]
-    is_grouped = not table.is_ranking and not all(own[0] for own in words)
-    for number, (own, (_, entries)) in enumerate(zip(words, table.rows[rows], strict=True)):
-        if number == 0 or (is_grouped and own[0]):
+    is_grouped = not table.is_ranking and not all(row_labels[0] for row_labels in words)
+    for number, (row_labels, (_, entries)) in enumerate(zip(words, table.rows[rows], strict=True)):
+        if number == 0 or (is_grouped and row_labels[0]):
             yield r"\midrule"
-        yield line([*map(escaped, own), *map(shown, entries)])
+        yield line([*map(escaped, row_labels), *map(shown, entries)])
     yield from (r"\bottomrule", r"\end{tabular}")
 
 
@@ -115,8 +115,8 @@ def _encoder(rare_character: Callable[[re.Match[str]], str]) -> Callable[[str], 
         (_EVERYDAY_LETTERS, r"\g<0>"),
         (_NOT_ASCII_OR_GREEK, rare_character),
     ]
-    own = latexencode.UnicodeToLatexConversionRule(latexencode.RULE_REGEX, rules)
-    encoder = latexencode.UnicodeToLatexEncoder(conversion_rules=[own, "defaults"])
+    our_rule = latexencode.UnicodeToLatexConversionRule(latexencode.RULE_REGEX, rules)
+    encoder = latexencode.UnicodeToLatexEncoder(conversion_rules=[our_rule, "defaults"])
     return lambda text: encoder.unicode_to_latex(inert(text))
 
 

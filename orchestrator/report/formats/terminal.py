@@ -132,9 +132,9 @@ def _piece(table: Table, places: Sequence[int], *, stacked: bool, shorten: bool 
     is_titled = has_groups and not subject
     blocks = [_block(" " if is_titled else "", [Text(heading)], [[label] for label, _ in lines])]
     for title, members in groupby(places, key=lambda place: table.columns[place].group if is_titled else ""):
-        own = list(members)
-        names = [table.columns[place].group if subject else table.columns[place].name for place in own]
-        cells = [_aligned([entries[place] for _, entries in table.rows]) for place in own]
+        spanned = list(members)
+        names = [table.columns[place].group if subject else table.columns[place].name for place in spanned]
+        cells = [_aligned([entries[place] for _, entries in table.rows]) for place in spanned]
         rows = [["" if row is None else column[row] for column in cells] for _, row in lines]
         blocks.append(
             _block(title or (" " if is_titled else ""), [Text(inert(n), justify="right") for n in names], rows)

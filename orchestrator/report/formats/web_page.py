@@ -63,5 +63,5 @@ def _mistakes(run: Run, scores: Sequence[Score]) -> Iterator[tuple[str, list[dic
     pictures = run.table("pictures").partition_by("dataset", "outcomes", as_dict=True)
     for place, members in grouped(distinct(first_splits(scores)), PLACE).items():
         for score, name in phrases(members).items():
-            if score.outcomes and (own := pictures.pop((place[0], score.outcomes), None)) is not None:
-                yield f"{place_of(*place)}: {name}", own.to_dicts()
+            if score.outcomes and (thumbnails := pictures.pop((place[0], score.outcomes), None)) is not None:
+                yield f"{place_of(*place)}: {name}", thumbnails.to_dicts()

@@ -63,13 +63,13 @@ class CausalTower:
         trees = _trees(list(rows), _MOST_NODES.get(device.type, _MOST_ACCELERATOR_NODES))
         return torch.cat([self._features(tree) for tree in trees])[[rows[tokens] for tokens in sequences]]
 
-    def reproduces(self, own: Callable[[Sequence[str]], Tensor]) -> bool:
-        """Return whether this tower gives the same features as `own`, the library's encoder, on some test prompts.
+    def reproduces(self, encode_plainly: Callable[[Sequence[str]], Tensor]) -> bool:
+        """Return whether this tower gives the same features as the library's `encode_plainly` on test prompts.
 
         A mismatch means that the model does not have the architecture that this class assumes.
         """
         with torch.inference_mode():
-            found, wanted = self(_PROBES), own(_PROBES)
+            found, wanted = self(_PROBES), encode_plainly(_PROBES)
         return found.shape == wanted.shape and bool((found - wanted).norm() <= _TOLERANCE * wanted.norm())
 
     def _features(self, tree: "_Tree") -> Tensor:
@@ -139,11 +139,11 @@ class _Runs:
     def of(cls, tree: _Tree, device: torch.device) -> Self:
         count, depth = len(tree.tokens), max(map(len, tree.ancestors))
         above = [[-1] * (depth - len(nodes)) + nodes for nodes in tree.ancestors]
-        own = torch.arange(len(above) * _RUN, device=device).view(-1, _RUN)
-        keys = torch.cat([torch.tensor(above, dtype=torch.long, device=device), own], dim=1)
+        slots = torch.arange(len(above) * _RUN, device=device).view(-1, _RUN)
+        keys = torch.cat([torch.tensor(above, dtype=torch.long, device=device), slots], dim=1)
         real, keys = (keys >= 0) & (keys < count), keys.clamp(0, count - 1)
         # The last run is padded with copies of the last node, so that every query has at least one key.
-        queries, stops = own.clamp_max(count - 1)[:, :, None], torch.tensor(tree.stops, device=device)
+        queries, stops = slots.clamp_max(count - 1)[:, :, None], torch.tensor(tree.stops, device=device)
         return cls(keys, (real[:, None] & (keys[:, None] <= queries) & (queries < stops[keys][:, None]))[:, None])
 
     def attend(self, heads: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

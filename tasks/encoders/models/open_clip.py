@@ -74,8 +74,8 @@ def _modernised(model: nn.Module, state: State) -> State:
     state = convert_state_dict(model, state)
     if "positional_embedding" in state and not hasattr(model, "positional_embedding"):
         state = convert_to_custom_text_state_dict(state)
-    own = {key: value for key, value in model.state_dict().items() if key.endswith(_UNUSED)}
-    return {key: value for key, value in state.items() if not key.endswith(_UNUSED)} | own
+    unused = {key: value for key, value in model.state_dict().items() if key.endswith(_UNUSED)}
+    return {key: value for key, value in state.items() if not key.endswith(_UNUSED)} | unused
 
 
 def _recipe(settings: PreprocessCfg) -> Preprocess | None:

@@ -40,17 +40,17 @@ class Plugin(Encoder):
             raise WeightsError(
                 f"{made.__name__} cannot be made as {made.__name__}(device, **options): {error}"
             ) from None
-        self._own, self._device = made(device, **options), device
-        if isinstance(self._own, torch.nn.Module):
-            self._own.to(device)
-        self._networks = _networks_of(self._own)
+        self._instance, self._device = made(device, **options), device
+        if isinstance(self._instance, torch.nn.Module):
+            self._instance.to(device)
+        self._networks = _networks_of(self._instance)
         for network in self._networks:
             network.eval()
         if hyperbolic:
-            self.curvature = float(getattr(self._own, "curvature", None) or 0)
+            self.curvature = float(getattr(self._instance, "curvature", None) or 0)
             if not self.curvature > 0:
                 raise WeightsError(f"{made.__name__} is hyperbolic, so it needs a `curvature` above 0")
-        transform, settings = getattr(self._own, "transform", None), getattr(self._own, "preprocess", None)
+        transform, settings = getattr(self._instance, "transform", None), getattr(self._instance, "preprocess", None)
         recipe = None if transform and settings is None else Preprocess()
         super().__init__(Call(lambda pixels: self._rows("encode_images", pixels)), recipe, transform)
         if settings is not None:
@@ -92,12 +92,12 @@ class Plugin(Encoder):
                 )
         if not self.has_unhashed_weights:
             return None
-        vectors = [*first, *(self.encode_texts(["a photo"]) if hasattr(self._own, "encode_texts") else ())]
+        vectors = [*first, *(self.encode_texts(["a photo"]) if hasattr(self._instance, "encode_texts") else ())]
         return torch.cat([vector[:: max(len(vector) // _PROBE_WIDTH, 1)] for vector in vectors]).nan_to_num().tolist()
 
     def offer_layers(self, layers: Sequence[int]) -> None:
         def with_layers(pixels: Tensor) -> tuple[Tensor, ...]:
-            returned = self._own.encode_layers(pixels, list(layers))
+            returned = self._instance.encode_layers(pixels, list(layers))
             if not isinstance(returned, list | tuple) or len(returned) != 1 + len(layers):
                 raise WeightsError("`encode_layers` must return a list: the output, and then each layer's vectors.")
             output, *inner = (self._checked("encode_layers", vectors, len(pixels)) for vectors in returned)
@@ -124,7 +124,7 @@ class Plugin(Encoder):
         return torch.cat([self._rows("encode_texts", batch) for batch in batches]).float()
 
     def _rows(self, method: str, inputs: Any) -> Tensor:
-        return self._checked(method, getattr(self._own, method)(inputs), len(inputs))
+        return self._checked(method, getattr(self._instance, method)(inputs), len(inputs))
 
     def _checked(self, method: str, returned: Any, count: int) -> Tensor:
         """Return what a method of the plug-in returned as a tensor, if it has a row for each of `count` inputs."""

@@ -166,9 +166,9 @@ def _load_model(name: str, revision: str | None) -> Any:
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED)):
         raise WeightsError(f"{name} lacks {len(missing)} of its model's weights, such as {missing[0]}")
     # Unused weights are fine if they are another task's head, but not if they are a layer that the configuration omits.
-    own = tuple(f"{child}." for child, _ in model.named_children())
+    prefixes = tuple(f"{child}." for child, _ in model.named_children())
     extra = (key.removeprefix(f"{model.base_model_prefix}.") for key in report["unexpected_keys"])
-    if left := sorted(key for key in extra if key.startswith(own) and not any(part in key for part in _UNUSED)):
+    if left := sorted(key for key in extra if key.startswith(prefixes) and not any(part in key for part in _UNUSED)):
         raise WeightsError(f"{name} has {len(left)} weights that its config.json has no place for, such as {left[0]}")
     if revision is None:
         # transformers memory-maps a local folder's files. Copy the tensors, or overwriting a file would change them.

@@ -24,7 +24,7 @@ def cached_results(cache):
 
 
 @pytest.fixture
-def clean(orch, shared_ray, tmp_path):
+def clean(orch, in_process, tmp_path):
     def run():
         without_delay = ("--set", "models.m0.options.seconds=0")
         orch("sweep", "sweep.yaml", "--cache", "clean", "--results", "clean/results", *without_delay).succeeded()

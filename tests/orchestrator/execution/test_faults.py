@@ -25,7 +25,7 @@ def sabotage(monkeypatch):
     """Have workers call a function of a cell's settings as they begin to fit it."""
     import ray
 
-    from orchestrator.execution import cells, workers
+    from orchestrator.execution import ray_cells, workers
 
     def install(act):
         @contextmanager
@@ -39,16 +39,17 @@ def sabotage(monkeypatch):
             with mock.patch.object(evaluate, "evaluate_cell", acting), mock.patch.object(workers, "GRACE_SECONDS", 1):
                 yield
 
-        def run_cell(*arguments, **texts):
+        def run_cells(works, *others):
             with sabotaged():
-                return workers.run_cell(*arguments, **texts)
+                yield from workers.run_cells(works, *others)
 
-        def run_cells(*arguments):
-            with sabotaged():
-                yield from workers.run_cells(*arguments)
+        def run_shared_cells(works, *others):
+            yield from run_cells(works, *others)
 
-        monkeypatch.setattr(cells, "_run_cells", ray.remote(max_retries=0)(run_cells))
-        monkeypatch.setattr(cells, "_run_cell", ray.remote(max_retries=0)(run_cell))
+        def run_either(works, *others):
+            yield from (run_shared_cells if len(works) > 1 else run_cells)(works, *others)
+
+        monkeypatch.setattr(ray_cells, "_run_cells", ray.remote(max_retries=0)(run_either))
 
     return install
 
@@ -80,7 +81,7 @@ def test_cells_that_share_points_give_the_same_numbers_and_fail_alone(orch, tmp_
     clean = metrics_of(tmp_path)
 
     def misbehave(settings):
-        if is_shared := any(frame.name == "run_cells" for frame in traceback.extract_stack()):
+        if is_shared := any(frame.name == "run_shared_cells" for frame in traceback.extract_stack()):
             (tmp_path / f"shared {settings}").touch()
         match settings["geometry"], settings["weighting"], settings["whitening"]:
             case "spherical", "alignment", "paper" if is_shared:
@@ -90,7 +91,7 @@ def test_cells_that_share_points_give_the_same_numbers_and_fail_alone(orch, tmp_
                 raise ValueError("this cell is broken")
 
     sabotage(misbehave)
-    monkeypatch.setattr("orchestrator.execution.cells.LEAST_SHARED_BYTES", 0)
+    monkeypatch.setattr("orchestrator.execution.ray_cells.LEAST_SHARED_BYTES", 0)
     done = orch("sweep", sweep)
     assert (
         done.status == 1 and "ValueError: this cell is broken" in done.err and statuses(tmp_path).count("failed") == 1
@@ -142,7 +143,7 @@ def test_a_forced_rerun_that_fails_keeps_the_earlier_results(orch, tmp_path, cle
 
 
 @pytest.mark.slow
-def test_damaged_cache_files_are_computed_again(orch, tmp_path):
+def test_damaged_cache_files_are_computed_again(orch, in_process, tmp_path):
     images = write_study(tmp_path)
     orch("sweep", "sweep.yaml").succeeded()
     clean, random = metrics_of(tmp_path), np.random.default_rng(0)

@@ -49,7 +49,7 @@ def sweep_with_gpu(folder, **settings):
 
 
 @pytest.fixture
-def on_cpu(orch, shared_ray, tmp_path):
+def on_cpu(orch, in_process, tmp_path):
     def run():
         assert orch("sweep", "sweep.yaml", "--cache", "cpu", "--results", "cpu/results").status == 0
         return metrics_of(tmp_path / "cpu")

@@ -18,6 +18,7 @@ from tests.support.synthetic import write_sweep
 EXPERIMENTS = {
     "main": {"geometry": ["euclidean", "hyperbolic"], "weighting": "alignment", "whitening": ["none", "paper"]},
     "more": {"methods": ["gls_pair", "fused_pair"], "feasibility": "primitives"},
+    "tuned": {"whitening": "paper", "strength": {"tune": [0.5, 1]}, "methods": "gde_pair"},
     "groups": {"task": "robustness"},
     "shape": {"task": "analysis"},
 }
@@ -73,7 +74,7 @@ def test_a_cell_that_fails_leaves_those_with_the_same_points(orch, tmp_path, sha
     [
         ({}, ["--ray"]),
         ({}, ["--cell-timeout", "5"]),
-        ({"whitening": "paper", "strength": {"tune": [0.5, 1]}}, []),
+        ({"whitening": "paper", "strength": {"tune": [step / 100 for step in range(100)]}}, []),
         ({"whitening": "paper", "strength": [step / 1000 for step in range(1000)]}, []),
         ({"weighting": "own:Equal"}, []),
         ("an encoder", []),

@@ -92,7 +92,7 @@ def delete_after_the_first_cell(monkeypatch, folder):
 
 
 @pytest.mark.slow
-def test_results_that_are_deleted_during_the_run_come_back_whole(orch, shared_ray, tmp_path, monkeypatch):
+def test_results_that_are_deleted_during_the_run_come_back_whole(orch, in_process, tmp_path, monkeypatch):
     write_study(tmp_path)
     delete_after_the_first_cell(monkeypatch, tmp_path / "results")
     assert not orch("sweep", "sweep.yaml").succeeded().err
@@ -101,7 +101,7 @@ def test_results_that_are_deleted_during_the_run_come_back_whole(orch, shared_ra
     assert all(run.outcome(file, "predicted") is not None for file in run.table("outcomes")["file"])
 
 
-def test_a_cache_that_is_deleted_during_the_run_is_named(orch, shared_ray, tmp_path, monkeypatch):
+def test_a_cache_that_is_deleted_during_the_run_is_named(orch, in_process, tmp_path, monkeypatch):
     from orchestrator.sources.encoded import EncodedSource
 
     def delete_and_read(source, *arguments, **options):

@@ -118,10 +118,6 @@ def test_nothing_that_a_file_names_is_run(tmp_path, tiny_meru, state, function, 
     code = f"open({str(mark)!r}, 'w').close()" if function is exec else f"touch {mark}"
     saved = {"model": state, "optimizer": Calling(function, (code,))}
     torch.save(saved, tmp_path / "file.pth", _use_new_zipfile_serialization=zipped)
-    if zipped and function is not os.system:
-        found = vectors(embedder_of(tmp_path, encoder="meru", checkpoint="file.pth"))
-        np.testing.assert_array_equal(found, vectors(embedder_of(tmp_path, **tiny_meru)))
-    else:
-        with pytest.raises(WeightsError, match=f"{function.__name__}, which torch's safe loader refuses"):
-            embedder_of(tmp_path, encoder="meru", checkpoint="file.pth")
+    found = vectors(embedder_of(tmp_path, encoder="meru", checkpoint="file.pth"))
+    np.testing.assert_array_equal(found, vectors(embedder_of(tmp_path, **tiny_meru)))
     assert not mark.exists()

@@ -50,7 +50,7 @@ def test_the_pretend_device_keeps_cudas_rules():
     "settings",
     [
         {"weighting": "alignment", "base_point": "authors", "temperature": 0.09},
-        {"whitening": "paper", "shrinkage": 0.1, "strength": 0.8, "feasibility": "primitives", "shots": 2, "seed": 0},
+        {"whitening": "paper", "shrinkage": 0.1, "strength": 0.8, "feasibility": "primitives"},
         {"gls_shrinkage": 0.3, "source": "texts"},
     ],
 )
@@ -66,6 +66,18 @@ def test_a_cell_gives_the_cpus_metrics(gpu, geometry, settings):
     with gpu():
         found = evaluate_cell(settings, evaluations, *inputs, device="cuda")
     assert [result.metrics for result in found] == [pytest.approx(metrics, abs=1e-3) for metrics in expected]
+
+
+@pytest.mark.parametrize(
+    ("geometry", "method"), list(zip(GEOMETRIES, ("gls_pair", "int_prim", "fused_pair"), strict=True))
+)
+def test_a_few_shot_cell_chooses_on_folds_as_on_the_cpu(gpu, geometry, method):
+    inputs, evaluations = make_embeddings(LABELS, geometry, width=16), [Evaluation("czsl", method, "open")]
+    settings = Settings(geometry=geometry, weighting="uniform", feasibility="primitives", shots=2, seed=0)
+    (expected,) = evaluate_cell(settings, evaluations, *inputs)
+    with gpu():
+        (found,) = evaluate_cell(settings, evaluations, *inputs, device="cuda")
+    assert found.metrics == pytest.approx(expected.metrics, abs=1e-3) and found.chosen == pytest.approx(expected.chosen)
 
 
 @pytest.mark.parametrize("kind", ["meru", "open_clip", "talk2dino", "clip", "siglip"])

@@ -1,0 +1,56 @@
+"""The workplace on Ray: an actor for each encoder's device, and a Ray task for each cell. Ray must be running."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import asdict
+from typing import Any
+
+from orchestrator import events
+from orchestrator.execution.actor_pool import ActorPool
+from orchestrator.execution.device_slots import DeviceSlots
+from orchestrator.execution.inputs import InputStore
+from orchestrator.execution.notices import Notices
+from orchestrator.execution.ray_cells import RayExecutor
+from orchestrator.execution.reading import VectorReader
+from orchestrator.execution.resources import Resources
+from orchestrator.execution.workplace import Workplace
+from orchestrator.planning.plan import WorkUnit
+from orchestrator.ray_options import RayOptions
+from orchestrator.sources.base import Source
+from tasks.encoders.base import EncoderSpec, Weights
+from tasks.errors import counted
+from tasks.hardware.cards import find_cards
+from tasks.hardware.machine import probe_machine
+
+
+class OnRay(Workplace):
+    """The nodes of the Ray that this process has started or joined."""
+
+    def __init__(self, options: RayOptions, notices: Notices) -> None:
+        super().__init__(notices)
+        self._resources = resources = Resources(options)
+        self._slots, self._one_tuner = DeviceSlots(resources, notices), asyncio.Lock()
+        self._store = InputStore(min(node.object_store for node in resources.nodes) // 2)
+        self.trials_block_encoders = not resources.wants_gpus
+        events.note(f"Running on {counted(resources.cpus, 'CPU core')} and {counted(resources.gpus, 'GPU')}")
+        if options.address is None and not options.cpu and not resources.gpus and find_cards():
+            problems = [gpu.problem for gpu in probe_machine().gpus if gpu.problem]
+            reason = f"torch cannot use its GPU: {problems[0]}" if problems else "Ray was started without its GPU."
+            notices.unused_gpu(f"this machine's CPU does all the work, as {reason}")
+
+    def encoders(
+        self, name: str, spec: EncoderSpec, weights: Weights, *, both_poolings: bool
+    ) -> AbstractAsyncContextManager[ActorPool]:
+        return ActorPool(self._slots, name, spec, weights, both_poolings).started()
+
+    @asynccontextmanager
+    async def executor(
+        self, reader: VectorReader, source: Source, units: Sequence[WorkUnit]
+    ) -> AsyncIterator[RayExecutor]:
+        turn = self._one_tuner if any(unit.cell.tuned for unit in units) else nullcontext()
+        async with turn, self._store.holding(reader, source, units) as inputs:
+            yield RayExecutor(reader.tracker, source, inputs, self._slots)
+
+    def hardware(self) -> dict[str, Any]:
+        return {"nodes": [asdict(node) for node in self._resources.known.values()]}

@@ -1,0 +1,84 @@
+"""The types of a run's record, which is the content of `run.json`. `docs/results.md` describes each key."""
+
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict  # pydantic cannot check that of Python 3.11
+
+RunStatus = Literal["running", "finished", "failed", "interrupted"]
+
+
+class CellRecord(TypedDict):
+    """One cell as one experiment asked for it. It also has a key for each axis."""
+
+    experiment: str
+    task: str
+    model: str
+    dataset: str
+    cell: str
+    tuned: dict[str, list[float]]
+    methods: list[str]
+    worlds: list[str]
+    prompts: dict[str, Any] | None
+    status: Literal["computed", "cached", "kept", "failed", "pending"]
+    seconds: float | None
+
+
+class SubjectRecord(TypedDict):
+    """An entry about one model on one dataset. Its further keys depend on the kind of model."""
+
+    model: str
+    dataset: str
+
+
+class SplitRecord(TypedDict):
+    """One split of a dataset. Two results can be compared image by image if their `test_images` hashes are equal."""
+
+    benchmark: str | None
+    images: dict[str, int]
+    test_images: str
+    drawn_pairs: int
+    labels: str
+
+
+class DataRecord(SubjectRecord, SplitRecord):
+    """A dataset as one model used it. With repeated splits, it describes the first, and all by seed under `splits`."""
+
+    splits: NotRequired[dict[str, SplitRecord]]
+
+
+class WeightsRecord(SubjectRecord):
+    """Where a model's vectors of a dataset came from. Stored embeddings have no `precision`."""
+
+    revision: str
+    precision: NotRequired[str]
+
+
+class FailureRecord(TypedDict):
+    """Why a cell failed."""
+
+    cell: str
+    label: str
+    error: str
+    traceback: str
+
+
+class RunRecord(TypedDict):
+    """All that a run records beside its tables."""
+
+    format_version: int
+    name: str
+    status: RunStatus
+    started: str
+    sweep: dict[str, Any]
+    versions: dict[str, str | int | None]
+    weights: list[WeightsRecord]
+    data: list[DataRecord]
+    inputs: list[SubjectRecord]
+    code: dict[str, str]
+    hardware: dict[str, Any]
+    timings: dict[str, Any]
+    warnings: list[str]
+    skipped: list[dict[str, Any]]
+    left_out: list[dict[str, str]]
+    cells: list[CellRecord]
+    failures: list[FailureRecord]
