@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import orchestrator
 from orchestrator.cache.store import cache_folder
-from orchestrator.commands.prepare import prepare
 from orchestrator.planning.plan import Cell, WorkUnit
 from orchestrator.sources.base import Source
+from orchestrator.sources.preflight import prepare
 from orchestrator.sweepfile.load import load_sweep
 from tasks.model.evaluate import evaluate_trial
 from tasks.study.settings import Evaluation
@@ -49,9 +49,7 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], help="as for orch sweep")
     options = parser.parse_args()
     prepared = prepare(load_sweep(options.sweep, options.set), cache_folder(None), only=options.only, force=False)
-    chosen = [
-        choose(prepared.preflight.sources[subject], units) for subject, units in prepared.selected.units().items()
-    ]
+    chosen = [choose(prepared.sources[subject], units) for subject, units in prepared.units.items()]
     for choices in chosen:
         print("\nThe best on val comes first. Brackets are 95% intervals over the test images.")
         for evaluation, (cell, on_val) in sorted(choices.items(), key=lambda item: -item[1].on_val):

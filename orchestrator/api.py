@@ -86,12 +86,8 @@ def run_sweep(
         document = SweepDocument(Path("sweep"), json.loads(json.dumps(sweep, default=os.fspath)))
         for option in overrides:
             apply_override(document, option)
-        target = Target.choose(
-            local=local,
-            address=address,
-            cluster=chosen,
-            named=document.data.get("cluster") and Path(document.data["cluster"]),
-        )
+        named = document.data.get("cluster")
+        target = Target.choose(local=local, address=address, cluster=chosen, named=named and Path(named))
         if target.takes_jobs:
             raise InputError("a sweep travels to a cluster as a file. Save it as one, or pass local=True.")
     else:

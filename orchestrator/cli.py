@@ -12,29 +12,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from orchestrator import __version__, events
-from orchestrator.cli_options import (
-    Address,
-    Bias,
-    CacheFolder,
-    Cluster,
-    Cpu,
-    Decimals,
-    EncoderOverrides,
-    EncoderTimeout,
-    Experiments,
-    FittedFile,
-    GpuWait,
-    Images,
-    Intervals,
-    JobName,
-    Local,
-    Only,
-    Overrides,
-    Plugins,
-    Results,
-    SameModel,
-    SweepFile,
-)
+from orchestrator import cli_options as shared
 from orchestrator.escaping import plain_console
 from orchestrator.exit_status import FAILED, exit_status_of
 from orchestrator.interrupts import INTERRUPTED, stop_like_ctrl_c
@@ -91,20 +69,20 @@ def _dispatch(request: Request, local: bool, address: str | None, cluster: Path 
 
 @app.command()
 def sweep(
-    file: SweepFile,
-    results: Results = Path("results"),
-    cache: CacheFolder = None,
-    only: Only = None,
-    overrides: Overrides = None,
+    file: shared.SweepFile,
+    results: shared.Results = Path("results"),
+    cache: shared.CacheFolder = None,
+    only: shared.Only = None,
+    overrides: shared.Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the cells and what is cached; do nothing.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="With --dry-run, print the cells as JSON.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Recompute embeddings and cells that are cached.")] = False,
-    local: Local = False,
-    address: Address = None,
-    cluster: Cluster = None,
-    cpu: Cpu = False,
-    gpu_wait: GpuWait = GPU_WAIT_SECONDS,
-    encoder_timeout: EncoderTimeout = ENCODER_SECONDS,
+    local: shared.Local = False,
+    address: shared.Address = None,
+    cluster: shared.Cluster = None,
+    cpu: shared.Cpu = False,
+    gpu_wait: shared.GpuWait = GPU_WAIT_SECONDS,
+    encoder_timeout: shared.EncoderTimeout = ENCODER_SECONDS,
     cell_timeout: Annotated[
         float, typer.Option(metavar="SECONDS", min=0.001, max=1e6, help="How long one cell may run.")
     ] = CELL_SECONDS,
@@ -136,20 +114,20 @@ def sweep(
 
 @app.command()
 def embed(
-    file: SweepFile,
+    file: shared.SweepFile,
     output: Annotated[
         Path, typer.Option(metavar="DIR", help="Where DIR/<dataset>/<model>.npz go.", show_default=False)
     ],
-    cache: CacheFolder = None,
-    only: Only = None,
-    overrides: Overrides = None,
+    cache: shared.CacheFolder = None,
+    only: shared.Only = None,
+    overrides: shared.Overrides = None,
     force: Annotated[bool, typer.Option("--force", help="Recompute embeddings that are cached.")] = False,
-    local: Local = False,
-    address: Address = None,
-    cluster: Cluster = None,
-    cpu: Cpu = False,
-    gpu_wait: GpuWait = GPU_WAIT_SECONDS,
-    encoder_timeout: EncoderTimeout = ENCODER_SECONDS,
+    local: shared.Local = False,
+    address: shared.Address = None,
+    cluster: shared.Cluster = None,
+    cpu: shared.Cpu = False,
+    gpu_wait: shared.GpuWait = GPU_WAIT_SECONDS,
+    encoder_timeout: shared.EncoderTimeout = ENCODER_SECONDS,
 ) -> None:
     """Only embed a sweep's images and prompts, and export them as `precomputed` files."""
     options = RayOptions(cpu=cpu, gpu_wait_seconds=gpu_wait, encoder_seconds=encoder_timeout)
@@ -159,20 +137,20 @@ def embed(
 
 @app.command()
 def fit(
-    file: SweepFile,
+    file: shared.SweepFile,
     output: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")] = Path("model.safetensors"),
-    cache: CacheFolder = None,
-    only: Only = None,
-    overrides: Overrides = None,
+    cache: shared.CacheFolder = None,
+    only: shared.Only = None,
+    overrides: shared.Overrides = None,
     keep_split: Annotated[
         bool, typer.Option("--keep-split", help="Fit on the split that a sweep would make, not on all the images.")
     ] = False,
-    local: Local = False,
-    address: Address = None,
-    cluster: Cluster = None,
-    cpu: Cpu = False,
-    gpu_wait: GpuWait = GPU_WAIT_SECONDS,
-    encoder_timeout: EncoderTimeout = ENCODER_SECONDS,
+    local: shared.Local = False,
+    address: shared.Address = None,
+    cluster: shared.Cluster = None,
+    cpu: shared.Cpu = False,
+    gpu_wait: shared.GpuWait = GPU_WAIT_SECONDS,
+    encoder_timeout: shared.EncoderTimeout = ENCODER_SECONDS,
 ) -> None:
     """Save one method of one cell, with its whitening and its calibrated bias, for `orch predict`."""
     options = RayOptions(cpu=cpu, gpu_wait_seconds=gpu_wait, encoder_seconds=encoder_timeout)
@@ -182,18 +160,18 @@ def fit(
 
 @app.command()
 def predict(
-    model: FittedFile,
-    images: Images,
+    model: shared.FittedFile,
+    images: shared.Images,
     top: Annotated[int, typer.Option(metavar="K", min=1, max=100, help="How many pairs for each image.")] = 3,
-    bias: Bias = None,
+    bias: shared.Bias = None,
     form: Annotated[
         str | None, typer.Option("--format", metavar="F", help="table, csv or jsonl.  [default: by --output]")
     ] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the labels to this file.")] = None,
-    overrides: EncoderOverrides = None,
-    plugins: Plugins = None,
-    same_model: SameModel = False,
-    cache: CacheFolder = None,
+    overrides: shared.EncoderOverrides = None,
+    plugins: shared.Plugins = None,
+    same_model: shared.SameModel = False,
+    cache: shared.CacheFolder = None,
 ) -> None:
     """Label images with their best pairs, each with its probability and marked seen or unseen."""
     from orchestrator.commands import predict as predicting
@@ -206,20 +184,20 @@ def predict(
 
 @app.command()
 def search(
-    model: FittedFile,
-    images: Images,
+    model: shared.FittedFile,
+    images: shared.Images,
     attr: Annotated[str | None, typer.Option(metavar="A", help="The attribute to find.")] = None,
     obj: Annotated[str | None, typer.Option(metavar="O", help="The object to find.")] = None,
     top: Annotated[int, typer.Option(metavar="K", min=1, help="How many images to list.")] = 20,
-    bias: Bias = None,
+    bias: shared.Bias = None,
     form: Annotated[
         str | None, typer.Option("--format", metavar="F", help="table, csv, jsonl or html.  [default: by --output]")
     ] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write what is found to this file.")] = None,
-    overrides: EncoderOverrides = None,
-    plugins: Plugins = None,
-    same_model: SameModel = False,
-    cache: CacheFolder = None,
+    overrides: shared.EncoderOverrides = None,
+    plugins: shared.Plugins = None,
+    same_model: shared.SameModel = False,
+    cache: shared.CacheFolder = None,
 ) -> None:
     """Find the images that most probably show a pair, seen or not, or one attribute or object."""
     from orchestrator.commands import search as searching
@@ -256,14 +234,14 @@ def doctor(
     file: Annotated[
         str | None, typer.Argument(metavar="[SWEEP]", help="A sweep file, whose needs are checked too.")
     ] = None,
-    results: Results = Path("results"),
-    cache: CacheFolder = None,
-    only: Only = None,
-    overrides: Overrides = None,
-    local: Local = False,
-    address: Address = None,
-    cluster: Cluster = None,
-    cpu: Cpu = False,
+    results: shared.Results = Path("results"),
+    cache: shared.CacheFolder = None,
+    only: shared.Only = None,
+    overrides: shared.Overrides = None,
+    local: shared.Local = False,
+    address: shared.Address = None,
+    cluster: shared.Cluster = None,
+    cpu: shared.Cpu = False,
 ) -> None:
     """Check the GPUs and versions of every machine, and a sweep's weights, data, disk space and time."""
     if not file and (only or overrides):
@@ -273,7 +251,7 @@ def doctor(
 
 
 @app.command()
-def status(address: Address = None, cluster: Cluster = None) -> None:
+def status(address: shared.Address = None, cluster: shared.Cluster = None) -> None:
     """List a cluster's jobs, and how far they are. The cluster is by default the one that was used last."""
     from orchestrator.cluster.target import Target
     from orchestrator.commands import jobs
@@ -283,7 +261,10 @@ def status(address: Address = None, cluster: Cluster = None) -> None:
 
 @app.command()
 def attach(
-    job: JobName = None, results: Results = Path("results"), address: Address = None, cluster: Cluster = None
+    job: shared.JobName = None,
+    results: shared.Results = Path("results"),
+    address: shared.Address = None,
+    cluster: shared.Cluster = None,
 ) -> None:
     """Follow a job on a cluster, and fetch its run's folder."""
     from orchestrator.cluster.target import Target
@@ -293,7 +274,7 @@ def attach(
 
 
 @app.command()
-def cancel(job: JobName = None, address: Address = None, cluster: Cluster = None) -> None:
+def cancel(job: shared.JobName = None, address: shared.Address = None, cluster: shared.Cluster = None) -> None:
     """Stop a job on a cluster. What it has finished is kept."""
     from orchestrator.cluster.target import Target
     from orchestrator.commands import jobs
@@ -306,7 +287,7 @@ def report(
     run: Annotated[
         str | None, typer.Argument(metavar="[RUN]", help="A run's folder or name.  [default: the latest]")
     ] = None,
-    results: Results = Path("results"),
+    results: shared.Results = Path("results"),
     form: Annotated[
         str | None,
         typer.Option("--format", metavar="F", help="rich, markdown, latex, csv or html.  [default: by --output]"),
@@ -314,13 +295,13 @@ def report(
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report to this file.")] = None,
     figures: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write figures, as PNG and PDF.")] = None,
     against: Annotated[str | None, typer.Option(metavar="RUN", help="Compare with `paper`, or another run.")] = None,
-    experiment: Experiments = None,
+    experiment: shared.Experiments = None,
     metric: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="Show these metrics, or `all`, in place of the usual ones.")
     ] = None,
-    only: Only = None,
-    intervals: Intervals = False,
-    decimals: Decimals = 2,
+    only: shared.Only = None,
+    intervals: shared.Intervals = False,
+    decimals: shared.Decimals = 2,
     full: Annotated[bool, typer.Option("--full", help="In the terminal, show every table and finding.")] = False,
 ) -> None:
     """Show what won, whether the difference is real, and how it compares with the paper."""
@@ -348,7 +329,7 @@ def table(
     runs: Annotated[
         list[str] | None, typer.Argument(metavar="[RUN]...", help="Runs' folders or names.  [default: the latest]")
     ] = None,
-    results: Results = Path("results"),
+    results: shared.Results = Path("results"),
     rows: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="The axes of the rows.  [default: whatever varies]")
     ] = None,
@@ -358,15 +339,15 @@ def table(
     metric: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="The metrics to show.  [default: the one that ranks]")
     ] = None,
-    experiment: Experiments = None,
-    only: Only = None,
+    experiment: shared.Experiments = None,
+    only: shared.Only = None,
     form: Annotated[
         str | None, typer.Option("--format", metavar="F", help="rich, latex, markdown or csv.  [default: by --output]")
     ] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the table to this file.")] = None,
-    intervals: Intervals = False,
+    intervals: shared.Intervals = False,
     sd: Annotated[bool, typer.Option("--sd", help="Show the standard deviation over splits or seeds.")] = False,
-    decimals: Decimals = 1,
+    decimals: shared.Decimals = 1,
     best: Annotated[
         str | None,
         typer.Option(metavar="WHERE", help="Bold the best of each column or row, or none.  [default: across methods]"),
@@ -403,7 +384,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to 
 
 
 @caches.callback(invoke_without_command=True)
-def cache_show(context: typer.Context, cache: CacheFolder = None) -> None:
+def cache_show(context: typer.Context, cache: shared.CacheFolder = None) -> None:
     """Show what this machine's cache holds, or prune it."""
     from orchestrator.cache.store import Cache, cache_folder
     from orchestrator.commands.cache import show_cache
@@ -424,7 +405,7 @@ def cache_prune(
         typer.Option(metavar="DAYS", min=0, help="Only what is unused for so long.  [default: 30 without WHAT]"),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say how much that is.")] = False,
-    cache: CacheFolder = None,
+    cache: shared.CacheFolder = None,
 ) -> None:
     """Delete from the cache. Runs' folders and the Hugging Face cache are not touched."""
     from orchestrator.cache.store import Cache, cache_folder
@@ -435,13 +416,13 @@ def cache_prune(
 
 @data.command("check")
 def data_check(
-    file: SweepFile,
-    cache: CacheFolder = None,
-    only: Only = None,
-    overrides: Overrides = None,
-    local: Local = False,
-    address: Address = None,
-    cluster: Cluster = None,
+    file: shared.SweepFile,
+    cache: shared.CacheFolder = None,
+    only: shared.Only = None,
+    overrides: shared.Overrides = None,
+    local: shared.Local = False,
+    address: shared.Address = None,
+    cluster: shared.Cluster = None,
 ) -> None:
     """Show each dataset's counts beside the published ones, its bad images, and concepts absent from training."""
     _dispatch(Request("check", file, None, cache, only or (), overrides or ()), local, address, cluster)
@@ -462,9 +443,9 @@ def data_get(
     archive: Annotated[
         list[str] | None, typer.Option(metavar="FILE", help="A copy of one of its archives. May be repeated.")
     ] = None,
-    local: Local = False,
-    address: Address = None,
-    cluster: Cluster = None,
+    local: shared.Local = False,
+    address: shared.Address = None,
+    cluster: shared.Cluster = None,
 ) -> None:
     """Download, verify and unpack a benchmark; or, if it has no direct link, say how to get it."""
     _dispatch(Request("get", name, to, archives=archive or ()), local, address, cluster)

@@ -1,8 +1,10 @@
-"""Changes this process's environment variables temporarily."""
+"""Changing this process's environment variables temporarily, and keeping loopback from going through a web proxy."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+
+LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
 
 
 @contextmanager
@@ -23,3 +25,12 @@ def environment_with(changes: Mapping[str, str | None]) -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
+
+
+def bypassing_proxies() -> dict[str, str]:
+    """Return the variables that add loopback to the user's `no_proxy`. Downloads still go through the proxy."""
+    given = os.getenv("no_proxy") or os.getenv("NO_PROXY") or ""
+    if given.strip() == "*":
+        return {}
+    hosts = ",".join(dict.fromkeys(filter(None, [*given.split(","), *LOOPBACK_NAMES])))
+    return {"no_proxy": hosts, "NO_PROXY": hosts}

@@ -10,7 +10,7 @@ from pathlib import Path
 from orchestrator import events
 from orchestrator.cluster.bundle import REQUEST_FILE, SWEEP_FOLDER
 from orchestrator.cluster.publisher import Publisher
-from orchestrator.commands.run_here import run_here
+from orchestrator.commands.dispatch import run_here
 from orchestrator.execution.startup import joined_ray
 from orchestrator.exit_status import FAILED, exit_status_of
 from orchestrator.interrupts import INTERRUPTED, stop_like_ctrl_c

@@ -1,9 +1,10 @@
 """Atomic file writes: a reader sees either the old file or the complete new one."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,34 +16,31 @@ class StorageError(Exception):
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yield a temporary file that replaces `path` once it is completely written and synced to disk."""
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a path for a file or folder that becomes `path` after the block. An `OSError` becomes a `StorageError`."""
     temporary = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        with temporary.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-@contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` atomically, creating the parent folder if necessary.
-
-    Raises:
-        StorageError: If any `OSError` occurs.
-    """
-    try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            yield file
+        yield temporary
+        if not (temporary.is_dir() and path.is_dir()):  # otherwise another process was quicker
+            temporary.replace(path)
     except OSError as error:
         raise StorageError(
             f"cannot write {path}: {error.strerror or error}. Nothing was damaged; mend that and run again."
         ) from error
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+        with suppress(OSError):
+            temporary.unlink()
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` once it is completely written and synced to disk."""
+    with staged(path) as temporary, temporary.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def write_file(path: Path, content: bytes) -> None:

@@ -74,7 +74,7 @@ def in_process(request, shared_ray, monkeypatch, tmp_path_factory):
         return load(spec, *arguments)
 
     if not request.node.get_closest_marker("on_ray"):
-        monkeypatch.setattr("orchestrator.execution.in_process.is_small", is_small)
+        monkeypatch.setattr("orchestrator.commands.session.is_small", is_small)
         monkeypatch.setattr(PluginSpec, "load", load_afresh)
 
 

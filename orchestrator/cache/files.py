@@ -11,8 +11,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.cache.checked_json import read_checked_json, write_checked_json
-from orchestrator.cache.keys import digest_bytes, digest_of
+from orchestrator.cache.keys import digest_bytes, digest_of, read_checked_json, write_checked_json
 from tasks.images.decoding import examine
 from tasks.images.deep import PixelRange
 from tasks.images.rendering import Quirk

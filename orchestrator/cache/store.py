@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import events
-from orchestrator.cache.checked_json import read_checked_json, write_checked_json
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.cache.files import Check, FileIndex
+from orchestrator.cache.keys import read_checked_json, write_checked_json
 from orchestrator.cache.unpacked import folder_name
 from tasks.atomic import require_writable, write_file
 from tasks.datasets.manifest import PackedImages

@@ -1,14 +1,12 @@
 """Unpacking images that lie inside other files, such as Parquet shards, into a folder of the cache."""
 
-import shutil
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
 from orchestrator import events
 from orchestrator.cache.files import stamp_of
 from orchestrator.cache.keys import digest_of
-from tasks.atomic import StorageError
+from tasks.atomic import staged
 from tasks.datasets.manifest import PackedImages
 from tasks.errors import InputError
 
@@ -32,14 +30,7 @@ def unpack(packed: PackedImages, folder: Path) -> None:
             (folder / _USED).touch()
         return
     events.note(f"Unpacking the images of {packed.archives[0].parent} into the cache")
-    partial = folder.with_name(f".{uuid.uuid4().hex}.part")
-    try:
+    with staged(folder) as partial:
         packed.unpack(partial)
         if folder_name(packed) != folder.name:
             raise InputError(f"{packed.archives[0].parent}: its files changed during the run. Run again.")
-        partial.rename(folder)
-    except OSError as error:
-        if not folder.is_dir():  # otherwise another sweep was quicker
-            raise StorageError(f"cannot write {folder}: {error.strerror}. Mend that and run again.") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

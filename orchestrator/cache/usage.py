@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.cache.checked_json import read_checked_json
+from orchestrator.cache.keys import read_checked_json
 from orchestrator.cache.store import Cache
 
 KINDS = {

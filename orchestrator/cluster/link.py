@@ -16,8 +16,7 @@ import requests
 
 from orchestrator.cluster.target import Target
 from orchestrator.cluster.tunnel import tunnel
-from orchestrator.environment import environment_with
-from orchestrator.execution.proxies import LOOPBACK_NAMES, bypassing_proxies
+from orchestrator.environment import LOOPBACK_NAMES, bypassing_proxies, environment_with
 from tasks.errors import InputError, suggest
 
 MARK = "orch"  # the metadata key that marks a job as orch's; its value is the job's name

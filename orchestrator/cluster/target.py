@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-from orchestrator.cache.checked_json import read_checked_json, write_checked_json
+from orchestrator.cache.keys import read_checked_json, write_checked_json
 from orchestrator.cache.store import cache_folder
 from tasks.errors import InputError
 

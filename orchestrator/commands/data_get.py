@@ -1,6 +1,5 @@
 """`orch data get`: downloads and unpacks a benchmark, or explains how to get it by hand."""
 
-import hashlib
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from functools import partial
@@ -14,6 +13,7 @@ from orchestrator.downloads.origins import ORIGINS, Archive
 from orchestrator.downloads.unpack import BadArchiveError, members_of, unpack
 from orchestrator.events import Progress
 from tasks.atomic import require_writable
+from tasks.checkpoints.guard import content_digest
 from tasks.datasets.layout import find_root
 from tasks.datasets.published import AUTHORS_SPLITS, BENCHMARKS, named_by
 from tasks.download import download
@@ -125,8 +125,6 @@ def _flaw(archive: Archive, path: Path) -> str | None:
 
 
 def _wrong_hash(archive: Archive, path: Path) -> str | None:
-    if archive.sha256 is None:
-        return None
-    with path.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()
-    return None if found == archive.sha256 else f"has the wrong checksum (SHA-256 {found}, not {archive.sha256})"
+    if archive.sha256 and (found := content_digest(path)) != archive.sha256:
+        return f"has the wrong checksum (SHA-256 {found}, not {archive.sha256})"
+    return None

@@ -2,17 +2,18 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from orchestrator import events
 from orchestrator.cache.store import Cache
 from orchestrator.commands.session import Session
 from orchestrator.doctor.disks import check_disks, disk_of
-from orchestrator.doctor.estimate import TimeEstimator, WorkEstimate
+from orchestrator.doctor.estimate import Estimate
 from orchestrator.doctor.findings import Finding, Level
 from orchestrator.doctor.hosts import check_absent_hosts
-from orchestrator.doctor.machines import Machine, as_node, check_agreement, check_machine, examine_machine
+from orchestrator.doctor.machines import Machine, check_agreement, check_machine, examine_machine
 from orchestrator.doctor.sweep_needs import SweepNeeds
 from orchestrator.sweepfile.schema import Sweep
 from tasks.checkpoints.hub import HubFile
@@ -48,19 +49,17 @@ def run_doctor(
     if of_cluster:
         show("Cluster", of_cluster)
 
-    estimate = WorkEstimate()
+    cache_bytes = result_bytes = 0
     if inputs and machines:
         show("Models", inputs.check_models(machines))
         show("Data", inputs.check_data())
-        estimator = TimeEstimator(inputs, machines, use_gpus=not session.options.cpu)
-        estimate = estimator.estimate()
-        show("Time", _describe_time(estimate, estimator))
+        show("Time", (estimate := Estimate(inputs, machines, use_gpus=not session.options.cpu)).findings())
+        cache_bytes, result_bytes = estimate.embedding_bytes + estimate.result_bytes, estimate.result_bytes
     for machine in machines:
         downloads = sum(size for size in machine.downloads.values() if isinstance(size, int))
         needs = [(machine.hub_disk, downloads, "HF_HOME")]
         if machine is machines[0]:
-            needs.append((cache_disk, estimate.embedding_bytes + estimate.result_bytes, "--cache"))
-            needs.append((disk_of(results), estimate.result_bytes, "--results"))
+            needs += [(cache_disk, cache_bytes, "--cache"), (disk_of(results), result_bytes, "--results")]
         show(f"Disks of {machine.name}", check_disks(needs))
     events.note(f"{counted(counts[Level.PROBLEM], 'problem')}, {counted(counts[Level.WARNING], 'warning')}")
     return bool(counts[Level.PROBLEM])
@@ -71,8 +70,7 @@ def _examine_cluster(
 ) -> tuple[list[Machine], list[Finding]]:
     """Return the nodes that answer, with the driver's node first, and the findings about the cluster as a whole."""
     session.start()
-    from orchestrator.execution.every_node import on_every_node
-    from orchestrator.execution.resources import Node
+    from orchestrator.execution.resources import Node, on_every_node
 
     on_cpus = session.options.cpu
 
@@ -80,7 +78,10 @@ def _examine_cluster(
         files = [*head_files] if is_driver else []
         if is_driver or node.gpus or on_cpus:
             files += worker_files
-        return as_node(examine_machine(files), node.address, node.cpus, node.gpus)
+        found = examine_machine(files)
+        return replace(
+            found, name=f"{found.name} ({node.address})", cores=min(found.cores, node.cpus), ray_gpus=node.gpus
+        )
 
     answers = on_every_node(examine, _NODE_SECONDS)
     machines = [answer for answer in answers.values() if isinstance(answer, Machine)]
@@ -93,29 +94,3 @@ def _examine_cluster(
         findings += check_agreement(machines, use_gpus=not on_cpus)
         findings += check_absent_hosts(machines[0], [node.address for node in answers])
     return machines, findings
-
-
-def _describe_time(estimate: WorkEstimate, estimator: TimeEstimator) -> Iterator[Finding]:
-    if estimate.unread:
-        yield Finding(
-            Level.WARNING, f"Without their labels, there is no estimate for {', '.join(sorted(estimate.unread))}"
-        )
-    if not estimate.cells:
-        if not estimate.unread:
-            yield Finding(Level.OK, "Every result is cached")
-        return
-    devices = f"{counted(len(estimator.gpus), 'GPU')} and {counted(estimator.cores, 'CPU core')}"
-    total = _duration(estimate.embedding_seconds + estimate.cell_seconds)
-    embedding = f"{_duration(estimate.embedding_seconds)} to embed {counted(estimate.images, 'image')}"
-    cells = f"{_duration(estimate.cell_seconds)} for {counted(estimate.cells, 'cell')}"
-    yield Finding(Level.OK, f"Roughly {total} on {devices}, downloads aside: {embedding}, and {cells}")
-    if estimate.unsized:
-        names = ", ".join(sorted(estimate.unsized))
-        yield Finding(Level.WARNING, f"That leaves out the forward passes of {names}, whose size is not known")
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
-        if seconds >= 2 * length:
-            return counted(round(seconds / length), unit)
-    return counted(round(seconds), "second")

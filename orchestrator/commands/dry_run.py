@@ -9,8 +9,6 @@ from orchestrator.cache.store import Cache, cache_folder
 from orchestrator.cluster.bundle import preview
 from orchestrator.cluster.target import Target
 from orchestrator.planning.plan import Omission, PlanEntry
-from orchestrator.planning.planner import make_plan
-from orchestrator.planning.selection import Selection
 from orchestrator.request import Request
 from orchestrator.sources.preflight import Preflight
 from orchestrator.sweepfile.load import load_sweep
@@ -43,22 +41,18 @@ def dry_run(request: Request, target: Target) -> DryRun:
     """
     remote, force = target.takes_jobs, request.force
     sweep = preview(request) if remote else load_sweep(Path(request.subject).expanduser(), request.overrides)
-    selection, cache = Selection.parse(request.only, sweep), Cache(cache_folder(request.cache), read_only=True)
-    preflight = Preflight(sweep, cache, quick=True)
-    whole = make_plan(sweep, preflight.traits)
-    plan = selection.narrow(whole)
-    preflight.choose_modes(whole.units())
-    problems = [] if remote else preflight.problems_of(selection.subjects(sweep))
+    preflight = Preflight(sweep, request.only, Cache(cache_folder(request.cache), read_only=True), quick=True)
+    plan, problems = preflight.selected, [] if remote else preflight.problems_of(preflight.subjects)
     if malformed := [problem for problem in problems if not isinstance(problem, MissingInputError | WeightsError)]:
         raise InputError("\n".join(map(str, malformed)))
 
     def is_cached(entry: PlanEntry) -> bool | None:
         if force or remote:
             return False if force else None
-        if source := preflight.sources.get(entry.cell.subject):
-            return all(cache.has_result(source.result_key(entry.cell, evaluation)) for evaluation in entry.evaluations)
+        if entry.cell.subject in preflight.sources:
+            return preflight.is_cached(entry)
         absent = any(isinstance(problem, InputError) for problem in preflight.problems[entry.cell.subject])
-        return None if absent or cache.has_any_result() else False
+        return None if absent or preflight.cache.has_any_result() else False
 
     cells = [entry.describe() | {"cached": is_cached(entry)} for entry in plan.entries]
     prompts = {} if remote else _example_prompts(plan.entries, preflight)

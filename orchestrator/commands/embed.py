@@ -1,59 +1,94 @@
 """`orch embed`: embeds a sweep's images and prompts, and writes a `precomputed` file for each model and dataset."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from orchestrator import events
-from orchestrator.commands.prepare import Prepared, prepare
 from orchestrator.commands.session import Session
-from orchestrator.execution.exporter import Exporter
-from orchestrator.planning.plan import Subject
-from orchestrator.runs.export import Export
+from orchestrator.execution.embedding_stage import EmbeddingStage
+from orchestrator.planning.plan import Subject, WorkUnit
+from orchestrator.runs.recorder import Failure
+from orchestrator.sources.base import Source
 from orchestrator.sources.diagnostics import diagnose
-from orchestrator.sources.encoded import EncodedSource
+from orchestrator.sources.encoded import EncodedSource, Shortfall
+from orchestrator.sources.precomputed import PrecomputedSource
+from orchestrator.sources.preflight import Preflight, prepare
 from orchestrator.sweepfile.schema import Sweep
 from tasks.atomic import require_writable
+from tasks.encoders.embedding_file import write_embeddings
+from tasks.errors import counted
+from tasks.filenames import file_name
+from tasks.ownership import output_file, require_replaceable
 
 
-def run_embed(
-    sweep: Sweep,
-    output: Path,
-    cache_folder: Path,
-    session: Session,
-    *,
-    only: Sequence[str] = (),
-    force: bool = False,
-) -> dict[Subject, str]:
-    """Embed what is selected and not cached, write the files, and return the error of each subject that failed.
-
-    Raises:
-        InputError: Before any work, with every problem that was found.
-        StorageError: If a file cannot be written.
-    """
+def run_embed(sweep: Sweep, output: Path, cache: Path, session: Session, *, only: Sequence[str], force: bool) -> bool:
+    """Embed what is selected and not cached, write the files, and return whether any could not be made."""
     require_writable(output, "--output")
-    prepared = prepare(sweep, cache_folder, only=only, force=force)
-    export = Export(output, prepared.selected.units(), force=force)
-    export.require_room(prepared.preflight.sources)
-    return run_export(export, prepared, session)
+    preflight = prepare(sweep, cache, only=only, force=force)
+    for subject in preflight.units:
+        if (source := preflight.sources.get(subject)) and (path := _path_of(output, subject, source)):
+            require_replaceable(path)
+    return Export(output, preflight, preflight.units, force=force).write_all(session)
 
 
-def run_export(export: Export, prepared: Prepared, session: Session) -> dict[Subject, str]:
-    """Write each subject of an export, starting Ray if any lacks embeddings. Return each failed subject's error."""
-    preflight, units, lacking = prepared.preflight, export.units, []
-    for warning in preflight.warnings_of(units):
-        events.warn(warning)
-    for subject in units:
-        if (source := preflight.sources.get(subject)) is None:
-            export.fail([subject], preflight.problems[subject][0])
-        elif isinstance(source, EncodedSource) and export.shortfall(subject, source):
-            lacking.append(subject)
-        else:
-            export.write(subject, source)
-    if lacking:
-        work = {preflight.sources[subject]: units[subject] for subject in lacking}
-        with session.workplace(work, [], needs_encoders=True) as workplace:
-            Exporter(export, preflight.sources, workplace).run(lacking)
-    for subject in (subject for subject in units if subject not in export.failures):
-        for warning in diagnose(preflight.sources[subject], units[subject], prepared.cache):
+class Export(EmbeddingStage):
+    """Writes one `.npz` file per subject, with the embeddings of all its images and of the prompts that it needs."""
+
+    def __init__(
+        self, output: Path, preflight: Preflight, units: Mapping[Subject, Sequence[WorkUnit]], *, force: bool
+    ) -> None:
+        super().__init__(preflight.sources)
+        self._output, self._preflight, self._units, self._force = output, preflight, units, force
+        self._failures, self._writing = dict[Subject, str](), asyncio.Lock()
+
+    def write_all(self, session: Session) -> bool:
+        """Write each subject, starting Ray if any lacks embeddings. Return whether any failed."""
+        lacking = []
+        for warning in self._preflight.warnings_of(self._units):
             events.warn(warning)
-    return export.failures
+        for subject in self._units:
+            if (source := self._sources.get(subject)) is None:
+                self._fail([subject], self._preflight.problems[subject][0])
+            elif isinstance(source, EncodedSource) and self._shortfall(subject, source):
+                lacking.append(subject)
+            else:
+                self._write(subject, source)
+        if work := {self._sources[subject]: self._units[subject] for subject in lacking}:
+            with session.workplace(work, [], needs_encoders=True) as workplace:
+                self.run(lacking, workplace)
+        for subject in (subject for subject in self._units if subject not in self._failures):
+            for warning in diagnose(self._sources[subject], self._units[subject], self._preflight.cache):
+                events.warn(warning)
+        return bool(self._failures)
+
+    def _write(self, subject: Subject, source: Source) -> None:
+        """Write the file of a subject whose embeddings exist."""
+        if (path := _path_of(self._output, subject, source)) is None:
+            return events.note(f"{'/'.join(subject)}: its file would be the model's own file, so that stays as it is")
+        names, found = source.dataset.manifest.images, source.embeddings(source.traits.layers)
+        texts = (prompts, source.texts(prompts)) if (prompts := source.prompts(self._units[subject])) else None
+        with output_file(path) as file:
+            images = names, found.vectors
+            write_embeddings(file, images, texts, source.traits, found.curvature, found.layers, source.model_key())
+        lost = "; zero-shot scores need the model itself" if source.traits.zero_shot != "vectors" else ""
+        return events.note(f"{path}: {counted(len(names), 'image')}, {counted(len(prompts), 'prompt')}{lost}")
+
+    def _shortfall(self, subject: Subject, source: EncodedSource) -> Shortfall:
+        return replace(source.shortfall(self._units[subject], force=self._force, all_images=True), pooled=[])
+
+    async def _use(self, subject: Subject) -> None:
+        async with self._writing:
+            await asyncio.to_thread(self._write, subject, self._sources[subject])
+
+    def _fail(self, subjects: Sequence[Subject], error: Exception) -> None:
+        if (message := Failure.of(error).error) not in self._failures.values():
+            events.warn(f"{'/'.join(subjects[0])}: {message}", kind="failed")
+        self._failures |= dict.fromkeys(subjects, message)
+
+
+def _path_of(output: Path, subject: Subject, source: Source) -> Path | None:
+    """Return the path of a subject's file, or None if that is the very file from which `source` reads."""
+    path = output / file_name(subject[1]) / f"{file_name(subject[0])}.npz"
+    return None if isinstance(source, PrecomputedSource) and path.exists() and path.samefile(source.file.path) else path

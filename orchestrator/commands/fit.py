@@ -4,16 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator import __version__, events
-from orchestrator.cache.store import Cache
-from orchestrator.commands.embed import run_export
+from orchestrator.commands.embed import Export
 from orchestrator.commands.output import require_output
-from orchestrator.commands.prepare import prepare
 from orchestrator.commands.session import Session
 from orchestrator.planning.plan import PlanEntry, Subject, WorkUnit
 from orchestrator.planning.wording import option_word, setting_words
-from orchestrator.runs.export import Export
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
+from orchestrator.sources.preflight import Preflight, prepare
 from orchestrator.sources.saved_encoder import describe_encoder
 from orchestrator.sweepfile.schema import Sweep
 from tasks.errors import InputError, NumericalError, first_few
@@ -44,11 +42,11 @@ def run_fit(
         sweep = sweep.model_copy(
             update={"datasets": {name: spec.for_fitting() for name, spec in sweep.datasets.items()}}
         )
-    prepared = prepare(sweep, cache_folder, only=only, force=False)
-    unit = _only_unit(prepared.selected.entries)
-    if (source := prepared.preflight.sources.get(unit.cell.subject)) and source.needs_patches(unit):
+    preflight = prepare(sweep, cache_folder, only=only, force=False)
+    unit = _only_unit(preflight.selected.entries)
+    if (source := preflight.sources.get(unit.cell.subject)) and source.needs_patches(unit):
         raise InputError(f"the zero-shot scores of {unit.cell.model!r} need patches, which a fitted file cannot use.")
-    return bool(run_export(_Fitting(output, unit, sweep, prepared.cache), prepared, session))
+    return _Fitting(output, unit, sweep, preflight).write_all(session)
 
 
 def _only_unit(entries: Sequence[PlanEntry]) -> WorkUnit:
@@ -76,12 +74,12 @@ def _only_unit(entries: Sequence[PlanEntry]) -> WorkUnit:
 class _Fitting(Export):
     """An export that fits a model to the embeddings, and writes that model instead of them."""
 
-    def __init__(self, output: Path, unit: WorkUnit, sweep: Sweep, cache: Cache) -> None:
-        super().__init__(output, {unit.cell.subject: [unit]}, force=False)
-        self._unit, self._spec, self._cache = unit, sweep.models[unit.cell.model], cache
+    def __init__(self, output: Path, unit: WorkUnit, sweep: Sweep, preflight: Preflight) -> None:
+        super().__init__(output, preflight, {unit.cell.subject: [unit]}, force=False)
+        self._unit, self._spec = unit, sweep.models[unit.cell.model]
         self._split_keys = sweep.datasets[unit.cell.dataset].split_keys()
 
-    def write(self, subject: Subject, source: Source) -> None:
+    def _write(self, subject: Subject, source: Source) -> None:
         with installed(source.code_of(self._unit)):
             self._fit(subject, source)
 
@@ -91,13 +89,13 @@ class _Fitting(Export):
         about = {"dataset": subject[1], "encoder": describe_encoder(self._spec, source), "orch": __version__}
         try:
             if unit.cell.tuned:
-                trials = Trials(unit, source, self._cache, force=False)
+                trials = Trials(unit, source, self._preflight.cache, force=False)
                 for trial in trials.lacking():
                     trials.add(trial, evaluate_trial(trial.cell.settings, trial.evaluations, embeddings, texts))
                 (unit,) = trials.winners()
             model = FittedModel.fit(unit.cell.settings, unit.evaluations[0], embeddings, texts, **about)
         except NumericalError as error:
-            self.fail([subject], error)
+            self._fail([subject], error)
             return
         write_output(self._output, fitted_bytes(model))
         bias = model.about["bias"]

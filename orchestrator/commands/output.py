@@ -1,10 +1,15 @@
 """Checks the file that `--output` names, and chooses its format."""
 
+import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from rich.table import Column, Table
+
+from orchestrator.escaping import csv_text, inert, plain_text
 from orchestrator.runs.files import RECORD_FILE
 from tasks.atomic import require_writable
 from tasks.errors import InputError, suggest
@@ -23,7 +28,7 @@ def require_output(output: Path, inputs: Iterable[Path] = ()) -> None:
     require_replaceable(output)
 
 
-def format_of(asked: str | None, output: Path | None, suffixes: Mapping[str, tuple[str, ...]]) -> str:
+def _format_of(asked: str | None, output: Path | None, suffixes: Mapping[str, tuple[str, ...]]) -> str:
     """Return the `asked` format, or else that of the file's suffix. The first in `suffixes` is plain text."""
     if asked is None:
         formats = {suffix: name for name, endings in suffixes.items() for suffix in endings}
@@ -51,7 +56,7 @@ class Destination:
             formats: The suffixes of each format that the command has. The first format is the default.
             inputs: The files that the command reads.
         """
-        form = format_of(self.form, self.output, formats)
+        form = _format_of(self.form, self.output, formats)
         if self.output:
             require_output(self.output, inputs)
         return form
@@ -62,3 +67,16 @@ class Destination:
             write_output(self.output, text.encode())
         else:
             sys.stdout.write(text)
+
+
+def rows_text(form: str, columns: Sequence[str], rows: Sequence[Mapping[str, Any]], *, words: int) -> str:
+    """Return rows as `jsonl`, `csv` or a `table`, in which all but the first `words` columns are aligned right."""
+    if form == "jsonl":
+        return "".join(json.dumps(row) + "\n" for row in rows)
+    if form == "csv":
+        return csv_text(columns, rows)
+    headings = (Column(name, justify="left" if place < words else "right") for place, name in enumerate(columns))
+    table = Table(*headings, box=None, pad_edge=False)
+    for values in (["" if row[name] is None else row[name] for name in columns] for row in rows):
+        table.add_row(*(f"{value:.3f}" if isinstance(value, float) else inert(str(value)) for value in values))
+    return plain_text(table)

@@ -1,14 +1,11 @@
 """`orch predict`: labels images with a model that `orch fit` saved. It runs in this process, without Ray."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from rich.table import Column, Table
 
-from orchestrator.commands.output import Destination
-from orchestrator.escaping import csv_text, inert, plain_text
+from orchestrator.commands.output import Destination, rows_text
 from orchestrator.execution.new_images import NewImages
 from tasks.model.fitted_model import FittedModel, Guess, Vectors
 
@@ -51,17 +48,14 @@ def _guesses(model: FittedModel, vectors: Vectors, top: int, bias: float | None)
 
 def _format_predictions(labelled: Sequence[Labelled], form: str) -> str:
     if form == "jsonl":
-        return "".join(json.dumps({"image": name, "predictions": guesses}) + "\n" for name, guesses in labelled)
-    rows = [
-        {"image": name, "rank": rank, **guess} for name, guesses in labelled for rank, guess in enumerate(guesses, 1)
-    ]
+        return rows_text(form, (), [{"image": name, "predictions": guesses} for name, guesses in labelled], words=0)
+    rows = [{"image": name, "rank": n, **guess} for name, guesses in labelled for n, guess in enumerate(guesses, 1)]
     if form == "csv":
-        return csv_text(("image", "rank", *Guess._fields, *_PROBABILITIES), rows)
-    kinds = {True: "seen", False: "unseen", None: ""}
-    numbers = (Column(heading, justify="right") for heading in ("score", "probability", "of attr", "of obj"))
-    table = Table("image", "attr", "obj", "pair", *numbers, box=None, pad_edge=False)
+        return rows_text(form, ("image", "rank", *Guess._fields, *_PROBABILITIES), rows, words=0)
     for row in rows:
-        words = [row["image"] if row["rank"] == 1 else "", "" if row["attr"] is None else row["attr"], row["obj"]]
-        shown = ("" if row[name] is None else f"{row[name]:.3f}" for name in ("score", *_PROBABILITIES))
-        table.add_row(*(inert(str(word)) for word in words), kinds[row["seen"]], *shown)
-    return plain_text(table)
+        row["image"], row["pair"] = (
+            row["image"] if row["rank"] == 1 else "",
+            {True: "seen", False: "unseen"}.get(row["seen"]),
+        )
+        row["of attr"], row["of obj"] = row["attr_probability"], row["obj_probability"]
+    return rows_text(form, ("image", "attr", "obj", "pair", "score", "probability", "of attr", "of obj"), rows, words=4)

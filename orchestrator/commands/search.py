@@ -1,17 +1,13 @@
 """`orch search`: finds the images that most probably show a pair, or one attribute or object. It needs no Ray."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from rich.table import Column, Table
 from scipy.special import expit
 
-from orchestrator.commands.output import Destination
-from orchestrator.escaping import csv_text, inert, plain_text
+from orchestrator.commands.output import Destination, rows_text
 from orchestrator.execution.new_images import NewImages
 from orchestrator.report.formats.templates import render
 from tasks.datasets.labels import tidy_label
@@ -43,7 +39,7 @@ def search(
         query = " ".join(filter(None, (attr, obj)))
         destination.write(render("contact_sheet.html", query=query, rows=pictures, count=len(names)))
     else:
-        destination.write(_format_rows(rows, form))
+        destination.write(rows_text(form, _COLUMNS, rows, words=1))
     return images.report_problems(destination.output)
 
 
@@ -87,14 +83,3 @@ def _picture(path: Path) -> bytes | None:
         return thumbnail(path.read_bytes()) if path.is_file() and is_image(path) else None
     except (BadImageError, OSError, ValueError):
         return None
-
-
-def _format_rows(rows: Sequence[dict[str, Any]], form: str) -> str:
-    if form == "jsonl":
-        return "".join(json.dumps(row) + "\n" for row in rows)
-    if form == "csv":
-        return csv_text(_COLUMNS, rows)
-    table = Table("image", *(Column(name, justify="right") for name in _COLUMNS[1:]), box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(inert(row["image"]), str(row["rank"]), f"{row['probability']:.3f}")
-    return plain_text(table)

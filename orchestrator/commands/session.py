@@ -7,17 +7,15 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from orchestrator import events
+from orchestrator.execution.in_process import Work, in_process, is_small
 from orchestrator.execution.notices import Notices
 from orchestrator.execution.startup import embedded_ray, joined_ray
+from orchestrator.execution.workplace import Workplace
 from orchestrator.ray_options import RayOptions
 from orchestrator.streams import has_lost_terminal
-
-if TYPE_CHECKING:
-    from orchestrator.execution.in_process import Work
-    from orchestrator.execution.workplace import Workplace
 
 
 class Session:
@@ -50,10 +48,8 @@ class Session:
                 events.note(dashboard_line(dashboard))
 
     @contextmanager
-    def workplace(self, work: "Work", warnings: list[str], *, needs_encoders: bool) -> Iterator["Workplace"]:
+    def workplace(self, work: Work, warnings: list[str], *, needs_encoders: bool) -> Iterator[Workplace]:
         """Yield this process if the work `is_small`, and otherwise Ray. Warnings of devices are added to `warnings`."""
-        from orchestrator.execution.in_process import in_process, is_small
-
         if is_small(work, self.options, needs_encoders=needs_encoders):
             events.note(
                 "These cells take less time than starting Ray, so they run in this process. --ray would use Ray"

@@ -3,7 +3,7 @@
 import platform
 import socket
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import metadata
 
 from orchestrator.doctor.disks import Disk, disk_of
@@ -66,11 +66,6 @@ def examine_machine(files: Sequence[HubFile]) -> Machine:
         hub_disk=disk_of(constants.HF_HUB_CACHE),
         downloads=downloads,
     )
-
-
-def as_node(machine: Machine, address: str, cpus: int, gpus: int) -> Machine:
-    """Return a copy of `machine` with the address and the resources that Ray reports for it as a cluster node."""
-    return replace(machine, name=f"{machine.name} ({address})", cores=min(machine.cores, cpus), ray_gpus=gpus)
 
 
 def check_machine(machine: Machine, *, use_gpus: bool = True) -> Iterator[Finding]:

@@ -9,7 +9,6 @@ from rich.filesize import decimal
 from orchestrator.cache.store import Cache
 from orchestrator.doctor.findings import Finding, Level
 from orchestrator.doctor.machines import Machine
-from orchestrator.planning.planner import make_plan
 from orchestrator.planning.selection import Selection
 from orchestrator.sources.dataset import Dataset, listed
 from orchestrator.sources.preflight import Preflight
@@ -27,14 +26,12 @@ class SweepNeeds:
 
     Attributes:
         preflight: What is known of the sweep's files without reading images or downloading weights.
-        units: The selected work units, by model and dataset.
         outlooks: The downloads and the cost of each model that is run.
         decoding_seconds: How long an image of each dataset takes to read and decode, once `check_data` has run.
     """
 
     def __init__(self, sweep: Sweep, only: Sequence[str], cache: Cache) -> None:
-        selection = Selection.parse(only, sweep)
-        self._sweep, self._subjects, self.cache = sweep, selection.subjects(sweep), cache
+        self._sweep, self._subjects = sweep, Selection.parse(only, sweep).subjects(sweep)
         self.outlooks: dict[str, Outlook] = {}
         self.decoding_seconds: dict[str, float] = {}
         self._weight_errors: dict[str, str] = {}
@@ -44,9 +41,7 @@ class SweepNeeds:
                     self.outlooks[name] = spec.outlook(Lookup(cache.file_digest, cache.downloads, online=True))
                 except WeightsError as error:
                     self.outlooks[name], self._weight_errors[name] = Outlook(), f"model {name!r}: {error}"
-        self.preflight = Preflight(sweep, cache)
-        self.preflight.choose_modes((plan := make_plan(sweep, self.preflight.traits)).units())
-        self.units = selection.narrow(plan).units()
+        self.preflight = Preflight(sweep, only, cache)
 
     def check_models(self, machines: Sequence[Machine]) -> Iterator[Finding]:
         """Report whether each model's weights are present, or can be downloaded by the machines that need them."""

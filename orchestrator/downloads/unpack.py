@@ -1,7 +1,5 @@
 """Unpacking a zip or tar archive so that nothing lands outside the target folder and no partial file remains."""
 
-import gzip
-import lzma
 import os
 import shutil
 import stat
@@ -12,21 +10,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from gzip import BadGzipFile
+from lzma import LZMAError
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from tarfile import TarError
+from zipfile import BadZipFile
 
 from tasks.atomic import StorageError
 from tasks.errors import InputError, first_line
 from tasks.textfile import is_web_page
 
-_DAMAGE_ERRORS = (
-    zipfile.BadZipFile,
-    tarfile.TarError,
-    gzip.BadGzipFile,
-    lzma.LZMAError,
-    zlib.error,
-    EOFError,
-    NotImplementedError,
-)
+_DAMAGE_ERRORS = (BadZipFile, TarError, BadGzipFile, LZMAError, zlib.error, EOFError, NotImplementedError)
 
 
 class BadArchiveError(InputError):
@@ -57,12 +51,12 @@ def members_of(path: Path) -> Iterator[list[Member]]:
         BadArchiveError: If the file is not an intact archive, or holds a link, a device or a path that leads outside.
     """
 
-    def checked(name: str, plain: bool) -> PurePosixPath:
-        if not plain:
+    def member(name: str, is_plain: bool, size: int, extract_into: Callable[[Path], object]) -> Member:
+        if not is_plain:
             raise BadArchiveError(path, f"holds a link or a device, {name!r}")
         if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
             raise BadArchiveError(path, f"holds {name!r}, which would lie outside the folder")
-        return PurePosixPath(name)
+        return Member(PurePosixPath(name), size, extract_into)
 
     with path.open("rb") as file:
         start = file.read(64)
@@ -71,14 +65,10 @@ def members_of(path: Path) -> Iterator[list[Member]]:
     try:
         if start.startswith(b"PK"):
             with zipfile.ZipFile(path) as zipped:
-                infos = [info for info in zipped.infolist() if not info.is_dir()]
                 yield [
-                    Member(
-                        checked(i.filename, not stat.S_ISLNK(i.external_attr >> 16)),
-                        i.file_size,
-                        partial(zipped.extract, i),
-                    )
-                    for i in infos
+                    member(i.filename, not stat.S_ISLNK(i.external_attr >> 16), i.file_size, partial(zipped.extract, i))
+                    for i in zipped.infolist()
+                    if not i.is_dir()
                 ]
         else:
             with tarfile.open(path) as tar:
@@ -86,9 +76,7 @@ def members_of(path: Path) -> Iterator[list[Member]]:
                 files = [info for info in tar if not info.isdir()]
                 while tar.fileobj.read(1 << 20):  # a compressed stream's checksum is at its very end
                     pass
-                yield [
-                    Member(checked(i.name, i.isfile()), i.size, partial(tar.extract, i, set_attrs=False)) for i in files
-                ]
+                yield [member(i.name, i.isfile(), i.size, partial(tar.extract, i, set_attrs=False)) for i in files]
     except _DAMAGE_ERRORS as error:
         raise BadArchiveError(path, f"is cut off, damaged or no archive ({first_line(error)})") from None
 

@@ -1,7 +1,6 @@
 """The one loop over work units. It records results and failures, and retries; an `Executor` does the computing."""
 
 import asyncio
-import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
@@ -12,11 +11,12 @@ from orchestrator import events
 from orchestrator.execution.computing import Assignment, Computed
 from orchestrator.execution.notices import Notices
 from orchestrator.planning.plan import WorkUnit
-from orchestrator.runs.trials import Trials
 from orchestrator.runs.work_tracker import WorkTracker
 from orchestrator.sources.base import Source
 from tasks.atomic import StorageError
 from tasks.errors import LimitError
+from tasks.metrics import Result
+from tasks.study.settings import Evaluation
 
 ATTEMPTS = 3  # the driver retries lost work itself, because Ray's retries have no limit
 
@@ -59,12 +59,6 @@ class Executor(ABC):
     def compute(self, fits: Sequence[Fit]) -> AsyncGenerator[Computed, None]:
         """Yield the outcomes of a group's fits in order. If it stops early, the rest will be asked for again."""
 
-    async def try_out(self, trials: Sequence[Fit]) -> AsyncGenerator[tuple[int, Computed], None]:
-        """Yield the index and the outcome of each trial, in any order."""
-        for place, trial in enumerate(trials):
-            async for computed in self.compute([trial]):
-                yield place, computed
-
 
 class CellRunner:
     """A runner of work units whose embeddings exist."""
@@ -83,8 +77,8 @@ class CellRunner:
             async with opening as executor:
                 groups = executor.groups([unit for unit in units if not unit.cell.tuned])
                 await asyncio.gather(
-                    self._tune(executor, [unit for unit in units if unit.cell.tuned]),
                     *(self._compute(executor, [Fit(unit, unit) for unit in group], finish) for group in groups),
+                    *(self._tune(executor, unit) for unit in units if unit.cell.tuned),
                 )
 
     async def _compute(
@@ -99,7 +93,7 @@ class CellRunner:
             async with aclosing(executor.compute(fits)) as outcomes:
                 async for computed in outcomes:
                     with self._recording_failures([(fit := waiting.popleft()).planned]):
-                        self._notices.about(fit.unit.cell.label, computed.notice)
+                        self._notices.about(("trial " if fit.is_trial else "") + fit.unit.cell.label, computed.notice)
                         receive(fit, computed)
         except StorageError:
             raise
@@ -114,55 +108,27 @@ class CellRunner:
             *(self._compute(executor, [fit], receive, 0 if place else crashes) for place, fit in enumerate(waiting))
         )
 
-    async def _tune(self, executor: Executor, units: Sequence[WorkUnit]) -> None:
-        """Run the trials of tuned work units on the validation split, and then each winner on the test split."""
-        began, searches = time.monotonic(), {unit: self._tracker.trials(unit) for unit in units}
-        error = await self._try_all(executor, searches)
-        seconds = (time.monotonic() - began) / max(len(units), 1)
+    async def _tune(self, executor: Executor, unit: WorkUnit) -> None:
+        """Run a tuned work unit's trials on the validation split, and then each winner on the test split."""
+        trials, results, seconds = self._tracker.trials(unit), dict[Evaluation, Result](), list[float]()
 
-        async def finish(unit: WorkUnit, trials: Trials) -> None:
-            with self._recording_failures([unit]):
-                if trials.lacking():
-                    raise error or RuntimeError("Ray Tune ended before all trials had run")
-                outcomes: dict[Fit, Computed] = {}
-                for winner in trials.winners():
-                    await self._compute(executor, [fit := Fit(winner, unit)], outcomes.__setitem__)
-                    if fit not in outcomes:
-                        return
-                found = {
-                    evaluation: trials.annotate(evaluation, result)
-                    for fit, computed in outcomes.items()
-                    for evaluation, result in zip(fit.unit.evaluations, computed.results, strict=True)
-                }
-                took = seconds + sum(computed.seconds for computed in outcomes.values())
-                self._tracker.finish(unit, [found[evaluation] for evaluation in unit.evaluations], took)
+        def receive(fit: Fit, computed: Computed) -> None:
+            seconds.append(computed.seconds)
+            if fit.is_trial:
+                trials.add(fit.unit, computed.results)
+                meter.advance()
+            else:
+                results.update(zip(fit.unit.evaluations, computed.results, strict=True))
 
-        await asyncio.gather(*map(finish, searches, searches.values()))
-
-    async def _try_all(self, executor: Executor, searches: dict[WorkUnit, Trials]) -> Exception | None:
-        """Run and record the trials that lack a result, retrying after crashes. Return any error that ended them."""
-
-        def lacking() -> list[Fit]:
-            return [Fit(trial, unit, is_trial=True) for unit, trials in searches.items() for trial in trials.lacking()]
-
-        if not (fits := lacking()):
-            return None
-        with events.progress(f"Tuning {'/'.join(fits[0].unit.cell.subject)}", len(fits), "trials") as meter:
-            for attempt in range(1, ATTEMPTS + 1):
-                try:
-                    async with aclosing(executor.try_out(fits)) as outcomes:
-                        async for place, computed in outcomes:
-                            self._notices.about(f"trial {fits[place].unit.cell.label}", computed.notice)
-                            searches[fits[place].planned].add(fits[place].unit, computed.results)
-                            meter.advance()
-                except StorageError:
-                    raise
-                except Exception as error:
-                    if attempt == ATTEMPTS or not isinstance(error, executor.crashes):
-                        return error
-                if not (fits := lacking()):
-                    break
-        return None
+        with self._recording_failures([unit]):
+            with events.progress(f"Tuning {unit.cell.label}", len(trials.lacking()), "trials", fleeting=True) as meter:
+                await asyncio.gather(
+                    *(self._compute(executor, [Fit(t, unit, True)], receive) for t in trials.lacking())
+                )
+            if not trials.lacking():
+                await asyncio.gather(*(self._compute(executor, [Fit(w, unit)], receive) for w in trials.winners()))
+            if len(results) == len(unit.evaluations):  # otherwise its failure has been recorded
+                self._tracker.finish(unit, [trials.annotate(e, results[e]) for e in unit.evaluations], sum(seconds))
 
     @contextmanager
     def _recording_failures(self, units: Sequence[WorkUnit]) -> Iterator[None]:

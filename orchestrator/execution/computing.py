@@ -1,4 +1,4 @@
-"""Computing work units from their vectors. A Ray task, a trial of Ray Tune and a thread of the driver all call this."""
+"""Computing work units from their vectors. Both a Ray task and a thread of the driver call this."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -43,7 +43,7 @@ def compute_cells(
     """Return an iterator that computes one work unit at each step. Several must have the same points, to share them."""
     with collector_paused():
         from tasks.fitting.cell_points import CellPoints
-        from tasks.hardware.fallback import MemoryFallback, release_gpu_memory
+        from tasks.hardware.fallback import MemoryFallback
         from tasks.model.evaluate import evaluate_cell, evaluate_trial
 
     shared_points = cache(partial(CellPoints, works[0][0].settings, embeddings))
@@ -56,12 +56,8 @@ def compute_cells(
 
     def compute(work: Assignment, texts: Texts) -> Computed:
         fallback, began = MemoryFallback(device), time.perf_counter()
-        try:
-            with installed(work.code):
-                results = fallback.run(partial(evaluate, work, texts))
-        finally:
-            if device.type == "cuda":  # a worker of Ray Tune goes on to its next trial
-                release_gpu_memory()
+        with installed(work.code):
+            results = fallback.run(partial(evaluate, work, texts))
         return Computed(results, time.perf_counter() - began, fallback.notice)
 
     return (compute(*work) for work in works)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,26 +21,22 @@ from tasks.errors import WeightsError, counted
 _OUTPUT: Part = None
 
 
+@dataclass(frozen=True)
 class Embedding:
-    """The embedding of one dataset by one model.
+    """The embedding of one dataset by one model, which is called `label` in messages.
 
-    Args:
-        encoders: The running model.
-        source: The model's source for the dataset.
-        sender: The sender of the dataset's images.
-        label: The name of the model and the dataset in messages.
-        twin: The same dataset's source for a model that differs in pooling alone. Its cache is filled too.
+    `twin` is the same dataset's source for a model that differs in pooling alone. Its cache is filled too.
     """
 
-    def __init__(
-        self, encoders: Encoders, source: EncodedSource, sender: ImageSender, label: str, twin: EncodedSource | None
-    ) -> None:
-        self._encoders, self._source, self._label, self._twin = encoders, source, label, twin
-        self._sender = sender
+    encoders: Encoders
+    source: EncodedSource
+    sender: ImageSender
+    label: str
+    twin: EncodedSource | None
 
     async def best_mode(self, shortfall: Shortfall) -> Mode:
         """Return the mode in which to embed the remaining images, or in which to pool patches."""
-        source = self._source
+        source = self.source
         if not shortfall.rows and not shortfall.pooled:
             return source.mode
         rows = shortfall.read or source.dataset.labels.rows("test").tolist()
@@ -48,32 +45,30 @@ class Embedding:
         def read(part: slice) -> list[bytes]:
             return source.dataset.read(rows[part])
 
-        return await best_mode(self._encoders, source.cached, source.mode, keys, lacking, read, self._label)
+        return await best_mode(self.encoders, source.cached, source.mode, keys, lacking, read, self.label)
 
     async def fill(self, shortfall: Shortfall, start: Callable[[list[WorkUnit]], None], queued: int) -> None:
         """Embed and store the images and prompts of `shortfall`. Finished vectors are kept even if this ends early.
 
-        Args:
-            shortfall: What to embed.
-            start: A function that is given the work units of each milestone, once all that they read is stored.
-            queued: How many images of other datasets the model has yet to embed after these.
+        `start` is given the work units of each milestone, once all that they read is stored. `queued` is how many
+        images of other datasets the model has yet to embed after these.
 
         Raises:
             InputError: If some images could not be embedded. It is raised after the other images are stored.
             WeightsError: If some prompts could not be embedded. It is raised after the other prompts are stored.
             OutdatedError: If, under `--force`, the model disagrees with the cache. No disagreeing vector is stored.
         """
-        source = self._source
-        if shortfall.forced and not source.cached.is_renewed and source.cached.contradicts(self._encoders.profile):
+        source = self.source
+        if shortfall.forced and not source.cached.is_renewed and source.cached.contradicts(self.encoders.profile):
             raise OutdatedError
-        source.cached.remember(self._encoders.profile)
+        source.cached.remember(self.encoders.profile)
         # Early cells need their prompts. Otherwise images go first, as they are likelier to show an outdated cache.
         steps = [partial(self._fill_images, shortfall, start, queued), partial(self._fill_texts, shortfall)]
         for step in reversed(steps) if shortfall.milestones else steps:
             await step()
 
     async def _fill_images(self, shortfall: Shortfall, start: Callable[[list[WorkUnit]], None], queued: int) -> None:
-        source = self._source
+        source = self.source
         image_stores, cached = source.cached.image_stores(source.mode), dict[Part, Cached]()
         if shortfall.forced and not source.cached.is_renewed:
             for part, store in image_stores.items():
@@ -86,34 +81,32 @@ class Embedding:
         rows = sorted(shortfall.rows, key=lambda row: source.contents[row] not in known)
 
         def options(part: slice) -> tuple[Any, ...]:
-            return source.mode, (len(rows) - part.start) // self._encoders.size, source.rendering
+            return source.mode, (len(rows) - part.start) // self.encoders.size, source.rendering
 
         keys = [source.contents[row] for row in rows]
         stores = [*image_stores.items(), *await asyncio.to_thread(self._twin_stores, keys)]
         if rows and (unread := len(source.contents) - len(shortfall.read)):
-            events.note(
-                f"{self._label}: embedding {counted(len(rows), 'image')}, and not {unread:,} that no cell reads"
-            )
+            events.note(f"{self.label}: embedding {counted(len(rows), 'image')}, and not {unread:,} that no cell reads")
         watch = MilestoneWatch(shortfall.milestones, start)
-        job = Job(self._label, "images", keys, stores, options, cached, (self._sender, rows), watch, queued)
-        source.dataset.refuse_rejected(await embed(self._encoders, job), source.contents)
+        job = Job(self.label, "images", keys, stores, options, cached, (self.sender, rows), watch, queued)
+        source.dataset.refuse_rejected(await embed(self.encoders, job), source.contents)
 
     async def _fill_texts(self, shortfall: Shortfall) -> None:
-        prompts, store, cached = shortfall.prompts, self._source.cached.text_store(), dict[Part, Cached]()
+        prompts, store, cached = shortfall.prompts, self.source.cached.text_store(), dict[Part, Cached]()
         keys = list(map(prompt_key, prompts))
-        if shortfall.forced and not self._source.cached.is_renewed:
+        if shortfall.forced and not self.source.cached.is_renewed:
             cached[_OUTPUT] = await asyncio.to_thread(Cached.of, store, keys)
-        job = Job(self._label, "texts", keys, [(_OUTPUT, store)], lambda part: (prompts[part],), cached)
-        if rejected := await embed(self._encoders, job):
+        job = Job(self.label, "texts", keys, [(_OUTPUT, store)], lambda part: (prompts[part],), cached)
+        if rejected := await embed(self.encoders, job):
             flaws = {repr(prompt): rejected[key] for prompt, key in zip(prompts, keys, strict=True) if key in rejected}
             raise WeightsError(f"it cannot embed {counted(len(flaws), 'prompt')}:{listed(flaws)}")
 
     def _twin_stores(self, keys: Sequence[str]) -> list[tuple[Part, EmbeddingStore]]:
         """Return the twin's stores, each with the part of this model's vectors that it is to receive for `keys`."""
-        if self._twin is None or not keys:
+        if self.twin is None or not keys:
             return []
-        self._twin.cached.remember(self._encoders.profile)
-        stores = self._twin.cached.image_stores(self._source.mode)
+        self.twin.cached.remember(self.encoders.profile)
+        stores = self.twin.cached.image_stores(self.source.mode)
         for store in stores.values():
             store.settle(keys)
         return [(OTHER_POOLING if part is _OUTPUT else part, store) for part, store in stores.items()]

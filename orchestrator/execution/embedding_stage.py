@@ -31,24 +31,23 @@ class EmbeddingStage(ABC):
             images that the driver sent, and the number of requests that each node answered.
     """
 
-    def __init__(self, sources: Mapping[Subject, Source], workplace: Workplace) -> None:
-        self._sources, self._workplace, self.embedded = sources, workplace, list[dict[str, Any]]()
+    def __init__(self, sources: Mapping[Subject, Source]) -> None:
+        self._sources, self.embedded = sources, list[dict[str, Any]]()
         self._selected, self._loaded_models = set[Subject](), set[str]()
-        self._group, self._models_done = asyncio.TaskGroup(), asyncio.Event()
-        self._senders: dict[str, ImageSender] = {}
+        self._group, self._senders = asyncio.TaskGroup(), dict[str, ImageSender]()
 
-    def run(self, subjects: Sequence[Subject]) -> None:
+    def run(self, subjects: Sequence[Subject], workplace: Workplace) -> None:
         """Embed each subject and pass it to `_use`, or to `_fail` after an error.
 
         Raises:
             StorageError: If a file cannot be stored. Going on would only waste work.
         """
-        self._selected = set(subjects)
+        self._selected, self._workplace = set(subjects), workplace
 
         async def run_all() -> None:
             async with self._group:
-                await asyncio.wait(map(self._group.create_task, map(self._run_family, self._families(subjects))))
-                self._models_done.set()
+                for family in self._families(subjects):
+                    self._group.create_task(self._run_family(family))
 
         try:
             run_cancellable(run_all())

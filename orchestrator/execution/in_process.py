@@ -60,11 +60,11 @@ def _threads(work: Work) -> int:
 
 
 def _seconds(source: Source, unit: WorkUnit) -> float:
-    """Estimate a work unit's seconds on one core. Its trials run in turn, so they count as if on every thread."""
+    """Estimate a work unit's seconds on one core."""
     labels = source.dataset.labels
     seconds = cell_seconds(unit, labels, _USUAL_WIDTH * (1 + len(source.layers_of([unit]))))
     seconds += _PRODUCT_SECONDS * sum(pair_scores(unit, labels)) if unit.cell.prompts else 0
-    return seconds * (len(unit.cell.trials) * _MOST_THREADS if unit.cell.tuned else 1)
+    return seconds * len(unit.cell.candidates)
 
 
 @contextmanager

@@ -1,8 +1,7 @@
 """The workplace on Ray: an actor for each encoder's device, and a Ray task for each cell. Ray must be running."""
 
-import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -30,9 +29,8 @@ class OnRay(Workplace):
     def __init__(self, options: RayOptions, notices: Notices) -> None:
         super().__init__(notices)
         self._resources = resources = Resources(options)
-        self._slots, self._one_tuner = DeviceSlots(resources, notices), asyncio.Lock()
+        self._slots = DeviceSlots(resources, notices)
         self._store = InputStore(min(node.object_store for node in resources.nodes) // 2)
-        self.trials_block_encoders = not resources.wants_gpus
         events.note(f"Running on {counted(resources.cpus, 'CPU core')} and {counted(resources.gpus, 'GPU')}")
         if options.address is None and not options.cpu and not resources.gpus and find_cards():
             problems = [gpu.problem for gpu in probe_machine().gpus if gpu.problem]
@@ -48,8 +46,7 @@ class OnRay(Workplace):
     async def executor(
         self, reader: VectorReader, source: Source, units: Sequence[WorkUnit]
     ) -> AsyncIterator[RayExecutor]:
-        turn = self._one_tuner if any(unit.cell.tuned for unit in units) else nullcontext()
-        async with turn, self._store.holding(reader, source, units) as inputs:
+        async with self._store.holding(reader, source, units) as inputs:
             yield RayExecutor(reader.tracker, source, inputs, self._slots)
 
     def hardware(self) -> dict[str, Any]:

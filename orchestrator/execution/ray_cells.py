@@ -1,4 +1,4 @@
-"""Computing cells as Ray tasks, and their trials under Ray Tune."""
+"""Computing cells and their trials as Ray tasks."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -8,13 +8,11 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 from ray.util.metrics import Counter
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.execution.cells import Executor, Fit
 from orchestrator.execution.computing import Computed
 from orchestrator.execution.device_slots import DeviceSlots
 from orchestrator.execution.inputs import Inputs
-from orchestrator.execution.tune_worker import Trial, run_trials
 from orchestrator.execution.workers import CRASHES, Limits, run_cells
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.planning.sharing import groups_sharing_points
@@ -26,8 +24,6 @@ LEAST_SHARED_BYTES = 16 << 20  # fewer image vectors become points in no time, s
 _run_cells = ray.remote(max_retries=0)(run_cells)
 # A process holds on to the first GPU that it used, and to memory there, until it exits. So a GPU worker runs one cell.
 _run_cells_on_gpu = ray.remote(max_retries=0, max_calls=1)(run_cells)
-# The worker exits after one call, which releases the object references that Tune has pinned.
-_run_trials = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(run_trials)
 
 
 class RayExecutor(Executor):
@@ -40,7 +36,7 @@ class RayExecutor(Executor):
     ) -> None:
         self._tracker, self._source, self._inputs = tracker, source, inputs
         self._slots, self._resources = slots, slots.resources
-        self._counter = Counter("orch_cells", "Cells that have been computed")
+        self._counter = Counter("orch_cells", "Cells and trials that have been computed")
 
     def groups(self, units: Sequence[WorkUnit]) -> list[list[WorkUnit]]:
         """Group large cells with the same points, but not on a GPU, where those cost little, nor with a plug-in."""
@@ -56,41 +52,26 @@ class RayExecutor(Executor):
         inputs = [self._inputs[fit.planned] for fit in fits]
         works = [(fit.assignment(self._source), list(each.texts)) for fit, each in zip(fits, inputs, strict=True)]
         tables = [table for each in inputs for table in each.texts.values()]
-        name = f"cell {fits[0].unit.cell.label}" + (f" and {len(fits) - 1} more" if len(fits) > 1 else "")
+        name = f"{'trial' if fits[0].is_trial else 'cell'} {fits[0].unit.cell.label}"
+        name += f" and {len(fits) - 1} more" if len(fits) > 1 else ""
         async with self._slots.turn_of_cell() as shares_cores:
-            options = self._options(fits, rivals=self._tracker.count() - 1)
+            each = len(fits[0].planned.cell.candidates) if fits[0].is_trial else 1
+            options = self._options(fits, rivals=self._tracker.count() * each - 1)
             if shares_cores:  # the encoders hold every core, so it reserves none and gets one thread
                 options["num_cpus"] = 0
             task = (_run_cells_on_gpu if options["num_gpus"] else _run_cells).options(name=name, **options)
-            stream = task.remote(works, self._limits(options), inputs[0].embeddings, *tables)
+            stream = task.remote(
+                works, Limits(options["num_cpus"], self._resources.options.cell_seconds), inputs[0].embeddings, *tables
+            )
             async with aclosing(self._follow(stream, options)) as outcomes:
                 async for computed in outcomes:
                     self._counter.inc()
                     yield computed
 
-    def try_out(self, trials: Sequence[Fit]) -> AsyncGenerator[tuple[int, Computed], None]:
-        """Run the trials under one `Tuner`. While untuned cells are pending, they use only half of the cores."""
-        options = self._options(trials, rivals=len(trials) - 1)
-        names = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
-        needs = {name: options[key] for key, name in names.items() if options[key]}
-        has_untuned = any(not unit.cell.tuned for units in self._tracker.pending.values() for unit in units)
-        at_once = max(self._resources.cpus // (2 if has_untuned else 1) // needs["CPU"], 1)
-        to_run = [
-            Trial(f"trial {fit.unit.cell.label}", fit.assignment(self._source), inputs.embeddings, inputs.texts)
-            for fit in trials
-            for inputs in [self._inputs[fit.planned]]
-        ]
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        task = _run_trials.options(name=f"tune {'/'.join(trials[0].unit.cell.subject)}", scheduling_strategy=here)
-        return self._follow(task.remote(to_run, self._limits(options), needs, at_once), options)
-
     def _options(self, fits: Sequence[Fit], *, rivals: int) -> dict[str, Any]:
         """Return Ray options that suffice for each of the fits."""
         asked = [self._resources.cell_options(fit.unit, self._inputs[fit.planned], rivals=rivals) for fit in fits]
         return {name: max(each[name] for each in asked) for name in asked[0]}
-
-    def _limits(self, options: Mapping[str, Any]) -> Limits:
-        return Limits(options["num_cpus"], self._resources.options.cell_seconds)
 
     async def _follow(self, stream: Any, options: dict[str, Any]) -> AsyncGenerator[Any, None]:
         """Yield what a Ray task yields, and end the task if that is cut short.

@@ -35,18 +35,18 @@ class VectorReader:
         """Begin to read the first pending subject's vectors in the background, if they need no encoder."""
         subject, units = next((subject, units) for subject, units in self.tracker.pending.items() if units)
         source = self.tracker.sources[subject]
-        untuned = tuple(unit for unit in units if not unit.cell.tuned and not source.needs_patches(unit))
+        ready = tuple(unit for unit in units if not source.needs_patches(unit))
         outcome: Future[SubjectVectors | None] = Future()
 
         def read() -> None:
             try:
-                lacks = isinstance(source, EncodedSource) and source.shortfall(untuned, force=self.tracker.force)
-                outcome.set_result(None if lacks else _read(source, untuned))
+                lacks = isinstance(source, EncodedSource) and source.shortfall(ready, force=self.tracker.force)
+                outcome.set_result(None if lacks else _read(source, ready))
             except Exception as error:
                 outcome.set_exception(error)
 
-        if untuned:
-            self._early[source.key, untuned] = outcome
+        if ready:
+            self._early[source.key, ready] = outcome
             threading.Thread(target=read, daemon=True).start()  # an interrupted command does not wait for it
 
     def read(self, source: Source, units: Sequence[WorkUnit]) -> SubjectVectors:

@@ -1,11 +1,14 @@
-"""Tracking the cluster's resources, and deciding how many of them each actor and cell requests from Ray."""
+"""The cluster's nodes: their resources, what each actor and cell requests of those, and running a check on each."""
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.execution.inputs import Inputs
 from orchestrator.planning.plan import WorkUnit
@@ -18,6 +21,9 @@ _GPU_SHARE = 0.25
 _GPU_WORTHY_SCORES = 10**9  # with fewer scores, a CPU finishes before a new process has started CUDA
 _REFRESH_SECONDS = 1.0
 _CHECK_SECONDS = 5.0
+T = TypeVar("T")
+
+_SEES_GPUS = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}  # even though the Ray task reserves none
 
 
 @dataclass(frozen=True)
@@ -137,3 +143,27 @@ class Resources:
         """The cores per CPU actor, chosen to split the smallest node evenly into parts of about `_ACTOR_THREADS`."""
         cpus = min((node.cpus for node in self.nodes if node.cpus), default=1)
         return cpus // max(cpus // _ACTOR_THREADS, 1)
+
+
+def on_every_node(function: Callable[[Node, bool], T], seconds: float) -> dict[Node, T | Exception]:
+    """Call `function(node, is_driver_node)` on every live node, and return each node's result or error.
+
+    The driver's node comes first. A node that does not answer within about `seconds` gets a timeout error.
+    """
+    driver_node = ray.get_runtime_context().get_node_id()
+    task = ray.remote(num_cpus=0, max_retries=0, max_calls=1, runtime_env=_SEES_GPUS)(lambda *given: function(*given))
+    calls = {
+        node: task.options(
+            name=f"examine {node.address}", scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)
+        ).remote(node, node.id == driver_node)
+        for node in sorted(live_nodes(), key=lambda node: (node.id != driver_node, node.address))
+    }
+    ray.wait(list(calls.values()), num_returns=len(calls), timeout=seconds)
+    answers: dict[Node, T | Exception] = {}
+    for node, call in calls.items():
+        try:
+            answers[node] = ray.get(call, timeout=1)
+        except RayError as error:
+            answers[node] = getattr(error, "cause", error)
+            ray.cancel(call, force=True)
+    return answers

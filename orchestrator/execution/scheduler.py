@@ -8,6 +8,7 @@ from orchestrator import events
 from orchestrator.events import Progress
 from orchestrator.execution.cells import CellRunner
 from orchestrator.execution.embedding_stage import EmbeddingStage
+from orchestrator.execution.notices import Notices
 from orchestrator.execution.pooled import PatchExecutor
 from orchestrator.execution.reading import VectorReader
 from orchestrator.execution.workplace import Encoders, Workplace
@@ -28,7 +29,9 @@ def execute(reader: VectorReader, workplace: Workplace) -> None:
     tracker = reader.tracker
     with events.progress("Cells", tracker.count(), "cells", started=False) as meter:
         try:
-            _Scheduler(reader, workplace, meter).run([subject for subject, units in tracker.pending.items() if units])
+            _Scheduler(reader, workplace.notices, meter).run(
+                [s for s, units in tracker.pending.items() if units], workplace
+            )
         finally:
             tracker.recorder.hardware |= workplace.hardware()
 
@@ -36,10 +39,10 @@ def execute(reader: VectorReader, workplace: Workplace) -> None:
 class _Scheduler(EmbeddingStage):
     """The embedding stage of a sweep, which runs each cell once the images that it reads are embedded."""
 
-    def __init__(self, reader: VectorReader, workplace: Workplace, meter: Progress) -> None:
-        super().__init__(reader.tracker.sources, workplace)
+    def __init__(self, reader: VectorReader, notices: Notices, meter: Progress) -> None:
+        super().__init__(reader.tracker.sources)
         self._reader, self._tracker, self._meter = reader, reader.tracker, meter
-        self._cells = CellRunner(self._tracker, workplace.notices, meter)
+        self._cells = CellRunner(self._tracker, notices, meter)
         self._started_early: set[WorkUnit] = set()
         self._tracker.recorder.embedding = self.embedded
 
@@ -51,21 +54,16 @@ class _Scheduler(EmbeddingStage):
         self._meter.total = self._tracker.ended + self._tracker.count()
 
     def _use_early(self, subject: Subject, units: list[WorkUnit]) -> None:
-        # Trials want many cores, and patches need the encoder, so cells with those wait for the end.
-        if plain := [unit for unit in units if not unit.cell.tuned and not self._sources[subject].needs_patches(unit)]:
-            self._started_early.update(plain)
-            self._group.create_task(self._run_plain(self._sources[subject], plain))
+        if ready := [unit for unit in units if not self._sources[subject].needs_patches(unit)]:
+            self._started_early.update(ready)
+            self._group.create_task(self._run(self._sources[subject], ready))
 
     async def _use(self, subject: Subject) -> None:
-        source = self._sources[subject]
-        units = [unit for unit in self._waiting(subject) if not source.needs_patches(unit)]
-        if tuned := [unit for unit in units if unit.cell.tuned]:
-            self._group.create_task(self._tune(source, tuned))
-        if plain := [unit for unit in units if not unit.cell.tuned]:
-            await self._run_plain(source, plain)
+        if units := [unit for unit in self._waiting(subject) if not self._sources[subject].needs_patches(unit)]:
+            await self._run(self._sources[subject], units)
 
-    async def _run_plain(self, source: Source, units: Sequence[WorkUnit]) -> None:
-        """Run untuned work units. If an encoder is still at work after them, save and show their results at once."""
+    async def _run(self, source: Source, units: Sequence[WorkUnit]) -> None:
+        """Run work units. If an encoder is still at work after them, save and show their results at once."""
         await self._cells.run(self._workplace.executor(self._reader, source, units), units)
         if self._loaded_models:
             self._tracker.recorder.save("running")
@@ -75,11 +73,6 @@ class _Scheduler(EmbeddingStage):
     def _waiting(self, subject: Subject) -> list[WorkUnit]:
         """Return a subject's pending work units, without those that are running already."""
         return [unit for unit in self._tracker.pending[subject] if unit not in self._started_early]
-
-    async def _tune(self, source: Source, units: Sequence[WorkUnit]) -> None:
-        if self._workplace.trials_block_encoders:
-            await self._models_done.wait()
-        await self._cells.run(self._workplace.executor(self._reader, source, units), units)
 
     async def _use_model(self, encoders: Encoders, source: EncodedSource, units: Sequence[WorkUnit]) -> None:
         for unit in units:  # a model holds the prompts of one cell at a time

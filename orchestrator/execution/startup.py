@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import events
-from orchestrator.environment import environment_with
-from orchestrator.execution.proxies import bypassing_proxies
+from orchestrator.aftermath import end_processes_in, followed_by
+from orchestrator.environment import bypassing_proxies, environment_with
 from orchestrator.execution.ray_monitor import monitoring_ray
-from orchestrator.execution.watchdog import watched_folder
 from orchestrator.ray_options import WORKER_ENVIRONMENT, RayFailedError
 from tasks.atomic import require_writable
 from tasks.errors import InputError, first_line
@@ -160,7 +159,8 @@ def _scratch_folder() -> Iterator[Path]:
             )
         require_writable(folder, name)
         folder.mkdir(parents=True, exist_ok=True)
-    with watched_folder(short if long else None) as scratch:
+    scratch = Path(tempfile.mkdtemp(prefix="orch-", dir=short if long else None)).resolve()
+    with followed_by(end_processes_in, scratch, os.getsid(0), always=True):
         links = {name: scratch / str(number) for number, name in enumerate(long)}
         for name, link in links.items():
             link.symlink_to(long[name])

@@ -89,13 +89,7 @@ class Encoders(ABC):
 
 
 class Workplace(ABC):
-    """Where a command's encoders and cells run.
-
-    Attributes:
-        trials_block_encoders: Whether trials hold on to cores that an encoder may be waiting for.
-    """
-
-    trials_block_encoders = False
+    """Where a command's encoders and cells run."""
 
     def __init__(self, notices: Notices) -> None:
         self.notices = notices

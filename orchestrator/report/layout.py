@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from orchestrator.report.pivot import METRIC, Number
 from orchestrator.runs.folder import Run
@@ -19,18 +18,7 @@ _AXES = (*_TELLING, *REPEATS, METRIC)
 
 @dataclass(frozen=True)
 class Layout:
-    """What a table is to show. An empty list leaves the choice to `arrange`.
-
-    Attributes:
-        rows: The axes of the rows, outermost first.
-        columns: The axes of the columns.
-        metrics: The metrics to show.
-        only: The filters, as `KEY=A,B`.
-        intervals: Whether to show each number's 95% interval.
-        sd: Whether to show the standard deviation of each mean over splits or seeds.
-        decimals: How many decimals to show.
-        best: Whether the best of each `column` or `row` is in bold, or `none`. None compares across the methods.
-    """
+    """What a table is to show, as `orchestrator.make_table` describes. An empty list leaves the choice to `arrange`."""
 
     rows: Sequence[str] = ()
     columns: Sequence[str] = ()
@@ -42,16 +30,8 @@ class Layout:
     best: str | None = None
 
 
-class Arrangement(NamedTuple):
-    """The axes of a table's rows and columns, and its numbers, of which no two fall in one place."""
-
-    rows: Sequence[str]
-    columns: Sequence[str]
-    numbers: Sequence[Number]
-
-
-def arrange(runs: Sequence[Run], layout: Layout) -> Arrangement:
-    """Select the numbers that a layout asks for, and settle the axes of the table.
+def arrange(runs: Sequence[Run], layout: Layout) -> tuple[list[str], list[str], list[Number]]:
+    """Return the axes of a table's rows and of its columns, and its numbers, of which no two fall in one place.
 
     Raises:
         InputError: If the layout names something that the runs lack, or if several results fall in one place.
@@ -75,18 +55,14 @@ def arrange(runs: Sequence[Run], layout: Layout) -> Arrangement:
         raise InputError(
             _crowding([number for occupants in crowded for number in occupants], max(map(len, crowded)), rows, columns)
         )
-    numbers, filtered = (
-        [only for (only,) in places.values()],
-        {option.partition("=")[0].strip() for option in layout.only},
-    )
+    numbers = [only for (only,) in places.values()]
+    filtered = {option.partition("=")[0].strip() for option in layout.only}
     for axis in (axis for axis in _NAMED if axis not in (*rows, *columns)):
         words = set(filter(None, (number.word(axis) for number in numbers)))
         if len(words) > 1 or (words and axis == "method" and not filtered & {"method", "methods"}):
-            follows_columns = len({n.words([*columns, axis]) for n in numbers}) == len(
-                {n.words(columns) for n in numbers}
-            )
-            (columns if follows_columns and len(words) > 1 else rows).append(axis)
-    return Arrangement(rows, columns, numbers)
+            before, after = (len({n.words([*columns, *more]) for n in numbers}) for more in ([], [axis]))
+            (columns if before == after and len(words) > 1 else rows).append(axis)
+    return rows, columns, numbers
 
 
 def _axes(option: str, names: Sequence[str]) -> list[str]:

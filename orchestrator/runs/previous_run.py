@@ -1,7 +1,6 @@
 """Reads what a run's folder held before this run, so that running again never destroys a result."""
 
 import json
-import shutil
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +12,7 @@ from orchestrator.runs.files import METRICS_FILE, SCHEMA, TABLES, is_marked, las
 from orchestrator.runs.folder import NewerRunError, read_run
 from orchestrator.runs.frames import results_of
 from orchestrator.runs.record import RunRecord
-from tasks.atomic import StorageError, write_file
+from tasks.atomic import staged, write_file
 from tasks.errors import InputError
 from tasks.metrics import Result
 from tasks.study.settings import Evaluation
@@ -78,17 +77,10 @@ class PreviousRun:
         if lost is not None and lost.is_empty() and not self._is_edited:
             return None
         copy = self._folder / "earlier" / datetime.now(UTC).strftime("%Y-%m-%dT%H%M%S.%fZ")
-        partial = self._folder / f".{copy.name}.part"  # the backup appears only once it is whole
-        try:
+        with staged(copy) as partial:
             for path in filter(Path.is_file, self._lasting):
                 write_file(partial / path.relative_to(self._folder), path.read_bytes())
             for name, content in self._files.items():
                 write_file(partial / name, content)
-            copy.parent.mkdir(exist_ok=True)
-            partial.rename(copy)
-        except OSError as error:
-            raise StorageError(f"cannot write {copy}: {error.strerror}. Mend that and run again.") from error
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
         self._files = {}
         return copy

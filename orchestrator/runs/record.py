@@ -1,10 +1,17 @@
-"""The types of a run's record, which is the content of `run.json`. `docs/results.md` describes each key."""
+"""A run's record, which is the content of `run.json`: its types, and what it says of the software and the machine."""
 
+import platform
+from importlib import metadata
 from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic cannot check that of Python 3.11
 
+from orchestrator import __version__
+from tasks.hardware.cores import usable_cores
+from tasks.study.versions import EMBEDDING_VERSION, SHARED_FORMULA_VERSION
+
 RunStatus = Literal["running", "finished", "failed", "interrupted"]
+_PACKAGES = "torch torchvision ray transformers open_clip_torch timm geoopt numpy pillow polars"
 
 
 class CellRecord(TypedDict):
@@ -82,3 +89,20 @@ class RunRecord(TypedDict):
     left_out: list[dict[str, str]]
     cells: list[CellRecord]
     failures: list[FailureRecord]
+
+
+def versions() -> dict[str, Any]:
+    """Return the versions of orch, its formulas, Python and the libraries that affect results, importing none."""
+    found: dict[str, Any] = {"orch": __version__, "formulas": SHARED_FORMULA_VERSION, "embedding": EMBEDDING_VERSION}
+    found["python"] = platform.python_version()
+    for name in _PACKAGES.split():
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            found[name] = None
+    return found
+
+
+def driver_hardware() -> dict[str, Any]:
+    """Return the platform and the core count of the machine that runs the driver."""
+    return {"platform": platform.platform(), "cpus": usable_cores()}

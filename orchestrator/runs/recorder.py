@@ -23,8 +23,7 @@ from orchestrator.runs.files import (
 )
 from orchestrator.runs.frames import Described, labels_file, metrics_frame, parquet, table_frame
 from orchestrator.runs.previous_run import ORIGINS_MARK, PreviousRun
-from orchestrator.runs.provenance import driver_hardware, versions
-from orchestrator.runs.record import CellRecord, RunRecord, RunStatus
+from orchestrator.runs.record import CellRecord, RunRecord, RunStatus, driver_hardware, versions
 from orchestrator.runs.splits import split_files
 from orchestrator.sources.base import Source
 from orchestrator.sweepfile.schema import Sweep

@@ -9,7 +9,7 @@ from orchestrator.runs.record import RunStatus
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
-from orchestrator.sources.diagnostics import diagnose, examine_vectors
+from orchestrator.sources.diagnostics import diagnose
 from tasks.embeddings import Embeddings
 from tasks.metrics import Result
 from tasks.study.settings import Evaluation
@@ -54,7 +54,7 @@ class WorkTracker:
 
     def examine(self, source: Source, units: Sequence[WorkUnit], embeddings: Embeddings) -> None:
         """Examine the work units' embeddings while they are in memory, so that `diagnose` need not read them again."""
-        examine_vectors(source, embeddings, source.rows_of(units), self._cache)
+        diagnose(source, units, self._cache, embeddings)
 
     def diagnose(self) -> list[str]:
         """Return warnings about the embeddings of the selected subjects."""

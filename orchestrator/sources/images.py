@@ -9,7 +9,6 @@ from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache
 from orchestrator.cache.unpacked import unpack
 from orchestrator.sources.dataset import Dataset, listed
-from tasks.datasets.manifest import DrawnImages
 from tasks.errors import InputError, MissingInputError, counted
 from tasks.images.deep import PixelRange
 from tasks.images.rendering import Quirk, Rendering
@@ -89,43 +88,28 @@ class ImageSet(Dataset):
         return image_key(self.contents[row], self.quirks[row], rendering)
 
 
-def recall_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet | None:
-    """Return the dataset's images from the file index, without reading any file.
+def find_images(dataset: Dataset, cache: Cache, *, skip: bool, thorough: bool) -> ImageSet | None:
+    """Return the dataset's images. With `skip`, bad images are left out.
 
-    With `skip`, bad images are left out. The result is None if an image is new or changed, if one is bad and `skip` is
-    off, or if none is usable.
-    """
-    source, names = dataset.manifest.source, dataset.manifest.files
-    if not isinstance(source, Path):
-        return _synthetic_images(dataset, source)
-    if (index := cache.file_index(source)).is_empty:  # avoid a `stat` of every file, which is slow on a network disk
-        return None
-    recalled = index.recall(names, Check.IMAGE_PIXELS if skip else Check.IMAGE_HEADER)
-    findings = [finding for finding in recalled if finding and (skip or not finding.flaw)]
-    usable = len(findings) == len(names) and any(finding.digest for finding in findings)
-    return ImageSet(dataset, findings, index) if usable else None
-
-
-def examine_images(dataset: Dataset, cache: Cache, *, skip: bool) -> ImageSet:
-    """Return the dataset's images, after hashing and checking the files that are new or changed.
-
-    Normally only headers are checked. Every image is decoded if one is bad, so that the error lists them all; and with
-    `skip`, so that the set of skipped images does not depend on the model.
+    If `thorough`, the files that are new or changed are hashed and checked, normally by their headers alone. Every
+    image is decoded if one is bad, so that the error lists them all; and with `skip`, so that the set of skipped images
+    does not depend on the model. Otherwise no file is read, and the result is None unless the index vouches for all.
 
     Raises:
-        MissingInputError: If some images cannot be used and `skip` is off. The message lists them.
+        MissingInputError: If `thorough`, some images cannot be used, and `skip` is off. The message lists them.
     """
     source, names = dataset.manifest.source, dataset.manifest.files
     if not isinstance(source, Path):
-        return _synthetic_images(dataset, source)
-    if dataset.manifest.packed:
-        unpack(dataset.manifest.packed, source)
-    index = cache.file_index(source)
+        return ImageSet(dataset, [FileFacts(digest_of(source.recipe(name))) for name in dataset.manifest.images])
     for check in (Check.IMAGE_PIXELS,) if skip else (Check.IMAGE_HEADER, Check.IMAGE_PIXELS):
-        with events.progress(f"Checking {dataset.name}", len(names), "images", fleeting=True) as meter:
-            findings = index.examine(names, check, meter.advance)
-        if skip or not (flaws := _flaws(dataset, findings)):
+        index, found = _facts(dataset, source, cache, check, thorough=thorough)
+        findings = list(filter(None, found))
+        if len(findings) < len(names):
+            return None
+        if not (flaws := _flaws(dataset, findings)) or (skip and (thorough or len(flaws) < len(names))):
             return ImageSet(dataset, findings, index)
+        if not thorough:
+            return None
     raise MissingInputError(
         f"dataset {dataset.name!r}: {counted(len(flaws), 'image')} cannot be used. Their paths are relative to "
         f"{source}. {SKIP_ADVICE}:{listed(flaws)}"
@@ -138,20 +122,22 @@ def hash_images(dataset: Dataset, cache: Cache, *, thorough: bool) -> dict[str, 
     This serves models that read no image, so that they get the same split as those that do, and the same check for
     leaks. Unless `thorough`, only hashes that are already known are given.
     """
-    source, names = dataset.manifest.source, dataset.manifest.files
-    if not isinstance(source, Path):
+    if not isinstance(source := dataset.manifest.source, Path):
         return {}
-    if thorough and dataset.manifest.packed:
-        unpack(dataset.manifest.packed, source)
-    index = cache.file_index(source)
-    if not thorough:
-        return {} if index.is_empty else _contents(dataset, index.recall(names, Check.NONE))
+    return _contents(dataset, _facts(dataset, source, cache, Check.NONE, thorough=thorough)[1])
+
+
+def _facts(
+    dataset: Dataset, folder: Path, cache: Cache, check: Check, *, thorough: bool
+) -> tuple[FileIndex, Sequence[FileFacts | None]]:
+    """Return the index of a dataset's folder, and each image's facts. Unless `thorough`, unknown ones are None."""
+    index, names = cache.file_index(folder), dataset.manifest.files
+    if not thorough:  # an empty index spares a `stat` of every file, which is slow on a network disk
+        return index, [None] * len(names) if index.is_empty else index.recall(names, check)
+    if dataset.manifest.packed:
+        unpack(dataset.manifest.packed, folder)
     with events.progress(f"Checking {dataset.name}", len(names), "images", fleeting=True) as meter:
-        return _contents(dataset, index.examine(names, Check.NONE, meter.advance))
-
-
-def _synthetic_images(dataset: Dataset, source: DrawnImages) -> ImageSet:
-    return ImageSet(dataset, [FileFacts(digest_of(source.recipe(name))) for name in dataset.manifest.images])
+        return index, index.examine(names, check, meter.advance)
 
 
 def _flaws(dataset: Dataset, findings: Sequence[FileFacts]) -> dict[str, str]:

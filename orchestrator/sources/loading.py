@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from orchestrator.cache.store import Cache
 from orchestrator.sources.dataset import Dataset
-from orchestrator.sources.images import ImageSet, examine_images, hash_images, recall_images
+from orchestrator.sources.images import ImageSet, find_images, hash_images
 from orchestrator.sources.joined import Joined, JoinedImages
 from orchestrator.sweepfile.schema import Sweep
 from tasks.datasets.labels import Split
@@ -46,8 +46,7 @@ class DatasetLoader:
         if isinstance(dataset, Joined):
             fitted, tested = (self.images(part, thorough=thorough) for part in dataset.originals())
             return JoinedImages(fitted, tested) if fitted and tested else None
-        find = examine_images if thorough else recall_images
-        return find(dataset, self._cache, skip=self._sweep.skips_bad_images(dataset.name))
+        return find_images(dataset, self._cache, skip=self._sweep.skips_bad_images(dataset.name), thorough=thorough)
 
     def without(self, dataset: Dataset, absent: Callable[[], dict[str, str]], *, thorough: bool) -> Dataset:
         """Return a dataset as a model that reads no image uses it.

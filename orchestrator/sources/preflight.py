@@ -1,14 +1,18 @@
 """Checking the datasets, weights and plug-ins that a sweep names, before any work starts."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, TypeVar
 
+from orchestrator import events
 from orchestrator.cache.store import Cache
-from orchestrator.planning.plan import Subject, WorkUnit
+from orchestrator.planning.plan import PlanEntry, Subject, WorkUnit, omission_lines
+from orchestrator.planning.planner import make_plan
+from orchestrator.planning.selection import Selection
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
 from orchestrator.sources.encoded import EncodedSource
@@ -17,10 +21,11 @@ from orchestrator.sources.precomputed import PrecomputedSource
 from orchestrator.sources.prompt_checks import bad_wordings, idle_phrases
 from orchestrator.sweepfile.schema import Sweep
 from tasks.account import settle
+from tasks.atomic import require_writable
 from tasks.datasets.leaks import refuse_leaks
 from tasks.encoders.base import EncoderSpec, Lookup, Traits
 from tasks.encoders.precomputed import PrecomputedSpec
-from tasks.errors import InputError, WeightsError, counted
+from tasks.errors import InputError, WeightsError, counted, first_few
 from tasks.model.folds import can_validate
 from tasks.plugins import read_code
 from tasks.study.axes import AXES
@@ -35,30 +40,78 @@ _REQUIRED_METHODS = {"method": [["fit"], ["concept_scores", "pair_scores"]], "we
 
 
 class Preflight:
-    """The result of checking each subject (a model and a dataset) that the sweep's experiments use.
+    """A sweep's plan, and the result of checking each subject (a model and a dataset) that its experiments use.
 
-    For the `thorough` subjects, the check may read images and query a model hub. For the others, it uses only what is
-    already on this machine and reads no image. With `quick`, it leaves out the datasets that are slow to open.
+    If `thorough`, the check of the subjects that `only` selects may read images and query a model hub. Otherwise it
+    uses only what is already on this machine. With `quick`, it leaves out the datasets that are slow to open.
 
     Attributes:
+        subjects: Those that a selected cell might use.
         traits: The model's traits for every subject. They are guessed if the model's files are missing.
         sources: The source of each subject whose vectors could be identified.
         problems: The errors found for each subject. If a subject has neither a source nor a problem, its images have
             not been read yet.
+        plan: The whole plan, of which `selected` is the part that `only` selects.
+        units: The selected work units, by subject.
     """
 
-    def __init__(self, sweep: Sweep, cache: Cache, *, thorough: Collection[Subject] = (), quick: bool = False) -> None:
+    def __init__(
+        self, sweep: Sweep, only: Sequence[str], cache: Cache, *, thorough: bool = False, quick: bool = False
+    ) -> None:
         self.traits: dict[Subject, Traits] = {}
         self.sources: dict[Subject, Source] = {}
         self.problems: dict[Subject, list[Problem]] = {}
-        self._sweep, self._cache, self._loader = sweep, cache, DatasetLoader(sweep, cache, quick=quick)
+        self._sweep, self.cache, self._loader = sweep, cache, DatasetLoader(sweep, cache, quick=quick)
         self._answers: dict[tuple[str, str], Any] = {}
-        specs = ((sweep.models[model], name) for model, name in thorough)
+        self.subjects = (selection := Selection.parse(only, sweep)).subjects(sweep)
+        first = self.subjects if thorough else []  # a model or a dataset is checked only once
+        specs = ((sweep.models[model], name) for model, name in first)
         cache.hash_files(spec.file_for(name).path for spec, name in specs if isinstance(spec, PrecomputedSpec))
-        # A model or a dataset is checked only once, so the thorough subjects go first.
-        for subject in dict.fromkeys([*thorough, *(s for name in sweep.experiments for s in sweep.subjects(name))]):
+        for subject in dict.fromkeys([*first, *(s for name in sweep.experiments for s in sweep.subjects(name))]):
             self.problems[subject] = []
-            self._examine(subject, thorough=subject in thorough)
+            self._examine(subject, thorough=subject in first)
+        self.plan = make_plan(sweep, self.traits)
+        self.selected, planned = selection.narrow(self.plan), self.plan.units()
+        self.units = self.selected.units()
+        for subject, source in self.sources.items():
+            if isinstance(source, EncodedSource):
+                source.choose_mode(planned.get(subject, ()))
+
+    def require_runnable(self, *, force: bool) -> None:
+        """Check the vectors, leaks, tuning and prompts of the selected cells, and tell the user what is left unused.
+
+        Raises:
+            InputError: With every problem that was found, unless there are only missing weights, which fail only
+                that model's cells.
+        """
+        if not self.units:
+            why = first_few(omission_lines(self.selected.omissions)) or " Check --only against `orch sweep --dry-run`."
+            raise InputError(f"the sweep has no cell to run.{why}")
+        sources = {subject: self.sources[subject] for subject in self.units if subject in self.sources}
+        self._check_precomputed(force=force)
+        labels = {name: dataset.labels for name in self._sweep.datasets if (dataset := self.labels_of(name)[0])}
+        for subject, source in sources.items():
+            leaks = self._attempt(subject, partial(source.leaks, thorough=True))
+            self._attempt(subject, partial(refuse_leaks, source.dataset.manifest, leaks or ()))
+            self.problems[subject] += _tuning_problems(source.dataset, self.units[subject])
+            doubts = [*idle_phrases(self._sweep, subject[1], labels)]
+            doubts += bad_wordings(self._sweep, source.dataset, self.units[subject])
+            self._attempt(subject, partial(settle, f"dataset {subject[1]!r}", doubts))
+        problems = self.problems_of(self.units)
+        if any(isinstance(problem, InputError) for problem in problems) or not sources:
+            raise InputError("\n".join(map(str, problems)))
+        lines = (
+            chain(source.unused(), _idle_validation(source.dataset, self.units[s])) for s, source in sources.items()
+        )
+        for line in dict.fromkeys(chain.from_iterable(lines)):
+            events.note(line)
+
+    def is_cached(self, unit: WorkUnit | PlanEntry) -> bool:
+        """Return whether all the results of a work unit are known to be cached."""
+        source = self.sources.get(unit.cell.subject)
+        return source is not None and all(
+            self.cache.has_result(source.result_key(unit.cell, e)) for e in unit.evaluations
+        )
 
     def problems_of(self, subjects: Iterable[Subject]) -> list[Problem]:
         """Return the distinct problems of the given subjects."""
@@ -73,78 +126,19 @@ class Preflight:
         sources = [self.sources[subject] for subject in subjects if subject in self.sources]
         return list(dict.fromkeys(chain(self._sweep.file_warnings, *(source.warnings() for source in sources))))
 
-    def choose_modes(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> None:
-        """Set each `EncodedSource` to the mode in which most of its work units are cached."""
-        for subject, source in self.sources.items():
-            if isinstance(source, EncodedSource):
-                source.choose_mode(units.get(subject, ()))
-
-    def check_precomputed(self, units: Mapping[Subject, Sequence[WorkUnit]], *, force: bool) -> None:
-        """Check the vectors in each `precomputed` file, and add what is wrong to `problems`.
-
-        A file is skipped if the results of all its work units are cached, unless `force` is set.
-        """
+    def _check_precomputed(self, *, force: bool) -> None:
+        """Check the vectors in each `precomputed` file, unless all its results are cached and `force` is off."""
 
         def check(subject: Subject) -> None:
-            if isinstance(source := self.sources.get(subject), PrecomputedSource):
-                keys = [source.result_key(unit.cell, e) for unit in units[subject] for e in unit.evaluations]
-                if force or not all(map(self._cache.has_result, keys)):
-                    self._attempt(subject, partial(source.check, units[subject]))
+            source, units = self.sources.get(subject), self.units[subject]
+            if isinstance(source, PrecomputedSource) and (force or not all(map(self.is_cached, units))):
+                self._attempt(subject, partial(source.check, units))
 
         pool = ThreadPoolExecutor(_READERS)
         try:
-            list(pool.map(check, units))
+            list(pool.map(check, self.units))
         finally:
             pool.shutdown(cancel_futures=True)
-
-    def check_leaks(self, subjects: Iterable[Subject]) -> None:
-        """Add a problem for each subject with test images that are also trained or tuned on, unless it accepts that."""
-        for subject in subjects:
-            if source := self.sources.get(subject):
-                leaks = self._attempt(subject, partial(source.leaks, thorough=True))
-                self._attempt(subject, partial(refuse_leaks, source.dataset.manifest, leaks or ()))
-
-    def check_tuning(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> None:
-        """Add a problem for each work unit that must choose a setting and has no images to choose it on."""
-        for subject, work in units.items():
-            for unit in work if subject in self.sources else ():
-                settings = unit.cell.settings
-                fixes = {name: "delete it" for name, axis in AXES.items() if axis.needs_validation and settings[name]}
-                if unit.cell.tuned:
-                    fixes = {"tuning": "give numbers in place of `tune`"}
-                if not fixes:
-                    continue
-                labels = settings.select_images(self.sources[subject].dataset.labels)
-                if all(can_validate(labels, settings, evaluation) for evaluation in unit.evaluations):
-                    continue
-                for what, fix in fixes.items():
-                    self.problems[subject].append(
-                        InputError(
-                            f"dataset {subject[1]!r}: {what} has no images to choose on. It needs a `val` split with "
-                            f"seen and unseen pairs, or training images that a fit can spare. Add some, or {fix}."
-                        )
-                    )
-
-    def idle_validation(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> Iterator[str]:
-        """Yield a line for each dataset whose `val` images a task cannot choose anything on."""
-        for subject in filter(self.sources.__contains__, units):
-            labels = self.sources[subject].dataset.labels
-            for task in {each.task for unit in units[subject] for each in unit.evaluations if each.task_entry.predicts}:
-                if (count := len(labels.rows("val"))) and not TASKS[task].can_choose(labels):
-                    why = "choosing on them needs both seen and unseen pairs"
-                    yield f"Not used of dataset {subject[1]!r} in {task}: {counted(count, '`val` image')} ({why})"
-
-    def check_prompts(self, units: Mapping[Subject, Sequence[WorkUnit]]) -> None:
-        """Add a problem for each phrase that names no label, and for labels that would make meaningless prompts."""
-        datasets = {name: self.labels_of(name)[0] for name in self._sweep.datasets}
-        labels = {name: dataset.labels for name, dataset in datasets.items() if dataset}
-        for subject, work in units.items():
-            if source := self.sources.get(subject):
-                doubts = [
-                    *idle_phrases(self._sweep, subject[1], labels),
-                    *bad_wordings(self._sweep, source.dataset, work),
-                ]
-                self._attempt(subject, partial(settle, f"dataset {subject[1]!r}", doubts))
 
     def _examine(self, subject: Subject, *, thorough: bool) -> None:
         """Check a subject's labels, images, weights and plug-ins, and create its source if possible."""
@@ -157,19 +151,19 @@ class Preflight:
             self.traits[subject] = described[0] if described else spec.guess_traits()
             if dataset and described:
                 without = partial(self._loader.without, thorough=thorough)
-                source = self._attempt(subject, lambda: PrecomputedSource(spec, dataset, self._cache, without))
+                source = self._attempt(subject, lambda: PrecomputedSource(spec, dataset, self.cache, without))
         else:
             assert isinstance(spec, EncoderSpec)
             images = None
             if dataset:
                 images = self._once(subject, "images", name, lambda: self._loader.images(dataset, thorough=thorough))
-            lookup = Lookup(self._cache.file_digest, self._cache.downloads, online=thorough)
+            lookup = Lookup(self.cache.file_digest, self.cache.downloads, online=thorough)
             weights = self._once(subject, "weights", model, lambda: spec.identify(lookup))
             self.traits[subject] = weights.traits if weights else replace(spec.guess_traits(), layers=spec.layers)
             if weights:
                 self._attempt(subject, partial(settle, f"model {model!r}", weights.account))
             if weights and images:
-                source = self._attempt(subject, partial(EncodedSource, spec, weights, images, self._cache))
+                source = self._attempt(subject, partial(EncodedSource, spec, weights, images, self.cache))
         code = {}
         for reference, roles in self._sweep.plugin_classes().items():
             required = [group for role in sorted(roles) for group in _REQUIRED_METHODS[role]]
@@ -197,3 +191,33 @@ class Preflight:
         except WeightsError as error:
             self.problems[subject].append(type(error)(f"model {subject[0]!r}: {error}"))
         return None
+
+
+def prepare(sweep: Sweep, cache_folder: Path, *, only: Sequence[str], force: bool) -> Preflight:
+    """Take the first steps of a command that computes: plan, inspect the files, and refuse bad input."""
+    require_writable(cache_folder, "--cache")
+    (preflight := Preflight(sweep, only, Cache(cache_folder), thorough=True)).require_runnable(force=force)
+    return preflight
+
+
+def _tuning_problems(dataset: Dataset, units: Sequence[WorkUnit]) -> Iterator[InputError]:
+    """Yield an error for each setting that a work unit must choose, and has no images to choose on."""
+    for unit in units:
+        settings = unit.cell.settings
+        fixes = {name: "delete it" for name, axis in AXES.items() if axis.needs_validation and settings[name]}
+        fixes = {"tuning": "give numbers in place of `tune`"} if unit.cell.tuned else fixes
+        labels = settings.select_images(dataset.labels) if fixes else dataset.labels
+        for what, fix in fixes.items():
+            if not all(can_validate(labels, settings, evaluation) for evaluation in unit.evaluations):
+                yield InputError(
+                    f"dataset {dataset.name!r}: {what} has no images to choose on. It needs a `val` split with seen "
+                    f"and unseen pairs, or training images that a fit can spare. Add some, or {fix}."
+                )
+
+
+def _idle_validation(dataset: Dataset, units: Sequence[WorkUnit]) -> Iterator[str]:
+    """Yield a line for each task that cannot choose anything on a dataset's `val` images."""
+    for task in {each.task for unit in units for each in unit.evaluations if each.task_entry.predicts}:
+        if (count := len(dataset.labels.rows("val"))) and not TASKS[task].can_choose(dataset.labels):
+            why = "choosing on them needs both seen and unseen pairs"
+            yield f"Not used of dataset {dataset.name!r} in {task}: {counted(count, '`val` image')} ({why})"

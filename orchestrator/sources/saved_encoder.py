@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from orchestrator.cache.checked_json import read_checked_json, write_checked_json
-from orchestrator.cache.keys import digest_of
+from orchestrator.cache.keys import digest_of, read_checked_json, write_checked_json
 from orchestrator.cache.store import Cache, cache_folder
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, model_key

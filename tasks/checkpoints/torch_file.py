@@ -25,21 +25,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _UNZIPPED_MAGIC = 0x1950A86A20F9469CFC6C  # the first value in the format that torch wrote before its version 1.6
-# For each class of storage, the name of its dtype and the bytes of one number.
-_STORAGES = {
-    "DoubleStorage": ("float64", 8),
-    "FloatStorage": ("float32", 4),
-    "HalfStorage": ("float16", 2),
-    "BFloat16Storage": ("bfloat16", 2),
-    "LongStorage": ("int64", 8),
-    "IntStorage": ("int32", 4),
-    "ShortStorage": ("int16", 2),
-    "CharStorage": ("int8", 1),
-    "ByteStorage": ("uint8", 1),
-    "BoolStorage": ("bool", 1),
-    "ComplexFloatStorage": ("complex64", 8),
-    "ComplexDoubleStorage": ("complex128", 16),
-}
+# The dtype of each class of storage. The number in its name is the bits of one value.
+_DTYPES = {"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"}
+_DTYPES |= {"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
+_DTYPES |= {"ComplexFloat": "complex64", "ComplexDouble": "complex128"}
 
 
 class UnreadableError(Exception):
@@ -188,8 +177,8 @@ class _Reader(pickle.Unpickler):
 
     def persistent_load(self, identifier: Any) -> tuple[str, str | None]:
         _, kind, key, _, count, *view = identifier
-        dtype, size = _STORAGES.get(kind.__name__, (None, 1))
-        self.sizes[key] = count * size
+        dtype = _DTYPES.get(kind.__name__.removesuffix("Storage"))
+        self.sizes[key] = count * int(re.sub(r"\D", "", dtype or "") or 8) // 8
         return key, None if any(view) else dtype
 
     def find_class(self, module: str, name: str) -> Any:

@@ -4,19 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from tasks.checkpoints.torch_file import UnreadableError, read_saved
 from tasks.datasets.layout import find_root, locate_images, search, under
 from tasks.datasets.manifest import Manifest
 from tasks.datasets.pair_lists import read_pair_lists
 from tasks.datasets.published import AUTHORS_SPLITS, BENCHMARKS, named_by, recognise
 from tasks.datasets.records import Record, Records, build_manifest
 from tasks.datasets.spec import DatasetSpec
-from tasks.datasets.t7 import read_t7
 from tasks.errors import InputError, MissingInputError, counted, first_few
 from tasks.spec import SweepPath
+from tasks.textfile import require_file
 
 METADATA = "metadata_compositional-split-natural.t7"
 
 _UNUSED = "NA"
+_KEYS = ("image", "attr", "obj", "set")
 
 
 class CzslSpec(DatasetSpec):
@@ -118,3 +120,22 @@ def _find_metadata(root: Path) -> Path:
         f"{root}: there is no {METADATA}, which gives each image's labels and split. It is a download of its own, "
         f"apart from the images. {advice}, or use `format: folders` to have a split made. {AUTHORS_SPLITS}"
     )
+
+
+def read_t7(path: Path) -> list[dict[str, str]]:
+    """Return the records of a `.t7` file. Each record has at least the keys `image`, `attr`, `obj` and `set`.
+
+    Raises:
+        InputError: If the file is not a list of such records.
+    """
+    require_file(path, "the dataset's metadata")
+    try:
+        records = read_saved(path).content
+    except UnreadableError as error:
+        raise InputError(f"{error}. It must be the dataset's metadata_*.t7.") from None
+    if not isinstance(records, list | tuple):
+        raise InputError(f"{path}: this is no list of records; it may be a cache. Give the dataset's metadata_*.t7.")
+    for number, record in enumerate(records, start=1):
+        if not isinstance(record, dict) or not all(isinstance(record.get(key), str) for key in _KEYS):
+            raise InputError(f"{path}, record {number}: expected text for each of {', '.join(_KEYS)}.")
+    return [{key: value for key, value in record.items() if isinstance(value, str)} for record in records]

@@ -40,10 +40,12 @@ def group_means(geometry: Geometry, points: Tensor, weights: Tensor, groups: Ten
     means, left, done = points[:1].repeat(count, 1), [size for size in descending.tolist() if size], 0
     while done < len(left):
         batch = next(row_blocks(len(left) - done, left[done] * points.shape[1], points.device))
-        groups, places = order[done : done + batch.stop], torch.arange(left[done], device=points.device)
-        rows = members[starts[groups, None] + torch.minimum(places, sizes[groups, None] - 1)]
+        batched, places = order[done : done + batch.stop], torch.arange(left[done], device=points.device)
+        rows = members[starts[batched, None] + torch.minimum(places, sizes[batched, None] - 1)]
         members_points = points.index_select(0, rows.flatten()).view(*rows.shape, -1)
-        means[groups] = _descend(geometry, members_points, weights[rows] * (places < sizes[groups, None]), _MOST_STEPS)
+        means[batched] = _descend(
+            geometry, members_points, weights[rows] * (places < sizes[batched, None]), _MOST_STEPS
+        )
         done += batch.stop
     return means
 

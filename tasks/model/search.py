@@ -1,8 +1,8 @@
 """Choosing among candidate settings on validation images. Every such choice in orch is made here.
 
-A trial scores one candidate. For a setting given as `{tune: ...}`, each trial needs a fit of its own, and Ray Tune runs
-the trials. Trials of a method's hyperparameters and of feasibility thresholds share one fit of the cell, so the
-estimator runs those itself.
+A trial scores one candidate. For a setting given as `{tune: ...}`, each trial needs a fit of its own, and is run as a
+cell is. Trials of a method's hyperparameters and of feasibility thresholds share one fit of the cell, so the estimator
+runs those itself.
 """
 
 from collections.abc import Mapping, Sequence

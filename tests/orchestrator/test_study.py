@@ -58,7 +58,7 @@ def test_a_search_takes_the_first_of_the_best_in_whatever_order_its_trials_end()
 
 
 @pytest.mark.usefixtures("shared_ray", "stored")
-def test_ray_tune_and_the_estimator_choose_the_same_hyperparameter(orch, tmp_path):
+def test_trials_and_the_estimator_choose_the_same_hyperparameter(orch, tmp_path):
     tuned = {"methods": "gls_pair", "gls_shrinkage": {"tune": list(AXES["gls_shrinkage"].candidates)}}
     write_sweep(tmp_path, experiments={"itself": {"methods": "gls_pair"}, "tuned": tuned})
     orch("sweep", "sweep.yaml").succeeded()

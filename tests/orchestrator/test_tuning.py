@@ -1,4 +1,4 @@
-"""Choosing settings with Ray Tune."""
+"""Choosing settings by trials on the validation split."""
 
 import numpy as np
 import polars as pl

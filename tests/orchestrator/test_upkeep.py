@@ -21,7 +21,7 @@ def test_init_writes_files_that_work_and_overwrites_none(orch, tmp_path):
     for name in ("cluster.yaml", "cluster.aws.yaml"):
         validate_config(prepare_config(config := yaml.safe_load(text := (tmp_path / name).read_text())))
         assert "orch/src" not in text and all(map(os.path.exists, config["file_mounts"].values()))
-    assert "ray[default,tune]" in (tmp_path / "cluster-requirements.txt").read_text()
+    assert "ray[default]" in (tmp_path / "cluster-requirements.txt").read_text()
     (tmp_path / "cluster.yaml").write_text("mine")
     assert "Kept cluster.yaml" in orch("init").succeeded().out and (tmp_path / "cluster.yaml").read_text() == "mine"
 

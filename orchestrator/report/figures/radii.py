@@ -21,15 +21,9 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
             values = values.round(9)  # a range as narrow as rounding error cannot be divided into bins
             edges = np.histogram_bin_edges(values.to_numpy(), 30).tolist()
             for colour, (kind, label) in zip(COLOURS, _KINDS.items(), strict=False):
-                of_kind = values.filter(kinds == kind).to_numpy()
-                panel.hist(
-                    of_kind,
-                    edges,
-                    weights=np.full(len(of_kind), 100 / len(of_kind)),
-                    color=colour,
-                    alpha=0.6,
-                    label=label,
-                )
+                radius = values.filter(kinds == kind).to_numpy()
+                shares = np.full(len(radius), 100 / len(radius))
+                panel.hist(radius, edges, weights=shares, color=colour, alpha=0.6, label=label)
             panel.set(title=wrapped(name), xlabel="radius", ylabel="share (%)")
         drawing.legend()
         yield drawing

@@ -9,15 +9,7 @@ from orchestrator.report.labels import phrases
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score, grouped, metrics_of
 
-# The metric and the label of each bar, by the kind of primitive.
-_BARS = {
-    "tangent": {"variance_attr": "attribute primitives", "variance_obj": "object primitives", "variance": "images"},
-    "intrinsic": {
-        "variance_attr_intrinsic": "attribute primitives",
-        "variance_obj_intrinsic": "object primitives",
-        "variance": "images",
-    },
-}
+_BARS = {"variance_attr{}": "attribute primitives", "variance_obj{}": "object primitives", "variance": "images"}
 _WIDTH = 0.27
 
 
@@ -31,7 +23,8 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
         drawing, axes = panels(f"variance-{experiment}", title, len(parts))
         for panel, (name, bars) in zip(axes, parts.items(), strict=False):
             places = np.arange(len(bars))
-            for shift, (metric, label) in enumerate(_BARS[kind].items()):
+            for shift, (template, label) in enumerate(_BARS.items()):
+                metric = template.format("_intrinsic" if kind == "intrinsic" else "")
                 values = [found.value if (found := score.metrics.get(metric)) else np.nan for score in bars]
                 panel.bar(places + _WIDTH * (shift - 1), values, _WIDTH, color=COLOURS[shift], label=label)
             panel.set_xticks(

@@ -1,7 +1,6 @@
 """Renders the report as GitHub-flavoured Markdown."""
 
 import re
-from collections.abc import Iterable, Iterator
 
 from orchestrator.escaping import inert
 from orchestrator.report.document import CLEARLY, LEGEND, Document, Entry, Table
@@ -36,21 +35,16 @@ def markdown(document: Document) -> str:
 
 def markdown_table(table: Table, *, intervals: bool) -> str:
     """Return one table alone, without its title."""
-    return "\n".join(_lines(table, intervals))
-
-
-def _lines(table: Table, intervals: bool) -> Iterator[str]:
-    def line(cells: Iterable[str]) -> str:
-        return f"| {' | '.join(cells)} |"
 
     def shown(entry: Entry) -> str:
         interval = entry.interval if intervals else ""
         return f"{_FORMS[entry.mark].format(_escaped(entry.text) if entry.is_text else entry.text)} {interval}".strip()
 
-    yield line(map(_escaped, [*table.headings, *(f"{column.group} {column.name}" for column in table.columns)]))
-    yield line(["---"] * len(table.headings) + ["---:"] * len(table.columns))
-    for labels, (_, entries) in zip(table.labels(), table.rows, strict=True):
-        yield line([*map(_escaped, labels), *map(shown, entries)])
+    headings = map(_escaped, [*table.headings, *(f"{column.group} {column.name}" for column in table.columns)])
+    alignments = ["---"] * len(table.headings) + ["---:"] * len(table.columns)
+    rows = zip(table.labels(), table.rows, strict=True)
+    body = ([*map(_escaped, labels), *map(shown, entries)] for labels, (_, entries) in rows)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, alignments, *body))
 
 
 def _escaped(text: str) -> str:

@@ -74,7 +74,14 @@ def test_a_cell_that_fails_leaves_those_with_the_same_points(orch, tmp_path, sha
     [
         ({}, ["--ray"]),
         ({}, ["--cell-timeout", "5"]),
-        ({"whitening": "paper", "strength": {"tune": [step / 100 for step in range(100)]}}, []),
+        (
+            {
+                "whitening": "paper",
+                "strength": {"tune": [step / 100 for step in range(100)]},
+                "shrinkage": [0.1, 0.2, 0.3, 0.4],
+            },
+            [],
+        ),
         ({"whitening": "paper", "strength": [step / 1000 for step in range(1000)]}, []),
         ({"weighting": "own:Equal"}, []),
         ("an encoder", []),
