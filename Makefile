@@ -1,15 +1,16 @@
-# Every target but benchmark-gpu sets up .venv first, if it has to.
+# Every target but benchmark-gpu and test-lowest sets up .venv first, if it has to.
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := --numprocesses 2 --dist loadfile --ignore tests/isolated -m "not slow"
 
-.PHONY: demo test test-slow test-cluster lint benchmark benchmark-gpu install
+.PHONY: demo test test-slow test-cluster test-lowest lint benchmark benchmark-gpu install
 
 demo: install
 	$(BIN)/orch sweep sweeps/demo.yaml
 	$(BIN)/orch report results/demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/isolated -m "not slow"
+	$(BIN)/pytest $(QUICK)
 
 test-slow: install
 	$(BIN)/pytest --numprocesses 2 --ignore tests/isolated -m slow
@@ -17,6 +18,13 @@ test-slow: install
 # It needs root, sshd, rsync, ip and strace. `ray stop` kills by name, so it runs in namespaces of its own.
 test-cluster: install
 	unshare --net --pid --mount --fork --kill-child --mount-proc bash -c '$(BIN)/pytest tests/isolated $(ARGS); exit $$?'
+
+# The quick tests in an environment of their own, with each library at its lower bound in pyproject.toml.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	sed -nE '/^dependencies/,/^]/s/^ *"(.*)>=([^,"]*).*/\1==\2/p' pyproject.toml > .venv-lowest/lowest.txt
+	.venv-lowest/bin/pip install --constraint .venv-lowest/lowest.txt --editable '.[dev]'
+	.venv-lowest/bin/pytest $(QUICK)
 
 lint: install
 	$(BIN)/ruff check .

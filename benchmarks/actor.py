@@ -47,8 +47,9 @@ def bare_rate(model: torch.nn.Module, batch_size: int, count: int) -> float:
 def actor_rate(folder: Path) -> float:
     """From the first file read to the last shard written. Loading the model is not counted, on either side."""
     with Session(RayOptions(cpu=True)) as session:
-        done = compute_sweep(load_sweep(folder / "study.yaml"), folder, folder / "cache", session, force=True)
-    (timing,) = json.loads((done.folder / "run.json").read_text())["timings"]["embedding"]
+        sweep = load_sweep(folder / "study.yaml")
+        run, _ = compute_sweep(sweep, folder, folder / "cache", session, only=(), force=True)
+    (timing,) = json.loads((run / "run.json").read_text())["timings"]["embedding"]
     return timing["images"] / timing["seconds"]
 
 

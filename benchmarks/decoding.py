@@ -1,7 +1,6 @@
 """One core's work on an image, from a JPEG's bytes to what a GPU is sent, by the decoders `pil` and `uint8`.
 
-`pil` is all that release 0.1.0 had on a CPU, and its code is the same. With `--model`, a transformers model then
-shows how close the two decoders' embeddings are.
+With `--model`, a transformers model then shows how close the two decoders' embeddings are.
 """
 
 import argparse

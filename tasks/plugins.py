@@ -98,9 +98,8 @@ def read_code(reference: str, folder: Path, needs: Sequence[Sequence[str]]) -> C
     found = describe(reference, folder)
     for names in needs:
         if not any(map(found.attributes.get, names)):
-            raise InputError(
-                f"the plug-in {reference} has no method `{'` or `'.join(names)}`. See docs/adding-a-method.md."
-            )
+            lacking = "` or `".join(names)
+            raise InputError(f"the plug-in {reference} has no method `{lacking}`. See 'Adding a method' in the manual.")
     return Code(reference, {name: path.read_bytes() for name, path in found.files.items()})
 
 

@@ -18,6 +18,7 @@ from orchestrator.execution.reading import VectorReader
 from orchestrator.runs.work_tracker import WorkTracker
 from orchestrator.sweepfile.load import load_sweep
 from tasks.encoders.base import Lookup
+from tasks.migration import identity_as_fitted
 from tests.support.command import metrics_of
 from tests.support.layered import HELPERS, WEIGHTS, rewrite, write_layered
 from tests.support.synthetic import write_image, write_sweep
@@ -115,9 +116,12 @@ def test_words_and_unhashed_folders_reach_a_plug_in_as_typed(tmp_path):
     options = {"arch": "saved", "cache_dir": "./saved", "path": "./saved"}
     write_sweep(tmp_path, models={"m": {"encoder": "typed:Typed", "options": options}})
     spec, weights = identify(tmp_path)
-    assert spec.load(weights, torch.device("cpu"))._own.o == options | {"path": str(tmp_path / "saved")}
-    # What release 0.1.0 hashed, and so what its fitted files name.
-    assert weights.former_identity == {"files": {"code/typed.py": weights.digests["code/typed.py"]}, "options": options}
+    assert spec.load(weights, torch.device("cpu"))._instance.o == options | {"path": str(tmp_path / "saved")}
+    # What commit 590359f hashed, and so what its fitted files name.
+    digest = weights.digests["code/typed.py"]
+    fitted = {"is_hashed_in_part": True, "spec": spec.definition(), "revision": f"typed.py sha256:{digest}"}
+    then = identity_as_fitted(fitted, weights.identity, spec.options)
+    assert then == {"files": {"code/typed.py": digest}, "options": options} != weights.identity
 
 
 def test_what_the_key_cannot_cover_is_warned_of(orch, tmp_path):

@@ -13,11 +13,11 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from orchestrator import PrimitiveClassifier, load_run, predictions
+from orchestrator import PrimitiveClassifier, __version__, load_run, predictions
 from orchestrator.runs import files as run_files
 from orchestrator.runs import folder as run_folder
 from tests.release import interface
-from tests.support.command import embedded_counts, metrics_of, record_of
+from tests.support.command import ROOT, embedded_counts, metrics_of, record_of
 
 RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
 TABLES = ("curves", "radii", "trials", "outcomes", "pictures")
@@ -188,3 +188,16 @@ def test_every_sweep_key_and_cell_id_remains(release, promised):
         cells, ids = interface.planned_cells(release / "sweeps" / name), " ".join(experiments.values()).split()
         changed = {(c["geometry"], c["whitening"]) for c, was in zip(cells, ids, strict=True) if c["cell"] != was}
         assert changed <= {("euclidean", "paper")}, name  # whose default shrinkage was 0
+
+
+def test_only_the_migration_and_the_changelog_name_a_release():
+    names = {part for release in RELEASES for part in release.name.split("-")} | {"590359f"}
+    files = [path for folder in ("orchestrator", "tasks", "benchmarks") for path in (ROOT / folder).rglob("*.py")]
+    files += [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    naming = {path.name for path in files if any(name in path.read_text() for name in names - {__version__})}
+    assert naming == {"migration.py", "CHANGELOG.md"} and f"## {__version__}" in (ROOT / "CHANGELOG.md").read_text()
+
+
+def test_a_record_of_the_wrong_type_names_its_key(release, orch, tmp_path):
+    (tmp_path / "results/test/run.json").write_text(json.dumps(record_of(release) | {"failures": [{"cell": "a"}]}))
+    assert "run.json: missing or damaged (failures.0.label" in orch("report").refused().err
