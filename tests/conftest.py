@@ -2,8 +2,8 @@ import os
 
 # Before anything imports Ray: keep it on loopback.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-# Tests share the cores, so a thread that waits must not spin.
-os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# Tests share the cores and have small tensors, so more threads would only wait, and one that waits must not spin.
+os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 
 import sys
 from contextlib import nullcontext

@@ -82,14 +82,17 @@ class Selection:
         return list(dict.fromkeys(found))
 
     def narrow(self, plan: Plan) -> Plan:
-        """Return the selected part of a plan."""
-        narrowed = (
-            replace(entry, evaluations=tuple(e for e in entry.evaluations if self.admits(described | vars(e))))
-            for entry in plan.entries
-            for described in [entry.describe()]
-        )
-        entries = tuple(entry for entry in narrowed if entry.evaluations)
-        return Plan(entries, tuple(omission for omission in plan.omissions if self.admits(omission.describe())))
+        """Return the selected part of a plan. It is empty if no cell has any of the values asked for an axis."""
+        entries, axes, found = [], self.allowed.keys() & AXES.keys(), set[str]()
+        for entry in plan.entries:
+            described = entry.describe()
+            if kept := tuple(each for each in entry.evaluations if self.admits(described | vars(each))):
+                entries.append(replace(entry, evaluations=kept))
+            for axis in axes - found:
+                if any(option_word(described | vars(each), axis) in self.allowed[axis] for each in entry.evaluations):
+                    found.add(axis)
+        omissions = tuple(omission for omission in plan.omissions if self.admits(omission.describe()))
+        return Plan(tuple(entries) if found == axes else (), omissions)
 
     def admits(self, values: Values) -> bool:
         """Return whether `values` passes the selection. Keys that `values` lacks are not checked."""

@@ -5,6 +5,7 @@ any other object, such as the OmegaConf lists in MERU's checkpoints, becomes an 
 tensor's values are asked for, so planning can read names and shapes without it.
 """
 
+import io
 import pickle
 import re
 import struct
@@ -19,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-from tasks.textfile import MAX_BYTES, is_web_page
+from tasks.textfile import MAX_BYTES, is_web_page, read_bytes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,7 +52,7 @@ class Saved(NamedTuple):
 
 
 def read_saved(path: Path) -> Saved:
-    """Read a file. Its content decides the format, because files get renamed.
+    """Read a file. Its content decides the format, which may be gzipped, because files get renamed.
 
     Raises:
         UnreadableError: If the file is missing, damaged or of another kind.
@@ -62,8 +63,10 @@ def read_saved(path: Path) -> Saved:
                 raise UnreadableError(f"{path} is a web page or a Git LFS pointer. Download the file itself")
             if start[8:9] == b"{":
                 return _read_safetensors(path)
-            file.seek(0)
-            return Saved((_read_zipped if start.startswith(b"PK") else _read_unzipped)(path, file), {})
+            if start.startswith(b"\x1f\x8b"):
+                unpacked = bytearray(read_bytes(path))
+                return _read_torch(path, io.BytesIO(unpacked), np.frombuffer(unpacked, np.uint8))
+            return _read_torch(path, file, np.memmap(path, mode="c"))
     except UnreadableError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -82,7 +85,13 @@ def _read_safetensors(path: Path) -> Saved:
         return Saved({name: StoredTensor(shapes[name], partial(load, name)) for name in shapes}, file.metadata() or {})
 
 
-def _read_zipped(path: Path, file: IO[bytes]) -> Any:
+def _read_torch(path: Path, file: IO[bytes], whole: NDArray[np.uint8]) -> Saved:
+    """Read what torch saved in `file`. The tensors' values stay in `whole`, which has the same bytes."""
+    file.seek(0)
+    return Saved(_read_zipped(path, file, whole) if bytes(whole[:2]) == b"PK" else _read_unzipped(file, whole), {})
+
+
+def _read_zipped(path: Path, file: IO[bytes], whole: NDArray[np.uint8]) -> Any:
     with zipfile.ZipFile(file) as archive:
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if "constants.pkl" in members:
@@ -93,7 +102,6 @@ def _read_zipped(path: Path, file: IO[bytes]) -> Any:
             raise UnreadableError(f"{path} is compressed, and too large to unpack. Give it as torch saved it")
         with archive.open(members["data.pkl"]) as member:
             content = (reader := _Reader(member)).load()
-        whole = np.memmap(path, mode="c")
         for key, size in reader.sizes.items():
             if (info := members[f"data/{key}"]).compress_type == zipfile.ZIP_STORED:
                 # A member's bytes follow a header of 30 bytes, which ends with the lengths of two further fields.
@@ -104,12 +112,12 @@ def _read_zipped(path: Path, file: IO[bytes]) -> Any:
     return content
 
 
-def _read_unzipped(path: Path, file: IO[bytes]) -> Any:
+def _read_unzipped(file: IO[bytes], whole: NDArray[np.uint8]) -> Any:
     if type(first := _Reader(file).load()) is not int or first != _UNZIPPED_MAGIC:
         return first  # a plain pickle
     _Reader(file).load(), _Reader(file).load()  # a version, and the system's details
     content = (reader := _Reader(file)).load()
-    keys, start, whole = _Reader(file).load(), file.tell(), np.memmap(path, mode="c")
+    keys, start = _Reader(file).load(), file.tell()
     for key in keys:  # each storage follows its length, which takes 8 bytes
         reader.supply(key, whole[start + 8 : (start := start + 8 + reader.sizes[key])])
     return content

@@ -134,6 +134,7 @@ def test_few_shot_results_are_reported_as_mean_and_spread(orch, tmp_path, stored
     assert (tmp_path / "f/shots-main-d-open.pdf").exists()
 
 
+@pytest.mark.slow
 def test_a_narrowed_rerun_keeps_each_experiments_rows_though_a_plug_in_changes(tmp_path, stored):
     (tmp_path / "own.py").write_text(OWN)
     plain = {"methods": "int_prim"}

@@ -2,7 +2,9 @@
 
 import asyncio
 import signal
+import sys
 import threading
+import traceback
 
 import nbformat
 import pytest
@@ -11,6 +13,7 @@ from nbclient import NotebookClient
 from orchestrator import load_run, run_sweep
 from orchestrator.interrupts import run_cancellable
 from tests.support.command import ROOT
+from tests.support.processes import wait_for
 from tests.support.synthetic import write_sweep
 
 
@@ -37,9 +40,13 @@ def test_a_sweep_runs_under_an_event_loop_and_its_run_prints_briefly(tmp_path, s
 def test_interrupting_a_kernel_cancels_the_work_and_waits_for_it():
     ended = []
 
+    def is_caller_waiting():
+        frame = sys._current_frames()[threading.main_thread().ident]
+        return [each.name for each in traceback.extract_stack(frame)[-2:]] == ["result", "wait"]
+
     async def work():
         try:
-            await asyncio.sleep(1)  # the caller is waiting by then
+            wait_for(is_caller_waiting)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             await asyncio.sleep(600)
         finally:

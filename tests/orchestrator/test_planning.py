@@ -64,7 +64,7 @@ def test_what_cannot_exist_is_left_out_with_its_reason(orch, tmp_path, stored):
 def test_only_narrows_by_every_key(plan):
     experiments = {"a": {"weighting": ["uniform", "sample", "alignment"]}, "b": {"weighting": "sample"}}
     cells = plan(experiments, "--only", "weighting=sample,uniform", "--only", "experiment=a")
-    assert column(cells, "experiment", "weighting") == [("a", "uniform"), ("a", "sample")]
+    assert column(cells, "experiment", "weighting") == [("a", None), ("a", "uniform"), ("a", "sample")]
 
 
 def test_a_dry_run_needs_no_data(orch, tmp_path):

@@ -57,6 +57,7 @@ def test_every_value_is_shown_whole_within_the_width(orch, run, monkeypatch, wid
 
 def test_a_winner_is_marked_only_if_its_paired_intervals_exclude_zero(orch, run, tmp_path):
     options = ("--format", "csv", "--experiment", "main", "--metric", "hm_exact,unseen", "--only", "weighting=uniform")
+    options += ("--only", "method=gde_pair,gde_prim,int_prim")
     rows, kinds = rows_of(orch("report", *options, "--decimals", 9).succeeded().out), set()
     for cell, metric in {(row["cell"], row["metric"]) for row in rows}:
         own = [row for row in rows if (row["cell"], row["metric"]) == (cell, metric)]
@@ -107,9 +108,10 @@ def test_by_default_it_answers_first_in_forty_lines(orch, run):
     assert "{attr} {obj} ({count})".format(**worst).replace("\x1b", "\\x1b") in out and "weighted_acc" in out
 
 
-def test_csv_keeps_its_released_metrics(orch, run):
+def test_csv_has_the_metrics_of_the_other_formats(orch, run):
     rows = rows_of(orch("report", "--format", "csv", "--only", "task=czsl,robustness").succeeded().out)
-    assert {row["metric"] for row in rows} == {"hm", "unseen", "hm_exact", "avg_acc", "worst_group_acc", "gap"}
+    czsl = {"seen", "unseen", "hm", "hm_exact", "auc_exact"}
+    assert {row["metric"] for row in rows} == czsl | {"avg_acc", "weighted_acc", "worst_group_acc", "gap"}
 
 
 def test_experiments_that_differ_only_in_their_prompts_are_told_apart(orch, tmp_path, stored, shared_ray):

@@ -52,6 +52,7 @@ class Loading:
 """
 
 
+@pytest.mark.slow
 def test_a_plug_ins_networks_run_in_evaluation_mode_and_changing_vectors_are_stopped(tmp_path):
     (tmp_path / "forgetful.py").write_text(PLUGINS)
     embedder, files = embedder_of(tmp_path, encoder="forgetful:Forgetful"), [file_of(make_image(n)) for n in range(3)]

@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator import load_run, predictions, run_sweep
 from tests.support.study import write_study
-from tests.support.synthetic import write_sweep
+from tests.support.synthetic import make_labels, write_images, write_sweep
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -48,7 +48,7 @@ def test_a_second_search_embeds_only_what_is_new(orch, tmp_path, monkeypatch):
     assert orch("fit", "sweep.yaml").status == 0
     embedded, embed = [], Embedder.images
     monkeypatch.setattr(
-        Embedder, "images", lambda self, files, mode: embedded.extend(files) or embed(self, files, mode)
+        Embedder, "images", lambda self, files, *more: embedded.extend(files) or embed(self, files, *more)
     )
 
     def search(*options):
@@ -102,3 +102,22 @@ def test_a_fit_that_can_spare_no_image_says_that_it_is_not_calibrated(orch, tmp_
     sweep = write_sweep(tmp_path, experiments={"main": {"methods": "gls_pair"}})
     assert "too sure" in orch("fit", sweep).succeeded().err
     assert "not calibrated" in orch("predict", "model.safetensors", "mine.npz").succeeded().err
+
+
+@pytest.mark.slow
+def test_new_images_take_the_sweeps_gpu_path_and_its_cache(orch, tmp_path, tiny_dinov2, gpu):
+    write_images(tmp_path, make_labels(attrs=3, objs=3, most=3), ".jpg")
+    models = {"m": {"encoder": "transformers", "name": str(tiny_dinov2)}}
+    orch("fit", write_sweep(tmp_path, models=models, experiments={"main": {"methods": "gde_pair"}})).succeeded()
+
+    def predict(*options):
+        given = ("--output", "labels.jsonl", "--top", 1, "--set", f"name={tiny_dinov2}", *options)
+        return orch("predict", "model.safetensors", "images", *given).succeeded().out, pl.read_ndjson("labels.jsonl")
+
+    _, on_cpu = predict()
+    with gpu():
+        said, on_gpu = predict("--cache", "other")
+    assert "the quickest way whose vectors agree" in said
+    assert on_gpu.select("image", "attr", "obj").equals(on_cpu.select("image", "attr", "obj"))
+    said, cached = predict("--cache", "other")
+    assert cached.equals(on_gpu) and "afresh" not in said

@@ -115,7 +115,7 @@ def write_study():
     write_sweep(WORK, models=MODELS, experiments=EXPERIMENTS, prompts={"phrases": {"a0": "a0"}})
 
 
-def orch(*arguments):
+def printed_by(*arguments):
     environment = os.environ | {"ORCH_CACHE": str(WORK / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
     done = subprocess.run([ORCH, *arguments], cwd=WORK, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     return done.stdout
@@ -123,15 +123,17 @@ def orch(*arguments):
 
 def write_outputs():
     (expected := WORK / "expected").mkdir()
-    orch("sweep", "sweep.yaml")
-    orch("embed", "sweep.yaml", "--output", "embeddings")
-    (expected / "report.csv").write_text(orch("report", "--format", "csv", "--metric", "hm_exact,worst_group_acc"))
+    printed_by("sweep", "sweep.yaml")
+    printed_by("embed", "sweep.yaml", "--output", "embeddings")
+    (expected / "report.csv").write_text(
+        printed_by("report", "--format", "csv", "--metric", "hm_exact,worst_group_acc")
+    )
     run = orchestrator.load_run(results=WORK / "results")
     orchestrator.predictions(run, experiment="tuned").write_csv(expected / "predictions.csv")
     for name, only in FITS.items():
-        orch("fit", "sweep.yaml", "--output", f"fitted/{name}.safetensors", *(f"--only={each}" for each in only))
+        printed_by("fit", "sweep.yaml", "--output", f"fitted/{name}.safetensors", *(f"--only={each}" for each in only))
         inputs = "images" if name in READ_IMAGES else "stored.npz"
-        orch("predict", f"fitted/{name}.safetensors", inputs, "--top", "2", "--output", f"expected/{name}.csv")
+        printed_by("predict", f"fitted/{name}.safetensors", inputs, "--top", "2", "--output", f"expected/{name}.csv")
 
     stored, table = np.load(WORK / "stored.npz"), pl.read_csv(WORK / "labels.csv")
     vectors, pairs = stored["image_embeddings"][::-1], table.select("attr", "obj").to_numpy()

@@ -100,6 +100,7 @@ def test_a_file_without_a_released_column_is_still_called_damaged(release, orch,
 
 
 @pytest.mark.usefixtures("in_process")
+@pytest.mark.slow
 def test_a_cache_answers_the_export_and_all_of_the_sweep_that_has_not_been_corrected(release, orch, tmp_path):
     done, found = orch("sweep", "sweep.yaml").succeeded(), experiments_by_status(tmp_path)
     corrected = CORRECTED.get(release.name, {})
@@ -134,6 +135,7 @@ def test_a_narrowed_sweep_keeps_the_other_rows_of_a_stored_run(release, orch, tm
 
 
 @pytest.mark.usefixtures("in_process")
+@pytest.mark.slow
 def test_exported_embeddings_and_plug_ins_give_the_same_numbers(release, orch, tmp_path):
     exported = "models.colours={encoder: precomputed, path: 'embeddings/{dataset}/colours.npz'}"
     only = ("--only", "model=colours,stored", "--only", "experiment=main,beyond,own,groups,structure")

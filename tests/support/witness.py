@@ -10,7 +10,7 @@ import numpy as np
 
 class Witness:
     """In the folder `notes`, it writes `<pid>.json` at its first batch after the four that loading
-    tries, and waits there while `hold` exists.
+    tries, and waits there while `hold` exists. While `ration` exists, it waits once the cache beside has any vector.
     """
 
     preprocess = {"resize": 4, "crop": 4}  # noqa: RUF012
@@ -28,5 +28,7 @@ class Witness:
             part.rename(part.with_suffix(".json"))
             while (self.notes / "hold").exists():
                 time.sleep(0.05)
+        while (self.notes / "ration").exists() and any(self.notes.parent.glob("cache/v1/embeddings/**/*.npz")):
+            time.sleep(0.05)
         time.sleep(self.seconds * len(pixels))
         return pixels.flatten(1).cpu().numpy() * self.gains

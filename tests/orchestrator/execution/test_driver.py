@@ -14,6 +14,20 @@ from tests.support.processes import alive, running, wait_for
 from tests.support.study import witnessed, write_study
 from tests.support.synthetic import write_sweep
 
+# A method that never finishes while the file `$GATE` exists, and so keeps a sweep going until it is stopped.
+GATED = """
+import os, time
+
+class Gated:
+    def fit(self, primitives):
+        while os.path.exists(os.environ.get("GATE", "")):
+            time.sleep(0.05)
+        self.means = {kind: primitives.intrinsic(kind) for kind in ("attr", "obj")}
+
+    def concept_scores(self, points, kind):
+        return points @ self.means[kind].T
+"""
+
 
 def cached_vectors(cache):
     return sum(len(np.load(shard)["keys"]) for shard in cache.glob("v1/embeddings/**/*.npz"))
@@ -36,11 +50,15 @@ def clean(orch, in_process, tmp_path):
 @pytest.mark.slow
 def test_a_driver_that_is_stopped_leaves_no_process_and_loses_little(tmp_path, orch, clean):
     experiments = {"main": {"whitening": "paper", "strength": [n / 100 for n in range(100)], "methods": "int_prim"}}
-    images = write_study(tmp_path, concepts=7, options={"seconds": 0.08}, experiments=experiments)
+    experiments["last"] = {"methods": "gated:Gated"}
+    (notes := tmp_path / "notes").mkdir()
+    (notes / "ration").touch()
+    (gated := tmp_path / "gated.py").write_text(GATED)
+    images = write_study(tmp_path, concepts=7, options={"seconds": 0.08, "notes": str(notes)}, experiments=experiments)
     cache, delays, stopped = tmp_path / "cache", random.Random(0), []
 
     def stop(number, moment, within):
-        with running("sweep", "sweep.yaml", cwd=tmp_path) as sweep:
+        with running("sweep", "sweep.yaml", cwd=tmp_path, env=os.environ | {"GATE": str(gated)}) as sweep:
             sweep.until(moment)
             time.sleep(delays.uniform(0, within))
             sweep.process.send_signal(signal.SIGSTOP)
@@ -52,13 +70,14 @@ def test_a_driver_that_is_stopped_leaves_no_process_and_loses_little(tmp_path, o
     stop(signal.SIGKILL, "to compute", 4)
     stop(signal.SIGKILL, lambda: cached_vectors(cache), 1)
     assert 0 < cached_vectors(cache) < images
+    (notes / "ration").unlink()
     status, output = stop(signal.SIGINT, lambda: cached_results(cache), 0.1)
     assert status == 130 and "run again to go on" in output and "Traceback" not in output
     assert record_of(tmp_path)["status"] == "interrupted" and cached_vectors(cache) == images
-    before = len(cached_results(cache))
+    before = min(len(cached_results(cache)), 99)
     stop(signal.SIGKILL, lambda: len(cached_results(cache)) > before, 0.1)
 
-    wait_for(lambda: not alive(stopped), 10)
+    wait_for(lambda: not alive(stopped))
     assert record_of(tmp_path)["status"] == "interrupted"
 
     done = len(cached_results(cache))

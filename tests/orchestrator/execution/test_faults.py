@@ -1,10 +1,11 @@
 """Cells that die or hang, and caches that are damaged or shared."""
 
+import asyncio
 import os
 import signal
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from unittest import mock
 
 import numpy as np
@@ -124,13 +125,30 @@ def test_cells_that_always_hang_or_exhaust_memory_fail_alone(orch, tmp_path, cle
 
 
 @pytest.mark.slow
-def test_an_encoder_that_hangs_is_ended_at_its_limit(orch, tmp_path):
+def test_an_encoder_that_hangs_is_ended_at_its_limit(orch, tmp_path, monkeypatch):
+    @asynccontextmanager
+    async def timeout(seconds, real=asyncio.timeout):
+        """Let the user's limit run out once the encoder hangs, however long it took to get there."""
+
+        async def run_out():
+            while seconds != 200 or not witnessed(notes):
+                await asyncio.sleep(0.05)
+            limit.reschedule(0)
+
+        async with real(seconds) as limit:
+            waiting = asyncio.create_task(run_out())
+            try:
+                yield limit
+            finally:
+                waiting.cancel()
+
+    monkeypatch.setattr(asyncio, "timeout", timeout)
     (notes := tmp_path / "notes").mkdir()
     (notes / "hold").touch()
     images = write_study(tmp_path, concepts=7, options={"notes": str(notes)}, experiments={"main": {}})
-    done = orch("sweep", "sweep.yaml", "--encoder-timeout", 20)
-    assert done.status == 1 and "gave no answer for 20 s" in done.err and "--encoder-timeout" in done.err
-    wait_for(lambda: not psutil.pid_exists(witnessed(notes)[0]["pid"]), 30)
+    done = orch("sweep", "sweep.yaml", "--encoder-timeout", 200)
+    assert done.status == 1 and "gave no answer for 200 s" in done.err and "--encoder-timeout" in done.err
+    wait_for(lambda: not psutil.pid_exists(witnessed(notes)[0]["pid"]))
     (notes / "hold").unlink()
     assert orch("sweep", "sweep.yaml").status == 0 and embedded_counts(tmp_path)[0] <= images
 

@@ -24,6 +24,7 @@ EXPERIMENTS = {
 }
 
 
+@pytest.mark.slow
 def test_a_small_sweep_starts_no_ray_and_gives_rays_numbers(orch, tmp_path, stored, shared_ray):
     assert heavy_imports("sweep", write_sweep(tmp_path, experiments=EXPERIMENTS), cwd=tmp_path) == ["torch"]
     here = metrics_of(tmp_path)

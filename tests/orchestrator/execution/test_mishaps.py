@@ -5,6 +5,7 @@ import pty
 import shutil
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -14,6 +15,17 @@ from tests.support.command import ORCH, orch_process, record_of, statuses
 from tests.support.processes import alive, running, wait_for
 from tests.support.study import witnessed, write_study
 from tests.support.synthetic import write_sweep
+
+CTRL_C_WHILE_SAVING = """
+import os, signal, sys
+from orchestrator.cli import main
+from orchestrator.runs.work_tracker import WorkTracker
+
+close = WorkTracker.close
+WorkTracker.close = lambda *arguments: (os.killpg(0, signal.SIGINT), close(*arguments))
+del sys.argv[0]
+main()
+"""
 
 
 @pytest.fixture
@@ -50,10 +62,8 @@ def test_a_sweep_outlives_its_terminal(tmp_path, notes):
 
 @pytest.mark.slow
 def test_a_second_ctrl_c_still_saves(tmp_path, notes):
-    with running("sweep", "sweep.yaml", cwd=tmp_path) as sweep:
+    with running("sweep", "sweep.yaml", cwd=tmp_path, prefix=(sys.executable, "-c", CTRL_C_WHILE_SAVING)) as sweep:
         sweep.until(lambda: witnessed(notes))
-        os.killpg(sweep.process.pid, signal.SIGINT)
-        sweep.until("m0/toy: ")
         os.killpg(sweep.process.pid, signal.SIGINT)
         assert sweep.status() == 130
     assert "Traceback" not in sweep.output and "Stopping" in sweep.output and "Interrupted." in sweep.output
@@ -76,7 +86,7 @@ def test_a_ray_that_dies_is_named_and_the_run_is_not_left_running(tmp_path, note
         started = sweep.descendants()
         next(process for process in started if process.name() == server).kill()
         assert sweep.status() == 1
-        wait_for(lambda: not alive(started), 30)
+        wait_for(lambda: not alive(started))
     assert f"Ray died: its {server} ended" in sweep.output and "Traceback" not in sweep.output
     assert record_of(tmp_path)["status"] in ("failed", "interrupted")
 

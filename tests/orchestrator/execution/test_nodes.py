@@ -127,6 +127,7 @@ def test_another_token_is_refused_in_words(nodes, tmp_path):
     assert done.status == 2 and "RAY_AUTH_TOKEN" in done.err
 
 
+@pytest.mark.slow
 def test_a_dashboard_without_its_scheme_is_refused_in_words(nodes, tmp_path, stored):
     address = nodes.dashboard.removeprefix("http://")
     done = orch_process("sweep", write_sweep(tmp_path), "--address", address, cwd=tmp_path, env=nodes.env)

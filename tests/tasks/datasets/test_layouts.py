@@ -68,7 +68,7 @@ RECORD = {"image": "1.jpg", "attr": "a", "obj": "o", "set": "train"}
         (lambda path: (path.parent / "train_part1.json").touch(), "VAW itself"),
         (lambda path: path.write_text("<!DOCTYPE html>"), "web page"),
         (lambda path: path.write_bytes(b"\x80\x02]q"), "cut off"),
-        (lambda path: torch.save([argparse.Namespace()], path), "argparse.Namespace, and only plain text"),
+        (lambda path: torch.save([argparse.Namespace()], path), "record 1: expected text"),
         (lambda path: torch.save([RECORD, {"image": "2.jpg"}], path), "record 2: expected text"),
         (lambda path: torch.save([RECORD, RECORD | {"set": "extra"}], path), "record 2: unknown split 'extra'"),
         (lambda path: torch.save([RECORD, RECORD | {"set": "test"}], path), "one split only"),

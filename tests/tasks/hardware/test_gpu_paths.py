@@ -54,6 +54,7 @@ def test_the_pretend_device_keeps_cudas_rules():
         {"gls_shrinkage": 0.3, "source": "texts"},
     ],
 )
+@pytest.mark.slow
 def test_a_cell_gives_the_cpus_metrics(gpu, geometry, settings):
     inputs, settings = (
         make_embeddings(LABELS, geometry, width=16),
@@ -71,6 +72,7 @@ def test_a_cell_gives_the_cpus_metrics(gpu, geometry, settings):
 @pytest.mark.parametrize(
     ("geometry", "method"), list(zip(GEOMETRIES, ("gls_pair", "int_prim", "fused_pair"), strict=True))
 )
+@pytest.mark.slow
 def test_a_few_shot_cell_chooses_on_folds_as_on_the_cpu(gpu, geometry, method):
     inputs, evaluations = make_embeddings(LABELS, geometry, width=16), [Evaluation("czsl", method, "open")]
     settings = Settings(geometry=geometry, weighting="uniform", feasibility="primitives", shots=2, seed=0)
