@@ -5,24 +5,34 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from orchestrator.api import SweepError, load_run, make_table, predictions, run_sweep
+    from orchestrator.labeller import Labeller
     from orchestrator.runs.folder import Run
     from tasks.classifier import PrimitiveClassifier
     from tasks.errors import InputError
+    from tasks.evaluation import evaluate
 
 __version__ = "0.2.0"
 
 __all__ = [
     "InputError",
+    "Labeller",
     "PrimitiveClassifier",
     "Run",
     "SweepError",
+    "evaluate",
     "load_run",
     "make_table",
     "predictions",
     "run_sweep",
 ]
 
-_MODULES = {"InputError": "tasks.errors", "PrimitiveClassifier": "tasks.classifier", "Run": "orchestrator.runs.folder"}
+_MODULES = {
+    "InputError": "tasks.errors",
+    "PrimitiveClassifier": "tasks.classifier",
+    "Run": "orchestrator.runs.folder",
+    "evaluate": "tasks.evaluation",
+    "Labeller": "orchestrator.labeller",
+}
 
 
 def __getattr__(name: str) -> object:

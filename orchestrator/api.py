@@ -21,16 +21,14 @@ from orchestrator.report.result_table import ResultTable
 from orchestrator.request import Request
 from orchestrator.runs.files import KEY
 from orchestrator.runs.folder import Run, find_run, read_run
+from orchestrator.runs.predictions import predictions_of
 from orchestrator.sweepfile.document import SweepDocument
 from orchestrator.sweepfile.load import read_sweep, validate
 from orchestrator.sweepfile.overrides import apply_override
 from orchestrator.terminal.display import Display
 from tasks.errors import InputError, suggest
 from tasks.filenames import file_name
-from tasks.pairs import PairGrid
-from tasks.scoring.summary import NO_PAIR
 from tasks.study.axes import AXES
-from tasks.study.tasks import TASKS
 
 
 class SweepError(Exception):
@@ -131,18 +129,7 @@ def predictions(run: Run, **columns: Any) -> pl.DataFrame:
     found = run.table("outcomes").join(rows.select(*KEY, "split_seed"), on=KEY, nulls_equal=True).unique(KEY)
     if len(found) != 1:
         raise InputError(f"{len(found):,} results have these values, and one is needed.")
-    model, dataset, task, file, split_seed = found.select("model", "dataset", "task", "file", "split_seed").row(0)
-    arrays = {name: run.outcome(file, name) for name in ("predicted", "calibrated")}
-    if (tested := run.test_images(model, dataset, split_seed)) is None or arrays["predicted"] is None:
-        raise InputError(f"{run.folder} lacks these outcomes. Run the sweep again; what is cached is not recomputed.")
-    frame, attrs, objs = tested
-    for name, numbers in arrays.items():
-        if numbers is not None:
-            attr, obj = PairGrid(len(attrs), len(objs)).split(pl.Series(numbers).replace(NO_PAIR, None))
-            parts = {"attr": pl.Series(attrs).gather(attr)} if TASKS[task].predicts_pairs else {}
-            parts["obj"] = pl.Series(objs).gather(obj)
-            frame = frame.with_columns(column.alias(f"{name}_{kind}") for kind, column in parts.items())
-    return frame
+    return predictions_of(run, *found.select("model", "dataset", "task", "file", "split_seed").row(0))
 
 
 def make_table(
@@ -155,6 +142,8 @@ def make_table(
     sd: bool = False,
     decimals: int = 1,
     best: str | None = None,
+    published: str | Path | None = None,
+    mean: bool = False,
     results: str | Path = "results",
 ) -> ResultTable:
     """Return one table of results, as `orch table` writes it. Its `notes` are also printed.
@@ -169,6 +158,8 @@ def make_table(
         sd: Whether to show the standard deviation of each mean over splits or seeds.
         decimals: How many decimals to show.
         best: Whether the best of each `column` or `row` is in bold, or `none`. By default, methods are compared.
+        published: A table of figures to quote, with the columns method, dataset, metric, value and cite.
+        mean: Whether to add the mean over the datasets.
         results: The folder that holds a folder for each run.
 
     Raises:
@@ -180,7 +171,10 @@ def make_table(
     rows, columns, metric = (
         names.replace(",", " ").split() if isinstance(names, str) else names for names in (rows, columns, metric)
     )
-    table = ResultTable(found, Layout(rows, columns, metric, as_options(only), intervals, sd, decimals, best))
+    quoted = Path(published).expanduser() if published else None
+    table = ResultTable(
+        found, Layout(rows, columns, metric, as_options(only), intervals, sd, decimals, best, quoted, mean)
+    )
     with events.listening(Display()):
         for note in table.notes:
             events.warn(note, kind="note")

@@ -172,13 +172,21 @@ def predict(
     plugins: shared.Plugins = None,
     same_model: shared.SameModel = False,
     cache: shared.CacheFolder = None,
+    min_probability: Annotated[
+        float | None, typer.Option(metavar="P", help="Give no label if the best one is less probable than this.")
+    ] = None,
+    abstain_unfamiliar: Annotated[
+        bool, typer.Option("--abstain-unfamiliar", help="Give no label to an image that is unlike the training ones.")
+    ] = False,
 ) -> None:
     """Label images with their best pairs, each with its probability and marked seen or unseen."""
     from orchestrator.commands import predict as predicting
     from orchestrator.commands.output import Destination
 
     with _new_images(model, images, cache, overrides, plugins, same_model, output) as found:
-        has_failures = predicting.predict(found, Destination(output, form), top=top, bias=bias)
+        has_failures = predicting.predict(
+            found, Destination(output, form), predicting.Asked(top, bias, min_probability, abstain_unfamiliar)
+        )
     raise _Reported(FAILED if has_failures else 0)
 
 
@@ -284,9 +292,7 @@ def cancel(job: shared.JobName = None, address: shared.Address = None, cluster: 
 
 @app.command()
 def report(
-    run: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="A run's folder or name.  [default: the latest]")
-    ] = None,
+    run: shared.RunName = None,
     results: shared.Results = Path("results"),
     form: Annotated[
         str | None,
@@ -303,6 +309,9 @@ def report(
     intervals: shared.Intervals = False,
     decimals: shared.Decimals = 2,
     full: Annotated[bool, typer.Option("--full", help="In the terminal, show every table and finding.")] = False,
+    width: Annotated[
+        float | None, typer.Option(metavar="INCHES", min=2, max=20, help="Draw figures for a paper's column this wide.")
+    ] = None,
 ) -> None:
     """Show what won, whether the difference is real, and how it compares with the paper."""
     from orchestrator.commands import report as reporting
@@ -311,6 +320,8 @@ def report(
     from orchestrator.report.document import Digits
     from orchestrator.runs.folder import find_run, read_run
 
+    if width and not figures:
+        raise typer.BadParameter("--width goes with --figures")
     found = read_run(find_run(run, results := results.expanduser()))
     other = against if against in (None, "paper") else read_run(find_run(against, results))
     filters = _filters(only, experiment)
@@ -321,6 +332,7 @@ def report(
         plain_console(),
         Destination(output and output.expanduser(), form),
         figures and figures.expanduser(),
+        width,
     )
 
 
@@ -352,6 +364,11 @@ def table(
         str | None,
         typer.Option(metavar="WHERE", help="Bold the best of each column or row, or none.  [default: across methods]"),
     ] = None,
+    published: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Quote the figures of this table: method,dataset,metric,value,cite."),
+    ] = None,
+    mean: Annotated[bool, typer.Option("--mean", help="Add the mean over the datasets.")] = False,
 ) -> None:
     """Write one table of results and nothing else, for a paper or a spreadsheet."""
     from orchestrator.commands.output import Destination
@@ -361,8 +378,38 @@ def table(
 
     found = [read_run(find_run(run, results.expanduser())) for run in runs or [None]]  # type: ignore[list-item]
     filters = _filters(only, experiment)
-    layout = Layout(_listed(rows), _listed(columns), _listed(metric), filters, intervals, sd, decimals, best)
+    quoted = published and published.expanduser()
+    layout = Layout(
+        _listed(rows), _listed(columns), _listed(metric), filters, intervals, sd, decimals, best, quoted, mean
+    )
     write_table(found, layout, Destination(output and output.expanduser(), form))
+
+
+@app.command()
+def mistakes(
+    run: shared.RunName = None,
+    results: shared.Results = Path("results"),
+    experiment: shared.Experiments = None,
+    only: shared.Only = None,
+    against: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A", help="Compare with the result that has this value instead.")
+    ] = None,
+    top: Annotated[int, typer.Option(metavar="K", min=1, help="How many rows each table has.")] = 10,
+    form: Annotated[
+        str | None, typer.Option("--format", metavar="F", help="rich, csv or html.  [default: by --output]")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write them to this file.")] = None,
+) -> None:
+    """Show what a result confuses, where it gains or loses against another, and its surest mistakes."""
+    from orchestrator.commands.mistakes import show_mistakes
+    from orchestrator.commands.output import Destination
+    from orchestrator.runs.folder import find_run, read_run
+
+    found, destination = (
+        read_run(find_run(run, results.expanduser())),
+        Destination(output and output.expanduser(), form),
+    )
+    show_mistakes(found, _filters(only, experiment), against or (), top, destination)
 
 
 def _filters(only: list[str] | None, experiments: list[str] | None) -> list[str]:

@@ -35,6 +35,7 @@ EncoderTimeout = Annotated[
 JobName = Annotated[
     str | None, typer.Argument(metavar="[JOB]", help="A job's id, or a sweep's name.  [default: the latest]")
 ]
+RunName = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's folder or name.  [default: the latest]")]
 FittedFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file of `orch fit`.", show_default=False)]
 Images = Annotated[list[Path], typer.Argument(metavar="IMAGES...", help="Files, folders, or .npz files of embeddings.")]
 
@@ -54,7 +55,9 @@ Bias = Annotated[
 EncoderOverrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the encoder, such as a path.")
 ]
-Plugins = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder of the encoder's plug-in.")]
+Plugins = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The folder of the encoder's or the method's plug-in.")
+]
 Experiments = Annotated[list[str] | None, typer.Option(metavar="A,B", help="Show only these experiments.")]
 Intervals = Annotated[bool, typer.Option("--intervals", help="Show each number's 95% interval.")]
 Decimals = Annotated[int, typer.Option(metavar="N", min=0, max=15, help="How many decimals to show.")]

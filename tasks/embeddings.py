@@ -79,8 +79,11 @@ def prompts_needed(labels: Labels, work: Iterable[tuple[Settings, Evaluation]]) 
     pairs = np.zeros(labels.shape, dtype=bool)
     needed: dict[PromptKind, NDArray[np.int64]] = {}
     for settings, evaluation in work:
-        if settings["source"] == "texts" or evaluation.method_entry.mixes_in_text:
+        if settings["source"] == "texts" or evaluation.method_entry.mixes_in_text or "pair" in evaluation.extra_prompts:
             pairs[:] = True
+        needed |= {
+            kind: np.arange(attrs if kind == "attr" else objs) for kind in evaluation.extra_prompts if kind != "pair"
+        }
         if is_aligned(settings["weighting"]):
             pairs |= labels.mask("train")
         if evaluation.method_entry.prompts == "concepts":

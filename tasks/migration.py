@@ -22,7 +22,7 @@ def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
     for model in record["sweep"]["models"].values():
         if "preprocess" in model:
             model["preprocess"].setdefault("as_stored", True)  # 590359f took all pixels as stored
-    record["sweep"].setdefault("description", "")
+    record["sweep"] = {"description": "", "methods": {}} | record["sweep"]
     # An axis that a run does not know was switched off.
     record["cells"] = [
         Settings(**{name: cell[name] for name in AXES if name in cell}).columns(cell["task"]) | cell

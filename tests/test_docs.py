@@ -58,6 +58,8 @@ def test_the_examples(orch, in_process, tmp_path, monkeypatch):
             elif kind == "yaml":
                 done = orch("sweep", write_sweep(tmp_path, **as_sweep(yaml.safe_load(text))), "--dry-run")
                 assert done.status == 0, (page.name, done.err)
+            elif kind == "csv" and text.startswith("method"):
+                (tmp_path / "papers.csv").write_text(text)
             elif kind == "csv":
                 (tmp_path / "example.csv").write_text(text)
                 assert (

@@ -41,7 +41,7 @@ def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None
     for name in dict.fromkeys(dataset for _, dataset in subjects) if only else sweep.datasets:
         events.note(inert(name))
         models = [model for model, dataset in subjects if dataset == name] or list(sweep.models)
-        dataset, verdict = None, "Its images need not be there, as its models are all precomputed."
+        dataset, verdict = None, "Its images need not be there, as its models are all read from files."
         accepted: list[str] = []
         try:
             dataset = listed = loader.labels(name, thorough=True)

@@ -27,10 +27,13 @@ def run_embed(sweep: Sweep, output: Path, cache: Path, session: Session, *, only
     """Embed what is selected and not cached, write the files, and return whether any could not be made."""
     require_writable(output, "--output")
     preflight = prepare(sweep, cache, only=only, force=force)
-    for subject in preflight.units:
+    units = {subject: each for subject, each in preflight.units.items() if preflight.traits[subject].has_vectors}
+    for model in dict.fromkeys(subject[0] for subject in preflight.units if subject not in units):
+        events.note(f"{model} has scores, and no embeddings to write")
+    for subject in units:
         if (source := preflight.sources.get(subject)) and (path := _path_of(output, subject, source)):
             require_replaceable(path)
-    return Export(output, preflight, preflight.units, force=force).write_all(session)
+    return Export(output, preflight, units, force=force).write_all(session)
 
 
 class Export(EmbeddingStage):

@@ -1,7 +1,10 @@
 """`orch fit`: fits one method of one cell, and saves it as a file with which `orch predict` labels new images."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from orchestrator import __version__, events
 from orchestrator.commands.embed import Export
@@ -12,19 +15,22 @@ from orchestrator.planning.wording import option_word, setting_words
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
 from orchestrator.sources.preflight import Preflight, prepare
-from orchestrator.sources.saved_encoder import describe_encoder
+from orchestrator.sources.saved_encoder import describe_encoder, note_method_folder
 from orchestrator.sweepfile.schema import Sweep
 from tasks.errors import InputError, NumericalError, first_few
+from tasks.methods.plugin import SAVING
 from tasks.model.evaluate import evaluate_trial
-from tasks.model.fitted_file import fitted_bytes, require_savable
+from tasks.model.fitted_file import fitted_bytes, require_restorable
 from tasks.model.fitted_model import FittedModel
 from tasks.ownership import write_output
-from tasks.plugins import installed
+from tasks.plugins import installed, read_code
 from tasks.study.axes import CATEGORIES, REPEATS, TUNABLE
-from tasks.study.settings import fits_on_images, is_zero_shot
+from tasks.study.methods import GIVEN
+from tasks.study.settings import fits_on_images, has_given_scores, is_zero_shot
 from tasks.study.tasks import TASKS
 
 _KEYS = ("experiment", "task", "model", "dataset", *CATEGORIES, *REPEATS, "world", "method")
+_PROBES = 32  # how many images show whether a saved plug-in comes back as it was
 
 
 def run_fit(
@@ -46,13 +52,17 @@ def run_fit(
     unit = _only_unit(preflight.selected.entries)
     if (source := preflight.sources.get(unit.cell.subject)) and source.needs_patches(unit):
         raise InputError(f"the zero-shot scores of {unit.cell.model!r} need patches, which a fitted file cannot use.")
+    if own_method := unit.evaluations[0].method_entry.arguments.get("method"):
+        read_code(own_method.reference, sweep.code_folder, [[name] for name in SAVING])
     return _Fitting(output, unit, sweep, preflight).write_all(session)
 
 
 def _only_unit(entries: Sequence[PlanEntry]) -> WorkUnit:
     """Return the one selected method and cell as a work unit. Zero-shot methods count only if no other is selected."""
-    asked = [(entry, e) for entry in entries for e in entry.evaluations if e.method]
+    asked = [(entry, e) for entry in entries for e in entry.evaluations if e.method not in (None, GIVEN)]
     fitted = [(entry, e) for entry, e in asked if not is_zero_shot(entry.cell.settings)] or asked
+    if not fitted and has_given_scores(entries[0].cell.settings):
+        raise InputError("a model that is a file of scores has nothing to fit. Select another with --only.")
     if not fitted:
         raise InputError(
             f"{entries[0].evaluations[0].task} has no method to fit. Select a "
@@ -67,7 +77,6 @@ def _only_unit(entries: Sequence[PlanEntry]) -> WorkUnit:
         options = [f"--only {key}={' or '.join(values[key][:12])}" for key in keys]
         raise InputError(f"this selects {count:,} fits, and `orch fit` saves one. Narrow it with:{first_few(options)}")
     entry, evaluation = fitted[0]
-    require_savable(str(evaluation.method))
     return WorkUnit(entry.cell, (evaluation,))
 
 
@@ -77,6 +86,7 @@ class _Fitting(Export):
     def __init__(self, output: Path, unit: WorkUnit, sweep: Sweep, preflight: Preflight) -> None:
         super().__init__(output, preflight, {unit.cell.subject: [unit]}, force=False)
         self._unit, self._spec = unit, sweep.models[unit.cell.model]
+        self._code_folder = sweep.code_folder
         self._split_keys = sweep.datasets[unit.cell.dataset].split_keys()
 
     def _write(self, subject: Subject, source: Source) -> None:
@@ -97,6 +107,12 @@ class _Fitting(Export):
         except NumericalError as error:
             self._fail([subject], error)
             return
+        if own_method := unit.evaluations[0].method_entry.arguments.get("method"):
+            plugin = {"reference": own_method.reference, "digest": source.code[own_method.reference].digest}
+            plugin["options"] = own_method.arguments(model.about["chosen"])
+            note_method_folder(plugin, self._code_folder)
+            model = replace(model, about={**model.about, "plugin": plugin})
+            require_restorable(model, np.hstack([embeddings.part(name)[:_PROBES] for name in model.parts]))
         write_output(self._output, fitted_bytes(model))
         bias = model.about["bias"]
         has_unseen = model.predicts_pairs and bool((model.candidates & ~model.seen).any())

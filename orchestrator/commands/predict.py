@@ -1,34 +1,90 @@
 """`orch predict`: labels images with a model that `orch fit` saved. It runs in this process, without Ray."""
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from orchestrator.commands.output import Destination, rows_text
 from orchestrator.execution.new_images import NewImages
+from tasks.errors import InputError
 from tasks.model.fitted_model import FittedModel, Guess, Vectors
 
 _FORMATS = {"table": (), "csv": (".csv",), "jsonl": (".jsonl", ".json")}
 _PROBABILITIES = ("probability", "attr_probability", "obj_probability")
 
-Labelled = tuple[str, list[dict[str, Any]]]  # an image's name, and its guesses with their probabilities
+
+@dataclass(frozen=True)
+class Asked:
+    """How to label images: with how many guesses, with which bias, and when to abstain. See `Labeller.predict`."""
+
+    top: int
+    bias: float | None = None
+    min_probability: float | None = None
+    abstain_unfamiliar: bool = False
+
+    def __post_init__(self) -> None:
+        if self.min_probability is not None and not 0 <= self.min_probability <= 1:
+            raise InputError(f"the least probability must be from 0 to 1, not {self.min_probability}.")
+        if not isinstance(self.top, int) or self.top < 1 or not math.isfinite(self.bias or 0):
+            raise InputError("`top` must be a whole number from 1, and `bias` a finite number.")
+
+    @property
+    def may_abstain(self) -> bool:
+        return self.min_probability is not None or self.abstain_unfamiliar
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return "image", "rank", *Guess._fields, *_PROBABILITIES, *(["abstained"] if self.may_abstain else [])
 
 
-def predict(images: NewImages, destination: Destination, *, top: int, bias: float | None) -> bool:
-    """Write the `top` guesses for every readable image, and return whether any image was unreadable.
+class Labelled(NamedTuple):
+    """An `image`'s name and its `predictions`; or none, and why it `abstained`: `unfamiliar` or `unsure`."""
+
+    image: str
+    predictions: list[dict[str, Any]]
+    abstained: str | None
+
+
+def predict(images: NewImages, destination: Destination, asked: Asked) -> bool:
+    """Write the guesses for every readable image, and return whether any image was unreadable.
 
     Raises:
         InputError: If an input or the destination is unusable. The destination is checked before any work.
     """
     form = destination.check(_FORMATS, [images.model, *images.files])
-    labelled = [
-        each
-        for names, vectors in images.vectors()
-        for each in zip(names, _guesses(images.fitted, vectors, top, bias), strict=True)
-    ]
-    destination.write(_format_predictions(labelled, form))
+    destination.write(_format_predictions(labelled_images(images, asked), form, asked))
     return images.report_problems(destination.output)
+
+
+def labelled_images(images: NewImages, asked: Asked) -> list[Labelled]:
+    """Label every readable image."""
+    if asked.abstain_unfamiliar and not images.fitted.familiarity:
+        raise InputError(
+            f"{images.model} does not say what its training images were like. Fit it again, on several pairs."
+        )
+    labelled, model = [], images.fitted
+    for names, vectors in images.vectors():
+        unfamiliar = model.is_unfamiliar(vectors) if asked.abstain_unfamiliar else np.zeros(len(names), bool)
+        for name, guesses, is_unfamiliar in zip(
+            names, _guesses(model, vectors, asked.top, asked.bias), unfamiliar, strict=True
+        ):
+            is_unsure = (guesses[0]["probability"] if guesses else 0) < (asked.min_probability or 0)
+            why = "unfamiliar" if is_unfamiliar else "unsure" if is_unsure else None
+            labelled.append(Labelled(name, [] if why else guesses, why))
+    return labelled
+
+
+def rows_of(labelled: Sequence[Labelled]) -> list[dict[str, Any]]:
+    """Return a row for each guess, and one with no label for each image that has abstained."""
+    blank = dict.fromkeys((*Guess._fields, *_PROBABILITIES))
+    return [
+        {"image": name, "rank": rank, **guess, "abstained": why}
+        for name, guesses, why in labelled
+        for rank, guess in enumerate([blank] if why else guesses, 1)
+    ]
 
 
 def _guesses(model: FittedModel, vectors: Vectors, top: int, bias: float | None) -> Iterator[list[dict[str, Any]]]:
@@ -46,16 +102,17 @@ def _guesses(model: FittedModel, vectors: Vectors, top: int, bias: float | None)
         yield found
 
 
-def _format_predictions(labelled: Sequence[Labelled], form: str) -> str:
+def _format_predictions(labelled: Sequence[Labelled], form: str, asked: Asked) -> str:
     if form == "jsonl":
-        return rows_text(form, (), [{"image": name, "predictions": guesses} for name, guesses in labelled], words=0)
-    rows = [{"image": name, "rank": n, **guess} for name, guesses in labelled for n, guess in enumerate(guesses, 1)]
+        keys = Labelled._fields if asked.may_abstain else Labelled._fields[:2]
+        return rows_text(form, (), [dict(zip(keys, each, strict=False)) for each in labelled], words=0)
+    rows = rows_of(labelled)
     if form == "csv":
-        return rows_text(form, ("image", "rank", *Guess._fields, *_PROBABILITIES), rows, words=0)
+        return rows_text(form, asked.columns, rows, words=0)
     for row in rows:
         row["image"], row["pair"] = (
             row["image"] if row["rank"] == 1 else "",
-            {True: "seen", False: "unseen"}.get(row["seen"]),
+            {True: "seen", False: "unseen"}.get(row["seen"], row["abstained"]),
         )
         row["of attr"], row["of obj"] = row["attr_probability"], row["obj_probability"]
     return rows_text(form, ("image", "attr", "obj", "pair", "score", "probability", "of attr", "of obj"), rows, words=4)

@@ -14,6 +14,7 @@ from orchestrator.report.formats.csv_table import records
 from orchestrator.report.formats.latex import latex
 from orchestrator.report.formats.markdown import markdown
 from orchestrator.report.formats.terminal import print_document
+from orchestrator.report.mistakes import mistakes_sections
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import scores_of
 from tasks.atomic import require_writable
@@ -24,8 +25,12 @@ from tasks.ownership import require_replaceable, write_output
 FORMATS = {"rich": (), "markdown": (".md",), "latex": (".tex",), "csv": (".csv",), "html": (".html", ".htm")}
 
 
-def report(run: Run, view: View, console: Console, destination: Destination, figures: Path | None) -> None:
+def report(
+    run: Run, view: View, console: Console, destination: Destination, figures: Path | None, width: float | None
+) -> None:
     """Write the report to a file, or else to the console. If the folder `figures` is given, write the figures too.
+
+    With a `width` in inches, they are drawn for a paper's column.
 
     Raises:
         InputError: If an option does not fit the run.
@@ -41,15 +46,16 @@ def report(run: Run, view: View, console: Console, destination: Destination, fig
     if figures or form == "html":
         from orchestrator.report.figures import draw_all
 
-        drawings = draw_all(run, shown)
+        drawings = draw_all(run, shown, width)
     files = {figures / f"{file_name(d.name)}.{kind}": d for d in drawings for kind in ("png", "pdf") if figures}
     for path in files:
         require_replaceable(path)
     match form:
         case "html":
-            from orchestrator.report.formats.web_page import page
+            from orchestrator.report.formats.web_page import page, stored_sheets
 
-            text = page(document, run, shown, drawings)
+            document = replace(document, sections=[*document.sections, *mistakes_sections(shown)])
+            text = page(document, run, drawings, stored_sheets(run, shown))
         case "rich":
             captured = io.StringIO()
             print_document(plain_console(file=captured) if output else console, document)

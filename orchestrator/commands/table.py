@@ -14,7 +14,7 @@ _FORMATS = {"rich": (), "latex": (".tex",), "markdown": (".md",), "csv": (".csv"
 
 def write_table(runs: Sequence[Run], layout: Layout, destination: Destination) -> None:
     """Write the table. Its notes go to standard error, so that the output holds the table alone."""
-    form, table = destination.check(_FORMATS), ResultTable(runs, layout)
+    form, table = destination.check(_FORMATS, filter(None, [layout.published])), ResultTable(runs, layout)
     if form == "rich":
         text = table.text(styled=not destination.output and sys.stdout.isatty())
     else:

@@ -61,6 +61,8 @@ def _threads(work: Work) -> int:
 
 def _seconds(source: Source, unit: WorkUnit) -> float:
     """Estimate a work unit's seconds on one core."""
+    if not source.traits.has_vectors:  # given scores are measured in this process in any case
+        return 0.0
     labels = source.dataset.labels
     seconds = cell_seconds(unit, labels, _USUAL_WIDTH * (1 + len(source.layers_of([unit]))))
     seconds += _PRODUCT_SECONDS * sum(pair_scores(unit, labels)) if unit.cell.prompts else 0

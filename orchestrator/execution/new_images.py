@@ -17,7 +17,7 @@ from orchestrator.execution.notices import Notices
 from orchestrator.interrupts import run_cancellable
 from orchestrator.sources.images import image_key
 from orchestrator.sources.model_cache import ModelCache
-from orchestrator.sources.saved_encoder import find_encoder
+from orchestrator.sources.saved_encoder import find_encoder, noted_method_folder
 from tasks.datasets.layout import walk
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.embedding_file import SUFFIXES, EmbeddingFile
@@ -51,13 +51,14 @@ class NewImages:
         inputs: Image files, folders of them, and files of embeddings.
         cache: The cache to read and to add to.
         overrides: `KEY=VALUE` changes to the encoder's entry.
-        plugins: The folder of the encoder's plug-in, if the user names it.
+        plugins: The folder of the encoder's or the method's plug-in, if the user names it.
         same_model: Whether the user vouches that the files of embeddings are of the fitted model's encoder.
 
     Attributes:
         model: The path of the fitted file.
         fitted: The fitted model.
         files: The image files and the files of embeddings.
+        flaws: A line for each image that `vectors` could not use.
         places: For each image of a file of embeddings, where its picture would be.
 
     Raises:
@@ -74,9 +75,14 @@ class NewImages:
         same_model: bool = False,
     ) -> None:
         self._same_model = same_model
-        self.model, self._inputs, self._cache, self._overrides, self._plugins = model, inputs, cache, overrides, plugins
-        self._passed_over, self._flaws = list[Path](), list[str]()
-        self.fitted, self.places = load_fitted(model), dict[str, Path]()
+        self.model, self._cache, self._overrides, self._plugins = model, cache, overrides, plugins
+        self.fitted = load_fitted(model, lambda plugin: plugins or noted_method_folder(plugin))
+        self.take(inputs)
+
+    def take(self, inputs: Sequence[Path]) -> None:
+        """Turn to these inputs, in place of any earlier ones."""
+        self._inputs, self._passed_over, self.flaws = inputs, list[Path](), list[str]()
+        self.places = dict[str, Path]()
         self.files = list(dict.fromkeys(file for path in inputs for file in self._files_in(path)))
 
     def vectors(self) -> Iterator[tuple[list[str], Vectors]]:
@@ -93,7 +99,7 @@ class NewImages:
         for start in range(0, len(files), _IMAGES_AT_ONCE):
             if images := self._examined(files[start : start + _IMAGES_AT_ONCE]):
                 mode, flaws = self._embed(list({image.key: image for image in images}.values()))
-                self._flaws += [f"{image.path} {flaws[image.key]}" for image in images if image.key in flaws]
+                self.flaws += [f"{image.path} {flaws[image.key]}" for image in images if image.key in flaws]
                 if usable := {str(image.path): image.key for image in images if image.key not in flaws}:
                     parts = [self._cached.image_store(mode, layer).read(list(usable.values())) for layer in layers]
                     yield list(usable), self._joined(parts)
@@ -105,9 +111,9 @@ class NewImages:
             events.warn(f"passed over {count} that cannot be read as an image:{first_few(others)}")
         if not self.fitted.is_calibrated:
             events.warn(f"the probabilities of {self.model} are not calibrated. Fit it again, on more images")
-        for flaw in self._flaws:
+        for flaw in self.flaws:
             events.warn(flaw, kind="failed")
-        return bool(self._flaws)
+        return bool(self.flaws)
 
     def _joined(self, parts: Sequence[Vectors]) -> Vectors:
         for (name, width), part in zip(self.fitted.parts.items(), parts, strict=True):
@@ -148,7 +154,7 @@ class NewImages:
                 index, names = self._cache.file_index(folder), [file.name for file in group]
                 for name, facts in zip(names, index.examine(names, Check.IMAGE_HEADER, meter.advance), strict=True):
                     if flaw := facts.flaw or self._out_of_scale(facts.pixel_range):
-                        self._flaws.append(f"{folder / name} {flaw}")
+                        self.flaws.append(f"{folder / name} {flaw}")
                     else:
                         images.append(_Image(folder / name, image_key(facts.digest, facts.quirks, rendering), index))
         return images

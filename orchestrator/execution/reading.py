@@ -45,7 +45,7 @@ class VectorReader:
             except Exception as error:
                 outcome.set_exception(error)
 
-        if ready:
+        if ready and source.traits.has_vectors:
             self._early[source.key, ready] = outcome
             threading.Thread(target=read, daemon=True).start()  # an interrupted command does not wait for it
 

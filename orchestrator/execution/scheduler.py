@@ -1,12 +1,14 @@
 """Scheduling a sweep's work, so that each cell starts as soon as its embeddings exist."""
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import nullcontext
 
 from orchestrator import events
 from orchestrator.events import Progress
-from orchestrator.execution.cells import CellRunner
+from orchestrator.execution.cells import CellRunner, Executor, Fit
+from orchestrator.execution.computing import Computed
 from orchestrator.execution.embedding_stage import EmbeddingStage
 from orchestrator.execution.notices import Notices
 from orchestrator.execution.pooled import PatchExecutor
@@ -15,6 +17,7 @@ from orchestrator.execution.workplace import Encoders, Workplace
 from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
+from orchestrator.sources.scores import ScoresSource
 from tasks.errors import first_few
 
 _EARLY_ROWS = 5
@@ -34,6 +37,18 @@ def execute(reader: VectorReader, workplace: Workplace) -> None:
             )
         finally:
             tracker.recorder.hardware |= workplace.hardware()
+
+
+class _ScoresExecutor(Executor):
+    """Measures given scores in a thread of the driver, as their file may be too large to send to a worker."""
+
+    def __init__(self, source: ScoresSource) -> None:
+        self._source = source
+
+    async def compute(self, fits: Sequence[Fit]) -> AsyncGenerator[Computed, None]:
+        for fit in fits:
+            began = time.monotonic()
+            yield Computed(await asyncio.to_thread(self._source.results, fit.unit), time.monotonic() - began)
 
 
 class _Scheduler(EmbeddingStage):
@@ -64,7 +79,10 @@ class _Scheduler(EmbeddingStage):
 
     async def _run(self, source: Source, units: Sequence[WorkUnit]) -> None:
         """Run work units. If an encoder is still at work after them, save and show their results at once."""
-        await self._cells.run(self._workplace.executor(self._reader, source, units), units)
+        if isinstance(source, ScoresSource):
+            await self._cells.run(nullcontext(_ScoresExecutor(source)), units)
+        else:
+            await self._cells.run(self._workplace.executor(self._reader, source, units), units)
         if self._loaded_models:
             self._tracker.recorder.save("running")
             if lines := await asyncio.to_thread(self._tracker.headlines, units):

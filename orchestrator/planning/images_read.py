@@ -88,6 +88,8 @@ def embedding_order(
 def _splits_read(unit: WorkUnit, evaluation: Evaluation, labels: Labels, traits: Traits) -> set[Split]:
     """Return the splits whose stored vectors one evaluation of a work unit reads."""
     settings, task, method = unit.cell.settings, evaluation.task_entry, evaluation.method_entry
+    if not traits.has_vectors:
+        return set()
     if not task.predicts:
         return {"train"}
     splits: set[Split] = set()
@@ -97,7 +99,7 @@ def _splits_read(unit: WorkUnit, evaluation: Evaluation, labels: Labels, traits:
         splits.add("train")
     if needs_patches(unit, traits):
         return splits
-    has_open_setting = any(settings[axis.name] is None for axis in method.hyperparameters)
+    has_open_setting = any(settings.get(axis.name) is None for axis in method.hyperparameters)
     chooses = (task.predicts_pairs or has_open_setting) and task.can_choose(labels)  # with pairs, it chooses a bias
     if chooses or unit.cell.tuned or settings["feasibility"]:
         splits.add("val")

@@ -146,7 +146,8 @@ class WorkUnit:
     @property
     def names(self) -> list[str]:
         """The unit's string-valued settings and its methods. Any of them may name a plug-in."""
-        values = [*self.cell.settings.values(), *(evaluation.method for evaluation in self.evaluations)]
+        methods = (each.own_method.reference if each.own_method else each.method for each in self.evaluations)
+        values = [*self.cell.settings.values(), *methods]
         return [value for value in values if isinstance(value, str)]
 
 

@@ -11,7 +11,7 @@ from tasks.study.axes import AXES
 from tasks.study.axis import Asked, Tuned, Values
 from tasks.study.geometries import NATIVE
 from tasks.study.grid import evaluation_combinations, fit_combinations, used_axes
-from tasks.study.methods import method_entry
+from tasks.study.methods import GIVEN, method_entry
 from tasks.study.settings import Evaluation, Settings
 from tasks.study.tasks import TASKS
 
@@ -42,6 +42,8 @@ def make_plan(sweep: Sweep, traits: Mapping[Subject, Traits]) -> Plan:
 
 def _expand(experiment: Experiment, listed: Asked, traits: Traits) -> tuple[Cells, list[Reason]]:
     """Return an experiment's cells and their evaluations for one model and dataset, and what had to be left out."""
+    if not traits.has_vectors:
+        return _given_scores(experiment, listed)
     asked, methods = dict(listed), experiment.usable_methods()
     asked["geometry"] = tuple(dict.fromkeys(traits.geometry if g == NATIVE else g for g in asked["geometry"] or ()))
     fits: list[tuple[Values, list[Evaluation]]] = []
@@ -57,6 +59,10 @@ def _expand(experiment: Experiment, listed: Asked, traits: Traits) -> tuple[Cell
     if (mixing := [name for name in fitted if method_entry(name).mixes_in_text]) and (why := _text_obstacle(traits)):
         left_out.append((", ".join(mixing), why))
         fitted = [method for method in fitted if method not in mixing]
+    readers = dict.fromkeys(str(each.method) for each in experiment.evaluations(fitted) if each.extra_prompts)
+    if readers and not traits.has_text:
+        left_out.append((", ".join(readers), _NO_TEXT))
+        fitted = [method for method in fitted if method not in readers]
     if evaluations := experiment.evaluations(fitted):
         possible, impossible = _possible_values(asked, traits)
         left_out += impossible
@@ -71,9 +77,20 @@ def _expand(experiment: Experiment, listed: Asked, traits: Traits) -> tuple[Cell
                     left_out.append(("tuned settings", f"{evaluation.task} has no accuracy to tune by"))
                 else:
                     settings = Settings(**values).replace(**dict.fromkeys(tuned))
-                    reads_text = settings.reads_text or evaluation.method_entry.mixes_in_text
+                    reads_text = (
+                        settings.reads_text or evaluation.method_entry.mixes_in_text or bool(evaluation.extra_prompts)
+                    )
                     cells.setdefault((settings, tuple(tuned.items()), reads_text), []).append(evaluation)
     return cells, list(dict.fromkeys(left_out))
+
+
+def _given_scores(experiment: Experiment, asked: Asked) -> tuple[Cells, list[Reason]]:
+    """Return the one cell of a model that is a file of scores, whatever the experiment says about fitting."""
+    if not TASKS[experiment.task].predicts:
+        return {}, [(experiment.task, "the model has scores, and no embeddings")]
+    if asked["split_seed"]:
+        return {}, [("repeated splits", "a file of scores is of a model that was trained on one split")]
+    return {(Settings(), (), False): experiment.evaluations([GIVEN])}, []
 
 
 def _text_obstacle(traits: Traits) -> str | None:

@@ -11,8 +11,8 @@ from tasks.errors import InputError, suggest
 from tasks.study.axes import AXES
 from tasks.study.axis import Axis, Choice, Values
 from tasks.study.geometries import NATIVE
-from tasks.study.methods import METHODS
-from tasks.study.settings import is_zero_shot
+from tasks.study.methods import GIVEN, METHODS
+from tasks.study.settings import has_given_scores, is_zero_shot
 from tasks.study.tasks import TASKS, WORLDS
 
 
@@ -20,7 +20,7 @@ from tasks.study.tasks import TASKS, WORLDS
 class Selection:
     """The values that `--only` allows for each key that it names. A selected cell must match on every such key.
 
-    A filter on how cells are fitted lets the zero-shot cells pass, as they are what any fit is compared with.
+    A filter on how cells are fitted lets zero-shot cells and given scores pass, as any fit is compared with them.
     """
 
     allowed: Mapping[str, frozenset[str]]
@@ -39,7 +39,7 @@ class Selection:
             "dataset": list(sweep.datasets),
             **{name: None if axis.tunable else _axis_choices(axis, sweep) for name, axis in AXES.items()},
             "world": list(WORLDS),
-            "method": [*METHODS, *sweep.plugin_classes()],
+            "method": [*METHODS, GIVEN, *sweep.methods, *sweep.plugin_classes()],
             "cell": None,
         }
         return cls._among(options, choices)
@@ -98,7 +98,8 @@ class Selection:
         """Return whether `values` passes the selection. Keys that `values` lacks are not checked."""
         words = {key: option_word(values, key) for key in self.allowed if key in values}
         return all(
-            word in self.allowed[key] or (not word and key in AXES and is_zero_shot(values))
+            word in self.allowed[key]
+            or (key in AXES and is_zero_shot(values) and (not word or has_given_scores(values)))
             for key, word in words.items()
         )
 

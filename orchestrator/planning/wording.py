@@ -8,7 +8,7 @@ from rich.cells import cell_len, set_cell_size
 from tasks.study.axes import AXES, CATEGORIES
 from tasks.study.axis import Values
 from tasks.study.methods import method_entry
-from tasks.study.settings import is_zero_shot
+from tasks.study.settings import has_given_scores, is_zero_shot
 
 TUNED = "tuned"
 
@@ -27,9 +27,14 @@ def telling_apart(cells: Sequence[Values]) -> list[str]:
     def count_distinct(names: Sequence[str]) -> int:
         return len({tuple(cell[name] for name in names) for cell in cells})
 
-    axes = [name for name in CATEGORIES if len({setting_words(name, cell[name]) for cell in cells}) > 1]
+    axes = [name for name in CATEGORIES if len({cell_words(cell, name) for cell in cells}) > 1]
     count = count_distinct(["model", *axes])
     return axes + [name for name in AXES if name not in CATEGORIES and count_distinct(["model", *axes, name]) > count]
+
+
+def cell_words(cell: Values, name: str) -> str:
+    """Return `setting_words` for a cell's value of an axis. Given scores have none, as orch did not fit them."""
+    return "" if has_given_scores(cell) else setting_words(name, cell[name])
 
 
 def setting_words(name: str, value: Any) -> str:
@@ -48,7 +53,7 @@ def label_parts(settings: Values) -> list[str]:
     """Return the parts of a cell's label that name its settings. Tunable numbers are not among them."""
     parts = []
     for name, axis in AXES.items():
-        if not axis.tunable and (words := setting_words(name, settings[name])):
+        if not axis.tunable and (words := cell_words(settings, name)):
             parts.append(words if axis.label is None else axis.label.format_map(settings))
     return parts
 
@@ -69,7 +74,7 @@ def option_word(values: Values, key: str) -> str:
 
 def aligned_settings(cells: Iterable[Mapping[str, Any]], names: Sequence[str] = tuple(AXES)) -> list[str]:
     """Return a line of settings for each cell, padded so that each setting forms a column."""
-    return aligned_words([[setting_words(name, cell[name]) for name in names] for cell in cells])
+    return aligned_words([[cell_words(cell, name) for name in names] for cell in cells])
 
 
 def aligned_words(rows: Sequence[Sequence[str]]) -> list[str]:

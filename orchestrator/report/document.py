@@ -21,6 +21,18 @@ LEGEND = {
 CLEARLY = "Clearly means that the 95% interval of the difference excludes 0."
 
 
+class Quoted(str):
+    """The name of a method whose figures are quoted from the source `cite`. As plain text, it says so."""
+
+    name: str
+    cite: str
+
+    def __new__(cls, name: str, cite: str) -> Self:
+        text = super().__new__(cls, f"{name} [{cite}] (quoted)" if cite else f"{name} (quoted)")
+        text.name, text.cite = name, cite
+        return text
+
+
 @dataclass(frozen=True)
 class Entry:
     """One entry of a table: a number with its interval and mark, or a word such as `failed`.
@@ -55,6 +67,7 @@ class Table:
         rows: Each row's labels, of which the first is usually the model, and its entries.
         records: The table's content with one record per number, for CSV.
         is_ranking: Whether the rows are in order of merit, rather than grouped by their first label.
+        is_headed: Whether a terminal must show the heading of every label column, and not only of the first.
     """
 
     title: str
@@ -64,6 +77,7 @@ class Table:
     rows: Sequence[tuple[Sequence[str], Sequence[Entry]]]
     records: Sequence[Mapping[str, Any]] = ()
     is_ranking: bool = False
+    is_headed: bool = False
 
     def groups(self) -> list[tuple[str, int]]:
         """Return each group heading with the number of columns that it spans, or nothing if no column has a group."""

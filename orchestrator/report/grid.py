@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from orchestrator.planning.wording import setting_words, shown_settings, telling_apart
+from orchestrator.planning.wording import cell_words, shown_settings, telling_apart
 from orchestrator.runs.scores import Score, grouped
 from tasks.study.axes import AXES
-from tasks.study.settings import is_zero_shot
+from tasks.study.settings import has_given_scores, is_zero_shot
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,12 @@ class Row:
 
     def labels(self, axes: Sequence[str]) -> list[str]:
         """Return the model's name, followed by a phrase for the row's value of each of `axes`."""
-        words = [self.settings["model"]]
+        words, is_fitted = [self.settings["model"]], not has_given_scores(self.settings)
         for name in axes:
             value, no_limit = self.settings[name], AXES[name].no_limit
-            words.append(f"{no_limit} {name}" if value is None and no_limit else setting_words(name, value))
+            words.append(
+                f"{no_limit} {name}" if value is None and no_limit and is_fitted else cell_words(self.settings, name)
+            )
         return words
 
 
@@ -58,13 +60,17 @@ class Grid:
 
     def axes(self) -> list[str]:
         """Return the names of the axes that tell the rows apart."""
-        return telling_apart([row.settings for row in self.rows])
+        return telling_apart(self._own_settings())
+
+    def _own_settings(self) -> list[Mapping[str, Any]]:
+        """Return the rows' settings. Given scores have none, and count only if all rows are such."""
+        return [row.settings for row in self.rows if not has_given_scores(row.settings)] or [self.rows[0].settings]
 
     def about(self) -> str:
         """Return a subtitle that names the world (or else the task) and the settings that all rows share."""
-        first = self.rows[0].settings
-        shared = [name for name in AXES if all(row.settings[name] == first[name] for row in self.rows)]
-        words = filter(None, (setting_words(name, first[name]) for name in shared))
+        first, *others = self._own_settings()
+        shared = [name for name in AXES if all(settings[name] == first[name] for settings in others)]
+        words = filter(None, (cell_words(first, name) for name in shared))
         return ", ".join([f"{self.world} world" if self.world else self.task, *words])
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from orchestrator.planning.wording import setting_words, shown_settings, telling_apart
+from orchestrator.planning.wording import cell_words, setting_words, shown_settings, telling_apart
 from orchestrator.runs.files import SCHEMA
 from orchestrator.runs.scores import Score
 from tasks.study.axes import AXES, TUNABLE
@@ -16,10 +16,7 @@ def described(scores: Sequence[Score]) -> tuple[list[str], dict[Score, list[str]
     """Return the label columns' headings, and each score's labels: its model, distinguishing settings and method."""
     settings = {score: shown_settings(score.about) for score in scores}
     axes = telling_apart([shown for shown in settings.values() if not is_zero_shot(shown)])
-    labels = {
-        score: [shown["model"], *(setting_words(axis, shown[axis]) for axis in axes)]
-        for score, shown in settings.items()
-    }
+    labels = {score: [shown["model"], *(cell_words(shown, axis) for axis in axes)] for score, shown in settings.items()}
     headings = ["model", *axes]
     if len({score.key(["prompts"]) for score in scores if score["prompts"]}) > 1:
         headings.append("prompts")

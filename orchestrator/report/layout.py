@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from orchestrator.report.added_numbers import quoted_numbers
 from orchestrator.report.pivot import METRIC, Number
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score, grouped, metrics_of, require_metrics, scores_of
@@ -28,10 +30,14 @@ class Layout:
     sd: bool = False
     decimals: int = 1
     best: str | None = None
+    published: Path | None = None
+    mean: bool = False
 
 
-def arrange(runs: Sequence[Run], layout: Layout) -> tuple[list[str], list[str], list[Number]]:
-    """Return the axes of a table's rows and of its columns, and its numbers, of which no two fall in one place.
+def arrange(runs: Sequence[Run], layout: Layout) -> tuple[list[str], list[str], list[Number], list[str]]:
+    """Return the axes of a table's rows and of its columns, its numbers, and notes on any that are quoted.
+
+    No two numbers fall in one place.
 
     Raises:
         InputError: If the layout names something that the runs lack, or if several results fall in one place.
@@ -62,7 +68,10 @@ def arrange(runs: Sequence[Run], layout: Layout) -> tuple[list[str], list[str], 
         if len(words) > 1 or (words and axis == "method" and not filtered & {"method", "methods"}):
             before, after = (len({n.words([*columns, *more]) for n in numbers}) for more in ([], [axis]))
             (columns if before == after and len(words) > 1 else rows).append(axis)
-    return rows, columns, numbers
+    quoted, notes = quoted_numbers(layout.published, numbers) if layout.published else ([], [])
+    if quoted and "method" not in (*rows, *columns):
+        rows.append("method")
+    return rows, columns, [*numbers, *quoted], notes
 
 
 def _axes(option: str, names: Sequence[str]) -> list[str]:

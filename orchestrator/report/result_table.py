@@ -7,13 +7,14 @@ from typing import Any
 import polars as pl
 
 from orchestrator.escaping import csv_text
+from orchestrator.report.added_numbers import Added, dataset_means, title_of
 from orchestrator.report.document import Column, Digits, Table
 from orchestrator.report.formats.latex import tabular
 from orchestrator.report.formats.markdown import markdown_table
 from orchestrator.report.formats.terminal import table_text
 from orchestrator.report.layout import Layout, arrange
 from orchestrator.report.pivot import METRIC, Key, Number, Pivot, Place
-from orchestrator.report.titles import axis_title, metric_title, value_title
+from orchestrator.report.titles import axis_title, metric_title
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score, grouped, ranked
 from tasks.errors import InputError, counted, suggest
@@ -38,15 +39,17 @@ class ResultTable:
         if layout.best not in (None, *_BEST):
             raise InputError(f"--best {layout.best}: unknown value. {suggest(str(layout.best), _BEST)}")
         self._layout, self._digits = layout, Digits(layout.decimals)
-        self._row_axes, self._column_axes, numbers = arrange(runs, layout)
-        self._places = {(n.words(self._row_axes), n.words(self._column_axes)): n for n in numbers}
-        self._rows = _titles(numbers, self._row_axes, headed=True)
-        self._columns = _titles(numbers, self._column_axes, headed=False)
+        self._row_axes, self._column_axes, numbers, notes = arrange(runs, layout)
+        axes = [*self._row_axes, *self._column_axes]
+        shown = [*numbers, *(dataset_means(numbers, axes) if layout.mean else ())]
+        self._places = {(n.words(self._row_axes), n.words(self._column_axes)): n for n in shown}
+        self._rows = _titles(shown, self._row_axes, axes, headed=True)
+        self._columns = _titles(shown, self._column_axes, axes, headed=False)
         if layout.sd and not any(number.score.seeds for number in numbers):
             raise InputError(
                 "--sd needs repeated splits or few-shot seeds, and these results have none. Try --intervals."
             )
-        self.notes = self._notes(numbers)
+        self.notes = [*self._notes([n for n in numbers if not isinstance(n.score, Added)]), *notes]
 
     def latex(self) -> str:
         """Return a `tabular` environment, for a document that loads the package booktabs."""
@@ -76,7 +79,10 @@ class ResultTable:
         return self.markdown()
 
     def _table(self) -> Table:
-        columns = {key: Column(name, ", ".join(outer)) for key, (*outer, name) in self._columns.items()}
+        columns = {
+            key: Column(name, outer[0] if len(outer) == 1 else ", ".join(outer))
+            for key, (*outer, name) in self._columns.items()
+        }
         pivot = Pivot(list(map(axis_title, self._row_axes)), self._rows, columns, self._places)
         has_rivals_above = any(axis not in (METRIC, *_SAME_QUESTION) for axis in self._row_axes)
         within = self._layout.best or ("column" if has_rivals_above and "method" not in self._column_axes else "row")
@@ -142,11 +148,13 @@ class ResultTable:
         return list(dict.fromkeys(notes))
 
 
-def _titles(numbers: Sequence[Number], axes: Sequence[str], *, headed: bool) -> dict[Key, list[str]]:
+def _titles(
+    numbers: Sequence[Number], axes: Sequence[str], beside: Sequence[str], *, headed: bool
+) -> dict[Key, list[str]]:
     """Return the titles of each row or column. Each axis keeps the order in which the sweep has its values."""
 
     def title(number: Number, axis: str) -> str:
-        return metric_title(number.metric) if axis == METRIC else value_title(number.score, axis, headed=headed)
+        return metric_title(number.metric) if axis == METRIC else title_of(number.score, axis, beside, headed=headed)
 
     orders = [{word: n for n, word in enumerate(dict.fromkeys(each.word(axis) for each in numbers))} for axis in axes]
     titles = {number.words(axes): [title(number, axis) for axis in axes] for number in numbers}

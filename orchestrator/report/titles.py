@@ -1,11 +1,13 @@
 """The names under which a table for publication shows axes, their values and metrics."""
 
+from collections.abc import Collection
+
 from orchestrator.planning.wording import option_word
 from orchestrator.runs.scores import Score
 from tasks.datasets.published import BENCHMARKS
 from tasks.study.axes import AXES
 from tasks.study.methods import method_entry
-from tasks.study.settings import is_zero_shot
+from tasks.study.settings import has_given_scores, is_zero_shot
 
 _METRICS = {
     "seen": "Seen",
@@ -38,14 +40,20 @@ def axis_title(axis: str) -> str:
     return axis.replace("_", " ").capitalize()
 
 
-def value_title(score: Score, axis: str, *, headed: bool) -> str:
-    """Return the name of a score's value of an axis. It names the axis too, unless a heading does (`headed`)."""
+def value_title(score: Score, axis: str, *, headed: bool, beside: Collection[str] = ()) -> str:
+    """Return the name of a score's value of an axis. It names the axis too, unless a heading does (`headed`).
+
+    Given scores have one name, which stands as their method's if that is among the axes `beside` this one.
+    """
+    if has_given_scores(score.about) and axis == "method":
+        return value_title(score, "model", headed=headed)
+    if has_given_scores(score.about) and (axis in AXES or (axis == "model" and "method" in beside)):
+        return "-"
     word = option_word(score.about, axis)
-    if axis in ("model", "dataset"):
-        known = BENCHMARKS[word].title if axis == "dataset" and word in BENCHMARKS else word
-        return score.run.record["sweep"][f"{axis}s"][word].get("display_name") or known
-    if axis == "method":
-        return method_entry(score["method"]).title or word or "-"
+    if axis in ("model", "dataset", "method"):
+        known = BENCHMARKS[word].title if axis == "dataset" and word in BENCHMARKS else ""
+        known = method_entry(score["method"]).title if axis == "method" else known
+        return score.run.record["sweep"][f"{axis}s"].get(word, {}).get("display_name") or known or word or "-"
     if not word:
         return "Zero-shot" if axis in AXES and is_zero_shot(score.about) else "-"
     if axis in ("experiment", "run") or ":" in word:  # these are the user's own names

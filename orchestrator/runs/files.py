@@ -51,6 +51,7 @@ TABLES = {
         | {name: SCHEMA[name] for name in TUNABLE}
         | {"metric": pl.String(), "value": pl.Float64(), "chosen": pl.Boolean()}
     ),
+    "options": pl.Schema(_ABOUT | {"option": pl.String(), "value": pl.Float64()}),
     "outcomes": pl.Schema(_ABOUT | {"file": pl.String()}),
 }
 PICTURES = pl.Schema(

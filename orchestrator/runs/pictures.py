@@ -64,14 +64,19 @@ def _mistakes(run: Run, file: str | None, task: str, dataset: Dataset, cache: Ca
             yield picture | guess | {"outcomes": file, "lead": float(leads[place])}
 
 
+def picture_of(dataset: Dataset, row: int, cache: Cache) -> bytes | None:
+    """Return an image's thumbnail as a JPEG file, or None if the image cannot be read."""
+    if (found := dataset.image(row)) is None:
+        return None
+    try:
+        return cache.thumbnail(found[0], lambda: thumbnail(found[1]()))
+    except (BadImageError, InputError, OSError):
+        return None
+
+
 def _picture(dataset: Dataset, row: int, cache: Cache) -> Iterator[dict[str, Any]]:
     """Yield the row of `pictures.parquet` for one image, or nothing if the image cannot be read."""
-    if (found := dataset.image(row)) is None:
-        return
-    try:
-        jpeg = cache.thumbnail(found[0], lambda: thumbnail(found[1]()))
-    except (BadImageError, InputError, OSError):
-        return
-    attr, obj = dataset.labels.names_of(dataset.labels.pairs[row])
-    names = {"image": dataset.manifest.images[row], "attr": attr, "obj": obj}
-    yield {"dataset": dataset.name, "jpeg": jpeg} | {key: storable(name) for key, name in names.items()}
+    if jpeg := picture_of(dataset, row, cache):
+        attr, obj = dataset.labels.names_of(dataset.labels.pairs[row])
+        names = {"image": dataset.manifest.images[row], "attr": attr, "obj": obj}
+        yield {"dataset": dataset.name, "jpeg": jpeg} | {key: storable(name) for key, name in names.items()}

@@ -15,6 +15,7 @@ from tasks.metrics.bootstrap import LEAST_DRAWN_PAIRS, Floats, interval
 from tasks.metrics.outcomes import DRAWS_PREFIX
 from tasks.metrics.repeated_splits import interval_over_splits
 from tasks.study.axes import REPEATS
+from tasks.study.methods import OPTION
 from tasks.study.tasks import TASKS, TaskEntry
 
 LOWER_IS_BETTER = {metric for task in TASKS.values() for metric in task.lower_is_better}
@@ -210,6 +211,9 @@ def _single_scores(run: Run, name: str) -> list[Score]:
     for *place, file in run.table("outcomes").select(*ROWS, "file").rows():
         if score := scores.get(tuple(place)):
             score.outcomes = file
+    for *place, option, value in run.table("options").select(*ROWS, "option", "value").rows():
+        if score := scores.get(tuple(place)):
+            score.used[OPTION + option] = value
     return list(scores.values())
 
 

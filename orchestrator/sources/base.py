@@ -120,7 +120,8 @@ class Source(ABC):
         labels, settings = self.dataset.at(unit.cell.split_seed).labels, unit.cell.settings
         has_folds = any(each.task_entry.predicts and needs_folds(labels, settings, each) for each in unit.evaluations)
         folds = ["folds"] if has_folds else []
-        return [*(code.digest for code in self.code_of(unit)), *dict.fromkeys(formulas), *layers, *folds]
+        options = dict.fromkeys(repr(each.own_method) for each in unit.evaluations if each.own_method)
+        return [*(code.digest for code in self.code_of(unit)), *dict.fromkeys(formulas), *layers, *folds, *options]
 
     def code_of(self, unit: WorkUnit) -> list[Code]:
         """Return the code of the method and weighting plug-ins that a work unit names."""

@@ -19,12 +19,14 @@ from orchestrator.sources.encoded import EncodedSource
 from orchestrator.sources.loading import DatasetLoader
 from orchestrator.sources.precomputed import PrecomputedSource
 from orchestrator.sources.prompt_checks import bad_wordings, idle_phrases
+from orchestrator.sources.scores import ScoresSource
 from orchestrator.sweepfile.schema import Sweep
 from tasks.account import settle
 from tasks.atomic import require_writable
 from tasks.datasets.leaks import refuse_leaks
-from tasks.encoders.base import EncoderSpec, Lookup, Traits
+from tasks.encoders.base import EncoderSpec, FileSpec, Lookup, Traits
 from tasks.encoders.precomputed import PrecomputedSpec
+from tasks.encoders.scores import TRAITS, ScoresSpec
 from tasks.errors import InputError, WeightsError, counted, first_few
 from tasks.model.folds import can_validate
 from tasks.plugins import read_code
@@ -66,7 +68,7 @@ class Preflight:
         self.subjects = (selection := Selection.parse(only, sweep)).subjects(sweep)
         first = self.subjects if thorough else []  # a model or a dataset is checked only once
         specs = ((sweep.models[model], name) for model, name in first)
-        cache.hash_files(spec.file_for(name).path for spec, name in specs if isinstance(spec, PrecomputedSpec))
+        cache.hash_files(spec.path_for(name) for spec, name in specs if isinstance(spec, FileSpec))
         for subject in dict.fromkeys([*first, *(s for name in sweep.experiments for s in sweep.subjects(name))]):
             self.problems[subject] = []
             self._examine(subject, thorough=subject in first)
@@ -88,7 +90,7 @@ class Preflight:
             why = first_few(omission_lines(self.selected.omissions)) or " Check --only against `orch sweep --dry-run`."
             raise InputError(f"the sweep has no cell to run.{why}")
         sources = {subject: self.sources[subject] for subject in self.units if subject in self.sources}
-        self._check_precomputed(force=force)
+        self._check_files(force=force)
         labels = {name: dataset.labels for name in self._sweep.datasets if (dataset := self.labels_of(name)[0])}
         for subject, source in sources.items():
             leaks = self._attempt(subject, partial(source.leaks, thorough=True))
@@ -126,12 +128,12 @@ class Preflight:
         sources = [self.sources[subject] for subject in subjects if subject in self.sources]
         return list(dict.fromkeys(chain(self._sweep.file_warnings, *(source.warnings() for source in sources))))
 
-    def _check_precomputed(self, *, force: bool) -> None:
-        """Check the vectors in each `precomputed` file, unless all its results are cached and `force` is off."""
+    def _check_files(self, *, force: bool) -> None:
+        """Check each file of vectors or of scores, unless all its results are cached and `force` is off."""
 
         def check(subject: Subject) -> None:
             source, units = self.sources.get(subject), self.units[subject]
-            if isinstance(source, PrecomputedSource) and (force or not all(map(self.is_cached, units))):
+            if isinstance(source, PrecomputedSource | ScoresSource) and (force or not all(map(self.is_cached, units))):
                 self._attempt(subject, partial(source.check, units))
 
         pool = ThreadPoolExecutor(_READERS)
@@ -146,12 +148,16 @@ class Preflight:
         spec = self._sweep.models[model]
         dataset = self._once(subject, "labels", name, lambda: self._loader.labels(name, thorough=thorough))
         source: Source | None = None
+        without = partial(self._loader.without, thorough=thorough)
         if isinstance(spec, PrecomputedSpec):
             described = self._attempt(subject, lambda: spec.describe(name))
             self.traits[subject] = described[0] if described else spec.guess_traits()
             if dataset and described:
-                without = partial(self._loader.without, thorough=thorough)
                 source = self._attempt(subject, lambda: PrecomputedSource(spec, dataset, self.cache, without))
+        elif isinstance(spec, ScoresSpec):
+            self.traits[subject] = TRAITS
+            if dataset:
+                source = self._attempt(subject, partial(ScoresSource, spec, dataset, self.cache, without))
         else:
             assert isinstance(spec, EncoderSpec)
             images = None

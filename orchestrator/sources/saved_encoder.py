@@ -34,7 +34,7 @@ def describe_encoder(spec: ModelSpec, source: Source) -> dict[str, Any]:
         if "commit" in source.weights.identity:
             described["spec"]["revision"] = source.weights.identity["commit"]
         if isinstance(spec, PluginSpec):
-            write_checked_json(_plugin_note_path(described), str(spec.folder))
+            write_checked_json(_note_path(described["key"], described["spec"]["encoder"]), str(spec.folder))
     return described
 
 
@@ -57,7 +57,7 @@ def find_encoder(
         raise InputError(
             f"{file} names no encoder that can be run. Give an .npz file of embeddings in place of images."
         )
-    code = plugins or Path(read_checked_json(_plugin_note_path(described)) or "")
+    code = plugins or Path(read_checked_json(_note_path(described["key"], described["spec"]["encoder"])) or "")
     datasets = {"none": {"format": "shapes"}}
     document = SweepDocument(file, {"models": {"encoder": dict(described["spec"])}, "datasets": datasets})
     for option in overrides:
@@ -86,6 +86,17 @@ def find_encoder(
     return spec, weights
 
 
-def _plugin_note_path(described: Mapping[str, Any]) -> Path:
-    """Return the path of the cache file that records the folder of an encoder plug-in."""
-    return Cache(cache_folder()).plugins / digest_of([described["key"], described["spec"]["encoder"]])[:32]
+def note_method_folder(plugin: Mapping[str, Any], folder: Path) -> None:
+    """Record in the user's cache where the code of a fitted method of theirs lies."""
+    write_checked_json(_note_path(plugin["digest"], plugin["reference"]), str(folder))
+
+
+def noted_method_folder(plugin: Mapping[str, Any]) -> Path | None:
+    """Return the folder that `note_method_folder` recorded for the entry `plugin` of a fitted file, if any."""
+    folder = read_checked_json(_note_path(plugin["digest"], plugin["reference"]))
+    return Path(folder) if folder else None
+
+
+def _note_path(key: str, reference: str) -> Path:
+    """Return the path of the cache file that records the folder of a plug-in."""
+    return Cache(cache_folder()).plugins / digest_of([key, reference])[:32]

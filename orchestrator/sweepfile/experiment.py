@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, create_model
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, TypeAdapter, ValidationInfo, create_model
 
 from orchestrator.sweepfile.search_space import number_or_tuned
 from tasks.datasets.prompts import Prompts
@@ -11,7 +11,7 @@ from tasks.plugins import as_reference
 from tasks.spec import Spec, one_of
 from tasks.study.axes import AXES
 from tasks.study.axis import Asked, Axis, Choice, Tuned
-from tasks.study.methods import METHODS
+from tasks.study.methods import METHODS, OwnMethod
 from tasks.study.settings import Evaluation
 from tasks.study.tasks import TASKS, WORLDS
 
@@ -39,6 +39,12 @@ def _known_or_plugin(names: Iterable[str], aliases: Mapping[str, str] | None = N
     """Return a validator that accepts one of `names`, or a user's `module:Class`."""
     known: TypeAdapter[str] = TypeAdapter(Annotated[str, one_of(names, aliases)])
     return AfterValidator(lambda given: as_reference(given) or known.validate_python(given))
+
+
+def _method_name(given: str, info: ValidationInfo) -> str:
+    """Accept a method of orch's, one that the sweep defines, or a user's `module:Class`."""
+    defined = (info.context or {}).get("methods", ())
+    return given if given in defined else _known_or_plugin([*METHODS, *defined]).func(given)  # type: ignore[call-arg]
 
 
 def _known_or_matching(domain: Choice) -> AfterValidator:
@@ -95,19 +101,24 @@ class Experiment(_AxisKeys):  # type: ignore[misc,valid-type]  # its base is bui
     task: Annotated[str, one_of(TASKS)] = "czsl"
     models: Listed[str] | None = None
     datasets: Listed[str] | None = None
-    methods: Listed[Annotated[str, _known_or_plugin(METHODS)]] | None = None
+    methods: Listed[Annotated[str, AfterValidator(_method_name)]] | None = None
     world: Listed[Annotated[str, one_of(WORLDS)]] = ("open",)
     top_k: Listed[Annotated[int, Field(ge=1, le=MAX_K)]] = (1,)
     intrinsic_variance: bool = False
     prompts: Prompts = Prompts()
+    _own_methods: Mapping[str, OwnMethod] = PrivateAttr({})
+
+    def define_methods(self, methods: Mapping[str, OwnMethod]) -> None:
+        """Tell the experiment what the names of the sweep's own methods stand for."""
+        self._own_methods = methods
 
     def asked(self) -> Asked:
         """Return the values that the experiment lists for each axis, by name. `Sweep.asked` adds a dataset's."""
         return {name: None if axis.from_dataset else getattr(self, axis.sweep_key) for name, axis in AXES.items()}
 
     def usable_methods(self) -> list[str]:
-        """Return the experiment's methods (by default the paper's), without any that its task cannot use."""
-        named = self.methods or [name for name, entry in METHODS.items() if entry.in_paper]
+        """Return the experiment's methods (by default the paper's and the sweep's own) that its task can use."""
+        named = self.methods or [*(name for name, entry in METHODS.items() if entry.in_paper), *self._own_methods]
         return list(filter(TASKS[self.task].can_use, named))
 
     def evaluations(self, methods: Sequence[str] | None = None) -> list[Evaluation]:
@@ -115,7 +126,9 @@ class Experiment(_AxisKeys):  # type: ignore[misc,valid-type]  # its base is bui
         task, methods = TASKS[self.task], self.usable_methods() if methods is None else methods
         if not task.predicts:
             return [Evaluation(self.task, intrinsic_variance=self.intrinsic_variance)]
-        if not task.predicts_pairs:
-            return [Evaluation(self.task, method) for method in methods]
-        top_k = tuple(sorted(set(self.top_k) - {1}))
-        return [Evaluation(self.task, method, world, top_k) for world in self.world for method in methods]
+        top_k = tuple(sorted(set(self.top_k) - {1})) if task.predicts_pairs else ()
+        return [
+            Evaluation(self.task, method, world, top_k, own_method=self._own_methods.get(method))
+            for world in (self.world if task.predicts_pairs else [None])
+            for method in methods
+        ]

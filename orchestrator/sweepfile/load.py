@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -61,7 +62,8 @@ def validate(document: SweepDocument, folder: Path, code: Path | None = None) ->
     """
     data = document.data | {"name": document.data.get("name") or document.path.stem}
     try:
-        context = {"folder": folder, "code": code or folder, "warnings": document.warnings}
+        context: dict[str, Any] = {"folder": folder, "code": code or folder, "warnings": document.warnings}
+        context["methods"] = list(defined) if isinstance(defined := data.get("methods"), dict) else []
         sweep = Sweep.model_validate(data, context=context)
     except ValidationError as error:
         problems = [_describe(document, details) for details in error.errors()[:_MOST_PROBLEMS]]

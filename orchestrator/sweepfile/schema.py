@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, ValidationInfo
 
 from orchestrator.sweepfile.experiment import Experiment
+from orchestrator.sweepfile.methods import MethodName, MethodSpec
 from tasks.datasets.formats import FORMATS
 from tasks.datasets.prompts import Prompts
 from tasks.datasets.spec import DatasetSpec
@@ -57,6 +58,7 @@ class Sweep(Spec):
     datasets: Annotated[
         dict[str, Annotated[SerializeAsAny[DatasetSpec], _chosen_by("format", FORMATS)]], Field(min_length=1)
     ]
+    methods: dict[MethodName, MethodSpec] = {}  # noqa: RUF012 - pydantic copies it
     experiments: Annotated[
         dict[str, Annotated[Experiment, BeforeValidator(lambda given: {} if given is None else given)]],
         Field(min_length=1),
@@ -70,6 +72,8 @@ class Sweep(Spec):
     def model_post_init(self, context: Any) -> None:
         self._code = (context or {}).get("code", Path.cwd())
         self._warnings = (context or {}).get("warnings", [])
+        for experiment in self.experiments.values():
+            experiment.define_methods({name: spec.own_method() for name, spec in self.methods.items()})
 
     @property
     def file_warnings(self) -> list[str]:
@@ -82,8 +86,8 @@ class Sweep(Spec):
         return self._code
 
     def plugin_classes(self) -> dict[str, set[str]]:
-        """Map each `module:Class` that the experiments name to its roles: `method`, or the name of an axis."""
-        found: dict[str, set[str]] = {}
+        """Map each `module:Class` that the sweep names to its roles: `method`, or the name of an axis."""
+        found = {spec.plugin: {"method"} for spec in self.methods.values()}
         for experiment in self.experiments.values():
             for kind, values in {**experiment.asked(), "method": experiment.methods}.items():
                 for value in values or ():

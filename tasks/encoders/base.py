@@ -21,7 +21,8 @@ from tasks.encoders.interface import DECODERS, PRECISIONS, Mode
 from tasks.encoders.outlook import Outlook
 from tasks.encoders.override import PreprocessOverride
 from tasks.errors import WeightsError
-from tasks.spec import NamedSpec, expand, locate, one_of
+from tasks.filenames import file_name
+from tasks.spec import NamedSpec, SweepPath, expand, locate, one_of
 
 if TYPE_CHECKING:
     from torch import device
@@ -44,6 +45,7 @@ class Traits:
             because the embeddings come from a file.
         lower_case: Whether prompts must be put in lower case, because the model's tokenizer does not do so.
         layers: The numbers of the inner layers whose vectors the model offers, in ascending order.
+        has_vectors: Whether the model gives embeddings at all. One that does not is a file of scores.
     """
 
     geometry: str
@@ -51,6 +53,7 @@ class Traits:
     zero_shot: Literal["vectors", "patches", "lost"] = "vectors"
     lower_case: bool = False
     layers: tuple[int, ...] = ()
+    has_vectors: bool = True
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,17 @@ class ModelSpec(NamedSpec):
         BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
         AfterValidator(lambda numbers: tuple(sorted(set(numbers)))),
     ] = ()
+
+
+class FileSpec(ModelSpec):
+    """The entry of a model whose output is in the file at `path`, where `{dataset}` stands for the dataset's name."""
+
+    path: SweepPath
+
+    def path_for(self, dataset: str) -> Path:
+        """Return the path of one dataset's file."""
+        plain, safe = (Path(str(self.path).replace("{dataset}", name)) for name in (dataset, file_name(dataset)))
+        return safe if safe != plain and os.path.isfile(safe) else plain  # noqa: PTH113
 
 
 class EncoderSpec(ModelSpec, ABC):

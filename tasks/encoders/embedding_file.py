@@ -1,10 +1,7 @@
 """Reading and writing the `.npz` format in which users supply embeddings and `orch embed` exports them."""
 
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,6 +10,7 @@ from numpy.typing import NDArray
 from tasks.datasets.image_paths import match_names
 from tasks.datasets.manifest import image_name
 from tasks.encoders import tensor_files
+from tasks.encoders.array_file import ArrayFile, Arrays
 from tasks.encoders.base import Traits
 from tasks.encoders.interface import flawed_rows
 from tasks.errors import InputError, counted, first_few, suggest
@@ -23,11 +21,9 @@ from tasks.textfile import require_file
 FORMAT_VERSION = 1
 SUFFIXES = (".npz", *tensor_files.SUFFIXES)
 
-Arrays = Mapping[str, NDArray[Any]]
 Named = tuple[Sequence[str], NDArray[np.float32]]
 
 _MODEL_KEY = "model_key"
-_UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
 def write_embeddings(
@@ -51,25 +47,21 @@ def write_embeddings(
     np.savez(file, allow_pickle=False, **arrays | ({"curvature": curvature} if curvature else {}))
 
 
-class EmbeddingFile:
+class EmbeddingFile(ArrayFile):
     """A file with the arrays `images` and `image_embeddings`, and optionally `texts` and `text_embeddings`.
 
     An array `layer_N` has a row for each image too. The file is an `.npz` file, or one of those that
     `tasks.encoders.tensor_files` reads.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    content, version = "the embeddings", FORMAT_VERSION
 
     def header(self) -> tuple[Traits, float | None]:
         """Return the traits and the curvature that the file states, or their defaults. No vector is read."""
         with self._open() as arrays:
             if ("texts" in arrays) != ("text_embeddings" in arrays):
                 raise InputError(f"{self.path}: `texts` and `text_embeddings` go together. Save both, or neither.")
-            if (version := self._value(arrays, "format_version", "iuf", FORMAT_VERSION)) > FORMAT_VERSION:
-                raise InputError(
-                    f"{self.path}: it has format {version}, and this orch reads up to {FORMAT_VERSION}. Upgrade orch."
-                )
+            self._require_version(arrays)
             if (geometry := self._value(arrays, "geometry", "U", "euclidean")) not in GEOMETRIES:
                 raise InputError(f"{self.path}: unknown `geometry` {geometry!r}. {suggest(geometry, GEOMETRIES)}")
             curvature, plain = self._value(arrays, "curvature", "iuf", 0), self._value(arrays, "zero_shot", "b", True)
@@ -136,46 +128,14 @@ class EmbeddingFile:
             )
         return names, vectors
 
-    def _names(self, arrays: Arrays, kind: str) -> list[str]:
-        names = self._array(arrays, f"{kind}s")
-        if names.ndim != 1 or names.dtype.kind not in "USiu":
-            raise InputError(f"{self.path}: `{kind}s` must be a flat array of strings, not {names.dtype}{names.shape}.")
-        return [n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in names.tolist()]
-
-    def _value(self, arrays: Arrays, name: str, kinds: str, default: Any) -> Any:
-        if name not in arrays:
-            return default
-        if (array := self._array(arrays, name)).size != 1 or array.dtype.kind not in kinds:
-            raise InputError(f"{self.path}: `{name}` must be one value, such as {default!r}. Correct or rename it.")
-        return array.item()
-
     @contextmanager
     def _open(self) -> Iterator[Arrays]:
-        require_file(self.path, "the embeddings")
         if self.path.suffix.lower() in tensor_files.SUFFIXES:
+            require_file(self.path, self.content)
             yield tensor_files.read_tensor_file(self.path)
-            return
-        with self.path.open("rb") as file:
-            try:
-                arrays = np.lib.npyio.NpzFile(file, allow_pickle=False)
-            except _UNREADABLE:
-                raise InputError(f"{self.path}: this is not a whole .npz file. Save it with numpy.savez.") from None
-            yield arrays
-
-    def _array(self, arrays: Arrays, name: str) -> NDArray[Any]:
-        if name not in arrays:
-            raise InputError(
-                f"{self.path}: no array `{name}`; it has {', '.join(arrays) or 'none'}. Save one so named."
-            )
-        try:
-            return arrays[name]
-        except _UNREADABLE as error:
-            if "allow_pickle" in str(error):
-                raise InputError(
-                    f"{self.path}: `{name}` holds pickled Python objects, which are never loaded. "
-                    "Save strings as numpy.array(values, dtype=str), and vectors as floats."
-                ) from None
-            raise InputError(f"{self.path}: `{name}` is damaged ({error}). Save the file again.") from None
+        else:
+            with super()._open() as arrays:
+                yield arrays
 
 
 def nearly_equal(first: NDArray[Any], second: NDArray[Any]) -> bool:

@@ -4,6 +4,7 @@ from tasks.encoders.base import ModelSpec
 from tasks.encoders.meru import MeruSpec
 from tasks.encoders.open_clip import OpenClipSpec
 from tasks.encoders.precomputed import PrecomputedSpec
+from tasks.encoders.scores import ScoresSpec
 from tasks.encoders.talk2dino import Talk2DinoSpec
 from tasks.encoders.transformers import TransformersSpec
 
@@ -13,4 +14,5 @@ ENCODERS: dict[str, type[ModelSpec]] = {
     "meru": MeruSpec,
     "talk2dino": Talk2DinoSpec,
     "precomputed": PrecomputedSpec,
+    "scores": ScoresSpec,
 }

@@ -1,29 +1,25 @@
 """The `precomputed` encoder: embeddings that are already in a file."""
 
-import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from tasks.encoders.base import ModelSpec, Traits
+from tasks.encoders.base import FileSpec, Traits
 from tasks.encoders.embedding_file import EmbeddingFile
 from tasks.errors import InputError
-from tasks.filenames import file_name
-from tasks.spec import SweepPath, one_of
+from tasks.spec import one_of
 from tasks.study.features import layer_name
 from tasks.study.geometries import GEOMETRIES
 
 
-class PrecomputedSpec(ModelSpec):
-    """Embeddings in the file at `path`, in which `{dataset}` stands for the dataset's name.
+class PrecomputedSpec(FileSpec):
+    """Embeddings in the file at `path`.
 
     `geometry` and `curvature` override the values that the file states. `layers` chooses among the file's layers,
     all of which are offered by default. `same_model` vouches that the files which `train_from` joins are of one model.
     """
 
-    path: SweepPath
     geometry: Annotated[str, one_of(GEOMETRIES)] | None = None
     curvature: Annotated[float, Field(gt=0)] | None = None
     same_model: bool = False
@@ -59,5 +55,4 @@ class PrecomputedSpec(ModelSpec):
 
     def file_for(self, dataset: str) -> EmbeddingFile:
         """Return the dataset's file of embeddings, without opening it."""
-        plain, safe = (Path(str(self.path).replace("{dataset}", name)) for name in (dataset, file_name(dataset)))
-        return EmbeddingFile(safe if safe != plain and os.path.isfile(safe) else plain)  # noqa: PTH113
+        return EmbeddingFile(self.path_for(dataset))

@@ -3,8 +3,8 @@
 The plug-in's class must have `fit(primitives)`, and `concept_scores(points, kind)` or `pair_scores(points)`.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any, Self
 
@@ -12,11 +12,26 @@ import torch
 from torch import Tensor
 
 from tasks.blocks import row_blocks
+from tasks.datasets.labels import PromptKind
 from tasks.errors import InputError
+from tasks.fitting.point_map import make_geometry
+from tasks.fitting.primitives import Primitives
 from tasks.fitting.training_set import TrainingSet
 from tasks.methods.base import Method
+from tasks.networks import networks_of
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.scorer import BlockScores, Scorer
+from tasks.study.methods import OwnMethod
+
+SAVING = ("state_dict", "load_state_dict")  # the methods that a class needs if it is to be saved
+
+
+@dataclass
+class GivenPrimitives(Primitives):
+    """What a user's method is fitted on: the primitives, a `seed`, and a function that gives a kind of `prompts`."""
+
+    seed: int = field(kw_only=True)
+    prompts: Callable[[PromptKind], Tensor] = field(kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -26,11 +41,37 @@ class PluginMethod(Method):
     plugin: Any
     shape: tuple[int, int]
 
+    def __post_init__(self) -> None:
+        for network in networks_of(self.plugin):
+            network.eval()
+
     @classmethod
-    def fit(cls, data: TrainingSet, *, reference: str) -> Self:
-        plugin = resolve_name(reference)()
-        plugin.fit(data.primitives)
+    def fit(cls, data: TrainingSet, *, method: OwnMethod, **chosen: float) -> Self:
+        def prompts(kind: PromptKind) -> Tensor:
+            if kind not in method.prompts:
+                raise InputError(
+                    f"{method.reference} reads prompts. Add `prompts: [{kind}]` to its entry in `methods`."
+                )
+            return data.prompt_keys(kind).vectors.to(data.device, torch.float64)
+
+        shared, point_map = data.primitives, data.cell_points.point_map
+        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
+            torch.manual_seed(method.seed)
+            # Autograd cannot use the cell's own tensors, which were made with it switched off.
+            tensors = (each.clone() for each in (shared.points, shared.pairs, shared.weights))
+            geometry = make_geometry(point_map.name, point_map.curvature)
+            given = GivenPrimitives(
+                geometry, *tensors, shared.shape, shared.weighted_base, seed=method.seed, prompts=prompts
+            )  # type: ignore[call-arg]
+            plugin = resolve_name(method.reference)(**method.arguments(chosen))
+            plugin.fit(given)
         return cls(data.geometry, plugin, data.labels.shape)
+
+    def tensors(self) -> dict[str, Tensor]:
+        state = self.plugin.state_dict()
+        if not isinstance(state, Mapping) or not all(isinstance(value, Tensor) for value in state.values()):
+            raise InputError(f"{type(self.plugin).__name__}.state_dict must return a dict of tensors.")
+        return {str(name): value.detach() for name, value in state.items()}
 
     def scorer(self, points: Tensor) -> Scorer:
         if hasattr(self.plugin, "pair_scores"):

@@ -25,11 +25,8 @@ _CURVE_POINTS = 100
 
 def measure_pairs(scored: Scored[Summary]) -> Result:
     """Measure the task `czsl`. Each `k` in the evaluation's `top_k` adds metrics whose names end in `@k`."""
-    summary, seen, any_scale = (
-        scored.observation,
-        scored.labels.mask("train"),
-        not scored.evaluation.method_entry.in_paper,
-    )
+    summary, seen = scored.observation, scored.labels.mask("train")
+    any_scale = not (scored.cosines or scored.evaluation.method_entry.in_paper)
     biases = {k: choose_bias(scored.validation, k=k) for k in (1, *scored.evaluation.top_k)}
     by_k = {k: CzslMetrics(summary, scored.true_pairs, seen, k=k, bias=biases[k], any_scale=any_scale) for k in biases}
 

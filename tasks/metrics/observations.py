@@ -30,6 +30,7 @@ class Scored(Generic[Observed]):
     Attributes:
         observation: The observation of the split's images.
         validation: The scores on which a bias is to be chosen, if any: those of `val`, or of each fold.
+        cosines: Whether the scores are cosines although the method is not one of the paper's.
     """
 
     evaluation: Evaluation
@@ -37,6 +38,7 @@ class Scored(Generic[Observed]):
     split: Split
     observation: Observed
     validation: Sequence["Scored[Observed]"] = ()
+    cosines: bool = False
 
     @property
     def true_pairs(self) -> NDArray[np.int64]:

@@ -17,6 +17,7 @@ from tasks.model.folds import has_unseen_candidates, needs_folds
 from tasks.model.search import Candidate, Search
 from tasks.model.thresholds import THRESHOLD, Thresholds, merge_bands
 from tasks.scoring.summary import Summary
+from tasks.study.methods import OPTION
 from tasks.study.settings import Evaluation, Settings
 
 
@@ -137,7 +138,7 @@ class Estimator:
             observe(split, fits)
             scored = zip(fits, self.bias_data(fits), strict=True)
             results = [replace(fit.scored(split), validation=validation).measure() for fit, validation in scored]
-        return [replace(result, chosen=fit.chosen) for fit, result in zip(fits, results, strict=True)]
+        return [_with_choices(result, fit.chosen) for fit, result in zip(fits, results, strict=True)]
 
     def _validators(self, evaluation: Evaluation) -> Sequence[Scoring]:
         """Return the scorings whose `val` images choose for an evaluation."""
@@ -152,9 +153,9 @@ class Estimator:
         first of its candidates, and otherwise the method's own default, as folds are often too few to tell much.
         """
         axes = evaluation.method_entry.hyperparameters
-        undecided = [axis for axis in axes if self._settings[axis.name] is None]
+        undecided = [axis for axis in axes if self._settings.get(axis.name) is None]
         validators = self._validators(evaluation) if undecided else []
-        start = {axis.name: self._settings[axis.name] for axis in axes}
+        start = {axis.name: self._settings[axis.name] for axis in axes if axis not in undecided}
         if validators == [self._scoring]:
             start |= {axis.name: axis.candidates[0] for axis in undecided}
         elif undecided:
@@ -202,6 +203,13 @@ class Estimator:
             best = _best(fit.evaluation, zip(*map(_under_each_threshold, parts), strict=True))
             filtered.append(restricted(fit, {THRESHOLD: cut_offs[best]}))
         return filtered
+
+
+def _with_choices(result: Result, chosen: dict[str, float]) -> Result:
+    """Return a result with what was chosen for it. A user's options have no columns, so they get a table."""
+    options = {name.removeprefix(OPTION): value for name, value in chosen.items() if name.startswith(OPTION)}
+    table = {"options": {"option": list(options), "value": list(map(float, options.values()))}} if options else {}
+    return replace(result, chosen=chosen, tables=result.tables | table)  # type: ignore[operator]
 
 
 def _under_each_threshold(bands: Sequence[Fit]) -> list[Scored[Summary]]:

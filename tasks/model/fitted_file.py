@@ -1,7 +1,11 @@
 """The safetensors file that stores a `FittedModel`. `docs/results.md` describes the format."""
 
 import json
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -14,14 +18,23 @@ from tasks.errors import InputError, first_line
 from tasks.fitting.joining import Joining
 from tasks.fitting.point_map import PointMap
 from tasks.fitting.whitening import Whitening
+from tasks.methods.base import Method
+from tasks.methods.plugin import SAVING, PluginMethod
 from tasks.migration import upgraded_fit
-from tasks.model.fitted_model import FittedModel
+from tasks.model.familiarity import Familiarity
+from tasks.model.fitted_model import FittedModel, Vectors
+from tasks.pairs import PairGrid
+from tasks.plugins import Code, as_reference, installed, read_code
 from tasks.study.methods import METHODS
 from tasks.textfile import require_file
 
-# A file gets the lowest version that can hold it: 2 for a fit on inner layers, and 3 for one that falls back on text.
-FORMAT_VERSIONS = ("1", "2", "3")
-_VERSION, _HEADER, _METHOD = "orch.format_version", "orch.fitted", "method."
+# A file gets the lowest version that can hold it: 2 for a fit on inner layers, 3 for one that falls back on text, and 4
+# for a user's own method.
+FORMAT_VERSIONS = ("1", "2", "3", "4")
+_VERSION, _HEADER, _METHOD, _FAMILIARITY = "orch.format_version", "orch.fitted", "method.", "familiarity."
+
+# A function that returns the folder of a user's method, given the entry `plugin` of a fitted file; or None.
+PluginFolder = Callable[[Mapping[str, Any]], Path | None]
 
 
 def fitted_bytes(model: FittedModel) -> bytes:
@@ -30,7 +43,8 @@ def fitted_bytes(model: FittedModel) -> bytes:
     Raises:
         InputError: If the model's method cannot be saved.
     """
-    require_savable(model.about["method"])
+    if (name := model.about["method"]) not in METHODS and "plugin" not in model.about:
+        raise InputError(f"the method {name} cannot be saved from here. `orch fit` saves a method of your own.")
     point_map, native = model.point_map, model.native_map
     tensors = {_METHOD + name: tensor for name, tensor in model.method.tensors().items()}
     tensors |= {"seen": model.seen, "candidates": model.candidates}
@@ -38,6 +52,8 @@ def fitted_bytes(model: FittedModel) -> bytes:
         tensors |= {"whitening.mean": whitening.mean, "whitening.matrix": whitening.matrix}
     if joining := point_map.joining:
         tensors |= {"joining.mean": joining.mean, "joining.scales": joining.scales}
+    if familiarity := model.familiarity:
+        tensors |= {_FAMILIARITY + name: tensor for name, tensor in familiarity._asdict().items()}
     geometry = {
         "name": point_map.name,
         "curvature": point_map.curvature,
@@ -45,12 +61,15 @@ def fitted_bytes(model: FittedModel) -> bytes:
         "native": [native.name, native.curvature],
     }
     version = "3" if _METHOD + "trained" in tensors else "2" if model.about["settings"].get("features") else "1"
-    metadata = {_VERSION: version, _HEADER: json.dumps({**model.about, "geometry": geometry})}
+    metadata = {
+        _VERSION: "4" if "plugin" in model.about else version,
+        _HEADER: json.dumps({**model.about, "geometry": geometry}),
+    }
     return safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, metadata)
 
 
-def load_fitted(path: Path) -> FittedModel:
-    """Load a model from its file. Loading never runs code from the file.
+def load_fitted(path: Path, folder_of: PluginFolder = lambda plugin: None) -> FittedModel:
+    """Load a model from its file. No code is run but that of a user's method, in the folder that `folder_of` gives.
 
     Raises:
         InputError: If the file is missing, damaged, or in another format.
@@ -64,7 +83,10 @@ def load_fitted(path: Path) -> FittedModel:
                 f"{path}: it has format version {version}, and this orch reads up to {FORMAT_VERSIONS[-1]}. Upgrade "
                 "orch, or run `orch fit` again."
             )
-        return _model_of(upgraded_fit(json.loads(metadata[_HEADER])), tensors)
+        about = upgraded_fit(json.loads(metadata[_HEADER]))
+        code = _own_code(path, about["plugin"], folder_of(about["plugin"])) if "plugin" in about else None
+        with installed([code] if code else []):
+            return _model_of(about, tensors)
     except (safetensors.SafetensorError, OSError, LookupError, ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{path}: this is no file of `orch fit`, or it is damaged ({first_line(error)}).") from None
 
@@ -81,15 +103,51 @@ def _model_of(about: dict[str, Any], tensors: dict[str, Tensor]) -> FittedModel:
         joining = Joining(list(about["parts"].values()), tensors["joining.mean"], tensors["joining.scales"])
         point_map = replace(point_map, joining=joining)
     of_method = {name.removeprefix(_METHOD): tensor for name, tensor in tensors.items() if name.startswith(_METHOD)}
-    method = resolve_name(METHODS[about["method"]].code).from_tensors(
-        point_map.geometry, native_map.geometry, of_method
-    )
-    fitted = FittedModel(about, point_map, native_map, method, tensors["seen"], tensors["candidates"])
+    if plugin := about.get("plugin"):
+        method = _own_method(plugin, point_map, of_method, PairGrid(*tensors["seen"].shape))
+    else:
+        kind = resolve_name(METHODS[about["method"]].code)
+        method = kind.from_tensors(point_map.geometry, native_map.geometry, of_method)
+    familiar = [tensors[name] for field in Familiarity._fields if (name := _FAMILIARITY + field) in tensors]
+    familiarity = Familiarity(*familiar) if familiar else None
+    fitted = FittedModel(about, point_map, native_map, method, tensors["seen"], tensors["candidates"], familiarity)
     fitted.guesses(np.ones((1, about["width"]), np.float32), 1)  # raises if the parts do not fit together
     return fitted
 
 
-def require_savable(method: str) -> None:
-    """Raise an `InputError` for a plug-in, whose fit is more than a set of tensors."""
-    if method not in METHODS:
-        raise InputError(f"the method {method} cannot be saved. These can: {', '.join(METHODS)}.")
+def require_restorable(model: FittedModel, vectors: Vectors) -> None:
+    """Raise an `InputError` unless a user's method gives some vectors the same scores once it is restored."""
+    plugin = model.about["plugin"]
+    advice = f"{plugin['reference']}: `load_state_dict` must restore all that `fit` learnt from what `state_dict` gives"
+    saved = {name: tensor.clone() for name, tensor in model.method.tensors().items()}
+    try:
+        restored = replace(model, method=_own_method(plugin, model.point_map, saved, model.grid)).guesses(vectors, 3)
+    except Exception as error:  # a user's class may raise anything
+        raise InputError(f"{advice}, but there was an error: {error!r}") from error
+    scores = ([guess.score for row in rows for guess in row] for rows in (model.guesses(vectors, 3), restored))
+    if not np.allclose(*scores):
+        raise InputError(f"{advice}, but the scores differ afterwards.")
+
+
+def _own_method(plugin: Mapping[str, Any], point_map: PointMap, tensors: dict[str, Tensor], grid: PairGrid) -> Method:
+    (instance := resolve_name(plugin["reference"])(**plugin["options"])).load_state_dict(tensors)
+    return PluginMethod(point_map.geometry, instance, grid)
+
+
+def _own_code(path: Path, plugin: Mapping[str, Any], folder: Path | None) -> Code:
+    """Return the code of a fitted file's method. A file must not choose what runs, so that has to be in `folder`."""
+    if (reference := as_reference(plugin["reference"])) != plugin["reference"]:
+        raise ValueError("it names no class")
+    if folder is None:
+        raise InputError(
+            f"{path} needs the plug-in {reference}. If you trust that code, name its folder with --plugins."
+        )
+    package = re.split("[.:]", reference)[0]
+    local, first = PathFinder.find_spec(package, [str(folder := folder.absolute())]), find_spec(package)
+    if local is None or (first and first.origin != local.origin):
+        raise InputError(f"{path} needs the plug-in {reference}, and Python would not find that in {folder}.")
+    if (code := read_code(reference, folder, [[name] for name in SAVING])).digest != plugin["digest"]:
+        raise InputError(
+            f"{path} was fitted with other code of {reference} than is in {folder}. Restore it, or fit again."
+        )
+    return code

@@ -17,6 +17,7 @@ from tasks.likeness import Typical
 from tasks.methods.base import Method
 from tasks.metrics.czsl import best_pairs, choose_bias
 from tasks.model.estimator import Estimator, Fit
+from tasks.model.familiarity import Familiarity
 from tasks.model.probabilities import Calibration, ClassScores, calibrate
 from tasks.model.vector_scoring import VectorScoring
 from tasks.pairs import PairGrid
@@ -66,12 +67,14 @@ class FittedModel:
         about: Metadata as JSON values: the `task`, `method`, `world`, `settings`, the values `chosen` on validation
             data, the names in `attrs` and `objs`, the vectors' `width` and that of each of their `parts`, the `bias` of
             unseen pairs (None if none could be chosen), the probabilities' `calibration`, whether it was `calibrated`
-            on held-out images, what is `typical` of each part of the training vectors, and any `encoder`.
+            on held-out images, what is `typical` of each part of the training vectors, any `encoder`, and the
+            `plugin` of a user's method.
         point_map: The map from the vectors that the method was fitted on to points.
         native_map: The map from the output's vectors to points of the model's own geometry.
         method: The fitted method.
         seen: `(A, O)` whether a pair had a training image.
         candidates: `(A, O)` whether a pair competes.
+        familiarity: What the last of the `parts` was like in the training images, if that is known.
     """
 
     about: Mapping[str, Any]
@@ -80,6 +83,7 @@ class FittedModel:
     method: Method
     seen: Tensor
     candidates: Tensor
+    familiarity: Familiarity | None = None
 
     @classmethod
     @torch.inference_mode()
@@ -110,7 +114,8 @@ class FittedModel:
             "calibrated": calibration is not None or not fits_on_images(settings),
         }
         seen, candidates = data.tensor(labels.mask("train")), data.tensor(fit.candidates("test"))
-        return cls(about | more, data.cell_points.point_map, data.native_map, fit.method, seen, candidates)
+        familiarity = Familiarity.fit(embeddings.part(names[-1])[labels.rows("train")], labels.pairs_of("train"))
+        return cls(about | more, data.cell_points.point_map, data.native_map, fit.method, seen, candidates, familiarity)
 
     @property
     def predicts_pairs(self) -> bool:
@@ -185,6 +190,11 @@ class FittedModel:
         return torch.cat(
             [logits[:, inside].logsumexp(dim=1) - logits[:, ~inside].logsumexp(dim=1) for logits in blocks]
         ).numpy()
+
+    def is_unfamiliar(self, vectors: Vectors) -> NDArray[np.bool_]:
+        """Return whether each of the `(n, d)` vectors is unlike the training images. This needs a `familiarity`."""
+        assert self.familiarity
+        return self.familiarity.is_unfamiliar(vectors[:, -len(self.familiarity.centre) :])
 
     def _logits(self, vectors: Vectors, bias: float | None) -> Iterator[Tensor]:
         calibration = Calibration(*self.about["calibration"] or [SOFTMAX_TEMPERATURE])

@@ -49,7 +49,7 @@ class VectorScoring:
         return resolve_name(evaluation.method_entry.code).fallback_settings(self.data)
 
     def scorable_pairs(self, evaluation: Evaluation) -> Flags:
-        if evaluation.method_entry.prompts:
+        if evaluation.method_entry.prompts or evaluation.extra_prompts:
             return np.ones(self.labels.shape, dtype=bool)
         return self.data.scorable.cpu().numpy()
 

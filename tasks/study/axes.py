@@ -105,7 +105,7 @@ _COMMON = (
     Axis(
         name="strength",
         values=Number(least=0),
-        usual=lambda cell: GEOMETRIES[cell["geometry"]].strength,
+        usual=lambda cell: cell["geometry"] and GEOMETRIES[cell["geometry"]].strength,
         applies=_is_whitened,
         why_idle="it applies only with `whitening: paper`",
         tunable=True,

@@ -1,10 +1,14 @@
 """The table of methods: the ways to score an image against attribute-object pairs."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from tasks.study.axis import Axis, Number
+
+GIVEN = "scores"  # the method of a model whose scores were computed elsewhere
+OPTION = "options."  # how the name starts of a hyperparameter that is an option of a user's method
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class MethodEntry:
     in_paper: bool = False
     hyperparameters: tuple[Axis, ...] = ()
     reads: tuple[str, ...] = ()
-    arguments: Mapping[str, str] = field(default_factory=dict)
+    arguments: Mapping[str, Any] = field(default_factory=dict)
     version: int = 1
 
     @property
@@ -136,6 +140,39 @@ METHODS = {
 }
 
 
+@dataclass(frozen=True)
+class OwnMethod:
+    """A method of the user's.
+
+    Attributes:
+        reference: Its class, as `module:Class`.
+        options: The class's fixed keyword arguments, as JSON.
+        tuned: Each further keyword argument, with the values among which validation data chooses.
+        prompts: The kinds of prompt whose embeddings it is given.
+        seed: The seed of its random numbers.
+    """
+
+    reference: str
+    options: str = "{}"
+    tuned: tuple[tuple[str, tuple[float, ...]], ...] = ()
+    prompts: tuple[str, ...] = ()
+    seed: int = 0
+
+    @property
+    def entry(self) -> MethodEntry:
+        return MethodEntry(
+            "tasks.methods.plugin:PluginMethod",
+            scores_objects=True,
+            hyperparameters=tuple(hyperparameter(OPTION + name, Number(), values) for name, values in self.tuned),
+            arguments={"method": self},
+            version=2,
+        )
+
+    def arguments(self, chosen: Mapping[str, float]) -> dict[str, Any]:
+        """Return the class's keyword arguments, given the values that were chosen for the hyperparameters."""
+        return json.loads(self.options) | {name: chosen[OPTION + name] for name, _ in self.tuned}
+
+
 def method_entry(name: str | None) -> MethodEntry:
     """Return the table's entry for a method, or an entry that runs a user's `module:Class`.
 
@@ -143,7 +180,4 @@ def method_entry(name: str | None) -> MethodEntry:
     """
     if name is None:
         return MethodEntry("", in_paper=True)
-    plugin = MethodEntry(
-        "tasks.methods.plugin:PluginMethod", scores_objects=True, arguments={"reference": name}, version=2
-    )
-    return METHODS.get(name, plugin)
+    return METHODS.get(name) or OwnMethod(name).entry

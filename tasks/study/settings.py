@@ -8,13 +8,21 @@ from typing import Any, Self
 from tasks.datasets.labels import Labels
 from tasks.study.axes import AXES, POINT_AXES
 from tasks.study.axis import Values
-from tasks.study.methods import MethodEntry, method_entry
+from tasks.study.methods import MethodEntry, OwnMethod, method_entry
 from tasks.study.tasks import TASKS, TaskEntry
 
 
 def is_zero_shot(cell: Values) -> bool:
-    """Return whether a cell's values are those of the zero-shot methods, which weight no training image."""
+    """Return whether a cell's values are those of the zero-shot methods, which weight no training image.
+
+    A cell of given scores counts too, as orch fits nothing for it.
+    """
     return cell["weighting"] is None
+
+
+def has_given_scores(cell: Values) -> bool:
+    """Return whether a cell's values are those of scores that were computed elsewhere, which have no geometry."""
+    return cell["geometry"] is None
 
 
 def fits_on_images(cell: Values) -> bool:
@@ -88,6 +96,7 @@ class Evaluation:
     Attributes:
         top_k: The numbers of guesses, besides 1, for which to give metrics.
         intrinsic_variance: Whether an analysis also gives the variances of the intrinsic primitives.
+        own_method: What `method` stands for, if it names an entry of a sweep's `methods`.
     """
 
     task: str
@@ -95,11 +104,18 @@ class Evaluation:
     world: str | None = None
     top_k: tuple[int, ...] = ()
     intrinsic_variance: bool = False
+    own_method: OwnMethod | None = None
 
     @property
     def definition(self) -> dict[str, Any]:
         """The JSON values that identify it in the cache. A switch counts only if it is on."""
-        return {name: value for name, value in asdict(self).items() if value is not False}
+        values = asdict(self) | ({} if self.own_method else {"own_method": False})
+        return {name: value for name, value in values.items() if value is not False}
+
+    @property
+    def extra_prompts(self) -> tuple[Any, ...]:
+        """The kinds of prompt whose embeddings a user's method asks for."""
+        return self.own_method.prompts if self.own_method else ()
 
     @property
     def k(self) -> int:
@@ -112,4 +128,4 @@ class Evaluation:
 
     @property
     def method_entry(self) -> MethodEntry:
-        return method_entry(self.method)
+        return self.own_method.entry if self.own_method else method_entry(self.method)

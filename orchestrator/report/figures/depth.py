@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from orchestrator.report.figures.drawing import COLOURS, Drawing, panels, wrapped
+from orchestrator.report.figures.names import grid_name, name_of, row_name
 from orchestrator.report.grid import Row, grids
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Estimate, Score
@@ -17,13 +18,13 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
     for grid in grids(score for score in scores if score.headline and score["features"] not in (None, ALL)):
         parts: dict[str, list[Score]] = {}
         for row in sorted(grid.rows, key=_depth):
-            words = row.labels([axis for axis in grid.axes() if axis != "features"])
-            for method, score in row.scores.items():
-                parts.setdefault(" ".join(filter(None, [*words, method])), []).append(score)
+            words = row_name(row, [axis for axis in grid.axes() if axis != "features"])
+            for score in row.scores.values():
+                parts.setdefault(f"{words} {name_of(score, 'method')}", []).append(score)
         if not (parts := {label: by_depth for label, by_depth in parts.items() if len(by_depth) > 1}):
             continue
         name = f"depth-{grid.name}-{grid.dataset}-{grid.world or grid.task}"
-        drawing, axes = panels(name, f"Accuracy by depth: {grid.title} ({grid.about()})", len(parts))
+        drawing, axes = panels(name, f"Accuracy by depth: {grid_name(grid)}", len(parts))
         for panel, (label, by_depth) in zip(axes, parts.items(), strict=False):
             places = np.arange(len(by_depth))
             for colour, metric in zip(

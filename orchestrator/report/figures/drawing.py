@@ -6,6 +6,7 @@ import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +15,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from orchestrator.escaping import inert
-from tasks.study.methods import METHODS
+from orchestrator.report.figures.names import name_of
+from orchestrator.runs.scores import Score
+from tasks.study.methods import GIVEN, METHODS
 
 MOST_PANELS = 20
 # Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")
 
 _METHOD_COLOURS = (*COLOURS, "#882255", "#999933", "#332288")  # the last three are from Paul Tol's palette
+_OWN_COLOURS = ("#cc3311", "#555555", "#44aa99", "#aa4499", "#117733")  # for users' methods, whose lines are dashed
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a label may contain dollar signs
     "text.usetex": False,
@@ -31,14 +35,24 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "legend.frameon": False,
 }
+_column_width: ContextVar[float | None] = ContextVar("_column_width", default=None)
+_NARROWEST = 0.7  # how far a panel may shrink so that another fits into a column
 
 
 @contextmanager
-def styled() -> Iterator[None]:
-    """Apply the project's Matplotlib style within the context. Figures must be both made and saved inside it."""
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout not applied")
-        yield
+def styled(width: float | None = None) -> Iterator[None]:
+    """Apply the project's Matplotlib style within the context. Figures must be both made and saved inside it.
+
+    With a `width` in inches, figures are made that wide, in smaller print, and leave their title to a paper's caption.
+    """
+    sizes: dict[Any, Any] = {"font.size": 7.5, "axes.titlesize": 7.5, "lines.linewidth": 1.2} if width else {}
+    token = _column_width.set(width)
+    try:
+        with matplotlib.rc_context(_STYLE | sizes), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout not applied")
+            yield
+    finally:
+        _column_width.reset(token)
 
 
 @dataclass(frozen=True)
@@ -73,18 +87,31 @@ def panels(
     if count > MOST_PANELS:
         title += f" (the first {MOST_PANELS} of {count:,})"
     count = min(count, MOST_PANELS)
+    if width := _column_width.get():
+        across = max(int(width / (_NARROWEST * size[0])), 1)
     columns = math.ceil(count / (rows := math.ceil(count / across)))
-    figure = Figure((width := max(size[0] * columns, 5.5), size[1] * rows + 0.9), layout="constrained")
-    figure.suptitle(wrapped(title, int(width * 11)), fontweight="bold", fontsize=10)
+    if width:
+        figure = Figure(
+            (width, min(max(width / columns / size[0], _NARROWEST), 1) * size[1] * rows + 0.4), layout="constrained"
+        )
+    else:
+        figure = Figure((width := max(size[0] * columns, 5.5), size[1] * rows + 0.9), layout="constrained")
+        figure.suptitle(wrapped(title, int(width * 11)), fontweight="bold", fontsize=10)
     first = figure.add_subplot(rows, columns, 1)
     like = {"sharex": first, "sharey": first} if shared else {}
     others = [figure.add_subplot(rows, columns, place + 1, **like) for place in range(1, count)]
     return Drawing(name, title, figure), [first, *others]
 
 
-def colour_of(method: str | None) -> str:
-    """Return a method's colour, which is the same in every figure."""
-    return dict(zip(METHODS, _METHOD_COLOURS, strict=False)).get(str(method), "#777777")
+def line_of(score: Score) -> dict[str, Any]:
+    """Return the colour, style and label of the line of a score's method, which are the same in every figure."""
+    label = name_of(score, "method")
+    if colour := dict(zip(METHODS, _METHOD_COLOURS, strict=True)).get(score["method"]):
+        return {"color": colour, "label": label}
+    cells = score.run.record["cells"]
+    theirs = ((cell["model"], m) if m == GIVEN else m for cell in cells for m in cell["methods"] if m not in METHODS)
+    place = list(dict.fromkeys(theirs)).index((score["model"], GIVEN) if score["method"] == GIVEN else score["method"])
+    return {"color": _OWN_COLOURS[place % len(_OWN_COLOURS)], "linestyle": "--", "label": label}
 
 
 def wrapped(text: str, width: int = 36) -> str:

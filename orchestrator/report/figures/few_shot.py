@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from orchestrator.report.figures.drawing import Drawing, colour_of, panels, wrapped
+from orchestrator.report.figures.drawing import Drawing, line_of, panels, wrapped
+from orchestrator.report.figures.names import grid_name, row_name
 from orchestrator.report.grid import Row, grids
+from orchestrator.report.titles import metric_title
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score
 
@@ -17,21 +19,22 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
             continue
         parts: dict[str, list[Row]] = {}
         for row in sorted(grid.rows, key=lambda row: counts.index(row.settings["shots"])):
-            parts.setdefault(" ".join(row.labels([axis for axis in grid.axes() if axis != "shots"])), []).append(row)
+            parts.setdefault(row_name(row, [axis for axis in grid.axes() if axis != "shots"]), []).append(row)
         name, metric = f"shots-{grid.name}-{grid.dataset}-{grid.world or grid.task}", str(grid.scores[0].headline)
-        drawing, axes = panels(name, f"Few-shot curves: {grid.title} ({grid.about()})", len(parts), shared=True)
+        drawing, axes = panels(name, f"Few-shot curves: {grid_name(grid)}", len(parts), shared=True)
         for panel, (label, rows) in zip(axes, parts.items(), strict=False):
             for method in grid.methods:
-                of_method = [row.scores[method] for row in rows if method in row.scores]
+                if not (of_method := [row.scores[method] for row in rows if method in row.scores]):
+                    continue
                 points = [
                     (counts.index(s["shots"]), m.value, s.spread.get(metric, 0))
                     for s in of_method
                     if (m := s.metrics[metric])
                 ]
                 places, means, spreads = np.array(points).reshape(-1, 3).T
-                panel.plot(places, means, "-o", markersize=4, color=colour_of(method), label=method)
-                panel.fill_between(places, means - spreads, means + spreads, color=colour_of(method), alpha=0.2, lw=0)
+                panel.plot(places, means, marker="o", markersize=4, **(line := line_of(of_method[0])))
+                panel.fill_between(places, means - spreads, means + spreads, color=line["color"], alpha=0.2, lw=0)
             panel.set_xticks(range(len(counts)), [str(shots or "all") for shots in counts])
-            panel.set(title=wrapped(label), xlabel="training images of each pair", ylabel=metric)
+            panel.set(title=wrapped(label), xlabel="training images of each pair", ylabel=metric_title(metric))
         drawing.legend()
         yield drawing

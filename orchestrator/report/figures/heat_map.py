@@ -6,7 +6,8 @@ import numpy as np
 from matplotlib.patches import Rectangle
 
 from orchestrator.report.figures.drawing import Drawing, panels, wrapped
-from orchestrator.report.labels import PLACE, phrases, place_of
+from orchestrator.report.figures.names import place_name, score_names
+from orchestrator.report.labels import PLACE
 from orchestrator.runs.folder import Run
 from orchestrator.runs.groups import Groups
 from orchestrator.runs.scores import Score, leaders
@@ -35,8 +36,8 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
         kept = [np.sort(np.argsort(-sizes.sum(axis), kind="stable")[:_MOST_CONCEPTS]) for axis in (1, 0)]
         part = np.ix_(*kept)
 
-        title = f"{'Pair' if of_pairs else 'Object'} accuracy on {place_of(dataset, task, world)}: "
-        title += phrases(order)[best]
+        title = f"{'Pair' if of_pairs else 'Object'} accuracy on {place_name(best)}: "
+        title += score_names(order)[best]
         if best["split_seed"] is not None:
             title += f", split {best['split_seed']}"
         if of_pairs:

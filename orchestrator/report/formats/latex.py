@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from pylatexenc import latexencode
 
 from orchestrator.escaping import inert
-from orchestrator.report.document import CLEARLY, LEGEND, Document, Entry, Section, Table
+from orchestrator.report.document import CLEARLY, LEGEND, Document, Entry, Quoted, Section, Table
 
 _START = r"""% Compile this file, or \input it into a document that loads booktabs and graphicx.
 \expandafter\ifx\csname @nodocument\endcsname\relax
@@ -36,6 +36,8 @@ _FORMS = {
 }
 _NOT_ASCII_OR_GREEK = re.compile("[^ -~\u0391-\u03a1\u03a3-\u03a9\u03b1-\u03c9]")
 _EVERYDAY_LETTERS = re.compile("[À-ÏÑ-ÖØ-Ýß-ïñ-öø-ý]")  # every LaTeX knows these
+_CITE_KEYS = re.compile(r"[\w:./+-]+(, ?[\w:./+-]+)*", re.ASCII)
+_QUOTED = r"\textsuperscript{\ddag}"
 _ROWS = 45  # the most table rows that fit on a page
 _FLOATS = 12  # tables between two page breaks, because LaTeX can queue only a limited number of floats
 
@@ -74,7 +76,16 @@ def tabular(table: Table, *, intervals: bool) -> str:
     return "\n".join(_tabular(table, slice(None), intervals, _encoder(_inline_character))) + "\n"
 
 
-def _tabular(table: Table, rows: slice, intervals: bool, escaped: Callable[[str], str]) -> Iterator[str]:
+def _tabular(table: Table, rows: slice, intervals: bool, encode: Callable[[str], str]) -> Iterator[str]:
+    quoted: list[Quoted] = []
+
+    def escaped(text: str) -> str:
+        if not isinstance(text, Quoted):
+            return encode(text)
+        quoted.append(text)
+        source = rf"~\cite{{{text.cite}}}" if _CITE_KEYS.fullmatch(text.cite) else encode(f" [{text.cite}]")
+        return encode(text.name) + _QUOTED + (source if text.cite else "")
+
     def line(cells: Sequence[str]) -> str:
         return " & ".join(cells) + r" \\"
 
@@ -98,7 +109,12 @@ def _tabular(table: Table, rows: slice, intervals: bool, escaped: Callable[[str]
         if number == 0 or (is_grouped and row_labels[0]):
             yield r"\midrule"
         yield line([*map(escaped, row_labels), *map(shown, entries)])
-    yield from (r"\bottomrule", r"\end{tabular}")
+    yield r"\bottomrule"
+    if quoted:
+        yield line(
+            [rf"\multicolumn{{{labels + len(table.columns)}}}{{l}}{{\footnotesize{_QUOTED}Quoted from its source.}}"]
+        )
+    yield r"\end{tabular}"
 
 
 def _encoder(rare_character: Callable[[re.Match[str]], str]) -> Callable[[str], str]:

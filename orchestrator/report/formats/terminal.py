@@ -114,6 +114,7 @@ def _piece(table: Table, places: Sequence[int], *, stacked: bool, shorten: bool 
     has_groups = any(column.group for column in columns)
     subject = columns[0].name if shorten and has_groups and len({column.name for column in columns}) == 1 else ""
     labels = [list(map(inert, words)) for words in table.labels()]
+    shorten, stacked = shorten and not table.is_headed, stacked and not table.is_headed
     if stacked and table.is_ranking:  # its rows are not grouped by model, so only the padding can be saved
         labels = [[" ".join(filter(None, words))] for words in labels]
     stacked = stacked and len(labels[0]) > 1

@@ -1,6 +1,6 @@
 """Renders the report as one HTML page, which embeds its pictures and has no script."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,8 @@ from orchestrator.report.labels import PLACE, phrases, place_of
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score, distinct, first_splits, grouped
 
+Sheet = tuple[str, list[dict[str, Any]]]  # a heading, and mistakes with the `jpeg` of each
+
 # A table is laid out in the least of these widths, in rem, that holds it. A narrower window shows its rows as cards.
 _WIDTHS = (20, 30, 40, 50, 60, 76)
 _CHARACTER_REM, _PADDING_REM = 0.62, 1.0
@@ -20,7 +22,7 @@ _MOST_CHARACTERS = 16  # a longer text is wrapped
 _INTERVAL = 8  # an interval in small print is as wide as this many characters
 
 
-def page(document: Document, run: Run, scores: Sequence[Score], drawings: Sequence[Drawing]) -> str:
+def page(document: Document, run: Run, drawings: Sequence[Drawing], sheets: Iterable[Sheet]) -> str:
     """Return the HTML page: the document, the figures, thumbnails of mistakes, and the sweep's settings."""
     sweep = yaml.safe_dump(run.record["sweep"], sort_keys=False, default_flow_style=None, allow_unicode=True)
     sections = [replace(each, tables=[p for t in each.tables for p in _pieces(t)]) for each in document.sections]
@@ -29,7 +31,7 @@ def page(document: Document, run: Run, scores: Sequence[Score], drawings: Sequen
         "widths": _WIDTHS,
         "width_of": _width_class,
         "drawings": drawings,
-        "mistakes": list(_mistakes(run, scores)),
+        "mistakes": [sheet for sheet in sheets if sheet[1]],
     }
     return render("web_page.html", **parts, sweep=sweep.splitlines(), record=run.record, legend=LEGEND, clearly=CLEARLY)
 
@@ -58,7 +60,7 @@ def _pieces(table: Table) -> list[Table]:
     return [*_pieces(table.narrowed(first)), *_pieces(table.narrowed([n for n in places if n not in first]))]
 
 
-def _mistakes(run: Run, scores: Sequence[Score]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+def stored_sheets(run: Run, scores: Sequence[Score]) -> Iterator[Sheet]:
     """Yield a heading and the rows of `pictures.parquet` for each score that has thumbnails of its mistakes."""
     pictures = run.table("pictures").partition_by("dataset", "outcomes", as_dict=True)
     for place, members in grouped(distinct(first_splits(scores)), PLACE).items():

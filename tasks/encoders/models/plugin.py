@@ -13,10 +13,10 @@ from tasks.encoders.models.base import Call, Encoder, Tower
 from tasks.encoders.override import PreprocessOverride
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess
+from tasks.networks import networks_of
 
 _TEXT_BATCH = 256
 _PROBE_WIDTH = 64
-_MOST_DEPTH = 3
 _ROUNDING = 1e-3  # how far two computations of a vector may differ, as a share of its length
 _BATCH_ROUNDING = 2e-2  # the same for batches of two sizes, which take other kernels, perhaps in half precision
 
@@ -43,7 +43,7 @@ class Plugin(Encoder):
         self._instance, self._device = made(device, **options), device
         if isinstance(self._instance, torch.nn.Module):
             self._instance.to(device)
-        self._networks = _networks_of(self._instance)
+        self._networks = networks_of(self._instance)
         for network in self._networks:
             network.eval()
         if hyperbolic:
@@ -133,16 +133,3 @@ class Plugin(Encoder):
             shape = tuple(vectors.shape)
             raise WeightsError(f"`{method}` must return one row for each of its {count} inputs, not {shape}.")
         return vectors
-
-
-def _networks_of(holder: Any, depth: int = _MOST_DEPTH) -> list[torch.nn.Module]:
-    """Return the torch modules that an object is, or holds in its attributes, lists and mappings."""
-    if isinstance(holder, torch.nn.Module):
-        return [holder]
-    if not depth or inspect.ismodule(holder) or inspect.isclass(holder):
-        return []
-    if isinstance(holder, list | tuple):
-        parts = holder
-    else:
-        parts = list((holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})).values())
-    return [network for part in parts for network in _networks_of(part, depth - 1)]

@@ -1,0 +1,100 @@
+"""`orch mistakes`: shows what one result confuses, where it differs from another, and its surest mistakes."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator import events
+from orchestrator.cache.store import Cache, cache_folder, writable_cache
+from orchestrator.commands.output import Destination
+from orchestrator.escaping import csv_text, plain_console
+from orchestrator.report.document import Document
+from orchestrator.report.formats.terminal import print_document
+from orchestrator.report.mistakes import COLUMNS, Mistakes, best_mistakes
+from orchestrator.runs.folder import Run
+from orchestrator.runs.frames import storable
+from orchestrator.runs.pictures import picture_of
+from orchestrator.runs.scores import distinct, scores_of
+from orchestrator.sources.loading import DatasetLoader
+from orchestrator.sweepfile.document import SweepDocument
+from orchestrator.sweepfile.load import validate
+from tasks.datasets.formats import FORMATS
+from tasks.errors import InputError, counted, first_line
+
+_FORMATS = {"rich": (), "csv": (".csv",), "html": (".html", ".htm")}
+_PICTURES_PER_ROW = 3  # a contact sheet has room for more than a table
+
+
+def show_mistakes(run: Run, only: Sequence[str], against: Sequence[str], top: int, destination: Destination) -> None:
+    """Write the mistakes of the best result that passes the filters, for each dataset, task and world.
+
+    `against` has the filters that replace those of `only` on the same keys, to choose a rival.
+
+    Raises:
+        InputError: If the filters leave no result with predictions, or no rival.
+    """
+    form, scores = destination.check(_FORMATS), scores_of(run, only=only)
+    kept = [option for option in only if _key(option) not in map(_key, against)]
+    if not (found := list(best_mistakes(scores, scores_of(run, only=[*kept, *against]) if against else scores))):
+        raise InputError("none of these results has predictions. Choose those of czsl or robustness that are finished.")
+    if against and (alone := [best.title for best, rival in found if rival is None]):
+        raise InputError(f"--against selects no other result on the same test images as {alone[0]}.")
+    count = sum(bool(score.headline) for score in distinct(scores))
+    status = (
+        counted(count, "result") if count == len(found) else f"the best of {count:,} results. --only chooses another"
+    )
+    sections = [
+        best.section(rival if against else None, top, *([] if form == "html" else [best.surest_table(top)]))
+        for best, rival in found
+    ]
+    document = Document(run.record["name"], status, sections, intervals=False)
+    if form == "csv":
+        text = csv_text(COLUMNS, [row for section in sections for table in section.tables for row in table.records])
+    elif form == "html":
+        from orchestrator.report.formats.web_page import page
+
+        with writable_cache(cache_folder()) as cache:
+            sheets = [(best.title, _with_pictures(best, _PICTURES_PER_ROW * top, cache)) for best, _ in found]
+        text = page(document, run, [], sheets)
+    else:
+        print_document(
+            plain_console(file=(captured := io.StringIO())) if destination.output else plain_console(), document
+        )
+        text = captured.getvalue() if destination.output else ""
+    destination.write(text)
+
+
+def _key(option: str) -> str:
+    return option.partition("=")[0].strip().removesuffix("s")
+
+
+def _with_pictures(mistakes: Mistakes, count: int, cache: Cache) -> list[dict[str, Any]]:
+    """Return the surest mistakes, each with the `jpeg` of its thumbnail, or None if the image is not at hand."""
+    run, name, rows = mistakes.score.run, mistakes.score["dataset"], mistakes.surest(count)
+    pictures = dict(run.table("pictures").filter(dataset=name).select("image", "jpeg").rows())
+    why = "the files are missing or damaged"
+    try:
+        dataset = _loader(run, name, cache).labels(name, thorough=False)
+        places = {storable(image): row for row, image in enumerate(dataset.manifest.images)}
+        for image in {row["image"] for row in rows} & places.keys() - pictures.keys():
+            pictures[image] = picture_of(dataset, places[image], cache)
+    except InputError as error:
+        why = first_line(error)
+    if lacking := sum(not pictures.get(row["image"]) for row in rows):
+        events.warn(f"{counted(lacking, 'image')} of {name} cannot be shown: {why}")
+    return [row | {"jpeg": pictures.get(row["image"])} for row in rows]
+
+
+def _loader(run: Run, name: str, cache: Cache) -> DatasetLoader:
+    """Return a loader of one dataset as the run recorded it, and of the one that it trains on."""
+    recorded, datasets = run.record["sweep"]["datasets"], {}
+    for each in filter(None, (name, recorded[name].get("train_from"))):
+        usual = FORMATS[recorded[each]["format"]].model_construct().model_dump(mode="json", warnings=False)
+        datasets[each] = {
+            key: value for key, value in recorded[each].items() if key == "format" or value != usual.get(key)
+        }
+    models = {"none": {"encoder": "precomputed", "path": "none"}}
+    return DatasetLoader(
+        validate(SweepDocument(run.folder, {"models": models, "datasets": datasets}), Path.cwd()), cache
+    )

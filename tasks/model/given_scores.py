@@ -1,0 +1,135 @@
+"""Measuring scores that were computed elsewhere, such as a trained model's. They arrive a block of images at a time."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import astuple
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tasks.datasets.labels import Labels, PromptKind, Split
+from tasks.datasets.score_columns import NO_COLUMN, ScoreColumns
+from tasks.errors import InputError
+from tasks.metrics.observations import Observation, Scored, join
+from tasks.scoring.additive import AdditiveScorer
+from tasks.scoring.ranking import pair_numbers
+from tasks.scoring.scorer import BlockScores, Scorer, guess_objects
+from tasks.study.settings import Evaluation
+
+# Some images' rows in the labels, and their scores of the pairs, or else of the attributes and of the objects.
+Block = tuple[NDArray[np.intp], Mapping[PromptKind, Any]]
+
+
+class GivenScores:
+    """Reduces blocks of scores to what metrics need.
+
+    Args:
+        labels: The images' labels.
+        columns: What the columns of the scores stand for.
+        name_of: A function that names the image of a row, for messages.
+        cosines: Whether the scores are cosines, which the paper's calibration assumes.
+    """
+
+    def __init__(self, labels: Labels, columns: ScoreColumns, name_of: Callable[[int], str], *, cosines: bool) -> None:
+        self._labels, self._columns, self._name_of, self._cosines = labels, columns, name_of, cosines
+        self._seen = torch.from_numpy(labels.mask("train"))
+
+    @torch.inference_mode()
+    def scored(self, blocks: Iterable[Block], asked: Sequence[tuple[Evaluation, Split]]) -> list[Scored[Any]]:
+        """Return what each evaluation makes of its split. The blocks must have each of its images once, in any order.
+
+        Raises:
+            InputError: If a score that is needed is missing, NaN or plus infinity.
+        """
+        labels = self._labels
+        masks = [torch.from_numpy(self._columns.competing(*each)) for each in asked]
+        members = {split: np.isin(np.arange(len(labels.pairs)), labels.rows(split)) for _, split in asked}
+        parts: list[list[tuple[NDArray[np.intp], Observation]]] = [[] for _ in asked]
+        for rows, arrays in blocks:
+            tensors = {kind: self._tensor(kind, array, len(rows)) for kind, array in arrays.items()}
+            for (evaluation, split), mask, found in zip(asked, masks, parts, strict=True):
+                if (kept := members[split][rows]).any():
+                    scores = tensors if kept.all() else {kind: each[kept] for kind, each in tensors.items()}
+                    found.append((rows[kept], self._observe(scores, rows[kept], evaluation, mask)))
+        return [
+            Scored(evaluation, labels, split, _in_order(found), cosines=self._cosines)
+            for (evaluation, split), found in zip(asked, parts, strict=True)
+        ]
+
+    def _observe(
+        self, scores: Mapping[PromptKind, Tensor], rows: NDArray[np.intp], evaluation: Evaluation, mask: Tensor
+    ) -> Observation:
+        def select(kind: PromptKind, numbers: Tensor) -> BlockScores:
+            """Return a function that gives a copy of some images' scores of these pairs or concepts."""
+            columns = torch.from_numpy(self._columns.places[kind])[numbers]
+
+            def scores_of(part: slice) -> Tensor:
+                if not (block := scores[kind][part].index_select(1, columns)).amax() < torch.inf:
+                    row, column = (~(block < torch.inf)).nonzero()[0].tolist()
+                    raise InputError(
+                        f"{self._columns.where}: the score of {self._columns.name(kind, int(numbers[column]))} for "
+                        f"{self._name_of(rows[part][row])} is {block[row, column]}. Give a number, or -inf for what "
+                        "is never to be predicted."
+                    )
+                return block
+
+            return scores_of
+
+        def concepts(kind: PromptKind, count: int) -> Tensor:
+            known = torch.from_numpy(self._columns.places[kind] != NO_COLUMN).nonzero()[:, 0]
+            whole = scores[kind].new_full((len(rows), count), -torch.inf)
+            return whole.index_copy_(1, known, select(kind, known)(slice(None)))
+
+        true_pairs, grid = torch.from_numpy(self._labels.pairs[rows]), self._labels.shape
+        if not evaluation.task_entry.predicts_pairs and "obj" in scores:
+            return guess_objects(concepts("obj", grid.objs), true_pairs)
+        if not evaluation.task_entry.predicts_pairs:  # an object has the score of its best pair
+            return guess_objects(concepts("pair", grid.attrs * grid.objs).view(-1, *grid).amax(dim=1), true_pairs)
+        scorer: Scorer = _ListedScorer(lambda pairs: select("pair", pairs))
+        if "pair" not in scores:
+            scorer = AdditiveScorer(
+                self._additive(concepts("attr", grid.attrs)), self._additive(concepts("obj", grid.objs))
+            )
+        return scorer.summarise(true_pairs, self._seen, mask, k=evaluation.k, softmax=self._cosines)
+
+    def _additive(self, scores: Tensor) -> Tensor:
+        """Return some images' scores of all attributes or all objects, unless they are probabilities."""
+        if scores.shape[1] > 1 and scores.min() >= 0 and ((scores.sum(dim=1) - 1).abs() < 1e-3).all():
+            raise InputError(
+                f"{self._columns.where}: each image's scores of the concepts add up to 1, so they seem to be "
+                "probabilities. A pair gets the sum of its two scores: give their logarithms."
+            )
+        return scores
+
+    def _tensor(self, kind: PromptKind, array: Any, count: int) -> Tensor:
+        """Return a block as a tensor on the CPU, in float32 if that loses nothing and otherwise in float64."""
+        if not isinstance(array, Tensor):
+            if (array := np.asarray(array)).dtype.kind not in "fiu":
+                raise InputError(f"{self._columns.where}: scores must be numbers, not {array.dtype}.")
+            array = torch.from_numpy(np.require(array, np.float32 if array.dtype.char in "ef" else np.float64, "CW"))
+        if array.shape != (wanted := (count, self._columns.widths[kind])):
+            raise InputError(
+                f"{self._columns.where}: expected scores of shape {wanted}, with a row for each image and a column for "
+                f"each of the `{kind}s`, but found {tuple(array.shape)}."
+            )
+        is_short = array.is_floating_point() and array.dtype != torch.float64
+        return array.detach().to("cpu", torch.float32 if is_short else torch.float64)
+
+
+class _ListedScorer(Scorer):
+    """The scorer of scores that are there already. `select` gives those of the pairs with some numbers."""
+
+    def __init__(self, select: Callable[[Tensor], BlockScores]) -> None:
+        self._select = select
+
+    def blocks(self, mask: Tensor) -> BlockScores:
+        scores_of = self._select(pair_numbers(mask))
+        return lambda rows: scores_of(rows)[:, None]
+
+
+def _in_order(parts: Sequence[tuple[NDArray[np.intp], Observation]]) -> Observation:
+    """Join the observations of some blocks of rows, and sort the images by their rows."""
+    order, joined = np.concatenate([rows for rows, _ in parts]).argsort(), join([each for _, each in parts])
+    return type(joined)(*(array[order] for array in astuple(joined)))

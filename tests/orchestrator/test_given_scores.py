@@ -1,0 +1,228 @@
+"""Scores that were computed elsewhere: as a model of a sweep, and through `evaluate`."""
+
+import tracemalloc
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator import InputError, evaluate, load_run
+from tasks.encoders.scores import ScoreFile
+from tests.support.command import metrics_of, record_of
+from tests.support.given import cosine_arrays, write_scores_sweep
+from tests.support.synthetic import make_labels, write_sweep
+
+BOTH = {"world": ["open", "closed"], "top_k": 2}
+
+
+@pytest.fixture
+def arrays(tmp_path, stored, in_process):
+    return cosine_arrays(tmp_path / "labels.csv", tmp_path / "mine.npz")
+
+
+def values_of(folder, method, names=("value", "low", "high")):
+    rows = metrics_of(folder).filter(method=method).select("task", "world", "metric", *names).rows()
+    return {(*row[:3], name): value for row in rows for name, value in zip(names, row[3:], strict=True)}
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("order", "CF")
+def test_shuffled_cosines_give_the_numbers_of_zs_pair(orch, tmp_path, arrays, monkeypatch, save, order):
+    monkeypatch.setattr("tasks.encoders.scores._BLOCK", 200)
+    save(tmp_path / "ours.npz", **arrays | {"scores": np.asarray(arrays["scores"], order=order), "epoch": 3})
+    done = orch(
+        "sweep", write_scores_sweep(tmp_path, {"main": BOTH | {"methods": "zs_pair"}}, cosines=True)
+    ).succeeded()
+    assert values_of(tmp_path, "scores") == pytest.approx(values_of(tmp_path, "zs_pair"), abs=1e-3)
+    assert "the array 'epoch'" in done.out and "in neither `test` nor `val`" in done.out
+    assert "0 computed, 2 cached" in orch("sweep", "sweep.yaml").succeeded().out
+
+
+def test_on_the_fashion_photographs(orch, tmp_path, reference, in_process):
+    table, vectors = (reference / "data/fashion" / name for name in ("labels.csv", "siglip-b.npz"))
+    np.savez(tmp_path / "ours.npz", **cosine_arrays(table, vectors))
+    scores = {"encoder": "scores", "path": "ours.npz"}
+    models = {
+        "siglip": {"encoder": "precomputed", "path": str(vectors)},
+        "plain": scores,
+        "ours": scores | {"cosines": True},
+    }
+    datasets = {"fashion": {"format": "table", "path": str(table)}}
+    main = {"methods": "zs_pair", "world": ["open", "closed"]}
+    orch("sweep", write_sweep(tmp_path, models=models, datasets=datasets, experiments={"main": main})).succeeded()
+    found = metrics_of(tmp_path).pivot("model", index=["world", "metric"], values="value")
+    assert len(found) == 24 and found["ours"].to_list() == pytest.approx(found["siglip"].to_list(), abs=1e-3)
+    found = found.filter(~pl.col("metric").is_in(["hm", "auc"]))
+    assert found["plain"].to_list() == pytest.approx(found["siglip"].to_list(), abs=1e-3)
+
+
+def test_separate_scores_give_the_numbers_of_zs_prim_in_both_tasks(orch, tmp_path, arrays):
+    np.savez(tmp_path / "ours.npz", **cosine_arrays(tmp_path / "labels.csv", tmp_path / "mine.npz", separate=True))
+    experiments = {"main": BOTH | {"methods": "zs_prim"}, "groups": {"task": "robustness", "methods": "zs_prim"}}
+    experiments["structure"] = {"task": "analysis"}
+    done = orch("sweep", write_scores_sweep(tmp_path, experiments, cosines=True)).succeeded()
+    assert values_of(tmp_path, "scores") == pytest.approx(values_of(tmp_path, "zs_prim"), abs=1e-3)
+    assert "analysis for ours (the model has scores, and no embeddings)" in done.out
+
+
+def test_it_is_compared_with_other_cells_and_never_called_zero_shot(orch, tmp_path, arrays):
+    is_tested = np.isin(arrays["images"], pl.read_csv(tmp_path / "labels.csv").filter(split="test")["image"])
+    np.savez(tmp_path / "ours.npz", **arrays | {name: arrays[name][is_tested] for name in ("images", "scores")})
+    main = {"methods": "gde_pair", "whitening": ["none", "paper"], "weighting": ["uniform", "sample"]}
+    orch(
+        "sweep", write_scores_sweep(tmp_path, {"main": main, "groups": {"task": "robustness", "methods": "int_prim"}})
+    ).succeeded()
+    assert values_of(tmp_path, "scores")["czsl", "open", "hm_val", "value"] is None
+    report = orch("report", "--full", "--figures", "figures").succeeded().out
+    assert "zero-shot" not in report and "behind by" in report and "no winner can be named" not in report
+    table = orch("table", "--experiment", "main", "--only", "whitening=paper", "--only", "weighting=sample").succeeded()
+    assert "Our net" in table.out and "GDE-Pair" in table.out and len(table.out.splitlines()) == 4
+    assert "has scores, and no embeddings" in orch("embed", "sweep.yaml", "--output", "vectors").succeeded().out
+    assert "nothing to fit" in orch("fit", "sweep.yaml", "--only", "model=ours").refused().err
+    assert orch("report", "--output", "page.html", "--against", "paper").status == 0
+    assert load_run("test").table("groups").filter(model="ours").height
+
+
+def test_a_sweep_of_scores_alone_needs_no_methods_and_notices_a_new_file(orch, tmp_path, arrays):
+    sweep, found = write_sweep(tmp_path, models={"ours": {"encoder": "scores", "path": "{dataset}.npz"}}), []
+    assert "1 cell" in orch("sweep", sweep, "--dry-run").succeeded().out
+    for sign in (1, -1):
+        np.savez(tmp_path / "toy.npz", **arrays | {"scores": sign * arrays["scores"]})
+        assert "1 computed" in orch("sweep", sweep).succeeded().out
+        found.append(values_of(tmp_path, "scores")["czsl", "open", "pair_acc", "value"])
+    assert found[0] > 20 > found[1] and record_of(tmp_path)["weights"][0]["revision"].startswith("sha256:")
+    assert orch("report", "--output", "page.html").status == orch("doctor", sweep).status == 0
+    seeds = ("--set", "datasets.toy.resplit=true", "--set", "datasets.toy.seed=[0, 1]")
+    assert "trained on one split" in orch("sweep", sweep, *seeds).refused().err
+
+
+def without(arrays, split, table):
+    row = np.flatnonzero(arrays["images"] == table.filter(split=split)["image"][0])
+    return {name: np.delete(arrays[name], row, axis=0) for name in ("images", "scores")}
+
+
+def renamed(pairs, *names):
+    return np.array([names, *pairs[1:].tolist()])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda a, t: without(a, "test", t), "no scores of 1 `test` image"),
+        (lambda a, t: without(a, "val", t), "no scores of 1 `val` image"),
+        (
+            lambda a, t: {"pairs": a["pairs"][1:], "scores": a["scores"][:, 1:]},
+            "no scores of 1 pair. In the open world",
+        ),
+        (
+            lambda a, t: {"scores": np.where((a["pairs"] == ["a1", "o2"]).all(1), np.nan, a["scores"])},
+            "'a1 o2' for 'images/",
+        ),
+        (lambda a, t: {"scores": a["scores"] * np.inf}, "is inf"),
+        (lambda a, t: {"scores": a["scores"].T}, "`scores` must be numbers of shape"),
+        (lambda a, t: {"scores": a["scores"].astype(object)}, "`scores` must be numbers of shape"),
+        (lambda a, t: {"pairs": a["pairs"].astype(object)}, "pickled"),
+        (lambda a, t: {"pairs": a["pairs"][:, 0]}, "an attribute and an object for each column"),
+        (lambda a, t: {"pairs": renamed(a["pairs"], "a11", "o1")}, "no attribute 'a11'. Did you mean 'a1'?"),
+        (lambda a, t: {"pairs": renamed(a["pairs"], *a["pairs"][1])}, "twice"),
+        (lambda a, t: {"images": np.repeat(a["images"][::2], 2)}, "twice. Keep one row"),
+        (lambda a, t: {"attr_scores": a["scores"]}, "of pairs and of concepts"),
+        (lambda a, t: {"format_version": 2}, "Upgrade orch"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(orch, tmp_path, arrays, change, message):
+    np.savez(tmp_path / "ours.npz", **arrays | change(arrays, pl.read_csv(tmp_path / "labels.csv")))
+    assert message in " ".join(orch("sweep", write_scores_sweep(tmp_path, {"main": {}})).refused().err.split())
+
+
+def test_the_file_is_never_whole_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr("tasks.encoders.scores._BLOCK", 1 << 14)
+    np.savez(
+        file := tmp_path / "x.npz", images=np.arange(2000), pairs=np.full((500, 2), "a"), scores=np.ones((2000, 500))
+    )
+    tracemalloc.start()
+    total = sum(block["pair"].sum() for _, block in ScoreFile(file).blocks())
+    assert tracemalloc.get_traced_memory()[1] < 2_000_000 and total == 1_000_000
+    tracemalloc.stop()
+
+
+def test_the_call_gives_the_sweeps_numbers_for_arrays_tensors_and_batches(orch, tmp_path, arrays):
+    np.savez(tmp_path / "ours.npz", **arrays)
+    orch("sweep", write_scores_sweep(tmp_path, {"main": BOTH}), "--only", "model=ours").succeeded()
+    table, rows = pl.read_csv(tmp_path / "labels.csv"), {name: row for row, name in enumerate(arrays["images"])}
+    (test, labels), val, (_, seen) = (
+        (arrays["scores"][[rows[name] for name in part["image"]]], part.select("attr", "obj"))
+        for part in (table.filter(split=split) for split in ("test", "val", "train"))
+    )
+    columns = torch.tensor([arrays["pairs"].tolist().index(list(pair)) for pair in labels.rows()])
+    tensor, expected = torch.tensor(test, requires_grad=True), values_of(tmp_path, "scores")
+    for world in ("open", "closed"):
+        known = {"pairs": arrays["pairs"], "seen": set(seen.rows()), "world": world, "top_k": 2, "val": val}
+        found = evaluate(test, labels, **known, intervals=True)
+        assert found == {name: expected["czsl", world, name, "value"] for name in found} and len(found) == 24
+        assert found.intervals["hm_field"] == [expected["czsl", world, "hm_field", end] for end in ("low", "high")]
+        for scores in (tensor, test.tolist(), tensor.split(7), iter(np.array_split(test, 3))):
+            assert evaluate(scores, columns, **known) == found
+    assert tensor.detach().equal(torch.tensor(test))
+
+
+def field_metrics(scores, true, is_seen):
+    """The field's protocol, straight from its definition."""
+
+    def accuracies(bias):
+        right = (scores + bias * ~is_seen).argmax(axis=1) == true
+        return right[is_seen[true]].mean(), right[~is_seen[true]].mean()
+
+    won = ~is_seen[true] & ((scores + 1e3 * ~is_seen).argmax(axis=1) == true)
+    gaps = np.sort((scores[:, is_seen].max(axis=1) - scores[np.arange(len(true)), true])[won]) - 1e-4
+    seen, unseen = np.array([accuracies(bias) for bias in [*gaps[:: max(len(gaps) // 20, 1)], 1e3]]).T
+    return 100 * (2 * seen * unseen / np.maximum(seen + unseen, 1e-12)).max(), 100 * np.trapezoid(seen, unseen)
+
+
+@given(st.integers(0, 10_000))
+def test_any_scores_get_the_fields_metrics_whether_joint_or_separate(seed):
+    labels, random = make_labels(seed, attrs=6, objs=8), np.random.default_rng(seed)
+    true, is_seen = labels.pairs_of("test"), labels.mask("train").ravel()
+    parts = [
+        random.normal(size=(len(true), count)) + 2 * np.eye(count)[numbers]
+        for count, numbers in zip(labels.shape, labels.shape.split(true), strict=True)
+    ]
+    scores, pairs = (
+        (parts[0][:, :, None] + parts[1][:, None]).reshape(len(true), -1),
+        np.array([*map(labels.names_of, range(48))]),
+    )
+    found = evaluate(scores, true, pairs=pairs, seen=pairs[is_seen])
+    assert (found["hm_field"], found["auc_field"]) == pytest.approx(field_metrics(scores, true, is_seen))
+    batches = [(parts[0][rows], parts[1][rows]) for rows in (slice(9), slice(9, None))]
+    for separate in (tuple(parts), batches):
+        again = evaluate(separate, pairs[true], attrs=labels.attrs, objs=labels.objs, seen=pairs[is_seen])
+        assert again == pytest.approx(found)
+
+
+PAIRS = [("red", "cup"), ("red", "hat"), ("old", "cup"), ("old", "hat")]
+CONCEPTS = {"pairs": None, "attrs": ["red", "old"], "objs": ["cup", "hat"], "labels": PAIRS}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"scores": np.eye(4)[:3]}, "3 rows of scores for 4 labels"),
+        ({"scores": [np.eye(4)] * 2}, "more rows"),
+        ({"scores": np.eye(4)[:, :3]}, r"shape \(4, 4\)"),
+        ({"scores": np.diag([1, 1, np.nan, 1])}, "'old cup' for row 2 is nan"),
+        ({"scores": 3}, "expected an array"),
+        ({"labels": [0, 1, 2, 4]}, "from 0 to 3"),
+        ({"labels": ["red cup"] * 4}, "an attribute and an object in each row"),
+        ({"seen": [("Red", "cup")]}, "no scores of 2 pairs"),
+        ({"world": "opne"}, "Did you mean 'open'"),
+        ({"top_k": 0}, "top_k"),
+        ({"pairs": None}, "say what the columns"),
+        (CONCEPTS | {"scores": (np.full((4, 2), 0.5), np.zeros((4, 2)))}, "logarithms"),
+    ],
+)
+def test_a_bad_call_is_refused_with_its_cause(change, message):
+    with pytest.raises(InputError, match=message):
+        evaluate(**{"scores": np.eye(4), "labels": [0, 1, 2, 3], "pairs": PAIRS, "seen": PAIRS[:3]} | change)

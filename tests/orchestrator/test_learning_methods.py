@@ -1,0 +1,96 @@
+"""Methods of the user's own that take options, learn, are tuned and are saved. The class is the manual's example."""
+
+import json
+import re
+
+import pytest
+import safetensors.torch
+
+from orchestrator import InputError, Labeller, load_run, predictions
+from tests.support.command import ROOT, metrics_of
+from tests.support.synthetic import write_sweep
+
+NETWORK = re.search(r"(?s)```python\n(# network\.py.*?)```", (ROOT / "docs/adding-a-method.md").read_text())[1]
+MLP = {
+    "plugin": "network:Network",
+    "display_name": "Small MLP",
+    "options": {"hidden": 16, "decay": {"tune": [50, 0.1]}},
+}
+READER = """
+class Reader:
+    def fit(self, primitives):
+        assert primitives.seed == 7
+        self.keys = {kind: primitives.prompts(kind) for kind in ("attr", "obj")}
+
+    def concept_scores(self, points, kind):
+        return points / points.norm(dim=1, keepdim=True) @ (self.keys[kind].T / self.keys[kind].norm(dim=1))
+"""
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, stored, shared_ray):
+    (tmp_path / "network.py").write_text(NETWORK)
+    (tmp_path / "reader.py").write_text(READER)
+
+
+@pytest.mark.slow
+def test_the_manuals_network_is_tuned_on_val_seeded_and_saved(orch, tmp_path, monkeypatch):
+    methods = {"mlp": MLP, "again": MLP, "other": MLP | {"seed": 1}}
+    methods["reader"] = {"plugin": "reader:Reader", "prompts": ["attr", "obj"], "seed": 7}
+    orch("sweep", write_sweep(tmp_path, methods=methods)).succeeded()
+    values = {name: rows["value"].to_list() for (name,), rows in metrics_of(tmp_path).group_by("method")}
+    assert values["mlp"] == values["again"] != values["other"] and values["reader"][:2] == values["zs_prim"][:2]
+    assert load_run().table("options").filter(method="mlp").select("option", "value").rows() == [("decay", 0.1)]
+    assert "options.decay 0.1" in orch("report", "--full", "--figures", "f").succeeded().out
+    assert "Small MLP" in orch("table", "--only", "method=mlp,int_prim").succeeded().out
+
+    orch("fit", "sweep.yaml", "--only", "method=mlp").succeeded()
+    tested = predictions(load_run(), method="mlp").join(Labeller("model.safetensors").predict("mine.npz"), on="image")
+    assert tested.select("calibrated_attr", "calibrated_obj").rows() == tested.select("attr_right", "obj_right").rows()
+
+    monkeypatch.setenv("ORCH_CACHE", str(tmp_path / "elsewhere"))
+    assert "If you trust that code" in orch("predict", "model.safetensors", "mine.npz").refused().err
+    with safetensors.safe_open("model.safetensors", "pt") as file:
+        metadata, tensors = file.metadata(), {name: file.get_tensor(name) for name in file.offset_keys()}
+    about = json.loads(metadata["orch.fitted"])
+    about["plugin"]["reference"] = "zipfile:ZipFile"
+    safetensors.torch.save_file(tensors, "forged", metadata | {"orch.fitted": json.dumps(about)})
+    assert "would not find that in" in orch("predict", "forged", "mine.npz", "--plugins", ".").refused().err
+    (tmp_path / "network.py").write_text(NETWORK + "# edited\n")
+    with pytest.raises(InputError, match="fitted with other code"):
+        Labeller("model.safetensors", plugins=".")
+    assert metadata["orch.format_version"] == "4"
+
+
+@pytest.mark.slow
+def test_a_class_that_does_not_come_back_as_it_was_is_not_saved(orch, tmp_path):
+    forgetful = "\nclass Forgetful(Network):\n    def state_dict(self):\n"
+    forgetful += "        return {k: v if k == 'sizes' else 0 * v for k, v in super().state_dict().items()}\n"
+    (tmp_path / "network.py").write_text(NETWORK + forgetful)
+    sweep = write_sweep(tmp_path, methods={"mlp": {"plugin": "network:Forgetful"}})
+    assert "scores differ afterwards" in orch("fit", sweep, "--only", "method=mlp").refused().err
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+def test_options_are_part_of_a_results_key():
+    from orchestrator.sweepfile.methods import MethodSpec
+    from tasks.study.settings import Evaluation
+
+    changes = [{}, {"seed": 1}, {"options": {"a": 1}}, {"options": {"a": {"tune": [1, 2]}}}, {"prompts": "pair"}]
+    methods = (MethodSpec.model_validate({"plugin": "a:B"} | change).own_method() for change in changes)
+    assert len({json.dumps(Evaluation("czsl", "m", own_method=method).definition) for method in methods}) == 5
+    assert "own_method" not in Evaluation("czsl", "gde_pair").definition
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"methods": {"knn": MLP}}, "cannot name a method of your own"),
+        ({"methods": {"mlp": {"plugin": "Network"}}}, "expected module:Class"),
+        ({"methods": {"mlp": MLP | {"options": {"weights": "mine.npz"}}}}, "is a file"),
+        ({"methods": {"mlp": MLP | {"options": {"decay": {"tune": ["much"]}}}}}, "much"),
+        ({"methods": {"mlp": MLP}, "experiments": {"main": {"methods": "mpl"}}}, "Did you mean 'mlp'"),
+    ],
+)
+def test_a_wrong_entry_is_refused(orch, tmp_path, keys, message):
+    assert message in " ".join(orch("sweep", write_sweep(tmp_path, **keys), "--dry-run").refused().err.split())
