@@ -14,7 +14,7 @@ from tasks.embeddings import Embeddings
 from tasks.memory import reuse_freed_memory
 from tasks.metrics.bootstrap import once
 from tasks.metrics.czsl import CzslMetrics
-from tasks.model.estimator import Estimator
+from tasks.model.estimator import Estimator, observe
 from tasks.model.evaluate import evaluate_cell
 from tasks.model.vector_scoring import VectorScoring
 from tasks.study.geometries import GEOMETRIES
@@ -39,7 +39,7 @@ def scoring_seconds(embeddings: Embeddings, geometry: str) -> dict[str, float]:
         times = []
         for _ in range(4):
             began = time.perf_counter()
-            (summary,) = estimator.observe("test", estimator.fit([Evaluation("czsl", method, "open")]))
+            (summary,) = observe("test", estimator.fit([Evaluation("czsl", method, "open")]))
             CzslMetrics(summary, true_pairs, seen)(once(len(true_pairs)))
             times.append(time.perf_counter() - began)
         seconds[method] = statistics.median(times[1:])  # the first includes the fit
@@ -55,7 +55,7 @@ def whole_cell(geometry: str) -> tuple[float, float]:
         weighting="uniform",
         whitening="paper",
         base_point="weighted",
-        shrinkage=defaults.shrinkage,
+        shrinkage=0.1,
         strength=defaults.strength,
     )
     began = time.perf_counter()

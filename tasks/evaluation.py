@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tasks.datasets.labels import Labels, PromptKind, Split
-from tasks.datasets.score_columns import ScoreColumns
 from tasks.errors import InputError, suggest
 from tasks.metrics.observations import Scored
 from tasks.model.given_scores import Block, GivenScores
+from tasks.model.score_columns import ScoreColumns
 from tasks.study.methods import GIVEN
 from tasks.study.settings import Evaluation
 from tasks.study.tasks import WORLDS
@@ -70,11 +71,14 @@ def evaluate(
 
     def scored(scores: Any, labels: Any, split: Split, where: str) -> Scored[Any]:
         true = _true_pairs(labels, names.get("pair"))
-        both = np.vstack([true, seen_pairs])
-        listed = names["pair"].tolist() if attrs is None else [(a, o) for a in names["attr"] for o in names["obj"][:1]]
-        listed += [] if attrs is None else [(names["attr"][0], obj) for obj in names["obj"]]
+        all_attrs, all_objs = np.vstack([true, seen_pairs]).T.tolist()
         splits: list[Split | None] = [split] * len(true)
-        known = Labels.from_names(*both.T.tolist(), [*splits, *["train"] * len(seen_pairs)], listed)  # type: ignore[call-arg,list-item]
+        splits += ["train"] * len(seen_pairs)
+        if attrs is None:
+            listed = names["pair"].tolist()
+        else:  # these pairs bring every concept into the vocabulary
+            listed = [*product(names["attr"], all_objs[:1]), *product(all_attrs[:1], names["obj"])]
+        known = Labels.from_names(all_attrs, all_objs, splits, listed)
         given = GivenScores(known, ScoreColumns(known, names, where), lambda row: f"row {row}", cosines=cosines)
         return given.scored(_blocks(scores, list(names), len(true), where), [(evaluation, split)])[0]
 
@@ -94,7 +98,8 @@ def _blocks(scores: Any, kinds: Sequence[PromptKind], count: int, where: str) ->
     if not isinstance(scores, Iterable):
         raise InputError(f"{where}: expected an array, a tensor or batches of those, not a {type(scores).__name__}.")
     start = 0
-    for batch in [scores] if is_whole else scores:
+    batches: Iterable[Any] = [scores] if is_whole else scores
+    for batch in batches:
         if len(arrays := [batch] if len(kinds) == 1 else batch) != len(kinds):
             raise InputError(
                 f"{where}: with `attrs` and `objs`, give a tuple of the attributes' and the objects' scores."

@@ -14,11 +14,11 @@ from orchestrator.sources.dataset import Dataset
 from tasks.account import Item, Use, unused_lines, unused_rows
 from tasks.datasets.image_paths import match_names
 from tasks.datasets.labels import Split
-from tasks.datasets.score_columns import ScoreColumns
 from tasks.encoders.scores import TRAITS, ScoreFile, ScoresSpec
 from tasks.errors import InputError, counted, first_few
 from tasks.metrics import Result
 from tasks.metrics.observations import Scored
+from tasks.model.score_columns import ScoreColumns
 from tasks.study.settings import Evaluation
 
 _UNUSED = -1

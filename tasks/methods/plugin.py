@@ -58,11 +58,11 @@ class PluginMethod(Method):
         with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
             torch.manual_seed(method.seed)
             # Autograd cannot use the cell's own tensors, which were made with it switched off.
-            tensors = (each.clone() for each in (shared.points, shared.pairs, shared.weights))
+            points, pairs, weights = (each.clone() for each in (shared.points, shared.pairs, shared.weights))
             geometry = make_geometry(point_map.name, point_map.curvature)
             given = GivenPrimitives(
-                geometry, *tensors, shared.shape, shared.weighted_base, seed=method.seed, prompts=prompts
-            )  # type: ignore[call-arg]
+                geometry, points, pairs, weights, shared.shape, shared.weighted_base, seed=method.seed, prompts=prompts
+            )
             plugin = resolve_name(method.reference)(**method.arguments(chosen))
             plugin.fit(given)
         return cls(data.geometry, plugin, data.labels.shape)

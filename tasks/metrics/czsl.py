@@ -17,9 +17,12 @@ from tasks.metrics.observations import Scored
 from tasks.metrics.seen_unseen_curve import BiasSweep, Curve, Ordered
 from tasks.pairs import PairGrid
 from tasks.scoring.summary import NO_PAIR, Summary
+from tasks.study.methods import GIVEN
 
 _FIELD_MARGIN = 1e-4
-_MOST_HIDDEN_SHARE = 0.01
+# The share of tied gaps from which thinned biases give way to exact ones. Given scores are to get the public
+# evaluator's very numbers, so for them it is one whole step of the thinning.
+_MOST_HIDDEN_SHARE, _MOST_HIDDEN_SHARE_IF_GIVEN = 0.01, 0.05
 _CURVE_POINTS = 100
 
 
@@ -27,8 +30,12 @@ def measure_pairs(scored: Scored[Summary]) -> Result:
     """Measure the task `czsl`. Each `k` in the evaluation's `top_k` adds metrics whose names end in `@k`."""
     summary, seen = scored.observation, scored.labels.mask("train")
     any_scale = not (scored.cosines or scored.evaluation.method_entry.in_paper)
+    hidden = _MOST_HIDDEN_SHARE_IF_GIVEN if scored.evaluation.method == GIVEN else _MOST_HIDDEN_SHARE
     biases = {k: choose_bias(scored.validation, k=k) for k in (1, *scored.evaluation.top_k)}
-    by_k = {k: CzslMetrics(summary, scored.true_pairs, seen, k=k, bias=biases[k], any_scale=any_scale) for k in biases}
+    by_k = {
+        k: CzslMetrics(summary, scored.true_pairs, seen, k=k, bias=biases[k], any_scale=any_scale, most_hidden=hidden)
+        for k in biases
+    }
 
     def statistic(counts: Counts) -> dict[str, Floats]:
         return {
@@ -65,11 +72,11 @@ def choose_bias(validation: Sequence[Scored[Summary]], *, k: int = 1) -> float |
     return BiasSweep(gaps, is_seen, right).best_bias() if is_seen.any() and not is_seen.all() else None
 
 
-def _hides_images(gaps: Floats) -> bool:
+def _hides_images(gaps: Floats, share: float) -> bool:
     """Return whether so many sorted `gaps` are tied, or within the field's margin, that thinned biases miss them."""
     finite = gaps[np.isfinite(gaps)]
     within = np.arange(len(finite)) - finite.searchsorted(finite - _FIELD_MARGIN)
-    return bool(within.max(initial=0) > max(_MOST_HIDDEN_SHARE * len(gaps), 1))
+    return bool(within.max(initial=0) > max(share * len(gaps), 1))
 
 
 class CzslMetrics:
@@ -85,6 +92,7 @@ class CzslMetrics:
         bias: The bias that was chosen on validation data, if any.
         any_scale: Whether the scores need not be cosines, which the paper's and the field's calibrations assume. The
             paper's then takes no softmax. Where scores are too closely tied for thinned biases, both are exact.
+        most_hidden: The share of the images that may be so tied before that happens.
 
     Attributes:
         is_seen: `(n,)` whether the true pair is seen.
@@ -102,6 +110,7 @@ class CzslMetrics:
         k: int = 1,
         bias: float | None = None,
         any_scale: bool = False,
+        most_hidden: float = _MOST_HIDDEN_SHARE,
     ) -> None:
         is_seen, grid = seen.ravel()[true_pairs], PairGrid(*seen.shape)
         found = (
@@ -118,7 +127,7 @@ class CzslMetrics:
         last_seen, softmax = summary.seen_scores[:, k - 1], summary.softmax
         self._exact = BiasSweep(self.gaps, is_seen, right)
         self._field_biases = Ordered(_margin(last_seen, unseen_score) - _FIELD_MARGIN, ~is_seen & right)
-        self._is_thinned = not (any_scale and _hides_images(self._field_biases.values))
+        self._is_thinned = not (any_scale and _hides_images(self._field_biases.values, most_hidden))
         self._paper: tuple[BiasSweep, Ordered] | None = None
         if any_scale:
             self._paper = self._exact, Ordered(_margin(last_seen, summary.true_scores), ~is_seen)

@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple, Protocol, cast
 
 from tasks.datasets.labels import Labels, Split
-from tasks.metrics import Metrics, Result
+from tasks.metrics import Columns, Metrics, Result
 from tasks.metrics.bootstrap import Flags, Floats
 from tasks.metrics.observations import Observation, Scored
 from tasks.model.folds import has_unseen_candidates, needs_folds
@@ -208,8 +208,8 @@ class Estimator:
 def _with_choices(result: Result, chosen: dict[str, float]) -> Result:
     """Return a result with what was chosen for it. A user's options have no columns, so they get a table."""
     options = {name.removeprefix(OPTION): value for name, value in chosen.items() if name.startswith(OPTION)}
-    table = {"options": {"option": list(options), "value": list(map(float, options.values()))}} if options else {}
-    return replace(result, chosen=chosen, tables=result.tables | table)  # type: ignore[operator]
+    table: Columns = {"option": list(options), "value": list(map(float, options.values()))}
+    return replace(result, chosen=chosen, tables=result.tables | ({"options": table} if options else {}))
 
 
 def _under_each_threshold(bands: Sequence[Fit]) -> list[Scored[Summary]]:

@@ -124,8 +124,8 @@ def require_restorable(model: FittedModel, vectors: Vectors) -> None:
         restored = replace(model, method=_own_method(plugin, model.point_map, saved, model.grid)).guesses(vectors, 3)
     except Exception as error:  # a user's class may raise anything
         raise InputError(f"{advice}, but there was an error: {error!r}") from error
-    scores = ([guess.score for row in rows for guess in row] for rows in (model.guesses(vectors, 3), restored))
-    if not np.allclose(*scores):
+    before, after = ([guess.score for row in rows for guess in row] for rows in (model.guesses(vectors, 3), restored))
+    if len(before) != len(after) or not np.allclose(before, after):
         raise InputError(f"{advice}, but the scores differ afterwards.")
 
 
@@ -136,7 +136,7 @@ def _own_method(plugin: Mapping[str, Any], point_map: PointMap, tensors: dict[st
 
 def _own_code(path: Path, plugin: Mapping[str, Any], folder: Path | None) -> Code:
     """Return the code of a fitted file's method. A file must not choose what runs, so that has to be in `folder`."""
-    if (reference := as_reference(plugin["reference"])) != plugin["reference"]:
+    if as_reference(reference := str(plugin["reference"])) != reference:
         raise ValueError("it names no class")
     if folder is None:
         raise InputError(

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tasks.datasets.labels import Labels, PromptKind, Split
-from tasks.datasets.score_columns import NO_COLUMN, ScoreColumns
 from tasks.errors import InputError
 from tasks.metrics.observations import Observation, Scored, join
+from tasks.model.score_columns import NO_COLUMN, ScoreColumns
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.ranking import pair_numbers
 from tasks.scoring.scorer import BlockScores, Scorer, guess_objects
@@ -51,7 +51,11 @@ class GivenScores:
             tensors = {kind: self._tensor(kind, array, len(rows)) for kind, array in arrays.items()}
             for (evaluation, split), mask, found in zip(asked, masks, parts, strict=True):
                 if (kept := members[split][rows]).any():
-                    scores = tensors if kept.all() else {kind: each[kept] for kind, each in tensors.items()}
+                    scores = (
+                        tensors
+                        if kept.all()
+                        else {kind: each[torch.from_numpy(kept)] for kind, each in tensors.items()}
+                    )
                     found.append((rows[kept], self._observe(scores, rows[kept], evaluation, mask)))
         return [
             Scored(evaluation, labels, split, _in_order(found), cosines=self._cosines)
@@ -108,7 +112,9 @@ class GivenScores:
         if not isinstance(array, Tensor):
             if (array := np.asarray(array)).dtype.kind not in "fiu":
                 raise InputError(f"{self._columns.where}: scores must be numbers, not {array.dtype}.")
-            array = torch.from_numpy(np.require(array, np.float32 if array.dtype.char in "ef" else np.float64, "CW"))
+            array = torch.from_numpy(
+                np.require(array, np.float32 if array.dtype.char in "ef" else np.float64, ["C", "W"])
+            )
         if array.shape != (wanted := (count, self._columns.widths[kind])):
             raise InputError(
                 f"{self._columns.where}: expected scores of shape {wanted}, with a row for each image and a column for "

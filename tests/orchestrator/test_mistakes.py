@@ -55,7 +55,7 @@ def test_the_tables_agree_with_the_predictions(orch, run):
 def test_the_terminal_names_each_result_and_how_to_choose_another(orch):
     out = " ".join(orch("mistakes", "--top", 3).succeeded().out.split())
     assert all(words in out for words in ("--only chooses another", "toy, open world", "toy, robustness", "taken for"))
-    assert "the first of 2 splits or seeds" in orch("mistakes", "--experiment", "few").succeeded().out
+    assert "the first of 2 splits or seeds" in " ".join(orch("mistakes", "--experiment", "few").succeeded().out.split())
     same = ("--only", "method=zs_pair", "--against", "method=zs_pair")
     assert "no other result" in orch("mistakes", *same).refused().err
 

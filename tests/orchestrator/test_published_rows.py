@@ -62,7 +62,8 @@ def test_the_latex_compiles_and_special_characters_stay_text(orch, tmp_path):
 
 
 def test_a_spreadsheets_file_with_worlds(orch, tmp_path):
-    text = "Method;Dataset;Metric;Value;Cite;World;Year\r\nCé;toy;HM_field;12,5;k;Closed;2021\r\nCé;toy;hm_field;7%;k;open;2021\r\n"
+    text = "Method;Dataset;Metric;Value;Cite;World;Year\r\n"
+    text += "Cé;toy;HM_field;12,5;k;Closed;2021\r\nCé;toy;hm_field;7%;k;open;2021\r\n"
     (tmp_path / "papers.csv").write_text(text, encoding="utf-8-sig")
     done = orch("table", "--metric", "hm_field", "--columns", "dataset,world", "--published", "papers.csv").succeeded()
     assert done.out.splitlines()[-1].split() == ["-", "Cé", "[k]", "(quoted)", "7.0", "12.5", "-", "-"]

@@ -1,16 +1,14 @@
 """Matching the columns of given scores with a dataset's pairs, or with its attributes and its objects."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tasks.datasets.labels import Labels, PromptKind, Split, tidy_label
 from tasks.errors import InputError, counted, first_few, nearest
-
-if TYPE_CHECKING:
-    from tasks.study.settings import Evaluation
+from tasks.study.settings import Evaluation
 
 NO_COLUMN = -1
 _NOUNS = {"pair": "pair", "attr": "attribute", "obj": "object"}
@@ -57,7 +55,7 @@ class ScoreColumns:
             return repr(" ".join(self._labels.names_of(number)))
         return repr((self._labels.attrs if kind == "attr" else self._labels.objs)[number])
 
-    def competing(self, evaluation: "Evaluation", split: Split) -> NDArray[np.bool_]:
+    def competing(self, evaluation: Evaluation, split: Split) -> NDArray[np.bool_]:
         """Return an `(A, O)` mask of the pairs that compete for a split's images.
 
         Raises:
