@@ -1,6 +1,6 @@
 """The metrics of a user's own scores in one call, with no sweep file and no Ray."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -43,7 +43,8 @@ def evaluate(
     Args:
         scores: An array or a tensor with a row for each image and a column for each of `pairs`; or any iterable of such
             batches, in the order of `labels`. With `attrs` and `objs`, each is a tuple of the two kinds' scores.
-        labels: Each image's attribute and object, or else the number of its true column in `pairs`.
+        labels: Each image's attribute and object, or else the number of its column in `pairs`, or of those in
+            `attrs` and `objs`.
         seen: The attribute and object of each pair that has a training image.
         pairs: The attribute and object of each column.
         attrs: In place of `pairs`, the attribute of each column of the first scores. A pair gets the sum of its two.
@@ -63,6 +64,11 @@ def evaluate(
         raise InputError("say what the columns of the scores stand for: give `pairs`, or else `attrs` and `objs`.")
     if not all(isinstance(k, int) and k >= 1 for k in np.ravel(top_k).tolist()):
         raise InputError(f"`top_k` must be whole numbers from 1, not {top_k!r}.")
+    for name, given in {"pairs": pairs, "attrs": attrs, "objs": objs, "labels": labels}.items():
+        if isinstance(given, Set | Mapping):
+            raise InputError(f"`{name}` must be a list or an array in the scores' order, not a {type(given).__name__}.")
+    if val is not None and not (isinstance(val, tuple | list) and len(val) == 2):
+        raise InputError("`val` must be a tuple of the validation images' scores and their labels.")
     names: dict[PromptKind, NDArray[Any]] = (
         {"pair": _pairs(pairs, "pairs")} if attrs is None else {"attr": _array(attrs, str), "obj": _array(objs, str)}
     )
@@ -70,7 +76,7 @@ def evaluate(
     seen_pairs = _pairs(seen, "seen")
 
     def scored(scores: Any, labels: Any, split: Split, where: str) -> Scored[Any]:
-        true = _true_pairs(labels, names.get("pair"))
+        true = _true_pairs(labels, names)
         all_attrs, all_objs = np.vstack([true, seen_pairs]).T.tolist()
         splits: list[Split | None] = [split] * len(true)
         splits += ["train"] * len(seen_pairs)
@@ -92,11 +98,14 @@ def evaluate(
 
 def _blocks(scores: Any, kinds: Sequence[PromptKind], count: int, where: str) -> Iterator[Block]:
     """Yield each batch of scores with its rows, and raise an `InputError` unless there are `count` in all."""
-    first = scores[0] if isinstance(scores, list | tuple) and scores else None
-    is_whole = hasattr(scores, "shape") if len(kinds) == 1 else hasattr(first, "shape")
-    is_whole |= isinstance(first, list) and np.ndim(first[:1]) == 1  # rows of plain numbers
-    if not isinstance(scores, Iterable):
-        raise InputError(f"{where}: expected an array, a tensor or batches of those, not a {type(scores).__name__}.")
+    depth, part = 0, scores  # a whole matrix is two deep, and each of a tuple and a list of batches adds one
+    while isinstance(part, list | tuple) and part:
+        depth, part = depth + 1, part[0]
+    depth += len(getattr(part, "shape", ()))
+    is_stream = isinstance(part, Iterable) and not hasattr(part, "shape")
+    if not is_stream and depth < 2:
+        raise InputError(f"{where}: expected an array or a tensor with a row for each image, or batches of those.")
+    is_whole = not is_stream and depth <= 1 + len(kinds)
     start = 0
     batches: Iterable[Any] = [scores] if is_whole else scores
     for batch in batches:
@@ -112,13 +121,15 @@ def _blocks(scores: Any, kinds: Sequence[PromptKind], count: int, where: str) ->
         raise InputError(f"{where}: there are {start:,} rows of scores for {count:,} labels.")
 
 
-def _true_pairs(labels: Any, pairs: NDArray[Any] | None) -> NDArray[Any]:
-    """Return each image's `(n, 2)` names, given those or the number of its column."""
-    if (given := _array(labels)).ndim != 1 or given.dtype.kind not in "iu" or pairs is None:
+def _true_pairs(labels: Any, names: Mapping[PromptKind, NDArray[Any]]) -> NDArray[Any]:
+    """Return each image's `(n, 2)` names, given those or the numbers of its columns."""
+    if (given := _array(labels)).dtype.kind not in "iu" or given.shape[1:] != (() if "pair" in names else (2,)):
         return _pairs(given, "labels")
-    if not len(given) or given.min() < 0 or given.max() >= len(pairs):
-        raise InputError(f"`labels` that are numbers must count the columns, from 0 to {len(pairs) - 1:,}.")
-    return pairs[given]
+    parts = list(zip(given.reshape(len(given), len(names)).T, names.values(), strict=True))
+    for numbers, known in parts:
+        if not len(numbers) or numbers.min() < 0 or numbers.max() >= len(known):
+            raise InputError(f"`labels` that are numbers must count the columns, from 0 to {len(known) - 1:,}.")
+    return np.column_stack([known[numbers] for numbers, known in parts])
 
 
 def _pairs(given: Any, name: str) -> NDArray[Any]:

@@ -44,10 +44,14 @@ class Description:
 
 @dataclass(frozen=True)
 class Code:
-    """A plug-in's `module:Class` reference and its source files' content, small enough to send with a Ray task."""
+    """A plug-in's `module:Class` reference and its source files' content, small enough to send with a Ray task.
+
+    `folder` is the place on the import path at which its module was found.
+    """
 
     reference: str
     files: dict[str, bytes]
+    folder: Path = Path()
 
     @cached_property
     def digest(self) -> str:
@@ -100,7 +104,13 @@ def read_code(reference: str, folder: Path, needs: Sequence[Sequence[str]]) -> C
         if not any(map(found.attributes.get, names)):
             lacking = "` or `".join(names)
             raise InputError(f"the plug-in {reference} has no method `{lacking}`. See 'Adding a method' in the manual.")
-    return Code(reference, {name: path.read_bytes() for name, path in found.files.items()})
+    module = reference.partition(":")[0].replace(".", "/")
+    homes = (
+        path.parents[name.count("/")]
+        for name, path in found.files.items()
+        if name.startswith((f"{module}.", f"{module}/"))
+    )
+    return Code(reference, {name: path.read_bytes() for name, path in found.files.items()}, next(homes, folder))
 
 
 def import_class(reference: str, folder: Path) -> type:

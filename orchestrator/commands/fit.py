@@ -86,7 +86,6 @@ class _Fitting(Export):
     def __init__(self, output: Path, unit: WorkUnit, sweep: Sweep, preflight: Preflight) -> None:
         super().__init__(output, preflight, {unit.cell.subject: [unit]}, force=False)
         self._unit, self._spec = unit, sweep.models[unit.cell.model]
-        self._code_folder = sweep.code_folder
         self._split_keys = sweep.datasets[unit.cell.dataset].split_keys()
 
     def _write(self, subject: Subject, source: Source) -> None:
@@ -108,9 +107,9 @@ class _Fitting(Export):
             self._fail([subject], error)
             return
         if own_method := unit.evaluations[0].method_entry.arguments.get("method"):
-            plugin = {"reference": own_method.reference, "digest": source.code[own_method.reference].digest}
-            plugin["options"] = own_method.arguments(model.about["chosen"])
-            note_method_folder(plugin, self._code_folder)
+            code, options = source.code[own_method.reference], own_method.arguments(model.about["chosen"])
+            plugin = {"reference": code.reference, "digest": code.digest, "files": list(code.files), "options": options}
+            note_method_folder(plugin, code.folder)
             model = replace(model, about={**model.about, "plugin": plugin})
             require_restorable(model, np.hstack([embeddings.part(name)[:_PROBES] for name in model.parts]))
         write_output(self._output, fitted_bytes(model))

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from orchestrator.report.mistakes import COLUMNS, Mistakes, best_mistakes
 from orchestrator.runs.folder import Run
 from orchestrator.runs.frames import storable
 from orchestrator.runs.pictures import picture_of
-from orchestrator.runs.scores import distinct, scores_of
+from orchestrator.runs.scores import Score, distinct, scores_of
 from orchestrator.sources.loading import DatasetLoader
 from orchestrator.sweepfile.document import SweepDocument
 from orchestrator.sweepfile.load import validate
@@ -35,8 +36,7 @@ def show_mistakes(run: Run, only: Sequence[str], against: Sequence[str], top: in
         InputError: If the filters leave no result with predictions, or no rival.
     """
     form, scores = destination.check(_FORMATS), scores_of(run, only=only)
-    kept = [option for option in only if _key(option) not in map(_key, against)]
-    if not (found := list(best_mistakes(scores, scores_of(run, only=[*kept, *against]) if against else scores))):
+    if not (found := list(best_mistakes(scores, _rivals(run, only, against) if against else scores))):
         raise InputError("none of these results has predictions. Choose those of czsl or robustness that are finished.")
     if against and (alone := [best.title for best, rival in found if rival is None]):
         raise InputError(f"--against selects no other result on the same test images as {alone[0]}.")
@@ -63,6 +63,17 @@ def show_mistakes(run: Run, only: Sequence[str], against: Sequence[str], top: in
         )
         text = captured.getvalue() if destination.output else ""
     destination.write(text)
+
+
+def _rivals(run: Run, only: Sequence[str], against: Sequence[str]) -> list[Score]:
+    """Return the results that pass `against`, and `only` on its other keys. Another model may have another method."""
+    kept = [option for option in only if _key(option) not in map(_key, against)]
+    with suppress(InputError):
+        return scores_of(run, only=[*kept, *against])
+    try:
+        return scores_of(run, only=[*(option for option in kept if _key(option) != "method"), *against])
+    except InputError as error:
+        raise InputError(f"with --against: {error}") from None
 
 
 def _key(option: str) -> str:

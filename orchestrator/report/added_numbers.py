@@ -34,7 +34,7 @@ class Added(Score):
 
 
 def title_of(score: Score, axis: str, axes: Sequence[str], *, headed: bool) -> str:
-    """Return `value_title`, for any score of a table that has these `axes`."""
+    """Return `value_title`, for any score in a row or a column that has these `axes`."""
     if isinstance(score, Added) and score.like:
         return score.titles.get(axis) or title_of(score.like, axis, axes, headed=headed)
     return value_title(score, axis, headed=headed, beside=axes)
@@ -53,7 +53,9 @@ def quoted_numbers(path: Path, ours: Sequence[Number]) -> tuple[list[Number], li
     for score, metric in ours:
         for name in (score["dataset"], value_title(score, "dataset", headed=True)):
             hosts.setdefault((plain_heading(name), metric), {}).setdefault(score["world"], score)
-    scores, account, assumed = dict[tuple[str, ...], Added](), list[Item](), set[str]()
+    figures: dict[tuple[str, ...], tuple[Score, dict[str, Estimate | None]]] = {}
+    cites, are_fractions = dict[str, dict[str, None]](), list[bool]()
+    account, assumed = list[Item](), set[str]()
     skipped: dict[str, int] = {}
     for place, values in sheet.rows:
         row, where = {name: values[column] for name, column in sheet.places.items()}, f"{path}, {place}"
@@ -73,10 +75,17 @@ def quoted_numbers(path: Path, ours: Sequence[Number]) -> tuple[list[Number], li
             continue
         if not world and host["world"]:
             assumed.add(host["world"])
-        name = Quoted(row["method"], row["cite"])
-        score = scores.setdefault((name, *host.key(("dataset", "task", "world"))), _quoted_score(name, host))
-        if score.metrics.setdefault(metric, Estimate(value)) != Estimate(value):
+        cites.setdefault(row["method"], {}).update(dict.fromkeys(filter(None, [row["cite"]])))
+        _, values_of = figures.setdefault((row["method"], *host.key(("dataset", "task", "world"))), (host, {}))
+        if values_of.setdefault(metric, Estimate(value)) != Estimate(value):
             raise InputError(f"{where}: an earlier row gives {row['method']} another {metric} on {row['dataset']}.")
+        if not metric.startswith(("auc", "gap")):
+            are_fractions.append(0 < value <= 1 and not row["value"].endswith("%"))
+    if are_fractions and all(are_fractions):
+        raise InputError(
+            f"{path}: its accuracies seem to be fractions. Give percentages; if they are, write % after them."
+        )
+    scores = [_quoted_score(Quoted(name, ", ".join(cites[name])), *found) for (name, *_), found in figures.items()]
     account += [item for why, count in skipped.items() for item in unused_rows(count, why)]
     account += [
         Item("column", name, Use.UNUSED) for n, name in enumerate(sheet.header) if n not in sheet.places.values()
@@ -91,7 +100,9 @@ def quoted_numbers(path: Path, ours: Sequence[Number]) -> tuple[list[Number], li
         )
     notes = [*sheet.warnings, *(f"Not used of {path}: {line}" for line in unused_lines(account))]
     notes += [f"The quoted figures are taken to be of the {world} world. A column `world` says so" for world in assumed]
-    return [Number(score, metric) for score in scores.values() for metric in score.metrics], notes
+    if {"hm", "auc"} & {*metrics_of(scores)}:
+        notes.append("`hm` and `auc` are in one paper's own calibration. Most papers' are `hm_field` and `auc_field`")
+    return [Number(score, metric) for score in scores for metric in score.metrics], notes
 
 
 def _percent(text: str, where: str) -> float | None:
@@ -107,10 +118,10 @@ def _percent(text: str, where: str) -> float | None:
     return value
 
 
-def _quoted_score(name: Quoted, host: Score) -> Added:
+def _quoted_score(name: Quoted, host: Score, metrics: dict[str, Estimate | None]) -> Added:
     unknown = ("run", "experiment", "model", *AXES)
     about = {**host.about, **dict.fromkeys(unknown), "method": name, "cell": "quoted", "tuned": {}}
-    return Added(host.run, about, titles={**dict.fromkeys(unknown, "-"), "method": name}, like=host)
+    return Added(host.run, about, metrics, titles={**dict.fromkeys(unknown, "-"), "method": name}, like=host)
 
 
 def dataset_means(numbers: Sequence[Number], axes: Sequence[str]) -> Iterator[Number]:

@@ -8,6 +8,7 @@ from orchestrator.planning.wording import option_word
 from orchestrator.report.document import Column, Digits, Entry, Mark, Table
 from orchestrator.report.labels import record_of
 from orchestrator.runs.scores import Score
+from tasks.study.methods import GIVEN
 
 METRIC = "metric"
 
@@ -23,7 +24,9 @@ class Number(NamedTuple):
     metric: str
 
     def word(self, axis: str) -> str:
-        """Return its value of an axis, as `--only` takes it."""
+        """Return its value of an axis, as `--only` takes it. Each model's given scores are a method of their own."""
+        if axis == "method" and self.score["method"] == GIVEN:
+            return f"{GIVEN} of {self.score['model']}"
         return self.metric if axis == METRIC else option_word(self.score.about, axis)
 
     def words(self, axes: Sequence[str]) -> Key:

@@ -43,8 +43,8 @@ class ResultTable:
         axes = [*self._row_axes, *self._column_axes]
         shown = [*numbers, *(dataset_means(numbers, axes) if layout.mean else ())]
         self._places = {(n.words(self._row_axes), n.words(self._column_axes)): n for n in shown}
-        self._rows = _titles(shown, self._row_axes, axes, headed=True)
-        self._columns = _titles(shown, self._column_axes, axes, headed=False)
+        self._rows = _titles(shown, self._row_axes, headed=True)
+        self._columns = _titles(shown, self._column_axes, headed=False)
         if layout.sd and not any(number.score.seeds for number in numbers):
             raise InputError(
                 "--sd needs repeated splits or few-shot seeds, and these results have none. Try --intervals."
@@ -148,13 +148,11 @@ class ResultTable:
         return list(dict.fromkeys(notes))
 
 
-def _titles(
-    numbers: Sequence[Number], axes: Sequence[str], beside: Sequence[str], *, headed: bool
-) -> dict[Key, list[str]]:
+def _titles(numbers: Sequence[Number], axes: Sequence[str], *, headed: bool) -> dict[Key, list[str]]:
     """Return the titles of each row or column. Each axis keeps the order in which the sweep has its values."""
 
     def title(number: Number, axis: str) -> str:
-        return metric_title(number.metric) if axis == METRIC else title_of(number.score, axis, beside, headed=headed)
+        return metric_title(number.metric) if axis == METRIC else title_of(number.score, axis, axes, headed=headed)
 
     orders = [{word: n for n, word in enumerate(dict.fromkeys(each.word(axis) for each in numbers))} for axis in axes]
     titles = {number.words(axes): [title(number, axis) for axis in axes] for number in numbers}

@@ -25,6 +25,21 @@ def _free_name(name: str) -> str:
     return name
 
 
+def _refuse_paths(given: Any, info: ValidationInfo) -> None:
+    """Refuse an option that names a file, or a folder by a path with a slash, at any depth."""
+    if isinstance(given, dict | list):
+        for part in given.values() if isinstance(given, dict) else given:
+            _refuse_paths(part, info)
+    elif (
+        isinstance(given, str)
+        and given.strip()
+        and (os.path.exists if "/" in given else os.path.isfile)(locate(given, info))
+    ):
+        raise ValueError(
+            f"{given!r} is a file or a folder, and the cache would not notice a change to it. Give its values"
+        )
+
+
 MethodName = Annotated[str, Field(min_length=1), AfterValidator(_free_name)]
 
 
@@ -52,8 +67,7 @@ class MethodSpec(NamedSpec):
         def value(given: Any) -> Any:
             if isinstance(given, dict) and "tune" in given:
                 return number_or_tuned(int | float).func(given, info)  # type: ignore[call-arg]
-            if isinstance(given, str) and given.strip() and os.path.isfile(locate(given, info)):  # noqa: PTH113
-                raise ValueError(f"{given!r} is a file, and the cache would not notice a change to it. Give its values")
+            _refuse_paths(given, info)
             return given
 
         return {name: value(typed(given)) for name, given in options.items()}

@@ -2,10 +2,11 @@
 
 import json
 import re
+import sys
+import weakref
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -19,12 +20,12 @@ from tasks.fitting.joining import Joining
 from tasks.fitting.point_map import PointMap
 from tasks.fitting.whitening import Whitening
 from tasks.methods.base import Method
-from tasks.methods.plugin import SAVING, PluginMethod
+from tasks.methods.plugin import PluginMethod
 from tasks.migration import upgraded_fit
 from tasks.model.familiarity import Familiarity
 from tasks.model.fitted_model import FittedModel, Vectors
 from tasks.pairs import PairGrid
-from tasks.plugins import Code, as_reference, installed, read_code
+from tasks.plugins import Code, as_reference, installed
 from tasks.study.methods import METHODS
 from tasks.textfile import require_file
 
@@ -85,8 +86,11 @@ def load_fitted(path: Path, folder_of: PluginFolder = lambda plugin: None) -> Fi
             )
         about = upgraded_fit(json.loads(metadata[_HEADER]))
         code = _own_code(path, about["plugin"], folder_of(about["plugin"])) if "plugin" in about else None
-        with installed([code] if code else []):
-            return _model_of(about, tensors)
+        with ExitStack() as stack:
+            stack.enter_context(installed([code] if code else []))
+            model = _model_of(about, tensors)
+            weakref.finalize(model.method, stack.pop_all().close)  # a user's method may import its modules later
+        return model
     except (safetensors.SafetensorError, OSError, LookupError, ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{path}: this is no file of `orch fit`, or it is damaged ({first_line(error)}).") from None
 
@@ -142,11 +146,16 @@ def _own_code(path: Path, plugin: Mapping[str, Any], folder: Path | None) -> Cod
         raise InputError(
             f"{path} needs the plug-in {reference}. If you trust that code, name its folder with --plugins."
         )
-    package = re.split("[.:]", reference)[0]
-    local, first = PathFinder.find_spec(package, [str(folder := folder.absolute())]), find_spec(package)
-    if local is None or (first and first.origin != local.origin):
-        raise InputError(f"{path} needs the plug-in {reference}, and Python would not find that in {folder}.")
-    if (code := read_code(reference, folder, [[name] for name in SAVING])).digest != plugin["digest"]:
+    module, files = reference.partition(":")[0].replace(".", "/"), {}
+    if not (mains := {f"{module}.py", f"{module}/__init__.py"} & {*plugin["files"]}):
+        raise ValueError("it does not list its method's code")
+    for name in plugin["files"]:
+        places = [folder] if name in mains else [folder, *map(Path, sys.path)]  # a base class may be a library's
+        found = (place / name for place in places if re.fullmatch(r"([\w-]+/)*[\w-]+\.py", name))
+        if (file := next(filter(Path.is_file, found), None)) is None:
+            raise InputError(f"{path} needs {name} of the plug-in {reference}. Name its folder with --plugins.")
+        files[name] = file.read_bytes()
+    if (code := Code(reference, files)).digest != plugin["digest"]:
         raise InputError(
             f"{path} was fitted with other code of {reference} than is in {folder}. Restore it, or fit again."
         )

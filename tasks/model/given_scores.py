@@ -18,6 +18,8 @@ from tasks.scoring.ranking import pair_numbers
 from tasks.scoring.scorer import BlockScores, Scorer, guess_objects
 from tasks.study.settings import Evaluation
 
+_ROUNDING = 0.02  # of a sum of probabilities in half precision
+
 # Some images' rows in the labels, and their scores of the pairs, or else of the attributes and of the objects.
 Block = tuple[NDArray[np.intp], Mapping[PromptKind, Any]]
 
@@ -36,7 +38,6 @@ class GivenScores:
         self._labels, self._columns, self._name_of, self._cosines = labels, columns, name_of, cosines
         self._seen = torch.from_numpy(labels.mask("train"))
 
-    @torch.inference_mode()
     def scored(self, blocks: Iterable[Block], asked: Sequence[tuple[Evaluation, Split]]) -> list[Scored[Any]]:
         """Return what each evaluation makes of its split. The blocks must have each of its images once, in any order.
 
@@ -62,6 +63,7 @@ class GivenScores:
             for (evaluation, split), found in zip(asked, parts, strict=True)
         ]
 
+    @torch.inference_mode()
     def _observe(
         self, scores: Mapping[PromptKind, Tensor], rows: NDArray[np.intp], evaluation: Evaluation, mask: Tensor
     ) -> Observation:
@@ -100,7 +102,7 @@ class GivenScores:
 
     def _additive(self, scores: Tensor) -> Tensor:
         """Return some images' scores of all attributes or all objects, unless they are probabilities."""
-        if scores.shape[1] > 1 and scores.min() >= 0 and ((scores.sum(dim=1) - 1).abs() < 1e-3).all():
+        if scores.shape[1] > 1 and scores.min() >= 0 and ((scores.sum(dim=1) - 1).abs() < _ROUNDING).all():
             raise InputError(
                 f"{self._columns.where}: each image's scores of the concepts add up to 1, so they seem to be "
                 "probabilities. A pair gets the sum of its two scores: give their logarithms."

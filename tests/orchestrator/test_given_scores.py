@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator import InputError, evaluate, load_run
+from orchestrator import InputError, evaluate, load_run, make_table
 from tasks.encoders.scores import ScoreFile
 from tests.support.command import metrics_of, record_of
 from tests.support.given import cosine_arrays, write_scores_sweep
@@ -197,8 +197,15 @@ def test_any_scores_get_the_fields_metrics_whether_joint_or_separate(seed):
     found = evaluate(scores, true, pairs=pairs, seen=pairs[is_seen])
     assert (found["hm_field"], found["auc_field"]) == pytest.approx(field_metrics(scores, true, is_seen))
     batches = [(parts[0][rows], parts[1][rows]) for rows in (slice(9), slice(9, None))]
-    for separate in (tuple(parts), batches):
-        again = evaluate(separate, pairs[true], attrs=labels.attrs, objs=labels.objs, seen=pairs[is_seen])
+    for separate in (tuple(parts), [part.tolist() for part in parts], batches, iter(batches)):
+        numbers = np.column_stack(labels.shape.split(true))
+        again = evaluate(
+            separate,
+            numbers if separate is batches else pairs[true],
+            attrs=labels.attrs,
+            objs=labels.objs,
+            seen=pairs[is_seen],
+        )
         assert again == pytest.approx(found)
 
 
@@ -214,6 +221,11 @@ CONCEPTS = {"pairs": None, "attrs": ["red", "old"], "objs": ["cup", "hat"], "lab
         ({"scores": np.eye(4)[:, :3]}, r"shape \(4, 4\)"),
         ({"scores": np.diag([1, 1, np.nan, 1])}, "'old cup' for row 2 is nan"),
         ({"scores": 3}, "expected an array"),
+        ({"scores": [0.5] * 4}, "expected an array"),
+        ({"pairs": set(PAIRS)}, "not a set"),
+        ({"pairs": dict.fromkeys(PAIRS)}, "not a dict"),
+        ({"val": np.eye(4)}, "`val` must be a tuple"),
+        (CONCEPTS | {"scores": (torch.rand(4, 2).bfloat16().softmax(1), np.zeros((4, 2)))}, "logarithms"),
         ({"labels": [0, 1, 2, 4]}, "from 0 to 3"),
         ({"labels": ["red cup"] * 4}, "an attribute and an object in each row"),
         ({"seen": [("Red", "cup")]}, "no scores of 2 pairs"),
@@ -226,3 +238,23 @@ CONCEPTS = {"pairs": None, "attrs": ["red", "old"], "objs": ["cup", "hat"], "lab
 def test_a_bad_call_is_refused_with_its_cause(change, message):
     with pytest.raises(InputError, match=message):
         evaluate(**{"scores": np.eye(4), "labels": [0, 1, 2, 3], "pairs": PAIRS, "seen": PAIRS[:3]} | change)
+
+
+def test_a_generator_runs_as_its_caller_would_run_it():
+    def batches():
+        assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        yield torch.eye(4)
+
+    assert evaluate(batches(), PAIRS, pairs=PAIRS, seen=PAIRS[:3])["hm_exact"] == 100
+
+
+def test_two_models_scores_keep_their_own_names(orch, tmp_path, arrays):
+    np.savez(tmp_path / "ours.npz", **arrays)
+    np.savez(tmp_path / "worse.npz", **arrays | {"scores": -arrays["scores"]})
+    sweep = write_scores_sweep(tmp_path, {"main": {"methods": "int_prim"}})
+    orch("sweep", sweep, "--set", "models.worse={encoder: scores, path: worse.npz}").succeeded()
+    ours, worse = metrics_of(tmp_path).filter(method="scores", metric="seen")["value"]
+    rows = make_table(rows="model", columns="method", metric="seen").frame().rows()
+    assert rows[1:] == [("Our net", None, ours, None), ("worse", None, None, worse)]
+    assert make_table(rows="method", metric="seen").frame()["Method"].to_list() == ["Int-Prim", "Our net", "worse"]
+    assert "against ours" in orch("mistakes", "--only", "method=int_prim", "--against", "model=ours").succeeded().out

@@ -53,9 +53,12 @@ def test_the_manuals_network_is_tuned_on_val_seeded_and_saved(orch, tmp_path, mo
     with safetensors.safe_open("model.safetensors", "pt") as file:
         metadata, tensors = file.metadata(), {name: file.get_tensor(name) for name in file.offset_keys()}
     about = json.loads(metadata["orch.fitted"])
-    about["plugin"]["reference"] = "zipfile:ZipFile"
-    safetensors.torch.save_file(tensors, "forged", metadata | {"orch.fitted": json.dumps(about)})
-    assert "would not find that in" in orch("predict", "forged", "mine.npz", "--plugins", ".").refused().err
+    (tmp_path / "train.py").write_text("open('ran', 'w')")
+    for module, message in (("zipfile", "needs zipfile.py"), ("train", "other code")):
+        about["plugin"] |= {"reference": f"{module}:ZipFile", "files": [f"{module}.py"]}
+        safetensors.torch.save_file(tensors, "forged", metadata | {"orch.fitted": json.dumps(about)})
+        assert message in orch("predict", "forged", "mine.npz", "--plugins", ".").refused().err
+    assert not (tmp_path / "ran").exists()
     (tmp_path / "network.py").write_text(NETWORK + "# edited\n")
     with pytest.raises(InputError, match="fitted with other code"):
         Labeller("model.safetensors", plugins=".")
@@ -70,6 +73,18 @@ def test_a_class_that_does_not_come_back_as_it_was_is_not_saved(orch, tmp_path):
     sweep = write_sweep(tmp_path, methods={"mlp": {"plugin": "network:Forgetful"}})
     assert "scores differ afterwards" in orch("fit", sweep, "--only", "method=mlp").refused().err
     assert not (tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_a_class_is_found_again_if_it_is_installed_or_imports_late(orch, tmp_path, monkeypatch, is_installed):
+    (package := tmp_path / ("site/nets" if is_installed else "nets")).mkdir(parents=True)
+    (package / "helper.py").write_text("SIGN = 1")
+    late = NETWORK.replace("return self.logits(", "from nets.helper import SIGN\n        return SIGN * self.logits(")
+    (package / "__init__.py").write_text(NETWORK if is_installed else late)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=":")
+    orch("fit", write_sweep(tmp_path, methods={"mlp": {"plugin": "nets:Network"}}), "--only", "method=mlp").succeeded()
+    assert Labeller("model.safetensors").predict("mine.npz")["attr"].n_unique() > 1
 
 
 def test_options_are_part_of_a_results_key():
@@ -87,7 +102,7 @@ def test_options_are_part_of_a_results_key():
     [
         ({"methods": {"knn": MLP}}, "cannot name a method of your own"),
         ({"methods": {"mlp": {"plugin": "Network"}}}, "expected module:Class"),
-        ({"methods": {"mlp": MLP | {"options": {"weights": "mine.npz"}}}}, "is a file"),
+        ({"methods": {"mlp": MLP | {"options": {"weights": {"of": ["mine.npz"]}}}}}, "is a file"),
         ({"methods": {"mlp": MLP | {"options": {"decay": {"tune": ["much"]}}}}}, "much"),
         ({"methods": {"mlp": MLP}, "experiments": {"main": {"methods": "mpl"}}}, "Did you mean 'mlp'"),
     ],

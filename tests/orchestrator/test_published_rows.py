@@ -75,8 +75,9 @@ def test_a_spreadsheets_file_with_worlds(orch, tmp_path):
     [
         (HEADER + "A,toy,hm,1,k\n", OPEN, "`hm_field` and `auc_field`"),
         (HEADER + "A,toy,hm_field,1 ± 2,k\n", OPEN, "line 2: the value must be a percentage"),
+        (HEADER + "A,toy,hm_field,0.415,k\n", OPEN, "seem to be fractions"),
         (HEADER + "A,toy,hm_field,nan,k\n", OPEN, "must be a percentage"),
-        (HEADER + "A,toy,hm_field,1,k\nA,toy,hm_field,2,k\n", OPEN, "line 3: an earlier row"),
+        (HEADER + "A,toy,hm_field,3,k\nA,toy,hm_field,2,j\n", OPEN, "line 3: an earlier row"),
         (HEADER + ",toy,hm_field,1,k\n", OPEN, "no name"),
         ("method,dataset,metric,value\nA,toy,hm_field,1\n", OPEN, "no column 'cite'"),
         (ROWS, (*OPEN[:2], *OPEN[4:]), "both worlds"),

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import textwrap
 import warnings
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ MOST_PANELS = 20
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")
 
 _METHOD_COLOURS = (*COLOURS, "#882255", "#999933", "#332288")  # the last three are from Paul Tol's palette
-_OWN_COLOURS = ("#cc3311", "#555555", "#44aa99", "#aa4499", "#117733")  # for users' methods, whose lines are dashed
+_OWN_COLOURS = ("#444444", "#cc3311", "#44aa99", "#aa4499", "#117733")  # for users' methods, whose lines are dashed
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a label may contain dollar signs
     "text.usetex": False,
@@ -105,7 +106,7 @@ def panels(
 
 def line_of(score: Score) -> dict[str, Any]:
     """Return the colour, style and label of the line of a score's method, which are the same in every figure."""
-    label = name_of(score, "method")
+    label = re.sub("^_", " _", name_of(score, "method"))  # a legend leaves out what starts with an underscore
     if colour := dict(zip(METHODS, _METHOD_COLOURS, strict=True)).get(score["method"]):
         return {"color": colour, "label": label}
     cells = score.run.record["cells"]
