@@ -66,12 +66,12 @@ def show_mistakes(run: Run, only: Sequence[str], against: Sequence[str], top: in
 
 
 def _rivals(run: Run, only: Sequence[str], against: Sequence[str]) -> list[Score]:
-    """Return the results that pass `against`, and `only` on its other keys. Another model may have another method."""
+    """Return the results that pass `against`, and `only` on its other keys, or else on all but model and method."""
     kept = [option for option in only if _key(option) not in map(_key, against)]
     with suppress(InputError):
         return scores_of(run, only=[*kept, *against])
     try:
-        return scores_of(run, only=[*(option for option in kept if _key(option) != "method"), *against])
+        return scores_of(run, only=[*(option for option in kept if _key(option) not in ("model", "method")), *against])
     except InputError as error:
         raise InputError(f"with --against: {error}") from None
 

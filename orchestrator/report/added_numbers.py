@@ -11,6 +11,7 @@ from orchestrator.report.pivot import Number
 from orchestrator.report.titles import value_title
 from orchestrator.runs.scores import Estimate, Score, metrics_of
 from tasks.account import Item, Use, unused_lines, unused_rows
+from tasks.datasets.labels import tidy_label
 from tasks.datasets.sheet import SheetReader, plain_heading
 from tasks.errors import InputError, suggest
 from tasks.study.axes import AXES
@@ -55,7 +56,7 @@ def quoted_numbers(path: Path, ours: Sequence[Number]) -> tuple[list[Number], li
             hosts.setdefault((plain_heading(name), metric), {}).setdefault(score["world"], score)
     figures: dict[tuple[str, ...], tuple[Score, dict[str, Estimate | None]]] = {}
     cites, are_fractions = dict[str, dict[str, None]](), list[bool]()
-    account, assumed = list[Item](), set[str]()
+    account, assumed, spellings = list[Item](), set[str](), dict[str, str]()
     skipped: dict[str, int] = {}
     for place, values in sheet.rows:
         row, where = {name: values[column] for name, column in sheet.places.items()}, f"{path}, {place}"
@@ -75,6 +76,7 @@ def quoted_numbers(path: Path, ours: Sequence[Number]) -> tuple[list[Number], li
             continue
         if not world and host["world"]:
             assumed.add(host["world"])
+        row["method"] = spellings.setdefault(tidy_label(row["method"]).casefold(), row["method"])
         cites.setdefault(row["method"], {}).update(dict.fromkeys(filter(None, [row["cite"]])))
         _, values_of = figures.setdefault((row["method"], *host.key(("dataset", "task", "world"))), (host, {}))
         if values_of.setdefault(metric, Estimate(value)) != Estimate(value):

@@ -11,7 +11,7 @@ from tests.support.command import metrics_of
 from tests.support.given import cosine_arrays, write_scores_sweep
 
 HEADER = "method,dataset,metric,value,cite\n"
-ROWS = HEADER + "CGE,toy,hm_field,99.9,naeem_2021\nCGE,Other Set,hm_field,10.1,naeem_2021\nCSP,toy,hm_field,3,\n"
+ROWS = HEADER + "CGE,toy,hm_field,99.9,naeem_2021\ncge,Other Set,hm_field,10.1,naeem_2021\nCSP,toy,hm_field,3,\n"
 OPEN = ("--metric", "hm_field", "--only", "world=open", "--published", "papers.csv")
 
 

@@ -1,12 +1,27 @@
 """Watching an `orch` that is under way."""
 
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
 
 import psutil
 
 from tests.support.command import ORCH
+
+# A `prefix` for tests that do not look at Ray's dashboard, which takes more time to start than all the rest.
+NO_DASHBOARD = (
+    sys.executable,
+    "-Pc",
+    """
+import functools, sys
+from orchestrator.execution import startup
+startup.embedded_ray = functools.partial(startup.embedded_ray, include_dashboard=False)
+from orchestrator.cli import main
+del sys.argv[0]
+main()
+""",
+)
 
 
 def wait_for(condition, seconds=180):

@@ -36,7 +36,7 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "legend.frameon": False,
 }
-_column_width: ContextVar[float | None] = ContextVar("_column_width", default=None)
+column_width: ContextVar[float | None] = ContextVar("column_width", default=None)  # as `styled` was given it
 _NARROWEST = 0.7  # how far a panel may shrink so that another fits into a column
 
 
@@ -47,13 +47,13 @@ def styled(width: float | None = None) -> Iterator[None]:
     With a `width` in inches, figures are made that wide, in smaller print, and leave their title to a paper's caption.
     """
     sizes: dict[Any, Any] = {"font.size": 7.5, "axes.titlesize": 7.5, "lines.linewidth": 1.2} if width else {}
-    token = _column_width.set(width)
+    token = column_width.set(width)
     try:
         with matplotlib.rc_context(_STYLE | sizes), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout not applied")
             yield
     finally:
-        _column_width.reset(token)
+        column_width.reset(token)
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def panels(
     if count > MOST_PANELS:
         title += f" (the first {MOST_PANELS} of {count:,})"
     count = min(count, MOST_PANELS)
-    if width := _column_width.get():
+    if width := column_width.get():
         across = max(int(width / (_NARROWEST * size[0])), 1)
     columns = math.ceil(count / (rows := math.ceil(count / across)))
     if width:

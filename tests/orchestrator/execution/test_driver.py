@@ -10,7 +10,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from tests.support.command import embedded_counts, metrics_of, orch_process, record_of, statuses
-from tests.support.processes import alive, running, wait_for
+from tests.support.processes import NO_DASHBOARD, alive, running, wait_for
 from tests.support.study import witnessed, write_study
 from tests.support.synthetic import write_sweep
 
@@ -57,8 +57,10 @@ def test_a_driver_that_is_stopped_leaves_no_process_and_loses_little(tmp_path, o
     images = write_study(tmp_path, concepts=7, options={"seconds": 0.08, "notes": str(notes)}, experiments=experiments)
     cache, delays, stopped = tmp_path / "cache", random.Random(0), []
 
-    def stop(number, moment, within):
-        with running("sweep", "sweep.yaml", cwd=tmp_path, env=os.environ | {"GATE": str(gated)}) as sweep:
+    def stop(number, moment, within, prefix=NO_DASHBOARD):
+        with running(
+            "sweep", "sweep.yaml", cwd=tmp_path, env=os.environ | {"GATE": str(gated)}, prefix=prefix
+        ) as sweep:
             sweep.until(moment)
             time.sleep(delays.uniform(0, within))
             sweep.process.send_signal(signal.SIGSTOP)
@@ -68,7 +70,7 @@ def test_a_driver_that_is_stopped_leaves_no_process_and_loses_little(tmp_path, o
             return sweep.status(), sweep.output
 
     stop(signal.SIGKILL, "to compute", 4)
-    stop(signal.SIGKILL, lambda: cached_vectors(cache), 1)
+    stop(signal.SIGKILL, lambda: cached_vectors(cache), 1, prefix=())
     assert 0 < cached_vectors(cache) < images
     (notes / "ration").unlink()
     status, output = stop(signal.SIGINT, lambda: cached_results(cache), 0.1)
@@ -93,8 +95,8 @@ def test_two_sweeps_fill_one_cache_at_once(tmp_path, orch, shared_ray):
     (notes / "hold").touch()
     write_study(tmp_path, options={"notes": str(notes)})
     with (
-        running("sweep", "sweep.yaml", "--results", "one/results", cwd=tmp_path) as one,
-        running("sweep", "sweep.yaml", "--results", "two/results", cwd=tmp_path) as two,
+        running("sweep", "sweep.yaml", "--results", "one/results", cwd=tmp_path, prefix=NO_DASHBOARD) as one,
+        running("sweep", "sweep.yaml", "--results", "two/results", cwd=tmp_path, prefix=NO_DASHBOARD) as two,
     ):
         one.until(lambda: len(witnessed(notes)) == 2)
         (notes / "hold").unlink()

@@ -12,7 +12,7 @@ import pytest
 from orchestrator.runs.folder import read_run
 from orchestrator.runs.work_tracker import WorkTracker
 from tests.support.command import ORCH, orch_process, record_of, statuses
-from tests.support.processes import alive, running, wait_for
+from tests.support.processes import NO_DASHBOARD, alive, running, wait_for
 from tests.support.study import witnessed, write_study
 from tests.support.synthetic import write_sweep
 
@@ -81,7 +81,7 @@ def test_a_ray_that_cannot_start_is_one_line(tmp_path, stored):
 @pytest.mark.slow
 @pytest.mark.parametrize("server", ["gcs_server", "raylet"])
 def test_a_ray_that_dies_is_named_and_the_run_is_not_left_running(tmp_path, notes, server):
-    with running("sweep", "sweep.yaml", cwd=tmp_path) as sweep:
+    with running("sweep", "sweep.yaml", cwd=tmp_path, prefix=NO_DASHBOARD if server == "raylet" else ()) as sweep:
         sweep.until(lambda: witnessed(notes))
         started = sweep.descendants()
         next(process for process in started if process.name() == server).kill()
