@@ -1,5 +1,6 @@
 """Defines the files and columns of a run's folder, and reads them."""
 
+import io
 import json
 import os
 import re
@@ -113,7 +114,7 @@ class RunFiles:
         try:
             name = self.data(model, dataset, split_seed)["labels"]
             content = (self.folder / LABELS_FOLDER / file_name(name)).read_bytes()
-            attrs, objs = json.loads(pl.read_parquet_metadata(content)[CONCEPTS])
+            attrs, objs = json.loads(pl.read_parquet_metadata(io.BytesIO(content))[CONCEPTS])
             return pl.read_parquet(content), attrs, objs
         except (OSError, KeyError, pl.exceptions.PolarsError):
             return None

@@ -3,6 +3,7 @@
 It is worked out from the run's outcomes and labels, so a run that lacks the file has the table too.
 """
 
+import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -107,7 +108,9 @@ def _digest(results: pl.DataFrame) -> str:
 
 
 def _is_current(path: Path, results: pl.DataFrame) -> bool:
-    return is_marked(path) and pl.read_parquet_metadata(path.read_bytes()).get(_MADE_FROM) == _digest(results)
+    return is_marked(path) and pl.read_parquet_metadata(io.BytesIO(path.read_bytes())).get(_MADE_FROM) == _digest(
+        results
+    )
 
 
 def _work_out(run: RunFiles, results: pl.DataFrame) -> pl.DataFrame:

@@ -1,5 +1,6 @@
 """Reads what a run's folder held before this run, so that running again never destroys a result."""
 
+import io
 import json
 from datetime import UTC, datetime
 from functools import cached_property
@@ -41,7 +42,9 @@ class PreviousRun:
         except InputError:
             return
         self._rows, self._tables, self.record = run.metrics, {name: run.table(name) for name in TABLES}, run.record
-        self._origins = json.loads(pl.read_parquet_metadata(self._files[METRICS_FILE]).get(ORIGINS_MARK, "{}"))
+        self._origins = json.loads(
+            pl.read_parquet_metadata(io.BytesIO(self._files[METRICS_FILE])).get(ORIGINS_MARK, "{}")
+        )
 
     def origin(self, cell: str) -> list[str] | None:
         """Return the origin of a cell's earlier rows, or None if there is none.
