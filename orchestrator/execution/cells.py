@@ -121,7 +121,7 @@ class CellRunner:
                 results.update(zip(fit.unit.evaluations, computed.results, strict=True))
 
         with self._recording_failures([unit]):
-            with events.progress(f"Tuning {unit.cell.label}", len(trials.lacking()), "trials", fleeting=True) as meter:
+            with events.progress(f"Tuning {unit.cell.label}", len(trials.lacking()), "trials") as meter:
                 await asyncio.gather(
                     *(self._compute(executor, [Fit(t, unit, True)], receive) for t in trials.lacking())
                 )

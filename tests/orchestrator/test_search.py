@@ -111,8 +111,8 @@ def test_new_images_take_the_sweeps_gpu_path_and_its_cache(orch, tmp_path, tiny_
     orch("fit", write_sweep(tmp_path, models=models, experiments={"main": {"methods": "gde_pair"}})).succeeded()
 
     def predict(*options):
-        given = ("--output", "labels.jsonl", "--top", 1, "--set", f"name={tiny_dinov2}", *options)
-        return orch("predict", "model.safetensors", "images", *given).succeeded().out, pl.read_ndjson("labels.jsonl")
+        given = ("--output", "found.csv", "--top", 1, "--set", f"name={tiny_dinov2}", *options)
+        return orch("predict", "model.safetensors", "images", *given).succeeded().out, pl.read_csv("found.csv")
 
     _, on_cpu = predict()
     with gpu():

@@ -64,7 +64,8 @@ def test_dinov2_without_its_class_token_and_registers(tmp_path, tiny_dinov2, tin
 @pytest.mark.parametrize(("kind", "special"), [("clip", 1), ("siglip", 0)])
 def test_the_image_tower_of_a_dual_encoder(tmp_path, kind, special):
     def tokens_of(_, pixels):
-        tower = transformers.AutoModel.from_pretrained(tmp_path / "model").vision_model
+        tower = {"clip": transformers.CLIPVisionModel, "siglip": transformers.SiglipVisionModel}[kind]
+        tower = tower.from_pretrained(tmp_path / "model")
         return [states[:, special:] for states in tower(pixels, output_hidden_states=True).hidden_states[1:]]
 
     assert_layers(tmp_path, {"encoder": "transformers", "name": write_dual(tmp_path / "model", kind)}, tokens_of)
