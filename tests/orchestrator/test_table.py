@@ -21,7 +21,7 @@ MAIN = ("--experiment", "main", "--only", "model=m0", "--only", "whitening=none"
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory, shared_ray):
+def finished(tmp_path_factory):
     folder, labels = tmp_path_factory.mktemp("run"), make_labels()
     for seed, name in enumerate(("one", "two")):
         np.savez(
