@@ -8,7 +8,6 @@ import torch
 
 # Elements per block. On a CPU a block should fit in the processor's cache; a GPU needs large blocks to stay busy.
 _ELEMENTS = {"cpu": 1 << 20}
-_CORE_ELEMENTS = 1 << 18
 _ACCELERATOR_ELEMENTS = 1 << 25
 _REDUCTION_FACTOR = 16
 _is_smaller = ContextVar("_is_smaller", default=False)
@@ -29,15 +28,9 @@ def block_limit(usual: int) -> int:
     return max(usual // _REDUCTION_FACTOR, 1) if _is_smaller.get() else usual
 
 
-def row_blocks(count: int, width: int, device: torch.device, *, many_passes: bool = False) -> Iterator[slice]:
-    """Yield consecutive slices over `count` rows of `width` elements, each sized to suit `device`.
-
-    If one thread makes `many_passes` over each block, the blocks are small enough for its core's own cache. Several
-    threads would lose that gain by waiting for each other more often.
-    """
+def row_blocks(count: int, width: int, device: torch.device) -> Iterator[slice]:
+    """Yield consecutive slices over `count` rows of `width` elements, each sized to suit `device`."""
     elements = _ELEMENTS.get(device.type, block_limit(_ACCELERATOR_ELEMENTS))
-    if many_passes and device.type == "cpu" and torch.get_num_threads() == 1:
-        elements = min(elements, _CORE_ELEMENTS)
     step = max(elements // max(width, 1), 1)
     for start in range(0, count, step):
         yield slice(start, min(start + step, count))

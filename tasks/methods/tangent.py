@@ -6,7 +6,6 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tasks.blocks import blocks_of
 from tasks.fitting.training_set import TrainingSet
 from tasks.geometry.base import unit
 from tasks.methods.base import Additive, Method, products, saved_as
@@ -49,9 +48,14 @@ class TangentPairs(_Tangent):
         base, (attrs, objs) = self.base, self._coordinates()
         along_base = (self.attrs @ base)[:, None] + self.objs @ base
         alpha, beta = self.geometry.key_coefficients(base, torch.cdist(attrs, -objs), along_base)
-        along = torch.cat([self.geometry.as_query(points[rows]) @ base for rows in blocks_of(points)])
-        terms = products(points, self.geometry.as_query, self.attrs, self.objs)
-        return ComposedScorer(alpha, beta, along, *terms)
+        along: list[Tensor] = []
+
+        def query(block: Tensor) -> Tensor:
+            along.append((queries := self.geometry.as_query(block)) @ base)
+            return queries
+
+        terms = products(points, query, self.attrs, self.objs)
+        return ComposedScorer(alpha, beta, torch.cat(along), *terms)
 
 
 class TangentConcepts(_Tangent, Additive):

@@ -16,7 +16,7 @@ from tasks.metrics.bootstrap import Counts, Flags, Floats, once, ratio
 from tasks.metrics.observations import Scored
 from tasks.metrics.seen_unseen_curve import BiasSweep, Curve, Ordered
 from tasks.pairs import PairGrid
-from tasks.scoring.summary import NO_PAIR, Summary
+from tasks.scoring.summary import NO_PAIR, Summary, best_of
 from tasks.study.methods import GIVEN
 
 _FIELD_MARGIN = 1e-4
@@ -196,7 +196,5 @@ def best_pairs(summary: Summary, *, k: int = 1, bias: float = 0.0) -> tuple[NDAr
 
     Of pairs with equal scores, the one with the lower number comes first.
     """
-    pairs = np.hstack([summary.seen_pairs, summary.unseen_pairs])
-    scores = np.hstack([summary.seen_scores, summary.unseen_scores + bias])
-    order = np.lexsort((pairs, -scores))[:, :k]
-    return np.take_along_axis(pairs, order, axis=1), np.take_along_axis(scores, order, axis=1)
+    pairs = summary.seen_pairs, summary.unseen_pairs
+    return best_of(pairs, (summary.seen_scores, summary.unseen_scores + bias), k)

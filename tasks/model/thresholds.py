@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from tasks.metrics.bootstrap import Flags, Floats
-from tasks.scoring.summary import Summary
+from tasks.scoring.summary import Summary, best_of
 
 THRESHOLD = "feasibility_threshold"  # the column of the results that holds the chosen threshold
 
@@ -51,10 +51,6 @@ def merge_bands(bands: Sequence[Summary]) -> list[Summary]:
     merged = [bands[-1]]
     for band in reversed(bands[:-1]):
         best = merged[-1]
-        tied = (band.unseen_scores == best.unseen_scores) & (band.unseen_pairs < best.unseen_pairs)
-        better = (band.unseen_scores > best.unseen_scores) | tied
-        pairs = np.where(better, band.unseen_pairs, best.unseen_pairs)
-        merged.append(
-            replace(best, unseen_pairs=pairs, unseen_scores=np.maximum(band.unseen_scores, best.unseen_scores))
-        )
+        pairs, scores = best_of([best.unseen_pairs, band.unseen_pairs], [best.unseen_scores, band.unseen_scores], 1)
+        merged.append(replace(best, unseen_pairs=pairs, unseen_scores=scores))
     return merged[::-1]

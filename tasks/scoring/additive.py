@@ -99,7 +99,10 @@ def _softmax_sum(scores: Tensor, concepts: Tensor) -> Tensor:
 
 def _largest(scores: Tensor) -> Tensor:
     """Return the largest magnitude among scores, apart from minus infinity, which marks what is never predicted."""
-    return scores.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=0).abs_().max()
+    lowest, highest = scores.amin(), scores.amax()
+    if lowest == -torch.inf:
+        lowest, highest = scores.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=0).aminmax()
+    return torch.maximum(-lowest, highest)
 
 
 def shortlist(scores: Tensor, allowed: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
 
+from tasks.scoring.product import parts_of
 from tasks.scoring.scorer import BlockScores, Scorer, Summariser
 from tasks.scoring.summary import Summary
 
@@ -22,17 +24,33 @@ class MixedScorer(Scorer):
         first, second = self.first.blocks(mask), self.second.blocks(mask)
         return lambda rows: _mix(first(rows), second(rows), self.weights)
 
+    def summarise(
+        self, true_pairs: Tensor, seen: Tensor, candidates: Tensor, *, k: int = 1, softmax: bool = True
+    ) -> Summary:
+        return self.summarise_each([self.weights], true_pairs, seen, candidates, k=k, softmax=softmax)[0]
+
     def summarise_each(
-        self, weightings: Sequence[Sequence[float]], true_pairs: Tensor, seen: Tensor, candidates: Tensor, *, k: int
+        self,
+        weightings: Sequence[Sequence[float]],
+        true_pairs: Tensor,
+        seen: Tensor,
+        candidates: Tensor,
+        *,
+        k: int,
+        softmax: bool = False,
     ) -> list[Summary]:
-        """Return a summary without a softmax for each of several `weights`. Both parts are scored only once."""
-        first, second = self.first.blocks(candidates), self.second.blocks(candidates)
-        summarisers = [Summariser(true_pairs, seen, candidates, k=k, softmax=False) for _ in weightings]
-        for rows in summarisers[0].row_blocks():
-            parts = first(rows), second(rows)
-            for summariser, weights in zip(summarisers, weightings, strict=True):
-                summariser.add(rows, _mix(*parts, weights))
-        return [summariser.summary() for summariser in summarisers]
+        """Return a summary for each of several `weights`. `first` and `second` are scored only once."""
+
+        def summarise(part: Tensor) -> list[Summary]:
+            first, second = self.first.blocks(part), self.second.blocks(part)
+            summarisers = [Summariser(true_pairs, seen, part, k=k, softmax=softmax) for _ in weightings]
+            for rows in summarisers[0].row_blocks():
+                scores = first(rows), second(rows)
+                for summariser, weights in zip(summarisers, weightings, strict=True):
+                    summariser.add(rows, _mix(*scores, weights))
+            return [summariser.summary() for summariser in summarisers]
+
+        return reduce(lambda *both: list(map(Summary.joined, *both)), map(summarise, parts_of(candidates)))
 
 
 def _mix(first: Tensor, second: Tensor, weights: Sequence[float]) -> Tensor:

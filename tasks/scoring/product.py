@@ -1,6 +1,7 @@
 """Scoring pairs that each have a vector of their own, such as the embedding of a prompt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache, partial, reduce
 
 import torch
 from torch import Tensor
@@ -9,9 +10,24 @@ from tasks.blocks import block_limit, blocks_of
 from tasks.matrices import multiply
 from tasks.scoring.ranking import as_product, pair_numbers
 from tasks.scoring.scorer import BlockScores, Scorer, score_dtype
+from tasks.scoring.summary import Summary
 
-_LEAST_ROWS = 512  # images per matrix product; with fewer, the time goes on reading the keys from memory
+_LEAST_ROWS = 1024  # images per matrix product; with fewer, the time goes on reading the keys from memory
 _MOST_SCORES = 1 << 27  # the limit on how many scores are computed ahead
+_PAIRS_AT_ONCE = 4096
+
+
+def parts_of(candidates: Tensor) -> Iterator[Tensor]:
+    """Split an `(A, O)` mask into masks of a few attributes each, which are to be scored one after another.
+
+    A part's products are still in the processor's cache when they are read, and the keys of all pairs are never held
+    at once. A GPU takes the mask whole, as it needs large products to stay busy.
+    """
+    if candidates.device.type != "cpu":
+        yield candidates
+        return
+    parts = ((candidates.sum(dim=1).cumsum(dim=0) - 1).clamp_min(0) // _PAIRS_AT_ONCE)[:, None]
+    yield from (candidates & (parts == part) for part in parts.unique())
 
 
 class ProductScorer(Scorer):
@@ -19,12 +35,13 @@ class ProductScorer(Scorer):
 
     def __init__(self, queries: Tensor, keys_of: Callable[[Tensor], Tensor]) -> None:
         self._queries, self._keys_of = queries, keys_of
+        self._longest, self._queries_in = queries.norm(dim=1).max(), cache(queries.to)
 
     def blocks(self, mask: Tensor) -> BlockScores:
         pairs, product = pair_numbers(mask), as_product(mask)
         groups = len(product[0]) if product else 1
         keys = self._keys(pairs, torch.float32)
-        dtype = score_dtype(self._queries.norm(dim=1).max() * keys.norm(dim=1).max())
+        dtype = score_dtype(self._longest * keys.norm(dim=1).max())
         if dtype != keys.dtype:
             keys = self._keys(pairs, dtype)
 
@@ -36,12 +53,18 @@ class ProductScorer(Scorer):
             nonlocal held, scores
             if rows.start not in held or rows.stop - 1 not in held:
                 size = max(ahead - ahead % (rows.stop - rows.start), rows.stop - rows.start)
-                queries = self._queries[rows.start : rows.start + size].to(dtype)
+                queries = self._queries_in(dtype)[rows.start : rows.start + size]
                 held = range(rows.start, rows.start + len(queries))
                 scores = multiply(queries, keys.T, scores[: len(queries)] if len(scores) >= len(queries) else None)
             return scores[rows.start - held.start : rows.stop - held.start].view(rows.stop - rows.start, groups, -1)
 
         return scores_of
+
+    def summarise(
+        self, true_pairs: Tensor, seen: Tensor, candidates: Tensor, *, k: int = 1, softmax: bool = True
+    ) -> Summary:
+        summarise = partial(super().summarise, true_pairs, seen, k=k, softmax=softmax)
+        return reduce(Summary.joined, map(summarise, parts_of(candidates)))
 
     def _keys(self, pairs: Tensor, dtype: torch.dtype) -> Tensor:
         keys = self._queries.new_empty((len(pairs), self._queries.shape[1]), dtype=dtype)

@@ -76,7 +76,7 @@ class Summariser:
 
     def row_blocks(self) -> Iterator[slice]:
         """Yield the slices of the images whose scores `add` needs."""
-        return row_blocks(len(self._true_pairs), len(self._pairs), self._pairs.device, many_passes=True)
+        return row_blocks(len(self._true_pairs), len(self._pairs), self._pairs.device)
 
     def add(self, rows: slice, block: Tensor) -> None:
         """Take in the scores of some images, in the form of `Scorer.blocks`. This overwrites `block`."""

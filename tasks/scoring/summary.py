@@ -1,5 +1,6 @@
 """The per-image records that scoring produces, which are all that the metrics need."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,6 +46,23 @@ class Summary:
         """
         below_best = scores - np.maximum(self.best_scores, np.finfo(float).min)
         return np.exp(below_best / SOFTMAX_TEMPERATURE) / np.maximum(self.softmax_sum, 1)
+
+    def joined(self, other: "Summary") -> "Summary":
+        """Return the summary over the candidates of both. Each must have some, and none may be in both."""
+        k, best = self.seen_pairs.shape[1], np.maximum(self.best_scores, other.best_scores)
+        seen = best_of([self.seen_pairs, other.seen_pairs], [self.seen_scores, other.seen_scores], k)
+        unseen = best_of([self.unseen_pairs, other.unseen_pairs], [self.unseen_scores, other.unseen_scores], k)
+        first, second = (s.softmax_sum * np.exp((s.best_scores - best) / SOFTMAX_TEMPERATURE) for s in (self, other))
+        return Summary(*seen, *unseen, np.maximum(self.true_scores, other.true_scores), first + second)
+
+
+def best_of(
+    pairs: Sequence[NDArray[np.int64]], scores: Sequence[NDArray[np.float64]], k: int
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Return the `(n, k)` best pairs of several `(n, m)` rankings, and their scores. The lower pair wins a tie."""
+    all_pairs, all_scores = np.hstack(pairs), np.hstack(scores)
+    order = np.lexsort((all_pairs, -all_scores))[:, :k]
+    return np.take_along_axis(all_pairs, order, axis=1), np.take_along_axis(all_scores, order, axis=1)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tasks import blocks
 from tasks.metrics.bootstrap import once
 from tasks.metrics.czsl import CzslMetrics
-from tasks.scoring import crossed
+from tasks.scoring import crossed, product
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.composed import ComposedScorer
 from tasks.scoring.product import ProductScorer
@@ -56,7 +56,7 @@ def test_a_summary_is_that_of_the_whole_matrix(kind, seed, attrs, objs, levels, 
         candidates &= (random.random(shape) < 0.7) | (np.arange(np.prod(shape)).reshape(shape) == 0)
     matrix = np.where(candidates.ravel(), matrix, -np.inf)
 
-    with mock.patch.dict(blocks._ELEMENTS, cpu=900):
+    with mock.patch.dict(blocks._ELEMENTS, cpu=900), mock.patch.object(product, "_PAIRS_AT_ONCE", 1 + seed % 99):
         summary = scorer.summarise(*map(torch.tensor, (true, seen, candidates)), k=k)
 
     for mask, pairs, scores in (
@@ -78,7 +78,8 @@ def test_a_saturated_softmax_has_the_precision_of_float64(kind, seed, levels):
     random = np.random.default_rng(seed)
     scorer, matrix = scorer_and_matrix(kind, random, 5, 6, levels)
     seen, true = random.random((5, 6)) < 0.5, random.integers(0, 30, IMAGES)
-    summary = scorer.summarise(torch.tensor(true), torch.tensor(seen), torch.ones(5, 6, dtype=torch.bool))
+    with mock.patch.object(product, "_PAIRS_AT_ONCE", 1 + seed % 40):
+        summary = scorer.summarise(torch.tensor(true), torch.tensor(seen), torch.ones(5, 6, dtype=torch.bool))
     best = 1 / np.exp((matrix - matrix.max(axis=1, keepdims=True)) / 0.07).sum(axis=1)
     np.testing.assert_allclose(1 - summary.softmax(summary.best_scores), 1 - best, rtol=1e-4, atol=1e-15)
 
