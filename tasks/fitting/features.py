@@ -24,6 +24,7 @@ class Features:
 
     primitives: Primitives
     searches: dict[str, Any] = field(default_factory=dict)
+    _designs: dict[torch.dtype, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def mean(self) -> Tensor:
@@ -61,6 +62,16 @@ class Features:
     def directions(self) -> Tensor:
         """The `(n, d)` float32 unit vectors from the plain mean to the points."""
         return directions_from(self.mean, self.primitives.points)
+
+    def design(self, dtype: torch.dtype) -> Tensor:
+        """Return `(n, d + 1)` each point's features along the axes of `spectrum`, followed by a 1 for an intercept."""
+        if dtype not in self._designs:
+            points, axes = self.primitives.points, self.spectrum[1].to(dtype)
+            design = points.new_ones(len(points), len(axes) + 1, dtype=dtype)
+            for rows in blocks_of(points):
+                design[rows, :-1] = multiply(self.centred(rows).to(dtype), axes)
+            self._designs[dtype] = design
+        return self._designs[dtype]
 
     def centred(self, rows: slice) -> Tensor:
         """Return the features of some points, measured from `centre`."""
