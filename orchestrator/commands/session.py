@@ -52,7 +52,7 @@ class Session:
         """Yield this process if the work `is_small`, and otherwise Ray. Warnings of devices are added to `warnings`."""
         if is_small(work, self.options, needs_encoders=needs_encoders):
             events.note(
-                "These cells take less time than starting Ray, so they run in this process. --ray would use Ray"
+                "These cells are too quick to repay starting Ray, so they run in this process. --ray would use Ray"
             )
             with in_process(work, Notices(warnings)) as here:
                 yield here

@@ -7,18 +7,17 @@ from typing import Any
 import ray
 
 from orchestrator.execution.image_transfer import Files, NotShared, read_files
-from orchestrator.execution.loaded_model import LoadedModel
+from orchestrator.execution.loaded_model import LoadedModel, Model
 from orchestrator.execution.resources import live_nodes
 from orchestrator.execution.weight_transfer import WeightReceiver, WeightSender
 from orchestrator.execution.workers import claim_device, claim_threads
-from tasks.encoders.base import EncoderSpec
 from tasks.hardware.cores import usable_cores
 from tasks.memory import collector_paused
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """An actor's report after loading its model.
+    """An actor's report after loading a model.
 
     Attributes:
         node: The id of the actor's Ray node.
@@ -32,25 +31,28 @@ class Loaded:
 
 
 class EncoderActor:
-    """A Ray actor that holds one model on one device.
+    """A Ray actor that holds some models on one device.
 
-    The model is loaded by `load`, not by the constructor, so that a loading error reaches the caller intact.
+    A model is loaded by `load`, not by the constructor, so that a loading error reaches the caller intact.
     """
 
-    def __init__(self, name: str, spec: EncoderSpec, sender: WeightSender) -> None:
-        self._name, self._spec, self._sender = name, spec, sender
+    def __init__(self, label: str) -> None:
+        self._label, self._threads = label, 1
         self._receiver: WeightReceiver | None = None
-        self._model, self._threads = LoadedModel(), 1
+        self._models: dict[str, LoadedModel] = {}
 
     def __repr__(self) -> str:
-        return f"Encoder[{self._name}]"
+        return f"Encoder[{self._label}]"
 
-    def sees_files(self) -> bool:
-        """Return whether this node sees the same model files as the driver."""
-        return self._sender.is_here()
+    def is_alive(self) -> bool:
+        return True
+
+    def sees_files(self, sender: WeightSender) -> bool:
+        """Return whether this node sees the same files of a model as the driver."""
+        return sender.is_here()
 
     def has_copy(self, digests: Mapping[str, str]) -> bool:
-        """Prepare to receive the model files with these hashes, and return whether this node has a copy already."""
+        """Prepare to receive the next model's files, by their hashes. Return whether this node has a copy already."""
         self._receiver = WeightReceiver(digests)
         return self._receiver.is_whole()
 
@@ -60,10 +62,11 @@ class EncoderActor:
         self._receiver.receive(name, chunk)
 
     @collector_paused()
-    def load(self, both_poolings: bool) -> Loaded:
-        """Load the model. With `both_poolings`, it also embeds images in the pooling that it does not use."""
-        context, weights = ray.get_runtime_context(), self._sender.weights
-        weights = self._receiver.complete(weights) if self._receiver else weights
+    def load(self, model: Model) -> Loaded:
+        """Load a model, from this node's copy of its files if it has been sent one."""
+        if self._receiver:
+            model, self._receiver = model._replace(weights=self._receiver.complete(model.weights)), None
+        context = ray.get_runtime_context()
         node = next(node for node in live_nodes() if node.id == context.get_node_id())
         device, problem = claim_device()
         cores = min(node.cpus, usable_cores()) or usable_cores()
@@ -74,16 +77,17 @@ class EncoderActor:
         else:
             self._threads = max(int(context.get_assigned_resources().get("CPU", 0)) or cores // max(node.gpus, 1), 1)
         claim_threads(self._threads)
-        return Loaded(node.id, problem, self._model.load_on(device, self._threads, self._spec, weights, both_poolings))
+        self._models[model.name] = loaded = LoadedModel(model, device, self._threads, self._models)
+        return Loaded(node.id, problem, loaded.concerns)
 
-    def answer(self, method: str, files: Files | None, *arguments: Any) -> Any:
-        """Call a method of the `LoadedModel`, first with the content of any `files`; or return `NotShared`."""
+    def answer(self, model: str, method: str, files: Files | None, *arguments: Any) -> Any:
+        """Call a method of a `LoadedModel`, first with the content of any `files`; or return `NotShared`."""
         if files is not None:
             if isinstance(contents := read_files(files), NotShared):
                 return contents
             arguments = contents, *arguments
         claim_threads(self._threads)  # each of the actor's threads has a setting of its own
-        return getattr(self._model, method)(*arguments)
+        return getattr(self._models[model], method)(*arguments)
 
 
 def fetch(reference: Any) -> Any:

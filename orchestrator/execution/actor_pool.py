@@ -1,9 +1,9 @@
-"""The pool of Ray actors that run one model. If an actor dies, it is replaced and its calls are made again."""
+"""The pool of Ray actors that run some models. If an actor dies, it is replaced and its calls are made again."""
 
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,11 +16,11 @@ from orchestrator.execution.actor import EncoderActor, Loaded, fetch
 from orchestrator.execution.cells import ATTEMPTS, GaveUpError
 from orchestrator.execution.device_slots import POLL_SECONDS, DeviceSlots
 from orchestrator.execution.image_transfer import NotShared
+from orchestrator.execution.loaded_model import Model
 from orchestrator.execution.weight_transfer import WeightSender
 from orchestrator.execution.workers import CRASHES
 from orchestrator.execution.workplace import Call, Encoders
 from orchestrator.runs.recorder import Failure
-from tasks.encoders.base import EncoderSpec, Weights
 from tasks.errors import InputError, LimitError
 
 _IN_FLIGHT = 3  # requests per actor: two that it works on, and one that is on its way
@@ -47,12 +47,12 @@ class _Member:
 
 
 class ActorPool(Encoders):
-    """The actors that run one model. The pool starts with one, and grows while requests queue and devices are idle."""
+    """Actors that each hold the same models. There is one at first, and more if requests queue while devices idle."""
 
-    def __init__(self, slots: DeviceSlots, name: str, spec: EncoderSpec, weights: Weights, both_poolings: bool) -> None:
-        super().__init__(name, slots.notices)
-        self._slots, self._spec, self._sender = slots, spec, WeightSender.of(weights)
-        self._both_poolings = both_poolings
+    def __init__(self, slots: DeviceSlots, models: Sequence[Model]) -> None:
+        super().__init__(models, slots.notices)
+        self._slots, self._models = slots, [(model, WeightSender.of(model.weights)) for model in models]
+        self._label = ", ".join(model.name for model in models)
         self._members: list[_Member] = []
         self._failed_loads, self._may_grow, self._has_had_gpu = 0, True, False
         self._counters = {
@@ -61,11 +61,13 @@ class ActorPool(Encoders):
 
     @asynccontextmanager
     async def started(self) -> AsyncIterator[Self]:
-        """Yield the pool once its model is loaded, and free its devices afterwards."""
+        """Yield the pool once its models are loaded, and free its devices afterwards."""
         await self._slots.take_first()
         try:
             self._start()
-            self.profile = await self.ask("profile")
+            for model, _ in reversed(self._models):  # so that the first is asked next
+                self.name = model.name
+                self.profiles[model.name] = await self.ask("profile")
             yield self
         finally:
             for _ in range(max(self.size, 1)):
@@ -120,7 +122,7 @@ class ActorPool(Encoders):
             files = await asyncio.to_thread(sender.files_for, node, rows)
             self.bytes_sent += sum(len(file) for file in files if isinstance(file, bytes))
         try:
-            answer = await self._answer(member.actor.answer, request.name, request.method, files, *arguments)
+            answer = await self._answer(member.actor.answer, request.name, self.name, request.method, files, *arguments)
         except TimeLimitError:
             self._replace(member)  # the model's other datasets get a fresh actor
             raise
@@ -143,7 +145,7 @@ class ActorPool(Encoders):
     async def _check(self, member: _Member) -> None:
         """Replace an actor if it does not answer a trivial call."""
         try:
-            await self._answer(member.actor.sees_files, f"check {self.name}")
+            await self._answer(member.actor.is_alive, f"check {self.name}")
         except (*CRASHES, TimeLimitError):
             self._replace(member)
 
@@ -204,31 +206,35 @@ class ActorPool(Encoders):
         # Ray's own restarts are off: a restarted actor would need its files again, and might die of the same request.
         options = self._slots.resources.actor_options()
         actor_class: Any = ray.remote(max_restarts=0, **options)(EncoderActor)
-        actor = actor_class.options(name=f"encoder {self.name} #{next(_numbers)}").remote(
-            self.name, self._spec, self._sender
-        )
+        actor = actor_class.options(name=f"encoder {self._label} #{next(_numbers)}").remote(self._label)
         self._members.append(_Member(actor, asyncio.create_task(self._load(actor))))
 
     async def _load(self, actor: Any) -> Loaded:
-        """Send the model's files to an actor's node if it lacks them, load the model, and check the actor's GPU."""
-        shared = await actor.sees_files.options(name=f"start {self.name}").remote()
-        if not shared and not await actor.has_copy.remote(await asyncio.to_thread(self._sender.digests)):
-            chunks = self._sender.chunks()
-            while piece := await asyncio.to_thread(next, chunks, None):
-                await actor.receive.options(name=f"ship {self.name}").remote(*piece)
-        loaded: Loaded = await self._answer(actor.load, f"load {self.name}", self._both_poolings)
+        """Load every model in an actor."""
+        for model, sender in self._models:
+            loaded = await self._load_one(actor, model, sender)
         self._failed_loads = 0
+        return loaded
+
+    async def _load_one(self, actor: Any, model: Model, sender: WeightSender) -> Loaded:
+        """Send a model's files to an actor's node if it lacks them, load the model, and check the actor's GPU."""
+        shared = await actor.sees_files.options(name=f"start {model.name}").remote(sender)
+        if not shared and not await actor.has_copy.remote(await asyncio.to_thread(sender.digests)):
+            chunks = sender.chunks()
+            while piece := await asyncio.to_thread(next, chunks, None):
+                await actor.receive.options(name=f"ship {model.name}").remote(*piece)
+        loaded: Loaded = await self._answer(actor.load, f"load {model.name}", model)
         for concern in loaded.concerns:
-            self.notices.about(self.name, concern)
+            self.notices.about(model.name, concern)
         if loaded.problem:
             resources = self._slots.resources
             resources.faulty.add(loaded.node)
             if resources.usable_gpus:
-                self.notices.unused_gpu(f"{self.name} moves to another machine, as {loaded.problem}")
+                self.notices.unused_gpu(f"{self._label} moves to another machine, as {loaded.problem}")
                 raise _FaultyNodeError
             if self._has_had_gpu:  # a CPU would hold up requests that were sized for a GPU
                 raise InputError(loaded.problem)
-            self.notices.unused_gpu(f"{self.name} runs on a CPU, as {loaded.problem}")
+            self.notices.unused_gpu(f"{model.name} runs on a CPU, as {loaded.problem}")
         else:
             self._has_had_gpu = True
         return loaded

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from orchestrator import events
@@ -22,6 +23,7 @@ _TIMED_REQUESTS = 64
 _SAMPLES = 64
 
 Part = int | None  # a key of `Embedded.parts`: a layer's number, or None for the output
+Stores = Sequence[tuple[Part, EmbeddingStore]]  # each store, with the part of a model's vectors that it receives
 
 
 class MilestoneWatch:
@@ -49,23 +51,25 @@ class Job(NamedTuple):
         label: The job's name in messages.
         method: The method of the `LoadedModel`: `images` or `texts`.
         keys: The cache key of each input.
-        stores: Each store, with the part of the vectors that it receives if the model gives that part.
+        stores: The stores of the model's vectors. One whose part the model does not give receives nothing.
         arguments: A function that returns the method's arguments for a slice of the inputs.
         cached: Cached vectors with which the new vectors must agree.
         images: A dataset's sender and the row of each input, if their files are to precede the `arguments`.
         watch: What starts the work units that need only the first inputs.
         queued: How many such inputs later jobs have.
+        companions: The stores of further models that the `arguments` may ask to embed the same images, by name.
     """
 
     label: str
     method: str
     keys: Sequence[str]
-    stores: Sequence[tuple[Part, EmbeddingStore]]
+    stores: Stores
     arguments: Callable[[slice], tuple[Any, ...]]
     cached: Mapping[Part, Cached] = {}
     images: tuple[ImageSender, Sequence[int]] | None = None
     watch: MilestoneWatch | None = None
     queued: int = 0
+    companions: Mapping[str, Stores] = {}
 
 
 async def best_mode(
@@ -109,13 +113,16 @@ async def embed(encoders: Encoders, job: Job, *, fleeting: bool = False) -> dict
     if not keys:
         return rejected
 
-    def add(kept: Sequence[str], embedded: Embedded) -> None:
-        for name, store in job.stores:
+    def add(part: slice, embedded: Embedded, stores: Stores) -> None:
+        kept = [key for place, key in enumerate(keys[part]) if place not in embedded.rejected]
+        for name, store in stores:
             if name in embedded.parts:
                 store.add(kept, embedded.parts[name])
+        for companion, theirs in embedded.companions.items():  # it reports what it rejected in its own turn
+            add(part, theirs, job.companions[companion])
 
     def flush() -> None:
-        for _, store in job.stores:
+        for _, store in chain(job.stores, *job.companions.values()):
             store.flush()
 
     async def start_cells(part: slice) -> None:
@@ -128,7 +135,7 @@ async def embed(encoders: Encoders, job: Job, *, fleeting: bool = False) -> dict
         kept = [key for key in keys[part] if key not in rejected]
         for name, known in job.cached.items():
             known.compare(kept, embedded.parts[name])
-        await asyncio.shield(asyncio.wrap_future(writer.submit(add, kept, embedded)))
+        await asyncio.shield(asyncio.wrap_future(writer.submit(add, part, embedded, job.stores)))
         meter.advance(len(keys[part]))
         encoders.count(job.method, job.label, len(keys[part]))
         await start_cells(part)

@@ -8,35 +8,50 @@ from typing import Any
 
 from orchestrator import events
 from orchestrator.cache.embeddings import EmbeddingStore
-from orchestrator.execution.batches import Job, MilestoneWatch, Part, best_mode, embed
+from orchestrator.execution.batches import Job, MilestoneWatch, Part, Stores, best_mode, embed
 from orchestrator.execution.image_transfer import ImageSender
 from orchestrator.execution.outdated import Cached, OutdatedError
 from orchestrator.execution.workplace import Encoders
-from orchestrator.planning.plan import WorkUnit
+from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.sources.dataset import listed
 from orchestrator.sources.encoded import EncodedSource, Shortfall, prompt_key
-from tasks.encoders.interface import OTHER_POOLING, Mode
+from tasks.encoders.interface import OTHER_POOLING, Mode, Profile
 from tasks.errors import WeightsError, counted
 
 _OUTPUT: Part = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Embedding:
-    """The embedding of one dataset by one model, which is called `label` in messages.
+    """The embedding of one dataset by one model.
 
-    `twin` is the same dataset's source for a model that differs in pooling alone. Its cache is filled too.
+    Attributes:
+        subject: The names of the model and of the dataset.
+        shortfall: What the cache lacks.
+        twin: The same dataset's source for a model that differs in pooling alone. Its cache is filled too.
+        companions: The same dataset's embeddings by models that are loaded beside this one. Each is given those of
+            this model's decoded images that it lacks too.
     """
 
     encoders: Encoders
+    subject: Subject
     source: EncodedSource
+    shortfall: Shortfall
     sender: ImageSender
-    label: str
     twin: EncodedSource | None
+    companions: Sequence["Embedding"] = ()
 
-    async def best_mode(self, shortfall: Shortfall) -> Mode:
+    @property
+    def label(self) -> str:
+        return "/".join(self.subject)
+
+    @property
+    def profile(self) -> Profile:
+        return self.encoders.profiles[self.subject[0]]
+
+    async def best_mode(self) -> Mode:
         """Return the mode in which to embed the remaining images, or in which to pool patches."""
-        source = self.source
+        source, shortfall = self.source, self.shortfall
         if not shortfall.rows and not shortfall.pooled:
             return source.mode
         rows = shortfall.read or source.dataset.labels.rows("test").tolist()
@@ -47,8 +62,8 @@ class Embedding:
 
         return await best_mode(self.encoders, source.cached, source.mode, keys, lacking, read, self.label)
 
-    async def fill(self, shortfall: Shortfall, start: Callable[[list[WorkUnit]], None], queued: int) -> None:
-        """Embed and store the images and prompts of `shortfall`. Finished vectors are kept even if this ends early.
+    async def fill(self, start: Callable[[list[WorkUnit]], None], queued: int) -> None:
+        """Embed and store the images and prompts that are lacking. Finished vectors are kept even if this ends early.
 
         `start` is given the work units of each milestone, once all that they read is stored. `queued` is how many
         images of other datasets the model has yet to embed after these.
@@ -58,17 +73,17 @@ class Embedding:
             WeightsError: If some prompts could not be embedded. It is raised after the other prompts are stored.
             OutdatedError: If, under `--force`, the model disagrees with the cache. No disagreeing vector is stored.
         """
-        source = self.source
-        if shortfall.forced and not source.cached.is_renewed and source.cached.contradicts(self.encoders.profile):
+        source, shortfall = self.source, self.shortfall
+        if shortfall.forced and not source.cached.is_renewed and source.cached.contradicts(self.profile):
             raise OutdatedError
-        source.cached.remember(self.encoders.profile)
+        source.cached.remember(self.profile)
         # Early cells need their prompts. Otherwise images go first, as they are likelier to show an outdated cache.
-        steps = [partial(self._fill_images, shortfall, start, queued), partial(self._fill_texts, shortfall)]
+        steps = [partial(self._fill_images, start, queued), partial(self._fill_texts)]
         for step in reversed(steps) if shortfall.milestones else steps:
             await step()
 
-    async def _fill_images(self, shortfall: Shortfall, start: Callable[[list[WorkUnit]], None], queued: int) -> None:
-        source = self.source
+    async def _fill_images(self, start: Callable[[list[WorkUnit]], None], queued: int) -> None:
+        source, shortfall = self.source, self.shortfall
         image_stores, cached = source.cached.image_stores(source.mode), dict[Part, Cached]()
         if shortfall.forced and not source.cached.is_renewed:
             for part, store in image_stores.items():
@@ -80,33 +95,52 @@ class Embedding:
         known = cached.get(_OUTPUT, Cached()).vectors
         rows = sorted(shortfall.rows, key=lambda row: source.contents[row] not in known)
 
-        def options(part: slice) -> tuple[Any, ...]:
-            return source.mode, (len(rows) - part.start) // self.encoders.size, source.rendering
-
         keys = [source.contents[row] for row in rows]
+        lacking = {other.subject[0]: (other, its) for other in self.companions if (its := other._lacking_of(keys))}
+
+        def options(part: slice) -> tuple[Any, ...]:
+            modes = {name: other.source.mode for name, (other, its) in lacking.items() if its.intersection(keys[part])}
+            return source.mode, (len(rows) - part.start) // self.encoders.size, source.rendering, modes
+
         stores = [*image_stores.items(), *await asyncio.to_thread(self._twin_stores, keys)]
+        theirs = {
+            name: await asyncio.to_thread(other._stores_as_companion, keys) for name, (other, _) in lacking.items()
+        }
+        if theirs:
+            events.note(f"{self.label}: each image is decoded once, and embedded by {', '.join(theirs)} too")
         if rows and (unread := len(source.contents) - len(shortfall.read)):
             events.note(f"{self.label}: embedding {counted(len(rows), 'image')}, and not {unread:,} that no cell reads")
         watch = MilestoneWatch(shortfall.milestones, start)
-        job = Job(self.label, "images", keys, stores, options, cached, (self.sender, rows), watch, queued)
+        job = Job(self.label, "images", keys, stores, options, cached, (self.sender, rows), watch, queued, theirs)
         source.dataset.refuse_rejected(await embed(self.encoders, job), source.contents)
 
-    async def _fill_texts(self, shortfall: Shortfall) -> None:
-        prompts, store, cached = shortfall.prompts, self.source.cached.text_store(), dict[Part, Cached]()
+    async def _fill_texts(self) -> None:
+        prompts, store, cached = self.shortfall.prompts, self.source.cached.text_store(), dict[Part, Cached]()
         keys = list(map(prompt_key, prompts))
-        if shortfall.forced and not self.source.cached.is_renewed:
+        if self.shortfall.forced and not self.source.cached.is_renewed:
             cached[_OUTPUT] = await asyncio.to_thread(Cached.of, store, keys)
         job = Job(self.label, "texts", keys, [(_OUTPUT, store)], lambda part: (prompts[part],), cached)
         if rejected := await embed(self.encoders, job):
             flaws = {repr(prompt): rejected[key] for prompt, key in zip(prompts, keys, strict=True) if key in rejected}
             raise WeightsError(f"it cannot embed {counted(len(flaws), 'prompt')}:{listed(flaws)}")
 
-    def _twin_stores(self, keys: Sequence[str]) -> list[tuple[Part, EmbeddingStore]]:
+    def _lacking_of(self, keys: Sequence[str]) -> set[str]:
+        """Return those of some images' keys that this model has yet to embed."""
+        return {self.source.contents[row] for row in self.shortfall.rows}.intersection(keys)
+
+    def _stores_as_companion(self, keys: Sequence[str]) -> Stores:
+        """Return the stores that are to receive this model's vectors of images that another model has decoded."""
+        return [*self._settled_stores(self.source, keys).items(), *self._twin_stores(keys)]
+
+    def _twin_stores(self, keys: Sequence[str]) -> Stores:
         """Return the twin's stores, each with the part of this model's vectors that it is to receive for `keys`."""
-        if self.twin is None or not keys:
-            return []
-        self.twin.cached.remember(self.encoders.profile)
-        stores = self.twin.cached.image_stores(self.source.mode)
+        stores = self._settled_stores(self.twin, keys) if self.twin and keys else {}
+        return [(OTHER_POOLING if part is _OUTPUT else part, store) for part, store in stores.items()]
+
+    def _settled_stores(self, source: EncodedSource, keys: Sequence[str]) -> dict[Part, EmbeddingStore]:
+        """Return a source's stores for this model's mode. They keep whatever they already hold for `keys`."""
+        source.cached.remember(self.profile)
+        stores = source.cached.image_stores(self.source.mode)
         for store in stores.values():
             store.settle(keys)
-        return [(OTHER_POOLING if part is _OUTPUT else part, store) for part, store in stores.items()]
+        return stores

@@ -4,7 +4,7 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -12,23 +12,24 @@ from orchestrator import events
 from orchestrator.execution.embedding import Embedding
 from orchestrator.execution.image_transfer import ImageSender
 from orchestrator.execution.outdated import OutdatedError
+from orchestrator.execution.passes import Family, Lacking, Turn, parties, side_by_side
 from orchestrator.execution.workplace import Encoders, Workplace
 from orchestrator.interrupts import run_cancellable
 from orchestrator.planning.plan import Subject, WorkUnit
+from orchestrator.runs.recorder import Failure
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, Shortfall
 from tasks.atomic import StorageError
 from tasks.errors import WeightsError
-
-Lacking = dict[Subject, tuple[EncodedSource, Shortfall]]  # the subjects of one model for which it has to be loaded
 
 
 class EmbeddingStage(ABC):
     """The base class of commands that embed subjects. A subclass says what to embed, and uses the embeddings.
 
     Attributes:
-        embedded: One record per embedded subject: its numbers of images and prompts, the seconds taken, the bytes of
-            images that the driver sent, and the number of requests that each node answered.
+        embedded: One record per embedded subject: its numbers of images and prompts, how many of those images were
+            decoded in its own turn, the seconds of that turn, the bytes of images that the driver sent, and the number
+            of requests that each node answered.
     """
 
     def __init__(self, sources: Mapping[Subject, Source]) -> None:
@@ -46,8 +47,8 @@ class EmbeddingStage(ABC):
 
         async def run_all() -> None:
             async with self._group:
-                for family in self._families(subjects):
-                    self._group.create_task(self._run_family(family))
+                for party in parties(subjects, self._sources):
+                    self._group.create_task(self._run_party(party))
 
         try:
             run_cancellable(run_all())
@@ -80,22 +81,14 @@ class EmbeddingStage(ABC):
         """Return the sender of a dataset's images. All models share it, so that each node is tried only once."""
         return self._senders.setdefault(source.dataset.name, ImageSender(source.dataset))
 
-    def _families(self, subjects: Sequence[Subject]) -> list[list[list[Subject]]]:
-        """Return each model's subjects, with the models grouped into families that share one forward pass."""
-        families: dict[str, list[list[Subject]]] = {}
-        for model in dict.fromkeys(model for model, _ in subjects):
-            source = self._sources[(of_model := [subject for subject in subjects if subject[0] == model])[0]]
-            families.setdefault(source.pass_key if isinstance(source, EncodedSource) else model, []).append(of_model)
-        return list(families.values())
-
-    async def _run_family(self, models: Sequence[Sequence[Subject]]) -> None:
-        """Process a family's models in turn. The one with most layers goes first, as its pass can serve the others."""
-        models = sorted(models, key=lambda subjects: -len(self._sources[subjects[0]].traits.layers))
-        waiting = [await self._use_cached(subjects) for subjects in models]
-        while waiting:
-            lacking, *later = waiting
-            await self._run_model(lacking, _twins(lacking, later))
-            waiting = [await self._use_cached(subjects) if lacking else subjects for subjects in later]
+    async def _run_party(self, families: Sequence[Family]) -> None:
+        """Run the first model of every family, then the second of each that still lacks something, and so on."""
+        waiting = [[await self._use_cached(subjects) for subjects in family] for family in families]
+        while waiting := list(filter(None, waiting)):
+            turns = [Turn.of(dict(first), later) for first, *later in waiting if first]
+            groups = side_by_side(turns, self._workplace.room_for_weights())
+            await asyncio.gather(*(self._group.create_task(self._run_models(group)) for group in groups))
+            waiting = [[await self._use_cached(each) if first else each for each in later] for first, *later in waiting]
 
     async def _use_cached(self, subjects: Iterable[Subject]) -> Lacking:
         """Start to use those subjects of one model for which the cache lacks nothing, and return the others."""
@@ -111,72 +104,91 @@ class EmbeddingStage(ABC):
                     self._group.create_task(self._use_or_fail(subject))
         return lacking
 
-    async def _run_model(self, lacking: Lacking, twins: Mapping[Subject, Subject]) -> None:
-        """Load one model and embed its subjects, together with their `twins`."""
-        if not lacking:
-            return
-        (model, _), (source, _) = next(iter(lacking.items()))
-        events.note(f"Loading {model}")
-        async with AsyncExitStack() as stack:
-            self._loaded_models.add(model)
-            stack.callback(self._loaded_models.remove, model)
-            with self._failing(list(lacking)):
-                encoders = await stack.enter_async_context(
-                    self._workplace.encoders(model, source.spec, source.weights, both_poolings=bool(twins))
-                )
-                queued = sum(len(shortfall.rows) for _, shortfall in lacking.values())
-                for subject, (source, shortfall) in lacking.items():
-                    queued -= len(shortfall.rows)
-                    with self._failing([subject]):
-                        await self._embed_subject(encoders, subject, source, shortfall, twins.get(subject), queued)
+    async def _run_models(self, turns: Sequence[Turn]) -> None:
+        """Load models side by side, and embed their subjects. After any error, each goes on alone, or fails alone."""
+        try:
+            await self._embed_datasets(turns)
+        except StorageError:
+            raise
+        except Exception as error:
+            if len(turns) == 1:
+                with self._failing(list(turns[0].lacking)):
+                    raise
+                return
+            events.note(f"The models that shared their images go on one by one: {Failure.of(error).error}")
+            for turn in turns:
+                if lacking := await self._use_cached(turn.lacking):
+                    await self._run_models([turn._replace(lacking=lacking)])
 
-    async def _embed_subject(
-        self,
-        encoders: Encoders,
-        subject: Subject,
-        source: EncodedSource,
-        shortfall: Shortfall,
-        twin: Subject | None,
-        queued: int,
-    ) -> None:
-        twin_source = cast(EncodedSource, self._sources[twin]) if twin else None
-        sender = self._sender_of(source)
-        began, embedding = time.monotonic(), Embedding(encoders, source, sender, "/".join(subject), twin_source)
+    async def _embed_datasets(self, turns: Sequence[Turn]) -> None:
+        """Embed one dataset after another with each model. A subject leaves its turn when its vectors are stored."""
+        names = [turn.model.name for turn in turns]
+        events.note(f"Loading {', '.join(names)}")
+        self._loaded_models.update(names)
+        try:
+            async with self._workplace.encoders([turn.model for turn in turns]) as encoders:
+                for dataset in dict.fromkeys(dataset for turn in turns for _, dataset in turn.lacking):
+                    pairs = zip(((name, dataset) for name in names), turns, strict=True)
+                    sharing = {subject: turn for subject, turn in pairs if subject in turn.lacking}
+                    with self._failing(list(sharing)) if len(turns) == 1 else nullcontext():
+                        embeddings = [await self._prepare(encoders, *each) for each in sharing.items()]
+                        for place, (embedding, turn) in enumerate(zip(embeddings, sharing.values(), strict=True)):
+                            embedding.companions = embeddings[place + 1 :]
+                            await self._embed_subject(embedding, turn, may_have_gained=place > 0)
+        finally:
+            self._loaded_models.difference_update(names)
+
+    async def _prepare(self, encoders: Encoders, subject: Subject, turn: Turn) -> Embedding:
+        """Check a subject's cached vectors against its loaded model, and choose the mode in which to embed the rest."""
+        encoders.name, (source, shortfall) = subject[0], turn.lacking[subject]
         if encoders.profile.probe or source.is_in_doubt:
             source.is_in_doubt = False
             if source.cached.renew_if_changed(encoders.profile):
                 self._set_aside(subject)
             self._vectors_changed(subject)
             shortfall = await asyncio.to_thread(self._shortfall, subject, source)
-        key = source.key
+        twin = cast(EncodedSource, self._sources[turn.twins[subject]]) if subject in turn.twins else None
+        key, embedding = source.key, Embedding(encoders, subject, source, shortfall, self._sender_of(source), twin)
         if shortfall.forced:
             source.cached.follow_renewal()
-        source.mode = await embedding.best_mode(shortfall)
+        source.mode = await embedding.best_mode()
         if source.key != key:
             self._vectors_changed(subject)
         if source.key != key or any(done["model"] == subject[0] for done in self.embedded):  # datasets may overlap
-            shortfall = await asyncio.to_thread(self._shortfall, subject, source)
+            embedding.shortfall = await asyncio.to_thread(self._shortfall, subject, source)
+        return embedding
+
+    async def _embed_subject(self, embedding: Embedding, turn: Turn, *, may_have_gained: bool) -> None:
+        """Fill a subject's cache, and use it. It `may_have_gained` vectors as the companion of an earlier model."""
+        encoders, subject, source = embedding.encoders, embedding.subject, embedding.source
+        images, encoders.name = len(embedding.shortfall.rows), subject[0]
+        if may_have_gained:
+            embedding.shortfall = await asyncio.to_thread(self._shortfall, subject, source)
         encoders.answered.clear()
         encoders.bytes_sent = 0
-        spent, fill = time.process_time(), partial(embedding.fill, shortfall, partial(self._use_early, subject), queued)
+        subjects = list(turn.lacking)
+        queued = sum(len(turn.lacking[later][1].rows) for later in subjects[subjects.index(subject) + 1 :])
+        began, spent = time.monotonic(), time.process_time()
+        fill = partial(embedding.fill, partial(self._use_early, subject), queued)
         try:
             await fill()
         except OutdatedError:
             source.cached.renew()
             self._set_aside(subject)
             await fill()
-        counts = {"images": len(shortfall.rows), "prompts": len(shortfall.prompts), "seconds": time.monotonic() - began}
-        counts |= {"driver_seconds": time.process_time() - spent, "image_bytes_sent": encoders.bytes_sent}
+        counts = {"images": images, "images_decoded": len(embedding.shortfall.rows)}
+        costs = {"seconds": time.monotonic() - began, "driver_seconds": time.process_time() - spent}
         self.embedded.append(
-            {"model": subject[0], "dataset": subject[1], **counts, "requests": dict(encoders.answered)}
+            {"model": subject[0], "dataset": subject[1], **counts, "prompts": len(embedding.shortfall.prompts), **costs}
+            | {"image_bytes_sent": encoders.bytes_sent, "requests": dict(encoders.answered)}
         )
+        del turn.lacking[subject]
         self._group.create_task(self._use_or_fail(subject))
-        if twin and twin_source:
-            events.note(f"{'/'.join(twin)} takes its image vectors from the same pass as {subject[0]}")
-            has_switched = await asyncio.to_thread(twin_source.adopt_mode, source.mode)
-            if has_switched:
-                self._vectors_changed(twin)
-        await self._use_model(encoders, source, shortfall.pooled)
+        if embedding.twin:
+            events.note(f"{'/'.join(turn.twins[subject])} takes its image vectors from the same pass as {subject[0]}")
+            if await asyncio.to_thread(embedding.twin.adopt_mode, source.mode):
+                self._vectors_changed(turn.twins[subject])
+        await self._use_model(encoders, source, embedding.shortfall.pooled)
 
     def _set_aside(self, subject: Subject) -> None:
         """Say that a subject's model has changed, and outdate the earlier rows of its unselected datasets."""
@@ -200,18 +212,3 @@ class EmbeddingStage(ABC):
             if isinstance(cause := getattr(error, "cause", error), WeightsError):
                 cause.args = (f"model {subjects[0][0]!r}: {cause}",)
             self._fail(subjects, error)
-
-
-def _twins(lacking: Lacking, later: Sequence[Lacking]) -> dict[Subject, Subject]:
-    """Pair subjects with those of a later model of their family that lack the same dataset in the other pooling.
-
-    Under `--force` each model runs by itself, because it has to be checked against its own cached vectors.
-    """
-    return {
-        subject: other
-        for others in reversed(later)  # so that the one with most layers is kept
-        for other, (other_source, shortfall) in others.items()
-        if shortfall.rows and not shortfall.forced
-        for subject, (source, ours) in lacking.items()
-        if subject[1] == other[1] and ours.rows and source.pools_otherwise(other_source)
-    }

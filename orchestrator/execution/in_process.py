@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.execution.cells import Executor, Fit
 from orchestrator.execution.computing import Computed, compute_cells
-from orchestrator.execution.loaded_model import LoadedModel
+from orchestrator.execution.loaded_model import LoadedModel, Model
 from orchestrator.execution.notices import Notices
 from orchestrator.execution.reading import SubjectVectors, VectorReader
 from orchestrator.execution.workplace import Call, Encoders, Workplace
@@ -20,7 +20,6 @@ from orchestrator.planning.sharing import groups_sharing_points
 from orchestrator.ray_options import CELL_SECONDS, RayOptions
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource
-from tasks.encoders.base import EncoderSpec, Weights
 from tasks.hardware.cards import find_cards
 from tasks.hardware.cores import usable_cores
 from tasks.memory import collector_paused
@@ -36,7 +35,7 @@ Work = Mapping[Source, Sequence[WorkUnit]]
 
 
 def is_small(work: Work, options: RayOptions, *, needs_encoders: bool) -> bool:
-    """Return whether some work can do without Ray, and is estimated to take less time than Ray's start.
+    """Return whether some work can do without Ray, and is so short that starting Ray would add a third or more.
 
     Encoders, plug-ins and a time limit of the user's need Ray, as only a process can be ended. Unless `needs_encoders`
     says so, the cache shows whether they are needed.
@@ -45,7 +44,7 @@ def is_small(work: Work, options: RayOptions, *, needs_encoders: bool) -> bool:
         return False
     if options.cell_seconds != CELL_SECONDS or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
         return False
-    limit = RAY_START_SECONDS * _threads(work)
+    limit = 3 * RAY_START_SECONDS * _threads(work)
     totals = accumulate(_seconds(source, unit) for source, units in work.items() for unit in units)
     if any(total > limit for total in totals):  # a large sweep is found out after a few of its cells
         return False
@@ -93,10 +92,8 @@ class _InProcess(Workplace):
         self._pool, self._threads, self._one_subject = pool, threads, asyncio.Lock()
 
     @asynccontextmanager
-    async def encoders(
-        self, name: str, spec: EncoderSpec, weights: Weights, *, both_poolings: bool
-    ) -> AsyncIterator[Encoders]:
-        yield LocalEncoder(name, spec, weights, self.notices, both_poolings=both_poolings)
+    async def encoders(self, models: Sequence[Model]) -> AsyncIterator[Encoders]:
+        yield LocalEncoder(models, self.notices)
 
     @asynccontextmanager
     async def executor(
@@ -125,25 +122,26 @@ class _Threads(Executor):
 
 
 class LocalEncoder(Encoders):
-    """One copy of a model, which the constructor loads into this process, on a GPU if there is one."""
+    """One copy of some models, which the constructor loads into this process, on a GPU if there is one."""
 
     _cpu_request = 64  # it has all the machine's cores
 
-    def __init__(
-        self, name: str, spec: EncoderSpec, weights: Weights, notices: Notices, *, both_poolings: bool = False
-    ) -> None:
+    def __init__(self, models: Sequence[Model], notices: Notices) -> None:
         import torch
 
-        super().__init__(name, notices)
-        self._model, threads = LoadedModel(), min(torch.get_num_threads(), usable_cores())
-        for concern in self._model.load_on(self._device(), threads, spec, weights, both_poolings):
-            notices.about(name, concern)
-        self.profile = self._model.profile()
+        super().__init__(models, notices)
+        self._models = dict[str, LoadedModel]()
+        device, threads = self._device(), min(torch.get_num_threads(), usable_cores())
+        for model in models:
+            self._models[model.name] = loaded = LoadedModel(model, device, threads, self._models)
+            self.profiles[model.name] = loaded.profile()
+            for concern in loaded.concerns:
+                notices.about(model.name, concern)
 
     async def serve(self, requests: Iterable[Call]) -> None:
         def answer(request: Call) -> Any:
             files = [request.images[0].dataset.read(request.images[1])] if request.images else []
-            return getattr(self._model, request.method)(*files, *request.arguments())
+            return getattr(self._models[self.name], request.method)(*files, *request.arguments())
 
         for request in requests:
             await request.receive(await asyncio.to_thread(answer, request))

@@ -1,7 +1,7 @@
 """Putting subjects' vectors into Ray's object store, with only as many subjects there at once as fit."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +9,12 @@ from typing import Any
 import ray
 
 from orchestrator.execution.reading import VectorReader
-from orchestrator.planning.plan import WorkUnit
+from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.sources.base import Source
 from tasks.datasets.labels import Labels, PromptKind
+
+_MUCH = 512 << 20  # bytes
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,14 @@ class Inputs:
 
 
 class InputStore:
-    """A limit of `room` bytes on the inputs in the object store. A subject that is alone there may exceed it."""
+    """A limit of `room` bytes on the inputs in the object store. A subject that is alone there may exceed it.
 
-    def __init__(self, room: int) -> None:
-        self._room, self._held = room, 0
-        self._loading, self._released = asyncio.Lock(), asyncio.Event()
+    Once much is there, a further subject is not even read until only two work units remain for each core.
+    """
+
+    def __init__(self, room: int, cores: Callable[[], int]) -> None:
+        self._room, self._cores, self._held = room, cores, 0
+        self._loading, self._subjects = asyncio.Lock(), list[Subject]()
 
     @asynccontextmanager
     async def holding(
@@ -49,13 +55,16 @@ class InputStore:
         Work units that read the same prompts share one table.
         """
         async with self._loading:
+            pending = reader.tracker.pending
+            while self._held > _MUCH and sum(len(pending[s]) for s in set(self._subjects)) > 2 * self._cores():
+                await asyncio.sleep(_POLL_SECONDS)
             embeddings, tables, places = await asyncio.to_thread(reader.read, source, units)
             sizes = [embeddings.nbytes, *(table.vectors.nbytes for table in tables)]
             while self._held and self._held + sum(sizes) > self._room:
-                self._released.clear()
-                await self._released.wait()
+                await asyncio.sleep(_POLL_SECONDS)
             references = await asyncio.to_thread(list, map(ray.put, [embeddings, *tables]))
             self._held += sum(sizes)
+            self._subjects.append(subject := units[0].cell.subject)
         labels = embeddings.labels
         del embeddings, tables  # the object store holds copies
         try:
@@ -71,4 +80,4 @@ class InputStore:
             }
         finally:
             self._held -= sum(sizes)
-            self._released.set()
+            self._subjects.remove(subject)

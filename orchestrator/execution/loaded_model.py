@@ -2,7 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,6 +22,7 @@ from tasks.study.settings import Settings
 if TYPE_CHECKING:
     import torch
 
+    from tasks.encoders.running.embedder import Decoded
     from tasks.model.patch_scoring import PatchScoring
 
 
@@ -31,27 +33,36 @@ class PooledWork(NamedTuple):
     arguments: Callable[[], dict[str, Any]]
 
 
-class LoadedModel:
-    """One model on one device. `load_on` must be called first; only that imports torch."""
+class Model(NamedTuple):
+    """A model to load. With `both_poolings`, it also embeds images in the pooling that it does not use."""
 
-    def __init__(self) -> None:
-        self._pooled: tuple[str, PatchScoring] | None = None
-        self._switching = threading.Lock()
+    name: str
+    spec: EncoderSpec
+    weights: Weights
+    both_poolings: bool = False
+
+
+class LoadedModel:
+    """One model on one device. Only loading it imports torch.
+
+    Attributes:
+        concerns: Warnings about the model, for the user.
+    """
 
     @collector_paused()
-    def load_on(
-        self, device: "torch.device", threads: int, spec: EncoderSpec, weights: Weights, both_poolings: bool
-    ) -> list[str]:
-        """Load the model, and return warnings about it. With `both_poolings`, it also gives the other pooling."""
+    def __init__(self, model: Model, device: "torch.device", threads: int, beside: Mapping[str, "LoadedModel"]) -> None:
+        """Load the model. `beside` holds the models on the same device, by name."""
         from tasks.encoders.running.embedder import Embedder
 
+        self._pooled: tuple[str, PatchScoring] | None = None
+        self._switching, self._beside = threading.Lock(), beside
         imported = set(sys.modules)
-        encoder = spec.load(weights, device)
-        if both_poolings:
+        encoder = model.spec.load(model.weights, device)
+        if model.both_poolings:
             encoder.offer_other_pooling()
         self._embedder = Embedder(encoder, device, threads)
         self._profile = self._embedder.profile()
-        return list(spec.concerns(weights, set(sys.modules) - imported))
+        self.concerns = list(model.spec.concerns(model.weights, set(sys.modules) - imported))
 
     def profile(self) -> Profile:
         return self._profile
@@ -59,11 +70,27 @@ class LoadedModel:
     def choose_mode(self, modes: Sequence[Mode], samples: Sequence[bytes]) -> Mode:
         return self._embedder.choose_mode(modes, samples)
 
-    def images(self, files: Sequence[bytes], mode: Mode, images_left: int, rendering: Rendering) -> Embedded:
-        if self._pooled:  # a finished cell's prompts would stay in the GPU's memory
-            self._pooled = None
-            self._embedder.forget_memory_limits()
-        return self._embedder.images(files, mode, images_left, rendering)
+    def images(
+        self,
+        files: Sequence[bytes],
+        mode: Mode,
+        images_left: int,
+        rendering: Rendering,
+        companions: Mapping[str, Mode] | None = None,
+    ) -> Embedded:
+        """Embed images. Each of the `companions`, which are loaded beside this model, embeds the same decoded ones."""
+        decoded: Decoded | None = {} if companions else None
+
+        def embed(model: LoadedModel, mode: Mode) -> Embedded:
+            if model._pooled:  # a finished cell's prompts would stay in the GPU's memory
+                model._pooled = None
+                model._embedder.forget_memory_limits()
+            return model._embedder.images(files, mode, images_left, rendering, decoded=decoded)
+
+        embedded = embed(self, mode)
+        return replace(
+            embedded, companions={name: embed(self._beside[name], its) for name, its in (companions or {}).items()}
+        )
 
     def texts(self, prompts: Sequence[str]) -> Embedded:
         return self._embedder.texts(prompts)

@@ -13,6 +13,7 @@ from orchestrator.cache.files import Check, FileIndex
 from orchestrator.cache.store import Cache
 from orchestrator.execution.batches import Job, best_mode, embed
 from orchestrator.execution.in_process import LocalEncoder
+from orchestrator.execution.loaded_model import Model
 from orchestrator.execution.notices import Notices
 from orchestrator.interrupts import run_cancellable
 from orchestrator.sources.images import image_key
@@ -227,7 +228,7 @@ class NewImages:
     @cached_property
     def _loaded(self) -> LocalEncoder:
         try:
-            encoder = LocalEncoder(str(self.model), *self._encoder, Notices([]))
+            encoder = LocalEncoder([Model(str(self.model), *self._encoder)], Notices([]))
         except WeightsError as error:
             raise InputError(f"{self.model}: {error}") from None
         if not are_same_probes(self.fitted.about["encoder"].get("probe"), encoder.profile.probe):

@@ -9,6 +9,7 @@ from orchestrator import events
 from orchestrator.execution.actor_pool import ActorPool
 from orchestrator.execution.device_slots import DeviceSlots
 from orchestrator.execution.inputs import InputStore
+from orchestrator.execution.loaded_model import Model
 from orchestrator.execution.notices import Notices
 from orchestrator.execution.ray_cells import RayExecutor
 from orchestrator.execution.reading import VectorReader
@@ -17,7 +18,6 @@ from orchestrator.execution.workplace import Workplace
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.ray_options import RayOptions
 from orchestrator.sources.base import Source
-from tasks.encoders.base import EncoderSpec, Weights
 from tasks.errors import counted
 from tasks.hardware.cards import find_cards
 from tasks.hardware.machine import probe_machine
@@ -30,17 +30,19 @@ class OnRay(Workplace):
         super().__init__(notices)
         self._resources = resources = Resources(options)
         self._slots = DeviceSlots(resources, notices)
-        self._store = InputStore(min(node.object_store for node in resources.nodes) // 2)
+        self._store = InputStore(min(node.object_store for node in resources.nodes) // 2, lambda: resources.cpus)
         events.note(f"Running on {counted(resources.cpus, 'CPU core')} and {counted(resources.gpus, 'GPU')}")
         if options.address is None and not options.cpu and not resources.gpus and find_cards():
             problems = [gpu.problem for gpu in probe_machine().gpus if gpu.problem]
             reason = f"torch cannot use its GPU: {problems[0]}" if problems else "Ray was started without its GPU."
             notices.unused_gpu(f"this machine's CPU does all the work, as {reason}")
 
-    def encoders(
-        self, name: str, spec: EncoderSpec, weights: Weights, *, both_poolings: bool
-    ) -> AbstractAsyncContextManager[ActorPool]:
-        return ActorPool(self._slots, name, spec, weights, both_poolings).started()
+    def encoders(self, models: Sequence[Model]) -> AbstractAsyncContextManager[ActorPool]:
+        return ActorPool(self._slots, models).started()
+
+    def room_for_weights(self) -> int:
+        most, memory = super().room_for_weights(), self._resources.actor_memory
+        return min(most, memory // 2) if memory else most
 
     @asynccontextmanager
     async def executor(

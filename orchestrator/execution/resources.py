@@ -93,6 +93,12 @@ class Resources:
         """How many encoders can run at once."""
         return self.gpus if self.wants_gpus else sum(node.cpus // self._actor_cpus for node in self.nodes)
 
+    @property
+    def actor_memory(self) -> int | None:
+        """The bytes of memory for each encoder on the node that has least, or None if no node can run one yet."""
+        slots = ((node, node.gpus if self.wants_gpus else node.cpus // self._actor_cpus) for node in self.nodes)
+        return min((node.memory // count for node, count in slots if count), default=None)
+
     def actor_options(self) -> dict[str, Any]:
         """Return the Ray options of an encoder actor.
 
@@ -115,7 +121,10 @@ class Resources:
             node for node in self.nodes if node.cpus and node.gpus and self.gpus and scores >= _GPU_WORTHY_SCORES
         ]
         # Points are float64, and a concept's points may be copied to compute their mean.
-        memory = _WORKER_BYTES + 3 * inputs.image_bytes + inputs.text_bytes * (3 if unit.cell.settings["source"] else 1)
+        # The paper's methods read prompts a few at a time. Its cells thus ask alike, and Ray starts them in order.
+        text_copies = 0 if all(evaluation.method_entry.in_paper for evaluation in unit.evaluations) else 1
+        text_copies = 3 if unit.cell.settings["source"] else text_copies
+        memory = _WORKER_BYTES + 3 * inputs.image_bytes + text_copies * inputs.text_bytes
         # Ask for no more than the largest node has, or the Ray task would wait forever.
         largest = max(with_gpus or self.nodes, key=lambda node: (node.cpus > 0, node.memory))
         threads = max(min(self.cpus // (rivals + 1), largest.cpus, _MOST_CELL_THREADS), 1)

@@ -69,7 +69,8 @@ class _Scheduler(EmbeddingStage):
         self._meter.total = self._tracker.ended + self._tracker.count()
 
     def _use_early(self, subject: Subject, units: list[WorkUnit]) -> None:
-        if ready := [unit for unit in units if not self._sources[subject].needs_patches(unit)]:
+        waiting = set(self._waiting(subject))
+        if ready := [unit for unit in units if unit in waiting and not self._sources[subject].needs_patches(unit)]:
             self._started_early.update(ready)
             self._group.create_task(self._run(self._sources[subject], ready))
 

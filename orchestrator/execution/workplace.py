@@ -10,14 +10,15 @@ from typing import Any
 
 from orchestrator.execution.cells import Executor
 from orchestrator.execution.image_transfer import ImageSender
+from orchestrator.execution.loaded_model import Model
 from orchestrator.execution.notices import Notices
 from orchestrator.execution.reading import VectorReader
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
-from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Profile
 
 LARGEST_REQUEST = 512  # images; a second or so of a GPU's work
+MOST_WEIGHTS_TOGETHER = 10 << 30  # bytes
 
 
 @dataclass
@@ -42,20 +43,24 @@ class Call:
 
 
 class Encoders(ABC):
-    """The running copies of the model `name`.
+    """The running copies of a model, or of several that are loaded side by side.
 
     Attributes:
-        profile: The loaded model's curvature and kind of device.
+        name: The model that is asked. It is the first one, until another name is assigned.
+        profiles: Each loaded model's curvature and kind of device.
         answered: How many requests each node has answered, by node id.
         bytes_sent: How many bytes of image files the driver has sent with those requests.
     """
 
-    profile: Profile
     _cpu_request = 16  # images; one to a few seconds of work for a few cores
 
-    def __init__(self, name: str, notices: Notices) -> None:
-        self.name, self.notices = name, notices
+    def __init__(self, models: Sequence[Model], notices: Notices) -> None:
+        self.name, self.notices, self.profiles = models[0].name, notices, dict[str, Profile]()
         self.answered, self.bytes_sent = Counter[str](), 0
+
+    @property
+    def profile(self) -> Profile:
+        return self.profiles[self.name]
 
     @property
     def has_gpu(self) -> bool:
@@ -95,10 +100,12 @@ class Workplace(ABC):
         self.notices = notices
 
     @abstractmethod
-    def encoders(
-        self, name: str, spec: EncoderSpec, weights: Weights, *, both_poolings: bool
-    ) -> AbstractAsyncContextManager[Encoders]:
-        """Return a context in which a model is loaded. With `both_poolings`, it also gives the other pooling."""
+    def encoders(self, models: Sequence[Model]) -> AbstractAsyncContextManager[Encoders]:
+        """Return a context in which some models are loaded side by side."""
+
+    def room_for_weights(self) -> int:
+        """Return how many bytes of weights' files may be loaded side by side."""
+        return MOST_WEIGHTS_TOGETHER
 
     @abstractmethod
     def executor(

@@ -63,11 +63,13 @@ class Embedded:
         rejected: The reason why each other input could not be embedded, by the input's index.
         layers: The `(n, width)` vectors of each inner layer that the model offers, by the layer's number, and any
             under `OTHER_POOLING`.
+        companions: What further models made of the same decoded images, by their names.
     """
 
     vectors: NDArray[np.float32]
     rejected: dict[int, str]
     layers: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
+    companions: Mapping[str, "Embedded"] = field(default_factory=dict)
 
     @property
     def parts(self) -> dict[int | None, NDArray[np.float32]]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from tasks.images.deep import PixelRange
-from tasks.images.preprocess import INTERPOLATIONS
+from tasks.images.preprocess import ESSENTIALS, INTERPOLATIONS
 from tasks.images.rendering import WHITE, Rendering
 from tasks.spec import Spec, one_of
 
@@ -51,6 +51,11 @@ class PreprocessOverride(Spec):
         if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
             raise ValueError("`pixel_range` must go from a lower value to a higher one, as in [0, 4095]")
         return self
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it leaves the model no say in the size of its inputs, nor in their normalisation."""
+        return self.changes().keys() >= set(ESSENTIALS)
 
     def changes(self) -> dict[str, Any]:
         """Return the fields of `Preprocess` that the user set, with their values."""

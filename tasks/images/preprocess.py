@@ -1,7 +1,8 @@
 """How an image becomes a model's input: resize, crop the centre, and normalise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ Channels = tuple[float, float, float]
 IMAGENET_MEAN: Channels = (0.485, 0.456, 0.406)
 IMAGENET_STD: Channels = (0.229, 0.224, 0.225)
 INTERPOLATIONS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
+ESSENTIALS = ("resize", "crop", "mean", "std")  # the fields of a `Preprocess` that differ most between models
 
 _MOST_OBLONG = 16
 
@@ -45,6 +47,10 @@ class Preprocess:
     interpolation: str = "bicubic"
     round_down: bool = False
     by_torch: bool = False
+
+    def canonical(self) -> Self:
+        """Return the same recipe, without `round_down` if no offset can fall between two pixels."""
+        return replace(self, round_down=False) if self.squash and (self.resize - self.crop) % 2 == 0 else self
 
     def layout(self, width: int, height: int) -> tuple[int, int, int, int]:
         """Return an image's width and height after resizing, and the left and top offsets of the crop."""

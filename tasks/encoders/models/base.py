@@ -1,7 +1,7 @@
 """The base class of loaded models, which is the interface that `Embedder` uses."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,14 +14,12 @@ from tasks.encoders.interface import OTHER_POOLING
 from tasks.encoders.models.layers import Tapped
 from tasks.encoders.models.mixed_precision import MixedPrecision
 from tasks.errors import WeightsError
-from tasks.images.preprocess import Preprocess, is_oblong
+from tasks.images.preprocess import ESSENTIALS, Preprocess, is_oblong
 from tasks.images.rendering import Rendering
 
 # A tower returns its features. With `layers`, it returns a tuple of those and of each layer's vectors.
 Tower = Callable[[Tensor], Any]
 Transform = Callable[[Image], Tensor]
-
-_ESSENTIALS = ("resize", "crop", "mean", "std")
 
 
 class Encoder:
@@ -36,6 +34,7 @@ class Encoder:
         preprocess: The model's preprocessing recipe, or None if a `Preprocess` cannot express it. The `uint8` and
             `nvjpeg` decoders need a recipe.
         curvature: The curvature `c` of a hyperbolic model.
+        pools_patches: Whether zero-shot scores read the `patches`.
         thread_safe: Whether several threads may run the tower at once.
         rendering: How image files are turned into RGB pixels for this model.
         guard: The guard that watches the model's files, if the model may still read them after it is loaded.
@@ -47,6 +46,7 @@ class Encoder:
     curvature: float | None = None
     rendering = Rendering()
     guard: FileGuard | None = None
+    pools_patches = False
     thread_safe = True
 
     def __init__(self, tower: nn.Module, preprocess: Preprocess | None, transform: Transform | None = None) -> None:
@@ -76,7 +76,7 @@ class Encoder:
         Raises:
             WeightsError: If the resulting recipe is incomplete, or its crop is larger than its resized image.
         """
-        if self.preprocess is None and (lacking := [key for key in _ESSENTIALS if key not in changes]):
+        if self.preprocess is None and (lacking := [key for key in ESSENTIALS if key not in changes]):
             raise WeightsError(
                 f"its preprocessing can only be replaced whole. Add {', '.join(lacking)} to `preprocess`."
             )
@@ -100,6 +100,11 @@ class Encoder:
             return torch.from_numpy(self.preprocess.apply(image))
         assert self._transform is not None
         return self._transform(image)
+
+    @property
+    def input_key(self) -> Hashable:
+        """A value that two encoders have in common only if they turn any picture into the same input."""
+        return self.preprocess.canonical() if self.preprocess and self._transform is None else self
 
     def tower_in(self, dtype: torch.dtype) -> Tower:
         """Return a version of the image tower that takes inputs of `dtype`."""

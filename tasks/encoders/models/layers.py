@@ -52,7 +52,7 @@ class Tapped(nn.Module):
 
     def __init__(self, tower: nn.Module, network: nn.Module, layers: Sequence[int]) -> None:
         super().__init__()
-        self.tower, self._layers, blocks = tower, layers, _blocks(network)
+        self.tower, self._layers, blocks = tower, layers, image_blocks(network)
         if max(layers) > len(blocks):
             raise WeightsError(f"it has {counted(len(blocks), 'block')}, so `layers` cannot have {max(layers)}.")
         channels_last = has_channels_last(network)
@@ -79,7 +79,7 @@ class _Tap:
         _PASS.vectors[self.number] = layer_norm(tokens.float(), tokens.shape[-1:]).mean(dim=1)
 
 
-def _blocks(network: nn.Module) -> list[nn.Module]:
+def image_blocks(network: nn.Module) -> list[nn.Module]:
     """Return an image network's blocks, in the order in which they run."""
     if hasattr(network, "layer1"):  # a ResNet names each of its stages
         return [module for name, module in network.named_children() if name.startswith("layer")]

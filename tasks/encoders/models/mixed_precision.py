@@ -24,9 +24,8 @@ class MixedPrecision:
     def __init__(self, tower: nn.Module) -> None:
         self._tower = copy.deepcopy(tower, {id(weights): weights for weights in tower.parameters()})
         for module in list(self._tower.modules()):
-            for name, child in module.named_children():
-                if [type(part).__name__ for part in child.children()] == ["Linear", "QuickGELU", "Linear"]:
-                    setattr(module, name, _QuickGeluNetwork(*child.children()))
+            if [type(part).__name__ for part in module.children()] == ["Linear", "QuickGELU", "Linear"]:
+                _fuse_quick_gelu(module)
         self._products = _Products(tower)
 
     def __call__(self, pixels: Tensor) -> Any:
@@ -34,17 +33,18 @@ class MixedPrecision:
             return self._tower(pixels.float())
 
 
-class _Product:
+class _Product(nn.Module):
     """A linear map in bfloat16. Its weights are packed once into oneDNN's layout, rather than at every call."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, *, then_silu: bool = False) -> None:
+        super().__init__()
         self._weight, self._then_silu = weight.detach().bfloat16(), then_silu
         self._bias = None if bias is None else bias.detach().bfloat16()
         can_pack = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
         if can_pack and weight.shape[1] <= _MOST_PACKED_INPUTS:
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, _USUAL_ROWS)
 
-    def __call__(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor) -> Tensor:
         if self._weight.is_mkldnn:
             activation = "swish" if self._then_silu else "none"
             return torch.ops.mkldnn._linear_pointwise(inputs.bfloat16(), self._weight, self._bias, activation, [], "")
@@ -52,19 +52,17 @@ class _Product:
         return functional.silu(outputs) if self._then_silu else outputs
 
 
-class _QuickGeluNetwork(nn.Module):
-    """A block's feed-forward network, with its QuickGELU computed inside the first product.
+def _fuse_quick_gelu(feed_forward: nn.Module) -> None:
+    """Make a block's feed-forward network compute its QuickGELU inside its first product.
 
     QuickGELU is `silu(1.702 x) / 1.702`. The two factors move into the weights on either side of it.
     """
-
-    def __init__(self, widen: Any, activation: nn.Module, narrow: Any) -> None:
-        super().__init__()
-        self._widen = _Product(widen.weight * _QUICK_GELU_SLOPE, widen.bias * _QUICK_GELU_SLOPE, then_silu=True)
-        self._narrow = _Product(narrow.weight / _QUICK_GELU_SLOPE, narrow.bias)
-
-    def forward(self, states: Tensor) -> Tensor:
-        return self._narrow(self._widen(states))
+    children: dict[str, Any] = dict(feed_forward.named_children())
+    widen, _, narrow = children.values()
+    first = _Product(widen.weight * _QUICK_GELU_SLOPE, widen.bias * _QUICK_GELU_SLOPE, then_silu=True)
+    last = _Product(narrow.weight / _QUICK_GELU_SLOPE, narrow.bias)
+    for name, part in zip(children, (first, nn.Identity(), last), strict=True):
+        setattr(feed_forward, name, part)
 
 
 class _Products(dict[tuple[object, ...], _Product]):

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -14,15 +14,18 @@ from torch import Tensor
 
 from tasks.encoders.interface import Embedded, Mode, Profile, flawed_rows
 from tasks.encoders.models.base import Encoder
+from tasks.encoders.models.class_token import skip_unread_tokens
 from tasks.encoders.running.choice import quickest_mode, same_vectors
 from tasks.encoders.running.forward import Forward, batch_size_for, least_seconds
-from tasks.encoders.running.pixels import Decoder
+from tasks.encoders.running.pixels import Batch, Decoder
 from tasks.encoders.running.threads import thread_pool
 from tasks.errors import WeightsError, first_line
 from tasks.images.rendering import Rendering
 from tasks.matrices import forbid_reduced_float32
 
 _GPU_LANES = 3  # a batch being decoded, one waiting, and one in the forward pass
+
+Decoded = dict[Hashable, Batch]  # the float32 inputs that embedders have made of one list of files
 
 
 class Embedder:
@@ -48,14 +51,20 @@ class Embedder:
 
     @torch.inference_mode()
     def profile(self) -> Profile:
-        """Check that the model can embed a test image, and return its profile.
+        """Check that the model can embed a test image, spare it the work that nothing reads, and return its profile.
 
         Raises:
             WeightsError: If the model fails on the output of its own preprocessing.
         """
         pixels = self.encoder.transform(Image.new("RGB", (320, 240), "gray"))[None].to(self.device)
+
+        def run() -> Tensor:
+            return self.encoder.vectors(self.encoder.tower(pixels))
+
         try:
-            self.encoder.vectors(self.encoder.tower(pixels))
+            run()
+            if not self.encoder.pools_patches:
+                skip_unread_tokens(self.encoder.network, run)
             probe = self.encoder.probe()
         except torch.OutOfMemoryError:
             raise
@@ -118,6 +127,7 @@ class Embedder:
         rendering: Rendering | None = None,
         *,
         exactly: bool = False,
+        decoded: Decoded | None = None,
     ) -> Embedded:
         """Embed image files in the given mode.
 
@@ -128,8 +138,9 @@ class Embedder:
             rendering: The encoder's rendering with the pixel range of the files' dataset, if it needs one.
             exactly: Whether to keep strictly to `mode`. Otherwise an image that overflows half precision is embedded
                 again in float32.
+            decoded: Where several embedders of these same files keep their inputs, so that each is made only once.
         """
-        features, rejected = self._features(files, mode, self.encoder.vectors, rendering, images_left)
+        features, rejected = self._features(files, mode, self.encoder.vectors, rendering, images_left, decoded)
         places = [place for place in range(len(files)) if place not in rejected]
         widths = self.encoder.widths or [0] * (1 + len(self.encoder.further_parts))
         parts = np.split(features.cpu().numpy(), np.cumsum(widths[:-1], dtype=int), axis=1)
@@ -178,15 +189,26 @@ class Embedder:
         finish: Callable[[Any], Tensor],
         rendering: Rendering | None,
         images_left: int = 0,
+        decoded: Decoded | None = None,
     ) -> tuple[Tensor, dict[int, str]]:
         """Return `finish` applied to the tower's features of the decodable files, and why each other file failed."""
         on_gpu, dtype = self.device.type == "cuda", getattr(torch, mode.precision)
         forward = self._forward(mode.precision)
 
+        def decode(start: int) -> Batch:
+            some = files[start : start + size]
+            if decoded is None:
+                return self._decoder.batch(some, mode.decoder, dtype, rendering)
+            key = self.encoder.input_key, mode.decoder, rendering or self.encoder.rendering, start, len(some)
+            if key not in decoded:
+                decoded[key] = self._decoder.batch(some, mode.decoder, torch.float32, rendering)
+            pixels, rejected = decoded[key].pixels, decoded[key].rejected
+            return Batch(None if pixels is None else pixels.to(dtype), rejected)
+
         @torch.inference_mode()
         def run(start: int) -> tuple[Tensor | None, dict[int, str]]:
             try:
-                batch = self._decoder.batch(files[start : start + size], mode.decoder, dtype, rendering)
+                batch = decode(start)
             except torch.OutOfMemoryError:
                 forward.batch_size = min(forward.batch_size, max(size // 2, 1))
                 raise
@@ -216,7 +238,7 @@ class Embedder:
             if precision not in self._forwards:
                 side = self.encoder.preprocess.crop if self.encoder.preprocess else None
                 tower = self.encoder.tower_in(getattr(torch, precision))
-                self._forwards[precision] = Forward(tower, batch_size_for(self.device, side, precision))
+                self._forwards[precision] = Forward(tower, batch_size_for(self.device, side))
             return self._forwards[precision]
 
     def _text_vectors(self, prompts: Sequence[str]) -> Tensor:

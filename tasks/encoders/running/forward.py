@@ -13,8 +13,7 @@ from tasks.errors import first_line
 
 _LOG = logging.getLogger(__name__)
 
-_CPU_BATCH = 2  # images per core; larger batches are no quicker, and divide less evenly among the cores
-_CPU_HALF_BATCH = 4  # products in half precision are so quick that fewer images would wait for the weights to be read
+_CPU_BATCH = 4  # images per core. Fewer would wait for the weights to be read, and more are no quicker
 _USUAL_SIDE = 224
 _GPU_BATCHES = {30 << 30: 256, 14 << 30: 128, 0: 64}  # the least GPU memory in bytes, and the batch size for it
 
@@ -23,11 +22,10 @@ COMPILE_SECONDS = 45.0
 COMPILE_SAVING = 0.15
 
 
-def batch_size_for(device: torch.device, side: int | None = None, precision: str = "float32") -> int:
+def batch_size_for(device: torch.device, side: int | None = None) -> int:
     """Return the initial batch size for inputs of `side` by `side` pixels. It is halved whenever memory runs out."""
     if device.type != "cuda":
-        usual = _CPU_BATCH if precision == "float32" else _CPU_HALF_BATCH
-        return min(usual * max(_USUAL_SIDE // (side or _USUAL_SIDE), 1) ** 2, _GPU_BATCHES[0])
+        return min(_CPU_BATCH * max(_USUAL_SIDE // (side or _USUAL_SIDE), 1) ** 2, _GPU_BATCHES[0])
     memory = torch.cuda.get_device_properties(device).total_memory
     return next(size for least, size in _GPU_BATCHES.items() if memory >= least)
 

@@ -43,9 +43,9 @@ def assert_layers(folder, keys, tokens_of):
     """`tokens_of` gives the patch tokens of each block from pixels. The output must be as it is without layers."""
     plain, layered = embedder_of(folder, **keys), embedder_of(folder, **keys, layers=[2, 1])
     found = layered.images([b"no image", *FILES], Mode())
-    np.testing.assert_array_equal(found.vectors, plain.images([b"no image", *FILES], Mode()).vectors)
+    np.testing.assert_allclose(found.vectors, plain.images([b"no image", *FILES], Mode()).vectors, atol=1e-5)
     assert list(found.layers) == [1, 2] and list(found.rejected) == [0]
-    for number, tokens in enumerate(tokens_of(plain, pixels_of(plain))[:2], 1):
+    for number, tokens in enumerate(tokens_of(layered, pixels_of(layered))[:2], 1):
         np.testing.assert_allclose(found.layers[number], pooled(tokens), atol=1e-4)
     rough = layered.images(FILES, Mode("bfloat16"))
     np.testing.assert_allclose(rough.layers[2], found.layers[2], atol=0.2)
