@@ -10,14 +10,16 @@ _GROUPS_PER_CORE = 2  # with fewer, some cores would be idle while the last grou
 
 
 def groups_sharing_points(units: Sequence[WorkUnit], *, cells_per_core: int) -> list[list[WorkUnit]]:
-    """Return the work units in groups, with the whitened ones first because they take longest.
+    """Return the work units in groups, with the zero-shot and the whitened ones first, as they take longest.
 
     `cells_per_core` is how many cells of the whole sweep are waiting for each core. If that is small, every work unit
     is a group of its own, because running them side by side is quicker than sharing.
     """
     size = min(max(cells_per_core // _GROUPS_PER_CORE, 1), _LARGEST_GROUP)
     alike: dict[Hashable, list[WorkUnit]] = {}
-    for unit in sorted(units, key=lambda unit: unit.cell.settings["whitening"] == "none"):
+    for unit in sorted(
+        units, key=lambda u: not is_zero_shot(u.cell.settings) and u.cell.settings["whitening"] == "none"
+    ):
         settings = unit.cell.settings
         alike.setdefault(unit if is_zero_shot(settings) else settings.of_points(), []).append(unit)
     return [members[start : start + size] for members in alike.values() for start in range(0, len(members), size)]

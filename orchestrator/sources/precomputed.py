@@ -60,6 +60,7 @@ class PrecomputedSource(Source):
         self._parts = list(zip(files, names, strict=True))
         self._digests = self._current_digests()
         self._keys: dict[str, str] = {}
+        self._checked: Embeddings | None = None
 
     def key_with(self, labels_key: str) -> str:
         if labels_key not in self._keys:
@@ -70,6 +71,9 @@ class PrecomputedSource(Source):
         return self._keys[labels_key]
 
     def embeddings(self, layers: Sequence[int] = (), rows: Sequence[int] | None = None) -> Embeddings:
+        checked, self._checked = self._checked, None
+        if checked and list(checked.layers) == list(layers):
+            return checked
         inner = {layer: self._images(layer) for layer in layers}
         return Embeddings(self.dataset.labels, self._images(None), self.traits.geometry, self._curvature, inner)
 
@@ -92,9 +96,15 @@ class PrecomputedSource(Source):
         firsts = dict(equal or ())
         return self.dataset.leaks([firsts.get(row, row) for row in range(len(names))] if firsts else ())
 
-    def check(self, units: Sequence[WorkUnit]) -> None:
-        """Raise an `InputError` if a vector that the work units need is missing from the file or is unusable."""
-        width = self.embeddings_for(units).vectors.shape[1]
+    def check(self, units: Sequence[WorkUnit], *, keep: bool = False) -> None:
+        """Raise an `InputError` if a vector that the work units need is missing from the file or is unusable.
+
+        The images' vectors are searched for `leaks` too. With `keep`, they stay in memory until they are asked for.
+        """
+        self._checked = self.embeddings_for(units)
+        width = self._checked.vectors.shape[1]
+        self.leaks(thorough=True)
+        self._checked = self._checked if keep else None
         if (prompts := self.prompts(units)) and (text_width := self.texts(prompts).shape[1]) != width:
             raise InputError(
                 f"{self.file.path}: `image_embeddings` is {width} wide and `text_embeddings` {text_width}. "
@@ -106,7 +116,7 @@ class PrecomputedSource(Source):
 
         An image that both of two joined datasets list may have been embedded twice, so its vectors may differ more.
         """
-        manifest, vectors = self.dataset.manifest, self._images(None)
+        manifest, vectors = self.dataset.manifest, self._checked.vectors if self._checked else self._images(None)
         equal = equal_vectors(vectors)
         if manifest.trains_on:
             names = [name.removeprefix(borrowed_name(manifest.trains_on, "")) for name in manifest.images]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,6 +37,7 @@ T = TypeVar("T")
 Problem = InputError | WeightsError
 
 _READERS = 2  # threads that check `precomputed` files; each holds two copies of a whole file in memory
+_MOST_KEPT_BYTES = 512 << 20  # the first files, up to this size in all, are not read again for their cells
 # For each kind of plug-in, groups of method names. The class must define at least one method of every group.
 _REQUIRED_METHODS = {"method": [["fit"], ["concept_scores", "pair_scores"]], "weighting": [["weights"]]}
 
@@ -132,13 +133,20 @@ class Preflight:
         """Check each file of vectors or of scores, unless all its results are cached and `force` is off."""
 
         def check(subject: Subject) -> None:
-            source, units = self.sources.get(subject), self.units[subject]
-            if isinstance(source, PrecomputedSource | ScoresSource) and (force or not all(map(self.is_cached, units))):
+            source, units = self.sources[subject], self.units[subject]
+            if isinstance(source, PrecomputedSource):
+                self._attempt(subject, partial(source.check, units, keep=subject in kept))
+            elif isinstance(source, ScoresSource):
                 self._attempt(subject, partial(source.check, units))
 
+        stored = (s for s in self.units if isinstance(self.sources.get(s), PrecomputedSource | ScoresSource))
+        due = [subject for subject in stored if force or not all(map(self.is_cached, self.units[subject]))]
+        files = {s: source.file.path for s in due if isinstance(source := self.sources[s], PrecomputedSource)}
+        totals = accumulate(path.stat().st_size for path in files.values())
+        kept = {subject for subject, total in zip(files, totals, strict=True) if total <= _MOST_KEPT_BYTES}
         pool = ThreadPoolExecutor(_READERS)
         try:
-            list(pool.map(check, self.units))
+            list(pool.map(check, due))
         finally:
             pool.shutdown(cancel_futures=True)
 
