@@ -180,9 +180,10 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _set_fitted(self, fitted: FittedModel) -> Self:
         self.fitted_, self.chosen_, self.bias_ = fitted, fitted.about["chosen"], fitted.about["bias"]
         self.attrs_, self.objs_ = tuple(fitted.about["attrs"]), tuple(fitted.about["objs"])
-        attrs, objs = (numbers.tolist() for numbers in fitted.grid.split(fitted.classes))
-        names = self.attrs_ if fitted.predicts_pairs else [None]
-        self.classes_ = _label_array([(names[attr], self.objs_[obj]) for attr, obj in zip(attrs, objs, strict=True)])
+        attrs, objs = fitted.grid.split(fitted.classes)
+        names = self.attrs_ if fitted.predicts_pairs else (None,)
+        labels = _label_array([(label,) for label in (*names, *self.objs_)])[:, 0]
+        self.classes_ = labels[np.column_stack([attrs, len(names) + objs])]
         self.n_features_in_ = fitted.about["width"]
         if headings := fitted.about.get("feature_names"):
             self.feature_names_in_ = np.array(headings, object)
@@ -246,8 +247,8 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _label_array(pairs: list[tuple[Any, Any]]) -> NDArray[Any]:
-    """Return pairs of labels as an `(n, 2)` array, without turning numbers or None into text."""
+def _label_array(pairs: list[tuple[Any, ...]]) -> NDArray[Any]:
+    """Return tuples of labels as the rows of an array, without turning numbers or None into text."""
     return np.array(pairs, dtype=None if len({type(label) for pair in pairs for label in pair}) == 1 else object)
 
 

@@ -4,12 +4,13 @@ import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import add
 from pathlib import Path
 from typing import Any
 
-from rich.table import Column, Table
+from rich.cells import cell_len
 
-from orchestrator.escaping import csv_text, inert, plain_text
+from orchestrator.escaping import csv_text, inert
 from orchestrator.runs.files import RECORD_FILE
 from tasks.atomic import require_writable
 from tasks.errors import InputError, suggest
@@ -75,8 +76,18 @@ def rows_text(form: str, columns: Sequence[str], rows: Sequence[Mapping[str, Any
         return "".join(json.dumps(row) + "\n" for row in rows)
     if form == "csv":
         return csv_text(columns, rows)
-    headings = (Column(name, justify="left" if place < words else "right") for place, name in enumerate(columns))
-    table = Table(*headings, box=None, pad_edge=False)
-    for values in (["" if row[name] is None else row[name] for name in columns] for row in rows):
-        table.add_row(*(f"{value:.3f}" if isinstance(value, float) else inert(str(value)) for value in values))
-    return plain_text(table)
+    # Rich's own table takes about a millisecond for each row, and there may be a million.
+    padded = []
+    for place, name in enumerate(columns):
+        cells = [name, *(_cell(row[name]) for row in rows)]
+        widths = list(map(cell_len, cells))
+        most = max(widths)
+        spaces = (" " * (most - width) for width in widths)
+        padded.append(list(map(add, cells, spaces) if place < words else map(add, spaces, cells)))
+    return "".join("  ".join(line).rstrip() + "\n" for line in zip(*padded, strict=True))
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return ""
+    return f"{value:.3f}" if isinstance(value, float) else inert(str(value))

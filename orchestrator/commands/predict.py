@@ -10,10 +10,10 @@ import numpy as np
 from orchestrator.commands.output import Destination, rows_text
 from orchestrator.execution.new_images import NewImages
 from tasks.errors import InputError
-from tasks.model.fitted_model import FittedModel, Guess, Vectors
+from tasks.model.fitted_model import FittedModel, Guess, Prediction, Vectors
 
 _FORMATS = {"table": (), "csv": (".csv",), "jsonl": (".jsonl", ".json")}
-_PROBABILITIES = ("probability", "attr_probability", "obj_probability")
+_PROBABILITIES = Prediction._fields[1:]
 
 
 @dataclass(frozen=True)
@@ -89,17 +89,9 @@ def rows_of(labelled: Sequence[Labelled]) -> list[dict[str, Any]]:
 
 def _guesses(model: FittedModel, vectors: Vectors, top: int, bias: float | None) -> Iterator[list[dict[str, Any]]]:
     """Yield each image's best guesses, each with the probability of its pair, of its attribute and of its object."""
-    attrs, objs = ({name: number for number, name in enumerate(model.about[kind])} for kind in ("attrs", "objs"))
-    classes = model.classes
-    rows = (row for block in model.probabilities(vectors, bias) for row in zip(*block, strict=True))
-    for guesses, (of_classes, of_attrs, of_objs) in zip(model.guesses(vectors, top, bias), rows, strict=True):
-        found = []
-        for guess in guesses:
-            attr, obj = attrs.get(guess.attr, 0), objs[guess.obj]
-            of_class = float(of_classes[np.searchsorted(classes, model.grid.number(attr, obj))])
-            shares = of_class, float(of_attrs[attr]) if model.predicts_pairs else None, float(of_objs[obj])
-            found.append(guess._asdict() | dict(zip(_PROBABILITIES, shares, strict=True)))
-        yield found
+    names = *Guess._fields, *_PROBABILITIES
+    for predictions in model.predictions(vectors, top, bias):
+        yield [dict(zip(names, (*guess, *shares), strict=True)) for guess, *shares in predictions]
 
 
 def _format_predictions(labelled: Sequence[Labelled], form: str, asked: Asked) -> str:

@@ -18,11 +18,11 @@ from tasks.methods.base import Method
 from tasks.metrics.czsl import best_pairs, choose_bias
 from tasks.model.estimator import Estimator, Fit
 from tasks.model.familiarity import Familiarity
-from tasks.model.probabilities import Calibration, ClassScores, calibrate
+from tasks.model.probabilities import Calibration, ClassScores, calibrate, gaps_of
 from tasks.model.vector_scoring import VectorScoring
 from tasks.pairs import PairGrid
 from tasks.scoring.ranking import best_columns
-from tasks.scoring.summary import NO_PAIR, SOFTMAX_TEMPERATURE
+from tasks.scoring.summary import SOFTMAX_TEMPERATURE
 from tasks.study.features import OUTPUT, layer_number, parts_read
 from tasks.study.methods import method_entry
 from tasks.study.settings import Evaluation, Settings, fits_on_images
@@ -47,6 +47,15 @@ class Guess(NamedTuple):
     obj: str
     seen: bool | None
     score: float
+
+
+class Prediction(NamedTuple):
+    """A `guess`, with the probabilities of its class, of its attribute (if one is predicted) and of its object."""
+
+    guess: Guess
+    probability: float
+    attr_probability: float | None
+    obj_probability: float
 
 
 class Probabilities(NamedTuple):
@@ -151,33 +160,52 @@ class FittedModel:
         Raises:
             InputError: If the vectors' width differs from that of the training vectors.
         """
-        attrs, objs, grid = self.about["attrs"], self.about["objs"], self.grid
         points, k = self._points(vectors), min(k, self.seen.numel())
         if not self.predicts_pairs:
             terms = self.method.object_scores(points).masked_fill(~self.candidates.any(dim=0), -torch.inf)
-            rows = zip(*(part.tolist() for part in best_columns(terms[:, None], k)), strict=True)
-            return [[Guess(None, objs[o], None, s) for s, o in zip(*row, strict=True) if s > -np.inf] for row in rows]
-        unknown, seen = torch.zeros(len(points), dtype=torch.int64), self.seen.flatten().tolist()
+            scores, objects = best_columns(terms[:, None], k)
+            return self._named(objects.numpy(), scores.numpy())
+        unknown = torch.zeros(len(points), dtype=torch.int64)
         summary = self.method.scorer(points).summarise(unknown, self.seen, self.candidates, k=k, softmax=False)
-        best = best_pairs(summary, k=k, bias=self._class_scores(bias).bias)
-        return [
-            [
-                Guess(attrs[grid.attr_of(p)], objs[grid.obj_of(p)], seen[p], s)
-                for p, s in zip(*row, strict=True)
-                if p != NO_PAIR
-            ]
-            for row in zip(*(part.tolist() for part in best), strict=True)
-        ]
+        return self._named(*best_pairs(summary, k=k, bias=self._class_scores(bias).bias))
 
     @torch.inference_mode()
     def probabilities(self, vectors: Vectors, bias: float | None = None) -> Iterator[Probabilities]:
         """Yield the probabilities of the vectors, a few images at a time. A concept's is the sum of its pairs'."""
-        attrs, objs = (grid := self.grid).split(torch.from_numpy(self.classes))
+        scores = self._class_scores(bias)
         for logits in self._logits(vectors, bias):
-            shares = logits.softmax(dim=1).nan_to_num()  # a plug-in may rule out every class
-            by_attr = shares.new_zeros(len(shares), grid.attrs).index_add_(1, attrs, shares)
-            by_obj = shares.new_zeros(len(shares), grid.objs).index_add_(1, objs, shares)
-            yield Probabilities(shares.numpy(), by_attr.clamp_max(1).numpy(), by_obj.clamp_max(1).numpy())
+            shares = logits.softmax(dim=1).nan_to_num_()  # a plug-in may rule out every class
+            yield Probabilities(*(part.numpy() for part in (shares, *scores.by_concept(shares))))
+
+    @torch.inference_mode()
+    def predictions(self, vectors: Vectors, k: int, bias: float | None = None) -> Iterator[list[Prediction]]:
+        """Yield each vector's `guesses` together with their `probabilities`. Each vector is scored only once."""
+        scores = self._class_scores(bias)
+        for _, block in scores.blocks(self._points(vectors)):
+            best, columns = best_columns(block[:, None], min(k, block.shape[1]))
+            shares = self._calibration.logits(gaps_of(block)).softmax(dim=1).nan_to_num_()
+            classes = scores.classes[columns]
+            places = columns, *self.grid.split(classes)
+            parts = zip((shares, *scores.by_concept(shares)), places, strict=True)
+            figures = torch.stack([part.gather(1, place) for part, place in parts], dim=2).tolist()
+            for guesses, rows in zip(self._named(classes.numpy(), best.numpy()), figures, strict=True):
+                yield [
+                    Prediction(guess, of_class, of_attr if self.predicts_pairs else None, of_obj)
+                    for guess, (of_class, of_attr, of_obj) in zip(guesses, rows, strict=False)
+                ]
+
+    def _named(self, classes: NDArray[np.int64], scores: NDArray[np.float64]) -> list[list[Guess]]:
+        """Return `(n, k)` classes as guesses, without the last ones of a row if their score is minus infinity."""
+        attrs, objs, has_pairs = self.about["attrs"], self.about["objs"], self.predicts_pairs
+        parts = *self.grid.split(classes), self.seen.flatten().numpy()[classes], scores
+        return [
+            [
+                Guess(attrs[attr], objs[obj], seen, score) if has_pairs else Guess(None, objs[obj], None, score)
+                for attr, obj, seen, score in zip(*row, strict=True)
+                if score > -np.inf
+            ]
+            for row in zip(*(part.tolist() for part in parts), strict=True)
+        ]
 
     @torch.inference_mode()
     def log_odds(self, vectors: Vectors, wanted: NDArray[np.bool_], bias: float | None = None) -> NDArray[np.float64]:
@@ -196,9 +224,13 @@ class FittedModel:
         assert self.familiarity
         return self.familiarity.is_unfamiliar(vectors[:, -len(self.familiarity.centre) :])
 
+    @property
+    def _calibration(self) -> Calibration:
+        return Calibration(*self.about["calibration"] or [SOFTMAX_TEMPERATURE])
+
     def _logits(self, vectors: Vectors, bias: float | None) -> Iterator[Tensor]:
-        calibration = Calibration(*self.about["calibration"] or [SOFTMAX_TEMPERATURE])
-        return (calibration.logits(gaps) for _, gaps in self._class_scores(bias).gaps(self._points(vectors)))
+        blocks = self._class_scores(bias).blocks(self._points(vectors))
+        return (self._calibration.logits(gaps_of(scores)) for _, scores in blocks)
 
     def _class_scores(self, bias: float | None) -> ClassScores:
         bias = (self.about["bias"] or 0.0) if bias is None else bias

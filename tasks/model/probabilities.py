@@ -7,9 +7,10 @@ its pair with attribute 0. A class's gap is how far its score lies below the ima
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from scipy.optimize import minimize
 from torch import Tensor
@@ -37,7 +38,7 @@ class Calibration(NamedTuple):
 
     def logits(self, gaps: Tensor) -> Tensor:
         """Return the logarithms of the unnormalised probabilities."""
-        return torch.log1p(gaps / (self.temperature * self.tail)).mul_(-self.tail)
+        return (gaps / (self.temperature * self.tail)).log1p_().mul_(-self.tail)
 
 
 class Evidence(NamedTuple):
@@ -87,10 +88,15 @@ class ClassScores:
         for rows in row_blocks(len(points), len(self.classes), points.device):
             yield rows, scores_of(rows).flatten(1).double() + offsets
 
-    def gaps(self, points: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Yield `blocks` as gaps. The gap of a class that a plug-in rules out is infinite."""
-        for rows, scores in self.blocks(points):
-            yield rows, scores.amax(dim=1, keepdim=True).nan_to_num(neginf=0) - scores
+    def by_concept(self, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """Sum `(n, C)` probabilities of the classes into `(n, A)` of the attributes and `(n, O)` of the objects."""
+        grid = PairGrid(*self.seen.shape)
+        if len(self.classes) == self.seen.numel():  # the open world, where summing along axes is several times quicker
+            attrs, objs = (shares.view(-1, *grid).sum(dim=axis) for axis in (2, 1))
+        else:
+            parts = zip(grid, grid.split(self.classes), strict=True)
+            attrs, objs = (shares.new_zeros(len(shares), size).index_add_(1, part, shares) for size, part in parts)
+        return attrs.clamp_max_(1), objs.clamp_max_(1)
 
     def evidence(self, points: Tensor, pairs: Tensor) -> list[Evidence]:
         """Return what points with these `(n,)` true `pairs` tell a calibration, if their true class competes."""
@@ -98,8 +104,13 @@ class ClassScores:
         if not (competes := torch.isin(truths, self.classes)).any():
             return []
         columns = torch.searchsorted(self.classes, truths[competes])[:, None]
-        blocks = self.gaps(points[competes])
+        blocks = ((rows, gaps_of(scores)) for rows, scores in self.blocks(points[competes]))
         return [Evidence(gaps.gather(1, columns[rows])[:, 0], *_sample(gaps)) for rows, gaps in blocks]
+
+
+def gaps_of(scores: Tensor) -> Tensor:
+    """Return the gaps of `(n, C)` scores. The gap of a class that a plug-in rules out is infinite."""
+    return scores.amax(dim=1, keepdim=True).nan_to_num(neginf=0) - scores
 
 
 def calibrate(evidence: Sequence[Evidence]) -> Calibration | None:
@@ -132,11 +143,17 @@ def calibrate(evidence: Sequence[Evidence]) -> Calibration | None:
 
 def _sample(gaps: Tensor) -> tuple[Tensor, Tensor]:
     """Return each image's smallest gaps in order, then a sample of its others, and how many classes each stands for."""
-    nearest, columns = gaps.topk(min(_NEAREST, gaps.shape[1]), dim=1, largest=False)
-    if nearest.shape == gaps.shape:
-        return nearest, nearest.isfinite().double()
-    # A random choice, because evenly spaced columns could all have the same object.
-    chosen = torch.randperm(gaps.shape[1], generator=torch.Generator().manual_seed(0))[:_NEAREST]
-    others = gaps.scatter(1, columns, torch.inf)[:, chosen]
+    if gaps.shape[1] <= _NEAREST:
+        return (nearest := gaps.sort(dim=1).values), nearest.isfinite().double()
+    columns = torch.from_numpy(np.argpartition(gaps.numpy(), _NEAREST - 1)[:, :_NEAREST])  # quicker than `topk`
+    nearest, chosen = gaps.gather(1, columns).sort(dim=1).values, _random_columns(gaps.shape[1])
+    is_near = torch.zeros_like(gaps, dtype=torch.bool).scatter_(1, columns, True)
+    others = gaps[:, chosen].masked_fill_(is_near[:, chosen], torch.inf)
     counts = [nearest.isfinite().double(), others.isfinite().double() * gaps.shape[1] / _NEAREST]
     return torch.cat([nearest, others], dim=1), torch.cat(counts, dim=1)
+
+
+@lru_cache(maxsize=8)
+def _random_columns(count: int) -> Tensor:
+    """Return `_NEAREST` of `count` columns at random, because evenly spaced ones could all have the same object."""
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:_NEAREST].clone()

@@ -142,6 +142,15 @@ def test_a_saved_model_predicts_what_its_cell_does_with_matching_probabilities(t
     for marginal, concepts in zip(block[1:], np.divmod(model.classes, LABELS.shape[1]), strict=True):
         np.testing.assert_allclose(marginal[:, 1], block.classes[:, concepts == 1].sum(axis=1), atol=1e-12)
 
+    for row, predictions in enumerate(model.predictions(vectors, 3)):
+        assert [each.guess[:3] for each in predictions] == [guess[:3] for guess in guesses[row][:3]]
+        for rank, (guess, *shares) in enumerate(predictions):
+            attr, obj = LABELS.attrs.index(guess.attr), LABELS.objs.index(guess.obj)
+            assert guess.score == pytest.approx(scores[row, rank], abs=1e-5)
+            assert shares == pytest.approx(
+                [np.sort(block.classes[row])[-1 - rank], block.attrs[row, attr], block.objs[row, obj]]
+            )
+
 
 @pytest.mark.parametrize("task", ["czsl", "robustness"])
 @pytest.mark.parametrize("method", ["gls_pair", "int_prim", "ridge_probe"])
