@@ -30,7 +30,7 @@ def report(
 ) -> None:
     """Write the report to a file, or else to the console. If the folder `figures` is given, write the figures too.
 
-    With a `width` in inches, they are drawn for a paper's column.
+    With a `width` in inches, those files are drawn for a paper's column.
 
     Raises:
         InputError: If an option does not fit the run.
@@ -46,7 +46,7 @@ def report(
     if figures or form == "html":
         from orchestrator.report.figures import draw_all
 
-        drawings = draw_all(run, shown, width)
+        drawings = draw_all(run, shown, width if figures else None)
     files = {figures / f"{file_name(d.name)}.{kind}": d for d in drawings for kind in ("png", "pdf") if figures}
     for path in files:
         require_replaceable(path)
@@ -55,7 +55,9 @@ def report(
             from orchestrator.report.formats.web_page import page, stored_sheets
 
             document = replace(document, sections=[*document.sections, *mistakes_sections(shown)])
-            text = page(document, run, drawings, stored_sheets(run, shown))
+            text = page(
+                document, run, draw_all(run, shown) if figures and width else drawings, stored_sheets(run, shown)
+            )
         case "rich":
             captured = io.StringIO()
             print_document(plain_console(file=captured) if output else console, document)

@@ -10,7 +10,7 @@ from scipy.special import expit
 from orchestrator.commands.output import Destination, rows_text
 from orchestrator.execution.new_images import NewImages
 from orchestrator.report.formats.templates import render
-from tasks.datasets.labels import tidy_label
+from tasks.datasets.labels import label_finder
 from tasks.errors import InputError, first_few, nearest
 from tasks.images.decoding import BadImageError, is_image, thumbnail
 from tasks.model.fitted_model import FittedModel
@@ -67,11 +67,8 @@ def wanted_classes(model: FittedModel, attr: str | None, obj: str | None) -> NDA
 
 
 def _number_of(name: str, known: Sequence[str], option: str) -> int:
-    """Return the index of a concept's name. Letter case counts only if two names differ in nothing else."""
-    if name in known:
-        return known.index(name)
-    if (folded := tidy_label(name).casefold()) in (others := [tidy_label(each).casefold() for each in known]):
-        return others.index(folded)
+    if (number := label_finder(known)(name)) is not None:
+        return number
     raise InputError(
         f"{option} {name}: the model has no such name. {nearest(name, known)}It has:{first_few(known, limit=40)}"
     )

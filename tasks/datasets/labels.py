@@ -4,7 +4,7 @@ In array shapes, `n` is the number of images, `A` the number of attributes and `
 """
 
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -35,6 +35,13 @@ def require_few_pairs(attrs: int, objs: int, where: str = "the labels") -> None:
 def tidy_label(label: str) -> str:
     """Return a label with single spaces and composed accents. Labels are the same if this differs only in case."""
     return " ".join(unicodedata.normalize("NFC", label).split())
+
+
+def label_finder(known: Sequence[str]) -> Callable[[str], int | None]:
+    """Return a function that gives a name's place in `known`. Case counts only if two labels differ in nothing else."""
+    exact = {name: number for number, name in enumerate(known)}
+    folded = {tidy_label(name).casefold(): number for name, number in reversed(exact.items())}
+    return lambda name: exact.get(name, folded.get(tidy_label(name).casefold()))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.datasets.labels import Labels, PromptKind, Split, tidy_label
+from tasks.datasets.labels import Labels, PromptKind, Split, label_finder
 from tasks.errors import InputError, counted, first_few, nearest
 from tasks.study.settings import Evaluation
 
@@ -79,14 +79,12 @@ class ScoreColumns:
         return mask
 
     def _numbers(self, kind: PromptKind, names: NDArray[Any]) -> NDArray[np.int64]:
-        """Return the numbers of some concepts. Letter case counts only if two labels differ in nothing else."""
+        """Return the numbers of some concepts."""
         known: Sequence[str] = self._labels.attrs if kind == "attr" else self._labels.objs
-        numbers = {tidy_label(name).casefold(): n for n, name in enumerate(known)}
-        numbers |= {name: n for n, name in enumerate(known)}
-        distinct, members = np.unique(names, return_inverse=True)
+        number_of, (distinct, members) = label_finder(known), np.unique(names, return_inverse=True)
         found = []
         for name in map(str, distinct.tolist()):
-            if (number := numbers.get(name, numbers.get(tidy_label(name).casefold()))) is None:
+            if (number := number_of(name)) is None:
                 raise InputError(
                     f"{self.where}: the dataset has no {_NOUNS[kind]} {name!r}. {nearest(name, known)}Write the names "
                     "as its labels do, and leave out any other columns."

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import matplotlib
@@ -107,7 +108,7 @@ def panels(
 def line_of(score: Score) -> dict[str, Any]:
     """Return the colour, style and label of the line of a score's method, which are the same in every figure."""
     label = re.sub("^_", " _", name_of(score, "method"))  # a legend leaves out what starts with an underscore
-    if colour := dict(zip(METHODS, _METHOD_COLOURS, strict=True)).get(score["method"]):
+    if colour := dict(zip(METHODS, cycle(_METHOD_COLOURS))).get(score["method"]):
         return {"color": colour, "label": label}
     cells = score.run.record["cells"]
     theirs = ((cell["model"], m) if m == GIVEN else m for cell in cells for m in cell["methods"] if m not in METHODS)
