@@ -37,6 +37,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks.methods
 	$(BIN)/python -m benchmarks.cells
 	$(BIN)/python -m benchmarks.paper
+	$(BIN)/python -m benchmarks.predict
 	$(BIN)/python -m benchmarks.feed
 	$(BIN)/python -m benchmarks.actor
 	$(BIN)/python -m benchmarks.images

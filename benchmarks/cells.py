@@ -18,7 +18,7 @@ TWELVE = {
 SMALL = Size(8, 8, 40, (8, 8), (400, 100, 100))
 
 
-def seconds(size: Size, width: int, experiment: dict[str, object]) -> float:
+def seconds(size: Size, width: int, experiment: dict[str, object], *options: str) -> float:
     """Of one experiment, from the command line and a cold cache."""
     with tempfile.TemporaryDirectory() as name:
         folder, labels = Path(name), labels_of(size)
@@ -30,7 +30,7 @@ def seconds(size: Size, width: int, experiment: dict[str, object]) -> float:
             "experiments": {"main": experiment},
         }
         (folder / "synthetic.yaml").write_text(yaml.safe_dump(sweep))
-        return measure("sweep", "synthetic.yaml", folder=folder).seconds
+        return measure("sweep", "synthetic.yaml", *options, folder=folder).seconds
 
 
 def main() -> None:
@@ -38,6 +38,8 @@ def main() -> None:
     for _ in range(ROUNDS):
         ours, dense = seconds(MIT_STATES, WIDTH, dict(TWELVE)), 36 * dense_seconds(MIT_STATES, WIDTH)
         print(f"12 cells: {ours:.1f} s; their 36 dense scorings: {dense:,.0f} s, {dense / ours:.0f} times as long")
+    on_ray = seconds(MIT_STATES, WIDTH, dict(TWELVE), "--ray")
+    print(f"With --ray: {on_ray:.1f} s; the last dense figure is {dense / on_ray:.0f} times as long")
     few, many = (
         seconds(SMALL, 16, {"whitening": "paper", "strength": [n / count for n in range(count)], "methods": "gde_prim"})
         for count in (500, 5000)

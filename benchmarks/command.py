@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+_SAMPLE_SECONDS = 4  # reading the memory of large processes takes time from them
+
 
 @dataclass(frozen=True)
 class Measured:
@@ -27,7 +29,7 @@ def measure(*arguments: str, folder: Path) -> Measured:
         process = psutil.Popen(command, cwd=folder, stdout=log, stderr=log)
         while True:
             try:
-                status = process.wait(timeout=2)
+                status = process.wait(timeout=_SAMPLE_SECONDS)
                 break
             except psutil.TimeoutExpired:
                 with suppress(psutil.Error):

@@ -1,13 +1,14 @@
-"""Images a second from JPEG files, without Ray, beside the paper's loop and the usual harness.
+"""Images a second from JPEG files on the CPU, without Ray, beside the paper's loop and the processor's peak.
 
-It runs on the CPU. `benchmarks.gpu` measures the same ways on a GPU.
+The models are open_clip's, with random weights. `benchmarks.gpu` uses the same loops on a GPU.
 """
 
 import argparse
+import logging
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -19,14 +20,15 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from benchmarks.photos import write_photos
-from benchmarks.vit import SIZES, ViT
+from benchmarks.vit import SIZES
 from tasks.encoders.interface import Mode
 from tasks.encoders.models.base import Encoder
 from tasks.encoders.running.embedder import Embedder
-from tasks.encoders.running.forward import batch_size_for
+from tasks.encoders.running.forward import batch_size_for, least_seconds
 from tasks.images.preprocess import IMAGENET_MEAN, IMAGENET_STD, Preprocess
 from tasks.memory import reuse_freed_memory
 
+_SIDE = 4096
 CPU = torch.device("cpu")
 TRANSFORM = transforms.Compose(
     [
@@ -69,36 +71,62 @@ def forward_alone(
         return torch.cat([tower(pixels) for _ in range(0, len(paths), len(pixels))]).float().cpu().numpy()
 
 
-def compare(name: str, paths: Sequence[Path]) -> None:
+def measure(name: str, precision: str | None, paths: Sequence[Path]) -> tuple[float, np.ndarray]:
+    """Return the images a second and the vectors of orch in a precision, or with None of the paper's loop."""
+    import open_clip
+
+    logging.disable(logging.WARNING)  # it would warn of the random weights
     torch.manual_seed(0)
-    encoder = Encoder(ViT(*SIZES[name]), Preprocess())
-    ways = {
-        "the paper's loop": partial(loader_loop, encoder.tower, CPU, 0),
-        "the usual harness": partial(loader_loop, encoder.tower, CPU, 4),
-        "forward pass alone": partial(forward_alone, encoder.tower, CPU, torch.float32),
-        "orch": partial(through_embedder, Embedder(encoder, CPU, torch.get_num_threads()), Mode(), 0),
-    }
-    print(f"{name}, random weights:")
-    rates = []
-    for way, run in ways.items():
-        run(paths[:4])
-        began = time.perf_counter()
-        run(paths)
-        rates.append(len(paths) / (time.perf_counter() - began))
-        print(f"  {way:<20} {rates[-1]:8,.1f} images/s, {rates[-1] / rates[0]:6.2f} times the paper's loop")
+    tower = open_clip.create_model(f"{name.replace('/', '-')}-quickgelu").visual.eval()
+    run = partial(loader_loop, tower, CPU, 0)
+    if precision:
+        reuse_freed_memory()  # as a worker does
+        (embedder := Embedder(Encoder(tower, Preprocess()), CPU, torch.get_num_threads())).profile()
+        run = partial(through_embedder, embedder, Mode(precision), 0)
+    run(paths[:8])
+    began, vectors = time.perf_counter(), run(paths)
+    return len(paths) / (time.perf_counter() - began), vectors
+
+
+def operations(name: str) -> int:
+    """Return the floating-point operations in the matrix products of one image's whole forward pass."""
+    width, depth, _, patch = SIZES[name]
+    tokens = 1 + (224 // patch) ** 2
+    return 2 * tokens * width * (3 * patch**2 + depth * (12 * width + 2 * tokens))
+
+
+def peak(precision: str) -> float:
+    """Return the most operations a second that torch or NumPy reaches in a large matrix product, on all cores."""
+    matrix = torch.randn(_SIDE, _SIDE, dtype=getattr(torch, precision))
+    products = [partial(torch.matmul, matrix, matrix)]
+    if precision == "float32":
+        products.append(partial(np.matmul, matrix.numpy(), matrix.numpy()))
+    return 2 * _SIDE**3 / min(least_seconds(product) for product in products for _ in range(2))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=SIZES, default=["ViT-B/16"])
-    parser.add_argument("--images", type=int, default=128)
+    parser.add_argument("--models", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--images", type=int, default=64)
     options = parser.parse_args()
-    reuse_freed_memory()  # as a worker does
-    print(f"On the CPU, with {torch.get_num_threads()} threads.")
-    with tempfile.TemporaryDirectory() as folder:
+    has_bfloat16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    peaks = {precision: peak(precision) for precision in ("float32", *(["bfloat16"] if has_bfloat16 else []))}
+    for precision, most in peaks.items():
+        print(f"The peak of {torch.get_num_threads()} threads in {precision}: {most / 1e9:.0f} GFLOP/s")
+    # Each way gets a new process, so that it inherits nothing of another's allocator or threads.
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, max_tasks_per_child=1) as processes:
         paths = write_photos(Path(folder), options.images)
         for name in options.models:
-            compare(name, paths)
+            baseline, expected = processes.submit(measure, name, None, paths).result()
+            share = baseline * operations(name) / peaks["float32"]
+            print(f"{name}: the paper's loop {baseline:.2f} images/s, {share:.0%} of the peak")
+            for precision, most in peaks.items():
+                rate, vectors = processes.submit(measure, name, precision, paths).result()
+                error = (np.linalg.norm(vectors - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+                print(
+                    f"  orch in {precision}: {rate:.2f} images/s, {rate / baseline:.2f} times as fast, "
+                    f"{rate * operations(name) / most:.0%} of the peak; vectors differ by at most {error:.0e}"
+                )
 
 
 if __name__ == "__main__":

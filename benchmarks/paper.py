@@ -31,6 +31,7 @@ def write_data(folder: Path) -> list[str]:
     for dataset in sweep.datasets:
         names = write_table(table := folder / f"{dataset}.csv", labels := labels_of(SIZES[dataset]))
         changes += [f"datasets.{dataset}.format=table", f"datasets.{dataset}.path={table}"]
+        changes += [f"datasets.{dataset}.prompts.{kind}.phrases={{}}" for kind in ("in_pairs", "in_concepts")]
         for model, (width, _) in MODELS.items():
             if not (path := folder / f"{dataset}-{model}.npz").exists():
                 write_stored(path, names, labels, width, sweep.prompts_for("main", dataset))
