@@ -13,10 +13,11 @@ import typer
 
 from orchestrator import __version__, events
 from orchestrator import cli_options as shared
+from orchestrator.environment import environment_with
 from orchestrator.escaping import plain_console
 from orchestrator.exit_status import FAILED, exit_status_of
 from orchestrator.interrupts import INTERRUPTED, stop_like_ctrl_c
-from orchestrator.ray_options import CELL_SECONDS, ENCODER_SECONDS, GPU_WAIT_SECONDS, RayOptions
+from orchestrator.ray_options import CELL_SECONDS, ENCODER_SECONDS, GPU_WAIT_SECONDS, NUMERIC_ENVIRONMENT, RayOptions
 from orchestrator.request import Request
 from orchestrator.streams import outlive_readers
 from orchestrator.terminal.display import Display
@@ -515,5 +516,5 @@ def main() -> None:
     atexit.register(gc.freeze)  # collecting torch's objects at the exit would only take time
     outlive_readers()
     stop_like_ctrl_c()
-    with events.listening(Display()):
+    with environment_with(NUMERIC_ENVIRONMENT), events.listening(Display()):
         sys.exit(exit_status_of(run))

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 CELL_SECONDS = 1800.0
 GPU_WAIT_SECONDS = 1800.0
 ENCODER_SECONDS = 1800.0
-WORKER_ENVIRONMENT = {
+POLL_SECONDS = 0.1  # how often the driver looks whether a resource has become free
+NUMERIC_ENVIRONMENT = {
     # After a matrix product, NumPy's idle threads would otherwise spin on the cores that torch needs next.
     "OPENBLAS_THREAD_TIMEOUT": "12",
     "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages, which makes a large array's first use much cheaper
+}
+WORKER_ENVIRONMENT = {
+    **NUMERIC_ENVIRONMENT,
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # a Ray task that was given no GPU sees none
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would copy the working folder to its workers
 }

@@ -14,12 +14,13 @@ from ray.util.metrics import Counter
 
 from orchestrator.execution.actor import EncoderActor, Loaded, fetch
 from orchestrator.execution.cells import ATTEMPTS, GaveUpError
-from orchestrator.execution.device_slots import POLL_SECONDS, DeviceSlots
+from orchestrator.execution.device_slots import DeviceSlots
 from orchestrator.execution.image_transfer import NotShared
 from orchestrator.execution.loaded_model import Model
 from orchestrator.execution.weight_transfer import WeightSender
 from orchestrator.execution.workers import CRASHES
 from orchestrator.execution.workplace import Call, Encoders
+from orchestrator.ray_options import POLL_SECONDS
 from orchestrator.runs.recorder import Failure
 from tasks.errors import InputError, LimitError
 
@@ -65,7 +66,7 @@ class ActorPool(Encoders):
         await self._slots.take_first()
         try:
             self._start()
-            for model, _ in reversed(self._models):  # so that the first is asked next
+            for model, _ in self._models:
                 self.name = model.name
                 self.profiles[model.name] = await self.ask("profile")
             yield self

@@ -8,9 +8,8 @@ from contextlib import asynccontextmanager
 from orchestrator import events
 from orchestrator.execution.notices import Notices
 from orchestrator.execution.resources import Resources
+from orchestrator.ray_options import POLL_SECONDS
 from tasks.errors import InputError
-
-POLL_SECONDS = 0.1
 
 _MOST_PENDING_ACTORS = 2  # actors allowed beyond the existing slots; a pending actor makes the autoscaler add a node
 _REMINDER_SECONDS = 60.0

@@ -96,22 +96,23 @@ class Embedding:
         rows = sorted(shortfall.rows, key=lambda row: source.contents[row] not in known)
 
         keys = [source.contents[row] for row in rows]
-        lacking = {other.subject[0]: (other, its) for other in self.companions if (its := other._lacking_of(keys))}
+        helped = {companion.subject[0]: companion for companion in self.companions if companion._lacking_of(keys)}
+        lacked = {name: companion._lacking_of(keys) for name, companion in helped.items()}
 
         def options(part: slice) -> tuple[Any, ...]:
-            modes = {name: other.source.mode for name, (other, its) in lacking.items() if its.intersection(keys[part])}
+            modes = {name: helped[name].source.mode for name in helped if lacked[name].intersection(keys[part])}
             return source.mode, (len(rows) - part.start) // self.encoders.size, source.rendering, modes
 
         stores = [*image_stores.items(), *await asyncio.to_thread(self._twin_stores, keys)]
-        theirs = {
-            name: await asyncio.to_thread(other._stores_as_companion, keys) for name, (other, _) in lacking.items()
-        }
-        if theirs:
-            events.note(f"{self.label}: each image is decoded once, and embedded by {', '.join(theirs)} too")
+        companion_stores = {name: await asyncio.to_thread(helped[name]._stores_as_companion, keys) for name in helped}
+        if helped:
+            events.note(f"{self.label}: each image is read once, and embedded by {', '.join(helped)} too")
         if rows and (unread := len(source.contents) - len(shortfall.read)):
             events.note(f"{self.label}: embedding {counted(len(rows), 'image')}, and not {unread:,} that no cell reads")
         watch = MilestoneWatch(shortfall.milestones, start)
-        job = Job(self.label, "images", keys, stores, options, cached, (self.sender, rows), watch, queued, theirs)
+        job = Job(
+            self.label, "images", keys, stores, options, cached, (self.sender, rows), watch, queued, companion_stores
+        )
         source.dataset.refuse_rejected(await embed(self.encoders, job), source.contents)
 
     async def _fill_texts(self) -> None:

@@ -1,4 +1,4 @@
-"""The stage of a command that fills the embedding cache. Each model is loaded once, and embeds its datasets in turn."""
+"""The stage of a command that fills the embedding cache. A loaded model embeds one dataset after another."""
 
 import asyncio
 import time
@@ -28,13 +28,13 @@ class EmbeddingStage(ABC):
 
     Attributes:
         embedded: One record per embedded subject: its numbers of images and prompts, how many of those images were
-            decoded in its own turn, the seconds of that turn, the bytes of images that the driver sent, and the number
-            of requests that each node answered.
+            read for it and not for another model, the seconds taken, the bytes of images that the driver sent, and the
+            number of requests that each node answered.
     """
 
     def __init__(self, sources: Mapping[Subject, Source]) -> None:
         self._sources, self.embedded = sources, list[dict[str, Any]]()
-        self._selected, self._loaded_models = set[Subject](), set[str]()
+        self._selected, self._has_mode, self._loaded_models = set[Subject](), set[Subject](), set[str]()
         self._group, self._senders = asyncio.TaskGroup(), dict[str, ImageSender]()
 
     def run(self, subjects: Sequence[Subject], workplace: Workplace) -> None:
@@ -86,7 +86,7 @@ class EmbeddingStage(ABC):
         waiting = [[await self._use_cached(subjects) for subjects in family] for family in families]
         while waiting := list(filter(None, waiting)):
             turns = [Turn.of(dict(first), later) for first, *later in waiting if first]
-            groups = side_by_side(turns, self._workplace.room_for_weights())
+            groups = await asyncio.to_thread(side_by_side, turns, self._workplace.room_for_weights())
             await asyncio.gather(*(self._group.create_task(self._run_models(group)) for group in groups))
             waiting = [[await self._use_cached(each) if first else each for each in later] for first, *later in waiting]
 
@@ -105,38 +105,48 @@ class EmbeddingStage(ABC):
         return lacking
 
     async def _run_models(self, turns: Sequence[Turn]) -> None:
-        """Load models side by side, and embed their subjects. After any error, each goes on alone, or fails alone."""
+        """Load models side by side, and embed their subjects. What that leaves undone, each model does alone."""
+        if len(turns) == 1:
+            with self._failing(list(turns[0].lacking)):
+                await self._embed_datasets(turns)
+            return
+        names = ", ".join(turn.model.name for turn in turns)
         try:
             await self._embed_datasets(turns)
         except StorageError:
             raise
         except Exception as error:
-            if len(turns) == 1:
-                with self._failing(list(turns[0].lacking)):
-                    raise
-                return
-            events.note(f"The models that shared their images go on one by one: {Failure.of(error).error}")
-            for turn in turns:
-                if lacking := await self._use_cached(turn.lacking):
-                    await self._run_models([turn._replace(lacking=lacking)])
+            events.note(f"{names} were loaded side by side, and go on one by one: {Failure.of(error).error}")
+        for turn in turns:
+            if lacking := await self._use_cached(turn.lacking):
+                await self._run_models([turn._replace(lacking=lacking)])
 
     async def _embed_datasets(self, turns: Sequence[Turn]) -> None:
-        """Embed one dataset after another with each model. A subject leaves its turn when its vectors are stored."""
+        """Embed one dataset after another with each model. A subject leaves its turn when it lacks nothing more."""
         names = [turn.model.name for turn in turns]
         events.note(f"Loading {', '.join(names)}")
         self._loaded_models.update(names)
         try:
             async with self._workplace.encoders([turn.model for turn in turns]) as encoders:
                 for dataset in dict.fromkeys(dataset for turn in turns for _, dataset in turn.lacking):
-                    pairs = zip(((name, dataset) for name in names), turns, strict=True)
-                    sharing = {subject: turn for subject, turn in pairs if subject in turn.lacking}
-                    with self._failing(list(sharing)) if len(turns) == 1 else nullcontext():
-                        embeddings = [await self._prepare(encoders, *each) for each in sharing.items()]
-                        for place, (embedding, turn) in enumerate(zip(embeddings, sharing.values(), strict=True)):
-                            embedding.companions = embeddings[place + 1 :]
-                            await self._embed_subject(embedding, turn, may_have_gained=place > 0)
+                    subjects = zip(((name, dataset) for name in names), turns, strict=True)
+                    lacking = {subject: turn for subject, turn in subjects if subject in turn.lacking}
+                    with self._failing(list(lacking)) if len(turns) == 1 else nullcontext():
+                        await self._embed_dataset(encoders, lacking)
         finally:
             self._loaded_models.difference_update(names)
+
+    async def _embed_dataset(self, encoders: Encoders, turns: Mapping[Subject, Turn]) -> None:
+        """Embed one dataset with each model that lacks it, and use the vectors."""
+        embeddings = [await self._prepare(encoders, subject, turn) for subject, turn in turns.items()]
+        for place, (embedding, turn) in enumerate(zip(embeddings, turns.values(), strict=True)):
+            embedding.companions = embeddings[place + 1 :]
+            await self._embed_subject(embedding, turn, may_have_gained=place > 0)
+            # Pooling patches may need all of a device's memory, so it waits until its model is loaded alone.
+            if len(encoders.profiles) == 1 or not embedding.shortfall.pooled:
+                del turn.lacking[embedding.subject]
+                self._group.create_task(self._use_or_fail(embedding.subject))
+                await self._use_model(encoders, embedding.source, embedding.shortfall.pooled)
 
     async def _prepare(self, encoders: Encoders, subject: Subject, turn: Turn) -> Embedding:
         """Check a subject's cached vectors against its loaded model, and choose the mode in which to embed the rest."""
@@ -151,7 +161,9 @@ class EmbeddingStage(ABC):
         key, embedding = source.key, Embedding(encoders, subject, source, shortfall, self._sender_of(source), twin)
         if shortfall.forced:
             source.cached.follow_renewal()
-        source.mode = await embedding.best_mode()
+        if subject not in self._has_mode:  # cells may have started on the vectors of the mode that was chosen before
+            source.mode = await embedding.best_mode()
+            self._has_mode.add(subject)
         if source.key != key:
             self._vectors_changed(subject)
         if source.key != key or any(done["model"] == subject[0] for done in self.embedded):  # datasets may overlap
@@ -159,7 +171,7 @@ class EmbeddingStage(ABC):
         return embedding
 
     async def _embed_subject(self, embedding: Embedding, turn: Turn, *, may_have_gained: bool) -> None:
-        """Fill a subject's cache, and use it. It `may_have_gained` vectors as the companion of an earlier model."""
+        """Fill a subject's cache. It `may_have_gained` vectors as the companion of an earlier model."""
         encoders, subject, source = embedding.encoders, embedding.subject, embedding.source
         images, encoders.name = len(embedding.shortfall.rows), subject[0]
         if may_have_gained:
@@ -176,19 +188,16 @@ class EmbeddingStage(ABC):
             source.cached.renew()
             self._set_aside(subject)
             await fill()
-        counts = {"images": images, "images_decoded": len(embedding.shortfall.rows)}
+        counts = {"images": images, "images_read": len(embedding.shortfall.rows)}
         costs = {"seconds": time.monotonic() - began, "driver_seconds": time.process_time() - spent}
         self.embedded.append(
             {"model": subject[0], "dataset": subject[1], **counts, "prompts": len(embedding.shortfall.prompts), **costs}
             | {"image_bytes_sent": encoders.bytes_sent, "requests": dict(encoders.answered)}
         )
-        del turn.lacking[subject]
-        self._group.create_task(self._use_or_fail(subject))
         if embedding.twin:
             events.note(f"{'/'.join(turn.twins[subject])} takes its image vectors from the same pass as {subject[0]}")
             if await asyncio.to_thread(embedding.twin.adopt_mode, source.mode):
                 self._vectors_changed(turn.twins[subject])
-        await self._use_model(encoders, source, embedding.shortfall.pooled)
 
     def _set_aside(self, subject: Subject) -> None:
         """Say that a subject's model has changed, and outdate the earlier rows of its unselected datasets."""

@@ -10,11 +10,11 @@ import ray
 
 from orchestrator.execution.reading import VectorReader
 from orchestrator.planning.plan import Subject, WorkUnit
+from orchestrator.ray_options import POLL_SECONDS
 from orchestrator.sources.base import Source
 from tasks.datasets.labels import Labels, PromptKind
 
-_MUCH = 512 << 20  # bytes
-_POLL_SECONDS = 0.1
+_READ_AHEAD_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Inputs:
 class InputStore:
     """A limit of `room` bytes on the inputs in the object store. A subject that is alone there may exceed it.
 
-    Once much is there, a further subject is not even read until only two work units remain for each core.
+    Beyond `_READ_AHEAD_BYTES`, no further subject is read until only two work units remain for each core.
     """
 
     def __init__(self, room: int, cores: Callable[[], int]) -> None:
@@ -56,12 +56,14 @@ class InputStore:
         """
         async with self._loading:
             pending = reader.tracker.pending
-            while self._held > _MUCH and sum(len(pending[s]) for s in set(self._subjects)) > 2 * self._cores():
-                await asyncio.sleep(_POLL_SECONDS)
+            while (
+                self._held > _READ_AHEAD_BYTES and sum(len(pending[s]) for s in set(self._subjects)) > 2 * self._cores()
+            ):
+                await asyncio.sleep(POLL_SECONDS)
             embeddings, tables, places = await asyncio.to_thread(reader.read, source, units)
             sizes = [embeddings.nbytes, *(table.vectors.nbytes for table in tables)]
             while self._held and self._held + sum(sizes) > self._room:
-                await asyncio.sleep(_POLL_SECONDS)
+                await asyncio.sleep(POLL_SECONDS)
             references = await asyncio.to_thread(list, map(ray.put, [embeddings, *tables]))
             self._held += sum(sizes)
             self._subjects.append(subject := units[0].cell.subject)

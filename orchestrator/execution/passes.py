@@ -1,7 +1,8 @@
 """Finding the models that can share work on their images.
 
 A family is the models that differ in their pooling or their layers alone, so that one forward pass serves them all. A
-party is the families that the sweep file gives one whole preprocessing, so that one decoding serves them all.
+party is the families to which the sweep file gives the same sizes and statistics under `preprocess`. Its models are
+loaded side by side, so that one decoding serves them all.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -48,11 +49,6 @@ class Turn(NamedTuple):
         """The datasets whose images it lacks, and may take from another model's decoding."""
         return {name for (_, name), (_, lacks) in self.lacking.items() if lacks.rows and not lacks.forced}
 
-    @property
-    def size(self) -> int:
-        """The bytes of the model's files."""
-        return sum(path.stat().st_size for path in self.model.weights.files.values() if path.exists())
-
 
 def parties(subjects: Sequence[Subject], sources: Mapping[Subject, Source]) -> list[list[Family]]:
     """Group subjects by model, family and party. A family starts with its model of most layers."""
@@ -72,9 +68,11 @@ def parties(subjects: Sequence[Subject], sources: Mapping[Subject, Source]) -> l
 def side_by_side(turns: Sequence[Turn], room: int) -> list[list[Turn]]:
     """Group the turns of a party that lack images of one dataset, so that a group's files have at most `room` bytes."""
     groups: list[list[Turn]] = []
+    sizes = {turn.model.name: turn.model.spec.size(turn.model.weights) for turn in turns if len(turns) > 1}
     for turn in turns:
         sharing = (group for group in groups if any(turn.shareable & other.shareable for other in group))
-        if group := next((group for group in sharing if sum(each.size for each in [*group, turn]) <= room), None):
+        fitting = (group for group in sharing if sum(sizes[each.model.name] for each in [*group, turn]) <= room)
+        if group := next(fitting, None):
             group.append(turn)
         else:
             groups.append([turn])

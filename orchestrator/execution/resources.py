@@ -121,7 +121,7 @@ class Resources:
             node for node in self.nodes if node.cpus and node.gpus and self.gpus and scores >= _GPU_WORTHY_SCORES
         ]
         # Points are float64, and a concept's points may be copied to compute their mean.
-        # The paper's methods read prompts a few at a time. Its cells thus ask alike, and Ray starts them in order.
+        # The paper's methods copy only a few prompts at a time. Ray starts tasks with equal requests in their order.
         text_copies = 0 if all(evaluation.method_entry.in_paper for evaluation in unit.evaluations) else 1
         text_copies = 3 if unit.cell.settings["source"] else text_copies
         memory = _WORKER_BYTES + 3 * inputs.image_bytes + text_copies * inputs.text_bytes

@@ -46,7 +46,7 @@ class Encoders(ABC):
     """The running copies of a model, or of several that are loaded side by side.
 
     Attributes:
-        name: The model that is asked. It is the first one, until another name is assigned.
+        name: The model that requests go to. Assign another name to turn to that model.
         profiles: Each loaded model's curvature and kind of device.
         answered: How many requests each node has answered, by node id.
         bytes_sent: How many bytes of image files the driver has sent with those requests.

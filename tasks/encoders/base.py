@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -191,10 +192,15 @@ class EncoderSpec(ModelSpec, ABC):
             guard.check()
         if changes := self.preprocess.changes():
             encoder.override(changes)
+        encoder.pools_patches = weights.traits.zero_shot == "patches"
         encoder.rendering = self.preprocess.rendering()
         if self.layers:
             encoder.offer_layers(self.layers)
         return encoder
+
+    def size(self, weights: Weights) -> float:
+        """Return the bytes of the files that loading reads, or infinity if that cannot be told."""
+        return sum(path.stat().st_size if path.exists() else math.inf for path in weights.files.values())
 
     def concerns(self, weights: Weights, modules: Collection[str]) -> Iterator[str]:
         """Yield warnings about the loaded model. Each completes a sentence that starts with the model's name.

@@ -54,7 +54,7 @@ class PreprocessOverride(Spec):
 
     @property
     def is_whole(self) -> bool:
-        """Whether it leaves the model no say in the size of its inputs, nor in their normalisation."""
+        """Whether it sets both sizes and both statistics, in place of the model's own."""
         return self.changes().keys() >= set(ESSENTIALS)
 
     def changes(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -89,6 +90,18 @@ class TransformersSpec(EncoderSpec):
         revision = ", ".join(f"{name} sha256:{digests[name]}" for name in files if name.endswith(MODEL_FILES[1:3]))
         account = account_of_weights(config.parent, _weights_read(files))
         return Weights({"files": digests, "pooling": self.pooling, **layout}, revision, traits, files, account=account)
+
+    def size(self, weights: Weights) -> float:
+        if "commit" not in weights.identity:
+            return super().size(weights)
+        # Each machine downloads these weights for itself. The names of sharded ones are left out, as those are indexes.
+        file = HubFile(
+            self.name, tuple(name for name in _WEIGHTS if not name.endswith(".json")), weights.identity["commit"]
+        )
+        try:
+            return super().size(weights) + (path.stat().st_size if (path := file.cached()) else file.remote_size())
+        except WeightsError:
+            return math.inf
 
     def _load(self, weights: Weights, device: device) -> Encoder:
         from tasks.encoders.models.transformers import Backbone, DualEncoder

@@ -173,9 +173,8 @@ class FittedModel:
     def probabilities(self, vectors: Vectors, bias: float | None = None) -> Iterator[Probabilities]:
         """Yield the probabilities of the vectors, a few images at a time. A concept's is the sum of its pairs'."""
         scores = self._class_scores(bias)
-        for logits in self._logits(vectors, bias):
-            shares = logits.softmax(dim=1).nan_to_num_()  # a plug-in may rule out every class
-            yield Probabilities(*(part.numpy() for part in (shares, *scores.by_concept(shares))))
+        for _, block in scores.blocks(self._points(vectors)):
+            yield Probabilities(*(part.numpy() for part in scores.probabilities(block, self._calibration)))
 
     @torch.inference_mode()
     def predictions(self, vectors: Vectors, k: int, bias: float | None = None) -> Iterator[list[Prediction]]:
@@ -183,10 +182,9 @@ class FittedModel:
         scores = self._class_scores(bias)
         for _, block in scores.blocks(self._points(vectors)):
             best, columns = best_columns(block[:, None], min(k, block.shape[1]))
-            shares = self._calibration.logits(gaps_of(block)).softmax(dim=1).nan_to_num_()
             classes = scores.classes[columns]
             places = columns, *self.grid.split(classes)
-            parts = zip((shares, *scores.by_concept(shares)), places, strict=True)
+            parts = zip(scores.probabilities(block, self._calibration), places, strict=True)
             figures = torch.stack([part.gather(1, place) for part, place in parts], dim=2).tolist()
             for guesses, rows in zip(self._named(classes.numpy(), best.numpy()), figures, strict=True):
                 yield [

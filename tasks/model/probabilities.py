@@ -88,15 +88,16 @@ class ClassScores:
         for rows in row_blocks(len(points), len(self.classes), points.device):
             yield rows, scores_of(rows).flatten(1).double() + offsets
 
-    def by_concept(self, shares: Tensor) -> tuple[Tensor, Tensor]:
-        """Sum `(n, C)` probabilities of the classes into `(n, A)` of the attributes and `(n, O)` of the objects."""
+    def probabilities(self, scores: Tensor, calibration: Calibration) -> tuple[Tensor, Tensor, Tensor]:
+        """Turn one of the `blocks` into the probabilities of the classes, of the attributes and of the objects."""
+        shares = calibration.logits(gaps_of(scores)).softmax(dim=1).nan_to_num_()  # a plug-in may rule out every class
         grid = PairGrid(*self.seen.shape)
         if len(self.classes) == self.seen.numel():  # the open world, where summing along axes is several times quicker
             attrs, objs = (shares.view(-1, *grid).sum(dim=axis) for axis in (2, 1))
         else:
             parts = zip(grid, grid.split(self.classes), strict=True)
             attrs, objs = (shares.new_zeros(len(shares), size).index_add_(1, part, shares) for size, part in parts)
-        return attrs.clamp_max_(1), objs.clamp_max_(1)
+        return shares, attrs.clamp_max_(1), objs.clamp_max_(1)
 
     def evidence(self, points: Tensor, pairs: Tensor) -> list[Evidence]:
         """Return what points with these `(n,)` true `pairs` tell a calibration, if their true class competes."""

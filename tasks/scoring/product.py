@@ -21,13 +21,13 @@ def parts_of(candidates: Tensor) -> Iterator[Tensor]:
     """Split an `(A, O)` mask into masks of a few attributes each, which are to be scored one after another.
 
     A part's products are still in the processor's cache when they are read, and the keys of all pairs are never held
-    at once. A GPU takes the mask whole, as it needs large products to stay busy.
+    at once. A GPU or several threads take the mask whole, as they need large products to stay busy.
     """
-    if candidates.device.type != "cpu":
+    if candidates.device.type != "cpu" or torch.get_num_threads() > 1:
         yield candidates
         return
-    parts = ((candidates.sum(dim=1).cumsum(dim=0) - 1).clamp_min(0) // _PAIRS_AT_ONCE)[:, None]
-    yield from (candidates & (parts == part) for part in parts.unique())
+    parts = ((candidates.sum(dim=1).cumsum(dim=0) - 1) // _PAIRS_AT_ONCE)[:, None]
+    yield from (candidates & (parts == part) for part in parts[candidates.any(dim=1)].unique())
 
 
 class ProductScorer(Scorer):

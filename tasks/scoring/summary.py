@@ -49,7 +49,7 @@ class Summary:
 
     def joined(self, other: "Summary") -> "Summary":
         """Return the summary over the candidates of both. Each must have some, and none may be in both."""
-        k, best = self.seen_pairs.shape[1], np.maximum(self.best_scores, other.best_scores)
+        k, best = self.seen_pairs.shape[1], np.maximum(self.best_scores, other.best_scores).clip(np.finfo(float).min)
         seen = best_of([self.seen_pairs, other.seen_pairs], [self.seen_scores, other.seen_scores], k)
         unseen = best_of([self.unseen_pairs, other.unseen_pairs], [self.unseen_scores, other.unseen_scores], k)
         first, second = (s.softmax_sum * np.exp((s.best_scores - best) / SOFTMAX_TEMPERATURE) for s in (self, other))

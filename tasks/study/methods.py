@@ -121,7 +121,7 @@ METHODS = {
         title="Linear probe",
         scores_objects=True,
         hyperparameters=(hyperparameter("linear_penalty", Number(above=0), (1e-5, 1e-4, 1e-3, 1e-2)),),
-        version=3,
+        version=4,
     ),
     "ridge_probe": MethodEntry(
         "tasks.methods.probes:RidgeProbe",

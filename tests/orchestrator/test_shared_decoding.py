@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from polars.testing import assert_frame_equal
 
-from orchestrator.execution import workplace
+from orchestrator.execution import embedding, workplace
 from tasks.encoders.running import pixels
 from tests.support.checkpoints import write_dual, write_meru
 from tests.support.command import embedded_counts, metrics_of, record_of
@@ -43,7 +43,7 @@ def decodings(monkeypatch):
 def assert_as_if_alone(orch, tmp_path, monkeypatch, models):
     orch("embed", "sweep.yaml", "--output", "together").succeeded()
     monkeypatch.setattr(workplace, "MOST_WEIGHTS_TOGETHER", 0)
-    assert "decoded once" not in orch("embed", "sweep.yaml", "--output", "alone", "--cache", "other").succeeded().out
+    assert "read once" not in orch("embed", "sweep.yaml", "--output", "alone", "--cache", "other").succeeded().out
     for model in models:
         with (
             np.load(tmp_path / f"together/toy/{model}.npz") as found,
@@ -57,7 +57,7 @@ def test_five_models_and_a_twin_decode_each_image_once(orch, tmp_path, monkeypat
     out = orch("sweep", write_sweep(tmp_path, models=models)).succeeded().out
     assert len(decodings) == count and out.count("Loading") == 1 and "by dino, meru, baseline, siglip too" in out
     assert embedded_counts(tmp_path) == [count] * 5
-    assert embedded_counts(tmp_path, "images_decoded") == [count, 0, 0, 0, 0]
+    assert embedded_counts(tmp_path, "images_read") == [count, 0, 0, 0, 0]
     assert_as_if_alone(orch, tmp_path, monkeypatch, models)
 
 
@@ -72,7 +72,7 @@ def test_a_model_whose_inputs_differ_gets_its_own(orch, tmp_path, monkeypatch, c
 def test_a_companion_embeds_what_the_first_model_did_not_need(orch, tmp_path, count, five, decodings):
     experiments = {"texts": {"models": "clip", "methods": "zs_prim"}, "all": {"models": "meru", "methods": "int_prim"}}
     orch("sweep", write_sweep(tmp_path, models=five, experiments=experiments)).succeeded()
-    first, second = embedded_counts(tmp_path, "images_decoded")
+    first, second = embedded_counts(tmp_path, "images_read")
     assert len(decodings) == first + second == count and min(first, second) > 0
 
 
@@ -108,16 +108,25 @@ def test_an_error_in_mid_pass_loses_no_vector_and_runs_no_cell_twice(orch, tmp_p
     orch("sweep", sweep, "--cache", "other").succeeded()
     expected = metrics_of(tmp_path)
     monkeypatch.setattr(LoadedModel, "images", images)
+    choices, choose = [], embedding.best_mode
+    monkeypatch.setattr(embedding, "best_mode", lambda *given: choices.append(given[-1]) or choose(*given))
     assert "one by one: MemoryError" in (out := orch("sweep", sweep).succeeded().out) and "4 computed" in out
-    assert len(embedded) == 2 * count
+    assert len(embedded) == 2 * count and choices == ["clip/toy", "meru/toy"]
     assert_frame_equal(metrics_of(tmp_path), expected)
+
+
+def test_patches_are_pooled_once_their_model_is_alone(orch, tmp_path, count, five, tiny_talk2dino):
+    sweep = write_sweep(tmp_path, models={"clip": five["clip"], "talk": tiny_talk2dino | {"preprocess": PREPROCESS}})
+    out = orch("sweep", sweep).succeeded().out
+    assert out.index("Loading clip, talk\n") < out.index("Loading talk\n") and "4 computed" in out
+    assert sum(embedded_counts(tmp_path, "images_read")) == count
 
 
 @pytest.mark.on_ray
 def test_an_actor_holds_several_models(orch, tmp_path, count, five):
     sweep = write_sweep(tmp_path, models={name: five[name] for name in ("meru", "baseline")})
     assert "one by one" not in orch("sweep", sweep).succeeded().out
-    assert embedded_counts(tmp_path, "images_decoded") == [count, 0]
+    assert embedded_counts(tmp_path, "images_read") == [count, 0]
     geometries = {
         weights["model"]: (weights["geometry"], bool(weights["curvature"]))
         for weights in record_of(tmp_path)["weights"]

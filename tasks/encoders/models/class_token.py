@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from tasks.encoders.models.layers import image_blocks
 
 
-def skip_unread_tokens(network: nn.Module, run: Callable[[], Tensor]) -> bool:
-    """Give the last feed-forward network only the first token, if no vector depends on the others. Return whether.
+def skip_unread_tokens(network: nn.Module, run: Callable[[], Tensor]) -> None:
+    """Give the last feed-forward network only the first token, if no vector depends on the others.
 
     That is tried out with NaN in place of the other tokens, which spreads to whatever reads them.
 
     Args:
         network: The network that holds the image blocks.
-        run: A function that runs the model on an image, and returns all the vectors that are wanted of it.
+        run: A function that runs the model on one image, and returns all the vectors that are wanted of it.
     """
     with suppress(Exception):  # another architecture may lack such a network, or fail on its one token
         feed_forward = image_blocks(network)[-1].get_submodule("mlp")
@@ -32,12 +32,12 @@ def skip_unread_tokens(network: nn.Module, run: Callable[[], Tensor]) -> bool:
                 is_same = (run() - expected).norm() <= 1e-4 * expected.norm()
             if is_same:
                 feed_forward.register_forward_pre_hook(_first_token)
-                return True
-    return False
 
 
 def _spoil_other_tokens(module: nn.Module, inputs: tuple[Any, ...]) -> Tensor:
     (tokens,) = inputs
+    if tokens.ndim != 3 or len(tokens) != 1:
+        raise ValueError("the first axis does not count the images")
     return torch.cat([tokens[:, :1], torch.full_like(tokens[:, 1:], torch.nan)], dim=1)
 
 

@@ -18,8 +18,6 @@ class Talk2Dino(Backbone):
     for an image would be its label.
     """
 
-    pools_patches = True
-
     def __init__(
         self, name: str, revision: str | None, pooling: str, text_tower: TextTower, file: Path, device: torch.device
     ) -> None:

@@ -228,6 +228,9 @@ class Embedder:
             except torch.OutOfMemoryError:
                 if size == 1 or forward.batch_size >= size:
                     raise
+                if decoded:  # shared inputs take memory too
+                    decoded.clear()
+                decoded = None
         self.encoder.check_files()
         rejected = {place: why for _, flaws in outcomes for place, why in flaws.items()}
         parts = [features for features, _ in outcomes if features is not None]

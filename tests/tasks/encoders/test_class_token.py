@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
 from tasks.encoders.interface import Mode
+from tasks.encoders.models.class_token import skip_unread_tokens
 from tasks.encoders.models.layers import image_blocks
 from tasks.encoders.running.embedder import Embedder
 from tests.support.checkpoints import CPU, identify, spec_of, write_dual
@@ -51,3 +54,18 @@ def test_only_unread_tokens_are_left_out_and_the_vectors_stay(tmp_path, models, 
     for part, vectors in whole.parts.items():
         np.testing.assert_allclose(found.parts[part], vectors, atol=1e-5)
         assert np.linalg.norm(rough.parts[part] - vectors) < 0.03 * np.linalg.norm(vectors)
+
+
+def test_a_network_whose_first_axis_counts_tokens_is_left_as_it_is():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mlp = nn.Linear(4, 4)
+
+        def forward(self, tokens):
+            return tokens + self.mlp(tokens)
+
+    network, tokens = nn.ModuleDict({"blocks": nn.Sequential(Block())}), torch.randn(5, 3, 4)
+    expected = network.blocks(tokens)
+    skip_unread_tokens(network, lambda: network.blocks(tokens[:, :1])[0])
+    assert torch.equal(network.blocks(tokens), expected)

@@ -288,3 +288,9 @@ def test_float32_stays_exact_after_a_program_has_allowed_less(tmp_path, tiny_cli
     embedder = embedder_of(tmp_path, encoder="open_clip", name=tiny_clip)
     assert torch.backends.cuda.matmul.fp32_precision == torch.backends.cudnn.conv.fp32_precision == "ieee"
     np.testing.assert_array_equal(embedder.images(FILES, Mode()).vectors, expected)
+
+
+@pytest.mark.download
+def test_the_size_of_a_model_on_the_hub_counts_its_weights(tmp_path):
+    spec = spec_of(tmp_path, encoder="transformers", name="facebook/dinov2-small")
+    assert spec.size(identify(tmp_path, spec)) == pytest.approx(88e6, rel=0.02)
