@@ -41,6 +41,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks.feed
 	$(BIN)/python -m benchmarks.actor
 	$(BIN)/python -m benchmarks.images
+	$(BIN)/python -m benchmarks.sharing
 	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.decoding
 	$(BIN)/python -m benchmarks.texts

@@ -1,11 +1,16 @@
 """A cell of VAW-CZSL's size with each fitted method, whose settings are chosen on `val`, beside one with `gde_pair`."""
 
+import statistics
 import sys
 import time
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
 from benchmarks.synthetic import VAW_CZSL, labels_of, vectors_of
+from orchestrator.environment import environment_with
+from orchestrator.ray_options import NUMERIC_ENVIRONMENT
 from tasks.embeddings import Embeddings, TextTable
 from tasks.memory import reuse_freed_memory
 from tasks.model.evaluate import evaluate_cell
@@ -15,21 +20,29 @@ WIDTH = 768
 METHODS = ("gls_pair", "ridge_probe", "knn", "fused_pair", "linear_probe")
 
 
-def main() -> None:
+def compare(methods: Sequence[str]) -> None:
     reuse_freed_memory()
     labels = labels_of(VAW_CZSL)
     pairs = np.arange(labels.shape[0] * labels.shape[1])
     embeddings = Embeddings(labels, vectors_of(labels.shape, labels.pairs, WIDTH), "spherical")
     texts = {"pair": TextTable(pairs, vectors_of(labels.shape, pairs, WIDTH, noise=1.0))}
     settings = Settings(geometry="spherical", weighting="uniform", whitening="none", base_point="weighted")
-    print("SYNTHETIC embeddings.")
-    times: dict[str, float] = {}
-    for method in ("gde_pair", *(sys.argv[1:] or METHODS)):
+
+    def seconds(method: str) -> float:
         began = time.perf_counter()
         evaluate_cell(settings, [Evaluation("czsl", method, "open")], embeddings, texts)
-        times[method] = time.perf_counter() - began
-        print(f"{method}: {times[method]:.0f} s, {times[method] / times['gde_pair']:.1f} times gde_pair", flush=True)
+        return time.perf_counter() - began
+
+    print("SYNTHETIC embeddings.")
+    baselines = [seconds("gde_pair")]
+    for method in methods:
+        taken = seconds(method)
+        baselines.append(seconds("gde_pair"))  # on both sides of each method, as a machine's speed drifts
+        baseline = statistics.fmean(baselines[-2:])
+        print(f"{method}: {taken:.0f} s, {taken / baseline:.1f} times gde_pair's {baseline:.0f} s", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    # A new process, because the libraries read the variables that orch sets only when they are imported.
+    with environment_with(NUMERIC_ENVIRONMENT), ProcessPoolExecutor(1, max_tasks_per_child=1) as process:
+        process.submit(compare, sys.argv[1:] or METHODS).result()
