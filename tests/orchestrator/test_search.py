@@ -48,7 +48,9 @@ def test_a_second_search_embeds_only_what_is_new(orch, tmp_path, monkeypatch):
     assert orch("fit", "sweep.yaml").status == 0
     embedded, embed = [], Embedder.images
     monkeypatch.setattr(
-        Embedder, "images", lambda self, files, *more: embedded.extend(files) or embed(self, files, *more)
+        Embedder,
+        "images",
+        lambda self, files, *more, **keys: embedded.extend(files) or embed(self, files, *more, **keys),
     )
 
     def search(*options):

@@ -79,11 +79,11 @@ def test_a_cell_that_fails_leaves_those_with_the_same_points(orch, tmp_path, sha
             {
                 "whitening": "paper",
                 "strength": {"tune": [step / 100 for step in range(100)]},
-                "shrinkage": [0.1, 0.2, 0.3, 0.4],
+                "shrinkage": [step / 20 for step in range(20)],
             },
             [],
         ),
-        ({"whitening": "paper", "strength": [step / 1000 for step in range(1000)]}, []),
+        ({"whitening": "paper", "strength": [step / 2000 for step in range(2000)]}, []),
         ({"weighting": "own:Equal"}, []),
         ("an encoder", []),
     ],

@@ -101,8 +101,8 @@ def test_open_clip(tmp_path, vision, first):
 
 
 def test_meru(tmp_path, tiny_meru):
-    def tokens_of(plain, pixels):
-        return plain.encoder.tower[0].forward_intermediates(pixels, output_fmt="NLC", intermediates_only=True)
+    def tokens_of(layered, pixels):
+        return layered.encoder.network[0].forward_intermediates(pixels, output_fmt="NLC", intermediates_only=True)
 
     assert_layers(tmp_path, tiny_meru, tokens_of)
 
