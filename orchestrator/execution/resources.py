@@ -91,13 +91,12 @@ class Resources:
     @property
     def actor_slots(self) -> int:
         """How many encoders can run at once."""
-        return self.gpus if self.wants_gpus else sum(node.cpus // self._actor_cpus for node in self.nodes)
+        return sum(map(self._slots_on, self.nodes))
 
     @property
     def actor_memory(self) -> int | None:
         """The bytes of memory for each encoder on the node that has least, or None if no node can run one yet."""
-        slots = ((node, node.gpus if self.wants_gpus else node.cpus // self._actor_cpus) for node in self.nodes)
-        return min((node.memory // count for node, count in slots if count), default=None)
+        return min((node.memory // slots for node in self.nodes if (slots := self._slots_on(node))), default=None)
 
     def actor_options(self) -> dict[str, Any]:
         """Return the Ray options of an encoder actor.
@@ -120,14 +119,14 @@ class Resources:
         with_gpus = [
             node for node in self.nodes if node.cpus and node.gpus and self.gpus and scores >= _GPU_WORTHY_SCORES
         ]
-        # Points are float64, and a concept's points may be copied to compute their mean.
-        # The paper's methods copy only a few prompts at a time. Ray starts tasks with equal requests in their order.
-        text_copies = 0 if all(evaluation.method_entry.in_paper for evaluation in unit.evaluations) else 1
-        text_copies = 3 if unit.cell.settings["source"] else text_copies
-        memory = _WORKER_BYTES + 3 * inputs.image_bytes + text_copies * inputs.text_bytes
         # Ask for no more than the largest node has, or the Ray task would wait forever.
         largest = max(with_gpus or self.nodes, key=lambda node: (node.cpus > 0, node.memory))
         threads = max(min(self.cpus // (rivals + 1), largest.cpus, _MOST_CELL_THREADS), 1)
+        # Points are float64, and a concept's points may be copied to compute their mean. On one thread, the paper's
+        # methods copy only a few prompts at a time. Their requests are then equal, so Ray starts them in their order.
+        text_copies = 0 if threads == 1 and all(each.method_entry.in_paper for each in unit.evaluations) else 1
+        text_copies = 3 if unit.cell.settings["source"] else text_copies
+        memory = _WORKER_BYTES + 3 * inputs.image_bytes + text_copies * inputs.text_bytes
         return {"num_cpus": threads, "num_gpus": _GPU_SHARE if with_gpus else 0, "memory": min(memory, largest.memory)}
 
     async def wait_if_schedulable(self, work: asyncio.Future[Any], options: dict[str, Any]) -> bool:
@@ -146,6 +145,10 @@ class Resources:
         return not self.cpus or any(
             n.cpus >= needs[0] and n.gpus >= needs[1] and n.memory >= needs[2] for n in self.nodes
         )
+
+    def _slots_on(self, node: Node) -> int:
+        """Return how many encoders a node can run at once."""
+        return node.gpus if self.wants_gpus else node.cpus // self._actor_cpus
 
     @property
     def _actor_cpus(self) -> int:
