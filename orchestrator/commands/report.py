@@ -2,7 +2,9 @@
 
 import io
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
@@ -21,6 +23,9 @@ from tasks.atomic import require_writable
 from tasks.errors import counted
 from tasks.filenames import file_name
 from tasks.ownership import require_replaceable, write_output
+
+if TYPE_CHECKING:
+    from orchestrator.report.figures.drawing import Drawing
 
 FORMATS = {"rich": (), "markdown": (".md",), "latex": (".tex",), "csv": (".csv",), "html": (".html", ".htm")}
 
@@ -42,12 +47,16 @@ def report(
         require_writable(figures, "--figures")
     view = replace(view, brief=view.brief and form == "rich")
     shown = scores_of(run, only=view.only)
-    document, drawings = compose(run, shown, view), []
-    if figures or form == "html":
+    document = compose(run, shown, view)
+
+    @cache
+    def drawings(inches: float | None) -> list["Drawing"]:
         from orchestrator.report.figures import draw_all
 
-        drawings = draw_all(run, shown, width if figures else None)
-    files = {figures / f"{file_name(d.name)}.{kind}": d for d in drawings for kind in ("png", "pdf") if figures}
+        return draw_all(run, shown, inches)
+
+    kinds = ("png", "pdf")
+    files = {figures / f"{file_name(d.name)}.{kind}": d for d in drawings(width) for kind in kinds} if figures else {}
     for path in files:
         require_replaceable(path)
     match form:
@@ -55,9 +64,7 @@ def report(
             from orchestrator.report.formats.web_page import page, stored_sheets
 
             document = replace(document, sections=[*document.sections, *mistakes_sections(shown)])
-            text = page(
-                document, run, draw_all(run, shown) if figures and width else drawings, stored_sheets(run, shown)
-            )
+            text = page(document, run, drawings(None), stored_sheets(run, shown))
         case "rich":
             captured = io.StringIO()
             print_document(plain_console(file=captured) if output else console, document)
@@ -74,4 +81,4 @@ def report(
     if figures:
         for path, drawing in files.items():
             write_output(path, drawing.file(path.suffix[1:]))
-        events.warn(f"{counted(len(drawings), 'figure')} in {figures}, as PNG and PDF", kind="wrote")
+        events.warn(f"{counted(len(drawings(width)), 'figure')} in {figures}, as PNG and PDF", kind="wrote")

@@ -51,7 +51,7 @@ class ActorPool(Encoders):
     """Actors that each hold the same models. There is one at first, and more if requests queue while devices idle."""
 
     def __init__(self, slots: DeviceSlots, models: Sequence[Model]) -> None:
-        super().__init__(models, slots.notices)
+        super().__init__(slots.notices)
         self._slots, self._models = slots, [(model, WeightSender.of(model.weights)) for model in models]
         self._label = ", ".join(model.name for model in models)
         self._members: list[_Member] = []
@@ -67,8 +67,7 @@ class ActorPool(Encoders):
         try:
             self._start()
             for model, _ in self._models:
-                self.name = model.name
-                self.profiles[model.name] = await self.ask("profile")
+                self.profiles[model.name] = await self.ask(model.name, "profile")
             yield self
         finally:
             for _ in range(max(self.size, 1)):
@@ -123,7 +122,9 @@ class ActorPool(Encoders):
             files = await asyncio.to_thread(sender.files_for, node, rows)
             self.bytes_sent += sum(len(file) for file in files if isinstance(file, bytes))
         try:
-            answer = await self._answer(member.actor.answer, request.name, self.name, request.method, files, *arguments)
+            answer = await self._answer(
+                member.actor.answer, request.name, request.model, request.method, files, *arguments
+            )
         except TimeLimitError:
             self._replace(member)  # the model's other datasets get a fresh actor
             raise
@@ -146,7 +147,7 @@ class ActorPool(Encoders):
     async def _check(self, member: _Member) -> None:
         """Replace an actor if it does not answer a trivial call."""
         try:
-            await self._answer(member.actor.is_alive, f"check {self.name}")
+            await self._answer(member.actor.is_alive, f"check {self._label}")
         except (*CRASHES, TimeLimitError):
             self._replace(member)
 
@@ -186,7 +187,7 @@ class ActorPool(Encoders):
         except Exception as error:
             if not any(other.loading.done() and not other.loading.exception() for other in self._members):
                 raise
-            self.notices.about(self.name, f"goes on without a further encoder: {Failure.of(error).error}")
+            self.notices.about(self._label, f"goes on without a further encoder: {Failure.of(error).error}")
             self._kill(member)
             self._slots.release()
             self._may_grow = False

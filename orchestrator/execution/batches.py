@@ -48,6 +48,7 @@ class Job(NamedTuple):
     """A list of images or prompts to embed.
 
     Attributes:
+        model: The name of the model that embeds them.
         label: The job's name in messages.
         method: The method of the `LoadedModel`: `images` or `texts`.
         keys: The cache key of each input.
@@ -60,6 +61,7 @@ class Job(NamedTuple):
         companions: The stores of further models that the `arguments` may ask to embed the same images, by name.
     """
 
+    model: str
     label: str
     method: str
     keys: Sequence[str]
@@ -74,6 +76,7 @@ class Job(NamedTuple):
 
 async def best_mode(
     encoders: Encoders,
+    model: str,
     cached: ModelCache,
     mode: Mode,
     keys: Sequence[str],
@@ -95,7 +98,7 @@ async def best_mode(
         return mode
     step = max(len(keys) // _SAMPLES, 1)
     samples = await asyncio.to_thread(read, slice(0, step * _SAMPLES, step))
-    quickest: Mode = await encoders.ask("choose_mode", cached.modes, samples)
+    quickest: Mode = await encoders.ask(model, "choose_mode", cached.modes, samples)
     if len(cached.modes) > 1:
         events.note(
             f"{label}: using {' and '.join(quickest)}, the quickest way whose vectors agree with the exact ones on a "
@@ -113,11 +116,13 @@ async def embed(encoders: Encoders, job: Job, *, fleeting: bool = False) -> dict
     if not keys:
         return rejected
 
+    def kept(part: slice, embedded: Embedded) -> list[str]:
+        return [key for place, key in enumerate(keys[part]) if place not in embedded.rejected]
+
     def add(part: slice, embedded: Embedded, stores: Stores) -> None:
-        kept = [key for place, key in enumerate(keys[part]) if place not in embedded.rejected]
         for name, store in stores:
             if name in embedded.parts:
-                store.add(kept, embedded.parts[name])
+                store.add(kept(part, embedded), embedded.parts[name])
         for companion, theirs in embedded.companions.items():  # it reports what it rejected in its own turn
             add(part, theirs, job.companions[companion])
 
@@ -132,9 +137,8 @@ async def embed(encoders: Encoders, job: Job, *, fleeting: bool = False) -> dict
 
     async def receive(part: slice, embedded: Embedded) -> None:
         rejected.update({keys[part][place]: why for place, why in embedded.rejected.items()})
-        kept = [key for key in keys[part] if key not in rejected]
         for name, known in job.cached.items():
-            known.compare(kept, embedded.parts[name])
+            known.compare(kept(part, embedded), embedded.parts[name])
         await asyncio.shield(asyncio.wrap_future(writer.submit(add, part, embedded, job.stores)))
         meter.advance(len(keys[part]))
         encoders.count(job.method, job.label, len(keys[part]))
@@ -145,7 +149,7 @@ async def embed(encoders: Encoders, job: Job, *, fleeting: bool = False) -> dict
             # The dashboard groups Ray tasks by name, so each tenth of the inputs gets its own progress bar.
             name = f"embed {job.method} {job.label}, from {10 * (10 * part.start // len(keys)):02}%"
             images = job.images and (job.images[0], job.images[1][part])
-            yield Call(job.method, name, partial(job.arguments, part), partial(receive, part), images)
+            yield Call(job.model, job.method, name, partial(job.arguments, part), partial(receive, part), images)
 
     size = encoders.images_per_request if job.method == "images" else _PROMPTS_PER_REQUEST[encoders.has_gpu]
     timed = min(len(keys), _TIMED_REQUESTS * size) if size < LARGEST_REQUEST else len(keys)

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from orchestrator import events
@@ -42,12 +41,16 @@ class Embedding:
     companions: Sequence["Embedding"] = ()
 
     @property
+    def model(self) -> str:
+        return self.subject[0]
+
+    @property
     def label(self) -> str:
         return "/".join(self.subject)
 
     @property
     def profile(self) -> Profile:
-        return self.encoders.profiles[self.subject[0]]
+        return self.encoders.profiles[self.model]
 
     async def best_mode(self) -> Mode:
         """Return the mode in which to embed the remaining images, or in which to pool patches."""
@@ -60,7 +63,7 @@ class Embedding:
         def read(part: slice) -> list[bytes]:
             return source.dataset.read(rows[part])
 
-        return await best_mode(self.encoders, source.cached, source.mode, keys, lacking, read, self.label)
+        return await best_mode(self.encoders, self.model, source.cached, source.mode, keys, lacking, read, self.label)
 
     async def fill(self, start: Callable[[list[WorkUnit]], None], queued: int) -> None:
         """Embed and store the images and prompts that are lacking. Finished vectors are kept even if this ends early.
@@ -78,9 +81,12 @@ class Embedding:
             raise OutdatedError
         source.cached.remember(self.profile)
         # Early cells need their prompts. Otherwise images go first, as they are likelier to show an outdated cache.
-        steps = [partial(self._fill_images, start, queued), partial(self._fill_texts)]
-        for step in reversed(steps) if shortfall.milestones else steps:
-            await step()
+        if shortfall.milestones:
+            await self._fill_texts()
+            await self._fill_images(start, queued)
+        else:
+            await self._fill_images(start, queued)
+            await self._fill_texts()
 
     async def _fill_images(self, start: Callable[[list[WorkUnit]], None], queued: int) -> None:
         source, shortfall = self.source, self.shortfall
@@ -96,8 +102,8 @@ class Embedding:
         rows = sorted(shortfall.rows, key=lambda row: source.contents[row] not in known)
 
         keys = [source.contents[row] for row in rows]
-        helped = {companion.subject[0]: companion for companion in self.companions if companion._lacking_of(keys)}
-        lacked = {name: companion._lacking_of(keys) for name, companion in helped.items()}
+        lacked = {companion.model: companion._lacking_of(keys) for companion in self.companions}
+        helped = {companion.model: companion for companion in self.companions if lacked[companion.model]}
 
         def options(part: slice) -> tuple[Any, ...]:
             modes = {name: helped[name].source.mode for name in helped if lacked[name].intersection(keys[part])}
@@ -111,7 +117,17 @@ class Embedding:
             events.note(f"{self.label}: embedding {counted(len(rows), 'image')}, and not {unread:,} that no cell reads")
         watch = MilestoneWatch(shortfall.milestones, start)
         job = Job(
-            self.label, "images", keys, stores, options, cached, (self.sender, rows), watch, queued, companion_stores
+            self.model,
+            self.label,
+            "images",
+            keys,
+            stores,
+            options,
+            cached,
+            (self.sender, rows),
+            watch,
+            queued,
+            companion_stores,
         )
         source.dataset.refuse_rejected(await embed(self.encoders, job), source.contents)
 
@@ -120,7 +136,7 @@ class Embedding:
         keys = list(map(prompt_key, prompts))
         if self.shortfall.forced and not self.source.cached.is_renewed:
             cached[_OUTPUT] = await asyncio.to_thread(Cached.of, store, keys)
-        job = Job(self.label, "texts", keys, [(_OUTPUT, store)], lambda part: (prompts[part],), cached)
+        job = Job(self.model, self.label, "texts", keys, [(_OUTPUT, store)], lambda part: (prompts[part],), cached)
         if rejected := await embed(self.encoders, job):
             flaws = {repr(prompt): rejected[key] for prompt, key in zip(prompts, keys, strict=True) if key in rejected}
             raise WeightsError(f"it cannot embed {counted(len(flaws), 'prompt')}:{listed(flaws)}")

@@ -150,10 +150,10 @@ class EmbeddingStage(ABC):
 
     async def _prepare(self, encoders: Encoders, subject: Subject, turn: Turn) -> Embedding:
         """Check a subject's cached vectors against its loaded model, and choose the mode in which to embed the rest."""
-        encoders.name, (source, shortfall) = subject[0], turn.lacking[subject]
-        if encoders.profile.probe or source.is_in_doubt:
+        profile, (source, shortfall) = encoders.profiles[subject[0]], turn.lacking[subject]
+        if profile.probe or source.is_in_doubt:
             source.is_in_doubt = False
-            if source.cached.renew_if_changed(encoders.profile):
+            if source.cached.renew_if_changed(profile):
                 self._set_aside(subject)
             self._vectors_changed(subject)
             shortfall = await asyncio.to_thread(self._shortfall, subject, source)
@@ -173,7 +173,7 @@ class EmbeddingStage(ABC):
     async def _embed_subject(self, embedding: Embedding, turn: Turn, *, may_have_gained: bool) -> None:
         """Fill a subject's cache. It `may_have_gained` vectors as the companion of an earlier model."""
         encoders, subject, source = embedding.encoders, embedding.subject, embedding.source
-        images, encoders.name = len(embedding.shortfall.rows), subject[0]
+        images = len(embedding.shortfall.rows)
         if may_have_gained:
             embedding.shortfall = await asyncio.to_thread(self._shortfall, subject, source)
         encoders.answered.clear()

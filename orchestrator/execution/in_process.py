@@ -129,7 +129,7 @@ class LocalEncoder(Encoders):
     def __init__(self, models: Sequence[Model], notices: Notices) -> None:
         import torch
 
-        super().__init__(models, notices)
+        super().__init__(notices)
         self._models = dict[str, LoadedModel]()
         device, threads = self._device(), min(torch.get_num_threads(), usable_cores())
         for model in models:
@@ -141,7 +141,7 @@ class LocalEncoder(Encoders):
     async def serve(self, requests: Iterable[Call]) -> None:
         def answer(request: Call) -> Any:
             files = [request.images[0].dataset.read(request.images[1])] if request.images else []
-            return getattr(self._models[self.name], request.method)(*files, *request.arguments())
+            return getattr(self._models[request.model], request.method)(*files, *request.arguments())
 
         for request in requests:
             await request.receive(await asyncio.to_thread(answer, request))

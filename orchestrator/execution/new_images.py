@@ -189,7 +189,7 @@ class NewImages:
 
         async def fill(mode: Mode, count: int) -> tuple[Mode, dict[str, str]]:
             mode = await best_mode(
-                encoder, self._cached, mode, keys, count, lambda part: read(images[part]), "Embedding"
+                encoder, name, self._cached, mode, keys, count, lambda part: read(images[part]), "Embedding"
             )
             lacking, stores = lacking_in(mode), self._cached.image_stores(mode)
             for store in stores.values():
@@ -198,12 +198,12 @@ class NewImages:
             def arguments(part: slice) -> tuple[object, ...]:
                 return read(lacking[part]), mode, len(lacking) - part.start, self._rendering
 
-            job = Job("Embedding", "images", [image.key for image in lacking], list(stores.items()), arguments)
+            job = Job(name, "Embedding", "images", [image.key for image in lacking], list(stores.items()), arguments)
             return mode, await embed(encoder, job, fleeting=True) | changed
 
         if not (count := len(lacking_in(mode := self._cached.fullest_mode(keys)))):
             return mode, {}
-        encoder = self._loaded
+        encoder, name = self._loaded, str(self.model)
         return run_cancellable(fill(mode, count))
 
     @cached_property
@@ -231,9 +231,10 @@ class NewImages:
             encoder = LocalEncoder([Model(str(self.model), *self._encoder)], Notices([]))
         except WeightsError as error:
             raise InputError(f"{self.model}: {error}") from None
-        if not are_same_probes(self.fitted.about["encoder"].get("probe"), encoder.profile.probe):
+        (profile,) = encoder.profiles.values()
+        if not are_same_probes(self.fitted.about["encoder"].get("probe"), profile.probe):
             raise InputError(f"{self.model}: the weights that its plug-in loads have changed since. Fit it again.")
-        (cached := ModelCache(*self._encoder, self._cache)).renew_if_changed(encoder.profile)
+        (cached := ModelCache(*self._encoder, self._cache)).renew_if_changed(profile)
         if cached.profile() is None:
-            cached.remember(encoder.profile)
+            cached.remember(profile)
         return encoder

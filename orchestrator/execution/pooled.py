@@ -85,7 +85,9 @@ class PatchExecutor(Executor):
 
         def call(start: int) -> Call:
             name, images = f"cell {unit.cell.label}", (self.sender, rows[start : start + size].tolist())
-            return Call("observe", name, partial(arguments, start), partial(receive, start), images)
+            return Call(
+                unit.cell.subject[0], "observe", name, partial(arguments, start), partial(receive, start), images
+            )
 
         starts = range(0, len(rows), size)
         with events.progress(unit.cell.label, len(rows), "images") as meter:
@@ -116,8 +118,8 @@ class _EncoderScoring:
         return ()
 
     def feasibility(self) -> Floats:
-        embeddings = self._executor.source.embeddings_for([self._unit])
-        return self._wait_for(self._executor.encoders.ask("feasibility", self._unit.cell.settings, embeddings))
+        cell, embeddings = self._unit.cell, self._executor.source.embeddings_for([self._unit])
+        return self._wait_for(self._executor.encoders.ask(cell.subject[0], "feasibility", cell.settings, embeddings))
 
     def observe(self, split: Split, questions: Sequence[Question]) -> list[Observation]:
         asked = [(question.evaluation, question.candidates) for question in questions]

@@ -26,6 +26,7 @@ class Call:
     """A request to call one `method` of any copy of a model.
 
     Attributes:
+        model: The model's name.
         method: The name of a method of `LoadedModel`.
         name: The call's label in Ray's dashboard.
         arguments: A function that builds the arguments. It is called only when a copy is nearly free.
@@ -34,6 +35,7 @@ class Call:
         crashes: How many times an actor has died during this call.
     """
 
+    model: str
     method: str
     name: str
     arguments: Callable[[], tuple[Any, ...]]
@@ -46,7 +48,6 @@ class Encoders(ABC):
     """The running copies of a model, or of several that are loaded side by side.
 
     Attributes:
-        name: The model that requests go to. Assign another name to turn to that model.
         profiles: Each loaded model's curvature and kind of device.
         answered: How many requests each node has answered, by node id.
         bytes_sent: How many bytes of image files the driver has sent with those requests.
@@ -54,17 +55,13 @@ class Encoders(ABC):
 
     _cpu_request = 16  # images; one to a few seconds of work for a few cores
 
-    def __init__(self, models: Sequence[Model], notices: Notices) -> None:
-        self.name, self.notices, self.profiles = models[0].name, notices, dict[str, Profile]()
+    def __init__(self, notices: Notices) -> None:
+        self.notices, self.profiles = notices, dict[str, Profile]()
         self.answered, self.bytes_sent = Counter[str](), 0
 
     @property
-    def profile(self) -> Profile:
-        return self.profiles[self.name]
-
-    @property
     def has_gpu(self) -> bool:
-        return self.profile.device == "cuda"
+        return all(profile.device == "cuda" for profile in self.profiles.values())
 
     @property
     def images_per_request(self) -> int:
@@ -79,10 +76,10 @@ class Encoders(ABC):
     async def serve(self, requests: Iterable[Call]) -> None:
         """Run all the requests, in any order. The first error cancels the rest."""
 
-    async def ask(self, method: str, *arguments: Any) -> Any:
-        """Call `method` on any one copy, and return its result."""
+    async def ask(self, model: str, method: str, *arguments: Any) -> Any:
+        """Call `method` on any one copy of a model, and return its result."""
         answers: asyncio.Queue[Any] = asyncio.Queue()
-        await self.serve([Call(method, f"{method} {self.name}", lambda: arguments, answers.put)])
+        await self.serve([Call(model, method, f"{method} {model}", lambda: arguments, answers.put)])
         return answers.get_nowait()
 
     def share(self, value: Any) -> Callable[[], Any]:

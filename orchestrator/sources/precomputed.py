@@ -60,7 +60,7 @@ class PrecomputedSource(Source):
         self._parts = list(zip(files, names, strict=True))
         self._digests = self._current_digests()
         self._keys: dict[str, str] = {}
-        self._checked: Embeddings | None = None
+        self._kept: Embeddings | None = None  # by `check`, until `embeddings` hands them over
 
     def key_with(self, labels_key: str) -> str:
         if labels_key not in self._keys:
@@ -71,9 +71,9 @@ class PrecomputedSource(Source):
         return self._keys[labels_key]
 
     def embeddings(self, layers: Sequence[int] = (), rows: Sequence[int] | None = None) -> Embeddings:
-        checked, self._checked = self._checked, None
-        if checked and list(checked.layers) == list(layers):
-            return checked
+        kept, self._kept = self._kept, None
+        if kept and list(kept.layers) == list(layers):
+            return kept
         inner = {layer: self._images(layer) for layer in layers}
         return Embeddings(self.dataset.labels, self._images(None), self.traits.geometry, self._curvature, inner)
 
@@ -89,35 +89,37 @@ class PrecomputedSource(Source):
         return self.file.model_key()
 
     def leaks(self, *, thorough: bool = False) -> list[str]:
-        names = list(self.dataset.manifest.images)
-        key = digest_of(["equal vectors", self._digests, names])
-        if (equal := self._cache.read_note(key)) is None and thorough:
-            self._cache.write_note(key, equal := list(self._equal_rows().items()))
-        firsts = dict(equal or ())
-        return self.dataset.leaks([firsts.get(row, row) for row in range(len(names))] if firsts else ())
+        firsts = self._noted_equal_rows((lambda: self._images(None)) if thorough else None)
+        rows = range(len(self.dataset.manifest.images))
+        return self.dataset.leaks([firsts.get(row, row) for row in rows] if firsts else ())
 
     def check(self, units: Sequence[WorkUnit], *, keep: bool = False) -> None:
         """Raise an `InputError` if a vector that the work units need is missing from the file or is unusable.
 
         The images' vectors are searched for `leaks` too. With `keep`, they stay in memory until they are asked for.
         """
-        self._checked = self.embeddings_for(units)
-        width = self._checked.vectors.shape[1]
-        self.leaks(thorough=True)
-        self._checked = self._checked if keep else None
+        embeddings = self.embeddings_for(units)
+        self._noted_equal_rows(lambda: embeddings.vectors)
+        width, self._kept = embeddings.vectors.shape[1], embeddings if keep else None
         if (prompts := self.prompts(units)) and (text_width := self.texts(prompts).shape[1]) != width:
             raise InputError(
                 f"{self.file.path}: `image_embeddings` is {width} wide and `text_embeddings` {text_width}. "
                 "Save both from the model's shared space."
             )
 
-    def _equal_rows(self) -> dict[int, int]:
+    def _noted_equal_rows(self, read: Callable[[], NDArray[np.float32]] | None) -> dict[int, int]:
+        """Return the `_equal_rows` that the cache has noted. If it has none, they are found from `read()`, if given."""
+        key = digest_of(["equal vectors", self._digests, list(self.dataset.manifest.images)])
+        if (equal := self._cache.read_note(key)) is None and read:
+            self._cache.write_note(key, equal := list(self._equal_rows(read()).items()))
+        return dict(equal or ())
+
+    def _equal_rows(self, vectors: NDArray[np.float32]) -> dict[int, int]:
         """Map the row of each image to the first row that has the same vector, if that is an earlier one.
 
         An image that both of two joined datasets list may have been embedded twice, so its vectors may differ more.
         """
-        manifest, vectors = self.dataset.manifest, self._checked.vectors if self._checked else self._images(None)
-        equal = equal_vectors(vectors)
+        manifest, equal = self.dataset.manifest, equal_vectors(vectors)
         if manifest.trains_on:
             names = [name.removeprefix(borrowed_name(manifest.trains_on, "")) for name in manifest.images]
             for row, other in find_copies(names).items():

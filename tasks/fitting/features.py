@@ -25,6 +25,7 @@ class Features:
     primitives: Primitives
     searches: dict[str, Any] = field(default_factory=dict)
     _designs: dict[torch.dtype, Tensor] = field(default_factory=dict, init=False, repr=False)
+    _moments: dict[Concept, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def mean(self) -> Tensor:
@@ -83,11 +84,13 @@ class Features:
 
     def class_moments(self, kind: Concept) -> tuple[Tensor, Tensor]:
         """Return each concept's `(concepts,)` share of the weight, and its `(concepts, d)` weighted sum of features."""
-        labels, count = self.labels(kind), len(self.primitives.present(kind))
-        sums = self.centre.new_zeros(count, len(self.centre))
-        for rows in blocks_of(self.primitives.points):
-            sums.index_add_(0, labels[rows], self.centred(rows).mul_(self.shares[rows, None]))
-        return torch.bincount(labels, self.shares, minlength=count), sums
+        if kind not in self._moments:
+            labels, count = self.labels(kind), len(self.primitives.present(kind))
+            sums = self.centre.new_zeros(count, len(self.centre))
+            for rows in blocks_of(self.primitives.points):
+                sums.index_add_(0, labels[rows], self.centred(rows).mul_(self.shares[rows, None]))
+            self._moments[kind] = torch.bincount(labels, self.shares, minlength=count), sums
+        return self._moments[kind]
 
 
 def directions_from(origin: Tensor, points: Tensor) -> Tensor:
