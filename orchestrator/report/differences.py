@@ -111,8 +111,10 @@ def _method_differences(score: Score, target: PublishedNumber) -> Iterator[tuple
         "The paper says that it uses no group labels, but these weights balance the groups, there and here.",
     )
     yield target.metric.startswith("corr"), "The paper calls this Pearson's correlation. It is the RV coefficient."
+    yield target.metric == "mi_obj_attr", "mi_obj_attr is a property of the split, not of the model."
     yield (
-        target.metric.startswith("mi_"),
-        "mi_obj_attr is a property of the split, not of the model. The other two saturate with few seen pairs.",
+        target.metric in ("mi_obj_pair", "mi_attr_pair"),
+        "The paper's code takes more canonical correlations than the primitives span, so that rounding error can "
+        "decide its value. orch takes only those that exist, which are all 1 if seen pairs are fewer than dimensions.",
     )
     yield target.table == 4 and dataset == "vaw-czsl", "The paper's Table 4 calls this dataset AWA."

@@ -145,6 +145,7 @@ def test_the_paper_runs_on_miniature_data_and_models(orch, tmp_path, tiny_talk2d
     assert (both["value_ours"] - both["paper"] - both["difference"]).abs().max() < 1e-5
     assert set(both.filter(pl.col("notes").str.contains("true label"))["model"]) == {"dinov2-l"}
     assert set(both.filter(pl.col("notes").str.contains("base point"))["method"]) == {"gde_pair", "gde_prim", None}
+    assert set(both.filter(pl.col("notes").str.contains("rounding"))["metric"]) == {"mi_obj_pair", "mi_attr_pair"}
     text = " ".join(orch("report", "--against", "paper").succeeded().out.split())
     assert "829 of the 829" in text and "This copy of MIT-States has other" in text and "squashes" not in text
     assert "prompts are not" not in text

@@ -159,6 +159,21 @@ def test_analysis(geometry, whitening):
     assert metrics_of(settings, Evaluation("analysis"), *data) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("width", [10, 64], ids=["more pairs than dimensions", "fewer"])
+def test_mutual_information_is_that_of_scikit_learns_cca_with_the_components_that_exist(width):
+    from sklearn.cross_decomposition import CCA
+
+    settings, data = settings_of("euclidean"), make_embeddings(make_labels(), width=width)
+    oracle, found = DenseCell(settings, *data), metrics_of(settings, Evaluation("analysis"), *data)
+    pairs = oracle.labels.pairs_of("train")
+    means = np.array([oracle.mean_log(pairs == pair) for pair in np.unique(pairs)])
+    for kind, concepts in zip(("attr", "obj"), np.divmod(np.unique(pairs), 6), strict=True):
+        rank = concepts.max()  # one less than the number of concepts, as the table is centred
+        first, second = CCA(rank, max_iter=10_000, tol=1e-12).fit_transform(oracle.tangent(kind)[concepts], means)
+        correlations = np.diagonal(np.corrcoef(first.T, second.T), rank)
+        assert found[f"mi_{kind}_pair"] == pytest.approx(-0.5 * np.log(1 - correlations**2 + 1e-9).sum(), rel=1e-3)
+
+
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 @pytest.mark.parametrize("base_point", ["weighted", "unweighted"])
 def test_intrinsic_variances_are_taken_around_the_weighted_mean(geometry, base_point):
