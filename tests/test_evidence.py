@@ -1,14 +1,17 @@
 """The scripts that make the evidence of a reproduction, and the file that holds it."""
 
 import re
+import shutil
 import sys
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks import chosen_on_val
+from benchmarks.int16 import clip
 from tasks.datasets.labels import SPLITS
-from tests.support.command import metrics_of
+from tests.support.command import ROOT, metrics_of
 from tests.support.synthetic import make_labels, write_sweep
 
 
@@ -34,3 +37,20 @@ def test_cells_are_chosen_without_the_test_images_and_only_those_are_tested(tmp_
     on_val_again, tested_again = run()
     assert on_val_again == on_val and [row[:3] for row in tested_again] == [row[:3] for row in tested]
     assert tested_again != tested
+
+
+@pytest.mark.skipif(
+    not shutil.which("cc") or not torch.backends.cpu.get_cpu_capability().startswith("AVX"),
+    reason="it needs a C compiler and AVX2",
+)
+def test_a_linear_layer_in_integers_agrees_with_floats_and_never_overflows():
+    library, generator = clip.compiled(ROOT / "benchmarks/int16/product.c"), torch.Generator().manual_seed(0)
+    for count, depth in ((5, 512), (8, 1024), (257, 4096)):
+        rows, weight, bias = (torch.randn(shape, generator=generator) for shape in ((count, depth), (32, depth), (32,)))
+        rows[0] = weight[0] = 1  # these have the largest product that their lengths allow
+        rows[1] = -weight[1]
+        rows[2, 7] = weight[2, 7] = 500  # transformers have a few such outliers
+        rows[3] = 0
+        errors = clip.Linear(library, weight, bias)(rows) - (rows.double() @ weight.double().T + bias)
+        assert (errors.abs() <= 2e-3 * rows.norm(dim=1, keepdim=True) * weight.norm(dim=1)).all()
+        assert errors[4:, 3:].norm() < 1e-3 * (rows[4:] @ weight[3:].T).norm()
