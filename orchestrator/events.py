@@ -5,12 +5,16 @@ events are dropped.
 """
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 
 from orchestrator.escaping import inert
+
+# A long stage's rate is that of its last ten minutes or so, because a machine may have been busy or asleep earlier.
+_CHECKPOINTS, _SECONDS_BETWEEN_CHECKPOINTS = 10, 60
 
 
 class Listener:
@@ -68,6 +72,7 @@ class Progress:
         self._listeners = _listeners.get()
         self._started: float | None = None
         self._done_before = 0
+        self._checkpoints = deque[tuple[float, int]](maxlen=_CHECKPOINTS)  # each is a time, and the count at that time
 
     def __enter__(self) -> "Progress":
         for listener in self._listeners:
@@ -85,6 +90,9 @@ class Progress:
     def advance(self, count: int = 1) -> None:
         """Add `count` items to the finished work, and notify the listeners."""
         self.done += count
+        now, latest = time.monotonic(), self._checkpoints[-1][0] if self._checkpoints else self._started
+        if latest and now - latest >= _SECONDS_BETWEEN_CHECKPOINTS:
+            self._checkpoints.append((now, self.done))
         for listener in self._listeners:
             listener.stage_advanced(self)
 
@@ -98,9 +106,12 @@ class Progress:
     def status(self) -> str:
         """Return the count, the rate and the time left, in words."""
         count = f"{self.done:,}/{self.total:,} {self._unit}"
-        if not self.done or not self._started or (seconds := time.monotonic() - self._started) <= 0:
+        since, done_then = self._started, self._done_before
+        if len(self._checkpoints) == _CHECKPOINTS and self.done < self.total:
+            since, done_then = self._checkpoints[0]
+        if not self.done or not since or (seconds := time.monotonic() - since) <= 0:
             return count
-        rate = max(self.done - self._done_before, 1) / seconds
+        rate = max(self.done - done_then, 1) / seconds
         speed = f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:,.1f} s each"
         if self.done >= self.total:
             return f"{count}, {speed}, took {timedelta(seconds=round(seconds))}"

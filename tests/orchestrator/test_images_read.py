@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -99,15 +100,31 @@ def test_the_store_gives_nan_for_no_key_and_repeats_a_repeated_one(tmp_path):
     np.testing.assert_array_equal(store.read(["b", None, "a", "b"]), [[3, 4], [np.nan, np.nan], [1, 2], [3, 4]])
 
 
-def test_the_time_left_counts_the_datasets_that_follow(monkeypatch):
-    monkeypatch.setattr("time.monotonic", iter([1.0, 11.0]).__next__)
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("orchestrator.events.time", clock)
+    return clock
+
+
+def test_the_time_left_counts_the_datasets_that_follow(clock):
     meter = Progress("m/d", 100, "images")
     meter.queued = 200
     meter.start()
+    clock.now += 10
     meter.advance(20)
-    status = meter.status()
-    monkeypatch.undo()
-    assert status == "20/100 images, 2.0/s, 0:00:40 left (0:02:20 with those that follow)"
+    assert meter.status() == "20/100 images, 2.0/s, 0:00:40 left (0:02:20 with those that follow)"
+
+
+def test_the_time_left_forgets_a_slow_hour_and_the_time_taken_does_not(clock):
+    meter = Progress("m/d", 3000, "images")
+    meter.start()
+    clock.now += 3600
+    for status in ("1,500/3,000 images, 2.0/s, 0:12:30 left", "3,000/3,000 images, 1.7 s each, took 1:25:00"):
+        for _ in range(75):
+            clock.now += 10
+            meter.advance(20)
+        assert meter.status() == status
 
 
 ENCODER = """
