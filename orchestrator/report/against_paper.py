@@ -16,6 +16,7 @@ def against_paper(scores: Sequence[Score], asked: Sequence[str], digits: Digits)
     """Return a summary, and the paper's tables with the run's value, the published value and their difference.
 
     `asked` names the metrics to compare. If it is empty or contains `all`, every published metric is compared.
+    The tables leave out pending results, which would bury the others after a run of a few of the paper's cells.
     """
     found = matches(scores)
     wanted = [f for f in published_numbers() if f.key in found and (not asked or "all" in asked or f.metric in asked)]
@@ -25,8 +26,9 @@ def against_paper(scores: Sequence[Score], asked: Sequence[str], digits: Digits)
     parts: dict[str, list[Comparison]] = {}
     for target in wanted:
         for score in found[target.key]:
-            title = f"Table {target.table}: {TITLES[target.table]} on {score['dataset']}"
-            parts.setdefault(title, []).append(_compare(score, target, digits))
+            if score.state != "pending":
+                title = f"Table {target.table}: {TITLES[target.table]} on {score['dataset']}"
+                parts.setdefault(title, []).append(_compare(score, target, digits))
     notes: dict[str, int] = {}
     tables = [comparison_table(title, "paper", compared, digits, notes) for title, compared in parts.items()]
     points = list(_summary([_compare(found[target.key][0], target, digits) for target in wanted], digits))

@@ -25,7 +25,10 @@ def diagnose(score: Score, target: PublishedNumber) -> Iterator[tuple[object, st
         images and images != {split: counts[0] for split, counts in published.counts.items()},
         f"This copy of {published.title} has other numbers of images than the published one.",
     )
-    yield not named_weights(score), "A model is read from a file, and only its name says that it is the paper's."
+    yield (
+        not named_weights(score),
+        "A model is a plug-in or is read from a file, so only its name says that it is the paper's.",
+    )
 
 
 def _sweep_differences(score: Score, target: PublishedNumber) -> Iterator[tuple[object, str]]:

@@ -21,9 +21,9 @@ def status_line(run: Run) -> str:
 
 
 def what_was_run(run: Run, scores: Sequence[Score]) -> Section:
-    """Return the section with the sweep's description, its models and methods, and each dataset's test images."""
+    """Return the section with the sweep's description, the models and methods that ran, and the test images."""
     points = [Point(line) for line in run.record["sweep"]["description"].splitlines() if line.strip()]
-    for (dataset,), members in grouped(scores, ["dataset"]).items():
+    for (dataset,), members in grouped([score for score in scores if score.state != "pending"], ["dataset"]).items():
         models = ", ".join(dict.fromkeys(score["model"] for score in members))
         methods = {score["method"] for score in members} - {None}
         what = f"{counted(len(methods), 'method')} with {models}" if methods else f"An analysis of {models}"

@@ -62,6 +62,7 @@ LOGGING_ENCODER = """
 import numpy as np
 
 class Logging:
+    geometry = "spherical"
     preprocess = {"resize": 4, "crop": 4}
 
     def __init__(self, device, log):
@@ -111,6 +112,10 @@ def test_an_encoder_is_asked_exactly_the_authors_strings(orch, tmp_path):
     done = orch("sweep", sweep, "--local", "--only", "model=clip-l", "--set", model)
     assert done.status == 0, done.err
     assert sorted(log.read_text().splitlines()) == sorted(authors_prompts())
+    # The other four models have not run, so no report lists them as if they had.
+    brief, compared = (orch("report", *options).succeeded().out for options in ((), ("--against", "paper")))
+    assert "5 methods with clip-l on mit-states" in brief and "meru-b" not in brief + compared
+    assert f"{len(PUBLISHED.filter(model='clip-l'))} of the 829" in compared and "plug-in" in compared
 
 
 @pytest.mark.usefixtures("in_process", "benchmarks")
