@@ -5,14 +5,22 @@ import shutil
 import sys
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 
-from benchmarks import chosen_on_val
+from benchmarks import chosen_on_val, reproduction
 from benchmarks.int16 import clip
 from tasks.datasets.labels import SPLITS
 from tests.support.command import ROOT, metrics_of
 from tests.support.synthetic import make_labels, write_sweep
+
+
+def test_the_evidence_quotes_the_published_figures_and_says_what_made_ours():
+    evidence, published = pl.read_csv(reproduction.EVIDENCE), pl.read_csv(ROOT / "results/published.csv")
+    both = evidence.join(published, on=reproduction.KEYS, nulls_equal=True)
+    assert len(both) == len(evidence) > 0 and both["paper"].to_list() == both["value"].to_list()
+    assert len(evidence.drop_nulls(["ours", "commit", "machine", "command"])) == len(evidence)
 
 
 @pytest.mark.usefixtures("in_process", "orch")
