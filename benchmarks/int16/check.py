@@ -5,15 +5,14 @@ The checkout must be on `PYTHONPATH`, because the stand-in is loaded as a plug-i
 
 import argparse
 import random
-import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from orchestrator.cache.store import Cache
 from orchestrator.sweepfile.load import load_sweep
+from tasks.checkpoints.guard import content_digest
 from tasks.encoders.base import EncoderSpec, Lookup
 from tasks.encoders.interface import Embedded, Mode
 from tasks.encoders.running.embedder import Embedder
@@ -27,9 +26,7 @@ def embed(overrides: list[str], files: list[bytes], prompts: list[str]) -> tuple
     """Return the vectors of the files and of the prompts, and the seconds that one image took."""
     spec, device = load_sweep(SWEEP, overrides).models["clip-l"], torch.device("cpu")
     assert isinstance(spec, EncoderSpec)
-    with tempfile.TemporaryDirectory() as folder:
-        cache = Cache(Path(folder))
-        weights = spec.identify(Lookup(cache.file_digest, cache.downloads, online=True))
+    weights = spec.identify(Lookup(content_digest, Path(), online=True))
     embedder = Embedder(spec.load(weights, device), device, usable_cores())
     embedder.profile()
     began = time.perf_counter()

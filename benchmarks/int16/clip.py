@@ -8,7 +8,6 @@ import ctypes
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +15,8 @@ import open_clip
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, scaled_dot_product_attention, silu
+
+from tasks.encoders.running.threads import thread_pool
 
 ROWS, COLUMNS, DEPTH = 4, 16, 512  # as in product.c
 QUICK_GELU = 1.702  # QuickGELU is silu(1.702 x) / 1.702, and the layers on either side take over both factors
@@ -94,7 +95,7 @@ class Int16Clip:
         self._model = open_clip.create_model("ViT-L-14-quickgelu", pretrained="openai").eval()
         self._tokenizer = open_clip.get_tokenizer("ViT-L-14")
         self._blocks = list(map(partial(Block, compiled(kernel)), self._model.visual.transformer.resblocks))
-        self._cores = ThreadPoolExecutor(torch.get_num_threads())
+        self._cores = thread_pool(torch.get_num_threads())  # each image has one core
 
     def encode_texts(self, prompts: list[str]) -> Tensor:
         return self._model.encode_text(self._tokenizer(prompts))
@@ -108,8 +109,6 @@ class Int16Clip:
 
     @torch.inference_mode()
     def _one_image(self, pixels: Tensor, layers: Sequence[int]) -> list[Tensor]:
-        if torch.get_num_threads() > 1:  # each image has one core
-            torch.set_num_threads(1)
         tower, pooled = self._model.visual, {}
         states = tower._embeds(pixels[None])[0]
         for number, block in enumerate(self._blocks, 1):
