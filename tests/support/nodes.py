@@ -8,6 +8,7 @@ import sys
 import tempfile
 from contextlib import contextmanager
 
+from orchestrator.aftermath import end_processes_in, followed_by
 from tests.support.command import ROOT
 
 _ENVIRONMENT = {
@@ -45,7 +46,9 @@ class Nodes:
 @contextmanager
 def running_nodes(home):
     """`home` is the head's `ORCH_HOME`, and holds its cache."""
-    with tempfile.TemporaryDirectory() as scratch:  # a short path, for Ray's sockets
+    scratch = os.path.realpath(tempfile.mkdtemp())  # a short path, for Ray's sockets
+    # Ray's agents outlive their nodes, and would go on writing logs into the folder while it is deleted.
+    with followed_by(end_processes_in, scratch, os.getsid(0), always=True):
         env = os.environ | _ENVIRONMENT | {"RAY_TMPDIR": scratch, "RAY_AUTH_TOKEN_PATH": ""}
         own = {"ORCH_HOME": str(home), "ORCH_CACHE": str(home / "cache")}
         own["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env["PATH"]])  # noqa: PTH120
@@ -62,6 +65,7 @@ def _free_port():
 def _serve():
     from ray.cluster_utils import Cluster
 
+    os.chdir(os.environ["RAY_TMPDIR"])  # `end_processes_in` knows Ray's processes by their working folder
     ports = {"dashboard_port": _free_port(), "dashboard_agent_listen_port": _free_port()}
     head = {"num_cpus": 2, "num_gpus": 0, "include_dashboard": True, "dashboard_host": "127.0.0.1", **ports}
     cluster, nodes = Cluster(initialize_head=True, head_node_args=head), {}
