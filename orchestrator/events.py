@@ -7,7 +7,7 @@ events are dropped.
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from datetime import timedelta
 
@@ -70,9 +70,9 @@ class Progress:
     def __init__(self, label: str, total: int, unit: str) -> None:
         self.label, self.total, self.done, self._unit = label, total, 0, unit
         self._listeners = _listeners.get()
-        self._started: float | None = None
+        self._worked, self._since, self._workers = 0.0, 0.0, 0  # `_worked` counts the seconds up to `_since`
         self._done_before = 0
-        self._checkpoints = deque[tuple[float, int]](maxlen=_CHECKPOINTS)  # each is a time, and the count at that time
+        self._checkpoints = deque[tuple[float, int]](maxlen=_CHECKPOINTS)  # each is the seconds and the count by then
 
     def __enter__(self) -> "Progress":
         for listener in self._listeners:
@@ -83,15 +83,23 @@ class Progress:
         for listener in self._listeners:
             listener.stage_ended(self)
 
-    def start(self) -> None:
-        """Start the clock, unless it is running. Time spent waiting for another stage would distort the rate."""
-        self._started = self._started or time.monotonic()
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Run the clock while any such block is open. Time spent waiting for another stage would distort the rate."""
+        self._worked, self._since, self._workers = self._seconds(), time.monotonic(), self._workers + 1
+        try:
+            yield
+        finally:
+            self._worked, self._since, self._workers = self._seconds(), time.monotonic(), self._workers - 1
+
+    def _seconds(self) -> float:
+        return self._worked + (time.monotonic() - self._since if self._workers else 0)
 
     def advance(self, count: int = 1) -> None:
         """Add `count` items to the finished work, and notify the listeners."""
         self.done += count
-        now, latest = time.monotonic(), self._checkpoints[-1][0] if self._checkpoints else self._started
-        if latest and now - latest >= _SECONDS_BETWEEN_CHECKPOINTS:
+        now, latest = self._seconds(), self._checkpoints[-1][0] if self._checkpoints else 0
+        if now - latest >= _SECONDS_BETWEEN_CHECKPOINTS:
             self._checkpoints.append((now, self.done))
         for listener in self._listeners:
             listener.stage_advanced(self)
@@ -106,10 +114,10 @@ class Progress:
     def status(self) -> str:
         """Return the count, the rate and the time left, in words."""
         count = f"{self.done:,}/{self.total:,} {self._unit}"
-        since, done_then = self._started, self._done_before
+        since, done_then = 0.0, self._done_before
         if len(self._checkpoints) == _CHECKPOINTS and self.done < self.total:
             since, done_then = self._checkpoints[0]
-        if not self.done or not since or (seconds := time.monotonic() - since) <= 0:
+        if not self.done or (seconds := self._seconds() - since) <= 0:
             return count
         rate = max(self.done - done_then, 1) / seconds
         speed = f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:,.1f} s each"
@@ -120,13 +128,14 @@ class Progress:
 
 
 @contextmanager
-def progress(label: str, total: int, unit: str, *, fleeting: bool = False, started: bool = True) -> Iterator[Progress]:
-    """Report a stage's progress. Its final status is also sent as a note, unless it is `fleeting`."""
+def progress(label: str, total: int, unit: str, *, fleeting: bool = False, waits: bool = False) -> Iterator[Progress]:
+    """Report a stage's progress. Its final status is also sent as a note, unless it is `fleeting`.
+
+    If the stage `waits` for another one, the caller marks the times of work with `Progress.working`.
+    """
     stage = Progress(label, total, unit)
-    if started:
-        stage.start()
     try:
-        with stage:
+        with stage, nullcontext() if waits else stage.working():
             yield stage
     finally:
         if not fleeting:

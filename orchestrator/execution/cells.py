@@ -72,8 +72,7 @@ class CellRunner:
         def finish(fit: Fit, computed: Computed) -> None:
             self._tracker.finish(fit.planned, computed.results, computed.seconds)
 
-        self._meter.start()
-        with self._recording_failures(units):
+        with self._meter.working(), self._recording_failures(units):
             async with opening as executor:
                 groups = executor.groups([unit for unit in units if not unit.cell.tuned])
                 await asyncio.gather(

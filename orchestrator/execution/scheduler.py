@@ -30,7 +30,7 @@ def execute(reader: VectorReader, workplace: Workplace) -> None:
         StorageError: If a result cannot be stored.
     """
     tracker = reader.tracker
-    with events.progress("Cells", tracker.count(), "cells", started=False) as meter:
+    with events.progress("Cells", tracker.count(), "cells", waits=True) as meter:
         try:
             _Scheduler(reader, workplace.notices, meter).run(
                 [s for s, units in tracker.pending.items() if units], workplace

@@ -110,20 +110,32 @@ def clock(monkeypatch):
 def test_the_time_left_counts_the_datasets_that_follow(clock):
     meter = Progress("m/d", 100, "images")
     meter.queued = 200
-    meter.start()
-    clock.now += 10
-    meter.advance(20)
+    with meter.working():
+        clock.now += 10
+        meter.advance(20)
     assert meter.status() == "20/100 images, 2.0/s, 0:00:40 left (0:02:20 with those that follow)"
 
 
 def test_the_time_left_forgets_a_slow_hour_and_the_time_taken_does_not(clock):
-    meter = Progress("m/d", 3000, "images")
-    meter.start()
-    clock.now += 3600
-    for status in ("1,500/3,000 images, 2.0/s, 0:12:30 left", "3,000/3,000 images, 1.7 s each, took 1:25:00"):
-        for _ in range(75):
-            clock.now += 10
-            meter.advance(20)
+    with (meter := Progress("m/d", 3000, "images")).working():
+        clock.now += 3600
+        for status in ("1,500/3,000 images, 2.0/s, 0:12:30 left", "3,000/3,000 images, 1.7 s each, took 1:25:00"):
+            for _ in range(75):
+                clock.now += 10
+                meter.advance(20)
+            assert meter.status() == status
+
+
+def test_waiting_for_embeddings_is_no_time_of_the_cells(clock):
+    meter = Progress("Cells", 4, "cells")
+    for status in ("2/4 cells, 3.0 s each, 0:00:06 left", "4/4 cells, 3.0 s each, took 0:00:12"):
+        clock.now += 3600
+        with meter.working():
+            with meter.working():  # two subjects' cells run at once
+                clock.now += 2
+            clock.now += 4
+            meter.advance(2)
+        clock.now += 60
         assert meter.status() == status
 
 
