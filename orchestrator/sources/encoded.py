@@ -22,6 +22,8 @@ from tasks.embeddings import Embeddings
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Mode
 
+_WITNESSES = 8  # how many cached images `--force` embeds again, if its cells read none
+
 
 @dataclass(frozen=True)
 class Shortfall:
@@ -121,21 +123,32 @@ class EncodedSource(Source):
         is_lower_case = self.traits.lower_case and unit.cell.prompts is not None
         return [*super().dependencies(unit), *(["prompts in lower case"] if is_lower_case else [])]
 
-    def choose_mode(self, units: Sequence[WorkUnit]) -> None:
-        """Select the mode with the most cached results or, if there are none, with the most cached image vectors.
+    def choose_mode(self, planned: Sequence[WorkUnit], selected: Sequence[WorkUnit]) -> None:
+        """Select the mode in which the cache leaves the least to do, so that a rerun on other hardware loads no model.
 
-        A rerun on other hardware then loads no model.
+        Above all, the `selected` work units should need no new image. Next comes a mode on which results rest, and
+        among those the one in which the `planned` work units lack the fewest images.
         """
 
-        def results(mode: Mode) -> int:
-            self.mode = mode
-            keys = [self.result_key(unit.cell, evaluation) for unit in units for evaluation in unit.evaluations]
-            return sum(map(self._cache.has_result, keys))
+        def has_results(unit: WorkUnit) -> list[bool]:
+            return [self._cache.has_result(self.result_key(unit.cell, each)) for each in unit.evaluations]
 
-        counts = {mode: results(mode) for mode in self.cached.modes}
-        self.mode = (
-            max(counts, key=counts.__getitem__) if any(counts.values()) else self.cached.fullest_mode(self.contents)
-        )
+        def images_lacking(units: Sequence[WorkUnit]) -> int:
+            return self.count_lacking_images([unit for unit in units if not all(has_results(unit))])
+
+        def cost(mode: Mode) -> tuple[int, ...]:
+            self.mode = mode
+            return images_lacking(selected) > 0, not results[mode], images_lacking(planned), -results[mode]
+
+        results: dict[Mode, int] = {}
+        for mode in self.cached.modes:
+            self.mode = mode
+            results[mode] = sum(sum(has_results(unit)) for unit in planned)
+            if results[mode] == sum(len(unit.evaluations) for unit in planned) > 0:
+                return
+        fullest = self.cached.fullest_mode(self.contents)
+        modes = [mode for mode, count in results.items() if count or mode == fullest]
+        self.mode = min(modes, key=cost) if len(modes) > 1 else fullest
 
     def adopt_mode(self, mode: Mode) -> bool:
         """Switch to another mode if the cache has more images in that one, and return whether the mode changed."""
@@ -162,6 +175,8 @@ class EncodedSource(Source):
             cached = set.intersection(*(self.image_store(layer).present(keys) for layer in (None, *layers)))
             cached |= self.cached.text_store().present(prompts)
         rows, milestones = embedding_order(groups, self.contents, cached)
+        if force and rows:
+            rows += self._witnesses(rows)
         # Under `force`, a later image may yet show that the model has changed, so no cell starts early.
         early = [] if force else milestones
         lacking_prompts = [prompt for key, prompt in prompts.items() if key not in cached]
@@ -195,6 +210,13 @@ class EncodedSource(Source):
         if self.rendering.pixel_range and any(self.dataset.ranges):
             about["pixel_range"] = list(self.rendering.pixel_range)
         return about | profile | self.mode._asdict()
+
+    def _witnesses(self, rows: Sequence[int]) -> list[int]:
+        """Return a few cached images' rows, unless `rows` has one. Embedding them shows if the model has changed."""
+        present = self.image_store().present(self.contents)
+        if any(self.contents[row] in present for row in rows):
+            return []
+        return list({key: row for row, key in enumerate(self.contents) if key in present}.values())[:_WITNESSES]
 
     def _model_input(self, prompt: str) -> str:
         """Return a prompt as the model receives it. The prompt's vector is cached under this text too."""

@@ -78,7 +78,7 @@ class Preflight:
         self.units = self.selected.units()
         for subject, source in self.sources.items():
             if isinstance(source, EncodedSource):
-                source.choose_mode(planned.get(subject, ()))
+                source.choose_mode(planned.get(subject, ()), self.units.get(subject, ()))
 
     def require_runnable(self, *, force: bool) -> None:
         """Check the vectors, leaks, tuning and prompts of the selected cells, and tell the user what is left unused.

@@ -14,6 +14,8 @@ from polars.testing import assert_frame_equal
 
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.events import Progress
+from orchestrator.execution.loaded_model import LoadedModel
+from orchestrator.execution.workplace import Encoders
 from orchestrator.planning.images_read import Readers, embedding_order, rows_read
 from orchestrator.planning.planner import make_plan
 from orchestrator.sweepfile.load import load_sweep
@@ -186,6 +188,36 @@ def test_a_zero_shot_sweep_embeds_no_training_image_and_says_so(orch, tmp_path, 
     assert embedded_counts(tmp_path) == [others] and not done.err
     orch("sweep", "sweep.yaml").succeeded()
     assert (statuses(tmp_path), embedded_counts(tmp_path)) == (["cached", "computed"], [training])
+
+
+@pytest.mark.slow
+def test_force_notices_a_changed_model_though_its_cells_read_no_cached_image(orch, tmp_path, study, monkeypatch):
+    def shifted(*arguments, images=LoadedModel.images):
+        (embedded := images(*arguments)).vectors[:] += 3
+        return embedded
+
+    orch("sweep", "sweep.yaml", "--only", "method=zs_pair").succeeded()
+    monkeypatch.setattr(LoadedModel, "images", shifted)
+    analysis = ("--set", "experiments.main={task: analysis}", "--results", "other")
+    assert "gives other vectors than the cache holds" in orch("sweep", "sweep.yaml", *analysis, "--force").out
+    orch("sweep", "sweep.yaml").succeeded()
+    warm = metrics_of(tmp_path)
+    orch("sweep", "sweep.yaml", "--cache", "cold").succeeded()
+    assert_frame_equal(warm, metrics_of(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("on_a_gpu", [("embed", "--output", "vectors"), ("sweep", "--only", "method=gde_pair")])
+def test_an_early_result_of_a_cpu_does_not_outweigh_all_the_vectors_of_a_gpu(orch, tmp_path, study, on_a_gpu):
+    orch("sweep", "sweep.yaml", "--only", "method=zs_pair").succeeded()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Encoders, "has_gpu", True)
+        patch.setattr(LoadedModel, "choose_mode", lambda self, modes, samples: modes[1])
+        orch(on_a_gpu[0], "sweep.yaml", *on_a_gpu[1:]).succeeded()
+    for only in (("--only", "method=zs_pair"), ()):
+        orch("sweep", "sweep.yaml", *only).succeeded()
+        assert not any(embedded_counts(tmp_path))
+        assert ("gde_pair" in metrics_of(tmp_path)["method"]) == (on_a_gpu[0] == "sweep" or not only)
 
 
 @pytest.mark.slow
