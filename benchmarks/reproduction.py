@@ -1,6 +1,6 @@
 """Record a run of `sweeps/paper.yaml` beside the published figures: `results/reproduced.csv`, and a figure of it.
 
-Figures that the file has already, and that the run lacks, are kept. So it can be filled one dataset at a time.
+Figures that the file has already, and that the run did not select, are kept. So it can be filled a dataset at a time.
 """
 
 import argparse
@@ -30,7 +30,8 @@ def images_behind(score: Score, metric: str) -> int | None:
 
 def compared(run: orchestrator.Run, origin: dict[str, str]) -> pl.DataFrame:
     """Return a row for each published figure that the run has. The paper's count of images is the nearest one."""
-    found, rows = matches(scores_of(run)), []
+    # A kept result is from an earlier run into the same folder, and so has another origin.
+    found, rows = matches([score for score in scores_of(run) if score["status"] != "kept"]), []
     for target in published_numbers():
         if target.key in found and (ours := (score := found[target.key][0]).metrics.get(target.metric)):
             count = images_behind(score, target.metric)

@@ -47,6 +47,22 @@ def test_cells_are_chosen_without_the_test_images_and_only_those_are_tested(tmp_
     assert tested_again != tested
 
 
+@pytest.mark.usefixtures("in_process", "orch")
+def test_each_world_is_tested_by_itself_and_seeds_are_no_candidates(tmp_path, stored, monkeypatch, capsys):
+    def run(**experiment):
+        sweep = write_sweep(tmp_path, experiments={"main": {"methods": "int_prim", **experiment}})
+        monkeypatch.setattr(sys, "argv", ["chosen_on_val", str(sweep)])
+        chosen_on_val.main()
+
+    run(world=["open", "closed"])
+    printed = dict(re.findall(r"(open|closed) int_prim: .* unseen ([\d.]+)", capsys.readouterr().out))
+    rows = metrics_of(tmp_path).filter(metric="unseen").select("world", "value").rows()
+    assert printed == {world: f"{value:.1f}" for world, value in rows} and len(printed) == 2
+    with pytest.raises(SystemExit):
+        run(shots=2)
+    assert "is no candidate" in capsys.readouterr().err
+
+
 @pytest.mark.skipif(
     not shutil.which("cc") or not torch.backends.cpu.get_cpu_capability().startswith("AVX"),
     reason="it needs a C compiler and AVX2",
