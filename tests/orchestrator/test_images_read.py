@@ -199,7 +199,8 @@ def test_force_notices_a_changed_model_though_its_cells_read_no_cached_image(orc
     orch("sweep", "sweep.yaml", "--only", "method=zs_pair").succeeded()
     monkeypatch.setattr(LoadedModel, "images", shifted)
     analysis = ("--set", "experiments.main={task: analysis}", "--results", "other")
-    assert "gives other vectors than the cache holds" in orch("sweep", "sweep.yaml", *analysis, "--force").out
+    forced = orch("sweep", "sweep.yaml", *analysis, "--force").succeeded()
+    assert "gives other vectors than the cache holds" in forced.out
     orch("sweep", "sweep.yaml").succeeded()
     warm = metrics_of(tmp_path)
     orch("sweep", "sweep.yaml", "--cache", "cold").succeeded()
