@@ -21,6 +21,7 @@ from tasks.atomic import StorageError
 from tasks.embeddings import Embeddings
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Mode
+from tasks.study.settings import Evaluation
 
 _WITNESSES = 8  # how many cached images `--force` embeds again, if its cells read none
 
@@ -129,25 +130,25 @@ class EncodedSource(Source):
         Above all, the `selected` work units should need no new image. Next comes a mode on which results rest, and
         among those the one in which the `planned` work units lack the fewest images.
         """
-
-        def has_results(unit: WorkUnit) -> list[bool]:
-            return [self._cache.has_result(self.result_key(unit.cell, each)) for each in unit.evaluations]
+        wanted = {(unit.cell.id, each): (unit.cell, each) for unit in planned for each in unit.evaluations}
+        missing: dict[Mode, set[tuple[str, Evaluation]]] = {}
+        for mode in self.cached.modes:
+            self.mode = mode
+            missing[mode] = {name for name in wanted if not self._cache.has_result(self.result_key(*wanted[name]))}
+            if wanted and not missing[mode]:
+                return
+        used = {mode for mode in missing if len(missing[mode]) < len(wanted)}
 
         def images_lacking(units: Sequence[WorkUnit]) -> int:
-            return self.count_lacking_images([unit for unit in units if not all(has_results(unit))])
+            due = missing[self.mode]
+            return self.count_lacking_images([u for u in units if any((u.cell.id, e) in due for e in u.evaluations)])
 
         def cost(mode: Mode) -> tuple[int, ...]:
             self.mode = mode
-            return images_lacking(selected) > 0, not results[mode], images_lacking(planned), -results[mode]
+            return images_lacking(selected) > 0, mode not in used, images_lacking(planned), len(missing[mode])
 
-        results: dict[Mode, int] = {}
-        for mode in self.cached.modes:
-            self.mode = mode
-            results[mode] = sum(sum(has_results(unit)) for unit in planned)
-            if results[mode] == sum(len(unit.evaluations) for unit in planned) > 0:
-                return
         fullest = self.cached.fullest_mode(self.contents)
-        modes = [mode for mode, count in results.items() if count or mode == fullest]
+        modes = [mode for mode in missing if mode in used or mode == fullest]
         self.mode = min(modes, key=cost) if len(modes) > 1 else fullest
 
     def adopt_mode(self, mode: Mode) -> bool:
