@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,20 @@ class Nearest:
         return -torch.cdist(points, self.means[kind])
 
 
+class Shrunk(Nearest):
+    def __init__(self, share=1.0, power=1):
+        self.share, self.power = share, power
+
+    def concept_scores(self, points, kind):
+        return -torch.cdist(points, self.share * self.means[kind]) ** self.power
+
+    def state_dict(self):
+        return self.means
+
+    def load_state_dict(self, state):
+        self.means = state
+
+
 class SquareRoot:
     def weights(self, points, pairs):
         return torch.bincount(pairs)[pairs] ** -0.5
@@ -66,7 +81,9 @@ MODELS = {
     "dino": {"encoder": "transformers", "name": "./dino", "preprocess": {"squash": True}, "layers": [1]},
     "clip": {"encoder": "open_clip", "name": "./clip"},
     "talk": {"encoder": "talk2dino", "name": "./dino", "text_name": "./clip", "projection": "projection.pth"},
+    "given": {"encoder": "scores", "path": "given.npz"},
 }
+METHODS = {"shrunk": {"plugin": "mine:Shrunk", "options": {"power": 2, "share": {"tune": [0.5, 1.0]}}}}
 EXPERIMENTS = {
     "models": {"methods": ["zs_pair", "int_prim"]},
     "main": {"models": "colours", "weighting": "alignment", "world": ["open", "closed"], "top_k": 2},
@@ -78,6 +95,9 @@ EXPERIMENTS = {
     "structure": {"task": "analysis", "models": "stored"},
     "layers": {"models": "dino", "features": "all", "methods": "gls_pair"},
     "fused": {"models": "stored", "methods": "fused_pair"},
+    "options": {"models": "stored", "methods": "shrunk"},
+    "sample": {"models": "stored", "weighting": "sample", "methods": ["gls_pair", "linear_probe"]},
+    "fallback": {"models": "stored", "datasets": "lacking", "methods": "fused_pair"},
 }
 FITS = {
     "colours": ["experiment=main", "method=gde_pair", "world=open"],
@@ -86,7 +106,11 @@ FITS = {
     "groups": ["experiment=groups", "method=gde_prim"],
     "layers": ["experiment=layers"],
     "fused": ["experiment=fused"],
+    "options": ["experiment=options"],
+    "sample": ["experiment=sample", "method=gls_pair"],
+    "fallback": ["experiment=fallback"],
 }
+TABLES = {"toy": "labels", "lacking": "lacking"}
 READ_IMAGES = ("colours", "dino", "layers")
 
 
@@ -96,6 +120,10 @@ def write_study():
     for seed, name in enumerate(names):
         write_image(WORK / name, seed, (16, 12))
     np.savez(WORK / "stored.npz", **stored_arrays(names, *make_embeddings(labels, "hyperbolic")))
+    table = pl.read_csv(WORK / "labels.csv")
+    table.remove(split="train", attr="a3").write_csv(WORK / "lacking.csv")
+    pairs = list(product(labels.attrs, labels.objs))
+    np.savez(WORK / "given.npz", images=names, pairs=pairs, scores=np.random.RandomState(0).rand(len(names), 16))
     np.savetxt(WORK / "gains.txt", np.linspace(0.5, 2, 12))
     (WORK / "mine.py").write_text(PLUG_INS)
 
@@ -112,7 +140,10 @@ def write_study():
     state["token_embedding.weight"] = state["token_embedding.weight"][torch.arange(TEXT["vocab_size"]) % 97]
     save_file({name: tensor.half() for name, tensor in state.items()}, file)
     write_projection(WORK / "projection.pth", width=8)
-    write_sweep(WORK, models=MODELS, experiments=EXPERIMENTS, prompts={"phrases": {"a0": "a0"}})
+    datasets = {name: {"format": "table", "path": f"{file}.csv"} for name, file in TABLES.items()}
+    experiments = {name: {"datasets": "toy", **keys} for name, keys in EXPERIMENTS.items()}
+    prompts = {"phrases": {"a0": "a0"}}
+    write_sweep(WORK, models=MODELS, datasets=datasets, methods=METHODS, experiments=experiments, prompts=prompts)
 
 
 def printed_by(*arguments):
