@@ -10,7 +10,7 @@ import polars as pl
 
 import orchestrator
 from orchestrator.report.figures.drawing import COLOURS, Drawing, panels, styled
-from orchestrator.report.paper import matches, published_numbers
+from orchestrator.report.paper import PublishedNumber, is_exchanged, matches, published_numbers
 from orchestrator.runs.scores import Score, scores_of
 
 ROOT = Path(__file__).parents[1]
@@ -28,6 +28,12 @@ def images_behind(score: Score, metric: str) -> int | None:
     return (sizes | {"seen": images["seen"].sum(), "unseen": (~images["seen"]).sum()}).get(metric)
 
 
+def value_if_exchanged(target: PublishedNumber) -> float | None:
+    """Return the figure in the other of the two columns that Table 2 seems to exchange, or None for any other."""
+    others = (each for each in published_numbers() if is_exchanged(each) and each.key[:-1] == target.key[:-1])
+    return next(each.value for each in others if each != target) if is_exchanged(target) else None
+
+
 def compared(run: orchestrator.Run, origin: dict[str, str]) -> pl.DataFrame:
     """Return a row for each published figure that the run has. The paper's count of images is the nearest one."""
     # A kept result is from an earlier run into the same folder, and so has another origin.
@@ -37,21 +43,23 @@ def compared(run: orchestrator.Run, origin: dict[str, str]) -> pl.DataFrame:
             count = images_behind(score, target.metric)
             apart = count and round(ours.value * count / 100) - round(target.value * count / 100)
             numbers = {"paper": target.value, "ours": round(ours.value, 3), "images": count, "images_apart": apart}
+            numbers["exchanged"] = value_if_exchanged(target)
             rows.append(dict(zip(KEYS, (target.table, *target.key[1:], target.metric), strict=True)) | numbers | origin)
     return pl.DataFrame(rows, infer_schema_length=None)
 
 
 def draw(evidence: pl.DataFrame) -> Drawing:
     """Plot each accuracy against the paper's, and beside that their difference."""
-    drawing, (both, apart) = panels("reproduction", "orch against the paper, with CLIP-L", 2, size=(3.6, 2.7))
-    groups = evidence.filter(pl.col("method").is_not_null()).partition_by("dataset", "method", as_dict=True)
-    methods, datasets = (
-        evidence[name].drop_nulls().unique(maintain_order=True).to_list() for name in ("method", "dataset")
-    )
-    for (dataset, method), rows in groups.items():
-        style = {"color": COLOURS[methods.index(method)], "marker": "os^vDP"[datasets.index(dataset)], "alpha": 0.8}
-        both.scatter(rows["paper"], rows["ours"], 18, label=f"{dataset} {method}", **style)
-        apart.scatter(rows["paper"], rows["ours"] - rows["paper"], 18, **style)
+    drawing, (both, apart) = panels("reproduction", "orch against the paper", 2, size=(3.6, 2.7))
+    groups = evidence.drop_nulls("method").partition_by("model", "dataset", as_dict=True)
+    for colour, ((model, dataset), rows) in zip(COLOURS, groups.items(), strict=False):
+        kinds = {"": (rows.filter(pl.col("exchanged").is_null()), "paper", {"color": colour, "alpha": 0.8})}
+        if len(doubtful := rows.drop_nulls("exchanged")):
+            kinds[", as printed"] = doubtful, "paper", {"color": colour, "marker": "x"}
+            kinds[", if exchanged"] = doubtful, "exchanged", {"edgecolor": colour, "facecolor": "none", "marker": "s"}
+        for words, (part, column, style) in kinds.items():
+            both.scatter(part[column], part["ours"], 18, label=f"{model} on {dataset}{words}", **style)
+            apart.scatter(part[column], part["ours"] - part[column], 18, **style)
     both.axline((0, 0), slope=1, color="#999999", linewidth=0.8, zorder=0)
     both.set(xlabel="the paper (%)", ylabel="orch (%)")
     apart.axhspan(-0.5, 0.5, color="#eeeeee", zorder=0)

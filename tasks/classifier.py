@@ -21,7 +21,7 @@ from tasks.model.fitted_model import FittedModel, Guess
 from tasks.model.folds import can_validate
 from tasks.ownership import write_output
 from tasks.study.axes import AXES
-from tasks.study.axis import Axis, Choice, Number
+from tasks.study.axis import Axis, Choice, Number, Tuned
 from tasks.study.geometries import NATIVE
 from tasks.study.grid import evaluation_combinations, fit_combinations
 from tasks.study.methods import METHODS
@@ -61,12 +61,13 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     method: str = "gls_pair"
     geometry: str = "spherical"
-    weighting: str = "uniform"
+    weighting: str | None = None
     whitening: str = "none"
     base_point: str = "weighted"
     feasibility: str = "none"
     shrinkage: float | None = None
     strength: float | None = None
+    afr_gamma: float | None = None
     gls_shrinkage: float | None = None
     linear_penalty: float | None = None
     ridge_penalty: float | None = None
@@ -216,16 +217,21 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """Check the parameters against the table of axes, and return the settings of the cell that they describe."""
         given = {name: _plain(value) for name, value in self.get_params().items()}
         for axis in (*_OWN_PARAMETERS, *AXES.values()):
-            if axis.name in given:
+            if given.get(axis.name) is not None or axis.name == "method":
                 _check(axis, given[axis.name])
         asked = {name: axis.default if given.get(name) is None else (given[name],) for name, axis in AXES.items()}
-        return Settings(**next(evaluation_combinations(asked, next(fit_combinations(asked)), evaluation)))
+        shared, _ = next(fit_combinations(asked, [evaluation]))
+        values = next(evaluation_combinations(asked, shared, evaluation))
+        for name, value in values.items():
+            if isinstance(value, Tuned):
+                raise _BadValueError(f"these parameters need a number for {name}. Only a sweep can choose one.")
+        return Settings(**values)
 
 
 def _check(axis: Axis, value: Any) -> None:
     """Raise an `InputError` if `value` is invalid for `axis`, or needs an encoder or prompts, which arrays lack."""
     if isinstance(axis.values, Number):
-        if value is not None and value not in axis.values:
+        if value not in axis.values:
             raise _BadValueError(f"{axis.name} must be {axis.values}, not {value!r}.")
     elif axis.values.takes_plugins and ":" in str(value):
         try:

@@ -19,6 +19,7 @@ def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
     for entry in record["data"]:
         for split in (entry, *entry.get("splits", {}).values()):
             split.setdefault("drawn_pairs", 0)  # its intervals were over the images alone
+            split.setdefault("lacking_attr", 0)
     for model in record["sweep"]["models"].values():
         if "preprocess" in model:
             model["preprocess"].setdefault("as_stored", True)  # 590359f took all pixels as stored

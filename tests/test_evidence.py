@@ -1,19 +1,26 @@
-"""The scripts that make the evidence of a reproduction, and the file that holds it."""
+"""The reproduction of the paper and the strength of the default baselines, on the real benchmarks' embeddings."""
 
-import re
-import shutil
-import sys
-
-import numpy as np
 import polars as pl
 import pytest
-import torch
 
-from benchmarks import chosen_on_val, reproduction
-from benchmarks.int16 import clip
-from tasks.datasets.labels import SPLITS
+import orchestrator
+from benchmarks import reproduction
 from tests.support.command import ROOT, metrics_of
-from tests.support.synthetic import make_labels, write_sweep
+from tests.support.synthetic import write_sweep
+
+
+@pytest.fixture
+def benchmarks(reference, monkeypatch, shared_ray):
+    """The folder of the benchmarks' labels and embeddings."""
+    monkeypatch.setenv("ORCH_DATA", str(folder := reference / "data/benchmarks"))
+    return folder
+
+
+def sweep_on_stored_clip(orch, benchmarks, name, *only):
+    model = f"--set=models.clip-l={{encoder: precomputed, path: '{benchmarks}/{{dataset}}/clip-l.npz'}}"
+    only = [f"--only={each}" for each in ("model=clip-l", *only)]
+    orch("sweep", ROOT / f"sweeps/{name}.yaml", "--local", model, *only).succeeded()
+    return orchestrator.load_run(name)
 
 
 def test_the_evidence_quotes_the_published_figures_and_says_what_made_ours():
@@ -23,58 +30,34 @@ def test_the_evidence_quotes_the_published_figures_and_says_what_made_ours():
     assert len(evidence.drop_nulls(["ours", "commit", "machine", "command"])) == len(evidence)
 
 
-@pytest.mark.usefixtures("in_process", "orch")
-def test_cells_are_chosen_without_the_test_images_and_only_those_are_tested(tmp_path, stored, monkeypatch, capsys):
-    experiment = {"whitening": ["none", "paper"], "feasibility": ["none", "primitives"], "methods": ["gls_pair", "knn"]}
-    monkeypatch.setattr(sys, "argv", ["chosen_on_val", str(write_sweep(tmp_path, experiments={"main": experiment}))])
-
-    def run():
-        chosen_on_val.main()
-        on_val, tested = capsys.readouterr().out.split("The best on val comes first.")
-        return on_val, re.findall(r"(?m)^(.*) (\w+): ([\d.]+) on val; (.*)", tested)
-
-    on_val, tested = run()
-    for _, method, value, _ in tested:
-        candidates = list(map(float, re.findall(rf"{method}: auc_exact ([\d.]+) on val", on_val)))
-        assert len(candidates) == 4 and float(value) == pytest.approx(max(candidates), abs=0.06)
-    assert metrics_of(tmp_path).select("cell", "method").n_unique() == len(tested) == 2
-
-    is_tested = (make_labels().splits == SPLITS.index("test"))[::-1]
-    stored["image_embeddings"][is_tested] += np.random.default_rng(0).normal(size=(is_tested.sum(), 10))
-    np.savez(tmp_path / "mine.npz", **stored)
-    on_val_again, tested_again = run()
-    assert on_val_again == on_val and [row[:3] for row in tested_again] == [row[:3] for row in tested]
-    assert tested_again != tested
+@pytest.mark.slow
+def test_the_papers_accuracies_with_clip(benchmarks, orch):
+    found = reproduction.compared(sweep_on_stored_clip(orch, benchmarks, "paper", "dataset=ut-zappos,waterbirds"), {})
+    accuracies = found.drop_nulls("method").with_columns(apart=pl.col("ours") - pl.coalesce("exchanged", "paper"))
+    assert len(accuracies) == 40 and accuracies["exchanged"].count() == 2 and accuracies["apart"].abs().max() < 0.5
+    recorded = found.join(pl.read_csv(reproduction.EVIDENCE), on=reproduction.KEYS, nulls_equal=True)
+    assert len(recorded) == len(found) and (recorded["ours"] - recorded["ours_right"]).abs().max() < 0.11
+    assert "exchange" in orch("report", "--against", "paper").succeeded().out
 
 
-@pytest.mark.usefixtures("in_process", "orch")
-def test_each_world_is_tested_by_itself_and_seeds_are_no_candidates(tmp_path, stored, monkeypatch, capsys):
-    def run(**experiment):
-        sweep = write_sweep(tmp_path, experiments={"main": {"methods": "int_prim", **experiment}})
-        monkeypatch.setattr(sys, "argv", ["chosen_on_val", str(sweep)])
-        chosen_on_val.main()
-
-    run(world=["open", "closed"])
-    printed = dict(re.findall(r"(open|closed) int_prim: .* unseen ([\d.]+)", capsys.readouterr().out))
-    rows = metrics_of(tmp_path).filter(metric="unseen").select("world", "value").rows()
-    assert printed == {world: f"{value:.1f}" for world, value in rows} and len(printed) == 2
-    with pytest.raises(SystemExit):
-        run(shots=2)
-    assert "is no candidate" in capsys.readouterr().err
+@pytest.mark.slow
+def test_the_default_baselines_are_as_strong_as_the_literatures(benchmarks, orch):
+    only = "dataset=ut-zappos", "world=open", "method=linear_probe,gls_pair"
+    rows = sweep_on_stored_clip(orch, benchmarks, "baselines", *only).metrics.filter(metric="hm_field")
+    found = dict(rows.select("method", "value").rows())
+    assert found["linear_probe"] >= 45 and found["gls_pair"] >= 33
 
 
-@pytest.mark.skipif(
-    not shutil.which("cc") or not torch.backends.cpu.get_cpu_capability().startswith("AVX"),
-    reason="it needs a C compiler and AVX2",
-)
-def test_a_linear_layer_in_integers_agrees_with_floats_and_never_overflows():
-    library, generator = clip.compiled(ROOT / "benchmarks/int16/product.c"), torch.Generator().manual_seed(0)
-    for count, depth in ((5, 512), (8, 1024), (257, 4096)):
-        rows, weight, bias = (torch.randn(shape, generator=generator) for shape in ((count, depth), (32, depth), (32,)))
-        rows[0] = weight[0] = 1  # these have the largest product that their lengths allow
-        rows[1] = -weight[1]
-        rows[2, 7] = weight[2, 7] = 500  # transformers have a few such outliers
-        rows[3] = 0
-        errors = clip.Linear(library, weight, bias)(rows) - (rows.double() @ weight.double().T + bias)
-        assert (errors.abs() <= 2e-3 * rows.norm(dim=1, keepdim=True) * weight.norm(dim=1)).all()
-        assert errors[4:, 3:].norm() < 1e-3 * (rows[4:] @ weight[3:].T).norm()
+@pytest.mark.slow
+def test_afr_needs_no_group_label_of_a_training_image(benchmarks, orch, tmp_path):
+    table = pl.read_csv(benchmarks / "waterbirds/metadata.csv")
+    table.with_columns(place=pl.when(pl.col("split") != 0).then("place")).write_csv(tmp_path / "metadata.csv")
+    sweep = write_sweep(
+        tmp_path,
+        models={"dino": {"encoder": "precomputed", "path": str(benchmarks / "waterbirds/dinov2-l.npz")}},
+        datasets={"birds": {"format": "waterbirds", "path": "metadata.csv"}},
+        experiments={"main": {"task": "robustness", "weighting": "afr", "methods": "linear_probe"}},
+    )
+    orch("sweep", sweep).succeeded()
+    (row,) = metrics_of(tmp_path).filter(metric="worst_group_acc").to_dicts()
+    assert row["value"] >= 80 and row["group_labels"] == "choosing"

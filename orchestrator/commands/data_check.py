@@ -22,7 +22,7 @@ from orchestrator.sources.precomputed import PrecomputedSource
 from orchestrator.sources.prompt_checks import idle_phrases
 from orchestrator.sweepfile.schema import Sweep
 from tasks.account import Use, settle, unused_lines
-from tasks.datasets.labels import SPLITS
+from tasks.datasets.labels import NO_ATTR, SPLITS
 from tasks.datasets.leaks import refuse_leaks
 from tasks.datasets.published import BENCHMARKS
 from tasks.encoders.base import EncoderSpec
@@ -69,7 +69,7 @@ def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None
             events.note(f"{_vocabulary(dataset)}\n{_counts(dataset)}\n{_prompts(sweep, dataset)}")
         trained = (
             ["Every attribute and object has a training image."]
-            if dataset and not any(dataset.labels.untrained())
+            if dataset and not any(dataset.labels.untrained()) and not dataset.manifest.lacking_attr
             else []
         )
         for line in [
@@ -97,6 +97,7 @@ def _account(dataset: Dataset) -> list[str]:
 def _vocabulary(dataset: Dataset) -> str:
     """Describe how many attributes, objects and pairs a dataset has, beside the published numbers if there are any."""
     (attrs, objs), known = dataset.labels.shape, BENCHMARKS.get(dataset.manifest.benchmark or "")
+    attrs -= NO_ATTR in dataset.labels.attrs
     line = f"{counted(attrs, 'attribute')} by {counted(objs, 'object')}: {attrs * objs:,} pairs in the open world"
     if known is None:
         return line
@@ -121,12 +122,15 @@ def _counts(dataset: Dataset) -> str:
     """Return a text table of each split's images, seen pairs and unseen pairs, with published counts in brackets."""
     known = BENCHMARKS.get(dataset.manifest.benchmark or "")
     table = Table("split", box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in ("images", "seen pairs", "unseen pairs"):
+    headings = ["images"] if dataset.manifest.lacking_attr else ["images", "seen pairs", "unseen pairs"]
+    for heading in headings:
         table.add_column(heading, justify="right")
     for (seed, repeat), split in product(dataset.each_split().items(), SPLITS):
-        found = repeat.labels.counts(split)
-        published = [f" ({count:,})" for count in known.counts[split]] if known else [""] * 3
-        row = [f"{count:,}{other}" for count, other in zip(found, published, strict=True)]
+        found = repeat.labels.counts(split)[: len(headings)]
+        published = known.counts[split][: len(headings)] if known else found
+        row = [
+            f"{ours:,} ({theirs:,})" if known else f"{ours:,}" for ours, theirs in zip(found, published, strict=True)
+        ]
         name = split if seed is None else f"seed {seed}: {split}"
-        table.add_row(name, *row, "differs" if known and found != known.counts[split] else "")
+        table.add_row(name, *row, "differs" if found != published else "")
     return plain_text(table).rstrip()

@@ -66,7 +66,7 @@ def _expand(experiment: Experiment, listed: Asked, traits: Traits) -> tuple[Cell
     if evaluations := experiment.evaluations(fitted):
         possible, impossible = _possible_values(asked, traits)
         left_out += impossible
-        fits += [(values, evaluations) for values in fit_combinations(possible)]
+        fits += fit_combinations(possible, evaluations)
 
     cells: Cells = {}
     for shared, evaluations in fits:

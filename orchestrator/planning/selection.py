@@ -47,7 +47,7 @@ class Selection:
     @classmethod
     def of_results(cls, options: Sequence[str], results: Sequence[Values]) -> Self:
         """Parse `--only` options, and check them against the values that some results have."""
-        keys = ("run", "experiment", "task", "model", "dataset", *AXES, "world", "method")
+        keys = ("run", "experiment", "task", "model", "dataset", *AXES, "world", "method", "group_labels")
         choices = {key: list(filter(None, dict.fromkeys(option_word(each, key) for each in results))) for key in keys}
         return cls._among(options, {**choices, "cell": None})
 

@@ -9,6 +9,7 @@ from statistics import fmean
 from orchestrator.report.document import Quoted
 from orchestrator.report.pivot import Number
 from orchestrator.report.titles import value_title
+from orchestrator.runs.group_labels import GROUP_LABELS
 from orchestrator.runs.scores import Estimate, Score, metrics_of
 from tasks.account import Item, Use, unused_lines, unused_rows
 from tasks.datasets.labels import tidy_label
@@ -121,7 +122,7 @@ def _percent(text: str, where: str) -> float | None:
 
 
 def _quoted_score(name: Quoted, host: Score, metrics: dict[str, Estimate | None]) -> Added:
-    unknown = ("run", "experiment", "model", *AXES)
+    unknown = ("run", "experiment", "model", GROUP_LABELS, *AXES)
     about = {**host.about, **dict.fromkeys(unknown), "method": name, "cell": "quoted", "tuned": {}}
     return Added(host.run, about, metrics, titles={**dict.fromkeys(unknown, "-"), "method": name}, like=host)
 

@@ -5,7 +5,7 @@ Each check yields `(applies, text)` tuples. The text is shown only if `applies` 
 
 from collections.abc import Iterator
 
-from orchestrator.report.paper import PublishedNumber, named_weights, paper_sweep
+from orchestrator.report.paper import PublishedNumber, is_exchanged, named_weights, paper_sweep
 from orchestrator.runs.scores import Score
 from tasks.datasets.labels import PromptKind
 from tasks.datasets.prompts import Prompts
@@ -19,7 +19,12 @@ def differences(score: Score, target: PublishedNumber) -> list[str]:
 
 
 def diagnose(score: Score, target: PublishedNumber) -> Iterator[tuple[object, str]]:
-    """Yield the checks for a dataset or a model that may not be the paper's at all."""
+    """Yield the checks for a dataset or a model that may not be the paper's at all, and for a doubtful figure."""
+    yield (
+        is_exchanged(target),
+        "The paper's Table 2 seems to exchange the whitened hm of gde_pair and int_prim: with CLIP-L and DINOv2-L, "
+        "orch's values fit its figures only the other way round. They are compared as printed.",
+    )
     images, published = score.data["images"], BENCHMARKS[target.key[1]]
     yield (
         images and images != {split: counts[0] for split, counts in published.counts.items()},

@@ -5,6 +5,7 @@ from typing import Any
 
 from orchestrator.planning.wording import cell_words, setting_words, shown_settings, telling_apart
 from orchestrator.runs.files import SCHEMA
+from orchestrator.runs.group_labels import GROUP_LABELS, group_label_words
 from orchestrator.runs.scores import Score
 from tasks.study.axes import AXES, TUNABLE
 from tasks.study.settings import is_zero_shot
@@ -23,8 +24,17 @@ def described(scores: Sequence[Score]) -> tuple[list[str], dict[Score, list[str]
         for score, words in labels.items():
             words.append(f"prompts of {score['experiment']}" if score["prompts"] else "")
     if any(score["method"] for score in scores):
-        return [*headings, "method"], {score: [*words, score["method"]] for score, words in labels.items()}
+        headings.append("method")
+        labels = {score: [*words, score["method"]] for score, words in labels.items()}
+    if any(score[GROUP_LABELS] for score in scores):
+        headings.append("labels")
+        labels = {score: [*words, labels_remark(score)] for score, words in labels.items()}
     return headings, labels
+
+
+def labels_remark(score: Score) -> str:
+    """Say in parentheses where a score of `robustness` used group labels. Other tasks get no words."""
+    return f"({group_label_words(score[GROUP_LABELS])})" if score[GROUP_LABELS] else ""
 
 
 def without_defaults(score: Score, labels: Sequence[str]) -> list[str]:

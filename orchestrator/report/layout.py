@@ -7,15 +7,17 @@ from pathlib import Path
 from orchestrator.report.added_numbers import quoted_numbers
 from orchestrator.report.pivot import METRIC, Number
 from orchestrator.runs.folder import Run
+from orchestrator.runs.group_labels import GROUP_LABELS
 from orchestrator.runs.scores import Score, grouped, metrics_of, require_metrics, scores_of
 from tasks.errors import InputError, first_few, suggest
 from tasks.study.axes import CATEGORIES, REPEATS, TUNABLE
 
 # The axes in which results can differ. An earlier one is preferred for telling results apart.
 _TELLING = ("model", "dataset", "task", "world", *CATEGORIES, "method", *TUNABLE, "run", "experiment")
-# A table always shows these where its numbers differ in them. It shows a lone method too, unless a filter named it.
-_NAMED = ("model", "dataset", "task", "world", "method")
-_AXES = (*_TELLING, *REPEATS, METRIC)
+# A table always shows these where its numbers differ in them. It shows lone group labels too, and a lone method
+# unless a filter named it.
+_NAMED = ("model", "dataset", "task", "world", "method", GROUP_LABELS)
+_AXES = (*_TELLING, GROUP_LABELS, *REPEATS, METRIC)
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,13 @@ def arrange(runs: Sequence[Run], layout: Layout) -> tuple[list[str], list[str], 
     filtered = {option.partition("=")[0].strip() for option in layout.only}
     for axis in (axis for axis in _NAMED if axis not in (*rows, *columns)):
         words = set(filter(None, (number.word(axis) for number in numbers)))
-        if len(words) > 1 or (words and axis == "method" and not filtered & {"method", "methods"}):
+        is_always_shown = axis == GROUP_LABELS or (axis == "method" and not filtered & {"method", "methods"})
+        if len(words) > 1 or (words and is_always_shown):
             before, after = (len({n.words([*columns, *more]) for n in numbers}) for more in ([], [axis]))
-            (columns if before == after and len(words) > 1 else rows).append(axis)
+            if before == after and len(words) > 1:
+                columns.insert(len(columns) - (columns[-1] == METRIC and axis == GROUP_LABELS), axis)
+            else:
+                rows.append(axis)
     quoted, notes = quoted_numbers(layout.published, numbers) if layout.published else ([], [])
     if quoted and "method" not in (*rows, *columns):
         rows.append("method")

@@ -40,6 +40,8 @@ def _test_size(score: Score) -> str | None:
     images, pairs = tested[0], tested[0].unique(["attr", "obj"])
     seen = int(pairs["seen"].sum())
     size = f"{counted(len(images), 'test image')} of {seen:,} seen and {counted(len(pairs) - seen, 'unseen pair')}"
+    if score.task.has_worst_group:
+        size = f"{counted(len(images), 'test image')} in {counted(len(pairs), 'group')}"
     return f"{size}, in the first of {len(score.splits)} splits" if score.splits else size
 
 

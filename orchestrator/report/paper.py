@@ -53,6 +53,12 @@ def published_numbers() -> list[PublishedNumber]:
     ]
 
 
+def is_exchanged(number: PublishedNumber) -> bool:
+    """Return whether a number is in one of the two columns that Table 2 seems to exchange. See `docs/paper.md`."""
+    *_, whitening, method = number.key
+    return (number.table, number.metric, whitening) == (2, "hm", "paper") and method in ("gde_pair", "int_prim")
+
+
 @cache
 def paper_sweep() -> Sweep:
     """Return the bundled sweep that defines the authors' models and prompts."""

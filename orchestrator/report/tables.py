@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from orchestrator.report.document import Column, Digits, Mark, Table
 from orchestrator.report.grid import Grid
+from orchestrator.report.labels import labels_remark
 from orchestrator.report.pivot import Key, Number, Pivot, Place
 from orchestrator.runs.scores import Score, metrics_of, ranked, unbeaten
 
@@ -43,15 +44,15 @@ def grid_table(grid: Grid, metrics: Sequence[str], digits: Digits) -> Table:
     Scores compete within their row or, if there is only one method, within their model.
     """
     axes, rows = grid.axes(), {(str(number),): row for number, row in enumerate(grid.rows)}
-    columns: dict[Key, Column] = {
-        (method or "", metric): Column(metric, method or "", metric) for method in grid.methods for metric in metrics
-    }
     places: dict[Place, Number] = {
-        (key, (method or "", metric)): Number(row.scores[method], metric)
-        for key, row in rows.items()
+        (key, (f"{method or ''} {labels_remark(row.scores[method])}".strip(), metric)): Number(
+            row.scores[method], metric
+        )
         for method in grid.methods
+        for key, row in rows.items()
         for metric in (metrics if method in row.scores else ())
     }
+    columns: dict[Key, Column] = {(name, metric): Column(metric, name, metric) for _, (name, metric) in places}
     pivot = Pivot(["model", *axes], {key: row.labels(axes) for key, row in rows.items()}, columns, places)
     by_row = len(grid.methods) > 1
     best = pivot.winners(lambda place, number: place[0] if by_row else number.score["model"], _front)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from orchestrator.planning.wording import option_word
+from orchestrator.runs.group_labels import GROUP_LABELS, group_label_words
 from orchestrator.runs.scores import Score
 from tasks.datasets.published import BENCHMARKS
 from tasks.study.axes import AXES
@@ -24,6 +25,7 @@ _METRICS = {
     "obj_acc": "Object",
     "avg_acc": "Average",
     "weighted_acc": "Weighted",
+    "mean_group_acc": "Mean of groups",
     "worst_group_acc": "Worst group",
     "gap": "Gap",
 }
@@ -56,9 +58,15 @@ def value_title(score: Score, axis: str, *, headed: bool, beside: Collection[str
         return score.run.record["sweep"][f"{axis}s"].get(word, {}).get("display_name") or known or word or "-"
     if not word:
         return "Zero-shot" if axis in AXES and is_zero_shot(score.about) else "-"
+    if axis == GROUP_LABELS and not headed:
+        return group_label_words(word)
     if axis in ("experiment", "run") or ":" in word:  # these are the user's own names
         return word
+    if word == "afr":
+        return "AFR"
     if axis == "whitening":
         return "Not whitened" if word == "none" else "Whitened"
+    if axis == "world" and not headed:
+        return f"{word.capitalize()} world"
     is_plain = headed or axis in ("task", "geometry", "weighting", "features")
     return axis_title(word if is_plain else f"{axis} {word}")

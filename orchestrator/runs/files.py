@@ -12,6 +12,7 @@ from typing import Any
 import polars as pl
 from numpy.typing import NDArray
 
+from orchestrator.runs.group_labels import GROUP_LABELS
 from orchestrator.runs.record import RunRecord, SplitRecord
 from tasks.errors import InputError, suggest
 from tasks.filenames import file_name
@@ -35,7 +36,7 @@ NUMBERS = (*TUNABLE, THRESHOLD)  # the columns whose value may have been chosen 
 SCHEMA = pl.Schema(
     [(name, pl.String()) for name in ("experiment", "task", "model", "dataset")]
     + _axis_columns(str)
-    + [(name, pl.String()) for name in ("world", "method", "metric", "cell")]
+    + [(name, pl.String()) for name in ("world", "method", GROUP_LABELS, "metric", "cell")]
     + [(name, pl.Float64()) for name in ("value", "low", "high")]
     + [*_axis_columns(float), (THRESHOLD, pl.Float64()), *_axis_columns(int)]
 )
@@ -69,7 +70,7 @@ CONCEPTS = "orch.concepts"  # the Parquet metadata key under which a labels file
 VERSION_MARK = "orch.format_version"  # the Parquet metadata key that marks a table as written by orch
 
 
-_NO_DATA = SplitRecord(benchmark=None, images={}, test_images="", drawn_pairs=0, labels="")
+_NO_DATA = SplitRecord(benchmark=None, images={}, test_images="", lacking_attr=0, drawn_pairs=0, labels="")
 
 
 @dataclass(frozen=True, repr=False)

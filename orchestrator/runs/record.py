@@ -43,6 +43,7 @@ class SplitRecord(TypedDict):
     benchmark: str | None
     images: dict[str, int]
     test_images: str
+    lacking_attr: int
     drawn_pairs: int
     labels: str
 

@@ -22,6 +22,7 @@ from orchestrator.runs.files import (
     require_room,
 )
 from orchestrator.runs.frames import Described, labels_file, metrics_frame, parquet, table_frame
+from orchestrator.runs.group_labels import GROUP_LABELS, group_labels
 from orchestrator.runs.previous_run import ORIGINS_MARK, PreviousRun
 from orchestrator.runs.record import CellRecord, RunRecord, RunStatus, driver_hardware, versions
 from orchestrator.runs.splits import split_files
@@ -143,6 +144,8 @@ class Recorder:
                 found.append((described | asdict(evaluation), result))
                 origins[entry.cell.id] = origin
             cells.append(cast(CellRecord, described | self._status(entry, results)))
+        record = self._record(status, cells)
+        found = [({**about, GROUP_LABELS: group_labels(record, about)}, result) for about, result in found]
         metrics = metrics_frame(found)
         if copy := self._previous.protect(metrics):
             events.note(f"Earlier results that this run replaces are kept in {copy}")
@@ -155,7 +158,7 @@ class Recorder:
             write_file(self.folder / name, parquet(frame))
         self._unsaved_splits = {}
         write_file(self.folder / METRICS_FILE, parquet(metrics, {ORIGINS_MARK: json.dumps(origins)}))
-        write_file(self.folder / RECORD_FILE, json.dumps(self._record(status, cells), indent=1).encode())
+        write_file(self.folder / RECORD_FILE, json.dumps(record, indent=1).encode())
         self._due = time.monotonic() + max(_SAVE_SECONDS, 20 * (time.monotonic() - began))
 
     def _write_if_changed(self, name: str, content: bytes) -> None:

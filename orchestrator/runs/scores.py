@@ -9,6 +9,7 @@ import numpy as np
 from orchestrator.planning.selection import Selection
 from orchestrator.runs.files import KEY, NUMBERS
 from orchestrator.runs.folder import Run
+from orchestrator.runs.group_labels import GROUP_LABELS, group_labels
 from orchestrator.runs.record import SplitRecord
 from tasks.errors import InputError, suggest
 from tasks.metrics.bootstrap import LEAST_DRAWN_PAIRS, Floats, interval
@@ -47,7 +48,8 @@ class Score:
 
     Attributes:
         run: The run that the score belongs to.
-        about: The cell's description from `run.json`, plus `method`, `world` and `run`. `score[name]` reads from it.
+        about: The cell's description from `run.json`, plus `method`, `world`, `run` and `group_labels`.
+            `score[name]` reads from it.
         metrics: The estimate of each metric, or None for an undefined metric. Empty if there is no result.
         used: The numeric settings that were used, including any that were chosen on validation data.
         outcomes: The name of the file that holds the per-image outcomes and the bootstrap draws.
@@ -201,7 +203,10 @@ def _single_scores(run: Run, name: str) -> list[Score]:
         for world in list[str | None](cell["worlds"]) or [None]
         for method in list[str | None](cell["methods"]) or [None]
     )
-    scores = {tuple(about[key] for key in ROWS): Score(run, about) for about in asked}
+    scores = {
+        tuple(about[key] for key in ROWS): Score(run, about | {GROUP_LABELS: group_labels(run.record, about)})
+        for about in asked
+    }
     for row in run.metrics.iter_rows(named=True):
         if score := scores.get(tuple(row[name] for name in ROWS)):
             score.metrics[row["metric"]] = (

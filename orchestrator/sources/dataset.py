@@ -99,6 +99,7 @@ class Dataset:
             "benchmark": self.manifest.benchmark,
             "images": {split: len(self.labels.rows(split)) for split in SPLITS},
             "test_images": tested,
+            "lacking_attr": int(self.labels.lacks_attr.sum()),
             "drawn_pairs": self.labels.drawn_pairs(),
             "labels": f"{digest_of([tested, self.labels_key])[:24]}.parquet",
         }
@@ -137,6 +138,11 @@ class Dataset:
             found.append(
                 f"dataset {self.name!r}: {counted(len(self.skipped), 'image')} skipped, as `skip_bad_images` allows:"
                 + listed(self.skipped)
+            )
+        if count := int(self.labels.lacks_attr.sum()):
+            found.append(
+                f"dataset {self.name!r} gives no attribute for {counted(count, 'training image')}, so it serves only "
+                "`robustness`, and `weighted_acc` is undefined"
             )
         attrs, objs, affected = self.labels.untrained()
         if attrs or objs:

@@ -31,7 +31,9 @@ from tasks.errors import InputError, WeightsError, counted, first_few
 from tasks.model.folds import can_validate
 from tasks.plugins import read_code
 from tasks.study.axes import AXES
+from tasks.study.settings import fits_on_images
 from tasks.study.tasks import TASKS
+from tasks.study.weightings import WEIGHTINGS
 
 T = TypeVar("T")
 Problem = InputError | WeightsError
@@ -97,6 +99,7 @@ class Preflight:
             leaks = self._attempt(subject, partial(source.leaks, thorough=True))
             self._attempt(subject, partial(refuse_leaks, source.dataset.manifest, leaks or ()))
             self.problems[subject] += _tuning_problems(source.dataset, self.units[subject])
+            self._attempt(subject, partial(_require_attrs, source.dataset, self.units[subject]))
             doubts = [*idle_phrases(self._sweep, subject[1], labels)]
             doubts += bad_wordings(self._sweep, source.dataset, self.units[subject])
             self._attempt(subject, partial(settle, f"dataset {subject[1]!r}", doubts))
@@ -227,6 +230,16 @@ def _tuning_problems(dataset: Dataset, units: Sequence[WorkUnit]) -> Iterator[In
                     f"dataset {dataset.name!r}: {what} has no images to choose on. It needs a `val` split with seen "
                     f"and unseen pairs, or training images that a fit can spare. Add some, or {fix}."
                 )
+
+
+def _require_attrs(dataset: Dataset, units: Sequence[WorkUnit]) -> None:
+    """Raise an `InputError` if a work unit needs the training images' attributes, and some are not known."""
+    for unit in units:
+        for task in {each.task for each in unit.evaluations if each.task_entry.predicts != "obj"}:
+            dataset.manifest.require_attrs(f"the task {task}", "Only `robustness` can do without. ")
+        weighting = unit.cell.settings["weighting"]
+        if weighting in WEIGHTINGS and WEIGHTINGS[weighting].reads_attrs and fits_on_images(unit.cell.settings):
+            dataset.manifest.require_attrs(f"`weighting: {weighting}`", "`sample`, `class` and `afr` do not. ")
 
 
 def _idle_validation(dataset: Dataset, units: Sequence[WorkUnit]) -> Iterator[str]:

@@ -18,8 +18,8 @@ def decoded(codes: Mapping[str, str], value: str, file: Path, place: str, column
     Raises:
         InputError: If `value` is not one of the `codes`.
     """
-    if (meaning := codes.get(value) or codes.get(value.lower().removesuffix(".0"))) is None:
-        expected = ", ".join(code for code in codes if not code.isalpha())
+    if (meaning := codes.get(value.lower().removesuffix(".0"))) is None:
+        expected = ", ".join(code for code in codes if code and not code.isalpha())
         raise InputError(f"{file}, {place}: `{column}` must be one of {expected}, but is {value!r}.")
     return meaning
 

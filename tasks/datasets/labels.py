@@ -19,6 +19,7 @@ PromptKind = Literal["pair", "attr", "obj"]
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 NO_SPLIT = -1  # the split index of an image that is in no split
+NO_ATTR = ""  # the attribute of a training image that has none. Only `robustness` can use such an image
 MAX_PAIRS = 5_000_000
 MAX_CONCEPTS = 20_000
 
@@ -130,6 +131,11 @@ class Labels:
         """Whether any image is in a split."""
         return bool((self.splits != NO_SPLIT).any())
 
+    @property
+    def lacks_attr(self) -> NDArray[np.bool_]:
+        """An `(n,)` mask of the images whose attribute is `NO_ATTR`."""
+        return np.array([name == NO_ATTR for name in self.attrs], bool)[self.shape.attr_of(self.pairs)]
+
     def rows(self, split: Split) -> NDArray[np.intp]:
         """Return the positions of the split's images."""
         return np.flatnonzero(self.splits == SPLITS.index(split))
@@ -161,9 +167,12 @@ class Labels:
         return np.ones(self.shape, dtype=bool) if world == "open" else self.mask("train") | self.mask(split)
 
     def untrained(self) -> tuple[list[str], list[str], int]:
-        """Return the attributes and objects with no training image, and the number of test images that show any."""
+        """Return the attributes and objects with no training image, and the number of test images that show any.
+
+        An image that lacks its attribute may show any of them.
+        """
         seen = self.mask("train")
-        has_attr, has_obj = seen.any(axis=1), seen.any(axis=0)
+        has_attr, has_obj = seen.any(axis=1) | self.lacks_attr.any(), seen.any(axis=0)
         affected = ~np.outer(has_attr, has_obj).ravel()[self.pairs_of("test")]
         attrs = [self.attrs[a] for a in np.flatnonzero(~has_attr)]
         objs = [self.objs[o] for o in np.flatnonzero(~has_obj)]

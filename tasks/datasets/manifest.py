@@ -8,6 +8,7 @@ from typing import Protocol, Self
 
 from tasks.account import Item
 from tasks.datasets.labels import Labels
+from tasks.errors import InputError, first_few
 
 
 class DrawnImages(Protocol):
@@ -55,6 +56,7 @@ class Manifest:
             `usable` describes them.
         trains_on: The name of the other dataset from which the training and validation images come, if there is one.
         accepts_leaks: Whether test images that are also trained on get a warning in place of an error.
+        lacking_attr: For messages, where the files list each training image that has no attribute.
     """
 
     images: Sequence[str]
@@ -71,6 +73,7 @@ class Manifest:
     splitter: Callable[["Manifest", Mapping[str, str]], "Manifest"] | None = field(default=None, compare=False)
     trains_on: str | None = None
     accepts_leaks: bool = False
+    lacking_attr: Sequence[str] = ()
 
     @property
     def made_split(self) -> bool:
@@ -96,6 +99,14 @@ class Manifest:
         if not self.splitter or not kept.images or (not bad and len(set(contents.values())) == len(contents)):
             return kept
         return self.splitter(replace(kept, labels=kept.labels.compacted()) if bad else kept, contents)
+
+    def require_attrs(self, needed_by: str, advice: str = "") -> None:
+        """Raise an `InputError` if a training image has no attribute. `needed_by` names what cannot do without."""
+        if self.lacking_attr:
+            raise InputError(
+                f"{self.origin}: {needed_by} needs the attribute of every training image. {advice}Fill these in, or "
+                f"leave them out, as a table's `skip_unlabelled: true` does:{first_few(self.lacking_attr)}"
+            )
 
     def select(self, rows: Sequence[int]) -> Self:
         """Return a manifest of only the images at the given positions."""

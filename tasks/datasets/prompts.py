@@ -124,7 +124,7 @@ class Prompts(Spec):
         def oddness(pair: int) -> int:
             return len(re.findall(r"[^a-z]", "".join(labels.names_of(pair))))
 
-        pair, lines = max(np.unique(labels.pairs).tolist(), key=oddness), []
+        pair, lines = max(np.unique(labels.pairs[~labels.lacks_attr]).tolist(), key=oddness), []
         attr, obj = labels.shape.split(pair)
         numbers: dict[PromptKind, int] = {"pair": pair, "attr": attr, "obj": obj}
         for kind, number in numbers.items():

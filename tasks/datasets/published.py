@@ -119,7 +119,7 @@ def differing_counts(manifest: "Manifest") -> str | None:
         return f"this is the old C-GQA, with 453 attributes and 870 objects, which was replaced in 2021. {ending}"
     found, published = [len(labels.rows(split)) for split in SPLITS], [known.counts[split][0] for split in SPLITS]
     what = "training, validation and test images"
-    if found == published and manifest.benchmark in _TRAINING_GROUPS:
+    if found == published and manifest.benchmark in _TRAINING_GROUPS and not manifest.lacking_attr:
         found, published = np.bincount(labels.pairs_of("train")).tolist(), _TRAINING_GROUPS[manifest.benchmark]
         what = "training images in its groups"
     if found == published:

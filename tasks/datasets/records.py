@@ -87,6 +87,10 @@ class Records:
     def __len__(self) -> int:
         return len(self.images)
 
+    def is_for_training(self, row: int) -> bool:
+        """Return whether the files put a record in the training split."""
+        return self.splits is not None and SPLIT_NAMES.get(self.splits[row].lower()) == "train"
+
     def where(self, mask: NDArray[np.bool_]) -> "Records":
         """Return the records that an `(n,)` mask marks."""
         if mask.all():
@@ -105,7 +109,9 @@ class Records:
 def _empty_cells(records: Records) -> Iterator[str]:
     columns = {"image": records.images, "attr": records.attrs, "obj": records.objs}
     for name, cells in (columns | {"split": records.splits or [], "group": records.groups or []}).items():
-        yield from (f"{records.places[row]}: no {name}" for row, cell in enumerate(cells) if not cell)
+        for row in (row for row, cell in enumerate(cells) if not cell):
+            if name != "attr" or not records.is_for_training(row):
+                yield f"{records.places[row]}: no {name}"
 
 
 def _group_name(group: str) -> str:
@@ -127,7 +133,8 @@ def build_manifest(
     no image shows them.
 
     Raises:
-        InputError: On an empty value, an unknown split, or an image in two splits.
+        InputError: On an empty value other than a training image's attribute, an unknown split, or an image in two
+            splits.
     """
     if not records:
         raise InputError(f"{file}: no training images (no rows). Add a row for each image.")
@@ -141,7 +148,8 @@ def build_manifest(
     notes += _check_repeats(file, records, images, splits)
     labels = Labels.from_names([attrs[a] for a in records.attrs], [objs[o] for o in records.objs], splits, listed)
     groups = None if records.groups is None else list(map(cache(_group_name), records.groups))
-    return Manifest(images, labels, folder, notes, origin=str(file), groups=groups)
+    lacking = [f"{records.places[row]}: no attr" for row in np.flatnonzero(labels.lacks_attr).tolist()]
+    return Manifest(images, labels, folder, notes, origin=str(file), groups=groups, lacking_attr=lacking)
 
 
 def _splits(file: Path, records: Records) -> Sequence[Split | None]:

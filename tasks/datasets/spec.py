@@ -13,7 +13,7 @@ from tasks.datasets.label_checks import near_twins
 from tasks.datasets.labels import NO_SPLIT, SPLITS, Split
 from tasks.datasets.manifest import Manifest
 from tasks.datasets.prompts import Prompts
-from tasks.datasets.published import has_published_sizes
+from tasks.datasets.published import BENCHMARKS, has_published_sizes
 from tasks.datasets.thinning import thin
 from tasks.datasets.unseen_pairs import UnseenPairs
 from tasks.errors import InputError, counted
@@ -122,8 +122,11 @@ class DatasetSpec(NamedSpec, ABC):
         manifest = self.read()
         twins = () if self.labels_as_written or manifest.benchmark else near_twins(manifest.labels)
         settle(manifest.origin, [*manifest.account, *twins])
+        for key in ("resplit", "min_per_pair", "max_per_pair"):
+            if getattr(self, key):
+                manifest.require_attrs(f"`{key}`")
         # A benchmark that the format does not name is only guessed from its folder or its labels.
-        is_benchmark = manifest.benchmark == self.format or has_published_sizes(manifest)
+        is_benchmark = self.format in BENCHMARKS or has_published_sizes(manifest)
         is_as_published = is_benchmark and not self.resplit and not self.train_from
         manifest = replace(manifest, accepts_leaks=self.accept_leaks or is_as_published)
         if self.min_per_pair or self.max_per_pair:

@@ -221,17 +221,26 @@ class TablesSpec(DatasetSpec):
             return False
 
     def _sheets(self, tables: Sequence[TableFile]) -> list[Sheet]:
-        """Read the tables. A hidden test split may lack the labels' columns, if it has no other heading instead."""
+        """Read the tables.
+
+        A hidden test split may lack both labels' columns, and a training split that of the attribute, if it has no
+        other heading instead.
+        """
         sheets: dict[TableFile, Sheet] = {}
-        for table in sorted(tables, key=lambda table: table.split == "test"):
+        errors: dict[TableFile, InputError] = {}
+        for table in tables:
             try:
                 sheets[table] = self._reader(table.path).read()
-            except InputError:
-                if table.split != "test" or not sheets:
-                    raise
-                sheets[table] = self._reader(table.path, ["attr", "obj"]).read()
-                if not set(sheets[table].header) <= set(next(iter(sheets.values())).header):
-                    raise
+            except InputError as error:
+                errors[table] = error
+        headings = {heading for sheet in sheets.values() for heading in sheet.header}
+        for table, failure in errors.items():
+            optional = {"test": ["attr", "obj"], "train": ["attr"]}.get(table.split or "")
+            if not optional or not headings:
+                raise failure
+            sheets[table] = self._reader(table.path, optional).read()
+            if not set(sheets[table].header) <= headings:
+                raise failure
         return [sheets[table] for table in tables]
 
     def _columns(self, origin: Path, sheets: Sequence[Sheet], *, has_split: bool) -> Iterator[Item]:

@@ -11,7 +11,7 @@ import numpy as np
 from tasks.account import Item, unused_rows
 from tasks.datasets.image_paths import find_files
 from tasks.datasets.label_checks import non_labels
-from tasks.datasets.labels import SPLITS
+from tasks.datasets.labels import NO_ATTR, SPLITS
 from tasks.datasets.records import SPLIT_NAMES, Places, Records
 from tasks.datasets.row_filter import plain_value
 from tasks.datasets.several_labels import labels_in
@@ -123,7 +123,8 @@ def labelled_only(
 ) -> Records:
     """Return the records without those that lack a label.
 
-    A test split that has no labels at all is a hidden one. It is left out, and `val` takes its place.
+    A test split that has no labels at all is a hidden one. It is left out, and `val` takes its place. A training row
+    that lacks only its attribute is kept, unless `skip` is set.
 
     Raises:
         InputError: If another row lacks a label, unless `skip` is set.
@@ -132,6 +133,10 @@ def labelled_only(
     for role, cells in (("attr", records.attrs), ("obj", records.objs)):
         none = {""} if as_written else non_labels(set(cells))
         lacks[role] = np.array([cell in none for cell in cells], bool)
+    if not skip and lacks["attr"].any():
+        is_excused = lacks["attr"] & np.array(list(map(records.is_for_training, range(len(records)))))
+        records = replace(records, attrs=np.where(is_excused, NO_ATTR, np.array(records.attrs, object)).tolist())
+        lacks["attr"] &= ~is_excused
     if not (unlabelled := lacks["attr"] | lacks["obj"]).any():
         return records
     hidden = np.array([split == "test" for split in records.splits or [""] * len(records)], bool)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.datasets.labels import NO_SPLIT, SPLITS, Labels
+from tasks.datasets.labels import NO_ATTR, NO_SPLIT, SPLITS, Labels
 from tasks.datasets.manifest import Manifest
 from tasks.errors import InputError
 
@@ -23,7 +23,7 @@ def join_manifests(fitted: Manifest, tested: Manifest, fitted_name: str) -> tupl
     ours, theirs = fitted.labels, tested.labels
     attrs, objs = _match(ours.attrs, theirs.attrs), _match(ours.objs, theirs.objs)
     for kind, concepts, matched in (("attribute", ours.attrs, attrs), ("object", ours.objs, objs)):
-        if not set(concepts) & set(matched.values()):
+        if not set(concepts) & set(matched.values()) and NO_ATTR not in concepts:
             raise InputError(
                 f"{tested.origin}: it has no {kind} in common with {fitted_name!r}, which `train_from` names. Labels "
                 f"are matched by name: it has {next(iter(matched))!r}, and the other {concepts[0]!r}."
@@ -53,6 +53,7 @@ def join_manifests(fitted: Manifest, tested: Manifest, fitted_name: str) -> tupl
         account=[*fitted.account, *tested.account],
         trains_on=fitted_name,
         accepts_leaks=tested.accepts_leaks,
+        lacking_attr=fitted.lacking_attr,
     )
     joined, start = whole.select(used.tolist()), len(fitted.images)
     rows = [used[used < start].tolist(), (used[used >= start] - start).tolist()]

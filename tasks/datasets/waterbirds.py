@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tasks.datasets.groups import decoded, reorganised
+from tasks.datasets.labels import NO_ATTR
 from tasks.datasets.layout import by_file_name, find_root, locate_images, search, under
 from tasks.datasets.manifest import Manifest
 from tasks.datasets.records import SPLIT_CODES, Record, Records, build_manifest
@@ -13,7 +14,7 @@ from tasks.errors import InputError, first_few
 from tasks.spec import SweepPath
 
 _CODES: dict[str, Mapping[str, str]] = {
-    "place": {"0": "land", "1": "water"},
+    "place": {"0": "land", "1": "water", "": NO_ATTR},
     "y": {"0": "landbird", "1": "waterbird"},
     "split": SPLIT_CODES,
 }

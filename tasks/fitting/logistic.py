@@ -19,7 +19,7 @@ from tasks.matrices import multiply
 _MOST_STEPS = 2000
 _SHORTEST_FIRST_STEP = 1e-6
 _INTERCEPT_CURVATURE = 1e-3  # as a share of its curvature at the start. An intercept has no penalty that bounds it
-_MOST_FLOAT64_PRODUCTS = 2e9  # a larger problem is solved in float32, which is twice as fast
+_MOST_FLOAT64_PRODUCTS = 1e8  # a larger problem is solved in float32, which is twice as fast
 # For each precision, the relative fall of the loss below which a step ends the search.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-6}
 

@@ -54,7 +54,7 @@ class Primitives:
 
     def present(self, kind: Concept) -> Tensor:
         """Return a `(concepts,)` mask of the attributes or objects that have a training image."""
-        return self._counts(kind) > 0
+        return self.counts(kind) > 0
 
     def coordinates(self, kind: Concept) -> Tensor:
         """Return the tangent primitives in orthonormal coordinates, with one row per concept."""
@@ -87,11 +87,11 @@ class Primitives:
     def intrinsic(self, kind: Concept) -> Tensor:
         """Return the `(concepts, d)` intrinsic primitives: the weighted Fréchet mean of each concept's images."""
         if kind not in self._intrinsic:
-            concepts, count = self.concepts(kind, self.pairs), len(self._counts(kind))
+            concepts, count = self.concepts(kind, self.pairs), len(self.counts(kind))
             self._intrinsic[kind] = group_means(self.geometry, self.points, self.weights, concepts, count)
         return self._intrinsic[kind]
 
-    def _counts(self, kind: Concept) -> Tensor:
+    def counts(self, kind: Concept) -> Tensor:
         """Return the `(concepts,)` number of training points of each attribute or object."""
         attrs, objs = self.shape
         return torch.bincount(self.concepts(kind, self.pairs), minlength=objs if kind == "obj" else attrs)

@@ -1,5 +1,6 @@
 """The data that a method is fitted on. Each part is computed once, and only if a method asks for it."""
 
+from dataclasses import replace
 from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any
@@ -19,7 +20,7 @@ from tasks.fitting.regression import Regression
 from tasks.fitting.sample_weights import plugin_weights
 from tasks.matrices import multiply
 from tasks.study.settings import Settings
-from tasks.study.weightings import WEIGHTINGS, is_aligned
+from tasks.study.weightings import WEIGHTINGS
 
 
 class TrainingSet:
@@ -92,13 +93,15 @@ class TrainingSet:
             table, point_map = self._texts["pair"], self.cell_points.point_map
             points = map_rows([table.vectors], table.numbers, lambda vectors, _: point_map.points(vectors), self.device)
             pairs = self.tensor(table.numbers)
-        if weighting not in WEIGHTINGS:
-            weights = plugin_weights(weighting, points, pairs)
-        else:
-            alignment = (self._alignment(pairs), settings["temperature"]) if is_aligned(weighting) else ()
-            weights = resolve_name(WEIGHTINGS[weighting].code)(pairs, *alignment)
         weighted_base = settings["base_point"] in (None, "weighted")
-        return Primitives(self.geometry, points, pairs, weights, self.labels.shape, weighted_base)
+        images = Primitives(self.geometry, points, pairs, points.new_ones(len(pairs)), self.labels.shape, weighted_base)
+        if weighting not in WEIGHTINGS:
+            return replace(images, weights=plugin_weights(weighting, points, pairs))
+        entry = WEIGHTINGS[weighting]
+        arguments = {name: settings[name] for name in entry.reads}
+        if entry.aligned:
+            arguments["similarities"] = self._alignment(pairs)
+        return replace(images, weights=resolve_name(entry.code)(images, **arguments))
 
     @cached_property
     def regression(self) -> Regression:

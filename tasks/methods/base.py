@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Self
 
 import torch
@@ -17,9 +17,9 @@ from tasks.scoring.scorer import Scorer, score_dtype
 from tasks.scoring.summary import Summary
 
 
-def saved_as(name: str) -> Any:
+def saved_as(name: str, *, optional: bool = False) -> Any:
     """Declare a tensor field that a fitted file stores under `name`. Users' saved files depend on that name."""
-    return field(metadata={"saved_as": name})
+    return field(default=None if optional else MISSING, metadata={"saved_as": name})
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,13 @@ class Method(ABC):
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the tensors that a fitted file stores, by their names there."""
-        return {name: getattr(self, field) for name, field in self._saved_fields().items()}
+        tensors = {name: getattr(self, field) for name, field in self._saved_fields().items()}
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
     @classmethod
     def from_tensors(cls, geometry: Geometry, native: Geometry, tensors: Mapping[str, Tensor]) -> Self:
         """Rebuild the method from its `tensors`. `geometry` is that of the points, and `native` is the model's own."""
-        return cls(geometry, **{field: tensors[name] for name, field in cls._saved_fields().items()})
+        return cls(geometry, **{field: tensors[name] for name, field in cls._saved_fields().items() if name in tensors})
 
     @classmethod
     def _saved_fields(cls) -> dict[str, str]:

@@ -18,7 +18,9 @@ from tasks.scoring.product import ProductScorer
 from tasks.scoring.scorer import Scorer
 from tasks.scoring.summary import Summary
 
-_ONE_SHOT_SHARE = 0.3  # the share that validation images favoured with SigLIP and one image of each pair
+# The share of a text that is always right, beside one image of each pair. Validation images favoured it with SigLIP.
+_MOST_SHARE = 0.75
+_MOST_JUDGED = 1000  # how many training images show how often the text is right
 _TEXT_TENSORS = ("pairs", "prompts", "weights", "trained", "text_weight")
 
 
@@ -50,8 +52,11 @@ class Fused(Method):
     text_weight: Tensor | None = None
 
     @classmethod
-    def fit(cls, data: TrainingSet, *, gls_shrinkage: float, text_share: float) -> Self:
-        visual, keys = LeastSquares.fit(data, gls_shrinkage=gls_shrinkage), data.prompt_keys("pair")
+    def fit(cls, data: TrainingSet, *, gls_shrinkage: float, text_share: float, weighting: str | None = None) -> Self:
+        visual, keys = (
+            LeastSquares.fit(data, gls_shrinkage=gls_shrinkage, weighting=weighting),
+            data.prompt_keys("pair"),
+        )
         visual_spread = visual.spread(*data.tangent_moments, data.scorable)
         text_spread = data.text_spread or 1.0
         weights = torch.tensor(
@@ -72,9 +77,17 @@ class Fused(Method):
 
     @classmethod
     def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:
-        """Return the shrinkage of `gls_pair`, and a share that falls as the seen pairs get more training images."""
-        shots = len(data.labels.rows("train")) / data.labels.mask("train").sum()
-        return LeastSquares.fallback_settings(data) | {"text_share": round(_ONE_SHOT_SHARE / float(shots) ** 0.5, 2)}
+        """Return the shrinkage of `gls_pair`, and a share that follows the text's accuracy on the training images.
+
+        That accuracy is a fair one, as the text has not been fitted to them. The share falls as pairs get more images.
+        """
+        pairs, seen = data.tensor(data.labels.pairs_of("train")), data.tensor(data.labels.mask("train"))
+        judged = slice(None, None, len(pairs) // _MOST_JUDGED + 1)
+        scorer = ProductScorer(data.queries("train")[judged], data.prompt_keys("pair"))
+        summary = scorer.summarise(pairs[judged], seen, torch.ones_like(seen), k=1, softmax=False)
+        accuracy, shots = (summary.true_scores >= summary.best_scores).mean(), len(pairs) / int(seen.sum())
+        share = round(float(_MOST_SHARE * accuracy / shots**0.5), 2)
+        return LeastSquares.fallback_settings(data) | {"text_share": share}
 
     def scorer(self, points: Tensor) -> Scorer:
         (visual_weight, text_weight), width = self.weights.tolist(), len(self.visual.base)

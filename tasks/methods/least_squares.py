@@ -21,6 +21,10 @@ class LeastSquares(Method):
     `z` is the image's Log at the base point, `b_a` and `b_o` are the effects from `tasks.fitting.regression`, and `P`
     is the precision matrix of the residuals. The term in `z' P z` is left out, because it is the same for all pairs.
 
+    That is a log-likelihood. With `sample` weights, which say how common each concept is, Bayes' rule adds the log
+    prior `ln p(a) + ln p(o)`, where `p` is a concept's share of the training images. An object's score by itself gets
+    none, as `robustness` is judged by its worst group.
+
     Attributes:
         base: The base point.
         attrs: `(A, d)` the attributes' effects `b_a`.
@@ -28,6 +32,7 @@ class LeastSquares(Method):
         attr_keys: `(A, d)` the attributes' effects times `P`.
         obj_keys: `(O, d)` the objects' effects times `P`.
         shrinkage: The shrinkage with which `P` was computed.
+        priors: `(A + O,)` the log priors of the attributes and then of the objects, if they are added.
     """
 
     base: Tensor = saved_as("base")
@@ -36,13 +41,18 @@ class LeastSquares(Method):
     attr_keys: Tensor = saved_as("attr_keys")
     obj_keys: Tensor = saved_as("obj_keys")
     shrinkage: Tensor = saved_as("shrinkage")
+    priors: Tensor | None = saved_as("priors", optional=True)
 
     @classmethod
-    def fit(cls, data: TrainingSet, *, gls_shrinkage: float) -> Self:
+    def fit(cls, data: TrainingSet, *, gls_shrinkage: float, weighting: str | None = None) -> Self:
         fit = data.regression
         attr_keys, obj_keys = (fit.precision_times(effects, gls_shrinkage) for effects in (fit.attrs, fit.objs))
         shrinkage = attr_keys.new_tensor(gls_shrinkage)
-        return cls(data.geometry, data.primitives.base, fit.attrs, fit.objs, attr_keys, obj_keys, shrinkage)
+        primitives, priors = data.primitives, None
+        if weighting == "sample":
+            counts = torch.cat([primitives.counts("attr"), primitives.counts("obj")]).double()
+            priors = (counts.clamp_min(1) / len(primitives.pairs)).log()  # a concept with no image does not compete
+        return cls(data.geometry, primitives.base, fit.attrs, fit.objs, attr_keys, obj_keys, shrinkage, priors)
 
     @classmethod
     def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:
@@ -50,7 +60,7 @@ class LeastSquares(Method):
 
     def scorer(self, points: Tensor, factor: float = 1.0) -> CrossedScorer:
         """Return the scorer of `(n, d)` points, with every score multiplied by `factor`."""
-        terms = -self.attr_keys @ self.objs.T, *self._terms(points)
+        terms = self._cross(), *self._terms(points)
         return CrossedScorer(*(term.mul_(factor) for term in terms))
 
     def object_scores(self, points: Tensor) -> Tensor:
@@ -71,11 +81,18 @@ class LeastSquares(Method):
             return (torch.linalg.vecdot(keys @ squares, keys) + 2 * constants * (keys @ mean) + constants**2).mean()
 
         attrs, objs = pairs.any(dim=1), pairs.any(dim=0)
-        cross = -self.attr_keys[attrs] @ self.objs[objs].T
+        cross = self._cross()[attrs][:, objs]
         of_attrs, of_objs = cross.mean(dim=1), cross.mean(dim=0)
         total = variance(self.attrs[attrs], self.attr_keys[attrs], of_attrs)
         total += variance(self.objs[objs], self.obj_keys[objs], of_objs)
         return float((total + (cross - of_attrs[:, None] - of_objs).var(correction=0)).clamp_min(0).sqrt())
+
+    def _cross(self) -> Tensor:
+        """Return the `(A, O)` part of each pair's score that no image affects, beside that of each effect by itself."""
+        cross = -self.attr_keys @ self.objs.T
+        if self.priors is None:
+            return cross
+        return cross + self.priors[: len(cross), None] + self.priors[len(cross) :]
 
     def _terms(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return the `(n, A)` and `(n, O)` scores `z' P b - 1/2 b' P b` of each effect `b` by itself."""

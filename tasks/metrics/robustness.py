@@ -14,16 +14,17 @@ def measure_objects(scored: Scored[Guesses]) -> Result:
     guesses, labels, groups = scored.observation, scored.labels, scored.true_pairs
     right = guesses.objects == labels.shape.obj_of(groups)
     outcomes = {"right": right, "predicted": guesses.objects.astype(np.int32), "lead": guesses.leads.astype(np.float32)}
-    return scored.result(RobustnessMetrics(right, groups, labels.pairs_of("train")), outcomes)
+    train_groups = groups[:0] if labels.lacks_attr.any() else labels.pairs_of("train")
+    return scored.result(RobustnessMetrics(right, groups, train_groups), outcomes)
 
 
 class RobustnessMetrics:
-    """Average, worst-group and train-weighted accuracy.
+    """The accuracy over all images, and the worst, the mean and the train-weighted mean of the groups' accuracies.
 
     Args:
         right: `(n,)` whether each image's object was predicted correctly.
         groups: `(n,)` each image's group, as a pair number.
-        train_groups: Each training image's group.
+        train_groups: Each training image's group. It is empty unless all of those are known.
     """
 
     def __init__(self, right: Flags, groups: NDArray[np.int64], train_groups: NDArray[np.int64]) -> None:
@@ -39,4 +40,5 @@ class RobustnessMetrics:
         accuracies, shares = 100 * ratio(hits, sizes), self._shares * (sizes > 0)
         average, worst = 100 * ratio(hits.sum(axis=1), sizes.sum(axis=1)), np.nanmin(accuracies, axis=1)
         weighted = ratio(np.nansum(accuracies * shares, axis=1), shares.sum(axis=1))
-        return {"avg_acc": average, "worst_group_acc": worst, "gap": average - worst, "weighted_acc": weighted}
+        metrics = {"avg_acc": average, "worst_group_acc": worst, "gap": average - worst, "weighted_acc": weighted}
+        return metrics | {"mean_group_acc": np.nanmean(accuracies, axis=1)}

@@ -29,9 +29,9 @@ from tasks.plugins import Code, as_reference, installed
 from tasks.study.methods import METHODS
 from tasks.textfile import require_file
 
-# A file gets the lowest version that can hold it: 2 for a fit on inner layers, 3 for one that falls back on text, and 4
-# for a user's own method.
-FORMAT_VERSIONS = ("1", "2", "3", "4")
+# A file gets the lowest version that can hold it: 2 for a fit on inner layers, 3 for one that falls back on text, 4 for
+# a user's own method, and 5 for a method with log priors.
+FORMAT_VERSIONS = ("1", "2", "3", "4", "5")
 _VERSION, _HEADER, _METHOD, _FAMILIARITY = "orch.format_version", "orch.fitted", "method.", "familiarity."
 
 # A function that returns the folder of a user's method, given the entry `plugin` of a fitted file; or None.
@@ -61,9 +61,14 @@ def fitted_bytes(model: FittedModel) -> bytes:
         "scale": point_map.scale,
         "native": [native.name, native.curvature],
     }
-    version = "3" if _METHOD + "trained" in tensors else "2" if model.about["settings"].get("features") else "1"
+    needs = {
+        "4": "plugin" in model.about,
+        "5": _METHOD + "priors" in tensors,
+        "3": _METHOD + "trained" in tensors,
+        "2": model.about["settings"].get("features"),
+    }
     metadata = {
-        _VERSION: "4" if "plugin" in model.about else version,
+        _VERSION: next((version for version, is_needed in needs.items() if is_needed), "1"),
         _HEADER: json.dumps({**model.about, "geometry": geometry}),
     }
     return safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, metadata)

@@ -1,6 +1,6 @@
 """Fitting methods and scoring images from their embeddings. Every cell that needs no patches is computed this way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 from pkgutil import resolve_name
 
@@ -33,6 +33,7 @@ class VectorScoring:
         self._settings, self._texts, self.data = settings, texts, TrainingSet(settings, points, texts)
         self.labels = self.data.labels
         self._folds: dict[bool, list[VectorScoring]] = {}
+        self._fitted: dict[Hashable, Method] = {}
 
     def folds(self, *, with_pairs: bool) -> Sequence["VectorScoring"]:
         if with_pairs not in self._folds:
@@ -41,9 +42,11 @@ class VectorScoring:
         return self._folds[with_pairs]
 
     def fit(self, evaluation: Evaluation, hyperparameters: Candidate) -> Method:
-        entry = evaluation.method_entry
-        shared = {name: self._settings[name] for name in entry.reads}
-        return resolve_name(entry.code).fit(self.data, **entry.arguments, **shared, **hyperparameters)
+        entry, key = evaluation.method_entry, (evaluation.method, evaluation.own_method, *hyperparameters.items())
+        if key not in self._fitted:  # both worlds and all tasks share a fit
+            shared = {name: self._settings[name] for name in entry.reads}
+            self._fitted[key] = resolve_name(entry.code).fit(self.data, **entry.arguments, **shared, **hyperparameters)
+        return self._fitted[key]
 
     def fallback_settings(self, evaluation: Evaluation) -> Candidate:
         return resolve_name(evaluation.method_entry.code).fallback_settings(self.data)
@@ -62,7 +65,7 @@ class VectorScoring:
             arrays = map(data.tensor, (self.labels.pairs_of(split), self.labels.mask("train"), candidates))
             trials = [question.method for question in questions]
             return method.summarise_trials(trials, self.points(split, evaluation), *arrays, k=evaluation.k)
-        by_method = groupby(questions, key=lambda question: id(question.method))
+        by_method = groupby(questions, key=lambda question: (id(question.method), question.evaluation.task))
         return [answer for _, group in by_method for answer in self._answers(split, list(group))]
 
     def points(self, split: Split, evaluation: Evaluation) -> torch.Tensor:

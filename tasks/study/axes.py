@@ -1,6 +1,6 @@
 """The table of axes: the settings of a cell that a sweep may vary. `tasks.study.axis` explains the entries."""
 
-from tasks.study.axis import Asked, Axis, Choice, Model, Number, Values
+from tasks.study.axis import Asked, Axis, Choice, Model, Number, Tuned, Values
 from tasks.study.features import ALL, LAYER_PATTERN, OUTPUT, features_obstacle
 from tasks.study.geometries import GEOMETRIES, NATIVE
 from tasks.study.methods import METHODS
@@ -19,10 +19,10 @@ def _source_obstacle(source: str, asked: Asked, model: Model) -> str | None:
 
 _COMMON = (
     Axis(name="geometry", values=Choice((NATIVE, *GEOMETRIES)), default=(NATIVE,), words="{value}"),
+    # Unless an experiment lists its values, each method takes its own. See `tasks.study.grid`.
     Axis(
         name="weighting",
         values=Choice(tuple(WEIGHTINGS), takes_plugins=True),
-        default=("uniform",),
         text_values=tuple(filter(is_aligned, WEIGHTINGS)),
         after_points=True,
         words="{value}",
@@ -93,6 +93,16 @@ _COMMON = (
         why_idle="only alignment weighting has one",
         after_points=True,
         tunable=True,
+    ),
+    Axis(
+        name="afr_gamma",
+        values=Number(least=0),
+        default=(Tuned((0.0, 1.0, 2.0, 4.0, 6.0, 8.0, 12.0, 16.0)),),
+        applies=lambda cell: cell["weighting"] == "afr",
+        why_idle="only afr weighting has one",
+        after_points=True,
+        tunable=True,
+        in_paper=False,
     ),
     Axis(
         name="shrinkage",

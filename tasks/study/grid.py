@@ -11,10 +11,19 @@ from tasks.study.geometries import GEOMETRIES, NATIVE
 from tasks.study.settings import Evaluation
 
 
-def fit_combinations(asked: Asked) -> Iterator[Values]:
-    """Yield each combination of the axes that all evaluations of a fitted cell share."""
-    shared = [axis for axis in AXES.values() if not axis.per_evaluation]
-    return _combinations(sorted(shared, key=lambda axis: not axis.implies), asked, {})
+def fit_combinations(asked: Asked, evaluations: Sequence[Evaluation]) -> Iterator[tuple[Values, list[Evaluation]]]:
+    """Yield each combination of the axes that all evaluations of a fitted cell share, with those evaluations.
+
+    If no weighting is asked for, each evaluation has its method's usual one.
+    """
+    shared = sorted((axis for axis in AXES.values() if not axis.per_evaluation), key=lambda axis: not axis.implies)
+    by_weightings: dict[tuple[str, ...], list[Evaluation]] = {}
+    for evaluation in evaluations:
+        usual = (evaluation.method_entry.usual_weighting,)
+        by_weightings.setdefault(usual if asked["weighting"] is None else asked["weighting"], []).append(evaluation)
+    for weightings, members in by_weightings.items():
+        for values in _combinations(shared, {**asked, "weighting": weightings}, {}):
+            yield values, members
 
 
 def evaluation_combinations(asked: Asked, cell: Values, evaluation: Evaluation) -> Iterator[Values]:
@@ -32,8 +41,8 @@ def count_fits(asked: Asked, evaluations: Sequence[Evaluation]) -> int:
         return math.prod(sizes[name].get(value, 1) for name, value in cell.items() if value is not None)
 
     return sum(
-        max((sum(map(size, evaluation_combinations(sample, cell, each))) for each in evaluations), default=0)
-        for cell in fit_combinations(sample)
+        max(sum(map(size, evaluation_combinations(sample, cell, each))) for each in members)
+        for cell, members in fit_combinations(sample, evaluations)
     )
 
 
@@ -42,8 +51,8 @@ def used_axes(asked: Asked, evaluations: Sequence[Evaluation]) -> set[str]:
     sample, _ = _sample(asked)
     return {
         name
-        for cell in fit_combinations(sample)
-        for evaluation in evaluations
+        for cell, members in fit_combinations(sample, evaluations)
+        for evaluation in members
         for values in evaluation_combinations(sample, cell, evaluation)
         for name, value in values.items()
         if AXES[name].is_used(value)

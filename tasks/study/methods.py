@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tasks.study.axis import Axis, Number
+from tasks.study.axis import Axis, Number, Tuned, Values
+from tasks.study.weightings import WEIGHTINGS
 
 GIVEN = "scores"  # the method of a model whose scores were computed elsewhere
 OPTION = "options."  # how the name starts of a hyperparameter that is an option of a user's method
@@ -21,6 +22,7 @@ class MethodEntry:
         prompts: Whether it reads the prompts of `pairs`, or those of single `concepts`.
         zero_shot: Whether it uses no training image.
         scores_objects: Whether it can score objects by themselves, which a task that predicts objects needs.
+        reads_attrs: Whether its scores of objects may depend on the training images' attributes, whatever the weights.
         visits_every_pair: Whether its time grows with the number of pairs, so that a GPU can be worth using.
         in_paper: Whether it is one of the paper's methods. Those run if an experiment names no methods, and
             only their scores are taken to be on the scale of cosines.
@@ -36,6 +38,7 @@ class MethodEntry:
     prompts: Literal["pairs", "concepts"] | None = None
     zero_shot: bool = False
     scores_objects: bool = False
+    reads_attrs: bool = False
     visits_every_pair: bool = False
     in_paper: bool = False
     hyperparameters: tuple[Axis, ...] = ()
@@ -44,13 +47,28 @@ class MethodEntry:
     version: int = 1
 
     @property
+    def usual_weighting(self) -> str:
+        """Its weighting if none is asked for. The paper balances the pairs, and the field treats all images alike."""
+        return "uniform" if self.in_paper else "sample"
+
+    @property
     def mixes_in_text(self) -> bool:
         """Whether it is fitted on images, and also compares the encoder's output with the prompts of all pairs."""
         return self.prompts is not None and not self.zero_shot
 
 
 def hyperparameter(name: str, values: Number, candidates: tuple[float, ...], least_gain: float = 0.0) -> Axis:
-    """Return an axis of a method's own. Unless an experiment sets it, validation data chooses among `candidates`."""
+    """Return an axis of a method's own. Unless an experiment sets it, validation data chooses among `candidates`.
+
+    A weighting may read it too. Each value then changes the whole cell, and so is a trial.
+    """
+
+    def is_read_by_weighting(cell: Values) -> bool:
+        return cell.get("weighting") in WEIGHTINGS and name in WEIGHTINGS[cell["weighting"]].reads
+
+    def is_read_by_method(cell: Values) -> bool:
+        return any(axis.name == name for axis in method_entry(cell["method"]).hyperparameters)
+
     return Axis(
         name=name,
         values=values,
@@ -58,7 +76,8 @@ def hyperparameter(name: str, values: Number, candidates: tuple[float, ...], lea
         least_gain=least_gain,
         tunable=True,
         per_evaluation=True,
-        applies=lambda cell: any(axis.name == name for axis in method_entry(cell["method"]).hyperparameters),
+        usual=lambda cell: Tuned(candidates) if is_read_by_weighting(cell) else None,
+        applies=lambda cell: is_read_by_method(cell) or is_read_by_weighting(cell),
         why_idle="none of the experiment's methods has this setting",
         in_paper=False,
     )
@@ -102,7 +121,9 @@ METHODS = {
         scores_objects=True,
         visits_every_pair=True,
         hyperparameters=(_GLS_SHRINKAGE,),
-        version=3,
+        reads=("weighting",),
+        reads_attrs=True,
+        version=4,
     ),
     "fused_pair": MethodEntry(
         "tasks.methods.fused:Fused",
@@ -114,14 +135,15 @@ METHODS = {
             # A gain of under a point is within the noise of most validation splits, and does not justify the text.
             hyperparameter("text_share", Number(least=0, most=1), tuple(step / 10 for step in range(11)), 1.0),
         ),
-        version=2,
+        reads=("weighting",),
+        version=3,
     ),
     "linear_probe": MethodEntry(
         "tasks.methods.probes:LinearProbe",
         title="Linear probe",
         scores_objects=True,
         hyperparameters=(hyperparameter("linear_penalty", Number(above=0), (1e-5, 1e-4, 1e-3, 1e-2)),),
-        version=4,
+        version=5,
     ),
     "ridge_probe": MethodEntry(
         "tasks.methods.probes:RidgeProbe",
@@ -163,6 +185,7 @@ class OwnMethod:
         return MethodEntry(
             "tasks.methods.plugin:PluginMethod",
             scores_objects=True,
+            reads_attrs=True,
             hyperparameters=tuple(hyperparameter(OPTION + name, Number(), values) for name, values in self.tuned),
             arguments={"method": self},
             version=2,

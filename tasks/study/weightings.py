@@ -5,16 +5,28 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class WeightingEntry:
-    """Where a weighting's function is. If it is `aligned`, it also takes similarities to prompts and a temperature."""
+    """What planning and reports need to know of a weighting.
+
+    Attributes:
+        code: Where its function is. That takes the training points with equal weights, and returns their weights.
+        reads: The names of the axes whose values the function gets as keyword arguments.
+        aligned: Whether the function also gets each image's `similarities` to the prompt of its pair.
+        reads_attrs: Whether the weights depend on the training images' attributes.
+    """
 
     code: str
+    reads: tuple[str, ...] = ()
     aligned: bool = False
+    reads_attrs: bool = False
 
 
+_MODULE = "tasks.fitting.sample_weights"
 WEIGHTINGS = {
-    "alignment": WeightingEntry("tasks.fitting.sample_weights:alignment", aligned=True),
-    "uniform": WeightingEntry("tasks.fitting.sample_weights:uniform"),
-    "sample": WeightingEntry("tasks.fitting.sample_weights:sample"),
+    "alignment": WeightingEntry(f"{_MODULE}:alignment", ("temperature",), aligned=True, reads_attrs=True),
+    "uniform": WeightingEntry(f"{_MODULE}:uniform", reads_attrs=True),
+    "sample": WeightingEntry(f"{_MODULE}:sample"),
+    "class": WeightingEntry(f"{_MODULE}:by_class"),
+    "afr": WeightingEntry(f"{_MODULE}:afr", ("afr_gamma", "linear_penalty")),
 }
 
 

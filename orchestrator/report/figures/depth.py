@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from orchestrator.report.figures.drawing import COLOURS, Drawing, panels, wrapped
-from orchestrator.report.figures.names import grid_name, name_of, row_name
+from orchestrator.report.figures.names import grid_name, method_name, row_name
 from orchestrator.report.grid import Row, grids
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Estimate, Score
@@ -20,7 +20,7 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
         for row in sorted(grid.rows, key=_depth):
             words = row_name(row, [axis for axis in grid.axes() if axis != "features"])
             for score in row.scores.values():
-                parts.setdefault(f"{words} {name_of(score, 'method')}", []).append(score)
+                parts.setdefault(f"{words} {method_name(score)}", []).append(score)
         if not (parts := {label: by_depth for label, by_depth in parts.items() if len(by_depth) > 1}):
             continue
         name = f"depth-{grid.name}-{grid.dataset}-{grid.world or grid.task}"

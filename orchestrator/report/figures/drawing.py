@@ -17,7 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from orchestrator.escaping import inert
-from orchestrator.report.figures.names import name_of
+from orchestrator.report.figures.names import method_name
 from orchestrator.runs.scores import Score
 from tasks.study.methods import GIVEN, METHODS
 
@@ -107,7 +107,7 @@ def panels(
 
 def line_of(score: Score) -> dict[str, Any]:
     """Return the colour, style and label of the line of a score's method, which are the same in every figure."""
-    label = re.sub("^_", " _", name_of(score, "method"))  # a legend leaves out what starts with an underscore
+    label = re.sub("^_", " _", method_name(score))  # a legend leaves out what starts with an underscore
     if colour := dict(zip(METHODS, cycle(_METHOD_COLOURS))).get(score["method"]):
         return {"color": colour, "label": label}
     cells = score.run.record["cells"]

@@ -9,7 +9,8 @@ from orchestrator.report.figures.names import grid_name, row_name
 from orchestrator.report.grid import Row, grids
 from orchestrator.report.titles import metric_title
 from orchestrator.runs.folder import Run
-from orchestrator.runs.scores import Score
+from orchestrator.runs.group_labels import GROUP_LABELS
+from orchestrator.runs.scores import Score, grouped
 
 
 def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
@@ -23,9 +24,8 @@ def draw(run: Run, scores: Sequence[Score]) -> Iterator[Drawing]:
         name, metric = f"shots-{grid.name}-{grid.dataset}-{grid.world or grid.task}", str(grid.scores[0].headline)
         drawing, axes = panels(name, f"Few-shot curves: {grid_name(grid)}", len(parts), shared=True)
         for panel, (label, rows) in zip(axes, parts.items(), strict=False):
-            for method in grid.methods:
-                if not (of_method := [row.scores[method] for row in rows if method in row.scores]):
-                    continue
+            lines = grouped((score for row in rows for score in row.scores.values()), ["method", GROUP_LABELS])
+            for of_method in lines.values():
                 points = [
                     (counts.index(s["shots"]), m.value, s.spread.get(metric, 0))
                     for s in of_method

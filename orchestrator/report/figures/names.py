@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from orchestrator.escaping import inert
 from orchestrator.report.grid import Grid, Row
-from orchestrator.report.labels import described, place_of, without_defaults
+from orchestrator.report.labels import described, labels_remark, place_of, without_defaults
 from orchestrator.report.titles import value_title
 from orchestrator.runs.scores import Score
 from tasks.study.settings import has_given_scores
@@ -13,6 +13,11 @@ from tasks.study.settings import has_given_scores
 def name_of(score: Score, axis: str) -> str:
     """Return the name of a score's model, dataset or method."""
     return inert(value_title(score, axis, headed=True))
+
+
+def method_name(score: Score) -> str:
+    """Return the name of a score's method, and in `robustness` where it used group labels."""
+    return f"{name_of(score, 'method')} {labels_remark(score)}".rstrip()
 
 
 def row_name(row: Row, axes: Sequence[str]) -> str:
@@ -34,7 +39,6 @@ def score_names(scores: Sequence[Score], *, with_method: bool = True) -> dict[Sc
     for score, words in labels.items():
         named = dict(zip(headings, without_defaults(score, words), strict=True)) | {"model": name_of(score, "model")}
         has_method = with_method and score["method"] and not has_given_scores(score.about)
-        names[score] = " ".join(
-            filter(None, (named | {"method": name_of(score, "method") if has_method else ""}).values())
-        )
+        named["method"] = name_of(score, "method") if has_method else ""
+        names[score] = " ".join(word for key, word in named.items() if word and (with_method or key != "labels"))
     return names

@@ -107,7 +107,7 @@ def test_a_reorganised_copy_without_its_own_lists(tmp_path):
     [
         ("Anno/list_attr_celeba.txt", lambda text: "<html>Quota exceeded", "web page"),
         ("Anno/list_attr_celeba.txt", lambda text: text[:-4], "line 18.*cut off"),
-        ("Anno/list_attr_celeba.txt", lambda text: text.replace("Male", "Sex"), "headings Male"),
+        ("Anno/list_attr_celeba.txt", lambda text: text.replace("Male", "Sex"), "no column 'Male'"),
         (
             "Eval/list_eval_partition.txt",
             lambda text: text.replace(" 2", " 3"),
@@ -165,3 +165,13 @@ def test_ambiguous_folders(tmp_path, names, message):
     touch(tmp_path, *names)
     with pytest.raises(InputError, match=f"(?s){message}"):
         load("folders", tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["official", "kaggle"])
+def test_celeba_with_another_target_and_attribute(tmp_path, kind):
+    rows = write_celeba(tmp_path, kind)
+    manifest = load("celeba", tmp_path, columns={"attr": "blond_hair", "obj": "Bald"})
+    assert rows_of(manifest) == [(name, hair, "not bald", split) for name, _, hair, split in rows]
+    assert manifest.benchmark is None and manifest.accepts_leaks
+    with pytest.raises(InputError, match="Did you mean 'Young'"):
+        load("celeba", tmp_path, columns={"obj": "Yong"})
