@@ -13,7 +13,7 @@ from tasks.study.settings import is_zero_shot
 PLACE = ("dataset", "task", "world")  # scores are ranked against each other only if they agree on these
 
 
-def described(scores: Sequence[Score]) -> tuple[list[str], dict[Score, list[str]]]:
+def described(scores: Sequence[Score], *, with_remark: bool = True) -> tuple[list[str], dict[Score, list[str]]]:
     """Return the label columns' headings, and each score's labels: its model, distinguishing settings and method."""
     settings = {score: shown_settings(score.about) for score in scores}
     axes = telling_apart([shown for shown in settings.values() if not is_zero_shot(shown)])
@@ -26,7 +26,7 @@ def described(scores: Sequence[Score]) -> tuple[list[str], dict[Score, list[str]
     if any(score["method"] for score in scores):
         headings.append("method")
         labels = {score: [*words, score["method"]] for score, words in labels.items()}
-    if any(score[GROUP_LABELS] for score in scores):
+    if with_remark and any(score[GROUP_LABELS] for score in scores):
         headings.append("labels")
         labels = {score: [*words, labels_remark(score)] for score, words in labels.items()}
     return headings, labels

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from orchestrator.report.document import Column, Digits, Entry, Section, Table
 from orchestrator.report.labels import PLACE, described, place_of, without_defaults
 from orchestrator.report.pivot import entry_of
+from orchestrator.runs.group_labels import GROUP_LABELS
 from orchestrator.runs.groups import Groups
 from orchestrator.runs.scores import Score, leaders, unbeaten
 
@@ -31,15 +32,16 @@ def _ranking(title: str, order: Sequence[Score], most: int | None, digits: Digit
     columns = [Column(heading, part=name) for name, heading in metrics.items()]
     if best.task.has_worst_group:
         columns.append(Column("worst group (images)", part="group"))
+        columns.append(Column("group labels", part="labels"))
     if len(order) > 1:
         columns.append(Column("behind", part="behind"))
-    headings, labels = described(order)
+    headings, labels = described(order, with_remark=False)
     start = 1 if len({score["model"] for score in order}) == 1 else 0  # the model is then named in the subtitle
     rows, leading = [], unbeaten(order[:most], headline)
     for score in order[:most]:
         entries = [entry_of(score, metric, digits, spread=metric == headline) for metric in metrics]
         if best.task.has_worst_group:
-            entries.append(Entry(_worst_group(score), is_text=True))
+            entries += [Entry(_worst_group(score), is_text=True), Entry(score[GROUP_LABELS], is_text=True)]
         if len(order) > 1:
             entries.append(Entry("" if score is best else "unclear" if score in leading else "clearly"))
         rows.append((without_defaults(score, labels[score])[start:], entries))

@@ -19,6 +19,7 @@ from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import Score, grouped, ranked
 from tasks.errors import InputError, counted, suggest
 from tasks.study.axes import AXES, CATEGORIES
+from tasks.study.methods import method_entry
 
 _BEST = ("column", "row", "none")
 # Numbers compete for bold only if they agree on these, as they otherwise answer different questions.
@@ -135,7 +136,10 @@ class ResultTable:
                 f"{count} {noun}" for noun, count in (("splits", len(score.splits)), ("seeds", seeds)) if count > 1
             ]
             notes.append(f"{which} numbers are means over {' and '.join(counts)}")
-        for axis in CATEGORIES:
+        has_usual_weights = all(
+            n.score["weighting"] in (None, method_entry(n.score["method"]).usual_weighting) for n in numbers
+        )
+        for axis in (axis for axis in CATEGORIES if axis != "weighting" or not has_usual_weights):
             if axis not in axes and len(words := dict.fromkeys(filter(None, (n.word(axis) for n in numbers)))) > 1:
                 notes.append(f"The numbers differ in {axis} ({', '.join(words)}), which the table does not show")
         for (dataset, _), members in grouped(

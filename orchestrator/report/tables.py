@@ -48,11 +48,12 @@ def grid_table(grid: Grid, metrics: Sequence[str], digits: Digits) -> Table:
         (key, (f"{method or ''} {labels_remark(row.scores[method])}".strip(), metric)): Number(
             row.scores[method], metric
         )
-        for method in grid.methods
         for key, row in rows.items()
+        for method in grid.methods
         for metric in (metrics if method in row.scores else ())
     }
-    columns: dict[Key, Column] = {(name, metric): Column(metric, name, metric) for _, (name, metric) in places}
+    in_order = sorted(places, key=lambda place: grid.methods.index(places[place].score["method"]))
+    columns: dict[Key, Column] = {(name, metric): Column(metric, name, metric) for _, (name, metric) in in_order}
     pivot = Pivot(["model", *axes], {key: row.labels(axes) for key, row in rows.items()}, columns, places)
     by_row = len(grid.methods) > 1
     best = pivot.winners(lambda place, number: place[0] if by_row else number.score["model"], _front)

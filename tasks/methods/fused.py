@@ -79,14 +79,15 @@ class Fused(Method):
     def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:
         """Return the shrinkage of `gls_pair`, and a share that follows the text's accuracy on the training images.
 
-        That accuracy is a fair one, as the text has not been fitted to them. The share falls as pairs get more images.
+        That accuracy is a fair one, as the text has not been fitted to them. It is squared, because a text that is often
+        wrong does more harm than good. The share also falls as the pairs get more images.
         """
         pairs, seen = data.tensor(data.labels.pairs_of("train")), data.tensor(data.labels.mask("train"))
         judged = slice(None, None, len(pairs) // _MOST_JUDGED + 1)
         scorer = ProductScorer(data.queries("train")[judged], data.prompt_keys("pair"))
         summary = scorer.summarise(pairs[judged], seen, torch.ones_like(seen), k=1, softmax=False)
         accuracy, shots = (summary.true_scores >= summary.best_scores).mean(), len(pairs) / int(seen.sum())
-        share = round(float(_MOST_SHARE * accuracy / shots**0.5), 2)
+        share = round(float(_MOST_SHARE * accuracy**2 / shots**0.5), 2)
         return LeastSquares.fallback_settings(data) | {"text_share": share}
 
     def scorer(self, points: Tensor) -> Scorer:

@@ -34,12 +34,12 @@ def test_the_plan_has_a_cell_for_every_published_figure(orch, monkeypatch, tmp_p
     assert {(TASKS.get(table, "czsl"), *row) for table, *row in PUBLISHED.select("table", *KEYS).rows()} <= planned
 
 
-def test_beyond_has_the_papers_models_and_datasets_with_their_own_preprocessing(orch):
-    paper, beyond = load_sweep(PAPER), load_sweep(PAPER.with_name("beyond.yaml"))
-    assert paper.datasets == beyond.datasets and not any(model.preprocess.changes() for model in beyond.models.values())
-    assert (paper.models.keys(), paper.prompts) == (beyond.models.keys(), beyond.prompts)
-    cells = json.loads(orch("sweep", PAPER.with_name("beyond.yaml"), "--dry-run", "--json").succeeded().out)["cells"]
-    assert {"primitives", "texts", 16} <= {cell[key] for cell in cells for key in ("feasibility", "source", "shots")}
+def test_the_baselines_share_the_papers_embeddings(orch):
+    paper, baselines = load_sweep(PAPER), load_sweep(path := PAPER.with_name("baselines.yaml"))
+    assert (paper.datasets, paper.prompts) == (baselines.datasets, baselines.prompts)
+    assert all(paper.models[name] == model for name, model in baselines.models.items())
+    cells = json.loads(orch("sweep", path, "--dry-run", "--json").succeeded().out)["cells"]
+    assert {(*cell["worlds"],) for cell in cells if cell["task"] == "czsl"} == {("open", "closed")}
 
 
 def test_the_tuned_sweep_differs_only_in_its_experiments():

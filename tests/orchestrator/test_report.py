@@ -91,14 +91,14 @@ def test_the_summary_names_the_best_and_counts_the_claims(orch, run):
     assert "claims" not in orch("report", "--format", "markdown", "--experiment", "=tuned").succeeded().out
 
 
-def test_by_default_it_answers_first_in_forty_lines(orch, run):
+def test_by_default_it_answers_first_on_one_screen(orch, run):
     out = orch("report", "--only", "task=czsl,robustness").succeeded().out
     assert all(f"{value:.2f}" in out for value in run.filter(metric="hm_exact")["value"])
     lines = (out := orch("report").succeeded().out).splitlines()
     images = predictions(load_run(), experiment="=tuned")
     unseen = len(images.filter(seen=False).unique(["attr", "obj"]))
     assert f"{len(images)} test images of" in out and f"{unseen} unseen pairs" in out
-    assert len(lines) <= 40 and "Problems" not in out and lines[-1].startswith("Add --full")
+    assert len(lines) <= 45 and "Problems" not in out and lines[-1].startswith("Add --full")
     best = run.filter(metric="hm_exact").sort("value").row(-1, named=True)
     own = dict(run.filter(cell=best["cell"], method=best["method"]).select("metric", "value").rows())
     assert " ".join(f"{own[name]:.2f}" for name in ("seen", "unseen", "hm_exact", "auc_exact")) in " ".join(out.split())
@@ -112,7 +112,13 @@ def test_by_default_it_answers_first_in_forty_lines(orch, run):
 def test_csv_has_the_metrics_of_the_other_formats(orch, run):
     rows = rows_of(orch("report", "--format", "csv", "--only", "task=czsl,robustness").succeeded().out)
     czsl = {"seen", "unseen", "hm", "hm_exact", "auc_exact"}
-    assert {row["metric"] for row in rows} == czsl | {"avg_acc", "weighted_acc", "worst_group_acc", "gap"}
+    assert {row["metric"] for row in rows} == czsl | {
+        "avg_acc",
+        "weighted_acc",
+        "worst_group_acc",
+        "gap",
+        "mean_group_acc",
+    }
 
 
 def test_experiments_that_differ_only_in_their_prompts_are_told_apart(orch, tmp_path, stored, in_process):

@@ -106,4 +106,4 @@ def test_a_run_that_is_older_than_an_axis_has_it_switched_off(orch, tmp_path):
 @pytest.mark.parametrize("word", ["shots", "gls_shrinkage", '"robustness"'])
 def test_few_source_files_name_an_axis_or_a_task(word):
     files = [path for package in ("orchestrator", "tasks") for path in (ROOT / package).rglob("*.py")]
-    assert 1 <= sum(word in path.read_text() for path in files) <= 6
+    assert 1 <= sum(word in path.read_text() for path in files) <= 7

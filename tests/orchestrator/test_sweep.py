@@ -25,9 +25,9 @@ def test_the_table_of_metrics(orch, tmp_path):
     assert done.status == 0 and "3 computed, 0 cached, 0 failed" in done.out
     table = metrics_of(tmp_path)
     texts = ["experiment", "task", "model", "dataset", "geometry", "weighting", "whitening", "base_point"]
-    texts += ["world", "method", "metric", "cell", "feasibility", "source", "features"]
+    texts += ["world", "method", "metric", "cell", "feasibility", "source", "features", "group_labels"]
     numbers = ["value", "low", "high", "temperature", "shrinkage", "strength", "gls_shrinkage", "feasibility_threshold"]
-    numbers += ["text_share", "linear_penalty", "ridge_penalty"]
+    numbers += ["text_share", "linear_penalty", "ridge_penalty", "afr_gamma"]
     assert dict(table.schema) == dict.fromkeys(texts, pl.String) | dict.fromkeys(numbers, pl.Float64) | dict.fromkeys(
         ["shots", "seed", "split_seed", "knn_k"], pl.Int64
     )

@@ -137,7 +137,7 @@ def test_values_from_the_command_line(tmp_path, monkeypatch):
         tmp_path / "here/mine.csv",
     )
     assert (sweep.prompts.obj, sweep.name) == ("{obj}", "007")
-    assert (sweep.experiments["main"].world, sweep.experiments["main"].weighting) == (("open", "closed"), ("uniform",))
+    assert (sweep.experiments["main"].world, sweep.experiments["main"].weighting) == (("open", "closed"), None)
 
 
 @pytest.mark.parametrize(

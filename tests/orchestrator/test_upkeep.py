@@ -16,7 +16,7 @@ def test_init_writes_files_that_work_and_overwrites_none(orch, tmp_path):
     from ray.autoscaler._private.util import prepare_config, validate_config
 
     assert orch("--version").succeeded().out == f"orch {__version__}\n" and orch("init").status == 0
-    for name in ("demo", "paper", "paper-tuned", "beyond"):
+    for name in ("demo", "paper", "paper-tuned", "baselines"):
         assert orch("sweep", f"sweeps/{name}.yaml", "--dry-run").status == 0
     for name in ("cluster.yaml", "cluster.aws.yaml"):
         validate_config(prepare_config(config := yaml.safe_load(text := (tmp_path / name).read_text())))

@@ -21,13 +21,20 @@ from tests.support.command import ROOT, embedded_counts, metrics_of, record_of
 
 RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
 TABLES = ("curves", "radii", "trials", "outcomes", "pictures")
-# The experiments of each release whose formulas have been corrected since, with the metrics that this leaves as they
-# were. Here, `beyond` tuned a few-shot cell on all of `val`, and the scores of the plug-in in `own` are no cosines.
+# The experiments of each release whose formulas or defaults have changed since, with the metrics that this leaves as
+# they were. `beyond` tuned a few-shot cell on all of `val`, and `groups` has gained a metric. The others have methods
+# that now treat all images alike, or that add the log prior.
+ROBUSTNESS = ["avg_acc", "worst_group_acc", "gap", "weighted_acc"]
 EXACT = ["seen", "unseen", "pair_acc", "hm_exact", "auc_exact", "hm_val"]
+WEIGHTED_ANEW = {"beyond": [], "layers": [], "fused": []}
 CORRECTED = {
-    "0.1.0": {"beyond": [], "own": EXACT},
-    "0.1.0-cbf0118": {"beyond": [], "own": EXACT, "layers": EXACT, "fused": EXACT},
+    "0.1.0": {"groups": ROBUSTNESS, "own": EXACT, "beyond": []},
+    "0.1.0-cbf0118": {"groups": ROBUSTNESS, "own": EXACT, **WEIGHTED_ANEW},
+    "0.2.0": {"groups": ROBUSTNESS, "options": [], "sample": [], "fallback": [], **WEIGHTED_ANEW},
 }
+SHARING = {"models", "main", "own", "structure"}  # these may have a cell in common with one of those
+# The parameters whose default has changed, as the changelog says.
+NEW_DEFAULTS = {"PrimitiveClassifier": {"weighting": "by name, None"}}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -104,7 +111,7 @@ def test_a_file_without_a_released_column_is_still_called_damaged(release, orch,
 def test_a_cache_answers_the_export_and_all_of_the_sweep_that_has_not_been_corrected(release, orch, tmp_path):
     done, found = orch("sweep", "sweep.yaml").succeeded(), experiments_by_status(tmp_path)
     corrected = CORRECTED.get(release.name, {})
-    assert found.pop("computed", set()) == corrected.keys() and found.keys() == {"cached"}
+    assert found.pop("computed", set()) - SHARING == corrected.keys() and found.keys() == {"cached"}
     assert "Loading" not in done.out
     assert not any(embedded_counts(tmp_path) + embedded_counts(tmp_path, "prompts"))
     assert_run_opens_whole(release, corrected)
@@ -127,8 +134,9 @@ def test_a_narrowed_sweep_keeps_the_other_rows_of_a_stored_run(release, orch, tm
     assert orch("data", "check", "sweep.yaml", "--cache", "empty").status == 0  # the moved images are hashed anew
     assert orch("sweep", "sweep.yaml", "--only", "experiment=texts", "--cache", "empty").status == 0
     found, corrected, stored = experiments_by_status(tmp_path), CORRECTED.get(release.name, {}), metrics_of(release)
-    assert found.pop("pending", set()) == corrected.keys() and found.keys() == {"computed", "kept"}
-    assert_holds(metrics_of(tmp_path), stored.filter(~pl.col("experiment").is_in(list(corrected))), abs_tol=1e-6)
+    assert found.pop("pending", set()) - SHARING == corrected.keys() and found.keys() == {"computed", "kept"}
+    outdated = stored.filter(pl.col("experiment").is_in(list(corrected)))["cell"].to_list()
+    assert_holds(metrics_of(tmp_path), stored.filter(~pl.col("cell").is_in(outdated)), abs_tol=1e-6)
     if corrected:  # their rows are out of date, but not lost
         (earlier,) = (tmp_path / "results/test/earlier").iterdir()
         assert_holds(load_run(earlier).metrics, stored)
@@ -141,7 +149,7 @@ def test_exported_embeddings_and_plug_ins_give_the_same_numbers(release, orch, t
     only = ("--only", "model=colours,stored", "--only", "experiment=main,beyond,own,groups,structure")
     assert orch("sweep", "sweep.yaml", "--set", exported, *only, "--cache", "empty", "--results", "new").status == 0
     found = load_run("new/test").metrics
-    stored = metrics_of(release).join(found, on="experiment", how="semi", maintain_order="left")
+    stored = metrics_of(release).join(found, on=["experiment", "model"], how="semi", maintain_order="left")
     assert found["experiment"].n_unique() == 5
     assert_holds(*(uncorrected(table, CORRECTED.get(release.name, {})) for table in (found, stored)), abs_tol=1e-6)
 
@@ -155,6 +163,9 @@ def test_exported_embeddings_and_plug_ins_give_the_same_numbers(release, orch, t
         ("groups", ["stored.npz"]),
         ("layers", ["images", "--set", "name=dino"]),
         ("fused", ["stored.npz"]),
+        ("sample", ["stored.npz"]),
+        ("fallback", ["stored.npz"]),
+        ("options", ["stored.npz", "--plugins", "."]),
     ],
 )
 def test_a_fitted_file_gives_the_same_labels(release, orch, name, arguments):
@@ -178,7 +189,7 @@ def test_a_classifier_gives_the_same_labels(release):
 def test_every_flag_and_parameter_remains_and_none_is_newly_required(promised, part, describe):
     today = describe()
     for name, parameters in promised[part].items():
-        assert parameters.items() <= today[name].items(), name
+        assert (parameters | NEW_DEFAULTS.get(name, {})).items() <= today[name].items(), name
         assert not [key for key in today[name].keys() - parameters if today[name][key].endswith("required")], name
 
 
@@ -187,6 +198,8 @@ def test_every_sweep_key_and_cell_id_remains(release, promised):
     assert set(promised["sweep_keys"]) <= set(interface.sweep_keys())
     assert set(promised["dry_run_keys"]) <= interface.planned_cells(release / "sweep.yaml")[0].keys()
     for name, experiments in promised["cell_ids"].items():
+        if "beyond" in name or "demo" in name:  # their methods have other default weights now, and so other cells
+            continue
         cells, ids = interface.planned_cells(release / "sweeps" / name), " ".join(experiments.values()).split()
         changed = {(c["geometry"], c["whitening"]) for c, was in zip(cells, ids, strict=True) if c["cell"] != was}
         assert changed <= {("euclidean", "paper")}, name  # whose default shrinkage was 0

@@ -58,6 +58,8 @@ def test_least_squares_and_its_object_term(geometry, weighting):
     data = make_embeddings(labels := make_labels(1), geometry, noise=1.5)
     chosen = plain(geometry, weighting, gls_shrinkage=0.2)
     pairs, objects = DenseCell(chosen, *data).least_squares(0.2)
+    if weighting == "sample":
+        pairs += np.log(np.outer(*map(np.bincount, labels.shape.split(labels.pairs_of("train"))))).ravel()
     assert_same(result_of(chosen, "gls_pair", data), oracle_metrics(pairs, labels))
     summary = observed(chosen, Evaluation("czsl", "gls_pair", "open"), *data)
     lead = pairs[:, labels.mask("train").ravel()].max(1) - pairs[np.arange(len(pairs)), labels.pairs_of("test")]

@@ -14,7 +14,6 @@ from tasks.study.geometries import GEOMETRIES
 from tasks.study.methods import METHODS
 from tasks.study.settings import Evaluation, Settings
 from tasks.study.tasks import WORLDS
-from tasks.study.weightings import WEIGHTINGS
 from tests.support.dense import DenseCell, dense_metrics
 from tests.support.synthetic import make_embeddings, make_labels, observed
 
@@ -53,7 +52,7 @@ def assert_like_dense(settings, embeddings, texts, methods=FITTED):
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)
-@pytest.mark.parametrize("weighting", WEIGHTINGS)
+@pytest.mark.parametrize("weighting", ["alignment", "uniform", "sample"])
 @pytest.mark.parametrize("whitening", ["none", "paper"])
 @pytest.mark.parametrize(("base_point", "seed"), [("weighted", 1), ("unweighted", 2), ("authors", 3)])
 def test_fitted_methods(geometry, weighting, whitening, base_point, seed):
@@ -131,6 +130,7 @@ def test_robustness(geometry, method):
             "worst_group_acc": worst,
             "gap": 100 * right.mean() - worst,
             "weighted_acc": weighted,
+            "mean_group_acc": np.mean([100 * right[groups == group].mean() for group in set(groups)]),
         }
     )
 

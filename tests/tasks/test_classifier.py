@@ -33,6 +33,7 @@ def test_it_predicts_what_a_cell_does_also_from_its_file(tmp_path, method, nativ
         "method": method,
         "geometry": geometry,
         "whitening": "paper",
+        "weighting": "uniform",
         "strength": 0.5,
         "curvature": embeddings.curvature,
     }

@@ -109,7 +109,9 @@ def test_a_misspelt_heading_is_no_hidden_split(tmp_path):
 def test_a_missing_value_is_no_label(tmp_path, value):
     path = write_csv(tmp_path / "t.csv", [*ROWS[:2], ("x.png", value, "cup", "train"), *ROWS[2:]])
     with pytest.raises(InputError, match=r"(?s)skip_unlabelled.*line 4: no attr"):
-        table(path)
+        table(path).require_attrs("the task czsl")
+    with pytest.raises(InputError, match=r"(?s)skip_unlabelled.*line 2: no attr"):
+        table(write_csv(tmp_path / "u.csv", [("x.png", value, "cup", "test"), *ROWS]))
     skipping = table(path, skip_unlabelled=True)
     assert rows_of(skipping) == ROWS and left(skipping) == "1 row (`skip_unlabelled` leaves them out)"
     assert not value or value in table(path, labels_as_written=True).labels.attrs

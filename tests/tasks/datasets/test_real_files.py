@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tasks.datasets.celeba import _read_attributes, _read_partition
+from tasks.datasets.celeba import CelebaColumns, _read_attributes, _read_partition
 from tasks.datasets.formats import FORMATS
 from tasks.datasets.labels import SPLITS
 from tasks.datasets.pair_lists import read_pair_lists
@@ -69,7 +69,10 @@ def test_a_regenerated_waterbirds(splits):
 
 
 def test_the_heads_of_celeba(splits):
-    first, second = ([entry[1:] for entry in _read_attributes(file)] for file in (splits / "celeba").glob("list_attr*"))
+    first, second = (
+        [entry[1:] for entry in _read_attributes(file, CelebaColumns())]
+        for file in (splits / "celeba").glob("list_attr*")
+    )
     assert first == second and len(first) == 200
     assert (first[0], first[2], first[12]) == (
         ("000001.jpg", "female", "dark"),
