@@ -30,9 +30,9 @@ WEIGHTED_ANEW = {"beyond": [], "layers": [], "fused": []}
 CORRECTED = {
     "0.1.0": {"groups": ROBUSTNESS, "own": EXACT, "beyond": []},
     "0.1.0-cbf0118": {"groups": ROBUSTNESS, "own": EXACT, **WEIGHTED_ANEW},
-    "0.2.0": {"groups": ROBUSTNESS, "options": [], "sample": [], "fallback": [], **WEIGHTED_ANEW},
+    "0.2.0": {"groups": [], "options": [], "sample": [], "fallback": [], **WEIGHTED_ANEW},
 }
-SHARING = {"models", "main", "own", "structure"}  # these may have a cell in common with one of those
+SHARING = {"models"}  # it has a cell in common with `groups`
 # The parameters whose default has changed, as the changelog says.
 NEW_DEFAULTS = {"PrimitiveClassifier": {"weighting": "by name, None"}}
 
