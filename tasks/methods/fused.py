@@ -79,8 +79,8 @@ class Fused(Method):
     def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:
         """Return the shrinkage of `gls_pair`, and a share that follows the text's accuracy on the training images.
 
-        That accuracy is a fair one, as the text has not been fitted to them. It is squared, because a text that is often
-        wrong does more harm than good. The share also falls as the pairs get more images.
+        That accuracy is a fair one, as the text has not been fitted to them. It is squared, because a text that is
+        often wrong does more harm than good. The share also falls as the pairs get more images.
         """
         pairs, seen = data.tensor(data.labels.pairs_of("train")), data.tensor(data.labels.mask("train"))
         judged = slice(None, None, len(pairs) // _MOST_JUDGED + 1)

@@ -32,7 +32,7 @@ CORRECTED = {
     "0.1.0-cbf0118": {"groups": ROBUSTNESS, "own": EXACT, **WEIGHTED_ANEW},
     "0.2.0": {"groups": [], "options": [], "sample": [], "fallback": [], **WEIGHTED_ANEW},
 }
-SHARING = {"models"}  # it has a cell in common with `groups`
+SHARING = {"models", "structure"}  # these have a cell in common with `groups`
 # The parameters whose default has changed, as the changelog says.
 NEW_DEFAULTS = {"PrimitiveClassifier": {"weighting": "by name, None"}}
 
