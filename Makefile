@@ -38,17 +38,12 @@ benchmark: install
 	$(BIN)/python -m benchmarks.cells
 	$(BIN)/python -m benchmarks.paper
 	$(BIN)/python -m benchmarks.predict
-	$(BIN)/python -m benchmarks.feed
-	$(BIN)/python -m benchmarks.actor
-	$(BIN)/python -m benchmarks.images
-	$(BIN)/python -m benchmarks.sharing
-	$(BIN)/python -m benchmarks.layers
-	$(BIN)/python -m benchmarks.decoding
 	$(BIN)/python -m benchmarks.texts
 
-# This one installs nothing, so that it also runs on a bare machine with torch, torchvision and geoopt.
+# This one installs nothing, so that it also runs on a machine without a network. Without a GPU, it measures the CPU.
 benchmark-gpu:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.embedding
 
 install: .venv/.installed
 

@@ -59,13 +59,7 @@ def warn(text: str, *, kind: str = "warning") -> None:
 
 
 class Progress:
-    """The progress of one stage of work. Use it as a context manager to tell listeners when it starts and ends.
-
-    Attributes:
-        queued: How many more items of the same cost are waiting for later stages. They count for the time left in all.
-    """
-
-    queued = 0
+    """The progress of one stage of work. Use it as a context manager to tell listeners when it starts and ends."""
 
     def __init__(self, label: str, total: int, unit: str) -> None:
         self.label, self.total, self.done, self._unit = label, total, 0, unit
@@ -123,8 +117,7 @@ class Progress:
         speed = f"{rate:,.1f}/s" if rate >= 1 else f"{1 / rate:,.1f} s each"
         if self.done >= self.total:
             return f"{count}, {speed}, took {timedelta(seconds=round(seconds))}"
-        left, in_all = (timedelta(seconds=round((self.total + more - self.done) / rate)) for more in (0, self.queued))
-        return f"{count}, {speed}, {left} left" + (f" ({in_all} with those that follow)" if self.queued else "")
+        return f"{count}, {speed}, {timedelta(seconds=round((self.total - self.done) / rate))} left"
 
 
 @contextmanager

@@ -1,6 +1,9 @@
 """The options and environment variables with which a command uses Ray."""
 
+import sys
 from dataclasses import dataclass
+
+from tasks.hardware.cards import find_cards
 
 CELL_SECONDS = 1800.0
 GPU_WAIT_SECONDS = 1800.0
@@ -40,6 +43,22 @@ class RayOptions:
     gpu_wait_seconds: float = GPU_WAIT_SECONDS
     encoder_seconds: float = ENCODER_SECONDS
     always: bool = False
+
+    def needs_ray(self) -> bool:
+        """Return whether even a little work is to run on Ray. A time limit needs it, as only a process can be ended."""
+        has_limit = (self.cell_seconds, self.encoder_seconds) != (CELL_SECONDS, ENCODER_SECONDS)
+        return bool(self.address or self.always or self.keep_alive or has_limit or is_ray_running())
+
+    def expects_gpus(self) -> bool:
+        """Return whether encoders are to run on GPUs. On a cluster they are, even if it has none yet."""
+        if self.cpu or self.address:
+            return not self.cpu
+        return "GPU" in sys.modules["ray"].cluster_resources() if is_ray_running() else bool(find_cards().found)
+
+
+def is_ray_running() -> bool:
+    """Return whether this process has started or joined a Ray, without importing Ray."""
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 class RayFailedError(Exception):

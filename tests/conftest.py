@@ -59,7 +59,7 @@ def in_process(request, shared_ray, monkeypatch, tmp_path_factory):
     from tasks.checkpoints.guard import written_files
     from tasks.encoders.plugin import PluginSpec
 
-    def is_small(work, options, *, needs_encoders):
+    def is_small(work, passes, options):
         return not any(source.code_of(unit) for source, units in work.items() for unit in units)
 
     def load_afresh(spec, *arguments, load=PluginSpec.load):

@@ -30,7 +30,6 @@ class EmbeddingStore:
         self._keys: list[str] = []
         self._vectors: list[NDArray[np.float32]] = []
         self._last_flush = time.monotonic()
-        self._settled: set[str] = set()
 
     def count(self, keys: Collection[str]) -> int:
         """Return how many of `keys` are stored. No vector is read, so damaged vectors may be counted."""
@@ -64,15 +63,10 @@ class EmbeddingStore:
         result[repeats] = result[sources[repeats]]
         return result
 
-    def settle(self, keys: Collection[str]) -> None:
-        """Make `add` pass over those of `keys` that are stored already, as results may rest on their vectors."""
-        self._settled = self.present(keys)
-
     def add(self, keys: Sequence[str], vectors: NDArray[np.float32]) -> None:
         """Buffer `(len(keys), d)` vectors. They are written when the buffer is full or old enough, or by `flush`."""
-        if rows := [row for row, key in enumerate(keys) if key not in self._settled]:
-            self._keys += [keys[row] for row in rows]
-            self._vectors.append(vectors[rows])  # this copies, so that Ray's object store can free the original
+        self._keys += keys
+        self._vectors.append(vectors)
         if len(self._keys) >= SHARD_ROWS or time.monotonic() - self._last_flush >= SHARD_SECONDS:
             self.flush()
 

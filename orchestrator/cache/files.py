@@ -22,6 +22,8 @@ _CHUNK = 256
 MOST_IMAGE_BYTES = 1 << 30
 
 _Entry = tuple[str, int, str, str | None, int, Sequence[float] | None]
+# Other work to do while files are being read in the background. It is given their number.
+Meanwhile = Callable[[int], None] | None
 
 
 class Check(IntEnum):
@@ -89,7 +91,11 @@ class FileIndex:
         return [self._recall(name, check) for name in names]
 
     def examine(
-        self, names: Sequence[str], check: Check, advance: Callable[[int], None] = lambda count: None
+        self,
+        names: Sequence[str],
+        check: Check,
+        advance: Callable[[int], None] = lambda count: None,
+        meanwhile: Meanwhile = None,
     ) -> list[FileFacts]:
         """Return each file's facts, reading the files for which `recall` has none.
 
@@ -106,7 +112,10 @@ class FileIndex:
 
         pool, step = ThreadPoolExecutor(_READERS), min(len(unknown) // (4 * _READERS) + 1, _CHUNK)
         try:
-            for count in pool.map(read, [unknown[start : start + step] for start in range(0, len(unknown), step)]):
+            counts = pool.map(read, [unknown[start : start + step] for start in range(0, len(unknown), step)])
+            if meanwhile:
+                meanwhile(len(unknown))
+            for count in counts:
                 advance(count)
         finally:  # an interrupted run keeps what it hashed
             pool.shutdown(cancel_futures=True)

@@ -63,6 +63,11 @@ class Cache:
         return self.root / "shipped"
 
     @property
+    def compiled(self) -> Path:
+        """The folder in which torch's compiler keeps the kernels that it has built on this machine."""
+        return self.root / "compiled"
+
+    @property
     def plugins(self) -> Path:
         """The folder of notes that record where to find each encoder plug-in that this user has fitted with."""
         return self.root / "plugins"

@@ -36,7 +36,8 @@ def run_doctor(
         events.note("\n".join([*lines, ""]))
 
     cache_disk = disk_of(cache_folder)
-    inputs = SweepNeeds(sweep, only, Cache(cache_folder, read_only=not cache_disk.is_writable)) if sweep else None
+    cache = Cache(cache_folder, read_only=not cache_disk.is_writable)
+    inputs = SweepNeeds(sweep, only, cache, on_gpu=session.options.expects_gpus()) if sweep else None
     outlooks = list(inputs.outlooks.values()) if inputs else []
     head_files = [file for outlook in outlooks for file in outlook.hub_files]
     worker_files = [file for outlook in outlooks for file in outlook.worker_files]

@@ -1,7 +1,7 @@
 """`orch sweep --dry-run`: works out the plan and how much of it is cached. It writes nothing and reads no image."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,9 @@ def dry_run(request: Request, target: Target) -> DryRun:
     """
     remote, force = target.takes_jobs, request.force
     sweep = preview(request) if remote else load_sweep(Path(request.subject).expanduser(), request.overrides)
-    preflight = Preflight(sweep, request.only, Cache(cache_folder(request.cache), read_only=True), quick=True)
+    cache = Cache(cache_folder(request.cache), read_only=True)
+    on_gpu = replace(request.ray, address=target.address).expects_gpus()
+    preflight = Preflight(sweep, request.only, cache, on_gpu=on_gpu, quick=True)
     plan, problems = preflight.selected, [] if remote else preflight.problems_of(preflight.subjects)
     if malformed := [problem for problem in problems if not isinstance(problem, MissingInputError | WeightsError)]:
         raise InputError("\n".join(map(str, malformed)))

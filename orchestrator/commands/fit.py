@@ -7,14 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator import __version__, events
-from orchestrator.commands.embed import Export
+from orchestrator.commands.embed import embed_all
 from orchestrator.commands.output import require_output
 from orchestrator.commands.session import Session
-from orchestrator.planning.plan import PlanEntry, Subject, WorkUnit
+from orchestrator.planning.plan import PlanEntry, WorkUnit
 from orchestrator.planning.wording import option_word, setting_words
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
-from orchestrator.sources.preflight import Preflight, prepare
 from orchestrator.sources.saved_encoder import describe_encoder, note_method_folder
 from orchestrator.sweepfile.schema import Sweep
 from tasks.errors import InputError, NumericalError, first_few
@@ -48,13 +47,22 @@ def run_fit(
         sweep = sweep.model_copy(
             update={"datasets": {name: spec.for_fitting() for name, spec in sweep.datasets.items()}}
         )
-    preflight = prepare(sweep, cache_folder, only=only, force=False)
+    preflight = session.prepare(sweep, cache_folder, only=only, force=False)
     unit = _only_unit(preflight.selected.entries)
     if (source := preflight.sources.get(unit.cell.subject)) and source.needs_patches(unit):
         raise InputError(f"the zero-shot scores of {unit.cell.model!r} need patches, which a fitted file cannot use.")
     if own_method := unit.evaluations[0].method_entry.arguments.get("method"):
         read_code(own_method.reference, sweep.code_folder, [[name] for name in SAVING])
-    return _Fitting(output, unit, sweep, preflight).write_all(session)
+
+    def fit(source: Source, units: Sequence[WorkUnit]) -> None:
+        with installed(source.code_of(unit)):
+            _fit(sweep, source, unit, output)
+
+    try:
+        return embed_all(preflight, {unit.cell.subject: [unit]}, session, fit)
+    except NumericalError as error:
+        events.warn(f"{'/'.join(unit.cell.subject)}: {error}", kind="failed")
+        return True
 
 
 def _only_unit(entries: Sequence[PlanEntry]) -> WorkUnit:
@@ -80,56 +88,39 @@ def _only_unit(entries: Sequence[PlanEntry]) -> WorkUnit:
     return WorkUnit(entry.cell, (evaluation,))
 
 
-class _Fitting(Export):
-    """An export that fits a model to the embeddings, and writes that model instead of them."""
-
-    def __init__(self, output: Path, unit: WorkUnit, sweep: Sweep, preflight: Preflight) -> None:
-        super().__init__(output, preflight, {unit.cell.subject: [unit]}, force=False)
-        self._unit, self._spec = unit, sweep.models[unit.cell.model]
-        self._split_keys = sweep.datasets[unit.cell.dataset].split_keys()
-
-    def _write(self, subject: Subject, source: Source) -> None:
-        with installed(source.code_of(self._unit)):
-            self._fit(subject, source)
-
-    def _fit(self, subject: Subject, source: Source) -> None:
-        unit = self._unit
-        embeddings, texts = source.embeddings(source.layers_of([unit])), source.tables(unit)
-        about = {"dataset": subject[1], "encoder": describe_encoder(self._spec, source), "orch": __version__}
-        try:
-            if unit.cell.tuned:
-                trials = Trials(unit, source, self._preflight.cache, force=False)
-                for trial in trials.lacking():
-                    trials.add(trial, evaluate_trial(trial.cell.settings, trial.evaluations, embeddings, texts))
-                (unit,) = trials.winners()
-            model = FittedModel.fit(unit.cell.settings, unit.evaluations[0], embeddings, texts, **about)
-        except NumericalError as error:
-            self._fail([subject], error)
-            return
-        if own_method := unit.evaluations[0].method_entry.arguments.get("method"):
-            code, options = source.code[own_method.reference], own_method.arguments(model.about["chosen"])
-            plugin = {"reference": code.reference, "digest": code.digest, "files": list(code.files), "options": options}
-            note_method_folder(plugin, code.folder)
-            model = replace(model, about={**model.about, "plugin": plugin})
-            require_restorable(model, np.hstack([embeddings.part(name)[:_PROBES] for name in model.parts]))
-        write_output(self._output, fitted_bytes(model))
-        bias = model.about["bias"]
-        has_unseen = model.predicts_pairs and bool((model.candidates & ~model.seen).any())
-        if bias is None and has_unseen and fits_on_images(unit.cell.settings):
-            events.warn("too few images could be held out to choose a bias, so seen pairs may be favoured")
-        if not model.is_calibrated:
-            events.warn(
-                "no image could be held out, so the probabilities are fitted on training images, and are too sure"
-            )
-        labels = unit.cell.settings.select_images(source.dataset.labels)
-        used, count, keys = len(labels.rows("train")), len(labels.pairs), self._split_keys
-        if used == count and source.dataset.manifest.made_split:
-            unused = f", with no regard to {', '.join(f'`{key}`' for key in keys)}" if keys else ""
-            events.note(f"Fitted on all {count:,} images{unused}. --keep-split would fit on a sweep's training images")
-        elif used < count and not source.dataset.manifest.made_split and not unit.cell.settings["shots"]:
-            events.note(f"Fitted on the {used:,} training images. With `resplit: true`, it is fitted on all {count:,}")
-        if model.about["world"] == "closed" and not has_unseen:
-            events.note("This closed world has only the pairs that the images show. `world: open` predicts others too")
-        numbers = {name: unit.cell.settings[name] for name in TUNABLE} | model.about["chosen"] | {"bias": bias}
-        words = filter(None, (setting_words(name, number) for name, number in numbers.items()))
-        events.note(", ".join([f"{self._output}: {model.about['method']} of {self._unit.cell.label}", *words]))
+def _fit(sweep: Sweep, source: Source, unit: WorkUnit, output: Path) -> None:
+    """Fit a work unit whose embeddings exist, save the model, and tell the user what it was fitted on."""
+    embeddings, texts, label = source.embeddings(source.layers_of([unit])), source.tables(unit), unit.cell.label
+    encoder = describe_encoder(sweep.models[unit.cell.model], source)
+    about = {"dataset": unit.cell.dataset, "encoder": encoder, "orch": __version__}
+    if unit.cell.tuned:
+        trials = Trials(unit, source, force=False)
+        for trial in trials.lacking():
+            trials.add(trial, evaluate_trial(trial.cell.settings, trial.evaluations, embeddings, texts))
+        (unit,) = trials.winners()
+    model = FittedModel.fit(unit.cell.settings, unit.evaluations[0], embeddings, texts, **about)
+    if own_method := unit.evaluations[0].method_entry.arguments.get("method"):
+        code, options = source.code[own_method.reference], own_method.arguments(model.about["chosen"])
+        plugin = {"reference": code.reference, "digest": code.digest, "files": list(code.files), "options": options}
+        note_method_folder(plugin, code.folder)
+        model = replace(model, about={**model.about, "plugin": plugin})
+        require_restorable(model, np.hstack([embeddings.part(name)[:_PROBES] for name in model.parts]))
+    write_output(output, fitted_bytes(model))
+    bias = model.about["bias"]
+    has_unseen = model.predicts_pairs and bool((model.candidates & ~model.seen).any())
+    if bias is None and has_unseen and fits_on_images(unit.cell.settings):
+        events.warn("too few images could be held out to choose a bias, so seen pairs may be favoured")
+    if not model.is_calibrated:
+        events.warn("no image could be held out, so the probabilities are fitted on training images, and are too sure")
+    labels = unit.cell.settings.select_images(source.dataset.labels)
+    used, count, keys = len(labels.rows("train")), len(labels.pairs), sweep.datasets[unit.cell.dataset].split_keys()
+    if used == count and source.dataset.manifest.made_split:
+        unused = f", with no regard to {', '.join(f'`{key}`' for key in keys)}" if keys else ""
+        events.note(f"Fitted on all {count:,} images{unused}. --keep-split would fit on a sweep's training images")
+    elif used < count and not source.dataset.manifest.made_split and not unit.cell.settings["shots"]:
+        events.note(f"Fitted on the {used:,} training images. With `resplit: true`, it is fitted on all {count:,}")
+    if model.about["world"] == "closed" and not has_unseen:
+        events.note("This closed world has only the pairs that the images show. `world: open` predicts others too")
+    numbers = {name: unit.cell.settings[name] for name in TUNABLE} | model.about["chosen"] | {"bias": bias}
+    words = filter(None, (setting_words(name, number) for name, number in numbers.items()))
+    events.note(", ".join([f"{output}: {model.about['method']} of {label}", *words]))

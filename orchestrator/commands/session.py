@@ -4,18 +4,31 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator import events
-from orchestrator.execution.in_process import Work, in_process, is_small
+from orchestrator.cache.store import Cache
+from orchestrator.execution.backend import Backend
+from orchestrator.execution.embedding import set_aside_changed
+from orchestrator.execution.local import MOST_IMAGES, Work, is_small, local_backend
 from orchestrator.execution.notices import Notices
+from orchestrator.execution.passes import Pass, pass_of_one, plan_passes
 from orchestrator.execution.startup import embedded_ray, joined_ray
-from orchestrator.execution.workplace import Workplace
+from orchestrator.interrupts import run_cancellable
 from orchestrator.ray_options import RayOptions
+from orchestrator.sources.encoded import CacheMisses, EncodedSource
+from orchestrator.sources.preflight import Preflight
 from orchestrator.streams import has_lost_terminal
+from orchestrator.sweepfile.schema import Sweep
+from tasks.atomic import require_writable
+from tasks.encoders.base import EncoderSpec
+
+if TYPE_CHECKING:
+    from orchestrator.execution.ray_backend import RayBackend
 
 
 class Session:
@@ -23,7 +36,7 @@ class Session:
 
     def __init__(self, options: RayOptions) -> None:
         self.options, self._stack = options, ExitStack()
-        self._started = False
+        self._started, self.notices = False, Notices()
 
     def __enter__(self) -> Self:
         return self
@@ -47,20 +60,58 @@ class Session:
             if dashboard := self._stack.enter_context(joined_ray(address) if address else embedded_ray()):
                 events.note(dashboard_line(dashboard))
 
-    @contextmanager
-    def workplace(self, work: Work, warnings: list[str], *, needs_encoders: bool) -> Iterator[Workplace]:
-        """Yield this process if the work `is_small`, and otherwise Ray. Warnings of devices are added to `warnings`."""
-        if is_small(work, self.options, needs_encoders=needs_encoders):
-            events.note(
-                "These cells are too quick to repay starting Ray, so they run in this process. --ray would use Ray"
-            )
-            with in_process(work, Notices(warnings)) as here:
-                yield here
-        else:
-            self.start()
-            from orchestrator.execution.on_ray import OnRay
+    def prepare(self, sweep: Sweep, cache_folder: Path, *, only: Sequence[str], force: bool) -> Preflight:
+        """Take the first steps of a command that computes: plan, inspect the files, refuse bad input, and fix the keys.
 
-            yield OnRay(self.options, Notices(warnings))
+        A model is loaded for this only if nothing else can vouch for its cached vectors, or under `force`.
+        """
+        require_writable(cache_folder, "--cache")
+        options = {"on_gpu": self.options.expects_gpus(), "force": force, "thorough": True}
+        preflight = Preflight(sweep, only, Cache(cache_folder), meanwhile=self._start_early, **options)
+        preflight.require_runnable()
+        suspects: dict[str, list[CacheMisses]] = {}
+        for subject, units in preflight.units.items():
+            source = preflight.sources.get(subject)
+            if isinstance(source, EncodedSource) and source.cached.profile() and (force or source.cached.is_in_doubt()):
+                suspects.setdefault(subject[0], []).append(source.misses(units, force=force))
+        if passes := list(map(pass_of_one, suspects.values())):
+            with self.backend({}, passes) as backend:
+                preflight.drop(run_cancellable(set_aside_changed(backend, passes)))
+            preflight.fix_keys()
+        return preflight
+
+    def plan_passes(self, work: Work, *, force: bool, all_images: bool = False) -> list[Pass]:
+        """Return the passes that embed what the work units need and the cache lacks. See `EncodedSource.misses`."""
+        encoded = ((source, units) for source, units in work.items() if isinstance(source, EncodedSource))
+        misses = (source.misses(units, force=force, all_images=all_images) for source, units in encoded)
+        return plan_passes(filter(None, misses), on_gpu=self.options.expects_gpus())
+
+    @contextmanager
+    def backend(self, work: Work, passes: Sequence[Pass]) -> Iterator[Backend]:
+        """Yield this process if the cells and passes are small, and otherwise Ray."""
+        if is_small(work, passes, self.options):
+            if work:
+                events.note("This is too little work to repay starting Ray, so it runs in this process")
+            with local_backend(work, self.notices, use_gpu=not self.options.cpu) as backend:
+                yield backend
+        else:
+            if not passes:
+                self._ray.actors.kill_unused()
+            yield self._ray
+
+    @cached_property
+    def _ray(self) -> "RayBackend":
+        self.start()
+        from orchestrator.execution.ray_backend import RayBackend
+
+        backend = RayBackend(self.options, self.notices)
+        self._stack.callback(backend.actors.kill_unused)
+        return backend
+
+    def _start_early(self, spec: EncoderSpec, images: int) -> None:
+        """Start Ray and an actor while many new images are hashed. On a cluster, that might start a machine in vain."""
+        if images > MOST_IMAGES and self.options.address is None:
+            self._ray.actors.start_early(spec.module)
 
 
 def dashboard_line(url: str) -> str:

@@ -9,8 +9,8 @@ from filelock import FileLock, Timeout
 from orchestrator import events
 from orchestrator.aftermath import followed_by, mark_interrupted
 from orchestrator.commands.session import Session
-from orchestrator.execution.reading import VectorReader
 from orchestrator.execution.scheduler import execute
+from orchestrator.interrupts import run_cancellable
 from orchestrator.planning.plan import omission_lines
 from orchestrator.ray_options import RayFailedError
 from orchestrator.runs.files import RECORD_FILE, require_room
@@ -20,8 +20,6 @@ from orchestrator.runs.pictures import save_pictures
 from orchestrator.runs.record import RunStatus
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.work_tracker import WorkTracker
-from orchestrator.sources.encoded import EncodedSource
-from orchestrator.sources.preflight import prepare
 from orchestrator.sweepfile.schema import Sweep
 from tasks.atomic import require_writable
 from tasks.errors import counted
@@ -41,14 +39,15 @@ def compute_sweep(
     """
     require_writable(folder := results / file_name(sweep.name), "--results")
     require_room(folder)
-    preflight = prepare(sweep, cache_folder, only=only, force=force)
+    preflight = session.prepare(sweep, cache_folder, only=only, force=force)
     units = preflight.units
 
     with _locked(folder):
         recorder = Recorder(folder, sweep, preflight.plan, preflight.sources)
         tracker = WorkTracker(units, preflight.sources, preflight.cache, recorder, force=force)
         total = sum(map(len, units.values()))
-        recorder.warnings = preflight.warnings_of(preflight.sources)
+        recorder.warnings = session.notices.kept
+        recorder.warnings[:0] = preflight.warnings_of(preflight.sources)
         for warning in preflight.warnings_of(units):
             events.warn(warning)
         for line in omission_lines(preflight.selected.omissions):
@@ -89,11 +88,11 @@ def _compute(tracker: WorkTracker, session: Session) -> None:
 
 
 def _execute(tracker: WorkTracker, session: Session) -> None:
-    (reader := VectorReader(tracker)).read_ahead()
     work = {tracker.sources[subject]: units for subject, units in tracker.pending.items() if units}
-    needs_encoders = tracker.force and any(isinstance(source, EncodedSource) for source in work)
-    with session.workplace(work, tracker.recorder.warnings, needs_encoders=needs_encoders) as workplace:
-        execute(reader, workplace)
+    passes = session.plan_passes(work, force=tracker.force)
+    with session.backend(work, passes) as backend:
+        run_cancellable(execute(tracker, passes, backend))
+    session.notices.repeat()
 
 
 @contextmanager

@@ -30,7 +30,7 @@ class SweepNeeds:
         decoding_seconds: How long an image of each dataset takes to read and decode, once `check_data` has run.
     """
 
-    def __init__(self, sweep: Sweep, only: Sequence[str], cache: Cache) -> None:
+    def __init__(self, sweep: Sweep, only: Sequence[str], cache: Cache, *, on_gpu: bool) -> None:
         self._sweep, self._subjects = sweep, Selection.parse(only, sweep).subjects(sweep)
         self.outlooks: dict[str, Outlook] = {}
         self.decoding_seconds: dict[str, float] = {}
@@ -41,7 +41,7 @@ class SweepNeeds:
                     self.outlooks[name] = spec.outlook(Lookup(cache.file_digest, cache.downloads, online=True))
                 except WeightsError as error:
                     self.outlooks[name], self._weight_errors[name] = Outlook(), f"model {name!r}: {error}"
-        self.preflight = Preflight(sweep, only, cache)
+        self.preflight = Preflight(sweep, only, cache, on_gpu=on_gpu)
 
     def check_models(self, machines: Sequence[Machine]) -> Iterator[Finding]:
         """Report whether each model's weights are present, or can be downloaded by the machines that need them."""

@@ -1,242 +1,271 @@
-"""The pool of Ray actors that run some models. If an actor dies, it is replaced and its calls are made again."""
+"""The Ray actors that run a pass. If one dies, it is replaced and its requests are made again."""
 
 import asyncio
 import itertools
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import ray
 from ray.util.metrics import Counter
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.execution.actor import EncoderActor, Loaded, fetch
-from orchestrator.execution.cells import ATTEMPTS, GaveUpError
-from orchestrator.execution.device_slots import DeviceSlots
-from orchestrator.execution.image_transfer import NotShared
-from orchestrator.execution.loaded_model import Model
+from orchestrator import events
+from orchestrator.execution.backend import GPU_REQUEST, Encoders, ImageFiles, Replica, task_group
+from orchestrator.execution.networks import Network
+from orchestrator.execution.notices import Notices
+from orchestrator.execution.resources import ATTEMPTS, CRASHES, GaveUpError, Node, Resources
 from orchestrator.execution.weight_transfer import WeightSender
-from orchestrator.execution.workers import CRASHES
-from orchestrator.execution.workplace import Call, Encoders
+from orchestrator.execution.workers import EncoderActor, decode_files
 from orchestrator.ray_options import POLL_SECONDS
 from orchestrator.runs.recorder import Failure
-from tasks.errors import InputError, LimitError
+from tasks.encoders.interface import same_fingerprint
+from tasks.errors import InputError, LimitError, WeightsError
+from tasks.images.rendering import Rendering
 
-_IN_FLIGHT = 3  # requests per actor: two that it works on, and one that is on its way
-_BACKLOG = 12  # queued requests per actor above which it pays to load the model in another actor
-_NODE_BACKLOG = 200  # queued requests per actor above which it pays to start another machine
+T = TypeVar("T")
 
+_CPU_REQUEST, _DECODED_TOGETHER = 16, 64  # images
+_WINDOW = {False: 3, True: 8}  # requests in flight for each actor, by whether it has a GPU
+_BACKLOG = 12  # waiting requests per actor above which it pays to load the networks in another actor
+_NODE_BACKLOG = 400  # waiting requests per actor above which it pays to start another machine
+_REMINDER_SECONDS = 60.0
 _numbers = itertools.count(1)
+_decode_files: Any = ray.remote(num_cpus=1, num_returns=2, max_retries=ATTEMPTS - 1)(decode_files)
 
 
-class _FaultyNodeError(Exception):
-    """An actor could not use its GPU, and should move to another machine that has one."""
+class Actors:
+    """The encoder actors of a command. Ray starts each when a device is free: one GPU, or a few CPU cores.
 
+    Attributes:
+        started: For each actor that has been asked for and not killed, whether Ray has started it.
+        unshared: The nodes that cannot read a dataset's images themselves, each with that dataset's name.
+    """
 
-class TimeLimitError(LimitError):
-    """An encoder did not answer within its time limit."""
+    def __init__(self, resources: Resources, notices: Notices) -> None:
+        self.resources, self.notices = resources, notices
+        self.started, self.unshared = dict[Any, bool](), set[tuple[str, str]]()
+        self._early: tuple[Any, Any] | None = None
+        self._no_gpu_since, self._reminders = time.monotonic(), 0
 
+    @property
+    def has_free_device(self) -> bool:
+        return len(self.started) < self.resources.actor_slots
 
-@dataclass(eq=False)
-class _Member:
-    """An actor of a pool, with the asyncio task that is `loading` its model."""
+    def start_early(self, module: str) -> None:
+        """Start the first actor before its pass is planned, so that it imports its libraries meanwhile."""
+        self._early = self._early or self.start(module)
 
-    actor: Any
-    loading: asyncio.Task[Loaded]
+    def start(self, module: str) -> tuple[Any, Any]:
+        """Ask for an actor. Return it, and the reference to the result of its `start`."""
+        if early := self._early:
+            self._early = None
+            return early
+        # Ray's own restarts are off: a restarted actor would need its files again, and might die of the same request.
+        actor_class: Any = ray.remote(max_restarts=0, **self.resources.actor_options())(EncoderActor)
+        actor = actor_class.options(name=f"encoder {ray.get_runtime_context().get_job_id()}-{next(_numbers)}").remote()
+        self.started[actor] = False
+        return actor, actor.start.remote(module)
+
+    def kill(self, actor: Any) -> None:
+        del self.started[actor]
+        ray.kill(actor)
+
+    def kill_unused(self) -> None:
+        """Kill an actor that was started early, and that no pass has taken."""
+        if self._early:
+            self.kill(self.start("")[0])
+
+    def watch_gpus(self) -> None:
+        """Remind the user now and then if the cluster has no GPU, and raise an `InputError` after `--gpu-wait`."""
+        if not self.resources.wants_gpus or self.resources.gpus:
+            self._no_gpu_since, self._reminders = time.monotonic(), 0
+            return
+        waited, limit = time.monotonic() - self._no_gpu_since, self.resources.options.gpu_wait_seconds
+        if waited > limit:
+            raise InputError(
+                f"the cluster has had no GPU for {limit:g} s. Add a GPU node, raise --gpu-wait, or pass --cpu."
+            )
+        if waited >= self._reminders * _REMINDER_SECONDS:
+            self._reminders += 1
+            events.note(
+                f"Waiting for a GPU node, for up to {limit - waited:,.0f} s. To use CPUs, pass --cpu. "
+                "If there should be one, `orch doctor SWEEP` says what is wrong"
+            )
 
 
 class ActorPool(Encoders):
-    """Actors that each hold the same models. There is one at first, and more if requests queue while devices idle."""
+    """Actors that each hold the same networks. There is one at first, and more if requests wait while devices idle."""
 
-    def __init__(self, slots: DeviceSlots, models: Sequence[Model]) -> None:
-        super().__init__(slots.notices)
-        self._slots, self._models = slots, [(model, WeightSender.of(model.weights)) for model in models]
-        self._label = ", ".join(model.name for model in models)
-        self._members: list[_Member] = []
-        self._failed_loads, self._may_grow, self._has_had_gpu = 0, True, False
+    def __init__(self, actors: Actors, networks: Sequence[Network]) -> None:
+        super().__init__(actors.notices)
+        self.actors, self._networks = actors, [(each, WeightSender.of(each.weights)) for each in networks]
+        self._label = ", ".join(network.name for network in networks)
+        self._room = asyncio.Queue["_ActorReplica"]()  # a replica is here once for each further request that it takes
+        self._is_loaded, self._replicas, self._waiting = asyncio.Event(), 0, 0
         self._counters = {
             kind: Counter(f"orch_{kind}", f"Embedded {kind}", ("source",)) for kind in ("images", "texts")
         }
 
     @asynccontextmanager
     async def started(self) -> AsyncIterator[Self]:
-        """Yield the pool once its models are loaded, and free its devices afterwards."""
-        await self._slots.take_first()
-        try:
-            self._start()
-            for model, _ in self._models:
-                self.profiles[model.name] = await self.ask(model.name, "profile")
+        """Yield the pool once its networks are loaded, and free its devices afterwards."""
+        async with task_group() as group:
+            supervisor = group.create_task(self._supervise())
+            await self._is_loaded.wait()
+            self.request_size = GPU_REQUEST if self.has_gpu else _CPU_REQUEST
             yield self
-        finally:
-            for _ in range(max(self.size, 1)):
-                self._slots.release()
-            for member in list(self._members):
-                self._kill(member)
+            supervisor.cancel()
 
-    @property
-    def size(self) -> int:
-        return len(self._members)
+    async def run(self, request: Callable[[Replica], Awaitable[T]]) -> T:
+        for attempt in itertools.count(1):
+            self._waiting += 1
+            try:
+                while (replica := await self._room.get()).is_lost.is_set():
+                    continue
+            finally:
+                self._waiting -= 1
+            try:
+                answer = await request(replica)
+                self.answered[replica.node.id] += 1
+                return answer
+            except CRASHES as error:
+                replica.is_lost.set()
+                if attempt >= ATTEMPTS + self._replicas - 1:  # the others may have died with it, on one node
+                    raise GaveUpError("its encoder") from error
+            finally:
+                self._room.put_nowait(replica)
+        raise AssertionError
 
-    def share(self, value: Any) -> Callable[[], Any]:
-        return partial(fetch, ray.put(value))
+    def share(self, value: Any) -> Any:
+        return ray.put(value)
 
-    def count(self, method: str, label: str, inputs: int) -> None:
-        self._counters[method].inc(inputs, {"source": label})
+    def count(self, kind: str, label: str, inputs: int) -> None:
+        self._counters[kind].inc(inputs, {"source": label})
 
-    async def serve(self, requests: Iterable[Call]) -> None:
-        """Run all the requests on the pool's actors, in any order. The first error cancels the rest.
+    async def _supervise(self) -> None:
+        """Keep the first replica, and add others while that pays and no other pass waits for a device."""
+        actors, is_cluster = self.actors, self.actors.resources.options.address is not None
+        async with task_group() as group:
+            keepers = [group.create_task(self._keep_replica())]
+            while True:
+                await asyncio.sleep(POLL_SECONDS)
+                actors.watch_gpus()
+                backlog = self._waiting / len(keepers)
+                has_room = actors.has_free_device or (is_cluster and backlog > _NODE_BACKLOG)
+                may_grow = all(actors.started.values()) and not any(keeper.done() for keeper in keepers)
+                if backlog > _BACKLOG and has_room and may_grow:
+                    keepers.append(group.create_task(self._keep_replica()))
 
-        Raises:
-            GaveUpError: If actors keep dying.
-            TimeLimitError: If an actor hangs.
-        """
-        queue, calls = deque(requests), dict[asyncio.Task[None], _Member]()
-        try:
-            while queue or calls:
-                backlog = len(queue) / self.size if self._may_grow else 0.0
-                if backlog > _BACKLOG and self._slots.take_spare(worth_a_node=backlog > _NODE_BACKLOG):
-                    self._start()
-                if not (ready := [member for member in list(self._members) if self._is_ready(member)]):
-                    self._slots.watch()
-                for busy, member in itertools.product(range(_IN_FLIGHT), ready):
-                    if queue and sum(other is member for other in calls.values()) <= busy:
-                        calls[asyncio.create_task(self._call(member, queue.popleft(), queue))] = member
-                awaited: list[asyncio.Task[Any]] = [*calls, *(m.loading for m in self._members if m not in ready)]
-                await asyncio.wait(awaited, timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-                for call in [call for call in calls if call.done()]:
-                    del calls[call]
-                    call.result()
-        finally:
-            for call in calls:
-                call.cancel()
-            await asyncio.gather(*calls, return_exceptions=True)
+    async def _keep_replica(self) -> None:
+        """Start an actor and load the networks, and do so again whenever it is lost."""
+        failed_loads = 0
+        while True:
+            actor, starting = self.actors.start(self._networks[0][0].spec.module)
+            try:
+                if replica := await self._load(actor, *await starting):
+                    await self._offer(replica)
+                    failed_loads = 0
+            except CRASHES as error:
+                failed_loads += 1
+                if failed_loads >= ATTEMPTS:
+                    return self._do_without(GaveUpError("its encoder, while loading,"), error)
+            except Exception as error:
+                return self._do_without(error, error.__cause__)
+            finally:
+                self.actors.kill(actor)
 
-    async def _call(self, member: _Member, request: Call, queue: deque[Call]) -> None:
-        """Run one request on an actor. If the actor crashes, replace it and put the request back in `queue`."""
-        node = member.loading.result().node
-        files, arguments = None, request.arguments()
-        if request.images:
-            sender, rows = request.images
-            files = await asyncio.to_thread(sender.files_for, node, rows)
-            self.bytes_sent += sum(len(file) for file in files if isinstance(file, bytes))
-        try:
-            answer = await self._answer(
-                member.actor.answer, request.name, request.model, request.method, files, *arguments
-            )
-        except TimeLimitError:
-            self._replace(member)  # the model's other datasets get a fresh actor
-            raise
-        except CRASHES as error:
-            request.crashes += 1
-            if request.crashes >= ATTEMPTS:
-                raise GaveUpError("its encoder") from error
-            self._replace(member)
-            # Other actors may have died too. Replace them first, or each would cost the request an attempt.
-            await asyncio.gather(*(self._check(other) for other in self._members if other.loading.done()))
-            queue.append(request)  # at the back, so that it is not in flight if the next crash comes soon
-        else:
-            if isinstance(answer, NotShared):
-                sender.send_from_now_on(node, answer)
-                queue.appendleft(request)
+    def _do_without(self, error: Exception, cause: BaseException | None) -> None:
+        """Raise the error of a replica that could not be loaded, unless others are at work."""
+        if not self._replicas:
+            raise error from cause
+        self.notices.about(self._label, f"goes on without a further encoder: {Failure.of(error).error}")
+
+    async def _offer(self, replica: "_ActorReplica") -> None:
+        """Let a loaded replica take requests until it is lost."""
+        self._replicas += 1
+        for _ in range(_WINDOW[self.has_gpu]):
+            self._room.put_nowait(replica)
+        self._is_loaded.set()
+        await replica.is_lost.wait()
+        self._replicas -= 1
+
+    async def _load(self, actor: Any, node: Node, problem: str | None) -> "_ActorReplica | None":
+        """Load the networks in a started actor. Return None if it cannot use its GPU, and another machine may."""
+        self.actors.started[actor], resources = True, self.actors.resources
+        if problem:
+            resources.faulty.add(node.id)
+            if resources.usable_gpus:
+                self.notices.unused_gpu(f"{self._label} moves to another machine, as {problem}")
+                return None
+            if self.profiles and self.has_gpu:  # a CPU would hold up requests that were sized for a GPU
+                raise InputError(problem)
+            self.notices.unused_gpu(f"{self._label} runs on a CPU, as {problem}")
+        replica = _ActorReplica(self, actor, node)
+        for network, sender in self._networks:
+            shared = await actor.sees_files.remote(sender)
+            if not shared and not await actor.has_copy.remote(await asyncio.to_thread(sender.digests)):
+                chunks = sender.chunks()
+                while piece := await asyncio.to_thread(next, chunks, None):
+                    await actor.receive.options(name=f"ship {network.name}").remote(*piece)
+            profile, concerns = await replica.answer(actor.load.options(name=f"load {network.name}").remote(network))
+            first = self.profiles.setdefault(network.name, profile)
+            if not same_fingerprint(first.fingerprints[None], profile.fingerprints[None]):
+                raise WeightsError(f"it gives other vectors on {node.address} than where it was first loaded.")
+            for concern in concerns:
+                self.notices.about(network.name, concern)
+        return replica
+
+
+class _ActorReplica(Replica):
+    """A loaded actor on a `node`. Setting `is_lost` has it replaced."""
+
+    def __init__(self, pool: ActorPool, actor: Any, node: Node) -> None:
+        self._pool, self._actor, self.node, self.is_lost = pool, actor, node, asyncio.Event()
+
+    async def decode(self, network: str, images: ImageFiles, rows: Sequence[int], rendering: Rendering) -> list[Any]:
+        pool, recipe = self._pool, self._pool.profiles[network].recipe
+
+        async def decode_chunk(chunk: Sequence[int]) -> Any:
+            if (self.node.id, images.name) in pool.actors.unshared:
+                files: Sequence[Any] = await asyncio.to_thread(images.read, chunk)
+                pool.bytes_sent += sum(map(len, files))
             else:
-                self.answered[node] += 1
-                await request.receive(answer)
+                files = images.locate(chunk)
+            if recipe and pool.has_gpu and self.node.cpus:
+                here = NodeAffinitySchedulingStrategy(self.node.id, soft=False)
+                task = _decode_files.options(name=f"decode {images.name}", scheduling_strategy=here)
+                pixels, answer = task.remote(recipe, rendering, files)
+                missing = await answer  # the pixels stay on that node
+            else:  # a CPU has nothing to overlap, and a model's own transform is only in its process
+                pixels, answer = self._actor.decode.options(num_returns=2).remote(network, rendering, files)
+                missing = await self.answer(answer)
+            if missing is None:
+                return pixels
+            if all(name != images.name for _, name in pool.actors.unshared):
+                events.note(f"Sending the images of {images.name} to the nodes that do not share {missing}")
+            pool.actors.unshared.add((self.node.id, images.name))
+            return await decode_chunk(chunk)
 
-    async def _check(self, member: _Member) -> None:
-        """Replace an actor if it does not answer a trivial call."""
-        try:
-            await self._answer(member.actor.is_alive, f"check {self._label}")
-        except (*CRASHES, TimeLimitError):
-            self._replace(member)
+        chunks = (rows[start : start + _DECODED_TOGETHER] for start in range(0, len(rows), _DECODED_TOGETHER))
+        return await asyncio.gather(*map(decode_chunk, chunks))
 
-    async def _answer(self, method: Any, name: str, *arguments: Any) -> Any:
-        """Call a method of a running actor, and return its result. `name` labels the call in Ray's dashboard.
+    async def call(self, method: str, *arguments: Any) -> Any:
+        name = f"{method} {arguments[0]}" if isinstance(arguments[0], str) else method
+        return await self.answer(self._actor.call.options(name=name).remote(method, *arguments))
 
-        Raises:
-            TimeLimitError: If the call takes longer than `--encoder-timeout`.
-        """
-        seconds = self._slots.resources.options.encoder_seconds
+    async def answer(self, reference: Any) -> Any:
+        """Return the result of a call of the actor, or raise a `LimitError` after `--encoder-timeout`."""
+        seconds = self._pool.actors.resources.options.encoder_seconds
         try:
             async with asyncio.timeout(seconds) as limit:
-                return await method.options(name=name).remote(*arguments)
+                return await reference
         except TimeoutError:
             if not limit.expired():  # the model's own code raised it
                 raise
-            raise TimeLimitError(
+            self.is_lost.set()
+            raise LimitError(
                 f"its encoder gave no answer for {seconds:g} s, and was ended. What it had embedded is kept. If "
                 "loading the model or one batch needs longer, raise --encoder-timeout."
             ) from None
-
-    def _is_ready(self, member: _Member) -> bool:
-        """Return whether an actor has loaded its model. If loading failed, replace the actor, drop it or raise."""
-        if not member.loading.done():
-            return False
-        try:
-            member.loading.result()
-        except _FaultyNodeError:
-            self._replace(member)
-            return False
-        except CRASHES as error:
-            self._failed_loads += 1
-            if self._failed_loads >= ATTEMPTS * self.size:
-                raise GaveUpError("its encoder, while loading,") from error
-            self._replace(member)
-            return False
-        except Exception as error:
-            if not any(other.loading.done() and not other.loading.exception() for other in self._members):
-                raise
-            self.notices.about(self._label, f"goes on without a further encoder: {Failure.of(error).error}")
-            self._kill(member)
-            self._slots.release()
-            self._may_grow = False
-            return False
-        return True
-
-    def _replace(self, member: _Member) -> None:
-        if member in self._members:
-            self._kill(member)
-            self._start()
-
-    def _kill(self, member: _Member) -> None:
-        self._members.remove(member)
-        member.loading.cancel()
-        ray.kill(member.actor)
-
-    def _start(self) -> None:
-        # Ray's own restarts are off: a restarted actor would need its files again, and might die of the same request.
-        options = self._slots.resources.actor_options()
-        actor_class: Any = ray.remote(max_restarts=0, **options)(EncoderActor)
-        actor = actor_class.options(name=f"encoder {self._label} #{next(_numbers)}").remote(self._label)
-        self._members.append(_Member(actor, asyncio.create_task(self._load(actor))))
-
-    async def _load(self, actor: Any) -> Loaded:
-        """Load every model in an actor."""
-        for model, sender in self._models:
-            loaded = await self._load_one(actor, model, sender)
-        self._failed_loads = 0
-        return loaded
-
-    async def _load_one(self, actor: Any, model: Model, sender: WeightSender) -> Loaded:
-        """Send a model's files to an actor's node if it lacks them, load the model, and check the actor's GPU."""
-        shared = await actor.sees_files.options(name=f"start {model.name}").remote(sender)
-        if not shared and not await actor.has_copy.remote(await asyncio.to_thread(sender.digests)):
-            chunks = sender.chunks()
-            while piece := await asyncio.to_thread(next, chunks, None):
-                await actor.receive.options(name=f"ship {model.name}").remote(*piece)
-        loaded: Loaded = await self._answer(actor.load, f"load {model.name}", model)
-        for concern in loaded.concerns:
-            self.notices.about(model.name, concern)
-        if loaded.problem:
-            resources = self._slots.resources
-            resources.faulty.add(loaded.node)
-            if resources.usable_gpus:
-                self.notices.unused_gpu(f"{self._label} moves to another machine, as {loaded.problem}")
-                raise _FaultyNodeError
-            if self._has_had_gpu:  # a CPU would hold up requests that were sized for a GPU
-                raise InputError(loaded.problem)
-            self.notices.unused_gpu(f"{model.name} runs on a CPU, as {loaded.problem}")
-        else:
-            self._has_had_gpu = True
-        return loaded

@@ -1,133 +1,92 @@
-"""The one loop over work units. It records results and failures, and retries; an `Executor` does the computing."""
+"""Running work units whose embeddings exist, with their trials, and recording each one's results or failure."""
 
 import asyncio
-from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing, contextmanager
-from typing import NamedTuple
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from orchestrator import events
-from orchestrator.execution.computing import Assignment, Computed
-from orchestrator.execution.notices import Notices
+from orchestrator.execution.backend import Backend, Compute, task_group
+from orchestrator.execution.computing import CellTask, Computed, SubjectVectors
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.runs.work_tracker import WorkTracker
 from orchestrator.sources.base import Source
+from orchestrator.sources.diagnostics import diagnose
+from orchestrator.sources.scores import ScoresSource
 from tasks.atomic import StorageError
-from tasks.errors import LimitError
+from tasks.datasets.labels import PromptKind
+from tasks.embeddings import TextTable
 from tasks.metrics import Result
-from tasks.study.settings import Evaluation
+from tasks.study.settings import Evaluation, is_zero_shot
 
-ATTEMPTS = 3  # the driver retries lost work itself, because Ray's retries have no limit
-
-
-class GaveUpError(LimitError):
-    """A process died in every attempt. `what` names the process in the message, such as "its worker"."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(
-            f"{what} died {ATTEMPTS} times. It ran out of memory, hung beyond its time, or lost its node; "
-            "the traceback has Ray's account."
-        )
-
-
-class Fit(NamedTuple):
-    """An untuned `unit` to compute. It is the `planned` work unit itself or, if that is tuned, a trial or a winner."""
-
-    unit: WorkUnit
-    planned: WorkUnit
-    is_trial: bool = False
-
-    def assignment(self, source: Source) -> Assignment:
-        return Assignment(self.unit.cell.settings, self.unit.evaluations, self.is_trial, source.code_of(self.unit))
-
-
-class Executor(ABC):
-    """A place that holds the vectors of some work units of one subject, and computes their fits.
-
-    Attributes:
-        crashes: The errors that mean that a process was lost, rather than that the work itself failed.
-    """
-
-    crashes: tuple[type[Exception], ...] = ()
-
-    def groups(self, units: Sequence[WorkUnit]) -> list[list[WorkUnit]]:
-        """Return untuned work units in the groups that `compute` should be given."""
-        return [[unit] for unit in units]
-
-    @abstractmethod
-    def compute(self, fits: Sequence[Fit]) -> AsyncGenerator[Computed, None]:
-        """Yield the outcomes of a group's fits in order. If it stops early, the rest will be asked for again."""
+# A function that computes an untuned work unit. Its second argument says whether that is a trial.
+ComputeUnit = Callable[[WorkUnit, bool], Awaitable[Computed]]
 
 
 class CellRunner:
-    """A runner of work units whose embeddings exist."""
+    """A runner of the work units that are pending in a tracker. Each is one task of the backend."""
 
-    def __init__(self, tracker: WorkTracker, notices: Notices, meter: events.Progress) -> None:
-        self._tracker, self._notices, self._meter = tracker, notices, meter
+    def __init__(self, tracker: WorkTracker, backend: Backend, meter: events.Progress) -> None:
+        self._tracker, self._backend, self._meter = tracker, backend, meter
 
-    async def run(self, opening: AbstractAsyncContextManager[Executor], units: Sequence[WorkUnit]) -> None:
-        """Run work units of one subject on the executor that `opening` gives, and record each one's end."""
+    async def run_all(self, source: Source, units: Sequence[WorkUnit]) -> None:
+        """Run work units of one subject. The zero-shot and the whitened ones start first, as they take longest."""
+        if isinstance(source, ScoresSource):  # its file may be too large to send to a worker
 
-        def finish(fit: Fit, computed: Computed) -> None:
-            self._tracker.finish(fit.planned, computed.results, computed.seconds)
+            async def measure(unit: WorkUnit, is_trial: bool) -> Computed:
+                began = time.monotonic()
+                return Computed(await asyncio.to_thread(source.results, unit), time.monotonic() - began)
 
-        with self._meter.working(), self._recording_failures(units):
-            async with opening as executor:
-                groups = executor.groups([unit for unit in units if not unit.cell.tuned])
-                await asyncio.gather(
-                    *(self._compute(executor, [Fit(unit, unit) for unit in group], finish) for group in groups),
-                    *(self._tune(executor, unit) for unit in units if unit.cell.tuned),
-                )
+            for unit in units:
+                await self.run(unit, measure)
+            return
+        places: dict[WorkUnit, dict[PromptKind, int]] = {unit: {} for unit in units}
 
-    async def _compute(
-        self, executor: Executor, fits: Sequence[Fit], receive: Callable[[Fit, Computed], None], crashes: int = 0
-    ) -> None:
-        """Pass each fit's outcome to `receive`, or record its failure. After a mishap, the rest of a group run alone.
+        def computing(planned: WorkUnit, compute: Compute) -> ComputeUnit:
+            def compute_unit(unit: WorkUnit, is_trial: bool) -> Awaitable[Computed]:
+                cell, code = unit.cell, source.code_of(unit)
+                task = CellTask(cell.label, cell.settings, unit.evaluations, is_trial, code, places[planned])
+                return compute(task, self._tracker.count() * (len(planned.cell.candidates) if is_trial else 1) - 1)
 
-        The first fit's worker has died `crashes` times already.
-        """
-        waiting = deque(fits)
-        try:
-            async with aclosing(executor.compute(fits)) as outcomes:
-                async for computed in outcomes:
-                    with self._recording_failures([(fit := waiting.popleft()).planned]):
-                        self._notices.about(("trial " if fit.is_trial else "") + fit.unit.cell.label, computed.notice)
-                        receive(fit, computed)
-        except StorageError:
-            raise
-        except Exception as error:
-            crashes += (has_crashed := isinstance(error, executor.crashes))
-            if waiting and (not has_crashed or crashes >= ATTEMPTS):
-                with self._recording_failures([waiting.popleft().planned]):
-                    if has_crashed:
-                        raise GaveUpError("its worker") from error
-                    raise
-        await asyncio.gather(
-            *(self._compute(executor, [fit], receive, 0 if place else crashes) for place, fit in enumerate(waiting))
-        )
+            return compute_unit
 
-    async def _tune(self, executor: Executor, unit: WorkUnit) -> None:
-        """Run a tuned work unit's trials on the validation split, and then each winner on the test split."""
-        trials, results, seconds = self._tracker.trials(unit), dict[Evaluation, Result](), list[float]()
+        def is_quick(unit: WorkUnit) -> bool:
+            return not is_zero_shot(unit.cell.settings) and unit.cell.settings["whitening"] == "none"
 
-        def receive(fit: Fit, computed: Computed) -> None:
+        with self._recording_failures(units):
+            async with self._backend.holding(lambda: _read(source, places)) as compute, task_group() as group:
+                for unit in sorted(units, key=is_quick):
+                    group.create_task(self.run(unit, computing(unit, compute)))
+
+    async def run(self, unit: WorkUnit, compute: ComputeUnit) -> None:
+        """Run a work unit. A tuned one runs its trials on the validation split, and then each winner on `test`."""
+        results, seconds = dict[Evaluation, Result](), list[float]()
+
+        async def run_one(untuned: WorkUnit, *, is_trial: bool) -> None:
+            computed = await compute(untuned, is_trial)
+            self._backend.notices.about(("trial " if is_trial else "") + untuned.cell.label, computed.notice)
             seconds.append(computed.seconds)
-            if fit.is_trial:
-                trials.add(fit.unit, computed.results)
+            if is_trial:
+                trials.add(untuned, computed.results)
                 meter.advance()
             else:
-                results.update(zip(fit.unit.evaluations, computed.results, strict=True))
+                results.update(zip(untuned.evaluations, computed.results, strict=True))
 
-        with self._recording_failures([unit]):
-            with events.progress(f"Tuning {unit.cell.label}", len(trials.lacking()), "trials") as meter:
-                await asyncio.gather(
-                    *(self._compute(executor, [Fit(t, unit, True)], receive) for t in trials.lacking())
-                )
-            if not trials.lacking():
-                await asyncio.gather(*(self._compute(executor, [Fit(w, unit)], receive) for w in trials.winners()))
-            if len(results) == len(unit.evaluations):  # otherwise its failure has been recorded
-                self._tracker.finish(unit, [trials.annotate(e, results[e]) for e in unit.evaluations], sum(seconds))
+        async def run_each(untuned: Sequence[WorkUnit], *, is_trial: bool) -> None:
+            async with task_group() as group:
+                for each in untuned:
+                    group.create_task(run_one(each, is_trial=is_trial))
+
+        with self._meter.working(), self._recording_failures([unit]):
+            if unit.cell.tuned:
+                lacking = (trials := self._tracker.trials(unit)).lacking()
+                with events.progress(f"Tuning {unit.cell.label}", len(lacking), "trials", fleeting=True) as meter:
+                    await run_each(lacking, is_trial=True)
+                await run_each(trials.winners(), is_trial=False)
+                results = {evaluation: trials.annotate(evaluation, result) for evaluation, result in results.items()}
+            else:
+                await run_one(unit, is_trial=False)
+            self._tracker.finish(unit, [results[evaluation] for evaluation in unit.evaluations], sum(seconds))
 
     @contextmanager
     def _recording_failures(self, units: Sequence[WorkUnit]) -> Iterator[None]:
@@ -140,7 +99,19 @@ class CellRunner:
         except StorageError:
             raise
         except Exception as error:
-            self._tracker.fail([unit for unit in units if unit in self._tracker.pending[unit.cell.subject]], error)
-        self._meter.total = self._tracker.ended + self._tracker.count()
-        if newly := self._tracker.ended - self._meter.done:
-            self._meter.advance(newly)
+            self._tracker.fail(units, error)
+        self._meter.advance(self._tracker.ended - self._meter.done)
+
+
+def _read(source: Source, places: dict[WorkUnit, dict[PromptKind, int]]) -> SubjectVectors:
+    """Read the vectors of the work units in `places`, and enter there which tables of prompts each one reads."""
+    tables: list[TextTable] = []
+    known: dict[tuple[bytes, tuple[str, ...]], int] = {}
+    for unit, own in places.items():
+        for kind, (numbers, prompts) in source.wording(unit).items():
+            own[kind] = known.setdefault((numbers.tobytes(), tuple(prompts)), len(tables))
+            if own[kind] == len(tables):
+                tables.append(source.table(numbers, prompts))
+    embeddings = source.embeddings_for(list(places))
+    diagnose(source, list(places), embeddings)  # it caches its findings, so the vectors are not read again for them
+    return SubjectVectors(embeddings, tables)

@@ -1,11 +1,11 @@
-"""Computing work units from their vectors. Both a Ray task and a thread of the driver call this."""
+"""Computing one cell from its vectors. Both a Ray task and a thread of the driver do it through `compute_cell`."""
 
 import time
-from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from tasks.embeddings import Embeddings, Texts
+from tasks.datasets.labels import PromptKind
+from tasks.embeddings import Embeddings, Texts, TextTable
 from tasks.memory import collector_paused
 from tasks.metrics import Result
 from tasks.plugins import Code, installed
@@ -15,18 +15,28 @@ if TYPE_CHECKING:
     import torch
 
 
-class Assignment(NamedTuple):
+class SubjectVectors(NamedTuple):
+    """The `embeddings` of a subject's images, and the distinct `tables` of prompts that some of its cells read."""
+
+    embeddings: Embeddings
+    tables: list[TextTable]
+
+
+class CellTask(NamedTuple):
     """What a worker needs to know of an untuned work unit.
 
     Attributes:
         is_trial: Whether this is a trial of a tuned cell, which is scored on `val` instead of `test`.
         code: The code of the plug-ins that the work unit names.
+        tables: For each kind of prompt that it reads, the index of its table in the `SubjectVectors`.
     """
 
+    label: str
     settings: Settings
     evaluations: Sequence[Evaluation]
     is_trial: bool
     code: Sequence[Code]
+    tables: Mapping[PromptKind, int]
 
 
 class Computed(NamedTuple):
@@ -37,27 +47,14 @@ class Computed(NamedTuple):
     notice: str | None = None
 
 
-def compute_cells(
-    works: Sequence[tuple[Assignment, Texts]], embeddings: Embeddings, device: "torch.device"
-) -> Iterator[Computed]:
-    """Return an iterator that computes one work unit at each step. Several must have the same points, to share them."""
+def compute_cell(task: CellTask, embeddings: Embeddings, texts: Texts, device: "torch.device") -> Computed:
+    """Fit and score a cell, or a trial. If a GPU's memory runs out, it goes on in smaller blocks or on the CPU."""
     with collector_paused():
-        from tasks.fitting.cell_points import CellPoints
         from tasks.hardware.fallback import MemoryFallback
         from tasks.model.evaluate import evaluate_cell, evaluate_trial
 
-    shared_points = cache(partial(CellPoints, works[0][0].settings, embeddings))
-
-    def evaluate(work: Assignment, texts: Texts, device: "torch.device") -> list[Result]:
-        if work.is_trial:
-            return evaluate_trial(work.settings, work.evaluations, embeddings, texts, device=str(device))
-        images = shared_points(device) if len(works) > 1 else embeddings
-        return evaluate_cell(work.settings, work.evaluations, images, texts, device=str(device))
-
-    def compute(work: Assignment, texts: Texts) -> Computed:
-        fallback, began = MemoryFallback(device), time.perf_counter()
-        with installed(work.code):
-            results = fallback.run(partial(evaluate, work, texts))
-        return Computed(results, time.perf_counter() - began, fallback.notice)
-
-    return (compute(*work) for work in works)
+    evaluate, fallback = evaluate_trial if task.is_trial else evaluate_cell, MemoryFallback(device)
+    began = time.perf_counter()
+    with installed(task.code):
+        results = fallback.run(lambda on: evaluate(task.settings, task.evaluations, embeddings, texts, device=str(on)))
+    return Computed(results, time.perf_counter() - began, fallback.notice)

@@ -1,163 +1,189 @@
-"""Embedding the images and prompts of one dataset that the cache lacks for one model."""
+"""Running passes, which fill the embedding cache. No cache key changes from here on."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from orchestrator import events
-from orchestrator.cache.embeddings import EmbeddingStore
-from orchestrator.execution.batches import Job, MilestoneWatch, Part, Stores, best_mode, embed
-from orchestrator.execution.image_transfer import ImageSender
-from orchestrator.execution.outdated import Cached, OutdatedError
-from orchestrator.execution.workplace import Encoders
+from orchestrator.execution.backend import Backend, Encoders, task_group
+from orchestrator.execution.batches import Rejected, embed_images, embed_prompts, outputs_of
+from orchestrator.execution.passes import Pass, pass_of_one
+from orchestrator.planning.images_read import Readers, embedding_order
 from orchestrator.planning.plan import Subject, WorkUnit
+from orchestrator.runs.recorder import Failure
 from orchestrator.sources.dataset import listed
-from orchestrator.sources.encoded import EncodedSource, Shortfall, prompt_key
-from tasks.encoders.interface import OTHER_POOLING, Mode, Profile
-from tasks.errors import WeightsError, counted
-
-_OUTPUT: Part = None
+from orchestrator.sources.encoded import CacheMisses
+from tasks.atomic import StorageError
+from tasks.errors import InputError, WeightsError, counted
 
 
-@dataclass
 class Embedding:
-    """The embedding of one dataset by one model.
+    """A runner of passes. A subclass may override `ready`, `pool` and `fail`, to use the vectors as they come.
 
     Attributes:
-        subject: The names of the model and of the dataset.
-        shortfall: What the cache lacks.
-        twin: The same dataset's source for a model that differs in pooling alone. Its cache is filled too.
-        companions: The same dataset's embeddings by models that are loaded beside this one. Each is given those of
-            this model's decoded images that it lacks too.
+        failures: The error of each subject that could not be embedded.
+        timings: A record of the work for each subject that was embedded, for `run.json`.
     """
 
-    encoders: Encoders
-    subject: Subject
-    source: EncodedSource
-    shortfall: Shortfall
-    sender: ImageSender
-    twin: EncodedSource | None
-    companions: Sequence["Embedding"] = ()
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.failures, self.timings = backend, dict[Subject, Exception](), list[dict[str, Any]]()
 
-    @property
-    def model(self) -> str:
-        return self.subject[0]
+    def ready(self, units: Sequence[WorkUnit]) -> None:
+        """React to work units whose vectors have all been stored. It may be told of one more than once."""
 
-    @property
-    def label(self) -> str:
-        return "/".join(self.subject)
+    async def pool(self, encoders: Encoders, network: str, misses: CacheMisses) -> None:
+        """Run a subject's work units that pool patches, while its network is loaded."""
 
-    @property
-    def profile(self) -> Profile:
-        return self.encoders.profiles[self.model]
+    def fail(self, subjects: Sequence[Subject], error: Exception) -> None:
+        """Record that some subjects of one model could not be embedded."""
+        cause = getattr(error, "cause", error)  # Ray wraps a worker's error
+        if isinstance(cause, WeightsError):
+            cause.args = (f"model {subjects[0][0]!r}: {cause}",)
+        self.failures |= dict.fromkeys(subjects, error)
 
-    async def best_mode(self) -> Mode:
-        """Return the mode in which to embed the remaining images, or in which to pool patches."""
-        source, shortfall = self.source, self.shortfall
-        if not shortfall.rows and not shortfall.pooled:
-            return source.mode
-        rows = shortfall.read or source.dataset.labels.rows("test").tolist()
-        keys, lacking = [source.contents[row] for row in rows], len(shortfall.rows)
-
-        def read(part: slice) -> list[bytes]:
-            return source.dataset.read(rows[part])
-
-        return await best_mode(self.encoders, self.model, source.cached, source.mode, keys, lacking, read, self.label)
-
-    async def fill(self, start: Callable[[list[WorkUnit]], None], queued: int) -> None:
-        """Embed and store the images and prompts that are lacking. Finished vectors are kept even if this ends early.
-
-        `start` is given the work units of each milestone, once all that they read is stored. `queued` is how many
-        images of other datasets the model has yet to embed after these.
+    async def run(self, passes: Iterable[Pass]) -> None:
+        """Run passes, as many at once as the backend has devices for. An error fails only the subjects that it affects.
 
         Raises:
-            InputError: If some images could not be embedded. It is raised after the other images are stored.
-            WeightsError: If some prompts could not be embedded. It is raised after the other prompts are stored.
-            OutdatedError: If, under `--force`, the model disagrees with the cache. No disagreeing vector is stored.
+            StorageError: If a file cannot be stored. Going on would only waste work.
         """
-        source, shortfall = self.source, self.shortfall
-        if shortfall.forced and not source.cached.is_renewed and source.cached.contradicts(self.profile):
-            raise OutdatedError
-        source.cached.remember(self.profile)
-        # Early cells need their prompts. Otherwise images go first, as they are likelier to show an outdated cache.
-        if shortfall.milestones:
-            await self._fill_texts()
-            await self._fill_images(start, queued)
-        else:
-            await self._fill_images(start, queued)
-            await self._fill_texts()
+        async with task_group() as group:
+            for each in passes:
+                group.create_task(self._run_pass(each))
 
-    async def _fill_images(self, start: Callable[[list[WorkUnit]], None], queued: int) -> None:
-        source, shortfall = self.source, self.shortfall
-        image_stores, cached = source.cached.image_stores(source.mode), dict[Part, Cached]()
-        if shortfall.forced and not source.cached.is_renewed:
-            for part, store in image_stores.items():
-                cached[part] = await asyncio.to_thread(Cached.of, store, source.contents, source.mode)
-        elif shortfall.rows and len(image_stores) > 1:  # an image that lacks one layer may have its other vectors
-            for store in image_stores.values():
-                await asyncio.to_thread(store.settle, source.contents)
-        # Cached images go first, so that an outdated cache is detected before any new image's vector is added to it.
-        known = cached.get(_OUTPUT, Cached()).vectors
-        rows = sorted(shortfall.rows, key=lambda row: source.contents[row] not in known)
+    async def _run_pass(self, this: Pass) -> None:
+        datasets, is_loaded = this.by_dataset(), False
+        label = f"{','.join(this.models)}/{','.join(datasets)}"
+        events.note(_announcement(this))
+        try:
+            async with self.backend.encoders(this.networks) as encoders:
+                for each in this.misses:
+                    network = this.network_of(each)
+                    each.source.cached.remember(encoders.profiles[network.name], network.outputs[each.subject[0]])
+                is_loaded, total = True, this.count_images()
+                with events.progress(label, total, "images", fleeting=not total, waits=True) as meter:
+                    for name in list(datasets):
+                        await self._embed_dataset(encoders, Pass(this.networks, datasets[name]), meter)
+                        del datasets[name]
+            return
+        except StorageError:
+            raise
+        except Exception as error:
+            left = [each for misses in datasets.values() for each in misses]
+            if len(this.models) > 1:
+                events.note(f"{', '.join(this.models)} go on one by one: {Failure.of(error).error}")
+            else:  # a model that could be loaded may yet embed its other datasets
+                failed = 1 if is_loaded else len(left)
+                self.fail([each.subject for each in left[:failed]], error)
+                left = left[failed:]
+        by_model = ([each for each in left if each.subject[0] == model] for model in this.models)
+        await self.run(map(pass_of_one, filter(None, by_model)))
 
-        keys = [source.contents[row] for row in rows]
-        lacked = {companion.model: companion._lacking_of(keys) for companion in self.companions}
-        helped = {companion.model: companion for companion in self.companions if lacked[companion.model]}
+    async def _embed_dataset(self, encoders: Encoders, this: Pass, meter: events.Progress) -> None:
+        """Embed what the models lack of one dataset. Prompts go first, as the cells that start early need them."""
+        began, encoders.bytes_sent = time.monotonic(), 0
+        encoders.answered.clear()
+        usable = [each for each in this.misses if await self._embed_prompts(encoders, this, each)]
+        with meter.working():
+            decoded, rejected = await self._embed_images(encoders, Pass(this.networks, usable), meter)
+        meter.total -= this.count_images() - decoded  # the others were cached meanwhile, as datasets may overlap
+        for each in usable:
+            self.timings.append(
+                {"model": each.subject[0], "dataset": each.subject[1], "seconds": time.monotonic() - began}
+                | {"images": len(each.images), "images_read": decoded if each is usable[0] else 0}
+                | {"prompts": len(each.prompts), "image_bytes_sent": encoders.bytes_sent}
+                | {"requests": dict(encoders.answered)}
+            )
+            flaws = {
+                key: why for key, why in rejected.get(this.network_of(each).name, {}).items() if key in each.images
+            }
+            try:
+                each.source.dataset.refuse_rejected(flaws, each.source.contents)
+            except InputError as error:
+                self.fail([each.subject], error)
+            else:
+                self.ready([unit for readers in each.readers for unit in readers.units])
+        for each in usable:
+            if each.subject not in self.failures:
+                await self.pool(encoders, this.network_of(each).name, each)
 
-        def options(part: slice) -> tuple[Any, ...]:
-            modes = {name: helped[name].source.mode for name in helped if lacked[name].intersection(keys[part])}
-            return source.mode, (len(rows) - part.start) // self.encoders.size, source.rendering, modes
+    async def _embed_prompts(self, encoders: Encoders, this: Pass, misses: CacheMisses) -> bool:
+        """Embed a subject's prompts, and return whether the model could embed them all."""
+        store = misses.source.cached.text_store()
+        cached = set() if misses.forced else await asyncio.to_thread(store.present, misses.prompts)
+        prompts = {key: prompt for key, prompt in misses.prompts.items() if key not in cached}
+        with events.progress("/".join(misses.subject), len(prompts), "prompts", fleeting=True) as meter:
+            rejected = await embed_prompts(encoders, this.network_of(misses).name, prompts, store, meter)
+        if flaws := {repr(prompts[key]): why for key, why in rejected.items()}:
+            self.fail(
+                [misses.subject], WeightsError(f"it cannot embed {counted(len(flaws), 'prompt')}:{listed(flaws)}")
+            )
+        return not flaws
 
-        stores = [*image_stores.items(), *await asyncio.to_thread(self._twin_stores, keys)]
-        companion_stores = {name: await asyncio.to_thread(helped[name]._stores_as_companion, keys) for name in helped}
-        if helped:
-            events.note(f"{self.label}: each image is read once, and embedded by {', '.join(helped)} too")
-        if rows and (unread := len(source.contents) - len(shortfall.read)):
-            events.note(f"{self.label}: embedding {counted(len(rows), 'image')}, and not {unread:,} that no cell reads")
-        watch = MilestoneWatch(shortfall.milestones, start)
-        job = Job(
-            self.model,
-            self.label,
-            "images",
-            keys,
-            stores,
-            options,
-            cached,
-            (self.sender, rows),
-            watch,
-            queued,
-            companion_stores,
-        )
-        source.dataset.refuse_rejected(await embed(self.encoders, job), source.contents)
+    async def _embed_images(
+        self, encoders: Encoders, this: Pass, meter: events.Progress
+    ) -> tuple[int, Mapping[str, Rejected]]:
+        """Embed one dataset's images, in an order that lets cells start early. Return their count, and the rejected."""
+        if not this.misses:
+            return 0, {}
+        source, outputs, groups = this.misses[0].source, [], []
+        for each in this.misses:
+            network = this.network_of(each)
+            place = network.name, network.outputs[each.subject[0]], each.source.cached, each.source.spec.layers
+            outputs += (own := await asyncio.to_thread(outputs_of, *place, each.images, force=each.forced))
+            lacking = set().union(*(output.lacking for output in own))
+            is_lacking = np.array([key in lacking for key in source.contents])
+            groups += [Readers(readers.units, readers.mask & is_lacking) for readers in each.readers]
+        rows, milestones = embedding_order(groups, source.contents)
 
-    async def _fill_texts(self) -> None:
-        prompts, store, cached = self.shortfall.prompts, self.source.cached.text_store(), dict[Part, Cached]()
-        keys = list(map(prompt_key, prompts))
-        if self.shortfall.forced and not self.source.cached.is_renewed:
-            cached[_OUTPUT] = await asyncio.to_thread(Cached.of, store, keys)
-        job = Job(self.model, self.label, "texts", keys, [(_OUTPUT, store)], lambda part: (prompts[part],), cached)
-        if rejected := await embed(self.encoders, job):
-            flaws = {repr(prompt): rejected[key] for prompt, key in zip(prompts, keys, strict=True) if key in rejected}
-            raise WeightsError(f"it cannot embed {counted(len(flaws), 'prompt')}:{listed(flaws)}")
+        def reached(count: int, rejected: Mapping[str, Rejected]) -> None:
+            while milestones and milestones[0].images <= count and not any(rejected.values()):
+                for output in outputs:
+                    output.store.flush()
+                self.ready(milestones.pop(0).units)
 
-    def _lacking_of(self, keys: Sequence[str]) -> set[str]:
-        """Return those of some images' keys that this model has yet to embed."""
-        return {self.source.contents[row] for row in self.shortfall.rows}.intersection(keys)
+        keys = {row: source.contents[row] for row in rows}
+        return len(rows), await embed_images(encoders, source.dataset, keys, source.rendering, outputs, meter, reached)
 
-    def _stores_as_companion(self, keys: Sequence[str]) -> Stores:
-        """Return the stores that are to receive this model's vectors of images that another model has decoded."""
-        return [*self._settled_stores(self.source, keys).items(), *self._twin_stores(keys)]
 
-    def _twin_stores(self, keys: Sequence[str]) -> Stores:
-        """Return the twin's stores, each with the part of this model's vectors that it is to receive for `keys`."""
-        stores = self._settled_stores(self.twin, keys) if self.twin and keys else {}
-        return [(OTHER_POOLING if part is _OUTPUT else part, store) for part, store in stores.items()]
+def _announcement(this: Pass) -> str:
+    """Return the line that says what a pass is about to do."""
+    work = [counted(this.count_images(), "image"), counted(sum(len(each.prompts) for each in this.misses), "prompt")]
+    unused = sum(
+        int(np.sum(~np.any([readers.mask for each in misses for readers in each.readers], axis=0)))
+        for misses in this.by_dataset().values()
+        if any(each.images for each in misses)
+    )
+    line = f"Loading {', '.join(this.models)} to embed {' and '.join(work)} of {', '.join(this.by_dataset())}"
+    return f"{line}. Skipping {counted(unused, 'unused image')}" if unused else line
 
-    def _settled_stores(self, source: EncodedSource, keys: Sequence[str]) -> dict[Part, EmbeddingStore]:
-        """Return a source's stores for this model's mode. They keep whatever they already hold for `keys`."""
-        source.cached.remember(self.profile)
-        stores = source.cached.image_stores(self.source.mode)
-        for store in stores.values():
-            store.settle(keys)
-        return stores
+
+async def set_aside_changed(backend: Backend, passes: Iterable[Pass]) -> dict[Subject, Exception]:
+    """Load the passes' networks, and set aside the cache of each model that may not be the one that filled it.
+
+    Return the error of each subject whose model could not be loaded.
+    """
+    failures = Embedding(backend)
+
+    async def check(this: Pass) -> None:
+        try:
+            async with backend.encoders(this.networks) as encoders:
+                profiles = encoders.profiles
+        except Exception as error:
+            failures.fail([each.subject for each in this.misses], error)
+            return
+        for each in {each.subject[0]: each for each in this.misses}.values():
+            network, cached, model = this.network_of(each), each.source.cached, each.subject[0]
+            if cached.fingerprint() is None:
+                events.note(f"The cache cannot tell whether {model} has changed, so its vectors are set aside")
+            elif cached.contradicts(profiles[network.name], network.outputs[model]):
+                events.note(f"{model} gives other vectors than the cache holds, so all of those are set aside")
+            else:
+                continue
+            cached.set_aside()
+
+    await asyncio.gather(*map(check, passes))
+    return failures.failures

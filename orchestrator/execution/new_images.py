@@ -11,19 +11,20 @@ import numpy as np
 from orchestrator import events
 from orchestrator.cache.files import Check, FileIndex
 from orchestrator.cache.store import Cache
-from orchestrator.execution.batches import Job, best_mode, embed
-from orchestrator.execution.in_process import LocalEncoder
-from orchestrator.execution.loaded_model import Model
+from orchestrator.execution.batches import embed_images, outputs_of
+from orchestrator.execution.local import LocalEncoders
+from orchestrator.execution.networks import Network
 from orchestrator.execution.notices import Notices
 from orchestrator.interrupts import run_cancellable
 from orchestrator.sources.images import image_key
-from orchestrator.sources.model_cache import ModelCache
+from orchestrator.sources.model_cache import ModelCache, precisions_of
 from orchestrator.sources.saved_encoder import find_encoder, noted_method_folder
 from tasks.datasets.layout import walk
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.embedding_file import SUFFIXES, EmbeddingFile
-from tasks.encoders.interface import Mode, are_same_probes
+from tasks.encoders.interface import same_fingerprint
 from tasks.errors import InputError, WeightsError, counted, first_few
+from tasks.hardware.cards import find_cards
 from tasks.images.decoding import is_image
 from tasks.images.deep import PixelRange
 from tasks.images.rendering import Rendering
@@ -42,6 +43,17 @@ class _Image:
     path: Path
     key: str
     index: FileIndex
+
+
+class _Files(list[_Image]):
+    """Images as `ImageFiles`. One that has changed since it was hashed is read as empty, so that it is rejected."""
+
+    name = "Embedding"
+
+    def read(self, rows: Sequence[int]) -> list[bytes]:
+        return [self[row].index.read(self[row].path.name) or b"" for row in rows]
+
+    locate = read
 
 
 class NewImages:
@@ -99,10 +111,10 @@ class NewImages:
         files = [file for file in self.files if file.suffix.lower() not in SUFFIXES]
         for start in range(0, len(files), _IMAGES_AT_ONCE):
             if images := self._examined(files[start : start + _IMAGES_AT_ONCE]):
-                mode, flaws = self._embed(list({image.key: image for image in images}.values()))
+                cached, flaws = self._embed(_Files({image.key: image for image in images}.values()))
                 self.flaws += [f"{image.path} {flaws[image.key]}" for image in images if image.key in flaws]
                 if usable := {str(image.path): image.key for image in images if image.key not in flaws}:
-                    parts = [self._cached.image_store(mode, layer).read(list(usable.values())) for layer in layers]
+                    parts = [cached.image_store(layer).read(list(usable.values())) for layer in layers]
                     yield list(usable), self._joined(parts)
 
     def report_problems(self, output: Path | None) -> bool:
@@ -173,38 +185,27 @@ class NewImages:
         fix = "Give the values for black and white with --set 'preprocess.pixel_range=[LOW, HIGH]'"
         return doubt and f"has values in {values}, and {doubt}. {fix}"
 
-    def _embed(self, images: Sequence[_Image]) -> tuple[Mode, dict[str, str]]:
-        """Embed those of some distinct images that the cache lacks. Return their mode, and each flaw by its key."""
-        keys, changed = [image.key for image in images], dict[str, str]()
+    def _embed(self, images: _Files) -> tuple[ModelCache, dict[str, str]]:
+        """Embed those of some distinct images that the cache lacks. Return where they are, and each flaw by its key."""
+        (spec, weights), keys = self._encoder, {image.key for image in images}
+        layers = [layer_number(name) for name in self.fitted.parts]
+        precisions = precisions_of(spec, on_gpu=self._is_on_gpu)
+        for cached in (ModelCache(spec, weights, self._cache, precision) for precision in precisions):
+            if not cached.is_in_doubt() and all(cached.image_store(layer).present(keys) == keys for layer in layers):
+                return cached, {}
+        encoders, cached = self._loaded, ModelCache(spec, weights, self._cache, precisions[0])
+        outputs = outputs_of(str(self.model), None, cached, spec.layers, keys)
+        lacking = set().union(*(output.lacking for output in outputs))
+        rows = {row: image.key for row, image in enumerate(images) if image.key in lacking}
+        with events.progress(images.name, len(rows), "images", fleeting=True) as meter:
+            (flaws,) = run_cancellable(embed_images(encoders, images, rows, self._rendering, outputs, meter)).values()
+        return cached, {
+            key: "changed while it was being read" if why == "is empty" else why for key, why in flaws.items()
+        }
 
-        def lacking_in(mode: Mode) -> list[_Image]:
-            stores = [self._cached.image_store(mode, layer_number(name)) for name in self.fitted.parts]
-            present = set.intersection(*(store.present(keys) for store in stores))
-            return [image for image in images if image.key not in present]
-
-        def read(some: Sequence[_Image]) -> list[bytes]:
-            files = {image.key: image.index.read(image.path.name) for image in some}
-            changed.update({key: "changed while it was being read" for key, file in files.items() if file is None})
-            return [file or b"" for file in files.values()]
-
-        async def fill(mode: Mode, count: int) -> tuple[Mode, dict[str, str]]:
-            mode = await best_mode(
-                encoder, name, self._cached, mode, keys, count, lambda part: read(images[part]), "Embedding"
-            )
-            lacking, stores = lacking_in(mode), self._cached.image_stores(mode)
-            for store in stores.values():
-                store.settle(keys)
-
-            def arguments(part: slice) -> tuple[object, ...]:
-                return read(lacking[part]), mode, len(lacking) - part.start, self._rendering
-
-            job = Job(name, "Embedding", "images", [image.key for image in lacking], list(stores.items()), arguments)
-            return mode, await embed(encoder, job, fleeting=True) | changed
-
-        if not (count := len(lacking_in(mode := self._cached.fullest_mode(keys)))):
-            return mode, {}
-        encoder, name = self._loaded, str(self.model)
-        return run_cancellable(fill(mode, count))
+    @cached_property
+    def _is_on_gpu(self) -> bool:
+        return bool(find_cards().found)
 
     @cached_property
     def _encoder(self) -> tuple[EncoderSpec, Weights]:
@@ -220,21 +221,18 @@ class NewImages:
         return replace(asked, pixel_range=asked.pixel_range or _SIXTEEN_BITS)
 
     @cached_property
-    def _cached(self) -> ModelCache:
-        if ModelCache(*self._encoder, self._cache).probe() or "probe" in self.fitted.about["encoder"]:
-            _ = self._loaded  # only loading the model shows whether the cached vectors are still its own
-        return ModelCache(*self._encoder, self._cache)
-
-    @cached_property
-    def _loaded(self) -> LocalEncoder:
+    def _loaded(self) -> LocalEncoders:
+        """The loaded model. If it is not the one that filled the cache, the cached vectors are set aside."""
+        name, (spec, weights) = str(self.model), self._encoder
+        precision = precisions_of(spec, on_gpu=self._is_on_gpu)[0]
         try:
-            encoder = LocalEncoder([Model(str(self.model), *self._encoder)], Notices([]))
+            encoders = LocalEncoders([Network(name, spec, weights, {}, [precision])], Notices())
         except WeightsError as error:
             raise InputError(f"{self.model}: {error}") from None
-        (profile,) = encoder.profiles.values()
-        if not are_same_probes(self.fitted.about["encoder"].get("probe"), profile.probe):
-            raise InputError(f"{self.model}: the weights that its plug-in loads have changed since. Fit it again.")
-        (cached := ModelCache(*self._encoder, self._cache)).renew_if_changed(profile)
-        if cached.profile() is None:
-            cached.remember(profile)
-        return encoder
+        profile, fitted = encoders.profiles[name], self.fitted.about["encoder"].get("probe")
+        if fitted and not same_fingerprint(fitted, profile.fingerprints[None]):
+            raise InputError(f"{self.model}: its encoder's weights or libraries have changed since. Fit it again.")
+        if (cached := ModelCache(spec, weights, self._cache, precision)).contradicts(profile, None):
+            cached.set_aside()
+        ModelCache(spec, weights, self._cache, precision).remember(profile, None)
+        return encoders

@@ -6,8 +6,8 @@ from orchestrator import events
 class Notices:
     """A collector that shows each warning once and adds it to the list `kept`, which a sweep saves with its run."""
 
-    def __init__(self, kept: list[str]) -> None:
-        self._kept = kept
+    def __init__(self) -> None:
+        self.kept: list[str] = []
         self._shown: set[str] = set()
         self._unused_gpus: list[str] = []
 
@@ -16,8 +16,8 @@ class Notices:
 
         A notice is shown for its first subject only, but is added to `kept` for every subject.
         """
-        if notice and (message := f"{subject} {notice}") not in self._kept:
-            self._kept.append(message)
+        if notice and (message := f"{subject} {notice}") not in self.kept:
+            self.kept.append(message)
             if notice not in self._shown:
                 self._shown.add(notice)
                 events.warn(message)
@@ -26,7 +26,7 @@ class Notices:
         """Warn that a GPU lies idle while a CPU does its work. That can cost days, so it is said again at the end."""
         if message not in self._unused_gpus:
             self._unused_gpus.append(message)
-            self._kept.append(message)
+            self.kept.append(message)
             events.warn(message, kind="GPU NOT USED")
 
     def repeat(self) -> None:

@@ -1,79 +1,81 @@
-"""Finding the models that can share work on their images.
+"""Planning the passes of a command. A pass loads some networks, and decodes each image that they lack only once."""
 
-A family is the models that differ in their pooling or their layers alone, so that one forward pass serves them all. A
-party is the families to which the sweep file gives the same sizes and statistics under `preprocess`. Its models are
-loaded side by side, so that one decoding serves them all.
-"""
-
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from orchestrator.execution.loaded_model import Model
-from orchestrator.planning.plan import Subject
-from orchestrator.sources.base import Source
-from orchestrator.sources.encoded import EncodedSource, Shortfall
+import psutil
 
-Lacking = dict[Subject, tuple[EncodedSource, Shortfall]]  # the subjects of one model for which it has to be loaded
-Family = list[list[Subject]]  # each model's subjects
+from orchestrator.cache.keys import digest_of
+from orchestrator.execution.networks import Network
+from orchestrator.sources.encoded import CacheMisses
+from tasks.hardware.cores import usable_cores
+
+MOST_WEIGHTS_TOGETHER = 10 << 30  # bytes
+CORES_PER_ACTOR = 4  # more would contend for Python's global interpreter lock
 
 
-class Turn(NamedTuple):
-    """What one model is loaded for: the subjects that are `lacking`, and the `twins` that their passes serve too."""
+class Pass(NamedTuple):
+    """Some `networks` to load together, and the cache `misses` of each subject that they serve."""
 
-    lacking: Lacking
-    twins: Mapping[Subject, Subject]
-
-    @classmethod
-    def of(cls, lacking: Lacking, later: Sequence[Lacking]) -> "Turn":
-        """Pair subjects with those of a later model of their family that lack the same dataset in the other pooling.
-
-        Under `--force` each model runs by itself, because it has to be checked against its own cached vectors.
-        """
-        twins = {
-            subject: other
-            for others in reversed(later)  # so that the one with most layers is kept
-            for other, (other_source, shortfall) in others.items()
-            if shortfall.rows and not shortfall.forced
-            for subject, (source, ours) in lacking.items()
-            if subject[1] == other[1] and ours.rows and source.pools_otherwise(other_source)
-        }
-        return cls(lacking, twins)
+    networks: list[Network]
+    misses: list[CacheMisses]
 
     @property
-    def model(self) -> Model:
-        (name, _), (source, _) = next(iter(self.lacking.items()))
-        return Model(name, source.spec, source.weights, both_poolings=bool(self.twins))
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(each.subject[0] for each in self.misses))
 
-    @property
-    def shareable(self) -> set[str]:
-        """The datasets whose images it lacks, and may take from another model's decoding."""
-        return {name for (_, name), (_, lacks) in self.lacking.items() if lacks.rows and not lacks.forced}
+    def by_dataset(self) -> dict[str, list[CacheMisses]]:
+        found: dict[str, list[CacheMisses]] = {}
+        for each in self.misses:
+            found.setdefault(each.subject[1], []).append(each)
+        return found
 
+    def count_images(self) -> int:
+        """Return how many images the pass decodes to embed them."""
+        return sum(len(set().union(*(each.images for each in same))) for same in self.by_dataset().values())
 
-def parties(subjects: Sequence[Subject], sources: Mapping[Subject, Source]) -> list[list[Family]]:
-    """Group subjects by model, family and party. A family starts with its model of most layers."""
-    found: dict[Hashable, dict[str, Family]] = {}
-    for model in dict.fromkeys(model for model, _ in subjects):
-        source = sources[(of_model := [subject for subject in subjects if subject[0] == model])[0]]
-        party: Hashable = (family := source.pass_key if isinstance(source, EncodedSource) else model)
-        if isinstance(source, EncodedSource) and source.spec.preprocess.is_whole and not source.spec.runs_own_code:
-            party = source.spec.preprocess
-        found.setdefault(party, {}).setdefault(family, []).append(of_model)
-    return [
-        [sorted(family, key=lambda of_model: -len(sources[of_model[0]].traits.layers)) for family in party.values()]
-        for party in found.values()
-    ]
+    def network_of(self, misses: CacheMisses) -> Network:
+        return next(network for network in self.networks if misses.subject[0] in network.outputs)
 
 
-def side_by_side(turns: Sequence[Turn], room: int) -> list[list[Turn]]:
-    """Group the turns of a party that lack images of one dataset, so that a group's files have at most `room` bytes."""
-    groups: list[list[Turn]] = []
-    sizes = {turn.model.name: turn.model.spec.size(turn.model.weights) for turn in turns if len(turns) > 1}
-    for turn in turns:
-        sharing = (group for group in groups if any(turn.shareable & other.shareable for other in group))
-        fitting = (group for group in sharing if sum(sizes[each.model.name] for each in [*group, turn]) <= room)
-        if group := next(fitting, None):
-            group.append(turn)
+def plan_passes(misses: Iterable[CacheMisses], *, on_gpu: bool) -> list[Pass]:
+    """Group cache misses into passes.
+
+    Models that differ in their pooling or layers alone are one network. Networks share a pass if the sweep file gives
+    them the same sizes and statistics under `preprocess`, and if their weights fit into memory together.
+    """
+    by_network: dict[str, list[CacheMisses]] = {}
+    for each in misses:
+        spec, identity = each.source.spec, dict(each.source.weights.identity, pooling=None)
+        key = digest_of([spec.encoder, identity, spec.preprocess.model_dump(), spec.precision, spec.decoder])
+        by_network.setdefault(key, []).append(each)
+    replicas = 1 if on_gpu else max(usable_cores() // CORES_PER_ACTOR, 1)
+    room = min(MOST_WEIGHTS_TOGETHER, psutil.virtual_memory().total // 2 // replicas)
+    passes: list[Pass] = []
+    for alone in map(pass_of_one, by_network.values()):
+        if shared := next((earlier for earlier in passes if _can_share(earlier, alone, room)), None):
+            shared.networks.extend(alone.networks)
+            shared.misses.extend(alone.misses)
         else:
-            groups.append([turn])
-    return groups
+            passes.append(alone)
+    return passes
+
+
+def pass_of_one(misses: Sequence[CacheMisses]) -> Pass:
+    """Return the pass of the one network that serves all these misses."""
+    first = misses[0].source
+    poolings = {each.subject[0]: each.source.weights.identity.get("pooling") for each in misses}
+    outputs = {model: None if name == poolings[misses[0].subject[0]] else name for model, name in poolings.items()}
+    layers = tuple(sorted({layer for each in misses for layer in each.source.spec.layers}))
+    precisions = {each.source.cached.precision for each in misses if each.images or each.pooled}
+    spec = first.spec.model_copy(update={"layers": layers})
+    return Pass([Network(misses[0].subject[0], spec, first.weights, outputs, precisions)], list(misses))
+
+
+def _can_share(first: Pass, second: Pass, room: int) -> bool:
+    networks = [*first.networks, *second.networks]
+    preprocess = networks[0].spec.preprocess
+    if not preprocess.is_whole or any(n.spec.runs_own_code or n.spec.preprocess != preprocess for n in networks):
+        return False
+    ours, theirs = ({each.subject[1] for each in one.misses if each.images} for one in (first, second))
+    return bool(ours & theirs) and sum(network.spec.size(network.weights) for network in networks) <= room

@@ -8,21 +8,16 @@ import asyncio
 import threading
 import time
 import uuid
-from collections.abc import AsyncGenerator, Coroutine, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextvars import copy_context
-from dataclasses import dataclass
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from orchestrator import events
-from orchestrator.execution.cells import Executor, Fit
+from orchestrator.execution.backend import Encoders, Replica, task_group
 from orchestrator.execution.computing import Computed
-from orchestrator.execution.image_transfer import ImageSender
-from orchestrator.execution.loaded_model import PooledWork
-from orchestrator.execution.workplace import Call, Encoders
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.encoded import EncodedSource
 from tasks.datasets.labels import Split
@@ -35,75 +30,24 @@ from tasks.study.settings import Evaluation
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class PatchExecutor(Executor):
-    """An executor on a model's `encoders`, to which `sender` brings the images. The prompts must be in the cache."""
+class PooledScoring:
+    """A `tasks.model.estimator.Scoring` that asks a loaded `network`. The work unit's prompts must be cached."""
 
-    encoders: Encoders
-    sender: ImageSender
-    source: EncodedSource
+    def __init__(self, encoders: Encoders, network: str, source: EncodedSource, unit: WorkUnit) -> None:
+        self._encoders, self._network, self._source, self._unit = encoders, network, source, unit
+        self.labels, self._loop = source.dataset.at(unit.cell.split_seed).labels, asyncio.get_running_loop()
+        self._lock, self._is_stopped, self._pending = threading.Lock(), False, Future[Any]()
 
-    async def compute(self, fits: Sequence[Fit]) -> AsyncGenerator[Computed, None]:
-        (unit,), loop, began = (fit.unit for fit in fits), asyncio.get_running_loop(), time.monotonic()
-        scoring, thread = _EncoderScoring(self, unit, loop), ThreadPoolExecutor(1)
+    async def compute(self, unit: WorkUnit, is_trial: bool) -> Computed:
+        """Compute the work unit. Its estimator waits for each answer, so it runs in a thread."""
+        began = time.monotonic()
         try:
-            # The estimator blocks on the encoders, so it gets a thread: the loop's threads prepare their inputs.
-            estimator = Estimator(unit.cell.settings, scoring)
-            results = await loop.run_in_executor(thread, copy_context().run, estimator.evaluate, unit.evaluations)
+            results = await asyncio.to_thread(Estimator(unit.cell.settings, self).evaluate, unit.evaluations)
         finally:
-            scoring.stop()
-            thread.shutdown(wait=False)
-        yield Computed(results, time.monotonic() - began)
-
-    async def observe(
-        self, unit: WorkUnit, split: Split, questions: list[tuple[Evaluation, Flags]]
-    ) -> list[Observation]:
-        """Score a split's images, and return one observation for each `(evaluation, candidate pairs)` question.
-
-        Raises:
-            InputError: If some images could not be decoded. The message lists them.
-        """
-        source, labels = self.source, self.source.dataset.at(unit.cell.split_seed).labels
-        rows, size = labels.rows(split), self.encoders.images_per_request
-
-        def share() -> PooledWork:
-            cell = {"seen": labels.mask("train"), "questions": questions, "texts": source.tables(unit)}
-            return PooledWork(uuid.uuid4().hex, self.encoders.share(cell))
-
-        work = await asyncio.to_thread(share)
-        parts: dict[int, list[Observation]] = {}
-        rejected: dict[str, str] = {}
-
-        def arguments(start: int) -> tuple[Any, ...]:
-            return labels.pairs[rows[start : start + size]], source.mode, source.rendering, work
-
-        async def receive(start: int, answer: tuple[list[Observation], dict[int, str], str | None]) -> None:
-            parts[start], flaws, notice = answer
-            self.encoders.notices.about(unit.cell.label, notice)
-            rejected.update({source.contents[rows[start + place]]: why for place, why in flaws.items()})
-            meter.advance(len(rows[start : start + size]))
-
-        def call(start: int) -> Call:
-            name, images = f"cell {unit.cell.label}", (self.sender, rows[start : start + size].tolist())
-            return Call(
-                unit.cell.subject[0], "observe", name, partial(arguments, start), partial(receive, start), images
-            )
-
-        starts = range(0, len(rows), size)
-        with events.progress(unit.cell.label, len(rows), "images") as meter:
-            await self.encoders.serve(map(call, starts))
-        source.dataset.refuse_rejected(rejected, source.contents)
-        return [join(observations) for observations in zip(*(parts[start] for start in starts), strict=True)]
-
-
-class _EncoderScoring:
-    """A `tasks.model.estimator.Scoring` that calls the encoders. It must be used outside the event loop's thread."""
-
-    def __init__(self, executor: PatchExecutor, unit: WorkUnit, loop: asyncio.AbstractEventLoop) -> None:
-        self._executor, self._unit, self._loop = executor, unit, loop
-        self.labels = executor.source.dataset.at(unit.cell.split_seed).labels
-        self._lock, self._is_stopped = threading.Lock(), False
-        self._pending: Future[Any] = Future()
+            with self._lock:
+                self._is_stopped = True
+                self._pending.cancel()
+        return Computed(results, time.monotonic() - began)
 
     def fit(self, evaluation: Evaluation, hyperparameters: Candidate) -> None:
         """Do nothing, as a zero-shot method has nothing to fit."""
@@ -114,25 +58,43 @@ class _EncoderScoring:
     def scorable_pairs(self, evaluation: Evaluation) -> Flags:
         return np.ones(self.labels.shape, dtype=bool)
 
-    def folds(self, *, with_pairs: bool) -> Sequence["_EncoderScoring"]:
+    def folds(self, *, with_pairs: bool) -> Sequence["PooledScoring"]:
         return ()
 
     def feasibility(self) -> Floats:
-        cell, embeddings = self._unit.cell, self._executor.source.embeddings_for([self._unit])
-        return self._wait_for(self._executor.encoders.ask(cell.subject[0], "feasibility", cell.settings, embeddings))
+        embeddings = self._source.embeddings_for([self._unit])
+        return self._wait_for(self._encoders.call("feasibility", self._unit.cell.settings, embeddings))
 
     def observe(self, split: Split, questions: Sequence[Question]) -> list[Observation]:
         asked = [(question.evaluation, question.candidates) for question in questions]
-        return self._wait_for(self._executor.observe(self._unit, split, asked))
+        cell = {"seen": self.labels.mask("train"), "questions": asked, "texts": self._source.tables(self._unit)}
+        return self._wait_for(self._observe(self.labels.rows(split).tolist(), self._encoders.share(cell)))
 
-    def stop(self) -> None:
-        """Cancel the call in progress, and refuse any further call."""
-        with self._lock:
-            self._is_stopped = True
-            self._pending.cancel()
+    async def _observe(self, all_rows: list[int], cell: Any) -> list[Observation]:
+        """Score images, or raise an `InputError` that lists those that could not be decoded."""
+        encoders, source, label = self._encoders, self._source, self._unit.cell.label
+        key, rejected, size = uuid.uuid4().hex, dict[str, str](), encoders.request_size
+
+        async def request(rows: list[int], replica: Replica) -> Any:
+            chunks = await replica.decode(self._network, source.dataset, rows, source.rendering)
+            arguments = self._network, source.cached.precision, key, cell, self.labels.pairs[rows]
+            return await replica.call("observe", *arguments, *chunks)
+
+        async def score(rows: list[int]) -> list[Observation]:
+            observations, flaws, notice = await encoders.run(partial(request, rows))
+            encoders.notices.about(label, notice)
+            rejected.update({source.contents[rows[place]]: why for place, why in flaws.items()})
+            meter.advance(len(rows))
+            return observations
+
+        with events.progress(label, len(all_rows), "images", fleeting=True) as meter:
+            async with task_group() as group:
+                parts = [group.create_task(score(all_rows[at : at + size])) for at in range(0, len(all_rows), size)]
+        source.dataset.refuse_rejected(rejected, source.contents)
+        return [join(observations) for observations in zip(*(part.result() for part in parts), strict=True)]
 
     def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run a coroutine on the event loop, and block the calling thread until its result is ready."""
+        """Run a coroutine on the event loop, and block the estimator's thread until its result is ready."""
         with self._lock:
             if self._is_stopped:
                 work.close()

@@ -1,29 +1,50 @@
 """The cluster's nodes: their resources, what each actor and cell requests of those, and running a check on each."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import (
+    NodeDiedError,
+    ObjectLostError,
+    OutOfMemoryError,
+    RayActorError,
+    RayError,
+    TaskUnschedulableError,
+    WorkerCrashedError,
+)
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from orchestrator.execution.inputs import Inputs
-from orchestrator.planning.plan import WorkUnit
+from orchestrator.execution.computing import CellTask
+from orchestrator.execution.passes import CORES_PER_ACTOR
 from orchestrator.ray_options import RayOptions
+from tasks.datasets.labels import Labels
+from tasks.errors import LimitError
 
-_ACTOR_THREADS = 4  # more would contend for Python's global interpreter lock
+# The errors that mean that a process or a node was lost, rather than that the work itself failed.
+CRASHES = (WorkerCrashedError, RayActorError, NodeDiedError, ObjectLostError, OutOfMemoryError, TaskUnschedulableError)
+ATTEMPTS = 3  # the driver retries lost work itself, because Ray retries a lack of memory without limit
+
 _MOST_CELL_THREADS = 8
 _WORKER_BYTES = 700 << 20  # the memory of a process that has imported torch
 _GPU_SHARE = 0.25
 _GPU_WORTHY_SCORES = 10**9  # with fewer scores, a CPU finishes before a new process has started CUDA
 _REFRESH_SECONDS = 1.0
-_CHECK_SECONDS = 5.0
 T = TypeVar("T")
 
 _SEES_GPUS = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}  # even though the Ray task reserves none
+
+
+class GaveUpError(LimitError):
+    """A process died in every attempt. `what` names the process in the message, such as "its worker"."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{what} died {ATTEMPTS} times. It ran out of memory, hung beyond its time, or lost its node; "
+            "the traceback has Ray's account."
+        )
 
 
 @dataclass(frozen=True)
@@ -91,52 +112,41 @@ class Resources:
     @property
     def actor_slots(self) -> int:
         """How many encoders can run at once."""
-        return sum(map(self._slots_on, self.nodes))
-
-    @property
-    def actor_memory(self) -> int | None:
-        """The bytes of memory for each encoder on the node that has least, or None if no node can run one yet."""
-        return min((node.memory // slots for node in self.nodes if (slots := self._slots_on(node))), default=None)
+        return sum(node.gpus if self.wants_gpus else node.cpus // self._actor_cpus for node in self.nodes)
 
     def actor_options(self) -> dict[str, Any]:
         """Return the Ray options of an encoder actor.
 
-        An actor on a GPU reserves no CPU, so that cells can always run beside it. Every actor takes two requests at
-        once, so that its device does not idle between them.
+        An actor on a GPU reserves no CPU, so that decoding and cells can run beside it. Every actor takes several
+        calls at once, so that its device does not idle between them.
         """
         devices = {"num_gpus": 1, "num_cpus": 0} if self.wants_gpus else {"num_cpus": self._actor_cpus}
-        options: dict[str, Any] = devices | {"max_concurrency": 2}
+        options: dict[str, Any] = devices | {"max_concurrency": 3}
         if self.faulty and self.usable_gpus:
             options["label_selector"] = {"ray.io/node-id": f"!in({','.join(sorted(self.faulty))})"}
             options["fallback_strategy"] = [{"label_selector": {}}]  # in case the other nodes leave
         return options
 
-    def cell_options(self, unit: WorkUnit, inputs: Inputs, *, rivals: int) -> dict[str, Any]:
-        """Return the Ray options (cores, GPU share, memory) of a work unit that competes with `rivals` others."""
-        labels = inputs.labels
-        visits_pairs = any(e.world == "open" and e.method_entry.visits_every_pair for e in unit.evaluations)
+    def cell_options(
+        self, task: CellTask, labels: Labels, image_bytes: int, text_bytes: int, *, waiting: int
+    ) -> dict[str, Any]:
+        """Return the cores, GPU share and memory of a cell with vectors of these sizes, while others are `waiting`."""
+        visits_pairs = any(e.world == "open" and e.method_entry.visits_every_pair for e in task.evaluations)
         scores = len(labels.rows("test")) * labels.shape[0] * labels.shape[1] if visits_pairs else 0
         with_gpus = [
             node for node in self.nodes if node.cpus and node.gpus and self.gpus and scores >= _GPU_WORTHY_SCORES
         ]
         # Ask for no more than the largest node has, or the Ray task would wait forever.
         largest = max(with_gpus or self.nodes, key=lambda node: (node.cpus > 0, node.memory))
-        threads = max(min(self.cpus // (rivals + 1), largest.cpus, _MOST_CELL_THREADS), 1)
+        threads = max(min(self.cpus // (waiting + 1), largest.cpus, _MOST_CELL_THREADS), 1)
         # Points are float64, and a concept's points may be copied to compute their mean. On one thread, the paper's
         # methods copy only a few prompts at a time. Their requests are then equal, so Ray starts them in their order.
-        text_copies = 0 if threads == 1 and all(each.method_entry.in_paper for each in unit.evaluations) else 1
-        text_copies = 3 if unit.cell.settings["source"] else text_copies
-        memory = _WORKER_BYTES + 3 * inputs.image_bytes + text_copies * inputs.text_bytes
+        text_copies = 0 if threads == 1 and all(each.method_entry.in_paper for each in task.evaluations) else 1
+        text_copies = 3 if task.settings["source"] else text_copies
+        memory = _WORKER_BYTES + 3 * image_bytes + text_copies * text_bytes
         return {"num_cpus": threads, "num_gpus": _GPU_SHARE if with_gpus else 0, "memory": min(memory, largest.memory)}
 
-    async def wait_if_schedulable(self, work: asyncio.Future[Any], options: dict[str, Any]) -> bool:
-        """Wait for `work` and return True, or return False once no live node has the resources in `options`."""
-        while self._can_place(options):
-            if (await asyncio.wait([work], timeout=_CHECK_SECONDS))[0]:
-                return True
-        return False
-
-    def _can_place(self, options: dict[str, Any]) -> bool:
+    def can_place(self, options: dict[str, Any]) -> bool:
         """Return whether some node has the resources in `options`.
 
         The answer is also True if no node has a core, because asking for less would not help.
@@ -146,15 +156,11 @@ class Resources:
             n.cpus >= needs[0] and n.gpus >= needs[1] and n.memory >= needs[2] for n in self.nodes
         )
 
-    def _slots_on(self, node: Node) -> int:
-        """Return how many encoders a node can run at once."""
-        return node.gpus if self.wants_gpus else node.cpus // self._actor_cpus
-
     @property
     def _actor_cpus(self) -> int:
-        """The cores per CPU actor, chosen to split the smallest node evenly into parts of about `_ACTOR_THREADS`."""
+        """The cores per CPU actor, chosen to split the smallest node evenly into parts of about `CORES_PER_ACTOR`."""
         cpus = min((node.cpus for node in self.nodes if node.cpus), default=1)
-        return cpus // max(cpus // _ACTOR_THREADS, 1)
+        return cpus // max(cpus // CORES_PER_ACTOR, 1)
 
 
 def on_every_node(function: Callable[[Node, bool], T], seconds: float) -> dict[Node, T | Exception]:

@@ -1,40 +1,136 @@
-"""The code that a cell's Ray task runs. torch is imported in the worker's process, and never in the driver."""
+"""The code that runs in Ray's workers: the encoder actor, and the tasks that decode images and compute cells."""
 
 import faulthandler
+import importlib
+import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
 
 import ray
-from ray.exceptions import NodeDiedError, ObjectLostError, OutOfMemoryError, RayActorError, WorkerCrashedError
 from threadpoolctl import ThreadpoolController
 
-from orchestrator.execution.computing import Assignment, Computed, compute_cells
-from tasks.datasets.labels import PromptKind
+from orchestrator.cache.files import HashedFile
+from orchestrator.cache.store import Cache, cache_folder
+from orchestrator.execution.computing import CellTask, Computed, compute_cell
+from orchestrator.execution.networks import LoadedNetworks, Network
+from orchestrator.execution.resources import Node, live_nodes
+from orchestrator.execution.weight_transfer import WeightReceiver, WeightSender
 from tasks.embeddings import Embeddings, TextTable
+from tasks.encoders.interface import Profile
 from tasks.errors import LimitError
+from tasks.hardware.cores import usable_cores
+from tasks.images.decoding import Input, model_input
+from tasks.images.preprocess import Preprocess
+from tasks.images.rendering import Rendering
 from tasks.memory import collector_paused, reuse_freed_memory
 
 if TYPE_CHECKING:
     import torch
 
 GRACE_SECONDS = 10.0
-# The errors that mean that a process or a node was lost.
-CRASHES = (WorkerCrashedError, RayActorError, NodeDiedError, ObjectLostError, OutOfMemoryError)
+_READING_SECONDS = 120.0  # a node that takes longer over a few files has a network disk that hangs
+
+Files = Sequence[HashedFile | bytes]
+# Decoded images; or none, and the path of a file that this node does not have with the content that the driver hashed.
+Decoded = tuple[list[Input], str | None]
 
 
-class Limits(NamedTuple):
-    """How many `threads` a worker may use, and for how many `seconds` one cell may run."""
+class EncoderActor:
+    """A Ray actor that holds a pass's networks on one device.
 
-    threads: int
-    seconds: float
+    They are loaded by `load`, and not by the constructor, so that a loading error reaches the caller intact.
+    """
+
+    _receiver: WeightReceiver | None = None
+
+    def __repr__(self) -> str:
+        return "Encoder"
+
+    @collector_paused()
+    def start(self, module: str) -> tuple[Node, str | None]:
+        """Claim the device and import a model's `module`. Return the node, and why its GPU is unusable if it is."""
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(Cache(cache_folder()).compiled))
+        context = ray.get_runtime_context()
+        node = next(node for node in live_nodes() if node.id == context.get_node_id())
+        device, problem = _claim_device()
+        cores = min(node.cpus, usable_cores()) or usable_cores()
+        self._threads = max(int(context.get_assigned_resources().get("CPU", 0)) or cores // max(node.gpus, 1), 1)
+        self._loaded = LoadedNetworks(device, self._threads)
+        importlib.import_module(module)
+        return node, problem
+
+    def sees_files(self, sender: WeightSender) -> bool:
+        """Return whether this node sees the same files of a model as the driver."""
+        return sender.is_here()
+
+    def has_copy(self, digests: Mapping[str, str]) -> bool:
+        """Prepare to receive the next model's files, by their hashes. Return whether this node has a copy already."""
+        self._receiver = WeightReceiver(digests)
+        return self._receiver.is_whole()
+
+    def receive(self, name: str, chunk: bytes) -> None:
+        """Append a chunk to this node's copy of the model file `name`."""
+        assert self._receiver is not None
+        self._receiver.receive(name, chunk)
+
+    def load(self, network: Network) -> tuple[Profile, list[str]]:
+        """Load a network, from this node's copy of its files if it has been sent one."""
+        if self._receiver:
+            network, self._receiver = network._replace(weights=self._receiver.complete(network.weights)), None
+        return self.call("load", network)
+
+    def decode(self, network: str, rendering: Rendering, files: Files) -> Decoded:
+        """Decode images in the model's own process."""
+        contents, missing = _read(files)
+        return self.call("decode", network, contents, rendering), missing
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the `LoadedNetworks`."""
+        _claim_threads(self._threads)  # each of the actor's threads has a setting of its own
+        return getattr(self._loaded, method)(*arguments)
 
 
-def claim_threads(threads: int) -> None:
+def decode_files(recipe: Preprocess, rendering: Rendering, files: Files) -> Decoded:
+    """Decode and resize images on one core, as bytes for the actor of a GPU."""
+    if recipe.by_torch:
+        _claim_threads(1)
+    contents, missing = _read(files)
+    return [model_input(content, rendering, recipe.levels) for content in contents], missing
+
+
+def _read(files: Files) -> tuple[list[bytes], str | None]:
+    """Return the content of each file; or none, and the path of the first that cannot be read as it was hashed."""
+    readers, contents = ThreadPoolExecutor(4), list[bytes]()  # a network disk answers several readers at once
+    found = readers.map(lambda file: file if isinstance(file, bytes) else file.read(), files, timeout=_READING_SECONDS)
+    readers.shutdown(wait=False)
+    with suppress(TimeoutError):
+        contents.extend(takewhile(lambda content: content is not None, found))
+    if len(contents) == len(files):
+        return contents, None
+    return [], next(file.path for file in files[len(contents) :] if isinstance(file, HashedFile))
+
+
+def run_cell(task: CellTask, threads: int, seconds: float, embeddings: Embeddings, *tables: TextTable) -> Computed:
+    """Compute a cell on so many `threads`, within so many `seconds`.
+
+    `tables` has the vectors of its prompts, as Ray resolves object references only if they are top-level arguments.
+    """
+    with collector_paused():
+        _claim_threads(threads)
+    device, problem = _claim_device()
+    with _time_limit(seconds):
+        computed = compute_cell(task, embeddings, dict(zip(task.tables, tables, strict=True)), device)
+    return computed._replace(notice=f"ran on a CPU, as {problem}") if problem else computed
+
+
+def _claim_threads(threads: int) -> None:
     """Limit torch and BLAS to `threads` threads, the number that Ray gave this worker."""
     from tasks.encoders.running.threads import use_threads
 
@@ -43,7 +139,7 @@ def claim_threads(threads: int) -> None:
     _libraries().limit(limits=max(threads, 1), user_api="blas")
 
 
-def claim_device() -> tuple["torch.device", str | None]:
+def _claim_device() -> tuple["torch.device", str | None]:
     """Return the device to compute on, and the reason if that is the CPU although Ray gave this worker a GPU."""
     import torch
 
@@ -60,26 +156,6 @@ def claim_device() -> tuple["torch.device", str | None]:
 def _libraries() -> ThreadpoolController:
     """Return the controller of native thread pools. NumPy's BLAS has threads that torch's setting does not limit."""
     return ThreadpoolController()
-
-
-def run_cells(
-    works: Sequence[tuple[Assignment, Sequence[PromptKind]]], limits: Limits, embeddings: Embeddings, *tables: TextTable
-) -> Iterator[Computed]:
-    """Compute work units as `compute_cells` does, within a worker's limits.
-
-    Each work unit comes with the kinds of prompt that it reads. `tables` has their vectors in the same order, as Ray
-    resolves object references only if they are top-level arguments.
-    """
-    with collector_paused():
-        claim_threads(limits.threads)
-    (device, problem), remaining = claim_device(), iter(tables)
-    outcomes = compute_cells(
-        [(work, dict(zip(kinds, remaining, strict=False))) for work, kinds in works], embeddings, device
-    )
-    for _ in works:
-        with _time_limit(limits.seconds):
-            computed = next(outcomes)
-        yield computed._replace(notice=f"ran on a CPU, as {problem}") if problem else computed
 
 
 @contextmanager

@@ -55,26 +55,21 @@ def rows_read(units: Iterable[WorkUnit], labels: Labels, traits: Traits) -> list
     return np.flatnonzero(np.any([group.mask for group in readers_of(units, labels, traits)], axis=0)).tolist()
 
 
-def embedding_order(
-    groups: Sequence[Readers], keys: Sequence[str], cached: set[str]
-) -> tuple[list[int], list[Milestone]]:
-    """Order the images that are not `cached`, so that the work units that lack the fewest can run first.
+def embedding_order(groups: Sequence[Readers], keys: Sequence[str]) -> tuple[list[int], list[Milestone]]:
+    """Order the images to embed, so that the work units that lack the fewest can run first.
 
     Args:
-        groups: The work units, grouped by the images that they read.
+        groups: The work units, grouped by the images that they lack.
         keys: Each image's key in the cache. Images with one key are embedded once.
-        cached: The keys of the images that need no embedding.
 
     Returns:
         The rows to embed, and the milestones that are reached before the last of them.
     """
-    is_lacking = np.array([key not in cached for key in keys], bool)
     rows: dict[str, int] = {}
     reached = []
-    for units, mask in sorted(groups, key=lambda group: np.count_nonzero(group.mask & is_lacking)):
-        for row in np.flatnonzero(mask & is_lacking).tolist():
+    for units, mask in sorted(groups, key=lambda group: np.count_nonzero(group.mask)):
+        for row in np.flatnonzero(mask).tolist():
             rows.setdefault(keys[row], row)
-        is_lacking &= ~mask
         reached.append(Milestone(len(rows), units))
     kept = [Milestone(len(rows), [])]
     for milestone in reversed(reached):

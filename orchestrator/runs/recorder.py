@@ -112,11 +112,6 @@ class Recorder:
         if is_lost and (whole := read()):
             self._write_if_changed(_outcomes_file(whole), whole.outcomes)
 
-    def forget(self, cell: Cell, evaluations: Iterable[Evaluation]) -> None:
-        """Drop a cell's recorded results, which may have come from embeddings that have since been replaced."""
-        for evaluation in evaluations:
-            self._results.pop((cell.id, evaluation), None)
-
     def fail(self, cells: Iterable[Cell], error: BaseException) -> None:
         """Record that these cells failed with one error, and warn unless that error has already been reported."""
         failure, failed = Failure.of(error), list(cells)

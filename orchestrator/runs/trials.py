@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
 from tasks.metrics import Result
@@ -18,13 +17,13 @@ class Trials:
     Each trial is cached as it ends, so a later search does not repeat it.
     """
 
-    def __init__(self, unit: WorkUnit, source: Source, cache: Cache, *, force: bool) -> None:
-        self.unit, self._source, self._cache, self._cells = unit, source, cache, unit.cell.trials
+    def __init__(self, unit: WorkUnit, source: Source, *, force: bool) -> None:
+        self.unit, self._source, self._cells = unit, source, unit.cell.trials
         self._searches = {evaluation: Search(evaluation.task, unit.cell.candidates) for evaluation in unit.evaluations}
         self._places = {cell.id: place for place, cell in enumerate(self._cells)}
         for place, cell in () if force else enumerate(self._cells):
             for evaluation, search in self._searches.items():
-                if (result := cache.read_result(source.result_key(cell, evaluation, "val"))) is not None:
+                if (result := source.cache.read_result(source.result_key(cell, evaluation, "val"))) is not None:
                     search.record(place, result.metrics)
 
     def lacking(self) -> list[WorkUnit]:
@@ -40,7 +39,7 @@ class Trials:
     def add(self, trial: WorkUnit, results: Sequence[Result]) -> None:
         """Cache and record a trial's results. A result has no metrics if the trial's settings gave no answer."""
         for evaluation, result in zip(trial.evaluations, results, strict=True):
-            self._cache.write_result(self._source.result_key(trial.cell, evaluation, "val"), result)
+            self._source.cache.write_result(self._source.result_key(trial.cell, evaluation, "val"), result)
             self._searches[evaluation].record(self._places[trial.cell.id], result.metrics)
 
     def winners(self) -> list[WorkUnit]:

@@ -10,7 +10,6 @@ from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
 from orchestrator.sources.diagnostics import diagnose
-from tasks.embeddings import Embeddings
 from tasks.metrics import Result
 from tasks.study.settings import Evaluation
 
@@ -36,30 +35,19 @@ class WorkTracker:
         self.pending: dict[Subject, list[WorkUnit]] = {}
         self.ended = 0
         self._units, self._cache = units, cache
-        for subject in units:
-            if subject in sources:
-                self.look_up(subject)
-
-    def look_up(self, subject: Subject) -> None:
-        """Record the cached results for a subject's current embeddings, and mark the other evaluations as pending."""
-        self.pending[subject] = []
-        for unit in self._units[subject]:
-            is_ignored = self.force or self.sources[subject].is_in_doubt
-            found = {} if is_ignored else {each: self._cached(unit.cell, each) for each in unit.evaluations}
-            cached = {evaluation: result for evaluation, result in found.items() if result is not None}
-            self.recorder.forget(unit.cell, unit.evaluations)
-            self.recorder.add(unit.cell, cached)
-            if missing := tuple(evaluation for evaluation in unit.evaluations if evaluation not in cached):
-                self.pending[subject].append(WorkUnit(unit.cell, missing))
-
-    def examine(self, source: Source, units: Sequence[WorkUnit], embeddings: Embeddings) -> None:
-        """Examine the work units' embeddings while they are in memory, so that `diagnose` need not read them again."""
-        diagnose(source, units, self._cache, embeddings)
+        for subject in filter(sources.__contains__, units):
+            self.pending[subject] = []
+            for unit in units[subject]:
+                found = {} if force else {each: self._cached(unit.cell, each) for each in unit.evaluations}
+                cached = {evaluation: result for evaluation, result in found.items() if result is not None}
+                recorder.add(unit.cell, cached)
+                if missing := tuple(evaluation for evaluation in unit.evaluations if evaluation not in cached):
+                    self.pending[subject].append(WorkUnit(unit.cell, missing))
 
     def diagnose(self) -> list[str]:
         """Return warnings about the embeddings of the selected subjects."""
         subjects = [subject for subject in self._units if subject in self.sources]
-        return [warning for s in subjects for warning in diagnose(self.sources[s], self._units[s], self._cache)]
+        return [warning for s in subjects for warning in diagnose(self.sources[s], self._units[s])]
 
     def close(self, status: RunStatus) -> None:
         """Save the run for the last time, first restoring from the cache any outcomes files that were deleted."""
@@ -88,7 +76,7 @@ class WorkTracker:
 
     def trials(self, unit: WorkUnit) -> Trials:
         """Return the trials of a tuned work unit, with the cached ones already recorded."""
-        return Trials(unit, self.sources[unit.cell.subject], self._cache, force=self.force)
+        return Trials(unit, self.sources[unit.cell.subject], force=self.force)
 
     def finish(self, unit: WorkUnit, results: Sequence[Result], seconds: float) -> None:
         """Cache and record a work unit's results, and take it off the pending list."""
@@ -101,8 +89,8 @@ class WorkTracker:
         self.recorder.save_if_due()
 
     def fail(self, units: Iterable[WorkUnit], error: BaseException) -> None:
-        """Record that these work units failed, and take them off the pending list."""
-        if failed := list(units):
+        """Record that those of the work units that are still pending failed, and take them off that list."""
+        if failed := [unit for unit in units if unit in self.pending[unit.cell.subject]]:
             self.recorder.fail([unit.cell for unit in failed], error)
             for unit in failed:
                 self.pending[unit.cell.subject].remove(unit)

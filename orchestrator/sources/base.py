@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.cache.keys import digest_of
+from orchestrator.cache.store import Cache
 from orchestrator.planning.images_read import needs_patches
-from orchestrator.planning.plan import Cell, WorkUnit
+from orchestrator.planning.plan import Cell, PlanEntry, WorkUnit
 from orchestrator.sources.dataset import Dataset
 from tasks.account import Item
 from tasks.datasets.labels import PromptKind, Split
@@ -29,16 +30,10 @@ _PROMPTS_AT_ONCE = 100_000
 
 
 class Source(ABC):
-    """The supplier of image and prompt vectors for the cells of one model on one dataset.
+    """The supplier of image and prompt vectors for the cells of one model on one dataset."""
 
-    Attributes:
-        is_in_doubt: Whether the model has to be loaded to see if its cached vectors and results are still its own.
-    """
-
-    is_in_doubt = False
-
-    def __init__(self, dataset: Dataset, traits: Traits) -> None:
-        self.dataset, self.traits = dataset, traits
+    def __init__(self, dataset: Dataset, traits: Traits, cache: Cache) -> None:
+        self.dataset, self.traits, self.cache = dataset, traits, cache
         self.code: Mapping[str, Code] = {}  # the method and weighting plug-ins, by `module:Class`
 
     @property
@@ -112,6 +107,10 @@ class Source(ABC):
         data = self.key_with(self.dataset.at(cell.split_seed).labels_key)
         settings = {name: value for name, value in cell.definition.items() if name != "split_seed"}
         return digest_of([SHARED_FORMULA_VERSION, data, settings, evaluation.definition, split, others])
+
+    def has_results(self, unit: WorkUnit | PlanEntry) -> bool:
+        """Return whether all the results of a work unit are cached."""
+        return all(self.cache.has_result(self.result_key(unit.cell, each)) for each in unit.evaluations)
 
     def dependencies(self, unit: WorkUnit) -> list[str]:
         """List what a work unit's results depend on besides its settings and `key`, such as plug-in code."""

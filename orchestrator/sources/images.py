@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from orchestrator import events
-from orchestrator.cache.files import Check, FileFacts, FileIndex, HashedFile
+from orchestrator.cache.files import Check, FileFacts, FileIndex, HashedFile, Meanwhile
 from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache
 from orchestrator.cache.unpacked import unpack
@@ -88,7 +88,9 @@ class ImageSet(Dataset):
         return image_key(self.contents[row], self.quirks[row], rendering)
 
 
-def find_images(dataset: Dataset, cache: Cache, *, skip: bool, thorough: bool) -> ImageSet | None:
+def find_images(
+    dataset: Dataset, cache: Cache, *, skip: bool, thorough: bool, meanwhile: Meanwhile = None
+) -> ImageSet | None:
     """Return the dataset's images. With `skip`, bad images are left out.
 
     If `thorough`, the files that are new or changed are hashed and checked, normally by their headers alone. Every
@@ -102,7 +104,7 @@ def find_images(dataset: Dataset, cache: Cache, *, skip: bool, thorough: bool) -
     if not isinstance(source, Path):
         return ImageSet(dataset, [FileFacts(digest_of(source.recipe(name))) for name in dataset.manifest.images])
     for check in (Check.IMAGE_PIXELS,) if skip else (Check.IMAGE_HEADER, Check.IMAGE_PIXELS):
-        index, found = _facts(dataset, source, cache, check, thorough=thorough)
+        index, found = _facts(dataset, source, cache, check, thorough=thorough, meanwhile=meanwhile)
         findings = list(filter(None, found))
         if len(findings) < len(names):
             return None
@@ -128,7 +130,7 @@ def hash_images(dataset: Dataset, cache: Cache, *, thorough: bool) -> dict[str, 
 
 
 def _facts(
-    dataset: Dataset, folder: Path, cache: Cache, check: Check, *, thorough: bool
+    dataset: Dataset, folder: Path, cache: Cache, check: Check, *, thorough: bool, meanwhile: Meanwhile = None
 ) -> tuple[FileIndex, Sequence[FileFacts | None]]:
     """Return the index of a dataset's folder, and each image's facts. Unless `thorough`, unknown ones are None."""
     index, names = cache.file_index(folder), dataset.manifest.files
@@ -137,7 +139,7 @@ def _facts(
     if dataset.manifest.packed:
         unpack(dataset.manifest.packed, folder)
     with events.progress(f"Checking {dataset.name}", len(names), "images", fleeting=True) as meter:
-        return index, index.examine(names, check, meter.advance)
+        return index, index.examine(names, check, meter.advance, meanwhile)
 
 
 def _flaws(dataset: Dataset, findings: Sequence[FileFacts]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
+from orchestrator.cache.files import Meanwhile
 from orchestrator.cache.store import Cache
 from orchestrator.sources.dataset import Dataset
 from orchestrator.sources.images import ImageSet, find_images, hash_images
@@ -37,16 +38,17 @@ class DatasetLoader:
         fitted = self._unjoined_labels(other, ["train"], thorough=thorough)
         return Joined(fitted, self._unjoined_labels(name, ["test"], thorough=thorough))
 
-    def images(self, dataset: Dataset, *, thorough: bool) -> ImageSet | None:
+    def images(self, dataset: Dataset, *, thorough: bool, meanwhile: Meanwhile = None) -> ImageSet | None:
         """Return a dataset's images, hashed and checked, or None if that is not known without being `thorough`.
 
         Raises:
             InputError: If some images cannot be used, and the sweep does not allow skipping them.
         """
         if isinstance(dataset, Joined):
-            fitted, tested = (self.images(part, thorough=thorough) for part in dataset.originals())
+            fitted, tested = (self.images(part, thorough=thorough, meanwhile=meanwhile) for part in dataset.originals())
             return JoinedImages(fitted, tested) if fitted and tested else None
-        return find_images(dataset, self._cache, skip=self._sweep.skips_bad_images(dataset.name), thorough=thorough)
+        skip = self._sweep.skips_bad_images(dataset.name)
+        return find_images(dataset, self._cache, skip=skip, thorough=thorough, meanwhile=meanwhile)
 
     def without(self, dataset: Dataset, absent: Callable[[], dict[str, str]], *, thorough: bool) -> Dataset:
         """Return a dataset as a model that reads no image uses it.

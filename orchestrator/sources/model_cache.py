@@ -1,58 +1,44 @@
 """The place in the cache where one model's vectors are kept, whichever dataset or folder the images come from."""
 
 import math
-from collections.abc import Collection
 from typing import Any
 
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache
 from tasks.encoders.base import EncoderSpec, Weights
-from tasks.encoders.interface import Mode, Profile, are_same_probes
+from tasks.encoders.interface import Part, Profile, same_fingerprint
+from tasks.errors import WeightsError
 from tasks.study.features import layer_name
-from tasks.study.versions import EMBEDDING_VERSION
+from tasks.study.versions import EMBEDDING_VERSION, UINT8_VERSION
+
+
+def precisions_of(spec: EncoderSpec, *, on_gpu: bool) -> list[str]:
+    """Return the precisions whose cached vectors a model may use. New vectors are computed in the first."""
+    if spec.precision != "auto":
+        return [spec.precision]
+    return ["float16", "float32"] if on_gpu else ["float32", "float16"]
 
 
 class ModelCache:
-    """The cached vectors of one model. `preprocess_key` is the hash of the user's changes to its preprocessing."""
+    """The cached vectors of one model in one precision. Its keys never change.
 
-    def __init__(self, spec: EncoderSpec, weights: Weights, cache: Cache) -> None:
-        self._spec, self._cache, self.modes = spec, cache, spec.modes()
+    Attributes:
+        key: The hash of the model's weights and generation. A model that has changed starts a new generation.
+        image_key: What else determines its image vectors: the precision, the decoder and the user's `preprocess`.
+    """
+
+    def __init__(self, spec: EncoderSpec, weights: Weights, cache: Cache, precision: str) -> None:
+        self._spec, self._cache, self.precision = spec, cache, precision
         self._weights_key = digest_of([EMBEDDING_VERSION, spec.encoder, dict(weights.identity)])
-        self._generation = self._first_generation = cache.generation(self._weights_key)
-        self.preprocess_key = digest_of(spec.preprocess.changes())[:16]
+        self._generation = cache.generation(self._weights_key)
+        self.key = digest_of([self._weights_key, self._generation]) if self._generation else self._weights_key
+        decoder = f"uint8.{UINT8_VERSION}" if spec.decoder == "uint8" else "pil"
+        self.image_key = precision, decoder, digest_of(spec.preprocess.changes())[:16]
 
-    @property
-    def key(self) -> str:
-        """The hash of the model's weights and of its current generation."""
-        return digest_of([self._weights_key, self._generation]) if self._generation else self._weights_key
-
-    @property
-    def is_renewed(self) -> bool:
-        """Whether the model moved to a new generation during this run, which set its cached vectors aside."""
-        return self._generation != self._first_generation
-
-    def renew(self) -> None:
-        """Start a new generation, which sets aside the cached vectors and results of a model that has changed."""
-        self._cache.start_generation(self._weights_key, after=self._generation)
-        self.follow_renewal()
-
-    def follow_renewal(self) -> None:
-        """Switch to the model's newest generation, which the source of another dataset may have started."""
-        self._generation = self._cache.generation(self._weights_key)
-
-    def image_store(self, mode: Mode, layer: int | None = None) -> EmbeddingStore:
+    def image_store(self, layer: int | None = None) -> EmbeddingStore:
         """Return the store of the output's image vectors, or of one layer's. It is keyed by the images' content."""
-        name = layer_name(layer) if layer else "images"
-        return self._cache.embeddings(self.key, "-".join([name, *mode, self.preprocess_key]))
-
-    def image_stores(self, mode: Mode) -> dict[int | None, EmbeddingStore]:
-        """Return the store for each of the `Embedded.parts` that the model gives for an image."""
-        return {layer: self.image_store(mode, layer) for layer in (None, *self._spec.layers)}
-
-    def fullest_mode(self, keys: Collection[str]) -> Mode:
-        """Return the mode in which most of some images are cached. The more exact one wins a tie."""
-        return max(self.modes, key=lambda mode: self.image_store(mode).count(keys))
+        return self._cache.embeddings(self.key, "-".join([layer_name(layer) if layer else "images", *self.image_key]))
 
     def text_store(self) -> EmbeddingStore:
         """Return the store of the model's prompt vectors. It is keyed by the hash of each prompt."""
@@ -62,27 +48,47 @@ class ModelCache:
         """Return the facts that `remember` stored about the loaded model, or None."""
         return self._cache.read_fact(self.key, "profile")
 
-    def contradicts(self, profile: Profile) -> bool:
-        """Return whether the loaded model's curvature differs from the curvature stored with its cached vectors."""
-        known = self.profile()
-        return known is not None and not math.isclose(known["curvature"] or 0, profile.curvature or 0, rel_tol=1e-5)
+    def fingerprint(self) -> list[float] | None:
+        """Return the fingerprint of the model that gave the cached vectors, if it is known."""
+        return self._cache.read_fact(self.key, self._fingerprint_name) or self._cache.read_fact(self.key, "probe")
 
-    def probe(self) -> list[float] | None:
-        """Return the `Profile.probe` of the cached vectors. If they have one, only loading can vouch for them."""
-        return self._cache.read_fact(self.key, "probe")
+    def is_in_doubt(self) -> bool:
+        """Return whether the key leaves out some weights, so that only loading the model can vouch for the cache."""
+        return any(self._cache.read_fact(self.key, name) for name in ("unhashed", "probe"))
 
-    def renew_if_changed(self, profile: Profile) -> bool:
-        """Start a new generation if the loaded model's probe is not that of the cached vectors, and say whether."""
-        self.follow_renewal()
-        if has_changed := not are_same_probes(self.probe(), profile.probe):
-            self.renew()
-        return has_changed
+    def contradicts(self, profile: Profile, part: Part) -> bool:
+        """Return whether a loaded model, whose output is `part`, is not the one that gave the cached vectors."""
+        fingerprint, known = self.fingerprint(), self.profile()
+        if known and not math.isclose(known["curvature"] or 0, profile.curvature or 0, rel_tol=1e-5):
+            return True
+        return fingerprint is not None and not same_fingerprint(fingerprint, profile.fingerprints[part])
 
-    def remember(self, profile: Profile) -> None:
-        """Cache the loaded model's curvature and probe, and a readable name for the model."""
-        self._cache.write_fact(self.key, "profile", {"curvature": profile.curvature})
-        if profile.probe and not self.probe():
-            self._cache.write_fact(self.key, "probe", profile.probe)
+    def set_aside(self) -> None:
+        """Start the model's next generation. A `ModelCache` that is made afterwards has no vectors and no results."""
+        self._cache.start_generation(self._weights_key, after=self._generation)
+
+    def remember(self, profile: Profile, part: Part) -> None:
+        """Cache a loaded model's curvature, fingerprint and name. Call this before storing any of its vectors.
+
+        Raises:
+            WeightsError: If the model `contradicts` the cache.
+        """
+        if self.contradicts(profile, part):
+            raise WeightsError(
+                "it gives other vectors than the cache holds, as after an upgrade of its library. Run again with "
+                "--force, which sets those aside."
+            )
         others = ("preprocess", "precision", "decoder", "layers")
-        words = [str(value) for key, value in self._spec.definition().items() if key not in others]
-        self._cache.write_fact(self.key, "name", " ".join(words))
+        name = " ".join(str(value) for key, value in self._spec.definition().items() if key not in others)
+        facts = {
+            self._fingerprint_name: self.fingerprint() or profile.fingerprints[part],
+            "unhashed": profile.has_unhashed_weights,
+            "name": name,
+            "profile": {"curvature": profile.curvature},
+        }
+        for fact, value in facts.items():
+            self._cache.write_fact(self.key, fact, value)
+
+    @property
+    def _fingerprint_name(self) -> str:
+        return f"fingerprint-{self.image_key[-1]}"

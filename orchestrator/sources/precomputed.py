@@ -37,7 +37,7 @@ class PrecomputedSource(Source):
         without: Callable[[Dataset, Callable[[], dict[str, str]]], Dataset],
     ) -> None:
         traits, self._curvature = spec.describe(dataset.name)
-        self.file, self._cache, self._must_look_alike = spec.file_for(dataset.name), cache, False
+        self.file, self._must_look_alike = spec.file_for(dataset.name), False
 
         def present(part: Dataset, file: EmbeddingFile) -> Dataset:
             flaw = f"has no embedding in {file.path}"
@@ -56,7 +56,7 @@ class PrecomputedSource(Source):
         else:
             dataset = present(dataset, self.file)
             files, names = [self.file], [list(dataset.manifest.images)]
-        super().__init__(dataset, traits)
+        super().__init__(dataset, traits, cache)
         self._parts = list(zip(files, names, strict=True))
         self._digests = self._current_digests()
         self._keys: dict[str, str] = {}
@@ -110,8 +110,8 @@ class PrecomputedSource(Source):
     def _noted_equal_rows(self, read: Callable[[], NDArray[np.float32]] | None) -> dict[int, int]:
         """Return the `_equal_rows` that the cache has noted. If it has none, they are found from `read()`, if given."""
         key = digest_of(["equal vectors", self._digests, list(self.dataset.manifest.images)])
-        if (equal := self._cache.read_note(key)) is None and read:
-            self._cache.write_note(key, equal := list(self._equal_rows(read()).items()))
+        if (equal := self.cache.read_note(key)) is None and read:
+            self.cache.write_note(key, equal := list(self._equal_rows(read()).items()))
         return dict(equal or ())
 
     def _equal_rows(self, vectors: NDArray[np.float32]) -> dict[int, int]:
@@ -168,7 +168,7 @@ class PrecomputedSource(Source):
             )
 
     def _current_digests(self) -> str:
-        return "+".join(self._cache.file_digest(file.path) for file, _ in self._parts)
+        return "+".join(self.cache.file_digest(file.path) for file, _ in self._parts)
 
     @contextmanager
     def _unchanged(self) -> Iterator[None]:

@@ -1,11 +1,10 @@
 """Checking the datasets, weights and plug-ins that a sweep names, before any work starts."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain
-from pathlib import Path
 from typing import Any, TypeVar
 
 from orchestrator import events
@@ -22,7 +21,6 @@ from orchestrator.sources.prompt_checks import bad_wordings, idle_phrases
 from orchestrator.sources.scores import ScoresSource
 from orchestrator.sweepfile.schema import Sweep
 from tasks.account import settle
-from tasks.atomic import require_writable
 from tasks.datasets.leaks import refuse_leaks
 from tasks.encoders.base import EncoderSpec, FileSpec, Lookup, Traits
 from tasks.encoders.precomputed import PrecomputedSpec
@@ -36,7 +34,6 @@ from tasks.study.tasks import TASKS
 from tasks.study.weightings import WEIGHTINGS
 
 T = TypeVar("T")
-Problem = InputError | WeightsError
 
 _READERS = 2  # threads that check `precomputed` files; each holds two copies of a whole file in memory
 _MOST_KEPT_BYTES = 512 << 20  # the first files, up to this size in all, are not read again for their cells
@@ -49,6 +46,8 @@ class Preflight:
 
     If `thorough`, the check of the subjects that `only` selects may read images and query a model hub. Otherwise it
     uses only what is already on this machine. With `quick`, it leaves out the datasets that are slow to open.
+    `on_gpu` and `force` say how missing vectors would be computed. `meanwhile` is called while many images are being
+    hashed for an encoder, which will then most likely have to embed them.
 
     Attributes:
         subjects: Those that a selected cell might use.
@@ -61,11 +60,21 @@ class Preflight:
     """
 
     def __init__(
-        self, sweep: Sweep, only: Sequence[str], cache: Cache, *, thorough: bool = False, quick: bool = False
+        self,
+        sweep: Sweep,
+        only: Sequence[str],
+        cache: Cache,
+        *,
+        on_gpu: bool,
+        force: bool = False,
+        thorough: bool = False,
+        quick: bool = False,
+        meanwhile: Callable[[EncoderSpec, int], None] = lambda spec, count: None,
     ) -> None:
+        self._on_gpu, self._force, self._meanwhile = on_gpu, force, meanwhile
         self.traits: dict[Subject, Traits] = {}
         self.sources: dict[Subject, Source] = {}
-        self.problems: dict[Subject, list[Problem]] = {}
+        self.problems: dict[Subject, list[Exception]] = {}
         self._sweep, self.cache, self._loader = sweep, cache, DatasetLoader(sweep, cache, quick=quick)
         self._answers: dict[tuple[str, str], Any] = {}
         self.subjects = (selection := Selection.parse(only, sweep)).subjects(sweep)
@@ -76,13 +85,19 @@ class Preflight:
             self.problems[subject] = []
             self._examine(subject, thorough=subject in first)
         self.plan = make_plan(sweep, self.traits)
-        self.selected, planned = selection.narrow(self.plan), self.plan.units()
+        self.selected = selection.narrow(self.plan)
         self.units = self.selected.units()
+        self.fix_keys()
+
+    def fix_keys(self) -> None:
+        """Fix the cache keys of every model that is run. Call this again if a model's cached vectors are set aside."""
+        planned = self.plan.units()
         for subject, source in self.sources.items():
             if isinstance(source, EncodedSource):
-                source.choose_mode(planned.get(subject, ()), self.units.get(subject, ()))
+                selected = self.units.get(subject, ())
+                source.fix_key(planned.get(subject, ()), selected, on_gpu=self._on_gpu, force=self._force)
 
-    def require_runnable(self, *, force: bool) -> None:
+    def require_runnable(self) -> None:
         """Check the vectors, leaks, tuning and prompts of the selected cells, and tell the user what is left unused.
 
         Raises:
@@ -93,7 +108,7 @@ class Preflight:
             why = first_few(omission_lines(self.selected.omissions)) or " Check --only against `orch sweep --dry-run`."
             raise InputError(f"the sweep has no cell to run.{why}")
         sources = {subject: self.sources[subject] for subject in self.units if subject in self.sources}
-        self._check_files(force=force)
+        self._check_files()
         labels = {name: dataset.labels for name in self._sweep.datasets if (dataset := self.labels_of(name)[0])}
         for subject, source in sources.items():
             leaks = self._attempt(subject, partial(source.leaks, thorough=True))
@@ -112,18 +127,22 @@ class Preflight:
         for line in dict.fromkeys(chain.from_iterable(lines)):
             events.note(line)
 
+    def drop(self, failures: Mapping[Subject, Exception]) -> None:
+        """Give up the subjects whose models could not be loaded, each for its error."""
+        for subject, error in failures.items():
+            self.problems[subject].append(error)
+            del self.sources[subject]
+
     def is_cached(self, unit: WorkUnit | PlanEntry) -> bool:
         """Return whether all the results of a work unit are known to be cached."""
         source = self.sources.get(unit.cell.subject)
-        return source is not None and all(
-            self.cache.has_result(source.result_key(unit.cell, e)) for e in unit.evaluations
-        )
+        return source is not None and source.has_results(unit)
 
-    def problems_of(self, subjects: Iterable[Subject]) -> list[Problem]:
+    def problems_of(self, subjects: Iterable[Subject]) -> list[Exception]:
         """Return the distinct problems of the given subjects."""
         return list({str(problem): problem for subject in subjects for problem in self.problems[subject]}.values())
 
-    def labels_of(self, name: str) -> tuple[Dataset | None, list[Problem]]:
+    def labels_of(self, name: str) -> tuple[Dataset | None, list[Exception]]:
         """Return the dataset `name` (None if its labels could not be read) and the problems in reading the labels."""
         return self._answers.get(("labels", name), (None, []))
 
@@ -132,7 +151,7 @@ class Preflight:
         sources = [self.sources[subject] for subject in subjects if subject in self.sources]
         return list(dict.fromkeys(chain(self._sweep.file_warnings, *(source.warnings() for source in sources))))
 
-    def _check_files(self, *, force: bool) -> None:
+    def _check_files(self) -> None:
         """Check each file of vectors or of scores, unless all its results are cached and `force` is off."""
 
         def check(subject: Subject) -> None:
@@ -143,7 +162,7 @@ class Preflight:
                 self._attempt(subject, partial(source.check, units))
 
         stored = (s for s in self.units if isinstance(self.sources.get(s), PrecomputedSource | ScoresSource))
-        due = [subject for subject in stored if force or not all(map(self.is_cached, self.units[subject]))]
+        due = [subject for subject in stored if self._force or not all(map(self.is_cached, self.units[subject]))]
         files = {s: source.file.path for s in due if isinstance(source := self.sources[s], PrecomputedSource)}
         totals = accumulate(path.stat().st_size for path in files.values())
         kept = {subject for subject, total in zip(files, totals, strict=True) if total <= _MOST_KEPT_BYTES}
@@ -173,7 +192,10 @@ class Preflight:
             assert isinstance(spec, EncoderSpec)
             images = None
             if dataset:
-                images = self._once(subject, "images", name, lambda: self._loader.images(dataset, thorough=thorough))
+                find = partial(
+                    self._loader.images, dataset, thorough=thorough, meanwhile=partial(self._meanwhile, spec)
+                )
+                images = self._once(subject, "images", name, find)
             lookup = Lookup(self.cache.file_digest, self.cache.downloads, online=thorough)
             weights = self._once(subject, "weights", model, lambda: spec.identify(lookup))
             self.traits[subject] = weights.traits if weights else replace(spec.guess_traits(), layers=spec.layers)
@@ -208,13 +230,6 @@ class Preflight:
         except WeightsError as error:
             self.problems[subject].append(type(error)(f"model {subject[0]!r}: {error}"))
         return None
-
-
-def prepare(sweep: Sweep, cache_folder: Path, *, only: Sequence[str], force: bool) -> Preflight:
-    """Take the first steps of a command that computes: plan, inspect the files, and refuse bad input."""
-    require_writable(cache_folder, "--cache")
-    (preflight := Preflight(sweep, only, Cache(cache_folder), thorough=True)).require_runnable(force=force)
-    return preflight
 
 
 def _tuning_problems(dataset: Dataset, units: Sequence[WorkUnit]) -> Iterator[InputError]:

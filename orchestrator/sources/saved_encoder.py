@@ -27,8 +27,8 @@ def describe_encoder(spec: ModelSpec, source: Source) -> dict[str, Any]:
     if key := source.model_key():
         described["key"] = key
     if isinstance(source, EncodedSource):
-        if probe := source.cached.probe():
-            described["probe"] = probe
+        if fingerprint := source.cached.fingerprint():
+            described["probe"] = fingerprint
         if pixel_range := described.get("pixel_range"):  # new images must be scaled as the training images were
             described["spec"].setdefault("preprocess", {})["pixel_range"] = pixel_range
         if "commit" in source.weights.identity:

@@ -40,8 +40,8 @@ class ScoresSource(Source):
         cache: Cache,
         without: Callable[[Dataset, Callable[[], dict[str, str]]], Dataset],
     ) -> None:
-        self._file, self._cache, self._cosines = ScoreFile(spec.path_for(dataset.name)), cache, spec.cosines
-        super().__init__(without(dataset, dict), TRAITS)
+        self._file, self._cosines = ScoreFile(spec.path_for(dataset.name)), spec.cosines
+        super().__init__(without(dataset, dict), TRAITS, cache)
         self._digest, self._scored = cache.file_digest(self._file.path), dict[Evaluation, Scored[Any]]()
         self._columns = ScoreColumns(self.dataset.labels, self._file.names, str(self._file.path))
         self._rows = np.full(len(self._file.images), _UNUSED)  # the dataset's row of each of the file's
@@ -113,7 +113,7 @@ class ScoresSource(Source):
         )
         given = GivenScores(labels, self._columns, lambda row: repr(names[row]), cosines=self._cosines)
         found = dict(zip(asked, given.scored(blocks, asked), strict=True))
-        if self._cache.file_digest(self._file.path) != self._digest:
+        if self.cache.file_digest(self._file.path) != self._digest:
             raise InputError(f"{self._file.path} changed during the run. Run again.")
         for each in waiting:
             validation = [found[each, "val"]] if (each, "val") in found else []

@@ -9,7 +9,8 @@ from rich.table import Column
 from orchestrator.escaping import inert, inert_lines, plain_console
 from orchestrator.events import Listener, Progress
 
-LINE_SECONDS = 10.0  # the least time between two progress lines of one stage, when bars cannot be shown
+LINE_SECONDS = 30.0  # the least time between two lines of progress, when bars cannot be shown
+_STAGES_IN_LINE = 3
 
 
 class Display(Listener):
@@ -23,7 +24,8 @@ class Display(Listener):
         self._bars = rich.progress.Progress(label, BarColumn(), status, console=self._out, transient=True)
         self._has_bars = self._out.is_terminal and not self._out.is_dumb_terminal and not quiet
         self._bar_ids: dict[Progress, TaskID] = {}
-        self._last_line_times: dict[Progress, float] = {}
+        self._stages: list[Progress] = []
+        self._last_line = time.monotonic()
 
     def message(self, text: str, kind: str | None) -> None:
         if kind is None:
@@ -36,18 +38,21 @@ class Display(Listener):
             self._bars.start()
             self._bar_ids[stage] = self._bars.add_task(inert(stage.label), total=stage.total, status=stage.status())
         else:
-            self._last_line_times[stage] = time.monotonic()
+            self._stages.append(stage)
 
     def stage_advanced(self, stage: Progress) -> None:
         now = time.monotonic()
         if stage in self._bar_ids:
             self._bars.update(self._bar_ids[stage], total=stage.total, completed=stage.done, status=stage.status())
-        elif now - self._last_line_times.get(stage, now) >= LINE_SECONDS and stage.done < stage.total:
-            self._last_line_times[stage] = now
-            self.message(f"{inert(stage.label)}: {stage.status()}", None)
+        elif now - self._last_line >= LINE_SECONDS:
+            begun = [each for each in self._stages if 0 < each.done < each.total][:_STAGES_IN_LINE]
+            if begun:
+                self._last_line = now
+                self.message("; ".join(f"{inert(each.label)}: {each.status()}" for each in begun), None)
 
     def stage_ended(self, stage: Progress) -> None:
-        self._last_line_times.pop(stage, None)
+        if stage in self._stages:
+            self._stages.remove(stage)
         if stage in self._bar_ids:
             self._bars.remove_task(self._bar_ids.pop(stage))
             if not self._bar_ids:

@@ -1,14 +1,33 @@
 """Reading a checkpoint's tensors safely, and loading all of them or none."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tasks.checkpoints.contents import stored_state
 from tasks.checkpoints.torch_file import StoredTensor
 from tasks.errors import WeightsError, counted, first_line
 
 State = dict[str, Tensor]
+
+
+class NoRandomWeights(TorchFunctionMode):
+    """A context in which new networks leave their parameters undrawn. Drawing takes seconds, and loading replaces them.
+
+    Unlike torch's `meta` device, this keeps the buffers that a network computes and a checkpoint lacks.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        is_drawing = getattr(func, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_")
+        return target if is_drawing and isinstance(target, nn.Parameter) else func(*args, **kwargs)
 
 
 def read_state(path: Path) -> State:
@@ -28,8 +47,8 @@ def read_state(path: Path) -> State:
         raise WeightsError(f"{path} is damaged ({first_line(error)})") from error
 
 
-def load_exactly(module: nn.Module, state: State, path: Path, kind: str) -> None:
-    """Load `state`, which was read from `path`, into `module`.
+def load_exactly(module: nn.Module, state: State, path: Path, kind: str, device: torch.device) -> None:
+    """Copy `state`, which was read from `path`, straight to `device`, and make it the weights of `module`.
 
     Raises:
         WeightsError: If any tensor is missing, unexpected or of the wrong shape. The message says that the file is not
@@ -47,4 +66,6 @@ def load_exactly(module: nn.Module, state: State, path: Path, kind: str) -> None
     }
     if found := [f"{counted(len(keys), 'tensor')} {how}, such as {keys[0]}" for how, keys in problems.items() if keys]:
         raise WeightsError(f"{path} is not {kind}: {'; '.join(found)}")
-    module.load_state_dict(state)
+    copies = {key: value.to(device, wanted[key].dtype, copy=True).contiguous() for key, value in state.items()}
+    module.load_state_dict(copies, assign=True)
+    module.to(device).eval()

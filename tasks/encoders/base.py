@@ -18,7 +18,7 @@ from tasks.account import Item
 from tasks.checkpoints.beside import require_no_adapter
 from tasks.checkpoints.guard import FileGuard
 from tasks.checkpoints.hub import HUB_ADDRESS, HUB_SCHEME
-from tasks.encoders.interface import DECODERS, PRECISIONS, Mode
+from tasks.encoders.interface import PRECISIONS
 from tasks.encoders.outlook import Outlook
 from tasks.encoders.override import PreprocessOverride
 from tasks.errors import WeightsError
@@ -130,24 +130,19 @@ class EncoderSpec(ModelSpec, ABC):
     Attributes:
         fix: Advice on how to supply the weights. It is appended to every error message about the weights.
         runs_own_code: Whether the model is the user's code, which may read its files at any time and may write to them.
-        precision: The precision of the image tower. `auto` is float32 on a CPU, and half precision on a GPU.
-        decoder: How image files are decoded. `auto` is `pil` on a CPU. On a GPU it is the quickest decoder that gives
-            the same vectors as `pil`.
+        module: The module of the loaded model's class. Importing it takes seconds, so an actor may do so in advance.
+        precision: The precision of the image tower. `auto` is float32 on a CPU, and float16 on a GPU.
+        decoder: `uint8` resizes images with torch's quick filter. Otherwise the pixels are exactly the model's own.
         preprocess: What to change in the model's own preprocessing.
     """
 
     fix: ClassVar[str]
+    module: ClassVar[str]
     runs_own_code: ClassVar[bool] = False
 
     precision: Annotated[str, one_of(("auto", *PRECISIONS), _SHORT_PRECISIONS)] = "auto"
     decoder: Annotated[str, one_of(("auto", "pil", "uint8"))] = "auto"
     preprocess: PreprocessOverride = PreprocessOverride()
-
-    def modes(self) -> tuple[Mode, ...]:
-        """Return every mode that the model may run in, from the most exact to the least. The first runs anywhere."""
-        precisions = PRECISIONS if self.precision == "auto" else (self.precision,)
-        decoders = DECODERS if self.decoder == "auto" else (self.decoder,)
-        return tuple(Mode(precision, decoder) for precision in precisions for decoder in decoders)
 
     def identify(self, lookup: Lookup) -> Weights:
         """Find the weights, without loading them.
@@ -192,8 +187,7 @@ class EncoderSpec(ModelSpec, ABC):
             guard.check()
         if changes := self.preprocess.changes():
             encoder.override(changes)
-        encoder.pools_patches = weights.traits.zero_shot == "patches"
-        encoder.rendering = self.preprocess.rendering()
+        encoder.has_text = weights.traits.has_text
         if self.layers:
             encoder.offer_layers(self.layers)
         return encoder

@@ -2,33 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-# Both lists are ordered from the most exact to the least exact.
+from tasks.images.preprocess import Preprocess
+
 PRECISIONS = ("float32", "float16", "bfloat16")
-DECODERS = (
-    "pil",  # PIL decodes, and the model's own preprocessing makes float32 inputs
-    "uint8",  # PIL decodes, the CPU shrinks large images as bytes, and the device does the rest
-    "nvjpeg",  # the GPU decodes, resizes and normalises
-)
+_FINGERPRINT_ROUNDING = 3e-3  # as a share of its length. A plug-in may compute in half precision
 
-_PROBE_ROUNDING = 3e-3  # as a share of its length. A plug-in may compute in half precision
-
-OTHER_POOLING = -1  # stands for a layer's number, to name a backbone's output in the pooling that it does not use
-
-
-class Mode(NamedTuple):
-    """The precision and the image decoder with which an encoder runs.
-
-    The mode is part of the identity of a model's image vectors, so vectors of different modes are never mixed.
-    """
-
-    precision: str = "float32"
-    decoder: str = "pil"
+# One of the vectors that a network gives for an image: None is its output, a number is an inner layer, and a name is
+# its output in another pooling.
+Part = int | str | None
 
 
 @dataclass(frozen=True)
@@ -38,20 +24,22 @@ class Profile:
     Attributes:
         curvature: The curvature of a hyperbolic model.
         device: The type of the model's device.
-        probe: If the model's identity does not cover its weights, part of its vectors of some fixed inputs. These
-            show whether the weights have changed.
+        recipe: How any process can make the model's inputs, or None if only the model's own code can.
+        fingerprints: For the output and each other pooling, some numbers from the vectors of fixed inputs. They show
+            whether the model has changed in a way that its cache key does not cover, as by a library's upgrade.
+        has_unhashed_weights: Whether it loaded weights that its cache key does not cover.
     """
 
     curvature: float | None
     device: str
-    probe: list[float] | None = None
+    recipe: Preprocess | None
+    fingerprints: Mapping[Part, list[float]]
+    has_unhashed_weights: bool = False
 
 
-def are_same_probes(first: list[float] | None, second: list[float] | None) -> bool:
-    """Return whether two probes could be of one model. A model that has no probe is covered by its identity."""
-    if first is None or second is None:
-        return True
-    return len(first) == len(second) and math.dist(first, second) <= _PROBE_ROUNDING * math.hypot(*first)
+def same_fingerprint(first: list[float], second: list[float]) -> bool:
+    """Return whether two fingerprints differ by no more than rounding."""
+    return len(first) == len(second) and math.dist(first, second) <= _FINGERPRINT_ROUNDING * math.hypot(*first)
 
 
 @dataclass(frozen=True)
@@ -59,22 +47,17 @@ class Embedded:
     """The result of embedding some images or prompts.
 
     Attributes:
-        vectors: The `(n, d)` vectors of the inputs that could be embedded, in input order.
+        parts: For each part, the `(n, width)` vectors of the inputs that could be embedded, in input order.
         rejected: The reason why each other input could not be embedded, by the input's index.
-        layers: The `(n, width)` vectors of each inner layer that the model offers, by the layer's number, and any
-            under `OTHER_POOLING`.
-        companions: What further models made of the same decoded images, by their names.
     """
 
-    vectors: NDArray[np.float32]
+    parts: Mapping[Part, NDArray[np.float32]]
     rejected: dict[int, str]
-    layers: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
-    companions: Mapping[str, "Embedded"] = field(default_factory=dict)
 
     @property
-    def parts(self) -> dict[int | None, NDArray[np.float32]]:
-        """All its vectors: those of the output under None, and those of each layer under its number."""
-        return dict([(None, self.vectors), *self.layers.items()])
+    def vectors(self) -> NDArray[np.float32]:
+        """The vectors of the model's output."""
+        return self.parts[None]
 
 
 def flawed_rows(vectors: NDArray[np.float32]) -> dict[int, str]:

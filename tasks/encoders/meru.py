@@ -30,6 +30,7 @@ class MeruSpec(EncoderSpec):
     inferred from the tower's width, as in the published models.
     """
 
+    module = "tasks.encoders.models.meru"
     fix = "To use a copy of your own, set `checkpoint` to its file, such as meru_vit_b.pth."
 
     checkpoint: WeightsSource

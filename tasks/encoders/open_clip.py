@@ -48,6 +48,7 @@ class OpenClipSpec(EncoderSpec):
     repository that has its own configuration.
     """
 
+    module = "tasks.encoders.models.open_clip"
     fix = "To use a copy of your own, set `pretrained` to its file, such as open_clip_model.safetensors."
 
     name: Architecture

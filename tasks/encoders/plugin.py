@@ -35,6 +35,7 @@ class PluginSpec(EncoderSpec):
         unhashed: The options whose folders are not hashed, because the class downloads or writes into them.
     """
 
+    module = "tasks.encoders.models.plugin"
     fix = "The manual's page on encoders gives the protocol."
     runs_own_code = True
 

@@ -40,6 +40,7 @@ class Talk2DinoSpec(TransformersSpec):
     `text_pretrained` give the open_clip model that computes those text features.
     """
 
+    module = "tasks.encoders.models.talk2dino"
     fix = (
         "To use copies of your own, set `name` to DINOv2's folder, `projection` to Talk2DINO's .pth file, and "
         "`text_pretrained` to the open_clip file of OpenAI's ViT-B-16."

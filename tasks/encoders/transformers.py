@@ -46,6 +46,7 @@ class TransformersSpec(EncoderSpec):
     A repository is pinned to `revision`, or else to the commit that was first downloaded.
     """
 
+    module = "tasks.encoders.models.transformers"
     fix = "To use a copy of your own, set `name` to a folder written by `save_pretrained`."
 
     name: NameOrPath

@@ -3,16 +3,20 @@
 import io
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
 from tasks.errors import first_line
 from tasks.images.deep import PixelRange, deep_values, is_deep, range_of
 from tasks.images.jpeg import exif_of, ordinary_jpeg
 from tasks.images.rendering import Quirk, Rendering, turn_of
+
+Input = NDArray[Any] | str  # an image that is ready for a model, or the reason why it could not be decoded
 
 MAX_PIXELS = 150_000_000
 
@@ -46,6 +50,14 @@ def decode(file: bytes, rendering: Rendering = Rendering()) -> Image.Image:  # n
             return image if turn is None else image.transpose(turn)
     with _opened(file) as image:
         return rendering.apply(image)[0]
+
+
+def model_input(file: bytes, rendering: Rendering, prepare: Callable[[Image.Image], NDArray[Any]]) -> Input:
+    """Decode an image file and `prepare` it for a model, or return the reason why it cannot be decoded."""
+    try:
+        return prepare(decode(file, rendering))
+    except BadImageError as error:
+        return str(error)
 
 
 def examine(file: bytes, *, thorough: bool) -> tuple[str | None, Quirk, PixelRange | None]:

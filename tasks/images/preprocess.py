@@ -1,12 +1,15 @@
 """How an image becomes a model's input: resize, crop the centre, and normalise."""
 
+import warnings
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Channels = tuple[float, float, float]
 
@@ -17,6 +20,8 @@ ESSENTIALS = ("resize", "crop", "mean", "std")  # the fields of a `Preprocess` t
 
 _MOST_OBLONG = 16
 
+warnings.filterwarnings("ignore", message="The given NumPy array is not writable")  # torch only reads it
+
 
 def is_oblong(width: int, height: int) -> bool:
     """Return whether an image is so elongated that resizing all of it by its short side could use too much memory."""
@@ -25,7 +30,7 @@ def is_oblong(width: int, height: int) -> bool:
 
 @dataclass(frozen=True)
 class Preprocess:
-    """A preprocessing recipe that every decoder can follow.
+    """A preprocessing recipe. It is plain data, so a process can follow it without loading the model.
 
     Attributes:
         resize: The length of the short side after resizing, or of both sides with `squash`.
@@ -36,7 +41,8 @@ class Preprocess:
         interpolation: `bicubic` or `bilinear`, both antialiased.
         round_down: Whether a crop offset that falls between two pixels is rounded down, as in transformers. Otherwise
             it is rounded to the even pixel, as in torchvision.
-        by_torch: Whether the model's own library resizes with torch, as transformers does, rather than with PIL.
+        by_torch: Whether to resize with torch's filter for bytes, as transformers does, rather than with PIL's. It is
+            several times quicker, and its values differ by a grey level or so.
     """
 
     resize: int = 224
@@ -62,23 +68,24 @@ class Preprocess:
         whole = int if self.round_down else round
         return width, height, whole((width - self.crop) / 2), whole((height - self.crop) / 2)
 
-    def resize_and_crop(self, image: Image.Image) -> Image.Image:
-        """Resize and crop an image to `crop` by `crop` pixels with PIL."""
+    def levels(self, image: Image.Image) -> NDArray[np.uint8]:
+        """Resize and crop an RGB image, and return its `(crop, crop, 3)` grey levels from 0 to 255."""
         width, height, left, top = self.layout(*image.size)
-        box, method = (left, top, left + self.crop, top + self.crop), INTERPOLATIONS[self.interpolation]
+        right, bottom, method = left + self.crop, top + self.crop, INTERPOLATIONS[self.interpolation]
         if is_oblong(width, height):  # resize only the part that is kept
             x, y = image.width / width, image.height / height
-            part = (left * x, top * y, min(box[2] * x, image.width), min(box[3] * y, image.height))
-            return image.resize((self.crop, self.crop), method, box=part)
-        image = image if image.size == (width, height) else image.resize((width, height), method)
-        return image if image.size == (self.crop, self.crop) else image.crop(box)
+            part = (left * x, top * y, min(right * x, image.width), min(bottom * y, image.height))
+            return np.asarray(image.resize((self.crop, self.crop), method, box=part))
+        if not self.by_torch:
+            return np.asarray(image.resize((width, height), method).crop((left, top, right, bottom)))
+        import torch
 
-    def apply(self, image: Image.Image) -> NDArray[np.float32]:
-        """Convert an RGB image to a normalised `(3, crop, crop)` model input."""
-        pixels = np.frombuffer(self.resize_and_crop(image).tobytes(), np.uint8).reshape(self.crop, self.crop, 3)
-        values, (mean, std) = pixels.transpose(2, 0, 1).astype(np.float32, order="C"), self._statistics
-        return np.asarray((values / 255 - mean) / std, np.float32)
+        whole = torch.from_numpy(np.asarray(image))[None].permute(0, 3, 1, 2)
+        resized = torch.nn.functional.interpolate(whole, (height, width), mode=self.interpolation, antialias=True)
+        return resized[0, :, top:bottom, left:right].permute(1, 2, 0).contiguous().numpy()
 
-    @cached_property
-    def _statistics(self) -> tuple[NDArray[np.float32], ...]:
-        return tuple(np.array([self.mean, self.std], dtype=np.float32)[..., None, None])
+    def normalise(self, levels: "Tensor") -> "Tensor":
+        """Convert `(..., crop, crop, 3)` grey levels to a model's `(..., 3, crop, crop)` float32 inputs."""
+        values = levels.movedim(-1, -3).contiguous().float()
+        mean, std = values.new_tensor([self.mean, self.std])[..., None, None]
+        return values.div_(255).sub_(mean).div_(std)

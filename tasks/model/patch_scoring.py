@@ -1,7 +1,7 @@
 """Scoring zero-shot cells that need the images' patch embeddings. This runs in the process that holds the model."""
 
-import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -73,49 +73,34 @@ class PooledCell:
 
 
 class PatchScoring:
-    """Scores image files with a `PooledCell`, and recovers if the GPU runs out of memory.
+    """Scores decoded images with a `PooledCell`, and recovers if the GPU runs out of memory.
 
     Args:
         make_cell: A function that builds the cell on a given device.
-        patches_of: A function that returns the patches of the files that can be decoded, and the reason for each file
-            that cannot, keyed by its index.
+        patches_of: A function that returns the patches of some decoded images.
         device: The device that holds the model.
     """
 
     def __init__(
         self,
         make_cell: Callable[[torch.device], PooledCell],
-        patches_of: Callable[[Sequence[bytes]], tuple[Tensor, dict[int, str]]],
+        patches_of: Callable[[Sequence[NDArray[Any]]], Tensor],
         device: torch.device,
     ) -> None:
         self._make_cell, self._patches_of, self.fallback = make_cell, patches_of, MemoryFallback(device)
         self._cell: PooledCell | None = None
-        self._lock = threading.Lock()  # one caller scores while another decodes
 
     @torch.inference_mode()
-    def observe(
-        self, files: Sequence[bytes], true_pairs: NDArray[np.int64]
-    ) -> tuple[list[Observation], dict[int, str]]:
-        """Return one observation of the images for each question, and the reasons why any files were rejected.
+    def observe(self, images: Sequence[NDArray[Any]], true_pairs: NDArray[np.int64]) -> list[Observation]:
+        """Return one observation of the images for each question. Only one thread at a time may call this."""
 
-        The reasons are keyed by the file's index. If any file cannot be decoded, the list of observations is empty.
-        """
-
-        def attempt(device: torch.device) -> tuple[list[Observation], dict[int, str]]:
-            with self._lock:
-                if self._cell is None or self._cell.device != device:
-                    self._cell = None  # free the old cell's GPU memory before any patches are computed
-                    self._cell = self._make_cell(device)
-                cell = self._cell
-            parts, rejected, step = [], dict[int, str](), block_limit(len(files))
-            for start in range(0, len(files), step):
-                patches, flaws = self._patches_of(files[start : start + step])
-                rejected |= {start + place: why for place, why in flaws.items()}
-                if not rejected:
-                    with self._lock:
-                        parts.append(cell.observe(patches.to(device), true_pairs[start : start + step]))
-            if rejected:
-                return [], rejected
-            return [join(each) for each in zip(*parts, strict=True)], rejected
+        def attempt(device: torch.device) -> list[Observation]:
+            if self._cell is None or self._cell.device != device:
+                self._cell = None  # free the old cell's GPU memory first
+                self._cell = self._make_cell(device)
+            step = block_limit(len(images))
+            blocks = (slice(start, start + step) for start in range(0, len(images), step))
+            parts = [self._cell.observe(self._patches_of(images[rows]).to(device), true_pairs[rows]) for rows in blocks]
+            return [join(each) for each in zip(*parts, strict=True)]
 
         return self.fallback.run(attempt)

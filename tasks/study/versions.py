@@ -9,6 +9,8 @@ from tasks.study.settings import Evaluation
 SHARED_FORMULA_VERSION = 1
 # Raise this with any change that alters an embedding.
 EMBEDDING_VERSION = 1
+# Raise this with a change that alters only the embeddings of `decoder: uint8`.
+UINT8_VERSION = 2
 
 
 def changed_formulas(cell: Values, evaluation: Evaluation) -> list[str]:

@@ -14,7 +14,6 @@ from polars.testing import assert_frame_equal
 
 from orchestrator.cache.store import Cache
 from orchestrator.commands.session import Session
-from orchestrator.execution.reading import VectorReader
 from orchestrator.runs.work_tracker import WorkTracker
 from orchestrator.sweepfile.load import load_sweep
 from tasks.encoders.base import Lookup
@@ -74,13 +73,13 @@ def test_a_file_that_is_overwritten_while_ray_starts_is_not_cached_as_the_old(or
 
 @pytest.mark.parametrize("is_whole", [True, False])
 def test_stored_embeddings_that_are_overwritten_after_their_hashing_fail(orch, tmp_path, stored, monkeypatch, is_whole):
-    def overwrite_and_read(reader, read_ahead=VectorReader.read_ahead):
+    def overwrite_and_go_on(*arguments, backend=Session.backend):
         np.savez("mine.npz", **stored | {"image_embeddings": stored["image_embeddings"][::-1]})
         if not is_whole:
             os.truncate("mine.npz", 100)
-        read_ahead(reader)
+        return backend(*arguments)
 
-    monkeypatch.setattr(VectorReader, "read_ahead", overwrite_and_read)
+    monkeypatch.setattr(Session, "backend", overwrite_and_go_on)
     done = orch("sweep", write_sweep(tmp_path))
     assert done.status == 1 and "mine.npz changed during the run" in done.err
 

@@ -63,7 +63,7 @@ def test_models_take_turns_and_one_without_weights_fails_alone(orch, tmp_path, n
     done = orch("sweep", write_sweep(tmp_path, models=models))
     assert done.status == 1
     assert statuses(tmp_path) == ["failed", "failed", "computed", "computed"]
-    assert embedded_counts(tmp_path) == [len(names)]
+    assert embedded_counts(tmp_path, "images_read") == [len(names), 0]
     assert "model 'absent'" in done.err and "model 'cut'" in done.err and "save_pretrained" in done.err
 
 

@@ -14,10 +14,9 @@ from polars.testing import assert_frame_equal
 
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.events import Progress
-from orchestrator.execution.loaded_model import LoadedModel
-from orchestrator.execution.workplace import Encoders
 from orchestrator.planning.images_read import Readers, embedding_order, rows_read
 from orchestrator.planning.planner import make_plan
+from orchestrator.ray_options import RayOptions
 from orchestrator.sweepfile.load import load_sweep
 from tasks.encoders.base import Traits
 from tasks.errors import NumericalError
@@ -86,9 +85,10 @@ def test_which_splits_are_read(tmp_path, experiment, splits):
 def test_each_lacking_image_is_embedded_once_and_before_the_cells_that_read_it(seed, count):
     random = np.random.default_rng(seed)
     keys, cached = [str(key) for key in random.integers(0, 30, 40)], {str(key) for key in random.integers(0, 30, 8)}
-    groups = [Readers([number], random.random(40) < random.random()) for number in range(count)]
+    is_lacking = np.array([key not in cached for key in keys])
+    groups = [Readers([number], is_lacking & (random.random(40) < random.random())) for number in range(count)]
     lacking = [{keys[row] for row in np.flatnonzero(group.mask)} - cached for group in groups]
-    rows, milestones = embedding_order(groups, keys, cached)
+    rows, milestones = embedding_order(groups, keys)
     assert sorted(keys[row] for row in rows) == sorted(set().union(*lacking))
     started = [number for milestone in milestones for number in milestone.units]
     assert len(started) == len(set(started))
@@ -107,15 +107,6 @@ def clock(monkeypatch):
     clock = SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
     monkeypatch.setattr("orchestrator.events.time", clock)
     return clock
-
-
-def test_the_time_left_counts_the_datasets_that_follow(clock):
-    meter = Progress("m/d", 100, "images")
-    meter.queued = 200
-    with meter.working():
-        clock.now += 10
-        meter.advance(20)
-    assert meter.status() == "20/100 images, 2.0/s, 0:00:40 left (0:02:20 with those that follow)"
 
 
 def test_the_time_left_forgets_a_slow_hour_and_the_time_taken_does_not(clock):
@@ -184,7 +175,7 @@ def test_a_zero_shot_sweep_embeds_no_training_image_and_says_so(orch, tmp_path, 
     training = len(study[0].rows("train"))
     others = len(study[0].pairs) - training
     done = orch("sweep", "sweep.yaml", "--only", "method=zs_pair").succeeded()
-    assert f"m/toy: embedding {others} images, and not {training} that no cell reads" in done.out
+    assert f"{others} images" in done.out and f"{training} unused images" in done.out
     assert embedded_counts(tmp_path) == [others] and not done.err
     orch("sweep", "sweep.yaml").succeeded()
     assert (statuses(tmp_path), embedded_counts(tmp_path)) == (["cached", "computed"], [training])
@@ -192,12 +183,13 @@ def test_a_zero_shot_sweep_embeds_no_training_image_and_says_so(orch, tmp_path, 
 
 @pytest.mark.slow
 def test_force_notices_a_changed_model_though_its_cells_read_no_cached_image(orch, tmp_path, study, monkeypatch):
-    def shifted(*arguments, images=LoadedModel.images):
-        (embedded := images(*arguments)).vectors[:] += 3
-        return embedded
+    def shifted(encoder, features):
+        return features + 3
 
     orch("sweep", "sweep.yaml", "--only", "method=zs_pair").succeeded()
-    monkeypatch.setattr(LoadedModel, "images", shifted)
+    monkeypatch.setattr("tasks.encoders.models.base.Encoder.finish", shifted)
+    unforced = orch("sweep", "sweep.yaml", "--results", "other")
+    assert unforced.status == 1 and "--force" in unforced.err
     analysis = ("--set", "experiments.main={task: analysis}", "--results", "other")
     forced = orch("sweep", "sweep.yaml", *analysis, "--force").succeeded()
     assert "gives other vectors than the cache holds" in forced.out
@@ -212,8 +204,7 @@ def test_force_notices_a_changed_model_though_its_cells_read_no_cached_image(orc
 def test_an_early_result_of_a_cpu_does_not_outweigh_all_the_vectors_of_a_gpu(orch, tmp_path, study, on_a_gpu):
     orch("sweep", "sweep.yaml", "--only", "method=zs_pair").succeeded()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Encoders, "has_gpu", True)
-        patch.setattr(LoadedModel, "choose_mode", lambda self, modes, samples: modes[1])
+        patch.setattr(RayOptions, "expects_gpus", lambda options: True)
         orch(on_a_gpu[0], "sweep.yaml", *on_a_gpu[1:]).succeeded()
     for only in (("--only", "method=zs_pair"), ()):
         orch("sweep", "sweep.yaml", *only).succeeded()

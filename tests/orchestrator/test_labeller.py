@@ -24,8 +24,8 @@ def test_two_lines_label_image_files_as_the_command_does(orch, tmp_path, monkeyp
     expected = pl.read_csv(
         io.StringIO(orch("predict", "model.safetensors", "images", "--format", "csv").succeeded().out)
     )
-    loads, load = [], new_images.LocalEncoder
-    monkeypatch.setattr(new_images, "LocalEncoder", lambda *arguments: loads.append(1) or load(*arguments))
+    loads, load = [], new_images.LocalEncoders
+    monkeypatch.setattr(new_images, "LocalEncoders", lambda *arguments: loads.append(1) or load(*arguments))
     labeller = Labeller("model.safetensors", cache="empty")
     assert labeller.predict(["images/1.png", tmp_path / "images/0.png"])["image"][0] == "images/1.png"
     assert_frame_equal(labeller.predict("images", top=3), expected, abs_tol=1e-4)

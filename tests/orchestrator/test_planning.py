@@ -3,9 +3,6 @@ import json
 import numpy as np
 import pytest
 
-from orchestrator.planning.plan import Cell, WorkUnit
-from orchestrator.planning.sharing import groups_sharing_points
-from tasks.study.settings import Settings
 from tests.support.synthetic import write_sweep
 
 
@@ -74,17 +71,3 @@ def test_a_dry_run_needs_no_data(orch, tmp_path):
         == [(None,)] * 2
     )
     assert "labels.csv: no such file" in orch("sweep", sweep, "--dry-run").succeeded().out
-
-
-@pytest.mark.parametrize(("cells_per_core", "sizes"), [(1, [1] * 7), (4, [1, 2, 1, 2, 1]), (99, [1, 3, 3])])
-def test_cells_with_the_same_points_are_grouped_only_while_every_core_has_work(cells_per_core, sizes):
-    zero_shot = Settings(geometry="spherical")
-    fitted = [
-        zero_shot.replace(whitening=whitening, weighting=weighting)
-        for whitening in ("none", "paper")
-        for weighting in ("uniform", "sample", "alignment")
-    ]
-    units = [WorkUnit(Cell("model", "data", settings), ()) for settings in (zero_shot, *fitted)]
-    groups = groups_sharing_points(units, cells_per_core=cells_per_core)
-    assert list(map(len, groups)) == sizes
-    assert [unit for group in groups for unit in group] == units[:1] + units[4:] + units[1:4]

@@ -7,12 +7,11 @@ import torch
 from polars.testing import assert_frame_equal
 from safetensors.torch import save_file
 
-from tasks.encoders.interface import Mode
 from tasks.errors import WeightsError
 from tests.support.checkpoints import embedder_of
 from tests.support.command import embedded_counts, metrics_of, record_of, statuses
 from tests.support.study import write_study
-from tests.support.synthetic import file_of, make_image, make_labels, write_images, write_sweep
+from tests.support.synthetic import file_of, make_image, make_labels, write_image, write_images, write_sweep
 
 ONE_FIT = {"main": {"methods": ["gls_pair"]}}
 PLUGINS = """
@@ -56,7 +55,7 @@ class Loading:
 def test_a_plug_ins_networks_run_in_evaluation_mode_and_changing_vectors_are_stopped(tmp_path):
     (tmp_path / "forgetful.py").write_text(PLUGINS)
     embedder, files = embedder_of(tmp_path, encoder="forgetful:Forgetful"), [file_of(make_image(n)) for n in range(3)]
-    together, alone = (embedder.images(some, Mode()).vectors[0] for some in (files, files[:1]))
+    together, alone = (embedder.files(some).vectors[0] for some in (files, files[:1]))
     np.testing.assert_allclose(together, alone, atol=1e-5)
     for name, cause in (("Random", "from one pass to the next"), ("Centring", "other images of its batch")):
         with pytest.raises(WeightsError, match=rf"{cause}\. Call eval\(\)"):
@@ -74,7 +73,7 @@ def test_weights_that_a_plug_in_loads_by_itself_never_get_stale_vectors(orch, in
     train(0)
     orch("sweep", "sweep.yaml").succeeded()
     orch("sweep", "sweep.yaml").succeeded()
-    assert (statuses(tmp_path), embedded_counts(tmp_path)) == (["cached"], [0])
+    assert (statuses(tmp_path), embedded_counts(tmp_path)) == (["cached"], [])
     orch("fit", "sweep.yaml", "--output", "fit").succeeded()
     before = metrics_of(tmp_path)
     train(1)
@@ -84,15 +83,37 @@ def test_weights_that_a_plug_in_loads_by_itself_never_get_stale_vectors(orch, in
     assert_frame_equal(metrics_of(tmp_path), metrics_of(tmp_path / "cold"))
 
 
+def upgrade_library(monkeypatch):
+    """Make every model give other vectors, in a way that its cache key does not cover."""
+    monkeypatch.setattr("tasks.encoders.models.base.Encoder.finish", lambda encoder, features: features.flip(1))
+
+
+def test_forcing_a_dataset_with_nothing_cached_never_joins_old_vectors_to_new(
+    orch, in_process, tmp_path, tiny_clip, monkeypatch
+):
+    labels = make_labels(attrs=3, objs=3)
+    write_images(tmp_path, labels)
+    (street := tmp_path / "street").mkdir()
+    for number, name in enumerate(write_images(street, labels)):
+        write_image(street / name, 5000 + number)
+    datasets = {"a": {"format": "table", "path": "labels.csv"}, "b": {"format": "table", "path": "street/labels.csv"}}
+    datasets["b-from-a"] = datasets["b"] | {"train_from": "a"}
+    models = {"m": {"encoder": "open_clip", "name": str(tiny_clip)}}
+    write_sweep(tmp_path, models=models, datasets=datasets, experiments=ONE_FIT)
+    orch("sweep", "sweep.yaml", "--only", "dataset=a").succeeded()
+    upgrade_library(monkeypatch)
+    assert "set aside" in orch("sweep", "sweep.yaml", "--force", "--only", "dataset=b").succeeded().out
+    orch("sweep", "sweep.yaml").succeeded()
+    orch("sweep", "sweep.yaml", "--cache", "cold", "--results", "cold/results").succeeded()
+    assert_frame_equal(metrics_of(tmp_path), metrics_of(tmp_path / "cold"), abs_tol=1e-3)
+
+
 @pytest.mark.slow
-def test_forcing_one_dataset_outdates_the_changed_models_other_rows(orch, in_process, tmp_path):
+def test_forcing_one_dataset_outdates_the_changed_models_other_rows(orch, in_process, tmp_path, monkeypatch):
     table = {"format": "table", "path": "labels.csv"}
     write_study(tmp_path, concepts=3, datasets={"a": table, "b": table | {"max_per_pair": 4}}, experiments=ONE_FIT)
     orch("sweep", "sweep.yaml").succeeded()
-    for path in tmp_path.glob("cache/v1/embeddings/*/images*/*.npz"):  # as if a library had given other vectors
-        with np.load(path) as shard:
-            arrays = dict(shard)
-        np.savez(path, **arrays | {"vectors": -arrays["vectors"]})
+    upgrade_library(monkeypatch)
     assert "set aside" in orch("sweep", "sweep.yaml", "--force", "--only", "dataset=a").succeeded().out
     assert statuses(tmp_path) == ["computed", "pending"] and set(metrics_of(tmp_path)["dataset"]) == {"a"}
 

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from polars.testing import assert_frame_equal
 
-from orchestrator.execution import embedding, workplace
-from tasks.encoders.running import pixels
+from orchestrator.cache.embeddings import EmbeddingStore
+from orchestrator.execution import passes
+from orchestrator.execution.networks import LoadedNetworks
+from tasks.images import decoding
 from tests.support.checkpoints import write_dual, write_meru
 from tests.support.command import embedded_counts, metrics_of, record_of
 from tests.support.synthetic import make_labels, write_images, write_sweep
@@ -35,15 +37,16 @@ def five(tmp_path, tiny_clip, tiny_dinov2, tiny_meru):
 @pytest.fixture
 def decodings(monkeypatch):
     """A list that grows by one for each file that is decoded in this process."""
-    files, decode = [], pixels.decode
-    monkeypatch.setattr(pixels, "decode", lambda file, rendering: files.append(file) or decode(file, rendering))
+    files, decode = [], decoding.decode
+    monkeypatch.setattr("orchestrator.commands.sweep.save_pictures", lambda *_: None)
+    monkeypatch.setattr(decoding, "decode", lambda file, rendering: files.append(file) or decode(file, rendering))
     return files
 
 
 def assert_as_if_alone(orch, tmp_path, monkeypatch, models):
     orch("embed", "sweep.yaml", "--output", "together").succeeded()
-    monkeypatch.setattr(workplace, "MOST_WEIGHTS_TOGETHER", 0)
-    assert "read once" not in orch("embed", "sweep.yaml", "--output", "alone", "--cache", "other").succeeded().out
+    monkeypatch.setattr(passes, "MOST_WEIGHTS_TOGETHER", 0)
+    assert orch("embed", "sweep.yaml", "--output", "alone", "--cache", "other").succeeded().out.count("Loading") > 1
     for model in models:
         with (
             np.load(tmp_path / f"together/toy/{model}.npz") as found,
@@ -55,9 +58,9 @@ def assert_as_if_alone(orch, tmp_path, monkeypatch, models):
 def test_five_models_and_a_twin_decode_each_image_once(orch, tmp_path, monkeypatch, count, five, decodings):
     models = five | {"mean": five["dino"] | {"pooling": "patch_mean"}}
     out = orch("sweep", write_sweep(tmp_path, models=models)).succeeded().out
-    assert len(decodings) == count and out.count("Loading") == 1 and "by dino, meru, baseline, siglip too" in out
-    assert embedded_counts(tmp_path) == [count] * 5
-    assert embedded_counts(tmp_path, "images_read") == [count, 0, 0, 0, 0]
+    assert len(decodings) == count and out.count("Loading") == 1
+    assert embedded_counts(tmp_path) == [count] * 6
+    assert embedded_counts(tmp_path, "images_read") == [count, 0, 0, 0, 0, 0]
     assert_as_if_alone(orch, tmp_path, monkeypatch, models)
 
 
@@ -69,20 +72,20 @@ def test_a_model_whose_inputs_differ_gets_its_own(orch, tmp_path, monkeypatch, c
     assert_as_if_alone(orch, tmp_path, monkeypatch, models)
 
 
-def test_a_companion_embeds_what_the_first_model_did_not_need(orch, tmp_path, count, five, decodings):
+def test_each_model_of_a_pass_embeds_only_what_its_cells_read(orch, tmp_path, count, five, decodings):
     experiments = {"texts": {"models": "clip", "methods": "zs_prim"}, "all": {"models": "meru", "methods": "int_prim"}}
     orch("sweep", write_sweep(tmp_path, models=five, experiments=experiments)).succeeded()
-    first, second = embedded_counts(tmp_path, "images_read")
-    assert len(decodings) == first + second == count and min(first, second) > 0
+    first, second = embedded_counts(tmp_path)
+    assert len(decodings) == second == count and 0 < first < count
 
 
 def test_no_more_is_loaded_at_once_than_there_is_room_for(orch, tmp_path, monkeypatch, count, five, decodings):
     write_meru(tmp_path / "third.pth", seed=2)
     models = {name: five[name] for name in ("meru", "baseline")}
     models["third"] = five["meru"] | {"checkpoint": "third.pth"}
-    monkeypatch.setattr(workplace, "MOST_WEIGHTS_TOGETHER", 2.5 * (tmp_path / "third.pth").stat().st_size)
+    monkeypatch.setattr(passes, "MOST_WEIGHTS_TOGETHER", 2.5 * (tmp_path / "third.pth").stat().st_size)
     out = orch("sweep", write_sweep(tmp_path, models=models)).succeeded().out
-    assert "Loading meru, baseline\n" in out and "Loading third\n" in out and len(decodings) == 2 * count
+    assert "Loading meru, baseline to" in out and "Loading third to" in out and len(decodings) == 2 * count
 
 
 def test_a_model_that_cannot_be_loaded_fails_alone(orch, tmp_path, count, five):
@@ -94,31 +97,30 @@ def test_a_model_that_cannot_be_loaded_fails_alone(orch, tmp_path, count, five):
 
 
 def test_an_error_in_mid_pass_loses_no_vector_and_runs_no_cell_twice(orch, tmp_path, monkeypatch, count, five):
-    from orchestrator.execution.in_process import LocalEncoder
-    from orchestrator.execution.loaded_model import LoadedModel
-
-    def images(model, files, mode, images_left, rendering, companions, embed=LoadedModel.images):
-        if companions and images_left <= len(files):
+    def images(loaded, network, places, *others, embed=LoadedNetworks.images):
+        if len(loaded._embedders) > 1 and stored:
             raise MemoryError
-        embedded.extend(files * (1 + len(companions)))
-        return embed(model, files, mode, images_left, rendering, companions)
+        return embed(loaded, network, places, *others)
 
-    sweep, embedded = write_sweep(tmp_path, models={name: five[name] for name in ("clip", "meru")}), []
-    monkeypatch.setattr(LocalEncoder, "_cpu_request", 2)
+    def add(store, keys, vectors, add=EmbeddingStore.add):
+        stored.extend(keys if store._folder.name != "texts" else ())
+        add(store, keys, vectors)
+
+    sweep, stored = write_sweep(tmp_path, models={name: five[name] for name in ("clip", "meru")}), []
+    monkeypatch.setattr("orchestrator.execution.local.usable_cores", lambda: 1)
     orch("sweep", sweep, "--cache", "other").succeeded()
     expected = metrics_of(tmp_path)
-    monkeypatch.setattr(LoadedModel, "images", images)
-    choices, choose = [], embedding.best_mode
-    monkeypatch.setattr(embedding, "best_mode", lambda *given: choices.append(given[-1]) or choose(*given))
+    monkeypatch.setattr(LoadedNetworks, "images", images)
+    monkeypatch.setattr(EmbeddingStore, "add", add)
     assert "one by one: MemoryError" in (out := orch("sweep", sweep).succeeded().out) and "4 computed" in out
-    assert len(embedded) == 2 * count and choices == ["clip/toy", "meru/toy"]
+    assert len(stored) == 2 * count
     assert_frame_equal(metrics_of(tmp_path), expected)
 
 
-def test_patches_are_pooled_once_their_model_is_alone(orch, tmp_path, count, five, tiny_talk2dino):
+def test_patches_are_pooled_without_loading_their_model_again(orch, tmp_path, count, five, tiny_talk2dino):
     sweep = write_sweep(tmp_path, models={"clip": five["clip"], "talk": tiny_talk2dino | {"preprocess": PREPROCESS}})
     out = orch("sweep", sweep).succeeded().out
-    assert out.index("Loading clip, talk\n") < out.index("Loading talk\n") and "4 computed" in out
+    assert out.count("Loading") == 1 and "4 computed" in out
     assert sum(embedded_counts(tmp_path, "images_read")) == count
 
 

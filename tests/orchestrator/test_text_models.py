@@ -10,7 +10,6 @@ from polars.testing import assert_frame_equal
 
 from tasks.datasets.prompts import Prompts
 from tasks.embeddings import Embeddings, TextTable
-from tasks.encoders.interface import Mode
 from tasks.study.settings import Settings
 from tests.support.checkpoints import embedder_of
 from tests.support.command import embedded_counts, heavy_imports, metrics_of, record_of, statuses
@@ -49,7 +48,7 @@ def test_all_five_methods_with_alignment_weights(orch, tmp_path, files, tiny_mer
 
     for (name, keys), geometry in zip(models.items(), ("hyperbolic", "spherical"), strict=True):
         embedder = embedder_of(tmp_path, **keys)
-        embeddings = Embeddings(LABELS, embedder.images(files, Mode()).vectors, geometry, embedder.encoder.curvature)
+        embeddings = Embeddings(LABELS, embedder.files(files).vectors, geometry, embedder.encoder.curvature)
         oracle = DenseCell(
             Settings(
                 geometry=geometry, weighting="alignment", whitening="none", base_point="weighted", temperature=0.09
@@ -81,7 +80,7 @@ def test_talk2dino_pools_the_patches_by_each_candidate(orch, tmp_path, files, ti
     assert heavy_imports("sweep", sweep, cwd=tmp_path) == []
     table, embedder = metrics_of(tmp_path), embedder_of(tmp_path, **tiny_talk2dino)
     with torch.inference_mode():
-        patches = embedder.patches(files, Mode())[0].numpy()
+        patches = embedder.patches(embedder.decode(files, embedder.rendering), "float32").numpy()
     texts = texts_of(embedder)
     pairs, attrs, objs = (literal_pooled_scores(patches[LABELS.rows("test")], t.vectors) for t in texts.values())
     for world in ("open", "closed"):

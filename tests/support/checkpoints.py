@@ -16,6 +16,7 @@ from orchestrator.cache.store import Cache
 from orchestrator.sweepfile.load import load_sweep
 from tasks.encoders.base import Lookup
 from tasks.encoders.running.embedder import Embedder
+from tasks.images.rendering import Rendering
 from tests.support.synthetic import write_sweep
 
 CPU = torch.device("cpu")
@@ -32,10 +33,19 @@ def identify(folder, spec, online=True):
     return spec.identify(Lookup(cache.file_digest, cache.downloads, online))
 
 
+class FileEmbedder(Embedder):
+    rendering = Rendering()
+
+    def files(self, files, precision="float32", total=0):
+        """Decode image files and embed them."""
+        return self.images(self.decode(files, self.rendering), precision, total)
+
+
 def embedder_of(folder, device=CPU, **keys):
     """The model that a sweep file with these keys gives."""
     spec = spec_of(folder, **keys)
-    embedder = Embedder(spec.load(identify(folder, spec), device), device, 2)
+    embedder = FileEmbedder(spec.load(identify(folder, spec), device), device, 2, quick_resize=spec.decoder == "uint8")
+    embedder.rendering = spec.preprocess.rendering()
     embedder.profile()
     return embedder
 

@@ -14,7 +14,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torchvision.io
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -90,24 +89,13 @@ class PretendGpu:
             "get_device_properties": card,
             "get_device_name": card.name,
             "get_arch_list": ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"],
-            "default_stream": _Stream(),
-            "stream": contextlib.nullcontext(),
             "synchronize": None,
             "empty_cache": None,
         }
         return {name: lambda *_, value=value: value for name, value in constants.items()} | {
-            "Stream": _Stream,
             "max_memory_allocated": lambda *_: self.peak,
             "reset_peak_memory_stats": lambda *_: setattr(self, "peak", self.used),
         }
-
-
-class _Stream(torch.Stream):
-    def __new__(cls, device=None):
-        return super().__new__(cls, device="cpu")
-
-    def synchronize(self):
-        pass
 
 
 class _Placing(TorchFunctionMode):
@@ -127,13 +115,6 @@ class _Placing(TorchFunctionMode):
             return CUDA if function.__self__.__name__ == "device" else True
         if starts_on_gpu and name in ("numpy", "__array__"):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
-        if name == "record_stream":
-            assert starts_on_gpu, "only a tensor on the GPU belongs to a stream"
-            return None
-        if name == "decode_jpegs_cuda":
-            return gpu.take(
-                [torchvision.io.decode_jpeg(file, torchvision.io.ImageReadMode.RGB) for file in arguments[0]]
-            )
         if starts_on_gpu and name in ("new_tensor", "__deepcopy__"):
             with gpu.crossing():
                 return gpu.take(function(*arguments, **keywords))

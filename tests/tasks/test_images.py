@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -99,5 +100,6 @@ def test_the_recipe_is_torchvisions(width, height, resize, squash):
     steps = [transforms.Resize((resize, resize) if squash else resize, transforms.InterpolationMode.BICUBIC)]
     steps += [transforms.CenterCrop(24), transforms.ToTensor(), transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD)]
     image, oblong = make_image(1, (width, height)), max(width, height) > 15 * min(width, height)
-    found = Preprocess(resize, 24, squash).apply(image)
+    recipe = Preprocess(resize, 24, squash)
+    found = recipe.normalise(torch.from_numpy(recipe.levels(image))).numpy()
     np.testing.assert_allclose(found, transforms.Compose(steps)(image), atol=0.04 if oblong else 1e-6)

@@ -1,25 +1,28 @@
 """The base class of loaded models, which is the interface that `Embedder` uses."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
-from PIL.Image import Image
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from tasks.checkpoints.guard import FileGuard
-from tasks.encoders.interface import OTHER_POOLING
+from tasks.encoders.interface import Part
 from tasks.encoders.models.layers import Tapped
 from tasks.encoders.models.mixed_precision import MixedPrecision
 from tasks.errors import WeightsError
 from tasks.images.preprocess import ESSENTIALS, Preprocess, is_oblong
-from tasks.images.rendering import Rendering
 
 # A tower returns its features. With `layers`, it returns a tuple of those and of each layer's vectors.
 Tower = Callable[[Tensor], Any]
-Transform = Callable[[Image], Tensor]
+Transform = Callable[[Image.Image], Tensor]
+
+_SAMPLE_SIZES = ((333, 250), (151, 202), (98, 97))  # of the images on which a recipe is compared with a library's
+_SAME_PIXELS, _NEAR_PIXELS = 1e-5, 0.03  # mean differences of normalised inputs, in which a grey level is about 0.015
 
 
 class Encoder:
@@ -29,46 +32,39 @@ class Encoder:
         tower: The float32 network that maps `(n, 3, height, width)` inputs to features.
         network: The part of `tower` that holds the image blocks, and no text blocks.
         layers: The numbers of the blocks whose vectors `tower` returns too.
-        other_pooling: A second way to `finish` the features, if its vectors are wanted too.
-        widths: The widths of the output and of the `further_parts`. They are known once `vectors` has been called.
-        preprocess: The model's preprocessing recipe, or None if a `Preprocess` cannot express it. The `uint8` and
-            `nvjpeg` decoders need a recipe.
+        poolings: Further ways to `finish` the features whose vectors are wanted too, by name.
+        preprocess: The model's preprocessing recipe, or None if a `Preprocess` cannot express it.
+        own_transform: The preprocessing of the model's own code, unless `preprocess` gives exactly the same pixels.
         curvature: The curvature `c` of a hyperbolic model.
-        pools_patches: Whether zero-shot scores read the `patches`.
+        has_text: Whether the model embeds prompts.
+        has_unhashed_weights: Whether it loaded weights that its identity does not cover.
         thread_safe: Whether several threads may run the tower at once.
-        rendering: How image files are turned into RGB pixels for this model.
         guard: The guard that watches the model's files, if the model may still read them after it is loaded.
     """
 
     layers: Sequence[int] = ()
-    other_pooling: Callable[[Tensor], Tensor] | None = None
-    widths: Sequence[int] = ()
+    poolings: Mapping[str, Callable[[Tensor], Tensor]] = {}
     curvature: float | None = None
-    rendering = Rendering()
     guard: FileGuard | None = None
-    pools_patches = False
+    has_text = has_unhashed_weights = False
     thread_safe = True
 
     def __init__(self, tower: nn.Module, preprocess: Preprocess | None, transform: Transform | None = None) -> None:
-        """Wrap an image tower.
-
-        `transform` is the preprocessing of the model's own library. It is preferred to `preprocess`, so that the
-        features match the library's exactly.
-        """
-        self.tower, self.preprocess, self._transform = tower.eval(), preprocess, transform
-        self.network = tower
+        """Wrap an image tower. `preprocess` counts only as far as it agrees with the library's `transform`, if any."""
+        self.tower, self.network = tower.eval(), tower
+        self.preprocess, self.own_transform = preprocess, transform
+        if preprocess and transform:
+            difference = max(_difference(preprocess, transform, size) for size in _SAMPLE_SIZES)
+            self.preprocess = preprocess if difference <= _NEAR_PIXELS else None
+            self.own_transform = None if difference <= _SAME_PIXELS else transform
 
     def offer_layers(self, layers: Sequence[int]) -> None:
         """Make the tower return the vectors of the blocks with these numbers too, or raise a `WeightsError`."""
         self.tower, self.layers = Tapped(self.tower, self.network, layers), layers
 
-    def offer_other_pooling(self) -> None:
-        """Make `vectors` end with the output in the model's other pooling. This does nothing if it has no other."""
-
-    @property
-    def further_parts(self) -> Sequence[int]:
-        """The keys in `Embedded.layers` of the vectors that follow the output's."""
-        return [*self.layers, OTHER_POOLING] if self.other_pooling else self.layers
+    def offer_pooling(self, name: str) -> None:
+        """Make `vectors` give the output in another pooling too, or raise a `WeightsError`."""
+        raise WeightsError("it has no choice of pooling.")
 
     def override(self, changes: Mapping[str, Any]) -> None:
         """Change some fields of the preprocessing recipe.
@@ -83,28 +79,27 @@ class Encoder:
         recipe = replace(self.preprocess or Preprocess(), **changes, by_torch=False)
         if recipe.crop > recipe.resize:
             raise WeightsError(f"`preprocess` would crop {recipe.crop} pixels out of {recipe.resize}. Give both sizes.")
-        self.preprocess, self._transform = recipe, None
+        self.preprocess, self.own_transform = recipe, None
 
-    def probe(self) -> list[float] | None:
-        """Return the `Profile.probe` of the model. Raise a `WeightsError` if its vectors change by themselves."""
-        return None
+    def sample_inputs(self) -> Tensor:
+        """Return the inputs of two fixed images, on which a loaded model is tried."""
+        gradients = (Image.radial_gradient("L"), Image.linear_gradient("L"))
+        return torch.stack([self.transform(ImageOps.colorize(each, "navy", "orange")) for each in gradients])
+
+    def require_repeatable(self) -> None:
+        """Raise a `WeightsError` if an image's vector changes by itself. That of a built-in model cannot."""
 
     def check_files(self) -> None:
         """Raise a `WeightsError` if the model's files have changed since they were hashed."""
         if self.guard:
             self.guard.check()
 
-    def transform(self, image: Image) -> Tensor:
-        """Convert an RGB image to the tower's `(3, height, width)` input."""
-        if self.preprocess and (self._transform is None or is_oblong(*image.size)):
-            return torch.from_numpy(self.preprocess.apply(image))
-        assert self._transform is not None
-        return self._transform(image)
-
-    @property
-    def input_key(self) -> Hashable:
-        """A value that two encoders have in common only if they turn any picture into the same input."""
-        return self.preprocess.canonical() if self.preprocess and self._transform is None else self
+    def transform(self, image: Image.Image) -> Tensor:
+        """Convert an RGB image to the tower's exact `(3, height, width)` input."""
+        if self.preprocess and (self.own_transform is None or is_oblong(*image.size)):
+            return self.preprocess.normalise(torch.from_numpy(self.preprocess.levels(image)))
+        assert self.own_transform is not None
+        return self.own_transform(image)
 
     def tower_in(self, dtype: torch.dtype) -> Tower:
         """Return a version of the image tower that takes inputs of `dtype`."""
@@ -118,13 +113,13 @@ class Encoder:
         """Return the features among what the tower returned."""
         return returned[0] if self.layers else returned
 
-    def vectors(self, returned: Any) -> Tensor:
-        """Return the float32 vectors of the output and of the `further_parts`, side by side."""
-        parts = [self.finish(self.features(returned)), *(returned[1:] if self.layers else ())]
-        if self.other_pooling:
-            parts.append(self.other_pooling(self.features(returned)))
-        self.widths = [part.shape[1] for part in parts]
-        return torch.cat(parts, dim=1)
+    def vectors(self, returned: Any) -> dict[Part, Tensor]:
+        """Return the `(n, width)` float32 vectors of the output, of each other pooling and of each layer."""
+        features = self.features(returned)
+        parts: dict[Part, Tensor] = {None: self.finish(features)}
+        parts.update((name, pool(features)) for name, pool in self.poolings.items())
+        parts.update(zip(self.layers, returned[1:] if self.layers else (), strict=True))
+        return parts
 
     def finish(self, features: Tensor) -> Tensor:
         """Convert the tower's features, in any precision, to the `(n, d)` float32 vectors that are stored."""
@@ -137,6 +132,13 @@ class Encoder:
     def encode_texts(self, prompts: Sequence[str]) -> Tensor:
         """Return the `(n, d)` vectors that are stored for the prompts. Only a model with a text tower has them."""
         raise NotImplementedError(f"{type(self).__name__} has no text tower")
+
+
+def _difference(recipe: Preprocess, transform: Transform, size: tuple[int, int]) -> float:
+    """Return the mean difference between the inputs that a recipe and a transform make of an image of noise."""
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8))
+    ours, theirs = recipe.normalise(torch.from_numpy(recipe.levels(image))), transform(image)
+    return float((ours - theirs).abs().mean()) if ours.shape == theirs.shape else np.inf
 
 
 class Call(nn.Module):

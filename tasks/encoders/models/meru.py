@@ -12,7 +12,7 @@ from open_clip.transformer import ResidualAttentionBlock
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from tasks.checkpoints.state import State, load_exactly, read_state
+from tasks.checkpoints.state import NoRandomWeights, State, load_exactly, read_state
 from tasks.encoders.models.base import Encoder
 from tasks.encoders.models.causal import CausalTower
 from tasks.encoders.models.clip_text import WordTokenizer, split_block
@@ -36,11 +36,12 @@ class Meru(Encoder):
     def __init__(self, file: Path, hyperbolic: bool, heads: int | None, device: torch.device) -> None:
         state = {key: value for key, value in read_state(file).items() if key not in _UNUSED}
         try:
-            model = _build(state, hyperbolic, heads)
+            with NoRandomWeights():
+                model = _build(state, hyperbolic, heads)
         except (KeyError, ValueError, IndexError) as error:
             raise WeightsError(f"{file} is not {_KIND}: a tensor is missing or misshapen ({error})") from error
-        load_exactly(model, state, file, _KIND)
-        self._model = model.to(device).eval()
+        load_exactly(model, state, file, _KIND, device)
+        self._model = model
         self.curvature = math.exp(float(model.curv)) if hyperbolic else None
 
         side, text = model.visual.patch_embed.img_size[0], model.textual

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from tasks.checkpoints.hub import hub_refusal
 from tasks.checkpoints.open_clip import CONFIG
-from tasks.checkpoints.state import State, load_exactly, read_state
+from tasks.checkpoints.state import NoRandomWeights, State, load_exactly, read_state
 from tasks.encoders.models.base import Call, Encoder
 from tasks.encoders.models.causal import CausalTower
 from tasks.encoders.models.clip_text import WordTokenizer, split_block
@@ -49,8 +49,8 @@ class OpenClip(Encoder):
             model, tokenizer = _build(architecture), open_clip.get_tokenizer(name)
         except Exception as error:  # an architecture may need files from the hub, or may not be an image model
             raise WeightsError(f"open_clip cannot build {name}: {hub_refusal(error) or first_line(error)}") from error
-        load_exactly(model, _modernised(model, state), file, f"a checkpoint of {name.removeprefix('local-dir:')}")
-        model.to(device).eval()
+        kind = f"a checkpoint of {name.removeprefix('local-dir:')}"
+        load_exactly(model, _modernised(model, state), file, kind, device)
         settings = PreprocessCfg(**{"size": model.visual.preprocess_cfg["size"], **preprocess})
         tower = Call(lambda model, pixels: model.encode_image(pixels, normalize=False), model)
         super().__init__(tower, _recipe(settings), image_transform_v2(settings, is_train=False))
@@ -61,7 +61,7 @@ class OpenClip(Encoder):
 
 
 def _build(architecture: Mapping[str, Any]) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, NoRandomWeights():
         Path(folder, CONFIG).write_text(json.dumps({"model_cfg": architecture}))
         return open_clip.create_model(f"local-dir:{folder}", load_weights=False, pretrained_text=False)
 

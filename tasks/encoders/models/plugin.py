@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from PIL import Image, ImageOps
 from pydantic import ValidationError
 from torch import Tensor
 
@@ -16,7 +15,6 @@ from tasks.images.preprocess import Preprocess
 from tasks.networks import networks_of
 
 _TEXT_BATCH = 256
-_PROBE_WIDTH = 64
 _ROUNDING = 1e-3  # how far two computations of a vector may differ, as a share of its length
 _BATCH_ROUNDING = 2e-2  # the same for batches of two sizes, which take other kernels, perhaps in half precision
 
@@ -25,13 +23,9 @@ class Plugin(Encoder):
     """An adapter for an instance of a user's encoder class.
 
     The class has `encode_images`. It may also have `preprocess` or `transform`, `encode_texts` and `encode_layers`.
-
-    Attributes:
-        has_unhashed_weights: Whether it loaded weights that no option names, so that its identity does not cover them.
     """
 
     thread_safe = False
-    has_unhashed_weights = False
 
     def __init__(self, made: type, options: Mapping[str, Any], hyperbolic: bool, device: torch.device) -> None:
         try:
@@ -52,7 +46,7 @@ class Plugin(Encoder):
                 raise WeightsError(f"{made.__name__} is hyperbolic, so it needs a `curvature` above 0")
         transform, settings = getattr(self._instance, "transform", None), getattr(self._instance, "preprocess", None)
         recipe = None if transform and settings is None else Preprocess()
-        super().__init__(Call(lambda pixels: self._rows("encode_images", pixels)), recipe, transform)
+        super().__init__(Call(lambda pixels: self._rows("encode_images", pixels)), recipe)
         if settings is not None:
             try:
                 given = PreprocessOverride.model_validate(settings)
@@ -68,16 +62,15 @@ class Plugin(Encoder):
                     "not the class's"
                 )
             self.override(given.changes())
-            self._transform = transform
+        self.own_transform = transform
 
     @property
     def parameter_count(self) -> int:
         """How many numbers the parameters of the plug-in's networks have."""
         return sum({id(each): each.numel() for net in self._networks for each in net.parameters()}.values())
 
-    def probe(self) -> list[float] | None:
-        gradients = (Image.radial_gradient("L"), Image.linear_gradient("L"))
-        pixels = torch.stack([self.transform(ImageOps.colorize(each, "navy", "orange")) for each in gradients])
+    def require_repeatable(self) -> None:
+        pixels = self.sample_inputs()
         first, again, alone = (
             self.features(self.tower(pixels[:n].to(self._device, copy=True))).float() for n in (2, 2, 1)
         )
@@ -90,10 +83,6 @@ class Plugin(Encoder):
                     f"an image's vector changes {cause}. Call eval() on every network, and leave out any random "
                     "augmentation and any statistic of the batch."
                 )
-        if not self.has_unhashed_weights:
-            return None
-        vectors = [*first, *(self.encode_texts(["a photo"]) if hasattr(self._instance, "encode_texts") else ())]
-        return torch.cat([vector[:: max(len(vector) // _PROBE_WIDTH, 1)] for vector in vectors]).nan_to_num().tolist()
 
     def offer_layers(self, layers: Sequence[int]) -> None:
         def with_layers(pixels: Tensor) -> tuple[Tensor, ...]:
@@ -105,8 +94,8 @@ class Plugin(Encoder):
 
         # The output is cached under one key whichever method gave it, so the two must agree.
         with torch.inference_mode():
-            self.probe()  # name the cause if the vectors change by themselves
-            pixels = self.transform(Image.radial_gradient("L").convert("RGB"))[None].to(self._device)
+            self.require_repeatable()  # name the cause if the vectors change by themselves
+            pixels = self.sample_inputs()[:1].to(self._device)
             plain, output = self.tower(pixels.clone()).float(), with_layers(pixels)[0].float()
         if plain.shape != output.shape or (plain - output).norm() > _ROUNDING * plain.norm():
             raise WeightsError("the first thing that `encode_layers` returns must be what `encode_images` returns.")

@@ -26,8 +26,8 @@ class Talk2Dino(Backbone):
             text_width, width = text_tower(["a"]).shape[1], self.config.hidden_size
         self._text_tower, self._projection = text_tower, _Projection(text_width, width)
         state = {key.replace("linear_layer2.", "hidden_layers.0."): value for key, value in read_state(file).items()}
-        load_exactly(self._projection, state, file, f"a Talk2DINO projection from {text_width} to {width} dimensions")
-        self._projection.to(device)
+        kind = f"a Talk2DINO projection from {text_width} to {width} dimensions"
+        load_exactly(self._projection, state, file, kind, device)
 
     def encode_texts(self, prompts: Sequence[str]) -> Tensor:
         return self._projection(self._text_tower(prompts))

@@ -43,9 +43,10 @@ class Backbone(Encoder):
     def finish(self, features: Tensor) -> Tensor:
         return self._pool(self._pooling, features)
 
-    def offer_other_pooling(self) -> None:
-        if self._special:
-            self.other_pooling = partial(self._pool, "patch_mean" if self._pooling == "cls" else "cls")
+    def offer_pooling(self, name: str) -> None:
+        if name == "cls" and not self._special:
+            raise WeightsError("it has no class token. Set `pooling: patch_mean`")
+        self.poolings = {**self.poolings, name: partial(self._pool, name)}
 
     def _pool(self, pooling: str, features: Tensor) -> Tensor:
         return self.patches(features).mean(dim=1) if pooling == "patch_mean" else features[:, 0].float()

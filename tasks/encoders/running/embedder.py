@@ -1,269 +1,215 @@
-"""Embedding image files and prompts with a loaded encoder."""
+"""Embedding images and prompts with a loaded encoder."""
 
-import math
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from PIL import Image
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tasks.encoders.interface import Embedded, Mode, Profile, flawed_rows
+from tasks.encoders.interface import Embedded, Part, Profile, flawed_rows
 from tasks.encoders.models.base import Encoder
-from tasks.encoders.models.class_token import skip_unread_tokens
-from tasks.encoders.running.choice import quickest_mode, same_vectors
-from tasks.encoders.running.forward import Forward, batch_size_for, least_seconds
-from tasks.encoders.running.pixels import Batch, Decoder
-from tasks.encoders.running.threads import thread_pool
+from tasks.encoders.running.forward import Forward
+from tasks.encoders.running.threads import thread_pool, use_threads
 from tasks.errors import WeightsError, first_line
+from tasks.hardware.fallback import is_out_of_memory
+from tasks.images.decoding import Input, model_input
 from tasks.images.rendering import Rendering
 from tasks.matrices import forbid_reduced_float32
 
-_GPU_LANES = 3  # a batch being decoded, one waiting, and one in the forward pass
+T = TypeVar("T")
 
-Decoded = dict[Hashable, Batch]  # the float32 inputs that embedders have made of one list of files
+LEAST_COSINE = 0.999  # between a model's vectors in float16 and in float32, if it is to run in float16
+LEAST_IMAGES_TO_COMPILE = 30_000  # compiling takes 5 to 9 s, and then saves a fifth of the forward pass
+_GPU_BATCHES = {30 << 30: 256, 14 << 30: 128, 0: 64}  # the least GPU memory in bytes, and the batch size for it
+_CORE_BATCH, _CPU_BATCH = 4, 16  # for one core, and for all together. Larger batches are no quicker
+_FINGERPRINT_WIDTH = 64
 
 
 class Embedder:
-    """A runner that embeds image files and prompts with one encoder on one device.
+    """A runner of one encoder on one device. Several threads may call it at once.
 
-    Each batch is decoded and run through the model in a lane, which is a thread of a small pool that all callers share.
-    On a CPU there is one lane for each core, which is quicker than dividing each matrix product among the cores. On a
-    GPU only one lane at a time decodes and only one runs the model, so decoding overlaps the forward pass.
+    On a CPU each of the `threads` runs a batch of its own, which is quicker than dividing each matrix product among
+    them. With `quick_resize`, images are resized by torch even if the model's library uses PIL.
+
+    Attributes:
+        recipe: How `decode` prepares an image, or None if the model's own transform does.
+        concerns: Warnings for the user. Each completes a sentence that starts with the model's name.
     """
 
-    def __init__(self, encoder: Encoder, device: torch.device, threads: int) -> None:
-        self.encoder, self.device = encoder, device
-        self._decoder = Decoder(encoder, device, threads)
+    def __init__(self, encoder: Encoder, device: torch.device, threads: int, *, quick_resize: bool = False) -> None:
+        self.encoder, self.device, self.concerns = encoder, device, list[str]()
+        self.recipe = None if encoder.own_transform else encoder.preprocess
+        if quick_resize and encoder.preprocess:
+            self.recipe = replace(encoder.preprocess, by_torch=True)
+        self._threads, self._pool, self._lock = threads, thread_pool(threads), threading.RLock()
+        self._is_parallel = device.type == "cpu" and encoder.thread_safe
         self._forwards: dict[str, Forward] = {}
-        self._forward_seconds: dict[str, float] = {}  # seconds per image, by precision
-        self._lock = threading.Lock()
-        self._parallel_forward = device.type == "cpu" and encoder.thread_safe
-        if device.type == "cuda":
-            self._lanes = thread_pool(_GPU_LANES)
-        else:
-            self._lanes = thread_pool(threads) if self._parallel_forward else thread_pool(1, torch_threads=threads)
         forbid_reduced_float32()  # convolutions default to TensorFloat-32, and a plug-in may have allowed more
 
     @torch.inference_mode()
     def profile(self) -> Profile:
-        """Check that the model can embed a test image, spare it the work that nothing reads, and return its profile.
+        """Try the model on fixed inputs, and return its profile.
 
         Raises:
             WeightsError: If the model fails on the output of its own preprocessing.
         """
-        pixels = self.encoder.transform(Image.new("RGB", (320, 240), "gray"))[None].to(self.device)
-
-        def run() -> Tensor:
-            return self.encoder.vectors(self.encoder.tower(pixels))
-
+        encoder, pixels = self.encoder, self.encoder.sample_inputs()
         try:
-            run()
-            if not self.encoder.pools_patches:
-                skip_unread_tokens(self.encoder.network, run)
-            probe = self.encoder.probe()
-        except torch.OutOfMemoryError:
-            raise
+            encoder.require_repeatable()
+            parts = encoder.vectors(encoder.tower(pixels.to(self.device)))
         except (RuntimeError, ValueError, AssertionError) as error:
+            if isinstance(error, RuntimeError) and is_out_of_memory(error):
+                raise
             size = " x ".join(map(str, pixels.shape[2:]))
             raise WeightsError(
                 f"it fails on an input of {size} pixels ({first_line(error)}). Check `preprocess`."
             ) from error
         finally:
-            self.encoder.check_files()
-        return Profile(self.encoder.curvature, self.device.type, probe)
-
-    def choose_mode(self, modes: Sequence[Mode], samples: Sequence[bytes]) -> Mode:
-        """Time `modes` on sample files, and return the quickest whose vectors agree with the first, exact mode's."""
-        if len(modes) == 1 or not len((exact := self.images(samples, modes[0])).vectors):
-            return modes[0]
-
-        def agrees(mode: Mode) -> bool:
-            with suppress(Exception):
-                return same_vectors(self.images(samples, mode, exactly=True), exact)
-            return False
-
-        seconds = self.time_modes(modes, samples)
-        mode = quickest_mode({modes[0]: math.inf} | seconds, agrees)
-        # Drop the towers of the other precisions, as each holds a copy of the weights.
-        self._forwards = {name: forward for name, forward in self._forwards.items() if name == mode.precision}
-        return mode
-
-    @torch.inference_mode()
-    def time_modes(self, modes: Sequence[Mode], samples: Sequence[bytes]) -> dict[Mode, float]:
-        """Return the seconds that an image takes in each mode that works here: its decoding plus its forward pass.
-
-        The two steps are timed separately, so three precisions and three decoders cost six timings rather than nine.
-        """
-        decoding, pixels = {}, self._decoder.batch(samples, modes[0].decoder, torch.float32).pixels
-        assert pixels is not None, "no sample can be decoded"
-        for decoder in dict.fromkeys(mode.decoder for mode in modes):
-            if decoder == modes[0].decoder or self.encoder.preprocess:
-                with suppress(Exception):  # a GPU, a driver or a library may lack anything that a mode needs
-                    self._decoder.by_nvjpeg = 0
-                    seconds = least_seconds(partial(self._decoder.batch, samples, decoder, torch.float32))
-                    if decoder != "nvjpeg" or self._decoder.by_nvjpeg:
-                        decoding[decoder] = seconds / len(samples)
-        for precision in {mode.precision for mode in modes} - self._forward_seconds.keys():
-            with suppress(Exception):
-                inputs = pixels.to(getattr(torch, precision))
-                self._forward_seconds[precision] = self._forward(precision).seconds_each(inputs)
-        return {
-            mode: decoding[mode.decoder] + self._forward_seconds[mode.precision]
-            for mode in modes
-            if mode.decoder in decoding and mode.precision in self._forward_seconds
+            encoder.check_files()
+        texts = list(encoder.encode_texts(["a photo"])) if encoder.has_text else []
+        prints: dict[Part, list[float]] = {
+            part: _fingerprint([*parts[part], *texts]) for part in (None, *encoder.poolings)
         }
+        recipe = self.recipe and self.recipe.canonical()
+        return Profile(encoder.curvature, self.device.type, recipe, prints, encoder.has_unhashed_weights)
 
     @torch.inference_mode()
-    def images(
-        self,
-        files: Sequence[bytes],
-        mode: Mode,
-        images_left: int = 0,
-        rendering: Rendering | None = None,
-        *,
-        exactly: bool = False,
-        decoded: Decoded | None = None,
-    ) -> Embedded:
-        """Embed image files in the given mode.
-
-        Args:
-            files: The bytes of each image file.
-            mode: The precision and the decoder to use.
-            images_left: How many images this device has yet to embed. It decides whether compiling is worthwhile.
-            rendering: The encoder's rendering with the pixel range of the files' dataset, if it needs one.
-            exactly: Whether to keep strictly to `mode`. Otherwise an image that overflows half precision is embedded
-                again in float32.
-            decoded: Where several embedders of these same files keep their inputs, so that each is made only once.
-        """
-        features, rejected = self._features(files, mode, self.encoder.vectors, rendering, images_left, decoded)
-        places = [place for place in range(len(files)) if place not in rejected]
-        widths = self.encoder.widths or [0] * (1 + len(self.encoder.further_parts))
-        parts = np.split(features.cpu().numpy(), np.cumsum(widths[:-1], dtype=int), axis=1)
-        if mode.precision != "float32" and not exactly:
-            for row in _flaws(parts):
-                again = self.images([files[places[row]]], Mode("float32", mode.decoder), rendering=rendering)
-                if not again.rejected:
-                    for part, exact in zip(parts, again.parts.values(), strict=True):
-                        part[row] = exact[0]
-        return _drop_flawed_rows(parts, self.encoder.further_parts, places, rejected)
-
-    @torch.inference_mode()
-    def patches(
-        self, files: Sequence[bytes], mode: Mode, rendering: Rendering | None = None
-    ) -> tuple[Tensor, dict[int, str]]:
-        """Return the `(n, patches, d)` patch features of the decodable files, and why each other file failed."""
-        encoder = self.encoder
-        patches, rejected = self._features(
-            files, mode, lambda returned: encoder.patches(encoder.features(returned)), rendering
-        )
-        if mode.precision != "float32" and not patches.isfinite().all():
-            return self.patches(files, Mode("float32", mode.decoder), rendering)
-        return patches, rejected
-
-    def is_compiled(self, mode: Mode) -> bool:
-        """Return whether full batches in this mode go through a compiled tower."""
-        return self._forward(mode.precision).compiled is not None
-
-    def forget_memory_limits(self) -> None:
-        """Go back to full batches, after other work that filled the device's memory has ended."""
+    def forward(self, precision: str) -> Forward:
+        """Return the forward pass for a precision. float32 stands in for float16 on a CPU, and if float16 is unfit."""
         with self._lock:
-            self._forwards.clear()
+            if precision not in self._forwards:
+                dtype, size = getattr(torch, precision), _CORE_BATCH if self._is_parallel else _CPU_BATCH
+                if self.device.type == "cuda":
+                    memory = torch.cuda.get_device_properties(self.device).total_memory
+                    size = next(batch for least, batch in _GPU_BATCHES.items() if memory >= least)
+                elif precision == "float16":
+                    dtype = torch.float32
+                self._forwards[precision] = Forward(self.encoder.tower_in(dtype), dtype, size)
+                if dtype == torch.float16 and not self._agrees_with_float32(precision):
+                    self.concerns.append("computes in float32, as it gives other vectors in float16")
+                    self._forwards[precision] = self.forward("float32")
+            return self._forwards[precision]
+
+    def decode(self, files: Sequence[bytes], rendering: Rendering) -> list[Input]:
+        """Decode image files in this process, on all its threads."""
+        prepare = self.recipe.levels if self.recipe else lambda image: np.asarray(self.encoder.transform(image))
+        return list(self._pool.map(partial(model_input, rendering=rendering, prepare=prepare), files))
+
+    def images(self, inputs: Sequence[Input], precision: str, total: int = 0) -> Embedded:
+        """Embed decoded images. One that overflows half precision is embedded again in float32.
+
+        `total` is the number of images that the device is to embed in all. It decides whether to compile the tower.
+        """
+        rejected = {place: each for place, each in enumerate(inputs) if isinstance(each, str)}
+        usable = {place: each for place, each in enumerate(inputs) if not isinstance(each, str)}
+        if not usable:
+            return Embedded({}, rejected)
+        if self.device.type == "cuda" and total >= LEAST_IMAGES_TO_COMPILE:
+            with self._lock:
+                self.forward(precision).compile_blocks(self.encoder.network)
+        images = list(usable.values())
+        parts = self._vectors(images, precision)
+        for row in _flaws(parts) if precision != "float32" else ():
+            for part, exact in self._vectors([images[row]], "float32").items():
+                parts[part][row] = exact[0]
+        return _without_flawed_rows(parts, list(usable), rejected)
+
+    def patches(self, images: Sequence[NDArray[Any]], precision: str) -> Tensor:
+        """Return the `(n, patches, d)` patch features of decoded images, on the device."""
+        encoder = self.encoder
+        patches = torch.cat(self._run(images, precision, lambda returned: encoder.patches(encoder.features(returned))))
+        return patches if precision == "float32" or patches.isfinite().all() else self.patches(images, "float32")
 
     @torch.inference_mode()
     def texts(self, prompts: Sequence[str]) -> Embedded:
         """Embed prompts, always in float32. Sorted prompts are quickest, as neighbours share their prefixes."""
+        use_threads(self._threads)
         with self._lock:
             vectors = self._text_vectors(prompts).cpu().numpy()
         self.encoder.check_files()
-        return _drop_flawed_rows([vectors], (), range(len(prompts)), {})
+        return _without_flawed_rows({None: vectors}, range(len(prompts)), {})
 
-    def _features(
-        self,
-        files: Sequence[bytes],
-        mode: Mode,
-        finish: Callable[[Any], Tensor],
-        rendering: Rendering | None,
-        images_left: int = 0,
-        decoded: Decoded | None = None,
-    ) -> tuple[Tensor, dict[int, str]]:
-        """Return `finish` applied to the tower's features of the decodable files, and why each other file failed."""
-        on_gpu, dtype = self.device.type == "cuda", getattr(torch, mode.precision)
-        forward = self._forward(mode.precision)
+    def forget_memory_limits(self) -> None:
+        """Go back to full batches, after other work that filled the device's memory has ended."""
+        for forward in self._forwards.values():
+            forward.batch_size = forward.full_size
 
-        def decode(start: int) -> Batch:
-            some = files[start : start + size]
-            if decoded is None:
-                return self._decoder.batch(some, mode.decoder, dtype, rendering)
-            key = self.encoder.input_key, mode.decoder, rendering or self.encoder.rendering, start, len(some)
-            if key not in decoded:
-                decoded[key] = self._decoder.batch(some, mode.decoder, torch.float32, rendering)
-            pixels, rejected = decoded[key].pixels, decoded[key].rejected
-            return Batch(None if pixels is None else pixels.to(dtype), rejected)
+    def close(self) -> None:
+        """Drop the batches that have yet to start, so that an interruption need not wait for them."""
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _vectors(self, images: Sequence[NDArray[Any]], precision: str) -> dict[Part, NDArray[np.float32]]:
+        batches = self._run(images, precision, self.encoder.vectors)
+        return {part: np.concatenate([batch[part].cpu().numpy() for batch in batches]) for part in batches[0]}
+
+    def _run(self, images: Sequence[NDArray[Any]], precision: str, finish: Callable[[Any], T]) -> list[T]:
+        """Return what `finish` makes of the tower's features of each batch of the images."""
+        if len({image.shape for image in images}) > 1:
+            raise WeightsError("its inputs differ in size from image to image. Give it a `preprocess`.")
+        forward = self._forwards.get(precision) or self.forward(precision)
 
         @torch.inference_mode()
-        def run(start: int) -> tuple[Tensor | None, dict[int, str]]:
-            try:
-                batch = decode(start)
-            except torch.OutOfMemoryError:
-                forward.batch_size = min(forward.batch_size, max(size // 2, 1))
-                raise
-            flaws = {start + place: why for place, why in batch.rejected.items()}
-            if batch.pixels is None:
-                return None, flaws
-            with nullcontext() if self._parallel_forward else self._lock:
-                if on_gpu and images_left:
-                    forward.compile_if_repaid(batch.pixels, images_left)
-                return forward(batch.pixels, finish), flaws
+        def run(some: Sequence[NDArray[Any]]) -> list[T]:
+            # From pinned memory a GPU copies by itself. This thread fills it while another one's batch is computed.
+            kind = torch.from_numpy(some[0]).dtype
+            staged = torch.empty((len(some), *some[0].shape), dtype=kind, pin_memory=self.device.type == "cuda")
+            np.stack(some, out=staged.numpy())
+            with nullcontext() if self._is_parallel else self._lock:
+                return forward(len(some), lambda rows: self._on_device(staged[rows]), finish)
 
-        while True:
-            size = forward.batch_size
-            try:
-                outcomes = list(self._lanes.map(run, range(0, len(files), size)))
-                break
-            except torch.OutOfMemoryError:
-                if size == 1 or forward.batch_size >= size:
-                    raise
-                if decoded:  # shared inputs take memory too
-                    decoded.clear()
-                decoded = None
+        if self._is_parallel:
+            batches = [images[start : start + _CORE_BATCH] for start in range(0, len(images), _CORE_BATCH)]
+            results = [result for each in self._pool.map(run, batches) for result in each]
+        else:
+            use_threads(self._threads)
+            results = run(images)
         self.encoder.check_files()
-        rejected = {place: why for _, flaws in outcomes for place, why in flaws.items()}
-        parts = [features for features, _ in outcomes if features is not None]
-        return torch.cat(parts) if parts else torch.empty(0, 0), rejected
+        return results
 
-    def _forward(self, precision: str) -> Forward:
-        with self._lock:
-            if precision not in self._forwards:
-                side = self.encoder.preprocess.crop if self.encoder.preprocess else None
-                tower = self.encoder.tower_in(getattr(torch, precision))
-                self._forwards[precision] = Forward(tower, batch_size_for(self.device, side))
-            return self._forwards[precision]
+    def _on_device(self, staged: Tensor) -> Tensor:
+        sent = staged.to(self.device, non_blocking=True)
+        return self.recipe.normalise(sent) if self.recipe else sent
+
+    def _agrees_with_float32(self, precision: str) -> bool:
+        pixels = self.encoder.sample_inputs().to(self.device)
+        exact = self.encoder.vectors(self.encoder.tower(pixels.clone()))
+        with suppress(RuntimeError):  # an operation may have no kernel for half precision
+            found = self._forwards[precision](len(pixels), pixels.__getitem__, self.encoder.vectors)
+            cosines = (
+                torch.cosine_similarity(torch.cat([each[part] for each in found]), exact[part]) for part in exact
+            )
+            return all(cosine.min() >= LEAST_COSINE for cosine in cosines)
+        return False
 
     def _text_vectors(self, prompts: Sequence[str]) -> Tensor:
         try:
             return self.encoder.encode_texts(prompts)
-        except torch.OutOfMemoryError:
-            if len(prompts) == 1:
+        except RuntimeError as error:
+            if len(prompts) == 1 or not is_out_of_memory(error):
                 raise
         half = len(prompts) // 2
         return torch.cat([self._text_vectors(prompts[:half]), self._text_vectors(prompts[half:])])
 
 
-def _flaws(parts: Sequence[np.ndarray]) -> dict[int, str]:
-    """Describe each row that is zero or not finite in the output or in any layer."""
-    return {row: flaw for vectors in parts for row, flaw in flawed_rows(vectors).items()}
+def _fingerprint(vectors: Sequence[Tensor]) -> list[float]:
+    return torch.cat([vector[:: max(len(vector) // _FINGERPRINT_WIDTH, 1)] for vector in vectors]).nan_to_num().tolist()
 
 
-def _drop_flawed_rows(
-    parts: Sequence[np.ndarray], layers: Sequence[int], places: Sequence[int], rejected: dict[int, str]
+def _flaws(parts: Mapping[Part, NDArray[np.float32]]) -> dict[int, str]:
+    """Describe each row that is zero or not finite in any part."""
+    return {row: flaw for vectors in parts.values() for row, flaw in flawed_rows(vectors).items()}
+
+
+def _without_flawed_rows(
+    parts: Mapping[Part, NDArray[np.float32]], places: Sequence[int], rejected: dict[int, str]
 ) -> Embedded:
-    """Return the usable rows of `parts`, which are the output's vectors followed by those of the `layers`."""
+    """Return the usable rows of `parts`. `places` holds the index of each row's input."""
     flaws = _flaws(parts)
     rejected = rejected | {places[row]: f"has an embedding that {flaw}" for row, flaw in flaws.items()}
-    output, *inner = (np.delete(vectors, list(flaws), axis=0) for vectors in parts)
-    return Embedded(output, rejected, dict(zip(layers, inner, strict=True)))
+    return Embedded({part: np.delete(vectors, list(flaws), axis=0) for part, vectors in parts.items()}, rejected)

@@ -1,95 +1,78 @@
-"""Running the image tower in batches that fit the device, and compiling it when that saves time."""
+"""Running the image tower in batches that fit the device, with its blocks compiled if that saves time."""
 
 import logging
-import time
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tasks.encoders.models.base import Tower
-from tasks.errors import first_line
+from tasks.encoders.models.layers import image_blocks
+from tasks.errors import WeightsError, first_line
+from tasks.hardware.fallback import is_out_of_memory, release_gpu_memory
+
+T = TypeVar("T")
 
 _LOG = logging.getLogger(__name__)
 
-_CPU_BATCH = 4  # images per core. Fewer would wait for the weights to be read, and more are no quicker
-_USUAL_SIDE = 224
-_GPU_BATCHES = {30 << 30: 256, 14 << 30: 128, 0: 64}  # the least GPU memory in bytes, and the batch size for it
-
-# The time that compiling a ViT takes, and the fraction of the forward pass's time that compiling saves.
-COMPILE_SECONDS = 45.0
-COMPILE_SAVING = 0.15
-
-
-def batch_size_for(device: torch.device, side: int | None = None) -> int:
-    """Return the initial batch size for inputs of `side` by `side` pixels. It is halved whenever memory runs out."""
-    if device.type != "cuda":
-        return min(_CPU_BATCH * max(_USUAL_SIDE // (side or _USUAL_SIDE), 1) ** 2, _GPU_BATCHES[0])
-    memory = torch.cuda.get_device_properties(device).total_memory
-    return next(size for least, size in _GPU_BATCHES.items() if memory >= least)
-
 
 class Forward:
-    """The batched forward pass of one image tower in one precision."""
+    """The batched forward pass of one image tower in one precision.
 
-    def __init__(self, tower: Tower, batch_size: int) -> None:
-        self.batch_size, self._tower = batch_size, tower
-        self.compiled: Tower | None = None
-        self._may_compile = True
-        self._seconds_each: float | None = None
+    Attributes:
+        batch_size: It starts at `full_size`, and is halved whenever the GPU's memory runs out.
+    """
 
-    def __call__(self, pixels: Tensor, finish: Callable[[Any], Tensor]) -> Tensor:
-        """Run the tower on `(n, 3, height, width)` pixels in batches, apply `finish` to each, and join the results."""
-        parts, start = [], 0
-        while start < len(pixels):
-            batch = pixels[start : start + self.batch_size]
+    def __init__(self, tower: Tower, dtype: torch.dtype, full_size: int) -> None:
+        self._tower, self._dtype = tower, dtype
+        self.batch_size = self.full_size = full_size
+        self._has_compiled = self._is_compiler_working = self._is_full_batch = False
+
+    def __call__(self, count: int, inputs: Callable[[slice], Tensor], finish: Callable[[Any], T]) -> list[T]:
+        """Run the tower on the `inputs` of each batch of `count` images, and return what `finish` makes of each."""
+        results: list[T] = []
+        start = 0
+        while size := min(self.batch_size, count - start):
             try:
-                parts.append(finish(self._features(batch)))
-                start += len(batch)
+                results.append(finish(self._run(inputs(slice(start, start + size)))))
+                start += size
                 continue
-            except torch.OutOfMemoryError:
-                if len(batch) == 1:
+            except RuntimeError as error:
+                if size == 1 or not is_out_of_memory(error):
                     raise
-            # Free memory outside the `except` block: inside it, the traceback keeps the failed batch's tensors alive.
-            self.batch_size, self.compiled, self._may_compile = len(batch) // 2, None, False
-            torch.cuda.empty_cache()
-        return torch.cat(parts)
+            self.batch_size = size // 2
+            release_gpu_memory()  # not in the `except` block, where the traceback keeps the tensors alive
+        return results
 
-    def compile_if_repaid(self, pixels: Tensor, images_left: int) -> None:
-        """Compile the tower if the time saved on `images_left` images exceeds the time that compiling takes.
+    def compile_blocks(self, network: nn.Module) -> None:
+        """Compile the blocks of the tower, whose float32 original is `network`. Only the first call has an effect.
 
-        The saving is estimated by timing the first full batch of `pixels`.
+        A transformer's blocks are alike, so the compiler works on one, and takes seconds. A whole tower takes minutes.
         """
-        if not self._may_compile or len(pixels) < self.batch_size:
+        if self._has_compiled or not isinstance(self._tower, nn.Module):
             return
-        if self._seconds_each is None:
-            self._seconds_each = self.seconds_each(pixels[: self.batch_size])
-        if self._may_compile and images_left * self._seconds_each * COMPILE_SAVING > COMPILE_SECONDS:
-            self.compiled, self._may_compile = torch.compile(self._tower, dynamic=False), False
+        self._has_compiled = self._is_compiler_working = True
+        with suppress(WeightsError):  # its blocks cannot be found
+            kinds = tuple({type(block) for block in image_blocks(network)})
+            for block in self._tower.modules():
+                if isinstance(block, kinds):
+                    block.forward = partial(self._run_block, block.forward, torch.compile(block.forward, dynamic=False))
 
-    def _features(self, batch: Tensor) -> Any:
-        if self.compiled is not None and len(batch) == self.batch_size:  # another size would trigger a recompilation
+    def _run(self, inputs: Tensor) -> Any:
+        self._is_full_batch = len(inputs) == self.full_size  # another size would be compiled anew
+        try:
+            return self._tower(inputs.to(self._dtype))
+        finally:
+            self._is_full_batch = False
+
+    def _run_block(self, plain: Callable[..., Any], compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._is_full_batch and self._is_compiler_working:
             try:
-                return self.compiled(batch)
+                return compiled(*args, **kwargs)
             except Exception as error:  # the compiler needs tools that may be missing, and can't trace every model
                 _LOG.warning("The image tower goes on uncompiled: %s", first_line(error))
-                self.compiled = None
-        return self._tower(batch)
-
-    def seconds_each(self, pixels: Tensor) -> float:
-        """Time the forward pass of some pixels, and return the seconds for each image."""
-        pixels.sum().item()  # a GPU runs asynchronously; reading a value waits for it to finish
-        return least_seconds(lambda: self(pixels, lambda returned: returned[0].flatten()[:1]).sum().item()) / len(
-            pixels
-        )
-
-
-def least_seconds(work: Callable[[], object]) -> float:
-    """Run `work` twice and return the shorter time, because a first run also sets up libraries and memory."""
-    times = []
-    for _ in range(2):
-        began = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - began)
-    return min(times)
+                self._is_compiler_working = False
+        return plain(*args, **kwargs)

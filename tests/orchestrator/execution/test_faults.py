@@ -4,8 +4,7 @@ import asyncio
 import os
 import signal
 import time
-import traceback
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager
 from unittest import mock
 
 import numpy as np
@@ -26,11 +25,10 @@ def sabotage(monkeypatch):
     """Have workers call a function of a cell's settings as they begin to fit it."""
     import ray
 
-    from orchestrator.execution import ray_cells, workers
+    from orchestrator.execution import ray_backend, workers
 
     def install(act):
-        @contextmanager
-        def sabotaged():
+        def run_cell(*arguments):
             from tasks.model import evaluate
 
             def acting(settings, *others, real=evaluate.evaluate_cell, **options):
@@ -38,19 +36,9 @@ def sabotage(monkeypatch):
                 return real(settings, *others, **options)
 
             with mock.patch.object(evaluate, "evaluate_cell", acting), mock.patch.object(workers, "GRACE_SECONDS", 1):
-                yield
+                return workers.run_cell(*arguments)
 
-        def run_cells(works, *others):
-            with sabotaged():
-                yield from workers.run_cells(works, *others)
-
-        def run_shared_cells(works, *others):
-            yield from run_cells(works, *others)
-
-        def run_either(works, *others):
-            yield from (run_shared_cells if len(works) > 1 else run_cells)(works, *others)
-
-        monkeypatch.setattr(ray_cells, "_run_cells", ray.remote(max_retries=0)(run_either))
+        monkeypatch.setattr(ray_backend, "_run_cell", ray.remote(max_retries=0)(run_cell))
 
     return install
 
@@ -75,30 +63,21 @@ def test_a_cell_whose_worker_is_killed_is_run_again(orch, tmp_path, clean, sabot
 
 
 @pytest.mark.slow
-def test_cells_that_share_points_give_the_same_numbers_and_fail_alone(orch, tmp_path, stored, sabotage, monkeypatch):
+def test_a_cell_that_raises_is_tried_once_and_fails_alone(orch, tmp_path, stored, sabotage):
     grid = {"weighting": ["uniform", "alignment", "sample"], "whitening": ["none", "paper"], "world": "closed"}
     sweep = write_sweep(tmp_path, experiments={"main": EXPERIMENTS["main"] | grid})
     orch("sweep", sweep, "--cache", "clean").succeeded()
     clean = metrics_of(tmp_path)
 
     def misbehave(settings):
-        if is_shared := any(frame.name == "run_shared_cells" for frame in traceback.extract_stack()):
-            (tmp_path / f"shared {settings}").touch()
-        match settings["geometry"], settings["weighting"], settings["whitening"]:
-            case "spherical", "alignment", "paper" if is_shared:
-                os.kill(os.getpid(), signal.SIGKILL)
-            case "euclidean", "uniform", "none":
-                (tmp_path / "tried").touch(exist_ok=False)  # a second attempt would end in another error
-                raise ValueError("this cell is broken")
+        if (settings["geometry"], settings["weighting"], settings["whitening"]) == ("euclidean", "uniform", "none"):
+            (tmp_path / "tried").touch(exist_ok=False)  # a second attempt would end in another error
+            raise ValueError("this cell is broken")
 
     sabotage(misbehave)
-    monkeypatch.setattr("orchestrator.execution.ray_cells.LEAST_SHARED_BYTES", 0)
     done = orch("sweep", sweep)
-    assert (
-        done.status == 1 and "ValueError: this cell is broken" in done.err and statuses(tmp_path).count("failed") == 1
-    )
-    # Three of the 18 cells follow a mishap in their group. So may those that Ray had handed to the killed worker.
-    assert 6 <= len(list(tmp_path.glob("shared *"))) <= 18 - 3
+    assert done.status == 1 and "ValueError: this cell is broken" in done.err
+    assert statuses(tmp_path).count("failed") == 1
     found = metrics_of(tmp_path)
     assert_frame_equal(found, clean.filter(clean["cell"].is_in(found["cell"].implode())), check_exact=True)
 

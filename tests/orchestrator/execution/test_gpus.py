@@ -69,7 +69,7 @@ def test_a_sweep_on_a_gpu_gives_the_cpus_numbers_and_each_cell_a_process_of_its_
     methods = ["zs_pair", "gde_pair", "noter:Noter"]
     write_sweep(tmp_path, models=models, experiments={"main": main | {"methods": methods}})
     done = sweep_with_gpu(tmp_path)
-    assert "m/toy: using float32 and" in done.stdout and not record_of(tmp_path)["warnings"]
+    assert "1 GPU" in done.stdout and not record_of(tmp_path)["warnings"]
     processes, devices = zip(*map(str.split, (tmp_path / "processes").read_text().splitlines()), strict=True)
     assert len(set(processes)) == 3 and set(devices) == {"cuda"}
 

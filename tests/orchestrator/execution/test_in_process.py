@@ -46,21 +46,10 @@ def test_a_cell_that_fails_leaves_the_others(orch, tmp_path, stored, monkeypatch
 def sharing(tmp_path, stored, monkeypatch):
     """A sweep of eight cells for one thread. They have two sets of points, one for each geometry."""
     monkeypatch.setattr("ray.is_initialized", lambda: False)
-    monkeypatch.setattr("orchestrator.execution.in_process.usable_cores", lambda: 1)
+    monkeypatch.setattr("orchestrator.execution.local.usable_cores", lambda: 1)
     axes = {"weighting": ["uniform", "sample"], "base_point": ["weighted", "unweighted"]}
     main = {"geometry": ["spherical", "hyperbolic"], "whitening": "paper", "methods": ["gde_pair", "gls_pair"]}
     return write_sweep(tmp_path, experiments={"main": main | axes})
-
-
-def test_cells_with_the_same_points_whiten_once_and_give_the_same_numbers(orch, tmp_path, sharing, monkeypatch):
-    with patch.object(Whitening, "fit", wraps=Whitening.fit) as fit:
-        assert "in this process" in orch("sweep", sharing).succeeded().out
-        shared = metrics_of(tmp_path)
-        assert fit.call_count == 2
-        monkeypatch.setattr("orchestrator.planning.sharing._LARGEST_GROUP", 1)
-        orch("sweep", sharing, "--force").succeeded()
-        assert fit.call_count == 2 + len(statuses(tmp_path))
-    assert_frame_equal(shared, metrics_of(tmp_path), check_exact=True)
 
 
 def test_a_cell_that_fails_leaves_those_with_the_same_points(orch, tmp_path, sharing):

@@ -4,6 +4,8 @@ import io
 import os
 import re
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -142,6 +144,52 @@ def test_trials_ask_for_less_when_the_largest_node_dies(nodes, tmp_path, stored)
         sweep.until("Running on")
         nodes.kill(large)
         assert sweep.status() == 0
+
+
+DEMANDS = """
+import sys, ray
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
+from ray._raylet import GcsClient
+
+state = get_cluster_resource_state(GcsClient(address=sys.argv[1]))
+print(sum(request.count for request in state.pending_resource_requests))
+"""
+HELD = """
+import os, time
+from pathlib import Path
+
+
+class Held:
+    def weights(self, points, pairs):
+        Path(NOTES, f"{os.getpid()}.json").write_text("{}")
+        while Path(NOTES, "hold").exists():
+            time.sleep(0.05)
+        return points.new_ones(len(points))
+"""
+
+
+@pytest.mark.slow
+def test_waiting_cells_ask_the_autoscaler_for_nothing_and_use_a_node_that_joins(nodes, tmp_path, notes, stored):
+    def demands():
+        command = [sys.executable, "-c", DEMANDS, nodes.address]
+        return int(subprocess.run(command, env=nodes.env, capture_output=True, text=True, check=True).stdout)
+
+    (notes / "hold").touch()
+    (tmp_path / "held.py").write_text(f"NOTES = {str(notes)!r}\n{HELD}")
+    main = {"weighting": "held:Held", "whitening": "paper", "strength": [step / 10 for step in range(10)]}
+    write_sweep(tmp_path, experiments={"main": main})
+    with running("sweep", "sweep.yaml", "--address", nodes.address, cwd=tmp_path, env=nodes.env) as sweep:
+        sweep.until(lambda: len(list(notes.glob("*.json"))) == 2)
+        assert [demands() for _ in range(3)] == [0, 0, 0]
+        node = nodes.add(gpus=0, cpus=1)
+        sweep.until(lambda: len(list(notes.glob("*.json"))) == 3)
+        (notes / "hold").unlink()
+        assert sweep.status() == 0
+    nodes.kill(node)
+    (tmp_path / "images").mkdir()
+    write_study(tmp_path / "images", experiments={"main": {}})
+    with running("sweep", "sweep.yaml", "--address", nodes.address, cwd=tmp_path / "images", env=nodes.env) as sweep:
+        sweep.until(lambda: demands() == 1)  # an encoder does ask for a GPU
 
 
 @pytest.mark.slow

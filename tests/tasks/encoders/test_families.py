@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers
 
-from tasks.encoders.interface import Mode
 from tests.support.checkpoints import embedder_of, shaken, write_dual, write_open_clip
 from tests.support.synthetic import file_of, make_image
 
@@ -58,7 +57,7 @@ def test_a_backbone_of_transformers(tmp_path, family):
     expected = {"patch_mean": states.mean(dim=(2, 3)) if special is None else states[:, special:].mean(dim=1)}
     for pooling, vectors in (expected | ({"cls": states[:, 0]} if special else {})).items():
         embedder = embedder_of(tmp_path, encoder="transformers", name="model", pooling=pooling)
-        np.testing.assert_allclose(embedder.images(FILES, Mode()).vectors, vectors, atol=1e-4)
+        np.testing.assert_allclose(embedder.files(FILES).vectors, vectors, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +82,7 @@ def test_a_network_of_timm(tmp_path, architecture, settings):
             states.mean(dim=(2, 3)) if "convnext" in architecture else network.forward_head(states, pre_logits=True)
         )
     embedder = embedder_of(tmp_path, encoder="transformers", name="model", pooling="patch_mean")
-    np.testing.assert_allclose(embedder.images(FILES, Mode()).vectors, expected, atol=1e-4)
+    np.testing.assert_allclose(embedder.files(FILES).vectors, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["siglip2", "metaclip_2", "aimv2"])
@@ -110,7 +109,7 @@ def test_a_model_of_transformers_with_texts(tmp_path, family):
         texts = model.get_text_features(**{"input_ids": tokens["input_ids"]} if family == "siglip2" else tokens)
         images = model.get_image_features(**processor(images=IMAGES, return_tensors="pt"))
     embedder = embedder_of(tmp_path, encoder="transformers", name="model")
-    np.testing.assert_allclose(embedder.images(FILES, Mode()).vectors, images.pooler_output, atol=1e-4)
+    np.testing.assert_allclose(embedder.files(FILES).vectors, images.pooler_output, atol=1e-4)
     np.testing.assert_allclose(embedder.texts(PROMPTS).vectors, texts.pooler_output, atol=1e-4)
 
 
@@ -129,5 +128,5 @@ def test_an_image_tower_of_open_clip(tmp_path, vision):
     model, _, transform = open_clip.create_model_and_transforms(f"local-dir:{folder}")
     with torch.no_grad():
         expected = model.eval().encode_image(torch.stack(list(map(transform, IMAGES))))
-    found = embedder_of(tmp_path, encoder="open_clip", name="model").images(FILES, Mode()).vectors
+    found = embedder_of(tmp_path, encoder="open_clip", name="model").files(FILES).vectors
     np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -10,7 +10,6 @@ import transformers
 from PIL import Image
 from torch.nn.functional import layer_norm
 
-from tasks.encoders.interface import Mode
 from tasks.errors import InputError, WeightsError
 from tests.support.checkpoints import embedder_of, shaken, spec_of, write_dual, write_open_clip
 from tests.support.synthetic import file_of, make_image
@@ -42,13 +41,13 @@ def pixels_of(embedder):
 def assert_layers(folder, keys, tokens_of):
     """`tokens_of` gives the patch tokens of each block from pixels. The output must be as it is without layers."""
     plain, layered = embedder_of(folder, **keys), embedder_of(folder, **keys, layers=[2, 1])
-    found = layered.images([b"no image", *FILES], Mode())
-    np.testing.assert_allclose(found.vectors, plain.images([b"no image", *FILES], Mode()).vectors, atol=1e-5)
-    assert list(found.layers) == [1, 2] and list(found.rejected) == [0]
+    found = layered.files([b"no image", *FILES])
+    np.testing.assert_allclose(found.vectors, plain.files([b"no image", *FILES]).vectors, atol=1e-5)
+    assert list(found.parts) == [None, 1, 2] and list(found.rejected) == [0]
     for number, tokens in enumerate(tokens_of(layered, pixels_of(layered))[:2], 1):
-        np.testing.assert_allclose(found.layers[number], pooled(tokens), atol=1e-4)
-    rough = layered.images(FILES, Mode("bfloat16"))
-    np.testing.assert_allclose(rough.layers[2], found.layers[2], atol=0.2)
+        np.testing.assert_allclose(found.parts[number], pooled(tokens), atol=1e-4)
+    rough = layered.files(FILES, "bfloat16")
+    np.testing.assert_allclose(rough.parts[2], found.parts[2], atol=0.2)
 
 
 @pytest.mark.parametrize("kind", ["transformers", "talk2dino"])
@@ -110,7 +109,7 @@ def test_meru(tmp_path, tiny_meru):
 def test_a_plug_in_may_offer_layers(tmp_path):
     (tmp_path / "own.py").write_text(PLUGIN)
     embedder = embedder_of(tmp_path, encoder="own:Layered", layers=2)
-    np.testing.assert_allclose(embedder.images(FILES, Mode()).layers[2], pixels_of(embedder)[:, 2].flatten(1))
+    np.testing.assert_allclose(embedder.files(FILES).parts[2], pixels_of(embedder)[:, 2].flatten(1))
     with pytest.raises(InputError, match="needs a method `encode_layers`"):
         embedder_of(tmp_path, encoder="own:Plain", layers=2)
     with pytest.raises(WeightsError, match="must be what `encode_images` returns"):
@@ -141,5 +140,5 @@ def test_dinov2_small_matches_layers_that_were_computed_without_orch(tmp_path, r
     stored = np.load((folder := reference / "data/fashion") / "dinov2-small.npz")
     files = [file_of(Image.open(folder / name)) for name in stored["images"][:6]]
     embedder = embedder_of(tmp_path, encoder="transformers", name="facebook/dinov2-small", layers=[2, 6, 9])
-    for number, vectors in embedder.images(files, Mode()).layers.items():
+    for number, vectors in list(embedder.files(files).parts.items())[1:]:
         np.testing.assert_allclose(vectors, stored[f"layer_{number}"][:6], atol=2e-3, rtol=2e-3)

@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 from torchvision import transforms
 
 from tasks.checkpoints import open_clip as finding
-from tasks.encoders.interface import Mode
 from tasks.encoders.models.causal import CausalTower
 from tasks.encoders.models.plugin import Plugin
 from tasks.errors import InputError, WeightsError
@@ -26,7 +25,7 @@ PROMPTS = ["a photo of a wet dog", "a photo of a wet cat", "A  Photo", "", "caf\
 
 
 def assert_features(embedder, images, texts=None):
-    np.testing.assert_allclose(embedder.images(FILES, Mode()).vectors, images, atol=1e-4)
+    np.testing.assert_allclose(embedder.files(FILES).vectors, images, atol=1e-4)
     if texts is not None:
         np.testing.assert_allclose(embedder.texts(PROMPTS).vectors, texts, atol=1e-4)
 
@@ -237,7 +236,7 @@ def test_a_meru_checkpoint_from_the_hub(tmp_path, tiny_meru, hub):
 def test_a_task_head_may_be_left_over_but_no_layer(tmp_path, tiny_dinov2):
     folder = shutil.copytree(tiny_dinov2, tmp_path / "model")
     transformers.AutoModelForImageClassification.from_pretrained(tiny_dinov2).save_pretrained(folder)
-    expected = embedder_of(tmp_path, encoder="transformers", name=tiny_dinov2).images(FILES, Mode()).vectors
+    expected = embedder_of(tmp_path, encoder="transformers", name=tiny_dinov2).files(FILES).vectors
     assert_features(embedder_of(tmp_path, encoder="transformers", name=folder), expected)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(
@@ -283,11 +282,11 @@ def test_an_adapter_is_refused_and_other_weights_are_named(tmp_path, tiny_dinov2
 
 
 def test_float32_stays_exact_after_a_program_has_allowed_less(tmp_path, tiny_clip):
-    expected = embedder_of(tmp_path, encoder="open_clip", name=tiny_clip).images(FILES, Mode()).vectors
+    expected = embedder_of(tmp_path, encoder="open_clip", name=tiny_clip).files(FILES).vectors
     torch.set_float32_matmul_precision("medium")
     embedder = embedder_of(tmp_path, encoder="open_clip", name=tiny_clip)
     assert torch.backends.cuda.matmul.fp32_precision == torch.backends.cudnn.conv.fp32_precision == "ieee"
-    np.testing.assert_array_equal(embedder.images(FILES, Mode()).vectors, expected)
+    np.testing.assert_array_equal(embedder.files(FILES).vectors, expected)
 
 
 @pytest.mark.download

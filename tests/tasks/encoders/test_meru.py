@@ -12,7 +12,6 @@ from safetensors.torch import save_file
 
 from tasks.checkpoints.contents import tensor_shapes
 from tasks.checkpoints.state import read_state
-from tasks.encoders.interface import Mode
 from tasks.errors import WeightsError
 from tasks.geometry.hyperbolic import Hyperbolic
 from tests.support.checkpoints import embedder_of, identify, spec_of, training_state, write_meru
@@ -20,7 +19,7 @@ from tests.support.synthetic import file_of, make_image
 
 
 def vectors(embedder):
-    return embedder.images([file_of(make_image(0))], Mode()).vectors[0], embedder.texts(["a wet dog"]).vectors[0]
+    return embedder.files([file_of(make_image(0))]).vectors[0], embedder.texts(["a wet dog"]).vectors[0]
 
 
 @pytest.fixture
@@ -35,7 +34,7 @@ def test_the_authors_own_outputs(reference, tmp_path, name):
     torch.save(runpy.run_path(str(folder / "seeded_checkpoint.py"))["checkpoint"](name) | training_state(), file)
     embedder, expected = embedder_of(tmp_path, encoder="meru", checkpoint=file), np.load(folder / "expected.npz")
     file.unlink()
-    images = embedder.images([(folder / f"image{n}.png").read_bytes() for n in range(2)], Mode())
+    images = embedder.files([(folder / f"image{n}.png").read_bytes() for n in range(2)])
     for kind, found in (("images", images.vectors), ("texts", embedder.texts(expected["texts"].tolist()).vectors)):
         found = found / np.linalg.norm(found, axis=1, keepdims=True) if name.startswith("clip") else found
         np.testing.assert_allclose(found, expected[f"{name}.{kind}"], atol=1e-4, rtol=0)

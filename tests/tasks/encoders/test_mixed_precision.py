@@ -5,7 +5,6 @@ import torch
 from open_clip.transformer import QuickGELU
 from torch import nn
 
-from tasks.encoders.interface import Mode
 from tasks.encoders.models.base import Call
 from tasks.encoders.models.mixed_precision import MixedPrecision
 from tests.support.checkpoints import embedder_of
@@ -44,5 +43,5 @@ def test_weights_that_a_pass_computes_and_inputs_that_it_changes_are_not_remembe
 def test_each_kind_of_model_keeps_its_vectors_and_layers(tmp_path, tiny_clip, tiny_dinov2, tiny_meru, kind):
     keys = tiny_meru if kind == "meru" else {"encoder": kind, "name": tiny_clip if kind == "open_clip" else tiny_dinov2}
     embedder, files = embedder_of(tmp_path, **keys, layers=[1, 2]), [file_of(make_image(seed)) for seed in range(9)]
-    exact, found = (embedder.images(files, Mode(name), exactly=True).parts for name in ("float32", "bfloat16"))
+    exact, found = (embedder.files(files, name).parts for name in ("float32", "bfloat16"))
     assert all(0 < error(torch.tensor(found[part]), torch.tensor(exact[part])) < 0.03 for part in (None, 1, 2))

@@ -11,7 +11,6 @@ from torch.nn.functional import normalize
 
 from tasks import blocks
 from tasks.encoders import talk2dino
-from tasks.encoders.interface import Mode
 from tasks.errors import WeightsError
 from tasks.scoring.pooled import pooled_scores
 from tests.support.checkpoints import embedder_of, identify, spec_of, write_open_clip, write_projection
@@ -87,7 +86,7 @@ def test_the_real_backbone_and_projection(reference, tmp_path):
     assert patches.shape == (3, 256, 768)
 
     files = [path.read_bytes() for path in paths]
-    np.testing.assert_allclose(embedder.images(files, Mode()).vectors, patches.mean(dim=1), atol=1e-4)
-    found = embedder.patches(files, Mode())[0]
+    np.testing.assert_allclose(embedder.files(files).vectors, patches.mean(dim=1), atol=1e-4)
+    found = embedder.patches(embedder.decode(files, embedder.rendering), "float32")
     scores = pooled_scores(found, normalize(torch.tensor(embedder.texts(PROMPTS).vectors)))
     np.testing.assert_allclose(scores, literal_pooled_scores(patches, texts), atol=1e-5)

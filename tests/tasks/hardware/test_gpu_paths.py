@@ -11,8 +11,8 @@ import torch
 
 from tasks import blocks
 from tasks.embeddings import TextTable
-from tasks.encoders.interface import Mode
-from tasks.encoders.running.choice import same_vectors
+from tasks.encoders.interface import PRECISIONS
+from tasks.encoders.running.embedder import LEAST_COSINE
 from tasks.hardware.fallback import MemoryFallback
 from tasks.model.evaluate import evaluate_cell
 from tasks.model.patch_scoring import PatchScoring, PooledCell
@@ -20,7 +20,7 @@ from tasks.study.geometries import GEOMETRIES
 from tasks.study.methods import METHODS
 from tasks.study.settings import Evaluation, Settings
 from tasks.study.tasks import WORLDS
-from tests.support.checkpoints import CPU, embedder_of, spec_of, write_dual
+from tests.support.checkpoints import CPU, embedder_of, write_dual
 from tests.support.command import ROOT
 from tests.support.pretend_gpu import CUDA, pretend_gpu
 from tests.support.synthetic import file_of, make_embeddings, make_image, make_labels
@@ -87,12 +87,17 @@ def test_an_encoder_gives_the_cpus_vectors_in_every_mode(gpu, tmp_path, tiny_mer
     keys = {"meru": tiny_meru, "open_clip": {"encoder": "open_clip", "name": tiny_clip}, "talk2dino": tiny_talk2dino}
     keys = keys.get(kind) or {"encoder": "transformers", "name": write_dual(tmp_path / "model", kind)}
     files, prompts = [*FILES[:6], b"junk", file_of(make_image(0))], ["a wet dog", "a wet cat"]
-    on_cpu, modes = embedder_of(tmp_path, **keys), spec_of(tmp_path, **keys).modes()
-    images, texts = on_cpu.images(files, Mode()), on_cpu.texts(prompts)
+    on_cpu = embedder_of(tmp_path, **keys)
+    images, texts = on_cpu.files(files), on_cpu.texts(prompts)
     with gpu():
-        embedder = embedder_of(tmp_path, CUDA, **keys)
-        assert embedder.profile().device == "cuda" and tuple(embedder.time_modes(modes, files)) == modes
-        assert [mode for mode in modes if not same_vectors(embedder.images(files, mode, 10), images)] == []
+        for decoder in ("pil", "uint8"):
+            embedder = embedder_of(tmp_path, CUDA, **keys, decoder=decoder)
+            assert embedder.profile().device == "cuda"
+            for found in (embedder.files(files, precision, 10) for precision in PRECISIONS):
+                lengths, exact = (np.linalg.norm(each.vectors, axis=1) for each in (found, images))
+                assert found.rejected == images.rejected and abs(lengths / exact - 1).max() <= 0.02
+                assert (np.vecdot(found.vectors, images.vectors) / lengths / exact).min() >= LEAST_COSINE
+        assert not embedder.concerns
         np.testing.assert_allclose(embedder.texts(prompts).vectors, texts.vectors, atol=1e-4)
 
 
@@ -142,21 +147,22 @@ def test_pooled_scoring_that_runs_out_of_memory_goes_on(tmp_path, tiny_talk2dino
     cell = partial(PooledCell, seen, [(Evaluation("czsl", "zs_pair", "open"), np.ones_like(seen))], texts)
 
     def scoring_on(device):
-        return PatchScoring(cell, partial(embedder_of(tmp_path, device, **tiny_talk2dino).patches, mode=Mode()), device)
+        patches = partial(embedder_of(tmp_path, device, **tiny_talk2dino).patches, precision="float32")
+        return PatchScoring(cell, patches, device)
 
-    (expected,), _ = scoring_on(CPU).observe(FILES, pairs)
+    images = (embedder := embedder_of(tmp_path, **tiny_talk2dino)).decode(FILES, embedder.rendering)
+    (expected,) = scoring_on(CPU).observe(images, pairs)
     with pretend_gpu() as gpu:
         scoring = scoring_on(CUDA)
         gc.collect()
         gpu.memory = gpu.used + room
-        (found,), _ = scoring.observe(FILES, pairs)
-        assert scoring.observe([*FILES[:20], b""], pairs[:21]) == ([], {20: "is empty"})
+        (found,) = scoring.observe(images, pairs)
     assert scoring.fallback.notice == (ending and f"ran out of GPU memory, so it was computed {ending}")
     np.testing.assert_array_equal(found.unseen_pairs, expected.unseen_pairs)
     np.testing.assert_allclose(found.true_scores, expected.true_scores, atol=1e-5)
 
 
-@pytest.mark.parametrize(("sabotage", "status"), [("", 0), ("gpu.same_vectors = lambda *_: False", 1)])
+@pytest.mark.parametrize(("sabotage", "status"), [("", 0), ("gpu.METRIC_TOLERANCE = -1", 1)])
 @pytest.mark.slow
 def test_the_gpu_benchmark_runs_without_ray_or_model_libraries(sabotage, status):
     script = f"""

@@ -1,0 +1,151 @@
+"""The backend in this process. It serves small sweeps, and commands that never start Ray, such as `orch predict`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing, contextmanager
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from orchestrator.execution.backend import GPU_REQUEST, Backend, Compute, Encoders, ImageFiles, Replica
+from orchestrator.execution.computing import CellTask, Computed, SubjectVectors, compute_cell
+from orchestrator.execution.networks import LoadedNetworks, Network
+from orchestrator.execution.notices import Notices
+from orchestrator.execution.passes import Pass
+from orchestrator.planning.cost import RAY_START_SECONDS, cell_seconds, pair_scores, scored_images
+from orchestrator.planning.plan import WorkUnit
+from orchestrator.ray_options import RayOptions
+from orchestrator.sources.base import Source
+from tasks.hardware.cards import find_cards
+from tasks.hardware.cores import usable_cores
+from tasks.images.rendering import Rendering
+from tasks.memory import collector_paused
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+
+MOST_IMAGES = 2000  # more repay Ray, which decodes in processes, uses every GPU, and survives a crash
+_MOST_THREADS = 4  # more would contend for Python's global interpreter lock
+_USUAL_WIDTH = 768  # the vectors have not been read yet
+_PRODUCT_SECONDS = 3e-8  # for comparing one image with one prompt
+
+Work = Mapping[Source, Sequence[WorkUnit]]
+
+
+def is_small(work: Work, passes: Sequence[Pass], options: RayOptions) -> bool:
+    """Return whether some cells and passes can do without Ray, and are too little work to repay starting it.
+
+    Plug-ins need Ray, as only a process keeps them apart and can be ended.
+    """
+    if options.needs_ray() or any(network.spec.runs_own_code for each in passes for network in each.networks):
+        return False
+    pooled = sum(len(m.pooled) * scored_images(m.source.dataset.labels) for each in passes for m in each.misses)
+    if pooled + sum(each.count_images() for each in passes) > MOST_IMAGES:
+        return False
+    limit = 3 * RAY_START_SECONDS * _threads(work)  # up to here, starting Ray would add a third or more
+    totals = accumulate(_seconds(source, unit) for source, units in work.items() for unit in units)
+    if any(total > limit for total in totals):  # a large sweep is found out after a few of its cells
+        return False
+    return not any(source.code_of(unit) for source, units in work.items() for unit in units)
+
+
+def _threads(work: Work) -> int:
+    return max(min(usable_cores(), sum(map(len, work.values())), _MOST_THREADS), 1)
+
+
+def _seconds(source: Source, unit: WorkUnit) -> float:
+    """Estimate a work unit's seconds on one core."""
+    if not source.traits.has_vectors:  # given scores are measured in this process in any case
+        return 0.0
+    labels = source.dataset.labels
+    seconds = cell_seconds(unit, labels, _USUAL_WIDTH * (1 + len(source.layers_of([unit]))))
+    seconds += _PRODUCT_SECONDS * sum(pair_scores(unit, labels)) if unit.cell.prompts else 0
+    return seconds * len(unit.cell.candidates)
+
+
+@contextmanager
+def local_backend(work: Work, notices: Notices, *, use_gpu: bool) -> Iterator[Backend]:
+    """Yield a backend whose cells run in a few threads that share this machine's cores."""
+    with collector_paused():
+        from threadpoolctl import threadpool_limits
+
+        from tasks.encoders.running.threads import keeping_threads, thread_pool
+
+    threads = _threads(work)
+    cores_each = max(usable_cores() // threads, 1)
+    with keeping_threads(), threadpool_limits(cores_each, "blas"):
+        pool = thread_pool(threads, torch_threads=cores_each)
+        try:
+            yield _LocalBackend(pool, notices, use_gpu)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+class _LocalBackend(Backend):
+    """It has one pass's networks and one subject's vectors in memory at a time."""
+
+    def __init__(self, pool: ThreadPoolExecutor, notices: Notices, use_gpu: bool) -> None:
+        super().__init__(notices)
+        self._pool, self._use_gpu, self._one_pass, self._one_subject = pool, use_gpu, asyncio.Lock(), asyncio.Lock()
+
+    @asynccontextmanager
+    async def encoders(self, networks: Sequence[Network]) -> AsyncIterator[Encoders]:
+        async with self._one_pass:
+            encoders = await asyncio.to_thread(LocalEncoders, networks, self.notices, use_gpu=self._use_gpu)
+            with closing(encoders):
+                yield encoders
+
+    @asynccontextmanager
+    async def holding(self, read: Callable[[], SubjectVectors]) -> AsyncIterator[Compute]:
+        import torch
+
+        async def compute(task: CellTask, waiting: int) -> Computed:
+            texts = {kind: tables[place] for kind, place in task.tables.items()}
+            return await asyncio.wrap_future(self._pool.submit(compute_cell, task, images, texts, torch.device("cpu")))
+
+        async with self._one_subject:
+            images, tables = await asyncio.to_thread(read)
+            yield compute
+
+
+class LocalEncoders(Encoders, Replica):
+    """The one replica of some networks, which the constructor loads into this process, on a GPU if there is one."""
+
+    def __init__(self, networks: Sequence[Network], notices: Notices, *, use_gpu: bool = True) -> None:
+        import torch
+
+        super().__init__(notices)
+        self._loaded = LoadedNetworks(self._device() if use_gpu else torch.device("cpu"), usable_cores())
+        for network in networks:
+            self.profiles[network.name], concerns = self._loaded.load(network)
+            for concern in concerns:
+                notices.about(network.name, concern)
+        self.request_size = GPU_REQUEST if self.has_gpu else 8 * usable_cores()
+        self._room: dict[object, asyncio.Semaphore] = {}
+
+    async def run(self, request: Callable[[Replica], Awaitable[T]]) -> T:
+        # Two requests run at once, so that no core waits between them. Each command has an event loop of its own.
+        async with self._room.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(2)):
+            return await request(self)
+
+    async def decode(self, network: str, images: ImageFiles, rows: Sequence[int], rendering: Rendering) -> list[Any]:
+        return [await self.call("decode", network, await asyncio.to_thread(images.read, rows), rendering)]
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return await asyncio.to_thread(getattr(self._loaded, method), *arguments)
+
+    def close(self) -> None:
+        self._loaded.close()
+
+    def _device(self) -> "torch.device":
+        import torch
+
+        from tasks.hardware.devices import gpu_problem
+
+        if not torch.cuda.is_available() and not find_cards():
+            return torch.device("cpu")
+        if problem := gpu_problem():
+            self.notices.unused_gpu(f"the CPU does the work, as torch cannot use the GPU: {problem}")
+        return torch.device("cpu" if problem else "cuda")

@@ -1,0 +1,136 @@
+"""The backend on Ray: an actor for each encoder's device, and a Ray task for each cell. Ray must be running."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import ray
+from ray.util.metrics import Counter
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from orchestrator import events
+from orchestrator.execution.actor_pool import ActorPool, Actors
+from orchestrator.execution.backend import Backend, Compute
+from orchestrator.execution.computing import CellTask, Computed, SubjectVectors
+from orchestrator.execution.networks import Network
+from orchestrator.execution.notices import Notices
+from orchestrator.execution.resources import ATTEMPTS, CRASHES, GaveUpError, Resources
+from orchestrator.execution.workers import run_cell
+from orchestrator.ray_options import POLL_SECONDS, RayOptions
+from tasks.errors import counted
+from tasks.hardware.cards import find_cards
+from tasks.hardware.machine import probe_machine
+
+_READ_AHEAD_BYTES = 512 << 20
+_CHECK_SECONDS = 5.0
+_run_cell = ray.remote(max_retries=0)(run_cell)
+# A process holds on to the first GPU that it used, and to memory there, until it exits. So a GPU worker runs one cell.
+_run_cell_on_gpu = ray.remote(max_retries=0, max_calls=1)(run_cell)
+
+
+class RayBackend(Backend):
+    """The nodes of the Ray that this process has started or joined."""
+
+    def __init__(self, options: RayOptions, notices: Notices) -> None:
+        super().__init__(notices)
+        self._resources = resources = Resources(options)
+        self.actors = Actors(resources, notices)
+        self._room, self._held, self._cells = min(node.object_store for node in resources.nodes) // 2, 0, 0
+        self._one_reader, self._turn, self._sharing_cores = asyncio.Lock(), asyncio.Lock(), False
+        self._counter = Counter("orch_cells", "Cells and trials that have been computed")
+        # Ray tells the autoscaler nothing of a task that prefers a node. So cells use any free node, and start none.
+        head = ray.get_runtime_context().get_node_id()
+        self._anywhere = NodeAffinitySchedulingStrategy(head, soft=True, _spill_on_unavailable=True)
+        events.note(f"Running on {counted(resources.cpus, 'CPU core')} and {counted(resources.gpus, 'GPU')}")
+        if options.address is None and not options.cpu and not resources.gpus and find_cards():
+            problems = [gpu.problem for gpu in probe_machine().gpus if gpu.problem]
+            reason = f"torch cannot use its GPU: {problems[0]}" if problems else "Ray was started without its GPU."
+            notices.unused_gpu(f"this machine's CPU does all the work, as {reason}")
+
+    def encoders(self, networks: Sequence[Network]) -> AbstractAsyncContextManager[ActorPool]:
+        return ActorPool(self.actors, networks).started()
+
+    @asynccontextmanager
+    async def holding(self, read: Callable[[], SubjectVectors]) -> AsyncIterator[Compute]:
+        """Put a subject's vectors into the object store, once half of it has room for them or nothing else is there.
+
+        Beyond `_READ_AHEAD_BYTES`, no further subject is read until only two cells remain for each core.
+        """
+        async with self._one_reader:
+            while self._held > _READ_AHEAD_BYTES:
+                await asyncio.sleep(POLL_SECONDS)
+                if self._cells <= 2 * self._resources.cpus:
+                    break
+            embeddings, tables = await asyncio.to_thread(read)
+            labels, sizes = embeddings.labels, [*(table.vectors.nbytes for table in tables), embeddings.nbytes]
+            while self._held and self._held + sum(sizes) > self._room:
+                await asyncio.sleep(POLL_SECONDS)
+            stored = await asyncio.to_thread(list, map(ray.put, [*tables, embeddings]))
+            self._held += sum(sizes)
+        del embeddings, tables  # the object store holds copies
+
+        async def compute(task: CellTask, waiting: int) -> Computed:
+            text_bytes = sum(sizes[place] for place in task.tables.values())
+            needs = partial(self._resources.cell_options, task, labels, sizes[-1], text_bytes, waiting=waiting)
+            self._cells += 1
+            try:
+                return await self._compute(task, needs, [stored[-1], *(stored[each] for each in task.tables.values())])
+            finally:
+                self._cells -= 1
+
+        try:
+            yield compute
+        finally:
+            self._held -= sum(sizes)
+
+    def hardware(self) -> dict[str, Any]:
+        return {"nodes": [asdict(node) for node in self._resources.known.values()]}
+
+    async def _compute(self, task: CellTask, needs: Callable[[], dict[str, Any]], vectors: Sequence[Any]) -> Computed:
+        """Run a cell's Ray task. Run it again if its worker dies, or if no node is left that has what it `needs`."""
+        name, crashes = f"{'trial' if task.is_trial else 'cell'} {task.label}", 0
+        while True:
+            async with self._turn_of_cell() as shares_cores:
+                options = needs() | ({"num_cpus": 0} if shares_cores else {})
+                function = _run_cell_on_gpu if options["num_gpus"] else _run_cell
+                limits = options["num_cpus"], self._resources.options.cell_seconds
+                reference = function.options(name=name, scheduling_strategy=self._anywhere, **options).remote(
+                    task, *limits, *vectors
+                )
+                outcome = asyncio.wrap_future(reference.future())
+                try:
+                    while self._resources.can_place(options):
+                        if (await asyncio.wait([outcome], timeout=_CHECK_SECONDS))[0]:
+                            self._counter.inc()
+                            return outcome.result()
+                except CRASHES as error:
+                    crashes += 1
+                    if crashes >= ATTEMPTS:
+                        raise GaveUpError("its worker") from error
+                finally:
+                    if outcome.cancel():
+                        ray.cancel(reference, force=True)
+
+    @asynccontextmanager
+    async def _turn_of_cell(self) -> AsyncIterator[bool]:
+        """Wait until a cell may be given to Ray, and yield whether it must do without a core of its own.
+
+        Encoders on CPUs may hold every core for hours. Until they let go, one cell at a time shares their cores.
+        """
+
+        def are_cores_held() -> bool:
+            return not self._resources.wants_gpus and bool(self.actors.started) and not self.actors.has_free_device
+
+        async with self._turn:
+            while are_cores_held() and self._sharing_cores:
+                await asyncio.sleep(POLL_SECONDS)
+            shares_cores = are_cores_held()
+            self._sharing_cores |= shares_cores
+        try:
+            yield shares_cores
+        finally:
+            if shares_cores:
+                self._sharing_cores = False
