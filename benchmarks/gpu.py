@@ -31,7 +31,7 @@ METRIC_TOLERANCE = 0.1  # in points: float32 sums in another order can turn a ne
 
 
 class Scale(NamedTuple):
-    """The counts of the cells' `dataset`, the `width` of its embeddings, and the `seconds` over which a rate is taken."""
+    """The counts of the cells' `dataset`, the `width` of its embeddings, and the `seconds` that a rate is taken in."""
 
     dataset: Size
     width: int

@@ -23,6 +23,8 @@ def pixels_of(path: str) -> np.ndarray:
 
 
 class Towers:
+    """Image towers that embed a batch of pixels, with their vectors side by side."""
+
     def __init__(self, folders: Sequence[str]) -> None:
         import open_clip
         import torch

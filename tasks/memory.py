@@ -1,10 +1,14 @@
-"""Tuning a process's memory allocator and garbage collector."""
+"""Tuning a process's memory allocator and garbage collector, and keeping computed values."""
 
 import ctypes
 import gc
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # parameters of glibc's `mallopt`
 
@@ -31,3 +35,11 @@ def reuse_freed_memory() -> None:
         library = ctypes.CDLL(None)
         library.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         library.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+class unlocked_property(cached_property[T]):
+    """A `cached_property` that two threads can compute at once. In Python 3.11, all instances share one lock."""
+
+    def __init__(self, function: Callable[[Any], T]) -> None:
+        super().__init__(function)
+        self.lock = nullcontext()

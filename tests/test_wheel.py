@@ -50,7 +50,7 @@ def test_init_the_demo_and_the_tutorial_run_from_the_wheel(tmp_path, tiny_dinov2
 
     run("env/bin/orch", "init")
     model = f"--set=models.dinov2-s.name={tiny_dinov2}"
-    assert "embedding 216 images" in run("env/bin/orch", "sweep", "sweeps/demo.yaml", model)
+    assert "embed 216 images" in run("env/bin/orch", "sweep", "sweeps/demo.yaml", model)
     report = run("env/bin/orch", "report")
     assert len(report.splitlines()) <= 28 and "Can one drawing" in report and "Notices" not in report
     assert "What won" in run("env/bin/orch", "report", "--format", "html")

@@ -61,7 +61,8 @@ def compute_sweep(
         save_groups(run)
         run.prune()
     failed = len(recorder.failures)
-    events.note(f"{recorder.computed:,} computed, {total - recorder.computed - failed:,} cached, {failed:,} failed")
+    summary = f"{recorder.computed:,} computed, {total - recorder.computed - failed:,} cached, {failed:,} failed"
+    events.note(f"{summary}; tuning ran {counted(tracker.trials_run, 'trial')}" if tracker.trials_run else summary)
     return folder, bool(failed)
 
 

@@ -37,6 +37,11 @@ def outputs_of(
     ]
 
 
+def lacking_of(outputs: Sequence[Output]) -> set[str]:
+    """Return the keys of the images that any of the outputs lacks."""
+    return set().union(*(output.lacking for output in outputs))
+
+
 async def embed_images(
     encoders: Encoders,
     images: ImageFiles,

@@ -68,6 +68,7 @@ class CellRunner:
             seconds.append(computed.seconds)
             if is_trial:
                 trials.add(untuned, computed.results)
+                self._tracker.trials_run += 1
                 meter.advance()
             else:
                 results.update(zip(untuned.evaluations, computed.results, strict=True))

@@ -14,6 +14,8 @@ from tasks.study.settings import Evaluation, Settings
 if TYPE_CHECKING:
     import torch
 
+    from tasks.fitting.cell_points import CellPoints
+
 
 class SubjectVectors(NamedTuple):
     """The `embeddings` of a subject's images, and the distinct `tables` of prompts that some of its cells read."""
@@ -47,7 +49,7 @@ class Computed(NamedTuple):
     notice: str | None = None
 
 
-def compute_cell(task: CellTask, embeddings: Embeddings, texts: Texts, device: "torch.device") -> Computed:
+def compute_cell(task: CellTask, images: "Embeddings | CellPoints", texts: Texts, device: "torch.device") -> Computed:
     """Fit and score a cell, or a trial. If a GPU's memory runs out, it goes on in smaller blocks or on the CPU."""
     with collector_paused():
         from tasks.hardware.fallback import MemoryFallback
@@ -56,5 +58,5 @@ def compute_cell(task: CellTask, embeddings: Embeddings, texts: Texts, device: "
     evaluate, fallback = evaluate_trial if task.is_trial else evaluate_cell, MemoryFallback(device)
     began = time.perf_counter()
     with installed(task.code):
-        results = fallback.run(lambda on: evaluate(task.settings, task.evaluations, embeddings, texts, device=str(on)))
+        results = fallback.run(lambda on: evaluate(task.settings, task.evaluations, images, texts, device=str(on)))
     return Computed(results, time.perf_counter() - began, fallback.notice)

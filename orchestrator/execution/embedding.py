@@ -3,13 +3,15 @@
 import asyncio
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from orchestrator import events
+from orchestrator.events import Progress
 from orchestrator.execution.backend import Backend, Encoders, task_group
-from orchestrator.execution.batches import Rejected, embed_images, embed_prompts, outputs_of
+from orchestrator.execution.batches import Output, Rejected, embed_images, embed_prompts, lacking_of
 from orchestrator.execution.passes import Pass, pass_of_one
 from orchestrator.planning.images_read import Readers, embedding_order
 from orchestrator.planning.plan import Subject, WorkUnit
@@ -82,24 +84,25 @@ class Embedding:
         by_model = ([each for each in left if each.subject[0] == model] for model in this.models)
         await self.run(map(pass_of_one, filter(None, by_model)))
 
-    async def _embed_dataset(self, encoders: Encoders, this: Pass, meter: events.Progress) -> None:
+    async def _embed_dataset(self, encoders: Encoders, this: Pass, meter: Progress) -> None:
         """Embed what the models lack of one dataset. Prompts go first, as the cells that start early need them."""
-        began, encoders.bytes_sent = time.monotonic(), 0
+        began, done_before, encoders.bytes_sent = time.monotonic(), meter.done, 0
         encoders.answered.clear()
         usable = [each for each in this.misses if await self._embed_prompts(encoders, this, each)]
+        outputs = {each.subject: await asyncio.to_thread(this.outputs_of, each) for each in usable}
         with meter.working():
-            decoded, rejected = await self._embed_images(encoders, Pass(this.networks, usable), meter)
+            rejected = await self._embed_images(encoders, usable, outputs, meter) if usable else {}
+        decoded = meter.done - done_before
         meter.total -= this.count_images() - decoded  # the others were cached meanwhile, as datasets may overlap
         for each in usable:
+            lacking = lacking_of(outputs[each.subject])
             self.timings.append(
                 {"model": each.subject[0], "dataset": each.subject[1], "seconds": time.monotonic() - began}
-                | {"images": len(each.images), "images_read": decoded if each is usable[0] else 0}
+                | {"images": len(lacking), "images_read": decoded if each is usable[0] else 0}
                 | {"prompts": len(each.prompts), "image_bytes_sent": encoders.bytes_sent}
                 | {"requests": dict(encoders.answered)}
             )
-            flaws = {
-                key: why for key, why in rejected.get(this.network_of(each).name, {}).items() if key in each.images
-            }
+            flaws = {key: why for key, why in rejected[this.network_of(each).name].items() if key in lacking}
             try:
                 each.source.dataset.refuse_rejected(flaws, each.source.contents)
             except InputError as error:
@@ -124,18 +127,12 @@ class Embedding:
         return not flaws
 
     async def _embed_images(
-        self, encoders: Encoders, this: Pass, meter: events.Progress
-    ) -> tuple[int, Mapping[str, Rejected]]:
-        """Embed one dataset's images, in an order that lets cells start early. Return their count, and the rejected."""
-        if not this.misses:
-            return 0, {}
-        source, outputs, groups = this.misses[0].source, [], []
-        for each in this.misses:
-            network = this.network_of(each)
-            place = network.name, network.outputs[each.subject[0]], each.source.cached, each.source.spec.layers
-            outputs += (own := await asyncio.to_thread(outputs_of, *place, each.images, force=each.forced))
-            lacking = set().union(*(output.lacking for output in own))
-            is_lacking = np.array([key in lacking for key in source.contents])
+        self, encoders: Encoders, misses: Sequence[CacheMisses], own: Mapping[Subject, list[Output]], meter: Progress
+    ) -> Mapping[str, Rejected]:
+        """Embed one dataset's images for each subject's `own` outputs, in an order that lets cells start early."""
+        source, outputs, groups = misses[0].source, list(chain(*own.values())), []
+        for each in misses:
+            is_lacking = np.fromiter(map(lacking_of(own[each.subject]).__contains__, source.contents), bool)
             groups += [Readers(readers.units, readers.mask & is_lacking) for readers in each.readers]
         rows, milestones = embedding_order(groups, source.contents)
 
@@ -146,7 +143,7 @@ class Embedding:
                 self.ready(milestones.pop(0).units)
 
         keys = {row: source.contents[row] for row in rows}
-        return len(rows), await embed_images(encoders, source.dataset, keys, source.rendering, outputs, meter, reached)
+        return await embed_images(encoders, source.dataset, keys, source.rendering, outputs, meter, reached)
 
 
 def _announcement(this: Pass) -> str:

@@ -1,8 +1,9 @@
 """The backend in this process. It serves small sweeps, and commands that never start Ray, such as `orch predict`."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, contextmanager
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,9 +21,12 @@ from tasks.hardware.cards import find_cards
 from tasks.hardware.cores import usable_cores
 from tasks.images.rendering import Rendering
 from tasks.memory import collector_paused
+from tasks.study.settings import Settings
 
 if TYPE_CHECKING:
     import torch
+
+    from tasks.fitting.cell_points import CellPoints
 
 T = TypeVar("T")
 
@@ -99,15 +103,45 @@ class _LocalBackend(Backend):
 
     @asynccontextmanager
     async def holding(self, read: Callable[[], SubjectVectors]) -> AsyncIterator[Compute]:
+        async with self._one_subject:
+            yield _CellQueue(await asyncio.to_thread(read), self._pool).compute
+
+
+class _CellQueue:
+    """One subject's waiting cells. A thread prefers one that has the same points as its last, and reuses those."""
+
+    def __init__(self, vectors: SubjectVectors, pool: ThreadPoolExecutor) -> None:
+        self._vectors, self._pool, self._lock = vectors, pool, threading.Lock()
+        self._waiting: dict[Settings, list[tuple[CellTask, Future[Computed]]]] = {}
+        self._last_points: dict[int, CellPoints] = {}  # by thread
+
+    async def compute(self, task: CellTask, waiting: int) -> Computed:
+        outcome = Future[Computed]()
+        with self._lock:
+            self._waiting.setdefault(task.settings.of_points(), []).append((task, outcome))
+        asyncio.get_running_loop().call_soon(self._pool.submit, self._compute_next)  # by then, its peers are waiting
+        return await asyncio.wrap_future(outcome)
+
+    def _compute_next(self) -> None:
         import torch
 
-        async def compute(task: CellTask, waiting: int) -> Computed:
-            texts = {kind: tables[place] for kind, place in task.tables.items()}
-            return await asyncio.wrap_future(self._pool.submit(compute_cell, task, images, texts, torch.device("cpu")))
+        from tasks.fitting.cell_points import CellPoints
 
-        async with self._one_subject:
-            images, tables = await asyncio.to_thread(read)
-            yield compute
+        with self._lock:
+            points = self._last_points.pop(threading.get_ident(), None)
+            points = points if points and points.settings in self._waiting else None
+            key = points.settings if points else next(iter(self._waiting))
+            (task, outcome), *others = self._waiting.pop(key)
+            if others:  # they go to the back, so that another thread takes other points
+                self._waiting[key] = others
+        if outcome.set_running_or_notify_cancel():
+            try:
+                points = points or CellPoints(key, self._vectors.embeddings, torch.device("cpu"))
+                texts = {kind: self._vectors.tables[place] for kind, place in task.tables.items()}
+                outcome.set_result(compute_cell(task, points, texts, points.device))
+                self._last_points[threading.get_ident()] = points
+            except Exception as error:
+                outcome.set_exception(error)
 
 
 class LocalEncoders(Encoders, Replica):

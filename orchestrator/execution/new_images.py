@@ -11,7 +11,7 @@ import numpy as np
 from orchestrator import events
 from orchestrator.cache.files import Check, FileIndex
 from orchestrator.cache.store import Cache
-from orchestrator.execution.batches import embed_images, outputs_of
+from orchestrator.execution.batches import embed_images, lacking_of, outputs_of
 from orchestrator.execution.local import LocalEncoders
 from orchestrator.execution.networks import Network
 from orchestrator.execution.notices import Notices
@@ -195,7 +195,7 @@ class NewImages:
                 return cached, {}
         encoders, cached = self._loaded, ModelCache(spec, weights, self._cache, precisions[0])
         outputs = outputs_of(str(self.model), None, cached, spec.layers, keys)
-        lacking = set().union(*(output.lacking for output in outputs))
+        lacking = lacking_of(outputs)
         rows = {row: image.key for row, image in enumerate(images) if image.key in lacking}
         with events.progress(images.name, len(rows), "images", fleeting=True) as meter:
             (flaws,) = run_cancellable(embed_images(encoders, images, rows, self._rendering, outputs, meter)).values()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import psutil
 
 from orchestrator.cache.keys import digest_of
+from orchestrator.execution.batches import Output, outputs_of
 from orchestrator.execution.networks import Network
 from orchestrator.sources.encoded import CacheMisses
 from tasks.hardware.cores import usable_cores
@@ -36,6 +37,12 @@ class Pass(NamedTuple):
 
     def network_of(self, misses: CacheMisses) -> Network:
         return next(network for network in self.networks if misses.subject[0] in network.outputs)
+
+    def outputs_of(self, misses: CacheMisses) -> list[Output]:
+        """Return the stores that are to receive a subject's image vectors, each with what it lacks by now."""
+        network, source = self.network_of(misses), misses.source
+        part = network.outputs[misses.subject[0]]
+        return outputs_of(network.name, part, source.cached, source.spec.layers, misses.images, force=misses.forced)
 
 
 def plan_passes(misses: Iterable[CacheMisses], *, on_gpu: bool) -> list[Pass]:

@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import ray
 from ray.util.metrics import Counter
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator import events
 from orchestrator.execution.actor_pool import ActorPool, Actors
@@ -39,11 +38,9 @@ class RayBackend(Backend):
         self._resources = resources = Resources(options)
         self.actors = Actors(resources, notices)
         self._room, self._held, self._cells = min(node.object_store for node in resources.nodes) // 2, 0, 0
-        self._one_reader, self._turn, self._sharing_cores = asyncio.Lock(), asyncio.Lock(), False
+        self._one_reader, self._queue, self._cell_ended = asyncio.Lock(), asyncio.Lock(), asyncio.Event()
+        self._submitted: list[bool] = []  # for each cell that Ray has been given, whether it has no core of its own
         self._counter = Counter("orch_cells", "Cells and trials that have been computed")
-        # Ray tells the autoscaler nothing of a task that prefers a node. So cells use any free node, and start none.
-        head = ray.get_runtime_context().get_node_id()
-        self._anywhere = NodeAffinitySchedulingStrategy(head, soft=True, _spill_on_unavailable=True)
         events.note(f"Running on {counted(resources.cpus, 'CPU core')} and {counted(resources.gpus, 'GPU')}")
         if options.address is None and not options.cpu and not resources.gpus and find_cards():
             problems = [gpu.problem for gpu in probe_machine().gpus if gpu.problem]
@@ -93,44 +90,50 @@ class RayBackend(Backend):
         """Run a cell's Ray task. Run it again if its worker dies, or if no node is left that has what it `needs`."""
         name, crashes = f"{'trial' if task.is_trial else 'cell'} {task.label}", 0
         while True:
-            async with self._turn_of_cell() as shares_cores:
-                options = needs() | ({"num_cpus": 0} if shares_cores else {})
+            async with self._admitted() as shares_cores:
+                options, nodes = needs() | ({"num_cpus": 0} if shares_cores else {}), self._resources.nodes
+                # A task that only the running nodes may take gives the autoscaler no reason to start another.
+                selector = {"ray.io/node-id": f"in({','.join(node.id for node in nodes)})"}
                 function = _run_cell_on_gpu if options["num_gpus"] else _run_cell
                 limits = options["num_cpus"], self._resources.options.cell_seconds
-                reference = function.options(name=name, scheduling_strategy=self._anywhere, **options).remote(
+                task_ref = function.options(name=name, label_selector=selector, **options).remote(
                     task, *limits, *vectors
                 )
-                outcome = asyncio.wrap_future(reference.future())
+                outcome = asyncio.wrap_future(task_ref.future())
                 try:
-                    while self._resources.can_place(options):
-                        if (await asyncio.wait([outcome], timeout=_CHECK_SECONDS))[0]:
-                            self._counter.inc()
-                            return outcome.result()
+                    while not (await asyncio.wait([outcome], timeout=_CHECK_SECONDS))[0]:
+                        if not self._resources.can_place(options, nodes):
+                            break
+                    else:
+                        self._counter.inc()
+                        return outcome.result()
                 except CRASHES as error:
                     crashes += 1
                     if crashes >= ATTEMPTS:
                         raise GaveUpError("its worker") from error
                 finally:
                     if outcome.cancel():
-                        ray.cancel(reference, force=True)
+                        ray.cancel(task_ref, force=True)
 
     @asynccontextmanager
-    async def _turn_of_cell(self) -> AsyncIterator[bool]:
+    async def _admitted(self) -> AsyncIterator[bool]:
         """Wait until a cell may be given to Ray, and yield whether it must do without a core of its own.
 
-        Encoders on CPUs may hold every core for hours. Until they let go, one cell at a time shares their cores.
+        Ray is given two cells for each core, so that later ones can use a node that joins. Encoders on CPUs may hold
+        every core for hours. Until they let go, one cell at a time shares their cores.
         """
-
-        def are_cores_held() -> bool:
-            return not self._resources.wants_gpus and bool(self.actors.started) and not self.actors.has_free_device
-
-        async with self._turn:
-            while are_cores_held() and self._sharing_cores:
-                await asyncio.sleep(POLL_SECONDS)
-            shares_cores = are_cores_held()
-            self._sharing_cores |= shares_cores
+        actors, resources = self.actors, self._resources
+        async with self._queue:
+            while True:
+                shares_cores = not resources.wants_gpus and bool(actors.started) and not actors.has_free_device
+                if not any(self._submitted) if shares_cores else len(self._submitted) < 2 * resources.cpus:
+                    break
+                self._cell_ended.clear()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._cell_ended.wait(), POLL_SECONDS)
+            self._submitted.append(shares_cores)
         try:
             yield shares_cores
         finally:
-            if shares_cores:
-                self._sharing_cores = False
+            self._submitted.remove(shares_cores)
+            self._cell_ended.set()

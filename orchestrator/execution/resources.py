@@ -1,7 +1,7 @@
 """The cluster's nodes: their resources, what each actor and cell requests of those, and running a check on each."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -146,15 +146,10 @@ class Resources:
         memory = _WORKER_BYTES + 3 * image_bytes + text_copies * text_bytes
         return {"num_cpus": threads, "num_gpus": _GPU_SHARE if with_gpus else 0, "memory": min(memory, largest.memory)}
 
-    def can_place(self, options: dict[str, Any]) -> bool:
-        """Return whether some node has the resources in `options`.
-
-        The answer is also True if no node has a core, because asking for less would not help.
-        """
-        needs = options["num_cpus"], options["num_gpus"], options["memory"]
-        return not self.cpus or any(
-            n.cpus >= needs[0] and n.gpus >= needs[1] and n.memory >= needs[2] for n in self.nodes
-        )
+    def can_place(self, options: dict[str, Any], among: Sequence[Node]) -> bool:
+        """Return whether one of some nodes is still alive, and has the resources in `options`."""
+        cpus, gpus, memory = options["num_cpus"], options["num_gpus"], options["memory"]
+        return any(n in among and n.cpus >= cpus and n.gpus >= gpus and n.memory >= memory for n in self.nodes)
 
     @property
     def _actor_cpus(self) -> int:

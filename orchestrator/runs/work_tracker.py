@@ -20,6 +20,7 @@ class WorkTracker:
     Attributes:
         pending: The work units of each subject that still lack results.
         ended: How many work units have finished or failed in this run.
+        trials_run: How many trials of tuned work units this run has computed.
     """
 
     def __init__(
@@ -33,7 +34,7 @@ class WorkTracker:
     ) -> None:
         self.sources, self.recorder, self.force = sources, recorder, force
         self.pending: dict[Subject, list[WorkUnit]] = {}
-        self.ended = 0
+        self.ended = self.trials_run = 0
         self._units, self._cache = units, cache
         for subject in filter(sources.__contains__, units):
             self.pending[subject] = []

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from tasks.embeddings import Embeddings
 from tasks.fitting.joining import Joining
 from tasks.fitting.point_map import PointMap
 from tasks.fitting.whitening import Whitening
+from tasks.memory import unlocked_property
 from tasks.study.features import ALL, parts_read
 from tasks.study.settings import Settings
 
@@ -56,7 +56,7 @@ class CellPoints:
         """Return the points of the same images under another split, on whose training images all is fitted anew."""
         return CellPoints(self.settings, self._embeddings, self.device, labels)
 
-    @cached_property
+    @unlocked_property
     def point_map(self) -> PointMap:
         """The map from an image's stored vector to its point. The first access fits the whitening, if any."""
         if self.settings["whitening"] == "none":

@@ -1,7 +1,6 @@
 """The data that a method is fitted on. Each part is computed once, and only if a method asks for it."""
 
 from dataclasses import replace
-from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any
 
@@ -19,6 +18,7 @@ from tasks.fitting.prompt_keys import PromptKeys
 from tasks.fitting.regression import Regression
 from tasks.fitting.sample_weights import plugin_weights
 from tasks.matrices import multiply
+from tasks.memory import unlocked_property
 from tasks.study.settings import Settings
 from tasks.study.weightings import WEIGHTINGS
 
@@ -56,19 +56,19 @@ class TrainingSet:
         """Return the embeddings of one kind of prompt."""
         return PromptKeys.of(self.native_map.geometry, self._texts[kind])
 
-    @cached_property
+    @unlocked_property
     def scorable(self) -> Tensor:
         """An `(A, O)` mask of the pairs whose attribute and object both have a primitive."""
         return self.primitives.present("attr")[:, None] & self.primitives.present("obj")
 
-    @cached_property
+    @unlocked_property
     def text_spread(self) -> float:
         """The RMS, over the training images, of the standard deviation of their similarities to the pairs' prompts."""
         pairs = self.scorable.flatten().nonzero()[:, 0]
         queries, covariance = self.queries("train"), self.prompt_keys("pair").covariance(pairs)
         return max(float((multiply(queries.T, queries) * covariance).sum()) / len(queries), 0.0) ** 0.5
 
-    @cached_property
+    @unlocked_property
     def tangent_moments(self) -> tuple[Tensor, Tensor]:
         """The plain means of `z` and of `z z'`, where `z` is a training image's Log at the base point."""
         points, base = self.points("train"), self.primitives.base
@@ -80,7 +80,7 @@ class TrainingSet:
             squares += multiply(tangents.T, tangents)
         return sums / len(points), squares / len(points)
 
-    @cached_property
+    @unlocked_property
     def primitives(self) -> Primitives:
         """The primitives of the training images, or of all pairs' prompts with `source: texts`.
 
@@ -103,12 +103,12 @@ class TrainingSet:
             arguments["similarities"] = self._alignment(pairs)
         return replace(images, weights=resolve_name(entry.code)(images, **arguments))
 
-    @cached_property
+    @unlocked_property
     def regression(self) -> Regression:
         """The least-squares fit to the points and weights of `primitives`."""
         return Regression.fit(self.primitives)
 
-    @cached_property
+    @unlocked_property
     def features(self) -> Features:
         """The standardised points of `primitives`, on which the baselines are fitted."""
         return Features(self.primitives)

@@ -134,7 +134,7 @@ def _parse_cards(table: str, chosen: str | None) -> list[Card]:
     cards = []
     for row in (line.split(", ", 4) for line in table.splitlines() if line.count(", ") >= 4):
         index, uuid, driver, capability, name = row
-        if wanted is None or any(each == index or uuid.startswith(each) for each in wanted):
+        if wanted is None or any(each == index or uuid.startswith(each) or each.startswith("MIG-") for each in wanted):
             major, _, minor = capability.partition(".")
             cards.append(Card(name, driver, (int(major), int(minor)) if minor.isdecimal() else None))
     return cards

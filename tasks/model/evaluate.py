@@ -47,10 +47,15 @@ def evaluate_cell(
 
 
 def evaluate_trial(
-    settings: Settings, evaluations: Sequence[Evaluation], embeddings: Embeddings, texts: Texts, *, device: str = "cpu"
+    settings: Settings,
+    evaluations: Sequence[Evaluation],
+    images: Embeddings | CellPoints,
+    texts: Texts,
+    *,
+    device: str = "cpu",
 ) -> list[Result]:
     """Score one trial of a tuned cell on the validation split. After a `NumericalError`, the results are empty."""
     try:
-        return evaluate_cell(settings, evaluations, embeddings, texts, split="val", device=device)
+        return evaluate_cell(settings, evaluations, images, texts, split="val", device=device)
     except NumericalError:
         return [Result({}) for _ in evaluations]

@@ -111,7 +111,7 @@ def test_an_encoder_is_asked_exactly_the_authors_strings(orch, tmp_path):
     model = f"models.clip-l={{encoder: 'logger:Logging', options: {{log: {log}}}}}"
     done = orch("sweep", sweep, "--local", "--only", "model=clip-l", "--set", model)
     assert done.status == 0, done.err
-    assert sorted(log.read_text().splitlines()) == sorted(authors_prompts())
+    assert sorted(log.read_text().splitlines()) == sorted([*authors_prompts(), "a photo"])  # and its fingerprint
     # The other four models have not run, so no report lists them as if they had.
     brief, compared = (orch("report", *options).succeeded().out for options in ((), ("--against", "paper")))
     assert "5 methods with clip-l on mit-states" in brief and "meru-b" not in brief + compared

@@ -85,7 +85,7 @@ def test_weights_that_a_plug_in_loads_by_itself_never_get_stale_vectors(orch, in
 
 def upgrade_library(monkeypatch):
     """Make every model give other vectors, in a way that its cache key does not cover."""
-    monkeypatch.setattr("tasks.encoders.models.base.Encoder.finish", lambda encoder, features: features.flip(1))
+    monkeypatch.setattr("tasks.encoders.models.base.Encoder.finish", lambda encoder, features: features.flip(1).float())
 
 
 def test_forcing_a_dataset_with_nothing_cached_never_joins_old_vectors_to_new(

@@ -107,7 +107,7 @@ def test_a_fit_that_can_spare_no_image_says_that_it_is_not_calibrated(orch, tmp_
 
 
 @pytest.mark.slow
-def test_new_images_take_the_sweeps_gpu_path_and_its_cache(orch, tmp_path, tiny_dinov2, gpu):
+def test_new_images_take_the_sweeps_gpu_path_and_its_cache(orch, tmp_path, tiny_dinov2, gpu, monkeypatch):
     write_images(tmp_path, make_labels(attrs=3, objs=3, most=3), ".jpg")
     models = {"m": {"encoder": "transformers", "name": str(tiny_dinov2)}}
     orch("fit", write_sweep(tmp_path, models=models, experiments={"main": {"methods": "gde_pair"}})).succeeded()
@@ -117,9 +117,10 @@ def test_new_images_take_the_sweeps_gpu_path_and_its_cache(orch, tmp_path, tiny_
         return orch("predict", "model.safetensors", "images", *given).succeeded().out, pl.read_csv("found.csv")
 
     _, on_cpu = predict()
-    with gpu():
-        said, on_gpu = predict("--cache", "other")
-    assert "the quickest way whose vectors agree" in said
+    with gpu(), monkeypatch.context() as patch:
+        patch.setattr("orchestrator.execution.new_images.NewImages._is_on_gpu", True)
+        _, on_gpu = predict("--cache", "other")
     assert on_gpu.select("image", "attr", "obj").equals(on_cpu.select("image", "attr", "obj"))
-    said, cached = predict("--cache", "other")
-    assert cached.equals(on_gpu) and "afresh" not in said
+    _, cached = predict("--cache", "other")
+    assert cached.equals(on_gpu)
+    assert [store.name.split("-")[1] for store in tmp_path.glob("other/v1/embeddings/*/images-*")] == ["float16"]

@@ -52,6 +52,15 @@ def sharing(tmp_path, stored, monkeypatch):
     return write_sweep(tmp_path, experiments={"main": main | axes})
 
 
+def test_cells_with_the_same_points_whiten_once_and_give_rays_numbers(orch, tmp_path, shared_ray, sharing, monkeypatch):
+    with patch.object(Whitening, "fit", wraps=Whitening.fit) as fit:
+        assert "in this process" in orch("sweep", sharing).succeeded().out and fit.call_count == 2
+    shared = metrics_of(tmp_path)
+    monkeypatch.setattr("ray.is_initialized", lambda: True)
+    assert "Running on" in orch("sweep", sharing, "--force").succeeded().out
+    assert_frame_equal(shared, metrics_of(tmp_path))
+
+
 def test_a_cell_that_fails_leaves_those_with_the_same_points(orch, tmp_path, sharing):
     failing_once = chain([NumericalError("the first fit fails")], repeat(DEFAULT))
     with patch.object(Whitening, "fit", wraps=Whitening.fit, side_effect=failing_once):

@@ -183,6 +183,7 @@ def test_waiting_cells_ask_the_autoscaler_for_nothing_and_use_a_node_that_joins(
         assert [demands() for _ in range(3)] == [0, 0, 0]
         node = nodes.add(gpus=0, cpus=1)
         sweep.until(lambda: len(list(notes.glob("*.json"))) == 3)
+        assert [demands() for _ in range(3)] == [0, 0, 0]
         (notes / "hold").unlink()
         assert sweep.status() == 0
     nodes.kill(node)
