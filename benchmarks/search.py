@@ -6,6 +6,8 @@ and each model is a file of its embeddings. A model whose file has prompts also 
 
 import argparse
 import json
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,11 +15,7 @@ import numpy as np
 import polars as pl
 from sklearn.metrics import average_precision_score
 
-from orchestrator.commands.fit import run_fit
 from orchestrator.commands.search import wanted_classes
-from orchestrator.commands.session import Session
-from orchestrator.ray_options import RayOptions
-from orchestrator.sweepfile.load import load_sweep
 from tasks.encoders.embedding_file import EmbeddingFile
 from tasks.model.fitted_file import load_fitted
 from tasks.model.fitted_model import FittedModel
@@ -33,7 +31,8 @@ def fit(labels: Path, embeddings: Path, experiment: dict[str, str], folder: Path
         "experiments": {"main": experiment},
     }
     (folder / "sweep.yaml").write_text(json.dumps(sweep))
-    run_fit(load_sweep(folder / "sweep.yaml"), folder / "fitted", folder / "cache", Session(RayOptions()), only=())
+    command = [Path(sys.executable).with_name("orch"), "fit", "sweep.yaml", "--output", "fitted", "--cache", "cache"]
+    subprocess.run(command, cwd=folder, capture_output=True, check=True)
     return load_fitted(folder / "fitted")
 
 

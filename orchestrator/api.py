@@ -12,6 +12,7 @@ import polars as pl
 from orchestrator import events
 from orchestrator.cluster.target import Target
 from orchestrator.commands.dispatch import dispatch, target_of
+from orchestrator.display import Display
 from orchestrator.exit_status import BAD_INPUT
 from orchestrator.interrupts import INTERRUPTED
 from orchestrator.planning.selection import as_options
@@ -25,7 +26,6 @@ from orchestrator.runs.predictions import predictions_of
 from orchestrator.sweepfile.document import SweepDocument
 from orchestrator.sweepfile.load import read_sweep, validate
 from orchestrator.sweepfile.overrides import apply_override
-from orchestrator.terminal.display import Display
 from tasks.errors import InputError, suggest
 from tasks.filenames import file_name
 from tasks.study.axes import AXES

@@ -11,6 +11,7 @@ from orchestrator import events
 from orchestrator.cluster.bundle import REQUEST_FILE, SWEEP_FOLDER
 from orchestrator.cluster.publisher import Publisher
 from orchestrator.commands.dispatch import run_here
+from orchestrator.display import Display
 from orchestrator.execution.startup import joined_ray
 from orchestrator.exit_status import FAILED, exit_status_of
 from orchestrator.interrupts import INTERRUPTED, stop_like_ctrl_c
@@ -18,7 +19,6 @@ from orchestrator.ray_options import RayOptions
 from orchestrator.request import Request
 from orchestrator.sweepfile.load import read_sweep, validate
 from orchestrator.sweepfile.schema import Sweep
-from orchestrator.terminal.display import Display
 from tasks.filenames import file_name
 
 
@@ -26,7 +26,8 @@ def main() -> int:
     """Run the bundled request in `$ORCH_HOME`, as the job's own folder is temporary, and return its exit status."""
     bundle, home = Path.cwd(), Path(os.environ.get("ORCH_HOME") or "~/orch").expanduser()
     given = json.loads((bundle / REQUEST_FILE).read_text())
-    request = Request(**given["request"] | {"ray": replace(RayOptions(**given["request"]["ray"]), address="auto")})
+    on_ray = replace(RayOptions(**given["request"]["ray"]), address="auto")
+    request = Request(**given["request"] | {"ray": on_ray, "on_head": True})
 
     def load() -> Sweep:
         # If the head can see the submitter's sweep file, relative paths start there, as they would for the submitter.
@@ -51,7 +52,7 @@ def main() -> int:
             try:
                 home.mkdir(parents=True, exist_ok=True)
                 os.chdir(home)
-                status = exit_status_of(lambda: run_here(request, load, lambda *_: None))
+                status = exit_status_of(lambda: run_here(request, load))
             except KeyboardInterrupt:
                 events.note("Cancelled. What was finished is saved; run again to go on.")
                 status = INTERRUPTED

@@ -11,8 +11,8 @@ import polars as pl
 from orchestrator import events
 from orchestrator.cache.store import cache_folder, writable_cache
 from orchestrator.commands.predict import Asked, labelled_images, rows_of
+from orchestrator.display import Display
 from orchestrator.execution.new_images import NewImages
-from orchestrator.terminal.display import Display
 from tasks.errors import InputError, first_few
 
 _TYPES = {"rank": pl.Int64, "seen": pl.Boolean} | dict.fromkeys(("image", "attr", "obj", "abstained"), pl.String)

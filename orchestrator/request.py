@@ -12,12 +12,13 @@ class Request:
     """A command and its options. Paths are as the user typed them, and are resolved where the command runs.
 
     Attributes:
-        command: The command's name.
-        subject: The sweep file, or for `get` the dataset's name. `doctor` may have none.
+        command: The name of the command's module.
+        subject: The sweep file, or for `data_get` the dataset's name. `doctor` may have none.
         folder: Where the command writes: `--results`, `--output` or `--to`.
+        on_head: Whether it has been sent to a cluster's head, and runs there.
     """
 
-    command: Literal["sweep", "embed", "fit", "check", "get", "doctor"]
+    command: Literal["sweep", "embed", "fit", "data_check", "data_get", "doctor"]
     subject: str
     folder: str | None = None
     cache: str | None = None
@@ -26,9 +27,10 @@ class Request:
     archives: Sequence[str] = ()
     force: bool = False
     keep_split: bool = False
+    on_head: bool = False
     ray: RayOptions = field(default_factory=RayOptions)
 
     @property
     def has_sweep(self) -> bool:
         """Whether the subject is a sweep file."""
-        return self.command != "get" and (self.command != "doctor" or bool(self.subject))
+        return self.command != "data_get" and (self.command != "doctor" or bool(self.subject))

@@ -12,7 +12,7 @@ import pytest
 import typer.main
 import yaml
 
-from orchestrator.cli import app
+from orchestrator.cli import make_app
 from tests.support.command import ROOT
 from tests.support.synthetic import make_labels, write_image, write_images, write_sweep
 
@@ -34,7 +34,7 @@ def as_sweep(fragment):
 
 
 def parse(arguments):
-    command = typer.main.get_command(app)
+    command = typer.main.get_command(make_app())
     while hasattr(command, "commands") and arguments and arguments[0] in command.commands:
         command, arguments = command.commands[arguments[0]], arguments[1:]
     command.make_context("orch", list(arguments))

@@ -1,23 +1,28 @@
 """`orch cache`: shows what the cache holds, and prunes it."""
 
 import time
-from collections.abc import Sequence
 from datetime import date
+from typing import Annotated
 
+import typer
 from rich.filesize import decimal
 
 from orchestrator import events
-from orchestrator.cache.store import Cache
-from orchestrator.cache.usage import KINDS, pieces
+from orchestrator.cache.store import Cache, cache_folder
+from orchestrator.cache.usage import KINDS, Piece, pieces
+from orchestrator.commands import options
 from tasks.errors import InputError, counted, suggest
 
 UNUSED_DAYS = 30
 
 
-def show_cache(cache: Cache) -> None:
-    """Print the size of each kind of cached data, and of each model's embeddings."""
-    found = {kind: list(pieces(cache, kind)) for kind in KINDS}
-    events.note(f"{cache.root.parent}: {decimal(sum(piece.size for of_kind in found.values() for piece in of_kind))}")
+def show(context: typer.Context, cache: options.CacheFolder = None) -> None:
+    context.obj = cache
+    if context.invoked_subcommand:
+        return
+    found = _contents(cache)
+    total = sum(piece.size for of_kind in found.values() for piece in of_kind)
+    events.note(f"{cache_folder(cache).absolute()}: {decimal(total)}")
     for kind, of_kind in found.items():
         events.note(f"  {kind:<11}{decimal(sum(piece.size for piece in of_kind)):>10}  {KINDS[kind]}")
         for piece in of_kind if kind == "embeddings" else ():
@@ -26,21 +31,25 @@ def show_cache(cache: Cache) -> None:
             )
 
 
-def prune_cache(cache: Cache, what: Sequence[str], days: float | None, *, dry_run: bool) -> None:
-    """Delete the cached data that `what` names, by kind or by model id, if it has been unused for `days`.
-
-    If `what` is empty, every kind but downloads is pruned, and `days` defaults to `UNUSED_DAYS` rather than 0.
-
-    Raises:
-        InputError: If a name is not a kind, a model's id or `all`.
-    """
-    found = {kind: list(pieces(cache, kind)) for kind in KINDS}
+def prune(
+    context: typer.Context,
+    what: Annotated[
+        list[str] | None, typer.Argument(metavar="[WHAT]...", help="Kinds or ids that `orch cache` shows, or all.")
+    ] = None,
+    older_than: Annotated[
+        float | None,
+        typer.Option(metavar="DAYS", min=0, help="Only what is unused for so long.  [default: 30 without WHAT]"),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say how much that is.")] = False,
+    cache: options.CacheFolder = None,
+) -> None:
+    what = what or []
+    found = _contents(cache or context.obj)
     choices = found | {piece.id: [piece] for piece in found["embeddings"]}
     choices["all"] = [piece for of_kind in found.values() for piece in of_kind]
     if unknown := [name for name in what if name not in choices]:
         raise InputError(f"the cache has no {unknown[0]!r}. {suggest(unknown[0], choices)}")
-    if days is None:
-        days = 0 if what else UNUSED_DAYS
+    days = (0 if what else UNUSED_DAYS) if older_than is None else older_than
     before = time.time() - 86_400 * days
     to_delete = {
         piece.paths[0]: piece
@@ -52,3 +61,7 @@ def prune_cache(cache: Cache, what: Sequence[str], days: float | None, *, dry_ru
         piece.delete()
     size = decimal(sum(piece.size for piece in to_delete.values()))
     events.note(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(to_delete), 'item')}, {size}")
+
+
+def _contents(folder: str | None) -> dict[str, list[Piece]]:
+    return {kind: list(pieces(Cache(cache_folder(folder)), kind)) for kind in KINDS}

@@ -1,18 +1,20 @@
 """`orch data check`: shows each dataset's counts beside the published ones, and any problems with the dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 from rich import box
 from rich.table import Table
 
 from orchestrator import events
-from orchestrator.cache.store import Cache
+from orchestrator.cache.store import Cache, cache_folder
+from orchestrator.commands import options
+from orchestrator.commands.dispatch import dispatch, target_of
 from orchestrator.escaping import inert, plain_text
 from orchestrator.planning.selection import Selection
+from orchestrator.request import Request
 from orchestrator.sources.dataset import Dataset
 from orchestrator.sources.images import ImageSet
 from orchestrator.sources.joined import Joined
@@ -30,14 +32,28 @@ from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.errors import InputError, counted, first_few
 
 
-def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None:
+def data_check(
+    file: options.SweepFile,
+    cache: options.CacheFolder = None,
+    only: options.Only = None,
+    overrides: options.Overrides = None,
+    local: options.Local = False,
+    address: options.Address = None,
+    cluster: options.Cluster = None,
+) -> int:
+    request = Request("data_check", file, None, cache, only or (), overrides or ())
+    return dispatch(request, target_of(request, local=local, address=address, cluster=cluster))
+
+
+def run(request: Request, load: Callable[[], Sweep]) -> int:
     """Print a section for each selected dataset.
 
     Raises:
         InputError: After all sections are printed, if a sweep would refuse any of the datasets.
     """
+    sweep, only = load(), request.only
     subjects, unusable = Selection.parse(only, sweep).subjects(sweep), []
-    loader = DatasetLoader(sweep, cache := Cache(cache_folder))
+    loader = DatasetLoader(sweep, cache := Cache(cache_folder(request.cache)))
     for name in dict.fromkeys(dataset for _, dataset in subjects) if only else sweep.datasets:
         events.note(inert(name))
         models = [model for model, dataset in subjects if dataset == name] or list(sweep.models)
@@ -82,6 +98,7 @@ def check_data(sweep: Sweep, cache_folder: Path, *, only: Sequence[str]) -> None
             events.note(line)
     if unusable:
         raise InputError(f"{counted(len(unusable), 'dataset')} cannot be used: {', '.join(unusable)}")
+    return 0
 
 
 def _account(dataset: Dataset) -> list[str]:

@@ -1,17 +1,23 @@
 """`orch data get`: downloads and unpacks a benchmark, or explains how to get it by hand."""
 
+import os
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
+import typer
 from filelock import FileLock
 
 from orchestrator import events
+from orchestrator.commands import options
+from orchestrator.commands.dispatch import dispatch, target_of
 from orchestrator.downloads import drawings
 from orchestrator.downloads.origins import ORIGINS, Archive
 from orchestrator.downloads.unpack import BadArchiveError, members_of, unpack
 from orchestrator.events import Progress
+from orchestrator.request import Request
 from tasks.atomic import require_writable
 from tasks.checkpoints.guard import content_digest
 from tasks.datasets.layout import find_root
@@ -21,6 +27,34 @@ from tasks.errors import DownloadError, InputError, MissingInputError, suggest
 from tasks.textfile import require_file
 
 _MEGABYTE = 10**6
+
+
+def data_get(
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="NAME",
+            help="mit-states, ut-zappos, vaw-czsl, clothing16k, cgqa, waterbirds or celeba; or the tutorial's shapes.",
+        ),
+    ],
+    to: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The folder of all datasets.  [default: $ORCH_DATA, or data]")
+    ] = None,
+    archive: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="A copy of one of its archives. May be repeated.")
+    ] = None,
+    local: options.Local = False,
+    address: options.Address = None,
+    cluster: options.Cluster = None,
+) -> int:
+    request = Request("data_get", name, to, archives=archive or ())
+    return dispatch(request, target_of(request, local=local, address=address, cluster=cluster))
+
+
+def run(request: Request, load: object) -> int:
+    folder = Path(request.folder or os.environ.get("ORCH_DATA") or "data").expanduser()
+    get_dataset(request.subject, folder, [Path(path).expanduser() for path in request.archives])
+    return 0
 
 
 def get_dataset(name: str, data_folder: Path, local: Sequence[Path]) -> None:

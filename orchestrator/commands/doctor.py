@@ -2,12 +2,17 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from orchestrator import events
-from orchestrator.cache.store import Cache
+from orchestrator.cache.store import Cache, cache_folder
+from orchestrator.commands import options
+from orchestrator.commands.dispatch import dispatch, target_of
 from orchestrator.commands.session import Session
 from orchestrator.doctor.disks import check_disks, disk_of
 from orchestrator.doctor.estimate import Estimate
@@ -15,6 +20,9 @@ from orchestrator.doctor.findings import Finding, Level
 from orchestrator.doctor.hosts import check_absent_hosts
 from orchestrator.doctor.machines import Machine, check_agreement, check_machine, examine_machine
 from orchestrator.doctor.sweep_needs import SweepNeeds
+from orchestrator.exit_status import FAILED
+from orchestrator.ray_options import RayOptions
+from orchestrator.request import Request
 from orchestrator.sweepfile.schema import Sweep
 from tasks.checkpoints.hub import HubFile
 from tasks.errors import counted, first_line
@@ -22,10 +30,33 @@ from tasks.errors import counted, first_line
 _NODE_SECONDS = 240.0  # within which every node must have answered
 
 
-def run_doctor(
-    sweep: Sweep | None, results: Path, cache_folder: Path, session: Session, *, only: Sequence[str]
-) -> bool:
-    """Print a section for each machine and for each part of the sweep, and return whether a problem was found."""
+def doctor(
+    file: Annotated[
+        str | None, typer.Argument(metavar="[SWEEP]", help="A sweep file, whose needs are checked too.")
+    ] = None,
+    results: options.Results = Path("results"),
+    cache: options.CacheFolder = None,
+    only: options.Only = None,
+    overrides: options.Overrides = None,
+    local: options.Local = False,
+    address: options.Address = None,
+    cluster: options.Cluster = None,
+    cpu: options.Cpu = False,
+) -> int:
+    if not file and (only or overrides):
+        raise typer.BadParameter("--only and --set go with a sweep file")
+    request = Request("doctor", file or "", str(results), cache, only or (), overrides or (), ray=RayOptions(cpu=cpu))
+    return dispatch(request, target_of(request, local=local, address=address, cluster=cluster))
+
+
+def run(request: Request, load: Callable[[], Sweep]) -> int:
+    """Print a section for each machine and for each part of the sweep, and return the exit status."""
+    sweep, results = load() if request.has_sweep else None, Path(request.folder or "results").expanduser()
+    with Session(request.ray) as session:
+        return FAILED if _finds_problems(sweep, results, cache_folder(request.cache), session, request.only) else 0
+
+
+def _finds_problems(sweep: Sweep | None, results: Path, folder: Path, session: Session, only: Sequence[str]) -> bool:
     counts: Counter[Level] = Counter()
 
     def show(title: str, findings: Iterable[Finding]) -> None:
@@ -35,8 +66,8 @@ def run_doctor(
             lines.append(f"  {finding.level:<9}{textwrap.indent(finding.text, ' ' * 11).lstrip()}")
         events.note("\n".join([*lines, ""]))
 
-    cache_disk = disk_of(cache_folder)
-    cache = Cache(cache_folder, read_only=not cache_disk.is_writable)
+    cache_disk = disk_of(folder)
+    cache = Cache(folder, read_only=not cache_disk.is_writable)
     inputs = SweepNeeds(sweep, only, cache, on_gpu=session.options.expects_gpus()) if sweep else None
     outlooks = list(inputs.outlooks.values()) if inputs else []
     head_files = [file for outlook in outlooks for file in outlook.hub_files]

@@ -1,41 +1,31 @@
 """`orch sweep --dry-run`: works out the plan and how much of it is cached. It writes nothing and reads no image."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+
+from orchestrator import events
 from orchestrator.cache.store import Cache, cache_folder
 from orchestrator.cluster.bundle import preview
 from orchestrator.cluster.target import Target
-from orchestrator.planning.plan import Omission, PlanEntry
+from orchestrator.escaping import inert, inert_lines, plain_console
+from orchestrator.planning.plan import PlanEntry, omission_lines
+from orchestrator.planning.wording import aligned_settings, shown_settings
 from orchestrator.request import Request
 from orchestrator.sources.preflight import Preflight
 from orchestrator.sweepfile.load import load_sweep
-from tasks.errors import InputError, MissingInputError, WeightsError
+from tasks.errors import InputError, MissingInputError, WeightsError, counted
+
+_STATES = {True: "cached", False: "to compute", None: "unknown"}
 
 
-@dataclass(frozen=True)
-class DryRun:
-    """What a sweep would do.
-
-    Attributes:
-        name: The sweep's name.
-        cells: Each cell as JSON values. Its key `cached` is True, False, or None if that is not known.
-        omissions: What the sweep asks for but the plan leaves out.
-        absent: A message about each file that is not there yet.
-        prompts: For each dataset whose cells read prompts, some of them as they are filled in.
-    """
-
-    name: str
-    cells: list[dict[str, Any]]
-    omissions: Sequence[Omission]
-    absent: list[str]
-    prompts: dict[str, list[str]]
-
-
-def dry_run(request: Request, target: Target) -> DryRun:
-    """Return the plan of a request. Missing files are listed in the result, and malformed files raise `InputError`.
+def show_plan(request: Request, target: Target, *, as_json: bool) -> int:
+    """Print the plan of a request. Missing files are listed, and malformed files raise an `InputError`.
 
     If the sweep would run on a cluster's head, this machine's files and cache are irrelevant and are not reported.
     """
@@ -57,8 +47,16 @@ def dry_run(request: Request, target: Target) -> DryRun:
         return None if absent or preflight.cache.has_any_result() else False
 
     cells = [entry.describe() | {"cached": is_cached(entry)} for entry in plan.entries]
+    if as_json:
+        print(json.dumps({"cells": cells}, indent=1))
+        return 0
     prompts = {} if remote else _example_prompts(plan.entries, preflight)
-    return DryRun(sweep.name, cells, plan.omissions, [str(problem) for problem in problems], prompts)
+    lists = {f"Prompts for {dataset}": lines for dataset, lines in prompts.items()}
+    lists |= {"Left out": omission_lines(plan.omissions), "Not here yet": list(map(str, problems))}
+    _print_plan(sweep.name, cells, lists)
+    if remote:
+        events.note(f"It runs on {target.file or target.address}. For this machine's cache, add --local")
+    return 0
 
 
 def _example_prompts(entries: Sequence[PlanEntry], preflight: Preflight) -> dict[str, list[str]]:
@@ -69,3 +67,34 @@ def _example_prompts(entries: Sequence[PlanEntry], preflight: Preflight) -> dict
         if dataset := preflight.labels_of(name)[0]:
             examples[name] = list(dict.fromkeys([*examples.get(name, ()), *prompts.examples(dataset.labels)]))
     return examples
+
+
+def _print_plan(name: str, cells: Sequence[Mapping[str, Any]], lists: Mapping[str, Sequence[str]]) -> None:
+    """Print the cells by experiment, model and dataset; then the `lists` under their headings; then the totals."""
+    console = plain_console()
+    groups: dict[str, dict[str, list[Mapping[str, Any]]]] = {}
+    for cell in cells:
+        worlds = f", {' and '.join(cell['worlds'])} world" if cell["worlds"] else ""
+        subjects = groups.setdefault(f"{cell['experiment']} ({cell['task']}{worlds})", {})
+        subjects.setdefault(f"{cell['model']} on {cell['dataset']}", []).append(cell)
+    for heading, subjects in groups.items():
+        console.print(inert(heading), style="bold", soft_wrap=True)
+        for subject, members in subjects.items():
+            _print_subject(console, subject, members)
+        console.print()
+    for heading, lines in lists.items():
+        if lines:
+            console.print(inert(heading), style="bold")
+            console.print("\n".join(f"  {inert_lines(line)}" for line in lines) + "\n", soft_wrap=True)
+    # A cell that experiments share runs once, and has work to do if any of them lacks a result.
+    states = {cell["cell"]: cell["cached"] for cell in sorted(cells, key=lambda cell: not cell["cached"])}
+    counts = Counter(states.values())
+    totals = ", ".join(f"{counts[state]:,} {word}" for state, word in _STATES.items() if counts[state])
+    console.print(f"{inert(name)}: {counted(len(states), 'cell')}{': ' if totals else ''}{totals}", soft_wrap=True)
+
+
+def _print_subject(console: Console, subject: str, cells: Sequence[Mapping[str, Any]]) -> None:
+    methods = ", ".join(dict.fromkeys(method for cell in cells for method in cell["methods"]))
+    console.print(f"  {inert(subject)}{': ' if methods else ''}{methods}", soft_wrap=True)
+    for cell, settings in zip(cells, aligned_settings(map(shown_settings, cells)), strict=True):
+        console.print(f"    {_STATES[cell['cached']]:<12}{settings}", soft_wrap=True)

@@ -3,12 +3,20 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from orchestrator import events
+from orchestrator.commands import options
+from orchestrator.commands.dispatch import dispatch, target_of
 from orchestrator.commands.session import Session
 from orchestrator.execution.embedding import Embedding
+from orchestrator.exit_status import FAILED
 from orchestrator.interrupts import run_cancellable
 from orchestrator.planning.plan import Subject, WorkUnit
+from orchestrator.ray_options import ENCODER_SECONDS, GPU_WAIT_SECONDS, RayOptions
+from orchestrator.request import Request
 from orchestrator.runs.recorder import Failure
 from orchestrator.sources.base import Source
 from orchestrator.sources.diagnostics import diagnose
@@ -22,17 +30,40 @@ from tasks.filenames import file_name
 from tasks.ownership import output_file, require_replaceable
 
 
-def run_embed(sweep: Sweep, output: Path, cache: Path, session: Session, *, only: Sequence[str], force: bool) -> bool:
-    """Embed what is selected and not cached, write the files, and return whether any could not be made."""
+def embed(
+    file: options.SweepFile,
+    output: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where DIR/<dataset>/<model>.npz go.", show_default=False)
+    ],
+    cache: options.CacheFolder = None,
+    only: options.Only = None,
+    overrides: options.Overrides = None,
+    force: Annotated[bool, typer.Option("--force", help="Recompute embeddings that are cached.")] = False,
+    local: options.Local = False,
+    address: options.Address = None,
+    cluster: options.Cluster = None,
+    cpu: options.Cpu = False,
+    gpu_wait: options.GpuWait = GPU_WAIT_SECONDS,
+    encoder_timeout: options.EncoderTimeout = ENCODER_SECONDS,
+) -> int:
+    on_ray = RayOptions(cpu=cpu, gpu_wait_seconds=gpu_wait, encoder_seconds=encoder_timeout)
+    request = Request("embed", file, str(output), cache, only or (), overrides or (), force=force, ray=on_ray)
+    return dispatch(request, target_of(request, local=local, address=address, cluster=cluster))
+
+
+def run(request: Request, load: Callable[[], Sweep]) -> int:
+    """Embed what is selected and not cached, write the files, and return the exit status."""
+    sweep, output = load(), Path(str(request.folder)).expanduser()
     require_writable(output, "--output")
-    preflight = session.prepare(sweep, cache, only=only, force=force)
-    units = {subject: each for subject, each in preflight.units.items() if preflight.traits[subject].has_vectors}
-    for model in dict.fromkeys(subject[0] for subject in preflight.units if subject not in units):
-        events.note(f"{model} has scores, and no embeddings to write")
-    for subject in units:
-        if (source := preflight.sources.get(subject)) and (path := _path_of(output, subject, source)):
-            require_replaceable(path)
-    return embed_all(preflight, units, session, partial(_write, output), force=force)
+    with Session(request.ray) as session:
+        preflight = session.prepare(sweep, request)
+        units = {subject: each for subject, each in preflight.units.items() if preflight.traits[subject].has_vectors}
+        for model in dict.fromkeys(subject[0] for subject in preflight.units if subject not in units):
+            events.note(f"{model} has scores, and no embeddings to write")
+        for subject in units:
+            if (source := preflight.sources.get(subject)) and (path := _path_of(output, subject, source)):
+                require_replaceable(path)
+        return embed_all(preflight, units, session, partial(_write, output), force=request.force)
 
 
 def embed_all(
@@ -42,8 +73,8 @@ def embed_all(
     use: Callable[[Source, Sequence[WorkUnit]], None],
     *,
     force: bool = False,
-) -> bool:
-    """Embed all of each subject's images, and its work units' prompts, and `use` them. Return whether any failed."""
+) -> int:
+    """Embed all of each subject's images, and its work units' prompts, and `use` them. Return the exit status."""
     for warning in preflight.warnings_of(units):
         events.warn(warning)
     failures = {subject: preflight.problems[subject][0] for subject in units if subject not in preflight.sources}
@@ -60,7 +91,7 @@ def embed_all(
             for warning in diagnose(source, each):
                 events.warn(warning)
     session.notices.repeat()
-    return bool(failures)
+    return FAILED if failures else 0
 
 
 def _write(output: Path, source: Source, units: Sequence[WorkUnit]) -> None:

@@ -1,26 +1,30 @@
 """`orch fit`: fits one method of one cell, and saves it as a file with which `orch predict` labels new images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+import typer
 
 from orchestrator import __version__, events
+from orchestrator.commands import options
+from orchestrator.commands.dispatch import dispatch, target_of
 from orchestrator.commands.embed import embed_all
 from orchestrator.commands.output import require_output
 from orchestrator.commands.session import Session
+from orchestrator.exit_status import FAILED
 from orchestrator.planning.plan import PlanEntry, WorkUnit
 from orchestrator.planning.wording import option_word, setting_words
+from orchestrator.ray_options import ENCODER_SECONDS, GPU_WAIT_SECONDS, RayOptions
+from orchestrator.request import Request
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
 from orchestrator.sources.saved_encoder import describe_encoder, note_method_folder
 from orchestrator.sweepfile.schema import Sweep
 from tasks.errors import InputError, NumericalError, first_few
-from tasks.methods.plugin import SAVING
-from tasks.model.evaluate import evaluate_trial
-from tasks.model.fitted_file import fitted_bytes, require_restorable
-from tasks.model.fitted_model import FittedModel
 from tasks.ownership import write_output
 from tasks.plugins import installed, read_code
 from tasks.study.axes import CATEGORIES, REPEATS, TUNABLE
@@ -32,37 +36,55 @@ _KEYS = ("experiment", "task", "model", "dataset", *CATEGORIES, *REPEATS, "world
 _PROBES = 32  # how many images show whether a saved plug-in comes back as it was
 
 
-def run_fit(
-    sweep: Sweep, output: Path, cache_folder: Path, session: Session, *, only: Sequence[str], keep_split: bool = False
-) -> bool:
-    """Fit and save the one selected method, computing any missing embeddings first. Return True if that failed.
+def fit(
+    file: options.SweepFile,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")] = Path("model.safetensors"),
+    cache: options.CacheFolder = None,
+    only: options.Only = None,
+    overrides: options.Overrides = None,
+    keep_split: Annotated[
+        bool, typer.Option("--keep-split", help="Fit on the split that a sweep would make, not on all the images.")
+    ] = False,
+    local: options.Local = False,
+    address: options.Address = None,
+    cluster: options.Cluster = None,
+    cpu: options.Cpu = False,
+    gpu_wait: options.GpuWait = GPU_WAIT_SECONDS,
+    encoder_timeout: options.EncoderTimeout = ENCODER_SECONDS,
+) -> int:
+    on_ray = RayOptions(cpu=cpu, gpu_wait_seconds=gpu_wait, encoder_seconds=encoder_timeout)
+    request = Request("fit", file, str(output), cache, only or (), overrides or (), keep_split=keep_split, ray=on_ray)
+    return dispatch(request, target_of(request, local=local, address=address, cluster=cluster))
 
-    A dataset that a sweep would split is fitted on whole, unless `keep_split` is set or `only` selects one split.
+
+def run(request: Request, load: Callable[[], Sweep]) -> int:
+    """Fit and save the one selected method, computing any missing embeddings first. Return the exit status.
+
+    A dataset that a sweep would split is fitted on whole, unless `--keep-split` is given or `--only` selects one split.
 
     Raises:
         InputError: Before any work, if the input is unusable or the selection is not exactly one method of one cell.
     """
+    sweep, output = load(), Path(str(request.folder)).expanduser()
     require_output(output)
-    if not keep_split and not any(option.strip().startswith("split_seed") for option in only):
-        sweep = sweep.model_copy(
-            update={"datasets": {name: spec.for_fitting() for name, spec in sweep.datasets.items()}}
-        )
-    preflight = session.prepare(sweep, cache_folder, only=only, force=False)
-    unit = _only_unit(preflight.selected.entries)
-    if (source := preflight.sources.get(unit.cell.subject)) and source.needs_patches(unit):
-        raise InputError(f"the zero-shot scores of {unit.cell.model!r} need patches, which a fitted file cannot use.")
-    if own_method := unit.evaluations[0].method_entry.arguments.get("method"):
-        read_code(own_method.reference, sweep.code_folder, [[name] for name in SAVING])
-
-    def fit(source: Source, units: Sequence[WorkUnit]) -> None:
-        with installed(source.code_of(unit)):
-            _fit(sweep, source, unit, output)
-
-    try:
-        return embed_all(preflight, {unit.cell.subject: [unit]}, session, fit)
-    except NumericalError as error:
-        events.warn(f"{'/'.join(unit.cell.subject)}: {error}", kind="failed")
-        return True
+    if not request.keep_split and not any(option.strip().startswith("split_seed") for option in request.only):
+        whole = {name: spec.for_fitting() for name, spec in sweep.datasets.items()}
+        sweep = sweep.model_copy(update={"datasets": whole})
+    with Session(request.ray) as session:
+        preflight = session.prepare(sweep, request)
+        unit = _only_unit(preflight.selected.entries)
+        if (source := preflight.sources.get(unit.cell.subject)) and source.needs_patches(unit):
+            raise InputError(
+                f"the zero-shot scores of {unit.cell.model!r} need patches, which a fitted file cannot use."
+            )
+        if own_method := unit.evaluations[0].method_entry.arguments.get("method"):
+            read_code(own_method.reference, sweep.code_folder, [["state_dict"], ["load_state_dict"]])
+        try:
+            with installed(source.code_of(unit) if source else []):
+                return embed_all(preflight, {unit.cell.subject: [unit]}, session, partial(_fit, sweep, output))
+        except NumericalError as error:
+            events.warn(f"{'/'.join(unit.cell.subject)}: {error}", kind="failed")
+            return FAILED
 
 
 def _only_unit(entries: Sequence[PlanEntry]) -> WorkUnit:
@@ -88,8 +110,13 @@ def _only_unit(entries: Sequence[PlanEntry]) -> WorkUnit:
     return WorkUnit(entry.cell, (evaluation,))
 
 
-def _fit(sweep: Sweep, source: Source, unit: WorkUnit, output: Path) -> None:
+def _fit(sweep: Sweep, output: Path, source: Source, units: Sequence[WorkUnit]) -> None:
     """Fit a work unit whose embeddings exist, save the model, and tell the user what it was fitted on."""
+    from tasks.model.evaluate import evaluate_trial
+    from tasks.model.fitted_file import fitted_bytes, require_restorable
+    from tasks.model.fitted_model import FittedModel
+
+    (unit,) = units
     embeddings, texts, label = source.embeddings(source.layers_of([unit])), source.tables(unit), unit.cell.label
     encoder = describe_encoder(sweep.models[unit.cell.model], source)
     about = {"dataset": unit.cell.dataset, "encoder": encoder, "orch": __version__}

@@ -4,6 +4,9 @@ import os
 import re
 from importlib import metadata
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from orchestrator import bundled, events
 from tasks.atomic import require_writable, write_file
@@ -15,8 +18,8 @@ file_mounts:
 """
 
 
-def init(folder: Path) -> None:
-    """Write the bundled files into `folder`, keeping any that already exist."""
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write them.")] = Path()) -> None:
+    folder = folder.expanduser()
     require_writable(folder, "the folder")
     needed = [line for line in metadata.requires("orch-czsl") or () if "extra ==" not in line]
     files = {"cluster-requirements.txt": "".join(f"{line}\n" for line in needed)}

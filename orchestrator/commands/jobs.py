@@ -14,6 +14,7 @@ from orchestrator.cluster.bundle import preview, write_bundle
 from orchestrator.cluster.follower import Follower, read_state
 from orchestrator.cluster.link import MARK, Link, connect, is_running
 from orchestrator.cluster.target import NotUpError, Target
+from orchestrator.commands import options
 from orchestrator.commands.session import dashboard_line
 from orchestrator.exit_status import FAILED
 from orchestrator.interrupts import INTERRUPTED
@@ -42,7 +43,7 @@ def submit(request: Request, target: Target) -> int:
     if request.command in ("sweep", "doctor"):  # the head keeps runs in a folder of its own
         request = replace(request, folder=None)
     name = sweep.name if sweep else request.subject or "machines"
-    label = re.sub(r"[^A-Za-z0-9]+", "-", f"{request.command} {name}")[:50]
+    label = re.sub(r"[^A-Za-z0-9]+", "-", f"{request.command.removeprefix('data_')} {name}")[:50]
     job_id = f"orch-{label}-{datetime.now():%m%d-%H%M}-{secrets.token_hex(2)}"
     with connect(target) as link, tempfile.TemporaryDirectory(prefix="orch-") as folder:
         metadata = {MARK: name, "request": write_bundle(Path(folder), request, job_id, sweep)}
@@ -58,18 +59,22 @@ def submit(request: Request, target: Target) -> int:
     return _follow_again(target, follower) if status is None else status
 
 
-def attach(name: str | None, target: Target, results: Path) -> int:
-    """Follow a job from its start, and return its exit status."""
+def attach(
+    job: options.JobName = None,
+    results: options.Results = Path("results"),
+    address: options.Address = None,
+    cluster: options.Cluster = None,
+) -> int:
+    target, results = Target.of_jobs(address, cluster), results.expanduser()
     require_writable(results, "--results")
     with connect(target) as link:
-        follower = Follower(link.find(name)["submission_id"], results)
+        follower = Follower(link.find(job)["submission_id"], results)
         status = _follow(link, follower)
     return _follow_again(target, follower) if status is None else status
 
 
-def show_status(target: Target) -> None:
-    """List the running jobs with their progress, and the most recent jobs that have ended."""
-    with connect(target) as link:
+def status(address: options.Address = None, cluster: options.Cluster = None) -> None:
+    with connect(Target.of_jobs(address, cluster)) as link:
         jobs = link.jobs()
         for job in (job for place, job in enumerate(jobs) if is_running(job) or place >= len(jobs) - _LISTED):
             words = {"SUCCEEDED": "finished", "STOPPED": "cancelled"}.get(job["status"], job["status"].lower())
@@ -83,11 +88,10 @@ def show_status(target: Target) -> None:
             events.note("The cluster is up, and has had no job of orch")
 
 
-def cancel(name: str | None, target: Target) -> None:
-    """Stop a job, and wait until it has saved what it finished."""
-    with connect(target) as link:
-        job_id = (job := link.find(name))["submission_id"]
-        if not is_running(job):
+def cancel(job: options.JobName = None, address: options.Address = None, cluster: options.Cluster = None) -> None:
+    with connect(Target.of_jobs(address, cluster)) as link:
+        job_id = (found := link.find(job))["submission_id"]
+        if not is_running(found):
             return events.note(f"{job_id} has already ended")
         link.stop(job_id)
         while is_running(link.job(job_id)):

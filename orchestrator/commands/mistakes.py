@@ -4,16 +4,19 @@ import io
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from orchestrator import events
 from orchestrator.cache.store import Cache, cache_folder, writable_cache
+from orchestrator.commands import options
 from orchestrator.commands.output import Destination
 from orchestrator.escaping import csv_text, plain_console
 from orchestrator.report.document import Document
 from orchestrator.report.formats.terminal import print_document
 from orchestrator.report.mistakes import COLUMNS, Mistakes, best_mistakes
-from orchestrator.runs.folder import Run
+from orchestrator.runs.folder import Run, find_run, read_run
 from orchestrator.runs.frames import storable
 from orchestrator.runs.pictures import picture_of
 from orchestrator.runs.scores import Score, distinct, scores_of
@@ -25,6 +28,24 @@ from tasks.errors import InputError, counted, first_line
 
 _FORMATS = {"rich": (), "csv": (".csv",), "html": (".html", ".htm")}
 _PICTURES_PER_ROW = 3  # a contact sheet has room for more than a table
+
+
+def mistakes(
+    run: options.RunName = None,
+    results: options.Results = Path("results"),
+    experiment: options.Experiments = None,
+    only: options.Only = None,
+    against: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A", help="Compare with the result that has this value instead.")
+    ] = None,
+    top: Annotated[int, typer.Option(metavar="K", min=1, help="How many rows each table has.")] = 10,
+    form: Annotated[
+        str | None, typer.Option("--format", metavar="F", help="rich, csv or html.  [default: by --output]")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write them to this file.")] = None,
+) -> None:
+    found = read_run(find_run(run, results))
+    show_mistakes(found, options.filters(only, experiment), against or (), top, Destination(output, form))
 
 
 def show_mistakes(run: Run, only: Sequence[str], against: Sequence[str], top: int, destination: Destination) -> None:

@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from operator import add
 from pathlib import Path
 from typing import Any
@@ -43,12 +42,11 @@ def _format_of(asked: str | None, output: Path | None, suffixes: Mapping[str, tu
     return asked.lower()
 
 
-@dataclass(frozen=True)
 class Destination:
     """Where a command's text goes: the file of `--output`, or else standard output. `form` is any `--format`."""
 
-    output: Path | None
-    form: str | None
+    def __init__(self, output: Path | None, form: str | None) -> None:
+        self.output, self.form = output and output.expanduser(), form
 
     def check(self, formats: Mapping[str, tuple[str, ...]], inputs: Iterable[Path] = ()) -> str:
         """Return the format to write, after refusing a file whose writing would destroy anything of the user's.

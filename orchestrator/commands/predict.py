@@ -1,19 +1,30 @@
 """`orch predict`: labels images with a model that `orch fit` saved. It runs in this process, without Ray."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
+import typer
 
+from orchestrator import events
+from orchestrator.cache.store import cache_folder, writable_cache
+from orchestrator.commands import options
 from orchestrator.commands.output import Destination, rows_text
-from orchestrator.execution.new_images import NewImages
+from orchestrator.display import Display
+from orchestrator.exit_status import FAILED
 from tasks.errors import InputError
-from tasks.model.fitted_model import FittedModel, Guess, Prediction, Vectors
+
+if TYPE_CHECKING:  # they import torch, which the help should not wait for
+    from orchestrator.execution.new_images import NewImages
+    from tasks.model.fitted_model import FittedModel, Vectors
 
 _FORMATS = {"table": (), "csv": (".csv",), "jsonl": (".jsonl", ".json")}
-_PROBABILITIES = Prediction._fields[1:]
+_GUESS = ("attr", "obj", "seen", "score", "probability", "attr_probability", "obj_probability")
 
 
 @dataclass(frozen=True)
@@ -37,7 +48,7 @@ class Asked:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return "image", "rank", *Guess._fields, *_PROBABILITIES, *(["abstained"] if self.may_abstain else [])
+        return "image", "rank", *_GUESS, *(["abstained"] if self.may_abstain else [])
 
 
 class Labelled(NamedTuple):
@@ -48,18 +59,54 @@ class Labelled(NamedTuple):
     abstained: str | None
 
 
-def predict(images: NewImages, destination: Destination, asked: Asked) -> bool:
-    """Write the guesses for every readable image, and return whether any image was unreadable.
+def predict(
+    model: options.FittedFile,
+    images: options.Images,
+    top: Annotated[int, typer.Option(metavar="K", min=1, max=100, help="How many pairs for each image.")] = 3,
+    bias: options.Bias = None,
+    form: Annotated[
+        str | None, typer.Option("--format", metavar="F", help="table, csv or jsonl.  [default: by --output]")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the labels to this file.")] = None,
+    overrides: options.EncoderOverrides = None,
+    plugins: options.Plugins = None,
+    same_model: options.SameModel = False,
+    cache: options.CacheFolder = None,
+    min_probability: Annotated[
+        float | None, typer.Option(metavar="P", help="Give no label if the best one is less probable than this.")
+    ] = None,
+    abstain_unfamiliar: Annotated[
+        bool, typer.Option("--abstain-unfamiliar", help="Give no label to an image that is unlike the training ones.")
+    ] = False,
+) -> int:
+    asked, destination = Asked(top, bias, min_probability, abstain_unfamiliar), Destination(output, form)
+    with new_images(model, images, cache, overrides, plugins, same_model, output) as found:
+        form = destination.check(_FORMATS, [model, *found.files])
+        destination.write(_format_predictions(labelled_images(found, asked), form, asked))
+        return FAILED if found.report_problems(output) else 0
 
-    Raises:
-        InputError: If an input or the destination is unusable. The destination is checked before any work.
-    """
-    form = destination.check(_FORMATS, [images.model, *images.files])
-    destination.write(_format_predictions(labelled_images(images, asked), form, asked))
-    return images.report_problems(destination.output)
+
+@contextmanager
+def new_images(
+    model: Path,
+    images: list[Path],
+    cache: str | None,
+    overrides: list[str] | None,
+    plugins: Path | None,
+    same_model: bool,
+    output: Path | None,
+) -> Iterator["NewImages"]:
+    """Yield the images that `orch predict` or `orch search` was given. Progress is kept out of a pipe meanwhile."""
+    from orchestrator.execution.new_images import NewImages
+
+    with (
+        events.listening(Display(quiet=not (output or sys.stdout.isatty()))),
+        writable_cache(cache_folder(cache)) as usable_cache,
+    ):
+        yield NewImages(model, images, usable_cache, overrides or (), plugins, same_model)
 
 
-def labelled_images(images: NewImages, asked: Asked) -> list[Labelled]:
+def labelled_images(images: "NewImages", asked: Asked) -> list[Labelled]:
     """Label every readable image."""
     if asked.abstain_unfamiliar and not images.fitted.familiarity:
         raise InputError(
@@ -79,7 +126,7 @@ def labelled_images(images: NewImages, asked: Asked) -> list[Labelled]:
 
 def rows_of(labelled: Sequence[Labelled]) -> list[dict[str, Any]]:
     """Return a row for each guess, and one with no label for each image that has abstained."""
-    blank = dict.fromkeys((*Guess._fields, *_PROBABILITIES))
+    blank = dict.fromkeys(_GUESS)
     return [
         {"image": name, "rank": rank, **guess, "abstained": why}
         for name, guesses, why in labelled
@@ -87,11 +134,10 @@ def rows_of(labelled: Sequence[Labelled]) -> list[dict[str, Any]]:
     ]
 
 
-def _guesses(model: FittedModel, vectors: Vectors, top: int, bias: float | None) -> Iterator[list[dict[str, Any]]]:
+def _guesses(model: "FittedModel", vectors: "Vectors", top: int, bias: float | None) -> Iterator[list[dict[str, Any]]]:
     """Yield each image's best guesses, each with the probability of its pair, of its attribute and of its object."""
-    names = *Guess._fields, *_PROBABILITIES
     for predictions in model.predictions(vectors, top, bias):
-        yield [dict(zip(names, (*guess, *shares), strict=True)) for guess, *shares in predictions]
+        yield [dict(zip(_GUESS, (*guess, *shares), strict=True)) for guess, *shares in predictions]
 
 
 def _format_predictions(labelled: Sequence[Labelled], form: str, asked: Asked) -> str:

@@ -4,20 +4,22 @@ import io
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from rich.console import Console
+import typer
 
 from orchestrator import events
+from orchestrator.commands import options
 from orchestrator.commands.output import Destination
 from orchestrator.escaping import plain_console
 from orchestrator.report.compose import View, compose
+from orchestrator.report.document import Digits
 from orchestrator.report.formats.csv_table import records
 from orchestrator.report.formats.latex import latex
 from orchestrator.report.formats.markdown import markdown
 from orchestrator.report.formats.terminal import print_document
 from orchestrator.report.mistakes import mistakes_sections
-from orchestrator.runs.folder import Run
+from orchestrator.runs.folder import Run, find_run, read_run
 from orchestrator.runs.scores import scores_of
 from tasks.atomic import require_writable
 from tasks.errors import counted
@@ -31,8 +33,36 @@ FORMATS = {"rich": (), "markdown": (".md",), "latex": (".tex",), "csv": (".csv",
 
 
 def report(
-    run: Run, view: View, console: Console, destination: Destination, figures: Path | None, width: float | None
+    run: options.RunName = None,
+    results: options.Results = Path("results"),
+    form: Annotated[
+        str | None,
+        typer.Option("--format", metavar="F", help="rich, markdown, latex, csv or html.  [default: by --output]"),
+    ] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report to this file.")] = None,
+    figures: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write figures, as PNG and PDF.")] = None,
+    against: Annotated[str | None, typer.Option(metavar="RUN", help="Compare with `paper`, or another run.")] = None,
+    experiment: options.Experiments = None,
+    metric: Annotated[
+        list[str] | None, typer.Option(metavar="A,B", help="Show these metrics, or `all`, in place of the usual ones.")
+    ] = None,
+    only: options.Only = None,
+    intervals: options.Intervals = False,
+    decimals: options.Decimals = 2,
+    full: Annotated[bool, typer.Option("--full", help="In the terminal, show every table and finding.")] = False,
+    width: Annotated[
+        float | None, typer.Option(metavar="INCHES", min=2, max=20, help="Draw figures for a paper's column this wide.")
+    ] = None,
 ) -> None:
+    if width and not figures:
+        raise typer.BadParameter("--width goes with --figures")
+    found = read_run(find_run(run, results))
+    other = against if against in (None, "paper") else read_run(find_run(against, results))
+    view = View(options.filters(only, experiment), options.listed(metric), other, Digits(decimals), intervals, not full)
+    write_report(found, view, Destination(output, form), figures and figures.expanduser(), width)
+
+
+def write_report(run: Run, view: View, destination: Destination, figures: Path | None, width: float | None) -> None:
     """Write the report to a file, or else to the console. If the folder `figures` is given, write the figures too.
 
     With a `width` in inches, those files are drawn for a paper's column.
@@ -40,8 +70,9 @@ def report(
     Raises:
         InputError: If an option does not fit the run.
     """
+    console = plain_console()
     if destination.check(FORMATS) == "html" and destination.output is None and console.file.isatty():
-        destination = replace(destination, output=run.folder / "report.html")
+        destination = Destination(run.folder / "report.html", destination.form)
     form, output = destination.check(FORMATS), destination.output
     if figures:
         require_writable(figures, "--figures")

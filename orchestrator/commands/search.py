@@ -2,48 +2,64 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
+import typer
 from numpy.typing import NDArray
 from scipy.special import expit
 
+from orchestrator.commands import options
 from orchestrator.commands.output import Destination, rows_text
-from orchestrator.execution.new_images import NewImages
+from orchestrator.commands.predict import new_images
+from orchestrator.exit_status import FAILED
 from orchestrator.report.formats.templates import render
 from tasks.datasets.labels import label_finder
 from tasks.errors import InputError, first_few, nearest
 from tasks.images.decoding import BadImageError, is_image, thumbnail
-from tasks.model.fitted_model import FittedModel
+
+if TYPE_CHECKING:  # it imports torch, which the help should not wait for
+    from tasks.model.fitted_model import FittedModel
 
 _FORMATS = {"table": (), "csv": (".csv",), "jsonl": (".jsonl", ".json"), "html": (".html", ".htm")}
 _COLUMNS = ("image", "rank", "probability")
 
 
 def search(
-    images: NewImages, destination: Destination, *, attr: str | None, obj: str | None, top: int, bias: float | None
-) -> bool:
-    """Write the `top` images that most probably show what is asked for, and return whether any was unreadable.
-
-    Raises:
-        InputError: If the query, an input or the destination is unusable.
-    """
-    form = destination.check(_FORMATS, [images.model, *images.files])
-    wanted, names, odds = wanted_classes(images.fitted, attr, obj), list[str](), list[float]()
-    for batch, vectors in images.vectors():
-        names += batch
-        odds += images.fitted.log_odds(vectors, wanted, bias).tolist()
+    model: options.FittedFile,
+    images: options.Images,
+    attr: Annotated[str | None, typer.Option(metavar="A", help="The attribute to find.")] = None,
+    obj: Annotated[str | None, typer.Option(metavar="O", help="The object to find.")] = None,
+    top: Annotated[int, typer.Option(metavar="K", min=1, help="How many images to list.")] = 20,
+    bias: options.Bias = None,
+    form: Annotated[
+        str | None, typer.Option("--format", metavar="F", help="table, csv, jsonl or html.  [default: by --output]")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write what is found to this file.")] = None,
+    overrides: options.EncoderOverrides = None,
+    plugins: options.Plugins = None,
+    same_model: options.SameModel = False,
+    cache: options.CacheFolder = None,
+) -> int:
+    destination, names, odds = Destination(output, form), list[str](), list[float]()
+    with new_images(model, images, cache, overrides, plugins, same_model, output) as found:
+        form = destination.check(_FORMATS, [model, *found.files])
+        wanted = wanted_classes(found.fitted, attr, obj)
+        for batch, vectors in found.vectors():
+            names += batch
+            odds += found.fitted.log_odds(vectors, wanted, bias).tolist()
     best = np.argsort(-np.array(odds), kind="stable")[:top]
     rows = [{"image": names[row], "rank": n, "probability": float(expit(odds[row]))} for n, row in enumerate(best, 1)]
     if form == "html":
-        pictures = [row | {"jpeg": _picture(images.places.get(row["image"], Path(row["image"])))} for row in rows]
+        pictures = [row | {"jpeg": _picture(found.places.get(row["image"], Path(row["image"])))} for row in rows]
         query = " ".join(filter(None, (attr, obj)))
         destination.write(render("contact_sheet.html", query=query, rows=pictures, count=len(names)))
     else:
         destination.write(rows_text(form, _COLUMNS, rows, words=1))
-    return images.report_problems(destination.output)
+    return FAILED if found.report_problems(output) else 0
 
 
-def wanted_classes(model: FittedModel, attr: str | None, obj: str | None) -> NDArray[np.bool_]:
+def wanted_classes(model: "FittedModel", attr: str | None, obj: str | None) -> NDArray[np.bool_]:
     """Return a mask of the model's classes that have the attribute and the object. None stands for any.
 
     Raises:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator import events
-from orchestrator.cache.store import Cache
+from orchestrator.cache.store import Cache, cache_folder
 from orchestrator.execution.backend import Backend
 from orchestrator.execution.embedding import set_aside_changed
 from orchestrator.execution.local import MOST_IMAGES, Work, is_small, local_backend
@@ -20,6 +20,7 @@ from orchestrator.execution.passes import Pass, pass_of_one, plan_passes
 from orchestrator.execution.startup import embedded_ray, joined_ray
 from orchestrator.interrupts import run_cancellable
 from orchestrator.ray_options import RayOptions
+from orchestrator.request import Request
 from orchestrator.sources.encoded import CacheMisses, EncodedSource
 from orchestrator.sources.preflight import Preflight
 from orchestrator.streams import has_lost_terminal
@@ -60,14 +61,16 @@ class Session:
             if dashboard := self._stack.enter_context(joined_ray(address) if address else embedded_ray()):
                 events.note(dashboard_line(dashboard))
 
-    def prepare(self, sweep: Sweep, cache_folder: Path, *, only: Sequence[str], force: bool) -> Preflight:
+    def prepare(self, sweep: Sweep, request: Request) -> Preflight:
         """Take the first steps of a command that computes: plan, inspect the files, refuse bad input, and fix the keys.
 
-        A model is loaded for this only if nothing else can vouch for its cached vectors, or under `force`.
+        A model is loaded for this only if nothing else can vouch for its cached vectors, or under `--force`.
         """
-        require_writable(cache_folder, "--cache")
-        options = {"on_gpu": self.options.expects_gpus(), "force": force, "thorough": True}
-        preflight = Preflight(sweep, only, Cache(cache_folder), meanwhile=self._start_early, **options)
+        require_writable(folder := cache_folder(request.cache), "--cache")
+        force, on_gpu = request.force, self.options.expects_gpus()
+        preflight = Preflight(
+            sweep, request.only, Cache(folder), on_gpu=on_gpu, force=force, thorough=True, meanwhile=self._start_early
+        )
         preflight.require_runnable()
         suspects: dict[str, list[CacheMisses]] = {}
         for subject, units in preflight.units.items():

@@ -1,18 +1,25 @@
 """`orch sweep`: computes a sweep's cells and writes the run's folder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Annotated
 
+import typer
 from filelock import FileLock, Timeout
 
 from orchestrator import events
 from orchestrator.aftermath import followed_by, mark_interrupted
+from orchestrator.commands import options
+from orchestrator.commands.dispatch import dispatch, target_of
+from orchestrator.commands.dry_run import show_plan
 from orchestrator.commands.session import Session
 from orchestrator.execution.scheduler import execute
+from orchestrator.exit_status import FAILED, point_to_run
 from orchestrator.interrupts import run_cancellable
 from orchestrator.planning.plan import omission_lines
-from orchestrator.ray_options import RayFailedError
+from orchestrator.ray_options import CELL_SECONDS, ENCODER_SECONDS, GPU_WAIT_SECONDS, RayFailedError, RayOptions
+from orchestrator.request import Request
 from orchestrator.runs.files import RECORD_FILE, require_room
 from orchestrator.runs.folder import read_run
 from orchestrator.runs.groups import discard_groups, save_groups
@@ -20,6 +27,7 @@ from orchestrator.runs.pictures import save_pictures
 from orchestrator.runs.record import RunStatus
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.work_tracker import WorkTracker
+from orchestrator.sources.preflight import Preflight
 from orchestrator.sweepfile.schema import Sweep
 from tasks.atomic import require_writable
 from tasks.errors import counted
@@ -28,18 +36,57 @@ from tasks.filenames import file_name
 _LOCK_FILE = ".lock"
 
 
-def compute_sweep(
-    sweep: Sweep, results: Path, cache_folder: Path, session: Session, *, only: Sequence[str], force: bool
-) -> tuple[Path, bool]:
-    """Compute what is selected and not cached, and write the run's folder. Return it, and whether a cell failed.
+def sweep(
+    file: options.SweepFile,
+    results: options.Results = Path("results"),
+    cache: options.CacheFolder = None,
+    only: options.Only = None,
+    overrides: options.Overrides = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the cells and what is cached; do nothing.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="With --dry-run, print the cells as JSON.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Recompute embeddings and cells that are cached.")] = False,
+    local: options.Local = False,
+    address: options.Address = None,
+    cluster: options.Cluster = None,
+    cpu: options.Cpu = False,
+    gpu_wait: options.GpuWait = GPU_WAIT_SECONDS,
+    encoder_timeout: options.EncoderTimeout = ENCODER_SECONDS,
+    cell_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0.001, max=1e6, help="How long one cell may run.")
+    ] = CELL_SECONDS,
+    keep_alive: Annotated[
+        bool, typer.Option("--keep-alive", help="Keep an embedded dashboard open afterwards.")
+    ] = False,
+    ray: Annotated[bool, typer.Option("--ray", help="Start Ray even if the cells would be done sooner.")] = False,
+) -> int:
+    if as_json and not dry_run:
+        raise typer.BadParameter("--json goes with --dry-run")
+    on_ray = RayOptions(None, cpu, keep_alive, cell_timeout, gpu_wait, encoder_timeout, always=ray)
+    request = Request("sweep", file, str(results), cache, only or (), overrides or (), force=force, ray=on_ray)
+    target = target_of(request, local=local, address=address, cluster=cluster)
+    return show_plan(request, target, as_json=as_json) if dry_run else dispatch(request, target)
+
+
+def run(request: Request, load: Callable[[], Sweep]) -> int:
+    """Compute what is selected and not cached, write the run's folder, and return the exit status.
 
     Raises:
         InputError: Before any work, with every problem that was found.
         StorageError: If a file cannot be written.
     """
-    require_writable(folder := results / file_name(sweep.name), "--results")
+    sweep = load()
+    folder = Path(request.folder or "results").expanduser() / file_name(sweep.name)
+    require_writable(folder, "--results")
     require_room(folder)
-    preflight = session.prepare(sweep, cache_folder, only=only, force=force)
+    with Session(request.ray) as session:
+        has_failed = _write_run(sweep, session.prepare(sweep, request), folder, session, force=request.force)
+        if not request.on_head:
+            point_to_run(folder, has_failed)
+    return FAILED if has_failed else 0
+
+
+def _write_run(sweep: Sweep, preflight: Preflight, folder: Path, session: Session, *, force: bool) -> bool:
+    """Compute the selected cells into the run's folder, and return whether any failed."""
     units = preflight.units
 
     with _locked(folder):
@@ -57,13 +104,13 @@ def compute_sweep(
                 recorder.fail([unit.cell for unit in units[subject]], preflight.problems[subject][0])
         events.note(f"{sweep.name}: {counted(total, 'cell')}, {tracker.count():,} to compute")
         _compute(tracker, session)
-        save_pictures(run := read_run(folder), preflight.sources, preflight.cache)
-        save_groups(run)
-        run.prune()
+        save_pictures(written := read_run(folder), preflight.sources, preflight.cache)
+        save_groups(written)
+        written.prune()
     failed = len(recorder.failures)
     summary = f"{recorder.computed:,} computed, {total - recorder.computed - failed:,} cached, {failed:,} failed"
     events.note(f"{summary}; tuning ran {counted(tracker.trials_run, 'trial')}" if tracker.trials_run else summary)
-    return folder, bool(failed)
+    return bool(failed)
 
 
 def _compute(tracker: WorkTracker, session: Session) -> None:

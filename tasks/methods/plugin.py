@@ -23,8 +23,6 @@ from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.scorer import BlockScores, Scorer
 from tasks.study.methods import OwnMethod
 
-SAVING = ("state_dict", "load_state_dict")  # the methods that a class needs if it is to be saved
-
 
 @dataclass
 class GivenPrimitives(Primitives):

@@ -10,7 +10,7 @@ import typer.main
 from pydantic import BaseModel
 
 import orchestrator
-from orchestrator.cli import app
+from orchestrator import cli
 from orchestrator.sweepfile.schema import Sweep
 from tasks.datasets.formats import FORMATS
 from tasks.encoders.kinds import ENCODERS
@@ -19,7 +19,7 @@ from tasks.encoders.plugin import PluginSpec
 
 def commands(command=None, name="orch"):
     """Map each command to its flags, and to its positional arguments by place, with their defaults."""
-    command = command or typer.main.get_command(app)
+    command = command or typer.main.get_command(getattr(cli, "app", None) or cli.make_app())
     arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
     found = {name: {}}
     for parameter in command.params:

@@ -7,7 +7,12 @@ from typing import Annotated
 import typer
 
 SweepFile = Annotated[str, typer.Argument(metavar="FILE", help="The sweep file.", show_default=False)]
-Results = Annotated[Path, typer.Option(metavar="DIR", help="The folder that holds a folder for each run.")]
+Results = Annotated[
+    Path,
+    typer.Option(
+        metavar="DIR", callback=lambda path: path.expanduser(), help="The folder that holds a folder for each run."
+    ),
+]
 CacheFolder = Annotated[
     str | None,
     typer.Option("--cache", metavar="DIR", help="The cache's folder.  [default: $ORCH_CACHE, or the user's cache]"),
@@ -64,3 +69,13 @@ Decimals = Annotated[int, typer.Option(metavar="N", min=0, max=15, help="How man
 SameModel = Annotated[
     bool, typer.Option("--same-model", help="Use a file of embeddings even if they look unlike the training vectors.")
 ]
+
+
+def filters(only: list[str] | None, experiments: list[str] | None) -> list[str]:
+    """Return the filters of `--only`, followed by those that `--experiment` stands for."""
+    return [*(only or ()), *(f"experiment={names}" for names in experiments or ())]
+
+
+def listed(options: list[str] | None) -> list[str]:
+    """Return the names that a repeated option gives, each of which may list several with commas."""
+    return [name.strip() for option in options or () for name in option.split(",")]

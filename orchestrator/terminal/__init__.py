@@ -1,1 +1,0 @@
-"""Prints messages, progress and plans in the terminal."""
