@@ -14,6 +14,12 @@ NUMERIC_ENVIRONMENT = {
     "OPENBLAS_THREAD_TIMEOUT": "12",
     "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages, which makes a large array's first use much cheaper
 }
+# Ray reads the first of these when it is imported. Without it, servers listen on the machine's network address.
+LOOPBACK_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+}
 WORKER_ENVIRONMENT = {
     **NUMERIC_ENVIRONMENT,
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # a Ray task that was given no GPU sees none

@@ -36,6 +36,16 @@ class NumericalError(ArithmeticError):
     """No reliable result can be computed from the data, for example because a mean does not converge."""
 
 
+class PluginError(Exception):
+    """A plug-in failed in a process of its own. The message describes the error there."""
+
+
+def describe_error(error: BaseException) -> str:
+    """Return an error's message, after the name of its type unless it was worded for users."""
+    is_worded = isinstance(error, InputError | WeightsError | NumericalError | LimitError | PluginError)
+    return str(error) if is_worded else f"{type(error).__name__}: {error}"
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """Return "Did you mean ...? " for the choice closest to `word`, or an empty string if no choice is close."""
     names = {name.lower(): name for name in choices}

@@ -4,13 +4,16 @@ Nothing on disk is changed. Two commits were released as 0.1.0: 590359f, and the
 files have not changed since.
 """
 
+import json
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from tasks.study.axes import AXES
 from tasks.study.features import OUTPUT
+from tasks.study.methods import GIVEN, METHODS
 from tasks.study.settings import Settings
 
 
@@ -30,6 +33,27 @@ def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
         for cell in record["cells"]
     ]
     return {"inputs": []} | record
+
+
+def upgraded_origins(origins: Mapping[str, list[str]], cells: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
+    """Return the origin of each result of a run. Up to 0.2.0, the results of a cell had one origin, under its id.
+
+    A user's method could then change the points of the other methods in its cell, so such cells get no origin.
+    """
+    upgraded = dict(origins)
+    shared = {cell["cell"] for cell in cells if not set(cell["methods"]) <= {*METHODS, GIVEN}}
+    for cell in (cell for cell in cells if cell["cell"] in origins.keys() - shared):
+        for method, world in product(cell["methods"] or [None], cell["worlds"] or [None]):
+            upgraded[json.dumps([cell["experiment"], cell["cell"], cell["task"], method, world])] = origins[
+                cell["cell"]
+            ]
+    return upgraded
+
+
+def is_earlier_origin_current(origin: str, vectors: str, dependencies: Sequence[str]) -> bool:
+    """Return whether the origin of a cell of 0.2.0 or before still holds: a hash of its vectors, then its formulas."""
+    added_metrics = ("metric seen_field", "metric mean_group_acc")
+    return origin.startswith(vectors) and all(each in origin or each.startswith(added_metrics) for each in dependencies)
 
 
 def switched_off_axes(columns: Collection[str]) -> dict[str, str]:

@@ -6,20 +6,21 @@ so `describe` inspects the class in a subprocess that runs this file as a script
 
 import hashlib
 import importlib
+import inspect
 import json
 import re
 import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tasks.errors import InputError, nearest
+from tasks.errors import InputError, nearest, suggest
 from tasks.plugin_files import SourceFinder
 
 _REFERENCE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
@@ -36,26 +37,39 @@ class Description:
         attributes: The public attributes of the class. Strings, numbers and None are kept; any other value is `True`.
         files: The source files that define the class, keyed by their paths relative to the import path. They are its
             module, the modules of its bases other than orch's, and all the user's own code that those import.
+        keywords: For each keyword argument of the class, whether it must be given. `**` stands for any other.
     """
 
     attributes: dict[str, Any]
     files: dict[str, Path]
+    keywords: dict[str, bool]
 
 
 @dataclass(frozen=True)
 class Code:
     """A plug-in's `module:Class` reference and its source files' content, small enough to send with a Ray task.
 
-    `folder` is the place on the import path at which its module was found.
+    `folder` is the place on the import path at which its module was found. `keywords` are as in a `Description`.
     """
 
     reference: str
     files: dict[str, bytes]
     folder: Path = Path()
+    keywords: Mapping[str, bool] = field(default_factory=dict)
 
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(repr(sorted(self.files.items())).encode()).hexdigest()
+
+    def require_options(self, options: Collection[str]) -> None:
+        """Raise an `InputError` unless the class can be made with options of these names."""
+        for name in () if "**" in self.keywords else options:
+            if name not in self.keywords:
+                hint = suggest(name, self.keywords) if self.keywords else "It takes none."
+                raise InputError(f"the plug-in {self.reference} has no option {name!r}. {hint}")
+        for name, is_required in self.keywords.items():
+            if is_required and name not in options:
+                raise InputError(f"the plug-in {self.reference} needs the option {name!r}. Give it under `methods`.")
 
 
 @contextmanager
@@ -110,7 +124,8 @@ def read_code(reference: str, folder: Path, needs: Sequence[Sequence[str]]) -> C
         for name, path in found.files.items()
         if name.startswith((f"{module}.", f"{module}/"))
     )
-    return Code(reference, {name: path.read_bytes() for name, path in found.files.items()}, next(homes, folder))
+    files = {name: path.read_bytes() for name, path in found.files.items()}
+    return Code(reference, files, next(homes, folder), found.keywords)
 
 
 def import_class(reference: str, folder: Path) -> type:
@@ -144,7 +159,7 @@ def describe(reference: str, folder: Path) -> Description:
         raise InputError(f"cannot import the plug-in {reference}: {found['error']}")
     # A library may have run code from a temporary file, which is gone by now.
     files = {name: Path(path) for name, path in found["files"].items() if Path(path).is_file()}
-    return Description(found["attributes"], files)
+    return Description(found["attributes"], files, found["keywords"])
 
 
 def _examine(reference: str, folder: Path) -> dict[str, Any]:
@@ -164,7 +179,18 @@ def _examine(reference: str, folder: Path) -> dict[str, Any]:
     values = {name: getattr(found, name, None) for name in dir(found) if not name.startswith("_")}
     attributes = {name: v if isinstance(v, str | int | float | None) else True for name, v in values.items()}
     bases = [base.__module__ for base in found.__mro__ if not base.__module__.startswith(("torch.", "tasks."))]
-    return {"attributes": attributes, "files": finder.files([reference.partition(":")[0], *bases])}
+    keywords = {"**": False}
+    with suppress(ValueError):  # a class of compiled code may not tell its signature
+        keywords = {
+            "**" if each.kind is each.VAR_KEYWORD else name: each.default is each.empty and each.kind < each.VAR_KEYWORD
+            for name, each in inspect.signature(found).parameters.items()
+            if each.kind is not each.VAR_POSITIONAL
+        }
+    return {
+        "attributes": attributes,
+        "keywords": keywords,
+        "files": finder.files([reference.partition(":")[0], *bases]),
+    }
 
 
 if __name__ == "__main__":

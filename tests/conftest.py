@@ -54,13 +54,13 @@ def shared_ray(scratch_home):
 def in_process(request, shared_ray, monkeypatch, tmp_path_factory):
     """Have sweeps embed and compute in the test's process, which has imported torch and the model libraries already.
 
-    Plug-in methods still use the shared Ray, and so does all of a test that is marked `on_ray`.
+    A test that is marked `on_ray` uses the shared Ray.
     """
     from tasks.checkpoints.guard import written_files
     from tasks.encoders.plugin import PluginSpec
 
     def is_small(work, passes, options):
-        return not any(source.code_of(unit) for source, units in work.items() for unit in units)
+        return True
 
     def load_afresh(spec, *arguments, load=PluginSpec.load):
         """Forget the plug-ins that were loaded before, as a new actor would not know them."""

@@ -12,9 +12,7 @@ import tasks
 from orchestrator.cache.keys import digest_bytes, digest_of
 from orchestrator.environment import environment_with
 from orchestrator.request import Request
-from orchestrator.sweepfile.load import load_sweep
 from orchestrator.sweepfile.schema import Sweep
-from tasks.encoders.plugin import PluginSpec
 from tasks.errors import InputError
 from tasks.plugin_files import code_folders
 from tasks.textfile import read_text
@@ -32,7 +30,7 @@ def preview(request: Request) -> Sweep:
     path = Path(request.subject).expanduser()
     names = re.findall(r"\$\{(\w+)\}", "\n".join([read_text(path), *request.overrides]))
     with environment_with({name: f"/{name}" for name in names if not os.environ.get(name)}):
-        return load_sweep(path, request.overrides)
+        return request.load_sweep()
 
 
 def write_bundle(folder: Path, request: Request, job_id: str, sweep: Sweep | None) -> str:
@@ -41,11 +39,11 @@ def write_bundle(folder: Path, request: Request, job_id: str, sweep: Sweep | Non
         shutil.copytree(package.__path__[0], folder / package.__name__, ignore=shutil.ignore_patterns("__pycache__"))
     home = None
     if sweep is not None:
-        home = (path := Path(request.subject).expanduser().absolute()).parent
+        home, path = sweep.written.folder, Path(request.subject).expanduser()
         (folder / SWEEP_FOLDER).mkdir()
         shutil.copyfile(path, folder / SWEEP_FOLDER / path.name)
-        if sweep.plugin_classes() or any(isinstance(model, PluginSpec) for model in sweep.models.values()):
-            _copy_code(home, folder / SWEEP_FOLDER)
+        if sweep.has_plugins():
+            _copy_code(sweep.code_folder, folder / SWEEP_FOLDER)
     described = {"id": job_id, "request": asdict(request), "home": home and str(home)}
     files = [digest_bytes(path.read_bytes()) for path in sorted(folder.rglob("*")) if path.is_file()]
     (folder / REQUEST_FILE).write_text(json.dumps(described))

@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -18,8 +17,9 @@ from orchestrator.planning.plan import PlanEntry, omission_lines
 from orchestrator.planning.wording import aligned_settings, shown_settings
 from orchestrator.request import Request
 from orchestrator.sources.preflight import Preflight
-from orchestrator.sweepfile.load import load_sweep
 from tasks.errors import InputError, MissingInputError, WeightsError, counted
+from tasks.study.axes import AXES
+from tasks.study.methods import options_of
 
 _STATES = {True: "cached", False: "to compute", None: "unknown"}
 
@@ -30,7 +30,7 @@ def show_plan(request: Request, target: Target, *, as_json: bool) -> int:
     If the sweep would run on a cluster's head, this machine's files and cache are irrelevant and are not reported.
     """
     remote, force = target.takes_jobs, request.force
-    sweep = preview(request) if remote else load_sweep(Path(request.subject).expanduser(), request.overrides)
+    sweep = preview(request) if remote else request.load_sweep()
     cache = Cache(cache_folder(request.cache), read_only=True)
     on_gpu = replace(request.ray, address=target.address).expects_gpus()
     preflight = Preflight(sweep, request.only, cache, on_gpu=on_gpu, quick=True)
@@ -96,5 +96,6 @@ def _print_plan(name: str, cells: Sequence[Mapping[str, Any]], lists: Mapping[st
 def _print_subject(console: Console, subject: str, cells: Sequence[Mapping[str, Any]]) -> None:
     methods = ", ".join(dict.fromkeys(method for cell in cells for method in cell["methods"]))
     console.print(f"  {inert(subject)}{': ' if methods else ''}{methods}", soft_wrap=True)
-    for cell, settings in zip(cells, aligned_settings(map(shown_settings, cells)), strict=True):
+    names = [*AXES, *dict.fromkeys(name for cell in cells for name in options_of(cell))]
+    for cell, settings in zip(cells, aligned_settings(map(shown_settings, cells), names), strict=True):
         console.print(f"    {_STATES[cell['cached']]:<12}{settings}", soft_wrap=True)

@@ -7,6 +7,9 @@ from typing import Annotated
 import typer
 
 SweepFile = Annotated[str, typer.Argument(metavar="FILE", help="The sweep file.", show_default=False)]
+SweepOrRun = Annotated[
+    str, typer.Argument(metavar="FILE", help="The sweep file, or the folder of a run.", show_default=False)
+]
 Results = Annotated[
     Path,
     typer.Option(
@@ -60,9 +63,7 @@ Bias = Annotated[
 EncoderOverrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the encoder, such as a path.")
 ]
-Plugins = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The folder of the encoder's or the method's plug-in.")
-]
+Plugins = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder of the plug-ins' code, which you trust.")]
 Experiments = Annotated[list[str] | None, typer.Option(metavar="A,B", help="Show only these experiments.")]
 Intervals = Annotated[bool, typer.Option("--intervals", help="Show each number's 95% interval.")]
 Decimals = Annotated[int, typer.Option(metavar="N", min=0, max=15, help="How many decimals to show.")]

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from orchestrator import events
 from orchestrator.aftermath import followed_by, mark_interrupted
 from orchestrator.commands import options
-from orchestrator.commands.dispatch import dispatch, target_of
+from orchestrator.commands.dispatch import dispatch, target_of, with_sweep_of_run
 from orchestrator.commands.dry_run import show_plan
 from orchestrator.commands.session import Session
 from orchestrator.execution.scheduler import execute
@@ -37,11 +37,12 @@ _LOCK_FILE = ".lock"
 
 
 def sweep(
-    file: options.SweepFile,
+    file: options.SweepOrRun,
     results: options.Results = Path("results"),
     cache: options.CacheFolder = None,
     only: options.Only = None,
     overrides: options.Overrides = None,
+    plugins: options.Plugins = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the cells and what is cached; do nothing.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="With --dry-run, print the cells as JSON.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Recompute embeddings and cells that are cached.")] = False,
@@ -63,6 +64,7 @@ def sweep(
         raise typer.BadParameter("--json goes with --dry-run")
     on_ray = RayOptions(None, cpu, keep_alive, cell_timeout, gpu_wait, encoder_timeout, always=ray)
     request = Request("sweep", file, str(results), cache, only or (), overrides or (), force=force, ray=on_ray)
+    request = with_sweep_of_run(request, plugins)
     target = target_of(request, local=local, address=address, cluster=cluster)
     return show_plan(request, target, as_json=as_json) if dry_run else dispatch(request, target)
 

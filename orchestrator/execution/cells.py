@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from orchestrator import events
 from orchestrator.execution.backend import Backend, Compute, task_group
@@ -46,7 +47,7 @@ class CellRunner:
             def compute_unit(unit: WorkUnit, is_trial: bool) -> Awaitable[Computed]:
                 cell, code = unit.cell, source.code_of(unit)
                 task = CellTask(cell.label, cell.settings, unit.evaluations, is_trial, code, places[planned])
-                return compute(task, self._tracker.count() * (len(planned.cell.candidates) if is_trial else 1) - 1)
+                return compute(task, self._tracker.count() * (planned.cell.trial_count if is_trial else 1) - 1)
 
             return compute_unit
 
@@ -61,17 +62,21 @@ class CellRunner:
     async def run(self, unit: WorkUnit, compute: ComputeUnit) -> None:
         """Run a work unit. A tuned one runs its trials on the validation split, and then each winner on `test`."""
         results, seconds = dict[Evaluation, Result](), list[float]()
+        by_evaluation = dict.fromkeys(unit.evaluations, 0.0)
 
         async def run_one(untuned: WorkUnit, *, is_trial: bool) -> None:
+            label = ("trial " if is_trial else "") + untuned.cell.label
             computed = await compute(untuned, is_trial)
-            self._backend.notices.about(("trial " if is_trial else "") + untuned.cell.label, computed.notice)
+            self._backend.notices.about(label, computed.notice)
+            self._tracker.recorder.log(label, computed.printed)
             seconds.append(computed.seconds)
+            for evaluation, result in zip(untuned.evaluations, computed.results, strict=True):
+                by_evaluation[evaluation] += result.seconds
+                results[evaluation] = replace(result, seconds=by_evaluation[evaluation])
             if is_trial:
                 trials.add(untuned, computed.results)
                 self._tracker.trials_run += 1
-                meter.advance()
-            else:
-                results.update(zip(untuned.evaluations, computed.results, strict=True))
+                meter.advance(len(untuned.evaluations))
 
         async def run_each(untuned: Sequence[WorkUnit], *, is_trial: bool) -> None:
             async with task_group() as group:
@@ -80,9 +85,11 @@ class CellRunner:
 
         with self._meter.working(), self._recording_failures([unit]):
             if unit.cell.tuned:
-                lacking = (trials := self._tracker.trials(unit)).lacking()
-                with events.progress(f"Tuning {unit.cell.label}", len(lacking), "trials", fleeting=True) as meter:
-                    await run_each(lacking, is_trial=True)
+                trials = self._tracker.trials(unit)
+                total = unit.cell.trial_count * len(unit.evaluations)
+                with events.progress(f"Tuning {unit.cell.label}", total, "scores", fleeting=True) as meter:
+                    for lacking in trials.rounds():
+                        await run_each(lacking, is_trial=True)
                 await run_each(trials.winners(), is_trial=False)
                 results = {evaluation: trials.annotate(evaluation, result) for evaluation, result in results.items()}
             else:

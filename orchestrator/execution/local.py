@@ -5,18 +5,21 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from orchestrator.execution.backend import GPU_REQUEST, Backend, Compute, Encoders, ImageFiles, Replica
 from orchestrator.execution.computing import CellTask, Computed, SubjectVectors, compute_cell
+from orchestrator.execution.isolation import Servers
 from orchestrator.execution.networks import LoadedNetworks, Network
 from orchestrator.execution.notices import Notices
 from orchestrator.execution.passes import Pass
 from orchestrator.planning.cost import RAY_START_SECONDS, cell_seconds, pair_scores, scored_images
 from orchestrator.planning.plan import WorkUnit
-from orchestrator.ray_options import RayOptions
+from orchestrator.ray_options import CELL_SECONDS, RayOptions
 from orchestrator.sources.base import Source
+from tasks.embeddings import Embeddings, Texts
 from tasks.hardware.cards import find_cards
 from tasks.hardware.cores import usable_cores
 from tasks.images.rendering import Rendering
@@ -33,15 +36,17 @@ T = TypeVar("T")
 MOST_IMAGES = 2000  # more repay Ray, which decodes in processes, uses every GPU, and survives a crash
 _MOST_THREADS = 4  # more would contend for Python's global interpreter lock
 _USUAL_WIDTH = 768  # the vectors have not been read yet
+_PLUGIN_SECONDS = 1.0  # a guess at what its own code takes
 _PRODUCT_SECONDS = 3e-8  # for comparing one image with one prompt
 
+Apart = Callable[[CellTask, Embeddings, Texts], Computed]  # computes a cell in a process of its own
 Work = Mapping[Source, Sequence[WorkUnit]]
 
 
 def is_small(work: Work, passes: Sequence[Pass], options: RayOptions) -> bool:
     """Return whether some cells and passes can do without Ray, and are too little work to repay starting it.
 
-    Plug-ins need Ray, as only a process keeps them apart and can be ended.
+    An encoder of the user's needs Ray, as only a process keeps it apart and can be ended.
     """
     if options.needs_ray() or any(network.spec.runs_own_code for each in passes for network in each.networks):
         return False
@@ -50,13 +55,12 @@ def is_small(work: Work, passes: Sequence[Pass], options: RayOptions) -> bool:
         return False
     limit = 3 * RAY_START_SECONDS * _threads(work)  # up to here, starting Ray would add a third or more
     totals = accumulate(_seconds(source, unit) for source, units in work.items() for unit in units)
-    if any(total > limit for total in totals):  # a large sweep is found out after a few of its cells
-        return False
-    return not any(source.code_of(unit) for source, units in work.items() for unit in units)
+    return all(total <= limit for total in totals)  # a large sweep is found out after a few of its cells
 
 
 def _threads(work: Work) -> int:
-    return max(min(usable_cores(), sum(map(len, work.values())), _MOST_THREADS), 1)
+    tasks = sum(unit.cell.trial_count for units in work.values() for unit in units)
+    return max(min(usable_cores(), tasks, _MOST_THREADS), 1)
 
 
 def _seconds(source: Source, unit: WorkUnit) -> float:
@@ -66,32 +70,38 @@ def _seconds(source: Source, unit: WorkUnit) -> float:
     labels = source.dataset.labels
     seconds = cell_seconds(unit, labels, _USUAL_WIDTH * (1 + len(source.layers_of([unit]))))
     seconds += _PRODUCT_SECONDS * sum(pair_scores(unit, labels)) if unit.cell.prompts else 0
-    return seconds * len(unit.cell.candidates)
+    seconds += _PLUGIN_SECONDS if source.code_of(unit) else 0
+    return seconds * unit.cell.trial_count
 
 
 @contextmanager
 def local_backend(work: Work, notices: Notices, *, use_gpu: bool) -> Iterator[Backend]:
     """Yield a backend whose cells run in a few threads that share this machine's cores."""
-    with collector_paused():
-        from threadpoolctl import threadpool_limits
+    threads, plugins = _threads(work), sum(bool(source.code_of(unit)) for source in work for unit in work[source])
+    with closing(Servers(min(plugins, threads - 1))) as servers:
+        with collector_paused():
+            from threadpoolctl import threadpool_limits
 
-        from tasks.encoders.running.threads import keeping_threads, thread_pool
+            from tasks.encoders.running.threads import keeping_threads, thread_pool
 
-    threads = _threads(work)
-    cores_each = max(usable_cores() // threads, 1)
-    with keeping_threads(), threadpool_limits(cores_each, "blas"):
-        pool = thread_pool(threads, torch_threads=cores_each)
-        try:
-            yield _LocalBackend(pool, notices, use_gpu)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        cores_each = max(usable_cores() // threads, 1)
+        with keeping_threads(), threadpool_limits(cores_each, "blas"):
+            pool = thread_pool(threads, torch_threads=cores_each)
+            try:
+                yield _LocalBackend(
+                    pool, partial(servers.compute, threads=cores_each, seconds=CELL_SECONDS), notices, use_gpu
+                )
+            finally:
+                servers.close()
+                pool.shutdown(cancel_futures=True)
 
 
 class _LocalBackend(Backend):
     """It has one pass's networks and one subject's vectors in memory at a time."""
 
-    def __init__(self, pool: ThreadPoolExecutor, notices: Notices, use_gpu: bool) -> None:
+    def __init__(self, pool: ThreadPoolExecutor, apart: Apart, notices: Notices, use_gpu: bool) -> None:
         super().__init__(notices)
+        self._apart = apart
         self._pool, self._use_gpu, self._one_pass, self._one_subject = pool, use_gpu, asyncio.Lock(), asyncio.Lock()
 
     @asynccontextmanager
@@ -104,18 +114,21 @@ class _LocalBackend(Backend):
     @asynccontextmanager
     async def holding(self, read: Callable[[], SubjectVectors]) -> AsyncIterator[Compute]:
         async with self._one_subject:
-            yield _CellQueue(await asyncio.to_thread(read), self._pool).compute
+            yield _CellQueue(await asyncio.to_thread(read), self._pool, self._apart).compute
 
 
 class _CellQueue:
     """One subject's waiting cells. A thread prefers one that has the same points as its last, and reuses those."""
 
-    def __init__(self, vectors: SubjectVectors, pool: ThreadPoolExecutor) -> None:
-        self._vectors, self._pool, self._lock = vectors, pool, threading.Lock()
+    def __init__(self, vectors: SubjectVectors, pool: ThreadPoolExecutor, apart: Apart) -> None:
+        self._vectors, self._pool, self._apart, self._lock = vectors, pool, apart, threading.Lock()
         self._waiting: dict[Settings, list[tuple[CellTask, Future[Computed]]]] = {}
         self._last_points: dict[int, CellPoints] = {}  # by thread
 
     async def compute(self, task: CellTask, waiting: int) -> Computed:
+        if task.code:
+            outcome = self._pool.submit(self._apart, task, self._vectors.embeddings, self._vectors.texts_of(task))
+            return await asyncio.wrap_future(outcome)
         outcome = Future[Computed]()
         with self._lock:
             self._waiting.setdefault(task.settings.of_points(), []).append((task, outcome))
@@ -137,8 +150,7 @@ class _CellQueue:
         if outcome.set_running_or_notify_cancel():
             try:
                 points = points or CellPoints(key, self._vectors.embeddings, torch.device("cpu"))
-                texts = {kind: self._vectors.tables[place] for kind, place in task.tables.items()}
-                outcome.set_result(compute_cell(task, points, texts, points.device))
+                outcome.set_result(compute_cell(task, points, self._vectors.texts_of(task), points.device))
                 self._last_points[threading.get_ident()] = points
             except Exception as error:
                 outcome.set_exception(error)

@@ -18,18 +18,11 @@ from orchestrator import events
 from orchestrator.aftermath import end_processes_in, followed_by
 from orchestrator.environment import bypassing_proxies, environment_with
 from orchestrator.execution.ray_monitor import monitoring_ray
-from orchestrator.ray_options import WORKER_ENVIRONMENT, RayFailedError
+from orchestrator.ray_options import LOOPBACK_ENVIRONMENT, WORKER_ENVIRONMENT, RayFailedError
 from tasks.atomic import require_writable
 from tasks.errors import InputError, first_line
 from tasks.hardware.cores import usable_cores
 
-# Ray reads the first of these when it is imported. Without it, servers listen on the machine's network address.
-_ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
-    **WORKER_ENVIRONMENT,
-}
 _FOLDER_VARIABLES = (
     "HF_HOME",
     "HF_HUB_CACHE",
@@ -54,7 +47,7 @@ def embedded_ray(**options: Any) -> Iterator[str | None]:
     folders = {
         name: str(Path(os.environ[name]).expanduser().absolute()) for name in _FOLDER_VARIABLES if os.getenv(name)
     }
-    with environment_with(_ENVIRONMENT | folders | bypassing_proxies()):
+    with environment_with(LOOPBACK_ENVIRONMENT | WORKER_ENVIRONMENT | folders | bypassing_proxies()):
         import ray
 
         from orchestrator.execution import ray_internals

@@ -1,14 +1,11 @@
 """The code that runs in Ray's workers: the encoder actor, and the tasks that decode images and compute cells."""
 
-import faulthandler
 import importlib
 import os
-import signal
 import socket
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
@@ -18,13 +15,13 @@ from threadpoolctl import ThreadpoolController
 
 from orchestrator.cache.files import HashedFile
 from orchestrator.cache.store import Cache, cache_folder
-from orchestrator.execution.computing import CellTask, Computed, compute_cell
+from orchestrator.execution.computing import CellTask, Computed, compute_cell, time_limit
+from orchestrator.execution.isolation import Servers
 from orchestrator.execution.networks import LoadedNetworks, Network
 from orchestrator.execution.resources import Node, live_nodes
 from orchestrator.execution.weight_transfer import WeightReceiver, WeightSender
 from tasks.embeddings import Embeddings, TextTable
 from tasks.encoders.interface import Profile
-from tasks.errors import LimitError
 from tasks.hardware.cores import usable_cores
 from tasks.images.decoding import Input, model_input
 from tasks.images.preprocess import Preprocess
@@ -34,8 +31,8 @@ from tasks.memory import collector_paused, reuse_freed_memory
 if TYPE_CHECKING:
     import torch
 
-GRACE_SECONDS = 10.0
 _READING_SECONDS = 120.0  # a node that takes longer over a few files has a network disk that hangs
+_servers = Servers()
 
 Files = Sequence[HashedFile | bytes]
 # Decoded images; or none, and the path of a file that this node does not have with the content that the driver hashed.
@@ -122,11 +119,14 @@ def run_cell(task: CellTask, threads: int, seconds: float, embeddings: Embedding
 
     `tables` has the vectors of its prompts, as Ray resolves object references only if they are top-level arguments.
     """
+    texts = dict(zip(task.tables, tables, strict=True))
+    if task.code and not ray.get_gpu_ids():  # the worker of a GPU runs one cell in any case
+        return _servers.compute(task, embeddings, texts, max(threads, 1), seconds)
     with collector_paused():
         _claim_threads(threads)
     device, problem = _claim_device()
-    with _time_limit(seconds):
-        computed = compute_cell(task, embeddings, dict(zip(task.tables, tables, strict=True)), device)
+    with time_limit(seconds):
+        computed = compute_cell(task, embeddings, texts, device)
     return computed._replace(notice=f"ran on a CPU, as {problem}") if problem else computed
 
 
@@ -156,22 +156,3 @@ def _claim_device() -> tuple["torch.device", str | None]:
 def _libraries() -> ThreadpoolController:
     """Return the controller of native thread pools. NumPy's BLAS has threads that torch's setting does not limit."""
     return ThreadpoolController()
-
-
-@contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    """Raise a `LimitError` after `seconds`. If native code is stuck, the process exits `GRACE_SECONDS` later."""
-
-    def stop(*_: object) -> None:
-        raise LimitError(f"it ran for over {seconds:g} s. If it needs longer, raise --cell-timeout.")
-
-    if on_main := threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGALRM, stop)
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-    faulthandler.dump_traceback_later(seconds + GRACE_SECONDS, exit=True, file=2)
-    try:
-        yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-        if on_main:
-            signal.setitimer(signal.ITIMER_REAL, 0)

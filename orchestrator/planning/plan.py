@@ -1,5 +1,6 @@
 """The data classes that make up a plan: cells, what each experiment asks of them, and what was left out."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,11 +10,13 @@ from typing import Any
 
 from orchestrator.cache.keys import digest_of
 from orchestrator.planning.wording import label_parts
+from orchestrator.sweepfile.search_space import SearchSpec
 from tasks.datasets.prompts import Prompts
+from tasks.study.axis import Tuned
 from tasks.study.settings import Evaluation, Settings
 
 Subject = tuple[str, str]  # (model name, dataset name)
-SearchSpace = tuple[tuple[str, tuple[float, ...]], ...]  # the name of each tuned setting, with the values to try
+SearchSpace = tuple[tuple[str, Tuned], ...]  # the name of each tuned setting, with the values to try
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,9 @@ class Cell:
         dataset: The dataset's name in the sweep.
         settings: The value of each axis. A tuned setting is None here.
         prompts: The prompt templates, or None if the cell reads no prompts.
-        tuned: The settings to choose on validation data. Each evaluation takes the best of the cell's `trials`.
+        tuned: The settings to choose on validation data. Each evaluation takes the best of its trials.
+        search: The search that suggests the trials. Without one, every combination is tried.
+        plugin: The name of the user's method that has this cell to itself, so that it cannot affect another result.
         tag: A suffix for the label, if another cell of the plan would otherwise have the same label.
     """
 
@@ -34,6 +39,8 @@ class Cell:
     settings: Settings
     prompts: Prompts | None = None
     tuned: SearchSpace = ()
+    search: SearchSpec | None = None
+    plugin: str | None = None
     tag: str = field(default="", compare=False)
 
     @property
@@ -49,34 +56,37 @@ class Cell:
     def definition(self) -> dict[str, Any]:
         """The JSON values that define the cell: its settings, the values to try, and its prompts."""
         prompts = {"prompts": self.prompts.definition()} if self.prompts else {}
-        return self.settings.definition | dict(self.tuned) | prompts
+        if self.search:
+            space = {name: tuned.span or tuned.tune for name, tuned in self.tuned} | {"search": dict(self.search)}
+        else:
+            space = {name: tuned.tune for name, tuned in self.tuned}
+        return self.settings.definition | space | prompts
 
-    @cached_property
-    def candidates(self) -> list[dict[str, float]]:
-        """Every combination of the tuned settings' values."""
-        space = dict(self.tuned)
-        return [dict(zip(space, values, strict=True)) for values in product(*space.values())]
+    @property
+    def trial_count(self) -> int:
+        """How many trials each evaluation has. That is 1 if nothing is tuned."""
+        return self.search.trials if self.search else math.prod(len(tuned.tune) for _, tuned in self.tuned)
 
-    @cached_property
+    @property
     def trials(self) -> list["Cell"]:
-        """An untuned cell for each of the `candidates`."""
-        tags = [
-            "/".join(filter(None, [self.tag, "tuned", _format_numbers(candidate)])) for candidate in self.candidates
-        ]
-        return [
-            replace(self, settings=self.settings.replace(**candidate), tuned=(), tag=tag)
-            for candidate, tag in zip(self.candidates, tags, strict=True)
-        ]
+        """A trial for every combination of the tuned settings' values."""
+        names, grid = [name for name, _ in self.tuned], product(*(tuned.tune for _, tuned in self.tuned))
+        return [self.trial(dict(zip(names, values, strict=True))) for values in grid]
+
+    def trial(self, values: Mapping[str, Any]) -> "Cell":
+        """Return the untuned cell that has these values of the tuned settings."""
+        tag = "/".join(filter(None, [self.tag, "tuned", _format_numbers(values)]))
+        return replace(self, settings=self.settings.replace(**values), tuned=(), search=None, tag=tag)
 
     @cached_property
     def id(self) -> str:
         """A short hash of the model, dataset and definition. It is equal in every experiment and on every machine."""
-        return digest_of([self.model, self.dataset, self.definition])[:12]
+        return digest_of([self.model, self.dataset, self.definition, *filter(None, [self.plugin])])[:12]
 
     @property
     def label(self) -> str:
         """The cell's name in messages and on the dashboard."""
-        parts = [self.model, self.dataset, *label_parts(self.settings)]
+        parts = [self.model, self.dataset, self.plugin, *label_parts(self.settings)]
         if self.prompts and not self.settings.reads_text:  # only its methods read them
             parts.append("with-prompts")
         return "/".join(filter(None, [*parts, "tuned" if self.tuned else "", self.tag]))
@@ -126,7 +136,7 @@ class PlanEntry:
             "model": self.cell.model,
             "dataset": self.cell.dataset,
             **settings.columns(task),
-            "tuned": {name: list(values) for name, values in self.cell.tuned},
+            "tuned": {name: list(tuned.tune or (tuned.span or ())[:2]) for name, tuned in self.cell.tuned},
             "methods": _listed(evaluation.method for evaluation in self.evaluations),
             "worlds": _listed(evaluation.world for evaluation in self.evaluations),
             "cell": self.cell.id,
@@ -145,10 +155,9 @@ class WorkUnit:
 
     @property
     def names(self) -> list[str]:
-        """The unit's string-valued settings and its methods. Any of them may name a plug-in."""
-        methods = (each.own_method.reference if each.own_method else each.method for each in self.evaluations)
-        values = [*self.cell.settings.values(), *methods]
-        return [value for value in values if isinstance(value, str)]
+        """The unit's weighting, which may name a plug-in, and the classes of the user's methods."""
+        methods = [each.plugin.reference for each in self.evaluations if each.plugin]
+        return [*filter(None, [self.cell.settings["weighting"]]), *methods]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import product
 
 from orchestrator.planning.plan import Cell, Omission, Plan, PlanEntry, SearchSpace, Subject, distinguishing_tags
 from orchestrator.sweepfile.experiment import Experiment
@@ -17,8 +18,8 @@ from tasks.study.tasks import TASKS
 
 Reason = tuple[str, str]  # (what is left out, why)
 
-# The evaluations of each cell, by the cell's settings, its tuned settings, and whether it reads prompts.
-Cells = dict[tuple[Settings, SearchSpace, bool], list[Evaluation]]
+# The evaluations of each cell, by the cell's settings, its tuned settings, whether it reads prompts, and its plug-in.
+Cells = dict[tuple[Settings, SearchSpace, bool, str | None], list[Evaluation]]
 _NO_TEXT = "the model has no text embeddings"
 
 
@@ -32,8 +33,9 @@ def make_plan(sweep: Sweep, traits: Mapping[Subject, Traits]) -> Plan:
             prompts = sweep.prompts_for(name, subject[1])
             cells, left_out = _expand(experiment, sweep.asked(name, subject[1]), traits[subject])
             omissions += [Omission(name, what, why, subject) for what, why in left_out]
-            for (settings, tuned, reads_text), evaluations in cells.items():
-                cell = Cell(*subject, settings, prompts if reads_text else None, tuned)
+            for (settings, tuned, reads_text, plugin), evaluations in cells.items():
+                search = experiment.search if tuned else None
+                cell = Cell(*subject, settings, prompts if reads_text else None, tuned, search, plugin)
                 entries.append(PlanEntry(name, cell, tuple(evaluations)))
     tags = distinguishing_tags(entry.cell for entry in entries)
     entries = [replace(e, cell=replace(e.cell, tag=tags[e.cell.id])) if tags[e.cell.id] else e for e in entries]
@@ -71,16 +73,20 @@ def _expand(experiment: Experiment, listed: Asked, traits: Traits) -> tuple[Cell
     cells: Cells = {}
     for shared, evaluations in fits:
         for evaluation in evaluations:
-            for values in evaluation_combinations(asked, shared, evaluation):
-                tuned = {name: value.tune for name, value in values.items() if isinstance(value, Tuned)}
+            own, plugin = experiment.asked_by(evaluation.method), evaluation.method if evaluation.plugin else None
+            for common, variant in product(evaluation_combinations(asked, shared, evaluation), product(*own.values())):
+                values = {**common, **dict(zip(own, variant, strict=True))}
+                tuned = {name: value for name, value in values.items() if isinstance(value, Tuned)}
                 if tuned and not evaluation.task_entry.criteria:
                     left_out.append(("tuned settings", f"{evaluation.task} has no accuracy to tune by"))
-                else:
-                    settings = Settings(**values).replace(**dict.fromkeys(tuned))
-                    reads_text = (
-                        settings.reads_text or evaluation.method_entry.mixes_in_text or bool(evaluation.extra_prompts)
-                    )
-                    cells.setdefault((settings, tuple(tuned.items()), reads_text), []).append(evaluation)
+                    continue
+                settings = Settings(**values).replace(**dict.fromkeys(tuned))
+                reads_text = settings.reads_text or evaluation.method_entry.mixes_in_text or evaluation.extra_prompts
+                # A range and a list of the same values are one grid.
+                space = tuple((name, each if experiment.search else Tuned(each.tune)) for name, each in tuned.items())
+                cells.setdefault((settings, space, bool(reads_text), plugin), []).append(evaluation)
+    if experiment.search and cells and not any(space for _, space, _, _ in cells):
+        left_out.append(("search", "no setting is given as `{tune: ...}`"))
     return cells, list(dict.fromkeys(left_out))
 
 
@@ -90,7 +96,7 @@ def _given_scores(experiment: Experiment, asked: Asked) -> tuple[Cells, list[Rea
         return {}, [(experiment.task, "the model has scores, and no embeddings")]
     if asked["split_seed"]:
         return {}, [("repeated splits", "a file of scores is of a model that was trained on one split")]
-    return {(Settings(), (), False): experiment.evaluations([GIVEN])}, []
+    return {(Settings(), (), False, None): experiment.evaluations([GIVEN])}, []
 
 
 def _text_obstacle(traits: Traits) -> str | None:
@@ -136,7 +142,7 @@ def _idle_keys(experiment: Experiment) -> Iterator[Reason]:
     used = used_axes(asked, experiment.evaluations())
     for name, axis in AXES.items():
         is_set = axis.sweep_key in given and any(map(axis.is_used, asked[name] or ()))
-        if is_set and axis.why_idle and name not in used:
+        if axis.sweep_key and is_set and axis.why_idle and name not in used:
             yield axis.sweep_key, axis.why_idle
     if unusable := [name for name in experiment.methods or () if not task.can_use(name)]:
         lack = "needs an object term" if task.predicts else "has no methods"

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from orchestrator.planning.plan import Plan, Subject
-from orchestrator.planning.wording import option_word
+from orchestrator.planning.wording import TUNED, option_word
 from orchestrator.sweepfile.schema import Sweep
 from tasks.errors import InputError, suggest
 from tasks.study.axes import AXES
-from tasks.study.axis import Axis, Choice, Values
+from tasks.study.axis import Axis, Choice, Tuned, Values
 from tasks.study.geometries import NATIVE
-from tasks.study.methods import GIVEN, METHODS
+from tasks.study.methods import GIVEN, METHODS, OPTION, options_of
 from tasks.study.settings import has_given_scores, is_zero_shot
 from tasks.study.tasks import TASKS, WORLDS
 
@@ -21,6 +21,7 @@ class Selection:
     """The values that `--only` allows for each key that it names. A selected cell must match on every such key.
 
     A filter on how cells are fitted lets zero-shot cells and given scores pass, as any fit is compared with them.
+    Likewise, a filter on a method's option lets the other methods pass.
     """
 
     allowed: Mapping[str, frozenset[str]]
@@ -42,13 +43,29 @@ class Selection:
             "method": [*METHODS, GIVEN, *sweep.methods, *sweep.plugin_classes()],
             "cell": None,
         }
+        for spec in sweep.methods.values():
+            for name, values in spec.asked().items():
+                words = (TUNED if isinstance(value, Tuned) else option_word({name: value}, name) for value in values)
+                choices[name] = [*(choices.get(name) or ()), *words]
         return cls._among(options, choices)
 
     @classmethod
     def of_results(cls, options: Sequence[str], results: Sequence[Values]) -> Self:
         """Parse `--only` options, and check them against the values that some results have."""
-        keys = ("run", "experiment", "task", "model", "dataset", *AXES, "world", "method", "group_labels")
-        choices = {key: list(filter(None, dict.fromkeys(option_word(each, key) for each in results))) for key in keys}
+        keys: tuple[str, ...] = (
+            "run",
+            "experiment",
+            "task",
+            "model",
+            "dataset",
+            *AXES,
+            "world",
+            "method",
+            "group_labels",
+        )
+        keys += tuple(dict.fromkeys(name for each in results for name in options_of(each)))
+        words = {key: dict.fromkeys(option_word(each, key) for each in results if key in each) for key in keys}
+        choices = {key: list(filter(None, found)) for key, found in words.items()}
         return cls._among(options, {**choices, "cell": None})
 
     @classmethod
@@ -99,6 +116,7 @@ class Selection:
         words = {key: option_word(values, key) for key in self.allowed if key in values}
         return all(
             word in self.allowed[key]
+            or (key.startswith(OPTION) and not word)
             or (key in AXES and is_zero_shot(values) and (not word or has_given_scores(values)))
             for key, word in words.items()
         )

@@ -7,7 +7,7 @@ from rich.cells import cell_len, set_cell_size
 
 from tasks.study.axes import AXES, CATEGORIES
 from tasks.study.axis import Values
-from tasks.study.methods import method_entry
+from tasks.study.methods import method_entry, options_of
 from tasks.study.settings import has_given_scores, is_zero_shot
 
 TUNED = "tuned"
@@ -34,7 +34,7 @@ def telling_apart(cells: Sequence[Values]) -> list[str]:
 
 def cell_words(cell: Values, name: str) -> str:
     """Return `setting_words` for a cell's value of an axis. Given scores have none, as orch did not fit them."""
-    return "" if has_given_scores(cell) else setting_words(name, cell[name])
+    return "" if has_given_scores(cell) else setting_words(name, cell.get(name))
 
 
 def setting_words(name: str, value: Any) -> str:
@@ -46,7 +46,7 @@ def setting_words(name: str, value: Any) -> str:
         return "zero-shot"
     if name in AXES:
         return AXES[name].spoken(value)
-    return "" if value is None else f"{name} {value:g}"
+    return "" if value is None else f"{name} {format(value, 'g') if isinstance(value, float) else _word(value)}"
 
 
 def label_parts(settings: Values) -> list[str]:
@@ -55,7 +55,7 @@ def label_parts(settings: Values) -> list[str]:
     for name, axis in AXES.items():
         if not axis.tunable and (words := cell_words(settings, name)):
             parts.append(words if axis.label is None else axis.label.format_map(settings))
-    return parts
+    return parts + [f"{name}={_word(settings[name])}" for name in options_of(settings) if settings[name] is not None]
 
 
 def option_word(values: Values, key: str) -> str:
@@ -64,12 +64,23 @@ def option_word(values: Values, key: str) -> str:
     if key in values.get("tuned", ()):
         return TUNED
     if value is not None:
-        return format(value, ".12g") if isinstance(value, float) else str(value)
+        return _word(value)
     if key not in AXES:
         return ""
     if any(axis.name == key for axis in method_entry(values.get("method")).hyperparameters):
         return TUNED
     return "" if "weighting" in values and is_zero_shot(values) else AXES[key].no_limit or ""
+
+
+def _word(value: Any) -> str:
+    """Return a value as a sweep file would have it."""
+    return (
+        format(value, ".12g")
+        if isinstance(value, float)
+        else str(value).lower()
+        if isinstance(value, bool)
+        else str(value)
+    )
 
 
 def aligned_settings(cells: Iterable[Mapping[str, Any]], names: Sequence[str] = tuple(AXES)) -> list[str]:

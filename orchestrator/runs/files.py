@@ -20,6 +20,7 @@ from tasks.metrics.outcomes import outcomes_name, read_outcome
 from tasks.migration import switched_off_axes
 from tasks.model.thresholds import THRESHOLD
 from tasks.study.axes import AXES, TUNABLE
+from tasks.study.methods import options_of
 
 RUN_VERSION = 1
 METRICS_FILE = "metrics.parquet"
@@ -53,7 +54,7 @@ TABLES = {
         | {name: SCHEMA[name] for name in TUNABLE}
         | {"metric": pl.String(), "value": pl.Float64(), "chosen": pl.Boolean()}
     ),
-    "options": pl.Schema(_ABOUT | {"option": pl.String(), "value": pl.Float64()}),
+    "options": pl.Schema(_ABOUT | {"option": pl.String(), "value": pl.Float64()}),  # only older runs have rows
     "outcomes": pl.Schema(_ABOUT | {"file": pl.String()}),
 }
 PICTURES = pl.Schema(
@@ -62,6 +63,8 @@ PICTURES = pl.Schema(
 )
 TABLE_FILES = (*(f"{name}.parquet" for name in (*TABLES, "pictures")), METRICS_FILE)
 SPLITS_FOLDER = "splits"
+SOURCE_FOLDER = "source"  # the sweep file as it was written, and the source of its plug-ins
+LOG_FILE = "plugins.log"
 # The files in these two folders are named by a hash of their content, so they never change.
 OUTCOMES_FOLDER = "outcomes"
 LABELS_FOLDER = "labels"
@@ -168,26 +171,28 @@ def _is_record(path: Path) -> bool:
 
 
 def run_files(folder: Path) -> dict[str, bytes]:
-    """Return the content of a run's tables, splits and record, by path relative to the folder.
+    """Return the content of a run's tables, splits, source, log and record, by path relative to the folder.
 
     The record comes last, because it must be written last. The `lasting_files` are not included.
     """
     paths = list(filter(is_marked, folder.glob(f"{SPLITS_FOLDER}/*.parquet")))
-    paths += [folder / name for name in (*TABLE_FILES, RECORD_FILE)]
+    paths += [path for path in folder.glob(f"{SOURCE_FOLDER}/**/*") if "__pycache__" not in path.parts]
+    paths += [folder / name for name in (LOG_FILE, *TABLE_FILES, RECORD_FILE)]
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
 
 
 def read_table(path: Path, schema: pl.Schema, essential: Sequence[str] = ()) -> pl.DataFrame:
     """Read a table and cast it to `schema`. A column that the file lacks is null, unless it is `essential`.
 
-    The casts repair a file that pandas has saved again: it stores an integer column with missing values as floats, and
-    gives no type to a column whose values are all missing.
+    The columns of the options of users' methods follow. The casts repair a file that pandas has saved again: it stores
+    an integer column with missing values as floats, and gives no type to a column of missing values.
     """
     frame = pl.read_parquet(path.read_bytes()).fill_nan(None)
     if "weighting" in frame.columns:
         is_fitted, axes = pl.col("weighting").is_not_null(), switched_off_axes(frame.columns)
         frame = frame.with_columns(pl.when(is_fitted).then(pl.lit(off)).alias(name) for name, off in axes.items())
-    return frame.select(
+    columns = (
         pl.col(name).cast(kind) if name in frame.columns or name in essential else pl.lit(None, kind).alias(name)
         for name, kind in schema.items()
     )
+    return frame.select(*columns, *options_of(frame.columns))

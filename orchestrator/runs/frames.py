@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from orchestrator.planning.wording import option_word
 from orchestrator.runs.files import CONCEPTS, KEY, NUMBERS, RUN_VERSION, SCHEMA, TABLES, VERSION_MARK
 from tasks.datasets.labels import NO_SPLIT, SPLITS
 from tasks.datasets.manifest import Manifest
 from tasks.metrics import Columns, Result
+from tasks.study.methods import options_of
 
 # The column values that describe an evaluation, and the evaluation's result.
 Described = tuple[Mapping[str, Any], Result]
@@ -42,7 +44,7 @@ def results_of(metrics: pl.DataFrame, tables: Mapping[str, pl.DataFrame]) -> dic
 
     results = {}
     for key, rows in parts(metrics).items():
-        numbers = {name: rows[name][0] for name in NUMBERS if rows[name][0] is not None}
+        numbers = {name: rows[name][0] for name in (*NUMBERS, *options_of(rows.columns)) if rows[name][0] is not None}
         intervals = {metric: bounds for metric, *bounds in rows.select("metric", "low", "high").drop_nulls().rows()}
         results[key] = Result(dict(rows.select("metric", "value").rows()), {}, numbers, intervals)
     for name, frame in tables.items():
@@ -97,10 +99,21 @@ def _frame(parts: Sequence[tuple[Mapping[str, Any], Columns]], schema: pl.Schema
     sizes = [len(next(iter(table.values()))) for _, table in parts]
     owners, in_tables = np.repeat(np.arange(len(parts)), sizes), {name for _, table in parts for name in table}
 
-    def column(name: str, kind: pl.DataType) -> pl.Series:
-        if name not in in_tables:
-            return pl.Series(name, [about.get(name) for about, _ in parts], kind).gather(owners)
-        filled = (table.get(name, [about.get(name)] * size) for (about, table), size in zip(parts, sizes, strict=True))
-        return pl.Series(name, list(chain.from_iterable(filled)), kind)
+    options = {name for about, _ in parts for name in options_of(about)} if "metric" in schema else ()
 
-    return pl.DataFrame([column(name, kind) for name, kind in schema.items()])
+    def column(name: str, kind: pl.DataType | None) -> pl.Series:
+        if name not in in_tables:
+            return _series(name, [about.get(name) for about, _ in parts], kind).gather(owners)
+        filled = (table.get(name, [about.get(name)] * size) for (about, table), size in zip(parts, sizes, strict=True))
+        return _series(name, list(chain.from_iterable(filled)), kind)
+
+    columns = [column(name, kind) for name, kind in schema.items()]
+    return pl.DataFrame([*columns, *(column(name, None) for name in sorted(options))])
+
+
+def _series(name: str, values: list[Any], kind: pl.DataType | None) -> pl.Series:
+    """Return a column. Without a `kind`, it has that of its values, or is text if they are of several kinds."""
+    kinds = {type(value) for value in values} - {type(None)}
+    if kind is None and len(kinds) > 1 and kinds != {int, float}:
+        values = [None if value is None else option_word({name: value}, name) for value in values]
+    return pl.Series(name, values, kind or (pl.Float64 if kinds in ({int, float}, set()) else None))

@@ -9,16 +9,18 @@ from typing import Any
 
 import polars as pl
 
-from orchestrator.runs.files import METRICS_FILE, SCHEMA, TABLES, is_marked, lasting_files, run_files
+from orchestrator.cache.keys import digest_bytes
+from orchestrator.runs.files import METRICS_FILE, SCHEMA, SOURCE_FOLDER, TABLES, is_marked, lasting_files, run_files
 from orchestrator.runs.folder import NewerRunError, read_run
 from orchestrator.runs.frames import results_of
 from orchestrator.runs.record import RunRecord
 from tasks.atomic import staged, write_file
 from tasks.errors import InputError
 from tasks.metrics import Result
+from tasks.migration import upgraded_origins
 from tasks.study.settings import Evaluation
 
-# The metadata key in metrics.parquet that records what produced each cell's rows. It is stored there, and not in
+# The metadata key in metrics.parquet that records what produced each result's rows. It is stored there, and not in
 # run.json, because one file can be replaced atomically and two cannot.
 ORIGINS_MARK = "orch.origins"
 
@@ -45,28 +47,24 @@ class PreviousRun:
         self._origins = json.loads(
             pl.read_parquet_metadata(io.BytesIO(self._files[METRICS_FILE])).get(ORIGINS_MARK, "{}")
         )
+        for name, digest in run.record["source"]["digests"].items() if "source" in run.record else ():
+            content = self._files.get(f"{SOURCE_FOLDER}/{name}")
+            self._is_edited |= content is not None and digest_bytes(content) != digest
 
-    def origin(self, cell: str) -> list[str] | None:
-        """Return the origin of a cell's earlier rows, or None if there is none.
+    def results(self, cell: str, evaluation: Evaluation) -> list[tuple[Result, list[str]]]:
+        """Return the earlier results of an evaluation, one for each experiment that had it, each with its origin.
 
-        An origin is two hashes: one of the model's and dataset's entries in the sweep file, and one of the embeddings
-        and formulas.
+        An origin is two hashes: one of what the sweep file says, and the result's cache key if that was known.
         """
-        return self._origins.get(cell)
-
-    def result(self, experiment: str, cell: str, evaluation: Evaluation) -> Result | None:
-        """Return the earlier result of an evaluation, or None.
-
-        The result of the given experiment is preferred, because experiments that share a cell may differ in `top_k`.
-        """
-        found = self._results.get((cell, evaluation.task, evaluation.method, evaluation.world), {})
-        return found.get(experiment) or next(iter(found.values()), None)
+        return self._results.get((cell, evaluation.task, evaluation.method, evaluation.world), [])
 
     @cached_property
-    def _results(self) -> dict[tuple[Any, ...], dict[str, Result]]:
-        found: dict[tuple[Any, ...], dict[str, Result]] = {}
-        for (experiment, *key), result in () if self._rows is None else results_of(self._rows, self._tables).items():
-            found.setdefault(tuple(key), {})[experiment] = result
+    def _results(self) -> dict[tuple[Any, ...], list[tuple[Result, list[str]]]]:
+        found: dict[tuple[Any, ...], list[tuple[Result, list[str]]]] = {}
+        origins = upgraded_origins(self._origins, self.record["cells"] if self.record else [])
+        for key, result in () if self._rows is None else results_of(self._rows, self._tables).items():
+            if origin := origins.get(json.dumps(key)):
+                found.setdefault(key[1:], []).append((result, origin))
         return found
 
     def protect(self, rows: pl.DataFrame) -> Path | None:

@@ -22,12 +22,13 @@ class CellRecord(TypedDict):
     model: str
     dataset: str
     cell: str
-    tuned: dict[str, list[float]]
+    tuned: dict[str, list[Any]]
     methods: list[str]
     worlds: list[str]
     prompts: dict[str, Any] | None
     status: Literal["computed", "cached", "kept", "failed", "pending"]
     seconds: float | None
+    method_seconds: NotRequired[dict[str, float]]
 
 
 class SubjectRecord(TypedDict):
@@ -70,6 +71,18 @@ class FailureRecord(TypedDict):
     traceback: str
 
 
+class SourceRecord(TypedDict):
+    """What made a run: the sweep `file` with its `overrides`, and the `folder` at which its relative paths started.
+
+    `digests` has the hash of each file in the run's folder `source`.
+    """
+
+    file: str
+    overrides: list[str]
+    folder: str
+    digests: dict[str, str]
+
+
 class RunRecord(TypedDict):
     """All that a run records beside its tables."""
 
@@ -78,6 +91,7 @@ class RunRecord(TypedDict):
     status: RunStatus
     started: str
     sweep: dict[str, Any]
+    source: NotRequired[SourceRecord]
     versions: dict[str, str | int | None]
     weights: list[WeightsRecord]
     data: list[DataRecord]

@@ -3,21 +3,27 @@
 import json
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
 from orchestrator import events
-from orchestrator.cache.keys import digest_of
-from orchestrator.planning.plan import Cell, Plan, PlanEntry, Subject
+from orchestrator.cache.keys import digest_bytes, digest_of
+from orchestrator.planning.plan import Cell, Plan, PlanEntry, Subject, WorkUnit
 from orchestrator.runs.files import (
+    KEY,
     LABELS_FOLDER,
+    LOG_FILE,
     METRICS_FILE,
     OUTCOMES_FOLDER,
     RECORD_FILE,
     RUN_VERSION,
+    SOURCE_FOLDER,
     TABLES,
     require_room,
 )
@@ -27,10 +33,14 @@ from orchestrator.runs.previous_run import ORIGINS_MARK, PreviousRun
 from orchestrator.runs.record import CellRecord, RunRecord, RunStatus, driver_hardware, versions
 from orchestrator.runs.splits import split_files
 from orchestrator.sources.base import Source
+from orchestrator.sources.encoded import EncodedSource
 from orchestrator.sweepfile.schema import Sweep
 from tasks.atomic import write_file
-from tasks.errors import InputError, LimitError, NumericalError, WeightsError
+from tasks.errors import describe_error
+from tasks.filenames import file_name
 from tasks.metrics import Result
+from tasks.migration import is_earlier_origin_current
+from tasks.study.methods import options_of
 from tasks.study.settings import Evaluation
 from tasks.study.versions import SHARED_FORMULA_VERSION
 
@@ -48,9 +58,8 @@ class Failure:
     def of(cls, error: BaseException) -> Self:
         """Build a failure from an exception, unwrapping it if Ray passed it on from a worker."""
         cause = getattr(error, "cause", None) or error
-        worded = isinstance(cause, InputError | WeightsError | NumericalError | LimitError)
         trace = getattr(error, "traceback_str", None) or "".join(traceback.format_exception(error))
-        return cls(str(cause) if worded else f"{type(cause).__name__}: {cause}", trace)
+        return cls(describe_error(cause), trace)
 
 
 class Recorder:
@@ -73,11 +82,7 @@ class Recorder:
         self.embedding: list[dict[str, Any]] = []
         self._previous = PreviousRun(folder)
         self._cells = {entry.cell.id: entry.cell for entry in plan.entries}
-        self._dependencies = {
-            unit.cell.id: "".join(sorted(sources[subject].dependencies(unit)))
-            for subject, units in plan.units().items()
-            for unit in (units if subject in sources else [])
-        }
+        self._origin, self._source_files = cache(self._origin_of), _source_files(sweep, sources.values())
         self._results: dict[tuple[str, Evaluation], Result] = {}
         self._seconds: dict[str, float] = {}
         self._started, self._clock = datetime.now(UTC), time.monotonic()
@@ -112,12 +117,19 @@ class Recorder:
         if is_lost and (whole := read()):
             self._write_if_changed(_outcomes_file(whole), whole.outcomes)
 
+    def log(self, label: str, printed: str) -> None:
+        """Add what a cell's plug-ins printed to the run's log."""
+        if printed:
+            with (self.folder / LOG_FILE).open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(f"== {label}, in the run of {self._started:%Y-%m-%d %H:%M:%S} UTC\n{printed.rstrip()}\n")
+
     def fail(self, cells: Iterable[Cell], error: BaseException) -> None:
         """Record that these cells failed with one error, and warn unless that error has already been reported."""
         failure, failed = Failure.of(error), list(cells)
         if failure.error not in {known.error for known in self.failures.values()}:
             more = f" and {len(failed) - 1:,} more" if len(failed) > 1 else ""
             events.warn(f"{failed[0].label}{more}: {failure.error}", kind="failed")
+        self.log(failed[0].label, "".join(getattr(getattr(error, "cause", error), "__notes__", ())))
         self.failures |= dict.fromkeys((cell.id for cell in failed), failure)
 
     def save_if_due(self) -> None:
@@ -130,15 +142,13 @@ class Recorder:
         began = time.monotonic()
         found: list[Described] = []
         cells, origins = [], {}
-        current = {subject: self._origin(subject) for subject in {cell.subject for cell in self._cells.values()}}
+        options = dict.fromkeys(name for cell in self._cells.values() for name in options_of(cell.settings))
         for entry in self._plan.entries:
-            specs, vectors = current[entry.cell.subject]
-            results, origin = self._gather(entry, [specs, vectors + self._dependencies.get(entry.cell.id, "")])
-            described = entry.describe()
-            for evaluation, result in results.items():
-                found.append((described | asdict(evaluation), result))
-                origins[entry.cell.id] = origin
-            cells.append(cast(CellRecord, described | self._status(entry, results)))
+            results, described = self._gather(entry), options | entry.describe()
+            for evaluation, (result, origin) in results.items():
+                found.append((about := described | vars(evaluation), result))
+                origins[json.dumps([about[name] for name in ("experiment", *KEY)])] = origin
+            cells.append(cast(CellRecord, described | self._status(entry, len(results))))
         record = self._record(status, cells)
         found = [({**about, GROUP_LABELS: group_labels(record, about)}, result) for about, result in found]
         metrics = metrics_frame(found)
@@ -148,6 +158,8 @@ class Recorder:
             self._unsaved_splits = self._splits
             for name, content in self._labels.items():
                 self._write_if_changed(name, content)
+        for name, content in self._source_files.items():
+            self._write_if_changed(f"{SOURCE_FOLDER}/{name}", content)
         frames = self._unsaved_splits | {f"{name}.parquet": table_frame(name, found) for name in TABLES}
         for name, frame in frames.items():
             write_file(self.folder / name, parquet(frame))
@@ -167,51 +179,73 @@ class Recorder:
         entries |= {s: {"model": s[0], "dataset": s[1], **describe(source)} for s, source in self._sources.items()}
         return [entries[s] for s in dict.fromkeys(cell.subject for cell in self._cells.values()) if s in entries]
 
-    def _origin(self, subject: Subject) -> list[str]:
-        """Return two hashes: of a subject's entries in the sweep file, and of its embeddings and the shared formulas.
+    def _origin_of(self, cell_id: str, evaluation: Evaluation) -> list[str]:
+        """Return two hashes: of what the sweep says of a result, and its cache key, which is empty without a source."""
+        cell = self._cells[cell_id]
+        specs = [self._sweep.models[cell.model], *self._sweep.datasets_behind(cell.dataset).values()]
+        said: list[Any] = [spec.definition() for spec in specs]
+        for source in islice(self._sources.values(), 1):  # every source has the code of all plug-ins
+            if codes := source.code_of(WorkUnit(cell, (evaluation,))):
+                said += [evaluation.definition, *(code.digest for code in codes)]
+        own = self._sources.get(cell.subject)
+        return [digest_of(said), own.result_key(cell, evaluation)[:32] if own else ""]
 
-        The second hash is empty if this run has no source for the subject.
-        """
-        specs = [self._sweep.models[subject[0]], *self._sweep.datasets_behind(subject[1]).values()]
-        vectors = digest_of([SHARED_FORMULA_VERSION, self._sources[subject].key]) if subject in self._sources else ""
-        return [digest_of([spec.definition() for spec in specs]), vectors]
-
-    def _gather(self, entry: PlanEntry, origin: list[str]) -> tuple[dict[Evaluation, Result], list[str]]:
-        """Return a plan entry's results and their origin.
-
-        An evaluation that has no result in this run takes the earlier run's, if the origins agree. They are compared by
-        the hash of the embeddings where that is known, and otherwise by the hash of the sweep file's entries.
-        """
-        cell, earlier = entry.cell.id, self._previous.origin(entry.cell.id)
-        usable = earlier is not None and (earlier[1] == origin[1] if origin[1] else earlier[0] == origin[0])
+    def _gather(self, entry: PlanEntry) -> dict[Evaluation, tuple[Result, list[str]]]:
+        """Return a plan entry's results, each with its origin. Where this run has none, an earlier one may be kept."""
         results = {}
         for evaluation in entry.evaluations:
-            result = self._results.get((cell, evaluation))
-            if result is None and usable:
-                result = self._previous.result(entry.experiment, cell, evaluation)
-            if result is not None:
-                results[evaluation] = result
-        return results, earlier if earlier and usable and not origin[1] else origin
+            origin = self._origin(entry.cell.id, evaluation)
+            if (entry.cell.id, evaluation) in self._results:
+                results[evaluation] = self._results[entry.cell.id, evaluation], origin
+                continue
+            for result, earlier in self._previous.results(entry.cell.id, evaluation):
+                if self._is_current(earlier, entry.cell, evaluation):
+                    results[evaluation] = result, origin if origin[1] else earlier
+        return results
 
-    def _status(self, entry: PlanEntry, results: Mapping[Evaluation, Result]) -> dict[str, Any]:
-        """Return a cell's prompts, status and computing time for `run.json`."""
+    def _is_current(self, earlier: list[str], cell: Cell, evaluation: Evaluation) -> bool:
+        """Compare an earlier result's origin by its cache key where that is known, and otherwise by the sweep file."""
+        said, key = self._origin(cell.id, evaluation)
+        if not key or len(earlier[1]) == len(key):
+            return earlier[1] == key if key else earlier[0] == said
+        source = self._sources[cell.subject]
+        vectors, dependencies = (
+            digest_of([SHARED_FORMULA_VERSION, source.key]),
+            source.dependencies(WorkUnit(cell, (evaluation,))),
+        )
+        return is_earlier_origin_current(earlier[1], vectors, dependencies)
+
+    def _status(self, entry: PlanEntry, results: int) -> dict[str, Any]:
+        """Return a cell's prompts, status and computing time for `run.json`, given its number of `results`."""
         cell = entry.cell.id
         if all((cell, evaluation) in self._results for evaluation in entry.evaluations):
             status = "computed" if cell in self._seconds else "cached"
         elif cell in self.failures:
             status = "failed"
         else:
-            status = "kept" if len(results) == len(entry.evaluations) else "pending"
+            status = "kept" if results == len(entry.evaluations) else "pending"
         prompts = entry.cell.prompts.definition() if entry.cell.prompts else None
-        return {"prompts": prompts, "status": status, "seconds": self._seconds.get(cell)}
+        by_method = defaultdict[str, float](float)
+        for each in entry.evaluations:  # its worlds share a fit, so each has the time of them all
+            if each.method and (cell, each) in self._results:
+                by_method[each.method] = max(by_method[each.method], self._results[cell, each].seconds)
+        return {"prompts": prompts, "status": status, "seconds": self._seconds.get(cell), "method_seconds": by_method}
 
     def _record(self, status: RunStatus, cells: list[CellRecord]) -> RunRecord:
+        written = self._sweep.written
+        digests = {name: digest_bytes(content) for name, content in self._source_files.items()}
         return {
             "format_version": RUN_VERSION,
             "name": self._sweep.name,
             "status": status,
             "started": self._started.isoformat(timespec="seconds"),
             "sweep": self._sweep.model_dump(mode="json"),
+            "source": {
+                "file": file_name(written.name),
+                "overrides": list(written.overrides),
+                "folder": str(written.folder),
+                "digests": digests,
+            },
             "versions": self._versions,
             "weights": self._by_subject("weights", lambda source: source.describe()),
             "data": self._by_subject("data", lambda source: source.dataset.description),
@@ -236,3 +270,15 @@ class Recorder:
 
 def _outcomes_file(result: Result) -> str:
     return f"{OUTCOMES_FOLDER}/{result.tables['outcomes']['file'][0]}"
+
+
+def _source_files(sweep: Sweep, sources: Iterable[Source]) -> dict[str, bytes]:
+    """Return the sweep file and the source of its plug-ins, by their paths in the run's folder `source`."""
+    files: dict[str, bytes] = {}
+    for source in sources:
+        for code in source.code.values():
+            files |= code.files
+        if isinstance(source, EncodedSource) and source.spec.runs_own_code:
+            own = {name: path for name, path in source.weights.files.items() if name.startswith("code/")}
+            files |= {name.removeprefix("code/"): path.read_bytes() for name, path in own.items()}
+    return files | {file_name(sweep.written.name): sweep.written.text.encode(errors="backslashreplace")}

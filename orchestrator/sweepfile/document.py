@@ -33,16 +33,23 @@ class SweepDocument:
     Attributes:
         path: The file's path, as messages name it.
         data: The file's content as dicts, lists, strings and None.
+        text: The file's text. For a sweep that was given as `data`, that as YAML.
+        overrides: The `--set` options that have been applied to `data`, in order.
         overridden: For each place that `--set` changed, the option that changed it.
         warnings: Warnings about how the file was read.
     """
 
     path: Path
     data: Any = None
+    text: str = ""
+    overrides: list[str] = field(default_factory=list)
     overridden: dict[Place, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     _lines: dict[Place, int] = field(default_factory=dict)
     _values: int = 0
+
+    def __post_init__(self) -> None:
+        self.text = self.text or yaml.dump(self.data, sort_keys=False, allow_unicode=True)
 
     def where(self, place: Place) -> str:
         """Return the start of a message about `place`: its file, line and keys, or the `--set` option that set it."""
@@ -122,7 +129,7 @@ def parse_document(path: Path, text: str) -> SweepDocument:
         raise InputError(f"{path}, line {line}: broken YAML: a control character. Delete it.") from None
     except RecursionError:
         raise InputError(f"{path}: a sweep file may be nested {MAX_DEPTH} deep. Is a bracket left open?") from None
-    document = SweepDocument(path)
+    document = SweepDocument(path, text=text)
     document.data = None if root is None else document._convert(root, ())
     return document
 

@@ -1,38 +1,23 @@
 """The schema of one experiment in a sweep file. The keys for its axes are generated from `tasks.study.axes`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, TypeAdapter, ValidationInfo, create_model
 
-from orchestrator.sweepfile.search_space import number_or_tuned
+from orchestrator.sweepfile.methods import MethodSpec
+from orchestrator.sweepfile.search_space import Listed, SearchSpec, number_or_tuned
 from tasks.datasets.prompts import Prompts
 from tasks.plugins import as_reference
 from tasks.spec import Spec, one_of
 from tasks.study.axes import AXES
 from tasks.study.axis import Asked, Axis, Choice, Tuned
-from tasks.study.methods import METHODS, OwnMethod
+from tasks.study.methods import METHODS
 from tasks.study.settings import Evaluation
 from tasks.study.tasks import TASKS, WORLDS
 
-T = TypeVar("T")
-
 MAX_SEEDS = 100
 MAX_K = 20
-
-
-def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
-    if not values:
-        raise ValueError("the list is empty. Give a value, or delete the key to get its default")
-    return tuple(dict.fromkeys(values))
-
-
-_LISTING = (
-    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
-    AfterValidator(_distinct),
-)
-# A list without repeats, for which a sweep file may also give a single value.
-Listed = Annotated[tuple[T, ...], _LISTING[0], _LISTING[1]]
 
 
 def _known_or_plugin(names: Iterable[str], aliases: Mapping[str, str] | None = None) -> AfterValidator:
@@ -88,7 +73,7 @@ def _key_of(axis: Axis) -> Any:
 
 
 _AxisKeys = create_model(
-    "_AxisKeys", __base__=Spec, **{axis.sweep_key: _key_of(axis) for axis in AXES.values() if not axis.from_dataset}
+    "_AxisKeys", __base__=Spec, **{axis.sweep_key: _key_of(axis) for axis in AXES.values() if axis.sweep_key}
 )
 
 
@@ -106,15 +91,20 @@ class Experiment(_AxisKeys):  # type: ignore[misc,valid-type]  # its base is bui
     top_k: Listed[Annotated[int, Field(ge=1, le=MAX_K)]] = (1,)
     intrinsic_variance: bool = False
     prompts: Prompts = Prompts()
-    _own_methods: Mapping[str, OwnMethod] = PrivateAttr({})
+    search: SearchSpec | None = None
+    _own_methods: Mapping[str, MethodSpec] = PrivateAttr({})
 
-    def define_methods(self, methods: Mapping[str, OwnMethod]) -> None:
+    def define_methods(self, methods: Mapping[str, MethodSpec]) -> None:
         """Tell the experiment what the names of the sweep's own methods stand for."""
         self._own_methods = methods
 
     def asked(self) -> Asked:
         """Return the values that the experiment lists for each axis, by name. `Sweep.asked` adds a dataset's."""
-        return {name: None if axis.from_dataset else getattr(self, axis.sweep_key) for name, axis in AXES.items()}
+        return {name: getattr(self, axis.sweep_key) if axis.sweep_key else None for name, axis in AXES.items()}
+
+    def asked_by(self, method: str | None) -> dict[str, tuple[Any, ...]]:
+        """Return the values of the settings that a method's entry in the sweep's `methods` varies, if it has one."""
+        return self._own_methods[method].asked() if method and method in self._own_methods else {}
 
     def usable_methods(self) -> list[str]:
         """Return the experiment's methods (by default the paper's and the sweep's own) that its task can use."""
@@ -127,8 +117,9 @@ class Experiment(_AxisKeys):  # type: ignore[misc,valid-type]  # its base is bui
         if not task.predicts:
             return [Evaluation(self.task, intrinsic_variance=self.intrinsic_variance)]
         top_k = tuple(sorted(set(self.top_k) - {1})) if task.predicts_pairs else ()
+        own = {name: spec.own_method() for name, spec in self._own_methods.items()}
         return [
-            Evaluation(self.task, method, world, top_k, own_method=self._own_methods.get(method))
+            Evaluation(self.task, method, world, top_k, own_method=own.get(method))
             for world in (self.world if task.predicts_pairs else [None])
             for method in methods
         ]

@@ -11,10 +11,11 @@ from pydantic_core import ErrorDetails
 
 from orchestrator.sweepfile.document import SweepDocument, read_document
 from orchestrator.sweepfile.overrides import apply_override
-from orchestrator.sweepfile.schema import Sweep
+from orchestrator.sweepfile.schema import Sweep, Written
 from orchestrator.sweepfile.search_space import MAX_CELLS
 from tasks.errors import InputError, suggest
 from tasks.spec import UnknownKeyError
+from tasks.study.axis import Tuned
 from tasks.study.grid import count_fits
 
 _MOST_PROBLEMS = 10
@@ -64,11 +65,13 @@ def validate(document: SweepDocument, folder: Path, code: Path | None = None) ->
     try:
         context: dict[str, Any] = {"folder": folder, "code": code or folder, "warnings": document.warnings}
         context["methods"] = list(defined) if isinstance(defined := data.get("methods"), dict) else []
+        context["written"] = Written(document.path.name, document.text, document.overrides, folder)
         sweep = Sweep.model_validate(data, context=context)
     except ValidationError as error:
         problems = [_describe(document, details) for details in error.errors()[:_MOST_PROBLEMS]]
     else:
-        problems = list(islice(chain(_unknown_names(document, sweep), _bad_transfers(document, sweep)), _MOST_PROBLEMS))
+        checks = (_unknown_names, _bad_transfers, _bad_searches)
+        problems = list(islice(chain(*(check(document, sweep) for check in checks)), _MOST_PROBLEMS))
         if not problems and (count := _count_fits(sweep)) > MAX_CELLS:
             problems.append(
                 f"{document.path}: this sweep has at least {count:,} cells and trials, and the limit is {MAX_CELLS:,}. "
@@ -84,7 +87,9 @@ def _count_fits(sweep: Sweep) -> int:
     count = 0
     for name, experiment in sweep.experiments.items():
         grids = Counter(tuple(sweep.asked(name, dataset).items()) for dataset in experiment.datasets or sweep.datasets)
-        fits = sum(datasets * count_fits(dict(grid), experiment.evaluations()) for grid, datasets in grids.items())
+        evaluations, trials = experiment.evaluations(), experiment.search.trials if experiment.search else None
+        own = {each.method: experiment.asked_by(each.method) for each in evaluations}
+        fits = sum(datasets * count_fits(dict(grid), evaluations, own, trials) for grid, datasets in grids.items())
         count += len(experiment.models or sweep.models) * fits
         if count > MAX_CELLS:
             break
@@ -114,6 +119,18 @@ def _unknown_names(document: SweepDocument, sweep: Sweep) -> Iterator[str]:
                 if given not in getattr(sweep, key):
                     where = document.where(("experiments", name, key))
                     yield f"{where}: {given!r} is not one of the sweep's {key}. {suggest(given, getattr(sweep, key))}"
+
+
+def _bad_searches(document: SweepDocument, sweep: Sweep) -> Iterator[str]:
+    """Yield a message for each range that neither gives its number of samples nor is drawn from by a search."""
+    for name, experiment in sweep.experiments.items():
+        for asked in (
+            [] if experiment.search else [experiment.asked(), *map(experiment.asked_by, experiment.usable_methods())]
+        ):
+            for setting, values in asked.items():
+                if any(isinstance(value, Tuned) and not value.tune for value in values or ()):
+                    where = document.where(("experiments", name, setting))
+                    yield f"{where}: the range of {setting} needs `samples`, unless the experiment has a `search`."
 
 
 def _bad_transfers(document: SweepDocument, sweep: Sweep) -> Iterator[str]:

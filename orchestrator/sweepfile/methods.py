@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
-from orchestrator.sweepfile.search_space import number_or_tuned
+from orchestrator.sweepfile.search_space import Listed, number_or_tuned
 from tasks.plugins import as_reference
-from tasks.spec import NamedSpec, locate, one_of, typed
+from tasks.spec import NamedSpec, Spec, locate, one_of, typed
 from tasks.study.axis import Tuned
-from tasks.study.methods import GIVEN, METHODS, OwnMethod
+from tasks.study.methods import GIVEN, METHODS, OPTION, OwnMethod
 
 
 def _reference(given: str) -> str:
@@ -43,14 +43,28 @@ def _refuse_paths(given: Any, info: ValidationInfo) -> None:
 MethodName = Annotated[str, Field(min_length=1), AfterValidator(_free_name)]
 
 
+def _plain(given: Any) -> Any:
+    if not isinstance(given, bool | int | float | str):
+        raise ValueError(f"a value to try must be a number, a word, true or false, but found {given!r}")
+    return given
+
+
+_Value = Annotated[Any, AfterValidator(_plain)]
+
+
+class _Each(Spec):
+    each: Listed[_Value]
+
+
 class MethodSpec(NamedSpec):
     """A user's method, whose class is made as `plugin(**options)`.
 
     Attributes:
         plugin: The class, as `module:Class`.
-        options: Its keyword arguments. One that is `{tune: ...}` is chosen on validation data.
+        options: Its keyword arguments. One that is `{tune: ...}` is chosen on validation data, and one that is
+            `{each: [...]}` is an axis.
         prompts: The kinds of prompt whose embeddings it reads.
-        seed: The seed of its random numbers.
+        seed: The seed of its random numbers, or several with which to repeat it.
     """
 
     plugin: Annotated[str, AfterValidator(_reference)]
@@ -59,21 +73,27 @@ class MethodSpec(NamedSpec):
         tuple[Annotated[str, one_of(("pair", "attr", "obj"))], ...],
         BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
     ] = ()
-    seed: Annotated[int, Field(ge=0, le=2**32 - 1)] = 0
+    seed: Listed[Annotated[int, Field(ge=0, le=2**32 - 1)]] = (0,)
 
     @field_validator("options")
     @classmethod
     def _type_options(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         def value(given: Any) -> Any:
-            if isinstance(given, dict) and "tune" in given:
-                return number_or_tuned(int | float).func(given, info)  # type: ignore[call-arg]
             _refuse_paths(given, info)
-            return given
+            if isinstance(given, dict) and "tune" in given:
+                return number_or_tuned(_Value).func(given, info)  # type: ignore[call-arg]
+            return _Each.model_validate(given) if isinstance(given, dict) and "each" in given else given
 
         return {name: value(typed(given)) for name, given in options.items()}
 
     def own_method(self) -> OwnMethod:
-        """Return the entry in the form that travels with an evaluation."""
-        tuned = {name: value.tune for name, value in self.options.items() if isinstance(value, Tuned)}
-        fixed = json.dumps({name: value for name, value in self.options.items() if name not in tuned}, sort_keys=True)
-        return OwnMethod(self.plugin, fixed, tuple(tuned.items()), tuple(sorted(set(self.prompts))), self.seed)
+        """Return what all the method's cells have in common, in the form that travels with an evaluation."""
+        fixed = {name: value for name, value in self.options.items() if not isinstance(value, Tuned | _Each)}
+        seed = self.seed[0] if len(self.seed) == 1 else 0
+        return OwnMethod(self.plugin, json.dumps(fixed, sort_keys=True), tuple(sorted(set(self.prompts))), seed)
+
+    def asked(self) -> dict[str, tuple[Any, ...]]:
+        """Return the values of each setting in which the method's cells differ. A tuned one has a single `Tuned`."""
+        varied = {OPTION + name: value for name, value in self.options.items() if isinstance(value, Tuned | _Each)}
+        asked = {name: value.each if isinstance(value, _Each) else (value,) for name, value in sorted(varied.items())}
+        return asked | {"method_seed": self.seed} if len(self.seed) > 1 else asked

@@ -40,6 +40,7 @@ def apply_override(document: SweepDocument, option: str) -> None:
         if place[0] in _SECTIONS[:2]
         else _value(option, text.strip())
     )
+    document.overrides.append(option)
     document.overridden[tuple(place)] = f"--set {option}"
 
 

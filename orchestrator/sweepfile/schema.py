@@ -1,8 +1,8 @@
 """The schema of a sweep file's top level: its keys and their defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, ValidationInfo
 
@@ -46,6 +46,15 @@ def _chosen_by(key: str, kinds: Mapping[str, type[Spec]], plugin: type[Spec] | N
     return BeforeValidator(build)
 
 
+class Written(NamedTuple):
+    """The `text` of a sweep file, its `name`, its `overrides`, and the `folder` at which its relative paths start."""
+
+    name: str
+    text: str
+    overrides: Sequence[str]
+    folder: Path
+
+
 class Sweep(Spec):
     """A whole sweep file, with its paths made absolute."""
 
@@ -68,17 +77,24 @@ class Sweep(Spec):
     cluster: str | None = None
     _code: Path = PrivateAttr()
     _warnings: list[str] = PrivateAttr()
+    _written: Written = PrivateAttr()
 
     def model_post_init(self, context: Any) -> None:
         self._code = (context or {}).get("code", Path.cwd())
         self._warnings = (context or {}).get("warnings", [])
+        self._written = (context or {}).get("written", Written("sweep", "", (), Path.cwd()))
         for experiment in self.experiments.values():
-            experiment.define_methods({name: spec.own_method() for name, spec in self.methods.items()})
+            experiment.define_methods(self.methods)
 
     @property
     def file_warnings(self) -> list[str]:
         """Warnings for the user about how the sweep file was read."""
         return self._warnings
+
+    @property
+    def written(self) -> Written:
+        """The sweep as its author wrote it."""
+        return self._written
 
     @property
     def code_folder(self) -> Path:
@@ -94,6 +110,10 @@ class Sweep(Spec):
                     if isinstance(value, str) and as_reference(value):
                         found.setdefault(value, set()).add(kind)
         return found
+
+    def has_plugins(self) -> bool:
+        """Return whether running the sweep imports any code that it names."""
+        return bool(self.plugin_classes()) or any(isinstance(model, PluginSpec) for model in self.models.values())
 
     def skips_bad_images(self, dataset: str) -> bool:
         """Return whether a dataset's bad images are skipped. The dataset's own setting overrides the sweep's."""

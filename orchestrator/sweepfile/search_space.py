@@ -1,8 +1,8 @@
-"""Validates a setting that is tuned on validation data: `{tune: [...]}`, or `{tune: {low, high, samples}}`."""
+"""The schema of the values that a setting takes: lists of them, `{tune: ...}` and `search`."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationInfo, model_validator
 
 from tasks.spec import Spec, UnknownKeyError, one_of
 from tasks.study.axis import Tuned
@@ -11,10 +11,18 @@ MAX_SAMPLES = 1000
 MAX_CELLS = 50_000  # the most cells that a sweep may have, counting each trial as one
 
 
+class SearchSpec(Spec):
+    """A search that tries so many `trials` of the tuned settings, in place of every combination."""
+
+    algorithm: Annotated[str, one_of(("optuna", "random"))] = "optuna"
+    trials: Annotated[int, Field(ge=1, le=MAX_SAMPLES)]
+    seed: Annotated[int, Field(ge=0, le=2**32 - 1)] = 0
+
+
 class _Range(Spec):
     low: float
     high: float
-    samples: Annotated[int, Field(ge=2, le=MAX_SAMPLES)]
+    samples: Annotated[int, Field(ge=2, le=MAX_SAMPLES)] | None = None
     scale: Annotated[str, one_of(("linear", "log"))] = "linear"
 
     @model_validator(mode="after")
@@ -29,6 +37,8 @@ class _Range(Spec):
         They are rounded to 10 significant digits, so that they share cache entries with the same numbers written as a
         list.
         """
+        if self.samples is None:
+            return []
         steps, low, high = [step / (self.samples - 1) for step in range(self.samples)], self.low, self.high
         exact = [low * (high / low) ** step if self.scale == "log" else low + (high - low) * step for step in steps]
         return [float(f"{value:.10g}") for value in exact]
@@ -51,13 +61,32 @@ def number_or_tuned(number_type: Any) -> BeforeValidator:
         tally = {} if info.context is None else info.context
         if tally.get("values", 0) > MAX_CELLS:
             raise ValueError(f"the sweep has over {MAX_CELLS:,} values to try, which is the limit of cells and trials")
+        span = None
         if isinstance(search, dict):
-            search = _Range.model_validate(
-                {{"min": "low", "max": "high"}.get(k, k): v for k, v in search.items()}
-            ).values()
+            ends = _Range.model_validate({{"min": "low", "max": "high"}.get(k, k): v for k, v in search.items()})
+            span, search = (
+                (number.validate_python(ends.low), number.validate_python(ends.high), ends.scale),
+                ends.values(),
+            )
             tally["values"] = tally.get("values", 0) + len(search)
-        return Tuned(
-            tuple(dict.fromkeys(map(number.validate_python, search if isinstance(search, list) else [search])))
-        )
+        values = search if isinstance(search, list) else [search]
+        return Tuned(tuple(dict.fromkeys(map(number.validate_python, values))), span)
 
     return BeforeValidator(read)
+
+
+T = TypeVar("T")
+
+
+def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
+    if not values:
+        raise ValueError("the list is empty. Give a value, or delete the key to get its default")
+    return tuple(dict.fromkeys(values))
+
+
+_LISTING = (
+    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
+    AfterValidator(_distinct),
+)
+# A list without repeats, for which a sweep file may also give a single value.
+Listed = Annotated[tuple[T, ...], _LISTING[0], _LISTING[1]]

@@ -9,6 +9,7 @@ from tasks.errors import InputError
 from tasks.fitting.features import Features
 from tasks.fitting.logistic import fit_logistic
 from tasks.fitting.primitives import Primitives
+from tasks.networks import seeded
 
 
 def sample(images: Primitives) -> Tensor:
@@ -50,9 +51,9 @@ def plugin_weights(reference: str, points: Tensor, pairs: Tensor) -> Tensor:
     Raises:
         InputError: Unless each image gets a finite weight of 0 or more, and each pair a positive total.
     """
-    weights = torch.as_tensor(
-        resolve_name(reference)().weights(points, pairs), dtype=torch.float64, device=pairs.device
-    )
+    with seeded(0):  # it is given copies, which it may change
+        returned = resolve_name(reference)().weights(points.clone(), pairs.clone())
+    weights = torch.as_tensor(returned, dtype=torch.float64, device=pairs.device)
     usable = weights.shape == pairs.shape and weights.isfinite().all() and (weights >= 0).all()
     if not (usable and torch.bincount(pairs, weights)[pairs].all()):
         raise InputError(

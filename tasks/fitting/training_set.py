@@ -32,7 +32,7 @@ class TrainingSet:
 
     def __init__(self, settings: Settings, cell_points: CellPoints, texts: Texts) -> None:
         assert cell_points.settings == settings.of_points(), "the points are those of another cell"
-        self._settings, self.cell_points, self._texts = settings, cell_points, texts
+        self.settings, self.cell_points, self._texts = settings, cell_points, texts
         self.labels, self.geometry = cell_points.labels, cell_points.geometry
         self.native_map, self.device = cell_points.native_map, cell_points.device
 
@@ -86,7 +86,7 @@ class TrainingSet:
 
         A zero-shot cell has no weighting of its own, and uses `uniform`.
         """
-        settings, weighting = self._settings, self._settings["weighting"] or "uniform"
+        settings, weighting = self.settings, self.settings["weighting"] or "uniform"
         if settings["source"] is None:
             points, pairs = self.points("train"), self.tensor(self.labels.pairs_of("train"))
         else:

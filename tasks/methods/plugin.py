@@ -18,10 +18,12 @@ from tasks.fitting.point_map import make_geometry
 from tasks.fitting.primitives import Primitives
 from tasks.fitting.training_set import TrainingSet
 from tasks.methods.base import Method
-from tasks.networks import networks_of
+from tasks.networks import networks_of, seeded
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.scorer import BlockScores, Scorer
 from tasks.study.methods import OwnMethod
+
+_TRIED_POINTS = 4
 
 
 @dataclass
@@ -44,26 +46,33 @@ class PluginMethod(Method):
             network.eval()
 
     @classmethod
-    def fit(cls, data: TrainingSet, *, method: OwnMethod, **chosen: float) -> Self:
+    def fit(cls, data: TrainingSet, *, method: OwnMethod) -> Self:
         def prompts(kind: PromptKind) -> Tensor:
             if kind not in method.prompts:
                 raise InputError(
                     f"{method.reference} reads prompts. Add `prompts: [{kind}]` to its entry in `methods`."
                 )
-            return data.prompt_keys(kind).vectors.to(data.device, torch.float64)
+            return data.prompt_keys(kind).vectors.to(data.device, torch.float64, copy=True)
 
         shared, point_map = data.primitives, data.cell_points.point_map
-        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
-            torch.manual_seed(method.seed)
+        seed = method.seed if data.settings["method_seed"] is None else data.settings["method_seed"]
+        with torch.inference_mode(False), torch.enable_grad(), seeded(seed):
             # Autograd cannot use the cell's own tensors, which were made with it switched off.
             points, pairs, weights = (each.clone() for each in (shared.points, shared.pairs, shared.weights))
             geometry = make_geometry(point_map.name, point_map.curvature)
             given = GivenPrimitives(
-                geometry, points, pairs, weights, shared.shape, shared.weighted_base, seed=method.seed, prompts=prompts
+                geometry, points, pairs, weights, shared.shape, shared.weighted_base, seed=seed, prompts=prompts
             )
-            plugin = resolve_name(method.reference)(**method.arguments(chosen))
+            plugin = resolve_name(method.reference)(**method.arguments(data.settings))
             plugin.fit(given)
-        return cls(data.geometry, plugin, data.labels.shape)
+        fitted = cls(data.geometry, plugin, data.labels.shape)
+        first, again = (fitted.object_scores(shared.points[:_TRIED_POINTS]) for _ in range(2))
+        if not torch.allclose(first, again, atol=1e-6):
+            raise InputError(
+                f"{method.reference} gives the same points other scores each time, even with the same seed. Draw "
+                "random numbers from torch's or NumPy's global generator, and do not change the model while scoring."
+            )
+        return fitted
 
     def tensors(self) -> dict[str, Tensor]:
         state = self.plugin.state_dict()
@@ -89,7 +98,9 @@ class PluginMethod(Method):
 
     def _call(self, name: str, shape: tuple[int, ...], points: Tensor, *others: str) -> Tensor:
         """Call the plug-in's method `name`, and check that it returns usable scores of shape `(n, *shape)`."""
-        scores = torch.as_tensor(getattr(self.plugin, name)(points, *others), dtype=torch.float64, device=points.device)
+        with seeded(0):  # it is given a copy, which it may change
+            returned = getattr(self.plugin, name)(points.clone(), *others)
+        scores = torch.as_tensor(returned, dtype=torch.float64, device=points.device).clone()
         if scores.shape != (wanted := (len(points), *shape)) or not (scores < torch.inf).all():
             found = f"they are of shape {tuple(scores.shape)}" if scores.shape != wanted else "some are NaN or +inf"
             raise InputError(

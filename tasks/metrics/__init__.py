@@ -18,10 +18,12 @@ class Result:
         intervals: The 95% bootstrap interval of each metric that has one.
         outcomes: The content of the per-image outcomes file, if any, whose name is in the table `outcomes`. See
             `tasks.metrics.outcomes`.
+        seconds: The time for which the cell was fitting and scoring the method.
     """
 
     metrics: Metrics
     tables: dict[str, Columns] = field(default_factory=dict)
-    chosen: dict[str, float] = field(default_factory=dict)
+    chosen: dict[str, Any] = field(default_factory=dict)
     intervals: dict[str, list[float]] = field(default_factory=dict)
     outcomes: bytes = field(default=b"", repr=False)
+    seconds: float = field(default=0.0, compare=False)

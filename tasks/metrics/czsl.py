@@ -154,6 +154,8 @@ class CzslMetrics:
         for suffix, curve in self._curves(counts, (seen, unseen), self._bends).items():
             metrics[f"hm{suffix}"] = curve.harmonic_means().max(axis=1)
             metrics[f"auc{suffix}"] = curve.area()
+            if suffix == "_field":  # the field's best accuracies are those at its thinned biases
+                metrics["seen_field"], metrics["unseen_field"] = (100 * side.max(axis=1) for side in curve)
         deployed = Curve(ratio(kept, seen), ratio(won, unseen)).harmonic_means()
         metrics["hm_val"] = np.full(len(counts), np.nan) if self._bias is None else deployed
         plain = {"pair_acc": pairs, "attr_acc": attrs, "obj_acc": objs}

@@ -10,14 +10,13 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple, Protocol, cast
 
 from tasks.datasets.labels import Labels, Split
-from tasks.metrics import Columns, Metrics, Result
+from tasks.metrics import Metrics, Result
 from tasks.metrics.bootstrap import Flags, Floats
 from tasks.metrics.observations import Observation, Scored
 from tasks.model.folds import has_unseen_candidates, needs_folds
 from tasks.model.search import Candidate, Search
 from tasks.model.thresholds import THRESHOLD, Thresholds, merge_bands
 from tasks.scoring.summary import Summary
-from tasks.study.methods import OPTION
 from tasks.study.settings import Evaluation, Settings
 
 
@@ -138,7 +137,7 @@ class Estimator:
             observe(split, fits)
             scored = zip(fits, self.bias_data(fits), strict=True)
             results = [replace(fit.scored(split), validation=validation).measure() for fit, validation in scored]
-        return [_with_choices(result, fit.chosen) for fit, result in zip(fits, results, strict=True)]
+        return [replace(result, chosen=fit.chosen) for fit, result in zip(fits, results, strict=True)]
 
     def _validators(self, evaluation: Evaluation) -> Sequence[Scoring]:
         """Return the scorings whose `val` images choose for an evaluation."""
@@ -205,13 +204,6 @@ class Estimator:
         return filtered
 
 
-def _with_choices(result: Result, chosen: dict[str, float]) -> Result:
-    """Return a result with what was chosen for it. A user's options have no columns, so they get a table."""
-    options = {name.removeprefix(OPTION): value for name, value in chosen.items() if name.startswith(OPTION)}
-    table: Columns = {"option": list(options), "value": list(map(float, options.values()))}
-    return replace(result, chosen=chosen, tables=result.tables | ({"options": table} if options else {}))
-
-
 def _under_each_threshold(bands: Sequence[Fit]) -> list[Scored[Summary]]:
     """Return one fit's validation scores under each threshold, given that fit restricted to each band."""
     merged = merge_bands(cast(list[Summary], observe("val", bands)))
@@ -241,9 +233,9 @@ def _best(evaluation: Evaluation, scored: Iterable[Sequence[Scored[Any]]], least
     The first candidate stays unless the best one beats it by `least_gain`, and by the standard error over the folds.
     """
     measured = list(map(_measured, scored))
-    search = Search(evaluation.task, [{}] * len(measured))
-    for index, parts in enumerate(measured):
-        search.record(index, _mean(parts))
+    search = Search(evaluation.task)
+    for parts in measured:
+        search.record(_mean(parts))
     rivals = zip(*([part[search.criterion] for part in measured[index]] for index in (search.best(), 0)), strict=True)
     gains = [best - first for best, first in rivals if best is not None and first is not None]
     return search.best(max(least_gain, stdev(gains) / len(gains) ** 0.5 if len(gains) > 1 else 0))

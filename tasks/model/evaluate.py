@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pkgutil import resolve_name
 
 import torch
@@ -43,7 +44,9 @@ def evaluate_cell(
     for name, value in (metric for result in results for metric in result.metrics.items()):
         if value is not None and not math.isfinite(value):
             raise NumericalError(f"{name} is not finite; check the embeddings' scale and the curvature")
-    return results
+    return [
+        replace(result, seconds=scoring.seconds(each.method)) for each, result in zip(evaluations, results, strict=True)
+    ]
 
 
 def evaluate_trial(

@@ -5,7 +5,7 @@ cell is. Trials of a method's hyperparameters and of feasibility thresholds shar
 runs those itself.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from tasks.errors import NumericalError
 from tasks.metrics import Metrics
@@ -15,23 +15,22 @@ Candidate = Mapping[str, float]  # a value for each setting that is being chosen
 
 
 class Search:
-    """The candidates of one choice, and the scores of those that have been tried.
+    """The scores of the candidates of one choice, in the order in which they were tried.
 
     Attributes:
         criterion: The metric to maximise: the first of the task's `criteria` that the validation images define.
-        candidates: The settings to try.
-        scores: The criterion's value for each tried candidate, keyed by its index. It is None if the trial gave none.
+        scores: The criterion's value for each candidate. It is None if the trial gave none.
     """
 
-    def __init__(self, task: str, candidates: Sequence[Candidate]) -> None:
+    def __init__(self, task: str) -> None:
         self._criteria = TASKS[task].criteria
-        self.criterion, self.candidates = self._criteria[0], candidates
-        self.scores: dict[int, float | None] = {}
+        self.criterion, self.scores = self._criteria[0], list[float | None]()
 
-    def record(self, place: int, metrics: Metrics) -> None:
-        """Record the score of the candidate at index `place`, given its metrics on the validation split."""
+    def record(self, metrics: Metrics) -> float | None:
+        """Record and return the next candidate's score, given its metrics on the validation split."""
         self.criterion = next((name for name in self._criteria if metrics.get(name) is not None), self.criterion)
-        self.scores[place] = metrics.get(self.criterion)
+        self.scores.append(metrics.get(self.criterion))
+        return self.scores[-1]
 
     def best(self, least_gain: float = 0.0) -> int:
         """Return the index of the candidate with the highest score. The first one wins a tie.
@@ -41,7 +40,7 @@ class Search:
         Raises:
             NumericalError: If no trial gave a score.
         """
-        answered = {place: score for place, score in sorted(self.scores.items()) if score is not None}
+        answered = {place: score for place, score in enumerate(self.scores) if score is not None}
         if not answered:
             raise NumericalError("none of the values to try gives a result; run one untuned to see why")
         first, best = min(answered), max(answered, key=answered.__getitem__)

@@ -1,6 +1,9 @@
 """Fitting methods and scoring images from their embeddings. Every cell that needs no patches is computed this way."""
 
+import time
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 from pkgutil import resolve_name
 
@@ -34,6 +37,11 @@ class VectorScoring:
         self.labels = self.data.labels
         self._folds: dict[bool, list[VectorScoring]] = {}
         self._fitted: dict[Hashable, Method] = {}
+        self._seconds = defaultdict[str | None, float](float)
+
+    def seconds(self, method: str | None) -> float:
+        """Return the time spent on a method, on the folds too. What several methods share counts for the first."""
+        return self._seconds[method] + sum(fold.seconds(method) for folds in self._folds.values() for fold in folds)
 
     def folds(self, *, with_pairs: bool) -> Sequence["VectorScoring"]:
         if with_pairs not in self._folds:
@@ -45,7 +53,10 @@ class VectorScoring:
         entry, key = evaluation.method_entry, (evaluation.method, evaluation.own_method, *hyperparameters.items())
         if key not in self._fitted:  # both worlds and all tasks share a fit
             shared = {name: self._settings[name] for name in entry.reads}
-            self._fitted[key] = resolve_name(entry.code).fit(self.data, **entry.arguments, **shared, **hyperparameters)
+            with self._timing(evaluation):
+                self._fitted[key] = resolve_name(entry.code).fit(
+                    self.data, **entry.arguments, **shared, **hyperparameters
+                )
         return self._fitted[key]
 
     def fallback_settings(self, evaluation: Evaluation) -> Candidate:
@@ -64,15 +75,25 @@ class VectorScoring:
             (evaluation, method, candidates), data = questions[0], self.data
             arrays = map(data.tensor, (self.labels.pairs_of(split), self.labels.mask("train"), candidates))
             trials = [question.method for question in questions]
-            return method.summarise_trials(trials, self.points(split, evaluation), *arrays, k=evaluation.k)
-        by_method = groupby(questions, key=lambda question: (id(question.method), question.evaluation.task))
-        return [answer for _, group in by_method for answer in self._answers(split, list(group))]
+            with self._timing(evaluation):
+                return method.summarise_trials(trials, self.points(split, evaluation), *arrays, k=evaluation.k)
+        answers: list[Observation] = []
+        for _, (first, *others) in groupby(questions, key=lambda each: (id(each.method), each.evaluation.task)):
+            with self._timing(first.evaluation):
+                answers += self._answers(split, [first, *others])
+        return answers
 
     def points(self, split: Split, evaluation: Evaluation) -> torch.Tensor:
         """Return a split's images as an evaluation's method takes them."""
         if evaluation.method_entry.mixes_in_text:
             return torch.cat([self.data.points(split), self.data.queries(split)], dim=1)
         return self.data.points(split)
+
+    @contextmanager
+    def _timing(self, evaluation: Evaluation) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._seconds[evaluation.method] += time.perf_counter() - began
 
     def _answers(self, split: Split, questions: Sequence[Question]) -> Iterator[Observation]:
         """Answer questions about one fitted method, whose scores are computed once for all of them."""

@@ -154,6 +154,16 @@ _COMMON = (
         label="",
         in_paper=False,
     ),
+    Axis(
+        name="method_seed",
+        values=Number(int, least=0, most=2**32 - 1),
+        from_method=True,
+        after_points=True,
+        repeats=True,
+        words="training seed {value}",
+        label="seed-{method_seed}",
+        in_paper=False,
+    ),
 )
 
 AXES = {

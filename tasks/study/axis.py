@@ -79,9 +79,15 @@ class Number:
 
 @dataclass(frozen=True)
 class Tuned:
-    """Stands in place of a number that is to be chosen on validation data. `tune` holds the values to try."""
+    """Stands in place of a value that is to be chosen on validation data.
 
-    tune: tuple[float, ...]
+    Attributes:
+        tune: The values that a grid tries. A range that gives no number of samples has none.
+        span: If a range was given, its lowest value, its highest value and its scale, from which a search draws.
+    """
+
+    tune: tuple[Any, ...]
+    span: tuple[float, float, str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +99,7 @@ class Axis:
         key: Its key in a sweep file, if that differs from its name.
         values: What it can be set to.
         from_dataset: The attribute of a dataset's entry that lists its values, if no key of an experiment does.
+        from_method: Whether the entry of a user's method lists its values.
         default: The values of an experiment that leaves its key out.
         usual: Gives a default that depends on the cell's other values.
         off: The value that switches it off. A cell has None for that, so a new axis keeps the ids of existing cells.
@@ -122,6 +129,7 @@ class Axis:
     key: str = ""
     values: Choice | Number
     from_dataset: str | None = None
+    from_method: bool = False
     default: tuple[Any, ...] | None = None
     usual: Callable[[Values], Any] = lambda cell: None
     off: Any = None
@@ -150,9 +158,9 @@ class Axis:
     version: int = 1
 
     @property
-    def sweep_key(self) -> str:
-        """The key under which an experiment lists its values."""
-        return self.key or self.name
+    def sweep_key(self) -> str | None:
+        """The key under which an experiment lists its values, or None if they come from elsewhere."""
+        return None if self.from_dataset or self.from_method else self.key or self.name
 
     @property
     def kind(self) -> type:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tasks.study.axes import AXES
@@ -33,15 +33,27 @@ def evaluation_combinations(asked: Asked, cell: Values, evaluation: Evaluation) 
         yield {name: value for name, value in values.items() if name in AXES}
 
 
-def count_fits(asked: Asked, evaluations: Sequence[Evaluation]) -> int:
-    """Return about how many cells and trials a grid has for one model on one dataset, without walking all of it."""
-    sample, sizes = _sample(asked)
+def count_fits(
+    asked: Asked,
+    evaluations: Sequence[Evaluation],
+    by_method: Mapping[str | None, Asked] = {},
+    trials: int | None = None,
+) -> int:
+    """Return about how many cells and trials a grid has for one model on one dataset, without walking all of it.
+
+    `by_method` has the further settings that a method varies. A search has so many `trials`, whatever it tunes.
+    """
+    sample, sizes = _sample(asked, counts_trials=not trials)
 
     def size(cell: Values) -> int:
         return math.prod(sizes[name].get(value, 1) for name, value in cell.items() if value is not None)
 
-    return sum(
-        max(sum(map(size, evaluation_combinations(sample, cell, each))) for each in members)
+    def variants(method: str | None) -> int:
+        listed = by_method.get(method, {}).values()
+        return math.prod(sum(_size(value, counts_trials=not trials) for value in values or ()) for values in listed)
+
+    return (trials or 1) * sum(
+        max(variants(each.method) * sum(map(size, evaluation_combinations(sample, cell, each))) for each in members)
         for cell, members in fit_combinations(sample, evaluations)
     )
 
@@ -78,7 +90,11 @@ def _values_of(axis: Axis, asked: Asked, cell: Values) -> Sequence[Any]:
     return [None if value == axis.off else value for value in listed]
 
 
-def _sample(asked: Asked) -> tuple[Asked, dict[str, Counter[Any]]]:
+def _size(value: Any, *, counts_trials: bool) -> int:
+    return len(value.tune) if counts_trials and isinstance(value, Tuned) else 1
+
+
+def _sample(asked: Asked, *, counts_trials: bool = True) -> tuple[Asked, dict[str, Counter[Any]]]:
     """Return a small grid of the same shape, and how many values and trials each of its values stands for.
 
     Which axes apply never depends on which number, or which plug-in, a cell has. So one of those stands for all.
@@ -90,5 +106,5 @@ def _sample(asked: Asked) -> tuple[Asked, dict[str, Counter[Any]]]:
         for value in listed or ():
             group = value if value is None or value in names else "any other"
             stand_in = stand_ins.setdefault(group, next(iter(GEOMETRIES)) if value == NATIVE else value)
-            sizes[name][stand_in] += len(value.tune) if isinstance(value, Tuned) else 1
+            sizes[name][stand_in] += _size(value, counts_trials=counts_trials)
     return {name: None if listed is None else tuple(sizes[name]) for name, listed in asked.items()}, sizes

@@ -1,7 +1,7 @@
 """The table of methods: the ways to score an image against attribute-object pairs."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from tasks.study.axis import Axis, Number, Tuned, Values
 from tasks.study.weightings import WEIGHTINGS
 
 GIVEN = "scores"  # the method of a model whose scores were computed elsewhere
-OPTION = "options."  # how the name starts of a hyperparameter that is an option of a user's method
+OPTION = "options."  # how the name starts of a setting that is an option of a user's method
 
 
 @dataclass(frozen=True)
@@ -168,15 +168,13 @@ class OwnMethod:
 
     Attributes:
         reference: Its class, as `module:Class`.
-        options: The class's fixed keyword arguments, as JSON.
-        tuned: Each further keyword argument, with the values among which validation data chooses.
+        options: The class's fixed keyword arguments, as JSON. Those that vary are settings of its cells.
         prompts: The kinds of prompt whose embeddings it is given.
-        seed: The seed of its random numbers.
+        seed: The seed of its random numbers, unless its cell has a `method_seed`.
     """
 
     reference: str
     options: str = "{}"
-    tuned: tuple[tuple[str, tuple[float, ...]], ...] = ()
     prompts: tuple[str, ...] = ()
     seed: int = 0
 
@@ -186,14 +184,18 @@ class OwnMethod:
             "tasks.methods.plugin:PluginMethod",
             scores_objects=True,
             reads_attrs=True,
-            hyperparameters=tuple(hyperparameter(OPTION + name, Number(), values) for name, values in self.tuned),
             arguments={"method": self},
-            version=2,
+            version=3,
         )
 
-    def arguments(self, chosen: Mapping[str, float]) -> dict[str, Any]:
-        """Return the class's keyword arguments, given the values that were chosen for the hyperparameters."""
-        return json.loads(self.options) | {name: chosen[OPTION + name] for name, _ in self.tuned}
+    def arguments(self, cell: Values) -> dict[str, Any]:
+        """Return the class's keyword arguments in a cell."""
+        return json.loads(self.options) | {name.removeprefix(OPTION): cell[name] for name in options_of(cell)}
+
+
+def options_of(names: Iterable[str]) -> list[str]:
+    """Return those of some settings' or columns' names that stand for options of a user's method."""
+    return [name for name in names if name.startswith(OPTION)]
 
 
 def method_entry(name: str | None) -> MethodEntry:

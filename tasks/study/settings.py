@@ -8,7 +8,7 @@ from typing import Any, Self
 from tasks.datasets.labels import Labels
 from tasks.study.axes import AXES, POINT_AXES
 from tasks.study.axis import Values
-from tasks.study.methods import MethodEntry, OwnMethod, method_entry
+from tasks.study.methods import MethodEntry, OwnMethod, method_entry, options_of
 from tasks.study.tasks import TASKS, TaskEntry
 
 
@@ -31,12 +31,16 @@ def fits_on_images(cell: Values) -> bool:
 
 
 class Settings(Mapping[str, Any]):
-    """A cell's value of each axis. An axis that does not apply, is switched off, or is still to be chosen has None."""
+    """A cell's value of each axis. An axis that does not apply, is switched off, or is still to be chosen has None.
+
+    The cell of a user's method also has `options.NAME` for each of its options that varies.
+    """
 
     def __init__(self, **values: Any) -> None:
+        options = {name: values.pop(name) for name in options_of(values)}
         if unknown := values.keys() - AXES.keys():
             raise TypeError(f"there is no axis {min(unknown)!r}")
-        self._values = {name: values.get(name, axis.neutral) for name, axis in AXES.items()}
+        self._values = {name: values.get(name, axis.neutral) for name, axis in AXES.items()} | options
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
@@ -69,7 +73,7 @@ class Settings(Mapping[str, Any]):
     @property
     def reads_text(self) -> bool:
         """Whether fitting the cell needs the embeddings of prompts."""
-        return is_zero_shot(self) or any(value in AXES[name].text_values for name, value in self._values.items())
+        return is_zero_shot(self) or any(self[name] in axis.text_values for name, axis in AXES.items())
 
     def columns(self, task: str) -> dict[str, Any]:
         """Return its values as the results show them, where an axis that is switched off has its word for that."""
@@ -111,6 +115,11 @@ class Evaluation:
         """The JSON values that identify it in the cache. A switch counts only if it is on."""
         values = asdict(self) | ({} if self.own_method else {"own_method": False})
         return {name: value for name, value in values.items() if value is not False}
+
+    @property
+    def plugin(self) -> OwnMethod | None:
+        """The user's method that it runs, whether a sweep's `methods` or a bare `module:Class` names that."""
+        return self.method_entry.arguments.get("method")
 
     @property
     def extra_prompts(self) -> tuple[Any, ...]:

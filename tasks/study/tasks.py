@@ -73,6 +73,7 @@ TASKS = {
             "area of their trade-off (hm_exact, auc_exact)."
         ),
         keys={"world": "only the task czsl has worlds", "top_k": "only the task czsl ranks pairs"},
+        metric_versions={"seen_field": 2},
     ),
     "robustness": TaskEntry(
         "tasks.metrics.robustness:measure_objects",

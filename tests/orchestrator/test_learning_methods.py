@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 
 from orchestrator import InputError, Labeller, load_run, predictions
-from tests.support.command import ROOT, metrics_of
+from tests.support.command import ROOT, metrics_of, record_of, statuses
 from tests.support.synthetic import write_sweep
 
 NETWORK = re.search(r"(?s)```python\n(# network\.py.*?)```", (ROOT / "docs/adding-a-method.md").read_text())[1]
@@ -28,7 +28,7 @@ class Reader:
 
 
 @pytest.fixture(autouse=True)
-def files(tmp_path, stored, shared_ray):
+def files(tmp_path, stored):
     (tmp_path / "network.py").write_text(NETWORK)
     (tmp_path / "reader.py").write_text(READER)
 
@@ -40,8 +40,10 @@ def test_the_manuals_network_is_tuned_on_val_seeded_and_saved(orch, tmp_path, mo
     orch("sweep", write_sweep(tmp_path, methods=methods)).succeeded()
     values = {name: rows["value"].to_list() for (name,), rows in metrics_of(tmp_path).group_by("method")}
     assert values["mlp"] == values["again"] != values["other"] and values["reader"][:2] == values["zs_prim"][:2]
-    assert load_run().table("options").filter(method="mlp").select("option", "value").rows() == [("decay", 0.1)]
-    assert "options.decay 0.1" in orch("report", "--full", "--figures", "f").succeeded().out
+    assert set(metrics_of(tmp_path).filter(method="mlp")["options.decay"]) == {0.1}
+    trials = load_run().table("trials").filter(method="mlp")
+    assert trials.select("options.decay", "chosen").rows() == [(50, False), (0.1, True)]
+    orch("report", "--full", "--figures", "f").succeeded()
     assert "Small MLP" in orch("table", "--only", "method=mlp,int_prim").succeeded().out
 
     orch("fit", "sweep.yaml", "--only", "method=mlp").succeeded()
@@ -91,7 +93,7 @@ def test_options_are_part_of_a_results_key():
     from orchestrator.sweepfile.methods import MethodSpec
     from tasks.study.settings import Evaluation
 
-    changes = [{}, {"seed": 1}, {"options": {"a": 1}}, {"options": {"a": {"tune": [1, 2]}}}, {"prompts": "pair"}]
+    changes = [{}, {"seed": 1}, {"options": {"a": 1}}, {"options": {"a": True}}, {"prompts": "pair"}]
     methods = (MethodSpec.model_validate({"plugin": "a:B"} | change).own_method() for change in changes)
     assert len({json.dumps(Evaluation("czsl", "m", own_method=method).definition) for method in methods}) == 5
     assert "own_method" not in Evaluation("czsl", "gde_pair").definition
@@ -103,9 +105,56 @@ def test_options_are_part_of_a_results_key():
         ({"methods": {"knn": MLP}}, "cannot name a method of your own"),
         ({"methods": {"mlp": {"plugin": "Network"}}}, "expected module:Class"),
         ({"methods": {"mlp": MLP | {"options": {"weights": {"of": ["mine.npz"]}}}}}, "is a file"),
-        ({"methods": {"mlp": MLP | {"options": {"decay": {"tune": ["much"]}}}}}, "much"),
+        ({"methods": {"mlp": MLP | {"options": {"decay": {"tune": [[1, 2]]}}}}}, "a number, a word"),
+        ({"methods": {"mlp": MLP | {"options": {"decay": {"each": []}}}}}, "empty"),
+        ({"methods": {"mlp": MLP | {"options": {"decay": {"tune": {"low": 0, "high": 1}}}}}}, "`samples`"),
         ({"methods": {"mlp": MLP}, "experiments": {"main": {"methods": "mpl"}}}, "Did you mean 'mlp'"),
     ],
 )
 def test_a_wrong_entry_is_refused(orch, tmp_path, keys, message):
     assert message in " ".join(orch("sweep", write_sweep(tmp_path, **keys), "--dry-run").refused().err.split())
+
+
+OPTIONS = """
+class Options:
+    def __init__(self, sign, kind="tangent", scale=1):
+        assert isinstance(sign, bool) and isinstance(kind, str)
+        print("made with", sign, kind, scale)
+        self.sign, self.kind = 1 if sign else -1, kind
+
+    def fit(self, primitives):
+        self.means = {kind: getattr(primitives, self.kind)(kind) for kind in ("attr", "obj")}
+
+    def concept_scores(self, points, kind):
+        return self.sign * points @ self.means[kind].T
+"""
+
+
+@pytest.mark.slow
+def test_words_and_booleans_are_tuned_and_an_option_is_an_axis(orch, tmp_path):
+    def sweep(*scales):
+        options = {
+            "sign": {"tune": [False, True]},
+            "kind": {"tune": ["tangent", "intrinsic"]},
+            "scale": {"each": scales},
+        }
+        methods = {"mine": {"plugin": "options:Options", "options": options}}
+        return write_sweep(tmp_path, methods=methods, experiments={"main": {"methods": ["mine", "gde_pair"]}})
+
+    (tmp_path / "options.py").write_text(OPTIONS)
+    assert "ran 8 trials" in orch("sweep", sweep(1, 2)).succeeded().out
+    rows = metrics_of(tmp_path).filter(metric="hm_exact").select("method", "options.sign", "options.scale").rows()
+    assert set(rows) == {("gde_pair", None, None), ("mine", True, 1), ("mine", True, 2)}
+    assert set(load_run().table("trials")["options.kind"]) == {"tangent", "intrinsic"}
+    assert "made with False intrinsic 2" in (tmp_path / "results/test/plugins.log").read_text()
+    assert all(min(cell["method_seconds"].values()) > 0 for cell in record_of(tmp_path)["cells"])
+    assert "ran 4 trials" in orch("sweep", sweep(1, 2, 3), "--only", "options.scale=3").succeeded().out
+    assert sorted(statuses(tmp_path)) == ["cached", "computed", "kept", "kept"]
+    assert set(metrics_of(tmp_path)["options.sign"]) == {None, True}
+
+
+@pytest.mark.parametrize(("options", "words"), [({"sign": True, "scael": 2}, "Did you mean 'scale'"), ({}, "'sign'")])
+def test_a_misspelt_or_missing_option_fails_before_any_work(orch, tmp_path, options, words):
+    (tmp_path / "options.py").write_text(OPTIONS)
+    sweep = write_sweep(tmp_path, methods={"mine": {"plugin": "options:Options", "options": options}})
+    assert words in orch("sweep", sweep).refused().err and not (tmp_path / "results/test/run.json").exists()

@@ -46,14 +46,14 @@ def test_a_grid_is_counted_without_being_expanded(grid):
     sweep = Sweep.model_validate(keys | {"name": "x", "experiments": {"main": grid}})
     cells = [entry.cell for entry in make_plan(sweep, {("m", "d"): Traits("euclidean", has_text=True)}).entries]
     experiment = sweep.experiments["main"]
-    assert count_fits(experiment.asked(), experiment.evaluations()) == sum(len(cell.candidates) for cell in cells)
+    assert count_fits(experiment.asked(), experiment.evaluations()) == sum(cell.trial_count for cell in cells)
     assert len({cell.label for cell in cells}) == len(cells)
 
 
-def test_a_search_takes_the_first_of_the_best_in_whatever_order_its_trials_end():
-    search = Search("czsl", [{"strength": value} for value in (1, 2, 3, 4)])
-    for place, metrics in [(3, {"auc_exact": 5.0}), (0, {}), (2, {"auc_exact": 5.0}), (1, {"auc_exact": 0.0})]:
-        search.record(place, metrics)
+def test_a_search_takes_the_first_of_the_best():
+    search = Search("czsl")
+    for metrics in [{}, {"auc_exact": 0.0}, {"auc_exact": 5.0}, {"auc_exact": 5.0}]:
+        search.record(metrics)
     assert search.best() == 2
 
 

@@ -21,18 +21,23 @@ from tests.support.command import ROOT, embedded_counts, metrics_of, record_of
 
 RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
 TABLES = ("curves", "radii", "trials", "outcomes", "pictures")
-# The experiments of each release whose formulas or defaults have changed since, with the metrics that this leaves as
-# they were. `beyond` tuned a few-shot cell on all of `val`, and `groups` has gained a metric. The others have methods
-# that now treat all images alike, or that add the log prior.
-ROBUSTNESS = ["avg_acc", "worst_group_acc", "gap", "weighted_acc"]
-EXACT = ["seen", "unseen", "pair_acc", "hm_exact", "auc_exact", "hm_val"]
-WEIGHTED_ANEW = {"beyond": [], "layers": [], "fused": []}
+# The experiments of each release whose formulas or defaults have changed since. `beyond` tuned a few-shot cell on all
+# of `val`, and a user's method has a cell of its own. The others have methods that now treat all images alike, or that
+# add the log prior.
 CORRECTED = {
-    "0.1.0": {"groups": ROBUSTNESS, "own": EXACT, "beyond": []},
-    "0.1.0-cbf0118": {"groups": ROBUSTNESS, "own": EXACT, **WEIGHTED_ANEW},
-    "0.2.0": {"groups": [], "options": [], "sample": [], "fallback": [], **WEIGHTED_ANEW},
+    "0.1.0": {"own", "beyond"},
+    "0.1.0-cbf0118": {"own", "beyond", "layers", "fused"},
+    "0.2.0": {"own", "beyond", "layers", "fused", "groups", "options", "sample", "fallback"},
 }
-SHARING = {"models", "structure"}  # these have a cell in common with `groups`
+NEW_METRICS = [
+    "mean_group_acc",
+    "seen_field",
+    "unseen_field",
+    "seen_field@2",
+    "unseen_field@2",
+    "seen_field@3",
+    "unseen_field@3",
+]
 # The parameters whose default has changed, as the changelog says.
 NEW_DEFAULTS = {"PrimitiveClassifier": {"weighting": "by name, None"}}
 
@@ -68,10 +73,9 @@ def experiments_by_status(folder):
 
 def uncorrected(table, corrected):
     """The rows of a run's table that no corrected formula has changed."""
-    for experiment, metrics in corrected.items():
-        is_kept = pl.col("metric").is_in(metrics) if "metric" in table else False
-        table = table.filter((pl.col("experiment") != experiment) | is_kept) if "experiment" in table else table
-    return table
+    if corrected and "metric" in table:
+        table = table.filter(~pl.col("metric").is_in(NEW_METRICS))
+    return table.filter(~pl.col("experiment").is_in(list(corrected))) if "experiment" in table else table
 
 
 def assert_run_opens_whole(release, recomputed=None):
@@ -108,10 +112,10 @@ def test_a_file_without_a_released_column_is_still_called_damaged(release, orch,
 
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.slow
-def test_a_cache_answers_the_export_and_all_of_the_sweep_that_has_not_been_corrected(release, orch, tmp_path):
+def test_a_cache_has_every_vector_and_gives_the_same_numbers_where_no_formula_was_corrected(release, orch, tmp_path):
     done, found = orch("sweep", "sweep.yaml").succeeded(), experiments_by_status(tmp_path)
     corrected = CORRECTED.get(release.name, {})
-    assert found.pop("computed", set()) - SHARING == corrected.keys() and found.keys() == {"cached"}
+    assert found["cached"] == {"structure"}  # the others have gained a metric, and a plug-in may have reached them
     assert "Loading" not in done.out
     assert not any(embedded_counts(tmp_path) + embedded_counts(tmp_path, "prompts"))
     assert_run_opens_whole(release, corrected)
@@ -134,9 +138,8 @@ def test_a_narrowed_sweep_keeps_the_other_rows_of_a_stored_run(release, orch, tm
     assert orch("data", "check", "sweep.yaml", "--cache", "empty").status == 0  # the moved images are hashed anew
     assert orch("sweep", "sweep.yaml", "--only", "experiment=texts", "--cache", "empty").status == 0
     found, corrected, stored = experiments_by_status(tmp_path), CORRECTED.get(release.name, {}), metrics_of(release)
-    assert found.pop("pending", set()) - SHARING == corrected.keys() and found.keys() == {"computed", "kept"}
-    outdated = stored.filter(pl.col("experiment").is_in(list(corrected)))["cell"].to_list()
-    assert_holds(metrics_of(tmp_path), stored.filter(~pl.col("cell").is_in(outdated)), abs_tol=1e-6)
+    assert found.pop("pending") <= corrected and found.keys() == {"computed", "kept"}
+    assert_holds(*(uncorrected(table, corrected) for table in (metrics_of(tmp_path), stored)), abs_tol=1e-6)
     if corrected:  # their rows are out of date, but not lost
         (earlier,) = (tmp_path / "results/test/earlier").iterdir()
         assert_holds(load_run(earlier).metrics, stored)

@@ -25,7 +25,7 @@ def sabotage(monkeypatch):
     """Have workers call a function of a cell's settings as they begin to fit it."""
     import ray
 
-    from orchestrator.execution import ray_backend, workers
+    from orchestrator.execution import computing, ray_backend, workers
 
     def install(act):
         def run_cell(*arguments):
@@ -35,7 +35,7 @@ def sabotage(monkeypatch):
                 act(settings)
                 return real(settings, *others, **options)
 
-            with mock.patch.object(evaluate, "evaluate_cell", acting), mock.patch.object(workers, "GRACE_SECONDS", 1):
+            with mock.patch.object(evaluate, "evaluate_cell", acting), mock.patch.object(computing, "GRACE_SECONDS", 1):
                 return workers.run_cell(*arguments)
 
         monkeypatch.setattr(ray_backend, "_run_cell", ray.remote(max_retries=0)(run_cell))
