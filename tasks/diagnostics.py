@@ -1,54 +1,60 @@
 """Finding what would make the results of a set of embeddings misleading: equal vectors, and too little spread."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
-from tasks.errors import counted, first_few
-
-# `_ROUNDING` and `_LEAST_SPREAD` are fractions of the vectors' length. With a trained encoder, the spread exceeds 0.3.
-_ROUNDING = 1e-5
+# These are fractions of the vectors' length. With a trained encoder, the spread exceeds 0.3.
 _LEAST_SPREAD = 0.01
-_SPREAD_SAMPLE = 4096
-_DIRECTIONS, _MOST_NEIGHBOURS = 8, 32
+_ROUNDING, _MOST_TOLERANCE = 1e-5, 0.01  # float16 moves a vector by 0.0002, and bfloat16 by 0.002
+_LEAST_WIDTH = 8  # with fewer dimensions, different images have nearly the same direction by chance
+_SPREAD_SAMPLE, _PROJECTIONS, _NEIGHBOURS = 4096, 8, 4
 
 
-def equal_vectors(vectors: NDArray[np.float32]) -> dict[int, int]:
-    """Find the rows of `(n, d)` vectors that are equal up to rounding, and map each to the first row of its kind."""
-    # Sorting by the projection on a random direction puts equal vectors close together, so only neighbours are
-    # compared. Further projections rule out nearly all the unequal ones cheaply.
-    along = vectors @ np.random.default_rng(0).standard_normal((vectors.shape[1], _DIRECTIONS), np.float32)
-    order = np.argsort(along[:, 0], kind="stable")
-    along, tolerances = along[order], _ROUNDING * np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[order]
-    kinds = np.arange(len(vectors))  # for each place in the order, an earlier place with an equal vector, or itself
-    for step in range(1, _MOST_NEIGHBOURS + 1):
-        is_close = np.abs(along[step:] - along[:-step]).max(axis=1) <= 6 * tolerances[step:]
-        for place in np.flatnonzero(is_close & (kinds == np.arange(len(kinds)))[step:]) + step:
-            if np.linalg.norm(vectors[order[place]] - vectors[order[place - step]]) <= tolerances[place]:
-                kinds[place] = place - step
-    members: dict[int, list[int]] = {}
-    for place in np.flatnonzero(kinds != np.arange(len(kinds))):
-        kind = kinds[place] = kinds[kinds[place]]
-        members.setdefault(kind, [int(order[kind])]).append(int(order[place]))
-    return dict(sorted((row, rows[0]) for rows in map(sorted, members.values()) for row in rows[1:]))
+def linked_rows(count: int, rows: NDArray[np.int64], others: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Link `rows[i]` with `others[i]`, and return for each of `count` rows the first that links lead to from it."""
+    if (rows == others).all():
+        return np.arange(count)
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    _, components = connected_components(coo_array((np.ones(len(rows)), (rows, others)), shape=(count, count)))
+    return np.unique(components, return_index=True)[1][components]
 
 
-def sameness_warning(vectors: NDArray[np.float32], names: Sequence[str], identities: Sequence[str]) -> str | None:
-    """Return a warning if different images share an embedding or all embeddings are nearly equal, else None.
+def is_collapsed(vectors: NDArray[np.float32]) -> bool:
+    """Return whether `(n, d)` vectors are all nearly equal, as those of blank images or of a broken model are."""
+    return _spread(_sample(vectors)) < _LEAST_SPREAD
 
-    Args:
-        vectors: `(n, d)` the images' embeddings.
-        names: The name to show for each image.
-        identities: An identifier for each image. Rows with equal identifiers are the same image, so they may share an
-            embedding.
+
+def equal_vectors(vectors: NDArray[np.float32]) -> NDArray[np.int64]:
+    """Return for each of `(n, d)` vectors the first that is the same but for rounding and, if they are wide, scale.
+
+    Directions count as the same if they differ by a small part of their spread. That part is 3%, and less below 30
+    dimensions, where different images come closer by chance.
     """
-    sample = vectors[:: max(len(vectors) // _SPREAD_SAMPLE, 1)].astype(np.float64)
-    if len(set(identities)) > 1 and np.linalg.norm(sample - sample.mean(0)) < _LEAST_SPREAD * np.linalg.norm(sample):
-        return "all images have nearly the same embedding. Check that they are not blank, and the model's weights."
-    equal = equal_vectors(vectors).items()
-    duplicates = [f"{names[first]} = {names[row]}" for row, first in equal if identities[first] != identities[row]]
-    if not duplicates:
-        return None
-    about = f"{counted(len(duplicates), 'image')} with the same embedding as a different file"
-    return f"{about}. They may be copies, or look blank to the model:{first_few(duplicates, limit=5)}"
+    from scipy.spatial import KDTree
+
+    (count, width), sample = vectors.shape, _sample(vectors)
+    scales = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))[:, None]
+    spread = _spread(sample / np.linalg.norm(sample, axis=1, keepdims=True))
+    tolerance = np.clip(spread * min(width, 30) / 1000, _ROUNDING, _MOST_TOLERANCE)
+    if width < _LEAST_WIDTH:
+        scales[:], tolerance = np.median(scales), _ROUNDING
+    # A projection on a random direction keeps a difference's size, on average. So a few of them find the candidates.
+    along = vectors @ np.random.default_rng(0).standard_normal((width, _PROJECTIONS), np.float32) / scales
+    reach = 2 * np.sqrt(_PROJECTIONS) * tolerance
+    _, nearest = KDTree(along, balanced_tree=False).query(along, _NEIGHBOURS, distance_upper_bound=reach)
+    rows, places = np.nonzero((nearest < count) & (nearest != np.arange(count)[:, None]))
+    others = nearest[rows, places]
+    gaps = (np.linalg.norm(vectors[a] / scales[a] - vectors[b] / scales[b]) for a, b in zip(rows, others, strict=True))
+    is_equal = np.fromiter(gaps, float) <= tolerance
+    return linked_rows(count, rows[is_equal], others[is_equal])
+
+
+def _sample(vectors: NDArray[np.float32]) -> NDArray[np.float64]:
+    return vectors[:: max(len(vectors) // _SPREAD_SAMPLE, 1)].astype(np.float64)
+
+
+def _spread(vectors: NDArray[np.float64]) -> float:
+    """Return the vectors' typical distance from their mean, as a fraction of their length."""
+    return float(np.linalg.norm(vectors - vectors.mean(axis=0)) / np.linalg.norm(vectors))

@@ -1,9 +1,7 @@
 """`orch data check`: shows each dataset's counts beside the published ones, and any problems with the dataset."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from itertools import product
+from itertools import chain, product
 
 from rich import box
 from rich.table import Table
@@ -13,22 +11,14 @@ from orchestrator.cache.store import Cache, cache_folder
 from orchestrator.commands import options
 from orchestrator.commands.dispatch import dispatch, target_of
 from orchestrator.escaping import inert, plain_text
-from orchestrator.planning.selection import Selection
 from orchestrator.request import Request
 from orchestrator.sources.dataset import Dataset
-from orchestrator.sources.images import ImageSet
-from orchestrator.sources.joined import Joined
-from orchestrator.sources.loading import DatasetLoader
-from orchestrator.sources.pixel_range import rendering_for
-from orchestrator.sources.precomputed import PrecomputedSource
-from orchestrator.sources.prompt_checks import idle_phrases
+from orchestrator.sources.diagnostics import diagnose
+from orchestrator.sources.preflight import Preflight
 from orchestrator.sweepfile.schema import Sweep
-from tasks.account import Use, settle, unused_lines
+from tasks.account import Use, unused_lines
 from tasks.datasets.labels import NO_ATTR, SPLITS
-from tasks.datasets.leaks import refuse_leaks
 from tasks.datasets.published import BENCHMARKS
-from tasks.encoders.base import EncoderSpec
-from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.errors import InputError, counted, first_few
 
 
@@ -51,51 +41,35 @@ def run(request: Request, load: Callable[[], Sweep]) -> int:
     Raises:
         InputError: After all sections are printed, if a sweep would refuse any of the datasets.
     """
-    sweep, only = load(), request.only
-    subjects, unusable = Selection.parse(only, sweep).subjects(sweep), []
-    loader = DatasetLoader(sweep, cache := Cache(cache_folder(request.cache)))
-    for name in dict.fromkeys(dataset for _, dataset in subjects) if only else sweep.datasets:
-        events.note(inert(name))
-        models = [model for model, dataset in subjects if dataset == name] or list(sweep.models)
-        dataset, verdict = None, "Its images need not be there, as its models are all read from files."
-        accepted: list[str] = []
-        try:
-            dataset = listed = loader.labels(name, thorough=True)
-            settle(f"dataset {name!r}", idle_phrases(sweep, name, {name: dataset.labels}))
-            if any(isinstance(sweep.models[model], EncoderSpec) for model in models):
-                dataset = loader.images(dataset, thorough=True) or dataset
-                verdict = f"All {counted(len(dataset.manifest.images), 'image')} that will be used are there."
-            else:
-                parts = [loader.without(part, dict, thorough=True) for part in dataset.originals()]
-                dataset = Joined(*parts) if len(parts) > 1 else parts[0]
-            leaks = dataset.leaks()
-            for spec in (sweep.models[model] for model in models):
-                if isinstance(spec, EncoderSpec) and isinstance(dataset, ImageSet):
-                    rendering_for(dataset, spec.preprocess.rendering())
-                elif isinstance(spec, PrecomputedSpec):
-                    with suppress(InputError):  # a model's file may not be made yet, which is no fault of the dataset
-                        source = PrecomputedSource(spec, listed, cache, partial(loader.without, thorough=True))
-                        leaks += source.leaks(thorough=True)
-            refuse_leaks(dataset.manifest, leaks := list(dict.fromkeys(leaks)))
-            accepted = leaks
-        except InputError as error:
+    sweep, unusable = load(), []
+    cache = Cache(cache_folder(request.cache))
+    preflight = Preflight(sweep, request.only, cache, on_gpu=False, thorough=True, for_data=True)
+    preflight.check()
+    for name in sweep.datasets:
+        if not (subjects := [subject for subject in preflight.subjects if subject[1] == name]):
+            continue
+        lines, datasets = [inert(name)], list(filter(None, map(preflight.datasets.get, subjects)))
+        if dataset := max(datasets, key=lambda each: bool(each.facts), default=None):
+            lines += [_vocabulary(dataset), _counts(dataset), *_prompts(sweep, dataset)]
+            if not any(dataset.labels.untrained()) and not dataset.labels.lacks_attr.any():
+                lines.append("Every attribute and object has a training image.")
+            lines += _account(dataset)
+            lines += (f"warning: {warning}" for warning in dataset.warnings)
+        if problems := [each for each in preflight.problems_of(subjects) if each not in preflight.model_problems]:
             unusable.append(name)
-            verdict = f"error: {error}"
-        if dataset:
-            events.note(f"{_vocabulary(dataset)}\n{_counts(dataset)}\n{_prompts(sweep, dataset)}")
-        trained = (
-            ["Every attribute and object has a training image."]
-            if dataset and not any(dataset.labels.untrained()) and not dataset.manifest.lacking_attr
-            else []
-        )
-        for line in [
-            *trained,
-            *(_account(dataset) if dataset else ()),
-            *(f"warning: {warning}" for warning in ([*dataset.warnings, *accepted] if dataset else ())),
-            verdict,
-            "",
-        ]:
-            events.note(line)
+            lines += (f"error: {problem}" for problem in problems)
+        elif dataset:
+            found = (
+                diagnose(s, preflight.units.get(k, ()), noted_only=True)
+                for k, s in preflight.sources.items()
+                if k in subjects
+            )
+            lines += (f"warning: {warning}" for warning in chain(dataset.leaks, *found))
+            if dataset.facts:
+                lines.append(f"All {counted(len(dataset.manifest.images), 'image')} that will be used are there.")
+            else:
+                lines.append("Its images need not be there, as its models are all read from files.")
+        events.note("\n".join([*lines, ""]))
     if unusable:
         raise InputError(f"{counted(len(unusable), 'dataset')} cannot be used: {', '.join(unusable)}")
     return 0
@@ -124,22 +98,18 @@ def _vocabulary(dataset: Dataset) -> str:
     )
 
 
-def _prompts(sweep: Sweep, dataset: Dataset) -> str:
+def _prompts(sweep: Sweep, dataset: Dataset) -> list[str]:
     """Show some of the prompts that the sweep's experiments would make of a dataset's labels."""
-    users = [
-        name
-        for name, experiment in sweep.experiments.items()
-        if dataset.name in (experiment.datasets or sweep.datasets)
-    ]
+    users = [name for name, each in sweep.experiments.items() if dataset.name in (each.datasets or sweep.datasets)]
     lines = (line for name in users for line in sweep.prompts_for(name, dataset.name).examples(dataset.labels))
-    return f"Prompts, for the methods that read them:{first_few(list(dict.fromkeys(lines)))}" if users else ""
+    return [f"Prompts, for the methods that read them:{first_few(list(dict.fromkeys(lines)))}"] if users else []
 
 
 def _counts(dataset: Dataset) -> str:
     """Return a text table of each split's images, seen pairs and unseen pairs, with published counts in brackets."""
     known = BENCHMARKS.get(dataset.manifest.benchmark or "")
     table = Table("split", box=box.SIMPLE_HEAD, show_edge=False)
-    headings = ["images"] if dataset.manifest.lacking_attr else ["images", "seen pairs", "unseen pairs"]
+    headings = ["images"] if dataset.labels.lacks_attr.any() else ["images", "seen pairs", "unseen pairs"]
     for heading in headings:
         table.add_column(heading, justify="right")
     for (seed, repeat), split in product(dataset.each_split().items(), SPLITS):

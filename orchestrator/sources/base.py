@@ -1,8 +1,11 @@
 """The interface through which cells get one model's embeddings of one dataset."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache as memoised
+from itertools import chain
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +15,13 @@ from orchestrator.cache.store import Cache
 from orchestrator.planning.images_read import needs_patches
 from orchestrator.planning.plan import Cell, PlanEntry, WorkUnit
 from orchestrator.sources.dataset import Dataset
-from tasks.account import Item
+from tasks.account import Item, unused_lines
 from tasks.datasets.labels import PromptKind, Split
 from tasks.embeddings import Embeddings, Texts, TextTable, ensemble_mean, prompts_needed
 from tasks.encoders.base import Traits
+from tasks.encoders.embedding_file import EmbeddingFile
+from tasks.encoders.scores import ScoreFile
+from tasks.errors import InputError
 from tasks.model.folds import needs_folds
 from tasks.plugins import Code
 from tasks.study.features import layer_name, layers_read
@@ -26,15 +32,26 @@ from tasks.study.versions import SHARED_FORMULA_VERSION, changed_formulas
 # several templates, all prompts of the first are followed by all those of the second, and so on.
 Wording = dict[PromptKind, tuple[NDArray[np.int64], list[str]]]
 
+File = TypeVar("File", EmbeddingFile, ScoreFile)
+
 _PROMPTS_AT_ONCE = 100_000
 
 
 class Source(ABC):
-    """The supplier of image and prompt vectors for the cells of one model on one dataset."""
+    """The supplier of image and prompt vectors for the cells of one model on one dataset.
+
+    Attributes:
+        noun: What messages call one of its vectors.
+        code: The method and weighting plug-ins, by `module:Class`.
+        model_account: What was used and what was left of the model's file or folder, under its name for messages.
+    """
+
+    noun = "embedding"
 
     def __init__(self, dataset: Dataset, traits: Traits, cache: Cache) -> None:
         self.dataset, self.traits, self.cache = dataset, traits, cache
-        self.code: Mapping[str, Code] = {}  # the method and weighting plug-ins, by `module:Class`
+        self.code: Mapping[str, Code] = {}
+        self.model_account: dict[str, Sequence[Item]] = {}
 
     @property
     def key(self) -> str:
@@ -60,17 +77,9 @@ class Source(ABC):
     def describe(self) -> dict[str, Any]:
         """Return the vectors' origin, such as the model's revision, as JSON values for the run's record."""
 
-    @abstractmethod
     def model_key(self) -> str | None:
         """Return the hash of the model's kind, weights and preprocessing, if they are known."""
-
-    def image_identities(self) -> Sequence[str]:
-        """Return one string per image. Two strings are equal only if the images are known to be the same picture."""
-        return [digest or name for digest, name in zip(self.dataset.digests, self.dataset.manifest.images, strict=True)]
-
-    def leaks(self, *, thorough: bool = False) -> list[str]:
-        """Describe the test images that are also trained or tuned on. Vectors are read for it only if `thorough`."""
-        return self.dataset.leaks()
+        return None
 
     def embeddings_for(self, units: Sequence[WorkUnit]) -> Embeddings:
         """Return the vectors that the work units read."""
@@ -90,15 +99,16 @@ class Source(ABC):
 
     def warnings(self) -> list[str]:
         """Return the warnings that the user should read before trusting this source's results."""
-        return [*self.dataset.warnings, *self.leaks()]
+        return [*self.dataset.warnings, *self.dataset.leaks]
 
     def account(self) -> Sequence[Item]:
         """Return what was used and what was left of the files of the dataset and of the model."""
-        return self.dataset.manifest.account
+        return [*self.dataset.manifest.account, *chain(*self.model_account.values())]
 
     def unused(self) -> list[str]:
         """Return lines that name what was left of those files."""
-        return self.dataset.unused()
+        left = {f"dataset {self.dataset.name!r}": self.dataset.manifest.account} | self.model_account
+        return [f"Not used of {what}: {'; '.join(lines)}" for what in left if (lines := unused_lines(left[what]))]
 
     def result_key(self, cell: Cell, evaluation: Evaluation, split: Split = "test") -> str:
         """Return the cache key of an evaluation's result on a split: a hash of everything that determines it."""
@@ -150,3 +160,38 @@ class Source(ABC):
     def prompts(self, units: Iterable[WorkUnit]) -> list[str]:
         """Return the distinct prompts that the work units need, in sorted order."""
         return sorted({prompt for unit in units for _, prompts in self.wording(unit).values() for prompt in prompts})
+
+
+class FileSource(Source, Generic[File]):
+    """The source for a model whose output is in a user's files.
+
+    Attributes:
+        parts: Each file, with the dataset whose images are looked up in it.
+        digest: The hash of the files.
+    """
+
+    def __init__(self, dataset: Dataset, traits: Traits, cache: Cache, parts: Sequence[tuple[File, Dataset]]) -> None:
+        super().__init__(dataset, traits, cache)
+        self.parts: Sequence[tuple[File, Dataset]] = parts
+        self.digest = self._current_digest()
+        self.key_with = memoised(self.key_with)  # type: ignore[method-assign]  # it hashes every image's name
+
+    @abstractmethod
+    def check(self, units: Sequence[WorkUnit]) -> Embeddings | None:
+        """Raise an `InputError` if something that the work units need is missing or unusable. Return any vectors."""
+
+    def describe(self) -> dict[str, Any]:
+        return {"revision": f"sha256:{self.digest}"}
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Raise an `InputError` after the block if a file has changed since it was hashed, whatever else went wrong."""
+        try:
+            yield
+        finally:
+            if self._current_digest() != self.digest:
+                names = " or ".join(str(file.path) for file, _ in self.parts)
+                raise InputError(f"{names} changed during the run. Run again.")
+
+    def _current_digest(self) -> str:
+        return "+".join(self.cache.file_digest(file.path) for file, _ in self.parts)

@@ -1,98 +1,110 @@
-"""A dataset as a sweep uses it: its labels, the images that it skips, and its warnings."""
+"""A dataset as a sweep uses it: its manifest, what is known of its image files, and the keys of its labels."""
 
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from orchestrator.cache.files import MOST_IMAGE_BYTES
+from orchestrator.cache.files import MOST_IMAGE_BYTES, FileFacts, FileIndex, HashedFile
 from orchestrator.cache.keys import digest_bytes, digest_of
-from tasks.account import unused_lines
-from tasks.datasets.labels import NO_SPLIT, SPLITS, Split
-from tasks.datasets.leaks import Identities, Shared, describe_leaks, find_copies, find_overlap, list_alike
+from tasks.datasets.checks import dataset_warnings, describe_leaks
+from tasks.datasets.labels import SPLITS, Labels
 from tasks.datasets.manifest import Manifest
-from tasks.datasets.published import differing_counts
+from tasks.datasets.records import join_manifests
 from tasks.datasets.spec import require_splits
 from tasks.errors import InputError, counted, first_few
 
-_NEEDED: tuple[Split, ...] = ("train", "test")
+SKIP_ADVICE = "Restore them, or set `skip_bad_images: true` to go on without them"
 
 
+@dataclass(eq=False)
 class Dataset:
-    """A named dataset, whose `manifest` lists its images and their labels.
-
-    Args:
-        name: The dataset's name in the sweep.
-        manifest: All its images.
-        skipped: The reason for leaving out each image that cannot be used, by name.
-        contents: The hash of each image's content, by name, as far as it is known.
+    """A named dataset.
 
     Attributes:
-        digests: The hash of each image's content in the order of the rows, or None where it is not known.
+        name: The dataset's name in the sweep.
+        manifest: The images that are used, and their labels.
+        skipped: The reason for leaving out each image that cannot be used, by name.
+        facts: What was found in each image file, by the hash of its content. It is empty unless they were checked.
+        index: The index in which the files were hashed, if they were.
+        parts: With `train_from`, the dataset that is trained on and the one that is tested.
     """
 
-    def __init__(
-        self,
-        name: str,
-        manifest: Manifest,
-        skipped: Mapping[str, str] | None = None,
-        contents: Mapping[str, str] | None = None,
-    ) -> None:
-        self.name, self.skipped = name, dict(skipped or {})
-        self.manifest = manifest.usable(self.skipped, contents or {})
-        self.labels = self.manifest.labels
-        self.digests = list(map((contents or {}).get, self.manifest.images))
-        self._repeats: dict[int, Dataset] = {}
-        if self.manifest is manifest:
-            return
+    name: str
+    manifest: Manifest
+    skipped: Mapping[str, str] = field(default_factory=dict)
+    facts: Mapping[str, FileFacts] = field(default_factory=dict)
+    index: FileIndex | None = None
+    parts: Sequence["Dataset"] = ()
+
+    @staticmethod
+    def join(parts: Sequence["Dataset"]) -> "Dataset":
+        """Return the only one of `parts`, or the first's training and validation images with the second's test ones."""
+        if len(parts) == 1:
+            return parts[0]
+        fitted, tested = parts
+        skipped = {f"{fitted.name}:{name}": why for name, why in fitted.skipped.items()} | dict(tested.skipped)
+        manifest = join_manifests(fitted.manifest, tested.manifest, fitted.name)
+        return Dataset(tested.name, manifest, skipped, {**fitted.facts, **tested.facts}, parts=parts)
+
+    def without(self, skipped: Mapping[str, str]) -> "Dataset":
+        """Return the dataset without some images, as `Manifest.without` does. `skipped` has the reason for each."""
+        if (manifest := self.manifest.without(skipped)) is self.manifest:
+            return self
         try:
-            require_splits(self.manifest, [split for split in _NEEDED if len(manifest.labels.rows(split))])
+            require_splits(manifest, [split for split in SPLITS[::2] if len(self.labels.rows(split))])
         except InputError as error:
-            if not self.skipped:
+            if not skipped:
                 raise InputError(f"{error} Identical files count as one.") from None
             raise InputError(
-                f"dataset {name!r}: skipping its bad images leaves none for training or none for testing. "
-                f"Is its path right?{listed(self.skipped)}"
+                f"dataset {self.name!r}: skipping its bad images leaves none for training or none for testing. "
+                f"Is its path right?{listed(skipped)}"
             ) from None
+        return replace(self, manifest=manifest, skipped={**self.skipped, **skipped})
+
+    @property
+    def labels(self) -> Labels:
+        """Each image's pair and split."""
+        return self.manifest.labels
+
+    def originals(self) -> Sequence["Dataset"]:
+        """Return the datasets whose files hold the images. That is only this one, unless it has `train_from`."""
+        return self.parts or [self]
 
     def at(self, split_seed: int | None) -> "Dataset":
-        """Return the labels and descriptions of one of the repeated splits, or of the dataset itself for None."""
-        if split_seed is None:
-            return self
-        if split_seed not in self._repeats:
-            manifest = replace(self.manifest, labels=self.labels.at_seed(split_seed))
-            self._repeats[split_seed] = Dataset(self.name, manifest)
-        return self._repeats[split_seed]
+        """Return the dataset with one of its repeated splits, or as it is for None."""
+        return self if split_seed is None else self._repeats[split_seed]
 
-    def originals(self) -> list["Dataset"]:
-        """Return the datasets whose files hold the images. That is only this one, unless it has `train_from`."""
-        return [self]
-
-    def each_split(self) -> dict[int | None, "Dataset"]:
+    def each_split(self) -> Mapping[int | None, "Dataset"]:
         """Return each of the repeated splits by its seed or, if there is only one split, the dataset under None."""
-        seeds: list[int | None] = [*self.labels.repeats] or [None]
-        return {seed: self.at(seed) for seed in seeds}
+        return self._repeats or {None: self}
+
+    @cached_property
+    def _repeats(self) -> dict[int | None, "Dataset"]:
+        manifests = {seed: replace(self.manifest, labels=self.labels.at_seed(seed)) for seed in self.labels.repeats}
+        return {seed: replace(self, manifest=manifest) for seed, manifest in manifests.items()}
 
     @cached_property
     def labels_key(self) -> str:
-        """The hash of the labels and splits."""
-        if self.labels.repeats:
-            return digest_of([[seed, self.at(seed).labels_key] for seed in self.labels.repeats])
-        numbers = self.labels.pairs.astype("<i8").tobytes() + self.labels.splits.tobytes()
-        if self.labels.clusters is not None:
-            numbers += self.labels.clusters.astype("<i8").tobytes()
-        if self.labels.is_drawn:
+        """The hash of the labels, splits and groups."""
+        if (labels := self.labels).repeats:
+            return digest_of([[seed, repeat.labels_key] for seed, repeat in self._repeats.items()])
+        numbers = labels.pairs.astype("<i8").tobytes() + labels.splits.tobytes()
+        if labels.clusters is not None:
+            numbers += labels.clusters.astype("<i8").tobytes()
+        if labels.is_drawn:
             numbers += b"drawn"
-        return digest_of([self.labels.attrs, self.labels.objs, digest_bytes(numbers)])
+        if labels.groups is not None:
+            numbers += b"groups" + labels.groups.astype("<i8").tobytes()
+        return digest_of([labels.attrs, labels.objs, digest_bytes(numbers)])
 
     @cached_property
     def description(self) -> dict[str, Any]:
         """The dataset's entry in a run's record. See `orchestrator.runs.record.DataRecord`."""
-        if self.labels.repeats:
-            splits = {str(seed): self.at(seed).description for seed in self.labels.repeats}
+        if splits := {str(seed): repeat.description for seed, repeat in self._repeats.items()}:
             return next(iter(splits.values())) | {"splits": splits}
         tested = digest_of([self.manifest.images[row] for row in self.labels.rows("test")])[:24]
         return {
@@ -104,78 +116,76 @@ class Dataset:
             "labels": f"{digest_of([tested, self.labels_key])[:24]}.parquet",
         }
 
+    @cached_property
+    def warnings(self) -> list[str]:
+        """What the user should know before trusting results on this dataset, other than its `leaks`."""
+        about = f"dataset {self.name!r}: {counted(len(self.skipped), 'image')} skipped, as `skip_bad_images` allows:"
+        return [*dataset_warnings(self.name, self.manifest), *([about + listed(self.skipped)] if self.skipped else ())]
+
+    @cached_property
+    def leaks(self) -> list[str]:
+        """Messages on the test images that have the content or the group of a training or validation image."""
+        return list(describe_leaks(self.name, self.manifest, {}).values())
+
+    @cached_property
+    def digests(self) -> list[Any]:
+        """The hash of each image's content, or None where it is not known."""
+        return self.manifest.table["digest"].to_list()
+
+    def home(self, row: int) -> "Dataset":
+        """Return the one of the `originals` that has an image."""
+        return self.parts[0 if self.manifest.table["borrowed"][int(row)] else 1] if self.parts else self
+
+    def locate(self, rows: Sequence[int]) -> list[HashedFile | bytes]:
+        """Return where the hashed files in `rows` are. An image that orch draws has no file, so its bytes are given."""
+        return [self.home(row)._locate(self.manifest.files[row]) for row in rows]
+
+    def _locate(self, file: str) -> HashedFile | bytes:
+        if not isinstance(self.manifest.source, Path):
+            return self.manifest.source.read(file)
+        assert self.index is not None
+        return self.index.locate(file)
+
+    def read(self, rows: Sequence[int]) -> list[bytes]:
+        """Return the bytes of the hashed files in `rows`, or raise an `InputError` if one has changed."""
+        contents = []
+        for row, file in zip(rows, self.locate(rows), strict=True):
+            if (content := file if isinstance(file, bytes) else file.read()) is None:
+                raise InputError(f"{self.path(row)} changed or went away during the run. Run again.")
+            contents.append(content)
+        return contents
+
+    def path(self, row: int) -> str:
+        """Return the path of an image's file, or the recipe of an image that orch draws."""
+        source, file = self.home(row).manifest.source, self.manifest.files[row]
+        return os.path.join(source, file) if isinstance(source, Path) else source.recipe(file)  # noqa: PTH118
+
+    def same_image(self, row: int, other: "Dataset", other_row: int) -> bool:
+        """Return whether another dataset's image has this one's content or, if that is not known, its path."""
+        if self.digests[row] and other.digests[other_row]:
+            return self.digests[row] == other.digests[other_row]
+        return os.path.normpath(self.path(row)) == os.path.normpath(other.path(other_row))
+
     def image(self, row: int) -> tuple[str, Callable[[], bytes]] | None:
         """Return a hash that identifies an image and a function that reads it; None if it is missing or too large."""
-        source, name = self.manifest.source, self.manifest.files[row]
-        if not isinstance(source, Path):
-            return digest_of(source.recipe(name)), partial(source.read, name)
-        if not os.path.isfile(path := source / name) or (status := path.stat()).st_size > MOST_IMAGE_BYTES:  # noqa: PTH113
+        if self.facts or not isinstance(self.home(row).manifest.source, Path):
+            return self.digests[row] or digest_of(self.path(row)), lambda: self.read([row])[0]
+        if not os.path.isfile(path := Path(self.path(row))) or (status := path.stat()).st_size > MOST_IMAGE_BYTES:  # noqa: PTH113
             return None
         return digest_of([str(path), status.st_size, status.st_ctime_ns, "as viewed"]), path.read_bytes
 
-    @cached_property
-    def warnings(self) -> list[str]:
-        """The warnings that the user should read before trusting results on this dataset."""
-        return self._find_warnings()
+    def refuse_rejected(self, rejected: Mapping[str, str], keys: Sequence[str]) -> None:
+        """Raise an `InputError` that lists the images that an encoder rejected, if there are any.
 
-    def leaks(self, vectors: Identities = ()) -> list[str]:
-        """Describe the test images that are also trained or tuned on. `vectors` identifies any stored vectors."""
-        identities = {Shared.CONTENT: self.digests, Shared.VECTOR: vectors, Shared.GROUP: self.manifest.groups}
-        return describe_leaks(
-            self.name, self.manifest, {shared: known for shared, known in identities.items() if known}
-        )
-
-    def unused(self) -> list[str]:
-        """Return a line that names what was left of the dataset's files, if anything was."""
-        lines = unused_lines(self.manifest.account)
-        return [f"Not used of dataset {self.name!r}: {'; '.join(lines)}"] if lines else []
-
-    def _find_warnings(self) -> list[str]:
-        found = [*self.manifest.warnings, *self.manifest.split_notes]
-        if difference := differing_counts(self.manifest):
-            found.append(f"dataset {self.name!r}: {difference}")
-        if self.skipped:
-            found.append(
-                f"dataset {self.name!r}: {counted(len(self.skipped), 'image')} skipped, as `skip_bad_images` allows:"
-                + listed(self.skipped)
+        `rejected` maps an image's key to the reason, and `keys` holds the key of every image in the dataset.
+        """
+        names = zip(self.manifest.images, keys, strict=True)
+        if flaws := {name: rejected[content] for name, content in names if content in rejected}:
+            unreadable = not any(flaw.startswith("has an embedding") for flaw in flaws.values())
+            raise InputError(
+                f"dataset {self.name!r}: {counted(len(flaws), 'image')} cannot be used; the others' embeddings are "
+                f"kept. {SKIP_ADVICE if unreadable else 'Check the model, or delete their rows'}:{listed(flaws)}"
             )
-        if count := int(self.labels.lacks_attr.sum()):
-            found.append(
-                f"dataset {self.name!r} gives no attribute for {counted(count, 'training image')}, so it serves only "
-                "`robustness`, and `weighted_acc` is undefined"
-            )
-        attrs, objs, affected = self.labels.untrained()
-        if attrs or objs:
-            found.append(
-                f"dataset {self.name!r}: no training image shows {counted(len(attrs), 'attribute')} and "
-                f"{counted(len(objs), 'object')}, so they have no primitive. Methods without text get the pair of "
-                f"{counted(affected, 'test image')} wrong:"
-                + first_few([f"attribute {name}" for name in attrs] + [f"object {name}" for name in objs])
-            )
-        return [*found, *self._overlap_warnings()]
-
-    def _overlap_warnings(self) -> list[str]:
-        """Warn of the copies and groups that are no leaks, as they bring no test image into training."""
-        manifest, found = self.manifest, []
-        used = [None if s == NO_SPLIT else digest for digest, s in zip(self.digests, self.labels.splits, strict=True)]
-        leaks = find_overlap(self.labels, used, "test", ("train", "val"))
-        copies = {
-            row: other
-            for row, other in find_copies(used).items()
-            if manifest.images[row] != manifest.images[other] and (row in leaks) == (other in leaks)
-        }
-        if copies:
-            found.append(
-                f"dataset {self.name!r}: {counted(len(copies), 'image')} with the same content as another; each counts:"
-                + list_alike(manifest, copies)
-            )
-        if manifest.groups and (shared := find_overlap(self.labels, manifest.groups, "val", ["train"])):
-            found.append(
-                f"dataset {self.name!r} has {counted(len(shared), 'validation image')} with the same group as a "
-                "training image, so settings may be chosen less well. `resplit: true` keeps each group on one side:"
-                + list_alike(manifest, shared, manifest.groups)
-            )
-        return found
 
 
 def listed(flaws: Mapping[str, str]) -> str:

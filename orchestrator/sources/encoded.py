@@ -12,10 +12,9 @@ from orchestrator.cache.store import Cache
 from orchestrator.planning.images_read import Readers, readers_of, rows_read
 from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.sources.base import Source
-from orchestrator.sources.images import ImageSet
+from orchestrator.sources.dataset import Dataset
+from orchestrator.sources.images import as_stored_warnings, deep_ranges, image_key, rendering_for
 from orchestrator.sources.model_cache import ModelCache, precisions_of
-from orchestrator.sources.pixel_range import as_stored_warnings, rendering_for
-from tasks.account import Item, unused_lines
 from tasks.atomic import StorageError
 from tasks.embeddings import Embeddings
 from tasks.encoders.base import EncoderSpec, Weights
@@ -64,14 +63,13 @@ class EncodedSource(Source):
         cached: The model's place in that cache, which `fix_key` chooses.
     """
 
-    dataset: ImageSet
     cached: ModelCache
 
-    def __init__(self, spec: EncoderSpec, weights: Weights, dataset: ImageSet, cache: Cache) -> None:
+    def __init__(self, spec: EncoderSpec, weights: Weights, dataset: Dataset, cache: Cache) -> None:
         super().__init__(dataset, weights.traits, cache)
-        self.spec, self.weights = spec, weights
-        self.rendering = rendering_for(dataset, spec.preprocess.rendering())
-        self.contents = dataset.keys(self.rendering)
+        self.spec, self.weights, self.rendering = spec, weights, rendering_for(dataset, spec.preprocess.rendering())
+        self.model_account = {"the model's folder": weights.account}
+        self.contents = [image_key(digest, dataset.facts[digest].quirks, self.rendering) for digest in dataset.digests]
         self._data_keys: dict[str, str] = {}
 
     def fix_key(self, planned: Sequence[WorkUnit], selected: Sequence[WorkUnit], *, on_gpu: bool, force: bool) -> None:
@@ -109,13 +107,6 @@ class EncodedSource(Source):
 
     def model_key(self) -> str:
         return model_key(self.spec, self.weights.identity)
-
-    def account(self) -> Sequence[Item]:
-        return [*super().account(), *self.weights.account]
-
-    def unused(self) -> list[str]:
-        lines = unused_lines(self.weights.account)
-        return [*super().unused(), *(f"Not used of the model's folder: {line}" for line in lines)]
 
     def warnings(self) -> list[str]:
         return [*super().warnings(), *as_stored_warnings(self.dataset, self.rendering), *self.weights.warnings]
@@ -155,16 +146,13 @@ class EncodedSource(Source):
         inner = {layer: self.cached.image_store(layer).read(keys) for layer in layers}
         return Embeddings(self.dataset.labels, vectors, self.traits.geometry, profile["curvature"], inner)
 
-    def image_identities(self) -> Sequence[str]:
-        return self.contents
-
     def texts(self, prompts: Sequence[str]) -> NDArray[np.float32]:
         return self.cached.text_store().read([prompt_key(self._model_input(prompt)) for prompt in prompts])
 
     def describe(self) -> dict[str, Any]:
         profile = self.cached.profile() or {}
         about: dict[str, Any] = {"revision": self.weights.revision, "geometry": self.traits.geometry}
-        if self.rendering.pixel_range and any(self.dataset.ranges):
+        if self.rendering.pixel_range and deep_ranges(self.dataset):
             about["pixel_range"] = list(self.rendering.pixel_range)
         decoder = "uint8" if self.spec.decoder == "uint8" else "pil"
         return about | profile | {"precision": self.cached.precision, "decoder": decoder}

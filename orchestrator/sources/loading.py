@@ -1,18 +1,24 @@
-"""Loading a sweep's datasets: first their labels, and then what is known of their images."""
+"""Loading a sweep's datasets: first their labels, and then what is known of their image files."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 
-from orchestrator.cache.files import Meanwhile
+import polars as pl
+
+from orchestrator import events
+from orchestrator.cache.files import Check, FileFacts, Meanwhile
+from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache
-from orchestrator.sources.dataset import Dataset
-from orchestrator.sources.images import ImageSet, find_images, hash_images
-from orchestrator.sources.joined import Joined, JoinedImages
+from orchestrator.cache.unpacked import unpack
+from orchestrator.sources.dataset import SKIP_ADVICE, Dataset, listed
 from orchestrator.sweepfile.schema import Sweep
 from tasks.datasets.labels import Split
 from tasks.datasets.spec import require_splits
-from tasks.errors import MissingInputError
+from tasks.errors import MissingInputError, counted
 from tasks.memory import collector_paused
+
+_UNKNOWN = FileFacts(flaw="has not been examined")
 
 
 class DatasetLoader:
@@ -25,47 +31,49 @@ class DatasetLoader:
     def __init__(self, sweep: Sweep, cache: Cache, *, quick: bool = False) -> None:
         self._sweep, self._cache, self._quick = sweep, cache, quick
         self._read: dict[str, Dataset] = {}
-        self._contents: dict[Dataset, dict[str, str]] = {}
 
     def labels(self, name: str, *, thorough: bool) -> Dataset:
-        """Return a dataset with all the images that its files list. No image is opened.
+        """Return a dataset with all the images that its files list, or raise an `InputError`. No image is opened."""
+        spec = self._sweep.datasets[name]
+        if spec.train_from is None:
+            return self._own_labels(name, spec.needed_splits, thorough)
+        fitted = self._own_labels(spec.train_from, ["train"], thorough)
+        return Dataset.join([fitted, self._own_labels(name, ["test"], thorough)])
 
-        Raises:
-            InputError: If the labels are missing or malformed.
+    def hashed(self, dataset: Dataset, *, thorough: bool) -> Dataset:
+        """Return a dataset with the hash of each image whose file is there.
+
+        This gives models that read no image the same split as those that do, and the same check for leaks.
         """
-        if (other := self._sweep.datasets[name].train_from) is None:
-            return self._unjoined_labels(name, self._sweep.datasets[name].needed_splits, thorough=thorough)
-        fitted = self._unjoined_labels(other, ["train"], thorough=thorough)
-        return Joined(fitted, self._unjoined_labels(name, ["test"], thorough=thorough))
+        parts = (self._examine(part, Check.NONE, thorough, None)[0] for part in dataset.originals())
+        return Dataset.join([part.without({}) for part in parts])
 
-    def images(self, dataset: Dataset, *, thorough: bool, meanwhile: Meanwhile = None) -> ImageSet | None:
-        """Return a dataset's images, hashed and checked, or None if that is not known without being `thorough`.
+    def checked(self, dataset: Dataset, *, thorough: bool, meanwhile: Meanwhile = None) -> Dataset | None:
+        """Return a dataset whose images are hashed and usable, or None if only being `thorough` could tell.
+
+        Normally only the headers of new files are checked. Every image is decoded if one is bad, so that the error
+        lists them all; and under `skip_bad_images`, so that the set of skipped images does not depend on the model.
 
         Raises:
             InputError: If some images cannot be used, and the sweep does not allow skipping them.
         """
-        if isinstance(dataset, Joined):
-            fitted, tested = (self.images(part, thorough=thorough, meanwhile=meanwhile) for part in dataset.originals())
-            return JoinedImages(fitted, tested) if fitted and tested else None
-        skip = self._sweep.skips_bad_images(dataset.name)
-        return find_images(dataset, self._cache, skip=skip, thorough=thorough, meanwhile=meanwhile)
+        parts = []
+        for part in dataset.originals():
+            may_skip = self._sweep.skips_bad_images(part.name)
+            check = Check.IMAGE_PIXELS if may_skip else Check.IMAGE_HEADER
+            found, flaws = self._examine(part, check, thorough, meanwhile)
+            if not thorough and (_UNKNOWN.flaw in flaws.values() or (flaws and not (may_skip and found.facts))):
+                return None
+            if flaws and not may_skip:
+                flaws = self._examine(part, Check.IMAGE_PIXELS, thorough, None)[1]
+                raise MissingInputError(
+                    f"dataset {part.name!r}: {counted(len(flaws), 'image')} cannot be used. Their paths are relative "
+                    f"to {part.manifest.source}. {SKIP_ADVICE}:{listed(flaws)}"
+                )
+            parts.append(found.without(flaws))
+        return Dataset.join(parts)
 
-    def without(self, dataset: Dataset, absent: Callable[[], dict[str, str]], *, thorough: bool) -> Dataset:
-        """Return a dataset as a model that reads no image uses it.
-
-        If the sweep allows skipping, the images that `absent` gives, each with the reason, are left out.
-        """
-        skipped = absent() if self._sweep.skips_bad_images(dataset.name) else {}
-        if isinstance(dataset, Joined):  # its parts have been hashed, each in its own folder
-            known = zip(dataset.manifest.images, dataset.digests, strict=True)
-            contents = {name: digest for name, digest in known if digest}
-            return Dataset(dataset.name, dataset.manifest, skipped, contents) if skipped else dataset
-        if dataset not in self._contents:
-            self._contents[dataset] = hash_images(dataset, self._cache, thorough=thorough)
-        contents = {name: digest for name, digest in self._contents[dataset].items() if name not in skipped}
-        return Dataset(dataset.name, dataset.manifest, skipped, contents) if skipped or contents else dataset
-
-    def _unjoined_labels(self, name: str, needed: Collection[Split], *, thorough: bool) -> Dataset:
+    def _own_labels(self, name: str, needed: Collection[Split], thorough: bool) -> Dataset:
         if name not in self._read:
             spec = self._sweep.datasets[name]
             if self._quick and spec.is_slow_to_open:
@@ -79,3 +87,27 @@ class DatasetLoader:
             self._read[name] = Dataset(name, manifest)
         require_splits(self._read[name].manifest, needed)
         return self._read[name]
+
+    def _examine(
+        self, dataset: Dataset, check: Check, thorough: bool, meanwhile: Meanwhile
+    ) -> tuple[Dataset, dict[str, str]]:
+        """Return a dataset with what was found in its files, and the flaw of each image that is not usable."""
+        manifest, source, files, index = dataset.manifest, dataset.manifest.source, dataset.manifest.files, None
+        if not isinstance(source, Path):
+            found = [FileFacts(digest_of(source.recipe(name))) for name in files]
+        elif thorough:
+            if manifest.packed:
+                unpack(manifest.packed, source)
+            with events.progress(f"Checking {dataset.name}", len(files), "images", fleeting=True) as meter:
+                found = (index := self._cache.file_index(source)).examine(files, check, meter.advance, meanwhile)
+        else:  # an empty index spares a `stat` of every file, which is slow on a network disk
+            known = (
+                [None] * len(files)
+                if (index := self._cache.file_index(source)).is_empty
+                else index.recall(files, check)
+            )
+            found = [each or _UNKNOWN for each in known]
+        table = manifest.table.with_columns(digest=pl.Series([each.digest or None for each in found], dtype=pl.String))
+        facts = {each.digest: each for each in found if each.digest} if check else {}
+        flaws = {name: each.flaw for name, each in zip(manifest.images, found, strict=True) if each.flaw}
+        return Dataset(dataset.name, replace(manifest, table=table), facts=facts, index=index), flaws

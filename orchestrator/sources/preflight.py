@@ -1,10 +1,11 @@
 """Checking the datasets, weights and plug-ins that a sweep names, before any work starts."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, chain
+from itertools import chain, product
+from pathlib import Path
 from typing import Any, TypeVar
 
 from orchestrator import events
@@ -12,20 +13,23 @@ from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import PlanEntry, Subject, WorkUnit, omission_lines
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.selection import Selection
-from orchestrator.sources.base import Source
+from orchestrator.sources.base import FileSource, Source
 from orchestrator.sources.dataset import Dataset
+from orchestrator.sources.diagnostics import diagnose
 from orchestrator.sources.encoded import EncodedSource
+from orchestrator.sources.images import rendering_for
 from orchestrator.sources.loading import DatasetLoader
 from orchestrator.sources.precomputed import PrecomputedSource
-from orchestrator.sources.prompt_checks import bad_wordings, idle_phrases
 from orchestrator.sources.scores import ScoresSource
 from orchestrator.sweepfile.schema import Sweep
-from tasks.account import settle
-from tasks.datasets.leaks import refuse_leaks
+from tasks.account import Item, Use, settle
+from tasks.datasets.checks import bad_words
+from tasks.datasets.image_paths import match_names
+from tasks.datasets.labels import PromptKind
 from tasks.encoders.base import EncoderSpec, FileSpec, Lookup, Traits
 from tasks.encoders.precomputed import PrecomputedSpec
-from tasks.encoders.scores import TRAITS, ScoresSpec
-from tasks.errors import InputError, WeightsError, counted, first_few
+from tasks.encoders.scores import TRAITS, ScoreFile, ScoresSpec
+from tasks.errors import InputError, WeightsError, counted, first_few, nearest
 from tasks.model.folds import can_validate
 from tasks.plugins import read_code
 from tasks.study.axes import AXES
@@ -35,8 +39,6 @@ from tasks.study.weightings import WEIGHTINGS
 
 T = TypeVar("T")
 
-_READERS = 2  # threads that check `precomputed` files; each holds two copies of a whole file in memory
-_MOST_KEPT_BYTES = 512 << 20  # the first files, up to this size in all, are not read again for their cells
 # For each kind of plug-in, groups of method names. The class must define at least one method of every group.
 _REQUIRED_METHODS = {"method": [["fit"], ["concept_scores", "pair_scores"]], "weighting": [["weights"]]}
 
@@ -46,6 +48,7 @@ class Preflight:
 
     If `thorough`, the check of the subjects that `only` selects may read images and query a model hub. Otherwise it
     uses only what is already on this machine. With `quick`, it leaves out the datasets that are slow to open.
+    With `for_data`, it downloads no weights, and without `only` it adds the datasets that no experiment uses.
     `on_gpu` and `force` say how missing vectors would be computed. `meanwhile` is called while many images are being
     hashed for an encoder, which will then most likely have to embed them.
 
@@ -55,6 +58,8 @@ class Preflight:
         sources: The source of each subject whose vectors could be identified.
         problems: The errors found for each subject. If a subject has neither a source nor a problem, its images have
             not been read yet.
+        model_problems: Those of the problems that lie in the model's own files or in a plug-in.
+        datasets: The dataset as each subject uses it, if its labels could be read.
         plan: The whole plan, of which `selected` is the part that `only` selects.
         units: The selected work units, by subject.
     """
@@ -69,21 +74,26 @@ class Preflight:
         force: bool = False,
         thorough: bool = False,
         quick: bool = False,
+        for_data: bool = False,
         meanwhile: Callable[[EncoderSpec, int], None] = lambda spec, count: None,
     ) -> None:
-        self._on_gpu, self._force, self._meanwhile = on_gpu, force, meanwhile
-        self.traits: dict[Subject, Traits] = {}
-        self.sources: dict[Subject, Source] = {}
-        self.problems: dict[Subject, list[Exception]] = {}
         self._sweep, self.cache, self._loader = sweep, cache, DatasetLoader(sweep, cache, quick=quick)
-        self._answers: dict[tuple[str, str], Any] = {}
+        self._on_gpu, self._force, self._meanwhile, self._online = on_gpu, force, meanwhile, not for_data
+        self.traits, self.sources = dict[Subject, Traits](), dict[Subject, Source]()
+        self.datasets, self.problems = dict[Subject, Dataset](), dict[Subject, list[Exception]]()
+        self.model_problems, self._answers = set[Exception](), dict[tuple[str, str], Any]()
         self.subjects = (selection := Selection.parse(only, sweep)).subjects(sweep)
-        first = self.subjects if thorough else []  # a model or a dataset is checked only once
-        specs = ((sweep.models[model], name) for model, name in first)
-        cache.hash_files(spec.path_for(name) for spec, name in specs if isinstance(spec, FileSpec))
-        for subject in dict.fromkeys([*first, *(s for name in sweep.experiments for s in sweep.subjects(name))]):
-            self.problems[subject] = []
+        planned = [subject for name in sweep.experiments for subject in sweep.subjects(name)]
+        files = {s: spec.path_for(s[1]).absolute() for s in planned if isinstance(spec := sweep.models[s[0]], FileSpec)}
+        first = self.subjects if thorough else []  # they go first, as a model or a dataset is examined only once
+        first = first + [subject for subject in files if files[subject] in map(files.get, first)]  # they share a file
+        cache.hash_files(files[subject] for subject in first if subject in files)
+        for subject in dict.fromkeys(first + planned):
             self._examine(subject, thorough=subject in first)
+        used = {name for _, name in planned}
+        for subject in product(sweep.models, sweep.datasets.keys() - used) if for_data and not only else ():
+            self.subjects.append(subject)
+            self._examine_dataset(subject, thorough=thorough)
         self.plan = make_plan(sweep, self.traits)
         self.selected = selection.narrow(self.plan)
         self.units = self.selected.units()
@@ -97,8 +107,30 @@ class Preflight:
                 selected = self.units.get(subject, ())
                 source.fix_key(planned.get(subject, ()), selected, on_gpu=self._on_gpu, force=self._force)
 
+    def check(self) -> None:
+        """Add to `problems` what is wrong with the selected subjects' leaks, files, tuning and prompts."""
+        self._check_shared_files()
+        for subject in filter(self.datasets.__contains__, self.subjects):
+            dataset, source, units = self.datasets[subject], self.sources.get(subject), self.units.get(subject, [])
+            if not dataset.manifest.accepts_leaks:
+                self.problems[subject] += map(InputError, dataset.leaks)
+            with self._recording(subject):
+                _require_images_for(dataset, units)
+                settle(
+                    f"dataset {dataset.name!r}", [*self._idle_phrases(dataset.name), *self._bad_words(dataset, units)]
+                )
+            with self._recording(subject):
+                cached = [] if self._force else list(filter(self.is_cached, units))
+                if isinstance(source, FileSource):
+                    diagnose(source, units, source.check(units) if len(cached) < len(units) else None)
+                elif (
+                    source and not self._force
+                ):  # the vectors that are not embedded yet are searched before their cells
+                    diagnose(source, units)
+                    diagnose(source, cached)
+
     def require_runnable(self) -> None:
-        """Check the vectors, leaks, tuning and prompts of the selected cells, and tell the user what is left unused.
+        """`check` the selected cells, and tell the user what is left unused.
 
         Raises:
             InputError: With every problem that was found, unless there are only missing weights, which fail only
@@ -108,22 +140,11 @@ class Preflight:
             why = first_few(omission_lines(self.selected.omissions)) or " Check --only against `orch sweep --dry-run`."
             raise InputError(f"the sweep has no cell to run.{why}")
         sources = {subject: self.sources[subject] for subject in self.units if subject in self.sources}
-        self._check_files()
-        labels = {name: dataset.labels for name in self._sweep.datasets if (dataset := self.labels_of(name)[0])}
-        for subject, source in sources.items():
-            leaks = self._attempt(subject, partial(source.leaks, thorough=True))
-            self._attempt(subject, partial(refuse_leaks, source.dataset.manifest, leaks or ()))
-            self.problems[subject] += _tuning_problems(source.dataset, self.units[subject])
-            self._attempt(subject, partial(_require_attrs, source.dataset, self.units[subject]))
-            doubts = [*idle_phrases(self._sweep, subject[1], labels)]
-            doubts += bad_wordings(self._sweep, source.dataset, self.units[subject])
-            self._attempt(subject, partial(settle, f"dataset {subject[1]!r}", doubts))
+        self.check()
         problems = self.problems_of(self.units)
         if any(isinstance(problem, InputError) for problem in problems) or not sources:
             raise InputError("\n".join(map(str, problems)))
-        lines = (
-            chain(source.unused(), _idle_validation(source.dataset, self.units[s])) for s, source in sources.items()
-        )
+        lines = ([*source.unused(), *_idle_validation(source.dataset, self.units[s])] for s, source in sources.items())
         for line in dict.fromkeys(chain.from_iterable(lines)):
             events.note(line)
 
@@ -147,114 +168,162 @@ class Preflight:
         return self._answers.get(("labels", name), (None, []))
 
     def warnings_of(self, subjects: Iterable[Subject]) -> list[str]:
-        """Return the distinct warnings of the sweep file and of the given subjects' sources."""
-        sources = [self.sources[subject] for subject in subjects if subject in self.sources]
-        return list(dict.fromkeys(chain(self._sweep.file_warnings, *(source.warnings() for source in sources))))
+        """Return the distinct warnings of the sweep file and of the given subjects' sources.
 
-    def _check_files(self) -> None:
-        """Check each file of vectors or of scores, unless all its results are cached and `force` is off."""
-
-        def check(subject: Subject) -> None:
-            source, units = self.sources[subject], self.units[subject]
-            if isinstance(source, PrecomputedSource):
-                self._attempt(subject, partial(source.check, units, keep=subject in kept))
-            elif isinstance(source, ScoresSource):
-                self._attempt(subject, partial(source.check, units))
-
-        stored = (s for s in self.units if isinstance(self.sources.get(s), PrecomputedSource | ScoresSource))
-        due = [subject for subject in stored if self._force or not all(map(self.is_cached, self.units[subject]))]
-        files = {s: source.file.path for s in due if isinstance(source := self.sources[s], PrecomputedSource)}
-        totals = accumulate(path.stat().st_size for path in files.values())
-        kept = {subject for subject, total in zip(files, totals, strict=True) if total <= _MOST_KEPT_BYTES}
-        pool = ThreadPoolExecutor(_READERS)
-        try:
-            list(pool.map(check, due))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        Those on vectors are included only for subjects that are not selected, as the others' may not exist yet.
+        """
+        warnings, planned = list(self._sweep.file_warnings), self.plan.units()
+        for subject in filter(self.sources.__contains__, subjects):
+            left = () if subject in self.units else planned.get(subject, ())
+            warnings += [*self.sources[subject].warnings(), *diagnose(self.sources[subject], left, noted_only=True)]
+        return list(dict.fromkeys(warnings))
 
     def _examine(self, subject: Subject, *, thorough: bool) -> None:
-        """Check a subject's labels, images, weights and plug-ins, and create its source if possible."""
-        model, name = subject
-        spec = self._sweep.models[model]
-        dataset = self._once(subject, "labels", name, lambda: self._loader.labels(name, thorough=thorough))
-        source: Source | None = None
-        without = partial(self._loader.without, thorough=thorough)
-        if isinstance(spec, PrecomputedSpec):
-            described = self._attempt(subject, lambda: spec.describe(name))
-            self.traits[subject] = described[0] if described else spec.guess_traits()
-            if dataset and described:
-                source = self._attempt(subject, lambda: PrecomputedSource(spec, dataset, self.cache, without))
-        elif isinstance(spec, ScoresSpec):
-            self.traits[subject] = TRAITS
-            if dataset:
-                source = self._attempt(subject, partial(ScoresSource, spec, dataset, self.cache, without))
-        else:
-            assert isinstance(spec, EncoderSpec)
-            images = None
-            if dataset:
-                find = partial(
-                    self._loader.images, dataset, thorough=thorough, meanwhile=partial(self._meanwhile, spec)
-                )
-                images = self._once(subject, "images", name, find)
-            lookup = Lookup(self.cache.file_digest, self.cache.downloads, online=thorough)
-            weights = self._once(subject, "weights", model, lambda: spec.identify(lookup))
-            self.traits[subject] = weights.traits if weights else replace(spec.guess_traits(), layers=spec.layers)
-            if weights:
-                self._attempt(subject, partial(settle, f"model {model!r}", weights.account))
-            if weights and images:
-                source = self._attempt(subject, partial(EncodedSource, spec, weights, images, self.cache))
-        code = {}
+        """Examine a subject's dataset, model and plug-ins, and create its source if possible."""
+        (model, name), spec = subject, self._sweep.models[subject[0]]
+        dataset = self._examine_dataset(subject, thorough=thorough)
+        known, code = len(self.problems[subject]), {}
+        make_source: Callable[[Dataset, Cache], Source] | None = None
+        with self._recording(subject):
+            if isinstance(spec, PrecomputedSpec):
+                self.traits[subject] = spec.guess_traits()
+                self.traits[subject] = spec.describe(name)[0]
+                make_source = partial(PrecomputedSource, spec, may_skip=self._sweep.skips_bad_images)
+            elif isinstance(spec, ScoresSpec):
+                self.traits[subject] = TRAITS
+                make_source = partial(ScoresSource, ScoreFile(spec.path_for(name)), cosines=spec.cosines)
+            elif isinstance(spec, EncoderSpec):
+                lookup = Lookup(self.cache.file_digest, self.cache.downloads, online=thorough and self._online)
+                weights = self._once(subject, "weights", model, lambda: spec.identify(lookup))
+                self.traits[subject] = weights.traits if weights else replace(spec.guess_traits(), layers=spec.layers)
+                if weights:
+                    make_source = partial(EncodedSource, spec, weights)
+                    settle(f"model {model!r}", weights.account)
         for reference, roles in self._sweep.plugin_classes().items():
             required = [group for role in sorted(roles) for group in _REQUIRED_METHODS[role]]
             read = partial(read_code, reference, self._sweep.code_folder, required)
             code[reference] = self._once(subject, "code", reference, read)
-        if source:
-            source.code = {reference: found for reference, found in code.items() if found}
-            self.sources[subject] = source
+        self.model_problems.update(self.problems[subject][known:])
+        if dataset and make_source:
+            with self._recording(subject):
+                source = self.sources[subject] = make_source(dataset, self.cache)
+                source.code, self.datasets[subject] = (
+                    {name: each for name, each in code.items() if each},
+                    source.dataset,
+                )
+
+    def _examine_dataset(self, subject: Subject, *, thorough: bool) -> Dataset | None:
+        """Read a subject's labels, and return its dataset if the images are as its kind of model needs them."""
+        name, spec, self.problems[subject] = subject[1], self._sweep.models[subject[0]], []
+        if not (listed := self._once(subject, "labels", name, lambda: self._loader.labels(name, thorough=thorough))):
+            return None
+        if isinstance(spec, EncoderSpec):
+            find = partial(self._loader.checked, listed, thorough=thorough, meanwhile=partial(self._meanwhile, spec))
+            dataset = self._once(subject, "images", name, find)
+        else:
+            dataset = self._once(subject, "hashes", name, lambda: self._loader.hashed(listed, thorough=thorough))
+        self.datasets[subject] = dataset or listed
+        with self._recording(subject):
+            if dataset and isinstance(spec, EncoderSpec):
+                rendering_for(dataset, spec.preprocess.rendering())
+            return dataset
+        return None
 
     def _once(self, subject: Subject, question: str, name: str, find: Callable[[], T]) -> T | None:
-        """Call `find` through `_attempt` once per `(question, name)`. Later subjects share its result and problems."""
+        """Return `find()`, or None if it has a problem. Later subjects with that question and name share both."""
         if (question, name) not in self._answers:
-            known = len(self.problems[subject])
-            self._answers[question, name] = self._attempt(subject, find), self.problems[subject][known:]
+            known, answer = len(self.problems[subject]), None
+            with self._recording(subject):
+                answer = find()
+            self._answers[question, name] = answer, self.problems[subject][known:]
         else:
             self.problems[subject] += self._answers[question, name][1]
         return self._answers[question, name][0]
 
-    def _attempt(self, subject: Subject, find: Callable[[], T]) -> T | None:
-        """Return `find()`, or record its input or weights error as a problem of `subject` and return None."""
+    @contextmanager
+    def _recording(self, subject: Subject) -> Iterator[None]:
+        """Record an input or weights error in the block as a problem of `subject`, and go on after the block."""
         try:
-            return find()
+            yield
         except InputError as error:
             self.problems[subject].append(error)
         except WeightsError as error:
             self.problems[subject].append(type(error)(f"model {subject[0]!r}: {error}"))
-        return None
+
+    def _check_shared_files(self) -> None:
+        """Record a problem wherever two datasets would read one row of a model's file for different images."""
+        readers: dict[Path, dict[str, tuple[Any, Dataset, list[Subject]]]] = {}
+        for subject, source in self.sources.items():
+            for file, part in source.parts if isinstance(source, FileSource) else ():
+                readers.setdefault(file.path.resolve(), {}).setdefault(part.name, (file, part, []))[2].append(subject)
+        for sharers in (each.values() for each in readers.values() if len(each) > 1):
+            owners: dict[str, tuple[Dataset, int, list[Subject]]] = {}
+            for file, part, subjects in sharers:
+                stored = match_names(
+                    part.manifest.images, set(file.images) if isinstance(file, ScoreFile) else file.image_names()
+                )
+                for row, name in (
+                    (row, stored[name]) for row, name in enumerate(part.manifest.images) if name in stored
+                ):
+                    other, other_row, others = owners.setdefault(name, (part, row, subjects))
+                    if other is not part and not part.same_image(row, other, other_row):
+                        error = InputError(
+                            f"{file.path}: its {name!r} stands for {other.path(other_row)} in {other.name!r}, and for "
+                            f"{part.path(row)} in {part.name!r}, so one file cannot serve both. Save one for each, "
+                            "with {dataset} in `path`. If they are the same images, give both one `images` folder."
+                        )
+                        for subject in (*others, *subjects):
+                            self.problems[subject].append(error)
+                        break
+
+    def _idle_phrases(self, dataset: str) -> Iterator[Item]:
+        """Yield a doubt about each key of `phrases` that applies to a dataset and is no label.
+
+        Those of a sweep or an experiment may be meant for any of its datasets, so the labels of all must be known.
+        """
+        sweep, labels = (
+            self._sweep,
+            {name: each.labels for name in self._sweep.datasets if (each := self.labels_of(name)[0])},
+        )
+        served = {name: {used for _, used in sweep.subjects(name)} for name in sweep.experiments}
+        scopes = [(sweep.datasets[dataset].prompts, {dataset}), (sweep.prompts, set().union(*served.values()))]
+        scopes += [(sweep.experiments[name].prompts, datasets) for name, datasets in served.items()]
+        for prompts, datasets in scopes:
+            if dataset in datasets and datasets <= labels.keys():
+                names = {name for used in datasets for name in (*labels[used].attrs, *labels[used].objs)}
+                for key in {**prompts.phrases, **prompts.in_pairs.phrases, **prompts.in_concepts.phrases}:
+                    if key not in names:
+                        doubt = f"of `phrases` is no label. {nearest(key, names)}Correct it, or delete it."
+                        yield Item("key", key, Use.UNDECIDED, doubt)
+
+    def _bad_words(self, dataset: Dataset, units: Sequence[WorkUnit]) -> Iterator[Item]:
+        """Yield doubts about the labels in the prompts that the work units read. A benchmark's are as published."""
+        if dataset.manifest.benchmark or self._sweep.datasets[dataset.name].labels_as_written:
+            return
+        for prompts, each in ((u.cell.prompts, each) for u in units for each in u.evaluations if u.cell.prompts):
+            kind: PromptKind = "obj" if each.method_entry.prompts == "concepts" else "pair"
+            if kind == "pair" or each.task_entry.predicts_pairs:
+                yield from bad_words(prompts, kind, "attribute", dataset.labels.attrs)
+            yield from bad_words(prompts, kind, "object", dataset.labels.objs)
 
 
-def _tuning_problems(dataset: Dataset, units: Sequence[WorkUnit]) -> Iterator[InputError]:
-    """Yield an error for each setting that a work unit must choose, and has no images to choose on."""
+def _require_images_for(dataset: Dataset, units: Sequence[WorkUnit]) -> None:
+    """Raise an `InputError` if a work unit lacks the training images' attributes, or images to choose a setting on."""
     for unit in units:
-        settings = unit.cell.settings
+        settings, weighting = unit.cell.settings, unit.cell.settings["weighting"]
+        for task in {each.task for each in unit.evaluations if each.task_entry.predicts != "obj"}:
+            dataset.manifest.require_attrs(f"the task {task}", "Only `robustness` can do without. ")
+        if weighting in WEIGHTINGS and WEIGHTINGS[weighting].reads_attrs and fits_on_images(settings):
+            dataset.manifest.require_attrs(f"`weighting: {weighting}`", "`sample`, `class` and `afr` do not. ")
         fixes = {name: "delete it" for name, axis in AXES.items() if axis.needs_validation and settings[name]}
-        fixes = {"tuning": "give numbers in place of `tune`"} if unit.cell.tuned else fixes
-        labels = settings.select_images(dataset.labels) if fixes else dataset.labels
-        for what, fix in fixes.items():
-            if not all(can_validate(labels, settings, evaluation) for evaluation in unit.evaluations):
-                yield InputError(
+        for what, fix in ({"tuning": "give numbers in place of `tune`"} if unit.cell.tuned else fixes).items():
+            if not all(
+                can_validate(settings.select_images(dataset.labels), settings, each) for each in unit.evaluations
+            ):
+                raise InputError(
                     f"dataset {dataset.name!r}: {what} has no images to choose on. It needs a `val` split with seen "
                     f"and unseen pairs, or training images that a fit can spare. Add some, or {fix}."
                 )
-
-
-def _require_attrs(dataset: Dataset, units: Sequence[WorkUnit]) -> None:
-    """Raise an `InputError` if a work unit needs the training images' attributes, and some are not known."""
-    for unit in units:
-        for task in {each.task for each in unit.evaluations if each.task_entry.predicts != "obj"}:
-            dataset.manifest.require_attrs(f"the task {task}", "Only `robustness` can do without. ")
-        weighting = unit.cell.settings["weighting"]
-        if weighting in WEIGHTINGS and WEIGHTINGS[weighting].reads_attrs and fits_on_images(unit.cell.settings):
-            dataset.manifest.require_attrs(f"`weighting: {weighting}`", "`sample`, `class` and `afr` do not. ")
 
 
 def _idle_validation(dataset: Dataset, units: Sequence[WorkUnit]) -> Iterator[str]:

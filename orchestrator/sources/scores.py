@@ -1,6 +1,6 @@
 """The source for a `scores` model, which has no vectors: its file holds each image's scores."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -9,12 +9,12 @@ import numpy as np
 from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import WorkUnit
-from orchestrator.sources.base import Source
+from orchestrator.sources.base import FileSource
 from orchestrator.sources.dataset import Dataset
-from tasks.account import Item, Use, unused_lines, unused_rows
+from tasks.account import Item, Use, unused_rows
 from tasks.datasets.image_paths import match_names
 from tasks.datasets.labels import Split
-from tasks.encoders.scores import TRAITS, ScoreFile, ScoresSpec
+from tasks.encoders.scores import TRAITS, ScoreFile
 from tasks.errors import InputError, counted, first_few
 from tasks.metrics import Result
 from tasks.metrics.observations import Scored
@@ -24,30 +24,24 @@ from tasks.study.settings import Evaluation
 _UNUSED = -1
 
 
-class ScoresSource(Source):
+class ScoresSource(FileSource[ScoreFile]):
     """One model's scores of a dataset's test images, and perhaps of its validation images.
 
-    `without` is `DatasetLoader.without`. No image is ever skipped for lack of scores, as that would flatter the model.
+    No image is ever skipped for lack of scores, as that would flatter the model.
 
     Raises:
-        InputError: If the file is unusable, lacks a test image, or has only some of the validation images.
+        InputError: If the file lacks a test image, or has only some of the validation images.
     """
 
-    def __init__(
-        self,
-        spec: ScoresSpec,
-        dataset: Dataset,
-        cache: Cache,
-        without: Callable[[Dataset, Callable[[], dict[str, str]]], Dataset],
-    ) -> None:
-        self._file, self._cosines = ScoreFile(spec.path_for(dataset.name)), spec.cosines
-        super().__init__(without(dataset, dict), TRAITS, cache)
-        self._digest, self._scored = cache.file_digest(self._file.path), dict[Evaluation, Scored[Any]]()
-        self._columns = ScoreColumns(self.dataset.labels, self._file.names, str(self._file.path))
-        self._rows = np.full(len(self._file.images), _UNUSED)  # the dataset's row of each of the file's
-        self._has_val = False
-        if not self.dataset.labels.repeats:  # otherwise it has no cell
+    def __init__(self, file: ScoreFile, dataset: Dataset, cache: Cache, *, cosines: bool) -> None:
+        super().__init__(dataset, TRAITS, cache, [(file, dataset)])
+        self._file, self._cosines, self._scored = file, cosines, dict[Evaluation, Scored[Any]]()
+        self._columns = ScoreColumns(dataset.labels, file.names, str(file.path))
+        self._rows, self._has_val = np.full(len(file.images), _UNUSED), False  # the dataset's row of each of the file's
+        if not dataset.labels.repeats:  # otherwise it has no cell
             self._match_images()
+        left = unused_rows(int((self._rows == _UNUSED).sum()), "of images that are in neither `test` nor `val`")
+        self.model_account = {str(file.path): [*(Item("array", name, Use.UNUSED) for name in file.unused), *left]}
 
     def _match_images(self) -> None:
         places, names = {name: row for row, name in enumerate(self._file.images)}, self.dataset.manifest.images
@@ -68,13 +62,7 @@ class ScoresSource(Source):
             self._rows[found], self._has_val = rows, split == "val"
 
     def key_with(self, labels_key: str) -> str:
-        return digest_of([self._digest, self._cosines, list(self.dataset.manifest.images), labels_key])
-
-    def describe(self) -> dict[str, Any]:
-        return {"revision": f"sha256:{self._digest}"}
-
-    def model_key(self) -> None:
-        return None
+        return digest_of([self.digest, self._cosines, self.dataset.manifest.images, labels_key])
 
     def rows_of(self, units: Iterable[WorkUnit]) -> Sequence[int]:
         return ()
@@ -84,16 +72,6 @@ class ScoresSource(Source):
 
     def texts(self, prompts: Sequence[str]) -> NoReturn:
         self.embeddings()
-
-    def account(self) -> Sequence[Item]:
-        return [*super().account(), *self._left()]
-
-    def unused(self) -> list[str]:
-        return [*super().unused(), *(f"Not used of {self._file.path}: {what}" for what in unused_lines(self._left()))]
-
-    def _left(self) -> list[Item]:
-        rows = unused_rows(int((self._rows == _UNUSED).sum()), "of images that are in neither `test` nor `val`")
-        return [*(Item("array", name, Use.UNUSED) for name in self._file.unused), *rows]
 
     def check(self, units: Sequence[WorkUnit]) -> None:
         """Read the file once for all the work units, and raise an `InputError` if a score is missing or unusable."""
@@ -112,9 +90,8 @@ class ScoresSource(Source):
             if (is_used := (rows := self._rows[part]) != _UNUSED).any()
         )
         given = GivenScores(labels, self._columns, lambda row: repr(names[row]), cosines=self._cosines)
-        found = dict(zip(asked, given.scored(blocks, asked), strict=True))
-        if self.cache.file_digest(self._file.path) != self._digest:
-            raise InputError(f"{self._file.path} changed during the run. Run again.")
+        with self.unchanged():
+            found = dict(zip(asked, given.scored(blocks, asked), strict=True))
         for each in waiting:
             validation = [found[each, "val"]] if (each, "val") in found else []
             self._scored[each] = replace(found[each, "test"], validation=validation)

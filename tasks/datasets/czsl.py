@@ -1,23 +1,25 @@
 """The `czsl` format: the common layout of MIT-States, UT-Zappos, VAW-CZSL, Clothing16K and C-GQA."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from tasks.checkpoints.torch_file import UnreadableError, read_saved
-from tasks.datasets.layout import find_root, locate_images, search, under
+from tasks.datasets.holdout import Pair
+from tasks.datasets.labels import SPLITS, Split
+from tasks.datasets.layout import find_root, locate_images, one_file, search, under
 from tasks.datasets.manifest import Manifest
-from tasks.datasets.pair_lists import read_pair_lists
 from tasks.datasets.published import AUTHORS_SPLITS, BENCHMARKS, named_by, recognise
-from tasks.datasets.records import Record, Records, build_manifest
+from tasks.datasets.records import RECORD, build_manifest, text_table
 from tasks.datasets.spec import DatasetSpec
 from tasks.errors import InputError, MissingInputError, counted, first_few
 from tasks.spec import SweepPath
-from tasks.textfile import require_file
+from tasks.textfile import read_text, require_file
 
 METADATA = "metadata_compositional-split-natural.t7"
 
 _UNUSED = "NA"
+_ZAPPOS = "ut-zap50k-images"
 _KEYS = ("image", "attr", "obj", "set")
 
 
@@ -63,10 +65,44 @@ def read_common_layout(root: Path, file: Path, images: Path | None = None) -> Ma
             if pairs:
                 names = first_few([" ".join(pair) for pair in sorted(pairs)], limit=5)
                 notes.append(f"{lists_folder / 'train_pairs.txt'} lists {counted(len(pairs), 'pair')} {what}:{names}")
-    records = [Record(f"record {n}", r["image"], r["attr"], r["obj"], r["set"]) for n, r in numbered]
-    manifest = build_manifest(file, Records.of(records), root, notes, listed - {(r.attr, r.obj) for r in records})
+    records = text_table(((f"record {n}", *(record[key] for key in _KEYS)) for n, record in numbered), RECORD)
     paths = _locate(root, file.parent, images, [record for _, record in numbered])
-    return replace(manifest, paths=paths, benchmark=recognise(root, manifest.labels))
+    listed -= {(r["attr"], r["obj"]) for _, r in numbered}
+    manifest = build_manifest(file, records, root, notes, locate=lambda _: paths, listed=listed)
+    return replace(manifest, benchmark=recognise(root, manifest.labels))
+
+
+def read_pair_lists(folder: Path, recorded: Collection[Pair], notes: list[str]) -> dict[Split, set[Pair]] | None:
+    """Return the pairs that are listed for each split, or None unless all three lists exist.
+
+    Labels are respelled to match the `recorded` pairs, which come from the `.t7` file. Warnings are added to `notes`.
+    """
+    paths = {split: folder / f"{split}_pairs.txt" for split in SPLITS}
+    if absent := [path.name for path in paths.values() if not path.is_file()]:
+        if len(absent) < len(paths):
+            notes.append(f"{folder} lacks {' and '.join(absent)}, so the pairs are taken from the records alone.")
+        return None
+    attrs, objs = ({_normalised(name): name for name in names} for names in zip(*recorded, strict=True))
+    lines = {_normalised(" ".join(pair)): pair for pair in recorded}
+
+    def pair_of(path: Path, number: int, line: str) -> Pair:
+        if "+" not in line and _normalised(line) in lines:  # either label may hold spaces
+            return lines[_normalised(line)]
+        parts = line.split("+" if "+" in line else None, 1)
+        if len(parts) < 2 or not all(map(str.strip, parts)):
+            raise InputError(
+                f"{path}, line {number}: expected `attribute object` or `attribute+object`, not {line[:80]!r}."
+            )
+        return attrs.get(_normalised(parts[0]), parts[0].strip()), objs.get(_normalised(parts[1]), parts[1].strip())
+
+    def pairs_in(path: Path) -> set[Pair]:
+        return {pair_of(path, n, line) for n, line in enumerate(read_text(path, notes).split("\n"), 1) if line.strip()}
+
+    return {split: pairs_in(path) for split, path in paths.items()}
+
+
+def _normalised(label: str) -> str:
+    return " ".join(label.replace("_", " ").lower().split())
 
 
 def _locate(root: Path, home: Path, chosen: Path | None, records: Sequence[Mapping[str, str]]) -> list[str]:
@@ -87,28 +123,16 @@ def _locate(root: Path, home: Path, chosen: Path | None, records: Sequence[Mappi
 
     spellings: list[list[str | None]] = [[r["image"] for r in records], list(map(spaced, records))]
     spellings.append([record.get("_image") for record in records])
-    names = (
-        "images",
-        "images/images",
-        "release_dataset/images",
-        "_images",
-        "ut-zap50k-images",
-        "images/ut-zap50k-images",
-    )
+    names = ("images", "images/images", "release_dataset/images", "_images", _ZAPPOS, f"images/{_ZAPPOS}")
     places = [base / name for base in dict.fromkeys((home, root)) for name in names]
-    places += [root.parent / "release_dataset/images", root.parent / "ut-zap50k-images", home]
+    places += [root.parent / "release_dataset/images", root.parent / _ZAPPOS, home]
     folders = [chosen] if chosen else [folder for folder in places if folder.is_dir() or folder == places[0]]
     return locate_images(root, len(records), [under(root, folder, each) for folder in folders for each in spellings])
 
 
 def _find_metadata(root: Path) -> Path:
-    for pattern in (METADATA, "metadata*.t7", "metadata*.t7.gz"):
-        if len(files := search(root, pattern, depth=1)) > 1:
-            raise InputError(
-                f"{root}: it holds several splits. Give one as the path:{first_few(list(map(str, files)))}"
-            )
-        if files:
-            return files[0]
+    if file := one_file(root, METADATA, "metadata*.t7", "metadata*.t7.gz", depth=1):
+        return file
     if search(root, "train_part1.json"):
         raise InputError(
             f"{root}: this is VAW itself, which has many labels an object and no compositional split. "
@@ -135,6 +159,12 @@ def read_t7(path: Path) -> list[dict[str, str]]:
         raise InputError(f"{error}. It must be the dataset's metadata_*.t7.") from None
     if not isinstance(records, list | tuple):
         raise InputError(f"{path}: this is no list of records; it may be a cache. Give the dataset's metadata_*.t7.")
+    if records and all(isinstance(record, dict) and "attr" in record and "set" not in record for record in records):
+        raise InputError(
+            f"{path}: its records have no `set`, so this is the older split of 2018, which has no validation images "
+            f"and tests no seen pair. Published results use {METADATA}, which `orch data get` fetches. To study the "
+            "older split, list its images with their splits, and use `format: table`."
+        )
     for number, record in enumerate(records, start=1):
         if not isinstance(record, dict) or not all(isinstance(record.get(key), str) for key in _KEYS):
             raise InputError(f"{path}, record {number}: expected text for each of {', '.join(_KEYS)}.")

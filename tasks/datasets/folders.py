@@ -1,14 +1,13 @@
 """The `folders` format: images in `attr_obj/` or `attr/obj/` folders, optionally under `train/`, `val/`, `test/`."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
 
 from tasks.datasets.layout import walk
 from tasks.datasets.manifest import Manifest
-from tasks.datasets.records import SPLIT_NAMES, Record, Records, build_manifest
+from tasks.datasets.records import RECORD, SPLIT_NAMES, build_manifest, text_table
 from tasks.datasets.spec import DatasetSpec
 from tasks.errors import InputError, MissingInputError, counted, first_few
 from tasks.images.decoding import SUFFIXES
@@ -55,12 +54,9 @@ class FoldersSpec(DatasetSpec):
             )
         pair_start = start + 1 if has_splits else start
         pairs = self._pairs({folder[pair_start:] for folder in folders})
-        records = [
-            Record("/".join(parts), "/".join(parts), *pairs[parts[pair_start:-1]], *parts[start:pair_start])
-            for parts in nested
-        ]
-        manifest = build_manifest(self.path, Records.of(records), self.path, notes)
-        return replace(manifest, paths=[record.image for record in records])
+        rows = [(*["/".join(parts)] * 2, *pairs[parts[pair_start:-1]], *parts[start:pair_start]) for parts in nested]
+        records = text_table(rows, RECORD)
+        return build_manifest(self.path, records, self.path, notes, locate=lambda _: [row[0] for row in rows])
 
     def _pairs(self, folders: Collection[Parts]) -> dict[Parts, tuple[str, str]]:
         """Return the attribute and the object that each folder's path names."""

@@ -10,12 +10,15 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BeforeValidator, model_validator
 
-from tasks.datasets.labels import NO_SPLIT, SPLITS, Split
+from tasks.datasets.labels import NO_SPLIT, SPLITS, Split, tidy_label
+from tasks.errors import InputError, first_few, nearest
+from tasks.spec import Spec
 
 Pair = tuple[str, str]
 
@@ -28,35 +31,12 @@ class Cluster(NamedTuple):
     pairs: frozenset[Pair]
 
 
-def find_clusters(names: Sequence[str], pairs: Sequence[Pair], *links: Sequence[str]) -> list[Cluster]:
-    """Gather the images that share a name, or a value in any of `links`, directly or through other images."""
-    leaders = list(range(len(names)))
-
-    def leader(row: int) -> int:
-        while leaders[row] != row:
-            leaders[row] = leaders[leaders[row]]
-            row = leaders[row]
-        return row
-
-    for values in (names, *links):
-        first: dict[str, int] = {}
-        for row, value in enumerate(values):
-            if (other := first.setdefault(value, row)) != row:
-                leaders[leader(row)] = leader(other)
+def clusters_of(numbers: NDArray[np.int64], names: Sequence[str], pairs: Sequence[Pair]) -> list[Cluster]:
+    """Gather the images into clusters, given each one's cluster number, name and pair."""
     members = defaultdict(list)
-    for row in range(len(names)):
-        members[leader(row)].append(row)
+    for row, number in enumerate(numbers.tolist()):
+        members[number].append(row)
     return [Cluster(min(names[r] for r in rows), rows, frozenset(pairs[r] for r in rows)) for rows in members.values()]
-
-
-def cluster_numbers(clusters: Sequence[Cluster], images: int) -> NDArray[np.int64] | None:
-    """Return `Labels.clusters` for the clusters of so many images."""
-    if len(clusters) == images:
-        return None
-    numbers = np.empty(images, np.int64)
-    for number, cluster in enumerate(clusters):
-        numbers[cluster.rows] = number
-    return numbers
 
 
 def seeded_fraction(seed: int, *names: str) -> float:
@@ -90,8 +70,6 @@ class Holdout:
                     unseen[attr, obj] = len(unseen) % 2
                     attrs[attr] -= 1
                     objs[obj] -= 1
-        if not self.val_share:
-            return dict.fromkeys(unseen, 0.0)
         return dict.fromkeys(unseen, 0.5) if len(unseen) == 1 else unseen
 
     def assign(
@@ -176,3 +154,71 @@ def _clear_training_of_unseen_pairs(
     if mixed and moved <= kept and _seen_concepts(mixed, unseen) <= _seen_concepts(rest, unseen):
         for cluster in mixed:
             sides[cluster.name] = "val" if all(unseen.get(pair, 1) == 1 for pair in cluster.pairs) else "test"
+
+
+def _named_pair(given: Any) -> str | Pair:
+    if isinstance(given, dict) and given.keys() == {"attr", "obj"}:
+        given = [given["attr"], given["obj"]]
+    if isinstance(given, list | tuple) and len(given) == 2 and all(isinstance(name, str | int) for name in given):
+        return str(given[0]), str(given[1])
+    if not isinstance(given, str):
+        raise ValueError("expected an attribute and an object, as in `sliced banana` or `[sliced, banana]`")
+    return given
+
+
+NamedPairs = Annotated[
+    tuple[Annotated[str | Pair, BeforeValidator(_named_pair)], ...],
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
+
+
+class UnseenPairs(Spec):
+    """The key `unseen_pairs`: the held-out pairs whose images go to `test`, and those whose images go to `val`.
+
+    A pair in both is shared between them. A plain list in a sweep file stands for both.
+    """
+
+    test: NamedPairs
+    val: NamedPairs = ()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_list(cls, given: Any, validate: Any) -> Any:
+        named = validate(given if isinstance(given, dict | cls) else {"test": given, "val": given})
+        if not named.test:
+            raise ValueError("the list is empty. Name a pair, or delete the key to have pairs drawn")
+        return named
+
+    def among(self, pairs: Collection[Pair], origin: str) -> dict[Pair, float]:
+        """Find the named pairs among a dataset's `pairs`, and give each the fraction of its images that goes to `val`.
+
+        Raises:
+            InputError: If a name fits no pair or several, or a concept would be left with no training image.
+        """
+        known: defaultdict[str | tuple[str, ...], list[Pair]] = defaultdict(list)
+        for pair in pairs:
+            known[_key(pair)].append(pair)
+            known[_key(" ".join(pair))].append(pair)
+
+        def find(name: str | Pair) -> Pair:
+            found, shown = known.get(_key(name), []), name if isinstance(name, str) else " ".join(name)
+            if not found:
+                hint = nearest(shown, map(" ".join, pairs)).strip() or "Write an attribute and an object."
+                raise InputError(f"{origin}: `unseen_pairs` names {shown!r}, but no image has that pair. {hint}")
+            if len(found) > 1:
+                raise InputError(f"{origin}: {shown!r} in `unseen_pairs` fits several pairs. Write it as [attr, obj].")
+            return found[0]
+
+        test, val = set(map(find, self.test)), set(map(find, self.val))
+        unseen = dict.fromkeys(test, 0.0) | dict.fromkeys(val, 1.0) | dict.fromkeys(test & val, 0.5)
+        trained = {concept for pair in pairs if pair not in unseen for concept in enumerate(pair)}
+        if lost := sorted(name for _, name in {c for pair in unseen for c in enumerate(pair)} - trained):
+            raise InputError(
+                f"{origin}: `unseen_pairs` leaves these with no training image. Keep a pair of each:{first_few(lost)}"
+            )
+        return unseen
+
+
+def _key(name: str | Pair) -> str | tuple[str, ...]:
+    """Return a pair's name in a form that ignores letter case and spacing."""
+    return tidy_label(name).lower() if isinstance(name, str) else tuple(tidy_label(part).lower() for part in name)

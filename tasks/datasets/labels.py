@@ -57,6 +57,7 @@ class Labels:
         repeats: If the dataset is split several times, the `(n,)` splits of each seed. `splits` is then the first.
         is_drawn: Whether the unseen pairs were drawn at random, so that another seed would hold out others.
         clusters: If some images must stay on one side of any split, an `(n,)` number that such images share.
+        groups: If some images are of one patient, product or the like, an `(n,)` number that such images share.
     """
 
     attrs: tuple[str, ...]
@@ -66,6 +67,7 @@ class Labels:
     repeats: Mapping[int, NDArray[np.int8]] = field(default_factory=dict)
     is_drawn: bool = False
     clusters: NDArray[np.int64] | None = None
+    groups: NDArray[np.int64] | None = None
 
     @classmethod
     def from_names(
@@ -96,8 +98,9 @@ class Labels:
     def select(self, rows: Sequence[int]) -> Self:
         """Return the labels of the images at the given positions. Attributes and objects keep their numbers."""
         repeats = {seed: splits[rows] for seed, splits in self.repeats.items()}
-        clusters = None if self.clusters is None else self.clusters[rows]
-        return replace(self, pairs=self.pairs[rows], splits=self.splits[rows], repeats=repeats, clusters=clusters)
+        clusters, groups = (None if numbers is None else numbers[rows] for numbers in (self.clusters, self.groups))
+        pairs, splits = self.pairs[rows], self.splits[rows]
+        return replace(self, pairs=pairs, splits=splits, repeats=repeats, clusters=clusters, groups=groups)
 
     def all_in(self, split: Split) -> Self:
         """Return the labels with every image in one split."""

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from tasks.datasets.published import BENCHMARKS, named_by
-from tasks.errors import InputError, MissingInputError, nearest
+from tasks.errors import InputError, MissingInputError, first_few, nearest
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".7z")
 _IMAGE_FOLDERS = ("images", "_images", "img_align_celeba", "ut-zap50k-images")
@@ -85,6 +85,14 @@ def search(root: Path, pattern: str, *, depth: int = 2) -> list[Path]:
             return matches
         level = [Path(entry.path) for entry in found if entry.name not in _IMAGE_FOLDERS and entry.is_dir()]
     return []
+
+
+def one_file(root: Path, *patterns: str, depth: int = 2) -> Path | None:
+    """Return the file under `root` that matches the first pattern to match any, or raise an `InputError` on several."""
+    files = next(filter(None, (search(root, pattern, depth=depth) for pattern in patterns)), [])
+    if len(files) > 1:
+        raise InputError(f"{root}: it holds several splits. Give one as the path:{first_few(list(map(str, files)))}")
+    return files[0] if files else None
 
 
 def by_file_name(root: Path, folder: Path, names: Sequence[str]) -> Layout:

@@ -1,14 +1,25 @@
-"""The manifest of a dataset: its images, where they are, and their labels."""
+"""The manifest of a dataset: one table with a row for each image, and the labels of those rows.
+
+Encoders and Ray's workers import this module, so it does not import Polars.
+"""
 
 import posixpath
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 from tasks.account import Item
 from tasks.datasets.labels import Labels
 from tasks.errors import InputError, first_few
+
+if TYPE_CHECKING:
+    import polars as pl
+
+# A file name that is not UTF-8 has lone surrogates, which Polars cannot hold. Private characters stand in for them.
+STAND_INS = {code: code + 0x100000 for code in range(0xD800, 0xE000)}
+_ORIGINALS = {stand_in: code for code, stand_in in STAND_INS.items()}
 
 
 class DrawnImages(Protocol):
@@ -36,83 +47,83 @@ class PackedImages(Protocol):
         """Write each image to its path under `folder`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Manifest:
     """A dataset's images and labels.
 
     Attributes:
-        images: Each image's name, as normalised by `image_name`.
-        labels: Each image's pair and split.
+        table: For each image, its name as `image_name` spells it (`image`), its `path` in `source`, and the `place`
+            where it is listed, such as `line 7`. Its `group` is its patient, product or the like, and `digest` is the
+            hash of its content. Those two are null where they are not known.
+        labels: Each row's pair and split.
         source: The folder that the images' paths are relative to, or the object that generates the images.
-        warnings: What the user should know about how the dataset was read.
-        paths: Each image's path relative to the folder. None means that the names are the paths.
-        benchmark: The name of the published dataset that this one seems to be, if any.
         origin: The file or folder from which the labels were read, for messages.
-        groups: Each image's patient, product, video or the like, if the dataset names those.
+        warnings: What the user should know about how the dataset was read.
+        benchmark: The name of the published dataset that this one seems to be, if any.
         packed: What holds the images, if they have no files of their own.
         account: What was used and what was left of the files, tables, columns and rows that the user gave.
         split_notes: What the user should know about a split that orch made.
-        splitter: The function that made the split, if orch made it. It takes a manifest and its `contents`, as
-            `usable` describes them.
+        splitter: The function that made the split, if orch made it.
         trains_on: The name of the other dataset from which the training and validation images come, if there is one.
         accepts_leaks: Whether test images that are also trained on get a warning in place of an error.
-        lacking_attr: For messages, where the files list each training image that has no attribute.
     """
 
-    images: Sequence[str]
+    table: "pl.DataFrame"
     labels: Labels
     source: Path | DrawnImages
+    origin: str
     warnings: Sequence[str] = ()
-    paths: Sequence[str] | None = None
     benchmark: str | None = None
-    origin: str = field(default="", compare=False)
-    groups: Sequence[str] | None = None
     packed: PackedImages | None = None
     account: Sequence[Item] = ()
     split_notes: Sequence[str] = ()
-    splitter: Callable[["Manifest", Mapping[str, str]], "Manifest"] | None = field(default=None, compare=False)
+    splitter: Callable[["Manifest"], "Manifest"] | None = None
     trains_on: str | None = None
     accepts_leaks: bool = False
-    lacking_attr: Sequence[str] = ()
+
+    @cached_property
+    def images(self) -> list[str]:
+        """Each image's name."""
+        return texts_of(self.table["image"])
+
+    @cached_property
+    def files(self) -> list[str]:
+        """The path or name under which `source` has each image."""
+        return texts_of(self.table["path"])
 
     @property
     def made_split(self) -> bool:
         """Whether orch made the split."""
         return self.splitter is not None
 
-    @property
-    def files(self) -> Sequence[str]:
-        """The path or name under which `source` has each image."""
-        return self.images if self.paths is None else self.paths
+    def select(self, rows: Sequence[int]) -> Self:
+        """Return a manifest of only the images at the given positions."""
+        return replace(self, table=self.table[list(rows), :], labels=self.labels.select(rows))
 
-    def usable(self, bad: Collection[str], contents: Mapping[str, str]) -> "Manifest":
-        """Return the manifest as it is once the images' files have been looked at.
+    def without(self, bad: Collection[str]) -> "Manifest":
+        """Return the manifest without the named images.
 
-        If orch made the split, it is made again: as if the bad images had never been listed, and with identical files
-        on one side.
-
-        Args:
-            bad: The names of the images to leave out.
-            contents: The hash of each image's content, by name, as far as it is known.
+        If orch made the split, it is made again: as if those images had never been listed, and with files that have
+        the same `digest` on one side.
         """
         kept = self.select([row for row, image in enumerate(self.images) if image not in bad]) if bad else self
-        if not self.splitter or not kept.images or (not bad and len(set(contents.values())) == len(contents)):
+        if not self.splitter or not kept.images or not (bad or kept.table["digest"].drop_nulls().is_duplicated().any()):
             return kept
-        return self.splitter(replace(kept, labels=kept.labels.compacted()) if bad else kept, contents)
+        return self.splitter(replace(kept, labels=kept.labels.compacted()) if bad else kept)
 
     def require_attrs(self, needed_by: str, advice: str = "") -> None:
         """Raise an `InputError` if a training image has no attribute. `needed_by` names what cannot do without."""
-        if self.lacking_attr:
+        if lacking := [f"{place}: no attr" for place in self.table["place"].filter(self.labels.lacks_attr)]:
             raise InputError(
                 f"{self.origin}: {needed_by} needs the attribute of every training image. {advice}Fill these in, or "
-                f"leave them out, as a table's `skip_unlabelled: true` does:{first_few(self.lacking_attr)}"
+                f"leave them out, as a table's `skip_unlabelled: true` does:{first_few(lacking)}"
             )
 
-    def select(self, rows: Sequence[int]) -> Self:
-        """Return a manifest of only the images at the given positions."""
-        images, paths = ([names[row] for row in rows] for names in (self.images, self.files))
-        groups = None if self.groups is None else [self.groups[row] for row in rows]
-        return replace(self, images=images, paths=paths, groups=groups, labels=self.labels.select(rows))
+
+def texts_of(column: "pl.Series") -> list[str]:
+    """Return a column's values, with the characters for which it has `STAND_INS`."""
+    has_stand_ins = column.str.contains("[\U0010d800-\U0010dfff]").any()
+    return [text.translate(_ORIGINALS) for text in column] if has_stand_ins else column.to_list()
 
 
 def image_name(text: str) -> str:

@@ -3,14 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tasks.datasets.labels import SPLITS, Labels, Split
-
-if TYPE_CHECKING:
-    from tasks.datasets.manifest import Manifest
+from tasks.datasets.manifest import Manifest
 
 AUTHORS_SPLITS = (
     "If the split's .t7 file is hard to get, look for it in the repository of the paper's authors; no pair lists are "
@@ -104,13 +101,13 @@ def recognise(folder: Path, labels: Labels) -> str | None:
     return shapes.get(labels.shape) or named_by(folder)
 
 
-def has_published_sizes(manifest: "Manifest") -> bool:
+def has_published_sizes(manifest: Manifest) -> bool:
     """Return whether a dataset seems to be a benchmark, and each of its splits has the published number of images."""
     known = BENCHMARKS.get(manifest.benchmark or "")
     return known is not None and all(len(manifest.labels.rows(split)) == known.counts[split][0] for split in SPLITS)
 
 
-def differing_counts(manifest: "Manifest") -> str | None:
+def differing_counts(manifest: Manifest) -> str | None:
     """Describe how a copy of a benchmark differs from the published counts. Return None if no difference is known."""
     if manifest.benchmark is None or not (known := BENCHMARKS[manifest.benchmark]).confirmed:
         return None
@@ -119,7 +116,7 @@ def differing_counts(manifest: "Manifest") -> str | None:
         return f"this is the old C-GQA, with 453 attributes and 870 objects, which was replaced in 2021. {ending}"
     found, published = [len(labels.rows(split)) for split in SPLITS], [known.counts[split][0] for split in SPLITS]
     what = "training, validation and test images"
-    if found == published and manifest.benchmark in _TRAINING_GROUPS and not manifest.lacking_attr:
+    if found == published and manifest.benchmark in _TRAINING_GROUPS and not labels.lacks_attr.any():
         found, published = np.bincount(labels.pairs_of("train")).tolist(), _TRAINING_GROUPS[manifest.benchmark]
         what = "training images in its groups"
     if found == published:

@@ -1,195 +1,185 @@
-"""Validating a dataset's records and building its manifest, whichever format the records came from."""
+"""Building a manifest from a table of records, whichever format they came from, or from two other manifests."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache
-from itertools import compress, pairwise
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+from itertools import islice, zip_longest
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+import polars as pl
+from numpy.typing import NDArray
 
-from tasks.datasets.labels import SPLITS, Labels, Split, require_few_pairs, tidy_label
-from tasks.datasets.manifest import Manifest, image_name
+from tasks.datasets.labels import NO_ATTR, NO_SPLIT, SPLITS, Labels, require_few_pairs, tidy_label
+from tasks.datasets.manifest import STAND_INS, DrawnImages, Manifest, image_name, texts_of
 from tasks.errors import InputError, counted, first_few, suggest
+from tasks.pairs import PairGrid
 
-SPLIT_NAMES: dict[str, Split] = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "dev": "val",
-    "test": "test",
-    "testing": "test",
+RECORD = ("place", "image", "attr", "obj", "split")  # `place` says where a record is in its file, as in `line 7`
+SPLIT_NAMES: dict[str, str] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
 }
-# The group-robustness benchmarks write their splits as these numbers.
-SPLIT_CODES: dict[str, Split] = {"0": "train", "1": "val", "2": "test", **SPLIT_NAMES}
+_BATCH = 2048
 
 
-class Record(NamedTuple):
-    """One image as a label file lists it. `place` is the record's location in the file, such as `line 7`."""
-
-    place: str
-    image: str
-    attr: str
-    obj: str
-    split: str | None = None
-
-
-@dataclass(frozen=True)
-class Places:
-    """The location of each of many records, such as `train.csv, line 7`. The words are made only for a message.
-
-    Attributes:
-        starts: How the locations in each file start, such as `train.csv, line`.
-        files: `(n,)` each record's file, as an index into `starts`.
-        numbers: `(n,)` the number of each record's line or row.
-    """
-
-    starts: Sequence[str]
-    files: NDArray[np.int32]
-    numbers: NDArray[np.int64]
-
-    @classmethod
-    def of(cls, files: Sequence[tuple[str, ArrayLike]]) -> Self:
-        """Build the places from each file's start and numbers."""
-        numbers = [np.asarray(of_file, np.int64) for _, of_file in files]
-        indices = np.arange(len(files), dtype=np.int32).repeat(list(map(len, numbers)))
-        return cls([start for start, _ in files], indices, np.concatenate(numbers))
-
-    def __getitem__(self, row: int) -> str:
-        return f"{self.starts[self.files[row]]} {self.numbers[row]}"
+def text_table(rows: Iterable[Sequence[str]], names: Sequence[str]) -> pl.DataFrame:
+    """Return rows of text as a table. Columns beyond the `names` are numbered, and short rows are filled with nulls."""
+    remaining, batches = iter(rows), [pl.DataFrame(schema=dict.fromkeys(names, pl.String))]
+    while batch := list(islice(remaining, _BATCH)):
+        columns = enumerate(map(_text_column, zip_longest(*batch)))
+        batches.append(pl.DataFrame({names[n] if n < len(names) else str(n): column for n, column in columns}))
+    return pl.concat(batches, how="diagonal")
 
 
-@dataclass(frozen=True)
-class Records:
-    """A dataset's records, with a list for each field, as one object for each record would take far more memory.
-
-    `splits` is None if the files give no split, and `groups` if they name no patient, product, video or the like.
-    """
-
-    places: Places | list[str]
-    images: list[str]
-    attrs: list[str]
-    objs: list[str]
-    splits: list[str] | None = None
-    groups: list[str] | None = None
-
-    @classmethod
-    def of(cls, records: Sequence[Record]) -> Self:
-        """Gather single records."""
-        places, images, attrs, objs, splits = ([record[field] for record in records] for field in range(5))
-        return cls(places, images, attrs, objs, splits if any(splits) else None)  # type: ignore[arg-type]
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def is_for_training(self, row: int) -> bool:
-        """Return whether the files put a record in the training split."""
-        return self.splits is not None and SPLIT_NAMES.get(self.splits[row].lower()) == "train"
-
-    def where(self, mask: NDArray[np.bool_]) -> "Records":
-        """Return the records that an `(n,)` mask marks."""
-        if mask.all():
-            return self
-        places = self.places
-        assert isinstance(places, Places)
-
-        def kept(cells: list[str]) -> list[str]:
-            return list(compress(cells, mask))
-
-        splits, groups = (None if cells is None else kept(cells) for cells in (self.splits, self.groups))
-        places = Places(places.starts, places.files[mask], places.numbers[mask])
-        return Records(places, kept(self.images), kept(self.attrs), kept(self.objs), splits, groups)
+def _text_column(values: Sequence[str | None]) -> pl.Series:
+    try:
+        return pl.Series(values, dtype=pl.String)
+    except UnicodeEncodeError:
+        return pl.Series([value and value.translate(STAND_INS) for value in values], dtype=pl.String)
 
 
-def _empty_cells(records: Records) -> Iterator[str]:
-    columns = {"image": records.images, "attr": records.attrs, "obj": records.objs}
-    for name, cells in (columns | {"split": records.splits or [], "group": records.groups or []}).items():
-        for row in (row for row, cell in enumerate(cells) if not cell):
-            if name != "attr" or not records.is_for_training(row):
-                yield f"{records.places[row]}: no {name}"
+def mapped(column: pl.Series, function: Callable[[str], Any], dtype: type[pl.DataType] = pl.String) -> pl.Series:
+    """Apply a function to a column of text, calling it once for each distinct value. Nulls stay null."""
+    values = column.drop_nulls().unique()
+    return column.replace_strict(values, pl.Series(list(map(function, values)), dtype=dtype), default=None).cast(dtype)
 
 
-def _group_name(group: str) -> str:
-    """Return one spelling of a group's name, so that `P1` and `p1`, or `007` and `7.0`, stay on one side together."""
-    name = tidy_label(group).lower().removesuffix(".0")
-    return name.lstrip("0") or "0" if name.isdecimal() else name
+def first_rows(column: pl.Series) -> NDArray[np.int64]:
+    """Return for each row the first row that has the same value. A null is like no other value."""
+    row, value = pl.col("index"), pl.col(column.name)
+    first = pl.when(value.is_null()).then(row).otherwise(row.min().over(value))
+    return column.to_frame().with_row_index().select(first).to_series().to_numpy().astype(np.int64)
 
 
 def build_manifest(
-    file: Path,
-    records: Records,
-    folder: Path,
+    origin: Path | str,
+    records: pl.DataFrame,
+    source: Path | DrawnImages,
     warnings: Sequence[str] = (),
-    listed: Iterable[tuple[str, str]] = (),
+    *,
+    locate: Callable[[list[str]], Sequence[str]] = list,
+    listed: Collection[tuple[str, str]] = (),
 ) -> Manifest:
-    """Validate the records that were read from `file`, and return their manifest.
+    """Validate a dataset's records, and return their manifest.
 
-    Image paths are relative to `folder`. The attributes and objects of the `listed` pairs join the vocabulary even if
-    no image shows them.
+    Args:
+        origin: The file or folder from which the records were read.
+        records: The columns of `RECORD`, and optionally `group`. `split` is null throughout if there is none.
+        source: What holds the images.
+        warnings: What the user should know about how the records were read.
+        locate: A function from the images' names to their paths in `source`.
+        listed: Pairs whose attributes and objects join the vocabulary even if no image shows them.
 
     Raises:
         InputError: On an empty value other than a training image's attribute, an unknown split, or an image in two
             splits.
     """
-    if not records:
-        raise InputError(f"{file}: no training images (no rows). Add a row for each image.")
-    if empty := list(_empty_cells(records)):
-        raise InputError(f"{file}: every row needs a value in each column. Fill in or delete:{first_few(empty)}")
+    if records.is_empty():
+        raise InputError(f"{origin}: no training images (no rows). Add a row for each image.")
+    splits = mapped(records["split"], lambda cell: SPLIT_NAMES.get(cell.lower()))
+    is_empty = {name: records[name] == "" for name in RECORD[1:]}
+    is_empty["attr"] &= splits.ne_missing("train")
+    if empty := [f"{place}: no {name}" for name, mask in is_empty.items() for place in records["place"].filter(mask)]:
+        raise InputError(f"{origin}: every row needs a value in each column. Fill in or delete:{first_few(empty)}")
+    for place, cell in records.filter(splits.is_null()).select("place", "split").drop_nulls().iter_rows():
+        raise InputError(f"{origin}, {place}: unknown split {cell!r}. {suggest(cell, SPLITS)}")
     notes = list(warnings)
-    attrs, objs = (_spellings(file, labels, notes) for labels in (records.attrs, records.objs))
-    require_few_pairs(len(set(attrs.values())), len(set(objs.values())), str(file))
-    images = [image if (name := image_name(image)) == image else name for image in records.images]
-    splits = _splits(file, records)
-    notes += _check_repeats(file, records, images, splits)
-    labels = Labels.from_names([attrs[a] for a in records.attrs], [objs[o] for o in records.objs], splits, listed)
-    groups = None if records.groups is None else list(map(cache(_group_name), records.groups))
-    lacking = [f"{records.places[row]}: no attr" for row in np.flatnonzero(labels.lacks_attr).tolist()]
-    return Manifest(images, labels, folder, notes, origin=str(file), groups=groups, lacking_attr=lacking)
+    attrs, objs = (_one_spelling(origin, records[name], notes) for name in ("attr", "obj"))
+    unknown = pl.lit(None, pl.String)
+    table = records.select("place", group="group" if "group" in records else unknown, digest=unknown)
+    table = table.with_columns(mapped(records["image"], image_name))
+    notes += _check_repeats(origin, table.with_columns(splits))
+    table = table.with_columns(path=_text_column(locate(texts_of(table["image"]))))
+    return Manifest(
+        table, _labels(str(origin), attrs, objs, splits, table["group"], listed), source, str(origin), notes
+    )
 
 
-def _splits(file: Path, records: Records) -> Sequence[Split | None]:
-    if records.splits is None:
-        return [None] * len(records)
-    for cell in dict.fromkeys(records.splits):
-        if cell.lower() not in SPLIT_NAMES:
-            place = records.places[records.splits.index(cell)]
-            raise InputError(f"{file}, {place}: unknown split {cell!r}. {suggest(cell, SPLITS)}")
-    return [SPLIT_NAMES[cell.lower()] for cell in records.splits]
+def _labels(
+    origin: str,
+    attrs: pl.Series,
+    objs: pl.Series,
+    splits: pl.Series,
+    groups: pl.Series,
+    listed: Collection[tuple[str, str]] = (),
+) -> Labels:
+    """Turn columns of names into `Labels`. The concepts of the `listed` pairs join the vocabulary."""
+    names, numbers = [], []
+    for side, column in enumerate((attrs, objs)):
+        names.append(tuple(sorted({*texts_of(column.unique()), *(pair[side] for pair in listed)})))
+        numbers.append(column.replace_strict(_text_column(names[-1]), range(len(names[-1]))).to_numpy())
+    require_few_pairs(len(names[0]), len(names[1]), origin)
+    pairs = PairGrid(*map(len, names)).number(numbers[0], numbers[1])
+    sides = mapped(splits, SPLITS.index, pl.Int8).fill_null(NO_SPLIT).to_numpy(writable=True)
+    shared = first_rows(groups) if groups.drop_nulls().is_duplicated().any() else None
+    return Labels(names[0], names[1], pairs, sides, groups=shared)
 
 
-def _check_repeats(file: Path, records: Records, images: Sequence[str], splits: Sequence[Split | None]) -> list[str]:
+def _check_repeats(origin: Path | str, table: pl.DataFrame) -> list[str]:
     """Return a warning if an image is repeated within a split. Raise an `InputError` if an image is in two splits."""
-    if all(first != second for first, second in pairwise(sorted(images))):
-        return []
-    first: dict[str, int] = {}
-    leaks: list[str] = []
-    repeats: list[str] = []
-    for row, image in enumerate(images):
-        if (other := first.setdefault(image, row)) != row:
-            where = f"{image}: " + ", ".join(f"{splits[r] or 'listed'} on {records.places[r]}" for r in (other, row))
-            (repeats if splits[other] == splits[row] else leaks).append(where)
-    if leaks:
+    places = pl.format("{} on {}", pl.col("split").fill_null("listed"), "place")
+    by_image = table.filter(pl.col("image").is_duplicated()).group_by("image", maintain_order=True)
+    repeats = by_image.agg(places=places.str.join(", "), splits=pl.col("split").n_unique())
+    lines = repeats["image"] + ": " + repeats["places"]
+    if leaks := lines.filter(repeats["splits"] > 1).to_list():
         raise InputError(
-            f"{file}: an image may be in one split only. Delete one row of each or, if they are different images, put "
-            f"their folders into their paths:{first_few(leaks)}"
+            f"{origin}: an image may be in one split only. Delete one row of each or, if they are different images, "
+            f"put their folders into their paths:{first_few(leaks)}"
         )
-    if repeats:
-        return [f"{file}: an image is repeated on {counted(len(repeats), 'row')}; each row counts:{first_few(repeats)}"]
-    return []
+    about = f"{origin}: it lists {counted(len(lines), 'image')} more than once; each row counts:"
+    return [about + first_few(lines.to_list())] if len(lines) else []
 
 
-def _spellings(file: Path, labels: Sequence[str], notes: list[str]) -> dict[str, str]:
-    """Map each label to the commonest of the spellings that differ from it only in letter case or spacing."""
-    counts = Counter(labels)
-    tidy = {label: tidy_label(label) for label in counts}
-    chosen: dict[str, str] = {}
-    for label in sorted(counts, key=lambda label: (-counts[label], label)):
-        chosen.setdefault(tidy[label].lower(), tidy[label])
-    if merged := [f"{label!r} as {kept!r}" for label in set(tidy.values()) if (kept := chosen[label.lower()]) != label]:
-        notes.append(f"{file}: labels that differ only in letter case are read as one:{first_few(sorted(merged))}")
-    return {label: chosen[tidy[label].lower()] for label in counts}
+def _one_spelling(origin: Path | str, labels: pl.Series, notes: list[str]) -> pl.Series:
+    """Replace each label by the commonest of the spellings that differ from it only in letter case or spacing."""
+    counts = dict(labels.value_counts().iter_rows())
+    tidy = [tidy_label(label) for label in sorted(counts, key=lambda label: (-counts[label], label))]
+    chosen = {label.lower(): label for label in reversed(tidy)}
+    if merged := sorted(
+        {f"{label!r} as {chosen[label.lower()]!r}" for label in tidy if chosen[label.lower()] != label}
+    ):
+        notes.append(f"{origin}: labels that differ only in letter case are read as one:{first_few(merged)}")
+    return mapped(labels, lambda label: chosen[tidy_label(label).lower()])
+
+
+def join_manifests(fitted: Manifest, tested: Manifest, fitted_name: str) -> Manifest:
+    """Return the training and validation images of `fitted`, followed by the test images of `tested`.
+
+    Labels are matched by name, whatever their letter case. The names of the images from `fitted` start with
+    `fitted_name` and a colon, as both datasets may have an image of one name. The table marks them as `borrowed`, and
+    their paths stay relative to the source of `fitted`.
+
+    Raises:
+        InputError: If the two datasets have no attribute, or no object, in common.
+    """
+    ours, theirs, columns = fitted.labels, tested.labels, []
+    for side, kind, known, names in ((0, "attribute", ours.attrs, theirs.attrs), (1, "object", ours.objs, theirs.objs)):
+        spellings = {name.lower(): name for name in known}
+        matched = [spellings.get(name.lower(), name) for name in names]
+        if set(known).isdisjoint(matched) and NO_ATTR not in known:
+            raise InputError(
+                f"{tested.origin}: it has no {kind} in common with {fitted_name!r}, which `train_from` names. Labels "
+                f"are matched by name: it has {names[0]!r}, and the other {known[0]!r}."
+            )
+        numbers = np.concatenate([ours.concept_numbers()[side], len(known) + theirs.concept_numbers()[side]])
+        columns.append(_text_column([*known, *matched])[numbers])
+
+    def joined_splits(seed: int | None) -> NDArray[np.int8]:
+        first, second = (labels.at_seed(seed if labels.repeats else None).splits for labels in (ours, theirs))
+        test = SPLITS.index("test")
+        parts = np.where(first == test, NO_SPLIT, first), np.where(second == test, second, NO_SPLIT)
+        return np.concatenate(parts, dtype=np.int8)
+
+    borrowed = fitted.table.with_columns(image=pl.lit(f"{fitted_name}:") + pl.col("image"), borrowed=True)
+    table = pl.concat([borrowed, tested.table.with_columns(borrowed=False)])
+    repeats = {seed: joined_splits(seed) for seed in theirs.repeats or ours.repeats}
+    labels = _labels(tested.origin, columns[0], columns[1], table["image"].clear(len(table)), table["group"])
+    labels = replace(labels, splits=joined_splits(next(iter(repeats), None)), repeats=repeats, is_drawn=ours.is_drawn)
+    if ours.clusters is not None:  # only those of the training images matter
+        labels = replace(labels, clusters=np.pad(ours.clusters, (0, len(theirs.pairs)), constant_values=-1))
+    warnings = [*fitted.warnings, *fitted.split_notes, *tested.warnings, *tested.split_notes]
+    whole = Manifest(table, labels, tested.source, tested.origin, warnings, account=[*fitted.account, *tested.account])
+    used = whole.select(np.flatnonzero((np.stack([labels.splits, *repeats.values()]) != NO_SPLIT).any(axis=0)).tolist())
+    return replace(used, labels=used.labels.compacted(), trains_on=fitted_name, accepts_leaks=tested.accepts_leaks)

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from tasks.datasets.labels import Labels, Split
+from tasks.datasets.labels import Split
 from tasks.datasets.manifest import Manifest
+from tasks.datasets.records import RECORD, build_manifest, text_table
 from tasks.datasets.spec import DatasetSpec
 
 Field2d = NDArray[np.float64]
@@ -47,9 +48,8 @@ class ShapesSpec(DatasetSpec):
             "test": (seen + held_out[4:], max(self.images_per_pair // 2, 1)),
         }
         rows = [(*pair, split, n) for split, (pairs, count) in layout.items() for pair in pairs for n in range(count)]
-        images = [f"{split}/{attr}/{figure}/{n}.png" for attr, figure, split, n in rows]
-        labels = Labels.from_names([row[0] for row in rows], [row[1] for row in rows], [row[2] for row in rows])
-        return Manifest(images, labels, _Drawings(seed), origin="shapes")
+        records = (("", f"{split}/{attr}/{figure}/{n}.png", attr, figure, split) for attr, figure, split, n in rows)
+        return build_manifest("shapes", text_table(records, RECORD), _Drawings(seed))
 
     def split_keys(self) -> list[str]:
         return [key for key in super().split_keys() if key != "seed" or self.split_seeds]

@@ -3,20 +3,20 @@
 import csv
 import posixpath
 import re
-from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, compress, islice
+from itertools import islice
 from pathlib import Path
-from typing import Self
 
-from tasks.datasets.typed_tables import ARROW_MARK, PARQUET_MARK, Row, arrow_rows, json_rows, worksheets
+import polars as pl
+
+from tasks.datasets.records import mapped, text_table
+from tasks.datasets.typed_tables import ARROW_MARKS, Classes, Row, arrow_rows, json_rows, worksheets
 from tasks.errors import InputError, suggest
 from tasks.textfile import lines_of, read_text
 
 _SEPARATORS = ",;\t| "
 _HEADER_SEARCH_ROWS = 50
-_MOST_SHARED_VALUES = 10_000
 _PADDING = " \t\n\xa0\u200b\u202f\u3000"
 
 
@@ -26,7 +26,7 @@ class Sheet:
 
     Attributes:
         header: The headings of the columns.
-        columns: The values below each heading.
+        cells: The values below each heading, followed by any that have none.
         unit: The word for a row's location: `line`, `row` or `entry`.
         numbers: The number of each row's line, row or entry.
         places: The index of each wanted column that the file has.
@@ -35,32 +35,25 @@ class Sheet:
     """
 
     header: list[str]
-    columns: list[list[str]]
+    cells: pl.DataFrame
     unit: str
-    numbers: "array[int]"
+    numbers: pl.Series
     places: dict[str, int]
     warnings: Sequence[str] = ()
     other_worksheets: Sequence[str] | None = None
 
-    @classmethod
-    def of(cls, header: list[str], rows: Iterable[Row], unit: str, places: dict[str, int]) -> Self:
-        """Gather rows into columns. Equal values of a column share one string, which saves most of the memory."""
-        columns, shared, numbers = [list[str]() for _ in header], [dict[str, str]() for _ in header], array("q")
-        for number, row in rows:
-            numbers.append(number)
-            for column, known, value in zip(columns, shared, row + [""] * (len(header) - len(row)), strict=False):
-                column.append(known.setdefault(value, value) if len(known) < _MOST_SHARED_VALUES else value)
-        return cls(header, columns, unit, numbers, places)
-
     @property
     def rows(self) -> list[tuple[str, tuple[str, ...]]]:
         """Each row's location, such as `line 7`, and its values."""
-        return [(f"{self.unit} {n}", row) for n, row in zip(self.numbers, zip(*self.columns, strict=True), strict=True)]
+        return [(f"{self.unit} {n}", row) for n, row in zip(self.numbers, self.cells.rows(), strict=True)]
 
-    def where(self, flags: Sequence[bool]) -> Self:
-        """Return the sheet with only the rows whose flag is true."""
-        columns = [list(compress(column, flags)) for column in self.columns]
-        return replace(self, columns=columns, numbers=array("q", compress(self.numbers, flags)))
+    def column(self, name: str) -> pl.Series:
+        """Return the values of a wanted column. They are all empty if the file lacks it."""
+        return self.cells[:, self.places[name]] if name in self.places else self.numbers.str.head(0)
+
+    def where(self, mask: pl.Series) -> "Sheet":
+        """Return the sheet with only the rows that a mask marks."""
+        return replace(self, cells=self.cells.filter(mask), numbers=self.numbers.filter(mask))
 
 
 @dataclass(frozen=True)
@@ -74,6 +67,7 @@ class SheetReader:
         optional: The columns that may be absent.
         encoding: The text encoding that the user named, or None to detect the encoding.
         worksheet: The worksheet of an Excel file that the user named, or None to find it.
+        classes: The classes that a Hugging Face dataset's card gives some columns.
     """
 
     path: Path
@@ -82,6 +76,7 @@ class SheetReader:
     optional: Collection[str] = ()
     encoding: str | None = None
     worksheet: str | None = None
+    classes: Classes = Classes()  # noqa: RUF009 - it is immutable
 
     def read(self) -> Sheet:
         """Read the file.
@@ -91,148 +86,124 @@ class SheetReader:
         """
         with self.path.open("rb") as file:
             mark = file.read(4)
-        if mark in (PARQUET_MARK, ARROW_MARK):
-            return self._from_rows("row", arrow_rows(self.path))
+        if mark in ARROW_MARKS:
+            rows = arrow_rows(self.path, self.classes)
+            return self._sheet("row", next(rows), rows)
         if mark == b"PK\x03\x04":
             return self._workbook()
         notes: list[str] = []
         text = read_text(self.path, notes, encoding=self.encoding)
-        is_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
-        sheet = self._from_rows(*json_rows(self.path, text)) if is_json else self._delimited(text)
+        if re.match(r'\s*(\[\s*)?\{\s*"', text):
+            sheet = self._sheet(*json_rows(self.path, text, self.classes))
+        else:
+            sheet = self._delimited(text)
         advice = " Or name its encoding in the dataset's key `encoding`." if self.given is not None else ""
         return replace(sheet, warnings=[note + advice for note in notes])
 
-    def _delimited(self, text: str) -> Sheet:
-        """Read a table whose values are separated by commas, tabs or the like."""
-        separator, header_line, header = self._find_header(text)
-        places = self._column_indices(header, f"line {header_line}")
-
-        def rows(start: int) -> Iterator[Row]:
-            return (row for row in self._rows(text, separator) if row[0] >= start)
-
-        def checked(body: Iterable[Row]) -> Iterator[Row]:
-            for line, row in body:
-                if row == header or (row[0].startswith("#") and not any(row[1:])):
-                    continue
-                if any(row[len(header) :]):
-                    raise InputError(
-                        f"{self.path}, line {line}: {len(row)} values under {len(header)} headings. "
-                        f"Put quotes around a value that holds {separator!r}, or add the missing heading."
-                    )
-                if any("\n" in row[place] for place in places.values() if place < len(row)):
-                    raise InputError(f"{self.path}, line {line}: a value runs over several lines. Close its quote.")
-                yield line, row
-
-        filled_lines = (line for line in lines_of(text) if line.strip(_PADDING + separator + '"'))
-        if '"' in text and sum(1 for _ in rows(0)) != sum(1 for _ in filled_lines):
-            self._refuse_open_quotes(text.split("\n"), separator, list(rows(header_line)), places)
-        # R writes row numbers without a heading.
-        skip = all(len(row) == len(header) + 1 and row[0].isdecimal() and row[-1] for _, row in rows(header_line + 1))
-        return Sheet.of(header, checked((line, row[skip:]) for line, row in rows(header_line + 1)), "line", places)
-
-    def _refuse_open_quotes(
-        self, lines: Sequence[str], separator: str, body: Sequence[tuple[int, list[str]]], places: Mapping[str, int]
-    ) -> None:
-        """Raise an `InputError` if an unclosed quote makes one value absorb the rows below it.
-
-        A properly quoted value that runs over several lines, such as a caption, is allowed.
-        """
-        ends = [line - 1 for line, _ in body[1:]] + [len(lines)]
-        spans = [
-            (line, end)
-            for (line, _), end in zip(body, ends, strict=False)
-            if any(later.strip(_PADDING + separator + '"') for later in lines[line:end])
-        ]
-        if not spans:
-            return
-        # A line counts as a row, not as prose, if its file name has a suffix that occurs in the table, or if most of
-        # its wanted values occur in their columns.
-        known = {(p, _suffix_or_value(row[p])) for _, row in body for p in places.values() if any(row[p : p + 1])}
-
-        def is_row(line: str) -> bool:
-            values = [value.strip(_PADDING + '"') for value in line.split(separator)]
-            if len(values) <= max(places.values()):
-                return False
-            fits = [(place, _suffix_or_value(values[place])) in known for place in places.values()]
-            return fits[0] or 2 * sum(fits) > len(fits)  # the first wanted column is the image's
-
-        for line, end in spans:
-            row_lines = [f"{text}\n" for text in lines[line - 1 : end]]
-            try:
-                next(csv.reader(row_lines, delimiter=separator, skipinitialspace=True, strict=True))
-                is_open = sum(map(is_row, row_lines)) > 1
-            except csv.Error:
-                is_open = True
-            if is_open:
-                raise InputError(
-                    f"{self.path}, line {line}: a value runs over several lines, and takes in the rows below. Close "
-                    'its quote; a quote that belongs to the text is written "" inside quotes.'
-                )
-
-    def _from_rows(self, unit: str, rows: Iterable[Row], *, search: int = 1) -> Sheet:
-        """Build the sheet from a typed table's rows. The header is the best of the first `search` filled ones."""
-        filled = ((number, values) for number, row in rows if any(values := [value.strip(_PADDING) for value in row]))
-        if not (first := list(islice(filled, search))):
-            raise self._empty()
-        start = max(range(len(first)), key=lambda place: self._count_wanted(first[place][1]))
-        number, header = first[start]
-        places = self._column_indices(header, f"{unit} {number}" if number else "header")
-        return Sheet.of(header, (row for row in chain(first[start:], filled) if row[1] != header), unit, places)
+    def _sheet(self, unit: str, header: Row, rows: Iterable[Row]) -> Sheet:
+        """Gather the rows below the header, without padding, empty rows, comments or repeats of the header."""
+        start, headings = header[0], [heading.strip(_PADDING) for heading in header[1]]
+        places = self._column_indices(headings, f"{unit} {start}" if start else "header")
+        names = [str(place) for place in range(len(headings) + 1)]
+        table = text_table(([str(number), *row] for number, row in rows if number > start), names)
+        table = table.select(pl.all().fill_null("").str.strip_chars(_PADDING))
+        is_header = pl.all_horizontal(pl.col(name) == text for name, text in zip(names[1:], headings, strict=True))
+        is_blank = pl.all_horizontal(pl.col("1").str.contains("^(#|$)"), pl.exclude("0", "1") == "")
+        table = table.filter(~is_header, ~is_blank)
+        return Sheet(headings, table.drop("0"), unit, table["0"], places)
 
     def _workbook(self) -> Sheet:
         """Read the named worksheet of an Excel file, or else the only one that has the wanted columns."""
         sheets = worksheets(self.path)
         if self.worksheet and self.worksheet not in sheets:
             raise InputError(f"{self.path}: no worksheet {self.worksheet!r}. {suggest(self.worksheet, sheets)}")
-        counts = {
-            name: max((self._count_wanted(row) for _, row in rows[:_HEADER_SEARCH_ROWS]), default=0)
-            for name, rows in sheets.items()
-        }
-        fitting = [name for name, count in counts.items() if count >= len(self.wanted) - len(self.optional)]
+        headers = {name: self._find_header(rows) for name, rows in sheets.items()}
+        fitting = [name for name, (count, *_) in headers.items() if count >= len(self.wanted) - len(self.optional)]
         if len(fitting) > 1 and not self.worksheet:
             raise InputError(
                 f"{self.path}: the worksheets {' and '.join(map(repr, fitting))} could each hold the labels. Name one "
                 "with the dataset's key `sheet`."
             )
-        name = self.worksheet or max(counts, key=counts.__getitem__, default="")
-        sheet = self._from_rows("row", sheets.get(name, []), search=_HEADER_SEARCH_ROWS)
+        name = self.worksheet or max(headers, key=lambda name: headers[name][:2])
+        sheet = self._sheet("row", headers[name][2], sheets[name])
         return replace(sheet, other_worksheets=[other for other, rows in sheets.items() if other != name and rows])
 
-    def _count_wanted(self, row: Sequence[str]) -> int:
-        """Return how many of the wanted columns a row has a heading for."""
-        return sum(bool(self._matches(column, row)) for column in self.wanted)
+    def _delimited(self, text: str) -> Sheet:
+        """Read a table whose values are separated by commas, tabs or the like: by whichever gives the best header."""
+        start = "".join(islice(lines_of(text), len(text) - len(text.lstrip("\n")) + _HEADER_SEARCH_ROWS))
+        headers = {separator: self._find_header(self._rows(start, separator, {})) for separator in _SEPARATORS}
+        separator, spans = max(headers, key=lambda separator: headers[separator][:2]), dict[int, int]()
+        sheet = self._sheet("line", header := headers[separator][2], self._rows(text, separator, spans))
+        width, cells = len(sheet.header), sheet.cells
+        if cells.width == width + 1 and cells[:, 0].str.contains(r"^\d+$").all() and (cells[:, width] != "").all():
+            sheet = replace(sheet, cells=(cells := cells[:, 1:]))  # R writes row numbers without a heading
+        self._refuse_open_quotes(text, separator, {a: b for a, b in spans.items() if a >= header[0]}, sheet)
+        for place in reversed(range(width, cells.width)):
+            for line in sheet.numbers.filter(cells[:, place] != ""):
+                raise InputError(
+                    f"{self.path}, line {line}: {place + 1} values under {width} headings. "
+                    f"Put quotes around a value that holds {separator!r}, or add the missing heading."
+                )
+        for name in sheet.places:
+            for line in sheet.numbers.filter(sheet.column(name).str.contains("\n")):
+                raise InputError(f"{self.path}, line {line}: a value runs over several lines. Close its quote.")
+        named = (self.classes.names_of_text(h, cells[:, n]) for n, h in enumerate(sheet.header))
+        return replace(sheet, cells=cells.with_columns(named))
 
-    def _empty(self) -> InputError:
-        needed = ", ".join(column for column in self.wanted if column not in self.optional)
-        return InputError(f"{self.path}: the table is empty. It needs the columns {needed}.")
-
-    def _find_header(self, text: str) -> tuple[str, int, list[str]]:
-        """Return the separator, and the header's line number and headings.
-
-        Every separator is tried on the first rows of the file. The row with the most wanted headings is the header.
-        """
-        blank = len(text) - len(text.lstrip("\n"))
-        start = "".join(islice(lines_of(text), blank + _HEADER_SEARCH_ROWS))
-        options = []
-        for separator in _SEPARATORS:
-            rows = list(islice(self._rows(start, separator), _HEADER_SEARCH_ROWS))
-            for line, row in rows:  # a title may hold the same words, so ties go to a row as wide as the data
-                options.append(((self._count_wanted(row), len(rows[-1][1]) == len(row)), separator, line, row))
-        if not options:
-            raise self._empty()
-        return max(options, key=lambda option: option[0])[1:]
-
-    def _rows(self, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-        """Yield the starting line number and the values of each non-empty row."""
-        reader = csv.reader(lines_of(text), delimiter=separator, skipinitialspace=True)
-        line = 1
+    def _rows(self, text: str, separator: str, spans: dict[int, int]) -> Iterator[Row]:
+        """Yield each row with the number of its first line. `spans` gets the last line of each row that has several."""
+        # Polars' reader would swallow the rows between two stray quotes without a word.
+        reader, line = csv.reader(lines_of(text), delimiter=separator, skipinitialspace=True), 1
         try:
             for row in reader:
-                if any(values := [value.strip(_PADDING) for value in row]):
-                    yield line, values
+                if reader.line_num > line:
+                    spans[line] = reader.line_num
+                yield line, row
                 line = reader.line_num + 1
         except csv.Error as error:
             raise InputError(f"{self.path}, line {line}: {error}. Is a quote left open?") from None
+
+    def _refuse_open_quotes(self, text: str, separator: str, spans: Mapping[int, int], sheet: Sheet) -> None:
+        """Raise an `InputError` if an unclosed quote makes one value absorb the rows below it.
+
+        A properly quoted value that runs over several lines, such as a caption, is allowed. A line counts as a row, and
+        not as prose, if its file name has a suffix that occurs in the table, or most of its wanted values occur there.
+        """
+        if not spans:
+            return
+        lines = text.split("\n")
+        known = {
+            n: {sheet.header[n], *mapped(sheet.cells[:, n], _suffix_or_value)} - {""} for n in sheet.places.values()
+        }
+
+        def is_row(line: str) -> bool:
+            values = dict(enumerate(_suffix_or_value(value.strip(_PADDING + '"')) for value in line.split(separator)))
+            fits = [values.get(place) in known[place] for place in known]
+            return max(known) in values and (fits[0] or 2 * sum(fits) > len(fits))  # the first is the image's
+
+        for first, last in spans.items():
+            own = [f"{line}\n" for line in lines[first - 1 : last]]
+            try:
+                next(csv.reader(own, delimiter=separator, skipinitialspace=True, strict=True))
+                is_open = sum(map(is_row, own)) > 1
+            except csv.Error:
+                is_open = any(line.strip(_PADDING + separator + '"') for line in own[1:])
+            if is_open:
+                raise InputError(
+                    f"{self.path}, line {first}: a value runs over several lines, and takes in the rows below. Close "
+                    'its quote; a quote that belongs to the text is written "" inside quotes.'
+                )
+
+    def _find_header(self, rows: Iterable[Row]) -> tuple[int, bool, Row]:
+        """Return the best header among the first rows, after how many wanted columns it has and whether it is wide.
+
+        A title may hold the same words, so ties go to a row that is as wide as the data.
+        """
+        stripped = ((number, [value.strip(_PADDING) for value in row]) for number, row in rows)
+        first = list(islice((row for row in stripped if any(row[1])), _HEADER_SEARCH_ROWS)) or [(0, [])]
+        counts = [sum(bool(self._matches(column, values)) for column in self.wanted) for _, values in first]
+        options = ((count, len(row[1]) == len(first[-1][1]), row) for count, row in zip(counts, first, strict=True))
+        return max(options, key=lambda option: option[:2])
 
     def _matches(self, column: str, header: Sequence[str]) -> list[int]:
         """Return the indices of the headings that best match `column`. More than one means that it is ambiguous."""
@@ -246,19 +217,16 @@ class SheetReader:
 
     def _column_indices(self, header: Sequence[str], where: str) -> dict[str, int]:
         """Return the index of each wanted column in `header`. `where` locates the header for error messages."""
+        if not header:
+            needed = ", ".join(column for column in self.wanted if column not in self.optional)
+            raise InputError(f"{self.path}: the table is empty. It needs the columns {needed}.")
         places = {}
         for column in self.wanted:
             found, given = self._matches(column, header), (self.given or {}).get(column)
-            fix = (
-                ""
-                if self.given is None
-                else f", or name the right one in the sweep file with `columns: {{{column}: ...}}`"
-            )
+            fix = "" if self.given is None else f", or name the right one with the key `columns: {{{column}: ...}}`"
             if not found and (column not in self.optional or (given and column == "split")):
-                raise InputError(
-                    f"{self.path}, {where}: no column {given or column!r}. Add that heading{fix}. "
-                    + suggest(given or column, [heading[:40] for heading in header[:20]])
-                )
+                hint = suggest(given or column, [heading[:40] for heading in header[:20]])
+                raise InputError(f"{self.path}, {where}: no column {given or column!r}. Add that heading{fix}. {hint}")
             if len(found) > 1:
                 names = " and ".join(repr(header[place]) for place in found)
                 raise InputError(f"{self.path}, {where}: {names} could each be {given or column!r}. Rename one{fix}.")

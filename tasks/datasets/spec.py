@@ -1,21 +1,23 @@
 """A dataset's entry in a sweep file: the keys that all formats share, and the steps from its files to its split."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Self
 
+import numpy as np
 from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter, model_validator
 
-from tasks.account import settle
-from tasks.datasets.holdout import Cluster, Holdout, Pair, cluster_numbers, find_clusters
-from tasks.datasets.label_checks import near_twins
-from tasks.datasets.labels import NO_SPLIT, SPLITS, Split
+from tasks.account import settle, unused_rows
+from tasks.datasets.checks import near_twins, require_one_label
+from tasks.datasets.holdout import Holdout, UnseenPairs, clusters_of, seeded_fraction
+from tasks.datasets.labels import NO_SPLIT, SPLITS, Labels, Split
 from tasks.datasets.manifest import Manifest
 from tasks.datasets.prompts import Prompts
 from tasks.datasets.published import BENCHMARKS, has_published_sizes
-from tasks.datasets.thinning import thin
-from tasks.datasets.unseen_pairs import UnseenPairs
+from tasks.datasets.records import first_rows
+from tasks.diagnostics import linked_rows
 from tasks.errors import InputError, counted
 from tasks.spec import NamedSpec
 
@@ -113,6 +115,12 @@ class DatasetSpec(NamedSpec, ABC):
         """Return the keys that this entry sets and that only affect a split that orch makes."""
         return [key for key in _SPLIT_KEYS if key in self.model_fields_set]
 
+    def makes_split(self, *, has_split: bool) -> bool:
+        """Return whether orch draws a split, given whether the dataset's files have one."""
+        if has_split and not self.resplit:
+            return False
+        return self.resplit or bool(self.split_keys()) if self.train_from else self._is_tested
+
     def load(self, needed: Collection[Split] = ("train", "test")) -> Manifest:
         """Read the dataset's labels, and split its images as the keys say. No image is opened.
 
@@ -127,18 +135,20 @@ class DatasetSpec(NamedSpec, ABC):
                 manifest.require_attrs(f"`{key}`")
         # A benchmark that the format does not name is only guessed from its folder or its labels.
         is_benchmark = self.format in BENCHMARKS or has_published_sizes(manifest)
+        if not is_benchmark:
+            require_one_label(manifest)
         is_as_published = is_benchmark and not self.resplit and not self.train_from
         manifest = replace(manifest, accepts_leaks=self.accept_leaks or is_as_published)
         if self.min_per_pair or self.max_per_pair:
-            manifest = replace(thin(manifest, self.min_per_pair, self.max_per_pair), benchmark=None)
-        if manifest.labels.has_split and not self.resplit:
+            manifest = _thin(manifest, self.min_per_pair, self.max_per_pair)
+        if self.makes_split(has_split=manifest.labels.has_split):
+            manifest = self._make_split(manifest)
+        elif manifest.labels.has_split and not self.resplit:
             manifest = self._keep_split(manifest)
-        elif self.train_from and not self.resplit and not self.split_keys():
+        elif self.train_from:
             manifest = replace(manifest, labels=manifest.labels.all_in("test"))
-        elif self._is_tested or self.train_from:
-            manifest = self._make_split(manifest, {})
         else:
-            manifest = _train_on_all(manifest, {})
+            manifest = _train_on_all(manifest)
         require_splits(manifest, needed)
         return manifest
 
@@ -149,56 +159,76 @@ class DatasetSpec(NamedSpec, ABC):
                 f"{manifest.origin}: these images have their own split, so `{given[0]}` does nothing. Delete it, or "
                 "add `resplit: true` to set that split aside."
             )
-        return _with_clusters(manifest, {})[0] if manifest.groups else manifest
+        return manifest if manifest.labels.groups is None else replace(manifest, labels=_clustered(manifest))
 
-    def _make_split(self, manifest: Manifest, contents: Mapping[str, str]) -> Manifest:
-        """Return the manifest with a new split for each seed. `contents` has the known hashes of images, by name."""
-        manifest, pairs, clusters = _with_clusters(manifest, contents)
-        labels, distinct = replace(manifest.labels, is_drawn=not self.unseen_pairs), set(pairs)
-        splits = {}
+    def _make_split(self, manifest: Manifest) -> Manifest:
+        """Return the manifest with a new split for each seed, and notes on it."""
+        labels, origin = _clustered(manifest), manifest.origin
+        pairs = list(map(labels.names_of, labels.pairs.tolist()))
+        numbers = np.arange(len(pairs)) if labels.clusters is None else labels.clusters
+        clusters, distinct, splits = clusters_of(numbers, manifest.images, pairs), set(pairs), {}
+        named = self.unseen_pairs.among(distinct, origin) if self.unseen_pairs else {}
         for seed in (self.seed,) if isinstance(self.seed, int) else self.seed:
             holdout = Holdout(seed, self.val_share, self.test_share)
-            if not self.unseen_pairs:
-                unseen = holdout.choose_unseen(distinct, self.unseen_share)
-            elif self.val_share:
-                unseen = self.unseen_pairs.among(distinct, manifest.origin)
-            else:
-                unseen = dict.fromkeys(self.unseen_pairs.among(distinct, manifest.origin), 0.0)
-            splits[seed] = holdout.assign(pairs, clusters, unseen)
-        labels = replace(labels, splits=next(iter(splits.values())), repeats=splits if self.split_seeds else {})
-        manifest = replace(manifest, labels=labels, benchmark=None, splitter=self._make_split)
-        return replace(manifest, split_notes=self._describe_split(manifest, len(distinct)))
+            unseen = named or holdout.choose_unseen(distinct, self.unseen_share)
+            splits[seed] = holdout.assign(pairs, clusters, unseen if self.val_share else dict.fromkeys(unseen, 0.0))
+        repeats = splits if self.split_seeds else {}
+        labels = replace(labels, splits=next(iter(splits.values())), repeats=repeats, is_drawn=not named)
 
-    def _describe_split(self, manifest: Manifest, pairs: int) -> list[str]:
-        """Return notes on a split that orch has made of a dataset with so many `pairs`."""
-        labels, seeds = manifest.labels, ", ".join(map(str, self.split_seeds or [self.seed]))
         reason = "`resplit` is set" if self.resplit else "the images come without a split"
-        made = f"one is made with each of the seeds {seeds}. The first" if self.split_seeds else ""
+        seeds = ", ".join(map(str, splits))
+        made = f"each of the seeds {seeds}. The first" if repeats else f"seed {seeds}. It"
         notes = [
-            f"{manifest.origin}: {reason}, so {made or f'one is made with seed {seeds}. It'} holds "
-            f"{pairs - int(labels.mask('train').sum()):,} of {pairs:,} pairs out of training, "
-            "and is saved with the run."
+            f"{origin}: {reason}, so one is made with {made} holds {len(distinct) - labels.counts('train')[1]:,} of "
+            f"{len(distinct):,} pairs out of training, and is saved with the run."
         ]
-        if unused := max(int((splits == NO_SPLIT).sum()) for splits in (labels.splits, *labels.repeats.values())):
+        if unused := max(int((each == NO_SPLIT).sum()) for each in splits.values()):
             notes.append(
-                f"{manifest.origin}: a split leaves out {'up to ' if self.split_seeds else ''}"
-                f"{counted(unused, 'image')} of held-out pairs, as their group is needed for training."
+                f"{origin}: a split leaves out {'up to ' if repeats else ''}{counted(unused, 'image')} of held-out "
+                "pairs, as their group is needed for training."
             )
-        return notes
+        return replace(manifest, labels=labels, benchmark=None, splitter=self._make_split, split_notes=notes)
 
 
-def _with_clusters(manifest: Manifest, contents: Mapping[str, str]) -> tuple[Manifest, list[Pair], list[Cluster]]:
-    """Find the images that share a group or their content. Return the manifest with them, its pairs, and them."""
-    labels, names = manifest.labels, manifest.images
-    pairs = list(map(labels.names_of, labels.pairs.tolist()))
-    clusters = find_clusters(names, pairs, [contents.get(name, f"/{name}") for name in names], manifest.groups or ())
-    return replace(manifest, labels=replace(labels, clusters=cluster_numbers(clusters, len(names)))), pairs, clusters
+def _clustered(manifest: Manifest) -> Labels:
+    """Return the labels with clusters of the images that share a name, their content or a group, if indirectly."""
+    rows = np.arange(len(manifest.table))
+    firsts = np.hstack([first_rows(manifest.table[column]) for column in ("image", "digest", "group")])
+    distinct, numbers = np.unique(linked_rows(len(rows), np.tile(rows, 3), firsts), return_inverse=True)
+    return replace(manifest.labels, clusters=numbers if len(distinct) < len(rows) else None)
 
 
-def _train_on_all(manifest: Manifest, contents: Mapping[str, str]) -> Manifest:
+def _train_on_all(manifest: Manifest) -> Manifest:
     """Return the manifest with every image in the training split."""
-    labels = _with_clusters(manifest, contents)[0].labels.all_in("train")
-    return replace(manifest, labels=labels, benchmark=None, splitter=_train_on_all)
+    return replace(manifest, labels=_clustered(manifest).all_in("train"), benchmark=None, splitter=_train_on_all)
+
+
+def _thin(manifest: Manifest, least: int | None, most: int | None) -> Manifest:
+    """Drop the pairs that have fewer than `least` images, and keep at most `most` images of each other pair.
+
+    Which images are kept depends only on their names, so every repeat of a split uses the same ones. A pair's images
+    are taken from its splits in proportion, after one from each.
+
+    Raises:
+        InputError: If no pair has `least` images.
+    """
+    labels, members = manifest.labels, defaultdict[int, list[int]](list)
+    for row in sorted(range(len(labels.pairs)), key=lambda row: seeded_fraction(0, "kept", manifest.images[row])):
+        members[labels.pairs[row]].append(row)
+    kept = []
+    for rows in (np.array(rows) for rows in members.values() if len(rows) >= (least or 0)):
+        splits, turns = labels.splits[rows], np.zeros(len(rows))
+        for split in np.unique(splits):
+            turns[splits == split] = np.linspace(0, 1, (splits == split).sum(), endpoint=False)
+        kept += rows[np.lexsort((splits, turns))][:most].tolist()
+    if not kept:
+        raise InputError(
+            f"{manifest.origin}: `min_per_pair` is {least:,}, and the commonest pair has "
+            f"{max(map(len, members.values())):,} images. Lower it."
+        )
+    thinned = manifest.select(sorted(kept))
+    left = unused_rows(len(labels.pairs) - len(kept), "`min_per_pair` or `max_per_pair` leaves them out")
+    return replace(thinned, labels=thinned.labels.compacted(), benchmark=None, account=[*manifest.account, *left])
 
 
 def require_splits(manifest: Manifest, needed: Collection[Split]) -> None:

@@ -3,66 +3,47 @@
 import codecs
 import os
 import posixpath
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import polars as pl
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from tasks.account import Item, Use, settle, unused_rows
+from tasks.datasets import cells
 from tasks.datasets.image_paths import find_files
-from tasks.datasets.labels import SPLITS
-from tasks.datasets.manifest import Manifest
-from tasks.datasets.records import SPLIT_NAMES, Places, Records, build_manifest
-from tasks.datasets.row_filter import Where, column_place, keep_rows, plain_value
-from tasks.datasets.shards import Shards, holds_images, unpacked_path
-from tasks.datasets.sheet import Sheet, SheetReader
+from tasks.datasets.labels import NO_ATTR, SPLITS
+from tasks.datasets.manifest import STAND_INS, Manifest
+from tasks.datasets.records import SPLIT_NAMES, build_manifest, mapped
+from tasks.datasets.sheet import Sheet, SheetReader, plain_heading
 from tasks.datasets.spec import DatasetSpec
-from tasks.datasets.split_columns import split_advice
-from tasks.datasets.table_files import (
-    UNUSED,
-    TableFile,
-    find_tables,
-    how_to_place,
-    lone_table,
-    other_splits,
-    require_all_shards,
-    rival_tables,
-)
-from tasks.datasets.table_records import (
-    ClassNames,
-    labelled_only,
-    records_of,
-    require_named_splits,
-    with_single_labels,
-    without_unused,
-)
-from tasks.errors import InputError, suggest
+from tasks.datasets.table_files import UNUSED, TableFile, find_tables, lone_table, require_all_shards
+from tasks.datasets.typed_tables import Classes, Shards, as_text
+from tasks.errors import InputError, counted, first_few, suggest
 from tasks.spec import Spec, SweepPath, one_of
 from tasks.textfile import require_file
 
+_PATH_HEADINGS = ("imagepath", "imagefile", "imagename", "imgpath", "path", "filepath", "file", "filename")
 _HEADINGS = {
-    "image": (
-        "imagepath",
-        "imagefile",
-        "imagename",
-        "images",
-        "img",
-        "imgpath",
-        "path",
-        "filepath",
-        "file",
-        "filename",
-    ),
+    "image": ("images", "img", *_PATH_HEADINGS),
     "attr": ("attribute", "attributes", "attrs"),
     "obj": ("object", "objects", "objs"),
     "split": ("set", "splits", "subset", "partition"),
 }
-_GROUP_HEADING = re.compile(r"groups?|group[ _-]?id", re.IGNORECASE)
 
-_Code = Annotated[str, BeforeValidator(lambda code: plain_value(str(code)))]
+
+def _values(given: Any) -> list[str]:
+    values = given if isinstance(given, list | tuple) else [given]
+    if not values or not all(isinstance(value, str | int | float) for value in values):
+        raise ValueError("expected a value or a list of values, as in {season: [summer, fall]}")
+    return list(map(as_text, values))
+
+
+_Values = Annotated[tuple[str, ...], BeforeValidator(_values)]
+_Code = Annotated[str, BeforeValidator(lambda code: cells.plain_value(str(code)))]
 
 
 def _known_encoding(name: str) -> str:
@@ -111,30 +92,17 @@ class TablesSpec(DatasetSpec):
     columns: Headings = Headings()
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     sheet: str | None = None
-    where: Where = {}  # noqa: RUF012 - pydantic copies it
+    where: dict[str, _Values] = {}  # noqa: RUF012 - pydantic copies it
     splits: dict[_Code, Annotated[str, one_of((*SPLITS, UNUSED), SPLIT_NAMES)]] = {}  # noqa: RUF012
     skip_unlabelled: bool = False
     compound_labels: bool = False
-
-    def read_lone_table(self, path: Path) -> Manifest:
-        """Return the manifest of a table that is given by itself."""
-        manifest = self.read_tables(path, [lone_table(path)])
-        if manifest.labels.has_split or not (others := other_splits(path)):
-            return manifest
-        if self.resplit or self.split_keys() or self.train_from:
-            left = [Item("table", other.name, Use.UNUSED, "`path` names another") for other in others]
-            return replace(manifest, account=[*manifest.account, *left])
-        raise InputError(
-            f"{path}: this is the table of only one split, and {others[0]} is not read. To use the published split, "
-            f"give the folder {os.path.commonpath([path, others[0]])} as the path. Or add `resplit: true`."
-        )
 
     def read_tables(
         self,
         origin: Path,
         chosen: Sequence[TableFile],
         others: Sequence[TableFile] = (),
-        classes: ClassNames = {},  # noqa: B006
+        classes: Classes | None = None,
     ) -> Manifest:
         """Return the manifest of a dataset's tables.
 
@@ -142,54 +110,55 @@ class TablesSpec(DatasetSpec):
             origin: The one table, or the folder that holds them all.
             chosen: The tables that make up the dataset.
             others: Further tables that lie beside those. The key `splits` may say what they are.
-            classes: The names of the classes of columns that hold numbers.
+            classes: The classes that the dataset's card gives some columns.
         """
         root, account = origin if origin.is_dir() else origin.parent, list[Item]()
         tables = self._choose(root, chosen, others, account)
         require_all_shards(tables)
-        is_test = {table.split for table in tables} == {"test"}
-        if len({table.split for table in tables}) == 1:  # the Hub calls a dataset with no split `train`
-            tables = [table._replace(split=None) for table in tables]
-        whole = self._sheets(tables)
-        sheets = keep_rows(whole, self.where, origin)
-        account += unused_rows(sum(len(s.numbers) for s in whole) - sum(len(s.numbers) for s in sheets), "see `where`")
-        warnings = [warning for sheet in sheets for warning in sheet.warnings]
+        # One name for all tables gives no split. The Hub calls a dataset that has none `train`.
+        are_split = len({table.split for table in tables}) > 1
+        whole = self._sheets(tables, classes or Classes())
+        warnings = [warning for sheet in whole for warning in sheet.warnings]
+        sheets = self._keep_rows(origin, whole, warnings)
         about_splits = [] if self.resplit else warnings  # a split that is set aside needs no warning
-        records = records_of(
-            origin, tables, sheets, images=self.images, classes=classes, meanings=self.splits, warnings=about_splits
-        )
-        if records.splits is None and origin.is_dir():
+        parts = [self._records(origin, *each, about_splits, are_split) for each in zip(tables, sheets, strict=True)]
+        records = pl.concat(part.with_columns(shard=shard) for shard, part in enumerate(parts))
+        if are_split or any("split" in sheet.places for sheet in sheets):
+            records = records.with_columns(pl.col("split").fill_null(""))
+        elif origin.is_dir():
             records = _split_by_folders(records)
+        shards = Shards([table.path for table in tables], sheets[0].header[sheets[0].places["image"]])
+        if is_packed := shards.has_images():
+            records = _name_packed(
+                records, [table.path.relative_to(root).with_suffix("").as_posix() for table in tables]
+            )
+        account += unused_rows(sum(len(sheet.cells) for sheet in whole) - len(records), "see `where`")
         account += self._idle_keys([*chosen, *others], whole)
-        account += self._columns(origin, sheets, has_split=records.splits is not None)
-        account += self._unnamed_groups(sheets)
-        if is_test and records.splits is None and not self.resplit and not (self.train_from and not self.split_keys()):
-            doubt = "is a test split, which nothing may be trained on. Give the folder that has the other splits too, "
-            doubt += "name a dataset in `train_from`, or add `resplit: true` to split these images anew."
-            account.append(Item("table", chosen[0].name, Use.UNDECIDED, doubt))
+        account += self._columns(origin, sheets, records)
+        account += self._published_splits(origin, tables, records)
         settle(origin, account)
 
-        records = without_unused(records, account)
+        account += unused_rows(int((records["split"] == UNUSED).sum()), "`splits` leaves them out")
+        records = records.filter(pl.col("split").ne_missing(UNUSED))
         if not self.compound_labels:
-            records = with_single_labels(origin, records)
-        skip, as_written = self.skip_unlabelled, self.labels_as_written
-        records = labelled_only(origin, records, account, about_splits, skip=skip, as_written=as_written)
+            records = _with_single_labels(origin, records)
+        records = self._labelled_only(origin, records, account, about_splits)
         if self.resplit:
-            records = replace(records, splits=None)
-        require_named_splits(origin, records)
-        shards, paths, column = None, None, sheets[0].header[sheets[0].places["image"]]
-        if holds_images(tables[0].path, column):
-            shards = Shards([table.path for table in tables], column)
-            records, paths = _packed(root, tables, records)
-        manifest = build_manifest(origin, records, self.images or root, warnings)
-        paths = paths or list(find_files(self.images or root, manifest.images))
-        return replace(manifest, paths=paths, packed=shards, account=account)
+            records = records.with_columns(split=pl.lit(None, pl.String))
+        _require_named_splits(origin, records["split"])
+        if self.columns.group and (count := records["group"].null_count()):
+            warnings.append(f"{origin}: {counted(count, 'image')} with no group; each counts as a group of its own.")
+        folder, unpacked = self.images or root, records.select(pl.format("{}/{}", "shard", "row")).to_series()
+        locate = (lambda _: unpacked.to_list()) if is_packed else partial(find_files, folder)
+        manifest = build_manifest(origin, records, folder, warnings, locate=locate)
+        return replace(manifest, packed=shards if is_packed else None, account=account)
 
     def _choose(
         self, root: Path, chosen: Sequence[TableFile], others: Sequence[TableFile], account: list[Item]
     ) -> list[TableFile]:
         """Return the tables to read, each with the split that `splits` gives it, and account for all of them."""
         has_splits, tables = any(table.split for table in chosen) and len({table.name for table in chosen}) > 1, []
+        advice = "Say which split it is, as in `splits: {{{0}: test}}`, or write `splits: {{{0}: unused}}`.".format
         for table in (*chosen, *others):
             file, meaning = table.path.relative_to(root).as_posix(), self.splits.get(table.name)
             if table not in chosen and any(table.path.with_suffix("") == each.path.with_suffix("") for each in chosen):
@@ -200,94 +169,195 @@ class TablesSpec(DatasetSpec):
                 tables.append(table._replace(split=meaning or table.split))
                 account.append(Item("table", file, Use.USED, tables[-1].split or ""))
             elif table in chosen or self._has_labels(table.path):
-                account.append(Item("table", file, Use.UNDECIDED, f"has labels too. {how_to_place(table.name)}"))
+                account.append(Item("table", file, Use.UNDECIDED, f"has labels too. {advice(table.name)}"))
             else:
                 account.append(Item("table", file, Use.UNUSED, "it lacks the columns"))
-        account += () if self.resplit else rival_tables(tables, self.splits)
+        first: dict[str, str] = {}  # `test_ood` must not join `test` unasked
+        for _, name, split in () if self.resplit else sorted(tables, key=lambda table: table.name not in SPLIT_NAMES):
+            if split and name not in self.splits and (other := first.setdefault(split, name)) != name:
+                account.append(Item("table", name, Use.UNDECIDED, f"would join {other!r} in one split. {advice(name)}"))
         settle(root, account)
         if not tables:
             raise InputError(f"{root}: `splits` leaves out every table.")
         return tables
 
-    def _reader(self, path: Path, optional: Sequence[str] = ()) -> SheetReader:
-        given = self.columns.model_dump(exclude_none=True)
+    def _reader(self, path: Path) -> SheetReader:
         wanted = _HEADINGS | ({"group": ()} if self.columns.group else {})
-        return SheetReader(path, wanted, given, ["split", *optional], self.encoding, self.sheet)
+        return SheetReader(
+            path, wanted, self.columns.model_dump(exclude_none=True), ["split"], self.encoding, self.sheet
+        )
 
     def _has_labels(self, path: Path) -> bool:
         try:
-            return bool(self._reader(path).read().numbers)
+            return not self._reader(path).read().cells.is_empty()
         except InputError:
             return False
 
-    def _sheets(self, tables: Sequence[TableFile]) -> list[Sheet]:
+    def _sheets(self, tables: Sequence[TableFile], classes: Classes) -> list[Sheet]:
         """Read the tables.
 
         A hidden test split may lack both labels' columns, and a training split that of the attribute, if it has no
         other heading instead.
         """
-        sheets: dict[TableFile, Sheet] = {}
-        errors: dict[TableFile, InputError] = {}
+        readers, sheets = [], []
         for table in tables:
-            try:
-                sheets[table] = self._reader(table.path).read()
-            except InputError as error:
-                errors[table] = error
-        headings = {heading for sheet in sheets.values() for heading in sheet.header}
-        for table, failure in errors.items():
-            optional = {"test": ["attr", "obj"], "train": ["attr"]}.get(table.split or "")
-            if not optional or not headings:
-                raise failure
-            sheets[table] = self._reader(table.path, optional).read()
-            if not set(sheets[table].header) <= headings:
-                raise failure
-        return [sheets[table] for table in tables]
+            readers.append(replace(self._reader(table.path), classes=classes))
+            spared = {"test": ["attr", "obj"], "train": ["attr"]}.get(table.split or "", [])
+            sheets.append(replace(readers[-1], optional=["split", *spared]).read())
+        headings = {heading for sheet in sheets if {"attr", "obj"} <= sheet.places.keys() for heading in sheet.header}
+        return [s if set(s.header) <= headings else reader.read() for reader, s in zip(readers, sheets, strict=True)]
 
-    def _columns(self, origin: Path, sheets: Sequence[Sheet], *, has_split: bool) -> Iterator[Item]:
-        """Account for each column. One that looks like the split is in doubt, unless a new split is asked for."""
+    def _keep_rows(self, origin: Path, sheets: Sequence[Sheet], warnings: list[str]) -> Sequence[Sheet]:
+        """Return the sheets with only the rows that `where` asks for.
+
+        Raises:
+            InputError: If a column or a value does not occur, which is probably a slip, or if no row is left.
+        """
+        kept = sheets
+        for heading, values in self.where.items():
+            found = {cell for sheet in sheets for cell in sheet.cells[:, _place_of(heading, sheet, origin)].unique()}
+            wanted, loose = set(map(cells.plain_value, values)), set(map(cells.unpunctuated, values))
+            for value in sorted(wanted - set(map(cells.plain_value, found))):
+                hint = f" {suggest(value, sorted(found))}" if len(found) <= 50 else ""
+                raise InputError(f"{origin}: `where` asks for {value!r} in {heading!r}, which no row has.{hint}")
+            fitting = {cell for cell in found if cells.plain_value(cell) in wanted}
+            kept = [each.where(each.cells[:, _place_of(heading, each, origin)].is_in(fitting)) for each in kept]
+            if near := sorted(repr(cell) for cell in found - fitting if cells.unpunctuated(cell) in loose):
+                warnings.append(f"{origin}: `where` leaves out a {heading!r} that is nearly as asked:{first_few(near)}")
+        if self.where and all(sheet.cells.is_empty() for sheet in kept):
+            raise InputError(f"{origin}: no row has all the values that `where` asks for. Ask for fewer.")
+        return kept
+
+    def _records(
+        self, origin: Path, table: TableFile, sheet: Sheet, warnings: list[str], is_split: bool
+    ) -> pl.DataFrame:
+        """Return a table's records. In a folder of tables, their places and their images' paths start at that folder.
+
+        If the table `is_split`, its rows are in the split that its name gives, unless they name another.
+        """
+        file = "" if table.path == origin else table.path.relative_to(origin).as_posix()
+        home, images = "" if self.images else posixpath.dirname(file), sheet.column("image")
+        splits = mapped(
+            sheet.column("split"), lambda cell: (SPLIT_NAMES | self.splits).get(cells.plain_value(cell), cell)
+        )
+        if is_split and table.split:
+            home = _folder_of_images(self.images or origin, home, table, images)
+            splits = splits.set(~splits.is_in([*SPLITS, UNUSED]), table.split)
+            if not splits.is_in([table.split, UNUSED]).all():
+                warnings.append(f"{table.path}: some rows name another split than the file does. They are followed.")
+        columns = {
+            "place": f"{file}, {sheet.unit} ".removeprefix(", ").translate(STAND_INS) + sheet.numbers,
+            "row": sheet.numbers,
+            "image": (posixpath.join(home, "").translate(STAND_INS) + images).zip_with(
+                ~images.str.contains("^(/|$)"), images
+            ),
+            "attr": sheet.column("attr"),
+            "obj": sheet.column("obj"),
+            "split": splits if is_split or "split" in sheet.places else splits.clear(len(splits)),
+            "group": mapped(sheet.column("group"), partial(cells.group_name, as_written=self.labels_as_written)),
+        }
+        return pl.DataFrame(columns)
+
+    def _idle_keys(self, tables: Sequence[TableFile], sheets: Sequence[Sheet]) -> Iterator[Item]:
+        """Yield a doubt about each key of the sweep file that matches nothing in the tables."""
+        known = {cells.plain_value(cell) for sheet in sheets for cell in sheet.column("split").unique() if cell}
+        known = known | {table.name for table in tables}
+        for code in sorted(self.splits.keys() - known):
+            doubt = "of `splits` names no table and no value of the split's column."
+            yield Item("key", code, Use.UNDECIDED, f"{doubt} {suggest(code, sorted(known)[:20])}")
+        if self.sheet and all(sheet.other_worksheets is None for sheet in sheets):
+            yield Item("key", "sheet", Use.UNDECIDED, "does nothing, as this is no Excel file. Delete it.")
+
+    def _columns(self, origin: Path, sheets: Sequence[Sheet], records: pl.DataFrame) -> Iterator[Item]:
+        """Account for each column. One that looks like the split or like groups is in doubt, unless a key says."""
+        has_split, unused = not records["split"].has_nulls(), []
         for sheet in sheets:
-            roles = {column_place(sheet, heading, origin): "`where`" for heading in self.where}
+            roles = {_place_of(heading, sheet, origin): "`where`" for heading in self.where}
             roles |= {place: role for role, place in sheet.places.items() if role != "split" or not self.resplit}
-            for place, heading in enumerate(sheet.header):
-                may_be_split = not has_split and not self.resplit and "seed" not in self.model_fields_set
-                if place in roles:
-                    yield Item("column", heading, Use.USED, roles[place])
-                elif may_be_split and (keys := split_advice(heading, sheet.columns[place])):
-                    fix = f"Name it in the sweep file with {keys}, or set `seed: 0` to have the images split anew."
-                    yield Item("column", heading, Use.UNDECIDED, f"looks like the split. {fix}")
-                elif heading:
-                    yield Item("column", heading, Use.UNUSED)
+            yield from (Item("column", sheet.header[place], Use.USED, role) for place, role in sorted(roles.items()))
             yield from (Item("worksheet", name, Use.UNUSED) for name in sheet.other_worksheets or ())
-
-    def _unnamed_groups(self, sheets: Sequence[Sheet]) -> Iterator[Item]:
-        """Yield a doubt about a column that is headed like one of groups, unless it merely numbers the pairs."""
-        if self.columns.group is not None:
-            return
-        found: dict[str, set[tuple[str, ...]]] = {}
-        for sheet in sheets:
-            labels = [sheet.columns[sheet.places[role]] for role in ("attr", "obj") if role in sheet.places]
-            for place, heading in enumerate(sheet.header):
-                if _GROUP_HEADING.fullmatch(heading) and place not in sheet.places.values() and len(labels) == 2:
-                    found.setdefault(heading, set()).update(zip(*labels, sheet.columns[place], strict=True))
-        for heading, rows in found.items():
-            if len(rows) > len({row[:2] for row in rows}):
+            columns = {f":{name}": sheet.cells[:, n] for n, name in enumerate(sheet.header) if name and n not in roles}
+            unused.append(pl.DataFrame({"row": sheet.numbers} | columns))
+        may_be_split = not has_split and not self.resplit and "seed" not in self.model_fields_set
+        may_group = partial(cells.looks_like_groups, makes_split=self.makes_split(has_split=has_split))
+        for column in pl.concat(unused, how="diagonal").drop("row"):
+            heading = column.name[1:]
+            if may_be_split and (keys := cells.split_advice(heading, column)):
+                fix = f"Name it in the sweep file with {keys}, or set `seed: 0` to have the images split anew."
+                yield Item("column", heading, Use.UNDECIDED, f"looks like the split. {fix}")
+            elif self.columns.group is None and may_group(heading, column, records):
                 doubt = (
                     "is not used. If it names patients, products or the like, whose images must stay on one side of "
                     f"the split, write `columns: {{group: {heading}}}`. If not, write `columns: {{group: null}}`."
                 )
                 yield Item("column", heading, Use.UNDECIDED, doubt)
+            else:
+                yield Item("column", heading, Use.UNUSED)
 
-    def _idle_keys(self, tables: Sequence[TableFile], sheets: Sequence[Sheet]) -> Iterator[Item]:
-        """Yield a doubt about each key of the sweep file that matches nothing in the tables."""
-        cells = {cell for sheet in sheets if "split" in sheet.places for cell in sheet.columns[sheet.places["split"]]}
-        known = {*map(plain_value, cells), *(table.name for table in tables)}
-        for code in sorted(self.splits.keys() - known):
-            doubt = (
-                f"of `splits` names no table and no value of the split's column. {suggest(code, sorted(known)[:20])}"
+    def _published_splits(self, origin: Path, tables: Sequence[TableFile], records: pl.DataFrame) -> Iterator[Item]:
+        """Yield a doubt if a test table's images would be trained on, or one split's table would be split anew."""
+        has_split, is_alone = not records["split"].has_nulls(), len({table.split for table in tables}) == 1
+        siblings = tables[0].siblings() if origin.is_file() else []
+        if siblings and not has_split and not (self.resplit or self.split_keys() or self.train_from):
+            raise InputError(
+                f"{origin}: this is the table of only one split, and {siblings[0]} is not read. To use the published "
+                f"split, give {os.path.commonpath([origin, siblings[0]])} as the path. Or add `resplit: true`."
             )
-            yield Item("key", code, Use.UNDECIDED, doubt)
-        if self.sheet and all(sheet.other_worksheets is None for sheet in sheets):
-            yield Item("key", "sheet", Use.UNDECIDED, "does nothing, as this is no Excel file. Delete it.")
+        yield from (
+            Item("table", other.name, Use.UNUSED, "`path` names another") for other in siblings if not has_split
+        )
+        for shard, table in enumerate(() if self.resplit else tables):
+            if table.split != "test" or (
+                is_alone and not (siblings or table.is_plainly_named or table.name in self.splits)
+            ):
+                continue  # the name may merely contain the word, as `blood_test.csv` does
+            barred = ["train"] if "eval" in table.name else ["train", "val"]
+            places = records.filter(pl.col("split").is_in(barred), shard=shard)["place"].to_list()
+            doubt = "is a test split, which nothing may be trained on"
+            if not has_split and (self.split_keys() or not self.train_from):
+                fix = "name a dataset in `train_from`, or add `resplit: true` to split these images anew."
+                yield Item("table", table.name, Use.UNDECIDED, f"{doubt}. Give the folder that has all splits, {fix}")
+            elif places and not self.accept_leaks:
+                fix = "Move them, or rename the table. Or set `accept_leaks: true` to follow the rows"
+                doubt += f" or tuned on, but some rows say otherwise. {fix}:{first_few(places)}"
+                yield Item("table", table.name, Use.UNDECIDED, doubt)
+
+    def _labelled_only(
+        self, origin: Path, records: pl.DataFrame, account: list[Item], warnings: list[str]
+    ) -> pl.DataFrame:
+        """Return the records without those that lack a label.
+
+        A test split that has no labels at all is a hidden one. It is left out, and `val` takes its place. A training
+        row that lacks only its attribute is kept, unless `skip_unlabelled` is set.
+
+        Raises:
+            InputError: If another row lacks a label, unless `skip_unlabelled` is set.
+        """
+        no_attr, no_obj = (
+            column.is_in({""} if self.labels_as_written else cells.non_labels(set(column.unique())))
+            for column in records.select("attr", "obj")
+        )
+        is_excused = no_attr & records["split"].eq_missing("train") & (not self.skip_unlabelled)
+        records = records.with_columns(records["attr"].set(is_excused, NO_ATTR), no_attr=no_attr & ~is_excused)
+        unlabelled, is_test = records["no_attr"] | no_obj, records["split"].eq_missing("test")
+        hidden = is_test & (unlabelled.filter(is_test).all() and not is_test.all())
+        lines = []
+        for record in () if self.skip_unlabelled else records.filter(unlabelled & ~hidden).iter_rows(named=True):
+            role = "attr" if record["no_attr"] else "obj"
+            why = f", as {record[role]!r} stands for a missing value" if record[role] else ""
+            lines.append(f"{record['place']}: no {role}{why}")
+        if lines:
+            raise InputError(
+                f"{origin}: every row needs both labels. Fill these in, or set `skip_unlabelled: true` to leave them "
+                f"out. If such a value is a real label, set `labels_as_written: true`:{first_few(lines)}"
+            )
+        account += unused_rows(int(hidden.sum()), "the test split has no labels")
+        account += unused_rows(int((unlabelled & ~hidden).sum()), "`skip_unlabelled` leaves them out")
+        records = records.filter(~unlabelled)
+        if hidden.any() and "val" in records["split"]:
+            warnings.append(f"{origin}: its test split has no labels, so results are of `val`, and nothing is tuned.")
+            return records.with_columns(pl.col("split").replace("val", "test"))
+        return records
 
 
 class TableSpec(TablesSpec):
@@ -299,27 +369,72 @@ class TableSpec(TablesSpec):
         if os.path.isdir(self.path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
             return self.read_tables(self.path, *find_tables(self.path))
         require_file(self.path, "the labels table")
-        return self.read_lone_table(self.path)
+        return self.read_tables(self.path, [lone_table(self.path)])
 
 
-def _split_by_folders(records: Records) -> Records:
-    """Return the records with the splits that their paths' folders name, if every path has one and they differ."""
-    splits = [
-        next((part for part in image.lower().split("/")[:-1] if part in SPLIT_NAMES), "") for image in records.images
-    ]
-    return replace(records, splits=splits) if all(splits) and len(set(splits)) > 1 else records
+def _place_of(name: str, sheet: Sheet, origin: Path) -> int:
+    """Return the index of the column that `where` names by its heading, or by a role such as `attr`."""
+    places = sheet.places | {plain_heading(heading): place for place, heading in enumerate(sheet.header)}
+    if name not in sheet.header and plain_heading(name) not in places:
+        raise InputError(f"{origin}: `where` names the column {name!r}, which it lacks. {suggest(name, sheet.header)}")
+    return sheet.header.index(name) if name in sheet.header else places[plain_heading(name)]
 
 
-def _packed(root: Path, tables: Sequence[TableFile], records: Records) -> tuple[Records, list[str]]:
-    """Name the images that lie inside the tables, and return their records with the paths that they are unpacked to.
+def _folder_of_images(root: Path, home: str, table: TableFile, listed: pl.Series) -> str:
+    """Return the folder under `root` in which a split's table has its images: `home`, or one named after the table.
 
-    An image keeps the name that its shard gives it, if those names are all there and differ. Otherwise each is named
-    after its shard and its row.
+    Raises:
+        InputError: If both folders have files of the listed names.
     """
-    assert isinstance(records.places, Places)
-    placed = list(zip(records.places.files.tolist(), records.places.numbers.tolist(), strict=True))
-    names = list(map(posixpath.basename, records.images))
-    if not all(names) or len(set(names)) < len(names):
-        stems = [table.path.relative_to(root).with_suffix("").as_posix() for table in tables]
-        names = [f"{stems[shard]}/{row}" for shard, row in placed]
-    return replace(records, images=names), [unpacked_path(shard, row) for shard, row in placed]
+    sample, named = [image for image in listed[:50] if image], posixpath.join(home, table.name)
+
+    def has_images(folder: str) -> bool:
+        return any((root / path).is_file() for path in find_files(root, [posixpath.join(folder, n) for n in sample]))
+
+    if not sample or "/" in sample[0].replace("\\", "/") or not (root / named).is_dir() or not has_images(named):
+        return home
+    if has_images(home):
+        raise InputError(
+            f"{table.path}: both {root / home} and {root / named} have its images. Put the folder into its paths."
+        )
+    return named
+
+
+def _split_by_folders(records: pl.DataFrame) -> pl.DataFrame:
+    """Return the records with the splits that their paths' folders name, if every path has one and they differ."""
+    splits = records["image"].str.to_lowercase().str.extract(f"(?:^|/)({'|'.join(SPLIT_NAMES)})/").replace(SPLIT_NAMES)
+    return records.with_columns(split=splits) if not splits.has_nulls() and splits.n_unique() > 1 else records
+
+
+def _name_packed(records: pl.DataFrame, shards: Sequence[str]) -> pl.DataFrame:
+    """Name the images that lie inside the tables: as those do if the names all differ, or else by shard and row."""
+    names = records["image"].str.extract("([^/]+)$")
+    if names.has_nulls() or names.is_duplicated().any():
+        names = pl.Series(shards)[records["shard"]] + "/" + records["row"]
+    return records.with_columns(image=names)
+
+
+def _with_single_labels(origin: Path, records: pl.DataFrame) -> pl.DataFrame:
+    """Replace each list of one label by that label, or raise an `InputError` if a cell holds several."""
+    for role in ("attr", "obj"):
+        found = cells.labels_in(set(records[role].unique()))
+        several = records.filter(pl.col(role).is_in([cell for cell, labels in found.items() if len(labels) > 1]))
+        if lines := [f"{place}: {cell!r}" for place, cell in several.select("place", role).iter_rows()]:
+            raise InputError(
+                f"{origin}: an image has one attribute and one object, but these cells hold several labels. Keep one "
+                f"in each; or, if each cell is meant as one label, set `compound_labels: true`:{first_few(lines)}"
+            )
+        records = records.with_columns(pl.col(role).replace({cell: "".join(each) for cell, each in found.items()}))
+    return records
+
+
+def _require_named_splits(origin: Path, splits: pl.Series) -> None:
+    """Raise an `InputError` if some splits are still numbers or yes-or-no values, which could stand for any split."""
+    values = set(map(cells.plain_value, splits.drop_nulls().unique()))
+    if codes := sorted(v for v in values if v.lstrip("-").isdecimal() or v in ("true", "false", "yes", "no"))[:10]:
+        sides = SPLITS if len(codes) == len(SPLITS) else ("train", "test")
+        example = ", ".join(f"{code}: {side}" for code, side in zip(codes, sides, strict=False))
+        raise InputError(
+            f"{origin}: it is unclear which splits {', '.join(codes)} stand for. Say so in the sweep file, in the "
+            f"form `splits: {{{example}}}`, or add `resplit: true`."
+        )

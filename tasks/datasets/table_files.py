@@ -1,11 +1,10 @@
 """Finding the tables in a dataset's folder, and the split that each one's name gives."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tasks.account import Item, Use
 from tasks.datasets.layout import entries
 from tasks.datasets.records import SPLIT_NAMES
 from tasks.errors import InputError, first_few
@@ -16,6 +15,7 @@ UNUSED = "unused"  # in the key `splits`, the meaning of a table or a code that 
 _DEPTH = 3
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})")
 _TABLE_SPLITS = SPLIT_NAMES | {"trainval": "train", "eval": "test", "evaluation": "test"}
+_FILLERS = {"set", "split", "data", "metadata", "labels", "annotations"}
 
 
 class TableFile(NamedTuple):
@@ -30,6 +30,18 @@ class TableFile(NamedTuple):
     path: Path
     name: str
     split: str | None = None
+
+    @property
+    def is_plainly_named(self) -> bool:
+        """Whether its name is that of a split, with at most such words as `labels` beside it."""
+        return len(set(re.findall(r"[a-z]+", self.name)) - _FILLERS) == 1
+
+    def siblings(self) -> list[Path]:
+        """Return the tables that are named like this one but for another split, as `test.csv` is like `train.csv`."""
+        name = self.path.relative_to(root := _root_of(self.path)).as_posix()
+        words = [word for word in re.split(r"[^a-z]+", name) if word in _TABLE_SPLITS]
+        others = (root / name.replace(word, split, 1) for word in words[:1] for split in _TABLE_SPLITS)
+        return [other for other in others if other != self.path and other.is_file()]
 
 
 def table_at(path: Path, folder: Path) -> TableFile:
@@ -76,19 +88,13 @@ def split_named(name: str) -> str | None:
     return splits.pop() if len(splits) == 1 else None
 
 
-def other_splits(table: Path) -> list[Path]:
-    """Return the tables that are named like `table` but for another split, as `test.csv` is beside `train.csv`."""
-    root = table.parent.parent if table.parent.name.lower() in _TABLE_SPLITS else table.parent
-    name = table.relative_to(root).as_posix()
-    if (split_word := next((word for word in re.split(r"[^a-z]+", name) if word in _TABLE_SPLITS), None)) is None:
-        return []
-    others = (root / name.replace(split_word, split, 1) for split in _TABLE_SPLITS if split != split_word)
-    return [other for other in others if other != table and other.is_file()]
-
-
 def lone_table(path: Path) -> TableFile:
     """Return a table that is given by itself, with the split that its name or its folder's name gives."""
-    return table_at(path, path.parent.parent if path.parent.name.lower() in _TABLE_SPLITS else path.parent)
+    return table_at(path, _root_of(path))
+
+
+def _root_of(table: Path) -> Path:
+    return table.parent.parent if table.parent.name.lower() in _TABLE_SPLITS else table.parent
 
 
 def require_all_shards(tables: Sequence[TableFile]) -> None:
@@ -106,22 +112,6 @@ def require_all_shards(tables: Sequence[TableFile]) -> None:
             raise InputError(
                 f"{start}-*: there are {len(places):,} shards of the {wanted:,} that their names say. Get all."
             )
-
-
-def rival_tables(tables: Sequence[TableFile], meanings: Mapping[str, str]) -> Iterator[Item]:
-    """Yield a doubt about each table that would join another's split, as `test_ood` would that of `test`.
-
-    `meanings` is the key `splits`. A table that it names is in no doubt.
-    """
-    first: dict[str, str] = {}
-    for _, name, split in sorted(tables, key=lambda table: table.name not in SPLIT_NAMES):
-        if split and name not in meanings and (other := first.setdefault(split, name)) != name:
-            yield Item("table", name, Use.UNDECIDED, f"would join {other!r} in one split. {how_to_place(name)}")
-
-
-def how_to_place(name: str) -> str:
-    """Return the advice on how to say what a table is."""
-    return f"Say which split it is, as in `splits: {{{name}: test}}`, or write `splits: {{{name}: {UNUSED}}}`."
 
 
 def _choose(folder: Path, files: Sequence[TableFile]) -> list[TableFile]:

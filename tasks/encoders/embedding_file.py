@@ -98,7 +98,7 @@ class EmbeddingFile(ArrayFile):
         names, vectors = self._read(kind, array)
         rows: dict[str, int] = {}
         for row, name in enumerate(map(image_name, names) if kind == "image" else names):
-            if (other := rows.setdefault(name, row)) != row and not nearly_equal(vectors[row], vectors[other]):
+            if (other := rows.setdefault(name, row)) != row and not _nearly_equal(vectors[row], vectors[other]):
                 raise InputError(f"{self.path}: `{kind}s` holds {name!r} twice, with different vectors. Keep one.")
         if kind == "image":
             rows = {name: rows[stored] for name, stored in match_names(wanted, rows).items()}
@@ -138,6 +138,6 @@ class EmbeddingFile(ArrayFile):
                 yield arrays
 
 
-def nearly_equal(first: NDArray[Any], second: NDArray[Any]) -> bool:
+def _nearly_equal(first: NDArray[Any], second: NDArray[Any]) -> bool:
     """Return whether two vectors are equal up to the rounding error that differs from batch to batch."""
     return bool(np.linalg.norm(first.astype(float) - second) <= 1e-2 * np.linalg.norm(first.astype(float)))

@@ -1,8 +1,8 @@
 """Bootstrap confidence intervals over a split's images.
 
-A draw is one resampling with replacement, stored as the number of times that each image was picked. The draws depend
-only on the number of images, so all methods, cells and runs with the same images share them. Subtracting two metrics
-draw by draw therefore gives a paired bootstrap.
+A draw is one resampling with replacement, stored as the number of times that each image was picked. Images of one
+group, such as a patient's, are picked together. The draws depend only on the images' number and groups, so all methods,
+cells and runs with the same images share them. Subtracting two metrics draw by draw therefore gives a paired bootstrap.
 """
 
 from collections.abc import Callable
@@ -36,10 +36,39 @@ def resample(statistic: Statistic, images: int) -> dict[str, Floats]:
     return _in_blocks(statistic, images, partial(_counts, images))
 
 
-def _resample_groups(statistic: Statistic, groups: NDArray[np.intp]) -> dict[str, Floats]:
-    """Like `resample`, for draws of whole groups. `groups` numbers each image's from 1, or has 0 to always pick it."""
-    times = np.pad(_counts(int(groups.max()), DRAWS, DRAWS), ((0, 0), (1, 0)), constant_values=1).astype(np.uint16)
-    return _in_blocks(statistic, len(groups), lambda first, draws: times[first : first + draws, groups])
+def resample_groups(statistic: Statistic, groups: NDArray[np.int64], is_seen: Flags) -> dict[str, Floats]:
+    """Like `resample`, for draws of whole groups, whose images are too alike to count as independent.
+
+    The draws are widened if the images of seen pairs, or those of unseen ones, are of few groups. Groups of unequal
+    sizes count as fewer. All draws are NaN if the images of either kind are of one group.
+
+    Args:
+        statistic: The metrics.
+        groups: `(n,)` a number that the images of one group share.
+        is_seen: `(n,)` whether each image's pair has a training image.
+    """
+    _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
+    members, count = firsts.argsort().argsort()[members], len(firsts)  # numbered in the order of their first images
+    if count == len(groups):
+        return resample(statistic, count)
+    draws = _in_blocks(statistic, len(groups), lambda *block: _counts(count, *block)[:, members].astype(np.uint16))
+    sizes = (np.bincount(members[kind]) for kind in (is_seen, ~is_seen) if kind.any())
+    fewest, original = min(each.sum() ** 2 / (each @ each) for each in sizes), statistic(once(len(groups)))
+    factor = _widening(max(fewest, 2)) if fewest > 1 else np.nan
+    return {name: original[name] + factor * (values - original[name]) for name, values in draws.items()}
+
+
+def _widening(count: float) -> float:
+    """Return by how much draws of so few things understate their spread: as Student's t is wider than the normal."""
+    from scipy.special import ndtri, stdtrit
+
+    return stdtrit(count - 1, 0.975) / ndtri(0.975) * np.sqrt(count / (count - 1))
+
+
+def _resample_pairs(statistic: Statistic, pairs: NDArray[np.intp]) -> dict[str, Floats]:
+    """Like `resample`, for draws of whole pairs. `pairs` numbers each image's from 1, or has 0 to always pick it."""
+    times = np.pad(_counts(int(pairs.max()), DRAWS, DRAWS), ((0, 0), (1, 0)), constant_values=1).astype(np.uint16)
+    return _in_blocks(statistic, len(pairs), lambda first, draws: times[first : first + draws, pairs])
 
 
 def _in_blocks(statistic: Statistic, images: int, counts_of: Callable[[int, int], Counts]) -> dict[str, Floats]:
@@ -53,9 +82,8 @@ def allow_for_drawn_pairs(
 ) -> dict[str, Floats]:
     """Add to the draws of images how much each metric depends on which pairs were held out of training.
 
-    That is how far it moves when the seen pairs, or the unseen ones, are resampled. Each move is widened as
-    Student's t is wider than the normal distribution, because few pairs understate their own spread. It is narrowed by
-    the share of all pairs that are of its kind, because another split would have many of those again.
+    That is how far it moves when the seen pairs, or the unseen ones, are resampled. Each move is widened if the pairs
+    are few. It is narrowed by the share of all pairs that are of its kind, as another split would have many of those.
 
     Args:
         draws: What `resample` gives for the images alone.
@@ -66,17 +94,15 @@ def allow_for_drawn_pairs(
     Returns:
         The draws, which may lie outside a metric's range. All are NaN if there is only one unseen pair.
     """
-    from scipy.special import ndtri, stdtrit
-
     total, widened = len(np.union1d(pairs, np.flatnonzero(seen))), dict(draws)
     original = statistic(once(len(pairs)))
     for is_of_kind in (seen.ravel()[pairs], ~seen.ravel()[pairs]):
-        kinds, groups = np.unique(np.append(np.where(is_of_kind, pairs, -1), -1), return_inverse=True)
+        kinds, members = np.unique(np.append(np.where(is_of_kind, pairs, -1), -1), return_inverse=True)
         if (count := len(kinds) - 1) == 1:
             return {name: np.full(DRAWS, np.nan) for name in draws}
         if count:
-            factor = stdtrit(count - 1, 0.975) / ndtri(0.975) * np.sqrt(count / (count - 1) * (1 - count / total))
-            moved = _resample_groups(statistic, groups[:-1])
+            factor = _widening(count) * np.sqrt(1 - count / total)
+            moved = _resample_pairs(statistic, members[:-1])
             widened = {name: values + factor * (moved[name] - original[name]) for name, values in widened.items()}
     return widened
 

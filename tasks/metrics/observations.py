@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tasks.datasets.labels import Labels, Split
 from tasks.metrics import Columns, Metrics, Result
-from tasks.metrics.bootstrap import Statistic, allow_for_drawn_pairs, interval, once, resample
+from tasks.metrics.bootstrap import Statistic, allow_for_drawn_pairs, interval, once, resample, resample_groups
 from tasks.metrics.outcomes import outcomes_name, pack_outcomes
 from tasks.scoring.summary import Guesses, Summary
 from tasks.study.settings import Evaluation
@@ -62,9 +62,14 @@ class Scored(Generic[Observed]):
         }
         if self.split != "test":
             return Result(metrics)
-        draws = resample(statistic, count)
+        seen = self.labels.mask("train")
+        if self.labels.groups is None:
+            draws = resample(statistic, count)
+        else:
+            groups = self.labels.groups[self.labels.rows(self.split)]
+            draws = resample_groups(statistic, groups, seen.ravel()[self.true_pairs])
         if self.labels.drawn_pairs():
-            draws = allow_for_drawn_pairs(draws, statistic, self.true_pairs, self.labels.mask("train"))
+            draws = allow_for_drawn_pairs(draws, statistic, self.true_pairs, seen)
             draws |= {name: np.full_like(draws[name], np.nan) for name in self.evaluation.task_entry.extremes}
         bounds = {
             name: interval(value, draws[name].clip(0, 100)) for name, value in metrics.items() if value is not None

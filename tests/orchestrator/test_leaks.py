@@ -6,10 +6,10 @@ import numpy as np
 import polars as pl
 import pytest
 
+from tasks.datasets.checks import find_overlap
 from tasks.datasets.labels import Labels
-from tasks.datasets.leaks import find_overlap
 from tasks.diagnostics import equal_vectors
-from tests.support.command import record_of
+from tests.support.command import metrics_of, record_of
 from tests.support.layouts import write_waterbirds
 from tests.support.study import write_study
 from tests.support.synthetic import write_image, write_sweep
@@ -44,16 +44,27 @@ def test_every_repeated_split_is_searched():
     labels = Labels.from_names("aaaaa", "xxxxx", [None] * 5)
     repeats = {0: np.int8([0, 0, 2, 0, 2]), 1: np.int8([1, 2, 2, 0, 2])}
     labels = Labels(labels.attrs, labels.objs, labels.pairs, repeats[0], repeats)
-    assert find_overlap(labels, ["p", "p", "q", None, None], "test", ("train", "val")) == {1: 0}
+    assert find_overlap(labels, np.array([0, 0, 2, 3, 4]), "test", ("train", "val")) == {1: 0}
 
 
-def test_vectors_are_equal_up_to_rounding():
-    random = np.random.default_rng(0)
-    vectors = (10 + random.normal(size=(60_000, 16))).astype(np.float32)
-    vectors[50_000:] = np.tile(vectors[:5000], (2, 1)) * (1 + 1e-6 * random.normal(size=(10_000, 16)))
-    vectors[5000] = vectors[0] * 1.001
-    assert equal_vectors(vectors) == {50_000 + row: row % 5000 for row in range(10_000)}
-    assert equal_vectors(vectors[:1]) == {}
+def as_bfloat16(vectors):
+    return ((vectors.view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32)
+
+
+@pytest.mark.parametrize("width", [10, 32, 768])
+@pytest.mark.parametrize("change", [np.copy, np.float16, as_bfloat16, lambda v: np.float16(v * 0.37)])
+def test_vectors_are_equal_up_to_rounding_and_scale(width, change):
+    vectors = (1 + np.random.default_rng(width).normal(size=(6000, width))).astype(np.float32)
+    vectors[5000:] = np.tile(change(vectors[:500]), (2, 1))
+    assert equal_vectors(vectors).tolist() == [*range(5000), *range(500), *range(500)]
+    assert equal_vectors(vectors[:1]).tolist() == [0]
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 5, 8, 10])
+def test_narrow_vectors_are_not_equal_by_chance(width):
+    vectors = np.random.default_rng(0).normal(size=(3000 if width > 1 else 30, width)).astype(np.float32)
+    vectors[-1] = vectors[0]
+    assert equal_vectors(vectors).tolist() == [*range(len(vectors) - 1), 0]
 
 
 @pytest.mark.parametrize("side", ["train", "val"])
@@ -78,7 +89,7 @@ def test_an_identical_stored_vector_stops_every_run_until_it_is_accepted(orch, t
     for _ in range(2):
         orch("sweep", sweep_of(tmp_path, accept_leaks=True)).succeeded()
         assert sum("1 test image with the same stored vector" in w for w in record_of(tmp_path)["warnings"]) == 1
-        assert "warning: dataset 'toy' has 1 test image" in orch("data", "check", "sweep.yaml").succeeded().out
+        assert "dataset 'toy' has 1 test image" in orch("data", "check", "sweep.yaml").succeeded().out
         sweep_of(tmp_path)
         assert_stopped(orch, "1 test image with the same stored vector", first_of("test"))
 
@@ -169,3 +180,36 @@ def test_a_benchmark_runs_as_it_was_published(orch, tmp_path):
     assert "1 test image with the same content" in kept and "1 test image with the same stored vector" in kept
     write_study(tmp_path, **keys)
     assert "1 test image with the same content" in orch("data", "check", "sweep.yaml").succeeded().out
+
+
+@pytest.mark.slow
+def test_a_leak_that_shows_only_in_the_embeddings_stops_the_run(orch, tmp_path, in_process):
+    write_study(tmp_path, experiments=ONE_FIT)
+    (tmp_path / first_of("test")).write_bytes((tmp_path / first_of("train")).read_bytes() + b"\0")
+    said = " ".join(orch("sweep", "sweep.yaml").refused().err.split())
+    assert "1 test image with the same embedding" in said and first_of("test") in said
+    assert not list(tmp_path.glob("results/*/metrics.parquet")) or metrics_of(tmp_path)["value"].is_null().all()
+    assert_stopped(orch, "1 test image with the same embedding")
+    orch("sweep", "sweep.yaml", "--set", "datasets.toy.accept_leaks=true").succeeded()
+
+
+@pytest.mark.slow
+def test_one_file_of_vectors_serves_two_datasets_only_if_they_have_the_same_images(orch, tmp_path, stored):
+    (tmp_path / "other").mkdir()
+    shutil.copy("labels.csv", "other")
+    datasets = {"a": TABLE, "b": TABLE | {"path": "other/labels.csv"}}
+    write_sweep(tmp_path, datasets=datasets, experiments=ONE_FIT)
+    for only in ([], ["--only", "dataset=b"]):
+        said = " ".join(orch("sweep", "sweep.yaml", *only).refused().err.split())
+        assert "mine.npz" in said and "other/" in said and "{dataset}" in said
+    orch("sweep", "sweep.yaml", "--set", "datasets.b.images=.").succeeded()
+
+
+def test_intervals_are_of_groups_if_the_table_names_them(orch, tmp_path, stored):
+    pl.read_csv("labels.csv").with_columns(patient=pl.format("{}{}{}", "attr", "obj", "split")).write_csv("labels.csv")
+    found = []
+    for group in (None, "patient"):
+        orch("sweep", sweep_of(tmp_path, columns={"group": group})).succeeded()
+        found.append(metrics_of(tmp_path).filter(metric="pair_acc").row(0, named=True))
+    assert found[0]["value"] == found[1]["value"]
+    assert found[1]["high"] - found[1]["low"] > found[0]["high"] - found[0]["low"]

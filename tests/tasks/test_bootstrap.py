@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tasks.datasets.labels import Labels
-from tasks.metrics.bootstrap import allow_for_drawn_pairs, interval, once, resample
+from tasks.metrics.bootstrap import allow_for_drawn_pairs, interval, once, resample, resample_groups
 from tasks.metrics.czsl import CzslMetrics
 from tasks.metrics.observations import Scored
 from tasks.metrics.robustness import RobustnessMetrics
@@ -152,3 +152,20 @@ def test_the_interval_of_drawn_pairs_has_the_spread_of_the_pairs():
     assert allow_for_drawn_pairs(of_images, statistic, pairs, seen)["unseen"].std() == pytest.approx(
         50 / 40**0.5, rel=0.1
     )
+
+
+@pytest.mark.parametrize(("groups", "studies"), [(80, 60), (16, 60)])
+@pytest.mark.slow
+def test_groups_of_similar_images_name_a_false_winner_at_most_one_time_in_ten(groups, studies):
+    members, random, winners = np.repeat(np.arange(groups), 10), np.random.default_rng(0), 0
+    true = members % 16
+    for _ in range(studies):
+        values, draws = [], []
+        for _model in range(2):
+            noise = random.normal(size=(2, groups, 4))[:, members] + 0.2 * random.normal(size=(2, len(true), 4))
+            statistic = CzslMetrics(scored(random, true, noise)[0], true, SEEN, bias=0.0)
+            values.append(statistic(once(len(true)))["hm_exact"][0])
+            draws.append(resample_groups(statistic, members, SEEN.ravel()[true])["hm_exact"])
+        low, high = interval(values[0] - values[1], draws[0] - draws[1])
+        winners += not low <= 0 <= high
+    assert winners <= studies / 10

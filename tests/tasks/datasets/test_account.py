@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tasks.account import Use, unused_lines
-from tasks.datasets.label_checks import non_labels
+from tasks.datasets.cells import non_labels
 from tasks.datasets.table import TableSpec
 from tasks.errors import InputError
 from tests.support.layouts import rows_of

@@ -1,10 +1,13 @@
+from dataclasses import replace
+
 import numpy as np
+import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tasks.datasets.labels import NO_SPLIT, Labels
-from tasks.datasets.manifest import Manifest
+from tasks.datasets.labels import NO_SPLIT
+from tasks.datasets.records import RECORD, build_manifest, text_table
 from tasks.datasets.spec import DatasetSpec
 from tasks.errors import InputError
 from tests.support.layouts import rows_of
@@ -15,12 +18,12 @@ GRID = {(attr, obj): 20 for attr in range(8) for obj in range(6)}
 def split(sizes, group_of=None, **keys):
     """Split a dataset that has `sizes[attr, obj]` images of each pair. `group_of(attr, obj, n)` gives their groups."""
     images = [(a, o, n) for (a, o), size in sizes.items() for n in range(size)]
-    labels = Labels.from_names([f"a{a}" for a, _, _ in images], [f"o{o}" for _, o, _ in images], [None] * len(images))
-    groups = group_of and [str(group_of(*image)) for image in images]
+    rows = [("", f"{a}/{o}/{n}", f"a{a}", f"o{o}", None, group_of and str(group_of(a, o, n))) for a, o, n in images]
+    records = text_table(rows, [*RECORD, "group"])
 
     class Listed(DatasetSpec):
         def read(self):
-            return Manifest([f"{a}/{o}/{n}" for a, o, n in images], labels, None, groups=groups, origin="t.csv")
+            return build_manifest("t.csv", records, None)
 
     return Listed(format="listed", **keys).load()
 
@@ -62,7 +65,7 @@ def test_a_lone_unseen_pair_serves_both_splits(name):
 def test_a_group_stays_on_one_side_and_no_held_out_pair_is_trained(seed, count):
     random = np.random.default_rng(seed)
     manifest = split(dict.fromkeys(GRID, 6), lambda *_: random.integers(count), seed=seed)
-    assert max(map(len, sides_of(manifest, manifest.groups))) == 1
+    assert max(map(len, sides_of(manifest, manifest.table["group"]))) == 1
     assert manifest.labels.untrained() == ([], [], 0)
     assert manifest.labels.mask("train").sum() <= 36
 
@@ -76,10 +79,10 @@ def test_products_of_one_pair_each_keep_the_shares():
 def test_identical_files_stay_on_one_side_in_every_repeat():
     whole = split(GRID, seed=[0, 1, 2])
     contents = {name: f"{name.rpartition('/')[0]}/{int(name.rpartition('/')[2]) // 4}" for name in whole.images}
-    usable = whole.usable((), contents)
+    usable = replace(whole, table=whole.table.with_columns(digest=pl.Series(contents.values()))).without(())
     for seed in range(3):
         for manifest, most in ((whole, 3), (usable, 1)):
-            repeat = Manifest(manifest.images, manifest.labels.at_seed(seed), None)
+            repeat = replace(manifest, labels=manifest.labels.at_seed(seed))
             assert max(map(len, sides_of(repeat, contents.values()))) == most
 
 

@@ -1,9 +1,14 @@
 """Hugging Face datasets give the rows that the `datasets` library gives."""
 
+import io
 from pathlib import Path
 
 import datasets
+import polars as pl
 import pytest
+import yaml
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
 
 from tasks.datasets.huggingface import HuggingFaceSpec
 from tasks.datasets.records import SPLIT_NAMES
@@ -138,3 +143,43 @@ def test_a_shard_that_was_uploaded_twice_is_named(tmp_path):
     (tmp_path / "data/test-00000-of-00001-ab.parquet").write_bytes(next(tmp_path.glob("data/test-*")).read_bytes())
     with pytest.raises(InputError, match=r"(?s)Remove the stale.*00001-ab\.parquet"):
         ours(tmp_path)
+
+
+CLASS_NAMES = st.lists(st.sampled_from([*"0123", "10", "red", "NA", "é b"]), min_size=3, max_size=3, unique=True)
+
+
+@settings(max_examples=9, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(attrs=CLASS_NAMES, objs=CLASS_NAMES, kind=st.sampled_from(["parquet", "csv", "saved"]))
+@example(attrs=list("123"), objs=list("210"), kind="parquet")
+@example(attrs=list("123"), objs=list("210"), kind="csv")
+@example(attrs=list("123"), objs=list("210"), kind="saved")
+@pytest.mark.slow
+def test_classes_of_any_names_are_named_as_the_library_names_them(tmp_path_factory, attrs, objs, kind):
+    folder, classes = tmp_path_factory.mktemp("set"), {"attr": attrs, "obj": objs}
+    features = datasets.Features(
+        {"image": datasets.Value("string")} | {name: datasets.ClassLabel(names=own) for name, own in classes.items()}
+    )
+    parts = datasets.DatasetDict()
+    for split in ("train", "test"):
+        rows = [{"image": n, "attr": ATTRS.index(a), "obj": OBJS.index(o)} for n, a, o, own in ROWS if own == split]
+        parts[split] = datasets.Dataset.from_list(rows, features)
+    if kind == "saved":
+        parts.save_to_disk(folder)
+    else:
+        for split, part in parts.items():
+            getattr(part, f"to_{kind}")(folder / f"{split}.{kind}")
+        card(folder, yaml.safe_dump({"dataset_info": {"features": features._to_yaml_list()}}))
+    loaded = datasets.load_from_disk(folder) if kind == "saved" else datasets.load_dataset(str(folder))
+    assert plain(rows_of(ours(folder))) == theirs(loaded) == theirs(parts)
+
+
+def test_a_table_on_the_hub_brings_the_images_that_it_points_to(hub_server, tmp_path):
+    for split in ("train", "test"):
+        rows = [(f"photos/{name}", attr, obj) for name, attr, obj, own in ROWS if own == split]
+        pl.DataFrame(rows, HEADER[:3], orient="row").write_parquet(file := io.BytesIO())
+        hub_server.files |= {f"{split}.parquet": file.getvalue()} | {row[0]: row[0].encode() for row in rows}
+    files = "[{split: train, path: train.parquet}, {split: test, path: test.parquet}]"
+    hub_server.files["README.md"] = f"---\nconfigs: [{{config_name: default, data_files: {files}}}]\n---\n".encode()
+    (spec := HuggingFaceSpec(format="huggingface", name="lab/open")).download()
+    found = spec.load()
+    assert [(found.source / file).read_text() for file in found.files] == found.images and len(found.images) == 33

@@ -72,6 +72,7 @@ RECORD = {"image": "1.jpg", "attr": "a", "obj": "o", "set": "train"}
         (lambda path: torch.save([RECORD, {"image": "2.jpg"}], path), "record 2: expected text"),
         (lambda path: torch.save([RECORD, RECORD | {"set": "extra"}], path), "record 2: unknown split 'extra'"),
         (lambda path: torch.save([RECORD, RECORD | {"set": "test"}], path), "one split only"),
+        (lambda path: torch.save([dict(list(RECORD.items())[:3])], path), "split of 2018.*orch data get"),
         (lambda path: path.parent.rmdir(), "no such folder.*orch data get mit-states"),
     ],
 )

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tasks.datasets.cells import labels_in
 from tasks.datasets.huggingface import HuggingFaceSpec
 from tasks.datasets.image_paths import match_names
-from tasks.datasets.several_labels import labels_in
 from tasks.datasets.table import TableSpec
 from tasks.errors import InputError
 from tests.support.layouts import rows_of
@@ -183,7 +183,7 @@ def test_a_group_is_the_same_however_it_is_spelled(tmp_path):
     spellings = ["P1", "p1", "007", "7.0", "7"]
     rows = [(*row, spellings[number % 5]) for number, row in enumerate(ROWS)]
     manifest = table(write_csv(tmp_path / "labels.csv", rows, (*HEADER, "patient")), columns={"group": "patient"})
-    assert set(manifest.groups) == {"p1", "7"}
+    assert set(manifest.table["group"]) == {"p1", "7"}
 
 
 def test_where_names_the_values_that_it_narrowly_misses(tmp_path):

@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pytest
 
-from tasks.datasets.celeba import CelebaColumns, _read_attributes, _read_partition
+from tasks.datasets.czsl import read_pair_lists
 from tasks.datasets.formats import FORMATS
+from tasks.datasets.group_benchmarks import CelebaColumns, _read_attributes, _read_partition
 from tasks.datasets.labels import SPLITS
-from tasks.datasets.pair_lists import read_pair_lists
 from tasks.datasets.published import differing_counts
 from tasks.embeddings import Embeddings
 from tasks.errors import InputError

@@ -1,0 +1,197 @@
+"""Finding what would make a dataset's results wrong or misleading: leaks, copies, and labels that are in doubt.
+
+A *leak* is a test image that is also among the training or validation images. Images count as the same if they share
+their file's content, their group or their vector. An array of `firsts` gives each row the first row that is the same.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tasks.account import Item, Use
+from tasks.datasets.cells import unpunctuated
+from tasks.datasets.labels import NO_SPLIT, SPLITS, Labels, PromptKind, Split
+from tasks.datasets.manifest import STAND_INS, Manifest
+from tasks.datasets.prompts import Prompts
+from tasks.datasets.published import differing_counts
+from tasks.datasets.records import first_rows
+from tasks.errors import InputError, counted, first_few
+
+Rows = NDArray[np.int64]
+
+_NUMBER = re.compile(r"-?\d+(\.0)?")
+_BOX = re.compile(r"box|rect|polygon|^(x|y|cx|cy|left|top)[\W_]*(\d|min|max|cent\w+|tl|br)?$", re.IGNORECASE)
+
+
+def find_overlap(labels: Labels, firsts: Rows, split: Split, others: Collection[Split]) -> dict[int, int]:
+    """Map the row of each image of `split` to that of the same image among the `others`, in any repeated split."""
+    overlap: dict[int, int] = {}
+    for repeat in map(labels.at_seed, labels.repeats or [None]):
+        known, rows, other_rows = np.full(len(firsts), -1), repeat.rows(split), np.hstack([*map(repeat.rows, others)])
+        known[firsts[other_rows]] = other_rows
+        rows = rows[known[firsts[rows]] >= 0]
+        overlap |= zip(rows.tolist(), known[firsts[rows]].tolist(), strict=True)
+    return overlap
+
+
+def find_copies(firsts: Rows) -> dict[int, int]:
+    """Map the row of each image to the first row that is the same, if that is an earlier one."""
+    return {row: int(firsts[row]) for row in np.flatnonzero(firsts != np.arange(len(firsts))).tolist()}
+
+
+def describe_leaks(name: str, manifest: Manifest, vectors: Mapping[str, Rows]) -> dict[str, str]:
+    """Return a message on the leaks of the dataset `name`, by what the images share. A test image counts only once.
+
+    `vectors` may add the `firsts` of a model's vectors, under the noun for those.
+    """
+    messages, counted_rows = {}, set[int]()
+    shared = {"content": first_rows(manifest.table["digest"]), "group": first_rows(manifest.table["group"]), **vectors}
+    for noun, firsts in shared.items():
+        overlap = find_overlap(manifest.labels, firsts, "test", ("train", "val"))
+        if not (leaks := {row: other for row, other in overlap.items() if row not in counted_rows}):
+            continue
+        counted_rows.update(leaks)
+        about = (
+            f"dataset {name!r} has {counted(len(leaks), 'test image')} with the same {noun} as a training or "
+            "validation image, which makes the results look too good"
+        )
+        if not manifest.accepts_leaks:
+            about += f". {_advice(manifest, noun)}. If a published split has to stay as it is, set "
+            about += f"`accept_leaks: true` on {name!r}"
+            if manifest.made_split:  # taking some rows out changes the split, which may part any other copies
+                leaks = find_copies(firsts)
+                about += f". In all, there {'is 1 copy' if len(leaks) == 1 else f'are {len(leaks):,} copies'}"
+        messages[noun] = f"{about}:{list_alike(manifest, leaks, by_group=noun == 'group')}"
+    return messages
+
+
+def describe_vectors(
+    name: str, manifest: Manifest, noun: str, copies: Mapping[int, int], is_collapsed: bool
+) -> tuple[str | None, str | None]:
+    """Return a message on the leaks that only a model's vectors show, and a warning about other equal vectors.
+
+    `noun` is what to call a vector, and `copies` maps a row to the first that has the same one.
+    """
+    firsts, files = (
+        np.arange(len(manifest.table)),
+        first_rows(manifest.table["digest"].fill_null(manifest.table["image"])),
+    )
+    if is_collapsed and files.any():  # such a model makes no result look good
+        return None, "all images have nearly the same embedding. Check that they are not blank, and the weights."
+    firsts[list(copies)] = list(copies.values())
+    leaked = set(firsts[list(find_overlap(manifest.labels, firsts, "test", ("train", "val")))].tolist())
+    others = {row: first for row, first in copies.items() if first not in leaked and files[row] != files[first]}
+    about = f"{counted(len(others), 'image')} with the same embedding as a different file. They may be copies, or look "
+    warning = f"{about}blank to the model:{list_alike(manifest, others)}" if others else None
+    return describe_leaks(name, manifest, {noun: firsts}).get(noun) if leaked else None, warning
+
+
+def _advice(manifest: Manifest, noun: str) -> str:
+    """Say how to get rid of a leak. A split that orch makes knows of groups and files, but of no model's vectors."""
+    if manifest.trains_on:
+        advice = f"Take them out of this dataset, or their like out of {manifest.trains_on!r}"
+        return f"{advice}. If two different groups merely have one name, rename one" if noun == "group" else advice
+    if noun in ("content", "group"):
+        return "Take them out, or add `resplit: true` to have a split made that keeps them on one side"
+    if manifest.made_split:
+        return "Keep only one image of each vector, or give its images one value in a column that `columns.group` names"
+    return "Take them out or, if the images differ, check how they were embedded"
+
+
+def list_alike(manifest: Manifest, alike: Mapping[int, int], *, by_group: bool = False) -> str:
+    """List some images beside those that they are like, with their splits, and their labels where those differ."""
+    labels = manifest.labels
+
+    def named(row: int) -> str:
+        side = "" if labels.repeats or labels.splits[row] == NO_SPLIT else f" ({SPLITS[labels.splits[row]]})"
+        return manifest.images[row] + side
+
+    def line(row: int, other: int) -> str:
+        if by_group:
+            return f"{manifest.table['group'][row]}: {named(row)} and {named(other)}"
+        pairs = dict.fromkeys(repr(" ".join(labels.names_of(labels.pairs[each]))) for each in (row, other))
+        return f"{named(row)} = {named(other)}" + (f", labelled {' and '.join(pairs)}" if len(pairs) > 1 else "")
+
+    return first_few([line(row, other) for row, other in alike.items()])
+
+
+def dataset_warnings(name: str, manifest: Manifest) -> Iterator[str]:
+    """Yield what the user should know before trusting results on the dataset `name`, other than its leaks."""
+    labels, start = manifest.labels, f"dataset {name!r}"
+    yield from (*manifest.warnings, *manifest.split_notes)
+    if difference := differing_counts(manifest):
+        yield f"{start}: {difference}"
+    if count := int(labels.lacks_attr.sum()):
+        yield (
+            f"{start} gives no attribute for {counted(count, 'training image')}, so it serves only `robustness`, and "
+            "`weighted_acc` is undefined"
+        )
+    attrs, objs, affected = labels.untrained()
+    if attrs or objs:
+        concepts = first_few([f"attribute {attr}" for attr in attrs] + [f"object {obj}" for obj in objs])
+        yield (
+            f"{start}: no training image shows {counted(len(attrs), 'attribute')} and {counted(len(objs), 'object')}, "
+            f"so they have no primitive. Methods without text get the pair of {counted(affected, 'test image')} "
+            f"wrong:{concepts}"
+        )
+    firsts = first_rows(manifest.table["digest"].set(pl.Series(labels.splits == NO_SPLIT), None))
+    leaks, images = find_overlap(labels, firsts, "test", ("train", "val")), manifest.images
+    copies = {a: b for a, b in find_copies(firsts).items() if images[a] != images[b] and (a in leaks) == (b in leaks)}
+    if copies:
+        about = f"{start}: {counted(len(copies), 'image')} with the same content as another; each counts:"
+        yield about + list_alike(manifest, copies)
+    if shared := find_overlap(labels, first_rows(manifest.table["group"]), "val", ["train"]):
+        yield (
+            f"{start} has {counted(len(shared), 'validation image')} with the same group as a training image, so "
+            "settings may be chosen less well. `resplit: true` keeps each group on one side:"
+            + list_alike(manifest, shared, by_group=True)
+        )
+
+
+def require_one_label(manifest: Manifest) -> None:
+    """Raise an `InputError` if rows give one image different labels, as several annotators or several boxes do."""
+    labels, places = manifest.labels, manifest.table["place"]
+
+    def labelled(row: int) -> str:
+        return f"{' '.join(labels.names_of(labels.pairs[row]))!r} on {places[row]}"
+
+    files = manifest.table["path"].str.strip_prefix(f"{manifest.source}/".translate(STAND_INS))
+    copies = find_copies(first_rows(files)).items()
+    rivals = [(first, row) for row, first in copies if labels.pairs[row] != labels.pairs[first]]
+    if lines := [f"{manifest.images[row]}: {labelled(first)}, {labelled(row)}" for first, row in rivals]:
+        advice = "Keep one row of each. If they are of several annotators, `where` can choose one"
+        if boxes := [item.name for item in manifest.account if item.kind == "column" and _BOX.search(item.name)]:
+            advice = (
+                f"By the column {boxes[0]!r}, the rows seem to be boxes. orch embeds whole images, so crop each box to "
+                "a file of its own, and list those"
+            )
+        raise InputError(f"{manifest.origin}: some rows give one image different labels. {advice}:{first_few(lines)}")
+
+
+def near_twins(labels: Labels) -> Iterator[Item]:
+    """Yield a doubt about each label that differs from another only by stray punctuation."""
+    fix = "only by punctuation. Spell them alike or, if they are two labels, set `labels_as_written: true`."
+    for noun, names in (("attribute", labels.attrs), ("object", labels.objs)):
+        for name, other in _twins(names, list(map(unpunctuated, names))):
+            yield Item(noun, name, Use.UNDECIDED, f"differs from {other!r} {fix}")
+
+
+def bad_words(prompts: Prompts, kind: PromptKind, noun: str, names: Sequence[str]) -> Iterator[Item]:
+    """Yield doubts about the labels in a kind of prompt: if they are bare numbers, and if two get the same words."""
+    phrases = prompts.phrases | (prompts.in_pairs if kind == "pair" else prompts.in_concepts).phrases
+    if all(map(_NUMBER.fullmatch, names)) and (bare := [name for name in names if name not in phrases]):
+        example = f"`prompts: {{phrases: {{'{bare[0]}': red}}}}`"
+        fix = f"Give each number its words, as in {example}, or set `labels_as_written: true`."
+        yield Item(noun, bare[0], Use.UNDECIDED, f"is a bare number, which means nothing in a prompt. {fix}")
+    for name, other in _twins(names, [" ".join(words.lower().split()) for words in prompts.words(kind, names)]):
+        fix = "Give each its own words in `phrases`, or set `labels_as_written: true`."
+        yield Item(noun, name, Use.UNDECIDED, f"gets the same prompts as {other!r}. {fix}")
+
+
+def _twins(names: Sequence[str], keys: Sequence[str]) -> list[tuple[str, str]]:
+    """Pair each name with the first that has the same key, if that is another and the key is not empty."""
+    firsts = dict(zip(reversed(keys), reversed(names), strict=True))
+    return [(name, firsts[key]) for name, key in zip(names, keys, strict=True) if key and firsts[key] != name]
