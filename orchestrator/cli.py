@@ -13,51 +13,31 @@ from orchestrator import __version__, events
 from orchestrator.display import Display
 from orchestrator.environment import environment_with
 from orchestrator.exit_status import exit_status_of
-from orchestrator.interrupts import INTERRUPTED, stop_like_ctrl_c
+from orchestrator.interrupts import INTERRUPTED, outlive_readers, stop_like_ctrl_c
 from orchestrator.ray_options import NUMERIC_ENVIRONMENT
-from orchestrator.streams import outlive_readers
 
-# For each command, the function in `orchestrator.commands` that declares its options and runs it, and its help.
+# The help of each command. Its function in `orchestrator.commands` declares its options, and runs it.
 _COMMANDS = {
-    "sweep": ("sweep:sweep", "Run a sweep's grid. What is cached is not computed again, so running again resumes."),
-    "embed": ("embed:embed", "Only embed a sweep's images and prompts, and export them as `precomputed` files."),
-    "fit": ("fit:fit", "Save one method of one cell, with its whitening and its calibrated bias, for `orch predict`."),
-    "predict": (
-        "predict:predict",
-        "Label images with their best pairs, each with its probability and marked seen or unseen.",
-    ),
-    "search": (
-        "search:search",
-        "Find the images that most probably show a pair, seen or not, or one attribute or object.",
-    ),
-    "doctor": (
-        "doctor:doctor",
-        "Check the GPUs and versions of every machine, and a sweep's weights, data and disk space.",
-    ),
-    "status": (
-        "jobs:status",
-        "List a cluster's jobs, and how far they are. The cluster is by default the one that was used last.",
-    ),
-    "attach": ("jobs:attach", "Follow a job on a cluster, and fetch its run's folder."),
-    "cancel": ("jobs:cancel", "Stop a job on a cluster. What it has finished is kept."),
-    "report": ("report:report", "Show what won, whether the difference is real, and how it compares with the paper."),
-    "table": ("table:table", "Write one table of results and nothing else, for a paper or a spreadsheet."),
-    "mistakes": (
-        "mistakes:mistakes",
-        "Show what a result confuses, where it gains or loses against another, and its surest mistakes.",
-    ),
-    "init": ("init:init", "Write the bundled sweeps and cluster files into a folder. No file is overwritten."),
-    "data check": (
-        "data_check:data_check",
-        "Show each dataset's counts beside the published ones, its bad images, and concepts absent from training.",
-    ),
-    "data get": (
-        "data_get:data_get",
-        "Download, verify and unpack a benchmark; or, if it has no direct link, say how to get it.",
-    ),
-    "cache": ("cache:show", "Show what this machine's cache holds, or prune it."),
-    "cache prune": ("cache:prune", "Delete from the cache. Runs' folders and the Hugging Face cache are not touched."),
+    "sweep": "Run a sweep's grid. What is cached is not computed again, so running again resumes.",
+    "embed": "Only embed a sweep's images and prompts, and export them as `precomputed` files.",
+    "fit": "Save one method of one cell, with its whitening and its calibrated bias, for `orch predict`.",
+    "predict": "Label images with their best pairs, each with its probability and marked seen or unseen.",
+    "search": "Find the images that most probably show a pair, seen or not, or one attribute or object.",
+    "doctor": "Check the GPUs and versions of every machine, and a sweep's weights, data and disk space.",
+    "status": "List a cluster's jobs, and how far they are. The cluster is by default the one that was used last.",
+    "attach": "Follow a job on a cluster, and fetch its run's folder.",
+    "cancel": "Stop a job on a cluster. What it has finished is kept.",
+    "report": "Show what won, whether the difference is real, and how it compares with the paper.",
+    "table": "Write one table of results and nothing else, for a paper or a spreadsheet.",
+    "mistakes": "Show what a result confuses, where it gains or loses against another, and its surest mistakes.",
+    "init": "Write the bundled sweeps into a folder. No file is overwritten.",
+    "data check": "Show each dataset's counts beside the published ones, its bad images, and its untrained concepts.",
+    "data get": "Download, verify and unpack a benchmark; or, if it has no direct link, say how to get it.",
+    "cache": "Show what this machine's cache holds, or prune it.",
+    "cache prune": "Delete from the cache. Runs' folders and the Hugging Face cache are not touched.",
 }
+# A command's function has the command's name. So has its module, except for these.
+_MODULES = {"status": "jobs", "attach": "jobs", "cancel": "jobs", "cache_prune": "cache"}
 
 
 class _Finished(Exception):
@@ -93,21 +73,17 @@ def make_app(words: Collection[str] | None = None) -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    groups = {
-        "": app,
-        "data": typer.Typer(help="Get and check datasets.", no_args_is_help=True),
-        "cache": typer.Typer(),
-    }
-    for name in ("data", "cache"):
-        app.add_typer(groups[name], name=name)
-    for name, (place, text) in _COMMANDS.items():
-        is_wanted = words is None or name.split()[0] in words
-        function = resolve_name(f"orchestrator.commands.{place}") if is_wanted else lambda: None
+    groups = {"data": typer.Typer(help="Get and check datasets.", no_args_is_help=True), "cache": typer.Typer()}
+    for name, typer_group in groups.items():
+        app.add_typer(typer_group, name=name)
+    for name, text in _COMMANDS.items():
+        is_wanted, own = words is None or name.split()[0] in words, name.replace(" ", "_")
+        function = resolve_name(f"orchestrator.commands.{_MODULES.get(own, own)}:{own}") if is_wanted else lambda: None
         if name in groups:
             groups[name].callback(invoke_without_command=True, help=text)(function)
         else:
             group, _, word = name.rpartition(" ")
-            groups[group].command(word, help=text)(function)
+            groups.get(group, app).command(word, help=text)(function)
     return app
 
 

@@ -56,3 +56,15 @@ experiments:
     datasets: [waterbirds, celeba]
     weighting: alignment
     temperature: *temperatures
+
+  # A search draws its trials from the ranges. A grid of 5 x 6 x 5 values would take five times as many.
+  whitened:
+    models: clip-l
+    datasets: ut-zappos
+    methods: [gde_pair, gde_prim, int_prim]
+    weighting: alignment
+    whitening: paper
+    temperature: {tune: {low: 0.01, high: 0.30, scale: log}}
+    shrinkage: {tune: {low: 0.001, high: 1, scale: log}}
+    strength: {tune: {low: 0.1, high: 1}}
+    search: {algorithm: optuna, trials: 30, seed: 0}

@@ -16,13 +16,13 @@ from tasks.errors import InputError, counted, suggest
 UNUSED_DAYS = 30
 
 
-def show(context: typer.Context, cache: options.CacheFolder = None) -> None:
-    context.obj = cache
+def cache(context: typer.Context, folder: options.CacheFolder = None) -> None:
+    context.obj = folder
     if context.invoked_subcommand:
         return
-    found = _contents(cache)
+    found = _contents(folder)
     total = sum(piece.size for of_kind in found.values() for piece in of_kind)
-    events.note(f"{cache_folder(cache).absolute()}: {decimal(total)}")
+    events.note(f"{cache_folder(folder).absolute()}: {decimal(total)}")
     for kind, of_kind in found.items():
         events.note(f"  {kind:<11}{decimal(sum(piece.size for piece in of_kind)):>10}  {KINDS[kind]}")
         for piece in of_kind if kind == "embeddings" else ():
@@ -31,7 +31,7 @@ def show(context: typer.Context, cache: options.CacheFolder = None) -> None:
             )
 
 
-def prune(
+def cache_prune(
     context: typer.Context,
     what: Annotated[
         list[str] | None, typer.Argument(metavar="[WHAT]...", help="Kinds or ids that `orch cache` shows, or all.")

@@ -1,4 +1,4 @@
-"""`orch init`: writes the bundled sweeps and cluster files into a folder, for someone who has no checkout."""
+"""`orch init`: writes the bundled sweeps, and cluster files if asked, for someone who has no checkout."""
 
 import os
 import re
@@ -18,20 +18,25 @@ file_mounts:
 """
 
 
-def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write them.")] = Path()) -> None:
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write them.")] = Path(),
+    cluster: Annotated[bool, typer.Option("--cluster", help="Also write the files that `ray up` needs.")] = False,
+) -> None:
     folder = folder.expanduser()
     require_writable(folder, "the folder")
-    needed = [line for line in metadata.requires("orch-czsl") or () if "extra ==" not in line]
-    files = {"cluster-requirements.txt": "".join(f"{line}\n" for line in needed)}
+    files = {}
     for path in sorted(bundled.FOLDER.glob("*.yaml")):
         text = path.read_text(encoding="utf-8")
-        if path.name.startswith("cluster"):
+        if not path.name.startswith("cluster"):
+            files[f"sweeps/{path.name}"] = text if cluster else re.sub(r"(?m)^cluster:.*\n", "", text)
+        elif cluster:
             text = re.sub(r"(?m)^# The project is copied.*\n(.+\n)+", _MOUNTS, text)
             files[path.name] = text.replace("~/orch/src", "-r ~/orch/requirements.txt")
-        else:
-            files[f"sweeps/{path.name}"] = text
-    for path in sorted(bundled.FOLDER.glob("setup/*.sh")):
-        files[f"cluster-setup/{path.name}"] = path.read_text(encoding="utf-8")
+    if cluster:
+        needed = [line for line in metadata.requires("orch-czsl") or () if "extra ==" not in line]
+        files["cluster-requirements.txt"] = "".join(f"{line}\n" for line in needed)
+        for path in sorted(bundled.FOLDER.glob("setup/*.sh")):
+            files[f"cluster-setup/{path.name}"] = path.read_text(encoding="utf-8")
     for name, text in files.items():
         if os.path.lexists(folder / name):
             events.note(f"Kept {folder / name}, which exists")

@@ -9,12 +9,12 @@ import typer
 from filelock import FileLock, Timeout
 
 from orchestrator import events
-from orchestrator.aftermath import followed_by, mark_interrupted
+from orchestrator.cleanup import followed_by, mark_interrupted
 from orchestrator.commands import options
 from orchestrator.commands.dispatch import dispatch, target_of, with_sweep_of_run
 from orchestrator.commands.dry_run import show_plan
 from orchestrator.commands.session import Session
-from orchestrator.execution.scheduler import execute
+from orchestrator.execution.cells import execute
 from orchestrator.exit_status import FAILED, point_to_run
 from orchestrator.interrupts import run_cancellable
 from orchestrator.planning.plan import omission_lines

@@ -12,9 +12,8 @@ from ray.util.metrics import Counter
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator import events
-from orchestrator.execution.backend import GPU_REQUEST, Encoders, ImageFiles, Replica, task_group
+from orchestrator.execution.backend import GPU_REQUEST, Encoders, ImageFiles, Notices, Replica, task_group
 from orchestrator.execution.networks import Network
-from orchestrator.execution.notices import Notices
 from orchestrator.execution.resources import ATTEMPTS, CRASHES, GaveUpError, Node, Resources
 from orchestrator.execution.weight_transfer import WeightSender
 from orchestrator.execution.workers import EncoderActor, decode_files
@@ -252,7 +251,7 @@ class _ActorReplica(Replica):
         return await asyncio.gather(*map(decode_chunk, chunks))
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        name = f"{method} {arguments[0]}" if isinstance(arguments[0], str) else method
+        name = f"{method.replace('_', ' ')} {arguments[0]}" if isinstance(arguments[0], str) else method
         return await self.answer(self._actor.call.options(name=name).remote(method, *arguments))
 
     async def answer(self, reference: Any) -> Any:

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Protocol, TypeVar
 
+from orchestrator import events
 from orchestrator.cache.files import HashedFile
 from orchestrator.execution.computing import CellTask, Computed, SubjectVectors
 from orchestrator.execution.networks import Network
-from orchestrator.execution.notices import Notices
 from tasks.encoders.interface import Profile
 from tasks.images.rendering import Rendering
 
@@ -19,6 +19,38 @@ T = TypeVar("T")
 GPU_REQUEST = 256  # images
 # A function that computes a cell. It is also told how many other cells are waiting to be computed.
 Compute = Callable[[CellTask, int], Awaitable[Computed]]
+
+
+class Notices:
+    """A collector that shows each warning once and adds it to the list `kept`, which a sweep saves with its run."""
+
+    def __init__(self) -> None:
+        self.kept: list[str] = []
+        self._shown: set[str] = set()
+        self._unused_gpus: list[str] = []
+
+    def about(self, subject: str, notice: str | None) -> None:
+        """Warn that `notice`, if there is one, applies to `subject`, which names a cell or a model.
+
+        A notice is shown for its first subject only, but is added to `kept` for every subject.
+        """
+        if notice and (message := f"{subject} {notice}") not in self.kept:
+            self.kept.append(message)
+            if notice not in self._shown:
+                self._shown.add(notice)
+                events.warn(message)
+
+    def unused_gpu(self, message: str) -> None:
+        """Warn that a GPU lies idle while a CPU does its work. That can cost days, so it is said again at the end."""
+        if message not in self._unused_gpus:
+            self._unused_gpus.append(message)
+            self.kept.append(message)
+            events.warn(message, kind="GPU NOT USED")
+
+    def repeat(self) -> None:
+        """Show the first warning about an unused GPU again, as progress output may have pushed it off the screen."""
+        for message in self._unused_gpus[:1]:
+            events.warn(message, kind="GPU NOT USED")
 
 
 class ImageFiles(Protocol):

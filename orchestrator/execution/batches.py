@@ -1,6 +1,6 @@
 """Embedding images or prompts in batches, and storing their vectors. Every command embeds through these functions."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -49,7 +49,6 @@ async def embed_images(
     rendering: Rendering,
     outputs: Sequence[Output],
     meter: Progress,
-    reached: Callable[[int, Mapping[str, Rejected]], None] = lambda count, rejected: None,
 ) -> dict[str, Rejected]:
     """Embed images for the outputs that lack them, and return what each network rejected.
 
@@ -62,7 +61,6 @@ async def embed_images(
         rendering: How the files become pictures.
         outputs: Where the vectors go.
         meter: The progress to advance.
-        reached: Is called whenever the first so many images are done, with what has been rejected so far.
     """
     rejected: dict[str, Rejected] = {output.network: {} for output in outputs}
     total, all_rows = meter.total, list(keys)
@@ -76,7 +74,7 @@ async def embed_images(
                 recipe = encoders.profiles[network].recipe or network
                 if recipe not in decoded:
                     decoded[recipe] = await replica.decode(network, images, rows, rendering)
-                embedded = await replica.call("images", network, places, precision, total, *decoded[recipe])
+                embedded = await replica.call("embed_images", network, places, precision, total, *decoded[recipe])
                 answers += [(output, [keys[rows[place]] for place in places], embedded) for output in own]
         return answers
 
@@ -86,13 +84,10 @@ async def embed_images(
         meter.advance(len(rows))
         encoders.count("images", meter.label, len(rows))
 
-    size = encoders.request_size
     try:
         async with task_group() as group:
-            tasks = [group.create_task(embed(all_rows[start : start + size])) for start in range(0, len(keys), size)]
-            for number, task in enumerate(tasks):
-                reached(number * size, rejected)
-                await task
+            for start in range(0, len(keys), encoders.request_size):
+                group.create_task(embed(all_rows[start : start + encoders.request_size]))
     finally:
         for output in outputs:
             output.store.flush()
@@ -106,7 +101,7 @@ async def embed_prompts(
     rejected, keys, size = Rejected(), list(prompts), _PROMPTS_PER_REQUEST[encoders.has_gpu]
 
     async def embed(batch: Sequence[str]) -> None:
-        embedded = await encoders.call("texts", network, [prompts[key] for key in batch])
+        embedded = await encoders.call("embed_texts", network, [prompts[key] for key in batch])
         rejected.update(_store(store, batch, embedded, None, prompts))
         meter.advance(len(batch))
         encoders.count("texts", meter.label, len(batch))

@@ -13,7 +13,7 @@ from orchestrator.events import Progress
 from orchestrator.execution.backend import Backend, Encoders, task_group
 from orchestrator.execution.batches import Output, Rejected, embed_images, embed_prompts, lacking_of
 from orchestrator.execution.passes import Pass, pass_of_one
-from orchestrator.planning.images_read import Readers, embedding_order
+from orchestrator.planning.images_read import Readers, embedding_stages
 from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.runs.recorder import Failure
 from orchestrator.sources.dataset import listed
@@ -134,16 +134,14 @@ class Embedding:
         for each in misses:
             is_lacking = np.fromiter(map(lacking_of(own[each.subject]).__contains__, source.contents), bool)
             groups += [Readers(readers.units, readers.mask & is_lacking) for readers in each.readers]
-        rows, milestones = embedding_order(groups, source.contents)
-
-        def reached(count: int, rejected: Mapping[str, Rejected]) -> None:
-            while milestones and milestones[0].images <= count and not any(rejected.values()):
-                for output in outputs:
-                    output.store.flush()
-                self.ready(milestones.pop(0).units)
-
-        keys = {row: source.contents[row] for row in rows}
-        return await embed_images(encoders, source.dataset, keys, source.rendering, outputs, meter, reached)
+        rejected: dict[str, Rejected] = {output.network: {} for output in outputs}
+        for rows, units in embedding_stages(groups, source.contents):
+            keys = {row: source.contents[row] for row in rows}
+            flawed = await embed_images(encoders, source.dataset, keys, source.rendering, outputs, meter)
+            rejected = {network: rejected[network] | flawed[network] for network in rejected}
+            if not any(rejected.values()):
+                self.ready(units)
+        return rejected
 
 
 def _announcement(this: Pass) -> str:

@@ -9,11 +9,10 @@ from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from orchestrator.execution.backend import GPU_REQUEST, Backend, Compute, Encoders, ImageFiles, Replica
+from orchestrator.execution.backend import GPU_REQUEST, Backend, Compute, Encoders, ImageFiles, Notices, Replica
 from orchestrator.execution.computing import CellTask, Computed, SubjectVectors, compute_cell
 from orchestrator.execution.isolation import Servers
 from orchestrator.execution.networks import LoadedNetworks, Network
-from orchestrator.execution.notices import Notices
 from orchestrator.execution.passes import Pass
 from orchestrator.planning.cost import RAY_START_SECONDS, cell_seconds, pair_scores, scored_images
 from orchestrator.planning.plan import WorkUnit

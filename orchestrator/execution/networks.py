@@ -70,14 +70,16 @@ class LoadedNetworks:
     def decode(self, network: str, files: Sequence[bytes], rendering: Rendering) -> list[Input]:
         return self._embedders[network].decode(files, rendering)
 
-    def images(self, network: str, places: Sequence[int], precision: str, total: int, *chunks: list[Input]) -> Embedded:
+    def embed_images(
+        self, network: str, places: Sequence[int], precision: str, total: int, *chunks: list[Input]
+    ) -> Embedded:
         """Embed the images at some `places` among those of the chunks. `total` is as for `Embedder.images`."""
         if self._pooled:  # a finished cell's prompts would stay in the GPU's memory
             self._switch_pooled(None)
         inputs = list(chain(*chunks))
         return self._embedders[network].images([inputs[place] for place in places], precision, total)
 
-    def texts(self, network: str, prompts: Sequence[str]) -> Embedded:
+    def embed_texts(self, network: str, prompts: Sequence[str]) -> Embedded:
         return self._embedders[network].texts(prompts)
 
     def observe(

@@ -11,10 +11,10 @@ import numpy as np
 from orchestrator import events
 from orchestrator.cache.files import Check, FileIndex
 from orchestrator.cache.store import Cache
+from orchestrator.execution.backend import Notices
 from orchestrator.execution.batches import embed_images, lacking_of, outputs_of
 from orchestrator.execution.local import LocalEncoders
 from orchestrator.execution.networks import Network
-from orchestrator.execution.notices import Notices
 from orchestrator.interrupts import run_cancellable
 from orchestrator.sources.images import image_key
 from orchestrator.sources.model_cache import ModelCache, precisions_of

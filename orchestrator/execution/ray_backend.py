@@ -12,10 +12,9 @@ from ray.util.metrics import Counter
 
 from orchestrator import events
 from orchestrator.execution.actor_pool import ActorPool, Actors
-from orchestrator.execution.backend import Backend, Compute
+from orchestrator.execution.backend import Backend, Compute, Notices
 from orchestrator.execution.computing import CellTask, Computed, SubjectVectors
 from orchestrator.execution.networks import Network
-from orchestrator.execution.notices import Notices
 from orchestrator.execution.resources import ATTEMPTS, CRASHES, GaveUpError, Resources
 from orchestrator.execution.workers import run_cell
 from orchestrator.ray_options import POLL_SECONDS, RayOptions

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import events
-from orchestrator.aftermath import end_processes_in, followed_by
+from orchestrator.cleanup import end_processes_in, followed_by
 from orchestrator.environment import bypassing_proxies, environment_with
 from orchestrator.execution.ray_monitor import monitoring_ray
 from orchestrator.ray_options import LOOPBACK_ENVIRONMENT, WORKER_ENVIRONMENT, RayFailedError

@@ -12,8 +12,8 @@ from tasks.encoders.base import Traits
 from tasks.study.axes import AXES
 from tasks.study.settings import Evaluation, is_zero_shot
 
-# Each milestone makes the driver read the vectors again, so one that is nearly as late as the next is merged into it.
-_MOST_SHARE_OF_NEXT = 0.8
+# After each stage the driver reads the vectors again, so work units get a new stage only if they add a quarter.
+_LEAST_GROWTH = 1.25
 
 
 class Readers(NamedTuple):
@@ -21,13 +21,6 @@ class Readers(NamedTuple):
 
     units: list[WorkUnit]
     mask: NDArray[np.bool_]
-
-
-class Milestone(NamedTuple):
-    """The work `units` that can run once the first `images` of a list have been embedded."""
-
-    images: int
-    units: list[WorkUnit]
 
 
 def needs_patches(unit: WorkUnit, traits: Traits) -> bool:
@@ -55,29 +48,26 @@ def rows_read(units: Iterable[WorkUnit], labels: Labels, traits: Traits) -> list
     return np.flatnonzero(np.any([group.mask for group in readers_of(units, labels, traits)], axis=0)).tolist()
 
 
-def embedding_order(groups: Sequence[Readers], keys: Sequence[str]) -> tuple[list[int], list[Milestone]]:
-    """Order the images to embed, so that the work units that lack the fewest can run first.
+def embedding_stages(groups: Sequence[Readers], keys: Sequence[str]) -> list[tuple[list[int], list[WorkUnit]]]:
+    """Divide the images to embed into stages, so that the work units that lack the fewest can run first.
 
     Args:
         groups: The work units, grouped by the images that they lack.
         keys: Each image's key in the cache. Images with one key are embedded once.
 
     Returns:
-        The rows to embed, and the milestones that are reached before the last of them.
+        For each stage, the rows to embed and the work units that can run after it.
     """
-    rows: dict[str, int] = {}
-    reached = []
+    stages: list[tuple[list[int], list[WorkUnit]]] = []
+    known = set[str]()
     for units, mask in sorted(groups, key=lambda group: np.count_nonzero(group.mask)):
-        for row in np.flatnonzero(mask).tolist():
-            rows.setdefault(keys[row], row)
-        reached.append(Milestone(len(rows), units))
-    kept = [Milestone(len(rows), [])]
-    for milestone in reversed(reached):
-        if milestone.images < _MOST_SHARE_OF_NEXT * kept[0].images:
-            kept.insert(0, Milestone(milestone.images, list(milestone.units)))
-        else:
-            kept[0].units.extend(milestone.units)
-    return list(rows.values()), kept[:-1]
+        new = {keys[row]: row for row in np.flatnonzero(mask).tolist() if keys[row] not in known}
+        if not stages or len(known) + len(new) > _LEAST_GROWTH * len(known):
+            stages.append(([], []))
+        stages[-1][0].extend(new.values())
+        stages[-1][1].extend(units)
+        known.update(new)
+    return stages
 
 
 def _splits_read(unit: WorkUnit, evaluation: Evaluation, labels: Labels, traits: Traits) -> set[Split]:

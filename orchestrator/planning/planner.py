@@ -1,19 +1,21 @@
 """Expands a sweep into cells. The plan depends only on the sweep and the models' traits, and no file is read."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 
 from orchestrator.planning.plan import Cell, Omission, Plan, PlanEntry, SearchSpace, Subject, distinguishing_tags
 from orchestrator.sweepfile.experiment import Experiment
 from orchestrator.sweepfile.schema import Sweep
+from orchestrator.sweepfile.search_space import MAX_CELLS
 from tasks.encoders.base import Traits
+from tasks.errors import InputError
 from tasks.study.axes import AXES
 from tasks.study.axis import Asked, Tuned, Values
 from tasks.study.geometries import NATIVE
-from tasks.study.grid import evaluation_combinations, fit_combinations, used_axes
+from tasks.study.grid import evaluation_combinations, fit_combinations
 from tasks.study.methods import GIVEN, method_entry
-from tasks.study.settings import Evaluation, Settings
+from tasks.study.settings import Evaluation, Settings, has_given_scores
 from tasks.study.tasks import TASKS
 
 Reason = tuple[str, str]  # (what is left out, why)
@@ -24,11 +26,13 @@ _NO_TEXT = "the model has no text embeddings"
 
 
 def make_plan(sweep: Sweep, traits: Mapping[Subject, Traits]) -> Plan:
-    """Return the plan of all experiments. `traits` must cover every (model, dataset) that an experiment uses."""
-    entries: list[PlanEntry] = []
-    omissions: list[Omission] = []
+    """Return the plan of all experiments. `traits` must cover every (model, dataset) that an experiment uses.
+
+    Raises:
+        InputError: If the plan is too large.
+    """
+    entries, omissions, fits = list[PlanEntry](), list[Omission](), 0
     for name, experiment in sweep.experiments.items():
-        omissions += [Omission(name, what, why) for what, why in _idle_keys(experiment)]
         for subject in sweep.subjects(name):
             prompts = sweep.prompts_for(name, subject[1])
             cells, left_out = _expand(experiment, sweep.asked(name, subject[1]), traits[subject])
@@ -37,6 +41,10 @@ def make_plan(sweep: Sweep, traits: Mapping[Subject, Traits]) -> Plan:
                 search = experiment.search if tuned else None
                 cell = Cell(*subject, settings, prompts if reads_text else None, tuned, search, plugin)
                 entries.append(PlanEntry(name, cell, tuple(evaluations)))
+                fits += cell.trial_count
+            _require_few(fits)
+        planned = [entry.cell for entry in entries if entry.experiment == name]
+        omissions += [Omission(name, what, why) for what, why in _idle_keys(experiment, planned)]
     tags = distinguishing_tags(entry.cell for entry in entries)
     entries = [replace(e, cell=replace(e.cell, tag=tags[e.cell.id])) if tags[e.cell.id] else e for e in entries]
     return Plan(tuple(entries), tuple(omissions))
@@ -48,7 +56,7 @@ def _expand(experiment: Experiment, listed: Asked, traits: Traits) -> tuple[Cell
         return _given_scores(experiment, listed)
     asked, methods = dict(listed), experiment.usable_methods()
     asked["geometry"] = tuple(dict.fromkeys(traits.geometry if g == NATIVE else g for g in asked["geometry"] or ()))
-    fits: list[tuple[Values, list[Evaluation]]] = []
+    fits: Iterable[tuple[Values, list[Evaluation]]] = []
     left_out: list[Reason] = []
 
     # Zero-shot methods fit nothing, so they get one cell of their own, whatever the experiment says about fitting.
@@ -56,7 +64,7 @@ def _expand(experiment: Experiment, listed: Asked, traits: Traits) -> tuple[Cell
         if why := _zero_shot_obstacle(asked, traits):
             left_out.append((", ".join(zero_shot), why))
         else:
-            fits.append(({"geometry": traits.geometry}, experiment.evaluations(zero_shot)))
+            fits = [({"geometry": traits.geometry}, experiment.evaluations(zero_shot))]
     fitted = [method for method in methods if method not in zero_shot]
     if (mixing := [name for name in fitted if method_entry(name).mixes_in_text]) and (why := _text_obstacle(traits)):
         left_out.append((", ".join(mixing), why))
@@ -68,13 +76,15 @@ def _expand(experiment: Experiment, listed: Asked, traits: Traits) -> tuple[Cell
     if evaluations := experiment.evaluations(fitted):
         possible, impossible = _possible_values(asked, traits)
         left_out += impossible
-        fits += fit_combinations(possible, evaluations)
+        fits = chain(fits, fit_combinations(possible, evaluations))
 
     cells: Cells = {}
     for shared, evaluations in fits:
         for evaluation in evaluations:
             own, plugin = experiment.asked_by(evaluation.method), evaluation.method if evaluation.plugin else None
-            for common, variant in product(evaluation_combinations(asked, shared, evaluation), product(*own.values())):
+            commons = evaluation_combinations(asked, shared, evaluation)
+            for common, variant in ((common, each) for common in commons for each in product(*own.values())):
+                _require_few(len(cells) + len(left_out))
                 values = {**common, **dict(zip(own, variant, strict=True))}
                 tuned = {name: value for name, value in values.items() if isinstance(value, Tuned)}
                 if tuned and not evaluation.task_entry.criteria:
@@ -88,6 +98,13 @@ def _expand(experiment: Experiment, listed: Asked, traits: Traits) -> tuple[Cell
     if experiment.search and cells and not any(space for _, space, _, _ in cells):
         left_out.append(("search", "no setting is given as `{tune: ...}`"))
     return cells, list(dict.fromkeys(left_out))
+
+
+def _require_few(fits: int) -> None:
+    if fits > MAX_CELLS:
+        raise InputError(
+            f"this sweep has over {MAX_CELLS:,} cells and trials. Its axes multiply: shorten some, or split the sweep."
+        )
 
 
 def _given_scores(experiment: Experiment, asked: Asked) -> tuple[Cells, list[Reason]]:
@@ -132,17 +149,17 @@ def _possible_values(asked: Asked, traits: Traits) -> tuple[Asked, list[Reason]]
     return possible, left_out
 
 
-def _idle_keys(experiment: Experiment) -> Iterator[Reason]:
-    """Yield each key or method that an experiment sets but that has no effect on any model, with the reason."""
+def _idle_keys(experiment: Experiment, cells: Sequence[Cell]) -> Iterator[Reason]:
+    """Yield each key or method that an experiment sets but that has no effect on any of its cells, with the reason."""
     given, task, asked = experiment.model_fields_set, TASKS[experiment.task], experiment.asked()
     for other in TASKS.values():
         for key, why in other.keys.items():
             if key in given and getattr(experiment, key) and key not in task.keys:
                 yield key, why
-    used = used_axes(asked, experiment.evaluations())
+    computed = [cell.definition for cell in cells if not has_given_scores(cell.settings)]
     for name, axis in AXES.items():
         is_set = axis.sweep_key in given and any(map(axis.is_used, asked[name] or ()))
-        if axis.sweep_key and is_set and axis.why_idle and name not in used:
+        if axis.sweep_key and is_set and axis.why_idle and computed and not any(name in cell for cell in computed):
             yield axis.sweep_key, axis.why_idle
     if unusable := [name for name in experiment.methods or () if not task.can_use(name)]:
         lack = "needs an object term" if task.predicts else "has no methods"

@@ -52,18 +52,8 @@ class Selection:
     @classmethod
     def of_results(cls, options: Sequence[str], results: Sequence[Values]) -> Self:
         """Parse `--only` options, and check them against the values that some results have."""
-        keys: tuple[str, ...] = (
-            "run",
-            "experiment",
-            "task",
-            "model",
-            "dataset",
-            *AXES,
-            "world",
-            "method",
-            "group_labels",
-        )
-        keys += tuple(dict.fromkeys(name for each in results for name in options_of(each)))
+        keys = ["run", "experiment", "task", "model", "dataset", *AXES, "world", "method", "group_labels"]
+        keys += dict.fromkeys(name for each in results for name in options_of(each))
         words = {key: dict.fromkeys(option_word(each, key) for each in results if key in each) for key in keys}
         choices = {key: list(filter(None, found)) for key, found in words.items()}
         return cls._among(options, {**choices, "cell": None})

@@ -74,13 +74,9 @@ def option_word(values: Values, key: str) -> str:
 
 def _word(value: Any) -> str:
     """Return a value as a sweep file would have it."""
-    return (
-        format(value, ".12g")
-        if isinstance(value, float)
-        else str(value).lower()
-        if isinstance(value, bool)
-        else str(value)
-    )
+    if isinstance(value, bool):
+        return str(value).lower()
+    return format(value, ".12g") if isinstance(value, float) else str(value)
 
 
 def aligned_settings(cells: Iterable[Mapping[str, Any]], names: Sequence[str] = tuple(AXES)) -> list[str]:

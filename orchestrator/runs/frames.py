@@ -9,10 +9,14 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from orchestrator.planning.plan import Subject
 from orchestrator.planning.wording import option_word
-from orchestrator.runs.files import CONCEPTS, KEY, NUMBERS, RUN_VERSION, SCHEMA, TABLES, VERSION_MARK
+from orchestrator.runs.files import CONCEPTS, KEY, NUMBERS, RUN_VERSION, SCHEMA, SPLITS_FOLDER, TABLES, VERSION_MARK
+from orchestrator.sources.base import Source
+from orchestrator.sources.dataset import Dataset
 from tasks.datasets.labels import NO_SPLIT, SPLITS
 from tasks.datasets.manifest import Manifest
+from tasks.filenames import file_name
 from tasks.metrics import Columns, Result
 from tasks.study.methods import options_of
 
@@ -117,3 +121,22 @@ def _series(name: str, values: list[Any], kind: pl.DataType | None) -> pl.Series
     if kind is None and len(kinds) > 1 and kinds != {int, float}:
         values = [None if value is None else option_word({name: value}, name) for value in values]
     return pl.Series(name, values, kind or (pl.Float64 if kinds in ({int, float}, set()) else None))
+
+
+def split_files(sources: Mapping[Subject, Source]) -> dict[str, pl.DataFrame]:
+    """Return the table of each split that orch made, by its path in the run's folder.
+
+    If a model skips different images than the dataset's first model does, its split differs and gets a file of its own.
+    """
+    files, firsts = {}, dict[str, Dataset]()
+    for model, dataset in (
+        (subject[0], part) for subject, source in sources.items() for part in source.dataset.originals()
+    ):
+        if dataset.manifest.made_split:
+            first = firsts.setdefault(name := dataset.name, dataset)
+            stem = name if dataset.skipped.keys() == first.skipped.keys() else f"{name} for {model}"
+            for seed, repeat in dataset.each_split().items():
+                path = f"{SPLITS_FOLDER}/{file_name(stem if seed is None else f'{stem}-seed{seed}')}.parquet"
+                if path not in files:
+                    files[path] = split_frame(repeat.manifest)
+    return files

@@ -27,11 +27,10 @@ from orchestrator.runs.files import (
     TABLES,
     require_room,
 )
-from orchestrator.runs.frames import Described, labels_file, metrics_frame, parquet, table_frame
+from orchestrator.runs.frames import Described, labels_file, metrics_frame, parquet, split_files, table_frame
 from orchestrator.runs.group_labels import GROUP_LABELS, group_labels
 from orchestrator.runs.previous_run import ORIGINS_MARK, PreviousRun
 from orchestrator.runs.record import CellRecord, RunRecord, RunStatus, driver_hardware, versions
-from orchestrator.runs.splits import split_files
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource
 from orchestrator.sweepfile.schema import Sweep

@@ -1,6 +1,5 @@
 """Loads a sweep file as a validated `Sweep`, or raises an error that says where the file is wrong."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -12,11 +11,9 @@ from pydantic_core import ErrorDetails
 from orchestrator.sweepfile.document import SweepDocument, read_document
 from orchestrator.sweepfile.overrides import apply_override
 from orchestrator.sweepfile.schema import Sweep, Written
-from orchestrator.sweepfile.search_space import MAX_CELLS
 from tasks.errors import InputError, suggest
 from tasks.spec import UnknownKeyError
 from tasks.study.axis import Tuned
-from tasks.study.grid import count_fits
 
 _MOST_PROBLEMS = 10
 _EXPECTED = {
@@ -72,28 +69,9 @@ def validate(document: SweepDocument, folder: Path, code: Path | None = None) ->
     else:
         checks = (_unknown_names, _bad_transfers, _bad_searches)
         problems = list(islice(chain(*(check(document, sweep) for check in checks)), _MOST_PROBLEMS))
-        if not problems and (count := _count_fits(sweep)) > MAX_CELLS:
-            problems.append(
-                f"{document.path}: this sweep has at least {count:,} cells and trials, and the limit is {MAX_CELLS:,}. "
-                "Its axes multiply: shorten some, or split the sweep."
-            )
         if not problems:
             return sweep
     raise InputError("\n".join(problems))
-
-
-def _count_fits(sweep: Sweep) -> int:
-    """Estimate how many cells and trials a sweep has. Stop counting once the total exceeds `MAX_CELLS`."""
-    count = 0
-    for name, experiment in sweep.experiments.items():
-        grids = Counter(tuple(sweep.asked(name, dataset).items()) for dataset in experiment.datasets or sweep.datasets)
-        evaluations, trials = experiment.evaluations(), experiment.search.trials if experiment.search else None
-        own = {each.method: experiment.asked_by(each.method) for each in evaluations}
-        fits = sum(datasets * count_fits(dict(grid), evaluations, own, trials) for grid, datasets in grids.items())
-        count += len(experiment.models or sweep.models) * fits
-        if count > MAX_CELLS:
-            break
-    return count
 
 
 def _describe(document: SweepDocument, details: ErrorDetails) -> str:

@@ -35,11 +35,8 @@ def apply_override(document: SweepDocument, option: str) -> None:
         if not isinstance(holder.get(step), dict):
             holder[step] = {}
         holder = holder[step]
-    holder[step] = (
-        _resolve_paths(step, _value(option, text.strip()))
-        if place[0] in _SECTIONS[:2]
-        else _value(option, text.strip())
-    )
+    value = _value(option, text.strip())
+    holder[step] = _resolve_paths(step, value) if place[0] in _SECTIONS[:2] else value
     document.overrides.append(option)
     document.overridden[tuple(place)] = f"--set {option}"
 

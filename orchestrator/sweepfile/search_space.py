@@ -64,10 +64,8 @@ def number_or_tuned(number_type: Any) -> BeforeValidator:
         span = None
         if isinstance(search, dict):
             ends = _Range.model_validate({{"min": "low", "max": "high"}.get(k, k): v for k, v in search.items()})
-            span, search = (
-                (number.validate_python(ends.low), number.validate_python(ends.high), ends.scale),
-                ends.values(),
-            )
+            span = number.validate_python(ends.low), number.validate_python(ends.high), ends.scale
+            search = ends.values()
             tally["values"] = tally.get("values", 0) + len(search)
         values = search if isinstance(search, list) else [search]
         return Tuned(tuple(dict.fromkeys(map(number.validate_python, values))), span)

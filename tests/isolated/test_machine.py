@@ -39,7 +39,7 @@ def test_a_sweep_and_its_dashboard_stay_on_loopback(tmp_path):
         def names():
             return {task["name"] for task in session.get(f"{url}/api/v0/tasks").json()["data"]["result"]["result"]}
 
-        wait_for(lambda: {"load m0", "embed images m0/toy, from 00%", "cell m0/toy/spherical/sample"} <= names(), 30)
+        wait_for(lambda: {"load m0", "embed images m0", "cell m0/toy/spherical/sample"} <= names(), 30)
         (exporter, *_) = session.get(f"{url}/api/prometheus/sd").json()[0]["targets"]
         counts = rf"(?s)(?=.*ray_orch_images_total\S* {images}\.0)(?=.*ray_orch_cells_total\S* 6\.0)"
         wait_for(lambda: re.match(counts, session.get(f"http://{exporter}/metrics").text), 60)

@@ -14,7 +14,7 @@ from polars.testing import assert_frame_equal
 
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.events import Progress
-from orchestrator.planning.images_read import Readers, embedding_order, rows_read
+from orchestrator.planning.images_read import Readers, embedding_stages, rows_read
 from orchestrator.planning.planner import make_plan
 from orchestrator.ray_options import RayOptions
 from orchestrator.sweepfile.load import load_sweep
@@ -88,12 +88,11 @@ def test_each_lacking_image_is_embedded_once_and_before_the_cells_that_read_it(s
     is_lacking = np.array([key not in cached for key in keys])
     groups = [Readers([number], is_lacking & (random.random(40) < random.random())) for number in range(count)]
     lacking = [{keys[row] for row in np.flatnonzero(group.mask)} - cached for group in groups]
-    rows, milestones = embedding_order(groups, keys)
-    assert sorted(keys[row] for row in rows) == sorted(set().union(*lacking))
-    started = [number for milestone in milestones for number in milestone.units]
-    assert len(started) == len(set(started))
-    for images, numbers in milestones:
-        assert images < len(rows) and all(lacking[n] <= {keys[row] for row in rows[:images]} for n in numbers)
+    embedded, started = [], []
+    for rows, numbers in embedding_stages(groups, keys):
+        embedded, started = embedded + [keys[row] for row in rows], started + numbers
+        assert all(lacking[number] <= set(embedded) for number in numbers)
+    assert sorted(embedded) == sorted(set().union(*lacking)) and sorted(started) == list(range(count))
 
 
 def test_the_store_gives_nan_for_no_key_and_repeats_a_repeated_one(tmp_path):

@@ -29,12 +29,12 @@ CASES = {
     "cells": (
         f"experiments: {{e: {{whitening: paper, shrinkage: {NUMBERS}, strength: {NUMBERS}}}}}",
         {},
-        "limit is 50,000",
+        "over 50,000 cells",
     ),
     "trials": (
         f"experiments: {{e: {{whitening: paper, shrinkage: {RANGE}, strength: {RANGE}}}}}",
         {},
-        "limit is 50,000",
+        "over 50,000 cells",
     ),
     "ranges": (f"experiments: {{e: {{strength: [&r {RANGE}{', *r' * 20_000}]}}}}", {}, "over 50,000 values"),
     "bytes": ("#" * (1 << 20), {}, "524,288 bytes"),

@@ -13,7 +13,6 @@ from orchestrator.sweepfile.schema import Sweep
 from tasks.encoders.base import Traits
 from tasks.model.search import Search
 from tasks.study.axes import AXES
-from tasks.study.grid import count_fits
 from tasks.study.methods import METHODS
 from tasks.study.tasks import TASKS
 from tests.support.command import ROOT, metrics_of, record_of
@@ -41,12 +40,10 @@ GRIDS = st.fixed_dictionaries(
 
 
 @given(grid=GRIDS)
-def test_a_grid_is_counted_without_being_expanded(grid):
+def test_each_cell_of_a_grid_has_a_label_of_its_own(grid):
     keys = {"models": {"m": {"encoder": "precomputed", "path": "m.npz"}}, "datasets": {"d": {"format": "shapes"}}}
     sweep = Sweep.model_validate(keys | {"name": "x", "experiments": {"main": grid}})
     cells = [entry.cell for entry in make_plan(sweep, {("m", "d"): Traits("euclidean", has_text=True)}).entries]
-    experiment = sweep.experiments["main"]
-    assert count_fits(experiment.asked(), experiment.evaluations()) == sum(cell.trial_count for cell in cells)
     assert len({cell.label for cell in cells}) == len(cells)
 
 

@@ -15,15 +15,22 @@ from tests.support.study import write_study
 def test_init_writes_files_that_work_and_overwrites_none(orch, tmp_path):
     from ray.autoscaler._private.util import prepare_config, validate_config
 
-    assert orch("--version").succeeded().out == f"orch {__version__}\n" and orch("init").status == 0
+    assert orch("--version").succeeded().out == f"orch {__version__}\n" and orch("init", "solo").status == 0
+    assert not list(tmp_path.glob("solo/cluster*")) and "cluster" not in yaml.safe_load(
+        (tmp_path / "solo/sweeps/paper.yaml").read_text()
+    )
+    assert orch("init", "--cluster").status == 0
     for name in ("demo", "paper", "paper-tuned", "baselines"):
         assert orch("sweep", f"sweeps/{name}.yaml", "--dry-run").status == 0
     for name in ("cluster.yaml", "cluster.aws.yaml"):
         validate_config(prepare_config(config := yaml.safe_load(text := (tmp_path / name).read_text())))
         assert "orch/src" not in text and all(map(os.path.exists, config["file_mounts"].values()))
-    assert "ray[default]" in (tmp_path / "cluster-requirements.txt").read_text()
+    assert "ray[default,tune]" in (tmp_path / "cluster-requirements.txt").read_text()
     (tmp_path / "cluster.yaml").write_text("mine")
-    assert "Kept cluster.yaml" in orch("init").succeeded().out and (tmp_path / "cluster.yaml").read_text() == "mine"
+    assert (
+        "Kept cluster.yaml" in orch("init", "--cluster").succeeded().out
+        and (tmp_path / "cluster.yaml").read_text() == "mine"
+    )
 
 
 @pytest.mark.usefixtures("in_process")

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from contextlib import contextmanager
 
-from orchestrator.aftermath import end_processes_in, followed_by
+from orchestrator.cleanup import end_processes_in, followed_by
 from tests.support.command import ROOT
 
 _ENVIRONMENT = {
