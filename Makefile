@@ -1,6 +1,7 @@
 # Every target but benchmark-gpu and test-lowest sets up .venv first, if it has to.
 PYTHON ?= python3
 BIN := .venv/bin
+MOST_LINES := 29000
 QUICK := --numprocesses 2 --dist loadfile --ignore tests/isolated -m "not slow"
 
 .PHONY: demo test test-slow test-cluster test-lowest lint benchmark benchmark-gpu install
@@ -31,6 +32,8 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	@lines=$$(find orchestrator tasks -name '*.py' -exec cat {} + | wc -l); \
+	echo "The source has $$lines lines, and may have $(MOST_LINES)."; test $$lines -le $(MOST_LINES)
 
 benchmark: install
 	$(BIN)/python -m benchmarks.scoring

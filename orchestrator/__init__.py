@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tasks.errors import InputError
     from tasks.evaluation import evaluate
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "InputError",
