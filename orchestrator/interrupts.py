@@ -49,7 +49,10 @@ def cancel_work() -> bool:
 
 
 def run_cancellable(work: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine. An interruption cancels it at its next `await`, and then raises `KeyboardInterrupt` here."""
+    """Run a coroutine. An interruption cancels it at its next `await`, and then raises `KeyboardInterrupt` here.
+
+    Its event loop has a thread of its own, because the caller's may already run one, as a notebook's does.
+    """
 
     async def run() -> T:
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
@@ -60,29 +63,14 @@ def run_cancellable(work: Coroutine[Any, Any, T]) -> T:
         finally:
             _cancellers.remove(cancel)
 
-    try:
-        return _run_in_thread(run()) if _has_running_loop() else asyncio.run(run())
-    except asyncio.CancelledError:
-        raise KeyboardInterrupt from None
-
-
-def _has_running_loop() -> bool:
-    """Return whether this thread already runs an event loop, as a notebook's kernel does."""
-    with suppress(RuntimeError):
-        return bool(asyncio.get_running_loop())
-    return False
-
-
-def _run_in_thread(work: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine on an event loop of its own, and wait for it. An interruption of the wait cancels it."""
     with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(copy_context().run, asyncio.run, work)
+        running = thread.submit(copy_context().run, asyncio.run, run())
         try:
             return running.result()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, asyncio.CancelledError):
             while not (cancel_work() or wait([running], timeout=0.1).done):  # it may not have started yet
                 continue
-            raise
+            raise KeyboardInterrupt from None
 
 
 class _DiscardingOutput(io.FileIO):

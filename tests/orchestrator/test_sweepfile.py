@@ -97,7 +97,7 @@ def test_any_damage_gives_a_sweep_or_a_message_that_names_the_file(tmp_path_fact
         ("    temperature: 0.01", "\ttemperature:", "line 9: broken YAML.*Indent with spaces"),
         ("0.01", "{tune: [0.1, -1]}", "line 9.*greater than 0"),
         ("0.01", "{tuen: [0.1]}", "line 9.*Did you mean 'tune'"),
-        ("0.01", "{tune: {low: 0.1, high: 0.3}}", "line 9.*'samples' is missing"),
+        ("0.01", "{tune: {low: 0.1, high: 0.3}}", "line 9.*needs `samples`"),
         ("0.01", "{tune: {low: 0.3, high: 0.1, samples: 3}}", "line 9.*less than `high`"),
         ("[none]", "[]", "line 8.*the list is empty"),
         ("0.01", "0", "line 9.*greater than 0"),
