@@ -13,7 +13,6 @@ from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
 from tasks.errors import first_line
 from tasks.images.deep import PixelRange, deep_values, is_deep, range_of
-from tasks.images.jpeg import exif_of, ordinary_jpeg
 from tasks.images.rendering import Quirk, Rendering, turn_of
 
 Input = NDArray[Any] | str  # an image that is ready for a model, or the reason why it could not be decoded
@@ -23,6 +22,7 @@ MAX_PIXELS = 150_000_000
 # EPS is left out, because PIL reads it by running another program on it.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jp2", ".ppm", ".pgm")
+_JPEG_END = b"\xff\xd9"
 _HEIC = re.compile(rb"(?s).{4}ftyp(hei[cxms]|hev[cx]|m[is]f1)")
 
 # Editors leave megabytes of history in a PNG. PIL's own limit on one block of metadata is a megabyte.
@@ -43,11 +43,6 @@ def decode(file: bytes, rendering: Rendering = Rendering()) -> Image.Image:  # n
     Raises:
         BadImageError: If the file is not an image, is damaged, or is too large.
     """
-    if (size := ordinary_jpeg(file)) and size.width * size.height <= MAX_PIXELS:
-        with suppress(ValueError, OSError):  # call PIL's JPEG decoder directly, to skip its slow header parsing
-            image = Image.frombytes("RGB", size, file, "jpeg", "RGB", "")
-            turn = None if rendering.as_stored else turn_of(exif_of(file))
-            return image if turn is None else image.transpose(turn)
     with _opened(file) as image:
         return rendering.apply(image)[0]
 
@@ -69,16 +64,10 @@ def examine(file: bytes, *, thorough: bool) -> tuple[str | None, Quirk, PixelRan
         The reason why the image cannot be used, or None if it can; the ways in which the displayed picture differs
             from the stored pixels; and the range of its values, if it is deep.
     """
-    if not thorough and (size := ordinary_jpeg(file)) and size.width * size.height <= MAX_PIXELS:
-        return None, Quirk.NONE if turn_of(exif_of(file)) is None else Quirk.TURNED, None
     try:
         with _opened(file) as image:
-            if not thorough and image.format == "PNG":
-                is_plain = not (
-                    image.has_transparency_data or is_deep(image) or b"eXIf" in file or "exif" in image.info
-                )
-                if is_plain and b"Raw profile type exif" not in file and _checksums_match(file):
-                    return None, Quirk.NONE, None
+            if not thorough and _looks_intact(image, file):
+                return None, Quirk.NONE if turn_of(image.info.get("exif")) is None else Quirk.TURNED, None
             image.draft(None, (1, 1))  # a JPEG is still read to its end, but at an eighth of its size
             quirks = Rendering(pixel_range=PixelRange(0, 1)).apply(image)[1]  # any range shows the quirks
         if Quirk.DEEP not in quirks:
@@ -96,20 +85,15 @@ def is_image(path: Path) -> bool:
     with suppress(Exception):  # a file that cannot be opened, for any reason, is not an image
         if path.is_file():
             with path.open("rb") as file:
-                return bool(_HEIC.match(file.read(12)) or Image.open(file, formats=_readable_formats()))
+                return bool(_HEIC.match(file.read(12)) or Image.open(file, formats=_FORMATS))
     return False
-
-
-def _readable_formats() -> list[str]:
-    Image.init()
-    return [name for name in _FORMATS if name in Image.OPEN]
 
 
 @contextmanager
 def _opened(file: bytes) -> Iterator[Image.Image]:
     too_large = f"is too large (the limit is {MAX_PIXELS:,} pixels)"
     try:
-        image = Image.open(io.BytesIO(file), formats=_readable_formats())
+        image = Image.open(io.BytesIO(file), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise BadImageError(too_large)
         yield image
@@ -125,13 +109,16 @@ def _opened(file: bytes) -> Iterator[Image.Image]:
         raise BadImageError(f"is unreadable ({first_line(error)})") from None
 
 
-def _checksums_match(png: bytes) -> bool:
-    try:
-        with _opened(png) as image:
-            image.verify()
-    except BadImageError:
-        return False
-    return True
+def _looks_intact(image: Image.Image, file: bytes) -> bool:
+    """Return whether an opened file is a whole JPEG or PNG whose header shows all its quirks. This decodes nothing."""
+    if image.format == "JPEG":
+        return file.endswith(_JPEG_END)
+    has_exif = b"eXIf" in file or b"Raw profile type exif" in file  # in a PNG, it may follow the pixels
+    if image.format == "PNG" and not (has_exif or image.has_transparency_data or is_deep(image)):
+        with suppress(BadImageError), _opened(file) as copy:
+            copy.verify()  # the checksums
+            return True
+    return False
 
 
 def thumbnail(file: bytes, side: int = 160) -> bytes:

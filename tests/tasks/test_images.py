@@ -11,7 +11,6 @@ from PIL import Image
 from torchvision import transforms
 
 from tasks.images.decoding import BadImageError, decode, examine
-from tasks.images.jpeg import ordinary_jpeg
 from tasks.images.preprocess import IMAGENET_MEAN, IMAGENET_STD, Preprocess
 from tests.support.synthetic import file_of, make_image
 
@@ -69,19 +68,18 @@ def test_flaws_show_without_decoding_every_image(file, flaw):
 
 
 @pytest.mark.parametrize(
-    ("file", "ordinary"),
+    "file",
     [
-        (JPEG, True),
-        (file_of(GREY, "JPEG"), True),
-        (file_of(COLOUR, "JPEG", progressive=True, comment=b"\xff\xc0" * 99), True),
-        (file_of(COLOUR.convert("CMYK"), "JPEG"), False),
-        (file_of(COLOUR, "JPEG", keep_rgb=True), False),
-        (file_of(COLOUR), False),
-        (JPEG[:-2], False),
+        file_of(GREY, "JPEG"),
+        file_of(COLOUR, "JPEG", progressive=True, comment=b"\xff\xc0" * 99),
+        file_of(COLOUR.convert("CMYK"), "JPEG"),
+        file_of(COLOUR, "JPEG", keep_rgb=True),
+        JPEG + b"a trailer",
     ],
 )
-def test_which_jpegs_every_decoder_reads_alike(file, ordinary):
-    assert ordinary_jpeg(file) == (Image.open(io.BytesIO(file)).size if ordinary else None)
+def test_any_jpeg_gives_pils_pixels(file):
+    assert decode(file).tobytes() == Image.open(io.BytesIO(file)).convert("RGB").tobytes()
+    assert flaw_of(file, thorough=False) is None
 
 
 @given(st.sampled_from([JPEG, file_of(COLOUR)]), st.integers(0, 700), st.binary(max_size=6))
