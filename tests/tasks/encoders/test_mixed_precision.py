@@ -17,7 +17,7 @@ def error(found, exact):
 
 @pytest.mark.parametrize("hidden", [64, 2560])
 @torch.inference_mode()
-def test_quick_gelu_moves_into_the_weights_and_the_float32_tower_stays_as_it_was(hidden):
+def test_the_products_are_rounded_and_the_float32_tower_stays_as_it_was(hidden):
     torch.manual_seed(0)
     tower = nn.Sequential(nn.Sequential(nn.Linear(32, hidden), QuickGELU(), nn.Linear(hidden, 32)))
     exact = tower(inputs := 3 * torch.randn(5, 7, 32))

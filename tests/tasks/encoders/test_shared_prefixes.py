@@ -31,12 +31,10 @@ def test_tokens_are_the_librarys(words, space):
 )
 def test_features_are_those_of_padded_prompts(towers, prompts, most_nodes):
     with pytest.MonkeyPatch.context() as patch, torch.inference_mode():
-        patch.setitem(causal._MOST_NODES, "cpu", most_nodes)
+        patch.setattr(causal, "_TREE_NODES", most_nodes)
         np.testing.assert_allclose(towers[0](prompts), towers[1].encode_text(TOKENIZER(prompts)), atol=1e-4)
 
 
 def test_each_prefix_is_computed_once():
-    (tree,) = causal._trees(
-        WordTokenizer(TOKENIZER)([f"a {a} {o}" for a in ("dry", "wet") for o in ("cat", "dog")]), 99
-    )
-    assert len(tree.tokens) == 2 + 2 + 4 * 2
+    (tree,) = causal._trees(WordTokenizer(TOKENIZER)([f"a {a} {o}" for a in ("dry", "wet") for o in ("cat", "dog")]))
+    assert len(tree.nodes) == 2 + 2 + 4 * 2
