@@ -1,21 +1,35 @@
-"""Checking each machine's versions, GPUs and access to the Hugging Face Hub."""
+"""Checking one machine: its versions, GPUs, disks and access to the Hugging Face Hub."""
 
+import os
 import platform
+import shutil
 import socket
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
 
-from orchestrator.doctor.disks import Disk, disk_of
-from orchestrator.doctor.findings import Finding, Level
+from rich.filesize import decimal
+
+from orchestrator.doctor import Finding
 from tasks.checkpoints.hub import HubFile
 from tasks.errors import WeightsError, counted
 from tasks.hardware.cores import usable_cores
-from tasks.hardware.machine import Device, Probe, probe_machine
+from tasks.hardware.machine import Probe, probe_machine
+
+_SPARE_BYTES = 2 * 10**9  # for what is not counted, such as Ray's logs and half-written files
 
 
-@dataclass(frozen=True)
-class Machine:
+class Disk(NamedTuple):
+    """The disk that holds `folder`, which need not exist yet: its `file_system` id and its `free` bytes."""
+
+    folder: str
+    file_system: int
+    free: int
+    is_writable: bool
+
+
+class Machine(NamedTuple):
     """The software, hardware and Hugging Face Hub access of one machine.
 
     Attributes:
@@ -23,7 +37,7 @@ class Machine:
         python: The version of its Python.
         ray: The version of its Ray.
         cores: How many cores orch may use there.
-        probe: The torch version, and the devices that torch finds there.
+        probe: The torch version, and the GPUs that torch finds there.
         has_token: Whether it has a token for the Hugging Face Hub.
         hub_disk: The disk that holds its downloads from the Hub.
         downloads: For each file that it lacks, the size in bytes, or else why the file cannot be downloaded.
@@ -40,9 +54,13 @@ class Machine:
     downloads: Mapping[HubFile, int | str]
     ray_gpus: int | None = None
 
-    @property
-    def usable_gpus(self) -> list[Device]:
-        return [gpu for gpu in self.probe.gpus if not gpu.problem][: self.ray_gpus]
+
+def disk_of(folder: Path | str) -> Disk:
+    """Return the disk that a folder is on, or would be created on."""
+    path = Path(folder).absolute()
+    existing = next(place for place in (path, *path.parents) if os.path.exists(place))  # noqa: PTH110 - Path.exists may raise
+    is_writable = existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)
+    return Disk(str(path), existing.stat().st_dev, shutil.disk_usage(existing).free, is_writable)
 
 
 def examine_machine(files: Sequence[HubFile]) -> Machine:
@@ -56,60 +74,52 @@ def examine_machine(files: Sequence[HubFile]) -> Machine:
                 downloads[file] = file.remote_size()
         except WeightsError as error:
             downloads[file] = str(error)
-    return Machine(
-        name=socket.gethostname(),
-        python=platform.python_version(),
-        ray=metadata.version("ray"),
-        cores=usable_cores(),
-        probe=probe_machine(),
-        has_token=get_token() is not None,
-        hub_disk=disk_of(constants.HF_HUB_CACHE),
-        downloads=downloads,
-    )
+    name, python, ray = socket.gethostname(), platform.python_version(), metadata.version("ray")
+    has_token, hub_disk = get_token() is not None, disk_of(constants.HF_HUB_CACHE)
+    return Machine(name, python, ray, usable_cores(), probe_machine(), has_token, hub_disk, downloads)
 
 
-def check_machine(machine: Machine, *, use_gpus: bool = True) -> Iterator[Finding]:
-    """Report one machine's versions and devices."""
-    probe = machine.probe
-    versions = f"Python {machine.python}, Ray {machine.ray}, torch {probe.torch or 'unknown'}"
-    yield Finding(Level.OK, f"{versions}; {counted(machine.cores, 'CPU core')}")
-    yield Finding(Level.OK, f"It has {'a' if machine.has_token else 'no'} token for the Hugging Face Hub")
-    if probe.cpu.problem:
-        yield Finding(Level.PROBLEM, probe.cpu.problem)
-    if probe.cpu.problem or not use_gpus:
+def check_machine(machine: Machine, *, use_gpus: bool) -> Iterator[Finding]:
+    """Report one machine's versions and GPUs."""
+    torch, gpus, problem = machine.probe
+    yield "ok", f"Python {machine.python}, Ray {machine.ray}, torch {torch}; {counted(machine.cores, 'CPU core')}"
+    yield "ok", f"It has {'a' if machine.has_token else 'no'} token for the Hugging Face Hub"
+    if problem:
+        yield "PROBLEM", problem
+    if problem or not use_gpus:
         return
-    for gpu in probe.gpus:
+    for gpu in gpus:
         if gpu.problem:
-            yield Finding(Level.PROBLEM, f"torch cannot use {gpu.name}: {gpu.problem}")
+            yield "PROBLEM", f"torch cannot use {gpu.name}: {gpu.problem}"
         else:
-            yield Finding(Level.OK, f"{gpu.name}: torch computes on it, at {gpu.best_flops / 1e12:,.0f} TFLOP/s")
-    if machine.ray_gpus not in (None, len(probe.gpus)) and not any(gpu.problem for gpu in probe.gpus):
-        counts = f"Ray counts {counted(machine.ray_gpus or 0, 'GPU')} here, and torch finds {len(probe.gpus)}"
-        level = Level.PROBLEM if (machine.ray_gpus or 0) > len(probe.gpus) else Level.WARNING
-        yield Finding(level, f"{counts}. Check --num-gpus and CUDA_VISIBLE_DEVICES where `ray start` is run.")
-    elif not probe.gpus:
-        yield Finding(Level.OK, "It has no NVIDIA GPU")
+            yield "ok", f"{gpu.name}: torch computes on it"
+    if machine.ray_gpus is not None and machine.ray_gpus != len(gpus) and not any(gpu.problem for gpu in gpus):
+        counts = f"Ray counts {counted(machine.ray_gpus, 'GPU')} here, and torch finds {len(gpus)}"
+        advice = "Check --num-gpus and CUDA_VISIBLE_DEVICES where `ray start` is run."
+        yield "PROBLEM" if machine.ray_gpus > len(gpus) else "warning", f"{counts}. {advice}"
+    elif not gpus:
+        yield "ok", "It has no NVIDIA GPU"
 
 
-def check_agreement(machines: Sequence[Machine], *, use_gpus: bool = True) -> Iterator[Finding]:
-    """Report whether the nodes of a cluster have the same versions, and whether there is a GPU among them."""
-    versions = {
-        "Python": [minor_version(machine.python) for machine in machines],
-        "Ray": [machine.ray for machine in machines],
-        "torch": [str(machine.probe.torch).partition("+")[0] for machine in machines],
-    }
-    for name, found in versions.items():
-        listing = ", ".join(f"{version} on {machine.name}" for version, machine in zip(found, machines, strict=True))
-        if len(set(found)) == 1:
-            yield Finding(Level.OK, f"Every node has {name} {found[0]}")
-        elif name == "torch":
-            yield Finding(Level.WARNING, f"torch differs, so the last digits of embeddings may: {listing}")
+def check_disks(needs: Sequence[tuple[Disk, int, str]]) -> Iterator[Finding]:
+    """Report whether one machine's disks are writable and have enough free space.
+
+    Each of `needs` is a disk, the number of bytes to be written there, and the name of the setting that chooses the
+    folder. Needs on the same file system are added up.
+    """
+    groups: dict[int, list[tuple[Disk, int, str]]] = {}
+    for disk, size, setting in needs:
+        if size and not disk.is_writable:
+            yield "PROBLEM", f"{disk.folder} cannot be written. Change {setting}."
         else:
-            yield Finding(Level.PROBLEM, f"{name} differs: {listing}. Run `ray down`, then `ray up`.")
-    if use_gpus and not any(machine.ray_gpus for machine in machines):
-        yield Finding(Level.WARNING, "No node has a GPU now, so encoders would wait for one. --cpu uses the cores.")
-
-
-def minor_version(python: str) -> str:
-    """Return `3.11` for `3.11.7`."""
-    return ".".join(python.split(".")[:2])
+            groups.setdefault(disk.file_system, []).append((disk, size, setting))
+    for group in groups.values():
+        disks, sizes, settings = zip(*group, strict=True)
+        text = f"{decimal(disks[0].free)} are free for {', '.join(disk.folder for disk in disks)}"
+        if sum(sizes):
+            text += f"; about {decimal(sum(sizes))} will be written"
+        if disks[0].free >= sum(sizes) + _SPARE_BYTES:
+            yield "ok", text
+        else:
+            advice = f"Make room, or change {' or '.join(settings)}."
+            yield "PROBLEM" if disks[0].free < sum(sizes) else "warning", f"Only {text}. {advice}"

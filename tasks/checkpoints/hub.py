@@ -1,8 +1,8 @@
 """Finding files on the Hugging Face Hub."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
@@ -23,11 +23,15 @@ _HOW_TO_LOG_IN = (
 
 @dataclass(frozen=True)
 class HubFile:
-    """A file in a repository on the Hub. `names` are alternatives: the first that the repository has is used."""
+    """A file in a repository on the Hub. `names` are alternatives: the first that the repository has is used.
+
+    With `is_for_workers`, each machine that embeds downloads it. Otherwise the driver does, and sends it to them.
+    """
 
     repository: str
     names: tuple[str, ...]
     revision: str | None = None
+    is_for_workers: bool = False
 
     def __str__(self) -> str:
         return f"{self.names[0]} of {self.repository!r}"
@@ -36,9 +40,11 @@ class HubFile:
         """Return the copy in the Hub's local cache, if there is one."""
         from huggingface_hub import try_to_load_from_cache
 
-        with self._explaining_errors():
-            found = (try_to_load_from_cache(self.repository, name, revision=self.revision) for name in self.names)
-            return next((Path(path) for path in found if isinstance(path, str)), None)
+        def find(name: str) -> Path | None:
+            path = try_to_load_from_cache(self.repository, name, revision=self.revision)
+            return Path(path) if isinstance(path, str) else None
+
+        return self._first(find)
 
     def get(self, *, online: bool) -> Path:
         """Return the copy in the Hub's local cache. It is downloaded only if there is none.
@@ -70,19 +76,15 @@ class HubFile:
         return self._first(ask)
 
     def _first(self, request: Callable[[str], T]) -> T:
-        """Call `request` with each of `names` in turn, and return the result for the first that the repository has."""
+        """Call `request` with each of `names` in turn, and return the result for the first that is found."""
         from huggingface_hub.errors import RemoteEntryNotFoundError
 
-        with self._explaining_errors():
+        try:
             for name in self.names[:-1]:
                 with suppress(RemoteEntryNotFoundError):
-                    return request(name)
+                    if (answer := request(name)) is not None:
+                        return answer
             return request(self.names[-1])
-
-    @contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
-        try:
-            yield
         except Exception as error:  # the Hub's client raises its HTTP library's errors as well as its own
             cause = hub_refusal(error) or first_line(error)
             raise WeightsError(f"cannot get {self} from the Hugging Face Hub: {cause}") from error
@@ -102,7 +104,8 @@ def hub_refusal(error: BaseException) -> str | None:
     if answer is None:
         if any(isinstance(link, errors.OfflineModeIsEnabled) for link in chain):
             return "it has not been downloaded yet, and HF_HUB_OFFLINE forbids that. Unset the variable"
-        if failure := next(filter(_is_network_failure, chain), None):
+        # Releases of the Hub's client use different HTTP libraries, so their error is recognised by its name.
+        for failure in (link for link in chain if "TransportError" in [kind.__name__ for kind in type(link).__mro__]):
             return (
                 f"there is no connection to {constants.ENDPOINT} ({first_line(failure)}). Check the network and "
                 "https_proxy, or download it elsewhere and copy the Hub's cache folder (HF_HOME) here"
@@ -132,14 +135,6 @@ def hub_refusal(error: BaseException) -> str | None:
                 f"access is refused ({status}), by the Hub or by a proxy. If it is private or gated, {_HOW_TO_LOG_IN}"
             )
     return f"it answers {status} {answer.response.reason_phrase}"
-
-
-def _is_network_failure(error: BaseException) -> bool:
-    """Return whether an error is a failure to reach the server.
-
-    The error is recognised by its class name, because releases of the Hub's client use different HTTP libraries.
-    """
-    return any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
 
 
 def hub_file_at(source: str) -> HubFile | None:

@@ -1,6 +1,8 @@
 """Reading a checkpoint's tensors safely, and loading all of them or none."""
 
-from collections.abc import Callable, Sequence
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tasks.checkpoints.contents import stored_state
-from tasks.checkpoints.torch_file import StoredTensor
 from tasks.errors import WeightsError, counted, first_line
 
 State = dict[str, Tensor]
+
+# An image tower's position embeddings. open_clip's text tower has its own at the top level, where no dot precedes them.
+_POSITIONS = re.compile(r"(?!.*text).*(\.pos(ition|itional)?_embed|relative_position)")
 
 
 class NoRandomWeights(TorchFunctionMode):
@@ -36,13 +40,8 @@ def read_state(path: Path) -> State:
     Raises:
         WeightsError: If the file is damaged, or holds no state dict.
     """
-    state = stored_state(path)
-    if others := [name for name, value in state.items() if not isinstance(value, StoredTensor)]:
-        raise WeightsError(
-            f"{path} holds no state dict, either alone or under `model` or `state_dict`: {others[0]} is no tensor"
-        )
     try:
-        return {name: value.load() for name, value in state.items()}
+        return {name: value.load() for name, value in stored_state(path)[0].items()}
     except (RuntimeError, LookupError, TypeError, ValueError) as error:
         raise WeightsError(f"{path} is damaged ({first_line(error)})") from error
 
@@ -55,17 +54,28 @@ def load_exactly(module: nn.Module, state: State, path: Path, kind: str, device:
             `kind`, which is a phrase such as "a MERU-format checkpoint".
     """
     wanted = module.state_dict()
-    problems = {
-        "missing": [key for key in wanted if key not in state],
-        "unexpected": [key for key in state if key not in wanted],
-        "of another shape": [
-            f"{key}, {tuple(state[key].shape)} for {tuple(value.shape)}"
-            for key, value in wanted.items()
-            if key in state and state[key].shape != value.shape
-        ],
-    }
-    if found := [f"{counted(len(keys), 'tensor')} {how}, such as {keys[0]}" for how, keys in problems.items() if keys]:
-        raise WeightsError(f"{path} is not {kind}: {'; '.join(found)}")
+    shapes = {key: (state[key].shape, value.shape) for key, value in wanted.items() if key in state}
+    if misfit := describe_misfit(sorted(wanted.keys() - state.keys()), sorted(state.keys() - wanted.keys()), shapes):
+        raise WeightsError(f"{path} is not {kind}: {misfit}")
     copies = {key: value.to(device, wanted[key].dtype, copy=True).contiguous() for key, value in state.items()}
     module.load_state_dict(copies, assign=True)
     module.to(device).eval()
+
+
+def describe_misfit(missing: list[str], unexpected: list[str], shapes: Mapping[str, Sequence[torch.Size]]) -> str:
+    """Say how a checkpoint differs from its network, if it does. `shapes` has the stored and the wanted shapes."""
+    shapes = {key: (found, wanted) for key, (found, wanted) in shapes.items() if found != wanted}
+    misshapen = [f"{key}, {tuple(found)} for {tuple(wanted)}" for key, (found, wanted) in shapes.items()]
+    problems = {"missing": missing, "unexpected": unexpected, "of another shape": misshapen}
+    text = "; ".join(
+        f"{counted(len(keys), 'tensor')} {how}, such as {keys[0]}" for how, keys in problems.items() if keys
+    )
+    if missing or unexpected or not shapes or not all(map(_POSITIONS.match, shapes)):
+        return text
+    key, both = next(iter(shapes.items()))
+    found, wanted = (math.isqrt(shape[:-1].numel()) for shape in both)  # the root leaves out the few special tokens
+    grids = "" if "relative" in key else f", of {found} x {found} patches rather than {wanted} x {wanted}"
+    return (
+        f"{text}. Only the position embeddings differ, so it was trained at another image size{grids}. Name a model "
+        "whose configuration has that `image_size`"
+    )

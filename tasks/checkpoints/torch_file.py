@@ -151,23 +151,27 @@ class _Mapping(dict[Any, Any]):
 
 
 class _Array(np.ndarray[Any, Any]):
-    """A NumPy array that takes only numbers and text from a pickle. With anything else, it stays empty."""
+    """A NumPy array that checks the state which a pickle gives it."""
 
     def __setstate__(self, state: Any) -> None:
         _, shape, dtype, is_fortran, data = state
-        if (values := _numpy_values(dtype, data)) is not None:
-            super().__setstate__((1, shape, values.dtype, is_fortran, values.tobytes()))
+        checked: Any = _array(data, dtype, shape, "F" if is_fortran else "C").__reduce__()
+        super().__setstate__(checked[2])
 
 
-def _numpy_values(dtype: Ignored, data: Any) -> NDArray[Any] | None:
-    if isinstance(data, list):
-        return np.array(data, str) if all(isinstance(value, str) for value in data) else None
+def _array(data: Any, dtype: Ignored, shape: Any, order: str = "C", axes: Any = None) -> NDArray[Any]:
+    """Rebuild an array of numbers, text, bytes or objects. One of any other type holds a single `Ignored`."""
+    if isinstance(data, list):  # of objects, which are listed row by row
+        is_plain = len(set(map(type, data))) == 1 and isinstance(data[0], str | bytes | int | float)
+        return (np.array(data) if is_plain else np.fromiter(data, object)).reshape(shape)
     code = dtype.state[1] + dtype.arguments[0]  # the byte order, the kind and the size
-    return np.frombuffer(data, code) if re.fullmatch(r"[<>|][biufU][1-9]\d*", code) else None
-
-
-def _numpy_scalar(dtype: Ignored, data: Any = b"") -> Any:
-    return Ignored() if (values := _numpy_values(dtype, data)) is None else values.item()
+    if not re.fullmatch(r"[<>|][biufcSU]\d+", code):
+        return np.array(Ignored())
+    # Python 2 pickled bytes as text.
+    values = np.ndarray(
+        shape, code, data.encode() if isinstance(data, str) else data, order="F" if order == "F" else "C"
+    )
+    return values.transpose(axes) if axes else values
 
 
 class _Reader(pickle.Unpickler):
@@ -201,7 +205,11 @@ class _Reader(pickle.Unpickler):
             case "numpy", "_reconstruct":
                 return lambda *_: _Array(0)
             case "numpy", "scalar":
-                return lambda *arguments: _numpy_scalar(*arguments)
+                return lambda dtype, data=b"": _array(data, dtype, ()).item()
+            case "numpy", "_frombuffer":  # this is how protocol 5 pickles an array
+                return lambda *arguments: _array(*arguments)
+            case "builtins" | "__builtin__", "bytes":  # and this how protocol 2 pickles no bytes
+                return lambda: b""
             case "_codecs", "encode":  # this is how bytes are pickled
                 return lambda text, _: text.encode("latin1")
         return type(name, (_Mapping if name.lower().endswith("dict") else Ignored,), {})

@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from tasks.account import Item
-from tasks.checkpoints.beside import require_no_adapter
+from tasks.checkpoints.contents import ADAPTER_REFUSAL, WEIGHTS_SUFFIXES
 from tasks.checkpoints.guard import FileGuard
-from tasks.checkpoints.hub import HUB_ADDRESS, HUB_SCHEME
+from tasks.checkpoints.hub import HUB_ADDRESS, HUB_SCHEME, HubFile
 from tasks.encoders.interface import PRECISIONS
-from tasks.encoders.outlook import Outlook
 from tasks.encoders.override import PreprocessOverride
 from tasks.errors import WeightsError
 from tasks.filenames import file_name
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
 
     from tasks.encoders.models.base import Encoder
 
-_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _SHORT_PRECISIONS = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 
@@ -71,6 +69,7 @@ class Weights:
         account: Which files of weights in the model's folder are read, and which are not; and any doubt about
             them, which stops a sweep. A fitted file has none, as it records how its model was run.
         digests: The hash of each of `files`, as it went into the identity.
+        concerns: The warnings that loading them has given in this process, as of tensors that no vector depends on.
     """
 
     identity: Mapping[str, Any]
@@ -80,6 +79,7 @@ class Weights:
     warnings: Sequence[str] = ()
     digests: Mapping[str, str] = field(default_factory=dict)
     account: Sequence[Item] = ()
+    concerns: list[str] = field(default_factory=list, compare=False)
 
 
 @dataclass(frozen=True)
@@ -154,18 +154,18 @@ class EncoderSpec(ModelSpec, ABC):
         with self._appending_fix():
             weights = self._identify(replace(lookup, digest=digest))
             for folder in () if self.runs_own_code else {path.parent for path in weights.files.values()}:
-                require_no_adapter(folder)
+                if (folder / "adapter_config.json").exists() or any(folder.glob("adapter_model.*")):
+                    raise WeightsError(f"{folder} {ADAPTER_REFUSAL}")
         digests = {name: digest(path) for name, path in weights.files.items()}
         return replace(weights, digests=digests, traits=replace(weights.traits, layers=self.layers))
 
-    def outlook(self, lookup: Lookup) -> Outlook:
-        """Return the model's downloads and its estimated cost. This may download small files, but no weights.
+    def hub_files(self, lookup: Lookup) -> list[HubFile]:
+        """Return the model's files of weights that are on the Hub. This may download small files, but no weights.
 
         Raises:
             WeightsError: If one of those small files cannot be obtained.
         """
-        with self._appending_fix():
-            return self._outlook(lookup)
+        return []
 
     def load(self, weights: Weights, device: device) -> Encoder:
         """Load the weights that `identify` found.
@@ -185,11 +185,8 @@ class EncoderSpec(ModelSpec, ABC):
             encoder.guard = guard
         else:
             guard.check()
-        if changes := self.preprocess.changes():
-            encoder.override(changes)
-        encoder.has_text = weights.traits.has_text
-        if self.layers:
-            encoder.offer_layers(self.layers)
+        encoder.has_text, encoder.concerns = weights.traits.has_text, weights.concerns
+        encoder.configure(self.preprocess.changes(), self.layers)
         return encoder
 
     def size(self, weights: Weights) -> float:
@@ -201,14 +198,11 @@ class EncoderSpec(ModelSpec, ABC):
 
         `modules` are the names of the modules that were imported while the model was loading.
         """
-        yield from ()
+        yield from dict.fromkeys(weights.concerns)
 
     @abstractmethod
     def guess_traits(self) -> Traits:
         """Guess the model's traits from its name, for a plan that is made without the weights."""
-
-    def _outlook(self, lookup: Lookup) -> Outlook:
-        return Outlook()
 
     @abstractmethod
     def _identify(self, lookup: Lookup) -> Weights: ...
@@ -237,7 +231,7 @@ def name_or_path(text: str, info: ValidationInfo) -> str:
     path, name = locate(text, info), expand(text).strip()
     if name.startswith(HUB_SCHEME):
         return _weights_source(text, info)
-    looks_like_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith(_WEIGHTS_SUFFIXES)
+    looks_like_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith(WEIGHTS_SUFFIXES)
     return str(path) if looks_like_path or os.path.exists(path) else name  # noqa: PTH110 - Path's own may raise
 
 

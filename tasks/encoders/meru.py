@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from tasks.checkpoints.contents import tensor_shapes
-from tasks.checkpoints.hub import hub_file_at, weights_file
+from tasks.checkpoints.contents import stored_state
+from tasks.checkpoints.hub import HubFile, hub_file_at, weights_file
 from tasks.encoders.base import EncoderSpec, Lookup, Traits, Weights, WeightsSource
-from tasks.encoders.outlook import SHARED_PREFIX_TOKENS, Outlook, transformer_flops
 from tasks.errors import WeightsError
 
 if TYPE_CHECKING:
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
     from tasks.encoders.models.base import Encoder
 
 _FILE = "checkpoint"
-# The width and depth of each published image tower, by the end of its file's name. Each tower takes 197 tokens.
-_TOWERS = {"vit_s": (384, 12), "vit_b": (768, 12), "vit_l": (1024, 24)}
 
 
 class MeruSpec(EncoderSpec):
@@ -39,20 +36,17 @@ class MeruSpec(EncoderSpec):
     def guess_traits(self) -> Traits:
         return Traits("spherical" if Path(self.checkpoint).name.startswith("clip") else "hyperbolic", has_text=True)
 
-    def _outlook(self, lookup: Lookup) -> Outlook:
-        on_hub, name = hub_file_at(self.checkpoint), Path(self.checkpoint).stem
-        image_flops = next((transformer_flops(*size, 197) for end, size in _TOWERS.items() if name.endswith(end)), None)
-        return Outlook(
-            [on_hub] if on_hub else [], (), image_flops, transformer_flops(512, 12, SHARED_PREFIX_TOKENS), 512
-        )
+    def hub_files(self, lookup: Lookup) -> list[HubFile]:
+        return list(filter(None, [hub_file_at(self.checkpoint)]))
 
     def _identify(self, lookup: Lookup) -> Weights:
         file = weights_file(self.checkpoint, online=lookup.online)
-        names = tensor_shapes(file)
+        names, account = stored_state(file)
         if "textual.posit_embed" not in names:
             raise WeightsError(f"{file} is not a MERU-format checkpoint: it has no textual.posit_embed")
         traits, digest = Traits("hyperbolic" if "curv" in names else "spherical", has_text=True), lookup.digest(file)
-        return Weights({"checkpoint": digest, "heads": self.heads}, f"sha256:{digest}", traits, {_FILE: file})
+        identity = {"checkpoint": digest, "heads": self.heads}
+        return Weights(identity, f"sha256:{digest}", traits, {_FILE: file}, account=account)
 
     def _load(self, weights: Weights, device: device) -> Encoder:
         from tasks.encoders.models.meru import Meru

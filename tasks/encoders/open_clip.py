@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import AfterValidator, ValidationInfo, model_validator
 
 from tasks.account import Item, Use
 from tasks.checkpoints import open_clip
-from tasks.checkpoints.beside import account_of_weights
-from tasks.checkpoints.hub import HUB_SCHEME
+from tasks.checkpoints.contents import account_of_weights, read_config, stored_state
+from tasks.checkpoints.hub import HUB_SCHEME, HubFile, hub_file_at, weights_file
 from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights, name_or_path
-from tasks.encoders.outlook import SHARED_PREFIX_TOKENS, Outlook, transformer_flops
-from tasks.errors import nearest
+from tasks.errors import WeightsError, nearest
 
 if TYPE_CHECKING:
     from torch import device
 
     from tasks.encoders.models.open_clip import OpenClip
 
-_FILE = "open_clip/weights"
+_FILE, _HUB_PREFIX = "open_clip/weights", "hf-hub:"
+_WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 _TOKENIZER_FILES = (".json", ".txt", ".model")
 
 
@@ -28,13 +28,13 @@ def _architecture(text: str, info: ValidationInfo) -> str:
     known = {name.lower(): name for name in open_clip.architectures()}
     if name := known.get(text.strip().lower().replace("/", "-").replace("@336px", "-336")):
         return name
-    if text.startswith(open_clip.HUB_PREFIX):
+    if text.startswith(_HUB_PREFIX):
         return text
     if Path(folder := name_or_path(text.removeprefix("local-dir:"), info)).is_absolute():
         return folder
     raise ValueError(
         f"open_clip has no architecture {text!r}. {nearest(text, known.values())}"
-        f"Give one of its names, a folder, or {open_clip.HUB_PREFIX}owner/repository"
+        f"Give one of its names, a folder, or {_HUB_PREFIX}owner/repository"
     )
 
 
@@ -57,50 +57,80 @@ class OpenClipSpec(EncoderSpec):
 
     @model_validator(mode="after")
     def _check_pretrained(self) -> Self:
-        is_file = self.pretrained is not None and self.pretrained.startswith(("/", HUB_SCHEME))
         if self.name in open_clip.architectures():
             if self.pretrained is None:
                 tags = ", ".join(open_clip.tags_of(self.name)) or "it has none"
                 raise ValueError(f"the key 'pretrained' is missing. Give a file, or a tag of {self.name}: {tags}")
-        elif self.pretrained and not is_file:
+        elif self._tag:
             raise ValueError(f"a tag such as {self.pretrained!r} goes with an architecture's name only. Delete it")
         return self
 
     def guess_traits(self) -> Traits:
         return Traits("spherical", has_text=True)
 
-    def _outlook(self, lookup: Lookup) -> Outlook:
-        architecture, on_hub = open_clip.preview(self.name, self.pretrained, online=lookup.online)
-        vision, text, image_flops = architecture.get("vision_cfg", {}), architecture.get("text_cfg", {}), None
-        if all(isinstance(vision.get(key), int) for key in ("width", "layers", "image_size", "patch_size")):
-            tokens = 1 + (vision["image_size"] // vision["patch_size"]) ** 2
-            image_flops = transformer_flops(vision["width"], vision["layers"], tokens)
-        tokens = text.get("context_length", 77) if text.get("no_causal_mask") else SHARED_PREFIX_TOKENS
-        prompt_flops = transformer_flops(text.get("width", 512), text.get("layers", 12), tokens)
-        return Outlook([on_hub] if on_hub else [], (), image_flops, prompt_flops, architecture.get("embed_dim", 768))
+    def hub_files(self, lookup: Lookup) -> list[HubFile]:
+        if self._tag:
+            repository, _, name = open_clip.about_tag(self.name, self._tag)["hf_hub"].rpartition("/")
+            return [HubFile(repository, (name,) if name else _WEIGHTS)]
+        if self.name.startswith(_HUB_PREFIX) and not self.pretrained:
+            return [HubFile(self.name.removeprefix(_HUB_PREFIX), _WEIGHTS)]
+        return list(filter(None, [hub_file_at(self.pretrained or "")]))
+
+    @property
+    def _tag(self) -> str | None:
+        """The value of `pretrained`, unless that is a file."""
+        return None if (self.pretrained or "").startswith(("/", HUB_SCHEME)) else self.pretrained
 
     def _identify(self, lookup: Lookup) -> Weights:
-        found = open_clip.find(self.name, self.pretrained, self.quick_gelu, online=lookup.online)
-        files = {_FILE: found.file}
-        if Path(self.name).is_absolute():
-            beside = sorted(file for file in Path(self.name).iterdir() if file.suffix in _TOKENIZER_FILES)
-            files |= {f"open_clip/{file.name}": file for file in beside}
-        digests = {name: lookup.digest(file) for name, file in files.items()}
-        identity = {"files": digests, "architecture": found.architecture, "preprocess": found.preprocess}
-        account = account_of_weights(Path(self.name), [found.file]) if Path(self.name).is_absolute() else []
-        if found.assumed_gelu:
-            doubt = (
+        if on_hub := self.hub_files(lookup):
+            file = on_hub[0].get(online=lookup.online)
+        else:
+            file = weights_file(self.pretrained, online=False) if self.pretrained else _weights_in(Path(self.name))
+        architecture, preprocess, doubts = self._configuration(file, lookup)
+        files = {_FILE: file}
+        account = [*stored_state(file)[1], *(Item("file", file.name, Use.UNDECIDED, doubt) for doubt in doubts)]
+        if (folder := Path(self.name)).is_absolute():
+            files |= {f"open_clip/{f.name}": f for f in sorted(folder.iterdir()) if f.suffix in _TOKENIZER_FILES}
+            account += account_of_weights(folder, [file])
+        digests = {name: lookup.digest(path) for name, path in files.items()}
+        preprocess = {key: preprocess[key] for key in open_clip.PREPROCESS_KEYS if preprocess.get(key) is not None}
+        identity = {"files": digests, "architecture": architecture, "preprocess": preprocess}
+        return Weights(identity, f"sha256:{digests[_FILE]}", self.guess_traits(), files, account=account)
+
+    def _configuration(self, file: Path, lookup: Lookup) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+        """Return the `model_cfg` and the `preprocess_cfg` that a file of weights needs, and any doubts about them."""
+        built_in, doubts, needs_quick = open_clip.architectures(), [], None
+        if self.name in built_in:
+            architecture = read_config(built_in[self.name])
+            if self._tag:
+                preprocess = open_clip.about_tag(self.name, self._tag)
+                needs_quick = preprocess.get("quick_gelu", False)
+            elif _has_configuration(file, architecture):
+                beside, preprocess = _read_configuration(file.with_name(open_clip.CONFIG))
+                needs_quick = beside.get("quick_gelu", False)
+            else:
+                preprocess, disputed = open_clip.usual_preprocess(self.name)
+                if disputed and not self.preprocess.changes():
+                    doubts.append(
+                        f"does not say which preprocessing it needs, and the published weights of {self.name} differ "
+                        f"in {', '.join(disputed)}. Put its {open_clip.CONFIG} beside it, or set `preprocess`."
+                    )
+        else:
+            config = Path(self.name, open_clip.CONFIG)
+            if self.name.startswith(_HUB_PREFIX):
+                config = HubFile(self.name.removeprefix(_HUB_PREFIX), (config.name,)).get(online=lookup.online)
+            architecture, preprocess = _read_configuration(config)
+            needs_quick = architecture.get("quick_gelu", False)
+        stated = [each for each in (needs_quick, architecture.get("quick_gelu"), self.quick_gelu) if each is not None]
+        if len(set(stated)) > 1:
+            needed = "QuickGELU" if stated[0] else "plain GELU"
+            raise WeightsError(f"these weights need {needed}, but `name` or `quick_gelu` asks for the other")
+        if not stated and f"{self.name}-quickgelu" in built_in:
+            doubts.append(
                 "does not say which activation it needs. Set `quick_gelu: true` if the weights are of OpenAI, MetaCLIP "
                 "or DFN, or were tuned from those, and otherwise `quick_gelu: false`."
             )
-            account.append(Item("file", found.file.name, Use.UNDECIDED, doubt))
-        if found.disputed and not self.preprocess.changes():
-            doubt = (
-                f"does not say which preprocessing it needs, and the published weights of {self.name} differ in "
-                f"{', '.join(found.disputed)}. Put its {open_clip.CONFIG} beside it, or set `preprocess`."
-            )
-            account.append(Item("file", found.file.name, Use.UNDECIDED, doubt))
-        return Weights(identity, f"sha256:{digests[_FILE]}", self.guess_traits(), files, account=account)
+        return architecture | {"quick_gelu": any(stated)}, preprocess, doubts
 
     def _load(self, weights: Weights, device: device) -> OpenClip:
         from tasks.encoders.models.open_clip import OpenClip
@@ -109,3 +139,27 @@ class OpenClipSpec(EncoderSpec):
         name = f"local-dir:{config.parent}" if config else self.name
         architecture, preprocess = weights.identity["architecture"], weights.identity["preprocess"]
         return OpenClip(name, architecture, preprocess, weights.files[_FILE], device)
+
+
+def _read_configuration(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    config = read_config(path)
+    if not isinstance(config.get("model_cfg"), dict):
+        raise WeightsError(f"{path} has no `model_cfg`")
+    return config["model_cfg"], config.get("preprocess_cfg") or {}
+
+
+def _has_configuration(file: Path, architecture: dict[str, Any]) -> bool:
+    """Return whether a configuration lies beside a file of weights, and is not that of another model."""
+    if not (config := file.with_name(open_clip.CONFIG)).is_file():
+        return False
+    sizes = ("image_size", "layers", "width", "patch_size", "timm_model_name")
+    ours, theirs = (each.get("vision_cfg", {}) for each in (architecture, _read_configuration(config)[0]))
+    return file.name in _WEIGHTS or all(ours[key] == theirs[key] for key in sizes if key in ours and key in theirs)
+
+
+def _weights_in(folder: Path) -> Path:
+    usual = [folder / name for name in _WEIGHTS if (folder / name).is_file()]
+    others = [path for path in folder.glob("*") if path.suffix in (".safetensors", ".bin", ".pt", ".pth")]
+    if not usual and len(others) != 1:
+        raise WeightsError(f"{folder} is not a model's folder: it has no {_WEIGHTS[0]}")
+    return (usual or others)[0]

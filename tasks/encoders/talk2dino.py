@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tasks.checkpoints.contents import tensor_shapes
-from tasks.checkpoints.hub import weights_file
+from tasks.checkpoints.contents import stored_state
+from tasks.checkpoints.hub import HubFile, weights_file
 from tasks.checkpoints.open_clip import architectures
 from tasks.download import download
 from tasks.encoders.base import Lookup, NameOrPath, Traits, Weights, WeightsSource
 from tasks.encoders.open_clip import Architecture, OpenClipSpec
-from tasks.encoders.outlook import Outlook
 from tasks.encoders.transformers import Pooling, TransformersSpec
 from tasks.errors import DownloadError, NotDownloadedError, WeightsError
 
@@ -54,20 +52,17 @@ class Talk2DinoSpec(TransformersSpec):
     def guess_traits(self) -> Traits:
         return Traits("euclidean", has_text=True, zero_shot="patches")
 
-    def _outlook(self, lookup: Lookup) -> Outlook:
-        image, text = super()._outlook(lookup), self._text_model()._outlook(lookup)
+    def hub_files(self, lookup: Lookup) -> list[HubFile]:
+        files = [*super().hub_files(lookup), *self._text_model().hub_files(lookup)]
         self._projection_file(lookup)  # the file is small, and downloading it is the only check of its URL
-        return replace(image, hub_files=text.hub_files, prompt_flops=text.prompt_flops)
-
-    def _projection_file(self, lookup: Lookup) -> Path:
-        return weights_file(self.projection, online=lookup.online) if self.projection else self._published(lookup)
+        return files
 
     def _identify(self, lookup: Lookup) -> Weights:
         image, text = super()._identify(lookup), self._text_model()._identify(lookup)
         if image.traits.has_text:
             raise WeightsError(f"{self.name} has a text tower of its own, so it is no DINOv2")
         file = self._projection_file(lookup)
-        if "linear_layer.weight" not in tensor_shapes(file):
+        if "linear_layer.weight" not in stored_state(file)[0]:
             raise WeightsError(f"{file} is not a Talk2DINO projection: it has no linear_layer.weight")
         digest = lookup.digest(file)
         return Weights(
@@ -75,14 +70,15 @@ class Talk2DinoSpec(TransformersSpec):
             f"{image.revision}, text {text.revision}, projection sha256:{digest}",
             self.guess_traits(),
             {**image.files, **text.files, _FILE: file},
+            account=image.account,
         )
 
     def _load(self, weights: Weights, device: device) -> Encoder:
         from tasks.encoders.models.talk2dino import Talk2Dino
 
         text = self._text_model()._load(Weights(weights.identity["text"], "", weights.traits, weights.files), device)
-        with self._loading(weights) as source:
-            return Talk2Dino(*source, self.pooling, text.text_tower, weights.files[_FILE], device)
+        pooling, projection = weights.identity["pooling"], weights.files[_FILE]
+        return Talk2Dino(*self._source(weights), pooling, text.text_tower, projection, device)
 
     def _text_model(self) -> OpenClipSpec:
         """Return the spec of the open_clip model that embeds the prompts.
@@ -94,7 +90,9 @@ class Talk2DinoSpec(TransformersSpec):
         pretrained = self.text_pretrained or ("openai" if built_in else None)
         return OpenClipSpec.model_construct(name=self.text_name, pretrained=pretrained, quick_gelu=built_in or None)
 
-    def _published(self, lookup: Lookup) -> Path:
+    def _projection_file(self, lookup: Lookup) -> Path:
+        if self.projection:
+            return weights_file(self.projection, online=lookup.online)
         if (backbone := Path(self.name).name) not in PROJECTIONS:
             raise WeightsError(f"a projection is published only for {' and '.join(PROJECTIONS)}")
         name, blob = PROJECTIONS[backbone]

@@ -2,8 +2,11 @@
 
 `torch.cuda.is_available()` is not enough. It is false, with no reason given, when the driver is too old; and it is
 true for a card that torch has no code for, whose first operation then fails.
+
+Run as a program, this module prints the version of torch and the state of each GPU, as JSON.
 """
 
+import json
 import re
 import warnings
 from dataclasses import replace
@@ -46,3 +49,15 @@ def _installed_build() -> Build | None:
     if listed := [(int(major), int(minor)) for major, minor in names]:
         return Build(cuda, min(listed), max(listed))
     return next((build for build in PUBLISHED_BUILDS if build.cuda == cuda), Build(cuda, (0, 0), (99, 0)))
+
+
+def _describe(index: int) -> tuple[str, str | None]:
+    if problem := gpu_problem(index):
+        return f"GPU {index}", problem
+    known = torch.cuda.get_device_properties(index)
+    return f"GPU {index}, {known.name}, {known.total_memory / 2**30:.0f} GiB", None
+
+
+if __name__ == "__main__":
+    count = torch.cuda.device_count() or int(bool(find_cards()))
+    print("\n" + json.dumps([torch.__version__, list(map(_describe, range(count)))]))

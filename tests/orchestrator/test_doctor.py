@@ -1,7 +1,7 @@
 """`orch doctor` on this machine. The tests of nodes and of the lab run it on clusters."""
 
+import re
 import shutil
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -9,11 +9,8 @@ import pytest
 import torch
 
 from orchestrator.doctor import machines
-from orchestrator.doctor.findings import Level
-from orchestrator.sweepfile.load import load_sweep
-from tasks.encoders.base import Lookup
-from tasks.hardware.machine import Device, Probe, probe_machine
-from tests.support.command import ROOT
+from orchestrator.doctor.cluster import check_agreement
+from tasks.hardware.machine import Probe, probe_machine
 from tests.support.nvidia import install_nvidia_smi
 from tests.support.study import write_study
 from tests.support.synthetic import make_labels, write_images, write_sweep
@@ -64,7 +61,7 @@ def test_weights_are_asked_for_but_not_downloaded(doctor, tmp_path, hub_server, 
 def test_missing_images_and_a_full_disk_are_problems(doctor, tmp_path, monkeypatch):
     images = write_study(tmp_path)
     status, out = doctor("sweep.yaml")
-    assert status == 0 and f"toy: {images} labelled images" in out and "forward passes of m0" in out
+    assert status == 0 and f"toy: {images} labelled images" in out and f"m0 on toy: {images} images" in out
     usage = shutil.disk_usage(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1000))
@@ -77,28 +74,23 @@ def test_missing_images_and_a_full_disk_are_problems(doctor, tmp_path, monkeypat
 
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.slow
-def test_the_estimate_counts_only_what_is_not_cached(doctor, orch, tmp_path):
+def test_only_the_work_that_is_not_cached_is_counted(doctor, orch, tmp_path):
     images = write_study(tmp_path)
-    assert f"to embed {images} images" in doctor("sweep.yaml")[1]
+    assert f": {images} images" in doctor("sweep.yaml")[1]
     assert orch("sweep", "sweep.yaml", "--only", "weighting=sample").status == 0
     out = doctor("sweep.yaml")[1]
-    assert "to embed 0 images" in out and "for 3 cells" in out
+    assert ": 0 images" in out and f": {images} images" not in out
+    assert sum(map(int, re.findall(r"(\d+) cells? to compute", out))) == 3
     assert "Every result is cached" in doctor("sweep.yaml", "--only", "weighting=sample")[1]
 
 
-def test_the_papers_models_cost_what_their_architectures_are_known_to(tmp_path):
-    models, lookup = load_sweep(ROOT / "sweeps/paper.yaml").models, Lookup(str, tmp_path, online=False)
-    costs = [models[name].outlook(lookup).image_flops / 1e9 for name in ("clip-l", "meru-b")]
-    assert costs == pytest.approx([162, 35], abs=0.5)
-
-
 def test_nodes_must_agree_in_pythons_minor_version_and_in_ray():
-    head = machines.Machine("head", "3.11.7", "2.61.0", 8, Probe("2.14.1+cu130", Device("CPU")), False, None, {}, 1)
+    head = machines.Machine("head", "3.11.7", "2.61.0", 8, Probe("2.14.1+cu130"), False, None, {}, 1)
 
     def complaints(**changes):
-        found = machines.check_agreement([head, replace(head, name="worker", **changes)])
-        return [(finding.level, finding.text.split()[0]) for finding in found if finding.level != Level.OK]
+        found = check_agreement([head, head._replace(name="worker", **changes)], use_gpus=True)
+        return [(level, text.split()[0]) for level, text in found if level != "ok"]
 
-    assert complaints(python="3.11.2", probe=replace(head.probe, torch="2.14.1+cu126")) == []
-    assert complaints(python="3.12.3", ray="2.61.1") == [(Level.PROBLEM, "Python"), (Level.PROBLEM, "Ray")]
-    assert complaints(probe=replace(head.probe, torch="2.9.1")) == [(Level.WARNING, "torch")]
+    assert complaints(python="3.11.2", probe=Probe("2.14.1+cu126")) == []
+    assert complaints(python="3.12.3", ray="2.61.1") == [("PROBLEM", "Python"), ("PROBLEM", "Ray")]
+    assert complaints(probe=Probe("2.9.1")) == [("warning", "torch")]

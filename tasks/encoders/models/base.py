@@ -39,6 +39,7 @@ class Encoder:
         has_text: Whether the model embeds prompts.
         has_unhashed_weights: Whether it loaded weights that its identity does not cover.
         thread_safe: Whether several threads may run the tower at once.
+        concerns: Warnings for the user. Each completes a sentence that starts with the model's name.
         guard: The guard that watches the model's files, if the model may still read them after it is loaded.
     """
 
@@ -52,15 +53,22 @@ class Encoder:
     def __init__(self, tower: nn.Module, preprocess: Preprocess | None, transform: Transform | None = None) -> None:
         """Wrap an image tower. `preprocess` counts only as far as it agrees with the library's `transform`, if any."""
         self.tower, self.network = tower.eval(), tower
-        self.preprocess, self.own_transform = preprocess, transform
+        self.preprocess, self.own_transform, self.concerns = preprocess, transform, list[str]()
         if preprocess and transform:
             difference = max(_difference(preprocess, transform, size) for size in _SAMPLE_SIZES)
             self.preprocess = preprocess if difference <= _NEAR_PIXELS else None
             self.own_transform = None if difference <= _SAME_PIXELS else transform
 
+    def configure(self, changes: Mapping[str, Any], layers: Sequence[int]) -> None:
+        """Apply the user's `changes` to the preprocessing, and offer their `layers`, or raise a `WeightsError`."""
+        if changes:
+            self.override(changes)
+        if layers:
+            self.offer_layers(layers)
+
     def offer_layers(self, layers: Sequence[int]) -> None:
         """Make the tower return the vectors of the blocks with these numbers too, or raise a `WeightsError`."""
-        self.tower, self.layers = Tapped(self.tower, self.network, layers), layers
+        self.tower, self.layers = Tapped(self.tower, self.network, layers, self.sample_inputs()), layers
 
     def offer_pooling(self, name: str) -> None:
         """Make `vectors` give the output in another pooling too, or raise a `WeightsError`."""

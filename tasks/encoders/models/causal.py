@@ -6,7 +6,6 @@ tree is computed once. Sorted prompts are cut into small trees, so that attentio
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import NamedTuple
 
 import torch
@@ -112,7 +111,7 @@ def _trees(sequences: Sequence[Tokens]) -> Iterator[_Tree]:
         if len(tree.nodes) >= _TREE_NODES:
             yield tree
             tree, path = _Tree([], []), []
-        shared = len(commonprefix([sequence, tuple(node[0] for node in path)]))
+        shared = next((depth for token, depth, _ in path if token != sequence[depth]), len(path))
         path[shared:] = [[sequence[depth], depth, 0] for depth in range(shared, len(sequence))]
         tree.nodes.extend(path[shared:])
         tree.ends.append(len(tree.nodes) - 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ class Talk2Dino(Backbone):
     ) -> None:
         super().__init__(name, revision, pooling, device)
         with torch.inference_mode():
-            text_width, width = text_tower(["a"]).shape[1], self.config.hidden_size
+            text_width, width = text_tower(["a"]).shape[1], cast(Any, self.network).config.hidden_size
         self._text_tower, self._projection = text_tower, _Projection(text_width, width)
         state = {key.replace("linear_layer2.", "hidden_layers.0."): value for key, value in read_state(file).items()}
         kind = f"a Talk2DINO projection from {text_width} to {width} dimensions"

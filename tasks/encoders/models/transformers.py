@@ -1,5 +1,6 @@
 """Running a vision backbone, a CLIP or a SigLIP of the transformers library."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,58 +11,108 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from tasks.checkpoints.beside import refuse_adapter
+from tasks.checkpoints.contents import ADAPTER_REFUSAL
 from tasks.checkpoints.hub import hub_refusal
+from tasks.checkpoints.state import describe_misfit
 from tasks.encoders.models.base import Call, Encoder
 from tasks.encoders.models.causal import CausalTower, Layer, Tokens
-from tasks.encoders.models.layers import count_special_tokens, has_channels_last, patch_tokens
-from tasks.errors import WeightsError, first_line
+from tasks.encoders.models.trace import Trace
+from tasks.errors import WeightsError, counted, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess
 
-# Weights that do not affect the embeddings. A checkpoint that was saved with another head may lack them.
-_UNUSED = ("pooler.", "mask_token", "position_ids")
+# A checkpoint that was saved with another head may lack these tensors, or have them though its network does not.
+_OPTIONAL = ("pooler.", "mask_token", "position_ids")
+_EMBEDDINGS = ("image_embeds", "pooler_output", "cls_token_value")  # the outputs that can be a model's own embedding
+_LACKS = {
+    "auto": "has no embedding of its own, and no single class token",
+    "cls": "has no single class token",
+    "patch_mean": "gives no patches that orch can tell from its other tokens",
+}
 _PADDED_BATCH = 256
 _LEAST_VOCABULARY = 16
 
 
 class Backbone(Encoder):
-    """A vision-only model. An image's vector is the class token, or the mean of the patches, of the last layer."""
+    """A vision-only model. Its tower returns the last layer's states, and the model's own embedding if it has one."""
 
     def __init__(self, name: str, revision: str | None, pooling: str, device: torch.device) -> None:
-        model, processor = _load_model(name, revision), _fetch(transformers.AutoImageProcessor, name, revision)
-        if model.main_input_name != "pixel_values":
+        model, self._missing, self._extra = _load_model(name, revision)
+        if model.main_input_name != "pixel_values" or getattr(model.config, "is_encoder_decoder", False):
             raise WeightsError(f"{name} is a {type(model).__name__}, not a vision backbone, a CLIP or a SigLIP")
         if getattr(model.config, "mask_ratio", 0):
             model.config.mask_ratio = 0.0  # a masked autoencoder would hide random patches
-        self._special, self._pooling = count_special_tokens(model), pooling
-        if pooling == "cls" and not self._special:
-            raise WeightsError(f"{name} has no class token. Set `pooling: patch_mean`")
-        self.config, self._channels_last = model.config, has_channels_last(model)
-        tower = Call(lambda model, pixels: model(pixel_values=pixels).last_hidden_state, model.to(device))
+        processor = _fetch(transformers.AutoImageProcessor, name, revision)
+        has_pooler = not any("pooler." in key for key in self._missing)  # transformers would make up a random one
+        tower = Call(partial(_states_and_embedding, has_pooler), model.to(device))
         super().__init__(tower, _recipe(processor), partial(_process, processor))
+        self.network, self._pooling = model, pooling
 
-    def finish(self, features: Tensor) -> Tensor:
-        return self._pool(self._pooling, features)
+    def configure(self, changes: Mapping[str, Any], layers: Sequence[int]) -> None:
+        super().configure(changes, ())
+        trace = Trace(self.tower, self.sample_inputs(), self.network)
+        states, embedding = trace.output
+        self._layout = trace.layout(states)
+        # Where timm's ViT has no class token, the first token may be a register.
+        has_class_token = getattr(getattr(self.network, "timm_model", None), "cls_token", True) is not None
+        self._unused = {}  # for each pooling that is possible, the tensors that it does not depend on
+        if has_class_token and trace.starts_with_class_token(states):
+            self._unused["cls"] = self._unused["auto"] = trace.unused_by(states)
+        if embedding is not None:
+            self._unused["auto"] = trace.unused_by(embedding)
+        if self._layout:
+            self._unused["patch_mean"] = trace.unused_by(states)
+        self._require(self._pooling)
+        super().configure({}, layers)
 
     def offer_pooling(self, name: str) -> None:
-        if name == "cls" and not self._special:
-            raise WeightsError("it has no class token. Set `pooling: patch_mean`")
+        self._require(name)
         self.poolings = {**self.poolings, name: partial(self._pool, name)}
 
-    def _pool(self, pooling: str, features: Tensor) -> Tensor:
-        return self.patches(features).mean(dim=1) if pooling == "patch_mean" else features[:, 0].float()
+    def finish(self, features: Any) -> Tensor:
+        return self._pool(self._pooling, features)
 
-    def patches(self, features: Tensor) -> Tensor:
-        return patch_tokens(features, self._special, self._channels_last).float()
+    def patches(self, features: Any) -> Tensor:
+        if self._layout is None:
+            raise WeightsError(f"it {_LACKS['patch_mean']}.")
+        return self._layout.patches(features[0]).float()
+
+    def _pool(self, pooling: str, features: Any) -> Tensor:
+        states, embedding = features
+        if pooling == "patch_mean":
+            return self.patches(features).mean(dim=1)
+        return (states[:, 0] if pooling == "cls" or embedding is None else embedding).float()
+
+    def _require(self, pooling: str) -> None:
+        """Raise a `WeightsError` unless a pooling is possible, and name the checkpoint's tensors that it leaves out."""
+        if pooling not in self._unused:
+            others = " or ".join(f"`pooling: {name}`" for name in self._unused)
+            advice = f"Set {others}" if others else "Run it as an encoder of your own"
+            raise WeightsError(f"it {_LACKS[pooling]}. {advice}.")
+        unused = [key for key in self._unused[pooling] if key not in self._missing]
+        self.concerns += _name_unused([*self._extra, *unused], f" with `pooling: {pooling}`")
+
+
+def _states_and_embedding(has_pooler: bool, model: Any, pixels: Tensor) -> tuple[Any, Tensor | None]:
+    output = model(pixel_values=pixels, return_dict=True)
+    found = next((output[key] for key in _EMBEDDINGS if key in output), None)
+    is_vector = has_pooler and isinstance(found, Tensor) and found.numel() == len(pixels) * max(found.shape[1:])
+    return output.get("last_hidden_state"), found.flatten(1) if found is not None and is_vector else None
+
+
+def _name_unused(keys: Sequence[str], when: str = "") -> list[str]:
+    """Return a warning that names the modules of a checkpoint's unused tensors, if any could matter."""
+    keys = [key for key in keys if not key.endswith(_OPTIONAL)]
+    modules = ", ".join(dict.fromkeys(".".join(key.split(".")[:-1][:2]) or key for key in keys))
+    return [f"leaves {counted(len(keys), 'tensor')} of its checkpoint unused{when}: {modules}"] if keys else []
 
 
 class DualEncoder(Encoder):
     """A model with two towers, such as CLIP. Its image and text vectors are the towers' unnormalised features."""
 
     def __init__(self, name: str, revision: str | None, device: torch.device) -> None:
-        model = _load_model(name, revision).to(device)
+        model, _, self._extra = _load_model(name, revision)
         processor = _fetch(transformers.AutoImageProcessor, name, revision)
-        self._model, self._tokenizer = model, _fetch(transformers.AutoTokenizer, name, revision)
+        self._model, self._tokenizer = model.to(device), _fetch(transformers.AutoTokenizer, name, revision)
         if len(self._tokenizer) < _LEAST_VOCABULARY:  # transformers makes an empty tokenizer if its files are missing
             raise WeightsError(f"{name} has no tokenizer. Save the model's processor beside it")
         self._context = model.config.text_config.max_position_embeddings
@@ -86,15 +137,12 @@ class DualEncoder(Encoder):
         outputs = (self._model.get_text_features(ids, mask if masks_padding else None) for ids, mask in batches)
         return torch.cat([output.pooler_output for output in outputs])
 
-    def override(self, changes: Mapping[str, Any]) -> None:
-        if self._model.config.model_type == "siglip2":
-            raise WeightsError("a NaFlex model cuts each image up in its own proportions. Delete `preprocess`.")
-        super().override(changes)
-
-    def offer_layers(self, layers: Sequence[int]) -> None:
-        if self._model.config.model_type == "siglip2":
-            raise WeightsError("the layers of a NaFlex model also hold padding, and are not offered. Delete `layers`.")
-        super().offer_layers(layers)
+    def configure(self, changes: Mapping[str, Any], layers: Sequence[int]) -> None:
+        if self._model.config.model_type == "siglip2" and (changes or layers):
+            key = "preprocess" if changes else "layers"
+            raise WeightsError(f"a NaFlex model cuts each image up in its own proportions, and pads. Delete `{key}`.")
+        self.concerns += _name_unused(self._extra)
+        super().configure(changes, layers)
 
     def _causal_tower(self) -> CausalTower:
         text = self._model.text_model
@@ -159,23 +207,29 @@ def _fetch(kind: Any, name: str, revision: str | None, **options: Any) -> Any:
         raise WeightsError(f"cannot load {name}: {hub_refusal(error) or first_line(error)}") from error
 
 
-def _load_model(name: str, revision: str | None) -> Any:
+def _load_model(name: str, revision: str | None) -> tuple[Any, list[str], list[str]]:
+    """Return a model, the optional tensors that its checkpoint lacks, and those of other heads that it has."""
+    # Otherwise transformers sends the name of a repository of .bin files to an online service, to have it converted.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     if revision and find_adapter_config_file(name, revision=revision):
-        raise refuse_adapter(name)
-    options = {"dtype": torch.float32, "weights_only": True, "output_loading_info": True}
-    model, report = _fetch(transformers.AutoModel, name, revision, **options)
-    if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED)):
-        raise WeightsError(f"{name} lacks {len(missing)} of its model's weights, such as {missing[0]}")
-    # Unused weights are fine if they are another task's head, but not if they are a layer that the configuration omits.
-    prefixes = tuple(f"{child}." for child, _ in model.named_children())
-    extra = (key.removeprefix(f"{model.base_model_prefix}.") for key in report["unexpected_keys"])
-    if left := sorted(key for key in extra if key.startswith(prefixes) and not any(part in key for part in _UNUSED)):
-        raise WeightsError(f"{name} has {len(left)} weights that its config.json has no place for, such as {left[0]}")
+        raise WeightsError(f"{name} {ADAPTER_REFUSAL}")
+    # `AutoModel` would drop the projection of an image tower that was saved without its text tower.
+    saved_as = (_fetch(transformers.AutoConfig, name, revision).architectures or [""])[0]
+    kind = getattr(transformers, saved_as, None) if saved_as.endswith("VisionModelWithProjection") else None
+    options = {"weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, report = _fetch(kind or transformers.AutoModel, name, revision, dtype=torch.float32, **options)
+    missing, extra = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
+    # An extra tensor may be of another task's head, but not of a layer that the configuration omits.
+    parts = tuple(f"{child}." for child, _ in model.named_children())
+    layers = [key for key in extra if key.removeprefix(f"{model.base_model_prefix}.").startswith(parts)]
+    lacking, left = ([key for key in keys if not any(part in key for part in _OPTIONAL)] for keys in (missing, layers))
+    if misfit := describe_misfit(lacking, left, {key: shapes for key, *shapes in sorted(report["mismatched_keys"])}):
+        raise WeightsError(f"the weights of {name} do not fit its config.json: {misfit}")
     if revision is None:
         # transformers memory-maps a local folder's files. Copy the tensors, or overwriting a file would change them.
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.clone()
-    return model
+    return model, missing, extra
 
 
 def _process(processor: Any, image: Image) -> Tensor:

@@ -266,8 +266,8 @@ def test_a_bare_file_gets_the_preprocessing_beside_it_or_else_its_architectures(
 
 
 def test_the_usual_preprocessing_of_published_architectures():
-    assert finding._usual_preprocess("ViT-B-16-SigLIP")[0]["mean"] == (0.5, 0.5, 0.5)
-    usual, disputed = finding._usual_preprocess("ViT-L-14")
+    assert finding.usual_preprocess("ViT-B-16-SigLIP")[0]["mean"] == (0.5, 0.5, 0.5)
+    usual, disputed = finding.usual_preprocess("ViT-L-14")
     assert not usual and "mean" in disputed
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tasks.checkpoints.contents import tensor_shapes
+from tasks.checkpoints.contents import stored_state
 from tasks.checkpoints.state import read_state
 from tasks.errors import WeightsError
 from tasks.geometry.hyperbolic import Hyperbolic
@@ -97,7 +97,8 @@ def test_a_file_as_published_is_one_that_torch_itself_refuses(tiny_meru, state):
     assert "omegaconf.listconfig.ListConfig" in torch.serialization.get_unsafe_globals_in_checkpoint(
         tiny_meru["checkpoint"]
     )
-    assert tensor_shapes(Path(tiny_meru["checkpoint"])) == {key: tuple(value.shape) for key, value in state.items()}
+    stored, others = stored_state(Path(tiny_meru["checkpoint"]))
+    assert stored.keys() == state.keys() and all(stored[key].shape == state[key].shape for key in state) and not others
 
 
 class Calling:
