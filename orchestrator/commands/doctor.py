@@ -15,7 +15,7 @@ from orchestrator.commands.dispatch import dispatch, target_of
 from orchestrator.commands.session import Session
 from orchestrator.doctor import Finding
 from orchestrator.doctor.cluster import examine_cluster
-from orchestrator.doctor.machines import check_disks, check_machine, disk_of, examine_machine
+from orchestrator.doctor.machines import examine_machine, is_writable
 from orchestrator.doctor.sweep import SweepCheck
 from orchestrator.exit_status import FAILED
 from orchestrator.ray_options import RayOptions
@@ -54,31 +54,24 @@ def run(request: Request, load: Callable[[], Sweep]) -> int:
             lines.append(f"  {level:<9}{textwrap.indent(text, ' ' * 11).lstrip()}")
         events.note("\n".join([*lines, ""]))
 
-    sweep, results = load() if request.has_sweep else None, Path(request.folder or "results").expanduser()
-    cache_disk, use_gpus = disk_of(cache_folder(request.cache)), not request.ray.cpu
-    cache = Cache(cache_folder(request.cache), read_only=not cache_disk.is_writable)
+    folder, results = cache_folder(request.cache), Path(request.folder or "results").expanduser().absolute()
+    files, cache_bytes, result_bytes, use_gpus = {}, 0, 0, not request.ray.cpu
     with Session(request.ray) as session:
-        check = SweepCheck(sweep, request.only, cache, on_gpu=session.options.expects_gpus()) if sweep else None
-        files = [file for of_model in check.hub_files.values() for file in of_model] if check else []
+        if request.has_sweep:
+            cache = Cache(folder, read_only=not is_writable(folder))
+            check = SweepCheck(load(), request.only, cache, on_gpu=session.options.expects_gpus())
+            show("Models and data", check.check_inputs())
+            show("Work", check.count_work())
+            files, result_bytes = check.hub_files, check.result_bytes
+            cache_bytes = check.embedding_bytes + result_bytes
+        writes = {"--cache": (folder.absolute(), cache_bytes), "--results": (results, result_bytes)}
         if session.options.address is None:
-            machines, of_cluster = [examine_machine(files)], list[Finding]()
+            machines = [examine_machine(files, writes, use_gpus=use_gpus, ray_gpus=None)]
         else:
             session.start()
-            machines, of_cluster = examine_cluster(files, use_gpus=use_gpus)
+            machines, findings = examine_cluster(files, writes, use_gpus=use_gpus)
+            show("Cluster", findings)
     for machine in machines:
-        show(f"Machine {machine.name}", check_machine(machine, use_gpus=use_gpus))
-    if of_cluster:
-        show("Cluster", of_cluster)
-    cache_bytes = result_bytes = 0
-    if check:
-        show("Models", check.check_models(machines))
-        show("Data", check.check_data())
-        show("Work", check.count_work())
-        cache_bytes, result_bytes = check.embedding_bytes + check.result_bytes, check.result_bytes
-    for machine in machines:
-        needs = [(machine.hub_disk, sum(n for n in machine.downloads.values() if isinstance(n, int)), "HF_HOME")]
-        if machine is machines[0]:
-            needs += [(cache_disk, cache_bytes, "--cache"), (disk_of(results), result_bytes, "--results")]
-        show(f"Disks of {machine.name}", check_disks(needs))
+        show(f"Machine {machine.name}", machine.findings)
     events.note(f"{counted(levels['PROBLEM'], 'problem')}, {counted(levels['warning'], 'warning')}")
     return FAILED if levels["PROBLEM"] else 0

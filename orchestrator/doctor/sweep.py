@@ -2,11 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from rich.filesize import decimal
-
 from orchestrator.cache.store import Cache
 from orchestrator.doctor import Finding
-from orchestrator.doctor.machines import Machine
 from orchestrator.planning.images_read import rows_read
 from orchestrator.planning.selection import Selection
 from orchestrator.sources.dataset import Dataset, listed
@@ -28,58 +25,39 @@ class SweepCheck:
     """The checks of the selected part of a sweep.
 
     Attributes:
-        hub_files: The files on the Hugging Face Hub that each model needs.
+        hub_files: The files on the Hugging Face Hub that it needs, each with the name of its model.
         embedding_bytes: About how much the missing vectors take, once `count_work` has run.
         result_bytes: The same for the missing results.
     """
 
     def __init__(self, sweep: Sweep, only: Sequence[str], cache: Cache, *, on_gpu: bool) -> None:
-        self._sweep, self._subjects = sweep, Selection.parse(only, sweep).subjects(sweep)
-        self.hub_files, self._failures = dict[str, list[HubFile]](), dict[str, str]()
+        self._sweep, subjects = sweep, Selection.parse(only, sweep).subjects(sweep)
+        self.hub_files, self._problems = dict[HubFile, str](), list[Exception]()
         self.embedding_bytes = self.result_bytes = 0
-        for name in dict.fromkeys(model for model, _ in self._subjects):
+        lookup = Lookup(cache.file_digest, cache.downloads, online=True)
+        for name in dict.fromkeys(model for model, _ in subjects):
             if isinstance(spec := sweep.models[name], EncoderSpec):
-                try:
-                    self.hub_files[name] = spec.hub_files(Lookup(cache.file_digest, cache.downloads, online=True))
+                try:  # this fetches the small files that the preflight reads
+                    self.hub_files |= dict.fromkeys(spec.hub_files(lookup), name)
                 except WeightsError as error:
-                    self.hub_files[name], self._failures[name] = [], f"model {name!r}: {error}. {spec.fix}"
+                    self._problems.append(WeightsError(f"model {name!r}: {error}. {spec.fix}"))
         self._preflight = Preflight(sweep, only, cache, on_gpu=on_gpu)
+        self._preflight.check()
 
-    def check_models(self, machines: Sequence[Machine]) -> Iterator[Finding]:
-        """Report whether each model's weights are present, or can be downloaded by the machines that need them."""
-        of_datasets = {str(each) for name in self._sweep.datasets for each in self._preflight.labels_of(name)[1]}
-        for name in dict.fromkeys(model for model, _ in self._subjects):
-            found = self._preflight.problems_of(subject for subject in self._subjects if subject[0] == name)
-            texts = [str(each) for each in found if not isinstance(each, NotDownloadedError)]
-            problems = [self._failures[name]] if name in self._failures else [t for t in texts if t not in of_datasets]
-            sizes = {}
-            for machine in machines:
-                for file in self.hub_files.get(name, ()):
-                    if isinstance(answer := machine.downloads.get(file), str):
-                        problems.append(f"model {name!r}, on {machine.name}: {answer}.")
-                    elif answer is not None:
-                        sizes[file] = answer
-            if problems:
-                yield from (("PROBLEM", problem) for problem in problems)
-            elif sizes:
-                yield "ok", f"{name}: its weights can be downloaded ({decimal(sum(sizes.values()))})"
-            else:
-                yield "ok", f"{name}: its files are at hand"
-
-    def check_data(self) -> Iterator[Finding]:
-        """Report whether each dataset's labels, and a sample of its images, can be read."""
-        for name in dict.fromkeys(dataset for _, dataset in self._subjects):
-            dataset, problems = self._preflight.labels_of(name)
-            for problem in problems:
-                if isinstance(problem, NotFetchedError):
-                    yield "warning", f"{problem} A sweep downloads it, and so does `orch data check`."
-                else:
-                    yield "PROBLEM", str(problem)
-            if dataset:
-                is_embedded = any(model in self.hub_files for model, used in self._subjects if used == name)
+    def check_inputs(self) -> Iterator[Finding]:
+        """Report what a sweep would refuse, and whether a sample of each dataset's images can be read."""
+        preflight, subjects = self._preflight, self._preflight.subjects
+        for text, problem in {str(each): each for each in self._problems + preflight.problems_of(subjects)}.items():
+            if isinstance(problem, NotFetchedError):
+                yield "warning", f"{text} A sweep downloads it, and so does `orch data check`."
+            elif not isinstance(problem, NotDownloadedError):  # each machine asks the Hub for such weights
+                yield "PROBLEM", text
+        embedded = {name for model, name in subjects if isinstance(self._sweep.models[model], EncoderSpec)}
+        for name in dict.fromkeys(dataset for _, dataset in subjects):
+            if dataset := preflight.labels_of(name)[0]:
                 is_packed = any(part.manifest.packed for part in dataset.originals())
                 summary = f"{name}: {counted(len(dataset.manifest.images), 'labelled image')}"
-                yield self._check_sample(dataset, summary) if is_embedded and not is_packed else ("ok", summary)
+                yield self._check_sample(dataset, summary) if name in embedded and not is_packed else ("ok", summary)
                 yield from (("warning", warning) for warning in dataset.warnings)
 
     def count_work(self) -> Iterator[Finding]:
@@ -93,7 +71,7 @@ class SweepCheck:
             evaluations = [(unit.cell.settings, each) for unit in due for each in unit.evaluations]
             if isinstance(source := preflight.sources.get((model, name)), EncodedSource):
                 images, prompts = source.count_lacking_images(due), source.count_lacking_prompts(due)
-            elif model in self.hub_files:
+            elif isinstance(self._sweep.models[model], EncoderSpec):
                 images = len(rows_read(due, labels, traits))
                 prompts = sum(map(len, prompts_needed(labels, evaluations).values()))
             self.embedding_bytes += (images * (1 + len(traits.layers)) + prompts) * _VECTOR_BYTES

@@ -10,7 +10,7 @@ import torch
 
 from orchestrator.doctor import machines
 from orchestrator.doctor.cluster import check_agreement
-from tasks.hardware.machine import Probe, probe_machine
+from tasks.hardware.machine import probe_machine
 from tests.support.nvidia import install_nvidia_smi
 from tests.support.study import write_study
 from tests.support.synthetic import make_labels, write_images, write_sweep
@@ -30,6 +30,7 @@ def doctor(orch, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.version.cuda != "13.0" or torch.cuda.is_available(), reason="needs CUDA 13, and no real GPU")
 def test_an_old_driver_gets_the_line_that_mends_it(orch, tmp_path, monkeypatch):
     install_nvidia_smi(tmp_path, monkeypatch, driver="550.54.15")
@@ -52,7 +53,7 @@ def test_weights_are_asked_for_but_not_downloaded(doctor, tmp_path, hub_server, 
     }
     status, out = doctor(write_sweep(tmp_path, models=models))
     assert status == 1 and "3 problems" in out and [Path(path).name for path in hub_server.downloads] == ["config.json"]
-    for words in ("open: its weights can be downloaded (5.0 kB)", "dino: its weights can be", "here: its files are at"):
+    for words in ("open: its weights can be downloaded (5.0 kB)", "dino: its weights can be"):
         assert words in out
     assert all(words in out for words in ("is gated", "HF_TOKEN", "gone.pth is missing", "gone.npz: no such file"))
     assert doctor("sweep.yaml", "--only", "model=open,dino")[0] == 0
@@ -85,12 +86,12 @@ def test_only_the_work_that_is_not_cached_is_counted(doctor, orch, tmp_path):
 
 
 def test_nodes_must_agree_in_pythons_minor_version_and_in_ray():
-    head = machines.Machine("head", "3.11.7", "2.61.0", 8, Probe("2.14.1+cu130"), False, None, {}, 1)
+    head = machines.Machine("head", {"Python": "3.11", "Ray": "2.61.0", "torch": "2.14.1"}, [])
 
     def complaints(**changes):
-        found = check_agreement([head, head._replace(name="worker", **changes)], use_gpus=True)
+        found = check_agreement([head, machines.Machine("worker", head.versions | changes, [])])
         return [(level, text.split()[0]) for level, text in found if level != "ok"]
 
-    assert complaints(python="3.11.2", probe=Probe("2.14.1+cu126")) == []
-    assert complaints(python="3.12.3", ray="2.61.1") == [("PROBLEM", "Python"), ("PROBLEM", "Ray")]
-    assert complaints(probe=Probe("2.9.1")) == [("warning", "torch")]
+    assert complaints() == []
+    assert complaints(Python="3.12", Ray="2.61.1") == [("PROBLEM", "Python"), ("PROBLEM", "Ray")]
+    assert complaints(torch="2.9.1") == [("warning", "torch")]

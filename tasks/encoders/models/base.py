@@ -13,14 +13,15 @@ from torch import Tensor, nn
 from tasks.checkpoints.guard import FileGuard
 from tasks.encoders.interface import Part
 from tasks.encoders.models.layers import Tapped
-from tasks.encoders.models.mixed_precision import MixedPrecision
 from tasks.errors import WeightsError
 from tasks.images.preprocess import ESSENTIALS, Preprocess, is_oblong
 
 # A tower returns its features. With `layers`, it returns a tuple of those and of each layer's vectors.
 Tower = Callable[[Tensor], Any]
 Transform = Callable[[Image.Image], Tensor]
+TextTower = Callable[[Sequence[str]], Tensor]
 
+_TEXT_BATCH = 256
 _SAMPLE_SIZES = ((333, 250), (151, 202), (98, 97))  # of the images on which a recipe is compared with a library's
 _SAME_PIXELS, _NEAR_PIXELS = 1e-5, 0.03  # mean differences of normalised inputs, in which a grey level is about 0.015
 
@@ -31,6 +32,7 @@ class Encoder:
     Attributes:
         tower: The float32 network that maps `(n, 3, height, width)` inputs to features.
         network: The part of `tower` that holds the image blocks, and no text blocks.
+        text_tower: If the model `has_text`, the function that maps prompts to `(n, d)` features.
         layers: The numbers of the blocks whose vectors `tower` returns too.
         poolings: Further ways to `finish` the features whose vectors are wanted too, by name.
         preprocess: The model's preprocessing recipe, or None if a `Preprocess` cannot express it.
@@ -43,6 +45,7 @@ class Encoder:
         guard: The guard that watches the model's files, if the model may still read them after it is loaded.
     """
 
+    text_tower: TextTower
     layers: Sequence[int] = ()
     poolings: Mapping[str, Callable[[Tensor], Tensor]] = {}
     curvature: float | None = None
@@ -110,12 +113,22 @@ class Encoder:
         return self.own_transform(image)
 
     def tower_in(self, dtype: torch.dtype) -> Tower:
-        """Return a version of the image tower that takes inputs of `dtype`."""
+        """Return a version of the image tower that takes inputs of `dtype`.
+
+        On a CPU only the matrix products are in bfloat16. The sum that runs from block to block stays in float32, so
+        that rounding errors do not pile up in it.
+        """
         if dtype == torch.float32:
             return self.tower
-        if dtype == torch.bfloat16 and all(weights.device.type == "cpu" for weights in self.tower.parameters()):
-            return MixedPrecision(self.tower)
-        return copy.deepcopy(self.tower).to(dtype)
+        tower = copy.deepcopy(self.tower)
+        if dtype != torch.bfloat16 or any(weights.device.type != "cpu" for weights in tower.parameters()):
+            return tower.to(dtype)
+        for module in tower.modules():
+            if isinstance(module, nn.Linear):
+                module.bfloat16()  # once, where autocast would do so for every batch
+            elif isinstance(module, nn.Conv2d):  # a ViT's sum starts from one, and would take on its precision
+                module.register_forward_hook(lambda module, inputs, output: output.float())
+        return autocast(tower, "cpu", dtype)
 
     def features(self, returned: Any) -> Tensor:
         """Return the features among what the tower returned."""
@@ -139,7 +152,24 @@ class Encoder:
 
     def encode_texts(self, prompts: Sequence[str]) -> Tensor:
         """Return the `(n, d)` vectors that are stored for the prompts. Only a model with a text tower has them."""
-        raise NotImplementedError(f"{type(self).__name__} has no text tower")
+        return self.text_tower(prompts).float()
+
+
+def in_batches(encode: TextTower) -> TextTower:
+    """Return a text tower that gives `encode` a limited number of prompts at a time."""
+    return lambda prompts: torch.cat(
+        [encode(list(prompts[start : start + _TEXT_BATCH])) for start in range(0, len(prompts), _TEXT_BATCH)]
+    )
+
+
+def autocast(tower: Tower, device_type: str, dtype: torch.dtype) -> Tower:
+    """Return a tower that leaves it to torch which of its operations are computed in `dtype`."""
+
+    def run(pixels: Tensor) -> Any:
+        with torch.autocast(device_type, dtype):
+            return tower(pixels.float())
+
+    return run
 
 
 def _difference(recipe: Preprocess, transform: Transform, size: tuple[int, int]) -> float:

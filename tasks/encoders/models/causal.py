@@ -6,11 +6,11 @@ tree is computed once. Sorted prompts are cut into small trees, so that attentio
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
 Tokens = tuple[int, ...]
@@ -22,21 +22,6 @@ _TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
-class Layer:
-    """One transformer block, split into the steps before and after its attention.
-
-    Attributes:
-        heads: The number of attention heads.
-        project: Maps `(n, d)` states to their queries, keys and values.
-        finish: Maps the states and the attention's output to the next layer's states.
-    """
-
-    heads: int
-    project: Callable[[Tensor], Sequence[Tensor]]
-    finish: Callable[[Tensor, Tensor], Tensor]
-
-
-@dataclass(frozen=True)
 class CausalTower:
     """A causal text tower whose features come from each prompt's last token.
 
@@ -44,15 +29,17 @@ class CausalTower:
         tokenize: Returns each prompt's tokens, ending with the token whose state gives the features.
         token_vectors: The `(vocabulary, d)` token embeddings.
         position_vectors: The `(context, d)` position embeddings.
-        layers: The transformer blocks.
+        blocks: The library's transformer blocks, each of which takes states and an attention mask.
+        mask_keyword: The name of their argument for that mask.
         read: Maps the `(n, d)` final states of the last tokens to features.
     """
 
     tokenize: Callable[[Sequence[str]], list[Tokens]]
     token_vectors: Tensor
     position_vectors: Tensor
-    layers: Sequence[Layer]
+    blocks: Sequence[Callable[..., Tensor]]
     read: Callable[[Tensor], Tensor]
+    mask_keyword: str = "attn_mask"
 
     def __call__(self, prompts: Sequence[str]) -> Tensor:
         """Return the `(n, d)` features of the prompts."""
@@ -80,16 +67,33 @@ class CausalTower:
         keys = torch.arange(size, device=device)
         queries = keys[:, None]
         is_ancestor = (keys <= queries) & (queries < stops[:, None])
-        mask = (is_ancestor | (keys == queries))[:, None]  # a node of padding attends to itself
-        states = (self.token_vectors[tokens] + self.position_vectors[depths]).flatten(0, 1)
-        for layer in self.layers:
-            parts = (part.reshape(len(trees), size, layer.heads, -1).transpose(1, 2) for part in layer.project(states))
-            query, key, value = parts
-            attended = scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).reshape(states.shape)
-            if layer is self.layers[-1]:  # only the prompts' last tokens are needed from here on
-                states, attended = states[ends], attended[ends]
-            states = layer.finish(states, attended)
-        return self.read(states)
+        sees = (is_ancestor | (keys == queries))[:, None]  # a node of padding attends to itself
+        mask = torch.where(sees, 0.0, -torch.inf)
+        states = self.token_vectors[tokens] + self.position_vectors[depths]
+        for block in self.blocks:
+            states = block(states, **{self.mask_keyword: mask})
+        return self.read(states.flatten(0, 1)[ends])
+
+
+class WordTokenizer:
+    """A quicker wrapper of open_clip's `SimpleTokenizer`. It encodes each distinct word once, and adds no padding."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._word = tokenizer, cache(tokenizer.encode)
+
+    def __call__(self, prompts: Sequence[str]) -> list[Tokens]:
+        return list(map(self._tokens, prompts))
+
+    def _tokens(self, prompt: str) -> Tokens:
+        start, end = self._tokenizer.sot_token_id, self._tokenizer.eot_token_id
+        # No token spans a space, so words can be encoded one by one. The tokenizer's repair of mojibake and HTML
+        # entities may look across a space, so a prompt that could need repair is encoded whole.
+        if prompt.isascii() and prompt.isprintable() and "&" not in prompt:
+            inner = [token for word in prompt.split() for token in self._word(word)]
+        else:
+            inner = self._tokenizer.encode(prompt)
+        tokens = (start, *inner[: self._tokenizer.context_length - 2], end)
+        return tokens[: tokens.index(max(tokens)) + 1]  # CLIP takes its features from the token with the highest id
 
 
 class _Tree(NamedTuple):

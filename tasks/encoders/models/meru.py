@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from tasks.checkpoints.state import NoRandomWeights, State, load_exactly, read_state
 from tasks.encoders.models.base import Encoder
-from tasks.encoders.models.causal import CausalTower
-from tasks.encoders.models.clip_text import WordTokenizer, split_block
+from tasks.encoders.models.causal import CausalTower, WordTokenizer
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess
 
@@ -47,11 +46,11 @@ class Meru(Encoder):
         side, text = model.visual.patch_embed.img_size[0], model.textual
         mean, std = (tuple(values.flatten().tolist()) for values in (model.pixel_mean, model.pixel_std))
         super().__init__(nn.Sequential(model.visual, model.visual_proj), Preprocess(side, side, mean=mean, std=std))
-        self._text_tower = CausalTower(
+        self.text_tower = CausalTower(
             WordTokenizer(SimpleTokenizer(context_length=len(text.posit_embed))),
             text.token_embed.weight,
             text.posit_embed,
-            list(map(split_block, text.resblocks)),
+            text.resblocks,
             nn.Sequential(text.ln_final, model.textual_proj),
         )
 
@@ -59,7 +58,7 @@ class Meru(Encoder):
         return self._to_points(features, "visual_alpha")
 
     def encode_texts(self, prompts: Sequence[str]) -> Tensor:
-        return self._to_points(self._text_tower(prompts), "textual_alpha")
+        return self._to_points(self.text_tower(prompts), "textual_alpha")
 
     def _to_points(self, features: Tensor, log_scale: str) -> Tensor:
         """Scale the features and apply the exponential map at the origin. The baseline's features are unchanged.

@@ -3,7 +3,7 @@
 import json
 import logging
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +12,18 @@ import torch
 from open_clip.convert import convert_state_dict
 from open_clip.model import convert_to_custom_text_state_dict
 from open_clip.transform import PreprocessCfg, image_transform_v2
-from open_clip.transformer import ResidualAttentionBlock
 from torch import Tensor, nn
 
 from tasks.checkpoints.hub import hub_refusal
 from tasks.checkpoints.open_clip import CONFIG
 from tasks.checkpoints.state import NoRandomWeights, State, load_exactly, read_state
-from tasks.encoders.models.base import Call, Encoder
-from tasks.encoders.models.causal import CausalTower
-from tasks.encoders.models.clip_text import WordTokenizer, split_block
+from tasks.encoders.models.base import Call, Encoder, TextTower, in_batches
+from tasks.encoders.models.causal import CausalTower, WordTokenizer
 from tasks.errors import WeightsError, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess
 
-TextTower = Callable[[Sequence[str]], Tensor]
-
 # State dict entries that do not affect the features, and that only some checkpoints have.
 _UNUSED = ("logit_scale", "logit_bias", "position_ids", "input_resolution", "context_length", "vocab_size")
-_PADDED_BATCH = 256
 
 
 class OpenClip(Encoder):
@@ -55,9 +50,6 @@ class OpenClip(Encoder):
         tower = Call(lambda model, pixels: model.encode_image(pixels, normalize=False), model)
         super().__init__(tower, _recipe(settings), image_transform_v2(settings, is_train=False))
         self.network, self.text_tower = model.visual, _text_tower(model, tokenizer, device)
-
-    def encode_texts(self, prompts: Sequence[str]) -> Tensor:
-        return self.text_tower(prompts)
 
 
 def _build(architecture: Mapping[str, Any]) -> Any:
@@ -87,20 +79,15 @@ def _recipe(settings: PreprocessCfg) -> Preprocess | None:
 
 
 def _text_tower(model: Any, tokenizer: Any, device: torch.device) -> TextTower:
-    def padded(prompts: Sequence[str]) -> Tensor:
-        batches = tokenizer(list(prompts)).split(_PADDED_BATCH)
-        return torch.cat([model.encode_text(tokens.to(device), normalize=False) for tokens in batches])
-
+    padded = in_batches(lambda prompts: model.encode_text(tokenizer(prompts).to(device), normalize=False))
     text = getattr(model, "text", model)
-    blocks = getattr(getattr(text, "transformer", None), "resblocks", [None])
-    usual = all(type(block) is ResidualAttentionBlock for block in blocks)
-    if not usual or getattr(text, "attn_mask", None) is None or type(tokenizer) is not open_clip.SimpleTokenizer:
+    if getattr(text, "attn_mask", None) is None or type(tokenizer) is not open_clip.SimpleTokenizer:
         return padded
 
     def read(states: Tensor) -> Tensor:
         states, projection = text.ln_final(states), text.text_projection
         return states if projection is None else projection(states) if callable(projection) else states @ projection
 
-    layers = list(map(split_block, blocks))
-    tower = CausalTower(WordTokenizer(tokenizer), text.token_embedding.weight, text.positional_embedding, layers, read)
+    embeddings = text.token_embedding.weight, text.positional_embedding
+    tower = CausalTower(WordTokenizer(tokenizer), *embeddings, text.transformer.resblocks, read)
     return tower if tokenizer.reduction_fn is None and tower.reproduces(padded) else padded

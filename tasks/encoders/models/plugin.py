@@ -2,19 +2,19 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from tasks.encoders.models.base import Call, Encoder, Tower
+from tasks.encoders.models.base import Call, Encoder, Tower, autocast, in_batches
 from tasks.encoders.override import PreprocessOverride
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess
 from tasks.networks import networks_of
 
-_TEXT_BATCH = 256
 _ROUNDING = 1e-3  # how far two computations of a vector may differ, as a share of its length
 _BATCH_ROUNDING = 2e-2  # the same for batches of two sizes, which take other kernels, perhaps in half precision
 
@@ -46,7 +46,7 @@ class Plugin(Encoder):
                 raise WeightsError(f"{made.__name__} is hyperbolic, so it needs a `curvature` above 0")
         transform, settings = getattr(self._instance, "transform", None), getattr(self._instance, "preprocess", None)
         recipe = None if transform and settings is None else Preprocess()
-        super().__init__(Call(lambda pixels: self._rows("encode_images", pixels)), recipe)
+        super().__init__(Call(partial(self._rows, "encode_images")), recipe)
         if settings is not None:
             try:
                 given = PreprocessOverride.model_validate(settings)
@@ -62,7 +62,7 @@ class Plugin(Encoder):
                     "not the class's"
                 )
             self.override(given.changes())
-        self.own_transform = transform
+        self.own_transform, self.text_tower = transform, in_batches(partial(self._rows, "encode_texts"))
 
     @property
     def parameter_count(self) -> int:
@@ -102,15 +102,7 @@ class Plugin(Encoder):
         self.tower, self.layers = Call(with_layers), layers
 
     def tower_in(self, dtype: torch.dtype) -> Tower:
-        def autocast(pixels: Tensor) -> Any:
-            with torch.autocast(self._device.type, dtype):
-                return self.tower(pixels.float())
-
-        return self.tower if dtype == torch.float32 else autocast
-
-    def encode_texts(self, prompts: Sequence[str]) -> Tensor:
-        batches = (list(prompts[start : start + _TEXT_BATCH]) for start in range(0, len(prompts), _TEXT_BATCH))
-        return torch.cat([self._rows("encode_texts", batch) for batch in batches]).float()
+        return self.tower if dtype == torch.float32 else autocast(self.tower, self._device.type, dtype)
 
     def _rows(self, method: str, inputs: Any) -> Tensor:
         return self._checked(method, getattr(self._instance, method)(inputs), len(inputs))

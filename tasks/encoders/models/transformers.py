@@ -14,8 +14,8 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from tasks.checkpoints.contents import ADAPTER_REFUSAL
 from tasks.checkpoints.hub import hub_refusal
 from tasks.checkpoints.state import describe_misfit
-from tasks.encoders.models.base import Call, Encoder
-from tasks.encoders.models.causal import CausalTower, Layer, Tokens
+from tasks.encoders.models.base import Call, Encoder, in_batches
+from tasks.encoders.models.causal import CausalTower, Tokens
 from tasks.encoders.models.trace import Trace
 from tasks.errors import WeightsError, counted, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess
@@ -28,7 +28,6 @@ _LACKS = {
     "cls": "has no single class token",
     "patch_mean": "gives no patches that orch can tell from its other tokens",
 }
-_PADDED_BATCH = 256
 _LEAST_VOCABULARY = 16
 
 
@@ -121,21 +120,22 @@ class DualEncoder(Encoder):
             super().__init__(Call(_flexible_features, model), None, partial(_flexible_patches, processor))
         else:
             super().__init__(tower, _recipe(processor), partial(_process, processor))
-        self.network = model.vision_model
-        causal = self._causal_tower() if model.config.model_type == "clip" else None
-        self.text_tower = causal if causal and causal.reproduces(self._padded) else self._padded
-
-    def encode_texts(self, prompts: Sequence[str]) -> Tensor:
-        return self.text_tower(prompts)
+        self.network, self.text_tower = model.vision_model, in_batches(self._padded)
+        if model.config.model_type == "clip":
+            text = model.text_model
+            embeddings = text.embeddings.token_embedding.weight, text.embeddings.position_embedding.weight
+            read = torch.nn.Sequential(text.final_layer_norm, model.text_projection)
+            causal = CausalTower(self._tokens, *embeddings, text.encoder.layers, read, "attention_mask")
+            if causal.reproduces(self._padded):
+                self.text_tower = causal
 
     def _padded(self, prompts: Sequence[str]) -> Tensor:
         """Embed prompts that are padded to the full context length. SigLIP was trained so, with no attention mask."""
         options = {"padding": "max_length", "truncation": True, "max_length": self._context, "return_tensors": "pt"}
         encoded = self._tokenizer(list(prompts), return_attention_mask=True, **options).to(self._model.device)
-        masks_padding = self._model.config.model_type == "aimv2"  # a causal tower never sees the padding anyway
-        batches = zip(*(encoded[key].split(_PADDED_BATCH) for key in ("input_ids", "attention_mask")), strict=True)
-        outputs = (self._model.get_text_features(ids, mask if masks_padding else None) for ids, mask in batches)
-        return torch.cat([output.pooler_output for output in outputs])
+        # AIMv2 needs the mask. A causal tower never sees the padding anyway.
+        mask = encoded["attention_mask"] if self._model.config.model_type == "aimv2" else None
+        return self._model.get_text_features(encoded["input_ids"], mask).pooler_output
 
     def configure(self, changes: Mapping[str, Any], layers: Sequence[int]) -> None:
         if self._model.config.model_type == "siglip2" and (changes or layers):
@@ -143,16 +143,6 @@ class DualEncoder(Encoder):
             raise WeightsError(f"a NaFlex model cuts each image up in its own proportions, and pads. Delete `{key}`.")
         self.concerns += _name_unused(self._extra)
         super().configure(changes, layers)
-
-    def _causal_tower(self) -> CausalTower:
-        text = self._model.text_model
-        return CausalTower(
-            self._tokens,
-            text.embeddings.token_embedding.weight,
-            text.embeddings.position_embedding.weight,
-            list(map(_split_layer, text.encoder.layers)),
-            torch.nn.Sequential(text.final_layer_norm, self._model.text_projection),
-        )
 
     def _tokens(self, prompts: Sequence[str]) -> list[Tokens]:
         sequences = self._tokenizer(list(prompts), truncation=True, max_length=self._context)["input_ids"]
@@ -166,11 +156,8 @@ def _flexible_patches(processor: Any, image: Image) -> Tensor:
     themselves, such marks are exact in half precision.
     """
     inputs = processor(images=image, return_tensors="pt")
-    patches, mask, (_, width) = (
-        inputs["pixel_values"][0],
-        inputs["pixel_attention_mask"][0],
-        inputs["spatial_shapes"][0],
-    )
+    patches, mask = inputs["pixel_values"][0], inputs["pixel_attention_mask"][0]
+    _, width = inputs["spatial_shapes"][0]
     return torch.column_stack([patches, mask, torch.arange(len(mask)) < width])[None]
 
 
@@ -178,24 +165,8 @@ def _flexible_features(model: Any, inputs: Tensor) -> Tensor:
     """Return the features of a batch of `_flexible_patches`."""
     mask, widths = inputs[:, 0, :, -2].long(), inputs[:, 0, :, -1].long().sum(dim=1)
     shapes = torch.stack([mask.sum(dim=1) // widths, widths], dim=1)
-    patches = inputs[:, 0, :, :-2]
-    return model.get_image_features(
-        pixel_values=patches, pixel_attention_mask=mask, spatial_shapes=shapes
-    ).pooler_output
-
-
-def _split_layer(layer: Any) -> Layer:
-    attention = layer.self_attn
-
-    def project(states: Tensor) -> Sequence[Tensor]:
-        normed = layer.layer_norm1(states)
-        return attention.q_proj(normed), attention.k_proj(normed), attention.v_proj(normed)
-
-    def finish(states: Tensor, attended: Tensor) -> Tensor:
-        states = states + attention.out_proj(attended)
-        return states + layer.mlp(layer.layer_norm2(states))
-
-    return Layer(attention.num_heads, project, finish)
+    output = model.get_image_features(inputs[:, 0, :, :-2], pixel_attention_mask=mask, spatial_shapes=shapes)
+    return output.pooler_output
 
 
 def _fetch(kind: Any, name: str, revision: str | None, **options: Any) -> Any:

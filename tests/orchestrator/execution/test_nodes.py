@@ -119,7 +119,7 @@ def test_the_doctor_examines_every_node(nodes, tmp_path, stored):
     done = orch_process("doctor", write_sweep(tmp_path), "--address", nodes.dashboard, cwd=tmp_path, env=nodes.env)
     nodes.kill(node)
     assert done.status == 1 and done.out.count("Machine ") == 2 and "1 problem, 0 warnings" in done.out
-    for words in ("Ray counts 1 GPU here, and torch finds 0", "Every node has Python 3.", "and 3 CPU cores"):
+    for words in ("Ray counts 1 GPU here, and torch finds 0", "Every node has Python 3.", "cells to compute"):
         assert words in done.out
 
 

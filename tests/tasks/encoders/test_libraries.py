@@ -242,7 +242,7 @@ def test_a_task_head_may_be_left_over_but_no_layer(tmp_path, tiny_dinov2):
     (folder / "config.json").write_text(
         json.dumps(config | {"num_hidden_layers": 1, "out_features": None, "out_indices": None})
     )
-    with pytest.raises(WeightsError, match="has no place for"):
+    with pytest.raises(WeightsError, match=r"unexpected.*layer\.1"):
         embedder_of(tmp_path, encoder="transformers", name=folder)
 
 

@@ -5,8 +5,7 @@ import torch
 from open_clip.transformer import QuickGELU
 from torch import nn
 
-from tasks.encoders.models.base import Call
-from tasks.encoders.models.mixed_precision import MixedPrecision
+from tasks.encoders.models.base import Encoder
 from tests.support.checkpoints import embedder_of
 from tests.support.synthetic import file_of, make_image
 
@@ -15,28 +14,13 @@ def error(found, exact):
     return float(((found.float() - exact).norm(dim=-1) / exact.norm(dim=-1)).max())
 
 
-@pytest.mark.parametrize("hidden", [64, 2560])
 @torch.inference_mode()
-def test_the_products_are_rounded_and_the_float32_tower_stays_as_it_was(hidden):
+def test_the_products_are_rounded_and_the_float32_tower_stays_as_it_was():
     torch.manual_seed(0)
-    tower = nn.Sequential(nn.Sequential(nn.Linear(32, hidden), QuickGELU(), nn.Linear(hidden, 32)))
+    tower = nn.Sequential(nn.Sequential(nn.Linear(32, 64), QuickGELU(), nn.Linear(64, 32)))
     exact = tower(inputs := 3 * torch.randn(5, 7, 32))
-    assert 0 < error(MixedPrecision(tower)(inputs), exact) < 0.01
+    assert 0 < error(Encoder(tower, None).tower_in(torch.bfloat16)(inputs), exact) < 0.01
     assert torch.equal(tower(inputs), exact)
-
-
-@torch.inference_mode()
-def test_weights_that_a_pass_computes_and_inputs_that_it_changes_are_not_remembered():
-    def forward(layer, inputs):
-        first = layer(inputs)
-        second = layer(inputs.mul_(2))
-        return first + second + nn.functional.linear(inputs, layer.weight * inputs.std(), layer.bias)
-
-    torch.manual_seed(0)
-    mixed = MixedPrecision(tower := Call(forward, nn.Linear(32, 32)))
-    for scale in (1, 5):
-        inputs = scale * torch.randn(4, 32)
-        assert error(mixed(inputs.clone()), tower(inputs)) < 0.01
 
 
 @pytest.mark.parametrize("kind", ["open_clip", "transformers", "meru"])

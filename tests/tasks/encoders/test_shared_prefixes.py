@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tasks.encoders.models import causal
-from tasks.encoders.models.clip_text import WordTokenizer
+from tasks.encoders.models.causal import WordTokenizer
 from tests.support.checkpoints import embedder_of
 
 TOKENIZER = open_clip.SimpleTokenizer(context_length=24)
