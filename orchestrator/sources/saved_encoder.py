@@ -33,6 +33,8 @@ def describe_encoder(spec: ModelSpec, source: Source) -> dict[str, Any]:
             described["spec"].setdefault("preprocess", {})["pixel_range"] = pixel_range
         if "commit" in source.weights.identity:
             described["spec"]["revision"] = source.weights.identity["commit"]
+        if source.weights.identity.get("pooling") == "auto":
+            described["spec"]["pooling"] = "auto"
         if isinstance(spec, PluginSpec):
             write_checked_json(_note_path(described["key"], described["spec"]["encoder"]), str(spec.folder))
     return described
@@ -59,7 +61,9 @@ def find_encoder(
         )
     code = plugins or Path(read_checked_json(_note_path(described["key"], described["spec"]["encoder"])) or "")
     datasets = {"none": {"format": "shapes"}}
-    document = SweepDocument(file, {"models": {"encoder": dict(described["spec"])}, "datasets": datasets})
+    # In a fitted file, a backbone's pooling is the class token unless it is named.
+    entry = ({"pooling": "cls"} if described["spec"]["encoder"] == "transformers" else {}) | described["spec"]
+    document = SweepDocument(file, {"models": {"encoder": entry}, "datasets": datasets})
     for option in overrides:
         apply_override(document, f"models.encoder.{option}")
     spec = validate(document, Path.cwd(), code.absolute()).models["encoder"]

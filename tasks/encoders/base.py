@@ -178,13 +178,9 @@ class EncoderSpec(ModelSpec, ABC):
         try:
             with self._appending_fix():
                 encoder = self._load(weights, device)
-        except Exception:
-            guard.check()  # if a file was being overwritten, report that as the cause instead
-            raise
-        if self.runs_own_code:
-            encoder.guard = guard
-        else:
-            guard.check()
+        finally:
+            guard.check()  # if a file was being overwritten, that is the cause of any other error
+        encoder.guard = guard if self.runs_own_code else None
         encoder.has_text, encoder.concerns = weights.traits.has_text, weights.concerns
         encoder.configure(self.preprocess.changes(), self.layers)
         return encoder

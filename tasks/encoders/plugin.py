@@ -1,9 +1,10 @@
-"""The spec of a plug-in encoder: a user's own class, named as `encoder: module:Class`."""
+"""Identifying a plug-in encoder, named as `encoder: module:Class`, by its code and the files that its options name."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,8 @@ from pydantic import PrivateAttr, ValidationInfo, field_validator
 
 from tasks.checkpoints.guard import noting_reads, written_files
 from tasks.encoders.base import EncoderSpec, Lookup, Traits, Weights
-from tasks.encoders.option_files import MOST_FILES, files_in, named_paths
 from tasks.errors import InputError, suggest
+from tasks.images.decoding import SUFFIXES
 from tasks.plugin_files import users_files
 from tasks.plugins import describe, import_class
 from tasks.spec import expand, locate, typed
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from tasks.encoders.models.base import Encoder
 
 _CODE = "code/"
+_MOST_FILES = 1000  # a folder with more files than this is taken to be a dataset rather than a model
 
 
 class PluginSpec(EncoderSpec):
@@ -113,11 +115,11 @@ class PluginSpec(EncoderSpec):
             for number, path in enumerate(self._paths_of(name)):
                 if not path.is_dir():
                     files[f"listed/{name.encode().hex()}/{number}"] = path
-                elif (found := files_in(path)) is not None:
+                elif (found := _files_in(path)) is not None:
                     files |= {_option_folder(name, number) + inner: file for inner, file in found.items()}
                 else:
                     warnings.append(
-                        f"the option `{name}` of {self.encoder} names {path}, which has over {MOST_FILES:,} files. "
+                        f"the option `{name}` of {self.encoder} names {path}, which has over {_MOST_FILES:,} files. "
                         f"Changes there go unnoticed, so pass --force after any; `unhashed: [{name}]` accepts that."
                     )
         return files, warnings
@@ -128,7 +130,7 @@ class PluginSpec(EncoderSpec):
         Paths are tried relative to the sweep's folder, and then to the plug-in's folder, as `orch predict` needs.
         """
         value = None if name in self.unhashed else self.options[name]
-        return list(named_paths(value, self._home)) or list(named_paths(value, self._folder))
+        return list(_named_paths(value, self._home)) or list(_named_paths(value, self._folder))
 
     def _folder_of_option(self, name: str, files: Mapping[str, Path]) -> str | None:
         """Return the path at which `files` has the folder that an option names, or None if it names no folder.
@@ -145,21 +147,18 @@ class PluginSpec(EncoderSpec):
     def _load(self, weights: Weights, device: device) -> Encoder:
         from tasks.encoders.models.plugin import Plugin
 
-        name, file = next((name, file) for name, file in weights.files.items() if self._defines(name))
+        module = _CODE + self.encoder.partition(":")[0].replace(".", "/")
+        name = next(name for name in weights.files if name in (f"{module}.py", f"{module}/__init__.py"))
         paths = {n: weights.files[_option_file(n, path)] for n, path in self.options.items() if isinstance(path, Path)}
         folders = {n: folder for n in self.options if (folder := self._folder_of_option(n, weights.files))}
         with noting_reads() as read:
-            made = import_class(self.encoder, file.parents[name.count("/") - 1])
+            made = import_class(self.encoder, weights.files[name].parents[name.count("/") - 1])
             plugin = Plugin(made, self.options | paths | folders, weights.traits.geometry == "hyperbolic", device)
         # Some loaders open files without Python, so parameters that the hashed files could not hold count too.
         hashed_bytes = sum(path.stat().st_size for key, path in weights.files.items() if not key.startswith(_CODE))
         unhashed = read - {os.path.realpath(path) for path in weights.files.values()}
         plugin.has_unhashed_weights = bool(unhashed) or plugin.parameter_count > hashed_bytes
         return plugin
-
-    def _defines(self, name: str) -> bool:
-        module = _CODE + self.encoder.partition(":")[0].replace(".", "/")
-        return name in (f"{module}.py", f"{module}/__init__.py")
 
 
 def _option_file(name: str, path: Path) -> str:
@@ -168,3 +167,37 @@ def _option_file(name: str, path: Path) -> str:
 
 def _option_folder(name: str, number: int) -> str:
     return f"folders/{name.encode().hex()}/{number}/"
+
+
+def _named_paths(value: Any, home: Path) -> Iterator[Path]:
+    """Yield the existing files and folders that the strings in an option's value name, relative to `home`."""
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _named_paths(part, home)
+    elif isinstance(value, str) and value.strip():
+        path = home / os.path.expanduser(value)  # noqa: PTH111 - Path's own raises for an unknown user
+        if os.path.isfile(path):  # noqa: PTH113
+            yield path
+        # Skip a folder that contains the sweep: it contains the results too, so its content changes with every run.
+        elif os.path.isdir(path) and not home.resolve().is_relative_to(path.resolve()):  # noqa: PTH112
+            # A plain word, such as `images`, may match a folder's name by chance. A model's has more than images.
+            names = next(os.walk(path), ("", [], []))[2]
+            if "/" in value or any(not name.lower().endswith(SUFFIXES) and name[0] != "." for name in names):
+                yield path
+
+
+def _files_in(folder: Path) -> dict[str, Path] | None:
+    """Return a folder's files by their relative paths, or None if there are more than `_MOST_FILES`.
+
+    Hidden, empty and unreadable files are left out.
+    """
+
+    def walk() -> Iterator[Path]:
+        for place, folders, names in os.walk(folder, followlinks=True):
+            folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
+            yield from (Path(place, name) for name in sorted(names) if not name.startswith("."))
+
+    if len(found := list(islice(walk(), _MOST_FILES + 1))) > _MOST_FILES:
+        return None
+    readable = (path for path in found if os.access(path, os.R_OK) and path.is_file() and path.stat().st_size)
+    return {path.relative_to(folder).as_posix(): path for path in readable}

@@ -27,6 +27,14 @@ _WITH_TEXT = ("clip", "siglip", "siglip2", "metaclip_2", "aimv2")
 _CHANNELS_LAST = ("swin", "sequencer", "hieradet", "sam2_hiera", "mambaout")  # how timm's names of such networks start
 # The backbones whose embedding is their class token. ViT's pooler is left out on purpose, as it is seldom trained.
 _CLASS_TOKEN_FAMILIES = ("vit", "vit_mae", "vit_msn", "deit", "dinov2", "dinov2_with_registers", "dinov3_vit")
+_CLASS_TOKEN_FAMILIES += ("data2vec-vision", "internvl_vision", "pvt", "sapiens2", "tipsv2_vision_model")
+# For each choice, the families whose vectors have been corrected. Their identity says so, which sets cached ones aside.
+_CORRECTED = {
+    "cls": ("aimv2_vision", "pixio"),
+    "patch_mean": ("aimv2", "detr", "dinov3_convnext", "radio", "yolos", "pit_"),
+    "layers": ("aimv2", "detr", "radio", "swiftformer", "yolos", "pit_", "cait", "convit"),
+    "preprocess": ("efficientnet", "levit"),
+}
 _GEMMA_VOCABULARY = 256_000
 _BACKBONE, _DUAL = Traits("euclidean", has_text=False), Traits("spherical", has_text=True)
 
@@ -63,8 +71,12 @@ class TransformersSpec(EncoderSpec):
             raise WeightsError(f"{self.name} pools for itself, into the space of its texts. Delete `pooling`")
         identity = {"pooling": "cls" if self.pooling == "auto" and _has_class_embedding(config) else self.pooling}
         traits = _traits(config, identity["pooling"])
-        # This sets aside any cached vectors that were pooled over the wrong axis.
-        identity |= {"channels": "last"} if str(config.get("architecture")).startswith(_CHANNELS_LAST) else {}
+        family = str(config.get("architecture") or config.get("model_type"))  # timm's name, or else transformers'
+        chosen = {identity["pooling"]: True, "layers": self.layers, "preprocess": self.preprocess.changes()}
+        if any(chosen.get(choice) and family.startswith(starts) for choice, starts in _CORRECTED.items()):
+            identity["corrected"] = "1"
+        if "architecture" in config and family.startswith(_CHANNELS_LAST):
+            identity["channels"] = "last"
         if not Path(self.name).is_absolute():
             return Weights({"commit": commit_of(file), **identity}, commit_of(file), traits)
         files = {path.name: path for path in sorted(file.parent.iterdir()) if path.suffix in _MODEL_FILES}
@@ -102,6 +114,8 @@ class TransformersSpec(EncoderSpec):
 
 def _has_class_embedding(config: dict[str, Any]) -> bool:
     """Return whether `pooling: auto` is the same as `cls` for a model, so that both share their cached vectors."""
+    if any(word in str(config.get("architecture")) for word in ("distilled", "crossvit")):  # these have two such tokens
+        return False
     is_token_pooled = config.get("global_pool") == "token" or config.get("use_mean_pooling") is False
     return is_token_pooled or config.get("model_type") in (*_CLASS_TOKEN_FAMILIES, *_WITH_TEXT)
 

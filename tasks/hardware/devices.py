@@ -9,12 +9,11 @@ Run as a program, this module prints the version of torch and the state of each 
 import json
 import re
 import warnings
-from dataclasses import replace
 
 import torch
 
 from tasks.errors import first_line
-from tasks.hardware.cards import PUBLISHED_BUILDS, Build, Card, Cards, explain, find_cards
+from tasks.hardware.cards import PUBLISHED_BUILDS, Build, explain, find_cards
 
 # A torch without CUDA raises AssertionError. A check that torch defers until CUDA starts raises DeferredCudaCallError.
 _CUDA_FAILURES = (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError)
@@ -26,19 +25,8 @@ def gpu_problem(index: int = 0) -> str | None:
         with warnings.catch_warnings(action="ignore"):  # torch's warnings would duplicate the explanation below
             torch.ones(2, device=torch.device("cuda", index)).sum().item()
     except _CUDA_FAILURES as error:
-        return explain(_with_card_of(index, find_cards()), _installed_build(), first_line(error))
+        return explain(find_cards(), _installed_build(), first_line(error))
     return None
-
-
-def _with_card_of(index: int, cards: Cards) -> Cards:
-    """Return `cards` with torch's GPU `index` put first. torch may number the cards differently from `nvidia-smi`."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            known = torch.cuda.get_device_properties(index)
-    except _CUDA_FAILURES:
-        return cards
-    card = Card(known.name, cards.found[0].driver if cards.found else None, (known.major, known.minor))
-    return replace(cards, found=[card, *cards.found], fault=None)
 
 
 def _installed_build() -> Build | None:

@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays_of
 
 from tasks.checkpoints.torch_file import Ignored, StoredTensor, UnreadableError, read_saved
 
@@ -56,6 +57,25 @@ def test_arrays_mappings_and_newer_dtypes_come_back_too(tmp_path):
     assert [each.tolist() for each in found[0]] == [each.tolist() for each in arrays]
     assert [(each.load().dtype, each.load().tolist()) for each in found[1]] == [(t.dtype, t.tolist()) for t in tensors]
     assert found[2] == ["a", 0.5, {"a": [1]}, b"\xff"] and found[3].tolist() == ["a", "bc"]
+
+
+@given(
+    arrays_of.arrays(
+        st.sampled_from(["<f4", ">f8", "<i2", "?", "<c8", "S3", "<U2"]), arrays_of.array_shapes(min_dims=0, min_side=0)
+    ),
+    st.booleans(),
+    st.integers(2, 5),
+    st.data(),
+)
+def test_arrays_come_back_as_they_were_saved(tmp_path_factory, array, zipped, protocol, data):
+    path, array = (
+        tmp_path_factory.mktemp("torch") / "file",
+        array.transpose(data.draw(st.permutations(range(array.ndim)))),
+    )
+    torch.save([array, torch.ones(1)], path, _use_new_zipfile_serialization=zipped, pickle_protocol=protocol)
+    found = read_saved(path).content[0]
+    assert found.dtype.kind == array.dtype.kind
+    np.testing.assert_array_equal(found, array.astype(found.dtype), strict=True)
 
 
 def test_a_tensor_whose_stored_numbers_are_not_its_values_is_no_tensor(tmp_path):

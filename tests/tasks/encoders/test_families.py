@@ -6,7 +6,8 @@ import pytest
 import torch
 import transformers
 
-from tests.support.checkpoints import embedder_of, shaken, write_dual, write_open_clip
+from tasks.errors import WeightsError
+from tests.support.checkpoints import CPU, VISION, embedder_of, identify, shaken, spec_of, write_dual, write_open_clip
 from tests.support.synthetic import file_of, make_image
 
 IMAGES = [make_image(seed, size) for seed, size in enumerate([(64, 64), (97, 50), (33, 130)])]
@@ -49,15 +50,118 @@ def save(folder, model):
 
 @pytest.mark.parametrize("family", BACKBONES)
 def test_a_backbone_of_transformers(tmp_path, family):
-    torch.manual_seed(0)
     settings, special = BACKBONES[family]
-    model = shaken(transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **settings)))
+    model = model_of(family, **settings)
     with torch.no_grad():
         states = model(pixel_values=save(tmp_path / "model", model)).last_hidden_state
     expected = {"patch_mean": states.mean(dim=(2, 3)) if special is None else states[:, special:].mean(dim=1)}
     for pooling, vectors in (expected | ({"cls": states[:, 0]} if special else {})).items():
         embedder = embedder_of(tmp_path, encoder="transformers", name="model", pooling=pooling)
         np.testing.assert_allclose(embedder.files(FILES).vectors, vectors, atol=1e-4)
+
+
+def model_of(family, **settings):
+    torch.manual_seed(0)
+    return shaken(transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **settings)))
+
+
+def vectors_of(folder, **keys):
+    return embedder_of(folder, encoder="transformers", name="model", **keys).files(FILES).vectors
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "patches"),
+    [
+        ("dinov3_convnext", STAGES, slice(1, None)),  # its first token is the mean of the others, and no parameter
+        ("pixio", VIT | {"n_cls_tokens": 3}, slice(3, None)),
+        ("yolos", VIT | {"image_size": [64, 64], "num_detection_tokens": 5}, slice(1, -5)),
+        ("aimv2_vision_model", VIT, slice(None)),  # its `cls_token` belongs to the head
+    ],
+)
+@torch.no_grad()
+def test_the_patches_are_found_wherever_the_other_tokens_are(tmp_path, family, settings, patches):
+    model = model_of(family, **settings)
+    states = model(pixel_values=save(tmp_path / "model", model)).last_hidden_state
+    np.testing.assert_allclose(vectors_of(tmp_path, pooling="patch_mean"), states[:, patches].mean(dim=1), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("pixio", VIT | {"n_cls_tokens": 3}),
+        ("beit", VIT),
+        ("siglip_vision_model", VIT),
+        ("swin", SWIN),
+        ("convnext", STAGES | {"num_stages": 2}),
+    ],
+)
+@torch.no_grad()
+def test_a_model_gives_its_own_embedding_by_default(tmp_path, family, settings):
+    model = model_of(family, **settings)
+    expected = model(pixel_values=save(tmp_path / "model", model)).pooler_output
+    np.testing.assert_allclose(vectors_of(tmp_path), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("family", "pooling"), [("ijepa", "auto"), ("pixio", "cls"), ("aimv2_vision_model", "cls")])
+def test_a_pooling_that_cannot_be_known_is_refused(tmp_path, family, pooling):
+    save(tmp_path / "model", model_of(family, **VIT))
+    with pytest.raises(WeightsError, match="pooling: patch_mean"):
+        vectors_of(tmp_path, pooling=pooling)
+
+
+@torch.no_grad()
+def test_a_saved_image_tower_keeps_its_projection_or_names_it(tmp_path):
+    model = shaken(transformers.CLIPVisionModelWithProjection(transformers.CLIPVisionConfig(**VIT, projection_dim=8)))
+    expected = model(pixel_values=save(tmp_path / "model", model)).image_embeds
+    np.testing.assert_allclose(vectors_of(tmp_path), expected, atol=1e-4)
+    for pooling, geometry in (("auto", "spherical"), ("cls", "euclidean")):
+        spec = spec_of(tmp_path, encoder="transformers", name="model", pooling=pooling)
+        spec.load(weights := identify(tmp_path, spec), CPU)
+        assert weights.traits.geometry == geometry
+        assert ["visual_projection" in text for text in spec.concerns(weights, ())] == [True] * (pooling == "cls")
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "identity"),
+    [
+        ("dinov2", {}, {"pooling": "cls"}),
+        ("dinov2", {"pooling": "patch_mean", "layers": 1}, {"pooling": "patch_mean"}),
+        ("yolos", {"pooling": "cls"}, {"pooling": "cls"}),
+        ("beit", {}, {"pooling": "auto"}),
+        ("yolos", {"pooling": "patch_mean"}, {"pooling": "patch_mean", "corrected": "1"}),
+        ("yolos", {"pooling": "cls", "layers": 1}, {"pooling": "cls", "corrected": "1"}),
+        ("levit", {"pooling": "patch_mean"}, {"pooling": "patch_mean"}),
+        ("levit", {"pooling": "patch_mean", "preprocess": {"crop": 9}}, {"pooling": "patch_mean", "corrected": "1"}),
+    ],
+)
+def test_only_corrected_vectors_have_a_marked_identity(tmp_path, family, keys, identity):
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path / "model")
+    found = identify(tmp_path, spec_of(tmp_path, encoder="transformers", name="model", **keys)).identity
+    assert found == identity | {"files": found["files"]}
+
+
+@pytest.mark.parametrize("kind", ["LevitImageProcessor", "EfficientNetImageProcessor"])
+@torch.no_grad()
+def test_a_processor_with_rules_of_its_own_is_run_itself(tmp_path, kind):
+    model, processor = model_of("resnet", **STAGES, embedding_size=8), getattr(transformers, kind)()
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "model")
+    expected = model(**processor(images=IMAGES, return_tensors="pt")).pooler_output.flatten(1)
+    np.testing.assert_allclose(vectors_of(tmp_path, decoder="uint8"), expected, atol=1e-4)
+    with pytest.raises(WeightsError, match="resize, crop, mean, std"):
+        vectors_of(tmp_path, preprocess={"interpolation": "bilinear"})
+
+
+def test_weights_of_another_image_size_are_called_so(tmp_path):
+    save(tmp_path / "model", model := model_of("vit", **VIT))
+    model.config.image_size = 96
+    model.config.save_pretrained(tmp_path / "model")
+    with pytest.raises(WeightsError, match="another image size, of 4 x 4 patches rather than 6 x 6"):
+        vectors_of(tmp_path)
+    write_open_clip(tmp_path / "small")
+    write_open_clip(tmp_path / "large", vision_cfg=VISION | {"image_size": 48})
+    with pytest.raises(WeightsError, match="another image size, of 3 x 3 patches rather than 2 x 2"):
+        embedder_of(tmp_path, encoder="open_clip", name="small", pretrained="large/open_clip_model.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -83,6 +187,18 @@ def test_a_network_of_timm(tmp_path, architecture, settings):
         )
     embedder = embedder_of(tmp_path, encoder="transformers", name="model", pooling="patch_mean")
     np.testing.assert_allclose(embedder.files(FILES).vectors, expected, atol=1e-4)
+
+
+@torch.no_grad()
+def test_a_network_that_returns_only_its_class_token_has_no_patches(tmp_path):
+    config = transformers.TimmWrapperConfig(architecture="pit_ti_224", model_args={"depth": [1, 1, 1]})
+    model = shaken(transformers.TimmWrapperModel(config))
+    model.config.pretrained_cfg = model.timm_model.pretrained_cfg
+    model.save_pretrained(tmp_path / "model")
+    pixels = transformers.AutoImageProcessor.from_pretrained(tmp_path / "model")(images=IMAGES)["pixel_values"]
+    np.testing.assert_allclose(vectors_of(tmp_path), model(pixels).pooler_output, atol=1e-4)
+    with pytest.raises(WeightsError, match="no patches"):
+        vectors_of(tmp_path, pooling="patch_mean")
 
 
 @pytest.mark.parametrize("family", ["siglip2", "metaclip_2", "aimv2"])

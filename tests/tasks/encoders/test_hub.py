@@ -3,7 +3,9 @@
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import constants
+from safetensors.torch import load_file
 
 from tasks.checkpoints.hub import hub_file_at
 from tasks.errors import WeightsError
@@ -63,3 +65,12 @@ def test_a_worker_without_the_heads_token_says_how_to_give_it(tmp_path, hub_serv
         WeightsError, match=r"model.safetensors of 'lab/gated'.*the repository is gated.*every GPU host"
     ):
         embedder_of(tmp_path, encoder="transformers", name="lab/gated")
+
+
+def test_a_repository_of_bin_files_is_not_sent_for_conversion(tmp_path, hub_server, monkeypatch, tiny_dinov2):
+    torch.save(load_file(tiny_dinov2 / "model.safetensors"), file := tmp_path / "pytorch_model.bin")
+    hub_server.files |= {each.name: each.read_bytes() for each in (file, *tiny_dinov2.glob("*.json"))}
+    conversions = []
+    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
+    monkeypatch.setattr("transformers.modeling_utils.auto_conversion", lambda name, **_: conversions.append(name))
+    assert embedder_of(tmp_path, encoder="transformers", name="lab/open").profile() and not conversions
