@@ -94,7 +94,9 @@ class OpenClipSpec(EncoderSpec):
             account += account_of_weights(folder, [file])
         digests = {name: lookup.digest(path) for name, path in files.items()}
         preprocess = {key: preprocess[key] for key in open_clip.PREPROCESS_KEYS if preprocess.get(key) is not None}
-        identity = {"files": digests, "architecture": architecture, "preprocess": preprocess}
+        identity: dict[str, Any] = {"files": digests, "architecture": architecture, "preprocess": preprocess}
+        if self.layers and "vitamin" in str(architecture.get("vision_cfg")):
+            identity["corrected"] = "1"  # this sets aside cached layers that were taken from the network's stem
         return Weights(identity, f"sha256:{digests[_FILE]}", self.guess_traits(), files, account=account)
 
     def _configuration(self, file: Path, lookup: Lookup) -> tuple[dict[str, Any], dict[str, Any], list[str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -26,14 +27,15 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.
 _WITH_TEXT = ("clip", "siglip", "siglip2", "metaclip_2", "aimv2")
 _CHANNELS_LAST = ("swin", "sequencer", "hieradet", "sam2_hiera", "mambaout")  # how timm's names of such networks start
 # The backbones whose embedding is their class token. ViT's pooler is left out on purpose, as it is seldom trained.
-_CLASS_TOKEN_FAMILIES = ("vit", "vit_mae", "vit_msn", "deit", "dinov2", "dinov2_with_registers", "dinov3_vit")
-_CLASS_TOKEN_FAMILIES += ("data2vec-vision", "internvl_vision", "pvt", "sapiens2", "tipsv2_vision_model")
+_CLASS_TOKEN_FAMILIES = (
+    "vit(_mae|_msn)?|deit|dinov2.*|dinov3_vit|data2vec-vision|internvl_vision|pvt|sapiens2|tipsv2_.*"
+)
 # For each choice, the families whose vectors have been corrected. Their identity says so, which sets cached ones aside.
 _CORRECTED = {
-    "cls": ("aimv2_vision", "pixio"),
-    "patch_mean": ("aimv2", "detr", "dinov3_convnext", "radio", "yolos", "pit_"),
-    "layers": ("aimv2", "detr", "radio", "swiftformer", "yolos", "pit_", "cait", "convit"),
-    "preprocess": ("efficientnet", "levit"),
+    "cls": "aimv2_vision|pixio|pit_.*distilled|vit_.*_reg.*_gap",
+    "patch_mean": "aimv2|detr|dinov3_convnext|radio|yolos|pit_",
+    "layers": "aimv2|detr|radio|swiftformer$|yolos|pit_|cait|convit|xcit|rdnet|tnt|vitamin",
+    "preprocess": "efficientnet$|levit$",
 }
 _GEMMA_VOCABULARY = 256_000
 _BACKBONE, _DUAL = Traits("euclidean", has_text=False), Traits("spherical", has_text=True)
@@ -73,7 +75,7 @@ class TransformersSpec(EncoderSpec):
         traits = _traits(config, identity["pooling"])
         family = str(config.get("architecture") or config.get("model_type"))  # timm's name, or else transformers'
         chosen = {identity["pooling"]: True, "layers": self.layers, "preprocess": self.preprocess.changes()}
-        if any(chosen.get(choice) and family.startswith(starts) for choice, starts in _CORRECTED.items()):
+        if any(chosen.get(choice) and re.match(families, family) for choice, families in _CORRECTED.items()):
             identity["corrected"] = "1"
         if "architecture" in config and family.startswith(_CHANNELS_LAST):
             identity["channels"] = "last"
@@ -114,10 +116,10 @@ class TransformersSpec(EncoderSpec):
 
 def _has_class_embedding(config: dict[str, Any]) -> bool:
     """Return whether `pooling: auto` is the same as `cls` for a model, so that both share their cached vectors."""
-    if any(word in str(config.get("architecture")) for word in ("distilled", "crossvit")):  # these have two such tokens
-        return False
-    is_token_pooled = config.get("global_pool") == "token" or config.get("use_mean_pooling") is False
-    return is_token_pooled or config.get("model_type") in (*_CLASS_TOKEN_FAMILIES, *_WITH_TEXT)
+    kind, name = str(config.get("model_type")), str(config.get("architecture"))
+    is_token_pooled = config.get("global_pool") == "token" and not re.search("distilled|crossvit", name)  # two tokens
+    is_known = kind in _WITH_TEXT or re.fullmatch(_CLASS_TOKEN_FAMILIES, kind) is not None
+    return is_token_pooled or is_known or config.get("use_mean_pooling") is False
 
 
 def _traits(config: dict[str, Any], pooling: str) -> Traits:
