@@ -48,7 +48,7 @@ def measure(model: FittedModel, file: EmbeddingFile, table: pl.DataFrame) -> str
         by_probability.append(average_precision_score(relevant, odds))
         by_score.append(average_precision_score(relevant, [by_pair[pair] for by_pair in scores]))
         precisions.append(relevant[np.argsort(-odds)[:TOP]].mean())
-    sureness = np.concatenate([block.classes.max(axis=1) for block in model.probabilities(vectors)])
+    sureness = np.concatenate([block.classes.amax(dim=1) for block in model.probabilities(vectors)])
     right = np.array([of_image[0][:2] == pair for of_image, pair in zip(guesses, pairs, strict=True)])
     error = sum(abs((sureness - right)[part].sum()) for part in np.array_split(sureness.argsort(), BINS)) / len(right)
     return (

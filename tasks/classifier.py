@@ -89,14 +89,10 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         given: dict[Split, tuple[Any, Any]] = {"train": (X, y)}
         if X_val is not None or y_val is not None:
             given["val"] = X_val, y_val
-        vectors = {split: _vectors(rows) for split, (rows, _) in given.items()}
+        checker = PrimitiveClassifier()  # it learns the columns of `X`, so a fit that fails leaves `self` as it was
+        vectors = {split: checker._vectors(rows, reset=split == "train") for split, (rows, _) in given.items()}
         pairs = np.concatenate([_pairs(names, len(vectors[split])) for split, (_, names) in given.items()])
-        if len({rows.shape[1] for rows in vectors.values()}) > 1:
-            raise _BadValueError("X and X_val are not equally wide.")
         splits = [split for split, rows in vectors.items() for _ in rows]
-        names = _column_names(X)
-        if names and _column_names(X_val) not in (None, names):
-            raise _BadValueError("X and X_val must have the same feature names, in the same order.")
         try:
             labels = Labels.from_names(pairs[:, 0].tolist(), pairs[:, 1].tolist(), splits)
         except InputError as error:
@@ -109,7 +105,7 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         curvature = _plain(self.curvature)
         native = "euclidean" if curvature is None else "hyperbolic"
         embeddings = Embeddings(labels, np.concatenate(list(vectors.values())), native, curvature)
-        about = {"curvature": curvature, "feature_names": names}
+        about = {"curvature": curvature, "feature_names": list(getattr(checker, "feature_names_in_", ())) or None}
         return self._set_fitted(FittedModel.fit(settings, evaluation, embeddings, {}, **about))
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
@@ -120,21 +116,21 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """Return the `k` best pairs for each vector, as guesses with an `attr`, `obj`, `seen` and `score`."""
         if k < 1:
             raise _BadValueError(f"k must be 1 or more, not {k}.")
-        return self._model().guesses(self._new_vectors(X), k)
+        return self._model().guesses(self._vectors(X), k)
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
         """Return the `(n, C)` probabilities of the pairs, in the order of `classes_`."""
-        return np.concatenate([block.classes for block in self._model().probabilities(self._new_vectors(X))])
+        return np.concatenate([block.classes for block in self._model().probabilities(self._vectors(X))])
 
     def predict_attr_proba(self, X: ArrayLike) -> NDArray[np.float64]:
         """Return the `(n, A)` probabilities of the attributes, in the order of `attrs_`."""
         if not self._model().predicts_pairs:
             raise _BadValueError("a fit of the task robustness predicts no attributes.")
-        return np.concatenate([block.attrs for block in self._model().probabilities(self._new_vectors(X))])
+        return np.concatenate([block.attrs for block in self._model().probabilities(self._vectors(X))])
 
     def predict_obj_proba(self, X: ArrayLike) -> NDArray[np.float64]:
         """Return the `(n, O)` probabilities of the objects, in the order of `objs_`."""
-        return np.concatenate([block.objs for block in self._model().probabilities(self._new_vectors(X))])
+        return np.concatenate([block.objs for block in self._model().probabilities(self._vectors(X))])
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Return the fraction of vectors, from 0 to 1, whose attribute and object are both predicted correctly.
@@ -181,7 +177,7 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _set_fitted(self, fitted: FittedModel) -> Self:
         self.fitted_, self.chosen_, self.bias_ = fitted, fitted.about["chosen"], fitted.about["bias"]
         self.attrs_, self.objs_ = tuple(fitted.about["attrs"]), tuple(fitted.about["objs"])
-        attrs, objs = fitted.grid.split(fitted.classes)
+        attrs, objs = fitted.grid.split(fitted.classes.numpy())
         names = self.attrs_ if fitted.predicts_pairs else (None,)
         labels = _label_array([(label,) for label in (*names, *self.objs_)])[:, 0]
         self.classes_ = labels[np.column_stack([attrs, len(names) + objs])]
@@ -192,15 +188,15 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             del self.feature_names_in_
         return self
 
-    def _new_vectors(self, given: ArrayLike) -> NDArray[np.float32]:
-        """Return the argument `X` as vectors, if its columns are those that were fitted."""
-        vectors, fitted = _vectors(given), self._model()
+    def _vectors(self, given: Any, *, reset: bool = False) -> NDArray[np.float32]:
+        """Return the argument `X` as an `(n, d)` array. Unless `reset` is set, its columns must be the fitted ones."""
+        array = given.detach().cpu().float().numpy() if isinstance(given, torch.Tensor) else given
         try:
-            fitted.require_width(vectors)
-            if hasattr(given, "columns") or hasattr(self, "feature_names_in_"):
-                validate_data(self, given, reset=False, skip_check_array=True)
-        except (InputError, ValueError) as error:
+            vectors = validate_data(self, array, reset=reset, dtype=np.float32, order="C", ensure_all_finite=False)
+        except (TypeError, ValueError) as error:
             raise _BadValueError(str(error)) from None
+        for row, flaw in flawed_rows(vectors).items():
+            raise _BadValueError(f"row {row} of X {flaw}.")
         return vectors
 
     def __sklearn_tags__(self) -> Any:
@@ -242,12 +238,6 @@ def _check(axis: Axis, value: Any) -> None:
         raise _BadValueError(f"unknown {axis.name} {str(value)!r}. {suggest(str(value), names)}")
 
 
-def _column_names(given: Any) -> list[str] | None:
-    """Return a data frame's headings if all are text, which is when scikit-learn takes them for feature names."""
-    names = list(getattr(given, "columns", ()))
-    return names if names and all(isinstance(name, str) for name in names) else None
-
-
 def _plain(value: Any) -> Any:
     """Return a NumPy scalar as the Python value that it stands for, and any other value as it is."""
     return value.item() if isinstance(value, np.generic) else value
@@ -256,21 +246,6 @@ def _plain(value: Any) -> Any:
 def _label_array(pairs: list[tuple[Any, ...]]) -> NDArray[Any]:
     """Return tuples of labels as the rows of an array, without turning numbers or None into text."""
     return np.array(pairs, dtype=None if len({type(label) for pair in pairs for label in pair}) == 1 else object)
-
-
-def _vectors(given: Any) -> NDArray[np.float32]:
-    """Validate the argument `X`, and return it as a contiguous `(n, d)` float32 array."""
-    try:
-        vectors = np.asarray(
-            given.detach().cpu().float() if isinstance(given, torch.Tensor) else given, dtype=np.float32
-        )
-    except (TypeError, ValueError) as error:
-        raise _BadValueError(f"X must be an array of numbers: {error}") from None
-    if vectors.ndim != 2 or not vectors.size:
-        raise _BadValueError(f"X must have a row for each image, but has the shape {vectors.shape}.")
-    if flaws := flawed_rows(vectors):
-        raise _BadValueError("row {} of X {}.".format(*next(iter(flaws.items()))))
-    return np.ascontiguousarray(vectors)  # torch refuses a reversed view
 
 
 def _pairs(given: Any, count: int) -> NDArray[Any]:

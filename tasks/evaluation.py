@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from tasks.datasets.labels import Labels, PromptKind, Split
-from tasks.errors import InputError, suggest
+from tasks.errors import InputError, nearest, suggest
 from tasks.metrics.observations import Scored
-from tasks.model.given_scores import Block, GivenScores
+from tasks.model.given_scores import Block, GivenScores, as_scores
 from tasks.model.score_columns import ScoreColumns
 from tasks.study.methods import GIVEN
 from tasks.study.settings import Evaluation
@@ -41,14 +41,15 @@ def evaluate(
     """Return the metrics of the task `czsl` for some images' scores. A higher score is better.
 
     Args:
-        scores: An array or a tensor with a row for each image and a column for each of `pairs`; or any iterable of such
-            batches, in the order of `labels`. With `attrs` and `objs`, each is a tuple of the two kinds' scores.
-        labels: Each image's attribute and object, or else the number of its column in `pairs`, or of those in
-            `attrs` and `objs`.
+        scores: An array or a tensor with a row for each image and a column for each of `pairs`; or a dict from each
+            pair to its column; or any iterable of such batches, in the order of `labels`. With no `pairs`, each is a
+            tuple of the attributes' and the objects' scores, and a pair gets the sum of its two.
+        labels: Each image's attribute and object, or else the number of its column in `pairs`.
         seen: The attribute and object of each pair that has a training image.
-        pairs: The attribute and object of each column.
-        attrs: In place of `pairs`, the attribute of each column of the first scores. A pair gets the sum of its two.
-        objs: The object of each column of the second scores.
+        pairs: The attribute and object of each column. For a dict of scores, the default is its keys.
+        attrs: The attributes in the order of their ids, which `labels`, `seen` and `pairs` may then hold in place of
+            names. With no `pairs`, that is also the order of the columns.
+        objs: The same for the objects.
         world: `open`, in which all combinations compete; or `closed`, for the seen pairs and those of `labels`.
         top_k: The numbers of guesses for which to give metrics such as `hm_field@3`.
         val: The scores and the labels of validation images, on which the bias of `hm_val` is chosen.
@@ -60,7 +61,9 @@ def evaluate(
     """
     if world not in WORLDS:
         raise InputError(f"unknown world {world!r}. {suggest(str(world), WORLDS)}")
-    if (pairs is None) == (attrs is None) or (attrs is None) != (objs is None):
+    if pairs is None and isinstance(scores, Mapping):
+        pairs = list(scores)
+    if (pairs is None and attrs is None) or (attrs is None) != (objs is None):
         raise InputError("say what the columns of the scores stand for: give `pairs`, or else `attrs` and `objs`.")
     if not all(isinstance(k, int) and k >= 1 for k in np.ravel(top_k).tolist()):
         raise InputError(f"`top_k` must be whole numbers from 1, not {top_k!r}.")
@@ -69,24 +72,29 @@ def evaluate(
             raise InputError(f"`{name}` must be a list or an array in the scores' order, not a {type(given).__name__}.")
     if val is not None and not (isinstance(val, tuple | list) and len(val) == 2):
         raise InputError("`val` must be a tuple of the validation images' scores and their labels.")
-    names: dict[PromptKind, NDArray[Any]] = (
-        {"pair": _pairs(pairs, "pairs")} if attrs is None else {"attr": _array(attrs, str), "obj": _array(objs, str)}
-    )
+
+    keys = None if pairs is None else _pair_rows(pairs, "pairs")
+    has_ids = attrs is not None
+    concepts = [_array(each).astype(str) for each in ((attrs, objs) if has_ids or keys is None else keys.T)]
+    names: dict[PromptKind, NDArray[Any]] = {"attr": concepts[0], "obj": concepts[1]}
+    if keys is not None:
+        names = {"pair": _names(keys, "pairs", concepts, has_ids)}
+    seen_pairs = _names(_pair_rows(seen, "seen"), "seen", concepts, has_ids)
+    # These pairs bring every concept into the vocabulary, whether or not an image shows it.
+    listed = np.column_stack([np.resize(each, max(map(len, concepts))) for each in concepts]).tolist()
     evaluation = Evaluation("czsl", GIVEN, world, tuple(sorted(set(np.ravel(top_k).tolist()) - {1})))
-    seen_pairs = _pairs(seen, "seen")
 
     def scored(scores: Any, labels: Any, split: Split, where: str) -> Scored[Any]:
-        true = _true_pairs(labels, names)
-        all_attrs, all_objs = np.vstack([true, seen_pairs]).T.tolist()
+        true = _array(labels)
+        if "pair" in names and true.ndim == 1 and true.dtype.kind in "iu":
+            true = _look_up(true, names["pair"], "labels")
+        true = _names(_pair_rows(true, "labels"), "labels", concepts, has_ids)
         splits: list[Split | None] = [split] * len(true)
         splits += ["train"] * len(seen_pairs)
-        if attrs is None:
-            listed = names["pair"].tolist()
-        else:  # these pairs bring every concept into the vocabulary
-            listed = [*product(names["attr"], all_objs[:1]), *product(all_attrs[:1], names["obj"])]
-        known = Labels.from_names(all_attrs, all_objs, splits, listed)
+        image_attrs, image_objs = np.vstack([true, seen_pairs]).T.tolist()
+        known = Labels.from_names(image_attrs, image_objs, splits, listed)
         given = GivenScores(known, ScoreColumns(known, names, where), lambda row: f"row {row}", cosines=cosines)
-        return given.scored(_blocks(scores, list(names), len(true), where), [(evaluation, split)])[0]
+        return given.scored(_blocks(scores, keys, len(true), where), [(evaluation, split)])[0]
 
     # Only the split `test` is resampled for intervals.
     tested = scored(scores, labels, "test" if intervals else "val", "scores")
@@ -96,24 +104,23 @@ def evaluate(
     return measured
 
 
-def _blocks(scores: Any, kinds: Sequence[PromptKind], count: int, where: str) -> Iterator[Block]:
+def _blocks(scores: Any, pairs: NDArray[Any] | None, count: int, where: str) -> Iterator[Block]:
     """Yield each batch of scores with its rows, and raise an `InputError` unless there are `count` in all."""
+    kinds: list[PromptKind] = ["attr", "obj"] if pairs is None else ["pair"]
     depth, part = 0, scores  # a whole matrix is two deep, and each of a tuple and a list of batches adds one
     while isinstance(part, list | tuple) and part:
         depth, part = depth + 1, part[0]
-    depth += len(getattr(part, "shape", ()))
-    is_stream = isinstance(part, Iterable) and not hasattr(part, "shape")
+    depth += 2 if isinstance(part, Mapping) else len(getattr(part, "shape", ()))
+    is_stream = isinstance(part, Iterable) and not isinstance(part, Mapping) and not hasattr(part, "shape")
     if not is_stream and depth < 2:
         raise InputError(f"{where}: expected an array or a tensor with a row for each image, or batches of those.")
-    is_whole = not is_stream and depth <= 1 + len(kinds)
     start = 0
-    batches: Iterable[Any] = [scores] if is_whole else scores
-    for batch in batches:
-        if len(arrays := [batch] if len(kinds) == 1 else batch) != len(kinds):
-            raise InputError(
-                f"{where}: with `attrs` and `objs`, give a tuple of the attributes' and the objects' scores."
-            )
-        rows = np.arange(start, start := start + len(arrays[0]))
+    for batch in scores if is_stream or depth > 1 + len(kinds) else [scores]:
+        arrays = batch if pairs is None else [_stacked(batch, pairs, where) if isinstance(batch, Mapping) else batch]
+        if len(arrays) != len(kinds):
+            raise InputError(f"{where}: with no `pairs`, give a tuple of the attributes' and the objects' scores.")
+        rows = np.arange(start, start + len(arrays[0]))
+        start += len(rows)
         if start > count:
             raise InputError(f"{where}: there are more rows of scores than the {count:,} labels.")
         yield rows, dict(zip(kinds, arrays, strict=True))
@@ -121,28 +128,67 @@ def _blocks(scores: Any, kinds: Sequence[PromptKind], count: int, where: str) ->
         raise InputError(f"{where}: there are {start:,} rows of scores for {count:,} labels.")
 
 
-def _true_pairs(labels: Any, names: Mapping[PromptKind, NDArray[Any]]) -> NDArray[Any]:
-    """Return each image's `(n, 2)` names, given those or the numbers of its columns."""
-    if (given := _array(labels)).dtype.kind not in "iu" or given.shape[1:] != (() if "pair" in names else (2,)):
-        return _pairs(given, "labels")
-    parts = list(zip(given.reshape(len(given), len(names)).T, names.values(), strict=True))
-    for numbers, known in parts:
-        if not len(numbers) or numbers.min() < 0 or numbers.max() >= len(known):
-            raise InputError(f"`labels` that are numbers must count the columns, from 0 to {len(known) - 1:,}.")
-    return np.column_stack([known[numbers] for numbers, known in parts])
-
-
-def _pairs(given: Any, name: str) -> NDArray[Any]:
-    if (array := _array(given, str)).ndim != 2 or array.shape[1] != 2 or not len(array):
-        raise InputError(f"`{name}` must have an attribute and an object in each row, but has shape {array.shape}.")
-    return array
-
-
-def _array(given: Any, dtype: type | None = None) -> NDArray[Any]:
-    """Return a tensor, an array, a frame or any collection as an array."""
+def _stacked(columns: Mapping[Any, Any], pairs: NDArray[Any], where: str) -> Tensor:
+    """Return a dict from each pair to its column of scores as one matrix, in the order of `pairs`."""
+    by_name = dict(
+        zip(map(tuple, _pair_rows(list(columns), where).astype(str).tolist()), columns.values(), strict=True)
+    )
     try:
-        return np.asarray(
-            given.cpu() if hasattr(given, "cpu") else given if hasattr(given, "shape") else list(given), dtype
-        )
+        return as_scores([by_name[attr, obj] for attr, obj in pairs.astype(str).tolist()], where).T
+    except KeyError as error:
+        raise InputError(f"{where}: the dict has no column for {error}, which is one of `pairs`.") from None
+
+
+def _names(rows: NDArray[Any], argument: str, concepts: Sequence[NDArray[Any]], has_ids: bool) -> NDArray[Any]:
+    """Return the names of `(n, 2)` attributes and objects, each of which must be among the known `concepts`.
+
+    With `has_ids`, a column of integers may be ids, which are places in `concepts`. Names can be integers too, so
+    labels are refused if they make sense in both ways and the two differ.
+    """
+    columns = []
+    for column, known, kind in zip(rows.T, concepts, ("attrs", "objs"), strict=True):
+        names, is_integer = column.astype(str), column.dtype.kind in "iu"
+        unknown = sorted(set(names.tolist()) - set(known.tolist()))
+        could_be_ids = is_integer and has_ids
+        if unknown and could_be_ids:
+            names = _look_up(column, known, argument)
+        elif unknown:
+            advice = "For ids, give `attrs` and `objs` too." if is_integer else nearest(unknown[0], known.tolist())
+            raise InputError(f"`{argument}` has {unknown[0]!r}, but no column of the scores does. {advice}".strip())
+        elif could_be_ids and argument == "labels" and _means_other_names(column, known):
+            raise InputError(
+                f"the integers in `labels` could be names in `{kind}`, or places in it, and the two differ. Give the "
+                "labels' names as text, such as with `.astype(str)`."
+            )
+        columns.append(names)
+    return np.column_stack(columns)
+
+
+def _means_other_names(numbers: NDArray[Any], known: NDArray[Any]) -> bool:
+    """Return whether some integers are all places in `known`, and the names there are not those integers."""
+    return 0 <= numbers.min() <= numbers.max() < len(known) and bool((known[numbers] != numbers.astype(str)).any())
+
+
+def _look_up(ids: NDArray[Any], known: NDArray[Any], argument: str) -> NDArray[Any]:
+    """Return the entries of `known` at some places. A negative place is refused."""
+    if not len(ids) or ids.min() < 0 or ids.max() >= len(known):
+        raise InputError(f"the ids in `{argument}` must be from 0 to {len(known) - 1:,}.")
+    return known[ids]
+
+
+def _pair_rows(given: Any, argument: str) -> NDArray[Any]:
+    """Return pairs as an `(n, 2)` array. They may also be given as all the attributes, and then all the objects."""
+    array = _array(given)
+    if array.ndim != 2 or 2 not in array.shape or not array.size:
+        raise InputError(f"`{argument}` must have an attribute and an object in each row, but has shape {array.shape}.")
+    return array if array.shape[1] == 2 else array.T
+
+
+def _array(given: Any) -> NDArray[Any]:
+    """Return a tensor, an array, a frame or any collection of those as an array."""
+    try:
+        if hasattr(given, "shape"):
+            return given.numpy(force=True) if isinstance(given, Tensor) else np.asarray(given)
+        return np.asarray([each.tolist() if isinstance(each, Tensor) else each for each in given])
     except (TypeError, ValueError) as error:
         raise InputError(f"names and labels must be lists or arrays with rows of one length ({error}).") from None

@@ -1,24 +1,26 @@
 """`orch search`: finds the images that most probably show a pair, or one attribute or object. It needs no Ray."""
 
-from collections.abc import Sequence
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import typer
-from numpy.typing import NDArray
 from scipy.special import expit
 
+from orchestrator import events
 from orchestrator.commands import options
 from orchestrator.commands.output import Destination, rows_text
-from orchestrator.commands.predict import new_images
+from orchestrator.display import Display
 from orchestrator.exit_status import FAILED
 from orchestrator.report.formats.templates import render
 from tasks.datasets.labels import label_finder
 from tasks.errors import InputError, first_few, nearest
 from tasks.images.decoding import BadImageError, is_image, thumbnail
 
-if TYPE_CHECKING:  # it imports torch, which the help should not wait for
+if TYPE_CHECKING:  # the help should not wait for torch
+    from torch import Tensor
+
     from tasks.model.fitted_model import FittedModel
 
 _FORMATS = {"table": (), "csv": (".csv",), "jsonl": (".jsonl", ".json"), "html": (".html", ".htm")}
@@ -41,25 +43,28 @@ def search(
     same_model: options.SameModel = False,
     cache: options.CacheFolder = None,
 ) -> int:
+    from orchestrator.execution.new_images import Labeller
+
+    labeller = Labeller(model, cache=cache, overrides=overrides or (), plugins=plugins, same_model=same_model)
     destination, names, odds = Destination(output, form), list[str](), list[float]()
-    with new_images(model, images, cache, overrides, plugins, same_model, output) as found:
-        form = destination.check(_FORMATS, [model, *found.files])
-        wanted = wanted_classes(found.fitted, attr, obj)
-        for batch, vectors in found.vectors():
+    form = destination.check(_FORMATS, [model, *labeller.select(images)])
+    wanted = wanted_classes(labeller.fitted, attr, obj)
+    with events.listening(Display(quiet=not (output or sys.stdout.isatty()))):  # progress stays out of a pipe
+        for batch, vectors in labeller.vectors():
             names += batch
-            odds += found.fitted.log_odds(vectors, wanted, bias).tolist()
+            odds += labeller.fitted.with_bias(bias).log_odds(vectors, wanted).tolist()
     best = np.argsort(-np.array(odds), kind="stable")[:top]
     rows = [{"image": names[row], "rank": n, "probability": float(expit(odds[row]))} for n, row in enumerate(best, 1)]
     if form == "html":
-        pictures = [row | {"jpeg": _picture(found.places.get(row["image"], Path(row["image"])))} for row in rows]
+        pictures = [row | {"jpeg": _picture(labeller.places.get(row["image"], Path(row["image"])))} for row in rows]
         query = " ".join(filter(None, (attr, obj)))
         destination.write(render("contact_sheet.html", query=query, rows=pictures, count=len(names)))
     else:
         destination.write(rows_text(form, _COLUMNS, rows, words=1))
-    return FAILED if found.report_problems(output) else 0
+    return FAILED if labeller.report_problems(output) else 0
 
 
-def wanted_classes(model: "FittedModel", attr: str | None, obj: str | None) -> NDArray[np.bool_]:
+def wanted_classes(model: "FittedModel", attr: str | None, obj: str | None) -> "Tensor":
     """Return a mask of the model's classes that have the attribute and the object. None stands for any.
 
     Raises:
@@ -70,24 +75,20 @@ def wanted_classes(model: "FittedModel", attr: str | None, obj: str | None) -> N
     if attr is not None and not model.predicts_pairs:
         raise InputError("--attr: a fit of the task robustness predicts only objects. Give --obj alone.")
     attrs, objs = model.grid.split(model.classes)
-    wanted = np.ones(len(objs), dtype=bool)
+    wanted = objs.new_ones(len(objs)).bool()
     for kind, name, numbers in (("attr", attr, attrs), ("obj", obj, objs)):
         if name is not None:
-            wanted &= numbers == _number_of(name, list(map(str, model.about[f"{kind}s"])), f"--{kind}")
+            known = list(map(str, model.about[f"{kind}s"]))
+            if (number := label_finder(known)(name)) is None:
+                hint = f"{nearest(name, known)}It has:{first_few(known, limit=40)}"
+                raise InputError(f"--{kind} {name}: the model has no such name. {hint}")
+            wanted &= numbers == number
     if not wanted.any():
         raise InputError(
             f"the model never predicts {' '.join(filter(None, (attr, obj)))!r}. It needs training images of each "
             "concept, and to be fitted with `world: open` and no `feasibility`."
         )
     return wanted
-
-
-def _number_of(name: str, known: Sequence[str], option: str) -> int:
-    if (number := label_finder(known)(name)) is not None:
-        return number
-    raise InputError(
-        f"{option} {name}: the model has no such name. {nearest(name, known)}It has:{first_few(known, limit=40)}"
-    )
 
 
 def _picture(path: Path) -> bytes | None:

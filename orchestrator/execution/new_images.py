@@ -1,16 +1,23 @@
-"""The vectors of images that are in no dataset, for `orch predict` and `orch search`. This needs no Ray."""
+"""Labelling images that are in no dataset, for `orch predict`, `orch search` and Python. This needs no Ray."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import math
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 
 from orchestrator import events
 from orchestrator.cache.files import Check, FileIndex
-from orchestrator.cache.store import Cache
+from orchestrator.cache.store import cache_folder, writable_cache
+from orchestrator.display import Display
 from orchestrator.execution.backend import Notices
 from orchestrator.execution.batches import embed_images, lacking_of, outputs_of
 from orchestrator.execution.local import LocalEncoders
@@ -28,21 +35,34 @@ from tasks.hardware.cards import find_cards
 from tasks.images.decoding import is_image
 from tasks.images.deep import PixelRange
 from tasks.images.rendering import Rendering
+from tasks.likeness import Typical
 from tasks.model.fitted_file import load_fitted
-from tasks.model.fitted_model import Vectors
+from tasks.model.fitted_model import Guess, Vectors
 from tasks.study.features import layer_number
 
 _IMAGES_AT_ONCE = 32_768
 _SIXTEEN_BITS = PixelRange(0.0, 65535.0)  # the scale for deep images if the fitted file has none
+_GUESS = (*Guess._fields, "probability", "attr_probability", "obj_probability")
+_TYPES = {"rank": pl.Int64, "seen": pl.Boolean} | dict.fromkeys(("image", "attr", "obj", "abstained"), pl.String)
+
+Rows = list[dict[str, Any]]
 
 
-@dataclass(frozen=True)
-class _Image:
+def as_rows(labels: Rows) -> Rows:
+    """Flatten what `Labeller.label` returns into a row for each guess. An image that abstained has one blank row."""
+    return [
+        {"image": label["image"], "rank": rank, **guess, "abstained": label.get("abstained")}
+        for label in labels
+        for rank, guess in enumerate([dict.fromkeys(_GUESS)] if label.get("abstained") else label["predictions"], 1)
+    ]
+
+
+class _Image(NamedTuple):
     """A readable image file, with its key in the embedding cache and the index that hashed it."""
 
     path: Path
     key: str
-    index: FileIndex
+    file_index: FileIndex
 
 
 class _Files(list[_Image]):
@@ -51,82 +71,136 @@ class _Files(list[_Image]):
     name = "Embedding"
 
     def read(self, rows: Sequence[int]) -> list[bytes]:
-        return [self[row].index.read(self[row].path.name) or b"" for row in rows]
+        return [self[row].file_index.read(self[row].path.name) or b"" for row in rows]
 
     locate = read
 
 
-class NewImages:
-    """The images that a user names, as vectors for a fitted model. Only those that the cache lacks are embedded.
+class Labeller:
+    """A fitted file, ready to label images as `orch predict` does. Its encoder is loaded once, when it is first needed.
 
     Args:
-        model: The fitted file.
-        inputs: Image files, folders of them, and files of embeddings.
-        cache: The cache to read and to add to.
-        overrides: `KEY=VALUE` changes to the encoder's entry.
-        plugins: The folder of the encoder's or the method's plug-in, if the user names it.
-        same_model: Whether the user vouches that the files of embeddings are of the fitted model's encoder.
-
-    Attributes:
-        model: The path of the fitted file.
-        fitted: The fitted model.
-        files: The image files and the files of embeddings.
-        flaws: A line for each image that `vectors` could not use.
-        places: For each image of a file of embeddings, where its picture would be.
+        path: The fitted file.
+        cache: The cache's folder. Only the images that it lacks are embedded.
+        overrides: Changes to the encoder's keys like those of `--set`, such as `checkpoint=moved.pth`.
+        plugins: The folder of the encoder's or the method's plug-in, unless you fitted the file yourself.
+        same_model: Whether to use files of embeddings even if they look unlike the training vectors.
 
     Raises:
-        InputError: If the fitted file is unusable, or a folder holds no image.
+        InputError: If the file is unusable.
     """
 
     def __init__(
         self,
-        model: Path,
-        inputs: Sequence[Path],
-        cache: Cache,
-        overrides: Sequence[str],
-        plugins: Path | None,
+        path: str | Path,
+        *,
+        cache: str | Path | None = None,
+        overrides: Sequence[str] = (),
+        plugins: str | Path | None = None,
         same_model: bool = False,
     ) -> None:
-        self._same_model = same_model
-        self.model, self._cache, self._overrides, self._plugins = model, cache, overrides, plugins
-        self.fitted = load_fitted(model, lambda plugin: plugins or noted_method_folder(plugin))
-        self.take(inputs)
+        self.path, self._overrides, self._same_model = Path(path).expanduser(), overrides, same_model
+        self._plugins, stack = Path(plugins).expanduser() if plugins else None, ExitStack()
+        weakref.finalize(self, stack.close)
+        with events.listening(Display(quiet=True)):
+            self._cache = stack.enter_context(writable_cache(cache_folder(str(cache) if cache else None)))
+        self.fitted = load_fitted(self.path, lambda plugin: self._plugins or noted_method_folder(plugin))
 
-    def take(self, inputs: Sequence[Path]) -> None:
-        """Turn to these inputs, in place of any earlier ones."""
-        self._inputs, self._passed_over, self.flaws = inputs, list[Path](), list[str]()
-        self.places = dict[str, Path]()
-        self.files = list(dict.fromkeys(file for path in inputs for file in self._files_in(path)))
+    def predict(
+        self,
+        images: str | Path | Iterable[str | Path],
+        *,
+        top: int = 1,
+        bias: float | None = None,
+        min_probability: float | None = None,
+        abstain_unfamiliar: bool = False,
+    ) -> pl.DataFrame:
+        """Return `top` rows for each image, with the columns of `orch predict --format csv`.
+
+        Args:
+            images: An image file, a folder of them or a file of embeddings; or several of those.
+            top: How many pairs to give for each image.
+            bias: What to add to unseen pairs' scores, in place of the fitted bias.
+            min_probability: An image whose best pair is less probable gets no label.
+            abstain_unfamiliar: Whether an image that is unlike all the training images gets no label.
+
+        Raises:
+            InputError: If an image cannot be read. The vectors of the others are cached.
+        """
+        paths = [images] if isinstance(images, str | os.PathLike) else list(images)
+        for path in paths:
+            if not isinstance(path, str | os.PathLike):
+                raise InputError(f"give the paths of images, not a {type(path).__name__}.")
+        with events.listening(Display(quiet=True)):
+            self.select([Path(path).expanduser() for path in paths])
+            columns, labels = self.label(top, bias, min_probability, abstain_unfamiliar)
+            if self._flaws:
+                raise InputError(f"some images cannot be labelled:{first_few(self._flaws)}")
+            self.report_problems(None)
+        return pl.DataFrame(as_rows(labels), {name: _TYPES.get(name, pl.Float64) for name in columns})
+
+    def select(self, inputs: Sequence[Path]) -> list[Path]:
+        """Choose the image files, folders and files of embeddings that `vectors` reads, and return all their files."""
+        self._inputs, self._passed_over, self._flaws = inputs, list[Path](), list[str]()
+        self.places = dict[str, Path]()  # where the picture of each image of a file of embeddings would be
+        self._files = list(dict.fromkeys(file for path in inputs for file in self._files_in(path)))
+        return self._files
+
+    def label(
+        self, top: int, bias: float | None, min_probability: float | None, abstain_unfamiliar: bool
+    ) -> tuple[list[str], Rows]:
+        """Label the selected images as `predict` does. Return its columns, and each image's record of `jsonl`."""
+        if min_probability is not None and not 0 <= min_probability <= 1:
+            raise InputError(f"the least probability must be from 0 to 1, not {min_probability}.")
+        if not isinstance(top, int) or top < 1 or not math.isfinite(bias or 0):
+            raise InputError("`top` must be a whole number from 1, and `bias` a finite number.")
+        familiarity = self.fitted.familiarity if abstain_unfamiliar else None
+        if abstain_unfamiliar and not familiarity:
+            raise InputError(f"{self.path} does not describe its training images. Fit it again, on several pairs.")
+        if familiarity and familiarity.centre.any():
+            events.warn(f"{self.path} may let unrelated images pass as familiar. Fit it again for a stricter test")
+        may_abstain, labels = abstain_unfamiliar or min_probability is not None, Rows()
+        for names, vectors in self.vectors():
+            unfamiliar = familiarity.is_unfamiliar(vectors) if familiarity else np.zeros(len(names), bool)
+            predictions = self.fitted.with_bias(bias).predictions(vectors, top)
+            for name, found, is_unfamiliar in zip(names, predictions, unfamiliar, strict=True):
+                guesses = [dict(zip(_GUESS, (*guess, *shares), strict=True)) for guess, *shares in found]
+                is_unsure = (found[0][1] if found else 0) < (min_probability or 0)
+                why = "unfamiliar" if is_unfamiliar else "unsure" if is_unsure else None
+                labels.append({"image": name, "predictions": [] if why else guesses})
+                if may_abstain:
+                    labels[-1]["abstained"] = why
+        return ["image", "rank", *_GUESS, *(["abstained"] if may_abstain else [])], labels
 
     def vectors(self) -> Iterator[tuple[list[str], Vectors]]:
-        """Yield the names and the vectors of the usable images, many at a time."""
+        """Yield the names and the vectors of the selected images that are usable, many at a time."""
         layers = list(map(layer_number, self.fitted.parts))
-        for stored in (EmbeddingFile(file) for file in self.files if file.suffix.lower() in SUFFIXES):
+        for stored in (EmbeddingFile(file) for file in self._files if file.suffix.lower() in SUFFIXES):
             if names := sorted(stored.image_names()):
                 self.places |= {name: stored.path.parent / name for name in names}
                 vectors = self._joined(parts := [stored.images(names, layer) for layer in layers])
                 if not self._same_model:
                     self._require_same_model(stored, parts)
                 yield names, vectors
-        files = [file for file in self.files if file.suffix.lower() not in SUFFIXES]
+        files = [file for file in self._files if file.suffix.lower() not in SUFFIXES]
         for start in range(0, len(files), _IMAGES_AT_ONCE):
             if images := self._examined(files[start : start + _IMAGES_AT_ONCE]):
                 cached, flaws = self._embed(_Files({image.key: image for image in images}.values()))
-                self.flaws += [f"{image.path} {flaws[image.key]}" for image in images if image.key in flaws]
+                self._flaws += [f"{image.path} {flaws[image.key]}" for image in images if image.key in flaws]
                 if usable := {str(image.path): image.key for image in images if image.key not in flaws}:
                     parts = [cached.image_store(layer).read(list(usable.values())) for layer in layers]
                     yield list(usable), self._joined(parts)
 
     def report_problems(self, output: Path | None) -> bool:
         """Warn of whatever was left out or may mislead, and return whether any image could not be used."""
-        if others := [str(file) for file in self._passed_over if file not in (output, self.model, *self._inputs)]:
+        if others := [str(file) for file in self._passed_over if file not in (output, self.path, *self._inputs)]:
             count = counted(len(others), "file")
             events.warn(f"passed over {count} that cannot be read as an image:{first_few(others)}")
         if not self.fitted.is_calibrated:
-            events.warn(f"the probabilities of {self.model} are not calibrated. Fit it again, on more images")
-        for flaw in self.flaws:
+            events.warn(f"the probabilities of {self.path} are not calibrated. Fit it again, on more images")
+        for flaw in self._flaws:
             events.warn(flaw, kind="failed")
-        return bool(self.flaws)
+        return bool(self._flaws)
 
     def _joined(self, parts: Sequence[Vectors]) -> Vectors:
         for (name, width), part in zip(self.fitted.parts.items(), parts, strict=True):
@@ -141,10 +215,14 @@ class NewImages:
         if fitted_key and key:
             doubt = None if key == fitted_key else "it was embedded with other weights or preprocessing"
         else:
-            doubt = next(filter(None, map(self.fitted.contrast, self.fitted.parts, parts)), None)
+            typical, point_map = self.fitted.about["typical"], self.fitted.point_map
+            by_length = point_map.name != "spherical" and not point_map.joining
+            known = ((name, part) for name, part in zip(self.fitted.parts, parts, strict=True) if name in typical)
+            doubts = (Typical(*typical[name]).contrast(part, by_length=by_length) for name, part in known)
+            doubt = next(filter(None, doubts), None)
         if doubt:
             raise InputError(
-                f"{stored.path}: its vectors seem to be of another model than {self.model}'s, as {doubt}. "
+                f"{stored.path}: its vectors seem to be of another model than {self.path}'s, as {doubt}. "
                 "Embed the images as the training images were; or, if they were, pass --same-model."
             )
 
@@ -167,7 +245,7 @@ class NewImages:
                 index, names = self._cache.file_index(folder), [file.name for file in group]
                 for name, facts in zip(names, index.examine(names, Check.IMAGE_HEADER, meter.advance), strict=True):
                     if flaw := facts.flaw or self._out_of_scale(facts.pixel_range):
-                        self.flaws.append(f"{folder / name} {flaw}")
+                        self._flaws.append(f"{folder / name} {flaw}")
                     else:
                         images.append(_Image(folder / name, image_key(facts.digest, facts.quirks, rendering), index))
         return images
@@ -194,7 +272,7 @@ class NewImages:
             if not cached.is_in_doubt() and all(cached.image_store(layer).present(keys) == keys for layer in layers):
                 return cached, {}
         encoders, cached = self._loaded, ModelCache(spec, weights, self._cache, precisions[0])
-        outputs = outputs_of(str(self.model), None, cached, spec.layers, keys)
+        outputs = outputs_of(str(self.path), None, cached, spec.layers, keys)
         lacking = lacking_of(outputs)
         rows = {row: image.key for row, image in enumerate(images) if image.key in lacking}
         with events.progress(images.name, len(rows), "images", fleeting=True) as meter:
@@ -210,9 +288,9 @@ class NewImages:
     @cached_property
     def _encoder(self) -> tuple[EncoderSpec, Weights]:
         described = self.fitted.about.get("encoder", {})
-        spec, weights = find_encoder(self.model, described, self._cache, self._overrides, self._plugins)
+        spec, weights = find_encoder(self.path, described, self._cache, self._overrides, self._plugins)
         if lacking := [name for name in self.fitted.parts if layer_number(name) not in (None, *spec.layers)]:
-            raise InputError(f"{self.model} was fitted on {lacking[0]}, which the encoder's `layers` must include.")
+            raise InputError(f"{self.path} was fitted on {lacking[0]}, which the encoder's `layers` must include.")
         return spec, weights
 
     @cached_property
@@ -223,15 +301,15 @@ class NewImages:
     @cached_property
     def _loaded(self) -> LocalEncoders:
         """The loaded model. If it is not the one that filled the cache, the cached vectors are set aside."""
-        name, (spec, weights) = str(self.model), self._encoder
+        name, (spec, weights) = str(self.path), self._encoder
         precision = precisions_of(spec, on_gpu=self._is_on_gpu)[0]
         try:
             encoders = LocalEncoders([Network(name, spec, weights, {}, [precision])], Notices())
         except WeightsError as error:
-            raise InputError(f"{self.model}: {error}") from None
+            raise InputError(f"{self.path}: {error}") from None
         profile, fitted = encoders.profiles[name], self.fitted.about["encoder"].get("probe")
         if fitted and not same_fingerprint(fitted, profile.fingerprints[None]):
-            raise InputError(f"{self.model}: its encoder's weights or libraries have changed since. Fit it again.")
+            raise InputError(f"{self.path}: its encoder's weights or libraries have changed since. Fit it again.")
         if (cached := ModelCache(spec, weights, self._cache, precision)).contradicts(profile, None):
             cached.set_aside()
         ModelCache(spec, weights, self._cache, precision).remember(profile, None)

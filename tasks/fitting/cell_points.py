@@ -11,8 +11,7 @@ from torch import Tensor
 from tasks.blocks import row_blocks
 from tasks.datasets.labels import Labels, Split
 from tasks.embeddings import Embeddings
-from tasks.fitting.joining import Joining
-from tasks.fitting.point_map import PointMap
+from tasks.fitting.point_map import Joining, PointMap
 from tasks.fitting.whitening import Whitening
 from tasks.memory import unlocked_property
 from tasks.study.features import ALL, parts_read

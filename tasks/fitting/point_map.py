@@ -1,14 +1,17 @@
 """Mapping an encoder's stored vectors to points in a cell's geometry."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pkgutil import resolve_name
+from typing import Self
 
+import torch
 from torch import Tensor
 
-from tasks.fitting.joining import Joining
+from tasks.blocks import blocks_of
 from tasks.fitting.whitening import Whitening
-from tasks.geometry.base import Geometry
+from tasks.geometry.base import Geometry, unit
 from tasks.study.geometries import GEOMETRIES
 
 
@@ -16,6 +19,38 @@ def make_geometry(name: str, curvature: float | None = None) -> Geometry:
     """Return the geometry called `name`, with the given curvature if there is one."""
     geometry_class = resolve_name(GEOMETRIES[name].code)
     return geometry_class() if curvature is None else geometry_class(curvature)
+
+
+@dataclass(frozen=True)
+class Joining:
+    """The map that scales each part of a vector to length 1, centres it, and divides it by its RMS length.
+
+    Attributes:
+        widths: The width of each part. The parts lie side by side.
+        mean: `(d,)` the training mean of the parts' unit vectors.
+        scales: `(d,)` for each column, the RMS length of its part after centring.
+    """
+
+    widths: Sequence[int]
+    mean: Tensor
+    scales: Tensor
+
+    @classmethod
+    def fit(cls, vectors: Tensor, widths: Sequence[int]) -> Self:
+        """Fit the map on `(n, d)` training vectors, without weights. This overwrites `vectors`."""
+        for rows in blocks_of(vectors):
+            vectors[rows] = _unit_parts(vectors[rows], widths)
+        variances, mean = torch.var_mean(vectors, dim=0, correction=0)
+        scales = [torch.full_like(part, float(part.sum().sqrt()) or 1.0) for part in variances.split(list(widths))]
+        return cls(widths, mean, torch.cat(scales))
+
+    def apply(self, vectors: Tensor) -> Tensor:
+        """Return the joined `(n, d)` vectors."""
+        return _unit_parts(vectors, self.widths).sub_(self.mean).div_(self.scales)
+
+
+def _unit_parts(vectors: Tensor, widths: Sequence[int]) -> Tensor:
+    return torch.cat([unit(part) for part in vectors.split(list(widths), dim=1)], dim=1)
 
 
 @dataclass(frozen=True)

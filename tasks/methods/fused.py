@@ -12,8 +12,7 @@ from tasks.fitting.training_set import TrainingSet
 from tasks.geometry.base import Geometry
 from tasks.methods.base import Method
 from tasks.methods.least_squares import LeastSquares
-from tasks.scoring.fallback import FallbackScorer
-from tasks.scoring.mixed import MixedScorer
+from tasks.scoring.mixed import FallbackScorer, MixedScorer
 from tasks.scoring.product import ProductScorer
 from tasks.scoring.scorer import Scorer
 from tasks.scoring.summary import Summary
@@ -53,10 +52,8 @@ class Fused(Method):
 
     @classmethod
     def fit(cls, data: TrainingSet, *, gls_shrinkage: float, text_share: float, weighting: str | None = None) -> Self:
-        visual, keys = (
-            LeastSquares.fit(data, gls_shrinkage=gls_shrinkage, weighting=weighting),
-            data.prompt_keys("pair"),
-        )
+        visual = LeastSquares.fit(data, gls_shrinkage=gls_shrinkage, weighting=weighting)
+        keys = data.prompt_keys("pair")
         visual_spread = visual.spread(*data.tangent_moments, data.scorable)
         text_spread = data.text_spread or 1.0
         weights = torch.tensor(

@@ -134,7 +134,7 @@ class CzslMetrics:
         elif not np.isnan(summary.softmax_sum).any():
             sweep = BiasSweep(softmax(seen_score) - softmax(unseen_score), is_seen, right)
             self._paper = sweep, Ordered(softmax(last_seen) - softmax(summary.true_scores), ~is_seen)
-        self._bends, self._bias = self._exact.bends(), bias
+        self._corners, self._bias = self._exact.corners(), bias
 
         best, true = best_pairs(summary, k=k)[0], true_pairs[:, None]
         hits = [
@@ -151,11 +151,12 @@ class CzslMetrics:
         """Return each metric's `(draws,)` values for `(draws, n)` bootstrap counts."""
         seen, unseen, seen_right, unseen_right, pairs, attrs, objs, kept, won = self._sums(counts)
         metrics = {"seen": 100 * ratio(seen_right, seen), "unseen": 100 * ratio(unseen_right, unseen)}
-        for suffix, curve in self._curves(counts, (seen, unseen), self._bends).items():
+        for suffix, curve in self._curves(counts, (seen, unseen)).items():
             metrics[f"hm{suffix}"] = curve.harmonic_means().max(axis=1)
             metrics[f"auc{suffix}"] = curve.area()
             if suffix == "_field":  # the field's best accuracies are those at its thinned biases
-                metrics["seen_field"], metrics["unseen_field"] = (100 * side.max(axis=1) for side in curve)
+                metrics["seen_field"] = np.where(unseen > 0, 100 * curve.seen.max(axis=1), np.nan)
+                metrics["unseen_field"] = 100 * curve.unseen.max(axis=1)
         deployed = Curve(ratio(kept, seen), ratio(won, unseen)).harmonic_means()
         metrics["hm_val"] = np.full(len(counts), np.nan) if self._bias is None else deployed
         plain = {"pair_acc": pairs, "attr_acc": attrs, "obj_acc": objs}
@@ -170,7 +171,7 @@ class CzslMetrics:
         seen, unseen, *_ = self._sums(counts := once(len(self.gaps)))
         if not (seen and unseen):
             return table
-        for suffix, curve in self._curves(counts, (seen, unseen), self._exact.corners()).items():
+        for suffix, curve in self._curves(counts, (seen, unseen)).items():
             outline = curve.outline(_CURVE_POINTS)
             table["calibration"] += [suffix[1:] or "paper"] * len(outline.seen)
             table["seen"] += (100 * outline.seen).tolist()
@@ -181,9 +182,9 @@ class CzslMetrics:
         """Return `(flags, draws)` how many images of each draw have each of the flags in `_flags`."""
         return (counts.astype(np.float32) @ self._flags).T.astype(np.float64)
 
-    def _curves(self, counts: Counts, sizes: tuple[Floats, Floats], exact_biases: Floats) -> dict[str, Curve]:
+    def _curves(self, counts: Counts, sizes: tuple[Floats, Floats]) -> dict[str, Curve]:
         """Return each calibration's curve, keyed by the suffix of its metrics' names."""
-        field, exact = self._exact.trace(counts, sizes, self._field_biases.thin(counts, np.inf), exact_biases)
+        field, exact = self._exact.trace(counts, sizes, self._field_biases.thin(counts, np.inf), self._corners)
         if not self._is_thinned:
             return {"": exact, "_field": exact, "_exact": exact}
         curves = {"_field": field, "_exact": exact}

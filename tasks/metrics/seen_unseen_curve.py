@@ -64,14 +64,9 @@ class Ordered:
 
         The values are evenly spaced by rank, starting from the smallest. Some entries of a row may repeat.
         """
-        totals, values = self.running(counts).astype(np.int32, order="C"), np.append(self.values, extra)
-        ranks = np.maximum(totals[:, -1:] // _THINNED, 1) * np.arange(2 * _THINNED, dtype=np.int32)
-        # Raising each draw's totals above those of the draw before lets one search serve them all.
-        draws = np.arange(len(totals), dtype=np.int32)[:, None]
-        offsets = draws * (max(ranks.max(), totals[:, -1].max()) + 1)
-        totals += offsets
-        places = totals.ravel().searchsorted(ranks + offsets, side="right") - 1 - draws * totals.shape[1]
-        return np.sort(values[places], axis=1)
+        totals, ranks = self.running(counts), np.arange(2 * _THINNED)
+        places = [row.searchsorted(max(row[-1] // _THINNED, 1) * ranks, side="right") - 1 for row in totals]
+        return np.sort(np.append(self.values, extra)[places], axis=1)
 
 
 class BiasSweep:
@@ -90,12 +85,6 @@ class BiasSweep:
         turns = np.unique(self._unseen.values)
         biases = np.concatenate([[-np.inf], np.nextafter(turns, -np.inf), turns, [np.finfo(float).max]])
         return np.sort(biases)
-
-    def bends(self) -> Floats:
-        """Return the `corners` without those inside a level stretch, which change no draw's area or best point."""
-        corners = self.corners()
-        falls = np.diff(self._seen.values.searchsorted(corners, side="right")) > 0
-        return corners[np.append(True, falls) | np.append(falls, True)]
 
     def trace(self, counts: Counts, sizes: tuple[Floats, Floats], *biases: Floats) -> list[Curve]:
         """Return a curve for each array of biases.

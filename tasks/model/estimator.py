@@ -6,6 +6,8 @@ process, or on image patches in the processes that hold an encoder.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from math import inf
 from statistics import fmean, stdev
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -15,7 +17,7 @@ from tasks.metrics.bootstrap import Flags, Floats
 from tasks.metrics.observations import Observation, Scored
 from tasks.model.folds import has_unseen_candidates, needs_folds
 from tasks.model.search import Candidate, Search
-from tasks.model.thresholds import THRESHOLD, Thresholds, merge_bands
+from tasks.model.thresholds import THRESHOLD, merge_bands, thresholds_of
 from tasks.scoring.summary import Summary
 from tasks.study.settings import Evaluation, Settings
 
@@ -113,8 +115,9 @@ class Estimator:
         return self._choose_thresholds(fits) if self._settings["feasibility"] else fits
 
     def validating(self, fit: Fit) -> Sequence[Fit]:
-        """Return the fits whose `val` images speak for a fit: itself, those on its folds, or none."""
-        if (scorings := self._validators(fit.evaluation)) == [self._scoring]:
+        """Return the fits that validate a fit on their `val` images: itself, those on its folds, or none."""
+        scorings = self._validators(fit.evaluation)
+        if scorings == [self._scoring]:
             return [fit]
         fit.on_folds = fit.on_folds or [Fit.of(fold, fit.evaluation, fit.chosen) for fold in scorings]
         return fit.on_folds
@@ -177,31 +180,28 @@ class Estimator:
 
     def _choose_thresholds(self, fits: Sequence[Fit]) -> list[Fit]:
         """Return the fits, each restricted by the feasibility threshold that does best on the validation images."""
-        validating = [self.validating(fit) for fit in fits]
-        scorings = dict.fromkeys([self._scoring, *(part.scoring for parts in validating for part in parts)])
+        scorings = dict.fromkeys(each.scoring for fit in fits for each in (fit, *self.validating(fit)))
         feasibility = {scoring: scoring.feasibility() for scoring in scorings}
 
-        def thresholds(fit: Fit) -> Thresholds:
-            return Thresholds(feasibility[fit.scoring], fit.scoring.labels.mask("train"), fit.allowed)
+        def restricted(fit: Fit, low: float, high: float = inf) -> Fit:
+            """Return a fit without the unseen pairs whose feasibility is under `low`, or from `high` on."""
+            within = (low <= feasibility[fit.scoring]) & (feasibility[fit.scoring] < high)
+            allowed = fit.scoring.labels.mask("train") | (fit.allowed & within)
+            on_folds = [restricted(each, low) for each in fit.on_folds]
+            return Fit(fit.scoring, fit.evaluation, fit.method, allowed, fit.chosen | {THRESHOLD: low}, on_folds)
 
-        def restricted(fit: Fit, chosen: Candidate) -> Fit:
-            allowed, on_folds = thresholds(fit).kept(chosen[THRESHOLD]), [restricted(f, chosen) for f in fit.on_folds]
-            return Fit(fit.scoring, fit.evaluation, fit.method, allowed, {**fit.chosen, **chosen}, on_folds)
+        def bands(fit: Fit, thresholds: Sequence[float]) -> list[Fit]:
+            for_one_guess = replace(fit, evaluation=replace(fit.evaluation, top_k=()))
+            return [restricted(for_one_guess, low, high) for low, high in pairwise([*thresholds, inf])]
 
-        values = [thresholds(fit).values() for fit in fits]
-        banded = [
-            [
-                [Fit(part.scoring, replace(part.evaluation, top_k=()), part.method, band, {}) for band in bands]
-                for part, bands in ((part, thresholds(part).bands(cut_offs)) for part in parts)
-            ]
-            for parts, cut_offs in zip(validating, values, strict=True)
+        unseen = ~self._labels.mask("train")
+        values = [thresholds_of(feasibility[self._scoring][fit.allowed & unseen]) for fit in fits]
+        banded = [[bands(part, own) for part in self.validating(fit)] for fit, own in zip(fits, values, strict=True)]
+        observe("val", [band for parts in banded for part in parts for band in part])
+        return [
+            restricted(fit, own[_best(fit.evaluation, zip(*map(_under_each_threshold, parts), strict=True))])
+            for fit, own, parts in zip(fits, values, banded, strict=True)
         ]
-        observe("val", [band for parts in banded for bands in parts for band in bands])
-        filtered = []
-        for fit, cut_offs, parts in zip(fits, values, banded, strict=True):
-            best = _best(fit.evaluation, zip(*map(_under_each_threshold, parts), strict=True))
-            filtered.append(restricted(fit, {THRESHOLD: cut_offs[best]}))
-        return filtered
 
 
 def _under_each_threshold(bands: Sequence[Fit]) -> list[Scored[Summary]]:

@@ -16,8 +16,7 @@ import safetensors.torch
 from torch import Tensor
 
 from tasks.errors import InputError, first_line
-from tasks.fitting.joining import Joining
-from tasks.fitting.point_map import PointMap
+from tasks.fitting.point_map import Joining, PointMap
 from tasks.fitting.whitening import Whitening
 from tasks.methods.base import Method
 from tasks.methods.plugin import PluginMethod

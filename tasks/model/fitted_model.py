@@ -1,7 +1,11 @@
-"""A fitted estimator that can label new vectors without its training data."""
+"""A fitted estimator that can label new vectors without its training data.
+
+A class is a candidate pair or, if only objects are predicted, a candidate object. An object's class has the number of
+its pair with attribute 0.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -9,19 +13,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tasks.blocks import row_blocks
 from tasks.datasets.labels import Split
 from tasks.embeddings import Embeddings, Texts
-from tasks.errors import InputError
 from tasks.fitting.point_map import PointMap
 from tasks.likeness import Typical
 from tasks.methods.base import Method
 from tasks.metrics.czsl import best_pairs, choose_bias
 from tasks.model.estimator import Estimator, Fit
 from tasks.model.familiarity import Familiarity
-from tasks.model.probabilities import Calibration, ClassScores, calibrate, gaps_of
+from tasks.model.probabilities import Calibration, calibrate, evidence_of, gaps_of
 from tasks.model.vector_scoring import VectorScoring
 from tasks.pairs import PairGrid
-from tasks.scoring.ranking import best_columns
+from tasks.scoring.ranking import best_columns, pair_numbers
 from tasks.scoring.summary import SOFTMAX_TEMPERATURE
 from tasks.study.features import OUTPUT, layer_number, parts_read
 from tasks.study.methods import method_entry
@@ -49,21 +53,13 @@ class Guess(NamedTuple):
     score: float
 
 
-class Prediction(NamedTuple):
-    """A `guess`, with the probabilities of its class, of its attribute (if one is predicted) and of its object."""
-
-    guess: Guess
-    probability: float
-    attr_probability: float | None
-    obj_probability: float
-
-
 class Probabilities(NamedTuple):
-    """Some images' probabilities: `(n, C)` of the classes, `(n, A)` of the attributes, `(n, O)` of the objects."""
+    """Some images' `(n, C)` `scores`, and their probabilities of each class, each attribute and each object."""
 
-    classes: NDArray[np.float64]
-    attrs: NDArray[np.float64]
-    objs: NDArray[np.float64]
+    scores: Tensor
+    classes: Tensor
+    attrs: Tensor
+    objs: Tensor
 
 
 @dataclass(frozen=True)
@@ -102,7 +98,6 @@ class FittedModel:
         estimator, data, labels = Estimator(settings, scoring), scoring.data, scoring.labels
         (fit,) = estimator.fit([evaluation])
         bias = choose_bias(estimator.bias_data([fit])[0])
-        calibration = _calibration(estimator.validating(fit) or [fit], "val", bias)
         names = parts_read(settings["features"], embeddings.layers)
         if evaluation.method_entry.mixes_in_text:
             names.append(OUTPUT)
@@ -119,12 +114,14 @@ class FittedModel:
             "parts": parts,
             "typical": {name: Typical.of(embeddings.part(name)[labels.rows("train")]) for name in names},
             "bias": bias,
-            "calibration": calibration or _calibration([fit], "train", bias),
-            "calibrated": calibration is not None or not fits_on_images(settings),
         }
         seen, candidates = data.tensor(labels.mask("train")), data.tensor(fit.candidates("test"))
         familiarity = Familiarity.fit(embeddings.part(names[-1])[labels.rows("train")], labels.pairs_of("train"))
-        return cls(about | more, data.cell_points.point_map, data.native_map, fit.method, seen, candidates, familiarity)
+        model = cls(about, data.cell_points.point_map, data.native_map, fit.method, seen, candidates, familiarity)
+        held_out = model._calibration(estimator.validating(fit) or [fit], "val")
+        about["calibration"] = held_out or model._calibration([fit], "train")
+        about["calibrated"] = held_out is not None or not fits_on_images(settings)
+        return replace(model, about=about | more)
 
     @property
     def predicts_pairs(self) -> bool:
@@ -147,50 +144,83 @@ class FittedModel:
         return self.about["calibrated"]
 
     @property
-    def classes(self) -> NDArray[np.int64]:
-        """The `(C,)` numbers of the pairs that compete, or of the objects if only those are predicted."""
-        return self._class_scores(None).classes.numpy()
+    def classes(self) -> Tensor:
+        """The `(C,)` numbers of the classes, in ascending order."""
+        return pair_numbers(self.candidates if self.predicts_pairs else self.candidates.any(dim=0)[None])
 
     @torch.inference_mode()
-    def guesses(self, vectors: Vectors, k: int, bias: float | None = None) -> list[list[Guess]]:
-        """Return the `k` best guesses for each of the `(n, d)` vectors, or fewer if fewer candidates compete.
-
-        Unseen pairs get the bias that was chosen on validation data, unless `bias` is given.
-
-        Raises:
-            InputError: If the vectors' width differs from that of the training vectors.
-        """
-        points, k = self._points(vectors), min(k, self.seen.numel())
+    def guesses(self, vectors: Vectors, k: int) -> list[list[Guess]]:
+        """Return the `k` best guesses for each of the `(n, d)` vectors, or fewer if fewer candidates compete."""
         if not self.predicts_pairs:
-            terms = self.method.object_scores(points).masked_fill(~self.candidates.any(dim=0), -torch.inf)
-            scores, objects = best_columns(terms[:, None], k)
-            return self._named(objects.numpy(), scores.numpy())
-        unknown = torch.zeros(len(points), dtype=torch.int64)
-        summary = self.method.scorer(points).summarise(unknown, self.seen, self.candidates, k=k, softmax=False)
-        return self._named(*best_pairs(summary, k=k, bias=self._class_scores(bias).bias))
+            return [[guess for guess, *_ in row] for row in self.predictions(vectors, k)]
+        scorer, k = self.method.scorer(self._points(vectors)), min(k, self.seen.numel())
+        unknown = torch.zeros(len(vectors), dtype=torch.int64)
+        summary = scorer.summarise(unknown, self.seen, self.candidates, k=k, softmax=False)
+        return self._named(*best_pairs(summary, k=k, bias=self.about["bias"] or 0.0))
+
+    def with_bias(self, bias: float | None) -> Self:
+        """Return the model with another bias of the unseen pairs. None keeps the one that validation data chose."""
+        return self if bias is None else replace(self, about={**self.about, "bias": bias})
 
     @torch.inference_mode()
-    def probabilities(self, vectors: Vectors, bias: float | None = None) -> Iterator[Probabilities]:
+    def probabilities(self, vectors: Vectors) -> Iterator[Probabilities]:
         """Yield the probabilities of the vectors, a few images at a time. A concept's is the sum of its pairs'."""
-        scores = self._class_scores(bias)
-        for _, block in scores.blocks(self._points(vectors)):
-            yield Probabilities(*(part.numpy() for part in scores.probabilities(block, self._calibration)))
+        concepts = list(zip(self.grid, self.grid.split(self.classes), strict=True))
+        for _, scores in self._scores(self._points(vectors)):
+            shares = self._logits(scores).softmax(dim=1).nan_to_num_()  # a plug-in may rule out every class
+            if shares.shape[1] == self.seen.numel():  # in the open world, summing along axes is several times quicker
+                attrs, objs = (shares.view(-1, *self.grid).sum(dim=axis) for axis in (2, 1))
+            else:
+                attrs, objs = (shares.new_zeros(len(shares), size).index_add_(1, of, shares) for size, of in concepts)
+            yield Probabilities(scores, shares, attrs.clamp_max_(1), objs.clamp_max_(1))
 
     @torch.inference_mode()
-    def predictions(self, vectors: Vectors, k: int, bias: float | None = None) -> Iterator[list[Prediction]]:
-        """Yield each vector's `guesses` together with their `probabilities`. Each vector is scored only once."""
-        scores = self._class_scores(bias)
-        for _, block in scores.blocks(self._points(vectors)):
-            best, columns = best_columns(block[:, None], min(k, block.shape[1]))
-            classes = scores.classes[columns]
-            places = columns, *self.grid.split(classes)
-            parts = zip(scores.probabilities(block, self._calibration), places, strict=True)
-            figures = torch.stack([part.gather(1, place) for part, place in parts], dim=2).tolist()
-            for guesses, rows in zip(self._named(classes.numpy(), best.numpy()), figures, strict=True):
+    def predictions(self, vectors: Vectors, k: int) -> Iterator[list[tuple[Guess, float, float | None, float]]]:
+        """Yield each vector's `guesses`, each with the probability of its class, of any attribute and of its object."""
+        classes = self.classes
+        for block in self.probabilities(vectors):
+            scores, columns = best_columns(block.scores[:, None], min(k, len(classes)))
+            best = classes[columns]
+            places = columns, *self.grid.split(best)
+            shares = torch.dstack([part.gather(1, place) for part, place in zip(block[1:], places, strict=True)])
+            for guesses, rows in zip(self._named(best.numpy(), scores.numpy()), shares.tolist(), strict=True):
                 yield [
-                    Prediction(guess, of_class, of_attr if self.predicts_pairs else None, of_obj)
+                    (guess, of_class, None if guess.attr is None else of_attr, of_obj)
                     for guess, (of_class, of_attr, of_obj) in zip(guesses, rows, strict=False)
                 ]
+
+    @torch.inference_mode()
+    def log_odds(self, vectors: Vectors, wanted: Tensor) -> NDArray[np.float64]:
+        """Return the `(n,)` log-odds that each image shows one of the classes that the `(C,)` mask `wanted` marks.
+
+        These rank images as their probabilities do, and still differ where those round to 0 or 1.
+        """
+        blocks = (self._logits(scores) for _, scores in self._scores(self._points(vectors)))
+        return torch.cat([each[:, wanted].logsumexp(1) - each[:, ~wanted].logsumexp(1) for each in blocks]).numpy()
+
+    def _points(self, vectors: Vectors) -> Tensor:
+        """Return `(n, d)` vectors as the method takes them."""
+        joined = torch.tensor(vectors, dtype=torch.float64)
+        if not method_entry(self.about["method"]).mixes_in_text:
+            return self.point_map.points(joined)
+        queries = self.native_map.queries(joined[:, -self.parts[OUTPUT] :].clone())
+        features = self.about["settings"]["features"]
+        fitted_on = joined[:, : self.parts[features]] if layer_number(features) else joined
+        return torch.cat([self.point_map.points(fitted_on), queries], dim=1)
+
+    def _scores(self, points: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Yield consecutive slices of the points, each with its `(images, C)` float64 scores, including the bias."""
+        classes = self.classes
+        if not self.predicts_pairs:
+            yield slice(None), self.method.object_scores(points)[:, classes].double()
+            return
+        scores_of = self.method.scorer(points).blocks(self.candidates)
+        biases = (self.about["bias"] or 0.0) * (~self.seen.flatten()[classes]).double()
+        for rows in row_blocks(len(points), len(classes), points.device):
+            yield rows, scores_of(rows).flatten(1).double() + biases
+
+    def _logits(self, scores: Tensor) -> Tensor:
+        return Calibration(*self.about["calibration"] or [SOFTMAX_TEMPERATURE]).logits(gaps_of(scores))
 
     def _named(self, classes: NDArray[np.int64], scores: NDArray[np.float64]) -> list[list[Guess]]:
         """Return `(n, k)` classes as guesses, without the last ones of a row if their score is minus infinity."""
@@ -205,78 +235,18 @@ class FittedModel:
             for row in zip(*(part.tolist() for part in parts), strict=True)
         ]
 
-    @torch.inference_mode()
-    def log_odds(self, vectors: Vectors, wanted: NDArray[np.bool_], bias: float | None = None) -> NDArray[np.float64]:
-        """Return the `(n,)` log-odds that each image shows one of the classes that the `(C,)` mask `wanted` marks.
-
-        These rank images as their probabilities do, and still differ where those round to 0 or 1.
-        """
-        inside = torch.from_numpy(wanted)
-        blocks = self._logits(vectors, bias)
-        return torch.cat(
-            [logits[:, inside].logsumexp(dim=1) - logits[:, ~inside].logsumexp(dim=1) for logits in blocks]
-        ).numpy()
-
-    def is_unfamiliar(self, vectors: Vectors) -> NDArray[np.bool_]:
-        """Return whether each of the `(n, d)` vectors is unlike the training images. This needs a `familiarity`."""
-        assert self.familiarity
-        return self.familiarity.is_unfamiliar(vectors[:, -len(self.familiarity.centre) :])
-
-    @property
-    def _calibration(self) -> Calibration:
-        return Calibration(*self.about["calibration"] or [SOFTMAX_TEMPERATURE])
-
-    def _logits(self, vectors: Vectors, bias: float | None) -> Iterator[Tensor]:
-        blocks = self._class_scores(bias).blocks(self._points(vectors))
-        return (self._calibration.logits(gaps_of(scores)) for _, scores in blocks)
-
-    def _class_scores(self, bias: float | None) -> ClassScores:
-        bias = (self.about["bias"] or 0.0) if bias is None else bias
-        return ClassScores(self.method, self.predicts_pairs, self.candidates, self.seen, bias)
-
-    def require_width(self, vectors: Vectors) -> None:
-        """Raise an `InputError` unless `(n, d)` vectors are as wide as the training vectors."""
-        if vectors.shape[1] != (width := self.about["width"]):
-            order = f" ({', '.join(self.parts)}, side by side)" if len(self.parts) > 1 else ""
-            raise InputError(f"the embeddings are {vectors.shape[1]} wide, and those that were fitted {width}{order}.")
-
-    def contrast(self, part: str, vectors: Vectors) -> str | None:
-        """Say how the vectors of one of the `parts` are unlike the training images', or return None."""
-        if (typical := self.about["typical"].get(part)) is None:
-            return None
-        by_length = self.point_map.name != "spherical" and not self.point_map.joining
-        return Typical(*typical).contrast(vectors, by_length=by_length)
-
-    def _points(self, vectors: Vectors) -> Tensor:
-        """Return `(n, d)` vectors as the method takes them."""
-        self.require_width(vectors)
-        if not method_entry(self.about["method"]).mixes_in_text:
-            return self.point_map.points(torch.tensor(vectors, dtype=torch.float64))
-        features = self.about["settings"]["features"]
-        fitted = vectors[:, : self.parts[features]] if layer_number(features) else vectors
-        fitted_part, output = (
-            torch.tensor(part, dtype=torch.float64) for part in (fitted, vectors[:, -self.parts[OUTPUT] :])
-        )
-        return torch.cat([self.point_map.points(fitted_part), self.native_map.queries(output)], dim=1)
-
-
-def _calibration(fits: Sequence[Fit], split: Split, bias: float | None) -> Calibration | None:
-    """Return the calibration that suits a split's images in all the fits, or None if they have none that could tell."""
-    evidence = []
-    for fit in fits:
-        scoring, task = cast(VectorScoring, fit.scoring), fit.evaluation.task_entry
-        data, labels = scoring.data, scoring.labels
-        if not (count := len(labels.rows(split))):
-            continue
-        # A zero-shot method has the prompts of the validation split's unseen pairs only if that split can choose.
-        candidates = fit.candidates(
-            "test" if fit.evaluation.method_entry.zero_shot and not task.can_choose(labels) else split
-        )
-        seen = data.tensor(labels.mask("train"))
-        scores = ClassScores(fit.method, task.predicts_pairs, data.tensor(candidates), seen, bias or 0.0)
-        taken = min(count, _MOST_CALIBRATION_IMAGES // len(fits))
-        rows = torch.linspace(0, count - 1, taken, dtype=torch.float64).round().long()
-        evidence += scores.evidence(
-            scoring.points(split, fit.evaluation)[rows], data.tensor(labels.pairs_of(split))[rows]
-        )
-    return calibrate(evidence)
+    def _calibration(self, fits: Sequence[Fit], split: Split) -> Calibration | None:
+        """Return the calibration that suits a split's images in all the fits, or None if they have none to tell."""
+        evidence = []
+        for fit in (fit for fit in fits if len(fit.scoring.labels.rows(split))):
+            scoring, evaluation, labels = cast(VectorScoring, fit.scoring), fit.evaluation, fit.scoring.labels
+            # A zero-shot method has the prompts of the validation split's unseen pairs only if that split can choose.
+            lacks_prompts = evaluation.method_entry.zero_shot and not evaluation.task_entry.can_choose(labels)
+            candidates = torch.tensor(fit.candidates("test" if lacks_prompts else split))
+            model = replace(self, method=fit.method, seen=torch.tensor(labels.mask("train")), candidates=candidates)
+            pairs = torch.tensor(labels.pairs_of(split))
+            taken = min(len(pairs), _MOST_CALIBRATION_IMAGES // len(fits))
+            rows = torch.linspace(0, len(pairs) - 1, taken, dtype=torch.float64).round().long()
+            truths = pairs[rows] if self.predicts_pairs else self.grid.obj_of(pairs[rows])
+            evidence.append(evidence_of(model._scores(scoring.points(split, evaluation)[rows]), model.classes, truths))
+        return calibrate(evidence)

@@ -1,7 +1,6 @@
 """Measuring scores that were computed elsewhere, such as a trained model's. They arrive a block of images at a time."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tasks.datasets.labels import Labels, PromptKind, Split
-from tasks.errors import InputError
-from tasks.metrics.observations import Observation, Scored, join
+from tasks.errors import InputError, first_line
+from tasks.metrics.observations import Observation, Scored
 from tasks.model.score_columns import NO_COLUMN, ScoreColumns
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.ranking import pair_numbers
@@ -44,23 +43,26 @@ class GivenScores:
         Raises:
             InputError: If a score that is needed is missing, NaN or plus infinity.
         """
-        labels = self._labels
         masks = [torch.from_numpy(self._columns.competing(*each)) for each in asked]
-        members = {split: np.isin(np.arange(len(labels.pairs)), labels.rows(split)) for _, split in asked}
-        parts: list[list[tuple[NDArray[np.intp], Observation]]] = [[] for _ in asked]
+        members = {split: self._labels.rows(split) for _, split in asked}
+        found: dict[int, Observation] = {}
         for rows, arrays in blocks:
-            tensors = {kind: self._tensor(kind, array, len(rows)) for kind, array in arrays.items()}
-            for (evaluation, split), mask, found in zip(asked, masks, parts, strict=True):
-                if (kept := members[split][rows]).any():
-                    scores = (
-                        tensors
-                        if kept.all()
-                        else {kind: each[torch.from_numpy(kept)] for kind, each in tensors.items()}
-                    )
-                    found.append((rows[kept], self._observe(scores, rows[kept], evaluation, mask)))
+            tensors = {kind: self._checked(kind, array, len(rows)) for kind, array in arrays.items()}
+            for index, (evaluation, split) in enumerate(asked):
+                kept = np.isin(rows, members[split])
+                if not kept.any():
+                    continue
+                scores = tensors if kept.all() else {kind: each[kept.tolist()] for kind, each in tensors.items()}
+                part = self._observe(scores, rows[kept], evaluation, masks[index])
+                # A part is copied into arrays for all the images. Keeping small parts between the large, freed blocks
+                # would fragment the heap, which would then grow with every block.
+                for_all = (np.empty((len(members[split]), *a.shape[1:]), a.dtype) for a in vars(part).values())
+                found[index] = found.get(index) or type(part)(*for_all)
+                for name, array in vars(part).items():
+                    getattr(found[index], name)[members[split].searchsorted(rows[kept])] = array
         return [
-            Scored(evaluation, labels, split, _in_order(found), cosines=self._cosines)
-            for (evaluation, split), found in zip(asked, parts, strict=True)
+            Scored(evaluation, self._labels, split, found[index], cosines=self._cosines)
+            for index, (evaluation, split) in enumerate(asked)
         ]
 
     @torch.inference_mode()
@@ -109,21 +111,31 @@ class GivenScores:
             )
         return scores
 
-    def _tensor(self, kind: PromptKind, array: Any, count: int) -> Tensor:
-        """Return a block as a tensor on the CPU, in float32 if that loses nothing and otherwise in float64."""
-        if not isinstance(array, Tensor):
-            if (array := np.asarray(array)).dtype.kind not in "fiu":
-                raise InputError(f"{self._columns.where}: scores must be numbers, not {array.dtype}.")
-            array = torch.from_numpy(
-                np.require(array, np.float32 if array.dtype.char in "ef" else np.float64, ["C", "W"])
-            )
-        if array.shape != (wanted := (count, self._columns.widths[kind])):
+    def _checked(self, kind: PromptKind, array: Any, count: int) -> Tensor:
+        """Return a block of `count` images as a tensor, after checking its shape."""
+        scores, wanted = as_scores(array, self._columns.where), (count, self._columns.widths[kind])
+        if scores.shape != wanted:
             raise InputError(
                 f"{self._columns.where}: expected scores of shape {wanted}, with a row for each image and a column for "
-                f"each of the `{kind}s`, but found {tuple(array.shape)}."
+                f"each of the `{kind}s`, but found {tuple(scores.shape)}."
             )
-        is_short = array.is_floating_point() and array.dtype != torch.float64
-        return array.detach().to("cpu", torch.float32 if is_short else torch.float64)
+        return scores
+
+
+def as_scores(given: Any, where: str) -> Tensor:
+    """Return numbers as a tensor on the CPU, in float32 if that loses nothing and otherwise in float64."""
+    try:
+        if isinstance(given, list | tuple) and given and isinstance(given[0], Tensor):
+            given = torch.stack([row.detach() for row in given])
+        elif not isinstance(given, Tensor):
+            array = np.asarray(given)
+            if array.dtype.kind not in "fiu":
+                raise InputError(f"{where}: scores must be numbers, not {array.dtype}.")
+            given = torch.from_numpy(np.require(array, np.float32 if array.dtype.char in "ef" else float, ["C", "W"]))
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{where}: the scores do not form a matrix ({first_line(error)}).") from None
+    is_short = given.is_floating_point() and given.dtype != torch.float64
+    return given.detach().to("cpu", torch.float32 if is_short else torch.float64)
 
 
 class _ListedScorer(Scorer):
@@ -135,9 +147,3 @@ class _ListedScorer(Scorer):
     def blocks(self, mask: Tensor) -> BlockScores:
         scores_of = self._select(pair_numbers(mask))
         return lambda rows: scores_of(rows)[:, None]
-
-
-def _in_order(parts: Sequence[tuple[NDArray[np.intp], Observation]]) -> Observation:
-    """Join the observations of some blocks of rows, and sort the images by their rows."""
-    order, joined = np.concatenate([rows for rows, _ in parts]).argsort(), join([each for _, each in parts])
-    return type(joined)(*(array[order] for array in astuple(joined)))

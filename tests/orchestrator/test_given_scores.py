@@ -1,5 +1,7 @@
 """Scores that were computed elsewhere: as a model of a sweep, and through `evaluate`."""
 
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -54,7 +56,7 @@ def test_on_the_fashion_photographs(orch, tmp_path, reference, in_process):
     main = {"methods": "zs_pair", "world": ["open", "closed"]}
     orch("sweep", write_sweep(tmp_path, models=models, datasets=datasets, experiments={"main": main})).succeeded()
     found = metrics_of(tmp_path).pivot("model", index=["world", "metric"], values="value")
-    assert len(found) == 24 and found["ours"].to_list() == pytest.approx(found["siglip"].to_list(), abs=1e-3)
+    assert len(found) == 28 and found["ours"].to_list() == pytest.approx(found["siglip"].to_list(), abs=1e-3)
     found = found.filter(~pl.col("metric").is_in(["hm", "auc"]))
     assert found["plain"].to_list() == pytest.approx(found["siglip"].to_list(), abs=1e-3)
 
@@ -162,7 +164,7 @@ def test_the_call_gives_the_sweeps_numbers_for_arrays_tensors_and_batches(orch, 
     for world in ("open", "closed"):
         known = {"pairs": arrays["pairs"], "seen": set(seen.rows()), "world": world, "top_k": 2, "val": val}
         found = evaluate(test, labels, **known, intervals=True)
-        assert found == {name: expected["czsl", world, name, "value"] for name in found} and len(found) == 24
+        assert found == {name: expected["czsl", world, name, "value"] for name in found} and len(found) == 28
         assert found.intervals["hm_field"] == [expected["czsl", world, "hm_field", end] for end in ("low", "high")]
         for scores in (tensor, test.tolist(), tensor.split(7), iter(np.array_split(test, 3))):
             assert evaluate(scores, columns, **known) == found
@@ -228,7 +230,12 @@ CONCEPTS = {"pairs": None, "attrs": ["red", "old"], "objs": ["cup", "hat"], "lab
         (CONCEPTS | {"scores": (torch.rand(4, 2).bfloat16().softmax(1), np.zeros((4, 2)))}, "logarithms"),
         ({"labels": [0, 1, 2, 4]}, "from 0 to 3"),
         ({"labels": ["red cup"] * 4}, "an attribute and an object in each row"),
-        ({"seen": [("Red", "cup")]}, "no scores of 2 pairs"),
+        ({"seen": [("Red", "cup")]}, "`seen` has 'Red'.*'red'"),
+        ({"labels": [(0, 0), (0, 1), (1, 0), (1, 1)]}, "`labels` has '0'.*`attrs` and `objs`"),
+        (CONCEPTS | {"labels": [(0, 0), (0, 1), (1, 0), (1, -1)]}, "from 0 to 1"),
+        (CONCEPTS | {"attrs": [1, 0], "objs": [0, 1], "seen": [(0, 0)], "labels": np.eye(2, dtype=int)}, "or places"),
+        ({"scores": dict(zip(PAIRS[:3], np.eye(4), strict=False))}, "no column for .*old.*hat"),
+        ({"scores": [[1, 2, 3, 4], [1, 2]]}, "matrix"),
         ({"world": "opne"}, "Did you mean 'open'"),
         ({"top_k": 0}, "top_k"),
         ({"pairs": None}, "say what the columns"),
@@ -238,6 +245,46 @@ CONCEPTS = {"pairs": None, "attrs": ["red", "old"], "objs": ["cup", "hat"], "lab
 def test_a_bad_call_is_refused_with_its_cause(change, message):
     with pytest.raises(InputError, match=message):
         evaluate(**{"scores": np.eye(4), "labels": [0, 1, 2, 3], "pairs": PAIRS, "seen": PAIRS[:3]} | change)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ids_dicts_and_tensors_give_the_numbers_of_names_and_an_array(seed):
+    random = np.random.default_rng(seed)
+    attrs, objs = random.permutation(["cut", "raw", "ripe"]), random.permutation(["fig", "leek", "pear", "plum"])
+    ids = random.permutation(list(np.ndindex(3, 4)))
+    pairs, true = [(attrs[a], objs[o]) for a, o in ids], np.arange(60) % 12
+    scores = random.normal(size=(60, 12)) + 2 * np.eye(12)[true]
+    plain = {"scores": scores, "labels": [pairs[column] for column in true], "pairs": pairs, "seen": pairs[:8]}
+    tensor, names = torch.tensor(scores, requires_grad=True) * 1, {"attrs": attrs, "objs": objs}
+    columns = dict(reversed(list(zip(pairs, tensor.T, strict=True))))
+    grades = ids + 10  # integers that are names, and cannot be places
+    for change in (
+        {"scores": columns, "labels": true},
+        {"scores": columns, "pairs": None},
+        {"scores": ({pair: column[rows] for pair, column in columns.items()} for rows in (slice(7), slice(7, None)))},
+        {"scores": list(tensor)},
+        names | {"labels": tuple(torch.tensor(ids[true]).T)},
+        names | {"labels": ids[true], "pairs": torch.tensor(ids), "seen": ids[:8]},
+        {"labels": ids[true], "pairs": ids, "seen": ids[:8]},
+        {"labels": grades[true], "pairs": grades, "seen": grades[:8], "attrs": [12, 10, 11], "objs": range(10, 14)},
+    ):
+        assert evaluate(**plain | change) == evaluate(**plain), list(change)
+
+
+@pytest.mark.slow
+def test_a_stream_of_batches_does_not_pile_up_in_memory():
+    script = """
+import resource, numpy as np, torch
+from orchestrator import evaluate
+pairs, peaks = list(np.ndindex(115, 245)), []
+def batches():
+    for _ in range(60):
+        yield torch.rand(256, len(pairs)).half()
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+evaluate(batches(), np.arange(60 * 256), pairs=pairs, seen=pairs[::20])
+print(peaks[-1] - peaks[9])
+"""
+    assert int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout) < 200
 
 
 def test_a_generator_runs_as_its_caller_would_run_it():

@@ -56,5 +56,32 @@ def test_unseen_pairs_are_familiar_and_other_things_are_not():
     is_unseen = ~labels.mask("train").ravel()[labels.pairs]
     others = vectors.mean(axis=0) + np.random.default_rng(1).normal(0, vectors.std(axis=0), (200, 128))
     assert familiarity.is_unfamiliar(vectors[is_unseen]).mean() < 0.15
-    assert familiarity.is_unfamiliar(others.astype(np.float32)).mean() > 0.95
+    assert familiarity.is_unfamiliar(others.astype(np.float32)).mean() > 0.8  # they lie amid the training images
     assert Familiarity.fit(vectors[:5], np.zeros(5, np.int64)) is None
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_unrelated_image_is_unfamiliar_however_varied_each_pair_is(seed):
+    random = np.random.default_rng(seed)
+    kinds, pairs = random.normal(size=(41, 256)), np.arange(1200) % 4
+
+    def images(of_kinds):
+        return (kinds[of_kinds] + random.normal(0, 0.5, (len(of_kinds), 256))).astype(np.float32)
+
+    familiarity = Familiarity.fit(training := images(random.integers(0, 40, 1200)), pairs)
+    assert familiarity.is_unfamiliar(images(np.arange(400) % 40)).mean() < 0.1
+    assert familiarity.is_unfamiliar(images(np.full(100, 40))).all()
+    cosines = familiarity.pairs.float().numpy() @ training.T / np.linalg.norm(training, axis=1)
+    assert cosines.max() < 0.99  # no training image's own vector is kept
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["clip-l", "dinov2-l"])
+def test_shoes_are_unfamiliar_to_a_fit_on_birds(reference, model):
+    birds, shoes = (np.load(reference / f"data/benchmarks/{name}/{model}.npz") for name in ("waterbirds", "ut-zappos"))
+    table = pl.read_csv(reference / "data/benchmarks/waterbirds/metadata.csv").sort("img_filename")
+    vectors = birds["image_embeddings"][birds["images"].argsort()].astype(np.float32)
+    pairs, is_trained = (2 * table["place"] + table["y"]).to_numpy(), (table["split"] == 0).to_numpy()
+    familiarity = Familiarity.fit(vectors[is_trained], pairs[is_trained])
+    assert familiarity.is_unfamiliar(vectors[~is_trained][::10]).mean() < 0.05
+    assert familiarity.is_unfamiliar(shoes["image_embeddings"][::50].astype(np.float32)).mean() > 0.98

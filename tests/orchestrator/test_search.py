@@ -118,7 +118,7 @@ def test_new_images_take_the_sweeps_gpu_path_and_its_cache(orch, tmp_path, tiny_
 
     _, on_cpu = predict()
     with gpu(), monkeypatch.context() as patch:
-        patch.setattr("orchestrator.execution.new_images.NewImages._is_on_gpu", True)
+        patch.setattr("orchestrator.execution.new_images.Labeller._is_on_gpu", True)
         _, on_gpu = predict("--cache", "other")
     assert on_gpu.select("image", "attr", "obj").equals(on_cpu.select("image", "attr", "obj"))
     _, cached = predict("--cache", "other")

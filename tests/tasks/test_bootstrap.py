@@ -14,7 +14,7 @@ from tasks.metrics.bootstrap import allow_for_drawn_pairs, interval, once, resam
 from tasks.metrics.czsl import CzslMetrics
 from tasks.metrics.observations import Scored
 from tasks.metrics.robustness import RobustnessMetrics
-from tasks.metrics.seen_unseen_curve import BiasSweep, Ordered
+from tasks.metrics.seen_unseen_curve import Ordered
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.summary import Summary
 from tasks.study.settings import Evaluation
@@ -48,17 +48,6 @@ def test_a_draw_gives_the_metrics_of_the_resampled_images(seed, images):
     expected = RobustnessMetrics(right[rows], true[rows], train)(once(images))
     for name, found in RobustnessMetrics(right, true, train)(counts).items():
         assert found == pytest.approx(expected[name]), name
-
-
-@given(seed=st.integers(0, 10**6), images=st.integers(1, 60), levels=st.integers(1, 40))
-def test_the_bends_give_every_draw_the_area_and_best_point_of_all_corners(seed, images, levels):
-    random = np.random.default_rng(seed)
-    gaps = random.choice([-np.inf, np.inf, *range(levels)], images)  # with ties, and with kinds that have no candidate
-    sweep = BiasSweep(gaps, random.random(images) < 0.3, random.random(images) < 0.8)
-    counts = random.multinomial(images, np.full(images, 1 / images), size=5).astype(np.uint8)
-    few, every = sweep.trace(counts, (np.full(5, images),) * 2, sweep.bends(), sweep.corners())
-    assert few.area() == pytest.approx(every.area())
-    np.testing.assert_array_equal(few.harmonic_means().max(axis=1), every.harmonic_means().max(axis=1))
 
 
 @pytest.mark.parametrize("images", [1, 300, 65_535, 65_536, 70_000])

@@ -75,7 +75,7 @@ def test_numbers_are_labels_too():
         (lambda X, y: PrimitiveClassifier().fit(X, [(None, "o0"), *y[1:]]), "none missing"),
         (lambda X, y: PrimitiveClassifier().fit(X, y[1:]), "y must hold"),
         (lambda X, y: PrimitiveClassifier().fit(X * np.nan, y), "row 0 of X holds NaN"),
-        (lambda X, y: PrimitiveClassifier().fit(X, y).predict(X[:, :3]), "3 wide"),
+        (lambda X, y: PrimitiveClassifier().fit(X, y).predict(X[:, :3]), "3 features"),
     ],
 )
 def test_mistakes_are_named(act, message):
@@ -124,7 +124,7 @@ def test_a_data_frames_headings_are_kept_and_checked(tmp_path):
     PrimitiveClassifier(method="int_prim").fit(frame, labels).save(tmp_path / "fit")
     fitted = PrimitiveClassifier.load(tmp_path / "fit")
     assert fitted.feature_names_in_.tolist() == list("abcd") and fitted.predict(frame).tolist() == labels
-    for other, words in ((frame[list("badc")], "feature names"), (np.ones((1, 3)), "3 wide")):
+    for other, words in ((frame[list("badc")], "feature names"), (np.ones((1, 3)), "3 features")):
         with pytest.raises(ValueError, match=words):
             fitted.predict(other)
     assert not hasattr(fitted.fit(frame.to_numpy(), labels), "feature_names_in_")

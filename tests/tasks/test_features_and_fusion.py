@@ -12,7 +12,6 @@ from tasks.embeddings import Embeddings
 from tasks.model.evaluate import evaluate_cell
 from tasks.model.fitted_file import fitted_bytes, load_fitted
 from tasks.model.fitted_model import FittedModel
-from tasks.model.probabilities import ClassScores
 from tasks.model.vector_scoring import VectorScoring
 from tasks.study.geometries import GEOMETRIES
 from tasks.study.methods import METHODS
@@ -41,8 +40,8 @@ def czsl(method, world="open"):
 def dense_scores(settings, method, embeddings, texts, split, **hyperparameters):
     scoring = VectorScoring(settings, embeddings, texts)
     fitted, everything = scoring.fit(czsl(method), hyperparameters), torch.ones(LABELS.shape, dtype=torch.bool)
-    blocks = ClassScores(fitted, True, everything, everything, 0.0).blocks(scoring.points(split, czsl(method)))
-    return np.concatenate([scores for _, scores in blocks])
+    points = scoring.points(split, czsl(method))
+    return fitted.scorer(points).blocks(everything)(slice(0, len(points))).flatten(1).double().numpy()
 
 
 def side_by_side(model, embeddings, split):
@@ -129,7 +128,7 @@ def test_a_saved_model_predicts_what_its_cell_does_with_matching_probabilities(t
     vectors = side_by_side(model, embeddings, "test")
     (result,) = evaluate_cell(settings, [czsl(method, world)], embeddings, texts)
     truths = list(map(LABELS.names_of, LABELS.pairs_of("test")))
-    hits = [best[:2] == truth for (best,), truth in zip(model.guesses(vectors, 1, bias=0), truths, strict=True)]
+    hits = [best[:2] == truth for (best,), truth in zip(model.with_bias(0).guesses(vectors, 1), truths, strict=True)]
     assert 100 * np.mean(hits) == pytest.approx(result.metrics["pair_acc"])
 
     (block,), guesses = model.probabilities(vectors), model.guesses(vectors, 99)
@@ -139,16 +138,16 @@ def test_a_saved_model_predicts_what_its_cell_does_with_matching_probabilities(t
     )
     expected = softmax(-tail * np.log1p((scores[:, :1] - scores) / temperature / tail), axis=1)
     np.testing.assert_allclose(np.sort(block.classes)[:, ::-1], expected, atol=1e-4)
-    for marginal, concepts in zip(block[1:], np.divmod(model.classes, LABELS.shape[1]), strict=True):
+    for marginal, concepts in zip(block[2:], np.divmod(model.classes.numpy(), LABELS.shape[1]), strict=True):
         np.testing.assert_allclose(marginal[:, 1], block.classes[:, concepts == 1].sum(axis=1), atol=1e-12)
 
     for row, predictions in enumerate(model.predictions(vectors, 3)):
-        assert [each.guess[:3] for each in predictions] == [guess[:3] for guess in guesses[row][:3]]
+        assert [each[0][:3] for each in predictions] == [guess[:3] for guess in guesses[row][:3]]
         for rank, (guess, *shares) in enumerate(predictions):
             attr, obj = LABELS.attrs.index(guess.attr), LABELS.objs.index(guess.obj)
             assert guess.score == pytest.approx(scores[row, rank], abs=1e-5)
             assert shares == pytest.approx(
-                [np.sort(block.classes[row])[-1 - rank], block.attrs[row, attr], block.objs[row, obj]]
+                [np.sort(block.classes[row])[-1 - rank], float(block.attrs[row, attr]), float(block.objs[row, obj])]
             )
 
 
@@ -161,7 +160,7 @@ def test_probabilities_are_calibrated_on_new_images(task, method):
     embeddings, texts = make_embeddings(labels, noise=2.5)
     model = FittedModel.fit(cell(), Evaluation(task, method, "open" if task == "czsl" else None), embeddings, texts)
     shares = np.concatenate([block.classes for block in model.probabilities(side_by_side(model, embeddings, "test"))])
-    right = model.classes[shares.argmax(axis=1)] == labels.pairs_of("test") % len(model.classes)
+    right = model.classes.numpy()[shares.argmax(axis=1)] == labels.pairs_of("test") % len(model.classes)
     assert model.is_calibrated and 0.2 < right.mean() < 0.95
     for part in np.array_split(np.argsort(shares.max(axis=1)), 4):
         assert shares[part].max(axis=1).mean() == pytest.approx(right[part].mean(), abs=0.06)
@@ -171,7 +170,7 @@ def test_flawless_validation_images_do_not_make_it_certain():
     embeddings, texts = make_embeddings(LABELS, noise=0.01)
     model = FittedModel.fit(cell(), czsl("gls_pair"), embeddings, texts)
     (block,) = model.probabilities(side_by_side(model, embeddings, "test"))
-    assert 0.5 < block.classes.max(axis=1).mean() < 0.999
+    assert 0.5 < block.classes.amax(dim=1).mean() < 0.999
 
 
 def test_a_sample_of_the_distant_pairs_gives_the_calibration_of_all(monkeypatch):
@@ -194,7 +193,7 @@ def test_a_concept_with_no_training_image_wins_exactly_where_the_text_alone_pick
     text = FittedModel.fit(Settings(geometry="euclidean"), czsl("zs_pair", world), embeddings, texts)
 
     def new_pairs(model):
-        return [best[:2] if best.attr == "a0" else None for (best,) in model.guesses(vectors, 1, bias=0)]
+        return [best[:2] if best.attr == "a0" else None for (best,) in model.with_bias(0).guesses(vectors, 1)]
 
     assert sum(map(bool, new_pairs(text))) > is_new.sum() / 2
     assert new_pairs(fused) == new_pairs(text)

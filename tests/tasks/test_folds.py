@@ -73,7 +73,7 @@ def test_fitted_on_training_images_alone_it_finds_unseen_pairs_and_knows_how_oft
     model = PrimitiveClassifier(method=method, geometry="euclidean").fit(vectors[~is_new], names[~is_new])
     right = (model.predict(vectors) == names).all(axis=1)
     assert model.predict_proba(vectors[is_new]).max(axis=1).mean() == pytest.approx(right[is_new].mean(), abs=0.1)
-    unbiased = np.array([best[:2] for (best,) in model.fitted_.guesses(vectors.astype("f4"), 1, bias=0)])
+    unbiased = np.array([best[:2] for (best,) in model.fitted_.with_bias(0).guesses(vectors.astype("f4"), 1)])
     assert right[is_unseen].mean() > (unbiased == names).all(axis=1)[is_unseen].mean() + 0.05
 
 
