@@ -15,11 +15,8 @@ from charset_normalizer import from_bytes
 
 from tasks.errors import InputError, MissingInputError, suggest
 
-_NARROW_ENCODINGS = ["utf_8", "cp1252"]
-_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
-# Matches the UTF-8 bytes of a Western accent, a dash, a byte-order mark, or any two other non-ASCII characters in a
-# row. Prose in Windows-1252 contains none of these byte sequences.
-_UTF_8_ACCENT = re.compile(rb"[\xc2\xc3][\x80-\xbf]|[\xe2\xef][\x80-\xbf]{2}|([\xc4-\xf4][\x80-\xbf]{1,3}){2}")
+# The first that fits is taken. Almost any bytes fit Windows-1252, and UTF-16 and UTF-32 need a byte-order mark.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _OTHER_KINDS = {b"PK\x03\x04": "a spreadsheet or a zip archive", b"\xd0\xcf\x11\xe0": "a spreadsheet"}
 MAX_BYTES = 1 << 29
 _CHUNK = 1 << 20
@@ -64,8 +61,7 @@ def read_bytes(path: Path, most: int = MAX_BYTES) -> bytes:
 def read_text(path: Path, notes: list[str] | None = None, *, encoding: str | None = None, most: int = MAX_BYTES) -> str:
     """Return a file's text, with every line ending converted to a line feed.
 
-    Without an `encoding`, the file must be in a Unicode encoding or in Windows-1252. Almost any bytes decode as
-    Windows-1252, so that guess may be wrong, and a warning about it is appended to `notes`.
+    Without an `encoding`, it is detected. If the file is taken for Windows-1252, a warning is appended to `notes`.
     """
     raw = read_bytes(path, most)
     if is_web_page(raw[:64]):
@@ -73,11 +69,16 @@ def read_text(path: Path, notes: list[str] | None = None, *, encoding: str | Non
     for mark, kind in _OTHER_KINDS.items():
         if raw.startswith(mark):
             raise InputError(f"{path}: this file is {kind}. Unpack it, or save it as plain text.")
+    if encoding is None:  # with a finite threshold, the library rejects some tables of file names as unlike prose
+        fitting = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+        encoding = min((match.encoding for match in fitting), key=_ENCODINGS.index, default="utf_8")
+        if encoding == "cp1252" and notes is not None:
+            notes.append(f"{path}: not UTF-8, so read as Windows-1252. If its accents look wrong, save it as UTF-8.")
     try:
-        text = raw.decode(encoding or _encoding_of(raw, path, [] if notes is None else notes))
+        text = raw.decode(encoding)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not {encoding or 'UTF-8'} text. Save it as UTF-8.") from None
+        raise InputError(f"{path}, line {line}: this is not {encoding} text. Save it as UTF-8.") from None
     if "\0" in text:
         raise InputError(f"{path}: this is not a text file. Save it as plain UTF-8 text.")
     # Files that were joined keep their byte-order marks, and old Windows tools end a file with Ctrl-Z.
@@ -90,19 +91,3 @@ def read_text(path: Path, notes: list[str] | None = None, *, encoding: str | Non
 def lines_of(text: str) -> Iterator[str]:
     """Yield each line of a text with its line feed, without copying the whole text."""
     return (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
-
-
-def _encoding_of(raw: bytes, path: Path, notes: list[str]) -> str:
-    """Detect the encoding of `raw`. If it is Windows-1252, append a warning to `notes`."""
-    # Text holds many zero bytes only if its characters are wider than a byte.
-    encodings = _WIDE_ENCODINGS if raw.count(0) > len(raw) // 100 else _NARROW_ENCODINGS
-    # With a finite threshold, the library would reject some tables of file names as too unlike prose.
-    fitting = from_bytes(raw, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
-    # Choose Windows-1252 only if no Unicode encoding fits.
-    found = min((match.encoding for match in fitting), key="cp1252".__eq__, default="utf_8")
-    if found != "cp1252":
-        return found
-    if _UTF_8_ACCENT.search(raw):  # this is UTF-8 with a stray byte, so let decoding fail and report the line
-        return "utf_8"
-    notes.append(f"{path}: not UTF-8, so read as Windows-1252. If its accents look wrong, save it as UTF-8.")
-    return found

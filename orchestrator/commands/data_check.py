@@ -59,11 +59,8 @@ def run(request: Request, load: Callable[[], Sweep]) -> int:
             unusable.append(name)
             lines += (f"error: {problem}" for problem in problems)
         elif dataset:
-            found = (
-                diagnose(s, preflight.units.get(k, ()), noted_only=True)
-                for k, s in preflight.sources.items()
-                if k in subjects
-            )
+            sources = {subject: preflight.sources[subject] for subject in subjects if subject in preflight.sources}
+            found = (diagnose(sources[s], preflight.units.get(s, ()), noted_only=True) for s in sources)
             lines += (f"warning: {warning}" for warning in chain(dataset.leaks, *found))
             if dataset.facts:
                 lines.append(f"All {counted(len(dataset.manifest.images), 'image')} that will be used are there.")
@@ -78,9 +75,7 @@ def run(request: Request, load: Callable[[], Sweep]) -> int:
 def _account(dataset: Dataset) -> list[str]:
     """Return a line on what was used of a dataset's files and one on all that was left, if anything was left."""
     account = dataset.manifest.account
-    used = dict.fromkeys(
-        f"{item} as {item.detail}" if item.detail else str(item) for item in account if item.use is Use.USED
-    )
+    used = dict.fromkeys(f"{it} as {it.detail}" if it.detail else str(it) for it in account if it.use is Use.USED)
     unused = unused_lines(account, limit=len(account))
     return [f"Used:{first_few(list(used), limit=20)}", f"Not used:{first_few(unused, limit=50)}"] if unused else []
 

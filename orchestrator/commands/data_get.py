@@ -13,15 +13,16 @@ from filelock import FileLock
 from orchestrator import events
 from orchestrator.commands import options
 from orchestrator.commands.dispatch import dispatch, target_of
-from orchestrator.downloads import drawings
 from orchestrator.downloads.origins import ORIGINS, Archive
 from orchestrator.downloads.unpack import BadArchiveError, members_of, unpack
 from orchestrator.events import Progress
 from orchestrator.request import Request
-from tasks.atomic import require_writable
+from tasks.atomic import require_writable, write_file
 from tasks.checkpoints.guard import content_digest
+from tasks.datasets.labels import SPLITS
 from tasks.datasets.layout import find_root
 from tasks.datasets.published import AUTHORS_SPLITS, BENCHMARKS, named_by
+from tasks.datasets.shapes import ShapesSpec
 from tasks.download import download
 from tasks.errors import DownloadError, InputError, MissingInputError, suggest
 from tasks.textfile import require_file
@@ -65,20 +66,19 @@ def get_dataset(name: str, data_folder: Path, local: Sequence[Path]) -> None:
         DownloadError: If an archive cannot be downloaded.
         StorageError: If an archive cannot be unpacked.
     """
-    if name == drawings.NAME:
+    if name == "shapes":
         if local:
             raise InputError("orch draws the shapes itself, so they have no archive. Leave out --archive.")
-        drawings.write_drawings(data_folder / name)
+        _write_drawings(data_folder / name)
         return
     if (known := named_by(Path(name))) is None:
-        raise InputError(f"there is no dataset {name!r}. {suggest(name, [*ORIGINS, drawings.NAME])}")
+        raise InputError(f"there is no dataset {name!r}. {suggest(name, [*ORIGINS, 'shapes'])}")
     origin, title, folder = ORIGINS[known], BENCHMARKS[known].title, _folder(data_folder.absolute(), known)
     if not origin.archives:
         if local:
             raise InputError(f"{title} comes in no fixed archive. `orch data get {known}` says how to unpack it.")
-        events.note(
-            f"{title} has no direct link, so nothing was downloaded.\n{origin.instructions.format(folder=folder)}"
-        )
+        instructions = origin.instructions.format(folder=folder)
+        events.note(f"{title} has no direct link, so nothing was downloaded.\n{instructions}")
     else:
         require_writable(folder, "--to")
         given = {_identify(path, origin.archives, title): path for path in local}
@@ -88,6 +88,27 @@ def get_dataset(name: str, data_folder: Path, local: Sequence[Path]) -> None:
                     _fetch_and_unpack(archive, given.get(archive), folder)
         events.note(f"{title} is in {folder}")
     events.note(f"Its format is `{origin.format}`; `orch data check` verifies it. {origin.terms} Check its terms.")
+
+
+def _write_drawings(folder: Path) -> None:
+    """Write the drawings, `labels.csv`, and in `new` an unlisted drawing of each unseen test pair. Keep what exists."""
+    table = folder / "labels.csv"
+    if not os.path.lexists(table):
+        require_writable(folder, "--to")
+        manifest = ShapesSpec(format="shapes").read()
+        labels, drawings = manifest.labels, manifest.source
+        assert not isinstance(drawings, Path)
+        files = {name: name for name in manifest.images}
+        for pair in (labels.mask("test") & ~labels.mask("train")).ravel().nonzero()[0].tolist():
+            attr, figure = labels.names_of(pair)
+            files[f"new/{attr}-{figure}.png"] = f"new/{attr}/{figure}/0.png"
+        for file, drawing in files.items():
+            if not os.path.lexists(folder / file):
+                write_file(folder / file, drawings.read(drawing))
+        rows = zip(manifest.images, map(labels.names_of, labels.pairs), labels.splits, strict=True)
+        lines = ["image,attr,obj,split", *(f"{name},{attr},{obj},{SPLITS[split]}" for name, (attr, obj), split in rows)]
+        write_file(table, "".join(f"{line}\n" for line in lines).encode())  # last, as it marks the folder as complete
+    events.note(f"The drawings are in {folder}. Their format is `table`, with the path {table}")
 
 
 def _folder(data_folder: Path, name: str) -> Path:
@@ -105,27 +126,21 @@ def _folder(data_folder: Path, name: str) -> Path:
 def _identify(path: Path, archives: Sequence[Archive], title: str) -> Archive:
     """Return which of a dataset's archives a local file is, judging by its members, and verify its checksum."""
     require_file(path, "the archive")
-    with members_of(path) as members:
-        names = [str(member.name) for member in members]
-    for archive in archives:
-        if any(fnmatch(name, archive.marker) for name in names):
-            if flaw := _wrong_hash(archive, path):
-                raise BadArchiveError(path, flaw)
-            return archive
-    raise InputError(
-        f"{path} is no archive of {title}: it holds nothing like {' or '.join(a.marker for a in archives)}."
-    )
+    for archive in (archive for archive in archives if _holds(path, archive.marker)):
+        if flaw := _flaw(archive, path):
+            raise BadArchiveError(path, flaw)
+        return archive
+    markers = " or ".join(archive.marker for archive in archives)
+    raise InputError(f"{path} is no archive of {title}: it holds nothing like {markers}.")
 
 
 def _fetch_and_unpack(archive: Archive, local: Path | None, folder: Path) -> None:
     """Unpack an archive into `folder`. Without a `local` copy, download it first and delete the download afterwards."""
-    name = archive.url.rpartition("/")[2]
+    path = local or folder / ".downloads" / archive.url.rpartition("/")[2]
     try:
-        if (path := local) is None:
-            with events.progress(f"Downloading {name}", 0, "MB") as meter:
-                path = download(
-                    archive.url, folder / ".downloads" / name, partial(_flaw, archive), partial(_show_progress, meter)
-                )
+        if local is None:
+            with events.progress(f"Downloading {path.name}", 0, "MB") as meter:
+                download(archive.url, path, partial(_flaw, archive), partial(_show_progress, meter))
         with events.progress(f"Unpacking {path.name}", 0, "files") as meter:
             unpack(path, folder, archive.inner, meter.set)
     except DownloadError as error:
@@ -136,7 +151,7 @@ def _fetch_and_unpack(archive: Archive, local: Path | None, folder: Path) -> Non
     except BadArchiveError as error:
         if local:
             raise
-        (folder / ".downloads" / name).unlink()
+        path.unlink()
         raise DownloadError(f"{archive.url} gave a file that {error.flaw}. Run again to download it anew.") from None
     if not local:
         path.unlink()
@@ -148,17 +163,15 @@ def _show_progress(meter: Progress, done: int, total: int | None) -> None:
 
 
 def _flaw(archive: Archive, path: Path) -> str | None:
-    """Return what is wrong with a downloaded file, or None if it is the expected archive."""
-    try:
-        with members_of(path) as members:
-            if not any(fnmatch(str(member.name), archive.marker) for member in members):
-                return f"holds nothing like {archive.marker}"
-    except BadArchiveError as error:
-        return _wrong_hash(archive, path) or error.flaw
-    return _wrong_hash(archive, path)
-
-
-def _wrong_hash(archive: Archive, path: Path) -> str | None:
+    """Return what is wrong with a file, or None if it is the expected archive."""
     if archive.sha256 and (found := content_digest(path)) != archive.sha256:
         return f"has the wrong checksum (SHA-256 {found}, not {archive.sha256})"
-    return None
+    try:
+        return None if _holds(path, archive.marker) else f"holds nothing like {archive.marker}"
+    except BadArchiveError as error:
+        return error.flaw
+
+
+def _holds(path: Path, pattern: str) -> bool:
+    with members_of(path) as members:
+        return any(fnmatch(str(member.name), pattern) for member in members)

@@ -9,9 +9,9 @@ from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import Source
 from tasks.atomic import StorageError
 from tasks.datasets.checks import describe_vectors, find_copies
-from tasks.diagnostics import equal_vectors, is_collapsed
 from tasks.embeddings import Embeddings
 from tasks.errors import InputError
+from tasks.likeness import equal_vectors, is_collapsed
 
 
 def diagnose(

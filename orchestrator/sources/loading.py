@@ -101,11 +101,8 @@ class DatasetLoader:
             with events.progress(f"Checking {dataset.name}", len(files), "images", fleeting=True) as meter:
                 found = (index := self._cache.file_index(source)).examine(files, check, meter.advance, meanwhile)
         else:  # an empty index spares a `stat` of every file, which is slow on a network disk
-            known = (
-                [None] * len(files)
-                if (index := self._cache.file_index(source)).is_empty
-                else index.recall(files, check)
-            )
+            index = self._cache.file_index(source)
+            known = [None] * len(files) if index.is_empty else index.recall(files, check)
             found = [each or _UNKNOWN for each in known]
         table = manifest.table.with_columns(digest=pl.Series([each.digest or None for each in found], dtype=pl.String))
         facts = {each.digest: each for each in found if each.digest} if check else {}

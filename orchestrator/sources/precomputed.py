@@ -27,20 +27,17 @@ class PrecomputedSource(FileSource[EmbeddingFile]):
     noun = "stored vector"
 
     def __init__(self, spec: PrecomputedSpec, dataset: Dataset, cache: Cache, may_skip: Callable[[str], bool]) -> None:
-        self._spec, (traits, self._curvature), self.file = (
-            spec,
-            spec.describe(dataset.name),
-            spec.file_for(dataset.name),
-        )
+        self._spec, self.file = spec, spec.file_for(dataset.name)
+        traits, self._curvature = spec.describe(dataset.name)
         # `orch embed` writes one file for a dataset with `train_from`, under the names that its images have there.
-        is_joined = dataset.parts and any(
-            name.startswith(f"{dataset.parts[0].name}:") for name in self.file.image_names()
-        )
+        start = f"{dataset.manifest.trains_on}:"
+        is_joined = dataset.parts and any(name.startswith(start) for name in self.file.image_names())
         parts = []
         for part in [dataset] if is_joined else dataset.originals():
-            file = self.file if part.name == dataset.name else spec.file_for(part.name)
-            if may_skip(part.name) and (lacking := file.lacking(part.manifest.images)):
-                part = part.without(dict.fromkeys(lacking, f"has no embedding in {file.path}"))
+            file, names = spec.file_for(part.name), part.manifest.images
+            if may_skip(part.name):
+                found = file.image_rows(names)
+                part = part.without({name: f"has no embedding in {file.path}" for name in names if name not in found})
             parts.append((file, part))
         super().__init__(Dataset.join([part for _, part in parts]), traits, cache, parts)
         if len(parts) > 1:
@@ -79,10 +76,8 @@ class PrecomputedSource(FileSource[EmbeddingFile]):
         with self.unchanged():
             if len(self.parts) == 1:
                 return self.file.images(manifest.images, layer)
-            count = int(manifest.table["borrowed"].sum())
-            fitted = first.images(
-                [name.removeprefix(f"{manifest.trains_on}:") for name in manifest.images[:count]], layer
-            )
+            count, start = int(manifest.table["borrowed"].sum()), f"{manifest.trains_on}:"
+            fitted = first.images([name.removeprefix(start) for name in manifest.images[:count]], layer)
             tested = self.file.images(manifest.images[count:], layer)
         if fitted.shape[1] != tested.shape[1]:
             raise InputError(f"{first.path} and {self.file.path}: their vectors are not equally wide.")

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import chain, product
-from pathlib import Path
+from itertools import chain, combinations, product
 from typing import Any, TypeVar
 
 from orchestrator import events
@@ -24,8 +23,8 @@ from orchestrator.sources.scores import ScoresSource
 from orchestrator.sweepfile.schema import Sweep
 from tasks.account import Item, Use, settle
 from tasks.datasets.checks import bad_words
-from tasks.datasets.image_paths import match_names
 from tasks.datasets.labels import PromptKind
+from tasks.encoders.array_file import ArrayFile
 from tasks.encoders.base import EncoderSpec, FileSpec, Lookup, Traits
 from tasks.encoders.precomputed import PrecomputedSpec
 from tasks.encoders.scores import TRAITS, ScoreFile, ScoresSpec
@@ -116,16 +115,13 @@ class Preflight:
                 self.problems[subject] += map(InputError, dataset.leaks)
             with self._recording(subject):
                 _require_images_for(dataset, units)
-                settle(
-                    f"dataset {dataset.name!r}", [*self._idle_phrases(dataset.name), *self._bad_words(dataset, units)]
-                )
+                doubts = [*self._idle_phrases(dataset.name), *self._bad_words(dataset, units)]
+                settle(f"dataset {dataset.name!r}", doubts)
             with self._recording(subject):
                 cached = [] if self._force else list(filter(self.is_cached, units))
                 if isinstance(source, FileSource):
                     diagnose(source, units, source.check(units) if len(cached) < len(units) else None)
-                elif (
-                    source and not self._force
-                ):  # the vectors that are not embedded yet are searched before their cells
+                elif source and not self._force:  # vectors that are not embedded yet are searched before their cells
                     diagnose(source, units)
                     diagnose(source, cached)
 
@@ -207,10 +203,8 @@ class Preflight:
         if dataset and make_source:
             with self._recording(subject):
                 source = self.sources[subject] = make_source(dataset, self.cache)
-                source.code, self.datasets[subject] = (
-                    {name: each for name, each in code.items() if each},
-                    source.dataset,
-                )
+                source.code = {reference: each for reference, each in code.items() if each}
+                self.datasets[subject] = source.dataset
 
     def _examine_dataset(self, subject: Subject, *, thorough: bool) -> Dataset | None:
         """Read a subject's labels, and return its dataset if the images are as its kind of model needs them."""
@@ -252,39 +246,24 @@ class Preflight:
 
     def _check_shared_files(self) -> None:
         """Record a problem wherever two datasets would read one row of a model's file for different images."""
-        readers: dict[Path, dict[str, tuple[Any, Dataset, list[Subject]]]] = {}
-        for subject, source in self.sources.items():
-            for file, part in source.parts if isinstance(source, FileSource) else ():
-                readers.setdefault(file.path.resolve(), {}).setdefault(part.name, (file, part, []))[2].append(subject)
-        for sharers in (each.values() for each in readers.values() if len(each) > 1):
-            owners: dict[str, tuple[Dataset, int, list[Subject]]] = {}
-            for file, part, subjects in sharers:
-                stored = match_names(
-                    part.manifest.images, set(file.images) if isinstance(file, ScoreFile) else file.image_names()
+        sources = {subject: source for subject, source in self.sources.items() if isinstance(source, FileSource)}
+        readers = [(file.path.resolve(), file, part, s) for s in sources for file, part in sources[s].parts]
+        for (path, file, first, subject), (other_path, _, second, other) in combinations(readers, 2):
+            if path == other_path and first.name != second.name and (clash := _clash(file, first, second)):
+                error = InputError(
+                    f"{file.path}: one of its rows stands for {clash}, so one file cannot serve both. Save one for "
+                    "each, with {dataset} in `path`. If they are the same images, give both one `images` folder."
                 )
-                for row, name in (
-                    (row, stored[name]) for row, name in enumerate(part.manifest.images) if name in stored
-                ):
-                    other, other_row, others = owners.setdefault(name, (part, row, subjects))
-                    if other is not part and not part.same_image(row, other, other_row):
-                        error = InputError(
-                            f"{file.path}: its {name!r} stands for {other.path(other_row)} in {other.name!r}, and for "
-                            f"{part.path(row)} in {part.name!r}, so one file cannot serve both. Save one for each, "
-                            "with {dataset} in `path`. If they are the same images, give both one `images` folder."
-                        )
-                        for subject in (*others, *subjects):
-                            self.problems[subject].append(error)
-                        break
+                self.problems[subject].append(error)
+                self.problems[other].append(error)
 
     def _idle_phrases(self, dataset: str) -> Iterator[Item]:
         """Yield a doubt about each key of `phrases` that applies to a dataset and is no label.
 
         Those of a sweep or an experiment may be meant for any of its datasets, so the labels of all must be known.
         """
-        sweep, labels = (
-            self._sweep,
-            {name: each.labels for name in self._sweep.datasets if (each := self.labels_of(name)[0])},
-        )
+        sweep = self._sweep
+        labels = {name: each.labels for name in sweep.datasets if (each := self.labels_of(name)[0])}
         served = {name: {used for _, used in sweep.subjects(name)} for name in sweep.experiments}
         scopes = [(sweep.datasets[dataset].prompts, {dataset}), (sweep.prompts, set().union(*served.values()))]
         scopes += [(sweep.experiments[name].prompts, datasets) for name, datasets in served.items()]
@@ -307,6 +286,17 @@ class Preflight:
             yield from bad_words(prompts, kind, "object", dataset.labels.objs)
 
 
+def _clash(file: ArrayFile, first: Dataset, second: Dataset) -> str | None:
+    """Name two different images, one of each dataset, that are looked up in one row of a file, if there are such."""
+    ours, theirs = file.image_rows(first.manifest.images), file.image_rows(second.manifest.images)
+    owners = {ours[name]: row for row, name in enumerate(first.manifest.images) if name in ours}
+    for row, name in enumerate(second.manifest.images):
+        other = owners.get(theirs.get(name, -1))
+        if other is not None and not second.same_image(row, first, other):
+            return f"{first.path(other)} in {first.name!r}, and for {second.path(row)} in {second.name!r}"
+    return None
+
+
 def _require_images_for(dataset: Dataset, units: Sequence[WorkUnit]) -> None:
     """Raise an `InputError` if a work unit lacks the training images' attributes, or images to choose a setting on."""
     for unit in units:
@@ -317,9 +307,8 @@ def _require_images_for(dataset: Dataset, units: Sequence[WorkUnit]) -> None:
             dataset.manifest.require_attrs(f"`weighting: {weighting}`", "`sample`, `class` and `afr` do not. ")
         fixes = {name: "delete it" for name, axis in AXES.items() if axis.needs_validation and settings[name]}
         for what, fix in ({"tuning": "give numbers in place of `tune`"} if unit.cell.tuned else fixes).items():
-            if not all(
-                can_validate(settings.select_images(dataset.labels), settings, each) for each in unit.evaluations
-            ):
+            labels = settings.select_images(dataset.labels)
+            if not all(can_validate(labels, settings, each) for each in unit.evaluations):
                 raise InputError(
                     f"dataset {dataset.name!r}: {what} has no images to choose on. It needs a `val` split with seen "
                     f"and unseen pairs, or training images that a fit can spare. Add some, or {fix}."

@@ -12,10 +12,9 @@ from orchestrator.planning.plan import WorkUnit
 from orchestrator.sources.base import FileSource
 from orchestrator.sources.dataset import Dataset
 from tasks.account import Item, Use, unused_rows
-from tasks.datasets.image_paths import match_names
 from tasks.datasets.labels import Split
 from tasks.encoders.scores import TRAITS, ScoreFile
-from tasks.errors import InputError, counted, first_few
+from tasks.errors import InputError
 from tasks.metrics import Result
 from tasks.metrics.observations import Scored
 from tasks.model.score_columns import ScoreColumns
@@ -44,20 +43,15 @@ class ScoresSource(FileSource[ScoreFile]):
         self.model_account = {str(file.path): [*(Item("array", name, Use.UNUSED) for name in file.unused), *left]}
 
     def _match_images(self) -> None:
-        places, names = {name: row for row, name in enumerate(self._file.images)}, self.dataset.manifest.images
-        matched = match_names(names, places)
+        names = self.dataset.manifest.images
+        places = self._file.image_rows(names)
         for split in ("test", "val"):
             rows = self.dataset.labels.rows(split).tolist()
-            lacking = [repr(names[row]) for row in rows if names[row] not in matched]
-            if split == "val" and len(lacking) == len(rows):
+            if split == "val" and not any(names[row] in places for row in rows):
                 return
-            if lacking:
-                example = f" Its first is {self._file.images[0]!r}." if places else ""
-                raise InputError(
-                    f"{self._file.path}: no scores of {counted(len(lacking), f'`{split}` image')}. `images` must hold "
-                    f"the dataset's image names as its table writes them.{example} Missing:{first_few(lacking)}"
-                )
-            if len(found := [places[matched[names[row]]] for row in rows]) > len(set(found)):
+            self._file.require_images([names[row] for row in rows], places, "no scores of", f"`{split}` image")
+            found = [places[names[row]] for row in rows]
+            if len(found) > len(set(found)):
                 raise InputError(f"dataset {self.dataset.name!r} lists a `{split}` image twice. With scores, keep one.")
             self._rows[found], self._has_val = rows, split == "val"
 

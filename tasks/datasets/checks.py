@@ -75,10 +75,8 @@ def describe_vectors(
 
     `noun` is what to call a vector, and `copies` maps a row to the first that has the same one.
     """
-    firsts, files = (
-        np.arange(len(manifest.table)),
-        first_rows(manifest.table["digest"].fill_null(manifest.table["image"])),
-    )
+    firsts, table = np.arange(len(manifest.table)), manifest.table
+    files = first_rows(table["digest"].fill_null(table["image"]))
     if is_collapsed and files.any():  # such a model makes no result look good
         return None, "all images have nearly the same embedding. Check that they are not blank, and the weights."
     firsts[list(copies)] = list(copies.values())

@@ -7,7 +7,7 @@ from pathlib import Path
 from tasks.checkpoints.torch_file import UnreadableError, read_saved
 from tasks.datasets.holdout import Pair
 from tasks.datasets.labels import SPLITS, Split
-from tasks.datasets.layout import find_root, locate_images, one_file, search, under
+from tasks.datasets.layout import find_root, locate_images, one_file, search
 from tasks.datasets.manifest import Manifest
 from tasks.datasets.published import AUTHORS_SPLITS, BENCHMARKS, named_by, recognise
 from tasks.datasets.records import RECORD, build_manifest, text_table
@@ -52,10 +52,8 @@ def read_common_layout(root: Path, file: Path, images: Path | None = None) -> Ma
     listed = set().union(*lists.values()) if lists else set()
     if lists:
         kept = [(n, r) for n, r in numbered if (r["attr"], r["obj"]) in listed]
-        if len(kept) < len(numbered):
-            notes.append(
-                f"{file}: {counted(len(numbered) - len(kept), 'record')} left out, as no list has their pairs."
-            )
+        if unlisted := len(numbered) - len(kept):
+            notes.append(f"{file}: {counted(unlisted, 'record')} left out, as no list has their pairs.")
         numbered = kept
         trained = {(r["attr"], r["obj"]) for _, r in kept if r["set"] == "train"}
         for pairs, what in (
@@ -127,7 +125,7 @@ def _locate(root: Path, home: Path, chosen: Path | None, records: Sequence[Mappi
     places = [base / name for base in dict.fromkeys((home, root)) for name in names]
     places += [root.parent / "release_dataset/images", root.parent / _ZAPPOS, home]
     folders = [chosen] if chosen else [folder for folder in places if folder.is_dir() or folder == places[0]]
-    return locate_images(root, len(records), [under(root, folder, each) for folder in folders for each in spellings])
+    return locate_images(root, folders, spellings)
 
 
 def _find_metadata(root: Path) -> Path:

@@ -1,18 +1,18 @@
 """The formats `waterbirds` and `celeba`: the group-robustness benchmarks, which give labels and splits as codes."""
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+import polars as pl
 from pydantic import model_validator
 
 from tasks.datasets.czsl import METADATA, read_common_layout
 from tasks.datasets.labels import NO_ATTR
-from tasks.datasets.layout import by_file_name, find_root, locate_images, one_file, search, under
+from tasks.datasets.layout import entries, find_root, locate_images, one_file, search
 from tasks.datasets.manifest import Manifest
-from tasks.datasets.records import RECORD, SPLIT_NAMES, build_manifest, text_table
+from tasks.datasets.records import SPLIT_NAMES, build_manifest
 from tasks.datasets.sheet import SheetReader
 from tasks.datasets.spec import DatasetSpec
 from tasks.errors import InputError, MissingInputError, counted, suggest
@@ -20,15 +20,10 @@ from tasks.spec import Spec, SweepPath
 from tasks.textfile import read_text
 
 _SPLIT_CODES = {"0": "train", "1": "val", "2": "test", **SPLIT_NAMES}
-_BIRD_CODES = {
-    "place": {"0": "land", "1": "water", "": NO_ATTR},
-    "y": {"0": "landbird", "1": "waterbird"},
-    "split": _SPLIT_CODES,
-}
+_PLACE_CODES, _BIRD_CODES = {"0": "land", "1": "water", "": NO_ATTR}, {"0": "landbird", "1": "waterbird"}
 _ATTRIBUTES, _PARTITION, _IMAGES = "list_attr_celeba", "list_eval_partition", "img_align_celeba"
 # The labels for yes and no in the usual columns. `dark` stands for any hair that is not blond.
 _LABELS = {"male": ("male", "female"), "blond_hair": ("blond", "dark")}
-_IMAGE_NAME = re.compile(r"\.(jpe?g|png)$", re.IGNORECASE)
 _TO_SPACES = str.maketrans(',;"', "   ")
 
 
@@ -41,16 +36,19 @@ class WaterbirdsSpec(DatasetSpec):
         root = find_root(self.path)
         if (file := self.path if self.path.is_file() else one_file(root, "metadata.csv", "metadata*.csv*")) is None:
             return _reorganised(root, "waterbirds", "metadata.csv")
-        sheet, rows = SheetReader(file, dict.fromkeys(["img_filename", *_BIRD_CODES], ())).read(), []
-        for place, row in sheet.rows:
-            labels = (_decoded(codes, row[sheet.places[key]], file, place, key) for key, codes in _BIRD_CODES.items())
-            rows.append((place, row[sheet.places["img_filename"]], *labels))
+        sheet = SheetReader(file, dict.fromkeys(["img_filename", "place", "y", "split"], ())).read()
+        records = pl.DataFrame({"place": f"{sheet.unit} " + sheet.numbers, "image": sheet.column("img_filename")})
+        records = records.with_columns(
+            attr=_decoded(sheet.column("place"), _PLACE_CODES, file, records["place"], "place"),
+            obj=_decoded(sheet.column("y"), _BIRD_CODES, file, records["place"], "y"),
+            split=_decoded(sheet.column("split"), _SPLIT_CODES, file, records["place"], "split"),
+        )
+        folders = [file.parent, *_pair_folders([root, file.parent, root.parent / "waterbirds"])]
 
         def locate(names: list[str]) -> list[str]:
-            moved = [by_file_name(root, h / "images", names) for h in (root, file.parent, root.parent / "waterbirds")]
-            return locate_images(root, len(names), [under(root, file.parent, names), *moved])
+            return locate_images(root, folders, [names, [name.rpartition("/")[2] for name in names]])
 
-        return replace(build_manifest(file, text_table(rows, RECORD), root, locate=locate), benchmark="waterbirds")
+        return replace(build_manifest(file, records, root, locate=locate), benchmark="waterbirds")
 
 
 class CelebaColumns(Spec):
@@ -83,20 +81,14 @@ class CelebaSpec(DatasetSpec):
             raise MissingInputError(f"{root}: `columns` needs {_ATTRIBUTES}.txt or .csv. See `orch data get celeba`.")
         if partition is None:
             raise MissingInputError(f"{root}: there is no {_PARTITION}.txt or .csv. See `orch data get celeba`.")
-        labelled, splits = list(_read_attributes(attributes, self.columns)), dict(_read_partition(partition))
-        rows = [(*entry, splits[entry[1]]) for entry in labelled if entry[1] in splits]
-        unmatched = len(labelled) + len(splits) - 2 * len(rows)
-        note = (
-            f"{root}: {counted(unmatched, 'image')} left out, as only {attributes.name} or {partition.name} has each."
-        )
-
-        def locate(names: list[str]) -> list[str]:
-            homes = [self.images] if self.images else search(root, _IMAGES) or [root / _IMAGES]
-            layouts = [under(root, folder, names) for home in homes for folder in (home, home / _IMAGES)]
-            moved = [by_file_name(root, home / "images", names) for home in (root, attributes.parent)]
-            return locate_images(root, len(names), [*layouts, under(root, root / "images", names), *moved])
-
-        manifest = build_manifest(partition, text_table(rows, RECORD), root, [note] if unmatched else [], locate=locate)
+        labelled, splits = read_attributes(attributes, self.columns), read_partition(partition)
+        records, notes = labelled.join(splits, "image", maintain_order="left"), []
+        if count := len(labelled) + len(splits) - 2 * len(records):
+            notes.append(f"{root}: {counted(count, 'image')} left out, as only one of its two lists has each.")
+        homes = [self.images] if self.images else search(root, _IMAGES) or [root / _IMAGES]
+        folders = [*homes, *(home / _IMAGES for home in homes), root / "images"]
+        folders += _pair_folders([root, attributes.parent])
+        manifest = build_manifest(partition, records, root, notes, locate=lambda n: locate_images(root, folders, [n]))
         return replace(manifest, benchmark="celeba" if is_usual else None)
 
 
@@ -104,60 +96,57 @@ def _find_list(root: Path, name: str) -> Path | None:
     return next((files[0] for suffix in ("*.txt", "*.csv") if (files := search(root, name + suffix))), None)
 
 
-def _lines(file: Path) -> Iterator[tuple[str, list[str]]]:
-    """Yield the location (such as `line 7`) and the values of each non-empty line.
+def _pair_folders(homes: Iterable[Path]) -> list[Path]:
+    """Return the folders `images/attr_obj` into which a common script moves a benchmark's images."""
+    return [Path(entry.path) for home in homes for entry in entries(home / "images") if entry.is_dir()]
+
+
+def _read_list(file: Path) -> tuple[list[str], pl.DataFrame]:
+    """Return the headings of one of CelebA's lists, and each row's `place`, `image`, and the `values` after that.
 
     Copies of CelebA use different separators. No value contains a space, so every separator is treated as a space.
     """
-    for number, line in enumerate(read_text(file).translate(_TO_SPACES).split("\n"), start=1):
-        if values := line.split():
-            yield f"line {number}", values
+    lines = pl.DataFrame({"text": read_text(file).translate(_TO_SPACES).split("\n")}).with_row_index(offset=1)
+    parts = pl.col("text").str.extract_groups(r"(?i)(?<image>\S+\.(?:jpe?g|png))\s(?<values>.*)").struct.unnest()
+    lines = lines.filter(pl.col("text").str.contains(r"\S")).with_columns(parts, place=pl.format("line {}", "index"))
+    start = lines["image"].is_not_null().arg_max() or 0
+    rows = lines[start:].with_columns(pl.col("values").fill_null("").str.extract_all(r"\S+"))
+    widths = rows["values"].list.len()
+    for place in rows["place"].filter((widths == 0) | (widths != widths.first())):
+        raise InputError(f"{file}, {place}: expected an image's name and a value for each heading. Is it cut off?")
+    return lines["text"][start - 1].split() if start else [], rows
 
 
-def _read_attributes(file: Path, columns: CelebaColumns) -> Iterator[tuple[str, str, str, str]]:
-    """Yield each image's location in the file, name, attribute and object.
-
-    Columns are counted from the right, because the first column may have no heading.
-    """
-    lines, wanted = _lines(file), (columns.attr, columns.obj)
-    known = {name.lower() for name in (*wanted, *_LABELS)}
-    headings = next((values for _, values in lines if known.intersection(map(str.lower, values))), None)
-    if headings is None:
-        raise InputError(f"{file}: no line has the headings {' and '.join(wanted)}. Is it CelebA's list of attributes?")
-    header, readings = [heading.lower() for heading in headings], []
-    for heading in wanted:
-        if heading.lower() not in header:
-            raise InputError(f"{file}: there is no column {heading!r}. {suggest(heading, headings)}")
+def read_attributes(file: Path, columns: CelebaColumns) -> pl.DataFrame:
+    """Return the `place`, `image`, `attr` and `obj` of each row in CelebA's list of attributes."""
+    headings, rows = _read_list(file)
+    # Columns are counted from the right, because the first may have no heading.
+    places = {heading.lower(): place - len(headings) for place, heading in enumerate(headings)}
+    for role, heading in columns:
+        if heading.lower() not in places or not 0 <= len(headings) - len(rows["values"][0]) <= 2:
+            raise InputError(f"{file}: there is no column {heading!r} with values. {suggest(heading, headings)}")
         words = heading.lower().replace("_", " ")
         yes, no = _LABELS.get(heading.lower(), (words, f"not {words}"))
+        cells = rows["values"].list.get(places[heading.lower()], null_on_oob=True)
         codes = {"1": yes, "-1": no, "0": no}  # torchvision writes 0 for -1
-        readings.append((heading, header.index(heading.lower()) - len(header), codes))
-    width = None
-    for place, values in lines:
-        width = width or len(values)
-        name = next((value for value in values[:2] if _IMAGE_NAME.search(value)), None)
-        if name is None or len(values) != width or not 0 <= width - len(header) <= 2:
-            raise InputError(f"{file}, {place}: expected an image's name and a value for each heading. Is it cut off?")
-        attr, obj = (_decoded(codes, values[column], file, place, heading) for heading, column, codes in readings)
-        yield place, name, attr, obj
+        rows = rows.with_columns(_decoded(cells, codes, file, rows["place"], heading).alias(role))
+    return rows.select("place", "image", "attr", "obj")
 
 
-def _read_partition(file: Path) -> Iterator[tuple[str, str]]:
-    started = False
-    for place, values in _lines(file):
-        if len(values) >= 2 and _IMAGE_NAME.search(values[-2]):
-            started = True
-            yield values[-2], _decoded(_SPLIT_CODES, values[-1], file, place, "partition")
-        elif started:
-            raise InputError(f"{file}, {place}: expected an image's name and its partition. Is it cut off?")
+def read_partition(file: Path) -> pl.DataFrame:
+    """Return the `image` and the `split` of each row in CelebA's partition."""
+    _, rows = _read_list(file)
+    splits = _decoded(rows["values"].list.last(), _SPLIT_CODES, file, rows["place"], "partition")
+    return rows.select("image", split=splits)
 
 
-def _decoded(codes: Mapping[str, str], value: str, file: Path, place: str, column: str) -> str:
-    """Return the label or split that a code stands for, or raise an `InputError` that says where the code was read."""
-    if (meaning := codes.get(value.lower().removesuffix(".0"))) is None:
+def _decoded(cells: pl.Series, codes: Mapping[str, str], file: Path, places: pl.Series, heading: str) -> pl.Series:
+    """Return the labels or splits that a column's codes stand for, or raise an `InputError` that names the place."""
+    meanings = cells.str.to_lowercase().str.strip_suffix(".0").replace_strict(codes, default=None)
+    for row in meanings.is_null().arg_true():
         expected = ", ".join(code for code in codes if code and not code.isalpha())
-        raise InputError(f"{file}, {place}: `{column}` must be one of {expected}, but is {value!r}.")
-    return meaning
+        raise InputError(f"{file}, {places[row]}: `{heading}` must be one of {expected}, but is {cells[row]!r}.")
+    return meanings
 
 
 def _reorganised(root: Path, benchmark: str, missing: str) -> Manifest:

@@ -1,10 +1,10 @@
 """Finding a benchmark's files wherever its download or a common preparation script put them. No file is moved."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatch
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 from tasks.datasets.published import BENCHMARKS, named_by
@@ -12,10 +12,6 @@ from tasks.errors import InputError, MissingInputError, first_few, nearest
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".7z")
 _IMAGE_FOLDERS = ("images", "_images", "img_align_celeba", "ut-zap50k-images")
-
-# A layout is one way in which images may be arranged on disk. It maps an image's row to the image's path relative to
-# the dataset's root, or to None if the layout has no path for that image.
-Layout = Callable[[int], str | None]
 
 
 def entries(folder: Path | str) -> list[os.DirEntry[str]]:
@@ -95,23 +91,11 @@ def one_file(root: Path, *patterns: str, depth: int = 2) -> Path | None:
     return files[0] if files else None
 
 
-def by_file_name(root: Path, folder: Path, names: Sequence[str]) -> Layout:
-    """Return a layout that finds each image by its file name alone, in any direct subfolder of `folder`."""
+def locate_images(root: Path, folders: Iterable[Path], spellings: Sequence[Sequence[str | None]]) -> list[str]:
+    """Return each image's path under `root`: that of its first name to be found in the first of some `folders`.
 
-    @cache
-    def paths() -> dict[str, str]:
-        start = os.path.relpath(folder, root)
-        return {
-            file.name: f"{start}/{part.name}/{file.name}" for part in entries(folder) for file in entries(part.path)
-        }
-
-    return lambda row: paths().get(names[row].rpartition("/")[2])
-
-
-def locate_images(root: Path, count: int, layouts: Sequence[Layout]) -> list[str]:
-    """Return the path of each of `count` images, taken from the first layout in which the image's file exists.
-
-    An image that is missing from every layout gets its path in the layout that matched the most images.
+    Each of the `spellings` has a name, or None, for every image. An image that is found nowhere gets the path that it
+    would have where most others were found.
     """
 
     @cache
@@ -121,17 +105,13 @@ def locate_images(root: Path, count: int, layouts: Sequence[Layout]) -> list[str
         except (OSError, ValueError):
             return frozenset()
 
-    def places(row: int) -> Iterator[tuple[Layout, str]]:
-        for layout in layouts:
-            if (path := layout(row)) and (parts := path.rpartition("/"))[2] in listing(parts[0]):
-                yield layout, path
-
-    found = [next(places(row), None) for row in range(count)]
-    usual, _ = next(iter(Counter(place[0] for place in found if place).most_common()), (layouts[0], 0))
-    return [place[1] if place else usual(row) or str(layouts[0](row)) for row, place in enumerate(found)]
-
-
-def under(root: Path, folder: Path, names: Sequence[str | None]) -> Layout:
-    """Return the layout in which each image's name is its path relative to `folder`."""
-    start = os.path.relpath(folder, root)
-    return lambda row: names[row] and f"{start}/{names[row]}"
+    found, layouts = dict[int, str](), []
+    for start, names in product((os.path.relpath(folder, root) for folder in folders), spellings):
+        paths = (
+            (row, f"{start}/{name}".rpartition("/")) for row, name in enumerate(names) if name and row not in found
+        )
+        new = {row: f"{folder}/{file}" for row, (folder, _, file) in paths if file in listing(folder)}
+        layouts.append((len(new), start, names))
+        found |= new
+    _, start, names = max(layouts, key=lambda layout: layout[0])
+    return [found.get(row) or f"{start}/{name or spellings[0][row]}" for row, name in enumerate(names)]

@@ -4,11 +4,11 @@ Encoders and Ray's workers import this module, so it does not import Polars.
 """
 
 import posixpath
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from tasks.account import Item
 from tasks.datasets.labels import Labels
@@ -22,29 +22,27 @@ STAND_INS = {code: code + 0x100000 for code in range(0xD800, 0xE000)}
 _ORIGINALS = {stand_in: code for code, stand_in in STAND_INS.items()}
 
 
-class DrawnImages(Protocol):
-    """A source of images that are generated on demand and have no files."""
+class PackedImages(NamedTuple):
+    """Images that lie in a `column` of some `archives`, such as Parquet shards. `read` yields those of one file."""
 
-    def recipe(self, name: str) -> str:
-        """Return a string that fully determines the content of the named image."""
-
-    def read(self, name: str) -> bytes:
-        """Return the named image, encoded as the bytes of an image file."""
-
-
-class PackedImages(Protocol):
-    """Images that lie inside other files, from which they must be unpacked before they can be read."""
-
-    @property
-    def archives(self) -> Sequence[Path]:
-        """The files that hold the images."""
-
-    @property
-    def column(self) -> str:
-        """The part of those files that holds the images."""
+    archives: Sequence[Path]
+    column: str
+    read: Callable[[Path, str], Iterable[bytes | None]]
 
     def unpack(self, folder: Path) -> None:
-        """Write each image to its path under `folder`."""
+        """Write each image to `shard/row` under `folder`: the index of its archive, and its row, counted from 1."""
+        for shard, path in enumerate(self.archives):
+            (folder / str(shard)).mkdir(parents=True, exist_ok=True)
+            for row, content in enumerate(self.read(path, self.column), start=1):
+                if content:
+                    (folder / f"{shard}/{row}").write_bytes(content)
+
+
+class DrawnImages(NamedTuple):
+    """Images that have no files. Given a name, `recipe` returns what determines an image, and `read` its bytes."""
+
+    recipe: Callable[[str], str]
+    read: Callable[[str], bytes]
 
 
 @dataclass(frozen=True, eq=False)

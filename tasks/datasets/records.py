@@ -15,6 +15,8 @@ from tasks.datasets.manifest import STAND_INS, DrawnImages, Manifest, image_name
 from tasks.errors import InputError, counted, first_few, suggest
 from tasks.pairs import PairGrid
 
+Pairs = Collection[tuple[str, str]]
+
 RECORD = ("place", "image", "attr", "obj", "split")  # `place` says where a record is in its file, as in `line 7`
 SPLIT_NAMES: dict[str, str] = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -60,7 +62,7 @@ def build_manifest(
     warnings: Sequence[str] = (),
     *,
     locate: Callable[[list[str]], Sequence[str]] = list,
-    listed: Collection[tuple[str, str]] = (),
+    listed: Pairs = (),
 ) -> Manifest:
     """Validate a dataset's records, and return their manifest.
 
@@ -86,35 +88,27 @@ def build_manifest(
     for place, cell in records.filter(splits.is_null()).select("place", "split").drop_nulls().iter_rows():
         raise InputError(f"{origin}, {place}: unknown split {cell!r}. {suggest(cell, SPLITS)}")
     notes = list(warnings)
-    attrs, objs = (_one_spelling(origin, records[name], notes) for name in ("attr", "obj"))
     unknown = pl.lit(None, pl.String)
     table = records.select("place", group="group" if "group" in records else unknown, digest=unknown)
     table = table.with_columns(mapped(records["image"], image_name))
+    concepts = [_one_spelling(origin, records[name], notes) for name in ("attr", "obj")]
     notes += _check_repeats(origin, table.with_columns(splits))
     table = table.with_columns(path=_text_column(locate(texts_of(table["image"]))))
-    return Manifest(
-        table, _labels(str(origin), attrs, objs, splits, table["group"], listed), source, str(origin), notes
-    )
+    sides = mapped(splits, SPLITS.index, pl.Int8).fill_null(NO_SPLIT).to_numpy(writable=True)
+    return Manifest(table, _labels(origin, concepts, sides, table["group"], listed), source, str(origin), notes)
 
 
 def _labels(
-    origin: str,
-    attrs: pl.Series,
-    objs: pl.Series,
-    splits: pl.Series,
-    groups: pl.Series,
-    listed: Collection[tuple[str, str]] = (),
+    origin: object, concepts: Sequence[pl.Series], splits: NDArray[np.int8], groups: pl.Series, listed: Pairs = ()
 ) -> Labels:
-    """Turn columns of names into `Labels`. The concepts of the `listed` pairs join the vocabulary."""
+    """Turn a column of attributes and one of objects into `Labels`. Those of the `listed` pairs join the vocabulary."""
     names, numbers = [], []
-    for side, column in enumerate((attrs, objs)):
+    for side, column in enumerate(concepts):
         names.append(tuple(sorted({*texts_of(column.unique()), *(pair[side] for pair in listed)})))
         numbers.append(column.replace_strict(_text_column(names[-1]), range(len(names[-1]))).to_numpy())
-    require_few_pairs(len(names[0]), len(names[1]), origin)
-    pairs = PairGrid(*map(len, names)).number(numbers[0], numbers[1])
-    sides = mapped(splits, SPLITS.index, pl.Int8).fill_null(NO_SPLIT).to_numpy(writable=True)
+    require_few_pairs(len(names[0]), len(names[1]), str(origin))
     shared = first_rows(groups) if groups.drop_nulls().is_duplicated().any() else None
-    return Labels(names[0], names[1], pairs, sides, groups=shared)
+    return Labels(names[0], names[1], PairGrid(*map(len, names)).number(numbers[0], numbers[1]), splits, groups=shared)
 
 
 def _check_repeats(origin: Path | str, table: pl.DataFrame) -> list[str]:
@@ -137,9 +131,7 @@ def _one_spelling(origin: Path | str, labels: pl.Series, notes: list[str]) -> pl
     counts = dict(labels.value_counts().iter_rows())
     tidy = [tidy_label(label) for label in sorted(counts, key=lambda label: (-counts[label], label))]
     chosen = {label.lower(): label for label in reversed(tidy)}
-    if merged := sorted(
-        {f"{label!r} as {chosen[label.lower()]!r}" for label in tidy if chosen[label.lower()] != label}
-    ):
+    if merged := sorted({f"{name!r} as {chosen[name.lower()]!r}" for name in tidy if chosen[name.lower()] != name}):
         notes.append(f"{origin}: labels that differ only in letter case are read as one:{first_few(merged)}")
     return mapped(labels, lambda label: chosen[tidy_label(label).lower()])
 
@@ -175,8 +167,8 @@ def join_manifests(fitted: Manifest, tested: Manifest, fitted_name: str) -> Mani
     borrowed = fitted.table.with_columns(image=pl.lit(f"{fitted_name}:") + pl.col("image"), borrowed=True)
     table = pl.concat([borrowed, tested.table.with_columns(borrowed=False)])
     repeats = {seed: joined_splits(seed) for seed in theirs.repeats or ours.repeats}
-    labels = _labels(tested.origin, columns[0], columns[1], table["image"].clear(len(table)), table["group"])
-    labels = replace(labels, splits=joined_splits(next(iter(repeats), None)), repeats=repeats, is_drawn=ours.is_drawn)
+    labels = _labels(tested.origin, columns, joined_splits(next(iter(repeats), None)), table["group"])
+    labels = replace(labels, repeats=repeats, is_drawn=ours.is_drawn)
     if ours.clusters is not None:  # only those of the training images matter
         labels = replace(labels, clusters=np.pad(ours.clusters, (0, len(theirs.pairs)), constant_values=-1))
     warnings = [*fitted.warnings, *fitted.split_notes, *tested.warnings, *tested.split_notes]

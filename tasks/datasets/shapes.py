@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from tasks.datasets.labels import Split
-from tasks.datasets.manifest import Manifest
+from tasks.datasets.manifest import DrawnImages, Manifest
 from tasks.datasets.records import RECORD, build_manifest, text_table
 from tasks.datasets.spec import DatasetSpec
 
@@ -49,26 +49,24 @@ class ShapesSpec(DatasetSpec):
         }
         rows = [(*pair, split, n) for split, (pairs, count) in layout.items() for pair in pairs for n in range(count)]
         records = (("", f"{split}/{attr}/{figure}/{n}.png", attr, figure, split) for attr, figure, split, n in rows)
-        return build_manifest("shapes", text_table(records, RECORD), _Drawings(seed))
+        drawings = DrawnImages(partial(_recipe, seed), partial(_read, seed))
+        return build_manifest("shapes", text_table(records, RECORD), drawings)
 
     def split_keys(self) -> list[str]:
         return [key for key in super().split_keys() if key != "seed" or self.split_seeds]
 
 
-@dataclass(frozen=True)
-class _Drawings:
-    seed: int
+def _recipe(seed: int, name: str) -> str:
+    return f"shapes/{_DRAWING_VERSION}/{seed}/{name}"
 
-    def recipe(self, name: str) -> str:
-        return f"shapes/{_DRAWING_VERSION}/{self.seed}/{name}"
 
-    def read(self, name: str) -> bytes:
-        from PIL import Image
+def _read(seed: int, name: str) -> bytes:
+    from PIL import Image
 
-        _, attr, figure, _ = name.split("/")
-        file = io.BytesIO()
-        Image.fromarray(_draw(attr, figure, _uniform(self.recipe(name)))).save(file, "PNG", compress_level=1)
-        return file.getvalue()
+    _, attr, figure, _ = name.split("/")
+    file = io.BytesIO()
+    Image.fromarray(_draw(attr, figure, _uniform(_recipe(seed, name)))).save(file, "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def _uniform(text: str) -> NDArray[np.float64]:

@@ -17,8 +17,8 @@ from tasks.datasets.manifest import Manifest
 from tasks.datasets.prompts import Prompts
 from tasks.datasets.published import BENCHMARKS, has_published_sizes
 from tasks.datasets.records import first_rows
-from tasks.diagnostics import linked_rows
 from tasks.errors import InputError, counted
+from tasks.likeness import linked_rows
 from tasks.spec import NamedSpec
 
 MAX_SPLITS = 100

@@ -16,12 +16,11 @@ from tasks.account import Item, Use, settle, unused_rows
 from tasks.datasets import cells
 from tasks.datasets.image_paths import find_files
 from tasks.datasets.labels import NO_ATTR, SPLITS
-from tasks.datasets.manifest import STAND_INS, Manifest
+from tasks.datasets.manifest import STAND_INS, Manifest, PackedImages
 from tasks.datasets.records import SPLIT_NAMES, build_manifest, mapped
-from tasks.datasets.sheet import Sheet, SheetReader, plain_heading
+from tasks.datasets.sheet import Classes, Sheet, SheetReader, as_text, images_inside, plain_heading
 from tasks.datasets.spec import DatasetSpec
 from tasks.datasets.table_files import UNUSED, TableFile, find_tables, lone_table, require_all_shards
-from tasks.datasets.typed_tables import Classes, Shards, as_text
 from tasks.errors import InputError, counted, first_few, suggest
 from tasks.spec import Spec, SweepPath, one_of
 from tasks.textfile import require_file
@@ -117,23 +116,22 @@ class TablesSpec(DatasetSpec):
         require_all_shards(tables)
         # One name for all tables gives no split. The Hub calls a dataset that has none `train`.
         are_split = len({table.split for table in tables}) > 1
-        whole = self._sheets(tables, classes or Classes())
-        warnings = [warning for sheet in whole for warning in sheet.warnings]
-        sheets = self._keep_rows(origin, whole, warnings)
+        sheets = self._sheets(tables, classes or Classes())
+        warnings = [warning for sheet in sheets for warning in sheet.warnings]
         about_splits = [] if self.resplit else warnings  # a split that is set aside needs no warning
         parts = [self._records(origin, *each, about_splits, are_split) for each in zip(tables, sheets, strict=True)]
-        records = pl.concat(part.with_columns(shard=shard) for shard, part in enumerate(parts))
+        whole = pl.concat((part.with_columns(shard=shard) for shard, part in enumerate(parts)), how="diagonal")
+        records = self._keep_rows(origin, whole, warnings)
         if are_split or any("split" in sheet.places for sheet in sheets):
             records = records.with_columns(pl.col("split").fill_null(""))
         elif origin.is_dir():
             records = _split_by_folders(records)
-        shards = Shards([table.path for table in tables], sheets[0].header[sheets[0].places["image"]])
-        if is_packed := shards.has_images():
-            records = _name_packed(
-                records, [table.path.relative_to(root).with_suffix("").as_posix() for table in tables]
-            )
-        account += unused_rows(sum(len(sheet.cells) for sheet in whole) - len(records), "see `where`")
-        account += self._idle_keys([*chosen, *others], whole)
+        column = sheets[0].header[sheets[0].places["image"]]
+        packed = PackedImages([table.path for table in tables], column, images_inside)
+        if is_packed := next(images_inside(tables[0].path, column, 1), None) is not None:
+            records = _name_packed(records, [path.relative_to(root).with_suffix("") for path in packed.archives])
+        account += unused_rows(len(whole) - len(records), "see `where`")
+        account += self._idle_keys([*chosen, *others], sheets)
         account += self._columns(origin, sheets, records)
         account += self._published_splits(origin, tables, records)
         settle(origin, account)
@@ -151,7 +149,7 @@ class TablesSpec(DatasetSpec):
         folder, unpacked = self.images or root, records.select(pl.format("{}/{}", "shard", "row")).to_series()
         locate = (lambda _: unpacked.to_list()) if is_packed else partial(find_files, folder)
         manifest = build_manifest(origin, records, folder, warnings, locate=locate)
-        return replace(manifest, packed=shards if is_packed else None, account=account)
+        return replace(manifest, packed=packed if is_packed else None, account=account)
 
     def _choose(
         self, root: Path, chosen: Sequence[TableFile], others: Sequence[TableFile], account: list[Item]
@@ -207,24 +205,24 @@ class TablesSpec(DatasetSpec):
         headings = {heading for sheet in sheets if {"attr", "obj"} <= sheet.places.keys() for heading in sheet.header}
         return [s if set(s.header) <= headings else reader.read() for reader, s in zip(readers, sheets, strict=True)]
 
-    def _keep_rows(self, origin: Path, sheets: Sequence[Sheet], warnings: list[str]) -> Sequence[Sheet]:
-        """Return the sheets with only the rows that `where` asks for.
+    def _keep_rows(self, origin: Path, records: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
+        """Return only the records that `where` asks for.
 
         Raises:
             InputError: If a column or a value does not occur, which is probably a slip, or if no row is left.
         """
-        kept = sheets
+        kept = records
         for heading, values in self.where.items():
-            found = {cell for sheet in sheets for cell in sheet.cells[:, _place_of(heading, sheet, origin)].unique()}
+            found = set(records[f"where {heading}"].unique())
             wanted, loose = set(map(cells.plain_value, values)), set(map(cells.unpunctuated, values))
             for value in sorted(wanted - set(map(cells.plain_value, found))):
                 hint = f" {suggest(value, sorted(found))}" if len(found) <= 50 else ""
                 raise InputError(f"{origin}: `where` asks for {value!r} in {heading!r}, which no row has.{hint}")
             fitting = {cell for cell in found if cells.plain_value(cell) in wanted}
-            kept = [each.where(each.cells[:, _place_of(heading, each, origin)].is_in(fitting)) for each in kept]
+            kept = kept.filter(kept[f"where {heading}"].is_in(fitting))
             if near := sorted(repr(cell) for cell in found - fitting if cells.unpunctuated(cell) in loose):
                 warnings.append(f"{origin}: `where` leaves out a {heading!r} that is nearly as asked:{first_few(near)}")
-        if self.where and all(sheet.cells.is_empty() for sheet in kept):
+        if self.where and kept.is_empty():
             raise InputError(f"{origin}: no row has all the values that `where` asks for. Ask for fewer.")
         return kept
 
@@ -233,30 +231,36 @@ class TablesSpec(DatasetSpec):
     ) -> pl.DataFrame:
         """Return a table's records. In a folder of tables, their places and their images' paths start at that folder.
 
-        If the table `is_split`, its rows are in the split that its name gives, unless they name another.
+        If the table `is_split`, its rows are in the split that its name gives, unless they name another. The
+        columns that `where` reads are called `where HEADING`, and those that nothing reads `unused HEADING`.
         """
         file = "" if table.path == origin else table.path.relative_to(origin).as_posix()
         home, images = "" if self.images else posixpath.dirname(file), sheet.column("image")
-        splits = mapped(
-            sheet.column("split"), lambda cell: (SPLIT_NAMES | self.splits).get(cells.plain_value(cell), cell)
-        )
+        meanings = SPLIT_NAMES | self.splits
+        splits = mapped(sheet.column("split"), lambda cell: meanings.get(cells.plain_value(cell), cell))
         if is_split and table.split:
             home = _folder_of_images(self.images or origin, home, table, images)
             splits = splits.set(~splits.is_in([*SPLITS, UNUSED]), table.split)
             if not splits.is_in([table.split, UNUSED]).all():
                 warnings.append(f"{table.path}: some rows name another split than the file does. They are followed.")
+        start = posixpath.join(home, "").translate(STAND_INS)
         columns = {
             "place": f"{file}, {sheet.unit} ".removeprefix(", ").translate(STAND_INS) + sheet.numbers,
             "row": sheet.numbers,
-            "image": (posixpath.join(home, "").translate(STAND_INS) + images).zip_with(
-                ~images.str.contains("^(/|$)"), images
-            ),
+            "image": (start + images).zip_with(~images.str.contains("^(/|$)"), images),
             "attr": sheet.column("attr"),
             "obj": sheet.column("obj"),
             "split": splits if is_split or "split" in sheet.places else splits.clear(len(splits)),
             "group": mapped(sheet.column("group"), partial(cells.group_name, as_written=self.labels_as_written)),
         }
-        return pl.DataFrame(columns)
+        columns |= {f"where {heading}": sheet.cells[:, _place_of(heading, sheet, origin)] for heading in self.where}
+        unused = (n for n, name in enumerate(sheet.header) if name and n not in self._roles(origin, sheet))
+        return pl.DataFrame(columns | {f"unused {sheet.header[n]}": sheet.cells[:, n] for n in unused})
+
+    def _roles(self, origin: Path, sheet: Sheet) -> dict[int, str]:
+        """Return what each column that is read is used as, by its index."""
+        roles = {_place_of(heading, sheet, origin): "`where`" for heading in self.where}
+        return roles | {place: role for role, place in sheet.places.items() if role != "split" or not self.resplit}
 
     def _idle_keys(self, tables: Sequence[TableFile], sheets: Sequence[Sheet]) -> Iterator[Item]:
         """Yield a doubt about each key of the sweep file that matches nothing in the tables."""
@@ -270,18 +274,15 @@ class TablesSpec(DatasetSpec):
 
     def _columns(self, origin: Path, sheets: Sequence[Sheet], records: pl.DataFrame) -> Iterator[Item]:
         """Account for each column. One that looks like the split or like groups is in doubt, unless a key says."""
-        has_split, unused = not records["split"].has_nulls(), []
         for sheet in sheets:
-            roles = {_place_of(heading, sheet, origin): "`where`" for heading in self.where}
-            roles |= {place: role for role, place in sheet.places.items() if role != "split" or not self.resplit}
-            yield from (Item("column", sheet.header[place], Use.USED, role) for place, role in sorted(roles.items()))
+            roles = sorted(self._roles(origin, sheet).items())
+            yield from (Item("column", sheet.header[place], Use.USED, role) for place, role in roles)
             yield from (Item("worksheet", name, Use.UNUSED) for name in sheet.other_worksheets or ())
-            columns = {f":{name}": sheet.cells[:, n] for n, name in enumerate(sheet.header) if name and n not in roles}
-            unused.append(pl.DataFrame({"row": sheet.numbers} | columns))
+        has_split = not records["split"].has_nulls()
         may_be_split = not has_split and not self.resplit and "seed" not in self.model_fields_set
         may_group = partial(cells.looks_like_groups, makes_split=self.makes_split(has_split=has_split))
-        for column in pl.concat(unused, how="diagonal").drop("row"):
-            heading = column.name[1:]
+        for column in records.select(pl.col("^unused (?s).*$")):
+            heading = column.name.removeprefix("unused ")
             if may_be_split and (keys := cells.split_advice(heading, column)):
                 fix = f"Name it in the sweep file with {keys}, or set `seed: 0` to have the images split anew."
                 yield Item("column", heading, Use.UNDECIDED, f"looks like the split. {fix}")
@@ -303,14 +304,12 @@ class TablesSpec(DatasetSpec):
                 f"{origin}: this is the table of only one split, and {siblings[0]} is not read. To use the published "
                 f"split, give {os.path.commonpath([origin, siblings[0]])} as the path. Or add `resplit: true`."
             )
-        yield from (
-            Item("table", other.name, Use.UNUSED, "`path` names another") for other in siblings if not has_split
-        )
+        if not has_split:
+            yield from (Item("table", other.name, Use.UNUSED, "`path` names another") for other in siblings)
         for shard, table in enumerate(() if self.resplit else tables):
-            if table.split != "test" or (
-                is_alone and not (siblings or table.is_plainly_named or table.name in self.splits)
-            ):
-                continue  # the name may merely contain the word, as `blood_test.csv` does
+            is_meant = not is_alone or siblings or table.is_plainly_named or table.name in self.splits
+            if table.split != "test" or not is_meant:  # a name may merely contain the word, as `blood_test.csv` does
+                continue
             barred = ["train"] if "eval" in table.name else ["train", "val"]
             places = records.filter(pl.col("split").is_in(barred), shard=shard)["place"].to_list()
             doubt = "is a test split, which nothing may be trained on"
@@ -406,11 +405,11 @@ def _split_by_folders(records: pl.DataFrame) -> pl.DataFrame:
     return records.with_columns(split=splits) if not splits.has_nulls() and splits.n_unique() > 1 else records
 
 
-def _name_packed(records: pl.DataFrame, shards: Sequence[str]) -> pl.DataFrame:
+def _name_packed(records: pl.DataFrame, shards: Sequence[Path]) -> pl.DataFrame:
     """Name the images that lie inside the tables: as those do if the names all differ, or else by shard and row."""
     names = records["image"].str.extract("([^/]+)$")
     if names.has_nulls() or names.is_duplicated().any():
-        names = pl.Series(shards)[records["shard"]] + "/" + records["row"]
+        names = pl.Series([shard.as_posix() for shard in shards])[records["shard"]] + "/" + records["row"]
     return records.with_columns(image=names)
 
 

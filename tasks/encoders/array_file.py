@@ -1,10 +1,10 @@
-"""Reading a user's `.npz` file. Nothing in it is ever unpickled."""
+"""Reading a user's `.npz` file that has a row for each image. Nothing in it is ever unpickled."""
 
 import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,9 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from tasks.errors import InputError
+from tasks.datasets.image_paths import match_names
+from tasks.datasets.manifest import image_name
+from tasks.errors import InputError, counted, first_few
 from tasks.textfile import require_file
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -29,6 +31,25 @@ class ArrayFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    def image_names(self) -> list[str]:
+        """Return the normalised name of each row's image."""
+        with self._open() as arrays:
+            return list(map(image_name, self._names(arrays, "image")))
+
+    def image_rows(self, names: Collection[str]) -> dict[str, int]:
+        """Map those of a dataset's image names that the file has to their first rows."""
+        rows = {name: row for row, name in reversed([*enumerate(self.image_names())])}
+        return {name: rows[stored] for name, stored in match_names(names, rows).items()}
+
+    def require_images(self, names: Sequence[str], found: Collection[str], lack: str, noun: str = "image") -> None:
+        """Raise an `InputError` unless all the `names` were `found`. It starts with `lack`, such as `no scores of`."""
+        if missing := [repr(name) for name in dict.fromkeys(names) if name not in found]:
+            example = "".join(f" Its first is {name!r}." for name in self.image_names()[:1])
+            raise InputError(
+                f"{self.path}: {lack} {counted(len(missing), noun)}. `images` must hold the dataset's image names as "
+                f"its table writes them.{example} Missing:{first_few(missing)}"
+            )
 
     @contextmanager
     def _open(self) -> Iterator[Arrays]:

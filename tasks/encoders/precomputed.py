@@ -40,9 +40,7 @@ class PrecomputedSpec(FileSpec):
         traits, curvature = file.header()
         geometry = self.geometry or traits.geometry
         if geometry != "hyperbolic" and self.curvature:
-            raise InputError(
-                f"{file.path}: `curvature` goes with `geometry: hyperbolic`. Add that to the model's keys."
-            )
+            raise InputError(f"{file.path}: `curvature` goes with `geometry: hyperbolic`. Add that key to the model.")
         curvature = self.curvature or curvature if geometry == "hyperbolic" else None
         if geometry == "hyperbolic" and not curvature:
             raise InputError(

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from pydantic import model_validator
 
 from tasks.datasets.labels import PromptKind
-from tasks.datasets.manifest import image_name
 from tasks.encoders.array_file import ArrayFile
 from tasks.encoders.base import FileSpec, Traits
 from tasks.errors import InputError
@@ -53,11 +52,10 @@ class ScoreFile(ArrayFile):
                 raise InputError(
                     f"{path}: it has scores of pairs and of concepts. Save each kind as a model of its own."
                 )
-            self.images = list(map(image_name, self._names(arrays, "image")))
-            self.names = {kind: self._array(arrays, f"{kind}s") for kind in kinds}
-            self.names |= {
-                k: np.char.decode(a, "utf-8", "replace") for k, a in self.names.items() if a.dtype.kind == "S"
-            }
+            self.images = self.image_names()
+            names = {kind: self._array(arrays, f"{kind}s") for kind in kinds}
+            texts = {k: np.char.decode(a, "utf-8", "replace") for k, a in names.items() if a.dtype.kind == "S"}
+            self.names = names | texts
             used = {"format_version", "images", *(name for kind in kinds for name in (f"{kind}s", _ARRAYS[kind]))}
             self.unused = [name for name in arrays if name not in used]
         if repeated := [name for name, count in Counter(self.images).items() if count > 1]:

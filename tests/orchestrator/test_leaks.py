@@ -8,7 +8,7 @@ import pytest
 
 from tasks.datasets.checks import find_overlap
 from tasks.datasets.labels import Labels
-from tasks.diagnostics import equal_vectors
+from tasks.likeness import equal_vectors
 from tests.support.command import metrics_of, record_of
 from tests.support.layouts import write_waterbirds
 from tests.support.study import write_study

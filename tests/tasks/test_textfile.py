@@ -9,7 +9,7 @@ from tasks.textfile import read_text
 
 WESTERN = ["café", "größe", "„weiß“", "ÉTÉ", "niño", "Ø", "£5", "½", "red", "0017.jpg"]
 OTHERS = ["猫", "кошка", "🙂", "قط"]
-UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 
 
 def tables(words):
@@ -24,10 +24,9 @@ def test_each_encoding_is_recognised(tmp_path_factory, saved):
     assert read_text(path, notes) == text and bool(notes) == (encoding == "cp1252" and not text.isascii())
 
 
-@pytest.mark.parametrize("word", ["für", "кошка", "猫猫", "\ufeff"])
-def test_utf_8_with_a_stray_byte_is_refused(tmp_path, word):
-    (path := tmp_path / "file").write_bytes(f"{word}\nit".encode() + b"\x92s")
-    with pytest.raises(InputError, match="line 2: this is not UTF-8"):
+def test_a_byte_that_fits_no_encoding_is_refused_with_its_line(tmp_path):
+    (path := tmp_path / "file").write_bytes("für\nit".encode() + b"\x81s")
+    with pytest.raises(InputError, match=r"line 2: .*UTF-8"):
         read_text(path)
 
 

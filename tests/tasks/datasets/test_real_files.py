@@ -7,7 +7,7 @@ import pytest
 
 from tasks.datasets.czsl import read_pair_lists
 from tasks.datasets.formats import FORMATS
-from tasks.datasets.group_benchmarks import CelebaColumns, _read_attributes, _read_partition
+from tasks.datasets.group_benchmarks import CelebaColumns, read_attributes, read_partition
 from tasks.datasets.labels import SPLITS
 from tasks.datasets.published import differing_counts
 from tasks.embeddings import Embeddings
@@ -70,7 +70,7 @@ def test_a_regenerated_waterbirds(splits):
 
 def test_the_heads_of_celeba(splits):
     first, second = (
-        [entry[1:] for entry in _read_attributes(file, CelebaColumns())]
+        [entry[1:] for entry in read_attributes(file, CelebaColumns()).rows()]
         for file in (splits / "celeba").glob("list_attr*")
     )
     assert first == second and len(first) == 200
@@ -80,7 +80,7 @@ def test_the_heads_of_celeba(splits):
         ("000013.jpg", "male", "blond"),
     )
     for file in (splits / "celeba").glob("list_eval*"):
-        assert list(_read_partition(file)) == [(entry[0], "train") for entry in first]
+        assert read_partition(file).rows() == [(entry[0], "train") for entry in first]
     with pytest.raises(InputError, match=r"no test images \(200 train\)"):
         load("celeba", splits / "celeba")
 
