@@ -19,7 +19,6 @@ from orchestrator.events import Progress
 from orchestrator.request import Request
 from tasks.atomic import require_writable, write_file
 from tasks.checkpoints.guard import content_digest
-from tasks.datasets.labels import SPLITS
 from tasks.datasets.layout import find_root
 from tasks.datasets.published import AUTHORS_SPLITS, BENCHMARKS, named_by
 from tasks.datasets.shapes import ShapesSpec
@@ -105,9 +104,8 @@ def _write_drawings(folder: Path) -> None:
         for file, drawing in files.items():
             if not os.path.lexists(folder / file):
                 write_file(folder / file, drawings.read(drawing))
-        rows = zip(manifest.images, map(labels.names_of, labels.pairs), labels.splits, strict=True)
-        lines = ["image,attr,obj,split", *(f"{name},{attr},{obj},{SPLITS[split]}" for name, (attr, obj), split in rows)]
-        write_file(table, "".join(f"{line}\n" for line in lines).encode())  # last, as it marks the folder as complete
+        text = manifest.table.select("image", "attr", "obj", "split").write_csv()
+        write_file(table, text.encode())  # last, as it marks the folder as complete
     events.note(f"The drawings are in {folder}. Their format is `table`, with the path {table}")
 
 

@@ -84,8 +84,7 @@ class Dataset:
 
     @cached_property
     def _repeats(self) -> dict[int | None, "Dataset"]:
-        manifests = {seed: replace(self.manifest, labels=self.labels.at_seed(seed)) for seed in self.labels.repeats}
-        return {seed: replace(self, manifest=manifest) for seed, manifest in manifests.items()}
+        return {seed: replace(self, manifest=self.manifest.at_seed(seed)) for seed in self.manifest.seeds}
 
     @cached_property
     def labels_key(self) -> str:

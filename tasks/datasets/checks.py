@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 
 from tasks.account import Item, Use
 from tasks.datasets.cells import unpunctuated
-from tasks.datasets.labels import NO_SPLIT, SPLITS, Labels, PromptKind, Split
-from tasks.datasets.manifest import STAND_INS, Manifest
+from tasks.datasets.labels import Labels, PromptKind, Split
+from tasks.datasets.manifest import STAND_INS, Manifest, first_rows
 from tasks.datasets.prompts import Prompts
 from tasks.datasets.published import differing_counts
-from tasks.datasets.records import first_rows
 from tasks.errors import InputError, counted, first_few
 
 Rows = NDArray[np.int64]
@@ -101,19 +100,12 @@ def _advice(manifest: Manifest, noun: str) -> str:
 
 def list_alike(manifest: Manifest, alike: Mapping[int, int], *, by_group: bool = False) -> str:
     """List some images beside those that they are like, with their splits, and their labels where those differ."""
-    labels = manifest.labels
-
-    def named(row: int) -> str:
-        side = "" if labels.repeats or labels.splits[row] == NO_SPLIT else f" ({SPLITS[labels.splits[row]]})"
-        return manifest.images[row] + side
-
-    def line(row: int, other: int) -> str:
-        if by_group:
-            return f"{manifest.table['group'][row]}: {named(row)} and {named(other)}"
-        pairs = dict.fromkeys(repr(" ".join(labels.names_of(labels.pairs[each]))) for each in (row, other))
-        return f"{named(row)} = {named(other)}" + (f", labelled {' and '.join(pairs)}" if len(pairs) > 1 else "")
-
-    return first_few([line(row, other) for row, other in alike.items()])
+    side, lines = pl.lit("") if manifest.seeds else pl.format(" ({})", "split").fill_null(""), []
+    named = manifest.table.select(pl.col("image") + side, pl.concat_str("attr", "obj", separator=" "), "group")
+    for (image, pair, group), (other, other_pair, _) in (map(named.row, rows) for rows in alike.items()):
+        labelled = "" if pair == other_pair else f", labelled {pair!r} and {other_pair!r}"
+        lines.append(f"{group}: {image} and {other}" if by_group else f"{image} = {other}{labelled}")
+    return first_few(lines)
 
 
 def dataset_warnings(name: str, manifest: Manifest) -> Iterator[str]:
@@ -135,7 +127,7 @@ def dataset_warnings(name: str, manifest: Manifest) -> Iterator[str]:
             f"so they have no primitive. Methods without text get the pair of {counted(affected, 'test image')} "
             f"wrong:{concepts}"
         )
-    firsts = first_rows(manifest.table["digest"].set(pl.Series(labels.splits == NO_SPLIT), None))
+    firsts = first_rows(manifest.table["digest"].set(manifest.table["split"].is_null(), None))
     leaks, images = find_overlap(labels, firsts, "test", ("train", "val")), manifest.images
     copies = {a: b for a, b in find_copies(firsts).items() if images[a] != images[b] and (a in leaks) == (b in leaks)}
     if copies:
@@ -151,15 +143,10 @@ def dataset_warnings(name: str, manifest: Manifest) -> Iterator[str]:
 
 def require_one_label(manifest: Manifest) -> None:
     """Raise an `InputError` if rows give one image different labels, as several annotators or several boxes do."""
-    labels, places = manifest.labels, manifest.table["place"]
-
-    def labelled(row: int) -> str:
-        return f"{' '.join(labels.names_of(labels.pairs[row]))!r} on {places[row]}"
-
-    files = manifest.table["path"].str.strip_prefix(f"{manifest.source}/".translate(STAND_INS))
-    copies = find_copies(first_rows(files)).items()
-    rivals = [(first, row) for row, first in copies if labels.pairs[row] != labels.pairs[first]]
-    if lines := [f"{manifest.images[row]}: {labelled(first)}, {labelled(row)}" for first, row in rivals]:
+    file = pl.col("path").str.strip_prefix(f"{manifest.source}/".translate(STAND_INS))
+    rivals = manifest.table.filter(pl.struct("attr", "obj").n_unique().over(file) > 1)
+    rows = pl.format("'{} {}' on {}", "attr", "obj", "place").str.join(", ")
+    if lines := rivals.group_by(file, maintain_order=True).agg(line=pl.first("image") + ": " + rows)["line"].to_list():
         advice = "Keep one row of each. If they are of several annotators, `where` can choose one"
         if boxes := [item.name for item in manifest.account if item.kind == "column" and _BOX.search(item.name)]:
             advice = (

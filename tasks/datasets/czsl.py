@@ -65,8 +65,8 @@ def read_common_layout(root: Path, file: Path, images: Path | None = None) -> Ma
                 notes.append(f"{lists_folder / 'train_pairs.txt'} lists {counted(len(pairs), 'pair')} {what}:{names}")
     records = text_table(((f"record {n}", *(record[key] for key in _KEYS)) for n, record in numbered), RECORD)
     paths = _locate(root, file.parent, images, [record for _, record in numbered])
-    listed -= {(r["attr"], r["obj"]) for _, r in numbered}
-    manifest = build_manifest(file, records, root, notes, locate=lambda _: paths, listed=listed)
+    manifest = build_manifest(file, records, root, notes, locate=lambda _: paths)
+    manifest = replace(manifest, listed=listed - {(r["attr"], r["obj"]) for _, r in numbered})
     return replace(manifest, benchmark=recognise(root, manifest.labels))
 
 

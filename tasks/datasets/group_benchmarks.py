@@ -158,5 +158,5 @@ def _reorganised(root: Path, benchmark: str, missing: str) -> Manifest:
     if not (files := search(root, METADATA, depth=1)):
         raise MissingInputError(f"{root}: there is no {missing}. See `orch data get {benchmark}`.")
     manifest = read_common_layout(root, files[0])
-    objs = tuple("blond" if name == "blonde" else name for name in manifest.labels.objs)
-    return replace(manifest, benchmark=benchmark, labels=replace(manifest.labels, objs=objs))
+    table = manifest.table.with_columns(pl.col("obj").replace("blonde", "blond"))
+    return replace(manifest, table=table, benchmark=benchmark)

@@ -8,19 +8,18 @@ clusters are ordered by hashes, so a split is the same on every machine and for 
 import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import BeforeValidator, model_validator
 
-from tasks.datasets.labels import NO_SPLIT, SPLITS, Split, tidy_label
+from tasks.datasets.labels import Split, tidy_label
 from tasks.errors import InputError, first_few, nearest
 from tasks.spec import Spec
 
 Pair = tuple[str, str]
+Unseen = Mapping[Pair, float]  # the held-out pairs, each with the fraction of its clusters that goes to `val`
 
 
 class Cluster(NamedTuple):
@@ -28,15 +27,7 @@ class Cluster(NamedTuple):
 
     name: str
     rows: list[int]
-    pairs: frozenset[Pair]
-
-
-def clusters_of(numbers: NDArray[np.int64], names: Sequence[str], pairs: Sequence[Pair]) -> list[Cluster]:
-    """Gather the images into clusters, given each one's cluster number, name and pair."""
-    members = defaultdict(list)
-    for row, number in enumerate(numbers.tolist()):
-        members[number].append(row)
-    return [Cluster(min(names[r] for r in rows), rows, frozenset(pairs[r] for r in rows)) for rows in members.values()]
+    pairs: set[Pair]
 
 
 def seeded_fraction(seed: int, *names: str) -> float:
@@ -73,26 +64,21 @@ class Holdout:
         return dict.fromkeys(unseen, 0.5) if len(unseen) == 1 else unseen
 
     def assign(
-        self, pairs: Sequence[Pair], clusters: Sequence[Cluster], unseen: Mapping[Pair, float]
-    ) -> NDArray[np.int8]:
-        """Return each image's split, as `Labels.splits` holds it.
-
-        Args:
-            pairs: Each image's pair.
-            clusters: The clusters of all images.
-            unseen: The held-out pairs, each with the fraction of its clusters that goes to `val`.
-        """
+        self, images: Sequence[str], pairs: Sequence[Pair], numbers: Iterable[int], unseen: Unseen
+    ) -> list[Split | None]:
+        """Return each image's split, given its name, its pair and its cluster's number. An unusable image gets None."""
+        members = defaultdict(list)
+        for row, number in enumerate(numbers):
+            members[number].append(row)
+        clusters = (Cluster(min(images[r] for r in rows), rows, {pairs[r] for r in rows}) for rows in members.values())
         ordered = sorted(clusters, key=lambda cluster: self._fraction(cluster.name))
         sides = self._draw_sides(ordered, unseen)
         _train_every_concept(ordered, sides, unseen)
         _clear_training_of_unseen_pairs(ordered, sides, unseen)
-        splits = np.empty(len(pairs), np.int8)
-        for cluster in ordered:
-            splits[cluster.rows] = SPLITS.index(sides[cluster.name])
-        splits[(splits == SPLITS.index("train")) & [pair in unseen for pair in pairs]] = NO_SPLIT
-        return splits
+        splits = {row: sides[cluster.name] for cluster in ordered for row in cluster.rows}
+        return [None if splits[row] == "train" and pair in unseen else splits[row] for row, pair in enumerate(pairs)]
 
-    def _draw_sides(self, ordered: Sequence[Cluster], unseen: Mapping[Pair, float]) -> dict[str, Split]:
+    def _draw_sides(self, ordered: Sequence[Cluster], unseen: Unseen) -> dict[str, Split]:
         """Share out the clusters of each pair. Those that show several seen pairs are shared out as one more set."""
         strata: defaultdict[Pair | None, list[str]] = defaultdict(list)
         for cluster in ordered:
@@ -108,7 +94,7 @@ class Holdout:
             sides |= zip(names, (split for split, size in sizes.items() for _ in range(size)), strict=True)
         return sides
 
-    def _sizes(self, pair: Pair | None, count: int, unseen: Mapping[Pair, float]) -> tuple[int, int]:
+    def _sizes(self, pair: Pair | None, count: int, unseen: Unseen) -> tuple[int, int]:
         """Return how many of a pair's `count` clusters go to `val`, and how many to `test`."""
         if pair is not None and pair in unseen:
             val = int(unseen[pair] * count)
@@ -140,9 +126,7 @@ def _train_every_concept(ordered: Sequence[Cluster], sides: dict[str, Split], un
             trained |= concepts
 
 
-def _clear_training_of_unseen_pairs(
-    ordered: Sequence[Cluster], sides: dict[str, Split], unseen: Mapping[Pair, float]
-) -> None:
+def _clear_training_of_unseen_pairs(ordered: Sequence[Cluster], sides: dict[str, Split], unseen: Unseen) -> None:
     """Move the clusters that show a held-out pair out of training, unless that costs a concept or half of training.
 
     If they stay, their images of the held-out pairs cannot be used.

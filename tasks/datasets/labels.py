@@ -102,20 +102,6 @@ class Labels:
         pairs, splits = self.pairs[rows], self.splits[rows]
         return replace(self, pairs=pairs, splits=splits, repeats=repeats, clusters=clusters, groups=groups)
 
-    def all_in(self, split: Split) -> Self:
-        """Return the labels with every image in one split."""
-        return replace(self, splits=np.full_like(self.splits, SPLITS.index(split)))
-
-    def compacted(self) -> Self:
-        """Return the labels without the attributes and objects that no image shows."""
-        (attrs, attr_of), (objs, obj_of) = (
-            np.unique(numbers, return_inverse=True) for numbers in self.concept_numbers()
-        )
-        attr_names, obj_names = tuple(self.attrs[a] for a in attrs), tuple(self.objs[o] for o in objs)
-        return replace(
-            self, attrs=attr_names, objs=obj_names, pairs=PairGrid(len(attrs), len(objs)).number(attr_of, obj_of)
-        )
-
     def concept_numbers(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Return the `(n,)` number of each image's attribute, and that of its object."""
         return self.shape.split(self.pairs)
@@ -128,11 +114,6 @@ class Labels:
     def at_seed(self, seed: int | None) -> Self:
         """Return the labels with the split of one of the seeds in `repeats`, or as they are for None."""
         return self if seed is None else replace(self, splits=self.repeats[seed], repeats={})
-
-    @property
-    def has_split(self) -> bool:
-        """Whether any image is in a split."""
-        return bool((self.splits != NO_SPLIT).any())
 
     @property
     def lacks_attr(self) -> NDArray[np.bool_]:

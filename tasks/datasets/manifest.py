@@ -1,4 +1,4 @@
-"""The manifest of a dataset: one table with a row for each image, and the labels of those rows.
+"""The manifest of a dataset: one table with a row for each image, and what is known about the whole.
 
 Encoders and Ray's workers import this module, so it does not import Polars.
 """
@@ -10,9 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tasks.account import Item
-from tasks.datasets.labels import Labels
+from tasks.datasets.labels import NO_SPLIT, SPLITS, Labels, require_few_pairs
 from tasks.errors import InputError, first_few
+from tasks.pairs import PairGrid
 
 if TYPE_CHECKING:
     import polars as pl
@@ -50,13 +54,16 @@ class Manifest:
     """A dataset's images and labels.
 
     Attributes:
-        table: For each image, its name as `image_name` spells it (`image`), its `path` in `source`, and the `place`
-            where it is listed, such as `line 7`. Its `group` is its patient, product or the like, and `digest` is the
-            hash of its content. Those two are null where they are not known.
-        labels: Each row's pair and split.
+        table: For each image, its name as `image_name` spells it (`image`), its `path` in `source`, the `place` where
+            it is listed, such as `line 7`, and its `attr` and `obj`. These may be null: its `split`; its `group`,
+            which is its patient, product or the like; `digest`, the hash of its content; and `cluster`, a number
+            that it shares with the images that stay on its side of any split.
         source: The folder that the images' paths are relative to, or the object that generates the images.
         origin: The file or folder from which the labels were read, for messages.
         warnings: What the user should know about how the dataset was read.
+        listed: Pairs whose attributes and objects belong to the vocabulary even if no image shows them.
+        seeds: The seeds of the repeated splits, if there are any. The table has a column `split SEED` for each.
+        is_drawn: Whether the unseen pairs were drawn at random.
         benchmark: The name of the published dataset that this one seems to be, if any.
         packed: What holds the images, if they have no files of their own.
         account: What was used and what was left of the files, tables, columns and rows that the user gave.
@@ -67,10 +74,12 @@ class Manifest:
     """
 
     table: "pl.DataFrame"
-    labels: Labels
     source: Path | DrawnImages
     origin: str
     warnings: Sequence[str] = ()
+    listed: Collection[tuple[str, str]] = ()
+    seeds: Sequence[int] = ()
+    is_drawn: bool = False
     benchmark: str | None = None
     packed: PackedImages | None = None
     account: Sequence[Item] = ()
@@ -78,6 +87,21 @@ class Manifest:
     splitter: Callable[["Manifest"], "Manifest"] | None = None
     trains_on: str | None = None
     accepts_leaks: bool = False
+
+    @cached_property
+    def labels(self) -> Labels:
+        """Each image's pair and split, as the numbers that methods compute with."""
+        table, names, numbers = self.table, [], []
+        for side, column in enumerate(table.select("attr", "obj")):
+            names.append(tuple(sorted({*texts_of(column.unique()), *(pair[side] for pair in self.listed)})))
+            numbers.append(_numbered(column, [name.translate(STAND_INS) for name in names[-1]]))
+        require_few_pairs(len(names[0]), len(names[1]), self.origin)
+        pairs = PairGrid(*map(len, names)).number(numbers[0], numbers[1])
+        repeats = {seed: _numbered(table[f"split {seed}"], SPLITS).astype(np.int8) for seed in self.seeds}
+        clusters = None if table["cluster"].has_nulls() else table["cluster"].to_numpy(writable=True)
+        groups = first_rows(table["group"]) if table["group"].drop_nulls().is_duplicated().any() else None
+        splits = _numbered(table["split"], SPLITS).astype(np.int8)
+        return Labels(names[0], names[1], pairs, splits, repeats, self.is_drawn, clusters, groups)
 
     @cached_property
     def images(self) -> list[str]:
@@ -95,8 +119,13 @@ class Manifest:
         return self.splitter is not None
 
     def select(self, rows: Sequence[int]) -> Self:
-        """Return a manifest of only the images at the given positions."""
-        return replace(self, table=self.table[list(rows), :], labels=self.labels.select(rows))
+        """Return a manifest of only the images at the given positions, with the same vocabulary."""
+        listed = {*self.listed, *map(self.labels.names_of, np.unique(self.labels.pairs))}
+        return replace(self, table=self.table[list(rows), :], listed=listed)
+
+    def at_seed(self, seed: int) -> Self:
+        """Return the manifest with only one of its repeated splits."""
+        return replace(self, table=self.table.with_columns(split=f"split {seed}"), seeds=())
 
     def without(self, bad: Collection[str]) -> "Manifest":
         """Return the manifest without the named images.
@@ -107,7 +136,7 @@ class Manifest:
         kept = self.select([row for row, image in enumerate(self.images) if image not in bad]) if bad else self
         if not self.splitter or not kept.images or not (bad or kept.table["digest"].drop_nulls().is_duplicated().any()):
             return kept
-        return self.splitter(replace(kept, labels=kept.labels.compacted()) if bad else kept)
+        return self.splitter(replace(kept, listed=()) if bad else kept)
 
     def require_attrs(self, needed_by: str, advice: str = "") -> None:
         """Raise an `InputError` if a training image has no attribute. `needed_by` names what cannot do without."""
@@ -116,6 +145,17 @@ class Manifest:
                 f"{self.origin}: {needed_by} needs the attribute of every training image. {advice}Fill these in, or "
                 f"leave them out, as a table's `skip_unlabelled: true` does:{first_few(lacking)}"
             )
+
+
+def first_rows(column: "pl.Series") -> NDArray[np.int64]:
+    """Return for each row the first row that has the same value. A null is like no other value."""
+    _, firsts, members = np.unique(column.rank("dense").fill_null(0).to_numpy(), return_index=True, return_inverse=True)
+    return np.where(column.is_null().to_numpy(), np.arange(len(column)), firsts[members])
+
+
+def _numbered(column: "pl.Series", names: Sequence[str]) -> NDArray[np.int64]:
+    """Return the index of each of a column's values among the `names`, or `NO_SPLIT` for a null."""
+    return column.replace_strict(names, range(len(names)), default=NO_SPLIT).to_numpy().astype(np.int64)
 
 
 def texts_of(column: "pl.Series") -> list[str]:

@@ -1,21 +1,15 @@
 """Building a manifest from a table of records, whichever format they came from, or from two other manifests."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-from tasks.datasets.labels import NO_ATTR, NO_SPLIT, SPLITS, Labels, require_few_pairs, tidy_label
+from tasks.datasets.labels import NO_ATTR, SPLITS, tidy_label
 from tasks.datasets.manifest import STAND_INS, DrawnImages, Manifest, image_name, texts_of
 from tasks.errors import InputError, counted, first_few, suggest
-from tasks.pairs import PairGrid
-
-Pairs = Collection[tuple[str, str]]
 
 RECORD = ("place", "image", "attr", "obj", "split")  # `place` says where a record is in its file, as in `line 7`
 SPLIT_NAMES: dict[str, str] = {
@@ -48,13 +42,6 @@ def mapped(column: pl.Series, function: Callable[[str], Any], dtype: type[pl.Dat
     return column.replace_strict(values, pl.Series(list(map(function, values)), dtype=dtype), default=None).cast(dtype)
 
 
-def first_rows(column: pl.Series) -> NDArray[np.int64]:
-    """Return for each row the first row that has the same value. A null is like no other value."""
-    row, value = pl.col("index"), pl.col(column.name)
-    first = pl.when(value.is_null()).then(row).otherwise(row.min().over(value))
-    return column.to_frame().with_row_index().select(first).to_series().to_numpy().astype(np.int64)
-
-
 def build_manifest(
     origin: Path | str,
     records: pl.DataFrame,
@@ -62,7 +49,6 @@ def build_manifest(
     warnings: Sequence[str] = (),
     *,
     locate: Callable[[list[str]], Sequence[str]] = list,
-    listed: Pairs = (),
 ) -> Manifest:
     """Validate a dataset's records, and return their manifest.
 
@@ -72,7 +58,6 @@ def build_manifest(
         source: What holds the images.
         warnings: What the user should know about how the records were read.
         locate: A function from the images' names to their paths in `source`.
-        listed: Pairs whose attributes and objects join the vocabulary even if no image shows them.
 
     Raises:
         InputError: On an empty value other than a training image's attribute, an unknown split, or an image in two
@@ -89,26 +74,11 @@ def build_manifest(
         raise InputError(f"{origin}, {place}: unknown split {cell!r}. {suggest(cell, SPLITS)}")
     notes = list(warnings)
     unknown = pl.lit(None, pl.String)
-    table = records.select("place", group="group" if "group" in records else unknown, digest=unknown)
-    table = table.with_columns(mapped(records["image"], image_name))
+    table = records.select("place", group="group" if "group" in records else unknown, digest=unknown, cluster=None)
     concepts = [_one_spelling(origin, records[name], notes) for name in ("attr", "obj")]
-    notes += _check_repeats(origin, table.with_columns(splits))
-    table = table.with_columns(path=_text_column(locate(texts_of(table["image"]))))
-    sides = mapped(splits, SPLITS.index, pl.Int8).fill_null(NO_SPLIT).to_numpy(writable=True)
-    return Manifest(table, _labels(origin, concepts, sides, table["group"], listed), source, str(origin), notes)
-
-
-def _labels(
-    origin: object, concepts: Sequence[pl.Series], splits: NDArray[np.int8], groups: pl.Series, listed: Pairs = ()
-) -> Labels:
-    """Turn a column of attributes and one of objects into `Labels`. Those of the `listed` pairs join the vocabulary."""
-    names, numbers = [], []
-    for side, column in enumerate(concepts):
-        names.append(tuple(sorted({*texts_of(column.unique()), *(pair[side] for pair in listed)})))
-        numbers.append(column.replace_strict(_text_column(names[-1]), range(len(names[-1]))).to_numpy())
-    require_few_pairs(len(names[0]), len(names[1]), str(origin))
-    shared = first_rows(groups) if groups.drop_nulls().is_duplicated().any() else None
-    return Labels(names[0], names[1], PairGrid(*map(len, names)).number(numbers[0], numbers[1]), splits, groups=shared)
+    table = table.with_columns(mapped(records["image"], image_name), *concepts, splits)
+    notes += _check_repeats(origin, table)
+    return Manifest(table.with_columns(path=_text_column(locate(texts_of(table["image"])))), source, str(origin), notes)
 
 
 def _check_repeats(origin: Path | str, table: pl.DataFrame) -> list[str]:
@@ -146,32 +116,34 @@ def join_manifests(fitted: Manifest, tested: Manifest, fitted_name: str) -> Mani
     Raises:
         InputError: If the two datasets have no attribute, or no object, in common.
     """
-    ours, theirs, columns = fitted.labels, tested.labels, []
-    for side, kind, known, names in ((0, "attribute", ours.attrs, theirs.attrs), (1, "object", ours.objs, theirs.objs)):
+    seeds = tested.seeds or fitted.seeds
+
+    def part(manifest: Manifest, sides: list[str]) -> pl.DataFrame:
+        own = {f"split {seed}": f"split {seed}" if manifest.seeds else "split" for seed in seeds}
+        own["split"] = next(iter(own.values()), "split")
+        kept = {name: pl.when(pl.col(column).is_in(sides)).then(column) for name, column in own.items()}
+        return manifest.table.with_columns(**kept).filter(pl.any_horizontal(pl.col(*own).is_not_null()))
+
+    borrowed = part(fitted, ["train", "val"]).with_columns(image=pl.lit(f"{fitted_name}:") + pl.col("image"))
+    added = part(tested, ["test"]).with_columns(cluster=-1)  # only the training images' clusters matter
+    for role, kind in (("attr", "attribute"), ("obj", "object")):
+        known, names = fitted.table[role].unique().sort(), tested.table[role].unique().sort()
         spellings = {name.lower(): name for name in known}
-        matched = [spellings.get(name.lower(), name) for name in names]
-        if set(known).isdisjoint(matched) and NO_ATTR not in known:
+        matched = {name: spellings[name.lower()] for name in names if name.lower() in spellings}
+        if not matched and NO_ATTR not in known:
             raise InputError(
                 f"{tested.origin}: it has no {kind} in common with {fitted_name!r}, which `train_from` names. Labels "
                 f"are matched by name: it has {names[0]!r}, and the other {known[0]!r}."
             )
-        numbers = np.concatenate([ours.concept_numbers()[side], len(known) + theirs.concept_numbers()[side]])
-        columns.append(_text_column([*known, *matched])[numbers])
-
-    def joined_splits(seed: int | None) -> NDArray[np.int8]:
-        first, second = (labels.at_seed(seed if labels.repeats else None).splits for labels in (ours, theirs))
-        test = SPLITS.index("test")
-        parts = np.where(first == test, NO_SPLIT, first), np.where(second == test, second, NO_SPLIT)
-        return np.concatenate(parts, dtype=np.int8)
-
-    borrowed = fitted.table.with_columns(image=pl.lit(f"{fitted_name}:") + pl.col("image"), borrowed=True)
-    table = pl.concat([borrowed, tested.table.with_columns(borrowed=False)])
-    repeats = {seed: joined_splits(seed) for seed in theirs.repeats or ours.repeats}
-    labels = _labels(tested.origin, columns, joined_splits(next(iter(repeats), None)), table["group"])
-    labels = replace(labels, repeats=repeats, is_drawn=ours.is_drawn)
-    if ours.clusters is not None:  # only those of the training images matter
-        labels = replace(labels, clusters=np.pad(ours.clusters, (0, len(theirs.pairs)), constant_values=-1))
-    warnings = [*fitted.warnings, *fitted.split_notes, *tested.warnings, *tested.split_notes]
-    whole = Manifest(table, labels, tested.source, tested.origin, warnings, account=[*fitted.account, *tested.account])
-    used = whole.select(np.flatnonzero((np.stack([labels.splits, *repeats.values()]) != NO_SPLIT).any(axis=0)).tolist())
-    return replace(used, labels=used.labels.compacted(), trains_on=fitted_name, accepts_leaks=tested.accepts_leaks)
+        added = added.with_columns(pl.col(role).replace(matched))
+    return Manifest(
+        pl.concat([borrowed.with_columns(borrowed=True), added.with_columns(borrowed=False)], how="diagonal_relaxed"),
+        tested.source,
+        tested.origin,
+        [*fitted.warnings, *fitted.split_notes, *tested.warnings, *tested.split_notes],
+        seeds=seeds,
+        is_drawn=fitted.is_drawn,
+        account=[*fitted.account, *tested.account],
+        trains_on=fitted_name,
+        accepts_leaks=tested.accepts_leaks,
+    )

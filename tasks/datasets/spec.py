@@ -1,22 +1,21 @@
 """A dataset's entry in a sweep file: the keys that all formats share, and the steps from its files to its split."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
+import polars as pl
 from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter, model_validator
 
 from tasks.account import settle, unused_rows
 from tasks.datasets.checks import near_twins, require_one_label
-from tasks.datasets.holdout import Holdout, UnseenPairs, clusters_of, seeded_fraction
-from tasks.datasets.labels import NO_SPLIT, SPLITS, Labels, Split
-from tasks.datasets.manifest import Manifest
+from tasks.datasets.holdout import Holdout, UnseenPairs, seeded_fraction
+from tasks.datasets.labels import SPLITS, Split
+from tasks.datasets.manifest import Manifest, first_rows
 from tasks.datasets.prompts import Prompts
 from tasks.datasets.published import BENCHMARKS, has_published_sizes
-from tasks.datasets.records import first_rows
 from tasks.errors import InputError, counted
 from tasks.likeness import linked_rows
 from tasks.spec import NamedSpec
@@ -141,12 +140,13 @@ class DatasetSpec(NamedSpec, ABC):
         manifest = replace(manifest, accepts_leaks=self.accept_leaks or is_as_published)
         if self.min_per_pair or self.max_per_pair:
             manifest = _thin(manifest, self.min_per_pair, self.max_per_pair)
-        if self.makes_split(has_split=manifest.labels.has_split):
+        has_split = not manifest.table["split"].has_nulls()
+        if self.makes_split(has_split=has_split):
             manifest = self._make_split(manifest)
-        elif manifest.labels.has_split and not self.resplit:
+        elif has_split and not self.resplit:
             manifest = self._keep_split(manifest)
         elif self.train_from:
-            manifest = replace(manifest, labels=manifest.labels.all_in("test"))
+            manifest = replace(manifest, table=manifest.table.with_columns(split=pl.lit("test")))
         else:
             manifest = _train_on_all(manifest)
         require_splits(manifest, needed)
@@ -159,48 +159,46 @@ class DatasetSpec(NamedSpec, ABC):
                 f"{manifest.origin}: these images have their own split, so `{given[0]}` does nothing. Delete it, or "
                 "add `resplit: true` to set that split aside."
             )
-        return manifest if manifest.labels.groups is None else replace(manifest, labels=_clustered(manifest))
+        return manifest if manifest.labels.groups is None else replace(manifest, table=_clustered(manifest.table))
 
     def _make_split(self, manifest: Manifest) -> Manifest:
         """Return the manifest with a new split for each seed, and notes on it."""
-        labels, origin = _clustered(manifest), manifest.origin
+        table, labels, origin = _clustered(manifest.table), manifest.labels, manifest.origin
         pairs = list(map(labels.names_of, labels.pairs.tolist()))
-        numbers = np.arange(len(pairs)) if labels.clusters is None else labels.clusters
-        clusters, distinct, splits = clusters_of(numbers, manifest.images, pairs), set(pairs), {}
+        distinct, splits = set(pairs), {}
+        clusters = range(len(pairs)) if table["cluster"].has_nulls() else table["cluster"].to_list()
         named = self.unseen_pairs.among(distinct, origin) if self.unseen_pairs else {}
         for seed in (self.seed,) if isinstance(self.seed, int) else self.seed:
             holdout = Holdout(seed, self.val_share, self.test_share)
             unseen = named or holdout.choose_unseen(distinct, self.unseen_share)
-            splits[seed] = holdout.assign(pairs, clusters, unseen if self.val_share else dict.fromkeys(unseen, 0.0))
-        repeats = splits if self.split_seeds else {}
-        labels = replace(labels, splits=next(iter(splits.values())), repeats=repeats, is_drawn=not named)
+            unseen = unseen if self.val_share else dict.fromkeys(unseen, 0.0)
+            splits[seed] = pl.Series(f"split {seed}", holdout.assign(manifest.images, pairs, clusters, unseen))
+        table = table.with_columns(*splits.values(), split=next(iter(splits.values())))
+        manifest = replace(manifest, table=table, seeds=self.split_seeds, is_drawn=not named)
 
         reason = "`resplit` is set" if self.resplit else "the images come without a split"
         seeds = ", ".join(map(str, splits))
-        made = f"each of the seeds {seeds}. The first" if repeats else f"seed {seeds}. It"
-        notes = [
-            f"{origin}: {reason}, so one is made with {made} holds {len(distinct) - labels.counts('train')[1]:,} of "
-            f"{len(distinct):,} pairs out of training, and is saved with the run."
-        ]
-        if unused := max(int((each == NO_SPLIT).sum()) for each in splits.values()):
-            notes.append(
-                f"{origin}: a split leaves out {'up to ' if repeats else ''}{counted(unused, 'image')} of held-out "
-                "pairs, as their group is needed for training."
-            )
-        return replace(manifest, labels=labels, benchmark=None, splitter=self._make_split, split_notes=notes)
+        made = f"each of the seeds {seeds}. The first" if manifest.seeds else f"seed {seeds}. It"
+        held_out = f"{len(distinct) - manifest.labels.counts('train')[1]:,} of {len(distinct):,} pairs out of training"
+        notes = [f"{origin}: {reason}, so one is made with {made} holds {held_out}, and is saved with the run."]
+        if unused := max(each.null_count() for each in splits.values()):
+            left = ("up to " if manifest.seeds else "") + counted(unused, "image")
+            notes.append(f"{origin}: a split leaves out {left} of held-out pairs, as training needs their group.")
+        return replace(manifest, benchmark=None, splitter=self._make_split, split_notes=notes)
 
 
-def _clustered(manifest: Manifest) -> Labels:
-    """Return the labels with clusters of the images that share a name, their content or a group, if indirectly."""
-    rows = np.arange(len(manifest.table))
-    firsts = np.hstack([first_rows(manifest.table[column]) for column in ("image", "digest", "group")])
-    distinct, numbers = np.unique(linked_rows(len(rows), np.tile(rows, 3), firsts), return_inverse=True)
-    return replace(manifest.labels, clusters=numbers if len(distinct) < len(rows) else None)
+def _clustered(table: pl.DataFrame) -> pl.DataFrame:
+    """Return a table with clusters of the images that share a name, their content or a group, if there are such."""
+    firsts = np.hstack([first_rows(table[column]) for column in ("image", "digest", "group")])
+    linked = linked_rows(len(table), np.tile(np.arange(len(table)), 3), firsts)
+    distinct, numbers = np.unique(linked, return_inverse=True)
+    return table.with_columns(cluster=numbers if len(distinct) < len(table) else None)
 
 
 def _train_on_all(manifest: Manifest) -> Manifest:
     """Return the manifest with every image in the training split."""
-    return replace(manifest, labels=_clustered(manifest).all_in("train"), benchmark=None, splitter=_train_on_all)
+    table = _clustered(manifest.table).with_columns(split=pl.lit("train"))
+    return replace(manifest, table=table, benchmark=None, splitter=_train_on_all)
 
 
 def _thin(manifest: Manifest, least: int | None, most: int | None) -> Manifest:
@@ -212,23 +210,17 @@ def _thin(manifest: Manifest, least: int | None, most: int | None) -> Manifest:
     Raises:
         InputError: If no pair has `least` images.
     """
-    labels, members = manifest.labels, defaultdict[int, list[int]](list)
-    for row in sorted(range(len(labels.pairs)), key=lambda row: seeded_fraction(0, "kept", manifest.images[row])):
-        members[labels.pairs[row]].append(row)
-    kept = []
-    for rows in (np.array(rows) for rows in members.values() if len(rows) >= (least or 0)):
-        splits, turns = labels.splits[rows], np.zeros(len(rows))
-        for split in np.unique(splits):
-            turns[splits == split] = np.linspace(0, 1, (splits == split).sum(), endpoint=False)
-        kept += rows[np.lexsort((splits, turns))][:most].tolist()
-    if not kept:
-        raise InputError(
-            f"{manifest.origin}: `min_per_pair` is {least:,}, and the commonest pair has "
-            f"{max(map(len, members.values())):,} images. Lower it."
-        )
-    thinned = manifest.select(sorted(kept))
-    left = unused_rows(len(labels.pairs) - len(kept), "`min_per_pair` or `max_per_pair` leaves them out")
-    return replace(thinned, labels=thinned.labels.compacted(), benchmark=None, account=[*manifest.account, *left])
+    pair, table = ("attr", "obj"), manifest.table.with_row_index()
+    if (commonest := table.group_by(pair).len()["len"].sort()[-1]) < (least or 0):
+        advice = f"the commonest pair has {commonest:,} images. Lower it."
+        raise InputError(f"{manifest.origin}: `min_per_pair` is {least:,}, and {advice}")
+    order = pl.Series([seeded_fraction(0, "kept", image) for image in manifest.images])
+    turn = (pl.int_range(pl.len()) * (1 / pl.len())).over(*pair, "split")
+    table = table.sort(order, maintain_order=True).sort(turn, pl.col("split").cast(pl.Enum(SPLITS)))
+    is_kept = (pl.len() >= (least or 0)) & (pl.int_range(pl.len()) < (most or commonest))
+    table = table.filter(is_kept.over(pair)).sort("index").drop("index")
+    left = unused_rows(len(manifest.table) - len(table), "`min_per_pair` or `max_per_pair` leaves them out")
+    return replace(manifest, table=table, listed=(), benchmark=None, account=[*manifest.account, *left])
 
 
 def require_splits(manifest: Manifest, needed: Collection[Split]) -> None:
@@ -244,6 +236,5 @@ def require_splits(manifest: Manifest, needed: Collection[Split]) -> None:
             )
             if split == "test" and counts["train"]:
                 fix += " Only `orch fit` can do without."
-            raise InputError(
-                f"{manifest.origin}: no {'training' if split == 'train' else split} images ({found}). {fix}"
-            )
+            noun = "training" if split == "train" else split
+            raise InputError(f"{manifest.origin}: no {noun} images ({found}). {fix}")

@@ -82,7 +82,7 @@ def test_identical_files_stay_on_one_side_in_every_repeat():
     usable = replace(whole, table=whole.table.with_columns(digest=pl.Series(contents.values()))).without(())
     for seed in range(3):
         for manifest, most in ((whole, 3), (usable, 1)):
-            repeat = replace(manifest, labels=manifest.labels.at_seed(seed))
+            repeat = manifest.at_seed(seed)
             assert max(map(len, sides_of(repeat, contents.values()))) == most
 
 
