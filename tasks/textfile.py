@@ -78,7 +78,7 @@ def read_text(path: Path, notes: list[str] | None = None, *, encoding: str | Non
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not {encoding} text. Save it as UTF-8.") from None
+        raise InputError(f"{path}, line {line}: this is not {error.encoding.upper()} text. Save it as UTF-8.") from None
     if "\0" in text:
         raise InputError(f"{path}: this is not a text file. Save it as plain UTF-8 text.")
     # Files that were joined keep their byte-order marks, and old Windows tools end a file with Ctrl-Z.

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -14,16 +13,15 @@ from orchestrator import events
 from orchestrator.commands import options
 from orchestrator.commands.dispatch import dispatch, target_of
 from orchestrator.downloads.origins import ORIGINS, Archive
-from orchestrator.downloads.unpack import BadArchiveError, members_of, unpack
+from orchestrator.downloads.unpack import unpack
 from orchestrator.events import Progress
 from orchestrator.request import Request
 from tasks.atomic import require_writable, write_file
-from tasks.checkpoints.guard import content_digest
 from tasks.datasets.layout import find_root
 from tasks.datasets.published import AUTHORS_SPLITS, BENCHMARKS, named_by
 from tasks.datasets.shapes import ShapesSpec
 from tasks.download import download
-from tasks.errors import DownloadError, InputError, MissingInputError, suggest
+from tasks.errors import DownloadError, InputError, MissingInputError, first_few, suggest
 from tasks.textfile import require_file
 
 _MEGABYTE = 10**6
@@ -80,11 +78,11 @@ def get_dataset(name: str, data_folder: Path, local: Sequence[Path]) -> None:
         events.note(f"{title} has no direct link, so nothing was downloaded.\n{instructions}")
     else:
         require_writable(folder, "--to")
-        given = {_identify(path, origin.archives, title): path for path in local}
         with FileLock(folder / ".lock"):
-            for archive in sorted(origin.archives, key=lambda archive: archive not in given):
-                if archive in given or not any(any(folder.glob(sign)) for sign in archive.signs):
-                    _fetch_and_unpack(archive, given.get(archive), folder)
+            given = [_unpack_local(path, origin.archives, folder) for path in local]
+            for archive in origin.archives:
+                if archive not in given and not any(any(folder.glob(sign)) for sign in archive.signs):
+                    _download(archive, folder)
         events.note(f"{title} is in {folder}")
     events.note(f"Its format is `{origin.format}`; `orch data check` verifies it. {origin.terms} Check its terms.")
 
@@ -121,55 +119,29 @@ def _folder(data_folder: Path, name: str) -> Path:
     return data_folder / name if found.name in ("release_dataset", "ut-zap50k-images") else found
 
 
-def _identify(path: Path, archives: Sequence[Archive], title: str) -> Archive:
-    """Return which of a dataset's archives a local file is, judging by its members, and verify its checksum."""
+def _unpack_local(path: Path, archives: Sequence[Archive], folder: Path) -> Archive:
+    """Unpack a local file into `folder`, and return which of a dataset's archives it is."""
     require_file(path, "the archive")
-    for archive in (archive for archive in archives if _holds(path, archive.marker)):
-        if flaw := _flaw(archive, path):
-            raise BadArchiveError(path, flaw)
-        return archive
-    markers = " or ".join(archive.marker for archive in archives)
-    raise InputError(f"{path} is no archive of {title}: it holds nothing like {markers}.")
+    flaws = []
+    for archive in archives:
+        if (flaw := unpack(archive, folder, path)) is None:
+            return archive
+        flaws.append(f"as {archive.url}, it {flaw}")
+    raise InputError(f"{path} is no archive of this dataset, so nothing of it was unpacked:{first_few(flaws)}")
 
 
-def _fetch_and_unpack(archive: Archive, local: Path | None, folder: Path) -> None:
-    """Unpack an archive into `folder`. Without a `local` copy, download it first and delete the download afterwards."""
-    path = local or folder / ".downloads" / archive.url.rpartition("/")[2]
+def _download(archive: Archive, folder: Path) -> None:
+    """Download an archive, verify it by unpacking it into `folder`, and delete the download."""
+    path = folder / ".downloads" / archive.url.rpartition("/")[2]
     try:
-        if local is None:
-            with events.progress(f"Downloading {path.name}", 0, "MB") as meter:
-                download(archive.url, path, partial(_flaw, archive), partial(_show_progress, meter))
-        with events.progress(f"Unpacking {path.name}", 0, "files") as meter:
-            unpack(path, folder, archive.inner, meter.set)
+        with events.progress(f"Downloading {path.name}", 0, "MB") as meter:
+            download(archive.url, path, partial(unpack, archive, folder), partial(_show_progress, meter)).unlink()
     except DownloadError as error:
+        hint = f" {AUTHORS_SPLITS}" if archive.marker.endswith(".t7") else ""
         advice = "Run again to go on, or get the file by other means and pass --archive."
-        if archive.marker.endswith(".t7"):
-            advice += f" {AUTHORS_SPLITS}"
-        raise DownloadError(f"{error}. {advice}") from None
-    except BadArchiveError as error:
-        if local:
-            raise
-        path.unlink()
-        raise DownloadError(f"{archive.url} gave a file that {error.flaw}. Run again to download it anew.") from None
-    if not local:
-        path.unlink()
+        raise DownloadError(f"{error}. {advice}{hint}") from None
 
 
 def _show_progress(meter: Progress, done: int, total: int | None) -> None:
     """Update the progress meter from byte counts, rounded up to whole megabytes."""
     meter.set(-(-done // _MEGABYTE), -(-(total or done + _MEGABYTE) // _MEGABYTE))
-
-
-def _flaw(archive: Archive, path: Path) -> str | None:
-    """Return what is wrong with a file, or None if it is the expected archive."""
-    if archive.sha256 and (found := content_digest(path)) != archive.sha256:
-        return f"has the wrong checksum (SHA-256 {found}, not {archive.sha256})"
-    try:
-        return None if _holds(path, archive.marker) else f"holds nothing like {archive.marker}"
-    except BadArchiveError as error:
-        return error.flaw
-
-
-def _holds(path: Path, pattern: str) -> bool:
-    with members_of(path) as members:
-        return any(fnmatch(str(member.name), pattern) for member in members)

@@ -40,17 +40,10 @@ class DatasetLoader:
         fitted = self._own_labels(spec.train_from, ["train"], thorough)
         return Dataset.join([fitted, self._own_labels(name, ["test"], thorough)])
 
-    def hashed(self, dataset: Dataset, *, thorough: bool) -> Dataset:
-        """Return a dataset with the hash of each image whose file is there.
+    def examined(self, dataset: Dataset, *, as_images: bool, thorough: bool, meanwhile: Meanwhile) -> Dataset | None:
+        """Return a dataset with the hash of each file that is there, from which its split and its leaks follow.
 
-        This gives models that read no image the same split as those that do, and the same check for leaks.
-        """
-        parts = (self._examine(part, Check.NONE, thorough, None)[0] for part in dataset.originals())
-        return Dataset.join([part.without({}) for part in parts])
-
-    def checked(self, dataset: Dataset, *, thorough: bool, meanwhile: Meanwhile = None) -> Dataset | None:
-        """Return a dataset whose images are hashed and usable, or None if only being `thorough` could tell.
-
+        With `as_images`, the files must be usable images, and the result is None if only being `thorough` could tell.
         Normally only the headers of new files are checked. Every image is decoded if one is bad, so that the error
         lists them all; and under `skip_bad_images`, so that the set of skipped images does not depend on the model.
 
@@ -61,11 +54,11 @@ class DatasetLoader:
         for part in dataset.originals():
             may_skip = self._sweep.skips_bad_images(part.name)
             check = Check.IMAGE_PIXELS if may_skip else Check.IMAGE_HEADER
-            found, flaws = self._examine(part, check, thorough, meanwhile)
+            found, flaws = self._examine(part, check if as_images else Check.NONE, thorough, meanwhile)
             if not thorough and (_UNKNOWN.flaw in flaws.values() or (flaws and not (may_skip and found.facts))):
                 return None
             if flaws and not may_skip:
-                flaws = self._examine(part, Check.IMAGE_PIXELS, thorough, None)[1]
+                _, flaws = self._examine(part, Check.IMAGE_PIXELS, thorough, None)
                 raise MissingInputError(
                     f"dataset {part.name!r}: {counted(len(flaws), 'image')} cannot be used. Their paths are relative "
                     f"to {part.manifest.source}. {SKIP_ADVICE}:{listed(flaws)}"
@@ -106,5 +99,5 @@ class DatasetLoader:
             found = [each or _UNKNOWN for each in known]
         table = manifest.table.with_columns(digest=pl.Series([each.digest or None for each in found], dtype=pl.String))
         facts = {each.digest: each for each in found if each.digest} if check else {}
-        flaws = {name: each.flaw for name, each in zip(manifest.images, found, strict=True) if each.flaw}
+        flaws = {name: each.flaw for name, each in zip(manifest.images, found, strict=True) if check and each.flaw}
         return Dataset(dataset.name, replace(manifest, table=table), facts=facts, index=index), flaws

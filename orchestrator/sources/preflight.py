@@ -211,11 +211,10 @@ class Preflight:
         name, spec, self.problems[subject] = subject[1], self._sweep.models[subject[0]], []
         if not (listed := self._once(subject, "labels", name, lambda: self._loader.labels(name, thorough=thorough))):
             return None
-        if isinstance(spec, EncoderSpec):
-            find = partial(self._loader.checked, listed, thorough=thorough, meanwhile=partial(self._meanwhile, spec))
-            dataset = self._once(subject, "images", name, find)
-        else:
-            dataset = self._once(subject, "hashes", name, lambda: self._loader.hashed(listed, thorough=thorough))
+        as_images = isinstance(spec, EncoderSpec)
+        meanwhile = partial(self._meanwhile, spec) if isinstance(spec, EncoderSpec) else None
+        find = partial(self._loader.examined, listed, as_images=as_images, thorough=thorough, meanwhile=meanwhile)
+        dataset = self._once(subject, "images" if as_images else "hashes", name, find)
         self.datasets[subject] = dataset or listed
         with self._recording(subject):
             if dataset and isinstance(spec, EncoderSpec):

@@ -158,7 +158,7 @@ def require_one_label(manifest: Manifest) -> None:
 
 def near_twins(labels: Labels) -> Iterator[Item]:
     """Yield a doubt about each label that differs from another only by stray punctuation."""
-    fix = "only by punctuation. Spell them alike or, if they are two labels, set `labels_as_written: true`."
+    fix = "only by punctuation or typography. Spell them alike or, if they differ, set `labels_as_written: true`."
     for noun, names in (("attribute", labels.attrs), ("object", labels.objs)):
         for name, other in _twins(names, list(map(unpunctuated, names))):
             yield Item(noun, name, Use.UNDECIDED, f"differs from {other!r} {fix}")

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 
@@ -36,10 +35,10 @@ def _text_column(values: Sequence[str | None]) -> pl.Series:
         return pl.Series([value and value.translate(STAND_INS) for value in values], dtype=pl.String)
 
 
-def mapped(column: pl.Series, function: Callable[[str], Any], dtype: type[pl.DataType] = pl.String) -> pl.Series:
+def mapped(column: pl.Series, function: Callable[[str], str | None]) -> pl.Series:
     """Apply a function to a column of text, calling it once for each distinct value. Nulls stay null."""
     values = column.drop_nulls().unique()
-    return column.replace_strict(values, pl.Series(list(map(function, values)), dtype=dtype), default=None).cast(dtype)
+    return column.replace(values, pl.Series(list(map(function, values)), dtype=pl.String))
 
 
 def build_manifest(

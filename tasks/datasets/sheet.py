@@ -26,6 +26,8 @@ Row = tuple[int, list[str]]  # the number of a row or a line, which is 0 for a h
 _ARROW_MARKS = (b"PAR1", b"\xff\xff\xff\xff")  # the first bytes of a Parquet file, and of an Arrow stream
 _SEPARATORS = ",;\t| "
 _HEADER_SEARCH_ROWS = 50
+# Arrow's names of the types that hold bytes or lists of floating-point numbers, at any depth. No label does.
+_BULKY = re.compile(r"(^|: )(\w*binary|extension<)|list<\w+: (halffloat|float|double)")
 _PADDING = " \t\n\xa0\u200b\u202f\u3000"
 
 
@@ -140,7 +142,7 @@ class SheetReader:
             return self._workbook()
         notes: list[str] = []
         text = read_text(self.path, notes, encoding=self.encoding)
-        if re.match(r'\s*(\[\s*)?\{\s*"', text):
+        if re.match(r'(#.*\n|//.*\n|\s)*(\[\s*)?\{\s*"', text):
             sheet = self._sheet(*_json_rows(self.path, text, self.classes))
         else:
             sheet = self._delimited(text)
@@ -356,16 +358,13 @@ def _arrow_rows(path: Path, classes: Classes) -> Iterator[Row]:
         from datasets import Features
 
         classes = Classes({**Features.from_arrow_schema(schema), **classes.features})
-    images = [field.name for field in schema if _children(field.type).keys() == {"bytes", "path"}]
-    read = [field.name for field in schema if field.name in images or not _is_bulky(field.type)]
+    images = [f.name for f in schema if {part.name for part in f.flatten()} == {f"{f.name}.bytes", f"{f.name}.path"}]
+    read = [field.name for field in schema if field.name in images or not _BULKY.search(str(field.type))]
 
     def texts(name: str, column: Any) -> list[str]:
-        if name in images:
-            column = column.field("path")
-        elif name not in classes.features and not _children(column.type) and column.type not in ("float", "double"):
-            with suppress(pl.exceptions.PolarsError):  # this is quicker
-                return pl.Series(column).cast(pl.String).fill_null("").to_list()
-        return [classes.name(name, value) for value in column.to_pylist()]
+        values = (column.field("path") if name in images else column).to_pylist()
+        is_text = column.type in ("string", "large_string") and name not in classes.features
+        return values if is_text else [classes.name(name, value) for value in values]
 
     batches, numbers = _read_arrow(path, [f"{name}.path" if name in images else name for name in read], 4096), count(1)
     yield 0, next(batches).names
@@ -389,21 +388,6 @@ def _read_arrow(path: Path, columns: Sequence[str], size: int) -> Iterator[Any]:
                 yield from chain([table.schema], table.to_batches(size))
     except (pa.ArrowException, OSError, ValueError, KeyError) as error:
         raise InputError(f"{path}: cannot read this table ({first_line(error)}). Save it again.") from None
-
-
-def _children(kind: Any) -> dict[str, Any]:
-    """Return the types inside an Arrow type, by name."""
-    return {kind.field(place).name: kind.field(place).type for place in range(kind.num_fields)}
-
-
-def _is_bulky(kind: Any) -> bool:
-    """Return whether an Arrow type holds bytes, or lists of floating-point numbers, at any depth. No label does."""
-    import pyarrow as pa
-
-    if "binary" in str(kind).partition("<")[0] or isinstance(kind, pa.BaseExtensionType):
-        return True
-    inner = list(_children(kind).values())
-    return any(map(_is_bulky, inner)) or (len(inner) == 1 and pa.types.is_floating(inner[0]))
 
 
 def images_inside(path: Path, column: str, size: int = 64) -> Iterator[bytes | None]:

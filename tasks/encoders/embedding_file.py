@@ -1,8 +1,8 @@
 """Reading the files in which users supply embeddings, and writing those that `orch embed` exports."""
 
 import json
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -131,10 +131,12 @@ class EmbeddingFile(ArrayFile):
                 raise InputError(f"{self.path}: `{kind}s` holds {name!r} twice, with different vectors. Keep one.")
         return vectors
 
-    def _open(self) -> AbstractContextManager[Arrays]:
+    @contextmanager
+    def _open(self) -> Iterator[Arrays]:
         require_file(self.path, self.content)
         is_of_tensors = self.path.suffix.lower() in _TENSOR_SUFFIXES
-        return nullcontext(_read_tensor_file(self.path)) if is_of_tensors else super()._open()
+        with nullcontext(_read_tensor_file(self.path)) if is_of_tensors else super()._open() as arrays:
+            yield arrays
 
 
 def _nearly_equal(first: NDArray[Any], second: NDArray[Any]) -> bool:

@@ -94,7 +94,7 @@ def test_a_sweep_file_that_is_not_utf_8_is_warned_of_or_refused(orch, tmp_path, 
     (tmp_path / "sweep.yaml").write_bytes(text.encode("cp1252"))
     assert "sweep.yaml: not UTF-8" in orch("sweep", "sweep.yaml").succeeded().err
     assert set(metrics_of(tmp_path)["experiment"]) == {"r\xe9sum\xe9"}
-    (tmp_path / "sweep.yaml").write_bytes(text.encode() + b"# it\x92s\n")
+    (tmp_path / "sweep.yaml").write_bytes(text.encode() + b"# it\x81s\n")
     assert f"line {text.count(chr(10)) + 1}: this is not UTF-8" in orch("sweep", "sweep.yaml").refused().err
 
 

@@ -97,6 +97,7 @@ def test_any_label_survives_a_csv_writer(tmp_path_factory, label, separator, enc
         (PLAIN.replace("split", "splt"), "the column 'splt' looks like the split"),
         (PLAIN.replace("split", "usage"), "'usage' looks like the split.*seed"),
         (b"PK\x03\x04...", "Excel workbook"),
+        ('# exported\n{"image": "a.jpg", "attr": "red"}\n', "line 1: this is not valid JSON"),
         ("<!DOCTYPE html><html>", "web page"),
     ],
 )
