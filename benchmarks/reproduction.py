@@ -4,12 +4,14 @@ Figures that the file has already, and that the run did not select, are kept. So
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import polars as pl
+from matplotlib.axes import Axes
 
 import orchestrator
-from orchestrator.report.figures.drawing import COLOURS, Drawing, panels, styled
+from orchestrator.report.charts import COLOURS, Chart, file_of
 from orchestrator.report.paper import PublishedNumber, is_exchanged, matches, published_numbers
 from orchestrator.runs.scores import Score, scores_of
 
@@ -20,7 +22,7 @@ KEYS = ["table", "dataset", "model", "geometry", "weighting", "whitening", "meth
 
 def images_behind(score: Score, metric: str) -> int | None:
     """Return the number of test images of which a metric is a percentage, or None if it is no such share."""
-    images, *_ = score.run.test_images(score["model"], score["dataset"])
+    images = score.images()
     if metric == "worst_group_acc":
         groups = score.run.table("groups").filter(kind="pair", cell=score["cell"], method=score["method"])
         return groups.sort("accuracy")["count"][0]
@@ -39,7 +41,7 @@ def compared(run: orchestrator.Run, origin: dict[str, str]) -> pl.DataFrame:
     # A kept result is from an earlier run into the same folder, and so has another origin.
     found, rows = matches([score for score in scores_of(run) if score["status"] != "kept"]), []
     for target in published_numbers():
-        if target.key in found and (ours := (score := found[target.key][0]).metrics.get(target.metric)):
+        if target.key in found and (ours := (score := found[target.key][0]).estimate(target.metric)):
             count = images_behind(score, target.metric)
             apart = count and round(ours.value * count / 100) - round(target.value * count / 100)
             numbers = {"paper": target.value, "ours": round(ours.value, 3), "images": count, "images_apart": apart}
@@ -48,9 +50,8 @@ def compared(run: orchestrator.Run, origin: dict[str, str]) -> pl.DataFrame:
     return pl.DataFrame(rows, infer_schema_length=None)
 
 
-def draw(evidence: pl.DataFrame) -> Drawing:
-    """Plot each accuracy against the paper's, and beside that their difference."""
-    drawing, (both, apart) = panels("reproduction", "orch against the paper", 2, size=(3.6, 2.7))
+def plot(panel: Axes, is_difference: bool, evidence: pl.DataFrame) -> None:
+    """Plot each accuracy, or its difference from the paper's, against the paper's."""
     groups = evidence.drop_nulls("method").partition_by("model", "dataset", as_dict=True)
     for colour, ((model, dataset), rows) in zip(COLOURS, groups.items(), strict=False):
         kinds = {"": (rows.filter(pl.col("exchanged").is_null()), "paper", {"color": colour, "alpha": 0.8})}
@@ -58,15 +59,14 @@ def draw(evidence: pl.DataFrame) -> Drawing:
             kinds[", as printed"] = doubtful, "paper", {"color": colour, "marker": "x"}
             kinds[", if exchanged"] = doubtful, "exchanged", {"edgecolor": colour, "facecolor": "none", "marker": "s"}
         for words, (part, column, style) in kinds.items():
-            both.scatter(part[column], part["ours"], 18, label=f"{model} on {dataset}{words}", **style)
-            apart.scatter(part[column], part["ours"] - part[column], 18, **style)
-    both.axline((0, 0), slope=1, color="#999999", linewidth=0.8, zorder=0)
-    both.set(xlabel="the paper (%)", ylabel="orch (%)")
-    apart.axhspan(-0.5, 0.5, color="#eeeeee", zorder=0)
-    apart.margins(y=0.3)
-    apart.set(xlabel="the paper (%)", ylabel="orch minus the paper (points)", title="The band is ±0.5 points")
-    drawing.legend()
-    return drawing
+            heights = part["ours"] - part[column] if is_difference else part["ours"]
+            panel.scatter(part[column], heights, 18, label=f"{model} on {dataset}{words}", **style)
+    if is_difference:
+        panel.axhspan(-0.5, 0.5, color="#eeeeee", zorder=0)
+        panel.margins(y=0.3)
+    else:
+        panel.axline((0, 0), slope=1, color="#999999", linewidth=0.8, zorder=0)
+    panel.set(xlabel="the paper (%)", ylabel="orch minus the paper (points)" if is_difference else "orch (%)")
 
 
 def main() -> None:
@@ -80,8 +80,9 @@ def main() -> None:
         earlier = pl.read_csv(EVIDENCE, schema_overrides={"commit": pl.String})
         evidence = pl.concat([earlier, evidence], how="vertical_relaxed").unique(KEYS, keep="last", maintain_order=True)
     evidence.sort("table", maintain_order=True).write_csv(EVIDENCE)
-    with styled():
-        FIGURE.write_bytes(draw(evidence).file("png", dpi=130))
+    panels = {"": False, "The band is ±0.5 points": True}
+    chart = Chart("reproduction", "orch against the paper", panels, partial(plot, evidence=evidence), size=(3.6, 2.7))
+    FIGURE.write_bytes(file_of(chart.draw(), "png", dpi=130))
     print(f"{EVIDENCE} has {len(evidence)} figures.")
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import polars as pl
 
 import orchestrator
-from orchestrator.runs.scores import grouped, scores_of, unbeaten
+from orchestrator.report.verdicts import winner
+from orchestrator.runs.scores import grouped, scores_of
 
 SPLITS, PLANTED_STUDIES = 20, 100
 METHODS = ["gde_pair", "int_prim", "gls_pair", "ridge_probe"]
@@ -65,10 +66,10 @@ def plant(folder: Path, studies: int, concepts: int = 8, images: int = 12, width
 
 
 def false_winners(folder: Path, studies: int) -> int:
-    """Return in how many of the planted studies one of the two models is clearly ahead."""
+    """Return in how many of the planted studies one of the two models is significantly ahead."""
     orchestrator.run_sweep(plant(folder, studies), results=folder, cache=folder / "cache", quiet=True)
     contests = grouped(scores_of(orchestrator.load_run(folder / "planted"), apart=["split_seed"]), ["dataset"])
-    return sum(len(unbeaten(scores, "hm_exact")) == 1 for scores in contests.values())
+    return sum(winner(scores, "hm_exact") is not None for scores in contests.values())
 
 
 def main() -> None:

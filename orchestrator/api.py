@@ -17,8 +17,7 @@ from orchestrator.exit_status import BAD_INPUT
 from orchestrator.interrupts import INTERRUPTED
 from orchestrator.planning.selection import as_options
 from orchestrator.ray_options import RayOptions
-from orchestrator.report.layout import Layout
-from orchestrator.report.result_table import ResultTable
+from orchestrator.report.result_table import Layout, ResultTable
 from orchestrator.request import Request
 from orchestrator.runs.files import KEY
 from orchestrator.runs.folder import Run, find_run, read_run
@@ -129,7 +128,7 @@ def predictions(run: Run, **columns: Any) -> pl.DataFrame:
     found = run.table("outcomes").join(rows.select(*KEY, "split_seed"), on=KEY, nulls_equal=True).unique(KEY)
     if len(found) != 1:
         raise InputError(f"{len(found):,} results have these values, and one is needed.")
-    return predictions_of(run, *found.select("model", "dataset", "task", "file", "split_seed").row(0))
+    return predictions_of(run, found.row(0, named=True), found["file"].item())
 
 
 def make_table(

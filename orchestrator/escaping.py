@@ -5,7 +5,7 @@ import io
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TextIO
+from typing import Any
 
 from rich.console import Console, RenderableType
 
@@ -37,9 +37,9 @@ def csv_text(columns: Sequence[str], records: Iterable[Mapping[str, Any]]) -> st
     return text.getvalue()
 
 
-def plain_console(*, stderr: bool = False, file: TextIO | None = None, width: int | None = None) -> Console:
-    """Return a Rich console that does not interpret markup or emoji codes in what it prints."""
-    return Console(stderr=stderr, file=file, width=width, markup=False, emoji=False, highlight=False)
+def plain_console(*, stderr: bool = False, width: int | None = None, styled: bool | None = None) -> Console:
+    """Return a Rich console that interprets no markup or emoji codes. By default, it is `styled` on a terminal."""
+    return Console(stderr=stderr, width=width, force_terminal=styled, markup=False, emoji=False, highlight=False)
 
 
 def plain_text(table: RenderableType) -> str:

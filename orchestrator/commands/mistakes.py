@@ -1,6 +1,5 @@
 """`orch mistakes`: shows what one result confuses, where it differs from another, and its surest mistakes."""
 
-import io
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,10 +11,12 @@ from orchestrator import events
 from orchestrator.cache.store import Cache, cache_folder, writable_cache
 from orchestrator.commands import options
 from orchestrator.commands.output import Destination
-from orchestrator.escaping import csv_text, plain_console
+from orchestrator.escaping import csv_text
 from orchestrator.report.document import Document
-from orchestrator.report.formats.terminal import print_document
+from orchestrator.report.formats.templates import page
+from orchestrator.report.formats.terminal import terminal_text
 from orchestrator.report.mistakes import COLUMNS, Mistakes, best_mistakes
+from orchestrator.report.names import place_name
 from orchestrator.runs.folder import Run, find_run, read_run
 from orchestrator.runs.frames import storable
 from orchestrator.runs.pictures import picture_of
@@ -44,45 +45,31 @@ def mistakes(
     ] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write them to this file.")] = None,
 ) -> None:
-    found = read_run(find_run(run, results))
-    show_mistakes(found, options.filters(only, experiment), against or (), top, Destination(output, form))
-
-
-def show_mistakes(run: Run, only: Sequence[str], against: Sequence[str], top: int, destination: Destination) -> None:
-    """Write the mistakes of the best result that passes the filters, for each dataset, task and world.
-
-    `against` has the filters that replace those of `only` on the same keys, to choose a rival.
-
-    Raises:
-        InputError: If the filters leave no result with predictions, or no rival.
-    """
-    form, scores = destination.check(_FORMATS), scores_of(run, only=only)
-    if not (found := list(best_mistakes(scores, _rivals(run, only, against) if against else scores))):
+    source, filters, destination = (
+        read_run(find_run(run, results)),
+        options.filters(only, experiment),
+        Destination(output, form),
+    )
+    form, scores = destination.check(_FORMATS), scores_of(source, only=filters)
+    found = list(best_mistakes(scores, _rivals(source, filters, against) if against else scores))
+    if not found:
         raise InputError("none of these results has predictions. Choose those of czsl or robustness that are finished.")
-    if against and (alone := [best.title for best, rival in found if rival is None]):
+    if against and (alone := [best.name for best, rival in found if rival is None]):
         raise InputError(f"--against selects no other result on the same test images as {alone[0]}.")
     count = sum(bool(score.headline) for score in distinct(scores))
     status = (
-        counted(count, "result") if count == len(found) else f"the best of {count:,} results. --only chooses another"
+        f"the best of {count:,} results. --only chooses another" if count > len(found) else counted(count, "result")
     )
-    sections = [
-        best.section(rival if against else None, top, *([] if form == "html" else [best.surest_table(top)]))
-        for best, rival in found
-    ]
-    document = Document(run.record["name"], status, sections, intervals=False)
+    sections = [best.section(rival if against else None, top, surest=form != "html") for best, rival in found]
+    document = Document(source.record["name"], status, sections)
     if form == "csv":
         text = csv_text(COLUMNS, [row for section in sections for table in section.tables for row in table.records])
     elif form == "html":
-        from orchestrator.report.formats.web_page import page
-
         with writable_cache(cache_folder()) as cache:
-            sheets = [(best.title, _with_pictures(best, _PICTURES_PER_ROW * top, cache)) for best, _ in found]
-        text = page(document, run, [], sheets)
+            sheets = {place_name(best.score): _with_pictures(best, _PICTURES_PER_ROW * top, cache) for best, _ in found}
+        text = page(document, source.record, [], sheets)
     else:
-        print_document(
-            plain_console(file=(captured := io.StringIO())) if destination.output else plain_console(), document
-        )
-        text = captured.getvalue() if destination.output else ""
+        text = terminal_text(document, styled=not output)
     destination.write(text)
 
 
@@ -103,7 +90,7 @@ def _key(option: str) -> str:
 
 def _with_pictures(mistakes: Mistakes, count: int, cache: Cache) -> list[dict[str, Any]]:
     """Return the surest mistakes, each with the `jpeg` of its thumbnail, or None if the image is not at hand."""
-    run, name, rows = mistakes.score.run, mistakes.score["dataset"], mistakes.surest(count)
+    run, name, rows = mistakes.score.run, mistakes.score["dataset"], mistakes.surest(count).to_dicts()
     pictures = dict(run.table("pictures").filter(dataset=name).select("image", "jpeg").rows())
     why = "the files are missing or damaged"
     try:

@@ -1,35 +1,34 @@
 """`orch report`: writes the report and the figures of a run."""
 
-import io
+import sys
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from orchestrator import events
 from orchestrator.commands import options
 from orchestrator.commands.output import Destination
-from orchestrator.escaping import plain_console
+from orchestrator.escaping import csv_text
 from orchestrator.report.compose import View, compose
-from orchestrator.report.document import Digits
-from orchestrator.report.formats.csv_table import records
+from orchestrator.report.document import Document
 from orchestrator.report.formats.latex import latex
 from orchestrator.report.formats.markdown import markdown
-from orchestrator.report.formats.terminal import print_document
-from orchestrator.report.mistakes import mistakes_sections
-from orchestrator.runs.folder import Run, find_run, read_run
+from orchestrator.report.formats.templates import page
+from orchestrator.report.formats.terminal import terminal_text
+from orchestrator.report.mistakes import best_mistakes, stored_pictures
+from orchestrator.report.pivot import Digits
+from orchestrator.runs.folder import find_run, read_run
 from orchestrator.runs.scores import scores_of
 from tasks.atomic import require_writable
-from tasks.errors import counted
+from tasks.errors import InputError, counted
 from tasks.filenames import file_name
 from tasks.ownership import require_replaceable, write_output
 
-if TYPE_CHECKING:
-    from orchestrator.report.figures.drawing import Drawing
-
-FORMATS = {"rich": (), "markdown": (".md",), "latex": (".tex",), "csv": (".csv",), "html": (".html", ".htm")}
+_FORMATS = {"rich": (), "markdown": (".md",), "latex": (".tex",), "csv": (".csv",), "html": (".html", ".htm")}
+_MISTAKES = 5  # the rows of each table of mistakes on the page
 
 
 def report(
@@ -42,6 +41,9 @@ def report(
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report to this file.")] = None,
     figures: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write figures, as PNG and PDF.")] = None,
     against: Annotated[str | None, typer.Option(metavar="RUN", help="Compare with `paper`, or another run.")] = None,
+    mine: Annotated[
+        str | None, typer.Option(metavar="KEY=NAME", help="Set this method or model against each other one.")
+    ] = None,
     experiment: options.Experiments = None,
     metric: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="Show these metrics, or `all`, in place of the usual ones.")
@@ -56,60 +58,53 @@ def report(
 ) -> None:
     if width and not figures:
         raise typer.BadParameter("--width goes with --figures")
-    found = read_run(find_run(run, results))
+    if mine and against:
+        raise typer.BadParameter("give --mine or --against, and not both")
+    found, destination = read_run(find_run(run, results)), Destination(output, form)
     other = against if against in (None, "paper") else read_run(find_run(against, results))
-    view = View(options.filters(only, experiment), options.listed(metric), other, Digits(decimals), intervals, not full)
-    write_report(found, view, Destination(output, form), figures and figures.expanduser(), width)
+    if destination.check(_FORMATS) == "html" and not output and sys.stdout.isatty():
+        destination = Destination(found.folder / "report.html", form)
+    form, filters, digits = destination.check(_FORMATS), options.filters(only, experiment), Digits(decimals)
+    shown = scores_of(found, only=filters)
+    view = View(filters, options.listed(metric), other, mine, digits, intervals, brief=form == "rich" and not full)
+    document = compose(found, shown, view)
 
+    if figures or form == "html":  # Matplotlib is slow to import
+        from orchestrator.report.charts import file_of
+        from orchestrator.report.figures import charts_of
 
-def write_report(run: Run, view: View, destination: Destination, figures: Path | None, width: float | None) -> None:
-    """Write the report to a file, or else to the console. If the folder `figures` is given, write the figures too.
-
-    With a `width` in inches, those files are drawn for a paper's column.
-
-    Raises:
-        InputError: If an option does not fit the run.
-    """
-    console = plain_console()
-    if destination.check(FORMATS) == "html" and destination.output is None and console.file.isatty():
-        destination = Destination(run.folder / "report.html", destination.form)
-    form, output = destination.check(FORMATS), destination.output
+        charts = charts_of(found, shown)
     if figures:
-        require_writable(figures, "--figures")
-    view = replace(view, brief=view.brief and form == "rich")
-    shown = scores_of(run, only=view.only)
-    document = compose(run, shown, view)
-
-    @cache
-    def drawings(inches: float | None) -> list["Drawing"]:
-        from orchestrator.report.figures import draw_all
-
-        return draw_all(run, shown, inches)
-
-    kinds = ("png", "pdf")
-    files = {figures / f"{file_name(d.name)}.{kind}": d for d in drawings(width) for kind in kinds} if figures else {}
-    for path in files:
-        require_replaceable(path)
-    match form:
-        case "html":
-            from orchestrator.report.formats.web_page import page, stored_sheets
-
-            document = replace(document, sections=[*document.sections, *mistakes_sections(shown)])
-            text = page(document, run, drawings(None), stored_sheets(run, shown))
-        case "rich":
-            captured = io.StringIO()
-            print_document(plain_console(file=captured) if output else console, document)
-            text = captured.getvalue()
-        case "csv":
-            text = records(document, view.digits)
-            if not any(section.tables for section in document.sections):
-                events.warn(document.sections[-1].points[0].text)
-        case _:
-            text = latex(document) if form == "latex" else markdown(document)
-    destination.write(text)
-    if output:
-        events.note(f"Wrote {output}")
+        require_writable(figures := figures.expanduser(), "--figures")
+        files = [(each, [figures / f"{file_name(each.name)}.{kind}" for kind in ("png", "pdf")]) for each in charts]
+        for path in (path for _, paths in files for path in paths):
+            require_replaceable(path)
+    if form == "html":
+        with suppress(InputError):  # the run lacks its outcomes
+            mistakes = [best.section(rival, _MISTAKES) for best, rival in best_mistakes(shown, shown)]
+            document = replace(document, sections=[*document.sections, *mistakes])
+        pictures = [(chart.title, file_of(chart.draw(), "png", dpi=100)) for chart in charts]
+        destination.write(page(document, found.record, pictures, stored_pictures(found, shown)))
+    elif form == "csv":
+        destination.write(_csv(document, digits))
+    elif form == "rich":
+        destination.write(terminal_text(document, styled=not output))
+    else:
+        destination.write(latex(document) if form == "latex" else markdown(document))
+    if destination.output:
+        events.note(f"Wrote {destination.output}")
     if figures:
-        for path, drawing in files.items():
-            write_output(path, drawing.file(path.suffix[1:]))
-        events.warn(f"{counted(len(drawings(width)), 'figure')} in {figures}, as PNG and PDF", kind="wrote")
+        for chart, paths in files:
+            figure = chart.draw(width)
+            for path in paths:
+                write_output(path, file_of(figure, path.suffix[1:]))
+        events.warn(f"{counted(len(charts), 'figure')} in {figures}, as PNG and PDF", kind="wrote")
+
+
+def _csv(document: Document, digits: Digits) -> str:
+    """Return a row for each number of the document's tables. If there are none, say why."""
+    tables = [table for section in document.sections for table in section.tables]
+    if not tables:
+        events.warn(next(section for section in document.sections if section.title != "Failures").points[0].text)
+    rows = [{"table": table.title} | digits.rounded(record) for table in tables for record in table.records]
+    return csv_text(list(rows[0] if rows else ["table"]), rows)

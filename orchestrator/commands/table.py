@@ -9,8 +9,7 @@ import typer
 from orchestrator import events
 from orchestrator.commands import options
 from orchestrator.commands.output import Destination
-from orchestrator.report.layout import Layout
-from orchestrator.report.result_table import ResultTable
+from orchestrator.report.result_table import Layout, ResultTable
 from orchestrator.runs.folder import find_run, read_run
 
 _FORMATS = {"rich": (), "latex": (".tex",), "markdown": (".md",), "csv": (".csv",)}

@@ -1,10 +1,10 @@
 """Tests the paper's claims against a run's scores, as far as the run bears on them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
-from orchestrator.report.document import Point, Section
+from orchestrator.report.document import SIGNIFICANT, Point, Section
 from orchestrator.report.paper import is_beyond
 from orchestrator.runs.scores import Estimate, Score, distinct, grouped
 from tasks.errors import counted
@@ -18,16 +18,15 @@ _SAME = ("model", "dataset", "task", "world", "method", "tuned", "prompts", *AXE
 _FITTING = ("weighting", "base_point", "temperature", "tuned", "prompts", "source", "features")
 
 
-@dataclass(frozen=True)
-class Contrast:
+class Contrast(NamedTuple):
     """A prediction that one value of a setting scores higher than another, all else being equal.
 
     Attributes:
         setting: The axis that is varied, or `method`.
         ahead: The value that should win.
         behind: The value that should lose.
-        name: A format string that tells this contrast from the claim's others. It is filled in with `ahead`, `behind`
-            and the settings of the score that should win. Comparisons with different names are counted separately.
+        name: A format string that tells this contrast from the claim's others. It is filled in with the settings
+            of the score that should win, and the method `behind`. Each name's comparisons are counted separately.
         free: Other settings in which the two scores may differ.
         applies: Tells whether a score takes part in the comparison.
     """
@@ -35,7 +34,7 @@ class Contrast:
     setting: str
     ahead: str
     behind: str
-    name: str = "{ahead} over {behind}"
+    name: str = "{method} over {behind}"
     free: Sequence[str] = ()
     applies: Callable[[Score], bool] = lambda score: score["task"] == "czsl"
 
@@ -48,7 +47,7 @@ class Contrast:
 
 
 def _is_dinov2(score: Score) -> bool:
-    return score["task"] == "czsl" and "dinov2" in f"{score['model']} {score.spec.get('name')}".lower()
+    return score["task"] == "czsl" and "dinov2" in f"{score['model']} {score.entry('model').get('name')}".lower()
 
 
 # Each claim, with the contrasts that test it.
@@ -81,13 +80,13 @@ CLAIMS = {
 
 def claims(scores: Sequence[Score]) -> Section:
     """Return the section that says how often each claim holds. A claim that the scores cannot test is left out."""
-    done = [score for score in distinct(scores) if score.metrics and score["task"] in _METRICS and not is_beyond(score)]
+    done = [score for score in distinct(scores) if score.values and score["task"] in _METRICS and not is_beyond(score)]
     points = [
         Point(statement, lines)
         for statement, contrasts in CLAIMS.items()
         if (lines := [line for contrast in contrasts for line in _verdicts(contrast, done)])
     ]
-    note = "Significantly means by a paired 95% interval, with no correction for the number of cells."
+    note = f"{SIGNIFICANT} Nothing corrects for the number of cells."
     return Section("The paper's claims", points, notes=[note], summary=True)
 
 
@@ -95,7 +94,7 @@ def _verdicts(contrast: Contrast, scores: Sequence[Score]) -> Iterator[str]:
     """Yield a line for each name and metric of a contrast: how often it holds, and how often significantly."""
     leads: dict[str, list[Estimate]] = {}
     for ahead, behind in contrast.pairs(scores):
-        name = contrast.name.format(ahead=contrast.ahead, behind=contrast.behind, **ahead.about)
+        name = contrast.name.format(behind=behind.titles["method"], **ahead.about | ahead.titles)
         for metric in _METRICS[ahead["task"]]:
             if lead := ahead.minus(behind, metric):
                 leads.setdefault(f"{name}{', ' if name else ''}by {metric}", []).append(lead)

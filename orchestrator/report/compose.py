@@ -1,24 +1,21 @@
-"""Decides which sections a report has, and in which order."""
+"""Decides which sections a report has, and writes those that describe the run itself."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.planning.wording import setting_words
-from orchestrator.report.against_paper import against_paper
-from orchestrator.report.against_run import against_run
 from orchestrator.report.claims import claims
-from orchestrator.report.document import Digits, Document, Point, Section
-from orchestrator.report.grid import grids
-from orchestrator.report.labels import PLACE, phrases, place_of
-from orchestrator.report.over_splits import over_splits
-from orchestrator.report.overview import failures, notices, status_line, what_was_run
-from orchestrator.report.paper import paper_grids
-from orchestrator.report.ranking import rankings
-from orchestrator.report.tables import NOTES, grid_table, metric_groups
-from orchestrator.report.winners import winners
+from orchestrator.report.comparisons import against_mine, against_paper, against_run
+from orchestrator.report.document import Document, Point, Section
+from orchestrator.report.names import labels_of, place_name, written
+from orchestrator.report.pivot import Digits
+from orchestrator.report.results import results
+from orchestrator.report.verdicts import best_results, what_won
 from orchestrator.runs.folder import Run
-from orchestrator.runs.scores import Score, distinct, grouped, metrics_of, require_metrics, scores_of
-from tasks.errors import InputError
+from orchestrator.runs.scores import PLACE, Score, distinct, grouped, metrics_of, scores_of
+from tasks.errors import InputError, counted
+
+_BRIEF_DETAILS = 3
 
 
 @dataclass(frozen=True)
@@ -29,6 +26,7 @@ class View:
         only: The filters, as `KEY=A,B`.
         metrics: The metrics to show. If there are none, each task's usual ones are shown.
         against: Another run, `paper`, or None.
+        mine: The method or model to set against the others, as `KEY=NAME`, or None.
         digits: How numbers are written.
         intervals: Whether tables show the 95% intervals.
         brief: Whether to give only the answer, unless `metrics` or `against` asks for more.
@@ -37,67 +35,107 @@ class View:
     only: Sequence[str]
     metrics: Sequence[str]
     against: Run | str | None
+    mine: str | None
     digits: Digits
     intervals: bool
-    brief: bool = True
+    brief: bool
 
 
 def compose(run: Run, shown: Sequence[Score], view: View) -> Document:
     """Build the report on the `shown` scores, which are those that pass the view's filters.
 
     Raises:
-        InputError: If there are none, or if the view names a metric that they do not have.
+        InputError: If there are none, or if the view names something that they do not have.
     """
     if not shown:
         raise InputError("the run has no cells. Run its sweep again.")
-    require_metrics(view.metrics, metrics_of(shown) or view.metrics)
-    digits, closing = view.digits, ""
-    if isinstance(view.against, Run):
-        sections = [notices(run, brief=False), *against_run(shown, view.against, view.metrics, digits)]
+    metrics_of(shown, view.metrics)
+    digits, closing, notices = view.digits, "", _notices(run, None)
+    if view.mine:
+        sections = [against_mine(shown, view.mine, view.metrics, digits), notices]
+    elif isinstance(view.against, Run):
+        sections = [*against_run(shown, view.against, view.metrics, digits), notices]
     elif view.against:
-        sections = [notices(run, brief=False), *against_paper(shown, view.metrics, digits)]
+        sections = [*against_paper(shown, view.metrics, digits), notices]
     elif view.brief and not view.metrics and any(score.headline for score in shown):
-        sections = [what_was_run(run, shown), rankings(shown, digits, whole=bool(view.only)), winners(shown, digits)]
-        sections.append(notices(run, brief=True))
+        sections = [_what_was_run(run, shown), best_results(shown, digits, whole=bool(view.only))]
+        sections += [what_won(shown, digits), _notices(run, _BRIEF_DETAILS)]
         closing = "Add --full for every result, the chosen settings and the paper's claims."
     else:
-        sections = [what_was_run(run, shown), winners(shown, digits), notices(run, brief=False)]
-        sections += [rankings(shown, digits, whole=False), over_splits(shown, digits), claims(shown)]
-        sections += [_results(scores_of(run) if view.only else shown, shown, view), _choices(shown)]
-    sections = [section for section in (failures(run), *sections) if section.points or section.tables]
-    return Document(run.record["name"], status_line(run), sections, view.intervals, closing)
+        by_experiment = view.metrics or any(option.startswith("experiment") for option in view.only)
+        planned = [] if by_experiment else scores_of(run) if view.only else shown
+        sections = [what_won(shown, digits), best_results(shown, digits, whole=True), _what_was_run(run, shown)]
+        sections += [notices, claims(shown), results(planned, shown, view.metrics, digits), _choices(shown)]
+    sections = [section for section in (_failures(run), *sections) if section.points or section.tables]
+    return Document(run.record["name"], _status(run), sections, view.intervals or bool(view.mine), closing)
 
 
-def _results(planned: Sequence[Score], shown: Sequence[Score], view: View) -> Section:
-    """Return the result tables: the paper's tables if the run has them, then each grid with scores that they lack."""
-    by_experiment = view.metrics or any(option.startswith("experiment") for option in view.only)
-    chosen = [] if by_experiment else list(paper_grids(planned, shown))
-    covered = {score.identity for grid, _ in chosen for score in grid.scores}
-    for grid in grids(shown):
-        if any(score.identity not in covered for score in grid.scores):
-            chosen += [(grid, metrics) for metrics in metric_groups(grid.scores, view.metrics)]
-    notes = [note for metric, note in NOTES.items() if any(metric in metrics for _, metrics in chosen)]
-    if any(score.splits for score in shown):
-        notes.append("A number with ± is the mean over the repeated splits, with its standard deviation.")
-    if any(score.seeds and not score.splits for score in shown):
-        notes.append("A few-shot number is the mean over seeds, with its standard deviation.")
-    return Section("Results", tables=[grid_table(*each, view.digits) for each in chosen], notes=notes)
+def _status(run: Run) -> str:
+    """Say how many cells the run has, and how many of them failed or are pending."""
+    cells = run.record["cells"]
+    lacking = Counter({c["cell"]: c["status"] for c in cells if c["status"] in ("failed", "pending")}.values())
+    parts = [counted(len({cell["cell"] for cell in cells}), "cell"), *(f"{n:,} {word}" for word, n in lacking.items())]
+    ending = {"running": " (not finished)", "interrupted": " (interrupted)"}.get(run.record["status"], "")
+    return ", ".join(parts) + ending
+
+
+def _what_was_run(run: Run, scores: Sequence[Score]) -> Section:
+    """Return the section with the sweep's description, the models and methods that ran, and the test images."""
+    points = [Point(line) for line in run.record["sweep"]["description"].splitlines() if line.strip()]
+    for members in grouped([score for score in scores if score.state != "pending"], ["dataset"]).values():
+        models = {score.titles["model"]: score for score, *_ in grouped(members, ["model"]).values()}
+        methods = {score["method"] for score in members} - {None}
+        what = f"{counted(len(methods), 'method')} with" if methods else "An analysis of"
+        sizes = dict.fromkeys(filter(None, map(_test_size, models.values())))
+        points.append(Point(f"{what} {', '.join(models)} on {members[0].titles['dataset']}", list(sizes)))
+    return Section("What was run", points, summary=True)
+
+
+def _test_size(score: Score) -> str:
+    """Count the test images of a score and their pairs. There are no words if the run's folder lacks them."""
+    images, splits = score.images(), len(grouped(score.parts, ["split_seed"]))
+    if images.is_empty():
+        return ""
+    seen = images.unique(["attr", "obj"])["seen"].to_list()
+    pairs = f"of {seen.count(True):,} seen and {counted(seen.count(False), 'unseen pair')}"
+    size = f"{counted(len(images), 'test image')} "
+    size += f"in {counted(len(seen), 'group')}" if score.task.has_worst_group else pairs
+    return f"{size}, in the first of {splits} splits" if splits > 1 else size
+
+
+def _failures(run: Run) -> Section:
+    """Return the section that lists the cells that failed, grouped by their error."""
+    labels: dict[str, list[str]] = {}
+    for failure in run.record["failures"]:
+        labels.setdefault(failure["error"], []).append(failure["label"])
+    points = [
+        _point(f"failed: {first}{f' and {len(others):,} more' if others else ''}: {error}", None)
+        for error, (first, *others) in labels.items()
+    ]
+    return Section("Failures", points, summary=True)
+
+
+def _notices(run: Run, most_details: int | None) -> Section:
+    """Return the section that repeats what the sweep said of its data and its machines."""
+    return Section("Notices", [_point(message, most_details) for message in run.record["warnings"]], summary=True)
+
+
+def _point(message: str, most_details: int | None) -> Point:
+    first, *details = (line.strip() for line in message.split("\n"))
+    shown = details[:most_details]
+    return Point(first, shown if shown == details else [*shown, "..."])
 
 
 def _choices(scores: Sequence[Score]) -> Section:
-    """Return the section that lists the settings that were chosen on validation data."""
+    """Return the section that lists the settings that were chosen on validation data, for each split and seed."""
     points = []
-    for place, members in grouped(distinct(scores), PLACE).items():
-        lines = [f"{name}: {words}" for score, name in phrases(members).items() if (words := _chosen_words(score))]
+    for members in grouped(distinct(scores), PLACE).values():
+        lines = []
+        for score, label in labels_of(members).items():
+            chosen = [part.chosen for part in score.parts]
+            values = {name: dict.fromkeys(written(each.get(name)) for each in chosen) for name in chosen[0]}
+            if values:
+                lines.append(f"{label}: " + ", ".join(f"{name} {' or '.join(each)}" for name, each in values.items()))
         if lines:
-            points.append(Point(place_of(*place), lines))
+            points.append(Point(place_name(members[0]), lines))
     return Section("Chosen without the test images", points)
-
-
-def _chosen_words(score: Score) -> str:
-    """Name the values that were chosen for a score. With repeated splits, each split's value is given in turn."""
-    chosen = [split.chosen for split in score.splits.values()] or [score.chosen]
-    return ", ".join(
-        " / ".join([setting_words(name, first), *(f"{later[name]:g}" for later in chosen[1:] if name in later)])
-        for name, first in chosen[0].items()
-    )

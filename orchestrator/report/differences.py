@@ -14,32 +14,29 @@ from tasks.datasets.published import BENCHMARKS
 
 def differences(score: Score, target: PublishedNumber) -> list[str]:
     """Return the reasons that may explain a difference between a score and a published number."""
-    found = (*diagnose(score, target), *_sweep_differences(score, target), *_method_differences(score, target))
-    return [text for applies, text in found if applies]
+    checks = (*_sweep_differences(score, target), *_method_differences(score, target))
+    return [*doubts(score, target), *(text for applies, text in checks if applies)]
 
 
-def diagnose(score: Score, target: PublishedNumber) -> Iterator[tuple[object, str]]:
-    """Yield the checks for a dataset or a model that may not be the paper's at all, and for a doubtful figure."""
-    yield (
-        is_exchanged(target),
-        "The paper's Table 2 seems to exchange the whitened hm of gde_pair and int_prim: with CLIP-L and DINOv2-L, "
-        "orch's values fit its figures only the other way round. They are compared as printed.",
-    )
+def doubts(score: Score, target: PublishedNumber) -> Iterator[str]:
+    """Yield why the published figure is doubtful, or why the dataset or the model may not be the paper's at all."""
+    if is_exchanged(target):
+        yield (
+            "The paper's Table 2 seems to exchange the whitened hm of gde_pair and int_prim: with CLIP-L and DINOv2-L, "
+            "orch's values fit its figures only the other way round. They are compared as printed."
+        )
     images, published = score.data["images"], BENCHMARKS[target.key[1]]
-    yield (
-        images and images != {split: counts[0] for split, counts in published.counts.items()},
-        f"This copy of {published.title} has other numbers of images than the published one.",
-    )
-    yield (
-        not named_weights(score),
-        "A model is a plug-in or is read from a file, so only its name says that it is the paper's.",
-    )
+    if images and images != {split: counts[0] for split, counts in published.counts.items()}:
+        yield f"This copy of {published.title} has other numbers of images than the published one."
+    if not named_weights(score):
+        yield "A model is a plug-in or is read from a file, so only its name says that it is the paper's."
 
 
 def _sweep_differences(score: Score, target: PublishedNumber) -> Iterator[tuple[object, str]]:
     """Yield the checks for preprocessing, precision and prompts that differ from the paper's."""
     (_, dataset, model, *_), paper = target.key, paper_sweep()
-    ours, theirs = score.spec.get("preprocess") or {}, paper.models[model].model_dump(mode="json")["preprocess"]
+    ours = score.entry("model").get("preprocess") or {}
+    theirs = paper.models[model].model_dump(mode="json")["preprocess"]
     yield (
         ours and not ours["as_stored"],
         "The paper ignores EXIF orientation and transparency. This sweep lacks `preprocess: {as_stored: true}`.",
@@ -49,15 +46,10 @@ def _sweep_differences(score: Score, target: PublishedNumber) -> Iterator[tuple[
         "The paper squashes every image to 256, crops 224 and uses ImageNet's statistics. This sweep does not say so.",
     )
     yield (
-        _precision(score) in ("float16", "bfloat16"),
+        score.weights.get("precision") in ("float16", "bfloat16"),
         "The paper embeds images in float32, and this run in half precision. `precision: float32` changes that.",
     )
     yield _has_other_prompts(score, paper.prompts_for("main", dataset)), "The prompts are not the paper's."
-
-
-def _precision(score: Score) -> str | None:
-    entries = (entry for entry in score.run.record["weights"] if entry["model"] == score["model"])
-    return next((entry.get("precision") for entry in entries if entry["dataset"] == score["dataset"]), None)
 
 
 def _has_other_prompts(score: Score, theirs: Prompts) -> bool:

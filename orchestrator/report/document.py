@@ -3,102 +3,111 @@
 All text here is unescaped, and much of it comes from the user, so each format must escape it.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any, Literal, Self
+from typing import Any, NamedTuple, Self
 
-from orchestrator.runs.scores import Estimate
-
-Mark = Literal["", "tied", "best", "overall", "differs"]
-
+# The marks of a report's entries. `orch table` has only the mark `highest`, which says nothing about significance.
 LEGEND = {
-    "overall": "clearly best of its table",
-    "best": "clearly best of its row (with one method, of its model)",
-    "tied": "among the best there, of which none is clearly ahead",
-    "differs": "a clear difference",
+    "overall": "significantly ahead of all others in its table",
+    "best": "significantly ahead of all others in its row (with one method, of its model)",
+    "tied": "not significantly behind any of those",
+    "differs": "a significant difference",
 }
-CLEARLY = "Clearly means that the 95% interval of the difference excludes 0."
+SIGNIFICANT = "A difference is significant if its paired 95% interval excludes 0."
 
 
-class Quoted(str):
-    """The name of a method whose figures are quoted from the source `cite`. As plain text, it says so."""
+class Entry(NamedTuple):
+    """A number in a table with its interval and mark, or a word such as `failed`. It never holds a user's text.
 
-    name: str
-    cite: str
-
-    def __new__(cls, name: str, cite: str) -> Self:
-        text = super().__new__(cls, f"{name} [{cite}] (quoted)" if cite else f"{name} (quoted)")
-        text.name, text.cite = name, cite
-        return text
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One entry of a table: a number with its interval and mark, or a word such as `failed`.
-
-    With `is_text`, it holds a user's words, which must be escaped.
+    `number` is the row of the frame of results that it shows, if any.
     """
 
     text: str = ""
     interval: str = ""
-    mark: Mark = ""
-    is_text: bool = False
+    mark: str = ""
+    number: Mapping[str, Any] = {}
 
 
-@dataclass(frozen=True)
-class Column:
-    """A column called `name`, under the heading `group`. If a table is split to fit, each `part` stays together."""
+class Column(NamedTuple):
+    """A column called `name`, under any `outer` headings."""
 
     name: str
-    group: str = ""
-    part: str = ""
+    outer: tuple[str, ...] = ()
+
+    @property
+    def group(self) -> str:
+        """The outer headings as one."""
+        return ", ".join(self.outer)
 
 
 @dataclass(frozen=True)
 class Table:
-    """One table of a report.
+    """One table.
 
     Attributes:
         title: The table's title.
         about: A subtitle that names what all rows share.
-        headings: The headings of the label columns.
-        columns: The columns of entries.
-        rows: Each row's labels, of which the first is usually the model, and its entries.
+        columns: The headings of all columns.
+        rows: The cells of each row. A column holds either texts or entries. The leading texts label the row.
         records: The table's content with one record per number, for CSV.
-        is_ranking: Whether the rows are in order of merit, rather than grouped by their first label.
-        is_headed: Whether a terminal must show the heading of every label column, and not only of the first.
+        is_grouped: Whether the rows are grouped by their first label, so that it need not be repeated.
+        quoted: The name and the source of each label that stands for figures from another paper.
     """
 
     title: str
     about: str
-    headings: Sequence[str]
     columns: Sequence[Column]
-    rows: Sequence[tuple[Sequence[str], Sequence[Entry]]]
+    rows: Sequence[Sequence[str | Entry]]
     records: Sequence[Mapping[str, Any]] = ()
-    is_ranking: bool = False
-    is_headed: bool = False
+    is_grouped: bool = False
+    quoted: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, title: str, about: str, rows: Sequence[Mapping[str, str | Entry]]) -> Self:
+        """Build a table from each row's cells by heading. A column with nothing in it is left out."""
+        headings = dict.fromkeys(name for row in rows for name in row)
+        used = [name for name in headings if any(row[name] not in ("", Entry()) for row in rows)]
+        return cls(title, about, list(map(Column, used)), [[row[name] for name in used] for row in rows])
+
+    def texts(self) -> list[bool]:
+        """Return whether each column holds texts."""
+        return [isinstance(cell, str) for cell in self.rows[0]]
 
     def groups(self) -> list[tuple[str, int]]:
         """Return each group heading with the number of columns that it spans, or nothing if no column has a group."""
         spans = [(group, len(list(members))) for group, members in groupby(column.group for column in self.columns)]
         return spans if any(group for group, _ in spans) else []
 
-    def labels(self) -> list[list[str]]:
-        """Return each row's labels, leaving the first blank where it repeats the row above."""
-        rows = [labels for labels, _ in self.rows]
-        if len(self.headings) == 1 or self.is_ranking:
-            return list(map(list, rows))
-        return [["" if n and rows[n - 1][0] == row[0] else row[0], *row[1:]] for n, row in enumerate(rows)]
+    def shown_rows(self) -> Iterator[Sequence[str | Entry]]:
+        """Yield the rows, with the first label blank where it only repeats the group's."""
+        for above, row in zip([[None], *self.rows], self.rows, strict=False):
+            yield ["", *row[1:]] if self.is_grouped and above[0] == row[0] else row
 
-    def narrowed(self, places: Sequence[int]) -> Self:
-        """Return the table with only the columns that have these indices."""
-        rows = [(labels, [entries[place] for place in places]) for labels, entries in self.rows]
+    def pieces(self, width: int, widths: Sequence[int] = ()) -> Iterator[Self]:
+        """Split the table into ones that are at most `width` wide, given its columns' `widths`, which default to 1.
+
+        Each piece repeats the labels, and the columns of a group stay together if they fit.
+        """
+        labels = list(range([*self.texts(), False].index(False)))
+        piece, widths = labels, widths or [1] * len(self.columns)
+        for _, members in groupby(range(len(labels), len(widths)), lambda place: self.columns[place].group or place):
+            group = list(members)
+            for place in group:
+                needed = group if place == group[0] else [place]
+                if piece != labels and sum(widths[each] for each in (*piece, *needed)) > width:
+                    yield self._narrowed(piece)
+                    piece = labels
+                piece = [*piece, place]
+        yield self._narrowed(piece)
+
+    def _narrowed(self, places: Sequence[int]) -> Self:
+        rows = [[row[place] for place in places] for row in self.rows]
         return replace(self, columns=[self.columns[place] for place in places], rows=rows)
 
 
-@dataclass(frozen=True)
-class Point:
+class Point(NamedTuple):
     """A bullet point, with lines of detail below it."""
 
     text: str
@@ -115,10 +124,10 @@ class Section:
     notes: Sequence[str] = ()
     summary: bool = False
 
-    def marks(self) -> list[str]:
-        """Return the marks that the section's tables use, in the order of the legend."""
-        used = {entry.mark for table in self.tables for _, entries in table.rows for entry in entries}
-        return [mark for mark in LEGEND if mark in used]
+    def legend(self) -> dict[str, str]:
+        """Return the marks that the section's tables use, each with its meaning."""
+        used = {cell.mark for table in self.tables for row in table.rows for cell in row if isinstance(cell, Entry)}
+        return {mark: meaning for mark, meaning in LEGEND.items() if mark in used}
 
 
 @dataclass(frozen=True)
@@ -136,24 +145,5 @@ class Document:
     title: str
     status: str
     sections: Sequence[Section]
-    intervals: bool
+    intervals: bool = False
     closing: str = ""
-
-
-@dataclass(frozen=True)
-class Digits:
-    """Formats numbers with `decimals` places. A `statistic` smaller than 1 gets `decimals + 1` significant digits."""
-
-    decimals: int = 2
-
-    def number(self, value: float, *, statistic: bool = False, signed: bool = False) -> str:
-        form = f"#.{self.decimals + 1}g" if statistic and abs(value) < 1 else f"z.{self.decimals}f"
-        return format(value, f"+{form}" if signed else form)
-
-    def interval(self, estimate: Estimate) -> str:
-        if estimate.low is None or estimate.high is None:
-            return ""
-        return f"[{self.number(estimate.low)}, {self.number(estimate.high)}]"
-
-    def estimate(self, estimate: Estimate) -> str:
-        return f"{self.number(estimate.value)} {self.interval(estimate)}".rstrip()

@@ -1,15 +1,14 @@
 """Loads the paper's published numbers, and matches a run's scores to them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
 from orchestrator import bundled
-from orchestrator.report.grid import Grid
-from orchestrator.runs.scores import Score, distinct
+from orchestrator.runs.files import KEY
+from orchestrator.runs.scores import PLACE, Score, distinct, grouped
 from orchestrator.sweepfile.load import load_sweep
 from orchestrator.sweepfile.schema import Sweep
 from tasks.study.axes import AXES, TUNABLE
@@ -33,8 +32,7 @@ _OTHER_DATA = ("resplit", "train_from", "min_per_pair", "max_per_pair", "where")
 Key = tuple[Any, ...]  # identifies a result in the paper: its task, dataset and model, then its `_SETTINGS`
 
 
-@dataclass(frozen=True)
-class PublishedNumber:
+class PublishedNumber(NamedTuple):
     """One published number from a table of the paper (not a plot)."""
 
     table: int
@@ -67,7 +65,7 @@ def paper_sweep() -> Sweep:
 
 def named_weights(score: Score) -> str | None:
     """Return the name of the paper's model that has the same published weights as a score's model, or None."""
-    weights, models = [score.spec.get(key) for key in _WEIGHTS], paper_sweep().models
+    weights, models = [score.entry("model").get(key) for key in _WEIGHTS], paper_sweep().models
     return next((name for name in models if weights == [getattr(models[name], key, None) for key in _WEIGHTS]), None)
 
 
@@ -83,11 +81,11 @@ def key_of(score: Score) -> Key | None:
     The base point is ignored. The weights of a plug-in, or of a model that is read from a file, cannot be identified,
     so such a model is matched by its name in the sweep.
     """
-    spec = score.spec
+    spec = score.entry("model")
     local = ":" in spec["encoder"] or any(str(spec.get(key)).startswith("/") for key in (*_WEIGHTS, "path"))
     if is_beyond(score) or score["world"] == "closed" or score["tuned"]:
         return None
-    if any(score.run.record["sweep"]["datasets"][score["dataset"]].get(key) for key in _OTHER_DATA):
+    if any(score.entry("dataset").get(key) for key in _OTHER_DATA):
         return None
     numbers = {name: AXES[name].default_in(score.about) for name in TUNABLE}
     if score["geometry"] == "euclidean":  # the paper whitens there without shrinkage
@@ -107,12 +105,12 @@ def matches(scores: Sequence[Score]) -> dict[Key, list[Score]]:
     return found
 
 
-def paper_grids(planned: Sequence[Score], shown: Sequence[Score]) -> Iterator[tuple[Grid, list[str]]]:
-    """Yield the `shown` part of each table of the paper that `planned` covers in full, as grids with their metrics."""
-    found, admitted = matches(planned), {score.identity for score in shown}
+def paper_tables(planned: Sequence[Score], shown: Sequence[Score]) -> Iterator[tuple[str, list[Score], list[str]]]:
+    """Yield the name, the `shown` scores and the metrics of each table that `planned` covers, a dataset at a time."""
+    found, admitted = matches(planned), {score.key(KEY) for score in shown}
     for number, title in TITLES.items():
         targets = [target for target in published_numbers() if target.table == number]
         if all(target.key in found for target in targets):
             scores = dict.fromkeys(found[target.key][0] for target in targets)
-            for grid in Grid.of(f"Table {number}: {title}", (score for score in scores if score.identity in admitted)):
-                yield grid, list(dict.fromkeys(target.metric for target in targets))
+            for part in grouped((score for score in scores if score.key(KEY) in admitted), PLACE).values():
+                yield f"Table {number}: {title}", part, list(dict.fromkeys(target.metric for target in targets))

@@ -1,92 +1,104 @@
-"""The pivot, of which `orch table` makes its table and `orch report` its tables of results."""
+"""The frame of results, which has a row for each number, and the pivot that makes a table of it."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from decimal import Decimal
+from typing import Any
 
-from orchestrator.planning.wording import option_word
-from orchestrator.report.document import Column, Digits, Entry, Mark, Table
-from orchestrator.report.labels import record_of
-from orchestrator.runs.scores import Score
-from tasks.study.methods import GIVEN
+import polars as pl
 
-METRIC = "metric"
+from orchestrator.report.document import Column, Entry, Table
+from orchestrator.runs.scores import Estimate, Score
+from tasks.study.tasks import TASKS
 
-Key = tuple[str, ...]  # identifies a row or a column
-Place = tuple[Key, Key]
-Front = Callable[[Sequence[Score], str], list[Score]]  # returns those of some rival scores that win by a metric
+Number = dict[str, Any]  # a row of the frame of results
+
+# The columns that hold measurements. The last four are those of a comparison.
+MEASURED = ("value", "low", "high", "spread", "paper", "other", "difference", "difference_low", "difference_high")
 
 
-class Number(NamedTuple):
-    """One metric of one score."""
+def number_of(score: Score, metric: str) -> Number:
+    """Return one metric of a score as a row of `metrics.parquet`, plus its `spread`, `status` and an empty `mark`."""
+    known = {**score.about, **score.chosen, "metric": metric}
+    known |= zip(Estimate._fields, score.estimate(metric) or (), strict=False)
+    more = {"spread": score.spread(metric), "status": score.state, "mark": ""}
+    return {name: known.get(name) for name in score.run.metrics.columns} | more
 
-    score: Score
-    metric: str
 
-    def word(self, axis: str) -> str:
-        """Return its value of an axis, as `--only` takes it. Each model's given scores are a method of their own."""
-        if axis == "method" and self.score["method"] == GIVEN:
-            return f"{GIVEN} of {self.score['model']}"
-        return self.metric if axis == METRIC else option_word(self.score.about, axis)
-
-    def words(self, axes: Sequence[str]) -> Key:
-        """Return its values of several axes."""
-        return tuple(map(self.word, axes))
+def frame_of(numbers: Iterable[Number]) -> pl.DataFrame:
+    """Return the frame of some numbers."""
+    floats = dict.fromkeys(("value", "low", "high", "spread"), pl.Float64)
+    return pl.DataFrame(list(numbers), schema_overrides=floats, infer_schema_length=None, strict=False)
 
 
 @dataclass(frozen=True)
-class Pivot:
-    """Numbers in rows and columns, with at most one in each place.
+class Digits:
+    """Writes numbers with `decimals` places."""
 
-    Attributes:
-        headings: The headings of the label columns.
-        rows: The labels of each row, in order.
-        columns: The headings of each column, in order.
-        places: The number in each place that has one.
+    decimals: int = 2
+
+    def number(self, value: float, task: str | None = None, *, signed: bool = False) -> str:
+        """Write a number. In a `task` that has statistics and not percentages, a small one keeps its precision."""
+        is_small = task and not TASKS[task].predicts and abs(value) < 1
+        form = f"#.{self.decimals + 1}g" if is_small else f"z.{self.decimals}f"
+        return format(value, f"+{form}" if signed else form)
+
+    def interval(self, low: float | None, high: float | None) -> str:
+        return "" if low is None or high is None else f"[{self.number(low)}, {self.number(high)}]"
+
+    def estimate(self, estimate: Estimate) -> str:
+        return f"{self.number(estimate.value)} {self.interval(estimate.low, estimate.high)}".rstrip()
+
+    def entry(self, number: Number) -> Entry:
+        """Return a number's entry in a table: its value and any spread, or `failed`, `pending` or `-` (undefined)."""
+        if number["value"] is None:
+            return Entry("-" if number["status"] == "done" else number["status"])
+        text = self.number(number["value"], number["task"], signed=bool(number.get("is_difference")))
+        if number["spread"] is not None:
+            text += f"±{self.number(number['spread'], number['task'])}"
+        return Entry(text, self.interval(number["low"], number["high"]), number["mark"], number)
+
+    def rounded(self, number: Mapping[str, Any]) -> Number:
+        """Return a number with its measurements rounded, for CSV."""
+        measured = (name for name in MEASURED if number.get(name) is not None)
+        return {**number, **{name: Decimal(self.number(number[name], number["task"])) for name in measured}}
+
+
+def pivot(
+    numbers: pl.DataFrame,
+    rows: Mapping[str, str],
+    columns: Sequence[str],
+    digits: Digits,
+    *,
+    titles: Mapping[str, Mapping[str, str]] = {},
+    empty: str = "",
+) -> Table:
+    """Arrange numbers in an untitled table. The values of each axis keep the order in which they first appear.
+
+    Args:
+        numbers: The frame of results, with at most one number for each place.
+        rows: The frame's columns that label the rows, each with its heading. One that is all blank is not shown.
+        columns: The frame's columns that head the table's columns, outermost first.
+        digits: How to write the numbers.
+        titles: For some of the frame's columns, what to show in place of each value.
+        empty: What a place without a number shows.
     """
+    found, first = numbers.to_dicts(), pl.col("index").min()
+    places = numbers.with_row_index().with_columns(head=first.over(columns).cast(pl.String))
+    heads = places.sort([first.over(axis) for axis in columns])["head"].unique(maintain_order=True)
+    wide = places.sort([first.over(axis) for axis in rows]).pivot("head", index=list(rows), values="index")
 
-    headings: Sequence[str]
-    rows: Mapping[Key, Sequence[str]]
-    columns: Mapping[Key, Column]
-    places: Mapping[Place, Number]
+    def title(number: Number, axis: str) -> str:
+        return titles.get(axis, {}).get(number[axis], number[axis])
 
-    def winners(self, contest_of: Callable[[Place, Number], Hashable], front: Front) -> dict[Place, int]:
-        """Return the places that win, each with how many scores share its win.
-
-        Numbers are rivals if they are of one metric, and `contest_of` gives the same value for them.
-        """
-        contests: dict[tuple[Hashable, str], dict[Place, Score]] = {}
-        for place, number in self.places.items():
-            contests.setdefault((contest_of(place, number), number.metric), {})[place] = number.score
-        won: dict[Place, int] = {}
-        for (_, metric), rivals in contests.items():
-            best = front(list(dict.fromkeys(rivals.values())), metric)
-            won |= {place: len(best) for place, score in rivals.items() if score in best}
-        return won
-
-    def table(
-        self, digits: Digits, marks: Mapping[Place, Mark], title: str = "", about: str = "", *, spread: bool, empty: str
-    ) -> Table:
-        """Return the table, with `empty` in the places that have no number. `spread` is as for `entry_of`."""
-        entries = {
-            place: entry_of(*number, digits, marks.get(place, ""), spread=spread)
-            for place, number in self.places.items()
-        }
-        rows = [
-            (labels, [entries.get((row, column), Entry(empty)) for column in self.columns])
-            for row, labels in self.rows.items()
-        ]
-        records = {number: record_of(*number) | {"mark": entries[place].mark} for place, number in self.places.items()}
-        return Table(title, about, self.headings, list(self.columns.values()), rows, list(records.values()))
-
-
-def entry_of(score: Score, metric: str, digits: Digits, mark: Mark = "", *, spread: bool = True) -> Entry:
-    """Return the table entry for one metric of a score: its number, or else `failed`, `pending` or `-` (undefined).
-
-    With `spread`, a mean over seeds or splits is followed by its standard deviation.
-    """
-    if (found := score.metrics.get(metric)) is None:
-        return Entry("-" if score.metrics else score.state)
-    numbers = [found.value, *([score.spread[metric]] if score.seeds and spread else [])]
-    text = "±".join(digits.number(number, statistic=score.is_statistic) for number in numbers)
-    return Entry(text, digits.interval(found), mark)
+    labels = [axis for axis in rows if any(title(number, axis) for number in found)]
+    headings = [Column(rows[axis]) for axis in labels]
+    for head in heads:
+        *outer, name = filter(None, (title(found[int(head)], axis) for axis in columns))
+        headings.append(Column(name, tuple(outer)))
+    body: list[list[str | Entry]] = [
+        [title(row, axis) for axis in labels]
+        + [Entry(empty) if row[head] is None else digits.entry(found[row[head]]) for head in heads]
+        for row in wide.to_dicts()
+    ]
+    return Table("", "", headings, body, is_grouped=len(labels) > 1)

@@ -1,29 +1,53 @@
-"""One table of results for publication, in each of its formats. This is what `orch table` writes."""
+"""One table of results for publication, along the axes that a user names. This is what `orch table` writes."""
 
-from collections.abc import Sequence
-from decimal import Decimal
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from orchestrator.escaping import csv_text
-from orchestrator.report.added_numbers import Added, dataset_means, title_of
-from orchestrator.report.document import Column, Digits, Table
 from orchestrator.report.formats.latex import tabular
 from orchestrator.report.formats.markdown import markdown_table
 from orchestrator.report.formats.terminal import table_text
-from orchestrator.report.layout import Layout, arrange
-from orchestrator.report.pivot import METRIC, Key, Number, Pivot, Place
-from orchestrator.report.titles import axis_title, metric_title
+from orchestrator.report.names import axis_title, metric_title, value_title, varying_axes
+from orchestrator.report.pivot import Digits, Number, frame_of, number_of, pivot
+from orchestrator.report.quoted import quoted_numbers
+from orchestrator.runs.files import KEY
 from orchestrator.runs.folder import Run
-from orchestrator.runs.scores import Score, grouped, ranked
-from tasks.errors import InputError, counted, suggest
-from tasks.study.axes import AXES, CATEGORIES
-from tasks.study.methods import method_entry
+from orchestrator.runs.group_labels import GROUP_LABELS
+from orchestrator.runs.scores import LOWER_IS_BETTER, PLACE, Score, grouped, metrics_of, scores_of
+from tasks.errors import InputError, counted, first_few, suggest
+from tasks.study.axes import AXES, CATEGORIES, REPEATS, TUNABLE
+from tasks.study.methods import GIVEN, OPTION
+from tasks.study.tasks import TASKS
 
 _BEST = ("column", "row", "none")
-# Numbers compete for bold only if they agree on these, as they otherwise answer different questions.
-_SAME_QUESTION = ("dataset", "task", "world", *(name for name, axis in AXES.items() if axis.selects or axis.repeats))
+# A table always shows these where its numbers differ in them. It shows lone group labels too, and a lone method
+# unless a filter named it.
+_NAMED = ("model", *PLACE, "method", GROUP_LABELS)
+# The axes that choose a cell's images. Numbers that differ in them answer different questions.
+_SAMPLE = tuple(name for name, axis in AXES.items() if axis.selects or axis.repeats)
+_SAME_NUMBER = ("result", "value", "low", "high")  # several experiments or runs may have one number
+_MEAN = "\0mean"  # stands in place of a dataset's name, which it cannot be
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a table is to show, as `orchestrator.make_table` describes. An empty list leaves the choice to the table."""
+
+    rows: Sequence[str] = ()
+    columns: Sequence[str] = ()
+    metrics: Sequence[str] = ()
+    only: Sequence[str] = ()
+    intervals: bool = False
+    sd: bool = False
+    decimals: int = 1
+    best: str | None = None
+    published: Path | None = None
+    mean: bool = False
 
 
 class ResultTable:
@@ -39,39 +63,61 @@ class ResultTable:
     def __init__(self, runs: Sequence[Run], layout: Layout) -> None:
         if layout.best not in (None, *_BEST):
             raise InputError(f"--best {layout.best}: unknown value. {suggest(str(layout.best), _BEST)}")
-        self._layout, self._digits = layout, Digits(layout.decimals)
-        self._row_axes, self._column_axes, numbers, notes = arrange(runs, layout)
-        axes = [*self._row_axes, *self._column_axes]
-        shown = [*numbers, *(dataset_means(numbers, axes) if layout.mean else ())]
-        self._places = {(n.words(self._row_axes), n.words(self._column_axes)): n for n in shown}
-        self._rows = _titles(shown, self._row_axes, headed=True)
-        self._columns = _titles(shown, self._column_axes, headed=False)
-        if layout.sd and not any(number.score.seeds for number in numbers):
-            raise InputError(
-                "--sd needs repeated splits or few-shot seeds, and these results have none. Try --intervals."
-            )
-        self.notes = [*self._notes([n for n in numbers if not isinstance(n.score, Added)]), *notes]
+        options = dict.fromkeys(name for run in runs for name in run.metrics.columns if name.startswith(OPTION))
+        # The axes in which results can differ. An earlier one is preferred for telling results apart.
+        telling = ["model", *PLACE, *CATEGORIES, "method", *options, *TUNABLE, "run", "experiment"]
+        axes = [*telling, GROUP_LABELS, *REPEATS]
+        rows, columns = _axes("--rows", layout.rows, axes), _axes("--columns", layout.columns, axes)
+        scores = scores_of(*runs, only=layout.only, apart=[*rows, *columns])
+        metrics = _metrics(layout.metrics, scores)
+        if layout.sd and not any(score.repeats for score in scores):
+            raise InputError("--sd needs repeated splits or seeds, and these results have none. Try --intervals.")
+        numbers, rows, columns = _arranged(_frame(scores, metrics, axes), rows, columns, telling, layout.only)
+        scores = [scores[number] for number in numbers["score"].unique(maintain_order=True)]
+        self.notes = [] if layout.metrics else [f"The numbers are {metrics[0]}. --metric shows others"]
+        self.notes += dict.fromkeys(_notes(scores, [*rows, *columns]))
+        quoted: dict[str, tuple[str, str]] = {}
+        if layout.published:
+            figures, notes = quoted_numbers(layout.published, numbers.to_dicts())
+            numbers, quoted = _with_quoted(numbers, figures, axes)
+            self.notes += notes
+            rows += [] if "method" in (*rows, *columns) else ["method"]
+        if layout.mean:
+            numbers = _with_means(numbers, [*rows, *columns])
+
+        has_rivals_above = any(axis not in ("metric", *PLACE, *_SAMPLE) for axis in rows)
+        within = layout.best or ("column" if has_rivals_above and "method" not in columns else "row")
+        self._intervals, self._digits = layout.intervals, Digits(layout.decimals)
+        if within != "none":
+            numbers = _with_highest_marked(numbers, rows if within == "row" else columns, self._digits)
+        self._sd = layout.sd or any(score["method_seed"] != score.parts[0]["method_seed"] for score in scores)
+        if not self._sd:
+            numbers = numbers.with_columns(spread=None)
+        titles = _titles(scores, rows, headed=True) | _titles(scores, columns, headed=False)
+        titles["metric"] = {metric: metric_title(metric) for metric in metrics}
+        headings = {axis: axis_title(axis) for axis in rows}
+        self._table = replace(pivot(numbers, headings, columns, self._digits, titles=titles, empty="-"), quoted=quoted)
 
     def latex(self) -> str:
         """Return a `tabular` environment, for a document that loads the package booktabs."""
-        return tabular(self._table(), intervals=self._layout.intervals)
+        return tabular(self._table, intervals=self._intervals)
 
     def markdown(self) -> str:
         """Return the table as GitHub-flavoured Markdown."""
-        return markdown_table(self._table(), intervals=self._layout.intervals) + "\n"
+        return markdown_table(self._table, intervals=self._intervals) + "\n"
 
     def text(self, *, styled: bool = False) -> str:
-        """Return the table as plain text, with a star on the best. With `styled`, a terminal shows those in bold."""
-        return table_text(self._table(), intervals=self._layout.intervals, styled=styled)
+        """Return the table as plain text, with `^` after the best. With `styled`, a terminal shows those in bold."""
+        return table_text(self._table, intervals=self._intervals, styled=styled)
 
     def csv(self) -> str:
         """Return the table as CSV. An interval or a standard deviation has columns of its own."""
-        records = self._records(rounded=True)
+        records = self._records(self._digits.rounded)
         return csv_text(list(records[0]), records)
 
     def frame(self) -> pl.DataFrame:
         """Return the table as a Polars frame with the columns of `csv`, and numbers that are not rounded."""
-        return pl.DataFrame(self._records(rounded=False), infer_schema_length=None)
+        return pl.DataFrame(self._records(dict), infer_schema_length=None)
 
     def __repr__(self) -> str:
         return self.text()
@@ -79,85 +125,170 @@ class ResultTable:
     def _repr_markdown_(self) -> str:
         return self.markdown()
 
-    def _table(self) -> Table:
-        columns = {
-            key: Column(name, outer[0] if len(outer) == 1 else ", ".join(outer))
-            for key, (*outer, name) in self._columns.items()
-        }
-        pivot = Pivot(list(map(axis_title, self._row_axes)), self._rows, columns, self._places)
-        has_rivals_above = any(axis not in (METRIC, *_SAME_QUESTION) for axis in self._row_axes)
-        within = self._layout.best or ("column" if has_rivals_above and "method" not in self._column_axes else "row")
+    def _records(self, written: Callable[[Mapping[str, Any]], Number]) -> list[dict[str, Any]]:
+        """Return a mapping from heading to value for each row, with the numbers `written` by this function."""
+        parts = {"value": ""} | ({"low": " low", "high": " high"} if self._intervals else {})
+        parts |= {"spread": " sd"} if self._sd else {}
+        records = []
+        for row in self._table.rows:
+            record: dict[str, Any] = {}
+            for column, cell in zip(self._table.columns, row, strict=True):
+                number = {"value": cell} if isinstance(cell, str) else written(cell.number)
+                for part in ["value"] if isinstance(cell, str) else parts:
+                    heading = " ".join((*column.outer, column.name)) + parts[part]
+                    record[f"{heading} ({len(record) + 1})" if heading in record else heading] = number.get(part)
+            records.append(record)
+        return records
 
-        def contest_of(place: Place, number: Number) -> object:
-            return place[0] if within == "row" else place[1], number.score.key(_SAME_QUESTION), number.score.test_images
 
-        bold = {} if within == "none" else pivot.winners(contest_of, self._best_as_written)
-        return pivot.table(self._digits, dict.fromkeys(bold, "best"), spread=self._layout.sd, empty="-")
+def _axes(option: str, names: Sequence[str], known: Sequence[str]) -> list[str]:
+    """Return the axes that an option names. A plural, as in a sweep file's `models`, is accepted."""
+    axes = [name if name in known else name.removesuffix("s") for name in names]
+    for name, axis in zip(names, axes, strict=True):
+        if axis not in (*known, "metric"):
+            raise InputError(f"{option} {name}: unknown axis. {suggest(name, [*known, 'metric'])}")
+    return axes
 
-    def _best_as_written(self, scores: Sequence[Score], metric: str) -> list[Score]:
-        """Return the scores with the best number. Numbers that are written alike tie; if all tie, none is the best."""
-        order = [score for score in ranked(scores, metric) if not score.is_statistic]
-        texts = [self._digits.number(found.value) for score in order if (found := score.metrics[metric])]
-        return order[: texts.count(texts[0])] if len(set(texts)) > 1 else []
 
-    def _records(self, *, rounded: bool) -> list[dict[str, Any]]:
-        """Return a mapping from heading to value for each row."""
-        parts = ["", *([" low", " high"] if self._layout.intervals else []), *([" sd"] if self._layout.sd else [])]
-        headings = [*map(axis_title, self._row_axes)]
-        headings += [" ".join(titles) + part for titles in self._columns.values() for part in parts]
-        headings = [f"{h} ({n + 1})" if h in headings[:n] else h for n, h in enumerate(headings)]
+def _metrics(asked: Sequence[str], scores: Sequence[Score]) -> list[str]:
+    """Return the metrics that were asked for or, if there are none, the one by which the scores are ranked."""
+    if not (known := metrics_of(scores, asked)):
+        raise InputError("none of these results has been computed. Run the sweep again.")
+    if asked:
+        return known if "all" in asked else list(dict.fromkeys(asked))
+    headlines = list(dict.fromkeys(filter(None, (score.headline for score in scores))))
+    if len(headlines) != 1:
+        raise InputError(f"say which numbers to show, as in --metric {' or --metric '.join(headlines or known[:1])}")
+    return headlines
 
-        def values(number: Number | None) -> list[Any]:
-            if number is None or (found := number.score.metrics.get(number.metric)) is None:
-                return [None] * len(parts)
-            known = {"": found.value, " low": found.low, " high": found.high}
-            wanted = [(known | {" sd": number.score.spread.get(number.metric)})[part] for part in parts]
-            if not rounded:
-                return wanted
-            statistic = number.score.is_statistic
-            return [
-                None if value is None else Decimal(self._digits.number(value, statistic=statistic)) for value in wanted
-            ]
 
-        rows = (
-            [*labels, *(value for column in self._columns for value in values(self._places.get((row, column))))]
-            for row, labels in self._rows.items()
+def _frame(scores: Sequence[Score], metrics: Sequence[str], axes: Sequence[str]) -> pl.DataFrame:
+    """Return the frame of those `metrics` that each score's task has, with the words of `--only` for the `axes`."""
+    by_task = {task: metrics_of(members) for (task,), members in grouped(scores, ["task"]).items()}
+    numbers = []
+    for place, score in enumerate(scores):
+        about = {axis: score.word(axis) for axis in axes} | {"score": place, "result": str(score.key(KEY))}
+        about |= {"sample": str(score.key(_SAMPLE)), "test_images": str(sorted(score.test_images))}
+        about["dataset_title"] = score.titles["dataset"]
+        numbers += [number_of(score, metric) | about for metric in metrics if metric in by_task[score["task"]]]
+    return frame_of(numbers)
+
+
+def _arranged(
+    numbers: pl.DataFrame, rows: list[str], columns: list[str], telling: Sequence[str], only: Sequence[str]
+) -> tuple[pl.DataFrame, list[str], list[str]]:
+    """Complete the axes of the rows and the columns. Return them after the numbers, with one left in each place.
+
+    Raises:
+        InputError: If an axis is named twice, or if different results fall in one place.
+    """
+    if twice := [axis for axis, count in Counter([*rows, *columns]).items() if count > 1]:
+        raise InputError(f"{twice[0]} is named twice in --rows and --columns. Give it one place.")
+    if not columns and "dataset" not in rows:
+        columns = ["dataset"]
+    if "metric" not in (*rows, *columns) and (numbers["metric"].n_unique() > 1 or not columns):
+        columns.append("metric")
+    rows = (
+        rows or _axes_needed(numbers, columns, telling) or [next(a for a in ("method", *telling) if a not in columns)]
+    )
+    numbers = numbers.unique([*rows, *columns, *_SAME_NUMBER], keep="first", maintain_order=True)
+    crowded = numbers.with_columns(count=pl.len().over(*rows, *columns)).filter(pl.col("count") > 1)
+    if len(crowded):
+        needed = _axes_needed(crowded, [*rows, *columns], telling) or ["cell"]
+        filters = [f"--only {axis}={' or '.join(_words(crowded, axis)[:12])}" for axis in needed]
+        raise InputError(
+            f"up to {max(crowded['count']):,} results fall in one place of the table. They differ in "
+            f"{', '.join(needed)}. Add that, as in --rows {','.join([*needed, *rows])}, or narrow it with:"
+            f"{first_few(filters)}"
         )
-        return [dict(zip(headings, row, strict=True)) for row in rows]
-
-    def _notes(self, numbers: Sequence[Number]) -> list[str]:
-        notes, axes = [], [*self._row_axes, *self._column_axes]
-        if not self._layout.metrics:
-            notes.append(f"The numbers are {numbers[0].metric}. --metric shows others")
-        which = "The" if all(number.score.seeds for number in numbers) else "Some"
-        for score in {(len(n.score.seeds), len(n.score.splits)): n.score for n in numbers if n.score.seeds}.values():
-            seeds = len(score.seeds) // (len(score.splits) or 1)
-            counts = [
-                f"{count} {noun}" for noun, count in (("splits", len(score.splits)), ("seeds", seeds)) if count > 1
-            ]
-            notes.append(f"{which} numbers are means over {' and '.join(counts)}")
-        has_usual_weights = all(
-            n.score["weighting"] in (None, method_entry(n.score["method"]).usual_weighting) for n in numbers
-        )
-        for axis in (axis for axis in CATEGORIES if axis != "weighting" or not has_usual_weights):
-            if axis not in axes and len(words := dict.fromkeys(filter(None, (n.word(axis) for n in numbers)))) > 1:
-                notes.append(f"The numbers differ in {axis} ({', '.join(words)}), which the table does not show")
-        for (dataset, _), members in grouped(
-            (n.score for n in numbers if n.score.metrics), ("dataset", "split_seed")
-        ).items():
-            if len({score.test_images for score in members}) > 1:
-                notes.append(f"The numbers for {dataset} are not all of the same test images")
-        if lacking := {number.score for number in numbers if not number.score.metrics}:
-            notes.append(f"The table lacks {counted(len(lacking), 'result')} that failed or did not run")
-        return list(dict.fromkeys(notes))
+    is_method_filtered = any(option.partition("=")[0].strip() in ("method", "methods") for option in only)
+    for axis in (axis for axis in _NAMED if axis not in (*rows, *columns)):
+        count = len(_words(numbers, axis))
+        if count > 1 and numbers.n_unique(columns) == numbers.n_unique([*columns, axis]):
+            columns.insert(len(columns) - (columns[-1] == "metric" and axis == GROUP_LABELS), axis)
+        elif count > 1 or (count and (axis == GROUP_LABELS or (axis == "method" and not is_method_filtered))):
+            rows.append(axis)
+    return numbers, rows, columns
 
 
-def _titles(numbers: Sequence[Number], axes: Sequence[str], *, headed: bool) -> dict[Key, list[str]]:
-    """Return the titles of each row or column. Each axis keeps the order in which the sweep has its values."""
+def _words(numbers: pl.DataFrame, axis: str) -> list[str]:
+    return list(filter(None, numbers[axis].unique(maintain_order=True)))
 
-    def title(number: Number, axis: str) -> str:
-        return metric_title(number.metric) if axis == METRIC else title_of(number.score, axis, axes, headed=headed)
 
-    orders = [{word: n for n, word in enumerate(dict.fromkeys(each.word(axis) for each in numbers))} for axis in axes]
-    titles = {number.words(axes): [title(number, axis) for axis in axes] for number in numbers}
-    return dict(sorted(titles.items(), key=lambda item: list(map(dict.__getitem__, orders, item[0]))))
+def _axes_needed(numbers: pl.DataFrame, given: Sequence[str], telling: Sequence[str]) -> list[str]:
+    """Return the further axes that tell the numbers apart. One whose value follows from the others is left out."""
+    different = numbers.unique([*given, *_SAME_NUMBER], keep="first")
+    needed = [axis for axis in telling if axis not in given]
+    most = different.n_unique([*given, *needed])
+    for axis in reversed(needed.copy()):
+        if different.n_unique([*given, *(other for other in needed if other != axis)]) == most:
+            needed.remove(axis)
+    return needed
+
+
+def _with_quoted(
+    numbers: pl.DataFrame, figures: Sequence[Number], axes: Sequence[str]
+) -> tuple[pl.DataFrame, dict[str, tuple[str, str]]]:
+    """Add quoted figures to the numbers. Also return the name and the source behind each of their labels."""
+    unknown: Number = dict.fromkeys((axis for axis in axes if axis not in PLACE), "-")
+    unknown |= {"low": None, "high": None, "spread": None, "sample": str((None,) * len(_SAMPLE))}
+    added, sources = [], {}
+    for figure in figures:
+        label = "{method} [{cite}] (quoted)" if figure["cite"] else "{method} (quoted)"
+        added.append(figure | unknown | {"method": label.format_map(figure)})
+        sources[added[-1]["method"]] = figure["method"], figure["cite"]
+    return pl.concat([numbers, frame_of(added)], how="diagonal_relaxed"), sources
+
+
+def _with_means(numbers: pl.DataFrame, axes: Sequence[str]) -> pl.DataFrame:
+    """Add the plain mean of each set of numbers that differ only in their dataset, if it has every dataset."""
+    datasets, others = numbers["dataset"].n_unique(), [axis for axis in axes if axis != "dataset"]
+    if datasets < 2:
+        raise InputError("--mean needs a table of several datasets.")
+    means = numbers.filter(pl.count("value").over(others) == datasets).with_columns(
+        pl.mean("value").over(others), dataset=pl.lit(_MEAN), low=None, high=None, spread=None
+    )
+    return pl.concat([numbers, means.unique(others, keep="first", maintain_order=True)], how="vertical_relaxed")
+
+
+def _with_highest_marked(numbers: pl.DataFrame, within: Sequence[str], digits: Digits) -> pl.DataFrame:
+    """Mark the best accuracy among those that answer one question. Those written alike tie; if all do, none is."""
+    written = pl.col("value").map_elements(lambda value: float(digits.number(value)), pl.Float64)
+    numbers = numbers.with_columns(
+        merit=written * pl.when(pl.col("metric").is_in(LOWER_IS_BETTER)).then(-1).otherwise(1)
+    )
+    merit, rivals = pl.col("merit"), {*within, *PLACE, "metric", "sample", "test_images"}
+    is_highest = (merit == merit.max().over(rivals)) & (merit > merit.min().over(rivals))
+    is_accuracy = pl.col("task").is_in([name for name, task in TASKS.items() if task.predicts])
+    return numbers.with_columns(mark=pl.when(is_highest, is_accuracy).then(pl.lit("highest")).otherwise("mark"))
+
+
+def _titles(scores: Sequence[Score], axes: Sequence[str], *, headed: bool) -> dict[str, dict[str, str]]:
+    """Return the title of each word of the axes of the rows, which are `headed`, or of the columns."""
+    titles = {}
+    for axis in axes:
+        sharing: dict[str, list[Score]] = {}
+        for score in scores:
+            sharing.setdefault(score.word(axis), []).append(score)
+        titles[axis] = {word: value_title(members, axis, headed=headed) for word, members in sharing.items()}
+        titles[axis][_MEAN] = "Mean"
+    if {"model", "method"} <= titles.keys():  # given scores have one name, which then stands as their method's
+        titles["model"] |= {score["model"]: "-" for score in scores if score["method"] == GIVEN}
+    return titles
+
+
+def _notes(scores: Sequence[Score], axes: Sequence[str]) -> Iterator[str]:
+    """Yield what a table of these scores along these axes does not show."""
+    which = "The" if all(score.repeats for score in scores) else "Some"
+    for score in (score for score in scores if score.repeats):
+        splits = len(grouped(score.parts, ["split_seed"]))
+        counts = {"splits": splits, "seeds": len(score.parts) // splits}
+        yield f"{which} numbers are means over {' and '.join(f'{n} {noun}' for noun, n in counts.items() if n > 1)}"
+    for axis in (axis for axis in varying_axes(scores, implied=["weighting"]) if axis not in (*axes, *TUNABLE)):
+        words = dict.fromkeys(filter(None, (score.word(axis) for score in scores)))
+        yield f"The numbers differ in {axis} ({', '.join(words)}), which the table does not show"
+    for (dataset, _), members in grouped((s for s in scores if s.values), ("dataset", "split_seed")).items():
+        if len({score.test_images for score in members}) > 1:
+            yield f"The numbers for {dataset} are not all of the same test images"
+    if lacking := sum(not score.values for score in scores):
+        yield f"The table lacks {counted(lacking, 'result')} that failed or did not run"

@@ -11,7 +11,7 @@ from orchestrator.planning.plan import Subject
 from orchestrator.runs.files import PICTURES
 from orchestrator.runs.folder import Run
 from orchestrator.runs.frames import parquet, storable
-from orchestrator.runs.scores import first_splits, leaders, scores_of
+from orchestrator.runs.scores import rankings, scores_of
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
 from tasks.atomic import write_file
@@ -32,12 +32,11 @@ def save_pictures(run: Run, sources: Mapping[Subject, Source], cache: Cache) -> 
     rows = [row for dataset in datasets.values() for row in _samples(dataset, cache)]
     earlier = run.table("pictures")
     rows += earlier.filter(pl.col("outcomes").is_null(), ~pl.col("dataset").is_in(list(datasets))).to_dicts()
-    best = leaders((score for score in first_splits(scores_of(run)) if score.outcomes), ("model", "dataset", "task"))
-    for (model, name, task), file in {key: ranked[0].outcomes for key, ranked in best.items()}.items():
-        if source := sources.get((model, name)):
-            rows += _mistakes(run, file, task, source.dataset, cache)
-        else:
-            rows += earlier.filter(dataset=name, outcomes=file).to_dicts()
+    for best in (order[0].parts[0] for order in rankings(scores_of(run), ("model", "dataset", "task"))):
+        if source := sources.get((best["model"], best["dataset"])):
+            rows += _mistakes(run, best.outcomes, best["task"], source.dataset.at(best["split_seed"]), cache)
+        elif best.outcomes:
+            rows += earlier.filter(dataset=best["dataset"], outcomes=best.outcomes).to_dicts()
     write_file(run.folder / "pictures.parquet", parquet(pl.DataFrame(rows, PICTURES).unique(maintain_order=True)))
 
 

@@ -1,5 +1,9 @@
 """Each test image's labels beside what one result predicted for it."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 import polars as pl
 
 from orchestrator.runs.files import RunFiles
@@ -9,22 +13,34 @@ from tasks.scoring.summary import NO_PAIR
 from tasks.study.tasks import TASKS
 
 
-def predictions_of(
-    run: RunFiles, model: str, dataset: str, task: str, file: str | None, split_seed: int | None
-) -> pl.DataFrame:
+def predictions_of(run: RunFiles, result: Mapping[str, Any], file: str | None) -> pl.DataFrame:
     """Return a row for each test image, with the `predicted_` and any `calibrated_` names in an outcomes `file`.
+
+    `result` says whose outcomes those are, by its `model`, `dataset`, `split_seed` and `task`.
 
     Raises:
         InputError: If the run lacks those outcomes.
     """
     arrays = {name: run.outcome(file, name) for name in ("predicted", "calibrated")}
-    if (tested := run.test_images(model, dataset, split_seed)) is None or arrays["predicted"] is None:
+    tested = run.test_images(result["model"], result["dataset"], result["split_seed"])
+    if tested is None or arrays["predicted"] is None or len(arrays["predicted"]) != len(tested[0]):
         raise InputError(f"{run.folder} lacks these outcomes. Run the sweep again; what is cached is not recomputed.")
     frame, attrs, objs = tested
     for name, numbers in arrays.items():
         if numbers is not None:
             attr, obj = PairGrid(len(attrs), len(objs)).split(pl.Series(numbers).replace(NO_PAIR, None))
-            parts = {"attr": pl.Series(attrs).gather(attr)} if TASKS[task].predicts_pairs else {}
+            parts = {"attr": pl.Series(attrs).gather(attr)} if TASKS[result["task"]].predicts_pairs else {}
             parts["obj"] = pl.Series(objs).gather(obj)
             frame = frame.with_columns(column.alias(f"{name}_{kind}") for kind, column in parts.items())
     return frame
+
+
+def has_bias(run: RunFiles, file: str | None) -> bool:
+    """Return whether a bias was chosen for the result whose outcomes are in `file`."""
+    bias = run.outcome(file, "bias")
+    return bias is not None and not np.isnan(bias)
+
+
+def is_right(prefix: str, *kinds: str) -> pl.Expr:
+    """Tell whether an image's `predicted` or `calibrated` labels of these `kinds` (`attr`, `obj`) are all right."""
+    return pl.all_horizontal(pl.col(f"{prefix}_{kind}").eq_missing(pl.col(kind)) for kind in kinds)

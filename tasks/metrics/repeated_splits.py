@@ -1,19 +1,20 @@
-"""The confidence interval of a mean over repeated random splits of one dataset."""
+"""The confidence interval of a mean over repeats: random splits of one dataset, or seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 import numpy as np
 
 
-def interval_over_splits(values: Sequence[float], test_ratio: float) -> tuple[float, float]:
-    """Return the 95% interval of the mean of a metric, or of a difference, that has one value for each split.
+def margin_of_mean(values: Collection[float], test_ratio: float = 0.0) -> float:
+    """Return half the width of the 95% t interval of the mean of `values`, or 0 if there is only one value.
 
-    Splits share most of their images, so their values are correlated, and a plain t interval would be too narrow. This
-    is the corrected one of Nadeau and Bengio (2003): with `J` splits, the variance of the mean is taken to be
-    `(1 / J + test_ratio)` times the values' variance, where `test_ratio` is the ratio of test to training images.
+    Splits share most of their images, so their values are correlated, and a plain t interval would be too narrow. For
+    them, give `test_ratio`, the ratio of test to training images. The variance of the mean of `J` values is then taken
+    to be `1 / J + test_ratio` times the values' variance, as Nadeau and Bengio (2003) propose.
     """
+    count = len(values)
+    if count < 2:
+        return 0.0
     from scipy.special import stdtrit
 
-    mean, count = float(np.mean(values)), len(values)
-    reach = float(stdtrit(count - 1, 0.975) * np.sqrt((1 / count + test_ratio) * np.var(values, ddof=1)))
-    return mean - reach, mean + reach
+    return float(stdtrit(count - 1, 0.975) * np.sqrt((1 / count + test_ratio) * np.var(list(values), ddof=1)))

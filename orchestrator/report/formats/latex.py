@@ -1,13 +1,14 @@
 """Renders the report as LaTeX. The file compiles by itself, and can be included in a paper that loads booktabs."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from pylatexenc import latexencode
 
 from orchestrator.escaping import inert
-from orchestrator.report.document import CLEARLY, LEGEND, Document, Entry, Quoted, Section, Table
+from orchestrator.report.document import Document, Entry, Table
 
 _START = r"""% Compile this file, or \input it into a document that loads booktabs and graphicx.
 \expandafter\ifx\csname @nodocument\endcsname\relax
@@ -27,13 +28,8 @@ _START = r"""% Compile this file, or \input it into a document that loads bookta
 \providecommand\orchfit[1]{\ifdefined\resizebox
   \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{#1}\else#1\fi}
 """
-_FORMS = {
-    "overall": r"\textbf{%s}\rlap{$^\dagger$}",
-    "best": r"\textbf{%s}",
-    "tied": r"\underline{%s}",
-    "differs": r"\textbf{%s}",
-    "": "%s",
-}
+_FORMS = {"overall": r"\textbf{%s}\rlap{$^\dagger$}", "tied": r"\underline{%s}", "": "%s"}
+_FORMS |= dict.fromkeys(("best", "differs", "highest"), r"\textbf{%s}")
 _NOT_ASCII_OR_GREEK = re.compile("[^ -~\u0391-\u03a1\u03a3-\u03a9\u03b1-\u03c9]")
 _EVERYDAY_LETTERS = re.compile("[À-ÏÑ-ÖØ-Ýß-ïñ-öø-ý]")  # every LaTeX knows these
 _CITE_KEYS = re.compile(r"[\w:./+-]+(, ?[\w:./+-]+)*", re.ASCII)
@@ -46,74 +42,55 @@ def latex(document: Document) -> str:
     """Return the document as LaTeX source."""
     lines = [_START, rf"\section*{{{_escaped(f'{document.title}: {document.status}')}}}"]
     for section in document.sections:
-        lines += _section(section, document.intervals)
+        lines.append(rf"\subsection*{{{_escaped(section.title)}}}")
+        for text, details in section.points:
+            lines += [rf"\par\noindent {_escaped(text)}", *(rf"\par\noindent\quad {_escaped(d)}" for d in details)]
+        legend = [f"{_FORMS[mark] % '0.0'}~~{meaning}." for mark, meaning in section.legend().items()]
+        lines += [rf"\par\noindent{{\small {note}}}" for note in (*legend, *map(_escaped, section.notes))]
+        pages = (replace(t, rows=t.rows[n : n + _ROWS]) for t in section.tables for n in range(0, len(t.rows), _ROWS))
+        for count, table in enumerate(pages, 1):
+            caption = _escaped(f"{table.title} ({table.about})" if table.about else table.title)
+            lines += [r"\begin{table}[htbp]\centering\small", rf"\caption{{{caption}}}\smallskip"]
+            lines += [r"\orchfit{" + "\n".join(_tabular(table, document.intervals, _escaped)) + "}", r"\end{table}"]
+            lines.append(r"\clearpage" if count % _FLOATS == 0 else "")
     return "\n".join([*lines, r"\orchend", ""])
-
-
-def _section(section: Section, intervals: bool) -> Iterator[str]:
-    yield rf"\subsection*{{{_escaped(section.title)}}}"
-    for point in section.points:
-        yield rf"\par\noindent {_escaped(point.text)}"
-        yield from (rf"\par\noindent\quad {_escaped(detail)}" for detail in point.details)
-    legend = [f"{_FORMS[mark] % '0.0'}~~{LEGEND[mark]}." for mark in section.marks()]
-    notes = ([" ".join([*legend, _escaped(CLEARLY)])] if legend else []) + list(map(_escaped, section.notes))
-    yield from (rf"\par\noindent{{\small {note}}}" for note in notes)
-    pieces = [(table, start) for table in section.tables for start in range(0, len(table.rows), _ROWS)]
-    for count, (table, start) in enumerate(pieces, 1):
-        yield from _table(table, slice(start, start + _ROWS), intervals)
-        yield r"\clearpage" if count % _FLOATS == 0 else ""
-
-
-def _table(table: Table, rows: slice, intervals: bool) -> Iterator[str]:
-    yield r"\begin{table}[htbp]\centering\small"
-    yield rf"\caption{{{_escaped(f'{table.title} ({table.about})' if table.about else table.title)}}}\smallskip"
-    yield r"\orchfit{" + "\n".join(_tabular(table, rows, intervals, _escaped)) + "}"
-    yield r"\end{table}"
 
 
 def tabular(table: Table, *, intervals: bool) -> str:
     """Return a table as a bare `tabular` environment, which needs only the package booktabs."""
-    return "\n".join(_tabular(table, slice(None), intervals, _encoder(_inline_character))) + "\n"
+    return "\n".join(_tabular(table, intervals, _encoder(_inline_character))) + "\n"
 
 
-def _tabular(table: Table, rows: slice, intervals: bool, encode: Callable[[str], str]) -> Iterator[str]:
-    quoted: list[Quoted] = []
+def _tabular(table: Table, intervals: bool, encode: Callable[[str], str]) -> Iterator[str]:
+    def shown(cell: str | Entry) -> str:
+        if isinstance(cell, Entry):
+            number, interval = (re.sub(r"-(?=\d)", "$-$", text).replace("±", r"$\pm$") for text in cell[:2])
+            return _FORMS[cell.mark] % number + (rf" {{\scriptsize{interval}}}" if intervals and interval else "")
+        if cell not in table.quoted:
+            return encode(cell)
+        name, cite = table.quoted[cell]
+        source = rf"~\cite{{{cite}}}" if _CITE_KEYS.fullmatch(cite) else encode(f" [{cite}]")
+        return encode(name) + _QUOTED + (source if cite else "")
 
-    def escaped(text: str) -> str:
-        if not isinstance(text, Quoted):
-            return encode(text)
-        quoted.append(text)
-        source = rf"~\cite{{{text.cite}}}" if _CITE_KEYS.fullmatch(text.cite) else encode(f" [{text.cite}]")
-        return encode(text.name) + _QUOTED + (source if text.cite else "")
-
-    def line(cells: Sequence[str]) -> str:
+    def line(cells: Iterable[str]) -> str:
         return " & ".join(cells) + r" \\"
 
-    def shown(entry: Entry) -> str:
-        if entry.is_text:
-            return escaped(entry.text)
-        number, interval = (re.sub(r"-(?=\d)", "$-$", t).replace("±", r"$\pm$") for t in (entry.text, entry.interval))
-        return _FORMS[entry.mark] % number + (rf" {{\scriptsize{interval}}}" if intervals and interval else "")
-
-    labels = len(table.headings)
-    yield rf"\begin{{tabular}}{{{'l' * labels}{'r' * len(table.columns)}}}"
+    yield rf"\begin{{tabular}}{{{''.join('l' if is_text else 'r' for is_text in table.texts())}}}"
     yield r"\toprule"
     if groups := table.groups():
-        yield line([""] * labels + [rf"\multicolumn{{{span}}}{{c}}{{{escaped(group)}}}" for group, span in groups])
-        ends = accumulate((span for _, span in groups), initial=labels)
-        yield "".join(rf"\cmidrule(lr){{{before + 1}-{last}}}" for before, last in pairwise(ends))
-    yield line([*map(escaped, [*table.headings, *(column.name for column in table.columns)])])
-    words = table.labels()[rows]
-    is_grouped = not table.is_ranking and not all(row_labels[0] for row_labels in words)
-    for number, (row_labels, (_, entries)) in enumerate(zip(words, table.rows[rows], strict=True)):
-        if number == 0 or (is_grouped and row_labels[0]):
+        yield line(rf"\multicolumn{{{span}}}{{c}}{{{shown(group)}}}" for group, span in groups)
+        spans = zip(groups, pairwise(accumulate((span for _, span in groups), initial=0)), strict=True)
+        yield "".join(rf"\cmidrule(lr){{{before + 1}-{last}}}" for (group, _), (before, last) in spans if group)
+    yield line(shown(column.name) for column in table.columns)
+    rows = list(table.shown_rows())
+    has_blocks = table.is_grouped and not all(row[0] for row in rows)
+    for number, row in enumerate(rows):
+        if number == 0 or (has_blocks and row[0]):
             yield r"\midrule"
-        yield line([*map(escaped, row_labels), *map(shown, entries)])
+        yield line(map(shown, row))
     yield r"\bottomrule"
-    if quoted:
-        yield line(
-            [rf"\multicolumn{{{labels + len(table.columns)}}}{{l}}{{\footnotesize{_QUOTED}Quoted from its source.}}"]
-        )
+    if table.quoted:
+        yield line([rf"\multicolumn{{{len(table.columns)}}}{{l}}{{\footnotesize{_QUOTED}Quoted from its source.}}"])
     yield r"\end{tabular}"
 
 

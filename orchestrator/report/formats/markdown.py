@@ -3,9 +3,9 @@
 import re
 
 from orchestrator.escaping import inert
-from orchestrator.report.document import CLEARLY, LEGEND, Document, Entry, Table
+from orchestrator.report.document import Document, Entry, Table
 
-_FORMS = {"overall": "**{}** †", "best": "**{}**", "tied": "*{}*", "differs": "**{}**", "": "{}"}
+_FORMS = {"overall": "**{}** †", "tied": "*{}*", "": "{}"} | dict.fromkeys(("best", "differs", "highest"), "**{}**")
 # Characters that could start a link, emphasis, code, mathematics, an emoji, a table's cell or a block.
 _ACTIVE = re.compile(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]")
 _LIST = re.compile(r"^(\d+)([.)]\s)")
@@ -17,18 +17,12 @@ def markdown(document: Document) -> str:
     blocks = [f"# {_escaped(document.title)}", document.status]
     for section in document.sections:
         blocks.append(f"## {_escaped(section.title)}")
-        items = [
-            [f"- {_escaped(p.text)}", *(f"  - {_escaped(detail)}" for detail in p.details)] for p in section.points
-        ]
-        blocks.append("\n".join(line for item in items for line in item))
+        items = ([f"- {_escaped(text)}", *map(_escaped, details)] for text, details in section.points)
+        blocks.append("\n".join("\n  - ".join(item) for item in items))
         for table in section.tables:
-            blocks += [
-                f"### {_escaped(table.title)}",
-                _escaped(table.about),
-                markdown_table(table, intervals=document.intervals),
-            ]
-        if legend := [f"{_FORMS[mark].format('0.0')} {LEGEND[mark]}." for mark in section.marks()]:
-            blocks.append(" ".join([*legend, CLEARLY]))
+            blocks += [f"### {_escaped(table.title)}", _escaped(table.about)]
+            blocks.append(markdown_table(table, intervals=document.intervals))
+        blocks.append(" ".join(f"{_FORMS[mark].format('0.0')} {words}." for mark, words in section.legend().items()))
         blocks += map(_escaped, section.notes)
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -36,14 +30,14 @@ def markdown(document: Document) -> str:
 def markdown_table(table: Table, *, intervals: bool) -> str:
     """Return one table alone, without its title."""
 
-    def shown(entry: Entry) -> str:
-        interval = entry.interval if intervals else ""
-        return f"{_FORMS[entry.mark].format(_escaped(entry.text) if entry.is_text else entry.text)} {interval}".strip()
+    def shown(cell: str | Entry) -> str:
+        if isinstance(cell, str):
+            return _escaped(cell)
+        return f"{_FORMS[cell.mark].format(cell.text)} {cell.interval if intervals else ''}".strip()
 
-    headings = map(_escaped, [*table.headings, *(f"{column.group} {column.name}" for column in table.columns)])
-    alignments = ["---"] * len(table.headings) + ["---:"] * len(table.columns)
-    rows = zip(table.labels(), table.rows, strict=True)
-    body = ([*map(_escaped, labels), *map(shown, entries)] for labels, (_, entries) in rows)
+    headings = [_escaped(f"{column.group} {column.name}") for column in table.columns]
+    alignments = ["---" if is_text else "---:" for is_text in table.texts()]
+    body = (list(map(shown, row)) for row in table.shown_rows())
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, alignments, *body))
 
 
