@@ -44,7 +44,7 @@ def group_accuracies(run: RunFiles, result: Mapping[str, Any], file: str | None)
     with suppress(InputError):
         images = predictions_of(run, result, file).with_columns(**right).lazy()
         for kind, keys in _KINDS.items():
-            groups = images.group_by(keys).agg(100 * pl.col(*right).sum() / pl.len(), count=pl.len().cast(pl.Int64))
+            groups = images.group_by(keys).agg(pl.col(*right).sum() * 100 / pl.len(), count=pl.len().cast(pl.Int64))
             parts.append(groups.sort(keys).with_columns(kind=pl.lit(kind)))
     return pl.concat(parts, how="diagonal").collect()
 

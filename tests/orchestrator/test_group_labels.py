@@ -5,7 +5,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import orchestrator
-from orchestrator.report.figures import draw_all
+from orchestrator.report.figures import charts_of
 from orchestrator.runs.scores import scores_of
 from tests.support.command import metrics_of
 from tests.support.synthetic import write_sweep
@@ -60,8 +60,8 @@ def test_every_table_page_and_figure_says_where_group_labels_were_used(orch, tmp
             text = " ".join(orch(command, *only, "--format", form).succeeded().out.lower().split())
             assert "training and choosing" in text, (command, form)
     run = orchestrator.load_run("test")
-    (heat_map,) = draw_all(run, scores_of(run, only=["method=ridge_probe", "weighting=uniform"]))
-    assert "training and choosing" in heat_map.title
+    _, heat_map = charts_of(run, scores_of(run, only=["method=ridge_probe", "weighting=uniform"]))
+    assert "training and choosing" in " ".join(heat_map.draw(3.3).axes[0].get_title().split())
 
 
 def test_few_shots_are_drawn_by_group_labels(orch, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from orchestrator import load_run, predictions
-from orchestrator.report.figures import draw_all
+from orchestrator.report.figures import charts_of
 from orchestrator.runs.scores import scores_of
 from tests.support.synthetic import make_labels, write_images, write_sweep
 
@@ -72,7 +72,7 @@ def test_any_method_gets_a_contact_sheet_even_if_the_images_have_gone(orch, tmp_
 
 def test_figures_have_display_names_a_columns_width_and_the_chosen_methods(orch, tmp_path, run):
     only = ["experiment=main", "method=zs_pair,int_prim"]
-    figure = draw_all(run, scores_of(run, only=only), 3.3)[0].figure
+    figure = charts_of(run, scores_of(run, only=only))[1].draw(3.3)
     assert [text.get_text() for text in figure.legends[0].texts] == ["ZS-Pair", "Int-Prim"]
     assert figure.axes[0].get_title() == "My <b>$net$" and not figure.get_suptitle()
     orch("report", "--figures", "f", "--width", 3.3).succeeded()

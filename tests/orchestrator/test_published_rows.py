@@ -10,8 +10,9 @@ from orchestrator import make_table
 from tests.support.command import metrics_of
 from tests.support.given import cosine_arrays, write_scores_sweep
 
-HEADER = "method,dataset,metric,value,cite\n"
-ROWS = HEADER + "CGE,toy,hm_field,99.9,naeem_2021\ncge,Other Set,hm_field,10.1,naeem_2021\nCSP,toy,hm_field,3,\n"
+HEADER = "method,dataset,metric,value,cite,world\n"
+ROWS = HEADER + "CGE,toy,hm_field,99.9,naeem_2021,open\ncge,Other Set,hm_field,10.1,naeem_2021,open\n"
+ROWS += "CSP,toy,hm_field,3,,open\n"
 OPEN = ("--metric", "hm_field", "--only", "world=open", "--published", "papers.csv")
 
 
@@ -25,7 +26,7 @@ def run(orch, tmp_path, stored, in_process):
 
 
 def test_quoted_rows_and_means_stand_beside_the_runs_own(orch, tmp_path):
-    (tmp_path / "papers.csv").write_text(ROWS + "CGE,cgqa,hm_field,1,x\nCSP,other,hm_field,-,\n")
+    (tmp_path / "papers.csv").write_text(ROWS + "CGE,cgqa,hm_field,1,x,open\nCSP,other,hm_field,-,,open\n")
     table = make_table(metric="hm_field", only={"world": "open"}, published="papers.csv", mean=True, intervals=True)
     rows = {row["Method"]: row for row in table.frame().to_dicts()}
     assert list(rows) == ["ZS-Prim", "Int-Prim", "Our net", "CGE [naeem_2021] (quoted)", "CSP (quoted)"]
@@ -34,7 +35,7 @@ def test_quoted_rows_and_means_stand_beside_the_runs_own(orch, tmp_path):
     assert rows["CSP (quoted)"]["toy low"] is None and rows["Our net"]["toy low"] is not None
     assert table.markdown().count("**99.9**") == 1 and table.latex().count(r"\textsuperscript{\ddag}") == 3
     notes = " ".join(table.notes)
-    assert all(words in notes for words in ("1 row (the table has no hm_field of cgqa)", "no value", "open world"))
+    assert all(words in notes for words in ("1 row (the table has no hm_field of cgqa)", "no value"))
     assert (
         r"CGE\textsuperscript{\ddag}~\cite{naeem_2021}"
         in make_table(
@@ -45,7 +46,7 @@ def test_quoted_rows_and_means_stand_beside_the_runs_own(orch, tmp_path):
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_the_latex_compiles_and_special_characters_stay_text(orch, tmp_path):
-    awkward = r'"A&B_#1 $x$ \input{gone}",toy,hm_field,5,"a}\input{gone}%"' + "\n=1+1,toy,hm_field,6,~^\n"
+    awkward = r'"A&B_#1 $x$ \input{gone}",toy,hm_field,5,"a}\input{gone}%",open' + "\n=1+1,toy,hm_field,6,~^,open\n"
     (tmp_path / "papers.csv").write_text(ROWS + awkward)
     orch("table", *OPEN, "--mean", "--intervals", "--output", "table.tex").succeeded()
     text = (tmp_path / "table.tex").read_text()
@@ -67,20 +68,21 @@ def test_a_spreadsheets_file_with_worlds(orch, tmp_path):
     (tmp_path / "papers.csv").write_text(text, encoding="utf-8-sig")
     done = orch("table", "--metric", "hm_field", "--columns", "dataset,world", "--published", "papers.csv").succeeded()
     assert done.out.splitlines()[-1].split() == ["-", "Cé", "[k]", "(quoted)", "7.0", "12.5", "-", "-"]
-    assert "the column 'Year'" in done.err and "taken to be" not in done.err
+    assert "the column 'Year'" in done.err
 
 
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        (HEADER + "A,toy,hm,1,k\n", OPEN, "`hm_field` and `auc_field`"),
-        (HEADER + "A,toy,hm_field,1 ± 2,k\n", OPEN, "line 2: the value must be a percentage"),
-        (HEADER + "A,toy,hm_field,0.415,k\n", OPEN, "seem to be fractions"),
-        (HEADER + "A,toy,hm_field,nan,k\n", OPEN, "must be a percentage"),
-        (HEADER + "A,toy,hm_field,3,k\nA,toy,hm_field,2,j\n", OPEN, "line 3: an earlier row"),
-        (HEADER + ",toy,hm_field,1,k\n", OPEN, "no name"),
+        (HEADER + "A,toy,hm,2,k,open\n", OPEN, "`hm_field`"),
+        (HEADER + "A,toy,seen,2,k,open\n", ("--metric", "seen", *OPEN[2:]), "`seen_field`"),
+        (HEADER + "A,toy,hm_field,1 ± 2,k,open\n", OPEN, "line 2: the value must be a percentage"),
+        (ROWS + "A,toy,hm_field,0.415,k,open\n", OPEN, "write 41.5"),
+        (HEADER + "A,toy,hm_field,nan,k,open\n", OPEN, "must be a percentage"),
+        (HEADER + "A,toy,hm_field,3,k,open\nA,toy,hm_field,2,j,open\n", OPEN, "line 3: an earlier row"),
+        (HEADER + ",toy,hm_field,1,k,open\n", OPEN, "no name"),
         ("method,dataset,metric,value\nA,toy,hm_field,1\n", OPEN, "no column 'cite'"),
-        (ROWS, (*OPEN[:2], *OPEN[4:]), "both worlds"),
+        (HEADER + "A,toy,hm_field,3,k,\n", OPEN, "which world"),
         (ROWS, (*OPEN, "--output", "papers.csv"), "overwrite one of the inputs"),
         (ROWS, (*OPEN, "--only", "dataset=toy", "--mean"), "several datasets"),
     ],

@@ -83,7 +83,7 @@ def test_the_summary_names_the_best_and_counts_the_claims(orch, run):
     wide = run.filter(metric="hm").unique(["cell", "method"]).pivot("method", index="cell", values="value")
     wide = wide.drop_nulls("gde_pair")
     assert (
-        f"gde_prim over gde_pair, by hm: holds in {(wide['gde_prim'] > wide['gde_pair']).sum()} of {len(wide)} " in text
+        f"GDE-Prim over GDE-Pair, by hm: holds in {(wide['gde_prim'] > wide['gde_pair']).sum()} of {len(wide)} " in text
     )
     for claim in ("Whitening helps", "raise worst-group", "unweighted base point, by hm:", "Weighted primitives"):
         assert claim in text
@@ -167,7 +167,7 @@ def test_the_latex_compiles_alone_and_inside_a_paper(orch, run, tmp_path):
 def test_figures_and_the_page_need_neither_torch_nor_ray_nor_the_data(run, tmp_path):
     options = ("--only", "model=<script>,=1+1", "--only", "base_point=weighted", "--only", "weighting=uniform")
     assert heavy_imports("report", *options, "--output", "page.html", "--figures", "f", cwd=tmp_path) == []
-    kinds = {"curves", "accuracy", "tuning", "variance", "radii", "samples"}
+    kinds = {"ranking", "curves", "accuracy", "tuning", "variance", "radii", "samples"}
     for suffix, start in (("png", b"\x89PNG"), ("pdf", b"%PDF")):
         files = list((tmp_path / "f").glob(f"*.{suffix}"))
         assert {file.name.split("-")[0] for file in files} == kinds

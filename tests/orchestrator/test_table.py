@@ -87,7 +87,7 @@ def test_methods_by_datasets_in_every_format(orch, metrics, tmp_path):
         *(rf"{row} \\" for row in rows(r"\textbf{%s}", " & ")),
     ]
     assert table("markdown").splitlines()[2:] == [f"| {row} |" for row in rows("**%s**", " | ")]
-    assert [" ".join(line.split()) for line in table("rich").splitlines()[2:]] == rows("%s*", " ")
+    assert [" ".join(line.split()) for line in table("rich").splitlines()[2:]] == rows("%s^", " ")
     assert "*" not in table("markdown", "--best", "none")
     frame = pl.read_csv(io.StringIO(table("csv", "--intervals", "--decimals", 9)))
     assert frame.columns == ["Method", "'=One", "'=One low", "'=One high", "two", "two low", "two high"]
@@ -230,4 +230,4 @@ def test_what_differs_behind_the_table_is_noted(orch, metrics, tmp_path):
         re.sub(r'("test_images": ")', r"\1x", (tmp_path / "other/run.json").read_text())
     )
     done = orch("table", "test", "other", "--experiment", "again", "--rows", "run").succeeded()
-    assert "not all of the same test images" in done.err and "*" not in done.out
+    assert "not all of the same test images" in done.err and "^" not in done.out

@@ -7,7 +7,8 @@ import pytest
 
 from benchmarks.splits import false_winners
 from orchestrator import PrimitiveClassifier
-from orchestrator.runs.scores import Estimate, unbeaten
+from orchestrator.report.verdicts import marks
+from orchestrator.runs.scores import Estimate
 from tests.support.command import metrics_of
 from tests.support.synthetic import write_sweep
 
@@ -36,7 +37,7 @@ def test_a_report_says_which_question_its_intervals_answer(orch, tmp_path):
 @pytest.mark.parametrize(("share", "pairs"), [(0.2, "3 unseen pairs"), (0.05, "1 unseen pair")])
 def test_too_few_drawn_pairs_name_no_winner(orch, tmp_path, share, pairs):
     text = report(orch, tmp_path, resplit=True, unseen_share=share)
-    assert f"No winner can be named from {pairs}" in text and "clearly" not in text
+    assert f"No winner can be named from {pairs}" in text and "It wins" not in text
     assert metrics_of(tmp_path)["low"].is_null().all() == (pairs == "1 unseen pair")
 
 
@@ -53,8 +54,8 @@ def test_a_result_that_another_clearly_beats_does_not_share_the_lead():
             return Estimate(1, 0.5 if (self.name, other.name) == ("steady", "worse") else -1, 2)
 
     values = {"lucky": 52, "steady": 51, "worse": 50}
-    rivals = [Rival(name=name, metrics={"hm": Estimate(value)}) for name, value in values.items()]
-    assert [rival.name for rival in unbeaten(rivals, "hm")] == ["lucky", "steady"]
+    rivals = [Rival(name=name, values={"hm": value}) for name, value in values.items()]
+    assert [rival.name for rival in marks(rivals, "hm")] == ["lucky", "steady"]
 
 
 def test_whitening_is_shrunk_in_every_geometry(orch, tmp_path):
