@@ -15,7 +15,7 @@ LEGEND = {
     "tied": "not significantly behind any of those",
     "differs": "a significant difference",
 }
-SIGNIFICANT = "A difference is significant if its paired 95% interval excludes 0."
+SIGNIFICANT = "A difference is significant if its paired interval excludes 0."
 
 
 class Entry(NamedTuple):

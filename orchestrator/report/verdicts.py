@@ -118,17 +118,16 @@ def _ranking(order: Sequence[Score], most: int | None, digits: Digits) -> Table:
             row["model"] = ""
         for metric, heading in metrics.items():
             row[heading] = digits.entry(number_of(score, metric) | ({} if metric == headline else {"spread": None}))
-        row |= {"behind": Entry(), "in splits": Entry(), "verdict": ""}
+        row |= {"behind": Entry(), "in splits": Entry(), "significantly behind": ""}
         lead = best.minus(score, headline)
         if place and lead:
-            row["behind"] = Entry(digits.number(lead.value), digits.interval(lead.low, lead.high))
+            rival = beaten_by(order, place, headline)
+            mark = "differs" if rival == 0 else ""
+            row["behind"] = Entry(digits.number(lead.value), digits.interval(lead.low, lead.high), mark)
+            row["significantly behind"] = f"row {rival + 1}" if rival else ""
             leads = best.leads(score, headline)
             if len(leads) > 1:
                 row["in splits"] = Entry(f"{sum(each > 0 for each in leads)} of {len(leads)}")
-            rival = beaten_by(order, place, headline)
-            row["verdict"] = "significant" if rival == 0 else verdict(lead, headline)
-            if rival:
-                row["verdict"] = f"{row['verdict']}, but behind row {rival + 1}"
         if best.task.has_worst_group:
             row |= {"worst group (images)": _worst_group(score), "group labels": score[GROUP_LABELS]}
         rows.append(row)

@@ -304,4 +304,4 @@ def test_two_models_scores_keep_their_own_names(orch, tmp_path, arrays):
     rows = make_table(rows="model", columns="method", metric="seen").frame().rows()
     assert rows[1:] == [("Our net", None, ours, None), ("worse", None, None, worse)]
     assert make_table(rows="method", metric="seen").frame()["Method"].to_list() == ["Int-Prim", "Our net", "worse"]
-    assert "against ours" in orch("mistakes", "--only", "method=int_prim", "--against", "model=ours").succeeded().out
+    assert "against Our net" in orch("mistakes", "--only", "method=int_prim", "--against", "model=ours").succeeded().out

@@ -50,9 +50,7 @@ def test_the_report_gives_the_mean_and_the_paired_differences(orch, tmp_path, st
     rows = metrics_of(tmp_path).filter(metric="hm_exact").group_by("method", "split_seed").agg(pl.mean("value"))
     first, second = (rows.filter(method=name).sort("split_seed")["value"].to_numpy() for name in METHODS[:2])
     ours, theirs, _ = scores_of(load_run())
-    assert (theirs.values["hm_exact"], theirs.spread("hm_exact")) == pytest.approx(
-        (second.mean(), second.std(ddof=1))
-    )
+    assert (theirs.values["hm_exact"], theirs.spread("hm_exact")) == pytest.approx((second.mean(), second.std(ddof=1)))
     counts = [split["images"] for split in record_of(tmp_path)["data"][0]["splits"].values()]
     variance = (1 / 3 + np.mean([own["test"] / own["train"] for own in counts])) * (first - second).var(ddof=1)
     expected = stats.t.interval(0.95, 2, (first - second).mean(), np.sqrt(variance))

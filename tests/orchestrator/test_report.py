@@ -98,7 +98,7 @@ def test_by_default_it_answers_first_on_one_screen(orch, run):
     images = predictions(load_run(), experiment="=tuned")
     unseen = len(images.filter(seen=False).unique(["attr", "obj"]))
     assert f"{len(images)} test images of" in out and f"{unseen} unseen pairs" in out
-    assert len(lines) <= 45 and "Problems" not in out and lines[-1].startswith("Add --full")
+    assert len(lines) <= 48 and "Problems" not in out and lines[-1].startswith("Add --full")
     best = run.filter(metric="hm_exact").sort("value").row(-1, named=True)
     own = dict(run.filter(cell=best["cell"], method=best["method"]).select("metric", "value").rows())
     assert " ".join(f"{own[name]:.2f}" for name in ("seen", "unseen", "hm_exact", "auc_exact")) in " ".join(out.split())
@@ -131,7 +131,7 @@ def test_experiments_that_differ_only_in_their_prompts_are_told_apart(orch, tmp_
         for word in ("photo", "sketch")
     }
     assert orch("sweep", write_sweep(tmp_path, experiments=experiments)).status == 0
-    assert "Next is mine prompts of sketch zs_pair" in orch("report").succeeded().out
+    assert "mine (sketch) ZS-Pair" in orch("report").succeeded().out
     assert "They differ in experiment" in orch("table", "--rows", "method").refused().err
 
 

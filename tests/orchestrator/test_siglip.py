@@ -36,7 +36,7 @@ def test_siglip_on_a_few_fashion_photographs(reference, orch, tmp_path):
         np.testing.assert_allclose(ours[f"{kind}_embeddings"], expected, rtol=2e-3, atol=2e-3)  # theirs is float16
     metrics, report = metrics_of(tmp_path), orch("report").succeeded()
     assert metrics["method"].n_unique() == 5 and value_of(metrics, method="zs_pair", metric="obj_acc") > 90
-    assert report.status == 0 and "zs_pair" in report.out
+    assert report.status == 0 and "ZS-Pair" in report.out
 
 
 def test_the_stored_siglip_embeddings_of_all_fashion_photographs(reference, orch, tmp_path):

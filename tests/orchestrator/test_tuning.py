@@ -68,7 +68,7 @@ def test_each_method_and_world_takes_its_best_trial_on_validation_data(orch, tmp
         assert dict(rows.select("metric", "value").rows()) == pytest.approx(direct(best.to_dicts()[0], "test"))
     assert trials.filter("chosen").select("temperature", "strength").n_unique() > 1
     assert (
-        "toy, closed world\n    mine gde_pair: temperature"
+        "toy, closed world\n    mine GDE-Pair: temperature"
         in orch("report", "--full", "--only", "task=czsl").succeeded().out
     )
 
