@@ -84,8 +84,8 @@ def against_paper(scores: Sequence[Score], asked: Sequence[str], digits: Digits)
         return [Section(title, [Point(words)], summary=True)]
     compared = {target: [_with_published(score, target) for score in found[target.key]] for target in wanted}
     parts: dict[str, list[Comparison]] = {}
-    for target, each in ((target, each) for target in wanted for each in compared[target]):
-        if each.score.state != "pending":
+    for target, candidates in compared.items():
+        for each in (each for each in candidates if each.score.state != "pending"):
             name = f"Table {target.table}: {TITLES[target.table]} on {each.score.titles['dataset']}"
             parts.setdefault(name, []).append(each)
 
@@ -185,7 +185,7 @@ def _with_counterpart(score: Score, counterpart: Score, metrics: Sequence[str]) 
 
 def _seeds(part: Score) -> tuple[Any, ...]:
     """Return the seeds of a single score, including those that its dataset's or method's entry gives alone."""
-    given = {axis: np.ravel(part.entry(kind).get("seed")).tolist()[0] for axis, kind in _SEEDED.items()}
+    given = {axis: np.ravel(part.entry(kind).get("seed", [None])).tolist()[0] for axis, kind in _SEEDED.items()}
     return tuple(given.get(axis) if part[axis] is None else part[axis] for axis in REPEATS)
 
 

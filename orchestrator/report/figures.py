@@ -231,16 +231,17 @@ def _tuning(run: Run, scores: Sequence[Score]) -> Iterator[Chart]:
             if is_grid and tried[setting].dtype.is_numeric():
                 best = tried.group_by(setting, maintain_order=True).agg(pl.max("value"))
                 panel.plot(*best, **lines[score] | {"label": ""})
-            panel.scatter(*tried.select(setting, "value"), 10, colour, alpha=0.6, label=lines[score]["label"])
-            panel.scatter(*tried.filter("chosen").select(setting, "value"), 70, "none", edgecolors=colour)
+            panel.scatter(*tried.select(setting, "value"), s=10, c=colour, alpha=0.6, label=lines[score]["label"])
+            panel.scatter(*tried.filter("chosen").select(setting, "value"), s=70, c="none", edgecolors=colour)
         panel.set(xlabel=inert(setting), ylabel=f"{tried['metric'][0]} on val")
 
     having = (score for score in distinct(scores) if score.parts[0].key(ROWS) in trials)
     for (dataset, task, world), members in grouped(having, PLACE).items():
         panels: dict[str, tuple[str, list[Score]]] = {}
         for label, alike in _panels(members).items():
-            for setting, score in ((setting, score) for score in alike for setting in score["tuned"]):
-                panels.setdefault(f"{label}: {setting}", (setting, []))[1].append(score)
+            for score in alike:
+                for setting in score["tuned"]:
+                    panels.setdefault(f"{label}: {setting}", (setting, []))[1].append(score)
         name, title = f"tuning-{dataset}-{world or task}", f"Trials on {place_name(members[0])}. Rings mark the choice"
         yield Chart(name, title, panels, partial(plot, lines=_lines(members)), _only_first(members))
 

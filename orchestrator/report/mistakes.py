@@ -107,7 +107,7 @@ def best_mistakes(scores: Sequence[Score], rivals: Sequence[Score]) -> Iterator[
         others = [score for score in candidates.get(best.key(PLACE), ()) if score.key(KEY) != best.key(KEY)]
         rival = next((score for score in others if score.test_images == best.test_images), None)
         labels = labels_of([best, *others])
-        yield Mistakes(best, str(labels[best])), rival and Mistakes(rival, str(labels[rival]))
+        yield Mistakes(best, str(labels[best])), Mistakes(rival, str(labels[rival])) if rival else None
 
 
 def stored_pictures(run: Run, scores: Sequence[Score]) -> dict[str, list[dict[str, Any]]]:

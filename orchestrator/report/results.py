@@ -43,7 +43,7 @@ def results(planned: Sequence[Score], shown: Sequence[Score], asked: Sequence[st
 
 
 def metric_groups(scores: Sequence[Score], asked: Sequence[str]) -> list[list[str]]:
-    """Return the `asked` metrics that the scores of one task have, or else the usual ones, as a group for each table."""
+    """Return the `asked` metrics that the scores of one task have, or else the usual ones, grouped by table."""
     task, known = scores[0].task, metrics_of(scores)
     metrics = [*(task.shown or known or ["variance"]), *(name for name in known if name.startswith("hm_exact@"))]
     if "all" in asked:

@@ -63,7 +63,7 @@ class Score:
     """
 
     run: Run
-    about: Mapping[str, Any]
+    about: dict[str, Any]
     titles: dict[str, str] = field(default_factory=dict)
     values: dict[str, float | None] = field(default_factory=dict)
     row: dict[str, Any] = field(default_factory=dict)
@@ -250,11 +250,11 @@ def _single_scores(run: Run, name: str) -> list[Score]:
         numbers = zip(metrics, map(Estimate, values, lows, highs), strict=True)
         score._estimates = {metric: found for metric, found in numbers if found.value is not None}
     for *key, file in run.table("outcomes").select(*ROWS, "file").rows():
-        if score := scores.get(tuple(key)):
-            score.outcomes = file
+        if tuple(key) in scores:
+            scores[tuple(key)].outcomes = file
     for *key, option, value in run.table("options").select(*ROWS, "option", "value").rows():
-        if score := scores.get(tuple(key)):
-            score.row.setdefault(OPTION + option, value)
+        if tuple(key) in scores:
+            scores[tuple(key)].row.setdefault(OPTION + option, value)
     return list(scores.values())
 
 
@@ -289,7 +289,7 @@ def mean_of(parts: Sequence[Score]) -> Score:
 
 
 def settings_of(scores: Iterable[Score]) -> list[str]:
-    """Return the axes in which the scores may differ, other than seeds: orch's own, and the options of users' methods."""
+    """Return the axes in which the scores may differ, other than seeds, including the options of users' methods."""
     options = dict.fromkeys(name for score in scores for name in score.about if name.startswith(OPTION))
     return [*CATEGORIES, *TUNABLE, *options]
 

@@ -71,8 +71,8 @@ def _drawn(table: Table, intervals: bool) -> rich.table.Table:
             lines = [inert(column.name)] if place or not group else [inert(group), inert(column.name)]
             lines[-1:] = re.split(r" (?=\()", lines[-1], maxsplit=1) if group else lines[-1:]
             width = max(*map(cell_len, lines), *(cell.cell_len for cell in cells))
-            justify = "left" if is_text else "right"
-            drawn.add_column("\n".join(lines), width=width, justify=justify, no_wrap=not is_text, overflow="fold")
+            drawn.add_column("\n".join(lines), width=width, justify="left" if is_text else "right", overflow="fold")
+            drawn.columns[-1].no_wrap = not is_text
     for row in zip(*contents, strict=True):
         drawn.add_row(*row)
     return drawn
