@@ -1,4 +1,4 @@
-"""Running sweeps and reading runs from Python."""
+"""Running sweeps from Python, and the other functions that `orchestrator` exports."""
 
 import json
 import os
@@ -17,17 +17,17 @@ from orchestrator.exit_status import BAD_INPUT
 from orchestrator.interrupts import INTERRUPTED
 from orchestrator.planning.selection import as_options
 from orchestrator.ray_options import RayOptions
-from orchestrator.report.result_table import Layout, ResultTable
+from orchestrator.report.result_table import make_table
 from orchestrator.request import Request
-from orchestrator.runs.files import KEY
-from orchestrator.runs.folder import Run, find_run, read_run
-from orchestrator.runs.predictions import predictions_of
+from orchestrator.runs.folder import Run, load_run, read_run
+from orchestrator.runs.predictions import predictions
 from orchestrator.sweepfile.document import SweepDocument
 from orchestrator.sweepfile.load import read_sweep, validate
 from orchestrator.sweepfile.overrides import apply_override
-from tasks.errors import InputError, suggest
+from tasks.errors import InputError
 from tasks.filenames import file_name
-from tasks.study.axes import AXES
+
+__all__ = ["SweepError", "load_run", "make_table", "predictions", "run_sweep"]
 
 
 class SweepError(Exception):
@@ -100,81 +100,3 @@ def run_sweep(
     if status:
         raise SweepError(run)
     return run.metrics
-
-
-def load_run(run: str | Path | None = None, *, results: str | Path = "results") -> Run:
-    """Load a run by its folder or its sweep's name. By default, load the latest run under `results`.
-
-    Raises:
-        InputError: If there is no such run, or it is damaged or of a newer format.
-    """
-    return read_run(find_run(None if run is None else str(run), Path(results).expanduser()))
-
-
-def predictions(run: Run, **columns: Any) -> pl.DataFrame:
-    """Return a row for each test image, with its labels and its predictions without bias and with the calibrated bias.
-
-    Args:
-        run: The run to read.
-        **columns: Values of the metrics' columns, such as `method="gls_pair"`, that single out one result.
-
-    Raises:
-        InputError: If `columns` do not match exactly one result, or the run lacks that result's outcomes.
-    """
-    if unknown := [name for name in columns if name not in run.metrics.columns]:
-        raise InputError(f"unknown column {unknown[0]!r}. {suggest(unknown[0], run.metrics.columns)}")
-    columns |= {name: None for name, value in columns.items() if name in AXES and value == AXES[name].no_limit}
-    rows = run.metrics.filter(True, *(pl.col(name).eq_missing(value) for name, value in columns.items()))
-    found = run.table("outcomes").join(rows.select(*KEY, "split_seed"), on=KEY, nulls_equal=True).unique(KEY)
-    if len(found) != 1:
-        raise InputError(f"{len(found):,} results have these values, and one is needed.")
-    return predictions_of(run, found.row(0, named=True), found["file"].item())
-
-
-def make_table(
-    *runs: Run | str | Path,
-    rows: str | Sequence[str] = (),
-    columns: str | Sequence[str] = (),
-    metric: str | Sequence[str] = (),
-    only: Mapping[str, Any] | None = None,
-    intervals: bool = False,
-    sd: bool = False,
-    decimals: int = 1,
-    best: str | None = None,
-    published: str | Path | None = None,
-    mean: bool = False,
-    results: str | Path = "results",
-) -> ResultTable:
-    """Return one table of results, as `orch table` writes it. Its `notes` are also printed.
-
-    Args:
-        *runs: The runs, or their folders or names. By default, the latest run under `results` is used.
-        rows: The axis of the rows, or several. By default, the rows have whichever axes vary.
-        columns: The axis of the columns, or several. The default is `dataset`.
-        metric: The metric to show, or several. The default is the metric by which the results are ranked.
-        only: For each key, the value or the list of values to keep.
-        intervals: Whether to show each number's 95% interval.
-        sd: Whether to show the standard deviation of each mean over splits or seeds.
-        decimals: How many decimals to show.
-        best: Whether the best of each `column` or `row` is in bold, or `none`. By default, methods are compared.
-        published: A table of figures to quote, with the columns method, dataset, metric, value and cite.
-        mean: Whether to add the mean over the datasets.
-        results: The folder that holds a folder for each run.
-
-    Raises:
-        InputError: If an argument does not fit the runs, or if several results fall in one place.
-    """
-    if not isinstance(decimals, int) or not 0 <= decimals <= 15:
-        raise InputError(f"decimals must be a whole number from 0 to 15, not {decimals!r}.")
-    found = [run if isinstance(run, Run) else load_run(run, results=results) for run in runs or [None]]
-    rows, columns, metric = (
-        names.replace(",", " ").split() if isinstance(names, str) else names for names in (rows, columns, metric)
-    )
-    quoted = Path(published).expanduser() if published else None
-    table = ResultTable(
-        found, Layout(rows, columns, metric, as_options(only), intervals, sd, decimals, best, quoted, mean)
-    )
-    with events.listening(Display()):
-        for note in table.notes:
-            events.warn(note, kind="note")
-    return table

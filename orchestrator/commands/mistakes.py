@@ -16,8 +16,7 @@ from orchestrator.report.document import Document
 from orchestrator.report.formats.templates import page
 from orchestrator.report.formats.terminal import terminal_text
 from orchestrator.report.mistakes import COLUMNS, Mistakes, best_mistakes
-from orchestrator.report.names import place_name
-from orchestrator.runs.folder import Run, find_run, read_run
+from orchestrator.runs.folder import Run, load_run
 from orchestrator.runs.frames import storable
 from orchestrator.runs.pictures import picture_of
 from orchestrator.runs.scores import Score, distinct, scores_of
@@ -45,11 +44,8 @@ def mistakes(
     ] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write them to this file.")] = None,
 ) -> None:
-    source, filters, destination = (
-        read_run(find_run(run, results)),
-        options.filters(only, experiment),
-        Destination(output, form),
-    )
+    source, filters = load_run(run, results=results), options.filters(only, experiment)
+    destination = Destination(output, form)
     form, scores = destination.check(_FORMATS), scores_of(source, only=filters)
     found = list(best_mistakes(scores, _rivals(source, filters, against) if against else scores))
     if not found:
@@ -60,16 +56,15 @@ def mistakes(
     status = (
         f"the best of {count:,} results. --only chooses another" if count > len(found) else counted(count, "result")
     )
-    sections = [best.section(rival if against else None, top, surest=form != "html") for best, rival in found]
+    sections = [
+        best.section(rival if against else None, top, _pictures(best, top) if form == "html" else None)
+        for best, rival in found
+    ]
     document = Document(source.record["name"], status, sections)
     if form == "csv":
         text = csv_text(COLUMNS, [row for section in sections for table in section.tables for row in table.records])
-    elif form == "html":
-        with writable_cache(cache_folder()) as cache:
-            sheets = {place_name(best.score): _with_pictures(best, _PICTURES_PER_ROW * top, cache) for best, _ in found}
-        text = page(document, source.record, [], sheets)
     else:
-        text = terminal_text(document, styled=not output)
+        text = page(document, source.record, []) if form == "html" else terminal_text(document, styled=not output)
     destination.write(text)
 
 
@@ -88,21 +83,21 @@ def _key(option: str) -> str:
     return option.partition("=")[0].strip().removesuffix("s")
 
 
-def _with_pictures(mistakes: Mistakes, count: int, cache: Cache) -> list[dict[str, Any]]:
-    """Return the surest mistakes, each with the `jpeg` of its thumbnail, or None if the image is not at hand."""
-    run, name, rows = mistakes.score.run, mistakes.score["dataset"], mistakes.surest(count).to_dicts()
-    pictures = dict(run.table("pictures").filter(dataset=name).select("image", "jpeg").rows())
+def _pictures(mistakes: Mistakes, top: int) -> list[dict[str, Any]]:
+    """Return the pictures of the surest mistakes. Those that the run lacks are read from the dataset."""
+    name, rows = mistakes.score["dataset"], mistakes.pictures(_PICTURES_PER_ROW * top)
     why = "the files are missing or damaged"
-    try:
-        dataset = _loader(run, name, cache).labels(name, thorough=False)
-        places = {storable(image): row for row, image in enumerate(dataset.manifest.images)}
-        for image in {row["image"] for row in rows} & places.keys() - pictures.keys():
-            pictures[image] = picture_of(dataset, places[image], cache)
-    except InputError as error:
-        why = first_line(error)
-    if lacking := sum(not pictures.get(row["image"]) for row in rows):
+    with writable_cache(cache_folder()) as cache:
+        try:
+            dataset = _loader(mistakes.score.run, name, cache).labels(name, thorough=False)
+            places = {storable(image): row for row, image in enumerate(dataset.manifest.images)}
+            for row in (row for row in rows if not row["jpeg"] and row["image"] in places):
+                row["jpeg"] = picture_of(dataset, places[row["image"]], cache)
+        except InputError as error:
+            why = first_line(error)
+    if lacking := sum(not row["jpeg"] for row in rows):
         events.warn(f"{counted(lacking, 'image')} of {name} cannot be shown: {why}")
-    return [row | {"jpeg": pictures.get(row["image"])} for row in rows]
+    return rows
 
 
 def _loader(run: Run, name: str, cache: Cache) -> DatasetLoader:

@@ -28,20 +28,6 @@ def require_output(output: Path, inputs: Iterable[Path] = ()) -> None:
     require_replaceable(output)
 
 
-def _format_of(asked: str | None, output: Path | None, suffixes: Mapping[str, tuple[str, ...]]) -> str:
-    """Return the `asked` format, or else that of the file's suffix. The first in `suffixes` is plain text."""
-    if asked is None:
-        formats = {suffix: name for name, endings in suffixes.items() for suffix in endings}
-        formats |= dict.fromkeys(("", ".txt"), next(iter(suffixes)))
-        if (suffix := output.suffix.lower() if output else "") not in formats:
-            known = ", ".join(filter(None, formats))
-            raise InputError(f"--output {output}: orch writes no {suffix} file. Use one of {known}, or give --format.")
-        return formats[suffix]
-    if asked.lower() not in suffixes:
-        raise InputError(f"--format {asked}: unknown format. {suggest(asked, suffixes)}")
-    return asked.lower()
-
-
 class Destination:
     """Where a command's text goes: the file of `--output`, or else standard output. `form` is any `--format`."""
 
@@ -55,7 +41,15 @@ class Destination:
             formats: The suffixes of each format that the command has. The first format is the default.
             inputs: The files that the command reads.
         """
-        form = _format_of(self.form, self.output, formats)
+        by_suffix = {suffix: name for name, suffixes in formats.items() for suffix in suffixes}
+        by_suffix |= dict.fromkeys(("", ".txt"), next(iter(formats)))
+        suffix = self.output.suffix.lower() if self.output else ""
+        if self.form is None and suffix not in by_suffix:
+            hint = f"Use one of {', '.join(filter(None, by_suffix))}, or give --format."
+            raise InputError(f"--output {self.output}: orch writes no {suffix} file. {hint}")
+        form = by_suffix[suffix] if self.form is None else self.form.lower()
+        if form not in formats:
+            raise InputError(f"--format {self.form}: unknown format. {suggest(form, formats)}")
         if self.output:
             require_output(self.output, inputs)
         return form

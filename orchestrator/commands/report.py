@@ -12,15 +12,15 @@ from orchestrator import events
 from orchestrator.commands import options
 from orchestrator.commands.output import Destination
 from orchestrator.escaping import csv_text
-from orchestrator.report.compose import View, compose
+from orchestrator.report.compose import compose
 from orchestrator.report.document import Document
 from orchestrator.report.formats.latex import latex
 from orchestrator.report.formats.markdown import markdown
 from orchestrator.report.formats.templates import page
 from orchestrator.report.formats.terminal import terminal_text
-from orchestrator.report.mistakes import best_mistakes, stored_pictures
+from orchestrator.report.mistakes import best_mistakes
 from orchestrator.report.pivot import Digits
-from orchestrator.runs.folder import find_run, read_run
+from orchestrator.runs.folder import load_run
 from orchestrator.runs.scores import scores_of
 from tasks.atomic import require_writable
 from tasks.errors import InputError, counted
@@ -28,7 +28,7 @@ from tasks.filenames import file_name
 from tasks.ownership import require_replaceable, write_output
 
 _FORMATS = {"rich": (), "markdown": (".md",), "latex": (".tex",), "csv": (".csv",), "html": (".html", ".htm")}
-_MISTAKES = 5  # the rows of each table of mistakes on the page
+_MISTAKES, _PICTURES = 5, 12  # on the page, the rows of each table of mistakes, and the pictures of the surest
 
 
 def report(
@@ -60,14 +60,14 @@ def report(
         raise typer.BadParameter("--width goes with --figures")
     if mine and against:
         raise typer.BadParameter("give --mine or --against, and not both")
-    found, destination = read_run(find_run(run, results)), Destination(output, form)
-    other = against if against in (None, "paper") else read_run(find_run(against, results))
+    found, destination = load_run(run, results=results), Destination(output, form)
+    other = against if against in (None, "paper") else load_run(against, results=results)
     if destination.check(_FORMATS) == "html" and not output and sys.stdout.isatty():
         destination = Destination(found.folder / "report.html", form)
     form, filters, digits = destination.check(_FORMATS), options.filters(only, experiment), Digits(decimals)
-    shown = scores_of(found, only=filters)
-    view = View(filters, options.listed(metric), other, mine, digits, intervals, brief=form == "rich" and not full)
-    document = compose(found, shown, view)
+    shown, metrics, brief = scores_of(found, only=filters), options.listed(metric), form == "rich" and not full
+    document = compose(found, shown, digits, only=filters, metrics=metrics, against=other, mine=mine, brief=brief)
+    document = replace(document, intervals=intervals or bool(mine))
 
     if figures or form == "html":  # Matplotlib is slow to import
         from orchestrator.report.charts import file_of
@@ -81,10 +81,10 @@ def report(
             require_replaceable(path)
     if form == "html":
         with suppress(InputError):  # the run lacks its outcomes
-            mistakes = [best.section(rival, _MISTAKES) for best, rival in best_mistakes(shown, shown)]
+            mistakes = [a.section(b, _MISTAKES, a.pictures(_PICTURES)) for a, b in best_mistakes(shown, shown)]
             document = replace(document, sections=[*document.sections, *mistakes])
         pictures = [(chart.title, file_of(chart.draw(), "png", dpi=100)) for chart in charts]
-        destination.write(page(document, found.record, pictures, stored_pictures(found, shown)))
+        destination.write(page(document, found.record, pictures))
     elif form == "csv":
         destination.write(_csv(document, digits))
     elif form == "rich":

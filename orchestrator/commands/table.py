@@ -1,16 +1,15 @@
 """`orch table`: writes one table of results, and nothing else."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from orchestrator import events
 from orchestrator.commands import options
 from orchestrator.commands.output import Destination
-from orchestrator.report.result_table import Layout, ResultTable
-from orchestrator.runs.folder import find_run, read_run
+from orchestrator.report.result_table import make_table
 
 _FORMATS = {"rich": (), "latex": (".tex",), "markdown": (".md",), "csv": (".csv",)}
 
@@ -44,21 +43,25 @@ def table(
     ] = None,
     published: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Quote the figures of this table: method,dataset,metric,value,cite."),
+        typer.Option(metavar="FILE", help="Quote the figures of this table: method,dataset,world,metric,value,cite."),
     ] = None,
     mean: Annotated[bool, typer.Option("--mean", help="Add the mean over the datasets.")] = False,
 ) -> None:
-    found = [read_run(find_run(run, results)) for run in runs or [None]]  # type: ignore[list-item]
-    rows, columns, metric = map(options.listed, (rows, columns, metric))
-    quoted, destination = published and published.expanduser(), Destination(output, form)
-    layout = Layout(
-        rows, columns, metric, options.filters(only, experiment), intervals, sd, decimals, best, quoted, mean
+    destination = Destination(output, form)
+    form = destination.check(_FORMATS, [published.expanduser()] if published else [])
+    made = make_table(
+        *runs or (),
+        rows=options.listed(rows),
+        columns=options.listed(columns),
+        metric=options.listed(metric),
+        only=options.filters(only, experiment),
+        intervals=intervals,
+        sd=sd,
+        decimals=decimals,
+        best=best,
+        published=published,
+        mean=mean,
+        results=results,
     )
-    form, made = destination.check(_FORMATS, filter(None, [quoted])), ResultTable(found, layout)
-    if form == "rich":
-        text = made.text(styled=not destination.output and sys.stdout.isatty())
-    else:
-        text = {"latex": made.latex, "markdown": made.markdown, "csv": made.csv}[form]()
-    destination.write(text)
-    for note in made.notes:  # they go to standard error, so that the output holds the table alone
-        events.warn(note, kind="note")
+    text = partial(made.text, styled=not output and sys.stdout.isatty())
+    destination.write({"rich": text, "latex": made.latex, "markdown": made.markdown, "csv": made.csv}[form]())

@@ -68,7 +68,11 @@ class Chart:
         height = min(max(inches / columns / self.size[0], _NARROWEST), 1) * self.size[1] * rows
         with _styled(width):
             figure = Figure((inches, height + (0.4 if width else 0.9) + 0.2 * any(notes)), layout="constrained")
-            lines = [wrapped(text, int(inches * (15 if width else 11))) for text in ("" if width else self.title, *notes) if text]
+            lines = [
+                wrapped(text, int(inches * (15 if width else 11)))
+                for text in ("" if width else self.title, *notes)
+                if text
+            ]
             if lines:
                 figure.suptitle("\n".join(lines), fontsize="medium" if width else "large")
             for place, (title, content) in enumerate(list(self.panels.items())[:count], 1):

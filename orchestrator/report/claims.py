@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from orchestrator.report.document import SIGNIFICANT, Point, Section
 from orchestrator.report.paper import is_beyond
+from orchestrator.report.verdicts import tally
 from orchestrator.runs.scores import Estimate, Score, distinct, grouped
 from tasks.errors import counted
 from tasks.study.axes import AXES
@@ -92,15 +93,12 @@ def claims(scores: Sequence[Score]) -> Section:
 
 def _verdicts(contrast: Contrast, scores: Sequence[Score]) -> Iterator[str]:
     """Yield a line for each name and metric of a contrast: how often it holds, and how often significantly."""
-    leads: dict[str, list[Estimate]] = {}
+    leads: dict[tuple[str, str], list[Estimate]] = {}
     for ahead, behind in contrast.pairs(scores):
         name = contrast.name.format(behind=behind.titles["method"], **ahead.about | ahead.titles)
         for metric in _METRICS[ahead["task"]]:
             if lead := ahead.minus(behind, metric):
-                leads.setdefault(f"{name}{', ' if name else ''}by {metric}", []).append(lead)
-    for name, found in leads.items():
-        holds, signs = sum(lead.value > 0 for lead in found), [lead.sign for lead in found]
-        verdict = f"{name}: holds in {holds:,} of {counted(len(found), 'cell')}"
-        if all(lead.low is not None for lead in found):
-            verdict += f", {signs.count(1):,} significantly"
-        yield verdict + (f"; significantly reversed in {signs.count(-1):,}" if -1 in signs else "")
+                leads.setdefault((f"{name}, " if name else "", metric), []).append(lead)
+    for (name, metric), found in leads.items():
+        holds = sum(lead.value > 0 for lead in found)
+        yield f"{name}by {metric}: holds in {holds:,} of {counted(len(found), 'cell')}; {tally(found, metric)}"

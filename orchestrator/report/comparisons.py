@@ -1,6 +1,5 @@
 """Sets a run's results against others: those of another run, the paper's, or its own against one of them."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
@@ -15,20 +14,13 @@ from orchestrator.report.names import LABEL_HEADINGS, labels_of, place_name, wor
 from orchestrator.report.paper import TITLES, PublishedNumber, matches, published_numbers
 from orchestrator.report.pivot import Digits, Number, frame_of, number_of, pivot
 from orchestrator.report.results import metric_groups
-from orchestrator.report.verdicts import AHEAD, BEHIND, NOT_SIGNIFICANT, NOT_TESTED, intervals_note, verdict
+from orchestrator.report.verdicts import intervals_note, tally, verdict
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import PLACE, Estimate, Score, distinct, grouped, mean_of, scores_of, settings_of
 from tasks.errors import InputError, counted, suggest
 from tasks.study.axes import CATEGORIES, REPEATS, TUNABLE
 from tasks.study.methods import OPTION
 
-_ALL = "all datasets"
-_COUNTED = {
-    AHEAD: "significantly ahead",
-    NOT_SIGNIFICANT: "no significant difference",
-    BEHIND: "significantly behind",
-    NOT_TESTED: "not tested",
-}
 _WEIGHTS = ("revision", "precision")
 # The entry of a sweep file whose `seed` a score has, if that entry lists no seeds.
 _SEEDED = {"split_seed": "dataset", "method_seed": "method"}
@@ -216,12 +208,10 @@ def _mean_changes(compared: Sequence[Comparison], digits: Digits) -> Iterator[st
     """Yield a line for each accuracy: how far the results have moved, and how many significantly."""
     for metric in dict.fromkeys(each.metric for each in compared if each.score.task.predicts):
         if gaps := [each.difference for each in compared if each.metric == metric and each.difference]:
-            values, verdicts = [gap.value for gap in gaps], Counter(verdict(gap, metric) for gap in gaps)
+            values = [gap.value for gap in gaps]
             mean, least, most = (digits.number(summary(values), signed=True) for summary in (fmean, min, max))
-            line = f"{metric}: {mean}" + (f" on average, from {least} to {most}" if len(gaps) > 1 else "")
-            tested = len(gaps) - verdicts[NOT_TESTED]
-            counts = f"; of {tested:,}, {verdicts[AHEAD]:,} significantly better and {verdicts[BEHIND]:,} worse"
-            yield line + (counts if tested else "")
+            extent = f" on average, from {least} to {most}" if len(gaps) > 1 else ""
+            yield f"{metric}: {mean}{extent}; {tally(gaps, metric)}"
 
 
 def against_mine(scores: Sequence[Score], mine: str, asked: Sequence[str], digits: Digits) -> Section:
@@ -238,26 +228,21 @@ def against_mine(scores: Sequence[Score], mine: str, asked: Sequence[str], digit
     if mine not in choices:
         raise InputError(f"--mine {mine}: no finished result has that. {suggest(mine, choices)}")
     key, _, name = mine.partition("=")
-    points, tables = [], []
+    parts = []
     for members in grouped(done, ("task", "world")).values():
         labels, rows = labels_of(members), dict[tuple[str, str], list[tuple[Score, Score]]]()
         for (dataset, _), theirs in grouped((s for s in members if s[key] != name), ("dataset", key)).items():
-            for pair in _most_alike([s for s in members if s.key(("dataset", key)) == (dataset, name)], theirs):
-                rows.setdefault((str(labels[pair[0]]), str(labels[pair[1]])), []).append(pair)
-        metrics = [metric for group in metric_groups(members, asked) for metric in group]
-        for metric in (metrics if asked else dict.fromkeys(s.headline for s in members)) if rows else ():
-            point, table = _mine_table(rows, metric, digits)
-            points.append(point)
-            tables.append(table)
-    if not tables:
+            for own, other in _most_alike([s for s in members if s.key(("dataset", key)) == (dataset, name)], theirs):
+                label = labels[other]._replace(model_name="") if other["model"] == own["model"] else labels[other]
+                rows.setdefault((str(labels[own]), str(label)), []).append((own, other))
+        metrics = [metric for group in metric_groups(members, asked or [members[0].headline]) for metric in group]
+        parts += [_mine_table(rows, metric, digits) for metric in metrics if rows]
+    if not parts:
         raise InputError(f"--mine {mine}: there is no other {key} on the same dataset to compare it with.")
-    notes = [
-        f"Each number is mine minus the other. The column `{_ALL}` is their mean, and its interval is for these "
-        "datasets, not for others. Nothing corrects for the number of comparisons.",
-        intervals_note(done),
-    ]
-    title = next(score.titles[key] for score in done if score[key] == name)
-    return Section(f"{title} against each other {key}", points, tables, notes, summary=True)
+    note = "Each number is mine minus the other. A verdict is of a row's mean, and holds for its datasets alone."
+    title = f"{next(score.titles[key] for score in done if score[key] == name)} against each other {key}"
+    points, tables = zip(*parts, strict=True)
+    return Section(title, points, tables, [note, intervals_note(done)], summary=True)
 
 
 def _most_alike(ours: Sequence[Score], theirs: Sequence[Score]) -> list[tuple[Score, Score]]:
@@ -278,25 +263,22 @@ def _mine_table(
     rows: Mapping[tuple[str, str], Sequence[tuple[Score, Score]]], metric: str, digits: Digits
 ) -> tuple[Point, Table]:
     """Return the count of the verdicts and their table, given the two scores of each row on each dataset."""
-    datasets = len({mine["dataset"] for pairs in rows.values() for mine, _ in pairs})
-    numbers, means, records, verdicts = [], [], [], Counter[str]()
+    numbers, means, records, gaps = [], [], [], []
     for (own_name, other_name), pairs in rows.items():
         compared = [Comparison(a, metric, number_of(b, metric), a.minus(b, metric)) for a, b in pairs]
-        overall = compared[0]._replace(difference=_over_datasets(compared) if len(pairs) == datasets else None)
-        row = {"mine": own_name, "against": other_name, "verdict": verdict(overall.difference, metric)}
-        verdicts[row["verdict"]] += 1
+        mean = compared[0]._replace(difference=_over_datasets(compared))
+        row = {"mine": own_name, "against": other_name, "verdict": verdict(mean.difference, metric)}
+        gaps.append(mean.difference)
         for each in compared:
             numbers.append(each.shown() | row | {"side": each.score.titles["dataset"]})
             records.append(each.record("other") | row | {"verdict": verdict(each.difference, metric)})
-        if datasets > 1:
-            means.append(overall.shown() | row | {"side": _ALL})
-            unknown = dict.fromkeys(("cell", "value", "low", "high", "spread", "other"))
-            records.append(overall.record("other") | unknown | row | {"dataset": _ALL})
+        if len(compared) > 1:
+            means.append(mean.shown() | row | {"side": "mean of datasets"})
+            unknown = dict.fromkeys(("dataset", "cell", "value", "low", "high", "spread", "other"))
+            records.append(mean.record("other") | unknown | row)
     table = pivot(frame_of([*numbers, *means]), {axis: axis for axis in row}, ["side"], digits, empty="-")
-    title = f"{metric}, {world_name(compared[0].score)}"
-    counts = ", ".join(f"{_COUNTED[kind]} in {verdicts[kind]:,}" for kind in _COUNTED if verdicts[kind])
-    point = Point(f"{title}, over {counted(datasets, 'dataset')}: {counts} of {counted(len(rows), 'comparison')}")
-    return point, replace(table, title=title, records=records)
+    title = f"{metric}, {world_name(mean.score)}"
+    return Point(f"{title}: {tally(gaps, metric)}"), replace(table, title=title, records=records)
 
 
 def _over_datasets(compared: Sequence[Comparison]) -> Estimate | None:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from orchestrator.report.claims import claims
 from orchestrator.report.comparisons import against_mine, against_paper, against_run
@@ -18,56 +17,45 @@ from tasks.errors import InputError, counted
 _BRIEF_DETAILS = 3
 
 
-@dataclass(frozen=True)
-class View:
-    """The options of `orch report` that decide what is shown.
+def compose(
+    run: Run,
+    shown: Sequence[Score],
+    digits: Digits,
+    *,
+    only: Sequence[str],
+    metrics: Sequence[str],
+    against: Run | str | None,
+    mine: str | None,
+    brief: bool,
+) -> Document:
+    """Build the report on the `shown` scores, which pass the filters `only`. The keywords are `orch report`'s options.
 
-    Attributes:
-        only: The filters, as `KEY=A,B`.
-        metrics: The metrics to show. If there are none, each task's usual ones are shown.
-        against: Another run, `paper`, or None.
-        mine: The method or model to set against the others, as `KEY=NAME`, or None.
-        digits: How numbers are written.
-        intervals: Whether tables show the 95% intervals.
-        brief: Whether to give only the answer, unless `metrics` or `against` asks for more.
-    """
-
-    only: Sequence[str]
-    metrics: Sequence[str]
-    against: Run | str | None
-    mine: str | None
-    digits: Digits
-    intervals: bool
-    brief: bool
-
-
-def compose(run: Run, shown: Sequence[Score], view: View) -> Document:
-    """Build the report on the `shown` scores, which are those that pass the view's filters.
+    A `brief` report gives only the answer, unless another option asks for more.
 
     Raises:
-        InputError: If there are none, or if the view names something that they do not have.
+        InputError: If there are no scores, or if an option names something that they do not have.
     """
     if not shown:
         raise InputError("the run has no cells. Run its sweep again.")
-    metrics_of(shown, view.metrics)
-    digits, closing, notices = view.digits, "", _notices(run, None)
-    if view.mine:
-        sections = [against_mine(shown, view.mine, view.metrics, digits), notices]
-    elif isinstance(view.against, Run):
-        sections = [*against_run(shown, view.against, view.metrics, digits), notices]
-    elif view.against:
-        sections = [*against_paper(shown, view.metrics, digits), notices]
-    elif view.brief and not view.metrics and any(score.headline for score in shown):
-        sections = [_what_was_run(run, shown), best_results(shown, digits, whole=bool(view.only))]
+    metrics_of(shown, metrics)
+    closing, notices = "", _notices(run, None)
+    if mine:
+        sections = [against_mine(shown, mine, metrics, digits), notices]
+    elif isinstance(against, Run):
+        sections = [*against_run(shown, against, metrics, digits), notices]
+    elif against:
+        sections = [*against_paper(shown, metrics, digits), notices]
+    elif brief and not metrics and any(score.headline for score in shown):
+        sections = [_what_was_run(run, shown), best_results(shown, digits, whole=bool(only))]
         sections += [what_won(shown, digits), _notices(run, _BRIEF_DETAILS)]
         closing = "Add --full for every result, the chosen settings and the paper's claims."
     else:
-        by_experiment = view.metrics or any(option.startswith("experiment") for option in view.only)
-        planned = [] if by_experiment else scores_of(run) if view.only else shown
+        by_experiment = metrics or any(option.startswith("experiment") for option in only)
+        planned = [] if by_experiment else scores_of(run) if only else shown
         sections = [what_won(shown, digits), best_results(shown, digits, whole=True), _what_was_run(run, shown)]
-        sections += [notices, claims(shown), results(planned, shown, view.metrics, digits), _choices(shown)]
+        sections += [notices, claims(shown), results(planned, shown, metrics, digits), _choices(shown)]
     sections = [section for section in (_failures(run), *sections) if section.points or section.tables]
-    return Document(run.record["name"], _status(run), sections, view.intervals or bool(view.mine), closing)
+    return Document(run.record["name"], _status(run), sections, closing=closing)
 
 
 def _status(run: Run) -> str:

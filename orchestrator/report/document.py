@@ -116,13 +116,17 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Section:
-    """Bullet points, followed by tables and then notes. A `summary` section is put where the reader looks first."""
+    """Bullet points, followed by tables and then notes. A `summary` section is put where the reader looks first.
+
+    A page also shows its `pictures`, which are wrongly predicted images, each with any `jpeg` of its thumbnail.
+    """
 
     title: str
     points: Sequence[Point] = ()
     tables: Sequence[Table] = ()
     notes: Sequence[str] = ()
     summary: bool = False
+    pictures: Sequence[Mapping[str, Any]] = ()
 
     def legend(self) -> dict[str, str]:
         """Return the marks that the section's tables use, each with its meaning."""

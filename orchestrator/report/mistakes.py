@@ -7,11 +7,10 @@ from typing import Any
 import polars as pl
 
 from orchestrator.report.document import Entry, Point, Section, Table
-from orchestrator.report.names import first_part, labels_of, place_name
+from orchestrator.report.names import labels_of, place_name
 from orchestrator.runs.files import KEY
-from orchestrator.runs.folder import Run
 from orchestrator.runs.predictions import has_bias, is_right, predictions_of
-from orchestrator.runs.scores import PLACE, Score, distinct, grouped, rankings
+from orchestrator.runs.scores import PLACE, Score, rankings
 
 # The columns of the CSV file, in which each kind of table fills some.
 COLUMNS = (
@@ -42,15 +41,22 @@ class Mistakes:
             lead=pl.Series(first.run.outcome(first.outcomes, "lead")).cast(pl.Float64),
         )
 
-    def section(self, rival: "Mistakes | None", top: int, *, surest: bool = False) -> Section:
-        """Return the section with the confusions, the differences from any rival and, if asked, the surest mistakes."""
+    def section(self, rival: "Mistakes | None", top: int, pictures: Sequence[dict[str, Any]] | None = None) -> Section:
+        """Return the confusions, the differences from any rival, and the surest mistakes or else their `pictures`."""
         tables = [*self._confusions(top), *(self._changes(rival, top) if rival else ())]
-        if surest:
+        if pictures is None:
             shown = {"image": "image", "true": _label(""), "taken for": _label("predicted_", self._kinds)}
             tables.append(self._table("Surest mistakes", "with no bias", self.surest(top), **shown, lead="lead"))
         wrong = f"{(~self.images['right']).sum():,} of {len(self.images):,} test images are wrong {self._bias}"
         point = Point(f"{self.name}: {wrong}".strip())
-        return Section(f"Mistakes on {place_name(self.score)}", [point], [table for table in tables if table.rows])
+        tables = [table for table in tables if table.rows]
+        return Section(f"Mistakes on {place_name(self.score)}", [point], tables, pictures=pictures or ())
+
+    def pictures(self, top: int) -> list[dict[str, Any]]:
+        """Return the surest mistakes, each with the `jpeg` of its thumbnail, or None if the run has none."""
+        stored = self.score.run.table("pictures").filter(dataset=self.score["dataset"])
+        thumbnails = dict(stored.select("image", "jpeg").rows())
+        return [row | {"jpeg": thumbnails.get(row["image"])} for row in self.surest(top).to_dicts()]
 
     def surest(self, top: int) -> pl.DataFrame:
         """Return the images whose prediction with no bias is furthest ahead of their true label, if that competes."""
@@ -108,13 +114,3 @@ def best_mistakes(scores: Sequence[Score], rivals: Sequence[Score]) -> Iterator[
         rival = next((score for score in others if score.test_images == best.test_images), None)
         labels = labels_of([best, *others])
         yield Mistakes(best, str(labels[best])), Mistakes(rival, str(labels[rival])) if rival else None
-
-
-def stored_pictures(run: Run, scores: Sequence[Score]) -> dict[str, list[dict[str, Any]]]:
-    """Return the rows of `pictures.parquet` for each score that has thumbnails of its mistakes, under a heading."""
-    pictures, found = run.table("pictures").drop_nulls("outcomes").partition_by("dataset", "outcomes", as_dict=True), {}
-    for members in grouped(distinct(scores), PLACE).values():
-        for score, label in labels_of(members).items():
-            if (thumbnails := pictures.pop((score["dataset"], score.parts[0].outcomes), None)) is not None:
-                found[f"{place_name(score)}: {label} {first_part(score)}"] = thumbnails.to_dicts()
-    return found

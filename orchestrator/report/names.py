@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from orchestrator.planning.wording import TUNED
+from orchestrator.planning.wording import TUNED, option_word
 from orchestrator.runs.group_labels import GROUP_LABELS, group_label_words
 from orchestrator.runs.scores import PLACE, Score, grouped, settings_of
 from tasks.study.axes import AXES, REPEATS
@@ -117,7 +117,7 @@ def first_part(score: Score) -> str:
 
 def written(value: Any) -> str:
     """Write the value of a setting."""
-    return f"{value:g}" if isinstance(value, float) else "not set" if value is None else str(value)
+    return format(value, "g") if isinstance(value, float) else option_word({"value": value}, "value") or "not set"
 
 
 def metric_title(metric: str) -> str:

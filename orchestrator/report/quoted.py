@@ -23,7 +23,8 @@ _EVALUATORS = {"field": "_field", "orch": ""}
 def quoted_numbers(path: Path, ours: Sequence[Number]) -> tuple[list[Number], list[str]]:
     """Return the figures of a user's file that belong in a table, and notes on how the file was read.
 
-    Each is a copy of the one of `ours` that it stands beside, with its own `value`, `method` and `cite`.
+    Each is a copy of the one of `ours` that it stands beside, with its own `value` and `method`. Its `source` has
+    the name and the citation behind that label.
 
     Raises:
         InputError: If the file is malformed, contradicts itself, has no figure for the table, or leaves it open how
@@ -57,7 +58,11 @@ def quoted_numbers(path: Path, ours: Sequence[Number]) -> tuple[list[Number], li
             f"Not used: {'; '.join(unused_lines(account))}"
         )
     account += [Item("column", h, Use.UNUSED) for n, h in enumerate(sheet.header) if n not in sheet.places.values()]
-    numbers = [figure | {"cite": ", ".join(filter(None, cites[figure["method"]]))} for figure in figures.values()]
+    numbers = []
+    for figure in figures.values():
+        name, cite = figure["method"], ", ".join(filter(None, cites[figure["method"]]))
+        label = f"{name} [{cite}] (quoted)" if cite else f"{name} (quoted)"
+        numbers.append(figure | {"method": label, "source": (name, cite), "low": None, "high": None, "spread": None})
     return numbers, [*sheet.warnings, *(f"Not used of {path}: {line}" for line in unused_lines(account))]
 
 

@@ -8,7 +8,10 @@ from typing import Any
 
 import polars as pl
 
+from orchestrator.display import Display
 from orchestrator.escaping import csv_text
+from orchestrator.planning.selection import as_options
+from orchestrator.report.document import Table
 from orchestrator.report.formats.latex import tabular
 from orchestrator.report.formats.markdown import markdown_table
 from orchestrator.report.formats.terminal import table_text
@@ -16,12 +19,12 @@ from orchestrator.report.names import axis_title, metric_title, value_title, var
 from orchestrator.report.pivot import Digits, Number, frame_of, number_of, pivot
 from orchestrator.report.quoted import quoted_numbers
 from orchestrator.runs.files import KEY
-from orchestrator.runs.folder import Run
+from orchestrator.runs.folder import Run, load_run
 from orchestrator.runs.group_labels import GROUP_LABELS
 from orchestrator.runs.scores import LOWER_IS_BETTER, PLACE, Score, grouped, metrics_of, scores_of
 from tasks.errors import InputError, counted, first_few, suggest
 from tasks.study.axes import AXES, CATEGORIES, REPEATS, TUNABLE
-from tasks.study.methods import GIVEN, OPTION
+from tasks.study.methods import GIVEN, options_of
 from tasks.study.tasks import TASKS
 
 _BEST = ("column", "row", "none")
@@ -34,69 +37,18 @@ _SAME_NUMBER = ("result", "value", "low", "high")  # several experiments or runs
 _MEAN = "\0mean"  # stands in place of a dataset's name, which it cannot be
 
 
-@dataclass(frozen=True)
-class Layout:
-    """What a table is to show, as `orchestrator.make_table` describes. An empty list leaves the choice to the table."""
-
-    rows: Sequence[str] = ()
-    columns: Sequence[str] = ()
-    metrics: Sequence[str] = ()
-    only: Sequence[str] = ()
-    intervals: bool = False
-    sd: bool = False
-    decimals: int = 1
-    best: str | None = None
-    published: Path | None = None
-    mean: bool = False
-
-
+@dataclass(frozen=True, repr=False)
 class ResultTable:
     """A table with one number in each place. Printing it gives plain text.
 
-    Attributes:
-        notes: What a reader must be told that the table does not show, such as that its numbers are means.
-
-    Raises:
-        InputError: If the layout does not fit the runs.
+    Its `notes` say what a reader must know that it does not show, such as that its numbers are means.
     """
 
-    def __init__(self, runs: Sequence[Run], layout: Layout) -> None:
-        if layout.best not in (None, *_BEST):
-            raise InputError(f"--best {layout.best}: unknown value. {suggest(str(layout.best), _BEST)}")
-        options = dict.fromkeys(name for run in runs for name in run.metrics.columns if name.startswith(OPTION))
-        # The axes in which results can differ. An earlier one is preferred for telling results apart.
-        telling = ["model", *PLACE, *CATEGORIES, "method", *options, *TUNABLE, "run", "experiment"]
-        axes = [*telling, GROUP_LABELS, *REPEATS]
-        rows, columns = _axes("--rows", layout.rows, axes), _axes("--columns", layout.columns, axes)
-        scores = scores_of(*runs, only=layout.only, apart=[*rows, *columns])
-        metrics = _metrics(layout.metrics, scores)
-        if layout.sd and not any(score.repeats for score in scores):
-            raise InputError("--sd needs repeated splits or seeds, and these results have none. Try --intervals.")
-        numbers, rows, columns = _arranged(_frame(scores, metrics, axes), rows, columns, telling, layout.only)
-        scores = [scores[number] for number in numbers["score"].unique(maintain_order=True)]
-        self.notes = [] if layout.metrics else [f"The numbers are {metrics[0]}. --metric shows others"]
-        self.notes += dict.fromkeys(_notes(scores, [*rows, *columns]))
-        quoted: dict[str, tuple[str, str]] = {}
-        if layout.published:
-            figures, notes = quoted_numbers(layout.published, numbers.to_dicts())
-            numbers, quoted = _with_quoted(numbers, figures, axes)
-            self.notes += notes
-            rows += [] if "method" in (*rows, *columns) else ["method"]
-        if layout.mean:
-            numbers = _with_means(numbers, [*rows, *columns])
-
-        has_rivals_above = any(axis not in ("metric", *PLACE, *_SAMPLE) for axis in rows)
-        within = layout.best or ("column" if has_rivals_above and "method" not in columns else "row")
-        self._intervals, self._digits = layout.intervals, Digits(layout.decimals)
-        if within != "none":
-            numbers = _with_highest_marked(numbers, rows if within == "row" else columns, self._digits)
-        self._sd = layout.sd or any(score["method_seed"] != score.parts[0]["method_seed"] for score in scores)
-        if not self._sd:
-            numbers = numbers.with_columns(spread=None)
-        titles = _titles(scores, rows, headed=True) | _titles(scores, columns, headed=False)
-        titles["metric"] = {metric: metric_title(metric) for metric in metrics}
-        headings = {axis: axis_title(axis) for axis in rows}
-        self._table = replace(pivot(numbers, headings, columns, self._digits, titles=titles, empty="-"), quoted=quoted)
+    notes: list[str]
+    _table: Table
+    _digits: Digits
+    _intervals: bool
+    _sd: bool
 
     def latex(self) -> str:
         """Return a `tabular` environment, for a document that loads the package booktabs."""
@@ -141,10 +93,93 @@ class ResultTable:
         return records
 
 
-def _axes(option: str, names: Sequence[str], known: Sequence[str]) -> list[str]:
+def make_table(
+    *runs: Run | str | Path,
+    rows: str | Sequence[str] = (),
+    columns: str | Sequence[str] = (),
+    metric: str | Sequence[str] = (),
+    only: Mapping[str, Any] | Sequence[str] | None = None,
+    intervals: bool = False,
+    sd: bool = False,
+    decimals: int = 1,
+    best: str | None = None,
+    published: str | Path | None = None,
+    mean: bool = False,
+    results: str | Path = "results",
+) -> ResultTable:
+    """Return one table of results, as `orch table` writes it. Its `notes` are also printed.
+
+    Args:
+        *runs: The runs, or their folders or names. By default, the latest run under `results` is used.
+        rows: The axis of the rows, or several. By default, the rows have whichever axes vary.
+        columns: The axis of the columns, or several. The default is `dataset`.
+        metric: The metric to show, or several. The default is the metric by which the results are ranked.
+        only: For each key, the value or the list of values to keep; or filters as `--only` takes them.
+        intervals: Whether to show each number's 95% interval.
+        sd: Whether to show the standard deviation of each mean over splits or seeds.
+        decimals: How many decimals to show.
+        best: Whether the best of each `column` or `row` is in bold, or `none`. By default, methods are compared.
+        published: A table of figures to quote, with the columns method, dataset, world, metric, value and cite.
+        mean: Whether to add the mean over the datasets.
+        results: The folder that holds a folder for each run.
+
+    Raises:
+        InputError: If an argument does not fit the runs, or if several results fall in one place.
+    """
+    if not isinstance(decimals, int) or not 0 <= decimals <= 15:
+        raise InputError(f"decimals must be a whole number from 0 to 15, not {decimals!r}.")
+    if best not in (None, *_BEST):
+        raise InputError(f"--best {best}: unknown value. {suggest(str(best), _BEST)}")
+    found = [run if isinstance(run, Run) else load_run(run, results=results) for run in runs or [None]]
+    options = dict.fromkeys(name for run in found for name in options_of(run.metrics.columns))
+    # The axes in which results can differ. An earlier one is preferred for telling results apart.
+    telling = ["model", *PLACE, *CATEGORIES, "method", *options, *TUNABLE, "run", "experiment"]
+    axes, digits = [*telling, GROUP_LABELS, *REPEATS], Digits(decimals)
+    rows, columns = _axes("--rows", rows, axes), _axes("--columns", columns, axes)
+    filters = as_options(only) if isinstance(only, Mapping | None) else only
+    scores = scores_of(*found, only=filters, apart=[*rows, *columns])
+    metrics = _metrics(_names(metric), scores)
+    if sd and not any(score.repeats for score in scores):
+        raise InputError("--sd needs repeated splits or seeds, and these results have none. Try --intervals.")
+
+    numbers, rows, columns = _arranged(_frame(scores, metrics, axes), rows, columns, telling, filters)
+    scores = [scores[number] for number in numbers["score"].unique(maintain_order=True)]
+    notes = [] if metric else [f"The numbers are {metrics[0]}. --metric shows others"]
+    notes += dict.fromkeys(_notes(scores, [*rows, *columns]))
+    if published:
+        figures, remarks = quoted_numbers(Path(published).expanduser(), numbers.to_dicts())
+        unknown: Number = dict.fromkeys((axis for axis in axes if axis not in (*PLACE, "method")), "-")
+        unknown["sample"] = str((None,) * len(_SAMPLE))
+        numbers = pl.concat([numbers, frame_of(figure | unknown for figure in figures)], how="diagonal_relaxed")
+        notes += remarks
+        rows += [] if "method" in (*rows, *columns) else ["method"]
+    if mean:
+        numbers = _with_means(numbers, [*rows, *columns])
+    if best != "none":
+        has_rivals_above = "method" not in columns and any(axis not in ("metric", *PLACE, *_SAMPLE) for axis in rows)
+        is_by_column = best == "column" if best else has_rivals_above
+        numbers = _with_highest_marked(numbers, columns if is_by_column else rows, digits)
+    sd = sd or any(score["method_seed"] != score.parts[0]["method_seed"] for score in scores)
+
+    titles = _titles(scores, rows, headed=True) | _titles(scores, columns, headed=False)
+    titles["metric"] = {name: metric_title(name) for name in metrics}
+    shown, headings = numbers if sd else numbers.with_columns(spread=None), {axis: axis_title(axis) for axis in rows}
+    table = pivot(shown, headings, columns, digits, titles=titles, empty="-")
+    if published:
+        table = replace(table, quoted={figure["method"]: figure["source"] for figure in figures})
+    for note in notes:
+        Display().message(note, "note")  # on standard error, so that the output holds the table alone
+    return ResultTable(notes, table, digits, intervals, sd)
+
+
+def _names(given: str | Sequence[str]) -> Sequence[str]:
+    return given.replace(",", " ").split() if isinstance(given, str) else given
+
+
+def _axes(option: str, given: str | Sequence[str], known: Sequence[str]) -> list[str]:
     """Return the axes that an option names. A plural, as in a sweep file's `models`, is accepted."""
-    axes = [name if name in known else name.removesuffix("s") for name in names]
-    for name, axis in zip(names, axes, strict=True):
+    axes = [name if name in known else name.removesuffix("s") for name in _names(given)]
+    for name, axis in zip(_names(given), axes, strict=True):
         if axis not in (*known, "metric"):
             raise InputError(f"{option} {name}: unknown axis. {suggest(name, [*known, 'metric'])}")
     return axes
@@ -224,20 +259,6 @@ def _axes_needed(numbers: pl.DataFrame, given: Sequence[str], telling: Sequence[
         if different.n_unique([*given, *(other for other in needed if other != axis)]) == most:
             needed.remove(axis)
     return needed
-
-
-def _with_quoted(
-    numbers: pl.DataFrame, figures: Sequence[Number], axes: Sequence[str]
-) -> tuple[pl.DataFrame, dict[str, tuple[str, str]]]:
-    """Add quoted figures to the numbers. Also return the name and the source behind each of their labels."""
-    unknown: Number = dict.fromkeys((axis for axis in axes if axis not in PLACE), "-")
-    unknown |= {"low": None, "high": None, "spread": None, "sample": str((None,) * len(_SAMPLE))}
-    added, sources = [], {}
-    for figure in figures:
-        label = "{method} [{cite}] (quoted)" if figure["cite"] else "{method} (quoted)"
-        added.append(figure | unknown | {"method": label.format_map(figure)})
-        sources[added[-1]["method"]] = figure["method"], figure["cite"]
-    return pl.concat([numbers, frame_of(added)], how="diagonal_relaxed"), sources
 
 
 def _with_means(numbers: pl.DataFrame, axes: Sequence[str]) -> pl.DataFrame:

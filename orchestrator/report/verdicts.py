@@ -1,5 +1,6 @@
 """Says which results are significantly ahead of which. Every verdict of a report comes from here."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import polars as pl
@@ -25,6 +26,13 @@ def verdict(difference: Estimate | None, metric: str) -> str:
         return NOT_TESTED
     sign = -difference.sign if metric in LOWER_IS_BETTER else difference.sign
     return {1: AHEAD, 0: NOT_SIGNIFICANT, -1: BEHIND}[sign]
+
+
+def tally(differences: Sequence[Estimate | None], metric: str) -> str:
+    """Count the verdicts on some differences, as in `significantly ahead in 3, not significant in 1`."""
+    counts = Counter(verdict(difference, metric) for difference in differences)
+    words = {AHEAD: "significantly ahead", BEHIND: "significantly behind"}
+    return ", ".join(f"{words.get(kind, kind)} in {count:,}" for kind, count in counts.most_common())
 
 
 def beaten_by(order: Sequence[Score], place: int, metric: str) -> int | None:

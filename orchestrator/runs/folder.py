@@ -43,6 +43,15 @@ class Run(RunFiles):
         return read_groups(self) if name == "groups" else super().table(name)
 
 
+def load_run(run: str | Path | None = None, *, results: str | Path = "results") -> Run:
+    """Load a run by its folder or its sweep's name. By default, load the latest run under `results`.
+
+    Raises:
+        InputError: If there is no such run, or it is damaged or of a newer format.
+    """
+    return read_run(find_run(None if run is None else str(run), Path(results).expanduser()))
+
+
 def find_run(run: str | None, results: Path) -> Path:
     """Return the folder of a run given by its path or its sweep's name. By default, return the run written last."""
     records = {path.parent.name: path for path in sorted(results.glob(f"*/{RECORD_FILE}"))}

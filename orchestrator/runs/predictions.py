@@ -6,11 +6,32 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from orchestrator.runs.files import RunFiles
-from tasks.errors import InputError
+from orchestrator.runs.files import KEY, RunFiles
+from tasks.errors import InputError, suggest
 from tasks.pairs import PairGrid
 from tasks.scoring.summary import NO_PAIR
+from tasks.study.axes import AXES
 from tasks.study.tasks import TASKS
+
+
+def predictions(run: RunFiles, **columns: Any) -> pl.DataFrame:
+    """Return a row for each test image, with its labels and its predictions without bias and with the calibrated bias.
+
+    Args:
+        run: The run to read.
+        **columns: Values of the metrics' columns, such as `method="gls_pair"`, that single out one result.
+
+    Raises:
+        InputError: If `columns` do not match exactly one result, or the run lacks that result's outcomes.
+    """
+    if unknown := [name for name in columns if name not in run.metrics.columns]:
+        raise InputError(f"unknown column {unknown[0]!r}. {suggest(unknown[0], run.metrics.columns)}")
+    columns |= {name: None for name, value in columns.items() if name in AXES and value == AXES[name].no_limit}
+    rows = run.metrics.filter(True, *(pl.col(name).eq_missing(value) for name, value in columns.items()))
+    found = run.table("outcomes").join(rows.select(*KEY, "split_seed"), on=KEY, nulls_equal=True).unique(KEY)
+    if len(found) != 1:
+        raise InputError(f"{len(found):,} results have these values, and one is needed.")
+    return predictions_of(run, found.row(0, named=True), found["file"].item())
 
 
 def predictions_of(run: RunFiles, result: Mapping[str, Any], file: str | None) -> pl.DataFrame:

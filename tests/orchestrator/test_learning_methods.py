@@ -3,10 +3,13 @@
 import json
 import re
 
+import polars as pl
 import pytest
 import safetensors.torch
 
-from orchestrator import InputError, Labeller, load_run, predictions
+from orchestrator import InputError, Labeller, load_run, make_table, predictions
+from orchestrator.report.figures import charts_of
+from orchestrator.runs.scores import scores_of
 from tests.support.command import ROOT, metrics_of, record_of, statuses
 from tests.support.synthetic import write_sweep
 
@@ -43,7 +46,7 @@ def test_the_manuals_network_is_tuned_on_val_seeded_and_saved(orch, tmp_path, mo
     assert set(metrics_of(tmp_path).filter(method="mlp")["options.decay"]) == {0.1}
     trials = load_run().table("trials").filter(method="mlp")
     assert trials.select("options.decay", "chosen").rows() == [(50, False), (0.1, True)]
-    orch("report", "--full", "--figures", "f").succeeded()
+    assert "(mlp): options.decay 0.1" in " ".join(orch("report", "--full", "--figures", "f").succeeded().out.split())
     assert "Small MLP" in orch("table", "--only", "method=mlp,int_prim").succeeded().out
 
     orch("fit", "sweep.yaml", "--only", "method=mlp").succeeded()
@@ -65,6 +68,21 @@ def test_the_manuals_network_is_tuned_on_val_seeded_and_saved(orch, tmp_path, mo
     with pytest.raises(InputError, match="fitted with other code"):
         Labeller("model.safetensors", plugins=".")
     assert metadata["orch.format_version"] == "4"
+
+
+@pytest.mark.slow
+def test_the_manuals_network_gives_an_ablation_table_over_an_option_and_three_seeds(orch, tmp_path):
+    methods = {"mlp": {"plugin": "network:Network", "options": {"hidden": {"each": [2, 16]}}, "seed": [0, 1, 2]}}
+    orch("sweep", write_sweep(tmp_path, methods=methods, experiments={"main": {"methods": "mlp"}})).succeeded()
+    rows = metrics_of(tmp_path).filter(metric="hm_exact")
+    expected = rows.group_by("options.hidden").agg(pl.mean("value"), sd=pl.std("value")).sort("options.hidden")
+    assert len(rows) == 6 and expected["sd"].min() > 0
+    table = make_table().frame()
+    assert table["hidden"].to_list() == ["2", "16"]
+    assert table.select("toy", "toy sd").to_numpy() == pytest.approx(expected.select("value", "sd").to_numpy())
+    for text in (orch("table", "--decimals", 2).succeeded().out, orch("report", "--full").succeeded().out):
+        assert all(f"{mean:.2f}±{sd:.2f}" in text for _, mean, sd in expected.rows())
+    assert make_table(rows="method_seed", columns="options.hidden").frame().height == 3
 
 
 @pytest.mark.slow
@@ -146,6 +164,12 @@ def test_words_and_booleans_are_tuned_and_an_option_is_an_axis(orch, tmp_path):
     rows = metrics_of(tmp_path).filter(metric="hm_exact").select("method", "options.sign", "options.scale").rows()
     assert set(rows) == {("gde_pair", None, None), ("mine", True, 1), ("mine", True, 2)}
     assert set(load_run().table("trials")["options.kind"]) == {"tangent", "intrinsic"}
+    report = " ".join(orch("report", "--full").succeeded().out.split())
+    assert "scale 2: options.kind" in report and "options.sign true" in report
+    run = load_run()
+    (tuning,) = (chart for chart in charts_of(run, scores_of(run)) if chart.name.startswith("tuning"))
+    ticks = [[tick.get_text() for tick in panel.get_xticklabels()] for panel in tuning.draw().axes]
+    assert sorted(ticks) == [["false", "true"], ["intrinsic", "tangent"]]
     assert "made with False intrinsic 2" in (tmp_path / "results/test/plugins.log").read_text()
     assert all(min(cell["method_seconds"].values()) > 0 for cell in record_of(tmp_path)["cells"])
     assert "ran 4 trials" in orch("sweep", sweep(1, 2, 3), "--only", "options.scale=3").succeeded().out

@@ -90,3 +90,11 @@ def test_a_spreadsheets_file_with_worlds(orch, tmp_path):
 def test_what_is_refused(orch, tmp_path, text, options, message):
     (tmp_path / "papers.csv").write_text(text)
     assert message in " ".join(orch("table", *options).refused().err.split())
+
+
+def test_the_fields_seen_stands_beside_its_like(tmp_path):
+    text = "method,dataset,world,metric,value,cite,evaluator\n"
+    (tmp_path / "papers.csv").write_text(text + "A,toy,open,seen,30,,field\nB,toy,open,seen,0.8%,,orch\n")
+    only = {"world": "open", "dataset": "toy"}
+    table = make_table(metric="seen,seen_field", only=only, published="papers.csv").frame()
+    assert table.select("toy Seen", "toy Seen (field)").rows()[-2:] == [(None, 30), (0.8, None)]

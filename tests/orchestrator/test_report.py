@@ -54,6 +54,9 @@ def test_every_value_is_shown_whole_within_the_width(orch, run, monkeypatch, wid
     for metric in ("seen", "unseen", "hm", "hm_exact", "auc_exact", "weighted_acc", "worst_group_acc"):
         assert all(f"{value:.2f}" in out for value in run.filter(metric=metric)["value"])
     assert all(label.replace("\x1b", "\\x1b") in out for label in LABELS)
+    out = orch("report", "--mine", "method=gde_pair").succeeded().out
+    assert max(map(len, out.splitlines())) <= width
+    assert len(re.findall(r"\[-?\d+\.\d\d, -?\d+\.\d\d\]", out)) == len(re.findall(r"[+-]\d+\.\d\d!?$", out, re.M)) > 9
 
 
 def test_a_winner_is_marked_only_if_its_paired_intervals_exclude_zero(orch, run, tmp_path):

@@ -1,11 +1,11 @@
 """Renders the report as LaTeX. The file compiles by itself, and can be included in a paper that loads booktabs."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
-from pylatexenc import latexencode
+from pylatexenc.latexencode import RULE_REGEX, UnicodeToLatexConversionRule, UnicodeToLatexEncoder
 
 from orchestrator.escaping import inert
 from orchestrator.report.document import Document, Entry, Table
@@ -21,17 +21,12 @@ _START = r"""% Compile this file, or \input it into a document that loads bookta
   \def\orchend{\end{document}}
   \begin{document}
 \fi
-% A character that pdfLaTeX does not know is shown by its number.
-\DeclareRobustCommand\orchchar[2]{\ifdefined\Umathcode#2\else
-  \ifcsname u8:\detokenize{#2}\endcsname#2\else[U+#1]\fi\fi}
 % A table that is wider than the line is scaled down.
 \providecommand\orchfit[1]{\ifdefined\resizebox
   \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{#1}\else#1\fi}
 """
 _FORMS = {"overall": r"\textbf{%s}\rlap{$^\dagger$}", "tied": r"\underline{%s}", "": "%s"}
 _FORMS |= dict.fromkeys(("best", "differs", "highest"), r"\textbf{%s}")
-_NOT_ASCII_OR_GREEK = re.compile("[^ -~\u0391-\u03a1\u03a3-\u03a9\u03b1-\u03c9]")
-_EVERYDAY_LETTERS = re.compile("[À-ÏÑ-ÖØ-Ýß-ïñ-öø-ý]")  # every LaTeX knows these
 _CITE_KEYS = re.compile(r"[\w:./+-]+(, ?[\w:./+-]+)*", re.ASCII)
 _QUOTED = r"\textsuperscript{\ddag}"
 _ROWS = 45  # the most table rows that fit on a page
@@ -50,73 +45,62 @@ def latex(document: Document) -> str:
         pages = (replace(t, rows=t.rows[n : n + _ROWS]) for t in section.tables for n in range(0, len(t.rows), _ROWS))
         for count, table in enumerate(pages, 1):
             caption = _escaped(f"{table.title} ({table.about})" if table.about else table.title)
-            lines += [r"\begin{table}[htbp]\centering\small", rf"\caption{{{caption}}}\smallskip"]
-            lines += [r"\orchfit{" + "\n".join(_tabular(table, document.intervals, _escaped)) + "}", r"\end{table}"]
+            lines += [r"\begin{table}[htbp]\centering\small", rf"\caption[]{{{caption}}}\smallskip"]
+            lines += [rf"\orchfit{{{tabular(table, intervals=document.intervals).strip()}}}", r"\end{table}"]
             lines.append(r"\clearpage" if count % _FLOATS == 0 else "")
     return "\n".join([*lines, r"\orchend", ""])
 
 
 def tabular(table: Table, *, intervals: bool) -> str:
     """Return a table as a bare `tabular` environment, which needs only the package booktabs."""
-    return "\n".join(_tabular(table, intervals, _encoder(_inline_character))) + "\n"
 
-
-def _tabular(table: Table, intervals: bool, encode: Callable[[str], str]) -> Iterator[str]:
     def shown(cell: str | Entry) -> str:
         if isinstance(cell, Entry):
             number, interval = (re.sub(r"-(?=\d)", "$-$", text).replace("±", r"$\pm$") for text in cell[:2])
             return _FORMS[cell.mark] % number + (rf" {{\scriptsize{interval}}}" if intervals and interval else "")
         if cell not in table.quoted:
-            return encode(cell)
+            return _escaped(cell)
         name, cite = table.quoted[cell]
-        source = rf"~\cite{{{cite}}}" if _CITE_KEYS.fullmatch(cite) else encode(f" [{cite}]")
-        return encode(name) + _QUOTED + (source if cite else "")
+        source = rf"~\cite{{{cite}}}" if _CITE_KEYS.fullmatch(cite) else _escaped(f" [{cite}]")
+        return _escaped(name) + _QUOTED + (source if cite else "")
 
     def line(cells: Iterable[str]) -> str:
         return " & ".join(cells) + r" \\"
 
-    yield rf"\begin{{tabular}}{{{''.join('l' if is_text else 'r' for is_text in table.texts())}}}"
-    yield r"\toprule"
+    lines = [rf"\begin{{tabular}}{{{''.join('l' if is_text else 'r' for is_text in table.texts())}}}", r"\toprule"]
     if groups := table.groups():
-        yield line(rf"\multicolumn{{{span}}}{{c}}{{{shown(group)}}}" for group, span in groups)
-        spans = zip(groups, pairwise(accumulate((span for _, span in groups), initial=0)), strict=True)
-        yield "".join(rf"\cmidrule(lr){{{before + 1}-{last}}}" for (group, _), (before, last) in spans if group)
-    yield line(shown(column.name) for column in table.columns)
+        lines.append(line(rf"\multicolumn{{{span}}}{{c}}{{{shown(group)}}}" for group, span in groups))
+        spans = zip(groups, accumulate(span for _, span in groups), strict=True)
+        lines.append("".join(rf"\cmidrule(lr){{{last - span + 1}-{last}}}" for (group, span), last in spans if group))
+    lines.append(line(shown(column.name) for column in table.columns))
     rows = list(table.shown_rows())
     has_blocks = table.is_grouped and not all(row[0] for row in rows)
     for number, row in enumerate(rows):
         if number == 0 or (has_blocks and row[0]):
-            yield r"\midrule"
-        yield line(map(shown, row))
-    yield r"\bottomrule"
+            lines.append(r"\midrule")
+        lines.append(line(map(shown, row)))
+    lines.append(r"\bottomrule")
     if table.quoted:
-        yield line([rf"\multicolumn{{{len(table.columns)}}}{{l}}{{\footnotesize{_QUOTED}Quoted from its source.}}"])
-    yield r"\end{tabular}"
+        lines.append(rf"\multicolumn{{{len(table.columns)}}}{{l}}{{\footnotesize{_QUOTED}Quoted from its source.}} \\")
+    return "\n".join([*lines, r"\end{tabular}", ""])
 
 
-def _encoder(rare_character: Callable[[re.Match[str]], str]) -> Callable[[str], str]:
-    """Return a function that escapes a user's text.
-
-    Braces keep a bracket, a parenthesis or a star from being read as an argument of the preceding command, and keep
-    doubled signs such as -- from forming a ligature. pylatexenc's commands for alphabets other than Greek need extra
-    packages, so `rare_character` writes those.
-    """
-    rules = [
-        (re.compile(r"[\[\]*\x22]|^\(|([-,'])(?=\1)"), r"{\g<0>}"),
-        (re.compile("[|]"), r"\\textbar"),
-        (re.compile("`"), r"\\textasciigrave"),
-        (_EVERYDAY_LETTERS, r"\g<0>"),
-        (_NOT_ASCII_OR_GREEK, rare_character),
-    ]
-    our_rule = latexencode.UnicodeToLatexConversionRule(latexencode.RULE_REGEX, rules)
-    encoder = latexencode.UnicodeToLatexEncoder(conversion_rules=[our_rule, "defaults"])
-    return lambda text: encoder.unicode_to_latex(inert(text))
+def _escaped(text: str) -> str:
+    return _ENCODER.unicode_to_latex(inert(text))
 
 
-def _inline_character(found: re.Match[str]) -> str:
-    """Write what the command `orchchar` does, for a file that can define no command."""
+def _rare_character(found: re.Match[str]) -> str:
+    """Write a character so that an engine that does not know it shows its number, and needs no further package."""
     known = rf"\ifcsname u8:\detokenize{{{found[0]}}}\endcsname{{{found[0]}}}\else[U+{ord(found[0]):04X}]\fi"
     return rf"{{\ifdefined\Umathcode{{{found[0]}}}\else{known}\fi}}"
 
 
-_escaped = _encoder(lambda found: rf"\orchchar{{{ord(found[0]):04X}}}{{{found[0]}}}")
+_RULES = [
+    # Braces keep these from being read as an argument of the preceding command, or from forming a ligature such as --.
+    (re.compile(r"[\[\]*\x22]|^\(|([-,'])(?=\1)"), r"{\g<0>}"),
+    (re.compile("[|]"), r"\\textbar"),
+    (re.compile("`"), r"\\textasciigrave"),
+    (re.compile("[À-ÏÑ-ÖØ-Ýß-ïñ-öø-ý]"), r"\g<0>"),  # every LaTeX knows these letters
+    (re.compile("[^ -~\u0391-\u03a1\u03a3-\u03a9\u03b1-\u03c9]"), _rare_character),  # neither ASCII nor Greek
+]
+_ENCODER = UnicodeToLatexEncoder(conversion_rules=[UnicodeToLatexConversionRule(RULE_REGEX, _RULES), "defaults"])

@@ -1,7 +1,7 @@
 """Fills the HTML templates of this folder. Users' text is escaped, and pictures are embedded. There is no script."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,6 @@ import yaml
 from orchestrator.escaping import inert
 from orchestrator.report.document import Document
 from orchestrator.runs.record import RunRecord
-
-_MOST_COLUMNS = 14  # what a laptop's screen holds. A wider table is split
 
 
 def render(template: str, /, **values: Any) -> str:
@@ -29,17 +27,7 @@ def render(template: str, /, **values: Any) -> str:
     return environment.get_template(template).render(values)
 
 
-def page(
-    document: Document, record: RunRecord, figures: Sequence[tuple[str, bytes]], mistakes: Mapping[str, Sequence[Any]]
-) -> str:
-    """Return a report's page.
-
-    Args:
-        document: The report.
-        record: The run's record, for the provenance.
-        figures: The title and the PNG file of each figure. The page opens with the first.
-        mistakes: Under each heading, some mistakes, each with the `jpeg` of its image.
-    """
+def page(document: Document, record: RunRecord, figures: Sequence[tuple[str, bytes]]) -> str:
+    """Return a report's page, given the title and the PNG file of each figure. It opens with the first of those."""
     sweep = yaml.safe_dump(record["sweep"], sort_keys=False, default_flow_style=None, allow_unicode=True).splitlines()
-    parts = {"document": document, "record": record, "figures": figures, "mistakes": mistakes, "sweep": sweep}
-    return render("web_page.html", **parts, columns=_MOST_COLUMNS)
+    return render("web_page.html", document=document, record=record, figures=figures, sweep=sweep)

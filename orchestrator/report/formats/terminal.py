@@ -2,16 +2,14 @@
 
 import re
 import sys
-from itertools import groupby
 
 import rich.table
 from rich import box
 from rich.cells import cell_len
-from rich.console import Console
 from rich.text import Text
 
 from orchestrator.escaping import inert, plain_console
-from orchestrator.report.document import Document, Entry, Table
+from orchestrator.report.document import Column, Document, Entry, Table
 
 _SIGNS = {"overall": "**", "best": "*", "tied": "~", "differs": "!", "highest": "^", "": ""}
 _STYLES = {"overall": "bold green", "best": "bold", "highest": "bold", "tied": "underline", "differs": "yellow"}
@@ -40,7 +38,8 @@ def terminal_text(document: Document, *, styled: bool) -> str:
                     indented(detail, 4)
             for table in section.tables:
                 heading = Text.assemble("\n", (inert(table.title), "bold"), table.about and f" ({inert(table.about)})")
-                widths = [(column.width or 0) + 1 for column in _drawn(table, document.intervals).columns]
+                columns = (map(str, (each.header, *each.cells)) for each in _drawn(table, document.intervals).columns)
+                widths = [1 + max(map(cell_len, "\n".join(cells).split("\n"))) for cells in columns]
                 for piece in table.pieces(console.width + 1, widths):
                     console.print(heading, _drawn(piece, document.intervals))
             notes = [*(f"{_SIGNS[mark]:>2} {meaning}" for mark, meaning in section.legend().items()), *section.notes]
@@ -55,41 +54,39 @@ def terminal_text(document: Document, *, styled: bool) -> str:
 
 def table_text(table: Table, *, intervals: bool, styled: bool) -> str:
     """Return one table alone, as wide as it needs to be. With `styled`, the best entries are in bold."""
-    console: Console = plain_console(width=sys.maxsize, styled=styled)
+    console = plain_console(width=sys.maxsize, styled=styled)
     with console.capture() as captured:
         console.print(_drawn(table, intervals))
     return re.sub(r"(?m) +$", "", captured.get())
 
 
 def _drawn(table: Table, intervals: bool) -> rich.table.Table:
-    """Return a Rich table. Rich has no heading that spans columns, so a group's stands over the first of them."""
+    """Return a Rich table, which wraps its labels if it must and never its numbers.
+
+    Rich has no heading that spans columns, so a group's stands over the first of them.
+    """
     drawn = rich.table.Table(box=box.SIMPLE_HEAD, padding=0, show_edge=False, header_style="none", border_style="dim")
-    contents = [_padded(cells, intervals) for cells in zip(*table.shown_rows(), strict=True)]
-    described = zip(table.columns, table.texts(), contents, strict=True)
-    for group, members in groupby(described, lambda each: each[0].group):
-        for place, (column, is_text, cells) in enumerate(members):
-            lines = [inert(column.name)] if place or not group else [inert(group), inert(column.name)]
-            lines[-1:] = re.split(r" (?=\()", lines[-1], maxsplit=1) if group else lines[-1:]
-            width = max(*map(cell_len, lines), *(cell.cell_len for cell in cells))
-            drawn.add_column("\n".join(lines), width=width, justify="left" if is_text else "right", overflow="fold")
-            drawn.columns[-1].no_wrap = not is_text
-    for row in zip(*contents, strict=True):
+    for before, column, is_text in zip([Column(""), *table.columns], table.columns, table.texts(), strict=False):
+        heading = inert(column.name).replace(" (", "\n(", 1) if column.group else inert(column.name)
+        if column.group not in ("", before.group):
+            heading = f"{inert(column.group)}\n{heading}"
+        drawn.add_column(heading, justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold")
+    for row in zip(*(_texts(cells, intervals) for cells in zip(*table.shown_rows(), strict=True)), strict=True):
         drawn.add_row(*row)
     return drawn
 
 
-def _padded(cells: tuple[str | Entry, ...], intervals: bool) -> list[Text]:
-    """Return a column's cells. Marks and intervals are padded to equal widths, so that the last digits line up."""
+def _texts(cells: tuple[str | Entry, ...], intervals: bool) -> list[Text]:
+    """Return a column's cells, with any interval under its number. Marks are padded, so that the digits line up."""
     entries = [cell for cell in cells if isinstance(cell, Entry)]
     if not entries:
         return [Text(inert(str(cell))) for cell in cells]
     signs = max(len(_SIGNS[entry.mark]) for entry in entries)
-    room = max(len(entry.interval) + 1 for entry in entries) if intervals and any(e.interval for e in entries) else 0
     return [
         Text.assemble(
             (entry.text, _STYLES.get(entry.mark) or _WORDS.get(entry.text, "")),
             _SIGNS[entry.mark].ljust(signs),
-            (entry.interval.rjust(room) if room else "", "dim"),
+            (f"\n{entry.interval}" if intervals and entry.interval else "", "dim"),
         )
         for entry in entries
     ]
