@@ -114,7 +114,7 @@ def test_an_encoder_is_asked_exactly_the_authors_strings(orch, tmp_path):
     assert sorted(log.read_text().splitlines()) == sorted([*authors_prompts(), "a photo"])  # and its fingerprint
     # The other four models have not run, so no report lists them as if they had.
     brief, compared = (orch("report", *options).succeeded().out for options in ((), ("--against", "paper")))
-    assert "5 methods with clip-l on mit-states" in brief and "meru-b" not in brief + compared
+    assert "5 methods with clip-l on MIT-States" in brief and "meru-b" not in (brief + compared).lower()
     assert f"{len(PUBLISHED.filter(model='clip-l'))} of the 829" in compared and "plug-in" in compared
 
 

@@ -173,7 +173,7 @@ def test_figures_and_the_page_need_neither_torch_nor_ray_nor_the_data(run, tmp_p
     kinds = {"ranking", "curves", "accuracy", "tuning", "variance", "radii", "samples"}
     for suffix, start in (("png", b"\x89PNG"), ("pdf", b"%PDF")):
         files = list((tmp_path / "f").glob(f"*.{suffix}"))
-        assert {file.name.split("-")[0] for file in files} == kinds
+        assert {file.stem.split("-")[0] for file in files} == kinds
         assert all(file.read_bytes().startswith(start) for file in files)
     page = (tmp_path / "page.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page and "taken for" in page
