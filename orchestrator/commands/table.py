@@ -1,7 +1,6 @@
 """`orch table`: writes one table of results, and nothing else."""
 
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -63,5 +62,5 @@ def table(
         mean=mean,
         results=results,
     )
-    text = partial(made.text, styled=not output and sys.stdout.isatty())
-    destination.write({"rich": text, "latex": made.latex, "markdown": made.markdown, "csv": made.csv}[form]())
+    is_styled = not output and sys.stdout.isatty()
+    destination.write(made.text(styled=is_styled) if form == "rich" else getattr(made, form)())

@@ -231,8 +231,9 @@ def _tuning(run: Run, scores: Sequence[Score]) -> Iterator[Chart]:
             if is_grid and tried[setting].dtype.is_numeric():
                 best = tried.group_by(setting, maintain_order=True).agg(pl.max("value"))
                 panel.plot(*best, **lines[score] | {"label": ""})
-            panel.scatter(*tried.select(setting, "value"), s=10, c=colour, alpha=0.6, label=lines[score]["label"])
-            panel.scatter(*tried.filter("chosen").select(setting, "value"), s=70, c="none", edgecolors=colour)
+            panel.scatter(tried[setting], tried["value"], s=10, c=colour, alpha=0.6, label=lines[score]["label"])
+            chosen = tried.filter("chosen")
+            panel.scatter(chosen[setting], chosen["value"], s=70, c="none", edgecolors=colour)
         panel.set(xlabel=inert(setting), ylabel=f"{tried['metric'][0]} on val")
 
     having = (score for score in distinct(scores) if score.parts[0].key(ROWS) in trials)

@@ -59,8 +59,8 @@ def quoted_numbers(path: Path, ours: Sequence[Number]) -> tuple[list[Number], li
         )
     account += [Item("column", h, Use.UNUSED) for n, h in enumerate(sheet.header) if n not in sheet.places.values()]
     numbers = []
-    for figure in figures.values():
-        name, cite = figure["method"], ", ".join(filter(None, cites[figure["method"]]))
+    for (name, *_), figure in figures.items():
+        cite = ", ".join(filter(None, cites[name]))
         label = f"{name} [{cite}] (quoted)" if cite else f"{name} (quoted)"
         numbers.append(figure | {"method": label, "source": (name, cite), "low": None, "high": None, "spread": None})
     return numbers, [*sheet.warnings, *(f"Not used of {path}: {line}" for line in unused_lines(account))]

@@ -28,5 +28,6 @@ def test_the_page_loads_with_no_error_and_no_request(orch, shared_ray, tmp_path)
         assert len(widths) > 12 and all(widths)
         for width in (1280, 900, 600, 360):
             page.set_viewport_size({"width": width, "height": 800})
-            edges = page.eval_on_selector_all("td, th", "all => all.map(each => each.getBoundingClientRect().right)")
+            fitting = ".scrolls" if width > 640 else ".scrolls, .results td"  # a wide table scrolls, or becomes cards
+            edges = page.eval_on_selector_all(fitting, "all => all.map(each => each.getBoundingClientRect().right)")
             assert max(edges) <= width == page.evaluate("document.documentElement.scrollWidth")

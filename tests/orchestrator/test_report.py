@@ -177,6 +177,7 @@ def test_figures_and_the_page_need_neither_torch_nor_ray_nor_the_data(run, tmp_p
         assert all(file.read_bytes().startswith(start) for file in files)
     page = (tmp_path / "page.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page and "taken for" in page
+    assert page.count('<img src="data:image/png') == len(files) and page.count('<img src="data:image/jpeg') >= 12
 
 
 def test_the_mistakes_are_the_most_confident_ones(run, tmp_path):
