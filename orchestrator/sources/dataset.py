@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrator.cache.files import MOST_IMAGE_BYTES, FileFacts, FileIndex, HashedFile
 from orchestrator.cache.keys import digest_bytes, digest_of
-from tasks.datasets.checks import dataset_warnings, describe_leaks
+from tasks.datasets.checks import dataset_warnings, describe_leaks, disputed_pairs
 from tasks.datasets.labels import SPLITS, Labels
 from tasks.datasets.manifest import Manifest
 from tasks.datasets.records import join_manifests
@@ -123,8 +123,8 @@ class Dataset:
 
     @cached_property
     def leaks(self) -> list[str]:
-        """Messages on the test images that have the content or the group of a training or validation image."""
-        return list(describe_leaks(self.name, self.manifest, {}).values())
+        """Messages on test images that are also trained or tuned on, and on pairs that may not really be seen."""
+        return [*describe_leaks(self.name, self.manifest, {}).values(), *disputed_pairs(self.name, self.manifest)]
 
     @cached_property
     def digests(self) -> list[Any]:

@@ -67,6 +67,21 @@ def describe_leaks(name: str, manifest: Manifest, vectors: Mapping[str, Rows]) -
     return messages
 
 
+def disputed_pairs(name: str, manifest: Manifest) -> Iterator[str]:
+    """Yield a message if a tested pair is seen only through files that have another label under another name."""
+    pair, split = ("attr", "obj"), pl.col("split")
+    is_disputed = pl.col("digest").is_not_null() & (pl.struct(pair).n_unique().over("digest") > 1)
+    table = manifest.table.with_row_index().with_columns(is_disputed=is_disputed)
+    is_doubtful = (pl.col("is_disputed") | (split != "train")).all() & (split == "test").any()
+    doubtful = table.filter(is_doubtful.over(pair), split == "train").join(table, "digest")
+    rivals = doubtful.filter((pl.col("attr") != pl.col("attr_right")) | (pl.col("obj") != pl.col("obj_right")))
+    if len(rivals) and not manifest.made_split:
+        yield (
+            f"dataset {name!r}: a pair counts as seen only through identical files with different labels. Keep one of "
+            f"each, or set `accept_leaks: true`:{list_alike(manifest, dict(rivals['index', 'index_right'].rows()))}"
+        )
+
+
 def describe_vectors(
     name: str, manifest: Manifest, noun: str, copies: Mapping[int, int], is_collapsed: bool
 ) -> tuple[str | None, str | None]:
@@ -99,13 +114,13 @@ def _advice(manifest: Manifest, noun: str) -> str:
 
 
 def list_alike(manifest: Manifest, alike: Mapping[int, int], *, by_group: bool = False) -> str:
-    """List some images beside those that they are like, with their splits, and their labels where those differ."""
+    """List some images beside those that they are like, with their splits, and first those whose labels differ."""
     side, lines = pl.lit("") if manifest.seeds else pl.format(" ({})", "split").fill_null(""), []
     named = manifest.table.select(pl.col("image") + side, pl.concat_str("attr", "obj", separator=" "), "group")
     for (image, pair, group), (other, other_pair, _) in (map(named.row, rows) for rows in alike.items()):
         labelled = "" if pair == other_pair else f", labelled {pair!r} and {other_pair!r}"
         lines.append(f"{group}: {image} and {other}" if by_group else f"{image} = {other}{labelled}")
-    return first_few(lines)
+    return first_few(sorted(lines, key=lambda line: ", labelled " not in line))
 
 
 def dataset_warnings(name: str, manifest: Manifest) -> Iterator[str]:

@@ -52,7 +52,8 @@ def test_deep_images_give_the_numbers_of_their_8_bit_versions(orch, tmp_path, in
     assert_frame_equal(metrics_of(tmp_path), expected)
     assert scale_of(tmp_path) == [[0, 4095]]
 
-    assert "nearly black" in orch("sweep", "sweep.yaml", "--set", "models.m0.preprocess.as_stored=true").succeeded().err
+    as_stored = ["--set", "models.m0.preprocess.as_stored=true", "--set", "datasets.toy.accept_leaks=true"]
+    assert "nearly black" in orch("sweep", "sweep.yaml", *as_stored).succeeded().err  # so some cannot be told apart
 
     # A brighter test image does not move the scale.
     tested = pl.read_csv("labels.csv").filter(split="test")["image"][0]

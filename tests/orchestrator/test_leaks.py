@@ -213,3 +213,13 @@ def test_intervals_are_of_groups_if_the_table_names_them(orch, tmp_path, stored)
         found.append(metrics_of(tmp_path).filter(metric="pair_acc").row(0, named=True))
     assert found[0]["value"] == found[1]["value"]
     assert found[1]["high"] - found[1]["low"] > found[0]["high"] - found[0]["low"]
+
+
+def test_a_copy_with_another_label_cannot_make_an_unseen_pair_seen(orch, tmp_path, stored):
+    table, original = pl.read_csv("labels.csv"), first_of("train")
+    unseen = table.filter(split="test").join(table.filter(split="train"), ["attr", "obj"], how="anti")[:1]
+    pl.concat([table, unseen.with_columns(image=pl.lit("copy.png"), split=pl.lit("train"))]).write_csv("labels.csv")
+    for name in (original, "copy.png"):
+        write_image(tmp_path / name, seed=0)
+    said = " ".join(orch("sweep", sweep_of(tmp_path)).refused().err.split())
+    assert f"copy.png (train) = {original} (train), labelled '{unseen['attr'][0]} {unseen['obj'][0]}'" in said
