@@ -138,11 +138,11 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         A `robustness` fit predicts only objects, so only objects count, and `y` may hold just the objects.
         """
         predicted = self.predict(X)
-        if not self._model().predicts_pairs:
-            objects = _pairs([[obj, obj] for obj in np.asarray(y)] if np.ndim(y) == 1 else y, len(predicted))[:, 1]
-            right = predicted[:, 1] == objects.astype(str)
-        else:
+        if self._model().predicts_pairs:
             right = (predicted == _pairs(y, len(predicted))).all(axis=1)
+        else:
+            pairs = _pairs([[obj, obj] for obj in np.asarray(y)] if np.ndim(y) == 1 else y, len(predicted))
+            right = predicted[:, 1] == pairs[:, 1].astype(str)
         return float(np.average(right, weights=None if sample_weight is None else np.asarray(sample_weight, float)))
 
     def set_params(self, **parameters: Any) -> Self:

@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tasks.errors import InputError, nearest, suggest
 from tasks.plugin_files import SourceFinder
@@ -29,8 +29,7 @@ _REFERENCE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 _MARK = "\n--- orch plug-in ---\n"
 
 
-@dataclass(frozen=True)
-class Description:
+class Description(NamedTuple):
     """The attributes and source files of a plug-in class, found without instantiating it.
 
     Attributes:

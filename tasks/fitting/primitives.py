@@ -12,8 +12,9 @@ from torch import Tensor
 
 from tasks.blocks import blocks_of
 from tasks.datasets.labels import Concept
-from tasks.geometry.base import Geometry
+from tasks.geometry.base import Geometry, unit
 from tasks.geometry.mean import frechet_mean, group_means
+from tasks.matrices import marked_maxima
 from tasks.pairs import PairGrid
 
 
@@ -105,3 +106,15 @@ class Primitives:
             tangents = self.geometry.log(self.base, self.points[rows])
             sums.index_add_(0, groups[rows], tangents.mul_(self.weights[rows, None]))
         return sums, torch.bincount(groups, self.weights)
+
+
+def feasibility(primitives: Primitives, seen: Tensor) -> Tensor:
+    """Return the `(A, O)` feasibility of every pair, from -1 to 1. It is meaningful only for unseen pairs.
+
+    The feasibility of `(a, o)` is the mean of two cosines between tangent primitives: the highest between `o` and any
+    object seen with `a`, and the highest between `a` and any attribute seen with `o`. If there is no such object or
+    attribute, that cosine is -1. The `(A, O)` mask `seen` marks the pairs that have a training image.
+    """
+    attrs, objs = unit(primitives.coordinates("attr")), unit(primitives.coordinates("obj"))
+    mean = (marked_maxima(objs @ objs.T, seen, empty=-1) + marked_maxima(attrs @ attrs.T, seen.T, empty=-1).T) / 2
+    return mean.round(decimals=10)  # two pairs often share both cosines, and must tie despite rounding error

@@ -138,7 +138,8 @@ def require_restorable(model: FittedModel, vectors: Vectors) -> None:
 
 
 def _own_method(plugin: Mapping[str, Any], point_map: PointMap, tensors: dict[str, Tensor], grid: PairGrid) -> Method:
-    (instance := resolve_name(plugin["reference"])(**plugin["options"])).load_state_dict(tensors)
+    instance = resolve_name(plugin["reference"])(**plugin["options"])
+    instance.load_state_dict(tensors)
     return PluginMethod(point_map.geometry, instance, grid)
 
 

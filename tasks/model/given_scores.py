@@ -1,6 +1,8 @@
 """Measuring scores that were computed elsewhere, such as a trained model's. They arrive a block of images at a time."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,37 +71,31 @@ class GivenScores:
     def _observe(
         self, scores: Mapping[PromptKind, Tensor], rows: NDArray[np.intp], evaluation: Evaluation, mask: Tensor
     ) -> Observation:
-        def select(kind: PromptKind, numbers: Tensor) -> BlockScores:
-            """Return a function that gives a copy of some images' scores of these pairs or concepts."""
-            columns = torch.from_numpy(self._columns.places[kind])[numbers]
+        def select(kind: PromptKind, numbers: Tensor, images: slice) -> Tensor:
+            """Return a copy of some images' scores of these pairs or concepts."""
+            block = scores[kind][images].index_select(1, torch.from_numpy(self._columns.places[kind])[numbers])
+            if not block.amax() < torch.inf:
+                row, column = (~(block < torch.inf)).nonzero()[0].tolist()
+                raise InputError(
+                    f"{self._columns.where}: the score of {self._columns.name(kind, int(numbers[column]))} for "
+                    f"{self._name_of(rows[images][row])} is {block[row, column]}. Give a number, or -inf for what is "
+                    "never to be predicted."
+                )
+            return block
 
-            def scores_of(part: slice) -> Tensor:
-                if not (block := scores[kind][part].index_select(1, columns)).amax() < torch.inf:
-                    row, column = (~(block < torch.inf)).nonzero()[0].tolist()
-                    raise InputError(
-                        f"{self._columns.where}: the score of {self._columns.name(kind, int(numbers[column]))} for "
-                        f"{self._name_of(rows[part][row])} is {block[row, column]}. Give a number, or -inf for what "
-                        "is never to be predicted."
-                    )
-                return block
-
-            return scores_of
-
-        def concepts(kind: PromptKind, count: int) -> Tensor:
-            known = torch.from_numpy(self._columns.places[kind] != NO_COLUMN).nonzero()[:, 0]
-            whole = scores[kind].new_full((len(rows), count), -torch.inf)
-            return whole.index_copy_(1, known, select(kind, known)(slice(None)))
+        def concepts(kind: PromptKind) -> Tensor:
+            """Return the scores of all pairs or concepts. Those that have no column get minus infinity."""
+            has_column = torch.from_numpy(self._columns.places[kind] != NO_COLUMN)
+            known, whole = pair_numbers(has_column), scores[kind].new_full((len(rows), len(has_column)), -torch.inf)
+            return whole.index_copy_(1, known, select(kind, known, slice(None)))
 
         true_pairs, grid = torch.from_numpy(self._labels.pairs[rows]), self._labels.shape
-        if not evaluation.task_entry.predicts_pairs and "obj" in scores:
-            return guess_objects(concepts("obj", grid.objs), true_pairs)
-        if not evaluation.task_entry.predicts_pairs:  # an object has the score of its best pair
-            return guess_objects(concepts("pair", grid.attrs * grid.objs).view(-1, *grid).amax(dim=1), true_pairs)
-        scorer: Scorer = _ListedScorer(lambda pairs: select("pair", pairs))
+        if not evaluation.task_entry.predicts_pairs:  # an object has its own score, or else that of its best pair
+            objects = concepts("obj") if "obj" in scores else concepts("pair").view(-1, *grid).amax(dim=1)
+            return guess_objects(objects, true_pairs)
+        scorer: Scorer = _ListedScorer(partial(select, "pair"))
         if "pair" not in scores:
-            scorer = AdditiveScorer(
-                self._additive(concepts("attr", grid.attrs)), self._additive(concepts("obj", grid.objs))
-            )
+            scorer = AdditiveScorer(self._additive(concepts("attr")), self._additive(concepts("obj")))
         return scorer.summarise(true_pairs, self._seen, mask, k=evaluation.k, softmax=self._cosines)
 
     def _additive(self, scores: Tensor) -> Tensor:
@@ -138,12 +134,12 @@ def as_scores(given: Any, where: str) -> Tensor:
     return given.detach().to("cpu", torch.float32 if is_short else torch.float64)
 
 
+@dataclass(frozen=True)
 class _ListedScorer(Scorer):
-    """The scorer of scores that are there already. `select` gives those of the pairs with some numbers."""
+    """The scorer of scores that are there already. `select` gives those of some pairs' numbers and images."""
 
-    def __init__(self, select: Callable[[Tensor], BlockScores]) -> None:
-        self._select = select
+    select: Callable[[Tensor, slice], Tensor]
 
     def blocks(self, mask: Tensor) -> BlockScores:
-        scores_of = self._select(pair_numbers(mask))
-        return lambda rows: scores_of(rows)[:, None]
+        pairs = pair_numbers(mask)
+        return lambda rows: self.select(pairs, rows)[:, None]

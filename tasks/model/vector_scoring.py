@@ -13,7 +13,7 @@ import torch
 from tasks.datasets.labels import Split
 from tasks.embeddings import Embeddings, Texts
 from tasks.fitting.cell_points import CellPoints
-from tasks.fitting.feasibility import feasibility
+from tasks.fitting.primitives import feasibility
 from tasks.fitting.training_set import TrainingSet
 from tasks.methods.base import Method
 from tasks.metrics.bootstrap import Flags, Floats
