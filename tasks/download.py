@@ -43,13 +43,11 @@ def download(
         with FileLock(target.with_name(f".{target.name}.lock")):
             if target.is_file() and flaw_of(target) is None:
                 return target
-            for resumed in (True, False) if part.exists() else (False,):
+            for _ in range(2 if part.exists() else 1):  # an earlier call's bytes may be bad, so start afresh once
                 _fetch_whole(url, part, progress)
                 if (flaw := flaw_of(part)) is None:
                     return part.replace(target)
                 part.unlink()
-                if not resumed:  # a resumed file may hold bad bytes from an earlier call, so it gets a fresh try
-                    break
     except OSError as error:
         raise DownloadError(f"cannot save {url} as {target}: {error.strerror or error}") from error
     raise DownloadError(f"{url} gave a file that {flaw}")
@@ -74,11 +72,9 @@ def _fetch_whole(url: str, part: Path, progress: Progress) -> None:
 def _fetch_rest(url: str, part: Path, progress: Progress) -> None:
     """Make one request for the bytes that `part` still lacks, and append them."""
     done = _size(part)
-    request = urllib.request.Request(
-        url, headers={"User-Agent": "orch"} | ({"Range": f"bytes={done}-"} if done else {})
-    )
+    headers = {"User-Agent": "orch"} | ({"Range": f"bytes={done}-"} if done else {})
     try:
-        response = urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)
+        response = urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=_TIMEOUT_SECONDS)
     except urllib.error.HTTPError as error:
         if error.code == 416 and done:  # "Range Not Satisfiable": `part` already reaches the end of the file
             return

@@ -63,10 +63,13 @@ def read_saved(path: Path) -> Saved:
                 raise UnreadableError(f"{path} is a web page or a Git LFS pointer. Download the file itself")
             if start[8:9] == b"{":
                 return _read_safetensors(path)
-            if start.startswith(b"\x1f\x8b"):
-                unpacked = bytearray(read_bytes(path))
-                return _read_torch(path, io.BytesIO(unpacked), np.frombuffer(unpacked, np.uint8))
-            return _read_torch(path, file, np.memmap(path, mode="c"))
+            unpacked = bytearray(read_bytes(path)) if start.startswith(b"\x1f\x8b") else None
+            # The tensors' values stay in `whole`, which has the same bytes as `stream`.
+            whole = np.frombuffer(unpacked, np.uint8) if unpacked else np.memmap(path, mode="c")
+            stream: IO[bytes] = io.BytesIO(unpacked) if unpacked else file
+            stream.seek(0)
+            is_zipped = bytes(whole[:2]) == b"PK"
+            return Saved(_read_zipped(path, stream, whole) if is_zipped else _read_unzipped(stream, whole), {})
     except UnreadableError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -83,12 +86,6 @@ def _read_safetensors(path: Path) -> Saved:
     with safe_open(path, "np") as file:
         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
         return Saved({name: StoredTensor(shapes[name], partial(load, name)) for name in shapes}, file.metadata() or {})
-
-
-def _read_torch(path: Path, file: IO[bytes], whole: NDArray[np.uint8]) -> Saved:
-    """Read what torch saved in `file`. The tensors' values stay in `whole`, which has the same bytes."""
-    file.seek(0)
-    return Saved(_read_zipped(path, file, whole) if bytes(whole[:2]) == b"PK" else _read_unzipped(file, whole), {})
 
 
 def _read_zipped(path: Path, file: IO[bytes], whole: NDArray[np.uint8]) -> Any:

@@ -9,25 +9,32 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from tasks.account import Item
 from tasks.checkpoints.contents import ADAPTER_REFUSAL, WEIGHTS_SUFFIXES
 from tasks.checkpoints.guard import FileGuard
 from tasks.checkpoints.hub import HUB_ADDRESS, HUB_SCHEME, HubFile
 from tasks.encoders.interface import PRECISIONS
-from tasks.encoders.override import PreprocessOverride
 from tasks.errors import WeightsError
 from tasks.filenames import file_name
-from tasks.spec import NamedSpec, SweepPath, expand, locate, one_of
+from tasks.images.deep import PixelRange
+from tasks.images.preprocess import ESSENTIALS, INTERPOLATIONS
+from tasks.images.rendering import WHITE, Rendering
+from tasks.spec import NamedSpec, Spec, SweepPath, expand, locate, one_of
 
 if TYPE_CHECKING:
     from torch import device
 
     from tasks.encoders.models.base import Encoder
+
+Side = Annotated[int, Field(ge=1, le=4096)]
+Mean = Annotated[float, Field(ge=0, le=1)]
+Deviation = Annotated[float, Field(gt=0, le=1)]
 
 _SHORT_PRECISIONS = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
@@ -97,6 +104,59 @@ class Lookup:
     online: bool
 
 
+def _per_channel(given: Any) -> Any:
+    values = given if isinstance(given, list | tuple) else [given] * 3
+    if len(values) != 3:
+        raise ValueError("expected one number, or three for red, green and blue")
+    return values
+
+
+def _two_ends(given: Any) -> Any:
+    if not isinstance(given, list | tuple) or len(given) != 2:
+        raise ValueError("expected the values for black and for white, as in [0, 4095]")
+    return given
+
+
+class PreprocessOverride(Spec):
+    """A model's key `preprocess`, which overrides fields of its `Preprocess` and `Rendering`. None keeps its own."""
+
+    resize: Side | None = None
+    squash: bool | None = None
+    crop: Side | None = None
+    mean: Annotated[tuple[Mean, ...], BeforeValidator(_per_channel)] | None = None
+    std: Annotated[tuple[Deviation, ...], BeforeValidator(_per_channel)] | None = None
+    interpolation: Annotated[str, one_of(INTERPOLATIONS)] | None = None
+    as_stored: bool | None = None
+    background: Annotated[tuple[Mean, ...], BeforeValidator(_per_channel)] | None = None
+    pixel_range: Annotated[tuple[float, float], BeforeValidator(_two_ends)] | None = None
+
+    @model_validator(mode="after")
+    def _check_crop(self) -> Self:
+        if self.resize and self.crop and self.crop > self.resize:
+            raise ValueError(f"`crop` ({self.crop}) cannot be larger than `resize` ({self.resize})")
+        if self.as_stored and self.background:
+            raise ValueError("`as_stored` ignores transparency, so `background` does nothing. Delete one")
+        if self.as_stored and self.pixel_range:
+            raise ValueError("`as_stored` scales an image by its type, so `pixel_range` does nothing. Delete one")
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise ValueError("`pixel_range` must go from a lower value to a higher one, as in [0, 4095]")
+        return self
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it sets both sizes and both statistics, in place of the model's own."""
+        return self.changes().keys() >= set(ESSENTIALS)
+
+    def changes(self) -> dict[str, Any]:
+        """Return the fields of `Preprocess` that the user set, with their values."""
+        return self.model_dump(exclude_none=True, exclude={"as_stored", "background", "pixel_range"})
+
+    def rendering(self) -> Rendering:
+        """Return the settings that turn image files into the RGB pictures that preprocessing starts from."""
+        pixel_range = PixelRange(*self.pixel_range) if self.pixel_range else None
+        return Rendering(bool(self.as_stored), self.background or WHITE, pixel_range)
+
+
 class ModelSpec(NamedSpec):
     """A model's entry in a sweep file.
 
@@ -130,7 +190,8 @@ class EncoderSpec(ModelSpec, ABC):
     Attributes:
         fix: Advice on how to supply the weights. It is appended to every error message about the weights.
         runs_own_code: Whether the model is the user's code, which may read its files at any time and may write to them.
-        module: The module of the loaded model's class. Importing it takes seconds, so an actor may do so in advance.
+        module: The module whose `load(spec, weights, device)` returns the `Encoder`. Importing it takes seconds, so an
+            actor may do so in advance.
         precision: The precision of the image tower. `auto` is float32 on a CPU, and float16 on a GPU.
         decoder: `uint8` resizes images with torch's quick filter. Otherwise the pixels are exactly the model's own.
         preprocess: What to change in the model's own preprocessing.
@@ -177,7 +238,7 @@ class EncoderSpec(ModelSpec, ABC):
         guard = FileGuard(digests, spare_own_writes=self.runs_own_code)
         try:
             with self._appending_fix():
-                encoder = self._load(weights, device)
+                encoder: Encoder = import_module(self.module).load(self, weights, device)
         finally:
             guard.check()  # if a file was being overwritten, that is the cause of any other error
         encoder.guard = guard if self.runs_own_code else None
@@ -202,9 +263,6 @@ class EncoderSpec(ModelSpec, ABC):
 
     @abstractmethod
     def _identify(self, lookup: Lookup) -> Weights: ...
-
-    @abstractmethod
-    def _load(self, weights: Weights, device: device) -> Encoder: ...
 
     @contextmanager
     def _appending_fix(self) -> Iterator[None]:

@@ -1,9 +1,7 @@
 """The `meru` encoder: MERU, HyCoCLIP and their CLIP baseline, which share a checkpoint format."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pydantic import Field
 
@@ -11,13 +9,6 @@ from tasks.checkpoints.contents import stored_state
 from tasks.checkpoints.hub import HubFile, hub_file_at, weights_file
 from tasks.encoders.base import EncoderSpec, Lookup, Traits, Weights, WeightsSource
 from tasks.errors import WeightsError
-
-if TYPE_CHECKING:
-    from torch import device
-
-    from tasks.encoders.models.base import Encoder
-
-_FILE = "checkpoint"
 
 
 class MeruSpec(EncoderSpec):
@@ -46,9 +37,4 @@ class MeruSpec(EncoderSpec):
             raise WeightsError(f"{file} is not a MERU-format checkpoint: it has no textual.posit_embed")
         traits, digest = Traits("hyperbolic" if "curv" in names else "spherical", has_text=True), lookup.digest(file)
         identity = {"checkpoint": digest, "heads": self.heads}
-        return Weights(identity, f"sha256:{digest}", traits, {_FILE: file}, account=account)
-
-    def _load(self, weights: Weights, device: device) -> Encoder:
-        from tasks.encoders.models.meru import Meru
-
-        return Meru(weights.files[_FILE], weights.traits.geometry == "hyperbolic", self.heads, device)
+        return Weights(identity, f"sha256:{digest}", traits, {"checkpoint": file}, account=account)

@@ -1,31 +1,36 @@
 """The `open_clip` encoder: any of that library's architectures, with published weights or a file."""
 
-from __future__ import annotations
-
+import importlib.util
+import sys
+from collections import Counter
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from types import ModuleType
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ValidationInfo, model_validator
 
 from tasks.account import Item, Use
-from tasks.checkpoints import open_clip
 from tasks.checkpoints.contents import account_of_weights, read_config, stored_state
 from tasks.checkpoints.hub import HUB_SCHEME, HubFile, hub_file_at, weights_file
 from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights, name_or_path
-from tasks.errors import WeightsError, nearest
+from tasks.errors import WeightsError, nearest, suggest
 
-if TYPE_CHECKING:
-    from torch import device
+CONFIG, WEIGHTS_KEY = "open_clip_config.json", "open_clip/weights"
 
-    from tasks.encoders.models.open_clip import OpenClip
-
-_FILE, _HUB_PREFIX = "open_clip/weights", "hf-hub:"
+_HUB_PREFIX = "hf-hub:"
+_PREPROCESS_KEYS = ("mean", "std", "interpolation", "resize_mode")
 _WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 _TOKENIZER_FILES = (".json", ".txt", ".model")
 
 
+def architectures() -> dict[str, Path]:
+    """Return the configuration file of each of open_clip's built-in architectures, by name."""
+    return {path.stem: path for path in sorted((_library() / "model_configs").glob("*.json"))}
+
+
 def _architecture(text: str, info: ValidationInfo) -> str:
-    known = {name.lower(): name for name in open_clip.architectures()}
+    known = {name.lower(): name for name in architectures()}
     if name := known.get(text.strip().lower().replace("/", "-").replace("@336px", "-336")):
         return name
     if text.startswith(_HUB_PREFIX):
@@ -57,9 +62,9 @@ class OpenClipSpec(EncoderSpec):
 
     @model_validator(mode="after")
     def _check_pretrained(self) -> Self:
-        if self.name in open_clip.architectures():
+        if self.name in architectures():
             if self.pretrained is None:
-                tags = ", ".join(open_clip.tags_of(self.name)) or "it has none"
+                tags = ", ".join(_tags_of(self.name)) or "it has none"
                 raise ValueError(f"the key 'pretrained' is missing. Give a file, or a tag of {self.name}: {tags}")
         elif self._tag:
             raise ValueError(f"a tag such as {self.pretrained!r} goes with an architecture's name only. Delete it")
@@ -70,7 +75,7 @@ class OpenClipSpec(EncoderSpec):
 
     def hub_files(self, lookup: Lookup) -> list[HubFile]:
         if self._tag:
-            repository, _, name = open_clip.about_tag(self.name, self._tag)["hf_hub"].rpartition("/")
+            repository, _, name = _about_tag(self.name, self._tag)["hf_hub"].rpartition("/")
             return [HubFile(repository, (name,) if name else _WEIGHTS)]
         if self.name.startswith(_HUB_PREFIX) and not self.pretrained:
             return [HubFile(self.name.removeprefix(_HUB_PREFIX), _WEIGHTS)]
@@ -87,38 +92,38 @@ class OpenClipSpec(EncoderSpec):
         else:
             file = weights_file(self.pretrained, online=False) if self.pretrained else _weights_in(Path(self.name))
         architecture, preprocess, doubts = self._configuration(file, lookup)
-        files = {_FILE: file}
+        files = {WEIGHTS_KEY: file}
         account = [*stored_state(file)[1], *(Item("file", file.name, Use.UNDECIDED, doubt) for doubt in doubts)]
         if (folder := Path(self.name)).is_absolute():
             files |= {f"open_clip/{f.name}": f for f in sorted(folder.iterdir()) if f.suffix in _TOKENIZER_FILES}
             account += account_of_weights(folder, [file])
         digests = {name: lookup.digest(path) for name, path in files.items()}
-        preprocess = {key: preprocess[key] for key in open_clip.PREPROCESS_KEYS if preprocess.get(key) is not None}
+        preprocess = {key: preprocess[key] for key in _PREPROCESS_KEYS if preprocess.get(key) is not None}
         identity: dict[str, Any] = {"files": digests, "architecture": architecture, "preprocess": preprocess}
         if self.layers and "vitamin" in str(architecture.get("vision_cfg")):
             identity["corrected"] = "1"  # this sets aside cached layers that were taken from the network's stem
-        return Weights(identity, f"sha256:{digests[_FILE]}", self.guess_traits(), files, account=account)
+        return Weights(identity, f"sha256:{digests[WEIGHTS_KEY]}", self.guess_traits(), files, account=account)
 
     def _configuration(self, file: Path, lookup: Lookup) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
         """Return the `model_cfg` and the `preprocess_cfg` that a file of weights needs, and any doubts about them."""
-        built_in, doubts, needs_quick = open_clip.architectures(), [], None
+        built_in, doubts, needs_quick = architectures(), [], None
         if self.name in built_in:
             architecture = read_config(built_in[self.name])
             if self._tag:
-                preprocess = open_clip.about_tag(self.name, self._tag)
+                preprocess = _about_tag(self.name, self._tag)
                 needs_quick = preprocess.get("quick_gelu", False)
             elif _has_configuration(file, architecture):
-                beside, preprocess = _read_configuration(file.with_name(open_clip.CONFIG))
+                beside, preprocess = _read_configuration(file.with_name(CONFIG))
                 needs_quick = beside.get("quick_gelu", False)
             else:
-                preprocess, disputed = open_clip.usual_preprocess(self.name)
+                preprocess, disputed = usual_preprocess(self.name)
                 if disputed and not self.preprocess.changes():
                     doubts.append(
                         f"does not say which preprocessing it needs, and the published weights of {self.name} differ "
-                        f"in {', '.join(disputed)}. Put its {open_clip.CONFIG} beside it, or set `preprocess`."
+                        f"in {', '.join(disputed)}. Put its {CONFIG} beside it, or set `preprocess`."
                     )
         else:
-            config = Path(self.name, open_clip.CONFIG)
+            config = Path(self.name, CONFIG)
             if self.name.startswith(_HUB_PREFIX):
                 config = HubFile(self.name.removeprefix(_HUB_PREFIX), (config.name,)).get(online=lookup.online)
             architecture, preprocess = _read_configuration(config)
@@ -134,14 +139,6 @@ class OpenClipSpec(EncoderSpec):
             )
         return architecture | {"quick_gelu": any(stated)}, preprocess, doubts
 
-    def _load(self, weights: Weights, device: device) -> OpenClip:
-        from tasks.encoders.models.open_clip import OpenClip
-
-        config = weights.files.get(f"open_clip/{open_clip.CONFIG}")
-        name = f"local-dir:{config.parent}" if config else self.name
-        architecture, preprocess = weights.identity["architecture"], weights.identity["preprocess"]
-        return OpenClip(name, architecture, preprocess, weights.files[_FILE], device)
-
 
 def _read_configuration(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     config = read_config(path)
@@ -152,7 +149,7 @@ def _read_configuration(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _has_configuration(file: Path, architecture: dict[str, Any]) -> bool:
     """Return whether a configuration lies beside a file of weights, and is not that of another model."""
-    if not (config := file.with_name(open_clip.CONFIG)).is_file():
+    if not (config := file.with_name(CONFIG)).is_file():
         return False
     sizes = ("image_size", "layers", "width", "patch_size", "timm_model_name")
     ours, theirs = (each.get("vision_cfg", {}) for each in (architecture, _read_configuration(config)[0]))
@@ -165,3 +162,45 @@ def _weights_in(folder: Path) -> Path:
     if not usual and len(others) != 1:
         raise WeightsError(f"{folder} is not a model's folder: it has no {_WEIGHTS[0]}")
     return (usual or others)[0]
+
+
+def usual_preprocess(architecture: str) -> tuple[dict[str, Any], list[str]]:
+    """Return the commonest preprocessing of an architecture's published weights, and the keys on which some differ.
+
+    Entries that have open_clip's default values are left out.
+    """
+    defaults = _pretrained()._pcfg()
+    tags = [defaults | _about_tag(architecture, tag) for tag in _tags_of(architecture)] or [defaults]
+    recipes = Counter(tuple(tag[key] for key in _PREPROCESS_KEYS) for tag in tags)
+    usual = dict(zip(_PREPROCESS_KEYS, recipes.most_common(1)[0][0], strict=True))
+    disputed = [key for key in usual if any(tag[key] != usual[key] for tag in tags)]
+    return {key: value for key, value in usual.items() if value != defaults[key]}, disputed
+
+
+def _about_tag(architecture: str, tag: str) -> dict[str, Any]:
+    """Return where the weights with a tag are, and the activation and the preprocessing that they need."""
+    if about := _pretrained().get_pretrained_cfg(architecture, tag):
+        return about
+    raise WeightsError(f"{architecture} has no weights tagged {tag!r}. {suggest(tag, _tags_of(architecture))}")
+
+
+def _library() -> Path:
+    spec = importlib.util.find_spec("open_clip")
+    assert spec and spec.origin, "open_clip is not installed"
+    return Path(spec.origin).parent
+
+
+@cache
+def _pretrained() -> ModuleType:
+    """Import open_clip's `pretrained` module, which holds the table of tags, without importing torch.
+
+    The module does not need torch but open_clip's `__init__` does, so it is imported under another package name.
+    """
+    package = sys.modules["_open_clip_tables"] = ModuleType("_open_clip_tables")
+    package.__path__ = [str(_library())]
+    return importlib.import_module("_open_clip_tables.pretrained")
+
+
+def _tags_of(architecture: str) -> list[str]:
+    """Return the tags of an architecture's published weights."""
+    return _pretrained().list_pretrained_tags_by_model(architecture)

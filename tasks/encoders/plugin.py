@@ -1,30 +1,23 @@
 """Identifying a plug-in encoder, named as `encoder: module:Class`, by its code and the files that its options name."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import PrivateAttr, ValidationInfo, field_validator
 
-from tasks.checkpoints.guard import noting_reads, written_files
+from tasks.checkpoints.guard import written_files
 from tasks.encoders.base import EncoderSpec, Lookup, Traits, Weights
 from tasks.errors import InputError, suggest
 from tasks.images.decoding import SUFFIXES
 from tasks.plugin_files import users_files
-from tasks.plugins import describe, import_class
+from tasks.plugins import describe
 from tasks.spec import expand, locate, typed
 from tasks.study.geometries import GEOMETRIES
 
-if TYPE_CHECKING:
-    from torch import device
-
-    from tasks.encoders.models.base import Encoder
-
-_CODE = "code/"
+CODE = "code/"  # how the keys of its modules start, among a plug-in's files
 _MOST_FILES = 1000  # a folder with more files than this is taken to be a dataset rather than a model
 
 
@@ -93,7 +86,7 @@ class PluginSpec(EncoderSpec):
             raise InputError(
                 f"the plug-in {self.encoder} has an unknown `geometry`. {suggest(str(geometry), GEOMETRIES)}"
             )
-        files = {_CODE + name: path for name, path in found.files.items()}
+        files = {CODE + name: path for name, path in found.files.items()}
         files |= {_option_file(name, path): path for name, path in self.options.items() if isinstance(path, Path)}
         within, warnings = self._files_within_options()
         digests = {name: lookup.digest(path) for name, path in (files | within).items()}
@@ -144,21 +137,13 @@ class PluginSpec(EncoderSpec):
                     return value if folder == Path(value) else str(folder)
         return None
 
-    def _load(self, weights: Weights, device: device) -> Encoder:
-        from tasks.encoders.models.plugin import Plugin
-
-        module = _CODE + self.encoder.partition(":")[0].replace(".", "/")
+    def arguments(self, weights: Weights) -> tuple[Path, dict[str, Any]]:
+        """Return the folder to import the class from, and its options, with their paths as on this machine."""
+        module = CODE + self.encoder.partition(":")[0].replace(".", "/")
         name = next(name for name in weights.files if name in (f"{module}.py", f"{module}/__init__.py"))
         paths = {n: weights.files[_option_file(n, path)] for n, path in self.options.items() if isinstance(path, Path)}
         folders = {n: folder for n in self.options if (folder := self._folder_of_option(n, weights.files))}
-        with noting_reads() as read:
-            made = import_class(self.encoder, weights.files[name].parents[name.count("/") - 1])
-            plugin = Plugin(made, self.options | paths | folders, weights.traits.geometry == "hyperbolic", device)
-        # Some loaders open files without Python, so parameters that the hashed files could not hold count too.
-        hashed_bytes = sum(path.stat().st_size for key, path in weights.files.items() if not key.startswith(_CODE))
-        unhashed = read - {os.path.realpath(path) for path in weights.files.values()}
-        plugin.has_unhashed_weights = bool(unhashed) or plugin.parameter_count > hashed_bytes
-        return plugin
+        return weights.files[name].parents[name.count("/") - 1], self.options | paths | folders
 
 
 def _option_file(name: str, path: Path) -> str:

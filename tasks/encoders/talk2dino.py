@@ -1,25 +1,16 @@
 """The `talk2dino` encoder: DINOv2, with CLIP's text features projected into its space."""
 
-from __future__ import annotations
-
 import hashlib
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tasks.checkpoints.contents import stored_state
 from tasks.checkpoints.hub import HubFile, weights_file
-from tasks.checkpoints.open_clip import architectures
 from tasks.download import download
 from tasks.encoders.base import Lookup, NameOrPath, Traits, Weights, WeightsSource
-from tasks.encoders.open_clip import Architecture, OpenClipSpec
+from tasks.encoders.open_clip import Architecture, OpenClipSpec, architectures
 from tasks.encoders.transformers import Pooling, TransformersSpec
 from tasks.errors import DownloadError, NotDownloadedError, WeightsError
-
-if TYPE_CHECKING:
-    from torch import device
-
-    from tasks.encoders.models.base import Encoder
 
 SOURCE = "https://raw.githubusercontent.com/lorebianchi98/Talk2DINO/4918c2df1d00c644ecc7f34de070694af1a8bc69/weights"
 # The published projection of each backbone, and its git blob id.
@@ -27,8 +18,7 @@ PROJECTIONS = {
     "dinov2-with-registers-base": ("vitb_mlp_infonce.pth", "2e8fd64706f39b247c71a0b10a46c3d98cff440e"),
     "dinov2-with-registers-large": ("vitl_mlp_infonce.pth", "21a0038cc793403648264fe9c90a29c9533770a3"),
 }
-
-_FILE = "projection/weights"
+PROJECTION_KEY = "projection/weights"
 
 
 class Talk2DinoSpec(TransformersSpec):
@@ -53,12 +43,12 @@ class Talk2DinoSpec(TransformersSpec):
         return Traits("euclidean", has_text=True, zero_shot="patches")
 
     def hub_files(self, lookup: Lookup) -> list[HubFile]:
-        files = [*super().hub_files(lookup), *self._text_model().hub_files(lookup)]
+        files = [*super().hub_files(lookup), *self.text_model().hub_files(lookup)]
         self._projection_file(lookup)  # the file is small, and downloading it is the only check of its URL
         return files
 
     def _identify(self, lookup: Lookup) -> Weights:
-        image, text = super()._identify(lookup), self._text_model()._identify(lookup)
+        image, text = super()._identify(lookup), self.text_model()._identify(lookup)
         if image.traits.has_text:
             raise WeightsError(f"{self.name} has a text tower of its own, so it is no DINOv2")
         file = self._projection_file(lookup)
@@ -69,18 +59,11 @@ class Talk2DinoSpec(TransformersSpec):
             {**image.identity, "text": text.identity, "projection": digest},
             f"{image.revision}, text {text.revision}, projection sha256:{digest}",
             self.guess_traits(),
-            {**image.files, **text.files, _FILE: file},
+            {**image.files, **text.files, PROJECTION_KEY: file},
             account=image.account,
         )
 
-    def _load(self, weights: Weights, device: device) -> Encoder:
-        from tasks.encoders.models.talk2dino import Talk2Dino
-
-        text = self._text_model()._load(Weights(weights.identity["text"], "", weights.traits, weights.files), device)
-        pooling, projection = weights.identity["pooling"], weights.files[_FILE]
-        return Talk2Dino(*self._source(weights), pooling, text.text_tower, projection, device)
-
-    def _text_model(self) -> OpenClipSpec:
+    def text_model(self) -> OpenClipSpec:
         """Return the spec of the open_clip model that embeds the prompts.
 
         The projections were trained on OpenAI's weights, so a file without a configuration is assumed to need

@@ -1,23 +1,16 @@
 """The `transformers` encoder: vision backbones, CLIP, SigLIP and their kin, from the Hugging Face Hub or a folder."""
 
-from __future__ import annotations
-
 import math
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from tasks.checkpoints.contents import account_of_weights, read_config
 from tasks.checkpoints.hub import HubFile, commit_of
 from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights
 from tasks.errors import WeightsError
 from tasks.spec import one_of
-
-if TYPE_CHECKING:
-    from torch import device
-
-    from tasks.encoders.models.base import Encoder
 
 Pooling = Annotated[str, one_of(("auto", "cls", "patch_mean"))]
 
@@ -98,15 +91,8 @@ class TransformersSpec(EncoderSpec):
         except WeightsError:
             return math.inf
 
-    def _load(self, weights: Weights, device: device) -> Encoder:
-        from tasks.encoders.models.transformers import Backbone, DualEncoder
-
-        if weights.traits.has_text:
-            return DualEncoder(*self._source(weights), device)
-        return Backbone(*self._source(weights), weights.identity["pooling"], device)
-
-    def _source(self, weights: Weights) -> tuple[str, str | None]:
-        """Return the name and the revision for `from_pretrained`."""
+    def source(self, weights: Weights) -> tuple[str, str | None]:
+        """Download the weights if need be, and return the name and the revision for `from_pretrained`."""
         if "commit" not in weights.identity:
             return str(weights.files[_CONFIG].parent), None
         # If the Hub refused the weights, transformers would report them as absent.

@@ -1,14 +1,16 @@
 """Finding a machine's NVIDIA cards without torch, and explaining why a build of torch cannot use one."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 Capability = tuple[int, int]  # a card's generation, which NVIDIA calls its compute capability: (7, 0) is a V100
 
@@ -20,13 +22,12 @@ _LEAST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # the oldest usable driver f
 TORCH_RELEASE, _TORCHVISION_RELEASE = "2.14.1", "0.29.1"
 
 
-@dataclass(frozen=True)
-class Card:
-    """An NVIDIA card as its driver describes it. Old drivers do not report the `capability`."""
+class Card(NamedTuple):
+    """An NVIDIA card as its driver describes it."""
 
     name: str
-    driver: str | None = None
-    capability: Capability | None = None
+    driver: str
+    capability: Capability
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,10 @@ class Build:
         return _LEAST_DRIVERS.get(self.cuda.partition(".")[0], 0)
 
     def suits_driver(self, card: Card) -> bool:
-        return card.driver is None or int(card.driver.partition(".")[0]) >= self.least_driver
+        return int(card.driver.partition(".")[0]) >= self.least_driver
 
     def suits_card(self, card: Card) -> bool:
-        return card.capability is None or (self.oldest <= card.capability and card.capability[0] <= self.newest[0])
+        return self.oldest <= card.capability and card.capability[0] <= self.newest[0]
 
     def pip_line(self) -> str:
         """Return the command that installs this build into the running Python."""
@@ -76,15 +77,16 @@ def find_cards() -> Cards:
     if shutil.which("nvidia-smi") is None:
         fault = "there is an NVIDIA card, but no `nvidia-smi`. Install NVIDIA's driver, or give the container the GPU"
         return Cards(fault=fault if _has_pci_card() else None)
-    for fields in ("index,uuid,driver_version,compute_cap,name", "index,uuid,driver_version,count,name"):
-        command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
-        try:
-            done = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS, check=False)
-        except (OSError, subprocess.TimeoutExpired) as error:
-            return Cards(fault=f"`nvidia-smi` does not answer ({error}). The driver may need a restart of the machine")
-        if done.returncode == 0:
-            return Cards(_parse_cards(done.stdout, chosen))
+    command = ["nvidia-smi", "--query-gpu=index,uuid,driver_version,compute_cap,name", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return Cards(fault=f"`nvidia-smi` does not answer ({error}). The driver may need a restart of the machine")
+    if done.returncode == 0:
+        return Cards(list(_visible_cards(done.stdout, chosen)))
     said = " ".join((done.stdout + done.stderr).split())[:200]
+    if "compute_cap" in said:  # only drivers before 510 lack that field
+        return Cards(fault=f"NVIDIA's driver is too old. Update the driver to {_LEAST_DRIVERS['12']} or later")
     if "mismatch" in said:
         return Cards(fault=f"`nvidia-smi` says {said!r}. The driver was updated, so restart the machine")
     return Cards(fault=f"`nvidia-smi` says {said!r}. Mend NVIDIA's driver" if _has_pci_card() else None)
@@ -104,7 +106,7 @@ def explain(cards: Cards, installed: Build | None, error: str) -> str:
             f"this torch was built for CPUs alone, so it cannot use the {cards.found[0].name}. {_remedy(cards.found)}"
         )
     for card in cards.found:
-        if card.capability and not installed.suits_card(card):
+        if not installed.suits_card(card):
             has, low, high = ("{}.{}".format(*each) for each in (card.capability, installed.oldest, installed.newest))
             cause = f"the {card.name} has compute capability {has}, and this torch has code for {low} to {high}"
             return f"{cause}. {_remedy(cards.found)}"
@@ -119,9 +121,6 @@ def explain(cards: Cards, installed: Build | None, error: str) -> str:
 
 def _remedy(cards: Sequence[Card]) -> str:
     fitting = [build for build in PUBLISHED_BUILDS if all(map(build.suits_card, cards))]
-    # A driver that is too old to report capabilities supports only cards that the oldest build covers.
-    if not any(card.capability for card in cards):
-        fitting = fitting[-1:]
     if not fitting:
         return f"No build of torch {TORCH_RELEASE} suits every card here; hide the odd one with CUDA_VISIBLE_DEVICES."
     if usable := [build for build in fitting if all(map(build.suits_driver, cards))]:
@@ -129,15 +128,11 @@ def _remedy(cards: Sequence[Card]) -> str:
     return f"Update the driver to {fitting[0].least_driver} or later, and then run:\n  {fitting[0].pip_line()}"
 
 
-def _parse_cards(table: str, chosen: str | None) -> list[Card]:
-    wanted = None if chosen is None else [name.strip() for name in chosen.split(",")]
-    cards = []
-    for row in (line.split(", ", 4) for line in table.splitlines() if line.count(", ") >= 4):
-        index, uuid, driver, capability, name = row
-        if wanted is None or any(each == index or uuid.startswith(each) or each.startswith("MIG-") for each in wanted):
-            major, _, minor = capability.partition(".")
-            cards.append(Card(name, driver, (int(major), int(minor)) if minor.isdecimal() else None))
-    return cards
+def _visible_cards(table: str, chosen: str | None) -> Iterator[Card]:
+    wanted = [name.strip() for name in (chosen or "").split(",")]
+    for index, uuid, driver, major, minor, name in re.findall(r"(?m)^(\d+), (\S+), (\S+), (\d+)\.(\d+), (.*)", table):
+        if any(each == index or uuid.startswith(each) or each.startswith("MIG-") for each in wanted):
+            yield Card(name, driver, (int(major), int(minor)))
 
 
 def _has_pci_card() -> bool:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,8 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from tasks.checkpoints.state import NoRandomWeights, State, load_exactly, read_state
+from tasks.encoders.base import Weights
+from tasks.encoders.meru import MeruSpec
 from tasks.encoders.models.base import Encoder
 from tasks.encoders.models.causal import CausalTower, WordTokenizer
 from tasks.errors import WeightsError
@@ -25,6 +26,19 @@ _UNUSED = ("logit_scale", "textual.attn_mask")
 _HYPERBOLIC = ("curv", "visual_alpha", "textual_alpha")
 
 
+def load(spec: MeruSpec, weights: Weights, device: torch.device) -> Encoder:
+    """Build the network that a checkpoint describes, and load its tensors."""
+    file = weights.files["checkpoint"]
+    state = {key: value for key, value in read_state(file).items() if key not in _UNUSED}
+    try:
+        with NoRandomWeights():
+            model = _build(state, spec.heads)
+    except (KeyError, ValueError, IndexError) as error:
+        raise WeightsError(f"{file} is not {_KIND}: a tensor is missing or misshapen ({error})") from error
+    load_exactly(model, state, file, _KIND, device)
+    return Meru(model)
+
+
 class Meru(Encoder):
     """A loaded MERU-format model.
 
@@ -32,17 +46,9 @@ class Meru(Encoder):
     unnormalised features.
     """
 
-    def __init__(self, file: Path, hyperbolic: bool, heads: int | None, device: torch.device) -> None:
-        state = {key: value for key, value in read_state(file).items() if key not in _UNUSED}
-        try:
-            with NoRandomWeights():
-                model = _build(state, hyperbolic, heads)
-        except (KeyError, ValueError, IndexError) as error:
-            raise WeightsError(f"{file} is not {_KIND}: a tensor is missing or misshapen ({error})") from error
-        load_exactly(model, state, file, _KIND, device)
+    def __init__(self, model: Any) -> None:
         self._model = model
-        self.curvature = math.exp(float(model.curv)) if hyperbolic else None
-
+        self.curvature = math.exp(float(model.curv)) if hasattr(model, "curv") else None
         side, text = model.visual.patch_embed.img_size[0], model.textual
         mean, std = (tuple(values.flatten().tolist()) for values in (model.pixel_mean, model.pixel_std))
         super().__init__(nn.Sequential(model.visual, model.visual_proj), Preprocess(side, side, mean=mean, std=std))
@@ -72,7 +78,7 @@ class Meru(Encoder):
         return (tangents * angles.sinh() / angles).float()
 
 
-def _build(state: State, hyperbolic: bool, heads: int | None) -> Any:
+def _build(state: State, heads: int | None) -> Any:
     """Build a model whose sizes and parameter names match `state`. The weights are not loaded into it."""
 
     def depth(prefix: str) -> int:
@@ -103,7 +109,7 @@ def _build(state: State, hyperbolic: bool, heads: int | None) -> Any:
     model.textual_proj = nn.Linear(text_width, shared_width, bias=False)
     for name in ("pixel_mean", "pixel_std"):
         model.register_buffer(name, torch.empty(3, 1, 1))
-    if hyperbolic:
+    if "curv" in state:
         for name in _HYPERBOLIC:
             model.register_buffer(name, torch.empty(()))
     return model

@@ -15,10 +15,11 @@ from open_clip.transform import PreprocessCfg, image_transform_v2
 from torch import Tensor, nn
 
 from tasks.checkpoints.hub import hub_refusal
-from tasks.checkpoints.open_clip import CONFIG
 from tasks.checkpoints.state import NoRandomWeights, State, load_exactly, read_state
+from tasks.encoders.base import Weights
 from tasks.encoders.models.base import Call, Encoder, TextTower, in_batches
 from tasks.encoders.models.causal import CausalTower, WordTokenizer
+from tasks.encoders.open_clip import CONFIG, WEIGHTS_KEY, OpenClipSpec
 from tasks.errors import WeightsError, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess
 
@@ -26,30 +27,22 @@ from tasks.images.preprocess import INTERPOLATIONS, Preprocess
 _UNUSED = ("logit_scale", "logit_bias", "position_ids", "input_resolution", "context_length", "vocab_size")
 
 
-class OpenClip(Encoder):
-    """A loaded open_clip model. Its image and text vectors are the towers' unnormalised features."""
-
-    def __init__(
-        self,
-        name: str,
-        architecture: Mapping[str, Any],
-        preprocess: Mapping[str, Any],
-        file: Path,
-        device: torch.device,
-    ) -> None:
-        """Build the architecture and load the weights in `file`. open_clip finds the tokenizer from `name`."""
-        logging.getLogger("open_clip").setLevel(logging.ERROR)  # it would warn that the model starts without weights
-        state = read_state(file)
-        try:
-            model, tokenizer = _build(architecture), open_clip.get_tokenizer(name)
-        except Exception as error:  # an architecture may need files from the hub, or may not be an image model
-            raise WeightsError(f"open_clip cannot build {name}: {hub_refusal(error) or first_line(error)}") from error
-        kind = f"a checkpoint of {name.removeprefix('local-dir:')}"
-        load_exactly(model, _modernised(model, state), file, kind, device)
-        settings = PreprocessCfg(**{"size": model.visual.preprocess_cfg["size"], **preprocess})
-        tower = Call(lambda model, pixels: model.encode_image(pixels, normalize=False), model)
-        super().__init__(tower, _recipe(settings), image_transform_v2(settings, is_train=False))
-        self.network, self.text_tower = model.visual, _text_tower(model, tokenizer, device)
+def load(spec: OpenClipSpec, weights: Weights, device: torch.device) -> Encoder:
+    """Build a model's architecture, and load its weights. Its vectors are the towers' unnormalised features."""
+    logging.getLogger("open_clip").setLevel(logging.ERROR)  # it would warn that the model starts without weights
+    file, config = weights.files[WEIGHTS_KEY], weights.files.get(f"open_clip/{CONFIG}")
+    name, state = config.parent if config else spec.name, read_state(file)
+    try:
+        model = _build(weights.identity["architecture"])
+        tokenizer = open_clip.get_tokenizer(f"local-dir:{name}" if config else name)
+    except Exception as error:  # an architecture may need files from the hub, or may not be an image model
+        raise WeightsError(f"open_clip cannot build {name}: {hub_refusal(error) or first_line(error)}") from error
+    load_exactly(model, _modernised(model, state), file, f"a checkpoint of {name}", device)
+    settings = PreprocessCfg(**{"size": model.visual.preprocess_cfg["size"], **weights.identity["preprocess"]})
+    tower = Call(lambda model, pixels: model.encode_image(pixels, normalize=False), model)
+    encoder = Encoder(tower, _recipe(settings), image_transform_v2(settings, is_train=False))
+    encoder.network, encoder.text_tower = model.visual, _text_tower(model, tokenizer, device)
+    return encoder
 
 
 def _build(architecture: Mapping[str, Any]) -> Any:

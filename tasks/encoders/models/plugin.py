@@ -1,6 +1,7 @@
 """Running a user's own encoder."""
 
 import inspect
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,14 +10,30 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
+from tasks.checkpoints.guard import noting_reads
+from tasks.encoders.base import PreprocessOverride, Weights
 from tasks.encoders.models.base import Call, Encoder, Tower, autocast, in_batches
-from tasks.encoders.override import PreprocessOverride
+from tasks.encoders.plugin import CODE, PluginSpec
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess
 from tasks.networks import networks_of
+from tasks.plugins import import_class
 
 _ROUNDING = 1e-3  # how far two computations of a vector may differ, as a share of its length
 _BATCH_ROUNDING = 2e-2  # the same for batches of two sizes, which take other kernels, perhaps in half precision
+
+
+def load(spec: PluginSpec, weights: Weights, device: torch.device) -> Encoder:
+    """Make the user's class, and note whether it loads weights that its identity does not cover."""
+    folder, options = spec.arguments(weights)
+    with noting_reads() as read:
+        plugin = Plugin(import_class(spec.encoder, folder), options, weights.traits.geometry == "hyperbolic", device)
+    # Some loaders open files without Python, so parameters that the hashed files could not hold count too.
+    sizes = {id(each): each.numel() for network in plugin.networks for each in network.parameters()}
+    hashed_bytes = sum(path.stat().st_size for key, path in weights.files.items() if not key.startswith(CODE))
+    unhashed = read - {os.path.realpath(path) for path in weights.files.values()}
+    plugin.has_unhashed_weights = bool(unhashed) or sum(sizes.values()) > hashed_bytes
+    return plugin
 
 
 class Plugin(Encoder):
@@ -37,8 +54,8 @@ class Plugin(Encoder):
         self._instance, self._device = made(device, **options), device
         if isinstance(self._instance, torch.nn.Module):
             self._instance.to(device)
-        self._networks = networks_of(self._instance)
-        for network in self._networks:
+        self.networks = networks_of(self._instance)
+        for network in self.networks:
             network.eval()
         if hyperbolic:
             self.curvature = float(getattr(self._instance, "curvature", None) or 0)
@@ -63,11 +80,6 @@ class Plugin(Encoder):
                 )
             self.override(given.changes())
         self.own_transform, self.text_tower = transform, in_batches(partial(self._rows, "encode_texts"))
-
-    @property
-    def parameter_count(self) -> int:
-        """How many numbers the parameters of the plug-in's networks have."""
-        return sum({id(each): each.numel() for net in self._networks for each in net.parameters()}.values())
 
     def require_repeatable(self) -> None:
         pixels = self.sample_inputs()

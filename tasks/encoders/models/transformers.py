@@ -14,9 +14,11 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from tasks.checkpoints.contents import ADAPTER_REFUSAL
 from tasks.checkpoints.hub import hub_refusal
 from tasks.checkpoints.state import describe_misfit
+from tasks.encoders.base import Weights
 from tasks.encoders.models.base import Call, Encoder, in_batches
 from tasks.encoders.models.causal import CausalTower, Tokens
 from tasks.encoders.models.trace import Trace
+from tasks.encoders.transformers import TransformersSpec
 from tasks.errors import WeightsError, counted, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess
 
@@ -29,6 +31,13 @@ _LACKS = {
     "patch_mean": "gives no patches that orch can tell from its other tokens",
 }
 _LEAST_VOCABULARY = 16
+
+
+def load(spec: TransformersSpec, weights: Weights, device: torch.device) -> Encoder:
+    """Load a model of either kind."""
+    if weights.traits.has_text:
+        return DualEncoder(*spec.source(weights), device)
+    return Backbone(*spec.source(weights), weights.identity["pooling"], device)
 
 
 class Backbone(Encoder):
@@ -208,29 +217,19 @@ def _process(processor: Any, image: Image) -> Tensor:
 
 
 def _recipe(processor: Any) -> Preprocess | None:
-    """Return an image processor's `Preprocess`, or None unless it does a resize, a square crop and a normalisation."""
+    """Return the `Preprocess` that an image processor's settings suggest, if any. `Encoder` tests it on images."""
     settings = processor.to_dict()
     size, crop_size = dict(settings.get("size") or {}), dict(settings.get("crop_size") or {})
     method = next((name for name, code in INTERPOLATIONS.items() if code == settings.get("resample")), None)
-    if not (method and all(settings.get(step) for step in ("do_resize", "do_rescale", "do_normalize"))):
+    squash, resize = not size.get("shortest_edge"), size.get("shortest_edge") or size.get("height")
+    statistics = [settings.get(key) for key in ("image_mean", "image_std")]
+    if not (method and resize and all(statistics)) or size.get("longest_edge"):
         return None
-    squash = not size.get("shortest_edge")
-    resize = size.get("height") if squash else size["shortest_edge"]
-    if not resize or size.get("longest_edge") or size.get("width") not in (None, resize):
-        return None
+    crop = crop_size.get("height", resize) if settings.get("do_center_crop") else resize
     if settings.get("crop_pct") and not squash:  # the convention of ConvNeXt and ResNet
         crop, squash = resize, resize >= 384
         resize = resize if squash else int(resize / settings["crop_pct"])
-    elif settings.get("do_center_crop") and crop_size.get("height") == crop_size.get("width"):
-        crop = crop_size.get("height", 0)
-    else:
-        crop = resize if squash else 0
+    mean, std = (tuple(torch.tensor(each, dtype=torch.float64).expand(3).tolist()) for each in statistics)
     by_torch = getattr(processor, "backend", None) == "torchvision"
-    mean, std = (
-        torch.tensor(settings[key], dtype=torch.float64).expand(3).tolist() for key in ("image_mean", "image_std")
-    )
-    return (
-        Preprocess(resize, crop, squash, tuple(mean), tuple(std), method, round_down=True, by_torch=by_torch)
-        if 0 < crop <= resize
-        else None
-    )
+    recipe = Preprocess(resize, crop, squash, mean, std, method, round_down=True, by_torch=by_torch)
+    return recipe if crop <= resize else None

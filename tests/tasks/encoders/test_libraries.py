@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torchvision import transforms
 
-from tasks.checkpoints import open_clip as finding
+from tasks.encoders import open_clip as finding
 from tasks.encoders.models.causal import CausalTower
 from tasks.encoders.models.plugin import Plugin
 from tasks.errors import InputError, WeightsError
