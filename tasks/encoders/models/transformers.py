@@ -225,7 +225,7 @@ def _recipe(processor: Any) -> Preprocess | None:
     statistics = [settings.get(key) for key in ("image_mean", "image_std")]
     if not (method and resize and all(statistics)) or size.get("longest_edge"):
         return None
-    crop = crop_size.get("height", resize) if settings.get("do_center_crop") else resize
+    crop = (settings.get("do_center_crop") and crop_size.get("height")) or resize
     if settings.get("crop_pct") and not squash:  # the convention of ConvNeXt and ResNet
         crop, squash = resize, resize >= 384
         resize = resize if squash else int(resize / settings["crop_pct"])
