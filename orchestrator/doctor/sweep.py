@@ -42,6 +42,7 @@ class SweepCheck:
                 except WeightsError as error:
                     self._problems.append(WeightsError(f"model {name!r}: {error}. {spec.fix}"))
         self._preflight = Preflight(sweep, only, cache, on_gpu=on_gpu)
+        self._preflight.check()
 
     def check_inputs(self) -> Iterator[Finding]:
         """Report what a sweep would refuse, and whether a sample of each dataset's images can be read."""

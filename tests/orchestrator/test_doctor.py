@@ -73,6 +73,12 @@ def test_missing_images_and_a_full_disk_are_problems(doctor, tmp_path, monkeypat
     assert status == 1 and "images/0.png is missing" in out and "cannot be written. Change --results" in out
 
 
+def test_what_a_sweep_would_refuse_is_a_problem(doctor, tmp_path):
+    write_study(tmp_path)
+    status, out = doctor("sweep.yaml", "--set", "prompts.phrases={nolabel: a thing}")
+    assert status == 1 and "nolabel" in out
+
+
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.slow
 def test_only_the_work_that_is_not_cached_is_counted(doctor, orch, tmp_path):

@@ -4,11 +4,12 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+import transformers
 from polars.testing import assert_frame_equal
 from safetensors.torch import save_file
 
 from tasks.errors import WeightsError
-from tests.support.checkpoints import embedder_of
+from tests.support.checkpoints import embedder_of, shaken
 from tests.support.command import embedded_counts, metrics_of, record_of, statuses
 from tests.support.study import write_study
 from tests.support.synthetic import file_of, make_image, make_labels, write_image, write_images, write_sweep
@@ -81,6 +82,18 @@ def test_weights_that_a_plug_in_loads_by_itself_never_get_stale_vectors(orch, in
     assert "set aside" in orch("sweep", "sweep.yaml").succeeded().out and not metrics_of(tmp_path).equals(before)
     orch("sweep", "sweep.yaml", "--cache", "cold", "--results", "cold/results").succeeded()
     assert_frame_equal(metrics_of(tmp_path), metrics_of(tmp_path / "cold"))
+
+
+@pytest.mark.slow
+def test_a_fitted_file_keeps_its_backbones_pooling(orch, in_process, tmp_path):
+    config = transformers.BeitConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32)
+    for part in (shaken(transformers.BeitModel(config)), transformers.ViTImageProcessor(size=32)):
+        part.save_pretrained(tmp_path / "beit")
+    names = write_images(tmp_path, make_labels(attrs=3, objs=3))
+    write_sweep(tmp_path, models={"m": {"encoder": "transformers", "name": "beit"}}, experiments=ONE_FIT)
+    orch("fit", "sweep.yaml", "--output", "fit").succeeded()
+    orch("predict", "fit", names[0]).succeeded()
+    assert "other weights" in orch("predict", "fit", names[0], "--set", "pooling=cls").refused().err
 
 
 def upgrade_library(monkeypatch):
