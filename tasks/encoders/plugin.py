@@ -65,7 +65,7 @@ class PluginSpec(EncoderSpec):
         hashed = {os.path.realpath(path) for path in weights.files.values()}
         if unseen := [path for path in users_files(modules) if os.path.realpath(path) not in hashed]:
             yield (
-                f"imports {unseen[0]} in a way that could not be foreseen, so the cache will not notice edits to it. "
+                f"imports {unseen[0]} in a way that could not be foreseen, so the cache may miss an edit to it. "
                 "Import it at the top of the plug-in, or pass --force after an edit."
             )
         for name in self.options:
@@ -113,7 +113,8 @@ class PluginSpec(EncoderSpec):
                 else:
                     warnings.append(
                         f"the option `{name}` of {self.encoder} names {path}, which has over {_MOST_FILES:,} files. "
-                        f"Changes there go unnoticed, so pass --force after any; `unhashed: [{name}]` accepts that."
+                        "They are not hashed, so the model is loaded on every run to see whether it has changed. If "
+                        f"its vectors do not depend on them, add `unhashed: [{name}]`."
                     )
         return files, warnings
 

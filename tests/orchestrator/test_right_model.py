@@ -96,6 +96,24 @@ def test_a_fitted_file_keeps_its_backbones_pooling(orch, in_process, tmp_path):
     assert "other weights" in orch("predict", "fit", names[0], "--set", "pooling=cls").refused().err
 
 
+@pytest.mark.slow
+def test_code_and_folders_that_are_not_hashed_put_a_plug_in_in_doubt(tmp_path):
+    (tmp_path / "computed_part.py").write_text("")
+    (tmp_path / "doubtful.py").write_text(
+        "class Plain:\n"
+        "    def __init__(self, device, module='', folder=''):\n"
+        "        __import__('computed_' + module if module else 'sys')\n"
+        "    def encode_images(self, pixels):\n"
+        "        return pixels.flatten(1)\n"
+    )
+    (tmp_path / "many").mkdir()
+    for number in range(1001):
+        (tmp_path / "many" / str(number)).touch()
+    for options in ({}, {"module": "part"}, {"folder": "./many"}):
+        profile = embedder_of(tmp_path, encoder="doubtful:Plain", options=options).profile()
+        assert profile.has_unhashed_weights == bool(options)
+
+
 def upgrade_library(monkeypatch):
     """Make every model give other vectors, in a way that its cache key does not cover."""
     monkeypatch.setattr("tasks.encoders.models.base.Encoder.finish", lambda encoder, features: features.flip(1).float())

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from tasks.encoders.plugin import CODE, PluginSpec
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess
 from tasks.networks import networks_of
+from tasks.plugin_files import users_files
 from tasks.plugins import import_class
 
 _ROUNDING = 1e-3  # how far two computations of a vector may differ, as a share of its length
@@ -24,15 +26,17 @@ _BATCH_ROUNDING = 2e-2  # the same for batches of two sizes, which take other ke
 
 
 def load(spec: PluginSpec, weights: Weights, device: torch.device) -> Encoder:
-    """Make the user's class, and note whether it loads weights that its identity does not cover."""
+    """Make the user's class, and note whether it loads weights or code that its identity does not cover."""
     folder, options = spec.arguments(weights)
+    imported = set(sys.modules)
     with noting_reads() as read:
         plugin = Plugin(import_class(spec.encoder, folder), options, weights.traits.geometry == "hyperbolic", device)
+    read.update(map(os.path.realpath, users_files(set(sys.modules) - imported)))
     # Some loaders open files without Python, so parameters that the hashed files could not hold count too.
     sizes = {id(each): each.numel() for network in plugin.networks for each in network.parameters()}
     hashed_bytes = sum(path.stat().st_size for key, path in weights.files.items() if not key.startswith(CODE))
     unhashed = read - {os.path.realpath(path) for path in weights.files.values()}
-    plugin.has_unhashed_weights = bool(unhashed) or sum(sizes.values()) > hashed_bytes
+    plugin.has_unhashed_weights = bool(unhashed or weights.warnings) or sum(sizes.values()) > hashed_bytes
     return plugin
 
 
