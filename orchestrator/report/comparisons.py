@@ -13,7 +13,7 @@ from orchestrator.report.document import SIGNIFICANT, Point, Section, Table
 from orchestrator.report.names import LABEL_HEADINGS, labels_of, place_name, world_name, written
 from orchestrator.report.paper import TITLES, PublishedNumber, matches, published_numbers
 from orchestrator.report.pivot import Digits, Number, frame_of, number_of, pivot
-from orchestrator.report.results import metric_groups
+from orchestrator.report.results import shown_metrics
 from orchestrator.report.verdicts import intervals_note, tally, verdict
 from orchestrator.runs.folder import Run
 from orchestrator.runs.scores import PLACE, Estimate, Score, distinct, grouped, mean_of, scores_of, settings_of
@@ -112,7 +112,7 @@ def against_run(scores: Sequence[Score], other: Run, asked: Sequence[str], digit
     ours, parts = distinct(scores), dict[str, list[Comparison]]()
     matched = _counterparts(ours, distinct(scores_of(other)))
     for members in grouped(matched, PLACE).values():
-        metrics = [metric for group in metric_groups(members, asked) for metric in group]
+        metrics = shown_metrics(members, asked)
         if compared := [each for score in members for each in _with_counterpart(score, matched[score], metrics)]:
             parts[place_name(members[0])] = compared
     everything = [each for compared in parts.values() for each in compared]
@@ -235,7 +235,7 @@ def against_mine(scores: Sequence[Score], mine: str, asked: Sequence[str], digit
             for own, other in _most_alike([s for s in members if s.key(("dataset", key)) == (dataset, name)], theirs):
                 label = labels[other]._replace(model_name="") if other["model"] == own["model"] else labels[other]
                 rows.setdefault((str(labels[own]), str(label)), []).append((own, other))
-        metrics = [metric for group in metric_groups(members, asked or [members[0].headline]) for metric in group]
+        metrics = shown_metrics(members, asked or [members[0].headline])
         parts += [_mine_table(rows, metric, digits) for metric in metrics if rows]
     if not parts:
         raise InputError(f"--mine {mine}: there is no other {key} on the same dataset to compare it with.")

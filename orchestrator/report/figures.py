@@ -191,7 +191,7 @@ def _few_shot(run: Run, scores: Sequence[Score]) -> Iterator[Chart]:
         counts = sorted({score["shots"] for score in members}, key=lambda shots: shots or np.inf)
         if len(counts) > 1:
             curves = partial(plot, counts=counts, lines=_lines(members))
-            yield Chart(name, title, _panels(members, "shots"), curves, shared=True)
+            yield Chart(name, title, _panels(members, "shots"), curves, "Bands: standard deviations", shared=True)
 
 
 def _depth(run: Run, scores: Sequence[Score]) -> Iterator[Chart]:
@@ -211,7 +211,7 @@ def _depth(run: Run, scores: Sequence[Score]) -> Iterator[Chart]:
     for name, title, members in _experiments(having, "depth", "Accuracy by depth"):
         panels = _panels(members, "features", by_method=True)
         if panels := {label: layers for label, layers in panels.items() if len(layers) > 1}:
-            yield Chart(name, title, panels, plot)
+            yield Chart(name, title, panels, plot, "Bands: 95% intervals")
 
 
 def _tuning(run: Run, scores: Sequence[Score]) -> Iterator[Chart]:

@@ -34,26 +34,22 @@ def results(planned: Sequence[Score], shown: Sequence[Score], asked: Sequence[st
     chosen = list(paper_tables(planned, shown))
     covered = {score.key(KEY) for _, scores, _ in chosen for score in scores}
     for (experiment, *_), scores in grouped(shown, ("experiment", *PLACE)).items():
-        if any(score.key(KEY) not in covered for score in scores):
-            chosen += [(experiment, scores, metrics) for metrics in metric_groups(scores, asked)]
+        metrics = shown_metrics(scores, asked)
+        if metrics and any(score.key(KEY) not in covered for score in scores):
+            chosen.append((experiment, scores, metrics))
     notes = [SIGNIFICANT, *(note for metric, note in _NOTES.items() if any(metric in each for *_, each in chosen))]
     if any(score.repeats for score in shown):
         notes.append("A number with ± is the mean and standard deviation over the splits or, on one, over the seeds.")
     return Section("Results", tables=[_table(*each, digits) for each in chosen], notes=notes)
 
 
-def metric_groups(scores: Sequence[Score], asked: Sequence[str]) -> list[list[str]]:
-    """Return the `asked` metrics that the scores of one task have, or else the usual ones, grouped by table."""
-    task, known = scores[0].task, metrics_of(scores)
-    metrics = [*(task.shown or known or ["variance"]), *(name for name in known if name.startswith("hm_exact@"))]
+def shown_metrics(scores: Sequence[Score], asked: Sequence[str]) -> list[str]:
+    """Return the `asked` metrics that the scores of one task have, or else the usual ones."""
+    known = metrics_of(scores)
+    usual = [*(scores[0].task.shown or known or ["variance"]), *(m for m in known if m.startswith("hm_exact@"))]
     if "all" in asked:
-        metrics = list(dict.fromkeys([*metrics, *known]))
-    elif asked and known:
-        metrics = [metric for metric in dict.fromkeys(asked) if metric in known]
-    families: dict[str, list[str]] = {}
-    for metric in metrics:
-        families.setdefault("" if task.predicts else metric.partition("_")[0], []).append(metric)
-    return list(families.values())
+        return list(dict.fromkeys([*usual, *known]))
+    return [metric for metric in dict.fromkeys(asked) if metric in known] if asked and known else usual
 
 
 def placed(scores: Sequence[Score]) -> Iterator[tuple[Label, Score]]:

@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 
 from orchestrator import load_run, predictions
 from tests.support.awkward import LABELS, write_awkward_sweep
-from tests.support.command import heavy_imports, metrics_of, orch_without_ray
+from tests.support.command import ROOT, heavy_imports, metrics_of, orch_without_ray
 from tests.support.synthetic import write_sweep
 
 
@@ -178,6 +178,13 @@ def test_figures_and_the_page_need_neither_torch_nor_ray_nor_the_data(run, tmp_p
     page = (tmp_path / "page.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page and "taken for" in page
     assert page.count('<img src="data:image/png') == len(files) and page.count('<img src="data:image/jpeg') >= 12
+
+
+def test_the_options_that_a_released_run_chose_are_shown(orch):
+    folder = ROOT / "tests/release/0.2.0/results/test"
+    chosen = pl.read_parquet(folder / "options.parquet").select("option", "value").rows()
+    text = " ".join(orch("report", folder, "--full").succeeded().out.split())
+    assert chosen and all(f"options.{name} {value:g}" in text for name, value in chosen)
 
 
 def test_the_mistakes_are_the_most_confident_ones(run, tmp_path):
