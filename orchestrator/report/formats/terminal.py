@@ -43,8 +43,6 @@ def terminal_text(document: Document, *, styled: bool) -> str:
                 for piece in table.pieces(console.width + 1, widths):
                     console.print(heading, _drawn(piece, document.intervals))
             notes = [*(f"{_SIGNS[mark]:>2} {meaning}" for mark, meaning in section.legend().items()), *section.notes]
-            if section.tables and notes:
-                console.print()
             for note in notes:
                 indented(note, 0 if section.tables else 2, "dim")
         if document.closing:
