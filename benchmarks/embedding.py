@@ -23,7 +23,7 @@ from safetensors.torch import save_file
 
 from benchmarks.peers import MEAN, STD
 from benchmarks.photos import write_photos
-from tasks.encoders.running.embedder import LEAST_COSINE
+from tasks.encoders.embedder import LEAST_COSINE
 
 ROOT, ORCH = Path(__file__).parents[1], (sys.executable, "-c", "from orchestrator.cli import main; main()")
 # The paper's five models have the image towers of two ViT-L/14 and three ViT-B/16.

@@ -17,13 +17,12 @@ from torch.nn.functional import normalize
 
 from benchmarks.synthetic import VAW_CZSL, Size, labels_of, vectors_of
 from tasks.embeddings import Embeddings, TextTable
-from tasks.hardware.cards import find_cards
-from tasks.hardware.cores import usable_cores
+from tasks.hardware.cards import find_cards, usable_cores
 from tasks.hardware.devices import gpu_problem
 from tasks.memory import reuse_freed_memory
-from tasks.model.evaluate import evaluate_cell
+from tasks.model.vector_scoring import evaluate_cell
 from tasks.scoring.pooled import pooled_scores
-from tasks.study.geometries import GEOMETRIES
+from tasks.study.choices import GEOMETRIES
 from tasks.study.settings import Evaluation, Settings
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")

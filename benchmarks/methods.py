@@ -9,11 +9,10 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 from benchmarks.synthetic import VAW_CZSL, labels_of, vectors_of
-from orchestrator.environment import environment_with
-from orchestrator.ray_options import NUMERIC_ENVIRONMENT
+from orchestrator.ray_options import NUMERIC_ENVIRONMENT, environment_with
 from tasks.embeddings import Embeddings, TextTable
 from tasks.memory import reuse_freed_memory
-from tasks.model.evaluate import evaluate_cell
+from tasks.model.vector_scoring import evaluate_cell
 from tasks.study.settings import Evaluation, Settings
 
 WIDTH = 768

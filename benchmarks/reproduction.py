@@ -11,7 +11,7 @@ import polars as pl
 from matplotlib.axes import Axes
 
 import orchestrator
-from orchestrator.report.charts import COLOURS, Chart, file_of
+from orchestrator.report.figures import COLOURS, Chart, file_of
 from orchestrator.report.paper import PublishedNumber, is_exchanged, matches, published_numbers
 from orchestrator.runs.scores import Score, scores_of
 

@@ -15,9 +15,8 @@ from tasks.memory import reuse_freed_memory
 from tasks.metrics.bootstrap import once
 from tasks.metrics.czsl import CzslMetrics
 from tasks.model.estimator import Estimator, observe
-from tasks.model.evaluate import evaluate_cell
-from tasks.model.vector_scoring import VectorScoring
-from tasks.study.geometries import GEOMETRIES
+from tasks.model.vector_scoring import VectorScoring, evaluate_cell
+from tasks.study.choices import GEOMETRIES
 from tasks.study.settings import Evaluation, Settings
 
 WIDTH = 768

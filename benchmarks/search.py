@@ -15,11 +15,11 @@ import numpy as np
 import polars as pl
 from sklearn.metrics import average_precision_score
 
-from orchestrator.commands.search import wanted_classes
+from orchestrator.commands.predict import wanted_classes
 from tasks.encoders.embedding_file import EmbeddingFile
 from tasks.model.fitted_file import load_fitted
 from tasks.model.fitted_model import FittedModel
-from tasks.study.features import layer_number
+from tasks.study.choices import layer_number
 
 TOP, BINS = 10, 10
 

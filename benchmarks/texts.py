@@ -13,8 +13,8 @@ from tasks.checkpoints.guard import content_digest
 from tasks.datasets.labels import Labels
 from tasks.datasets.prompts import Prompts
 from tasks.encoders.base import Lookup
+from tasks.encoders.embedder import Embedder
 from tasks.encoders.open_clip import OpenClipSpec
-from tasks.encoders.running.embedder import Embedder
 from tasks.memory import reuse_freed_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -12,20 +12,18 @@ import polars as pl
 from orchestrator import events
 from orchestrator.cluster.target import Target
 from orchestrator.commands.dispatch import dispatch, target_of
-from orchestrator.display import Display
-from orchestrator.exit_status import BAD_INPUT
-from orchestrator.interrupts import INTERRUPTED
+from orchestrator.events import Display
 from orchestrator.planning.selection import as_options
 from orchestrator.ray_options import RayOptions
 from orchestrator.report.result_table import make_table
 from orchestrator.request import Request
 from orchestrator.runs.folder import Run, load_run, read_run
-from orchestrator.runs.predictions import predictions
-from orchestrator.sweepfile.document import SweepDocument
+from orchestrator.runs.groups import predictions
+from orchestrator.sweepfile.document import SweepDocument, apply_override
 from orchestrator.sweepfile.load import read_sweep, validate
-from orchestrator.sweepfile.overrides import apply_override
+from orchestrator.termination import BAD_INPUT, INTERRUPTED
+from tasks.atomic import file_name
 from tasks.errors import InputError
-from tasks.filenames import file_name
 
 __all__ = ["SweepError", "load_run", "make_table", "predictions", "run_sweep"]
 

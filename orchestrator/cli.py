@@ -10,11 +10,9 @@ from typing import Annotated
 import typer
 
 from orchestrator import __version__, events
-from orchestrator.display import Display
-from orchestrator.environment import environment_with
-from orchestrator.exit_status import exit_status_of
-from orchestrator.interrupts import INTERRUPTED, outlive_readers, stop_like_ctrl_c
-from orchestrator.ray_options import NUMERIC_ENVIRONMENT
+from orchestrator.events import Display
+from orchestrator.ray_options import NUMERIC_ENVIRONMENT, environment_with
+from orchestrator.termination import INTERRUPTED, exit_status_of, outlive_readers, stop_like_ctrl_c
 
 # The help of each command. Its function in `orchestrator.commands` declares its options, and runs it.
 _COMMANDS = {
@@ -37,7 +35,8 @@ _COMMANDS = {
     "cache prune": "Delete from the cache. Runs' folders and the Hugging Face cache are not touched.",
 }
 # A command's function has the command's name. So has its module, except for these.
-_MODULES = {"status": "jobs", "attach": "jobs", "cancel": "jobs", "cache_prune": "cache"}
+_MODULES = dict.fromkeys(("status", "attach", "cancel"), "jobs")
+_MODULES |= {"search": "predict", "table": "report", "cache_prune": "cache"}
 
 
 class _Finished(Exception):

@@ -9,17 +9,16 @@ from pathlib import Path
 
 from orchestrator import events
 from orchestrator.cluster.bundle import REQUEST_FILE, SWEEP_FOLDER
-from orchestrator.cluster.publisher import Publisher
+from orchestrator.cluster.relay import Publisher
 from orchestrator.commands.dispatch import run_here
-from orchestrator.display import Display
+from orchestrator.events import Display
 from orchestrator.execution.startup import joined_ray
-from orchestrator.exit_status import FAILED, exit_status_of
-from orchestrator.interrupts import INTERRUPTED, stop_like_ctrl_c
 from orchestrator.ray_options import RayOptions
 from orchestrator.request import Request
 from orchestrator.sweepfile.load import read_sweep, validate
 from orchestrator.sweepfile.schema import Sweep
-from tasks.filenames import file_name
+from orchestrator.termination import FAILED, INTERRUPTED, exit_status_of, stop_like_ctrl_c
+from tasks.atomic import file_name
 
 
 def main() -> int:

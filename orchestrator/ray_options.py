@@ -1,6 +1,9 @@
 """The options and environment variables with which a command uses Ray."""
 
+import os
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tasks.hardware.cards import find_cards
@@ -25,6 +28,7 @@ WORKER_ENVIRONMENT = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # a Ray task that was given no GPU sees none
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would copy the working folder to its workers
 }
+LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
 
 
 @dataclass(frozen=True)
@@ -69,3 +73,32 @@ def is_ray_running() -> bool:
 
 class RayFailedError(Exception):
     """The embedded Ray, which orch starts itself, did not start or has died."""
+
+
+@contextmanager
+def environment_with(changes: Mapping[str, str | None]) -> Iterator[None]:
+    """Set variables within the context, or remove those whose value is None.
+
+    The whole environment is restored afterwards, including any variables that Ray has set in the meantime.
+    """
+    before = dict(os.environ)
+    try:
+        for name, value in changes.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def bypassing_proxies() -> dict[str, str]:
+    """Return the variables that add loopback to the user's `no_proxy`. Downloads still go through the proxy."""
+    given = os.getenv("no_proxy") or os.getenv("NO_PROXY") or ""
+    if given.strip() == "*":
+        return {}
+    hosts = ",".join(dict.fromkeys(filter(None, [*given.split(","), *LOOPBACK_NAMES])))
+    return {"no_proxy": hosts, "NO_PROXY": hosts}

@@ -1,6 +1,8 @@
-"""Atomic file writes: a reader sees either the old file or the complete new one."""
+"""Writing files safely: a reader sees either the old file or the whole new one, and no name leaves its folder."""
 
+import hashlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -54,3 +56,12 @@ def require_writable(folder: Path, option: str) -> None:
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"{folder}: cannot write there, as {existing} is no writable folder. Change {option}.")
+
+
+def file_name(name: str) -> str:
+    """Return `name` if it is a safe file name. Otherwise return a cleaned version, made unique by a hash of `name`."""
+    safe = re.sub(r"[^\w.+=,@() -]", "_", name).strip(" .").lstrip("-")
+    encoded = name.encode(errors="backslashreplace")
+    if safe == name and len(encoded) <= 200:
+        return name
+    return f"{safe[:40]}-{hashlib.sha256(encoded).hexdigest()[:8]}".lstrip("-")

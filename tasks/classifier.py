@@ -18,11 +18,11 @@ from tasks.encoders.interface import flawed_rows
 from tasks.errors import InputError, suggest
 from tasks.model.fitted_file import fitted_bytes, load_fitted
 from tasks.model.fitted_model import FittedModel, Guess
-from tasks.model.folds import can_validate
+from tasks.model.validation import can_validate
 from tasks.ownership import write_output
 from tasks.study.axes import AXES
 from tasks.study.axis import Axis, Choice, Number, Tuned
-from tasks.study.geometries import NATIVE
+from tasks.study.choices import NATIVE
 from tasks.study.grid import evaluation_combinations, fit_combinations
 from tasks.study.methods import METHODS
 from tasks.study.settings import Evaluation, Settings

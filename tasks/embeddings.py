@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tasks.datasets.labels import Labels, PromptKind
-from tasks.study.features import layer_number
+from tasks.study.choices import is_aligned, layer_number
 from tasks.study.settings import Evaluation, Settings
-from tasks.study.weightings import is_aligned
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tasks.study.axes import AXES
-from tasks.study.features import OUTPUT
+from tasks.study.choices import OUTPUT
 from tasks.study.methods import GIVEN, METHODS
 from tasks.study.settings import Settings
 

@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from orchestrator.cache.keys import digest_bytes, digest_of, read_checked_json, write_checked_json
 from tasks.images.decoding import examine
-from tasks.images.deep import PixelRange
-from tasks.images.rendering import Quirk
+from tasks.images.rendering import PixelRange, Quirk
 
 _INDEX_VERSION = 3  # part of each index's file name, so indexes with other entries are ignored until pruned
 _READERS = 8

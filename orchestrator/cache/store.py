@@ -11,18 +11,18 @@ from typing import Any
 
 from orchestrator import events
 from orchestrator.cache.embeddings import EmbeddingStore
-from orchestrator.cache.files import Check, FileIndex
-from orchestrator.cache.keys import read_checked_json, write_checked_json
-from orchestrator.cache.unpacked import folder_name
-from tasks.atomic import require_writable, write_file
+from orchestrator.cache.files import Check, FileIndex, stamp_of
+from orchestrator.cache.keys import digest_of, read_checked_json, write_checked_json
+from tasks.atomic import require_writable, staged, write_file
 from tasks.datasets.manifest import PackedImages
 from tasks.errors import InputError
 from tasks.metrics import Result
-from tasks.metrics.outcomes import outcomes_name
+from tasks.metrics.observations import outcomes_name
 from tasks.ownership import default_cache_folder
 
 # Each version of the layout has a folder of its own, so a release never misreads another's files.
 CACHE_VERSION = 1
+_USED = "used"  # a file whose time tells pruning when the images were last needed
 
 
 def cache_folder(chosen: Path | str | None = None) -> Path:
@@ -177,3 +177,26 @@ def writable_cache(folder: Path) -> Iterator[Cache]:
             events.warn(f"nothing will be cached. {error}")
             folder = Path(scratch)
         yield Cache(folder)
+
+
+def folder_name(packed: PackedImages) -> str:
+    """Return the name of the folder for some packed images. It changes whenever one of their files does."""
+    return digest_of([packed.column, [[str(path.resolve()), stamp_of(path.stat())] for path in packed.archives]])[:32]
+
+
+def unpack(packed: PackedImages, folder: Path) -> None:
+    """Unpack images into `folder`, unless that has been done. The folder appears only once it is complete.
+
+    Raises:
+        InputError: If their files are damaged, or changed after the folder was named.
+        StorageError: If they cannot be written.
+    """
+    if folder.is_dir():
+        with suppress(OSError):
+            (folder / _USED).touch()
+        return
+    events.note(f"Unpacking the images of {packed.archives[0].parent} into the cache")
+    with staged(folder) as partial:
+        packed.unpack(partial)
+        if folder_name(packed) != folder.name:
+            raise InputError(f"{packed.archives[0].parent}: its files changed during the run. Run again.")

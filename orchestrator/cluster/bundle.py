@@ -10,11 +10,11 @@ from pathlib import Path
 import orchestrator
 import tasks
 from orchestrator.cache.keys import digest_bytes, digest_of
-from orchestrator.environment import environment_with
+from orchestrator.ray_options import environment_with
 from orchestrator.request import Request
 from orchestrator.sweepfile.schema import Sweep
 from tasks.errors import InputError
-from tasks.plugin_files import code_folders
+from tasks.plugins import code_folders
 from tasks.textfile import read_text
 
 REQUEST_FILE = "request.json"

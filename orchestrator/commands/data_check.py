@@ -12,8 +12,8 @@ from orchestrator.commands import options
 from orchestrator.commands.dispatch import dispatch, target_of
 from orchestrator.escaping import inert, plain_text
 from orchestrator.request import Request
+from orchestrator.sources.base import diagnose
 from orchestrator.sources.dataset import Dataset
-from orchestrator.sources.diagnostics import diagnose
 from orchestrator.sources.preflight import Preflight
 from orchestrator.sweepfile.schema import Sweep
 from tasks.account import Use, unused_lines

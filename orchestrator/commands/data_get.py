@@ -17,8 +17,7 @@ from orchestrator.downloads.unpack import unpack
 from orchestrator.events import Progress
 from orchestrator.request import Request
 from tasks.atomic import require_writable, write_file
-from tasks.datasets.layout import find_root
-from tasks.datasets.published import AUTHORS_SPLITS, BENCHMARKS, named_by
+from tasks.datasets.published import AUTHORS_SPLITS, BENCHMARKS, find_root, named_by
 from tasks.datasets.shapes import ShapesSpec
 from tasks.download import download
 from tasks.errors import DownloadError, InputError, MissingInputError, first_few, suggest

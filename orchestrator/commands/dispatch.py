@@ -15,8 +15,8 @@ from orchestrator.runs.files import RECORD_FILE, SOURCE_FOLDER
 from orchestrator.runs.folder import read_run
 from orchestrator.sweepfile.load import read_sweep
 from orchestrator.sweepfile.schema import Sweep
+from tasks.atomic import file_name
 from tasks.errors import InputError
-from tasks.filenames import file_name
 from tasks.spec import expand
 
 

@@ -14,13 +14,12 @@ from orchestrator.commands import options
 from orchestrator.commands.dispatch import dispatch, target_of
 from orchestrator.commands.session import Session
 from orchestrator.doctor import Finding
-from orchestrator.doctor.cluster import examine_cluster
-from orchestrator.doctor.machines import examine_machine, is_writable
+from orchestrator.doctor.machines import examine_cluster, examine_machine, is_writable
 from orchestrator.doctor.sweep import SweepCheck
-from orchestrator.exit_status import FAILED
 from orchestrator.ray_options import RayOptions
 from orchestrator.request import Request
 from orchestrator.sweepfile.schema import Sweep
+from orchestrator.termination import FAILED
 from tasks.errors import counted
 
 

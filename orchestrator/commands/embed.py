@@ -12,21 +12,18 @@ from orchestrator.commands import options
 from orchestrator.commands.dispatch import dispatch, target_of
 from orchestrator.commands.session import Session
 from orchestrator.execution.embedding import Embedding
-from orchestrator.exit_status import FAILED
-from orchestrator.interrupts import run_cancellable
 from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.ray_options import ENCODER_SECONDS, GPU_WAIT_SECONDS, RayOptions
 from orchestrator.request import Request
 from orchestrator.runs.recorder import Failure
-from orchestrator.sources.base import Source
-from orchestrator.sources.diagnostics import diagnose
-from orchestrator.sources.precomputed import PrecomputedSource
+from orchestrator.sources.base import Source, diagnose
 from orchestrator.sources.preflight import Preflight
+from orchestrator.sources.stored import PrecomputedSource
 from orchestrator.sweepfile.schema import Sweep
-from tasks.atomic import require_writable
+from orchestrator.termination import FAILED, run_cancellable
+from tasks.atomic import file_name, require_writable
 from tasks.encoders.embedding_file import write_embeddings
 from tasks.errors import counted
-from tasks.filenames import file_name
 from tasks.ownership import output_file, require_replaceable
 
 

@@ -18,9 +18,7 @@ from orchestrator.commands.dispatch import dispatch, target_of, with_sweep_of_ru
 from orchestrator.commands.embed import embed_all
 from orchestrator.commands.output import require_output
 from orchestrator.commands.session import Session
-from orchestrator.execution.computing import CellTask
-from orchestrator.execution.isolation import Servers
-from orchestrator.exit_status import FAILED
+from orchestrator.execution.computing import CellTask, Servers
 from orchestrator.planning.plan import PlanEntry, WorkUnit
 from orchestrator.planning.wording import option_word, setting_words
 from orchestrator.ray_options import CELL_SECONDS, ENCODER_SECONDS, GPU_WAIT_SECONDS, RayOptions
@@ -30,9 +28,10 @@ from orchestrator.sources.base import Source
 from orchestrator.sources.preflight import Preflight
 from orchestrator.sources.saved_encoder import describe_encoder, note_method_folder
 from orchestrator.sweepfile.schema import Sweep
+from orchestrator.termination import FAILED
 from tasks.errors import InputError, NumericalError, PluginError, counted, first_few
-from tasks.hardware.cores import usable_cores
-from tasks.model.folds import can_validate
+from tasks.hardware.cards import usable_cores
+from tasks.model.validation import can_validate
 from tasks.ownership import write_output
 from tasks.plugins import installed, read_code
 from tasks.study.axes import AXES, REPEATS, TUNABLE
@@ -176,7 +175,7 @@ def _best_on_val(preflight: Preflight, session: Session) -> dict[str, str]:
 
 def _run_trials(source: Source, unit: WorkUnit) -> Trials:
     """Run a work unit's trials that are not cached, one after another. An untuned one is its own single trial."""
-    from tasks.model.evaluate import evaluate_trial
+    from tasks.model.vector_scoring import evaluate_trial
 
     trials, code = Trials(unit, source, force=False), source.code_of(unit)
     read = cache(lambda: (source.embeddings(source.layers_of([unit])), source.tables(unit)))

@@ -11,19 +11,17 @@ from pathlib import Path
 
 from orchestrator import events
 from orchestrator.cluster.bundle import preview, write_bundle
-from orchestrator.cluster.follower import Follower, read_state
 from orchestrator.cluster.link import MARK, Link, connect, is_running
+from orchestrator.cluster.relay import Follower, read_state
 from orchestrator.cluster.target import NotUpError, Target
 from orchestrator.commands import options
 from orchestrator.commands.session import dashboard_line
-from orchestrator.exit_status import FAILED
-from orchestrator.interrupts import INTERRUPTED
 from orchestrator.planning.selection import Selection
 from orchestrator.ray_options import WORKER_ENVIRONMENT
 from orchestrator.request import Request
 from orchestrator.runs.files import require_room
-from tasks.atomic import require_writable
-from tasks.filenames import file_name
+from orchestrator.termination import FAILED, INTERRUPTED
+from tasks.atomic import file_name, require_writable
 
 RECONNECT_SECONDS = 120.0
 

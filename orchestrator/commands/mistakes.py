@@ -20,7 +20,7 @@ from orchestrator.runs.folder import Run, load_run
 from orchestrator.runs.frames import storable
 from orchestrator.runs.pictures import picture_of
 from orchestrator.runs.scores import Score, distinct, scores_of
-from orchestrator.sources.loading import DatasetLoader
+from orchestrator.sources.dataset import DatasetLoader
 from orchestrator.sweepfile.document import SweepDocument
 from orchestrator.sweepfile.load import validate
 from tasks.datasets.formats import FORMATS

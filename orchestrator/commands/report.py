@@ -1,4 +1,4 @@
-"""`orch report`: writes the report and the figures of a run."""
+"""`orch report` and `orch table`: write a run's report and figures, or one table and nothing else."""
 
 import sys
 from contextlib import suppress
@@ -20,15 +20,16 @@ from orchestrator.report.formats.templates import page
 from orchestrator.report.formats.terminal import terminal_text
 from orchestrator.report.mistakes import best_mistakes
 from orchestrator.report.pivot import Digits
+from orchestrator.report.result_table import make_table
 from orchestrator.runs.folder import load_run
 from orchestrator.runs.scores import scores_of
-from tasks.atomic import require_writable
+from tasks.atomic import file_name, require_writable
 from tasks.errors import InputError, counted
-from tasks.filenames import file_name
 from tasks.ownership import require_replaceable, write_output
 
 _FORMATS = {"rich": (), "markdown": (".md",), "latex": (".tex",), "csv": (".csv",), "html": (".html", ".htm")}
 _MISTAKES, _PICTURES = 5, 12  # on the page, the rows of each table of mistakes, and the pictures of the surest
+_TABLE_FORMATS = {"rich": (), "latex": (".tex",), "markdown": (".md",), "csv": (".csv",)}
 
 
 def report(
@@ -70,8 +71,7 @@ def report(
     document = replace(document, intervals=intervals or bool(mine))
 
     if figures or form == "html":  # Matplotlib is slow to import
-        from orchestrator.report.charts import file_of
-        from orchestrator.report.figures import charts_of
+        from orchestrator.report.figures import charts_of, file_of
 
         charts = charts_of(found, shown)
     if figures:
@@ -108,3 +108,56 @@ def _csv(document: Document, digits: Digits) -> str:
         events.warn(next(section for section in document.sections if section.title != "Failures").points[0].text)
     rows = [{"table": table.title} | digits.rounded(record) for table in tables for record in table.records]
     return csv_text(list(rows[0] if rows else ["table"]), rows)
+
+
+def table(
+    runs: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN]...", help="Runs' folders or names.  [default: the latest]")
+    ] = None,
+    results: options.Results = Path("results"),
+    rows: Annotated[
+        list[str] | None, typer.Option(metavar="A,B", help="The axes of the rows.  [default: whatever varies]")
+    ] = None,
+    columns: Annotated[
+        list[str] | None, typer.Option(metavar="A,B", help="The axes of the columns.  [default: dataset]")
+    ] = None,
+    metric: Annotated[
+        list[str] | None, typer.Option(metavar="A,B", help="The metrics to show.  [default: the one that ranks]")
+    ] = None,
+    experiment: options.Experiments = None,
+    only: options.Only = None,
+    form: Annotated[
+        str | None, typer.Option("--format", metavar="F", help="rich, latex, markdown or csv.  [default: by --output]")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the table to this file.")] = None,
+    intervals: options.Intervals = False,
+    sd: Annotated[bool, typer.Option("--sd", help="Show the standard deviation over splits or seeds.")] = False,
+    decimals: options.Decimals = 1,
+    best: Annotated[
+        str | None,
+        typer.Option(metavar="WHERE", help="Bold the best of each column or row, or none.  [default: across methods]"),
+    ] = None,
+    published: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Quote the figures of this table: method,dataset,world,metric,value,cite."),
+    ] = None,
+    mean: Annotated[bool, typer.Option("--mean", help="Add the mean over the datasets.")] = False,
+) -> None:
+    destination = Destination(output, form)
+    form = destination.check(_TABLE_FORMATS, [published.expanduser()] if published else [])
+    made = make_table(
+        *runs or (),
+        rows=options.listed(rows),
+        columns=options.listed(columns),
+        metric=options.listed(metric),
+        only=options.filters(only, experiment),
+        intervals=intervals,
+        sd=sd,
+        decimals=decimals,
+        best=best,
+        published=published,
+        mean=mean,
+        results=results,
+    )
+    is_styled = not output and sys.stdout.isatty()
+    destination.write(made.text(styled=is_styled) if form == "rich" else getattr(made, form)())

@@ -17,12 +17,12 @@ from orchestrator.execution.embedding import set_aside_changed
 from orchestrator.execution.local import MOST_IMAGES, Work, is_small, local_backend
 from orchestrator.execution.passes import Pass, pass_of_one, plan_passes
 from orchestrator.execution.startup import embedded_ray, joined_ray
-from orchestrator.interrupts import has_lost_terminal, run_cancellable
 from orchestrator.ray_options import RayOptions
 from orchestrator.request import Request
 from orchestrator.sources.encoded import CacheMisses, EncodedSource
 from orchestrator.sources.preflight import Preflight
 from orchestrator.sweepfile.schema import Sweep
+from orchestrator.termination import has_lost_terminal, run_cancellable
 from tasks.atomic import require_writable
 from tasks.encoders.base import EncoderSpec
 

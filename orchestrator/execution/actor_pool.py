@@ -15,8 +15,7 @@ from orchestrator import events
 from orchestrator.execution.backend import GPU_REQUEST, Encoders, ImageFiles, Notices, Replica, task_group
 from orchestrator.execution.networks import Network
 from orchestrator.execution.resources import ATTEMPTS, CRASHES, GaveUpError, Node, Resources
-from orchestrator.execution.weight_transfer import WeightSender
-from orchestrator.execution.workers import EncoderActor, decode_files
+from orchestrator.execution.workers import EncoderActor, WeightSender, decode_files
 from orchestrator.ray_options import POLL_SECONDS
 from orchestrator.runs.recorder import Failure
 from tasks.encoders.interface import same_fingerprint

@@ -1,33 +1,47 @@
-"""Running a sweep's cells, each as soon as its embeddings exist, and recording each one's results or failure."""
+"""Running a sweep's cells, each as soon as its embeddings exist, and recording each one's results or failure.
+
+Patch embeddings are not cached, so the scoring runs where the model is loaded. Only a summary of each image's scores
+comes back.
+"""
 
 import asyncio
+import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+import uuid
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
 
 from orchestrator import events
-from orchestrator.execution.backend import Backend, Compute, Encoders, task_group
+from orchestrator.execution.backend import Backend, Compute, Encoders, Replica, task_group
 from orchestrator.execution.computing import CellTask, Computed, SubjectVectors
 from orchestrator.execution.embedding import Embedding
 from orchestrator.execution.passes import Pass
-from orchestrator.execution.pooled import PooledScoring
 from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.runs.work_tracker import WorkTracker
-from orchestrator.sources.base import Source
-from orchestrator.sources.diagnostics import diagnose
-from orchestrator.sources.encoded import CacheMisses
-from orchestrator.sources.scores import ScoresSource
+from orchestrator.sources.base import Source, diagnose
+from orchestrator.sources.encoded import CacheMisses, EncodedSource
+from orchestrator.sources.stored import ScoresSource
 from tasks.atomic import StorageError
-from tasks.datasets.labels import PromptKind
+from tasks.datasets.labels import PromptKind, Split
 from tasks.embeddings import TextTable
 from tasks.errors import first_few
 from tasks.metrics import Result
+from tasks.metrics.bootstrap import Flags, Floats
+from tasks.metrics.observations import Observation, join
+from tasks.model.estimator import Estimator, Question
+from tasks.model.validation import Candidate
 from tasks.study.settings import Evaluation, is_zero_shot
 
 # A function that computes an untuned work unit. Its second argument says whether that is a trial.
 ComputeUnit = Callable[[WorkUnit, bool], Awaitable[Computed]]
 _EARLY_ROWS = 5
+T = TypeVar("T")
 
 
 class CellRunner:
@@ -188,3 +202,76 @@ class _Scheduler(Embedding):
             if not self._has_shown_results and (lines := self._tracker.headlines(units)):
                 self._has_shown_results = True
                 events.note(f"The first results are ready for `orch report`:{first_few(lines, limit=_EARLY_ROWS)}")
+
+
+class PooledScoring:
+    """A `tasks.model.estimator.Scoring` that asks a loaded `network`. The work unit's prompts must be cached."""
+
+    def __init__(self, encoders: Encoders, network: str, source: EncodedSource, unit: WorkUnit) -> None:
+        self._encoders, self._network, self._source, self._unit = encoders, network, source, unit
+        self.labels, self._loop = source.dataset.at(unit.cell.split_seed).labels, asyncio.get_running_loop()
+        self._lock, self._is_stopped, self._pending = threading.Lock(), False, Future[Any]()
+
+    async def compute(self, unit: WorkUnit, is_trial: bool) -> Computed:
+        """Compute the work unit. Its estimator waits for each answer, so it runs in a thread."""
+        began = time.monotonic()
+        try:
+            results = await asyncio.to_thread(Estimator(unit.cell.settings, self).evaluate, unit.evaluations)
+        finally:
+            with self._lock:
+                self._is_stopped = True
+                self._pending.cancel()
+        return Computed(results, time.monotonic() - began)
+
+    def fit(self, evaluation: Evaluation, hyperparameters: Candidate) -> None:
+        """Do nothing, as a zero-shot method has nothing to fit."""
+
+    def fallback_settings(self, evaluation: Evaluation) -> Candidate:
+        return {}
+
+    def scorable_pairs(self, evaluation: Evaluation) -> Flags:
+        return np.ones(self.labels.shape, dtype=bool)
+
+    def folds(self, *, with_pairs: bool) -> Sequence["PooledScoring"]:
+        return ()
+
+    def feasibility(self) -> Floats:
+        embeddings = self._source.embeddings_for([self._unit])
+        return self._wait_for(self._encoders.call("feasibility", self._unit.cell.settings, embeddings))
+
+    def observe(self, split: Split, questions: Sequence[Question]) -> list[Observation]:
+        asked = [(question.evaluation, question.candidates) for question in questions]
+        cell = {"seen": self.labels.mask("train"), "questions": asked, "texts": self._source.tables(self._unit)}
+        return self._wait_for(self._observe(self.labels.rows(split).tolist(), self._encoders.share(cell)))
+
+    async def _observe(self, all_rows: list[int], cell: Any) -> list[Observation]:
+        """Score images, or raise an `InputError` that lists those that could not be decoded."""
+        encoders, source, label = self._encoders, self._source, self._unit.cell.label
+        key, rejected, size = uuid.uuid4().hex, dict[str, str](), encoders.request_size
+
+        async def request(rows: list[int], replica: Replica) -> Any:
+            chunks = await replica.decode(self._network, source.dataset, rows, source.rendering)
+            arguments = self._network, source.cached.precision, key, cell, self.labels.pairs[rows]
+            return await replica.call("observe", *arguments, *chunks)
+
+        async def score(rows: list[int]) -> list[Observation]:
+            observations, flaws, notice = await encoders.run(partial(request, rows))
+            encoders.notices.about(label, notice)
+            rejected.update({source.contents[rows[place]]: why for place, why in flaws.items()})
+            meter.advance(len(rows))
+            return observations
+
+        with events.progress(label, len(all_rows), "images", fleeting=True) as meter:
+            async with task_group() as group:
+                parts = [group.create_task(score(all_rows[at : at + size])) for at in range(0, len(all_rows), size)]
+        source.dataset.refuse_rejected(rejected, source.contents)
+        return [join(observations) for observations in zip(*(part.result() for part in parts), strict=True)]
+
+    def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the event loop, and block the estimator's thread until its result is ready."""
+        with self._lock:
+            if self._is_stopped:
+                work.close()
+                raise CancelledError
+            self._pending = asyncio.run_coroutine_threadsafe(work, self._loop)
+        return self._pending.result()

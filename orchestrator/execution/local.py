@@ -10,26 +10,27 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from orchestrator.execution.backend import GPU_REQUEST, Backend, Compute, Encoders, ImageFiles, Notices, Replica
-from orchestrator.execution.computing import CellTask, Computed, SubjectVectors, compute_cell
-from orchestrator.execution.isolation import Servers
+from orchestrator.execution.computing import CellTask, Computed, Servers, SubjectVectors, compute_cell
 from orchestrator.execution.networks import LoadedNetworks, Network
 from orchestrator.execution.passes import Pass
-from orchestrator.planning.cost import RAY_START_SECONDS, cell_seconds, pair_scores, scored_images
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.ray_options import CELL_SECONDS, RayOptions
 from orchestrator.sources.base import Source
+from tasks.datasets.labels import Labels
 from tasks.embeddings import Embeddings, Texts
-from tasks.hardware.cards import find_cards
-from tasks.hardware.cores import usable_cores
+from tasks.hardware.cards import find_cards, usable_cores
 from tasks.images.rendering import Rendering
 from tasks.memory import collector_paused
-from tasks.study.settings import Settings
+from tasks.study.settings import Settings, is_zero_shot
 
 if TYPE_CHECKING:
     import torch
 
-    from tasks.fitting.cell_points import CellPoints
+    from tasks.fitting.points import CellPoints
 
+RAY_START_SECONDS = 15.0  # to start and stop Ray, with its workers' imports
+# Seconds on one core: a cell's fixed cost, the cost per number in its embeddings, and the cost per image-pair score.
+_CELL_SECONDS, _NUMBER_SECONDS, _SCORE_SECONDS = 0.1, 1e-7, 2e-9
 T = TypeVar("T")
 
 MOST_IMAGES = 2000  # more repay Ray, which decodes in processes, uses every GPU, and survives a crash
@@ -40,6 +41,24 @@ _PRODUCT_SECONDS = 3e-8  # for comparing one image with one prompt
 
 Apart = Callable[[CellTask, Embeddings, Texts], Computed]  # computes a cell in a process of its own
 Work = Mapping[Source, Sequence[WorkUnit]]
+
+
+def scored_images(labels: Labels) -> int:
+    """Return how many images a cell scores."""
+    return len(labels.rows("val")) + len(labels.rows("test"))
+
+
+def pair_scores(unit: WorkUnit, labels: Labels) -> Iterator[int]:
+    """Yield the number of image-pair scores for each evaluation whose method visits every pair."""
+    for evaluation in unit.evaluations:
+        if evaluation.world and evaluation.method_entry.visits_every_pair:
+            yield scored_images(labels) * int(labels.candidates(evaluation.world, "test").sum())
+
+
+def cell_seconds(unit: WorkUnit, labels: Labels, width: int) -> float:
+    """Return the seconds that one fit and its scoring take on one core, without the products with prompts."""
+    images = scored_images(labels) if is_zero_shot(unit.cell.settings) else len(labels.pairs)
+    return _CELL_SECONDS + _NUMBER_SECONDS * width * images + _SCORE_SECONDS * sum(pair_scores(unit, labels))
 
 
 def is_small(work: Work, passes: Sequence[Pass], options: RayOptions) -> bool:
@@ -81,7 +100,7 @@ def local_backend(work: Work, notices: Notices, *, use_gpu: bool) -> Iterator[Ba
         with collector_paused():
             from threadpoolctl import threadpool_limits
 
-            from tasks.encoders.running.threads import keeping_threads, thread_pool
+            from tasks.hardware.devices import keeping_threads, thread_pool
 
         cores_each = max(usable_cores() // threads, 1)
         with keeping_threads(), threadpool_limits(cores_each, "blas"):
@@ -137,7 +156,7 @@ class _CellQueue:
     def _compute_next(self) -> None:
         import torch
 
-        from tasks.fitting.cell_points import CellPoints
+        from tasks.fitting.points import CellPoints
 
         with self._lock:
             points = self._last_points.pop(threading.get_ident(), None)

@@ -23,7 +23,7 @@ from tasks.study.settings import Settings
 if TYPE_CHECKING:
     import torch
 
-    from tasks.encoders.running.embedder import Embedder
+    from tasks.encoders.embedder import Embedder
     from tasks.model.patch_scoring import PatchScoring
 
 
@@ -55,7 +55,7 @@ class LoadedNetworks:
     @collector_paused()
     def load(self, network: Network) -> tuple[Profile, list[str]]:
         """Load a network, and return its profile and any warnings about it."""
-        from tasks.encoders.running.embedder import Embedder
+        from tasks.encoders.embedder import Embedder
 
         imported, spec = set(sys.modules), network.spec
         encoder = spec.load(network.weights, self._device)

@@ -17,28 +17,26 @@ import polars as pl
 from orchestrator import events
 from orchestrator.cache.files import Check, FileIndex
 from orchestrator.cache.store import cache_folder, writable_cache
-from orchestrator.display import Display
+from orchestrator.events import Display
 from orchestrator.execution.backend import Notices
 from orchestrator.execution.batches import embed_images, lacking_of, outputs_of
 from orchestrator.execution.local import LocalEncoders
 from orchestrator.execution.networks import Network
-from orchestrator.interrupts import run_cancellable
-from orchestrator.sources.images import image_key
-from orchestrator.sources.model_cache import ModelCache, precisions_of
+from orchestrator.sources.model_cache import ModelCache, image_key, precisions_of
 from orchestrator.sources.saved_encoder import find_encoder, noted_method_folder
-from tasks.datasets.layout import walk
+from orchestrator.termination import run_cancellable
+from tasks.datasets.published import walk
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.embedding_file import SUFFIXES, EmbeddingFile
 from tasks.encoders.interface import same_fingerprint
 from tasks.errors import InputError, WeightsError, counted, first_few
 from tasks.hardware.cards import find_cards
 from tasks.images.decoding import is_image
-from tasks.images.deep import PixelRange
-from tasks.images.rendering import Rendering
+from tasks.images.rendering import PixelRange, Rendering
 from tasks.likeness import Typical
 from tasks.model.fitted_file import load_fitted
 from tasks.model.fitted_model import Guess, Vectors
-from tasks.study.features import layer_number
+from tasks.study.choices import layer_number
 
 _IMAGES_AT_ONCE = 32_768
 _SIXTEEN_BITS = PixelRange(0.0, 65535.0)  # the scale for deep images if the fitted file has none

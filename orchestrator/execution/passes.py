@@ -9,7 +9,7 @@ from orchestrator.cache.keys import digest_of
 from orchestrator.execution.batches import Output, outputs_of
 from orchestrator.execution.networks import Network
 from orchestrator.sources.encoded import CacheMisses
-from tasks.hardware.cores import usable_cores
+from tasks.hardware.cards import usable_cores
 
 MOST_WEIGHTS_TOGETHER = 10 << 30  # bytes
 CORES_PER_ACTOR = 4  # more would contend for Python's global interpreter lock

@@ -19,8 +19,7 @@ from orchestrator.execution.resources import ATTEMPTS, CRASHES, GaveUpError, Res
 from orchestrator.execution.workers import run_cell
 from orchestrator.ray_options import POLL_SECONDS, RayOptions
 from tasks.errors import counted
-from tasks.hardware.cards import find_cards
-from tasks.hardware.machine import probe_machine
+from tasks.hardware.cards import find_cards, probe_machine
 
 _READ_AHEAD_BYTES = 512 << 20
 _CHECK_SECONDS = 5.0

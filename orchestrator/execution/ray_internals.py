@@ -13,7 +13,7 @@ from typing import Any
 
 from ray._private import ray_constants, services, utils, worker
 
-from orchestrator.environment import environment_with
+from orchestrator.ray_options import environment_with
 
 
 def listens_on_network() -> bool:

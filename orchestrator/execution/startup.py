@@ -1,27 +1,36 @@
 """Starting a private Ray for a sweep, or joining an existing Ray.
 
 The private ("embedded") Ray listens only on loopback and contacts no other machine.
+
+Without this check, Ray would hang for a minute and then end the driver.
 """
 
 import logging
 import os
 import signal
 import socket
+import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager
 from pathlib import Path
+from subprocess import Popen
 from typing import Any
 
 from orchestrator import events
 from orchestrator.cleanup import end_processes_in, followed_by
-from orchestrator.environment import bypassing_proxies, environment_with
-from orchestrator.execution.ray_monitor import monitoring_ray
-from orchestrator.ray_options import LOOPBACK_ENVIRONMENT, WORKER_ENVIRONMENT, RayFailedError
+from orchestrator.ray_options import (
+    LOOPBACK_ENVIRONMENT,
+    WORKER_ENVIRONMENT,
+    RayFailedError,
+    bypassing_proxies,
+    environment_with,
+)
+from orchestrator.termination import cancel_work
 from tasks.atomic import require_writable
 from tasks.errors import InputError, first_line
-from tasks.hardware.cores import usable_cores
+from tasks.hardware.cards import usable_cores
 
 _FOLDER_VARIABLES = (
     "HF_HOME",
@@ -35,6 +44,8 @@ _FOLDER_VARIABLES = (
 # A socket's path has at most 107 bytes, and Ray adds over 70 to its temporary folder's.
 _LONGEST_TEMPORARY_FOLDER = 28
 _SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 15.0  # how long cancelled work has to stop cleanly
 
 
 @contextmanager
@@ -182,3 +193,39 @@ def _keeping_handler(number: signal.Signals) -> Iterator[None]:
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(number, handler)
+
+
+@contextmanager
+def monitoring_ray(servers: Mapping[str, Popen[bytes]], logs: str) -> Iterator[None]:
+    """Cancel the work within the context if one of the `servers` ends.
+
+    Raises:
+        RayFailedError: If a server has ended. If the work is stuck inside Ray and cannot be cancelled, the message is
+            printed instead and this process exits.
+    """
+    exited = threading.Event()
+
+    def failure() -> RayFailedError | None:
+        for name, process in servers.items():
+            if (status := process.poll()) is not None:
+                return RayFailedError(
+                    f"Ray died: its {name} ended with status {status}, perhaps for lack of memory. Its logs are in "
+                    f"{logs}. What was finished is cached; run again to go on."
+                )
+        return None
+
+    def watch() -> None:
+        while not exited.wait(_POLL_SECONDS):
+            if (error := failure()) and cancel_work() and not exited.wait(_GRACE_SECONDS):
+                print(f"error: {error}", file=sys.stderr, flush=True)
+                os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    except BaseException:
+        if error := failure():
+            raise error from None
+        raise
+    finally:
+        exited.set()

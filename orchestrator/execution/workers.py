@@ -1,28 +1,34 @@
-"""The code that runs in Ray's workers: the encoder actor, and the tasks that decode images and compute cells."""
+"""The code that runs in Ray's workers: the encoder actor with its copy of a model's files, and the tasks."""
 
 import importlib
 import os
+import shutil
 import socket
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import ray
 from threadpoolctl import ThreadpoolController
 
 from orchestrator.cache.files import HashedFile
+from orchestrator.cache.keys import digest_of
 from orchestrator.cache.store import Cache, cache_folder
-from orchestrator.execution.computing import CellTask, Computed, compute_cell, time_limit
-from orchestrator.execution.isolation import Servers
+from orchestrator.execution.computing import CellTask, Computed, Servers, compute_cell, time_limit
 from orchestrator.execution.networks import LoadedNetworks, Network
 from orchestrator.execution.resources import Node, live_nodes
-from orchestrator.execution.weight_transfer import WeightReceiver, WeightSender
+from tasks.checkpoints.guard import content_digest
 from tasks.embeddings import Embeddings, TextTable
+from tasks.encoders.base import Weights
 from tasks.encoders.interface import Profile
-from tasks.hardware.cores import usable_cores
+from tasks.errors import WeightsError
+from tasks.hardware.cards import usable_cores
 from tasks.images.decoding import Input, model_input
 from tasks.images.preprocess import Preprocess
 from tasks.images.rendering import Rendering
@@ -31,12 +37,87 @@ from tasks.memory import collector_paused, reuse_freed_memory
 if TYPE_CHECKING:
     import torch
 
+_CHUNK = 32 << 20
 _READING_SECONDS = 120.0  # a node that takes longer over a few files has a network disk that hangs
 _servers = Servers()
 
 Files = Sequence[HashedFile | bytes]
 # Decoded images; or none, and the path of a file that this node does not have with the content that the driver hashed.
 Decoded = tuple[list[Input], str | None]
+
+
+@dataclass(frozen=True)
+class WeightSender:
+    """The driver's side of a transfer: a model's `weights`, and the size and modification time of each file."""
+
+    weights: Weights
+    stamps: Mapping[str, tuple[int, int] | None]
+
+    @classmethod
+    def of(cls, weights: Weights) -> Self:
+        return cls(weights, {name: _stamp(path) for name, path in weights.files.items()})
+
+    def is_here(self) -> bool:
+        """Return whether this machine sees every file with the size and modification time that the driver saw."""
+        return all(_stamp(path) == self.stamps[name] for name, path in self.weights.files.items())
+
+    def digests(self) -> dict[str, str]:
+        """Return each file's content hash, or raise a `WeightsError` if a file has changed during the run."""
+        found = {name: content_digest(path) for name, path in self.weights.files.items()}
+        if not self.is_here():
+            raise WeightsError("its files changed during the run. Run again.")
+        return found
+
+    def chunks(self) -> Iterator[tuple[str, bytes]]:
+        """Yield `(file name, chunk)` for every file. A file's first chunk is empty, so empty files are sent too."""
+        for name, path in self.weights.files.items():
+            yield name, b""
+            with path.open("rb") as file:
+                while chunk := file.read(_CHUNK):
+                    yield name, chunk
+
+
+class WeightReceiver:
+    """A worker's side of a transfer: its copy of the files whose content hashes are `digests`."""
+
+    def __init__(self, digests: Mapping[str, str]) -> None:
+        self._digests, self._folder = digests, Cache(cache_folder()).shipped / digest_of(dict(digests))[:32]
+        self._staging = self._folder.with_name(f".{uuid.uuid4().hex}.part")
+
+    def is_whole(self) -> bool:
+        """Return whether the copy has every file, undamaged."""
+        return all(content_digest(self._folder / name) == digest for name, digest in self._digests.items())
+
+    def receive(self, name: str, chunk: bytes) -> None:
+        """Append the next chunk to the file `name` in a staging folder."""
+        (path := self._staging / name).parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            file.write(chunk)
+
+    def complete(self, weights: Weights) -> Weights:
+        """Move the received files into place, and return `weights` with the paths of the copies.
+
+        Each file moves atomically, because another actor on the node may be doing the same.
+        """
+        if self._staging.exists():
+            for name in self._digests:
+                (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (self._staging / name).replace(self._folder / name)
+            shutil.rmtree(self._staging)
+            if not self.is_whole():
+                raise WeightsError("its files changed on their way to a worker. Run again.")
+        copies = {name: self._folder / name for name in weights.files}
+        for path in copies.values():
+            path.touch()  # pruning goes by this time
+        return replace(weights, files=copies)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 class EncoderActor:
@@ -132,7 +213,7 @@ def run_cell(task: CellTask, threads: int, seconds: float, embeddings: Embedding
 
 def _claim_threads(threads: int) -> None:
     """Limit torch and BLAS to `threads` threads, the number that Ray gave this worker."""
-    from tasks.encoders.running.threads import use_threads
+    from tasks.hardware.devices import use_threads
 
     reuse_freed_memory()
     use_threads(max(threads, 1))

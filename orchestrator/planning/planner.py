@@ -12,7 +12,7 @@ from tasks.encoders.base import Traits
 from tasks.errors import InputError
 from tasks.study.axes import AXES
 from tasks.study.axis import Asked, Tuned, Values
-from tasks.study.geometries import NATIVE
+from tasks.study.choices import NATIVE
 from tasks.study.grid import evaluation_combinations, fit_combinations
 from tasks.study.methods import GIVEN, method_entry
 from tasks.study.settings import Evaluation, Settings, has_given_scores

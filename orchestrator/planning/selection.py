@@ -10,7 +10,7 @@ from orchestrator.sweepfile.schema import Sweep
 from tasks.errors import InputError, suggest
 from tasks.study.axes import AXES
 from tasks.study.axis import Axis, Choice, Tuned, Values
-from tasks.study.geometries import NATIVE
+from tasks.study.choices import NATIVE
 from tasks.study.methods import GIVEN, METHODS, OPTION, options_of
 from tasks.study.settings import has_given_scores, is_zero_shot
 from tasks.study.tasks import TASKS, WORLDS

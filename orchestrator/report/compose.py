@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from orchestrator.report.claims import claims
 from orchestrator.report.comparisons import against_mine, against_paper, against_run
 from orchestrator.report.document import Document, Point, Section
 from orchestrator.report.names import labels_of, place_name, written
+from orchestrator.report.paper import claims
 from orchestrator.report.pivot import Digits
 from orchestrator.report.results import results
 from orchestrator.report.verdicts import best_results, what_won

@@ -1,21 +1,27 @@
 """The figures of a run. Each kind has a function that yields its charts, given the run and the scores to show."""
 
 import io
+import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import textwrap
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 from typing import Any
 
+import matplotlib
 import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import StrMethodFormatter
 from PIL import Image
 
 from orchestrator.escaping import inert
-from orchestrator.report.charts import COLOURS, Chart, wrapped
 from orchestrator.report.names import first_part, labels_of, metric_title, place_name, shared_settings
 from orchestrator.report.results import placed
 from orchestrator.report.verdicts import beaten_by
@@ -23,15 +29,105 @@ from orchestrator.runs.files import KEY
 from orchestrator.runs.folder import Run
 from orchestrator.runs.groups import group_accuracies
 from orchestrator.runs.scores import PLACE, ROWS, Estimate, Score, distinct, grouped, metrics_of, rankings
-from tasks.study.features import ALL, layer_number
+from tasks.study.choices import ALL, layer_number
 from tasks.study.methods import GIVEN, METHODS
 
+# Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")
+
+_MOST_PANELS = 20
+_NARROWEST = 0.7  # how far a panel may shrink so that another fits into a column
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a label may contain dollar signs
+    "text.usetex": False,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "axes.titlesize": "medium",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "lines.markersize": 4,
+}
 _METHOD_COLOURS = (*COLOURS, "#882255", "#999933", "#332288")  # the last three are from Paul Tol's palette
 _OWN_COLOURS = ("#444444", "#cc3311", "#44aa99", "#aa4499", "#117733")  # for users' methods, whose lines are dashed
 _MOST_RANKED = 8
 _MOST_CONCEPTS = 40  # the most attributes, and the most objects, that a heat map shows
 _MOST_WRITTEN = 16  # a heat map with more rows or columns than this has no numbers written in it
 _MARGINS, _NAME_INCHES, _NUMBER_INCHES = 1.4, 0.15, 0.25  # the last two are the least that a heat map's column needs
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A figure that is yet to be drawn.
+
+    Attributes:
+        name: What its files are called.
+        title: Its title, which a figure for a paper leaves to the caption.
+        panels: What each panel shows, by the panel's title.
+        plot: The function that draws that into a panel.
+        note: What it must always say, lest it be taken for something else.
+        size: Each panel's width and height in inches.
+        across: The most panels in a row.
+        shared: Whether the panels share both axes.
+    """
+
+    name: str
+    title: str
+    panels: Mapping[str, Any]
+    plot: Callable[[Axes, Any], None]
+    note: str = ""
+    size: tuple[float, float] = (2.9, 2.5)
+    across: int = 4
+    shared: bool = False
+
+    def draw(self, width: float | None = None) -> Figure:
+        """Draw the figure. With a `width` in inches, it is that wide, in smaller print, and has no title."""
+        count, across = min(len(self.panels), _MOST_PANELS), self.across
+        notes = [self.note, f"The first {count} of {len(self.panels):,} panels" if count < len(self.panels) else ""]
+        if width:
+            across = max(int(width / (_NARROWEST * self.size[0])), 1)
+        rows = math.ceil(count / across)
+        columns = math.ceil(count / rows)
+        inches = width or max(self.size[0] * columns, 5.5)
+        height = min(max(inches / columns / self.size[0], _NARROWEST), 1) * self.size[1] * rows
+        with _styled(width):
+            figure = Figure((inches, height + (0.4 if width else 0.9) + 0.2 * any(notes)), layout="constrained")
+            lines = [
+                wrapped(text, int(inches * (15 if width else 11)))
+                for text in ("" if width else self.title, *notes)
+                if text
+            ]
+            if lines:
+                figure.suptitle("\n".join(lines), fontsize="medium" if width else "large")
+            for place, (title, content) in enumerate(list(self.panels.items())[:count], 1):
+                like = {"sharex": figure.axes[0], "sharey": figure.axes[0]} if self.shared and figure.axes else {}
+                panel = figure.add_subplot(rows, columns, place, **like)
+                panel.set_title(wrapped(title, int(inches / columns * 13)))
+                self.plot(panel, content)
+            found = (zip(*panel.get_legend_handles_labels(), strict=True) for panel in figure.axes)
+            if named := {label: handle for pairs in found for handle, label in pairs}:
+                room = max(int(inches / (0.55 + 0.06 * max(map(len, named)))), 1)
+                figure.legend(named.values(), named, loc="outside lower center", ncols=min(len(named), room))
+        return figure
+
+
+def file_of(figure: Figure, kind: str, *, dpi: int = 200) -> bytes:
+    """Return a figure as the bytes of a file. `kind` is `png` or `pdf`."""
+    buffer = io.BytesIO()
+    with _styled(None):
+        figure.savefig(buffer, format=kind, dpi=dpi)
+    return buffer.getvalue()
+
+
+@contextmanager
+def _styled(width: float | None) -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE | {"font.size": 7.5 if width else 9}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout not applied")
+        yield
+
+
+def wrapped(text: str, width: int) -> str:
+    """Escape a user's text and wrap it into at most four lines of `width` characters."""
+    return textwrap.fill(" ".join(inert(text).split()), width, max_lines=4, placeholder="…")
 
 
 def charts_of(run: Run, scores: Sequence[Score]) -> list[Chart]:

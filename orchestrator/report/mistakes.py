@@ -9,7 +9,7 @@ import polars as pl
 from orchestrator.report.document import Entry, Point, Section, Table
 from orchestrator.report.names import labels_of, place_name
 from orchestrator.runs.files import KEY
-from orchestrator.runs.predictions import has_bias, is_right, predictions_of
+from orchestrator.runs.groups import has_bias, is_right, predictions_of
 from orchestrator.runs.scores import PLACE, Score, rankings
 
 # The columns of the CSV file, in which each kind of table fills some.

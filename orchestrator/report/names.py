@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from orchestrator.planning.wording import TUNED, option_word
-from orchestrator.runs.group_labels import GROUP_LABELS, group_label_words
+from orchestrator.runs.record import GROUP_LABELS, group_label_words
 from orchestrator.runs.scores import PLACE, Score, grouped, settings_of
 from tasks.study.axes import AXES, REPEATS
 from tasks.study.methods import GIVEN, OPTION, method_entry

@@ -8,8 +8,8 @@ from typing import Any
 
 import polars as pl
 
-from orchestrator.display import Display
 from orchestrator.escaping import csv_text
+from orchestrator.events import Display
 from orchestrator.planning.selection import as_options
 from orchestrator.report.document import Table
 from orchestrator.report.formats.latex import tabular
@@ -20,7 +20,7 @@ from orchestrator.report.pivot import Digits, Number, frame_of, number_of, pivot
 from orchestrator.report.quoted import quoted_numbers
 from orchestrator.runs.files import KEY
 from orchestrator.runs.folder import Run, load_run
-from orchestrator.runs.group_labels import GROUP_LABELS
+from orchestrator.runs.record import GROUP_LABELS
 from orchestrator.runs.scores import LOWER_IS_BETTER, PLACE, Score, grouped, metrics_of, scores_of
 from tasks.errors import InputError, counted, first_few, suggest
 from tasks.study.axes import AXES, CATEGORIES, REPEATS, TUNABLE

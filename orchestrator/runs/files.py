@@ -12,13 +12,12 @@ from typing import Any
 import polars as pl
 from numpy.typing import NDArray
 
-from orchestrator.runs.group_labels import GROUP_LABELS
-from orchestrator.runs.record import RunRecord, SplitRecord
+from orchestrator.runs.record import GROUP_LABELS, RunRecord, SplitRecord
+from tasks.atomic import file_name
 from tasks.errors import InputError, suggest
-from tasks.filenames import file_name
-from tasks.metrics.outcomes import outcomes_name, read_outcome
+from tasks.metrics.observations import outcomes_name, read_outcome
 from tasks.migration import switched_off_axes
-from tasks.model.thresholds import THRESHOLD
+from tasks.model.validation import THRESHOLD
 from tasks.study.axes import AXES, TUNABLE
 from tasks.study.methods import options_of
 

@@ -12,8 +12,8 @@ from orchestrator.escaping import inert
 from orchestrator.runs.files import METRICS_FILE, RECORD_FILE, RUN_VERSION, SCHEMA, RunFiles, read_table
 from orchestrator.runs.groups import read_groups
 from orchestrator.runs.record import RunRecord
+from tasks.atomic import file_name
 from tasks.errors import InputError, counted, first_line, suggest
-from tasks.filenames import file_name
 from tasks.migration import upgraded_record
 
 # A table of metrics that lacks one of these columns is damaged.

@@ -14,9 +14,9 @@ from orchestrator.planning.wording import option_word
 from orchestrator.runs.files import CONCEPTS, KEY, NUMBERS, RUN_VERSION, SCHEMA, SPLITS_FOLDER, TABLES, VERSION_MARK
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
+from tasks.atomic import file_name
 from tasks.datasets.labels import NO_SPLIT, SPLITS
 from tasks.datasets.manifest import Manifest
-from tasks.filenames import file_name
 from tasks.metrics import Columns, Result
 from tasks.study.methods import options_of
 

@@ -28,20 +28,25 @@ from orchestrator.runs.files import (
     require_room,
 )
 from orchestrator.runs.frames import Described, labels_file, metrics_frame, parquet, split_files, table_frame
-from orchestrator.runs.group_labels import GROUP_LABELS, group_labels
 from orchestrator.runs.previous_run import ORIGINS_MARK, PreviousRun
-from orchestrator.runs.record import CellRecord, RunRecord, RunStatus, driver_hardware, versions
+from orchestrator.runs.record import (
+    GROUP_LABELS,
+    CellRecord,
+    RunRecord,
+    RunStatus,
+    driver_hardware,
+    group_labels,
+    versions,
+)
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource
 from orchestrator.sweepfile.schema import Sweep
-from tasks.atomic import write_file
+from tasks.atomic import file_name, write_file
 from tasks.errors import describe_error
-from tasks.filenames import file_name
 from tasks.metrics import Result
 from tasks.migration import is_earlier_origin_current
 from tasks.study.methods import options_of
-from tasks.study.settings import Evaluation
-from tasks.study.versions import SHARED_FORMULA_VERSION
+from tasks.study.settings import SHARED_FORMULA_VERSION, Evaluation
 
 _SAVE_SECONDS = 3.0
 

@@ -16,13 +16,11 @@ from orchestrator.planning.selection import Selection
 from orchestrator.planning.wording import option_word
 from orchestrator.runs.files import KEY, NUMBERS
 from orchestrator.runs.folder import Run
-from orchestrator.runs.group_labels import GROUP_LABELS, group_labels
-from orchestrator.runs.record import SplitRecord
+from orchestrator.runs.record import GROUP_LABELS, SplitRecord, group_labels
 from tasks.datasets.published import BENCHMARKS
 from tasks.errors import InputError, suggest
-from tasks.metrics.bootstrap import LEAST_DRAWN_PAIRS, Floats, interval
-from tasks.metrics.outcomes import DRAWS_PREFIX
-from tasks.metrics.repeated_splits import margin_of_mean
+from tasks.metrics.bootstrap import LEAST_DRAWN_PAIRS, Floats, interval, margin_of_mean
+from tasks.metrics.observations import DRAWS_PREFIX
 from tasks.study.axes import AXES, CATEGORIES, REPEATS, TUNABLE
 from tasks.study.methods import GIVEN, METHODS, OPTION
 from tasks.study.tasks import TASKS, TaskEntry

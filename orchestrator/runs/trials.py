@@ -4,12 +4,11 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from orchestrator.environment import environment_with
 from orchestrator.planning.plan import Cell, WorkUnit
-from orchestrator.ray_options import LOOPBACK_ENVIRONMENT
+from orchestrator.ray_options import LOOPBACK_ENVIRONMENT, environment_with
 from orchestrator.sources.base import Source
 from tasks.metrics import Metrics, Result
-from tasks.model.search import Search
+from tasks.model.validation import Search
 from tasks.study.axes import TUNABLE
 from tasks.study.methods import options_of
 from tasks.study.settings import Evaluation

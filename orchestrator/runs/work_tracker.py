@@ -8,8 +8,7 @@ from orchestrator.planning.plan import Cell, Subject, WorkUnit
 from orchestrator.runs.record import RunStatus
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.trials import Trials
-from orchestrator.sources.base import Source
-from orchestrator.sources.diagnostics import diagnose
+from orchestrator.sources.base import Source, diagnose
 from tasks.metrics import Result
 from tasks.study.settings import Evaluation
 

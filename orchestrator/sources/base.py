@@ -16,17 +16,19 @@ from orchestrator.planning.images_read import needs_patches
 from orchestrator.planning.plan import Cell, PlanEntry, WorkUnit
 from orchestrator.sources.dataset import Dataset
 from tasks.account import Item, unused_lines
+from tasks.atomic import StorageError
+from tasks.datasets.checks import describe_vectors, find_copies
 from tasks.datasets.labels import PromptKind, Split
 from tasks.embeddings import Embeddings, Texts, TextTable, ensemble_mean, prompts_needed
 from tasks.encoders.base import Traits
 from tasks.encoders.embedding_file import EmbeddingFile
-from tasks.encoders.scores import ScoreFile
+from tasks.encoders.precomputed import ScoreFile
 from tasks.errors import InputError
-from tasks.model.folds import needs_folds
+from tasks.likeness import equal_vectors, is_collapsed
+from tasks.model.validation import needs_folds
 from tasks.plugins import Code
-from tasks.study.features import layer_name, layers_read
-from tasks.study.settings import Evaluation
-from tasks.study.versions import SHARED_FORMULA_VERSION, changed_formulas
+from tasks.study.choices import layer_name, layers_read
+from tasks.study.settings import SHARED_FORMULA_VERSION, Evaluation, changed_formulas
 
 # For each kind of prompt, the indices of the pairs or concepts that are needed, and the prompts that name them. With
 # several templates, all prompts of the first are followed by all those of the second, and so on.
@@ -195,3 +197,36 @@ class FileSource(Source, Generic[File]):
 
     def _current_digest(self) -> str:
         return "+".join(self.cache.file_digest(file.path) for file, _ in self.parts)
+
+
+def diagnose(
+    source: Source, units: Sequence[WorkUnit], embeddings: Embeddings | None = None, *, noted_only: bool = False
+) -> list[str]:
+    """Return warnings about the vectors that some work units of one subject read.
+
+    What is found in them is noted in the cache, so no vector is read on a rerun, nor after a call that was given the
+    `embeddings`. With `noted_only`, no vector is read in any case, and a leak is only a warning.
+
+    Raises:
+        InputError: If a test image has the vector of a training or validation image, and the dataset accepts no leaks.
+    """
+    if not units or not len(rows := np.array(source.rows_of(units))):
+        return []
+    manifest, key = source.dataset.manifest, digest_of(["equal directions", source.key, rows.tolist()])
+    if (note := source.cache.read_note(key)) is None:
+        if noted_only:
+            return []
+        try:
+            vectors = (embeddings or source.embeddings(rows=rows.tolist())).vectors
+        except (StorageError, InputError):  # they are not embedded yet, or were pruned
+            return []
+        vectors = vectors[rows] if len(rows) < len(vectors) else vectors
+        copies = rows[np.array([*find_copies(equal_vectors(vectors)).items()], int)].tolist()
+        source.cache.write_note(key, note := {"is_collapsed": is_collapsed(vectors), "copies": copies})
+    leak, others = describe_vectors(
+        source.dataset.name, manifest, source.noun, dict(note["copies"]), note["is_collapsed"]
+    )
+    start = "/".join(units[0].cell.subject)
+    if leak and not manifest.accepts_leaks and not noted_only:
+        raise InputError(f"{start}: {leak}")
+    return [f"{start}: {message}" for message in (leak, others) if message]

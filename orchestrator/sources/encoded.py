@@ -13,8 +13,14 @@ from orchestrator.planning.images_read import Readers, readers_of, rows_read
 from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
-from orchestrator.sources.images import as_stored_warnings, deep_ranges, image_key, rendering_for
-from orchestrator.sources.model_cache import ModelCache, precisions_of
+from orchestrator.sources.model_cache import (
+    ModelCache,
+    as_stored_warnings,
+    deep_ranges,
+    image_key,
+    precisions_of,
+    rendering_for,
+)
 from tasks.atomic import StorageError
 from tasks.embeddings import Embeddings
 from tasks.encoders.base import EncoderSpec, Weights

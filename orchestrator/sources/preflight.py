@@ -12,29 +12,25 @@ from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import PlanEntry, Subject, WorkUnit, omission_lines
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.selection import Selection
-from orchestrator.sources.base import FileSource, Source
-from orchestrator.sources.dataset import Dataset
-from orchestrator.sources.diagnostics import diagnose
+from orchestrator.sources.base import FileSource, Source, diagnose
+from orchestrator.sources.dataset import Dataset, DatasetLoader
 from orchestrator.sources.encoded import EncodedSource
-from orchestrator.sources.images import rendering_for
-from orchestrator.sources.loading import DatasetLoader
-from orchestrator.sources.precomputed import PrecomputedSource
-from orchestrator.sources.scores import ScoresSource
+from orchestrator.sources.model_cache import rendering_for
+from orchestrator.sources.stored import PrecomputedSource, ScoresSource
 from orchestrator.sweepfile.schema import Sweep
 from tasks.account import Item, Use, settle
 from tasks.datasets.checks import bad_words
 from tasks.datasets.labels import PromptKind
 from tasks.encoders.array_file import ArrayFile
 from tasks.encoders.base import EncoderSpec, FileSpec, Lookup, Traits
-from tasks.encoders.precomputed import PrecomputedSpec
-from tasks.encoders.scores import TRAITS, ScoreFile, ScoresSpec
+from tasks.encoders.precomputed import TRAITS, PrecomputedSpec, ScoreFile, ScoresSpec
 from tasks.errors import InputError, WeightsError, counted, first_few, nearest
-from tasks.model.folds import can_validate
+from tasks.model.validation import can_validate
 from tasks.plugins import read_code
 from tasks.study.axes import AXES
+from tasks.study.choices import WEIGHTINGS
 from tasks.study.settings import fits_on_images
 from tasks.study.tasks import TASKS
-from tasks.study.weightings import WEIGHTINGS
 
 T = TypeVar("T")
 

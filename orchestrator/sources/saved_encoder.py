@@ -9,9 +9,8 @@ from orchestrator.cache.keys import digest_of, read_checked_json, write_checked_
 from orchestrator.cache.store import Cache, cache_folder
 from orchestrator.sources.base import Source
 from orchestrator.sources.encoded import EncodedSource, model_key
-from orchestrator.sweepfile.document import SweepDocument
+from orchestrator.sweepfile.document import SweepDocument, apply_override
 from orchestrator.sweepfile.load import validate
-from orchestrator.sweepfile.overrides import apply_override
 from tasks.encoders.base import EncoderSpec, Lookup, ModelSpec, Weights
 from tasks.encoders.plugin import PluginSpec
 from tasks.errors import InputError, WeightsError

@@ -8,8 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from orchestrator.sweepfile.document import SweepDocument, read_document
-from orchestrator.sweepfile.overrides import apply_override
+from orchestrator.sweepfile.document import SweepDocument, apply_override, read_document
 from orchestrator.sweepfile.schema import Sweep, Written
 from tasks.errors import InputError, suggest
 from tasks.spec import UnknownKeyError

@@ -6,8 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, ValidationInfo
 
-from orchestrator.sweepfile.experiment import Experiment
-from orchestrator.sweepfile.methods import MethodName, MethodSpec
+from orchestrator.sweepfile.experiment import Experiment, MethodName, MethodSpec
 from tasks.datasets.formats import FORMATS
 from tasks.datasets.prompts import Prompts
 from tasks.datasets.spec import DatasetSpec

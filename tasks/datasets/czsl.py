@@ -7,9 +7,17 @@ from pathlib import Path
 from tasks.checkpoints.torch_file import UnreadableError, read_saved
 from tasks.datasets.holdout import Pair
 from tasks.datasets.labels import SPLITS, Split
-from tasks.datasets.layout import find_root, locate_images, one_file, search
 from tasks.datasets.manifest import Manifest
-from tasks.datasets.published import AUTHORS_SPLITS, BENCHMARKS, named_by, recognise
+from tasks.datasets.published import (
+    AUTHORS_SPLITS,
+    BENCHMARKS,
+    find_root,
+    locate_images,
+    named_by,
+    one_file,
+    recognise,
+    search,
+)
 from tasks.datasets.records import RECORD, build_manifest, text_table
 from tasks.datasets.spec import DatasetSpec
 from tasks.errors import InputError, MissingInputError, counted, first_few

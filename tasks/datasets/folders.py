@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tasks.datasets.layout import walk
 from tasks.datasets.manifest import Manifest
+from tasks.datasets.published import walk
 from tasks.datasets.records import RECORD, SPLIT_NAMES, build_manifest, text_table
 from tasks.datasets.spec import DatasetSpec
 from tasks.errors import InputError, MissingInputError, counted, first_few

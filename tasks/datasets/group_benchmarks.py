@@ -10,8 +10,8 @@ from pydantic import model_validator
 
 from tasks.datasets.czsl import METADATA, read_common_layout
 from tasks.datasets.labels import NO_ATTR
-from tasks.datasets.layout import entries, find_root, locate_images, one_file, search
 from tasks.datasets.manifest import Manifest
+from tasks.datasets.published import entries, find_root, locate_images, one_file, search
 from tasks.datasets.records import SPLIT_NAMES, build_manifest
 from tasks.datasets.sheet import SheetReader
 from tasks.datasets.spec import DatasetSpec

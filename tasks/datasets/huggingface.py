@@ -18,8 +18,8 @@ from pydantic import Field, model_validator
 
 from tasks.account import Item, Use
 from tasks.checkpoints.hub import commit_of, hub_refusal
-from tasks.datasets.layout import walk
 from tasks.datasets.manifest import Manifest
+from tasks.datasets.published import walk
 from tasks.datasets.sheet import Classes
 from tasks.datasets.table import TablesSpec
 from tasks.datasets.table_files import TableFile, find_tables, is_table, lone_table, split_named, table_at

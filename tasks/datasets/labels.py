@@ -6,14 +6,14 @@ In array shapes, `n` is the number of images, `A` the number of attributes and `
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tasks.errors import InputError
-from tasks.pairs import PairGrid
 
+Numbers = TypeVar("Numbers", bound=Any)  # an integer, or an array, a tensor or a series of integers
 Concept = Literal["attr", "obj"]
 PromptKind = Literal["pair", "attr", "obj"]
 Split = Literal["train", "val", "test"]
@@ -22,6 +22,26 @@ NO_SPLIT = -1  # the split index of an image that is in no split
 NO_ATTR = ""  # the attribute of a training image that has none. Only `robustness` can use such an image
 MAX_PAIRS = 5_000_000
 MAX_CONCEPTS = 20_000
+
+
+class PairGrid(NamedTuple):
+    """The numbers of attributes and objects, `(A, O)`. A pair's number is its place in a flattened `(A, O)` array."""
+
+    attrs: int
+    objs: int
+
+    def number(self, attr: Numbers, obj: Numbers) -> Numbers:
+        return attr * self.objs + obj
+
+    def attr_of(self, pair: Numbers) -> Numbers:
+        return pair // self.objs
+
+    def obj_of(self, pair: Numbers) -> Numbers:
+        return pair % self.objs
+
+    def split(self, pair: Numbers) -> tuple[Numbers, Numbers]:
+        """Return the number of a pair's attribute, and that of its object."""
+        return self.attr_of(pair), self.obj_of(pair)
 
 
 def require_few_pairs(attrs: int, objs: int, where: str = "the labels") -> None:

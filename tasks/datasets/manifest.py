@@ -14,9 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tasks.account import Item
-from tasks.datasets.labels import NO_SPLIT, SPLITS, Labels, require_few_pairs
+from tasks.datasets.labels import NO_SPLIT, SPLITS, Labels, PairGrid, require_few_pairs
 from tasks.errors import InputError, first_few
-from tasks.pairs import PairGrid
 
 if TYPE_CHECKING:
     import polars as pl

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tasks.datasets.layout import entries
+from tasks.datasets.published import entries
 from tasks.datasets.records import SPLIT_NAMES
 from tasks.errors import InputError, first_few
 

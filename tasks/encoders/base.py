@@ -16,15 +16,14 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from tasks.account import Item
+from tasks.atomic import file_name
 from tasks.checkpoints.contents import ADAPTER_REFUSAL, WEIGHTS_SUFFIXES
 from tasks.checkpoints.guard import FileGuard
 from tasks.checkpoints.hub import HUB_ADDRESS, HUB_SCHEME, HubFile
 from tasks.encoders.interface import PRECISIONS
 from tasks.errors import WeightsError
-from tasks.filenames import file_name
-from tasks.images.deep import PixelRange
 from tasks.images.preprocess import ESSENTIALS, INTERPOLATIONS
-from tasks.images.rendering import WHITE, Rendering
+from tasks.images.rendering import WHITE, PixelRange, Rendering
 from tasks.spec import NamedSpec, Spec, SweepPath, expand, locate, one_of
 
 if TYPE_CHECKING:

@@ -14,8 +14,7 @@ from tasks.encoders.array_file import ArrayFile, Arrays
 from tasks.encoders.base import Traits
 from tasks.encoders.interface import flawed_rows
 from tasks.errors import InputError, counted, first_few, first_line, suggest
-from tasks.study.features import layer_name, layer_number
-from tasks.study.geometries import GEOMETRIES
+from tasks.study.choices import GEOMETRIES, layer_name, layer_number
 from tasks.textfile import require_file
 
 FORMAT_VERSION = 1

@@ -3,8 +3,7 @@
 from tasks.encoders.base import ModelSpec
 from tasks.encoders.meru import MeruSpec
 from tasks.encoders.open_clip import OpenClipSpec
-from tasks.encoders.precomputed import PrecomputedSpec
-from tasks.encoders.scores import ScoresSpec
+from tasks.encoders.precomputed import PrecomputedSpec, ScoresSpec
 from tasks.encoders.talk2dino import Talk2DinoSpec
 from tasks.encoders.transformers import TransformersSpec
 

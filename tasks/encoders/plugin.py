@@ -12,10 +12,9 @@ from tasks.checkpoints.guard import written_files
 from tasks.encoders.base import EncoderSpec, Lookup, Traits, Weights
 from tasks.errors import InputError, suggest
 from tasks.images.decoding import SUFFIXES
-from tasks.plugin_files import users_files
-from tasks.plugins import describe
+from tasks.plugins import describe, users_files
 from tasks.spec import expand, locate, typed
-from tasks.study.geometries import GEOMETRIES
+from tasks.study.choices import GEOMETRIES
 
 CODE = "code/"  # how the keys of its modules start, among a plug-in's files
 _MOST_FILES = 1000  # a folder with more files than this is taken to be a dataset rather than a model

@@ -10,12 +10,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tasks.blocks import blocks_of
-from tasks.datasets.labels import Concept
+from tasks.datasets.labels import Concept, PairGrid
 from tasks.geometry.base import Geometry, unit
 from tasks.geometry.mean import frechet_mean, group_means
-from tasks.matrices import marked_maxima
-from tasks.pairs import PairGrid
+from tasks.matrices import blocks_of, marked_maxima
 
 
 @dataclass

@@ -10,9 +10,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tasks.blocks import blocks_of
 from tasks.fitting.primitives import Primitives
-from tasks.matrices import multiply
+from tasks.matrices import blocks_of, multiply
 
 RIDGE = 0.1  # the penalty, on a scale where the average seen pair has a total weight of 1
 

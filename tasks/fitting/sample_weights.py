@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from tasks.errors import InputError
-from tasks.fitting.features import Features
-from tasks.fitting.logistic import fit_logistic
+from tasks.fitting.features import Features, fit_logistic
 from tasks.fitting.primitives import Primitives
 from tasks.networks import seeded
 

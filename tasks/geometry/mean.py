@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from tasks.blocks import row_blocks
 from tasks.errors import NumericalError
 from tasks.geometry.base import Geometry
-from tasks.matrices import multiply
+from tasks.matrices import multiply, row_blocks
 
 TOLERANCE = 1e-9
 _WORST_ROUNDING = 1e-3

@@ -1,5 +1,6 @@
-"""Finding a machine's NVIDIA cards without torch, and explaining why a build of torch cannot use one."""
+"""Finding a machine's cores and NVIDIA cards without importing torch, and explaining why torch cannot use a card."""
 
+import json
 import os
 import re
 import shlex
@@ -20,6 +21,14 @@ _ANSWER_SECONDS = 20
 _LEAST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # the oldest usable driver for each major version of CUDA
 # The release that `PUBLISHED_BUILDS` describes, and the torchvision that goes with it.
 TORCH_RELEASE, _TORCHVISION_RELEASE = "2.14.1", "0.29.1"
+_PROBE_SECONDS = 180
+
+
+def usable_cores() -> int:
+    """Return the number of cores in this process's affinity, which `taskset`, Slurm and cpusets restrict."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 class Card(NamedTuple):
@@ -142,3 +151,32 @@ def _has_pci_card() -> bool:
             if vendor.startswith(_NVIDIA_VENDOR) and kind.startswith(_DISPLAY_CLASS):
                 return True
     return False
+
+
+class Gpu(NamedTuple):
+    """A GPU's `name`. If torch cannot use it, `problem` says why, and how to fix that."""
+
+    name: str
+    problem: str | None
+
+
+class Probe(NamedTuple):
+    """The version of `torch` and the `gpus` that it finds, or else the `problem` that keeps torch from running."""
+
+    torch: str = "unknown"
+    gpus: Sequence[Gpu] = ()
+    problem: str | None = None
+
+
+def probe_machine() -> Probe:
+    """Run `tasks.hardware.devices` in a subprocess, and return what it finds."""
+    command = [sys.executable, "-P", "-m", "tasks.hardware.devices"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        return Probe(problem=f"torch did not answer in {_PROBE_SECONDS} s. A GPU may be stuck.")
+    if done.returncode:
+        last = done.stderr.strip().rpartition("\n")[2] or f"it ended with status {done.returncode}"
+        return Probe(problem=f"torch does not run ({last}). Install it again.")
+    version, gpus = json.loads(done.stdout.splitlines()[-1])
+    return Probe(version, [Gpu(*gpu) for gpu in gpus])

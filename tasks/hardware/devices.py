@@ -1,4 +1,4 @@
-"""Finding out whether torch can really compute on a GPU.
+"""The devices that torch computes on: whether a GPU works, going on when its memory runs out, and CPU threads.
 
 `torch.cuda.is_available()` is not enough. It is false, with no reason given, when the driver is too old; and it is
 true for a card that torch has no code for, whose first operation then fails.
@@ -6,17 +6,90 @@ true for a card that torch has no code for, whose first operation then fails.
 Run as a program, this module prints the version of torch and the state of each GPU, as JSON.
 """
 
+import gc
 import json
 import re
 import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 
 from tasks.errors import first_line
 from tasks.hardware.cards import PUBLISHED_BUILDS, Build, explain, find_cards
+from tasks.matrices import smaller_blocks
 
+T = TypeVar("T")
+
+# Only torch's own allocator raises `OutOfMemoryError`. CUDA and its libraries report a lack of memory in these words.
+_OUT_OF_MEMORY_MESSAGES = ("out of memory", "ALLOC_FAILED", "cusolverDnCreate")
+_STEPS = ("as usual", "in smaller blocks", "on the CPU")
 # A torch without CUDA raises AssertionError. A check that torch defers until CUDA starts raises DeferredCudaCallError.
 _CUDA_FAILURES = (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Return whether an error says that a GPU has run out of memory."""
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY_MESSAGES)
+
+
+class MemoryFallback:
+    """A runner that retries work which runs out of GPU memory, first in smaller blocks and then on the CPU.
+
+    Once a fallback has been needed, all later work starts with that fallback.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._step = device, 0
+
+    @property
+    def notice(self) -> str | None:
+        """A message for the user if memory has run out. It completes a sentence that starts with the work's name."""
+        return f"ran out of GPU memory, so it was computed {_STEPS[self._step]}" if self._step else None
+
+    def run(self, work: Callable[[torch.device], T]) -> T:
+        """Return `work(device)`. `work` may be called again after a failure, so it must leave nothing half done."""
+        while True:
+            step = self._step
+            last = self._device.type == "cpu" or step == len(_STEPS) - 1
+            try:
+                with smaller_blocks(step > 0):
+                    return work(torch.device("cpu") if last else self._device)
+            except RuntimeError as error:
+                if last or not is_out_of_memory(error):
+                    raise
+            self._step = max(self._step, step + 1)  # another thread may have gone further meanwhile
+            release_gpu_memory()  # not in the `except` block, where the traceback keeps the tensors alive
+
+
+def release_gpu_memory() -> None:
+    """Hand the memory of tensors that are no longer used back to the driver, for other processes on the same GPU."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def use_threads(count: int) -> None:
+    """Give the calling thread's torch operations this many threads."""
+    # Reading the count also initialises a new thread's default, which would otherwise overwrite the setting later.
+    if torch.get_num_threads() != count:
+        torch.set_num_threads(count)
+
+
+@contextmanager
+def keeping_threads() -> Iterator[None]:
+    """Restore torch's number of threads after the block, as a pool's setting becomes new threads' default."""
+    before = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def thread_pool(size: int, *, torch_threads: int = 1) -> ThreadPoolExecutor:
+    """Return a pool of `size` threads, in each of which torch uses `torch_threads` threads."""
+    return ThreadPoolExecutor(size, initializer=use_threads, initargs=(torch_threads,))
 
 
 def gpu_problem(index: int = 0) -> str | None:

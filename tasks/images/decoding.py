@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
 from tasks.errors import first_line
-from tasks.images.deep import PixelRange, deep_values, is_deep, range_of
-from tasks.images.rendering import Quirk, Rendering, turn_of
+from tasks.images.rendering import PixelRange, Quirk, Rendering, deep_values, is_deep, range_of, turn_of
 
 Input = NDArray[Any] | str  # an image that is ready for a model, or the reason why it could not be decoded
 

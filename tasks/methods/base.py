@@ -8,10 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tasks.blocks import blocks_of
 from tasks.fitting.training_set import TrainingSet
 from tasks.geometry.base import Geometry
-from tasks.matrices import multiply
+from tasks.matrices import blocks_of, multiply
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.scorer import Scorer, score_dtype
 from tasks.scoring.summary import Summary

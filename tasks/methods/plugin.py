@@ -11,12 +11,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tasks.blocks import row_blocks
 from tasks.datasets.labels import PromptKind
 from tasks.errors import InputError
-from tasks.fitting.point_map import make_geometry
+from tasks.fitting.points import make_geometry
 from tasks.fitting.primitives import Primitives
 from tasks.fitting.training_set import TrainingSet
+from tasks.matrices import row_blocks
 from tasks.methods.base import Method
 from tasks.networks import networks_of, seeded
 from tasks.scoring.additive import AdditiveScorer

@@ -6,8 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tasks.fitting.prompt_keys import PromptKeys
-from tasks.fitting.training_set import TrainingSet
+from tasks.fitting.training_set import PromptKeys, TrainingSet
 from tasks.methods.base import Additive, Method, saved_as
 from tasks.scoring.product import ProductScorer
 

@@ -17,7 +17,7 @@ class Result:
         chosen: The settings that were chosen on validation data.
         intervals: The 95% bootstrap interval of each metric that has one.
         outcomes: The content of the per-image outcomes file, if any, whose name is in the table `outcomes`. See
-            `tasks.metrics.outcomes`.
+            `tasks.metrics.observations`.
         seconds: The time for which the cell was fitting and scoring the method.
     """
 

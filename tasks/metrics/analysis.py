@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tasks.blocks import blocks_of
 from tasks.datasets.labels import Concept
 from tasks.fitting.primitives import Primitives
 from tasks.fitting.training_set import TrainingSet
 from tasks.geometry.mean import frechet_mean
-from tasks.matrices import multiply
+from tasks.matrices import blocks_of, multiply
 from tasks.metrics import Metrics, Result
 from tasks.study.settings import Evaluation
 

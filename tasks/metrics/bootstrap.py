@@ -1,11 +1,11 @@
-"""Bootstrap confidence intervals over a split's images.
+"""Confidence intervals: by a bootstrap over a split's images, and for a mean over repeated splits or seeds.
 
 A draw is one resampling with replacement, stored as the number of times that each image was picked. Images of one
 group, such as a patient's, are picked together. The draws depend only on the images' number and groups, so all methods,
 cells and runs with the same images share them. Subtracting two metrics draw by draw therefore gives a paired bootstrap.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import lru_cache, partial
 
 import numpy as np
@@ -132,3 +132,18 @@ def _counts(images: int, first: int, draws: int) -> NDArray[np.uint8]:
     # Unlike NumPy's newer generators, RandomState gives the same numbers in every release. Stored draws rely on that.
     picks = np.random.RandomState([_SEED, images, first]).randint(images, size=(draws, images))
     return np.array([np.bincount(row, minlength=images) for row in picks], np.uint8, order="F")
+
+
+def margin_of_mean(values: Collection[float], test_ratio: float = 0.0) -> float:
+    """Return half the width of the 95% t interval of the mean of `values`, or 0 if there is only one value.
+
+    Splits share most of their images, so their values are correlated, and a plain t interval would be too narrow. For
+    them, give `test_ratio`, the ratio of test to training images. The variance of the mean of `J` values is then taken
+    to be `1 / J + test_ratio` times the values' variance, as Nadeau and Bengio (2003) propose.
+    """
+    count = len(values)
+    if count < 2:
+        return 0.0
+    from scipy.special import stdtrit
+
+    return float(stdtrit(count - 1, 0.975) * np.sqrt((1 / count + test_ratio) * np.var(list(values), ddof=1)))

@@ -1,10 +1,15 @@
-"""Turning observations into a task's result. Nothing here needs torch.
+"""Turning observations into a task's result, with its file of outcomes for each test image. Nothing here needs torch.
 
 An observation is the small per-image record that remains after a split's images have been scored.
 """
 
+import hashlib
+import io
+import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Generic, TypeVar
 
@@ -13,14 +18,37 @@ from numpy.typing import NDArray
 
 from tasks.datasets.labels import Labels, Split
 from tasks.metrics import Columns, Metrics, Result
-from tasks.metrics.bootstrap import Statistic, allow_for_drawn_pairs, interval, once, resample, resample_groups
-from tasks.metrics.outcomes import outcomes_name, pack_outcomes
+from tasks.metrics.bootstrap import Floats, Statistic, allow_for_drawn_pairs, interval, once, resample, resample_groups
 from tasks.scoring.summary import Guesses, Summary
 from tasks.study.settings import Evaluation
 
+OUTCOMES_VERSION = 1
+DRAWS_PREFIX = "draws/"
 # An observation is a `Summary` in a task that predicts pairs, and `Guesses` in one that predicts objects.
 Observation = Summary | Guesses
 Observed = TypeVar("Observed", bound=Observation)
+
+
+def pack_outcomes(arrays: Mapping[str, NDArray[Any]], draws: Mapping[str, Floats]) -> bytes:
+    """Return the content of an `.npz` file that holds the per-image `arrays` and the bootstrap `draws`."""
+    named: dict[str, Any] = {DRAWS_PREFIX + metric: values.astype(np.float32) for metric, values in draws.items()}
+    named.update(arrays)
+    np.savez_compressed(file := io.BytesIO(), format_version=OUTCOMES_VERSION, **named)
+    return file.getvalue()
+
+
+def outcomes_name(content: bytes) -> str:
+    """Return the name of an outcomes file, which is a hash of its content."""
+    return f"{hashlib.sha256(content).hexdigest()[:24]}.npz"
+
+
+def read_outcome(path: Path, name: str) -> NDArray[Any] | None:
+    """Return the array `name` from an outcomes file, or None if the file or the array is missing or damaged."""
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+            return arrays[name]
+    except (OSError, KeyError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        return None
 
 
 @dataclass(frozen=True)

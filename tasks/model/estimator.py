@@ -15,9 +15,15 @@ from tasks.datasets.labels import Labels, Split
 from tasks.metrics import Metrics, Result
 from tasks.metrics.bootstrap import Flags, Floats
 from tasks.metrics.observations import Observation, Scored
-from tasks.model.folds import has_unseen_candidates, needs_folds
-from tasks.model.search import Candidate, Search
-from tasks.model.thresholds import THRESHOLD, merge_bands, thresholds_of
+from tasks.model.validation import (
+    THRESHOLD,
+    Candidate,
+    Search,
+    has_unseen_candidates,
+    merge_bands,
+    needs_folds,
+    thresholds_of,
+)
 from tasks.scoring.summary import Summary
 from tasks.study.settings import Evaluation, Settings
 
@@ -51,7 +57,7 @@ class Scoring(Protocol):
         """Score a split's images, and return one observation for each question."""
 
     def folds(self, *, with_pairs: bool) -> Sequence["Scoring"]:
-        """Return a scoring of each fold of the training images. See `tasks.model.folds`."""
+        """Return a scoring of each fold of the training images. See `tasks.model.validation`."""
 
 
 @dataclass

@@ -15,15 +15,14 @@ import numpy as np
 import safetensors.torch
 from torch import Tensor
 
+from tasks.datasets.labels import PairGrid
 from tasks.errors import InputError, first_line
-from tasks.fitting.point_map import Joining, PointMap
-from tasks.fitting.whitening import Whitening
+from tasks.fitting.points import Joining, PointMap, Whitening
 from tasks.methods.base import Method
 from tasks.methods.plugin import PluginMethod
 from tasks.migration import upgraded_fit
-from tasks.model.familiarity import Familiarity
 from tasks.model.fitted_model import FittedModel, Vectors
-from tasks.pairs import PairGrid
+from tasks.model.probabilities import Familiarity
 from tasks.plugins import Code, as_reference, installed
 from tasks.study.methods import METHODS
 from tasks.textfile import require_file

@@ -13,21 +13,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tasks.blocks import row_blocks
-from tasks.datasets.labels import Split
+from tasks.datasets.labels import PairGrid, Split
 from tasks.embeddings import Embeddings, Texts
-from tasks.fitting.point_map import PointMap
+from tasks.fitting.points import PointMap
 from tasks.likeness import Typical
+from tasks.matrices import row_blocks
 from tasks.methods.base import Method
 from tasks.metrics.czsl import best_pairs, choose_bias
 from tasks.model.estimator import Estimator, Fit
-from tasks.model.familiarity import Familiarity
-from tasks.model.probabilities import Calibration, calibrate, evidence_of, gaps_of
+from tasks.model.probabilities import Calibration, Familiarity, calibrate, evidence_of, gaps_of
 from tasks.model.vector_scoring import VectorScoring
-from tasks.pairs import PairGrid
-from tasks.scoring.ranking import best_columns, pair_numbers
+from tasks.scoring.scorer import best_columns, pair_numbers
 from tasks.scoring.summary import SOFTMAX_TEMPERATURE
-from tasks.study.features import OUTPUT, layer_number, parts_read
+from tasks.study.choices import OUTPUT, layer_number, parts_read
 from tasks.study.methods import method_entry
 from tasks.study.settings import Evaluation, Settings, fits_on_images
 from tasks.study.tasks import TASKS

@@ -15,8 +15,7 @@ from tasks.errors import InputError, first_line
 from tasks.metrics.observations import Observation, Scored
 from tasks.model.score_columns import NO_COLUMN, ScoreColumns
 from tasks.scoring.additive import AdditiveScorer
-from tasks.scoring.ranking import pair_numbers
-from tasks.scoring.scorer import BlockScores, Scorer, guess_objects
+from tasks.scoring.scorer import BlockScores, Scorer, guess_objects, pair_numbers
 from tasks.study.settings import Evaluation
 
 _ROUNDING = 0.02  # of a sum of probabilities in half precision

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from tasks.blocks import block_limit
 from tasks.datasets.labels import PromptKind
 from tasks.embeddings import Texts
 from tasks.errors import NumericalError
-from tasks.hardware.fallback import MemoryFallback
+from tasks.hardware.devices import MemoryFallback
+from tasks.matrices import block_limit
 from tasks.metrics.bootstrap import Flags
 from tasks.metrics.observations import Observation, join
 from tasks.scoring.additive import AdditiveScorer

@@ -1,9 +1,11 @@
 """Fitting methods and scoring images from their embeddings. Every cell that needs no patches is computed this way."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 from pkgutil import resolve_name
 
@@ -12,15 +14,17 @@ import torch
 
 from tasks.datasets.labels import Split
 from tasks.embeddings import Embeddings, Texts
-from tasks.fitting.cell_points import CellPoints
+from tasks.errors import NumericalError
+from tasks.fitting.points import CellPoints
 from tasks.fitting.primitives import feasibility
 from tasks.fitting.training_set import TrainingSet
+from tasks.matrices import true_float32
 from tasks.methods.base import Method
+from tasks.metrics import Result
 from tasks.metrics.bootstrap import Flags, Floats
 from tasks.metrics.observations import Observation
-from tasks.model.estimator import Question
-from tasks.model.folds import draw_folds
-from tasks.model.search import Candidate
+from tasks.model.estimator import Estimator, Question
+from tasks.model.validation import Candidate, draw_folds
 from tasks.scoring.scorer import guess_objects
 from tasks.study.settings import Evaluation, Settings
 
@@ -118,3 +122,49 @@ def _are_trials(questions: Sequence[Question]) -> bool:
     if len(questions) < 2 or not (first := questions[0]).evaluation.task_entry.predicts_pairs:
         return False
     return all(q.evaluation == first.evaluation and np.array_equal(q.candidates, first.candidates) for q in questions)
+
+
+@torch.inference_mode()
+@true_float32()
+def evaluate_cell(
+    settings: Settings,
+    evaluations: Sequence[Evaluation],
+    images: Embeddings | CellPoints,
+    texts: Texts,
+    *,
+    split: Split = "test",
+    device: str = "cpu",
+) -> list[Result]:
+    """Fit a cell once, and return each evaluation's result on a split.
+
+    The `images` are embeddings, or the points that cells with the same `Settings.of_points` share.
+
+    Raises:
+        NumericalError: If no reliable result can be computed from the data.
+    """
+    scoring = VectorScoring(settings, images, texts, device)
+    predicting = [evaluation for evaluation in evaluations if evaluation.task_entry.predicts]
+    found = dict(zip(predicting, Estimator(settings, scoring).evaluate(predicting, split), strict=True))
+    # A task that predicts nothing describes the training images, whatever the split.
+    results = [found.get(each) or resolve_name(each.task_entry.code)(scoring.data, each) for each in evaluations]
+    for name, value in (metric for result in results for metric in result.metrics.items()):
+        if value is not None and not math.isfinite(value):
+            raise NumericalError(f"{name} is not finite; check the embeddings' scale and the curvature")
+    return [
+        replace(result, seconds=scoring.seconds(each.method)) for each, result in zip(evaluations, results, strict=True)
+    ]
+
+
+def evaluate_trial(
+    settings: Settings,
+    evaluations: Sequence[Evaluation],
+    images: Embeddings | CellPoints,
+    texts: Texts,
+    *,
+    device: str = "cpu",
+) -> list[Result]:
+    """Score one trial of a tuned cell on the validation split. After a `NumericalError`, the results are empty."""
+    try:
+        return evaluate_cell(settings, evaluations, images, texts, split="val", device=device)
+    except NumericalError:
+        return [Result({}) for _ in evaluations]

@@ -3,11 +3,18 @@
 import torch
 from torch import Tensor
 
-from tasks.blocks import blocks_of, row_blocks
-from tasks.matrices import marked_maxima, row_maxima
-from tasks.pairs import PairGrid
-from tasks.scoring.ranking import Ranked, as_product, best_columns
-from tasks.scoring.scorer import BlockScores, Scorer, gather_summary, score_dtype, softmax_sum_
+from tasks.datasets.labels import PairGrid
+from tasks.matrices import blocks_of, marked_maxima, row_blocks, row_maxima
+from tasks.scoring.scorer import (
+    BlockScores,
+    Ranked,
+    Scorer,
+    as_product,
+    best_columns,
+    gather_summary,
+    score_dtype,
+    softmax_sum_,
+)
 from tasks.scoring.summary import Summary
 
 _FIRST_WIDTH = 4  # how many attributes, and how many objects, the search for unseen pairs starts with

@@ -1,4 +1,4 @@
-"""Scoring pairs as an attribute's score, plus an object's score, plus a cross term that depends on the pair alone."""
+"""Scoring pairs that are composed from an attribute and an object, with a cross term for each pair."""
 
 from copy import copy
 
@@ -6,18 +6,61 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tasks.blocks import row_blocks
-from tasks.pairs import PairGrid
+from tasks.datasets.labels import PairGrid
+from tasks.matrices import row_blocks
 from tasks.scoring.additive import shortlist
-from tasks.scoring.composed import ComposedScorer
-from tasks.scoring.ranking import Ranked, as_product, best_columns, pair_numbers
-from tasks.scoring.scorer import gather_summary
+from tasks.scoring.scorer import (
+    BlockScores,
+    Ranked,
+    Scorer,
+    as_product,
+    best_columns,
+    gather_summary,
+    pair_numbers,
+    score_dtype,
+)
 from tasks.scoring.summary import Summary
 
 LEAST_PAIRS = 4096  # with fewer candidates, scoring them all is as quick as ruling some out
 _FIRST_WIDTH, _GROWTH, _GROUPS = 6, 3, 64
 _MOST_SHARE = 1 / 8  # a shortlisted pair costs several times as much as one in a full scan
 _ROUNDING = 1e-5  # a bound is raised by this share of the terms' sizes, to cover the rounding of float32
+
+
+class ComposedScorer(Scorer):
+    """The scorer for `score(a, o) = alpha[a, o] base_scores + beta[a, o] (attr_scores[a] + obj_scores[o])`.
+
+    `alpha` and `beta` are `(A, O)`, `base_scores` is `(n,)`, `attr_scores` is `(n, A)` and `obj_scores` is `(n, O)`.
+    """
+
+    def __init__(self, alpha: Tensor, beta: Tensor, base_scores: Tensor, attr_scores: Tensor, obj_scores: Tensor):
+        largest = alpha.abs().max() * base_scores.abs().max()
+        largest = largest + beta.abs().max() * (attr_scores.abs().max() + obj_scores.abs().max())
+        dtype = score_dtype(largest)
+        self._alpha, self._beta, self._base_scores = alpha.to(dtype), beta.to(dtype), base_scores.to(dtype)
+        self._attr_scores, self._obj_scores = attr_scores.to(dtype), obj_scores.to(dtype)
+
+    def blocks(self, mask: Tensor) -> BlockScores:
+        if product := as_product(mask):  # broadcasting is much quicker than gathering
+            attrs, objs = product[0][:, None], product[1][None, :]
+            # These have a column for each concept, not for each pair, so they are small enough to hold for all images.
+            attr_scores, obj_scores = _select(self._attr_scores, attrs), _select(self._obj_scores, objs)
+
+            def sums(rows: slice) -> Tensor:
+                return attr_scores[rows] + obj_scores[rows]
+        else:
+            attrs, objs = mask.nonzero().T.contiguous()[:, None, :]
+
+            def sums(rows: slice) -> Tensor:
+                return _select(self._attr_scores[rows], attrs) + _select(self._obj_scores[rows], objs)
+
+        alpha, beta, base_scores = self._alpha[attrs, objs], self._beta[attrs, objs], self._base_scores[:, None, None]
+        return lambda rows: sums(rows).mul_(beta).addcmul_(base_scores[rows], alpha)
+
+
+def _select(scores: Tensor, concepts: Tensor) -> Tensor:
+    """Return each image's scores for the `concepts`, in the shape that those have."""
+    return scores.index_select(1, concepts.flatten()).view(len(scores), *concepts.shape)
 
 
 class CrossedScorer(ComposedScorer):

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from tasks.blocks import row_blocks
-from tasks.matrices import true_float32
-from tasks.scoring.ranking import pair_numbers
-from tasks.scoring.scorer import BlockScores, Scorer
+from tasks.matrices import row_blocks, true_float32
+from tasks.scoring.scorer import BlockScores, Scorer, pair_numbers
 
 
 def pooled_scores(patches: Tensor, queries: Tensor) -> Tensor:

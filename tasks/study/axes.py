@@ -1,10 +1,17 @@
 """The table of axes: the settings of a cell that a sweep may vary. `tasks.study.axis` explains the entries."""
 
 from tasks.study.axis import Asked, Axis, Choice, Model, Number, Tuned, Values
-from tasks.study.features import ALL, LAYER_PATTERN, OUTPUT, features_obstacle
-from tasks.study.geometries import GEOMETRIES, NATIVE
+from tasks.study.choices import (
+    ALL,
+    GEOMETRIES,
+    LAYER_PATTERN,
+    NATIVE,
+    OUTPUT,
+    WEIGHTINGS,
+    features_obstacle,
+    is_aligned,
+)
 from tasks.study.methods import METHODS
-from tasks.study.weightings import WEIGHTINGS, is_aligned
 
 _NO = dict.fromkeys(("no", "off", "false"), "none")
 

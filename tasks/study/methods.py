@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tasks.study.axis import Axis, Number, Tuned, Values
-from tasks.study.weightings import WEIGHTINGS
+from tasks.study.choices import WEIGHTINGS
 
 GIVEN = "scores"  # the method of a model whose scores were computed elsewhere
 OPTION = "options."  # how the name starts of a setting that is an option of a user's method
@@ -103,17 +103,17 @@ METHODS = {
         in_paper=True,
     ),
     "gde_pair": MethodEntry(
-        "tasks.methods.tangent:TangentPairs",
+        "tasks.methods.primitives:TangentPairs",
         title="GDE-Pair",
         visits_every_pair=True,
         in_paper=True,
         reads=("base_point",),
     ),
     "gde_prim": MethodEntry(
-        "tasks.methods.tangent:TangentConcepts", title="GDE-Prim", scores_objects=True, in_paper=True
+        "tasks.methods.primitives:TangentConcepts", title="GDE-Prim", scores_objects=True, in_paper=True
     ),
     "int_prim": MethodEntry(
-        "tasks.methods.intrinsic:IntrinsicConcepts", title="Int-Prim", scores_objects=True, in_paper=True
+        "tasks.methods.primitives:IntrinsicConcepts", title="Int-Prim", scores_objects=True, in_paper=True
     ),
     "gls_pair": MethodEntry(
         "tasks.methods.least_squares:LeastSquares",
@@ -126,7 +126,7 @@ METHODS = {
         version=4,
     ),
     "fused_pair": MethodEntry(
-        "tasks.methods.fused:Fused",
+        "tasks.methods.least_squares:Fused",
         title="Fused-Pair",
         prompts="pairs",
         visits_every_pair=True,
@@ -139,21 +139,21 @@ METHODS = {
         version=3,
     ),
     "linear_probe": MethodEntry(
-        "tasks.methods.probes:LinearProbe",
+        "tasks.methods.baselines:LinearProbe",
         title="Linear probe",
         scores_objects=True,
         hyperparameters=(hyperparameter("linear_penalty", Number(above=0), (1e-5, 1e-4, 1e-3, 1e-2)),),
         version=5,
     ),
     "ridge_probe": MethodEntry(
-        "tasks.methods.probes:RidgeProbe",
+        "tasks.methods.baselines:RidgeProbe",
         title="Ridge probe",
         scores_objects=True,
         hyperparameters=(hyperparameter("ridge_penalty", Number(above=0), (0.01, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)),),
         version=2,
     ),
     "knn": MethodEntry(
-        "tasks.methods.neighbours:NearestNeighbours",
+        "tasks.methods.baselines:NearestNeighbours",
         title="k-NN",
         scores_objects=True,
         hyperparameters=(hyperparameter("knn_k", Number(int, least=1, most=1000), (1, 3, 5, 10, 20, 50, 100)),),

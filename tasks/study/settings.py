@@ -1,4 +1,4 @@
-"""One point of the study: a cell's settings, and an evaluation that is asked of the cell."""
+"""One point of the study: a cell's settings, an evaluation that is asked of it, and its formulas' versions."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -10,6 +10,14 @@ from tasks.study.axes import AXES, POINT_AXES
 from tasks.study.axis import Values
 from tasks.study.methods import MethodEntry, OwnMethod, method_entry, options_of
 from tasks.study.tasks import TASKS, TaskEntry
+
+# Raise this only for a change to what all results share, such as a geometry. Methods, metrics and axes have versions of
+# their own, in their tables.
+SHARED_FORMULA_VERSION = 1
+# Raise this with any change that alters an embedding.
+EMBEDDING_VERSION = 1
+# Raise this with a change that alters only the embeddings of `decoder: uint8`.
+UINT8_VERSION = 2
 
 
 def is_zero_shot(cell: Values) -> bool:
@@ -138,3 +146,11 @@ class Evaluation:
     @property
     def method_entry(self) -> MethodEntry:
         return self.own_method.entry if self.own_method else method_entry(self.method)
+
+
+def changed_formulas(cell: Values, evaluation: Evaluation) -> list[str]:
+    """Name each formula behind one result that is past its first version, with that version."""
+    versions = {f"axis {name}": axis.version for name, axis in AXES.items() if axis.is_used(cell.get(name))}
+    versions[f"method {evaluation.method}"] = evaluation.method_entry.version
+    versions |= {f"metric {name}": version for name, version in evaluation.task_entry.metric_versions.items()}
+    return sorted(f"{name}, version {version}" for name, version in versions.items() if version > 1)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from orchestrator.doctor import machines
-from orchestrator.doctor.cluster import check_agreement
-from tasks.hardware.machine import probe_machine
+from orchestrator.doctor.machines import check_agreement
+from tasks.hardware.cards import probe_machine
 from tests.support.nvidia import install_nvidia_smi
 from tests.support.study import write_study
 from tests.support.synthetic import make_labels, write_images, write_sweep

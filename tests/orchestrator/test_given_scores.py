@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import InputError, evaluate, load_run, make_table
-from tasks.encoders.scores import ScoreFile
+from tasks.encoders.precomputed import ScoreFile
 from tests.support.command import metrics_of, record_of
 from tests.support.given import cosine_arrays, write_scores_sweep
 from tests.support.synthetic import make_labels, write_sweep
@@ -33,7 +33,7 @@ def values_of(folder, method, names=("value", "low", "high")):
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 @pytest.mark.parametrize("order", "CF")
 def test_shuffled_cosines_give_the_numbers_of_zs_pair(orch, tmp_path, arrays, monkeypatch, save, order):
-    monkeypatch.setattr("tasks.encoders.scores._BLOCK", 200)
+    monkeypatch.setattr("tasks.encoders.precomputed._BLOCK", 200)
     save(tmp_path / "ours.npz", **arrays | {"scores": np.asarray(arrays["scores"], order=order), "epoch": 3})
     done = orch(
         "sweep", write_scores_sweep(tmp_path, {"main": BOTH | {"methods": "zs_pair"}}, cosines=True)
@@ -141,7 +141,7 @@ def test_a_bad_file_is_refused_with_its_cause(orch, tmp_path, arrays, change, me
 
 
 def test_the_file_is_never_whole_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("tasks.encoders.scores._BLOCK", 1 << 14)
+    monkeypatch.setattr("tasks.encoders.precomputed._BLOCK", 1 << 14)
     np.savez(
         file := tmp_path / "x.npz", images=np.arange(2000), pairs=np.full((500, 2), "a"), scores=np.ones((2000, 500))
     )

@@ -20,7 +20,7 @@ from orchestrator.ray_options import RayOptions
 from orchestrator.sweepfile.load import load_sweep
 from tasks.encoders.base import Traits
 from tasks.errors import NumericalError
-from tasks.model.evaluate import evaluate_cell
+from tasks.model.vector_scoring import evaluate_cell
 from tasks.study.methods import METHODS
 from tests.support.command import embedded_counts, metrics_of, statuses
 from tests.support.synthetic import make_embeddings, make_labels, write_image, write_images, write_sweep

@@ -9,7 +9,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from orchestrator import InputError, Labeller
-from tasks.model.familiarity import Familiarity
+from tasks.model.probabilities import Familiarity
 from tests.support.study import write_study
 from tests.support.synthetic import make_embeddings, make_labels, write_sweep
 

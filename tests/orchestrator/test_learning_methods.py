@@ -108,7 +108,7 @@ def test_a_class_is_found_again_if_it_is_installed_or_imports_late(orch, tmp_pat
 
 
 def test_options_are_part_of_a_results_key():
-    from orchestrator.sweepfile.methods import MethodSpec
+    from orchestrator.sweepfile.experiment import MethodSpec
     from tasks.study.settings import Evaluation
 
     changes = [{}, {"seed": 1}, {"options": {"a": 1}}, {"options": {"a": True}}, {"prompts": "pair"}]

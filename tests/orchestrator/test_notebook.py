@@ -11,7 +11,7 @@ import pytest
 from nbclient import NotebookClient
 
 from orchestrator import load_run, run_sweep
-from orchestrator.interrupts import run_cancellable
+from orchestrator.termination import run_cancellable
 from tests.support.command import ROOT
 from tests.support.processes import wait_for
 from tests.support.synthetic import write_sweep

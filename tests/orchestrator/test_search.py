@@ -42,7 +42,7 @@ def test_search_ranks_by_the_probabilities_that_predict_gives(orch, tmp_path, st
 
 
 def test_a_second_search_embeds_only_what_is_new(orch, tmp_path, monkeypatch):
-    from tasks.encoders.running.embedder import Embedder
+    from tasks.encoders.embedder import Embedder
 
     count = write_study(tmp_path, concepts=3, experiments={"main": {"methods": "gls_pair"}})
     assert orch("fit", "sweep.yaml").status == 0

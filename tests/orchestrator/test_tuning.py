@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from tasks.model.evaluate import evaluate_cell
+from tasks.model.vector_scoring import evaluate_cell
 from tasks.study.settings import Evaluation, Settings
 from tests.support.command import heavy_imports, metrics_of, statuses
 from tests.support.synthetic import make_embeddings, make_labels, stored_arrays, write_sweep, write_table

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from orchestrator.cache.store import Cache
 from orchestrator.sweepfile.load import load_sweep
 from tasks.encoders.base import Lookup
-from tasks.encoders.running.embedder import Embedder
+from tasks.encoders.embedder import Embedder
 from tasks.images.rendering import Rendering
 from tests.support.synthetic import write_sweep
 

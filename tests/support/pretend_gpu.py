@@ -189,11 +189,10 @@ def pretend_gpu(**settings):
 
 def set_up_worker():
     """Give a Ray worker the pretend GPU that `$PRETEND_GPU` describes, if Ray assigns it a GPU."""
-    from tasks.encoders.running import threads
     from tasks.hardware import devices
 
     gpu, claimed = PretendGpu(**json.loads(os.environ["PRETEND_GPU"])), threading.Event()
-    try_gpu, use_threads = devices.gpu_problem, threads.use_threads
+    try_gpu, use_threads = devices.gpu_problem, devices.use_threads
 
     def gpu_problem():
         for name, replacement in gpu.replacements().items():
@@ -207,4 +206,4 @@ def set_up_worker():
         if claimed.is_set():
             gpu.enter_thread()
 
-    devices.gpu_problem, threads.use_threads = gpu_problem, use_threads_and_gpu
+    devices.gpu_problem, devices.use_threads = gpu_problem, use_threads_and_gpu

@@ -11,10 +11,8 @@ from tasks.datasets.table import TableSpec
 from tasks.embeddings import Embeddings
 from tasks.encoders.embedding_file import EmbeddingFile
 from tasks.errors import InputError
-from tasks.methods.neighbours import NearestNeighbours
-from tasks.methods.probes import LinearProbe, RidgeProbe
-from tasks.model.evaluate import evaluate_cell
-from tasks.model.vector_scoring import VectorScoring
+from tasks.methods.baselines import LinearProbe, NearestNeighbours, RidgeProbe
+from tasks.model.vector_scoring import VectorScoring, evaluate_cell
 from tasks.study.settings import Evaluation, Settings
 from tests.support.synthetic import make_embeddings, make_labels
 

@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 from tasks.datasets.labels import Labels
 from tasks.embeddings import Embeddings
 from tasks.fitting.few_shot import draw_few_shots
-from tasks.model.evaluate import evaluate_cell
 from tasks.model.fitted_file import fitted_bytes
 from tasks.model.fitted_model import FittedModel
-from tasks.model.vector_scoring import VectorScoring
-from tasks.study.geometries import GEOMETRIES
+from tasks.model.vector_scoring import VectorScoring, evaluate_cell
+from tasks.study.choices import GEOMETRIES
 from tasks.study.settings import Evaluation, Settings
 from tests.support.dense import DenseCell, dense_metrics
 from tests.support.synthetic import make_embeddings, make_labels, observed

@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 
 from tasks.datasets.labels import Labels
 from tasks.metrics.bootstrap import allow_for_drawn_pairs, interval, once, resample, resample_groups
-from tasks.metrics.czsl import CzslMetrics
+from tasks.metrics.czsl import CzslMetrics, Ordered
 from tasks.metrics.observations import Scored
 from tasks.metrics.robustness import RobustnessMetrics
-from tasks.metrics.seen_unseen_curve import Ordered
 from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.summary import Summary
 from tasks.study.settings import Evaluation

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tasks.datasets.labels import Labels
-from tasks.fitting.cell_points import CellPoints
-from tasks.model.evaluate import evaluate_cell
-from tasks.study.geometries import GEOMETRIES
+from tasks.fitting.points import CellPoints
+from tasks.model.vector_scoring import evaluate_cell
+from tasks.study.choices import GEOMETRIES
 from tasks.study.methods import METHODS
 from tasks.study.settings import Evaluation, Settings
 from tasks.study.tasks import WORLDS

@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from orchestrator import InputError, PrimitiveClassifier
-from tasks.model.evaluate import evaluate_cell
+from tasks.model.vector_scoring import evaluate_cell
 from tasks.study.settings import Evaluation, Settings
 from tests.support.synthetic import make_embeddings, make_labels
 

@@ -10,8 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from orchestrator import InputError, PrimitiveClassifier
 from tasks.datasets.labels import Labels
 from tasks.embeddings import Embeddings, TextTable
-from tasks.model.evaluate import evaluate_cell
-from tasks.model.vector_scoring import VectorScoring
+from tasks.model.vector_scoring import VectorScoring, evaluate_cell
 from tasks.study.settings import Evaluation, Settings
 from tests.support.synthetic import make_embeddings, make_labels
 

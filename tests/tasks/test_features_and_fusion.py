@@ -9,11 +9,10 @@ from scipy.special import softmax
 
 from tasks.datasets.labels import Labels
 from tasks.embeddings import Embeddings
-from tasks.model.evaluate import evaluate_cell
 from tasks.model.fitted_file import fitted_bytes, load_fitted
 from tasks.model.fitted_model import FittedModel
-from tasks.model.vector_scoring import VectorScoring
-from tasks.study.geometries import GEOMETRIES
+from tasks.model.vector_scoring import VectorScoring, evaluate_cell
+from tasks.study.choices import GEOMETRIES
 from tasks.study.methods import METHODS
 from tasks.study.settings import Evaluation, Settings
 from tests.support.synthetic import make_embeddings, make_labels

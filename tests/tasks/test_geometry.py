@@ -2,11 +2,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tasks import blocks
+from tasks import matrices
 from tasks.errors import NumericalError
-from tasks.fitting.point_map import make_geometry
+from tasks.fitting.points import make_geometry
 from tasks.geometry.mean import frechet_mean, group_means
-from tasks.study.geometries import GEOMETRIES
+from tasks.study.choices import GEOMETRIES
 
 SPACES = [("euclidean", None), ("spherical", None), ("hyperbolic", 1.0), ("hyperbolic", 0.1), ("hyperbolic", 7.0)]
 
@@ -118,7 +118,7 @@ def test_opposite_points_on_the_sphere_have_no_mean():
 @pytest.mark.parametrize("name", GEOMETRIES)
 @pytest.mark.parametrize("block", [50, 1 << 20])
 def test_the_means_of_all_groups_together_are_each_groups_own(name, block, monkeypatch):
-    monkeypatch.setitem(blocks._ELEMENTS, "cpu", block)
+    monkeypatch.setitem(matrices._ELEMENTS, "cpu", block)
     geometry, random = make_geometry(name), torch.Generator().manual_seed(0)
     points = geometry.from_stored(1 + torch.randn(60, 5, generator=random, dtype=torch.float64))
     weights, groups = torch.rand(60, generator=random, dtype=torch.float64), (torch.arange(60.0) ** 0.6).long()

@@ -8,12 +8,12 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from tasks import blocks
+from tasks import matrices
 from tasks.metrics.bootstrap import once
 from tasks.metrics.czsl import CzslMetrics
 from tasks.scoring import crossed, product
 from tasks.scoring.additive import AdditiveScorer
-from tasks.scoring.composed import ComposedScorer
+from tasks.scoring.crossed import ComposedScorer
 from tasks.scoring.product import ProductScorer
 from tests.support.dense import dense_metrics
 
@@ -56,7 +56,7 @@ def test_a_summary_is_that_of_the_whole_matrix(kind, seed, attrs, objs, levels, 
         candidates &= (random.random(shape) < 0.7) | (np.arange(np.prod(shape)).reshape(shape) == 0)
     matrix = np.where(candidates.ravel(), matrix, -np.inf)
 
-    with mock.patch.dict(blocks._ELEMENTS, cpu=900), mock.patch.object(product, "_PAIRS_AT_ONCE", 1 + seed % 99):
+    with mock.patch.dict(matrices._ELEMENTS, cpu=900), mock.patch.object(product, "_PAIRS_AT_ONCE", 1 + seed % 99):
         summary = scorer.summarise(*map(torch.tensor, (true, seen, candidates)), k=k)
 
     for mask, pairs, scores in (
@@ -115,7 +115,7 @@ def test_ruling_out_pairs_by_a_bound_changes_nothing(seed, attrs, objs, levels, 
     candidates = (random.random((attrs, 1)) < 0.9) & (random.random(objs) < 0.9) | (attrs * objs < 50)
     seen, true = random.random((attrs, objs)) < seen_share, random.integers(0, attrs * objs, IMAGES)
     assume(candidates.any())
-    with mock.patch.dict(blocks._ELEMENTS, cpu=3000), mock.patch.multiple(crossed, LEAST_PAIRS=0, _FIRST_WIDTH=2):
+    with mock.patch.dict(matrices._ELEMENTS, cpu=3000), mock.patch.multiple(crossed, LEAST_PAIRS=0, _FIRST_WIDTH=2):
         bounded, whole = (
             scorer.summarise(*map(torch.tensor, (true, seen, candidates)), k=k, softmax=softmax)
             for softmax in (False, True)

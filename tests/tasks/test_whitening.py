@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from tasks.errors import NumericalError
-from tasks.fitting.point_map import make_geometry
-from tasks.fitting.whitening import Whitening
-from tasks.study.geometries import GEOMETRIES
+from tasks.fitting.points import Whitening, make_geometry
+from tasks.study.choices import GEOMETRIES
 from tests.support import dense
 
 

@@ -18,8 +18,7 @@ from tasks.encoders.plugin import CODE, PluginSpec
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess
 from tasks.networks import networks_of
-from tasks.plugin_files import users_files
-from tasks.plugins import import_class
+from tasks.plugins import import_class, users_files
 
 _ROUNDING = 1e-3  # how far two computations of a vector may differ, as a share of its length
 _BATCH_ROUNDING = 2e-2  # the same for batches of two sizes, which take other kernels, perhaps in half precision

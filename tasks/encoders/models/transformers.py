@@ -17,7 +17,7 @@ from tasks.checkpoints.state import describe_misfit
 from tasks.encoders.base import Weights
 from tasks.encoders.models.base import Call, Encoder, in_batches
 from tasks.encoders.models.causal import CausalTower, Tokens
-from tasks.encoders.models.trace import Trace
+from tasks.encoders.models.layers import Trace
 from tasks.encoders.transformers import TransformersSpec
 from tasks.errors import WeightsError, counted, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess

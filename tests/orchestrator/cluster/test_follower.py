@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from orchestrator.cluster import publisher
-from orchestrator.cluster.follower import Follower
+from orchestrator.cluster import relay
+from orchestrator.cluster.relay import Follower
 from orchestrator.runs.folder import read_run
 from tests.support.command import ROOT
 
@@ -30,7 +30,7 @@ class FlakyLink:
 
 def publish(tmp_path):
     (logs := tmp_path / "logs").mkdir()
-    job = publisher.Publisher(logs, "job")
+    job = relay.Publisher(logs, "job")
     job.watch(tmp_path / "head" / RUN.name)
     shutil.copytree(RUN, tmp_path / "head" / RUN.name)
     job.close(0)
@@ -38,7 +38,7 @@ def publish(tmp_path):
 
 
 def test_a_large_run_arrives_in_parts_over_a_link_that_keeps_breaking(tmp_path, monkeypatch):
-    monkeypatch.setattr(publisher, "_PART_BYTES", 8000)
+    monkeypatch.setattr(relay, "_PART_BYTES", 8000)
     link, follower = publish(tmp_path), Follower("job", tmp_path / "results")
     parts = len(list(link.logs.glob("job.run.zip.*")))
     for _ in range((parts - 1) // 2):

@@ -29,13 +29,16 @@ def sabotage(monkeypatch):
 
     def install(act):
         def run_cell(*arguments):
-            from tasks.model import evaluate
+            from tasks.model import vector_scoring
 
-            def acting(settings, *others, real=evaluate.evaluate_cell, **options):
+            def acting(settings, *others, real=vector_scoring.evaluate_cell, **options):
                 act(settings)
                 return real(settings, *others, **options)
 
-            with mock.patch.object(evaluate, "evaluate_cell", acting), mock.patch.object(computing, "GRACE_SECONDS", 1):
+            with (
+                mock.patch.object(vector_scoring, "evaluate_cell", acting),
+                mock.patch.object(computing, "GRACE_SECONDS", 1),
+            ):
                 return workers.run_cell(*arguments)
 
         monkeypatch.setattr(ray_backend, "_run_cell", ray.remote(max_retries=0)(run_cell))

@@ -9,7 +9,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from tasks.errors import NumericalError
-from tasks.fitting.whitening import Whitening
+from tasks.fitting.points import Whitening
 from tests.support.command import heavy_imports, metrics_of, record_of, statuses
 from tests.support.processes import running
 from tests.support.study import write_study

@@ -4,7 +4,7 @@ import threading
 
 from orchestrator.cache.files import HashedFile
 from orchestrator.cache.keys import digest_bytes
-from orchestrator.execution.weight_transfer import WeightReceiver, WeightSender
+from orchestrator.execution.workers import WeightReceiver, WeightSender
 from tasks.encoders.base import Traits, Weights
 
 

@@ -12,7 +12,7 @@ from tasks.datasets.labels import SPLITS
 from tasks.datasets.published import differing_counts
 from tasks.embeddings import Embeddings
 from tasks.errors import InputError
-from tasks.model.evaluate import evaluate_cell
+from tasks.model.vector_scoring import evaluate_cell
 from tasks.study.settings import Evaluation, Settings
 
 OFFICIAL = {

@@ -10,9 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
+from tasks.encoders.embedder import LEAST_COSINE, LEAST_IMAGES_TO_COMPILE, Forward
 from tasks.encoders.models.base import Call, Encoder
-from tasks.encoders.running.embedder import LEAST_COSINE, LEAST_IMAGES_TO_COMPILE
-from tasks.encoders.running.forward import Forward
 from tasks.images.preprocess import Preprocess
 from tests.support.checkpoints import CPU, FileEmbedder, embedder_of
 from tests.support.pretend_gpu import CUDA

@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 from torch.nn.functional import normalize
 
-from tasks import blocks
+from tasks import matrices
 from tasks.encoders import talk2dino
 from tasks.errors import WeightsError
 from tasks.scoring.pooled import pooled_scores
@@ -35,7 +35,7 @@ def literal_texts(folder, projection):
 @pytest.mark.parametrize("elements", [50, 400, 10**6])
 @pytest.mark.parametrize("seed", range(3))
 def test_blocked_scores_are_the_literal_ones(monkeypatch, elements, seed):
-    monkeypatch.setitem(blocks._ELEMENTS, "cpu", elements)
+    monkeypatch.setitem(matrices._ELEMENTS, "cpu", elements)
     torch.manual_seed(seed)
     patches, queries = (torch.randn(7, 9, 12) + seed) * torch.rand(7, 9, 1) * 30, torch.randn(23, 12)
     np.testing.assert_allclose(

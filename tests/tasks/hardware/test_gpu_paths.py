@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 import torch
 
-from tasks import blocks
+from tasks import matrices
 from tasks.embeddings import TextTable
+from tasks.encoders.embedder import LEAST_COSINE
 from tasks.encoders.interface import PRECISIONS
-from tasks.encoders.running.embedder import LEAST_COSINE
-from tasks.hardware.fallback import MemoryFallback
-from tasks.model.evaluate import evaluate_cell
+from tasks.hardware.devices import MemoryFallback
 from tasks.model.patch_scoring import PatchScoring, PooledCell
-from tasks.study.geometries import GEOMETRIES
+from tasks.model.vector_scoring import evaluate_cell
+from tasks.study.choices import GEOMETRIES
 from tasks.study.methods import METHODS
 from tasks.study.settings import Evaluation, Settings
 from tasks.study.tasks import WORLDS
@@ -102,7 +102,7 @@ def test_an_encoder_gives_the_cpus_vectors_in_every_mode(gpu, tmp_path, tiny_mer
 
 
 def test_a_cell_that_runs_out_of_memory_goes_on_smaller_and_then_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(blocks, "_ACCELERATOR_ELEMENTS", 1 << 20)
+    monkeypatch.setattr(matrices, "_ACCELERATOR_ELEMENTS", 1 << 20)
     inputs = make_embeddings(make_labels(attrs=25, objs=30), width=8)
     asked = (
         Settings(geometry="euclidean", weighting="uniform", whitening="none", base_point="weighted"),

@@ -1,4 +1,4 @@
-"""The methods `gde_pair` and `gde_prim`, whose primitives `v_k` are tangent vectors at the base point."""
+"""The paper's fitted methods. The primitives of `gde_*` are tangent vectors `v_k`, and those of `int_prim` points."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -9,7 +9,7 @@ from torch import Tensor
 from tasks.fitting.training_set import TrainingSet
 from tasks.geometry.base import unit
 from tasks.methods.base import Additive, Method, products, saved_as
-from tasks.scoring.composed import ComposedScorer
+from tasks.scoring.crossed import ComposedScorer
 
 
 @dataclass(frozen=True)
@@ -64,3 +64,18 @@ class TangentConcepts(_Tangent, Additive):
     def concept_scores(self, points: Tensor) -> tuple[Tensor, ...]:
         directions = map(unit, self._coordinates())
         return products(points, lambda block: unit(self.geometry.log_coordinates(self.base, block)), *directions)
+
+
+@dataclass(frozen=True)
+class IntrinsicConcepts(Additive):
+    """The method that scores a concept `k` as `s(x, mu_k)`, where `mu_k` is the Fréchet mean of its images."""
+
+    attrs: Tensor = saved_as("attrs")
+    objs: Tensor = saved_as("objs")
+
+    @classmethod
+    def fit(cls, data: TrainingSet) -> Self:
+        return cls(data.geometry, data.primitives.intrinsic("attr"), data.primitives.intrinsic("obj"))
+
+    def concept_scores(self, points: Tensor) -> tuple[Tensor, ...]:
+        return products(points, self.geometry.as_query, *map(self.geometry.as_key, (self.attrs, self.objs)))

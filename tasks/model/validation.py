@@ -1,23 +1,89 @@
-"""Validation from within the training images, for a cell whose `val` split cannot choose its settings.
+"""Choosing settings: on validation images, or on folds of the training images. Every such choice is made here.
+
+A trial scores one candidate. For a setting given as `{tune: ...}`, each trial needs a fit of its own, and is run as a
+cell is. Trials of a method's hyperparameters and of feasibility thresholds share one fit of the cell, so the estimator
+runs those itself.
 
 A fold is the cell's labels with some training images moved to `val`: all those of some pairs, which then stand for the
 unseen pairs, and a share of the others. Settings, the bias and the calibration are chosen over several folds, and the
 method is then fitted on all the training images.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tasks.datasets.labels import NO_SPLIT, SPLITS, Labels
+from tasks.errors import NumericalError
+from tasks.metrics import Metrics
+from tasks.metrics.bootstrap import Floats
+from tasks.scoring.summary import Summary, best_of
 from tasks.study.settings import Evaluation, Settings, fits_on_images
+from tasks.study.tasks import TASKS
 
+Candidate = Mapping[str, float]  # a value for each setting that is being chosen
+THRESHOLD = "feasibility_threshold"  # the column of the results that holds the chosen threshold
+
+_STEPS = 20
 _PARTS = 5  # each fold holds out one of so many parts of a pair's images
 _PAIR_SHARE = 0.1  # holding out more pairs would make a fold's method much worse than the final one
 _FEW_PAIRS = 50  # with fewer, each part is held out twice, so that more pairs get a turn
 _MOST_IMAGES = 50_000  # in all folds together; a large dataset needs fewer folds, and has room for fewer
+
+
+class Search:
+    """The scores of the candidates of one choice, in the order in which they were tried.
+
+    Attributes:
+        criterion: The metric to maximise: the first of the task's `criteria` that the validation images define.
+        scores: The criterion's value for each candidate. It is None if the trial gave none.
+    """
+
+    def __init__(self, task: str) -> None:
+        self._criteria = TASKS[task].criteria
+        self.criterion, self.scores = self._criteria[0], list[float | None]()
+
+    def record(self, metrics: Metrics) -> float | None:
+        """Record and return the next candidate's score, given its metrics on the validation split."""
+        self.criterion = next((name for name in self._criteria if metrics.get(name) is not None), self.criterion)
+        self.scores.append(metrics.get(self.criterion))
+        return self.scores[-1]
+
+    def best(self, least_gain: float = 0.0) -> int:
+        """Return the index of the candidate with the highest score. The first one wins a tie.
+
+        The first candidate also wins if no other beats it by `least_gain`.
+
+        Raises:
+            NumericalError: If no trial gave a score.
+        """
+        answered = {place: score for place, score in enumerate(self.scores) if score is not None}
+        if not answered:
+            raise NumericalError("none of the values to try gives a result; run one untuned to see why")
+        first, best = min(answered), max(answered, key=answered.__getitem__)
+        return best if answered[best] - answered[first] >= least_gain else first
+
+
+def thresholds_of(feasibility: Floats) -> list[float]:
+    """Return the rising thresholds that drop about 0%, 5%, ... 95% of the pairs that have these feasibilities."""
+    ranks = np.arange(_STEPS) * len(feasibility) // _STEPS
+    return np.unique(np.sort(feasibility)[ranks]).tolist() if len(feasibility) else [-1.0]
+
+
+def merge_bands(bands: Sequence[Summary]) -> list[Summary]:
+    """Return a summary for each threshold, which covers its own band and all higher ones.
+
+    A threshold's band holds all seen pairs, and the unseen pairs whose feasibility lies between it and the next.
+    Scoring the bands visits each unseen pair once, not once for each threshold.
+    """
+    merged = [bands[-1]]
+    for band in reversed(bands[:-1]):
+        best = merged[-1]
+        pairs, scores = best_of([best.unseen_pairs, band.unseen_pairs], [best.unseen_scores, band.unseen_scores], 1)
+        merged.append(replace(best, unseen_pairs=pairs, unseen_scores=scores))
+    return merged[::-1]
 
 
 def needs_folds(labels: Labels, settings: Settings, evaluation: Evaluation) -> bool:

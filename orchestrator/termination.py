@@ -1,9 +1,10 @@
-"""What the terminal does to a command: Ctrl-C stops the work cleanly, and a closed pipe or terminal does not."""
+"""How a command ends: its exit status, its last message, and what Ctrl-C or a closed terminal does to it."""
 
 import asyncio
 import errno
 import io
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Coroutine
@@ -11,13 +12,42 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import copy_context
 from itertools import count
+from pathlib import Path
 from typing import Any, TypeVar
 
+from orchestrator import events
+from orchestrator.ray_options import RayFailedError
+from tasks.atomic import StorageError
+from tasks.errors import DownloadError, InputError
+
+FAILED, BAD_INPUT = 1, 2
 T = TypeVar("T")
 
 INTERRUPTED = 130
 
 _cancellers: list[Callable[[], object]] = []  # holds a cancel function for each active `run_cancellable`
+
+
+def exit_status_of(action: Callable[[], int]) -> int:
+    """Run an action and return its exit status. An error that the user can fix is printed without a traceback."""
+    try:
+        return action()
+    except (InputError, StorageError, DownloadError, RayFailedError) as error:
+        events.warn(str(error), kind="error")
+        return BAD_INPUT if isinstance(error, InputError) else FAILED
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        where = f"cannot write {error.filename}" if error.filename else "cannot write"
+        events.warn(f"{where}: {error.strerror}. Nothing was damaged; mend that and run again.", kind="error")
+        return FAILED
+
+
+def point_to_run(folder: Path, failed: bool) -> None:
+    """Tell the user how to see a finished run's results and, if cells `failed`, where the tracebacks are."""
+    events.note(f"See the results with: orch report {shlex.quote(str(folder))}")
+    if failed:
+        events.warn(f"the tracebacks are in {folder / 'run.json'}", kind="failed")
 
 
 def stop_like_ctrl_c() -> None:

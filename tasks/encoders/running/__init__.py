@@ -1,1 +1,0 @@
-"""Running a loaded model quickly on images and prompts."""
