@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from datetime import timedelta
+from typing import NamedTuple, Protocol
 
 import rich.progress
 from rich.progress import BarColumn, TaskID, TextColumn
@@ -23,20 +24,23 @@ LINE_SECONDS = 30.0  # the least time between two lines of progress, when bars c
 _STAGES_IN_LINE = 3
 
 
-class Listener:
-    """Receives events. A subclass overrides the methods for the events that it needs."""
+class Stage(NamedTuple):
+    """The state of one stage of work: its counts, and a `status` that adds the rate and the time left."""
+
+    label: str
+    done: int
+    total: int
+    status: str
+
+
+class Listener(Protocol):
+    """A receiver of events."""
 
     def message(self, text: str, kind: str | None) -> None:
         """Handle a message. Its `kind` is a word such as `warning` or `error`, or None for a plain note."""
 
-    def stage_started(self, stage: "Progress") -> None:
-        """Handle the start of a stage of work."""
-
-    def stage_advanced(self, stage: "Progress") -> None:
-        """Handle a change in a stage's counts."""
-
-    def stage_ended(self, stage: "Progress") -> None:
-        """Handle the end of a stage, whether or not it was completed."""
+    def stage(self, key: str, state: Stage | None) -> None:
+        """Handle the new state of the stage that `key` identifies. It is None once the stage has ended."""
 
 
 _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
@@ -54,18 +58,23 @@ def listening(*listeners: Listener) -> Iterator[None]:
 
 def note(text: str) -> None:
     """Tell the user what is happening."""
-    for listener in _listeners.get():
-        listener.message(text, None)
+    warn(text, kind=None)
 
 
-def warn(text: str, *, kind: str = "warning") -> None:
+def warn(text: str, *, kind: str | None = "warning") -> None:
     """Tell the user about a problem or a possible problem. `kind` is the word that is printed before the text."""
     for listener in _listeners.get():
         listener.message(text, kind)
 
 
+def show_stage(key: str, state: Stage | None) -> None:
+    """Tell the user the state of a stage of work, or with None that it has ended."""
+    for listener in _listeners.get():
+        listener.stage(key, state)
+
+
 class Progress:
-    """The progress of one stage of work. Use it as a context manager to tell listeners when it starts and ends."""
+    """The progress of one stage of work. Any thread may advance it."""
 
     def __init__(self, label: str, total: int, unit: str) -> None:
         self.label, self.total, self.done, self._unit = label, total, 0, unit
@@ -73,15 +82,6 @@ class Progress:
         self._worked, self._since, self._workers = 0.0, 0.0, 0  # `_worked` counts the seconds up to `_since`
         self._done_before = 0
         self._checkpoints = deque[tuple[float, int]](maxlen=_CHECKPOINTS)  # each is the seconds and the count by then
-
-    def __enter__(self) -> "Progress":
-        for listener in self._listeners:
-            listener.stage_started(self)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        for listener in self._listeners:
-            listener.stage_ended(self)
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -102,7 +102,7 @@ class Progress:
         if now - latest >= _SECONDS_BETWEEN_CHECKPOINTS:
             self._checkpoints.append((now, self.done))
         for listener in self._listeners:
-            listener.stage_advanced(self)
+            listener.stage(str(id(self)), Stage(self.label, self.done, self.total, self.status()))
 
     def set(self, done: int, total: int) -> None:
         """Set the finished and total counts. Work that was done before the first call does not count for the rate."""
@@ -134,14 +134,16 @@ def progress(label: str, total: int, unit: str, *, fleeting: bool = False, waits
     """
     stage = Progress(label, total, unit)
     try:
-        with stage, nullcontext() if waits else stage.working():
+        stage.advance(0)
+        with nullcontext() if waits else stage.working():
             yield stage
     finally:
+        show_stage(str(id(stage)), None)
         if not fleeting:
             note(f"{inert(label)}: {stage.status()}")
 
 
-class Display(Listener):
+class Display:
     """Prints notes and progress to standard output, and warnings to standard error. With `quiet`, only warnings."""
 
     def __init__(self, *, quiet: bool = False) -> None:
@@ -151,8 +153,7 @@ class Display(Listener):
         status = TextColumn("{task.fields[status]}", markup=False, table_column=Column(no_wrap=True))
         self._bars = rich.progress.Progress(label, BarColumn(), status, console=self._out, transient=True)
         self._has_bars = self._out.is_terminal and not self._out.is_dumb_terminal and not quiet
-        self._bar_ids: dict[Progress, TaskID] = {}
-        self._stages: list[Progress] = []
+        self._bar_ids, self._stages = dict[str, TaskID](), dict[str, Stage]()
         self._last_line = time.monotonic()
 
     def message(self, text: str, kind: str | None) -> None:
@@ -161,27 +162,21 @@ class Display(Listener):
         else:
             self._errors.print(f"{kind}: {inert_lines(text)}", soft_wrap=True)
 
-    def stage_started(self, stage: Progress) -> None:
-        if self._has_bars:
-            self._bars.start()
-            self._bar_ids[stage] = self._bars.add_task(inert(stage.label), total=stage.total, status=stage.status())
+    def stage(self, key: str, state: Stage | None) -> None:
+        if state is None:
+            self._stages.pop(key, None)
+            if key in self._bar_ids:
+                self._bars.remove_task(self._bar_ids.pop(key))
+                if not self._bar_ids:
+                    self._bars.stop()
+        elif self._has_bars:
+            if key not in self._bar_ids:
+                self._bars.start()
+                self._bar_ids[key] = self._bars.add_task(inert(state.label), status="")
+            self._bars.update(self._bar_ids[key], total=state.total, completed=state.done, status=state.status)
         else:
-            self._stages.append(stage)
-
-    def stage_advanced(self, stage: Progress) -> None:
-        now = time.monotonic()
-        if stage in self._bar_ids:
-            self._bars.update(self._bar_ids[stage], total=stage.total, completed=stage.done, status=stage.status())
-        elif now - self._last_line >= LINE_SECONDS:
-            begun = [each for each in self._stages if 0 < each.done < each.total][:_STAGES_IN_LINE]
-            if begun:
-                self._last_line = now
-                self.message("; ".join(f"{inert(each.label)}: {each.status()}" for each in begun), None)
-
-    def stage_ended(self, stage: Progress) -> None:
-        if stage in self._stages:
-            self._stages.remove(stage)
-        if stage in self._bar_ids:
-            self._bars.remove_task(self._bar_ids.pop(stage))
-            if not self._bar_ids:
-                self._bars.stop()
+            self._stages[key] = state
+            begun = [each for each in list(self._stages.values()) if 0 < each.done < each.total][:_STAGES_IN_LINE]
+            if begun and time.monotonic() - self._last_line >= LINE_SECONDS:
+                self._last_line = time.monotonic()
+                self.message("; ".join(f"{inert(each.label)}: {each.status}" for each in begun), None)

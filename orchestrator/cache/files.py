@@ -122,17 +122,6 @@ class FileIndex:
                 write_checked_json(self._path, self._entries)
         return [finding for finding in findings if finding is not None]
 
-    def read(self, name: str) -> bytes | None:
-        """Return a hashed file's content, or None if the file has changed or disappeared since it was hashed."""
-        stamp, _, digest, *_ = self._entries[name]
-        try:
-            with self._open(name) as file:
-                content = file.readall()
-                untouched = stamp == stamp_of(os.fstat(file.fileno()))
-        except OSError:
-            return None
-        return content if untouched or digest_bytes(content) == digest else None
-
     def locate(self, name: str) -> HashedFile:
         """Return what another process needs to read a hashed file. The file is not touched."""
         stamp, _, digest, *_ = self._entries[name]
@@ -156,7 +145,7 @@ class FileIndex:
 
     def _examine(self, name: str, check: Check) -> FileFacts:
         try:
-            with self._open(name) as file:
+            with io.FileIO(os.path.join(self._folder, name)) as file:  # noqa: PTH118
                 stamp = stamp_of(status := os.fstat(file.fileno()))  # taken first: a later write then shows as a change
                 _wait_for_next_timestamp(status.st_ctime_ns)
                 if check:
@@ -169,9 +158,6 @@ class FileIndex:
             return _unreadable(error)
         self._entries[name] = stamp, check, digest, flaw, int(quirks), ends
         return FileFacts(flaw=flaw) if flaw else FileFacts(digest, None, quirks, ends)
-
-    def _open(self, name: str) -> io.FileIO:
-        return io.FileIO(os.path.join(self._folder, name))  # noqa: PTH118
 
 
 def _unreadable(error: OSError) -> FileFacts:

@@ -31,10 +31,19 @@ def cache_folder(chosen: Path | str | None = None) -> Path:
 
 
 class Cache:
-    """A folder of cached file hashes, embeddings and results. With `read_only`, a look-up writes nothing."""
+    """A folder of cached file hashes, embeddings and results. With `read_only`, a look-up writes nothing.
+
+    Attributes:
+        downloads: The folder for weights that do not come from a model hub.
+        shipped: The folder for a worker's copies of the driver's checkpoints and plug-ins.
+        compiled: The folder in which torch's compiler keeps the kernels that it has built on this machine.
+        plugins: The folder of notes that record where to find each encoder plug-in that this user has fitted with.
+    """
 
     def __init__(self, folder: Path, *, read_only: bool = False) -> None:
         self.root, self._read_only = folder.absolute() / f"v{CACHE_VERSION}", read_only
+        self.downloads, self.shipped = self.root / "downloads", self.root / "shipped"
+        self.compiled, self.plugins = self.root / "compiled", self.root / "plugins"
 
     def file_index(self, folder: Path) -> FileIndex:
         """Return the index of the content hashes of the files under `folder`."""
@@ -51,26 +60,6 @@ class Cache:
         """Hash several files side by side, so that `file_digest` has its answers. Unreadable ones are passed over."""
         for folder, files in groupby(sorted(set(paths)), key=lambda path: path.parent):
             self.file_index(folder).examine([file.name for file in files], Check.NONE)
-
-    @property
-    def downloads(self) -> Path:
-        """The folder for weights that do not come from a model hub."""
-        return self.root / "downloads"
-
-    @property
-    def shipped(self) -> Path:
-        """The folder for a worker's copies of the driver's checkpoints and plug-ins."""
-        return self.root / "shipped"
-
-    @property
-    def compiled(self) -> Path:
-        """The folder in which torch's compiler keeps the kernels that it has built on this machine."""
-        return self.root / "compiled"
-
-    @property
-    def plugins(self) -> Path:
-        """The folder of notes that record where to find each encoder plug-in that this user has fitted with."""
-        return self.root / "plugins"
 
     def unpacked_folder(self, packed: PackedImages) -> Path:
         """Return the folder into which packed images are unpacked, whether or not that has happened."""
@@ -94,8 +83,7 @@ class Cache:
 
     def read_fact(self, model_key: str, name: str) -> Any:
         """Return a value that `write_fact` stored for a model, or None."""
-        self._mark_used(path := self._model_folder(model_key) / name)
-        return read_checked_json(path)
+        return self._read(self._model_folder(model_key) / name)
 
     def write_fact(self, model_key: str, name: str, value: Any) -> None:
         """Store a JSON value beside a model's vectors, such as a property that only the loaded model reveals."""
@@ -111,9 +99,9 @@ class Cache:
 
     def read_result(self, key: str) -> Result | None:
         """Return the result of one evaluation, or None if it is missing or damaged."""
-        if (stored := read_checked_json(path := self._result_path(key))) is None:
+        path = self._result_path(key)
+        if (stored := self._read(path)) is None:
             return None
-        self._mark_used(path)
         if "outcomes" not in stored["tables"]:
             return Result(**stored)
         try:
@@ -127,14 +115,12 @@ class Cache:
         """Store the result of one evaluation."""
         if result.outcomes:
             write_file(self._result_path(key).with_suffix(".npz"), result.outcomes)
-        write_checked_json(
-            self._result_path(key), {name: part for name, part in vars(result).items() if name != "outcomes"}
-        )
+        stored = {name: part for name, part in vars(result).items() if name != "outcomes"}
+        write_checked_json(self._result_path(key), stored)
 
     def read_note(self, key: str) -> Any:
         """Return the value that `write_note` stored under `key`, or None."""
-        self._mark_used(path := self.root / "notes" / key[:32])
-        return read_checked_json(path)
+        return self._read(self.root / "notes" / key[:32])
 
     def write_note(self, key: str, value: Any) -> None:
         """Store a JSON value that was computed from embeddings, such as a diagnostic."""
@@ -142,16 +128,17 @@ class Cache:
 
     def thumbnail(self, key: str, make: Callable[[], bytes]) -> bytes:
         """Return the thumbnail of the image whose hash is `key`. If none is cached, call `make` and cache it."""
-        if (text := read_checked_json(path := self.root / "thumbnails" / key[:32])) is None:
+        path = self.root / "thumbnails" / key[:32]
+        if (text := self._read(path)) is None:
             write_checked_json(path, text := base64.b64encode(make()).decode())
-        self._mark_used(path)
         return base64.b64decode(text)
 
-    def _mark_used(self, path: Path) -> None:
-        """Update a file's modification time. Pruning goes by it, as file systems often record no access time."""
+    def _read(self, path: Path) -> Any:
+        """Read an entry, and update its modification time. Pruning goes by that, as access times are often not kept."""
         if not self._read_only:
             with suppress(OSError):
                 os.utime(path)
+        return read_checked_json(path)
 
     def _model_folder(self, model_key: str) -> Path:
         return self.root / "embeddings" / model_key[:32]

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 import zipfile
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,7 +15,7 @@ import polars as pl
 
 from orchestrator import events
 from orchestrator.cluster.link import Link, is_running
-from orchestrator.events import Listener, Progress
+from orchestrator.events import Stage
 from orchestrator.runs.files import METRICS_FILE, RECORD_FILE, SPLITS_FOLDER, lasting_files, require_room, run_files
 from orchestrator.runs.folder import read_run
 from orchestrator.runs.groups import discard_groups, save_groups
@@ -50,7 +50,7 @@ def part_file(job_id: str, number: int) -> str:
     return f"{run_file(job_id)}.{number}"
 
 
-class Publisher(Listener):
+class Publisher:
     """An event listener that keeps a job's state file and run archive up to date in the folder `logs`."""
 
     def __init__(self, logs: Path, job_id: str) -> None:
@@ -59,7 +59,7 @@ class Publisher(Listener):
         self._written_at_start: int | None = None
         self._written_at_last_pack: int | None = None
         self._messages: list[tuple[str | None, str]] = []
-        self._meters: list[Progress] = []
+        self._meters: dict[str, Stage | None] = {}
         self._packed: dict[str, Any] | None = None
         self._pack_due, self._closing = 0.0, threading.Event()
         self._thread = threading.Thread(target=self._keep_publishing, daemon=True)
@@ -68,11 +68,8 @@ class Publisher(Listener):
     def message(self, text: str, kind: str | None) -> None:
         self._messages.append((kind, text))
 
-    def stage_started(self, stage: Progress) -> None:
-        self._meters.append(stage)
-
-    def stage_ended(self, stage: Progress) -> None:
-        self._meters.remove(stage)
+    def stage(self, key: str, state: Stage | None) -> None:
+        self._meters[key] = state
 
     def watch(self, run: Path) -> None:
         """Start publishing the run folder `run` whenever the job rewrites it."""
@@ -93,7 +90,7 @@ class Publisher(Listener):
     def _publish(self, status: int | None) -> None:
         if self._run and (status is not None or time.monotonic() >= self._pack_due):
             self._pack(self._run, whole=status is not None)
-        meters = {id(m): [m.label, m.done, m.total, m.status()] for m in list(self._meters)}
+        meters = {key: state for key, state in self._meters.copy().items() if state}
         state = {"version": STATE_VERSION, "messages": list(self._messages), "meters": meters}
         write_file(
             self._logs / state_file(self._id), json.dumps(state | {"run": self._packed, "status": status}).encode()
@@ -149,15 +146,6 @@ def read_state(link: Link, job: dict[str, Any]) -> dict[str, Any] | None:
     return state
 
 
-class _RemoteProgress(Progress):
-    """A progress meter that shows the status text of a meter in the job."""
-
-    text = ""
-
-    def status(self) -> str:
-        return self.text
-
-
 class Follower:
     """A watcher of one job. It remembers what it has shown and fetched, so it can resume over a new `Link`."""
 
@@ -165,7 +153,7 @@ class Follower:
         self.job_id, self._results = job_id, results
         self._shown, self._fetched = 0, None
         self._parts: list[bytes] = []  # the parts of a large archive that have arrived; a new link resumes after them
-        self._meters: dict[str, tuple[_RemoteProgress, ExitStack]] = {}
+        self._meters: dict[str, Any] = {}
 
     def follow(self, link: Link) -> int:
         """Show the job's progress and fetch its run until the job ends, and return its exit status."""
@@ -200,22 +188,13 @@ class Follower:
     def _show(self, messages: list[tuple[str | None, str]], meters: dict[str, Any]) -> None:
         """Show the job's new messages, and make the local progress meters match the job's."""
         for key in self._meters.keys() - meters.keys():
-            self._meters.pop(key)[1].close()
+            events.show_stage(key, None)
         for kind, message in messages[self._shown :]:
             self._shown += 1
-            if kind:
-                events.warn(message, kind=kind)
-            else:
-                events.note(message)
-        for key, (label, done, total, text) in meters.items():
-            if key not in self._meters:
-                meter = _RemoteProgress(label, total, "")
-                stack = ExitStack()
-                self._meters[key] = meter, stack
-                stack.enter_context(meter)
-            meter = self._meters[key][0]
-            meter.label, meter.text = label, text
-            meter.set(done, total)
+            events.warn(message, kind=kind)
+        self._meters = meters
+        for key, state in meters.items():
+            events.show_stage(key, Stage(*state))
 
     def _fetch(self, link: Link, job: dict[str, Any], run: dict[str, Any] | None) -> Path | None:
         """Download and unpack the job's run if it has changed, and return its local folder (None if no run yet)."""

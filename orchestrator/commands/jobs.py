@@ -1,17 +1,19 @@
 """Submits a command to a cluster as a Ray job, and implements `orch status`, `orch attach` and `orch cancel`."""
 
+import math
 import re
 import secrets
 import shlex
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 from orchestrator import events
 from orchestrator.cluster.bundle import preview, write_bundle
-from orchestrator.cluster.link import MARK, Link, connect, is_running
+from orchestrator.cluster.link import MARK, connect, is_running
 from orchestrator.cluster.relay import Follower, read_state
 from orchestrator.cluster.target import NotUpError, Target
 from orchestrator.commands import options
@@ -52,9 +54,8 @@ def submit(request: Request, target: Target) -> int:
             environment = {"working_dir": folder, "env_vars": variables}
             link.submit(job_id, metadata, "python -m orchestrator.head_job", environment)
             events.note(f"Submitted {job_id}. It goes on if this terminal closes")
-        target.remember()
-        status = _follow(link, follower := Follower(job_id, results))
-    return _follow_again(target, follower) if status is None else status
+    target.remember()
+    return _follow(target, Follower(job_id, results))
 
 
 def attach(
@@ -63,12 +64,11 @@ def attach(
     address: options.Address = None,
     cluster: options.Cluster = None,
 ) -> int:
-    target, results = Target.of_jobs(address, cluster), results.expanduser()
+    target = Target.of_jobs(address, cluster)
     require_writable(results, "--results")
     with connect(target) as link:
-        follower = Follower(link.find(job)["submission_id"], results)
-        status = _follow(link, follower)
-    return _follow_again(target, follower) if status is None else status
+        job_id = link.find(job)["submission_id"]
+    return _follow(target, Follower(job_id, results))
 
 
 def status(address: options.Address = None, cluster: options.Cluster = None) -> None:
@@ -97,36 +97,22 @@ def cancel(job: options.JobName = None, address: options.Address = None, cluster
     return events.note(f"Cancelled {job_id}. What was finished is saved; run again to go on.")
 
 
-def _follow(link: Link, follower: Follower) -> int | None:
-    """Follow a job and return its exit status, or None if the connection is lost. Ctrl-C only detaches from it."""
+def _follow(target: Target, follower: Follower) -> int:
+    """Follow a job and return its exit status. Ctrl-C only detaches, as do `RECONNECT_SECONDS` with no connection."""
+    job_id, deadline = shlex.quote(follower.job_id), math.inf
+    advice = f"The job goes on: follow it with `orch attach {job_id}`, or stop it with `orch cancel {job_id}`."
     try:
-        events.note(dashboard_line(link.url))
-        return follower.follow(link)
-    except ConnectionError:
-        return None
+        while time.monotonic() < deadline:
+            with suppress(NotUpError), connect(target) as link:
+                deadline = math.inf
+                events.note(dashboard_line(link.url))
+                return follower.follow(link)
+            if deadline == math.inf:
+                deadline = time.monotonic() + RECONNECT_SECONDS
+                events.warn(f"the connection to the cluster is lost; trying again for {RECONNECT_SECONDS:g} s")
+            time.sleep(2)
     except KeyboardInterrupt:
-        events.note(f"Detached. {_how_to_go_on(follower)}")
+        events.note(f"Detached. {advice}")
         return INTERRUPTED
-
-
-def _follow_again(target: Target, follower: Follower) -> int:
-    """Reconnect and go on following a job. Give up after `RECONNECT_SECONDS` without a connection."""
-    events.warn(f"the connection to the cluster is lost; trying again for {RECONNECT_SECONDS:g} s")
-    deadline = time.monotonic() + RECONNECT_SECONDS
-    while time.monotonic() < deadline:
-        time.sleep(2)
-        began = time.monotonic()
-        try:
-            with connect(target) as link:
-                if (status := _follow(link, follower)) is not None:
-                    return status
-        except NotUpError:
-            continue
-        deadline += time.monotonic() - began
-    events.warn(f"the cluster does not answer. {_how_to_go_on(follower)}", kind="error")
+    events.warn(f"the cluster does not answer. {advice}", kind="error")
     return FAILED
-
-
-def _how_to_go_on(follower: Follower) -> str:
-    job_id = shlex.quote(follower.job_id)
-    return f"The job goes on: follow it with `orch attach {job_id}`, or stop it with `orch cancel {job_id}`."

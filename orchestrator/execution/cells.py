@@ -13,11 +13,13 @@ from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
 
 from orchestrator import events
+from orchestrator.events import Progress
 from orchestrator.execution.backend import Backend, Compute, Encoders, Replica, task_group
 from orchestrator.execution.computing import CellTask, Computed, SubjectVectors
 from orchestrator.execution.embedding import Embedding
@@ -44,13 +46,62 @@ _EARLY_ROWS = 5
 T = TypeVar("T")
 
 
-class CellRunner:
-    """A runner of the work units that are pending in a tracker. Each is one task of the backend."""
+async def execute(tracker: WorkTracker, passes: Sequence[Pass], backend: Backend) -> None:
+    """Run the passes and every work unit that is pending in the tracker, and record the results or failures there.
 
-    def __init__(self, tracker: WorkTracker, backend: Backend, meter: events.Progress) -> None:
-        self._tracker, self._backend, self._meter = tracker, backend, meter
+    Raises:
+        StorageError: If a result cannot be stored.
+    """
+    lacking = {each.subject for this in passes for each in this.misses}
+    with events.progress("Cells", tracker.count(), "cells", waits=True) as meter:
+        try:
+            async with task_group() as group:
+                scheduler = _Scheduler(tracker, backend, meter, group)
+                scheduler.ready([unit for unit in chain(*tracker.pending.values()) if unit.cell.subject not in lacking])
+                await scheduler.run(passes)
+                scheduler.is_embedding = False
+        finally:
+            tracker.recorder.hardware |= backend.hardware()
 
-    async def run_all(self, source: Source, units: Sequence[WorkUnit]) -> None:
+
+class _Scheduler(Embedding):
+    """A runner of passes that starts each work unit in `group` once its vectors are stored."""
+
+    def __init__(self, tracker: WorkTracker, backend: Backend, meter: Progress, group: asyncio.TaskGroup) -> None:
+        super().__init__(backend)
+        self._tracker, self._meter, self._group = tracker, meter, group
+        self._started, self._has_shown_results = set[WorkUnit](), False
+        self.is_embedding, tracker.recorder.embedding = True, self.timings
+
+    def ready(self, units: Sequence[WorkUnit]) -> None:
+        by_subject: dict[Subject, list[WorkUnit]] = {}
+        for unit in units:
+            if unit not in self._started and not self._tracker.sources[unit.cell.subject].needs_patches(unit):
+                self._started.add(unit)
+                by_subject.setdefault(unit.cell.subject, []).append(unit)
+        for subject, same in by_subject.items():
+            self._group.create_task(self._run_cells(subject, same))
+
+    async def pool(self, encoders: Encoders, network: str, misses: CacheMisses) -> None:
+        for unit in misses.pooled:  # a device holds the prompts of one cell at a time
+            if unit in self._tracker.pending[misses.subject]:
+                await self._run_unit(unit, PooledScoring(encoders, network, misses.source, unit).compute)
+
+    def fail(self, subjects: Sequence[Subject], error: Exception) -> None:
+        super().fail(subjects, error)
+        waiting = [unit for each in subjects for unit in self._tracker.pending[each] if unit not in self._started]
+        self._tracker.fail(waiting, error)
+
+    async def _run_cells(self, subject: Subject, units: Sequence[WorkUnit]) -> None:
+        """Run work units. If embedding goes on after them, save the run; the first time, show their results too."""
+        await self._run_subject(self._tracker.sources[subject], units)
+        if self.is_embedding:
+            self._tracker.recorder.save("running")
+            if not self._has_shown_results and (lines := self._tracker.headlines(units)):
+                self._has_shown_results = True
+                events.note(f"The first results are ready for `orch report`:{first_few(lines, limit=_EARLY_ROWS)}")
+
+    async def _run_subject(self, source: Source, units: Sequence[WorkUnit]) -> None:
         """Run work units of one subject. The zero-shot and the whitened ones start first, as they take longest."""
         if isinstance(source, ScoresSource):  # its file may be too large to send to a worker
 
@@ -59,7 +110,7 @@ class CellRunner:
                 return Computed(await asyncio.to_thread(source.results, unit), time.monotonic() - began)
 
             for unit in units:
-                await self.run(unit, measure)
+                await self._run_unit(unit, measure)
             return
         places: dict[WorkUnit, dict[PromptKind, int]] = {unit: {} for unit in units}
 
@@ -75,11 +126,11 @@ class CellRunner:
             return not is_zero_shot(unit.cell.settings) and unit.cell.settings["whitening"] == "none"
 
         with self._recording_failures(units):
-            async with self._backend.holding(lambda: _read(source, places)) as compute, task_group() as group:
+            async with self.backend.holding(lambda: _read(source, places)) as compute, task_group() as group:
                 for unit in sorted(units, key=is_quick):
-                    group.create_task(self.run(unit, computing(unit, compute)))
+                    group.create_task(self._run_unit(unit, computing(unit, compute)))
 
-    async def run(self, unit: WorkUnit, compute: ComputeUnit) -> None:
+    async def _run_unit(self, unit: WorkUnit, compute: ComputeUnit) -> None:
         """Run a work unit. A tuned one runs its trials on the validation split, and then each winner on `test`."""
         results, seconds = dict[Evaluation, Result](), list[float]()
         by_evaluation = dict.fromkeys(unit.evaluations, 0.0)
@@ -87,7 +138,7 @@ class CellRunner:
         async def run_one(untuned: WorkUnit, *, is_trial: bool) -> None:
             label = ("trial " if is_trial else "") + untuned.cell.label
             computed = await compute(untuned, is_trial)
-            self._backend.notices.about(label, computed.notice)
+            self.backend.notices.about(label, computed.notice)
             self._tracker.recorder.log(label, computed.printed)
             seconds.append(computed.seconds)
             for evaluation, result in zip(untuned.evaluations, computed.results, strict=True):
@@ -143,65 +194,6 @@ def _read(source: Source, places: dict[WorkUnit, dict[PromptKind, int]]) -> Subj
     embeddings = source.embeddings_for(list(places))
     diagnose(source, list(places), embeddings)  # it caches its findings, so the vectors are not read again for them
     return SubjectVectors(embeddings, tables)
-
-
-async def execute(tracker: WorkTracker, passes: Sequence[Pass], backend: Backend) -> None:
-    """Run the passes and every work unit that is pending in the tracker, and record the results or failures there.
-
-    Raises:
-        StorageError: If a result cannot be stored.
-    """
-    embedded = {each.subject for this in passes for each in this.misses}
-    with events.progress("Cells", tracker.count(), "cells", waits=True) as meter:
-        try:
-            async with task_group() as group:
-                scheduler = _Scheduler(tracker, backend, CellRunner(tracker, backend, meter), group)
-                scheduler.ready(
-                    [u for subject, units in tracker.pending.items() if subject not in embedded for u in units]
-                )
-                await scheduler.run(passes)
-                scheduler.is_embedding = False
-        finally:
-            tracker.recorder.hardware |= backend.hardware()
-
-
-class _Scheduler(Embedding):
-    """A runner of passes that starts each work unit in `group` once its vectors are stored."""
-
-    def __init__(self, tracker: WorkTracker, backend: Backend, cells: CellRunner, group: asyncio.TaskGroup) -> None:
-        super().__init__(backend)
-        self._tracker, self._cells, self._group = tracker, cells, group
-        self._started, self._has_shown_results = set[WorkUnit](), False
-        self.is_embedding, tracker.recorder.embedding = True, self.timings
-
-    def ready(self, units: Sequence[WorkUnit]) -> None:
-        by_subject: dict[Subject, list[WorkUnit]] = {}
-        for unit in units:
-            if unit not in self._started and not self._tracker.sources[unit.cell.subject].needs_patches(unit):
-                self._started.add(unit)
-                by_subject.setdefault(unit.cell.subject, []).append(unit)
-        for subject, same in by_subject.items():
-            self._group.create_task(self._run_cells(subject, same))
-
-    async def pool(self, encoders: Encoders, network: str, misses: CacheMisses) -> None:
-        for unit in misses.pooled:  # a device holds the prompts of one cell at a time
-            if unit in self._tracker.pending[misses.subject]:
-                await self._cells.run(unit, PooledScoring(encoders, network, misses.source, unit).compute)
-
-    def fail(self, subjects: Sequence[Subject], error: Exception) -> None:
-        super().fail(subjects, error)
-        self._tracker.fail(
-            [u for each in subjects for u in self._tracker.pending[each] if u not in self._started], error
-        )
-
-    async def _run_cells(self, subject: Subject, units: Sequence[WorkUnit]) -> None:
-        """Run work units. If embedding goes on after them, save the run; the first time, show their results too."""
-        await self._cells.run_all(self._tracker.sources[subject], units)
-        if self.is_embedding:
-            self._tracker.recorder.save("running")
-            if not self._has_shown_results and (lines := self._tracker.headlines(units)):
-                self._has_shown_results = True
-                events.note(f"The first results are ready for `orch report`:{first_few(lines, limit=_EARLY_ROWS)}")
 
 
 class PooledScoring:

@@ -16,7 +16,6 @@ from orchestrator.execution.passes import Pass
 from orchestrator.planning.plan import WorkUnit
 from orchestrator.ray_options import CELL_SECONDS, RayOptions
 from orchestrator.sources.base import Source
-from tasks.datasets.labels import Labels
 from tasks.embeddings import Embeddings, Texts
 from tasks.hardware.cards import find_cards, usable_cores
 from tasks.images.rendering import Rendering
@@ -28,37 +27,17 @@ if TYPE_CHECKING:
 
     from tasks.fitting.points import CellPoints
 
-RAY_START_SECONDS = 15.0  # to start and stop Ray, with its workers' imports
-# Seconds on one core: a cell's fixed cost, the cost per number in its embeddings, and the cost per image-pair score.
-_CELL_SECONDS, _NUMBER_SECONDS, _SCORE_SECONDS = 0.1, 1e-7, 2e-9
 T = TypeVar("T")
 
 MOST_IMAGES = 2000  # more repay Ray, which decodes in processes, uses every GPU, and survives a crash
+_MOST_SECONDS = 45.0  # up to here, the 15 s of starting and stopping Ray would add a third or more
 _MOST_THREADS = 4  # more would contend for Python's global interpreter lock
-_USUAL_WIDTH = 768  # the vectors have not been read yet
-_PLUGIN_SECONDS = 1.0  # a guess at what its own code takes
-_PRODUCT_SECONDS = 3e-8  # for comparing one image with one prompt
+# Rough seconds on one core, from `benchmarks.cells` and `benchmarks.paper`: for a cell, for a plug-in's own code, for
+# each image's vector, for each image-pair score, and for such a score if it compares the image with a prompt.
+_CELL_SECONDS, _PLUGIN_SECONDS, _VECTOR_SECONDS, _SCORE_SECONDS, _PROMPT_SECONDS = 0.1, 1.0, 8e-5, 2e-9, 3.2e-8
 
 Apart = Callable[[CellTask, Embeddings, Texts], Computed]  # computes a cell in a process of its own
 Work = Mapping[Source, Sequence[WorkUnit]]
-
-
-def scored_images(labels: Labels) -> int:
-    """Return how many images a cell scores."""
-    return len(labels.rows("val")) + len(labels.rows("test"))
-
-
-def pair_scores(unit: WorkUnit, labels: Labels) -> Iterator[int]:
-    """Yield the number of image-pair scores for each evaluation whose method visits every pair."""
-    for evaluation in unit.evaluations:
-        if evaluation.world and evaluation.method_entry.visits_every_pair:
-            yield scored_images(labels) * int(labels.candidates(evaluation.world, "test").sum())
-
-
-def cell_seconds(unit: WorkUnit, labels: Labels, width: int) -> float:
-    """Return the seconds that one fit and its scoring take on one core, without the products with prompts."""
-    images = scored_images(labels) if is_zero_shot(unit.cell.settings) else len(labels.pairs)
-    return _CELL_SECONDS + _NUMBER_SECONDS * width * images + _SCORE_SECONDS * sum(pair_scores(unit, labels))
 
 
 def is_small(work: Work, passes: Sequence[Pass], options: RayOptions) -> bool:
@@ -68,10 +47,10 @@ def is_small(work: Work, passes: Sequence[Pass], options: RayOptions) -> bool:
     """
     if options.needs_ray() or any(network.spec.runs_own_code for each in passes for network in each.networks):
         return False
-    pooled = sum(len(m.pooled) * scored_images(m.source.dataset.labels) for each in passes for m in each.misses)
+    pooled = sum(len(m.pooled) * _scored_images(m.source) for each in passes for m in each.misses)
     if pooled + sum(each.count_images() for each in passes) > MOST_IMAGES:
         return False
-    limit = 3 * RAY_START_SECONDS * _threads(work)  # up to here, starting Ray would add a third or more
+    limit = _MOST_SECONDS * _threads(work)
     totals = accumulate(_seconds(source, unit) for source, units in work.items() for unit in units)
     return all(total <= limit for total in totals)  # a large sweep is found out after a few of its cells
 
@@ -81,15 +60,20 @@ def _threads(work: Work) -> int:
     return max(min(usable_cores(), tasks, _MOST_THREADS), 1)
 
 
+def _scored_images(source: Source) -> int:
+    return len(source.dataset.labels.pairs) - len(source.dataset.labels.rows("train"))
+
+
 def _seconds(source: Source, unit: WorkUnit) -> float:
     """Estimate a work unit's seconds on one core."""
     if not source.traits.has_vectors:  # given scores are measured in this process in any case
         return 0.0
-    labels = source.dataset.labels
-    seconds = cell_seconds(unit, labels, _USUAL_WIDTH * (1 + len(source.layers_of([unit]))))
-    seconds += _PRODUCT_SECONDS * sum(pair_scores(unit, labels)) if unit.cell.prompts else 0
-    seconds += _PLUGIN_SECONDS if source.code_of(unit) else 0
-    return seconds * unit.cell.trial_count
+    labels, scored = source.dataset.labels, _scored_images(source)
+    vectors = (scored if is_zero_shot(unit.cell.settings) else len(labels.pairs)) * (1 + len(source.layers_of([unit])))
+    worlds = [each.world for each in unit.evaluations if each.world and each.method_entry.visits_every_pair]
+    scores = scored * sum(int(labels.candidates(world, "test").sum()) for world in worlds)
+    seconds = _VECTOR_SECONDS * vectors + scores * (_PROMPT_SECONDS if unit.cell.prompts else _SCORE_SECONDS)
+    return (seconds + (_PLUGIN_SECONDS if source.code_of(unit) else _CELL_SECONDS)) * unit.cell.trial_count
 
 
 @contextmanager
@@ -106,9 +90,8 @@ def local_backend(work: Work, notices: Notices, *, use_gpu: bool) -> Iterator[Ba
         with keeping_threads(), threadpool_limits(cores_each, "blas"):
             pool = thread_pool(threads, torch_threads=cores_each)
             try:
-                yield _LocalBackend(
-                    pool, partial(servers.compute, threads=cores_each, seconds=CELL_SECONDS), notices, use_gpu
-                )
+                apart = partial(servers.compute, threads=cores_each, seconds=CELL_SECONDS)
+                yield _LocalBackend(pool, apart, notices, use_gpu)
             finally:
                 servers.close()
                 pool.shutdown(cancel_futures=True)

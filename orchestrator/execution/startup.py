@@ -72,24 +72,18 @@ def embedded_ray(**options: Any) -> Iterator[str | None]:
                 "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before `import ray`, or call ray.init() yourself."
             )
         # With None, Ray starts its dashboard, but goes on without it if that fails, as it may on a busy machine.
-        defaults: dict[str, Any] = {"include_dashboard": None, "logging_level": logging.ERROR, "log_to_driver": False}
+        defaults: dict[str, Any] = {"include_dashboard": None}
         # Ray respects a container's CPU quota, but not the process's CPU affinity.
         if usable_cores() < ray_internals.counted_cpus():
             defaults["num_cpus"] = usable_cores()
         with _scratch_folder() as scratch:
             try:
-                # Ray puts the current folder on its workers' import path, where a user's tasks.py would shadow ours.
-                with (
-                    _explaining_start(),
-                    ray_internals.no_cloud_probe(scratch),
-                    chdir(scratch),
-                    _keeping_handler(signal.SIGTERM),
-                ):
-                    context = ray.init(address="local", dashboard_host="127.0.0.1", **defaults | options)
-                if not context.dashboard_url and (defaults | options)["include_dashboard"] is None:
+                with _explaining_start(), ray_internals.no_cloud_probe(scratch):
+                    url = _init(scratch, address="local", dashboard_host="127.0.0.1", **defaults | options)
+                if not url and (defaults | options)["include_dashboard"] is None:
                     events.note("Ray's dashboard did not start, so the work goes on without it")
                 with monitoring_ray(ray_internals.server_processes(), str(ray_internals.logs_folder().resolve())):
-                    yield f"http://{context.dashboard_url}" if context.dashboard_url else None
+                    yield url
             finally:
                 ray.shutdown()
 
@@ -111,22 +105,16 @@ def joined_ray(address: str) -> Iterator[str | None]:
             if address != "auto":  # Ray itself would go on trying for many minutes
                 _require_grpc(address)
             # A job's own runtime environment has these variables already.
-            environment = {} if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else {"env_vars": WORKER_ENVIRONMENT}
-            with (
-                tempfile.TemporaryDirectory(prefix="orch-") as scratch,
-                chdir(scratch),
-                _keeping_handler(signal.SIGTERM),
-            ):
-                context = ray.init(
-                    address, runtime_env=environment or None, logging_level=logging.ERROR, log_to_driver=False
-                )
+            environment = None if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ else {"env_vars": WORKER_ENVIRONMENT}
+            with tempfile.TemporaryDirectory(prefix="orch-") as scratch:
+                url = _init(Path(scratch), address=address, runtime_env=environment)
         except (OSError, ValueError, OverflowError) as error:
             raise InputError(
                 f"no Ray answers at {address} ({first_line(error)}). Check --address and RAY_ADDRESS, start a cluster "
                 "with `ray up`, or run on this machine with --local."
             ) from None
         try:
-            yield f"http://{context.dashboard_url}" if context.dashboard_url else None
+            yield url
         finally:
             ray.shutdown()
 
@@ -184,15 +172,18 @@ def _require_grpc(address: str) -> None:
             raise ValueError(f"another server does; for a dashboard, write http://{address}")
 
 
-@contextmanager
-def _keeping_handler(number: signal.Signals) -> Iterator[None]:
-    """Restore a signal's handler after the block, in which Ray installs its own."""
-    handler = signal.getsignal(number)
+def _init(scratch: Path, **options: Any) -> str | None:
+    """Call `ray.init` from an empty folder, keep this process's handler of SIGTERM, and return the dashboard's URL."""
+    import ray
+
+    handler = signal.getsignal(signal.SIGTERM)
     try:
-        yield
+        with chdir(scratch):  # it goes on the workers' import path, where a user's tasks.py would shadow ours
+            context = ray.init(**{"logging_level": logging.ERROR, "log_to_driver": False} | options)
     finally:
         if threading.current_thread() is threading.main_thread():
-            signal.signal(number, handler)
+            signal.signal(signal.SIGTERM, handler)
+    return f"http://{context.dashboard_url}" if context.dashboard_url else None
 
 
 @contextmanager

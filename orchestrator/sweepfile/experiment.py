@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import (
@@ -116,26 +117,19 @@ class MethodSpec(NamedSpec):
         return asked | {"method_seed": self.seed} if len(self.seed) > 1 else asked
 
 
-def _known_or_plugin(names: Iterable[str], aliases: Mapping[str, str] | None = None) -> AfterValidator:
-    """Return a validator that accepts one of `names`, or a user's `module:Class`."""
-    known: TypeAdapter[str] = TypeAdapter(Annotated[str, one_of(names, aliases)])
-    return AfterValidator(lambda given: as_reference(given) or known.validate_python(given))
+def _name_in(domain: Choice, given: str) -> str:
+    """Return `given` in its usual spelling, if it is one of the names, or a plug-in or pattern that they allow."""
+    if domain.takes_plugins and (reference := as_reference(given)):
+        return reference
+    if domain.pattern and re.fullmatch(domain.pattern, given.strip().lower()):
+        return given.strip().lower()
+    return one_of([*domain.names, *filter(None, [domain.example])], domain.aliases).func(given)  # type: ignore[call-arg]
 
 
 def _method_name(given: str, info: ValidationInfo) -> str:
     """Accept a method of orch's, one that the sweep defines, or a user's `module:Class`."""
     defined = (info.context or {}).get("methods", ())
-    return given if given in defined else _known_or_plugin([*METHODS, *defined]).func(given)  # type: ignore[call-arg]
-
-
-def _known_or_matching(domain: Choice) -> AfterValidator:
-    """Return a validator that accepts one of an axis's names, or a name that matches its pattern."""
-    known: TypeAdapter[str] = TypeAdapter(Annotated[str, one_of((*domain.names, domain.example), domain.aliases)])
-
-    def check(given: str) -> str:
-        return name if domain.matches_pattern(name := given.strip().lower()) else known.validate_python(given)
-
-    return AfterValidator(check)
+    return given if given in defined else _name_in(Choice((*METHODS, *defined), takes_plugins=True), given)
 
 
 def _count_to_seeds(given: Any) -> Any:
@@ -147,11 +141,8 @@ def _count_to_seeds(given: Any) -> Any:
 def _value_type(axis: Axis) -> Any:
     """Return the annotation that validates one value of an axis."""
     domain = axis.values
-    if isinstance(domain, Choice) and domain.pattern:
-        return Annotated[str, _known_or_matching(domain)]
     if isinstance(domain, Choice):
-        validator = _known_or_plugin if domain.takes_plugins else one_of
-        return Annotated[str, validator(domain.names, domain.aliases)]
+        return Annotated[str, AfterValidator(lambda given: _name_in(domain, given))]
     number: Any = Annotated[domain.kind, Field(ge=domain.least, gt=domain.above, le=domain.most, allow_inf_nan=False)]
     if axis.tunable:
         return Annotated[domain.kind | Tuned, number_or_tuned(number)]

@@ -1,7 +1,6 @@
 """What an entry of the table of axes can say. An axis is a setting of a cell that a sweep may vary."""
 
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -38,10 +37,6 @@ class Choice:
     takes_plugins: bool = False
     pattern: str | None = None
     example: str = ""
-
-    def matches_pattern(self, name: str) -> bool:
-        """Return whether a name is valid because `pattern` matches it."""
-        return bool(self.pattern and re.fullmatch(self.pattern, name))
 
 
 @dataclass(frozen=True)
