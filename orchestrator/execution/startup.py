@@ -177,9 +177,10 @@ def _init(scratch: Path, **options: Any) -> str | None:
     import ray
 
     handler = signal.getsignal(signal.SIGTERM)
+    options = {"logging_level": logging.ERROR, "log_to_driver": False} | options
     try:
         with chdir(scratch):  # it goes on the workers' import path, where a user's tasks.py would shadow ours
-            context = ray.init(**{"logging_level": logging.ERROR, "log_to_driver": False} | options)
+            context = ray.init(**options)
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
