@@ -185,11 +185,12 @@ def _ranking(run: Run, scores: Sequence[Score]) -> Iterator[Chart]:
             panel.plot([low, high], [place, place], color=colour)
             panel.plot(value, place, "o", markersize=6, color=colour, markerfacecolor="white" if is_beaten else colour)
         panel.set_yticks(range(len(shown)), [wrapped(str(labels[score]), 38) for score in shown], fontsize="small")
-        panel.set(xlabel=f"{metric_title(metric)}, with its 95% interval", ylim=(len(shown) - 0.5, -0.5))
+        panel.set(xlabel=metric_title(metric), ylim=(len(shown) - 0.5, -0.5))
 
     if panels := {place_name(order[0]): order for order in rankings(scores)}:
         size = (5.6, 0.9 + 0.26 * min(max(map(len, panels.values())), _MOST_RANKED))
-        yield Chart("ranking", "The best results", panels, plot, "Hollow: significantly behind another", size, 2)
+        note = "Lines: 95% intervals. Hollow: significantly behind another"
+        yield Chart("ranking", "The best results", panels, plot, note, size, 2)
 
 
 def _curves(run: Run, scores: Sequence[Score]) -> Iterator[Chart]:
