@@ -110,7 +110,7 @@ def test_own_methods_and_weightings_count_by_their_source(orch, tmp_path, stored
     (tmp_path / "own.py").write_text(OWN.replace("SIGN = 1", "SIGN = -1"))
     with pytest.raises(SweepError, match="`weights` must return") as raised:
         run_sweep("sweep.yaml", only={"experiment": "main"})
-    assert statuses(tmp_path)[:2] == ["computed", "failed"]
+    assert statuses(tmp_path)[:6] == ["cached", "computed", "computed", "failed", "failed", "failed"]
     found = dict(raised.value.run.metrics.filter(metric="pair_acc").select("method", "value").rows())
     assert found["own:Concepts"] < 5 < found["int_prim"]
     with pytest.raises(InputError, match="no method `fit`"):
