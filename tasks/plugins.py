@@ -20,7 +20,7 @@ import traceback
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,92 +50,70 @@ def code_folders(top: Path) -> Iterator[Path]:
         yield Path(place)
 
 
-class SourceFinder:
-    """A tracker of the source files that importing a plug-in uses.
+def _source_files(folder: Path, defining: Sequence[str], before: set[str], executed: set[str]) -> dict[str, str]:
+    """Return the path of each source file of an imported plug-in, by the relative path at which a copy belongs.
 
-    Create the finder before importing the plug-in from `folder`, and call `files` afterwards.
+    The modules `defining` the class and its bases are included even if they are installed. `before` has the modules
+    that were loaded before the import, and `executed` the files that it ran, which `sys.modules` may not list.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._loaded_before, self._executed = folder, set(sys.modules), set[str]()
-        sys.addaudithook(self._record_exec)
-
-    def files(self, defining_modules: Sequence[str]) -> dict[str, str]:
-        """Return the path of each of the plug-in's source files, by the relative path at which a copy belongs.
-
-        The `defining_modules` of the class and of its bases are included even if they are installed.
-        """
-        files, further = {}, {}
-        for name, module in sorted(sys.modules.items()):
-            path = getattr(module, "__dict__", {}).get("__file__")
-            if not isinstance(path, str) or not path.endswith(".py") or name == "__main__":
-                continue
-            relative = name.replace(".", "/") + ("/__init__.py" if path.endswith("__init__.py") else ".py")
-            if name in defining_modules or (
-                Path(path) == self._folder / relative and not name.startswith(("tasks", "orchestrator"))
-            ):
-                files[relative] = path
-            elif name not in self._loaded_before and _is_users(Path(path)):
-                further[self._name_of(Path(path), relative)] = path
-        known = {os.path.realpath(path) for path in (files | further).values()}
-        unread = [Path(path) for path in (*(files | further).values(), *sorted(self._executed))]
-        read = set()
-        while unread:
-            if (real := os.path.realpath(path := unread.pop())) not in read and _is_users(path):
-                read.add(real)
-                unread += self._imported_by(path)
-                if real not in known:
-                    outside = f"outside/{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}/{path.name}"
-                    further[self._name_of(path, outside)] = str(path)
-        return further | files
-
-    def _record_exec(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Record each executed file. This audit hook catches files run by path, which `sys.modules` may not list."""
-        if event == "exec":
-            self._executed.add(getattr(arguments[0], "co_filename", ""))
-
-    def _name_of(self, path: Path, otherwise: str) -> str:
-        """Return `path` relative to the plug-in's folder, or `otherwise` if it lies outside that folder."""
+    def name_of(path: Path, otherwise: str) -> str:
         plain = Path(os.path.normpath(path))
-        return plain.relative_to(self._folder).as_posix() if plain.is_relative_to(self._folder) else otherwise
+        return plain.relative_to(folder).as_posix() if plain.is_relative_to(folder) else otherwise
 
-    def _imported_by(self, file: Path) -> Iterator[Path]:
-        """Yield the files that the import statements in `file` may refer to.
+    files, further = {}, {}
+    for name, module in sorted(sys.modules.items()):
+        path = getattr(module, "__dict__", {}).get("__file__")
+        if not isinstance(path, str) or not path.endswith(".py") or name == "__main__":
+            continue
+        relative = name.replace(".", "/") + ("/__init__.py" if path.endswith("__init__.py") else ".py")
+        if name in defining or (Path(path) == folder / relative and not name.startswith(("tasks", "orchestrator"))):
+            files[relative] = path
+        elif name not in before and _is_users(Path(path)):
+            further[name_of(Path(path), relative)] = path
+    known = {os.path.realpath(path) for path in (files | further).values()}
+    read, unread = set(), [Path(path) for path in (*(files | further).values(), *sorted(executed))]
+    while unread:
+        if (real := os.path.realpath(path := unread.pop())) not in read and _is_users(path):
+            read.add(real)
+            unread += _imported_by(path, folder)
+            if real not in known:
+                outside = f"outside/{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}/{path.name}"
+                further[name_of(path, outside)] = str(path)
+    return further | files
 
-        The source is parsed because imports inside functions have not run yet.
-        """
-        try:
-            nodes = list(ast.walk(ast.parse(file.read_bytes())))
-        except (SyntaxError, ValueError):
-            return
-        for node in nodes:
-            if isinstance(node, ast.Import):
-                names, level = [alias.name for alias in node.names], 0
-            elif isinstance(node, ast.ImportFrom):
-                names, level = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names], node.level
-            else:
-                continue
-            for parts in (name.split(".") for name in names):
-                for root in file.parents[level - 1 : level] if level else self._roots_of(parts[0]):
+
+def _imported_by(file: Path, folder: Path) -> Iterator[Path]:
+    """Yield the files that the import statements in `file`, of the plug-in in `folder`, may refer to.
+
+    The source is parsed because imports inside functions have not run yet.
+    """
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except (SyntaxError, ValueError):
+        return
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
+            for parts in (f"{package}.{alias.name}".lstrip(".").split(".") for alias in node.names):
+                for root in file.parents[level - 1 : level] if level else _roots_of(parts[0], folder):
                     for stem in (root.joinpath(*parts[:count]) for count in range(1, len(parts) + 1)):
                         yield from filter(os.path.isfile, (Path(f"{stem}.py"), stem / "__init__.py"))
 
-    def _roots_of(self, package: str) -> Sequence[Path]:
-        """Return the folders that may contain a top-level package.
 
-        If the package is not found, return all nearby folders, as the plug-in may add one to the import path later.
-        """
-        try:
-            spec = importlib.util.find_spec(package)
-        except (ImportError, ValueError):
-            return []
-        if spec is None:
-            return self._nearby
-        return [Path(place).parent for place in spec.submodule_search_locations or [spec.origin or ""]]
+@cache
+def _roots_of(package: str, folder: Path) -> Sequence[Path]:
+    """Return the folders that may contain a top-level package.
 
-    @cached_property
-    def _nearby(self) -> list[Path]:
-        return list(code_folders(self._folder))
+    If the package is not found, return all near `folder`, as the plug-in may add one to the import path later.
+    """
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):
+        return []
+    if spec is None:
+        return list(code_folders(folder))
+    return [Path(place).parent for place in spec.submodule_search_locations or [spec.origin or ""]]
 
 
 def users_files(modules: Iterable[str]) -> list[Path]:
@@ -274,9 +252,8 @@ def describe(reference: str, folder: Path) -> Description:
     command = [sys.executable, "-B", "-P", "-m", __name__, reference, str(folder)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     _, marked, answer = done.stdout.decode(errors="replace").rpartition(_MARK)
-    found: Any = (
-        json.loads(answer.partition("\n")[0]) if marked else {"error": f"Python ended with status {done.returncode}"}
-    )
+    silence = {"error": f"Python ended with status {done.returncode}"}
+    found: Any = json.loads(answer.partition("\n")[0]) if marked else silence
     if "error" in found:
         raise InputError(f"cannot import the plug-in {reference}: {found['error']}")
     # A library may have run code from a temporary file, which is gone by now.
@@ -286,7 +263,8 @@ def describe(reference: str, folder: Path) -> Description:
 
 def _examine(reference: str, folder: Path) -> dict[str, Any]:
     """Import a plug-in in this process, and return the JSON answer for `describe`: a description or an `error`."""
-    finder = SourceFinder(folder)
+    before, executed = set(sys.modules), set[str]()
+    sys.addaudithook(lambda event, given: event == "exec" and executed.add(getattr(given[0], "co_filename", "")))
     try:
         found = import_class(reference, folder)
     except InputError as error:
@@ -294,10 +272,9 @@ def _examine(reference: str, folder: Path) -> dict[str, Any]:
     except BaseException as error:  # a user's module may raise anything, or exit
         if isinstance(error, ModuleNotFoundError) and error.name == re.split(r"[.:]", reference)[0]:
             return {"error": f"there is no {error.name}.py in {folder}, and no such package is installed."}
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(str(folder))
-        ]
-        return {"error": f"{''.join(f'{f.filename}, line {f.lineno}: ' for f in frames[-1:])}{error!r}"}
+        frames = traceback.extract_tb(error.__traceback__)
+        places = [f"{each.filename}, line {each.lineno}: " for each in frames if each.filename.startswith(str(folder))]
+        return {"error": f"{''.join(places[-1:])}{error!r}"}
     values = {name: getattr(found, name, None) for name in dir(found) if not name.startswith("_")}
     attributes = {name: v if isinstance(v, str | int | float | None) else True for name, v in values.items()}
     bases = [base.__module__ for base in found.__mro__ if not base.__module__.startswith(("torch.", "tasks."))]
@@ -308,11 +285,8 @@ def _examine(reference: str, folder: Path) -> dict[str, Any]:
             for name, each in inspect.signature(found).parameters.items()
             if each.kind is not each.VAR_POSITIONAL
         }
-    return {
-        "attributes": attributes,
-        "keywords": keywords,
-        "files": finder.files([reference.partition(":")[0], *bases]),
-    }
+    files = _source_files(folder, [reference.partition(":")[0], *bases], before, executed)
+    return {"attributes": attributes, "keywords": keywords, "files": files}
 
 
 if __name__ == "__main__":

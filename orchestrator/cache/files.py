@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.cache.keys import digest_bytes, digest_of, read_checked_json, write_checked_json
-from tasks.images.decoding import examine
-from tasks.images.rendering import PixelRange, Quirk
+from tasks.images.decoding import PixelRange, Quirk, examine
 
 _INDEX_VERSION = 3  # part of each index's file name, so indexes with other entries are ignored until pruned
 _READERS = 8

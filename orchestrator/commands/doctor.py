@@ -13,9 +13,7 @@ from orchestrator.cache.store import Cache, cache_folder
 from orchestrator.commands import options
 from orchestrator.commands.dispatch import dispatch, target_of
 from orchestrator.commands.session import Session
-from orchestrator.doctor import Finding
-from orchestrator.doctor.machines import examine_cluster, examine_machine, is_writable
-from orchestrator.doctor.sweep import SweepCheck
+from orchestrator.doctor import Finding, SweepCheck, examine_cluster, examine_machine, is_writable
 from orchestrator.ray_options import RayOptions
 from orchestrator.request import Request
 from orchestrator.sweepfile.schema import Sweep

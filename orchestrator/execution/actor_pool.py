@@ -20,7 +20,7 @@ from orchestrator.ray_options import POLL_SECONDS
 from orchestrator.runs.recorder import Failure
 from tasks.encoders.interface import same_fingerprint
 from tasks.errors import InputError, LimitError, WeightsError
-from tasks.images.rendering import Rendering
+from tasks.images.decoding import Rendering
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from orchestrator.cache.files import HashedFile
 from orchestrator.execution.computing import CellTask, Computed, SubjectVectors
 from orchestrator.execution.networks import Network
 from tasks.encoders.interface import Profile
-from tasks.images.rendering import Rendering
+from tasks.images.decoding import Rendering
 
 T = TypeVar("T")
 

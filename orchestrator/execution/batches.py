@@ -9,7 +9,7 @@ from orchestrator.events import Progress
 from orchestrator.execution.backend import Encoders, ImageFiles, Replica, task_group
 from orchestrator.sources.model_cache import ModelCache
 from tasks.encoders.interface import Embedded, Part
-from tasks.images.rendering import Rendering
+from tasks.images.decoding import Rendering
 
 _PROMPTS_PER_REQUEST = {False: 1024, True: 8192}  # by whether the model has a GPU
 

@@ -18,7 +18,7 @@ from orchestrator.ray_options import CELL_SECONDS, RayOptions
 from orchestrator.sources.base import Source
 from tasks.embeddings import Embeddings, Texts
 from tasks.hardware.cards import find_cards, usable_cores
-from tasks.images.rendering import Rendering
+from tasks.images.decoding import Rendering
 from tasks.memory import collector_paused
 from tasks.study.settings import Settings, is_zero_shot
 

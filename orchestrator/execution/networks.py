@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from tasks.embeddings import Embeddings
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Embedded, Part, Profile
-from tasks.images.decoding import Input
-from tasks.images.rendering import Rendering
+from tasks.images.decoding import Input, Rendering
 from tasks.memory import collector_paused
 from tasks.metrics.bootstrap import Floats
 from tasks.metrics.observations import Observation

@@ -31,8 +31,7 @@ from tasks.encoders.embedding_file import SUFFIXES, EmbeddingFile
 from tasks.encoders.interface import same_fingerprint
 from tasks.errors import InputError, WeightsError, counted, first_few
 from tasks.hardware.cards import find_cards
-from tasks.images.decoding import is_image
-from tasks.images.rendering import PixelRange, Rendering
+from tasks.images.decoding import PixelRange, Rendering, is_image
 from tasks.likeness import Typical
 from tasks.model.fitted_file import load_fitted
 from tasks.model.fitted_model import Guess, Vectors

@@ -41,7 +41,7 @@ class RayBackend(Backend):
         self._counter = Counter("orch_cells", "Cells and trials that have been computed")
         events.note(f"Running on {counted(resources.cpus, 'CPU core')} and {counted(resources.gpus, 'GPU')}")
         if options.address is None and not options.cpu and not resources.gpus and find_cards():
-            problems = [gpu.problem for gpu in probe_machine().gpus if gpu.problem]
+            problems = [problem for problem in probe_machine().gpus.values() if problem]
             reason = f"torch cannot use its GPU: {problems[0]}" if problems else "Ray was started without its GPU."
             notices.unused_gpu(f"this machine's CPU does all the work, as {reason}")
 

@@ -29,9 +29,8 @@ from tasks.encoders.base import Weights
 from tasks.encoders.interface import Profile
 from tasks.errors import WeightsError
 from tasks.hardware.cards import usable_cores
-from tasks.images.decoding import Input, model_input
+from tasks.images.decoding import Input, Rendering, model_input
 from tasks.images.preprocess import Preprocess
-from tasks.images.rendering import Rendering
 from tasks.memory import collector_paused, reuse_freed_memory
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from tasks.datasets.labels import SPLITS, Split
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Part, Profile, same_fingerprint
 from tasks.errors import InputError, WeightsError, counted, first_few
-from tasks.images.rendering import PixelRange, Quirk, Rendering, covering_range, without_outliers
+from tasks.images.decoding import PixelRange, Quirk, Rendering, covering_range, without_outliers
 from tasks.study.choices import layer_name
 from tasks.study.settings import EMBEDDING_VERSION, UINT8_VERSION
 

@@ -4,9 +4,12 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
+
+import huggingface_hub as hub  # it imports its parts only when they are used
 
 from tasks.errors import NotDownloadedError, WeightsError, first_line
 
@@ -38,10 +41,9 @@ class HubFile:
 
     def cached(self) -> Path | None:
         """Return the copy in the Hub's local cache, if there is one."""
-        from huggingface_hub import try_to_load_from_cache
 
         def find(name: str) -> Path | None:
-            path = try_to_load_from_cache(self.repository, name, revision=self.revision)
+            path = hub.try_to_load_from_cache(self.repository, name, revision=self.revision)
             return Path(path) if isinstance(path, str) else None
 
         return self._first(find)
@@ -53,13 +55,11 @@ class HubFile:
             WeightsError: If the file cannot be obtained. The message gives only the cause; the caller adds the model's
                 name and how to supply a local file instead.
         """
-        from huggingface_hub import hf_hub_download
-
         if cached := self.cached():
             return cached
         if not online:
             raise NotDownloadedError(f"cannot get {self} from the Hugging Face Hub: it has not been downloaded yet")
-        return Path(self._first(lambda name: hf_hub_download(self.repository, name, revision=self.revision)))
+        return Path(self._first(lambda name: hub.hf_hub_download(self.repository, name, revision=self.revision)))
 
     def remote_size(self) -> int:
         """Ask the Hub for the file's size in bytes. Success also shows that this machine may download the file.
@@ -67,13 +67,8 @@ class HubFile:
         Raises:
             WeightsError: For the same reasons as `get`.
         """
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-        def ask(name: str) -> int:
-            url = hf_hub_url(self.repository, name, revision=self.revision)
-            return get_hf_file_metadata(url, timeout=_ANSWER_SECONDS).size or 0
-
-        return self._first(ask)
+        url_of = partial(hub.hf_hub_url, self.repository, revision=self.revision)
+        return self._first(lambda name: hub.get_hf_file_metadata(url_of(name), timeout=_ANSWER_SECONDS).size or 0)
 
     def _first(self, request: Callable[[str], T]) -> T:
         """Call `request` with each of `names` in turn, and return the result for the first that is found."""
@@ -131,9 +126,7 @@ def hub_refusal(error: BaseException) -> str | None:
                 f"Check its name, or {_HOW_TO_LOG_IN}"
             )
         case _ if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-            return (
-                f"access is refused ({status}), by the Hub or by a proxy. If it is private or gated, {_HOW_TO_LOG_IN}"
-            )
+            return f"the Hub or a proxy refuses access ({status}). If it is private or gated, {_HOW_TO_LOG_IN}"
     return f"it answers {status} {answer.response.reason_phrase}"
 
 

@@ -22,8 +22,8 @@ from tasks.checkpoints.guard import FileGuard
 from tasks.checkpoints.hub import HUB_ADDRESS, HUB_SCHEME, HubFile
 from tasks.encoders.interface import PRECISIONS
 from tasks.errors import WeightsError
+from tasks.images.decoding import WHITE, PixelRange, Rendering
 from tasks.images.preprocess import ESSENTIALS, INTERPOLATIONS
-from tasks.images.rendering import WHITE, PixelRange, Rendering
 from tasks.spec import NamedSpec, Spec, SweepPath, expand, locate, one_of
 
 if TYPE_CHECKING:
@@ -240,7 +240,7 @@ class EncoderSpec(ModelSpec, ABC):
                 encoder: Encoder = import_module(self.module).load(self, weights, device)
         finally:
             guard.check()  # if a file was being overwritten, that is the cause of any other error
-        encoder.guard = guard if self.runs_own_code else None
+        encoder.guard = guard if self.runs_own_code else FileGuard({})
         encoder.has_text, encoder.concerns = weights.traits.has_text, weights.concerns
         encoder.configure(self.preprocess.changes(), self.layers)
         return encoder

@@ -14,16 +14,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tasks.encoders.interface import Embedded, Part, Profile, flawed_rows
-from tasks.encoders.models.base import Encoder, Tower
-from tasks.encoders.models.layers import image_blocks
+from tasks.encoders.models.base import Encoder
+from tasks.encoders.models.layers import blaming_preprocess, image_blocks
 from tasks.errors import WeightsError, first_line
 from tasks.hardware.devices import is_out_of_memory, release_gpu_memory, thread_pool, use_threads
-from tasks.images.decoding import Input, model_input
-from tasks.images.rendering import Rendering
+from tasks.images.decoding import Input, Rendering, model_input
 from tasks.matrices import forbid_reduced_float32
 
 T = TypeVar("T")
-
 
 _LOG = logging.getLogger(__name__)
 
@@ -35,19 +33,19 @@ _FINGERPRINT_WIDTH = 64
 
 
 class Forward:
-    """The batched forward pass of one image tower in one precision.
+    """The batched forward pass of one tower, whose inputs are converted to `dtype` if that is given.
 
     Attributes:
         batch_size: It starts at `full_size`, and is halved whenever the GPU's memory runs out.
     """
 
-    def __init__(self, tower: Tower, dtype: torch.dtype, full_size: int) -> None:
+    def __init__(self, tower: Callable[[Any], Any], dtype: torch.dtype | None, full_size: int) -> None:
         self._tower, self._dtype = tower, dtype
         self.batch_size = self.full_size = full_size
         self._has_compiled = self._is_compiler_working = self._is_full_batch = False
 
-    def __call__(self, count: int, inputs: Callable[[slice], Tensor], finish: Callable[[Any], T]) -> list[T]:
-        """Run the tower on the `inputs` of each batch of `count` images, and return what `finish` makes of each."""
+    def __call__(self, count: int, inputs: Callable[[slice], Any], finish: Callable[[Any], T]) -> list[T]:
+        """Run the tower on the `inputs` of each batch of `count` items, and return what `finish` makes of each."""
         results: list[T] = []
         start = 0
         while size := min(self.batch_size, count - start):
@@ -76,10 +74,10 @@ class Forward:
                 if isinstance(block, kinds):
                     block.forward = partial(self._run_block, block.forward, torch.compile(block.forward, dynamic=False))
 
-    def _run(self, inputs: Tensor) -> Any:
+    def _run(self, inputs: Any) -> Any:
         self._is_full_batch = len(inputs) == self.full_size  # another size would be compiled anew
         try:
-            return self._tower(inputs.to(self._dtype))
+            return self._tower(inputs.to(self._dtype) if self._dtype else inputs)
         finally:
             self._is_full_batch = False
 
@@ -123,21 +121,13 @@ class Embedder:
         """
         encoder, pixels = self.encoder, self.encoder.sample_inputs()
         try:
-            encoder.require_repeatable()
-            parts = encoder.vectors(encoder.tower(pixels.to(self.device)))
-        except (RuntimeError, ValueError, AssertionError) as error:
-            if isinstance(error, RuntimeError) and is_out_of_memory(error):
-                raise
-            size = " x ".join(map(str, pixels.shape[2:]))
-            raise WeightsError(
-                f"it fails on an input of {size} pixels ({first_line(error)}). Check `preprocess`."
-            ) from error
+            with blaming_preprocess(pixels):
+                encoder.require_repeatable()
+                parts = encoder.vectors(encoder.tower(pixels.to(self.device)))
         finally:
-            encoder.check_files()
-        texts = list(encoder.encode_texts(["a photo"])) if encoder.has_text else []
-        prints: dict[Part, list[float]] = {
-            part: _fingerprint([*parts[part], *texts]) for part in (None, *encoder.poolings)
-        }
+            encoder.guard.check()
+        texts = list(encoder.text_tower(["a photo"]).float()) if encoder.has_text else []
+        prints = {part: _fingerprint([*parts[part], *texts]) for part in parts if part not in encoder.layers}
         recipe = self.recipe and self.recipe.canonical()
         return Profile(encoder.curvature, self.device.type, recipe, prints, encoder.has_unhashed_weights)
 
@@ -192,9 +182,10 @@ class Embedder:
     def texts(self, prompts: Sequence[str]) -> Embedded:
         """Embed prompts, always in float32. Sorted prompts are quickest, as neighbours share their prefixes."""
         use_threads(self._threads)
+        forward = Forward(self.encoder.text_tower, None, len(prompts))
         with self._lock:
-            vectors = self._text_vectors(prompts).cpu().numpy()
-        self.encoder.check_files()
+            vectors = torch.cat(forward(len(prompts), prompts.__getitem__, Tensor.float)).cpu().numpy()
+        self.encoder.guard.check()
         return _without_flawed_rows({None: vectors}, range(len(prompts)), {})
 
     def forget_memory_limits(self) -> None:
@@ -215,6 +206,7 @@ class Embedder:
         if len({image.shape for image in images}) > 1:
             raise WeightsError("its inputs differ in size from image to image. Give it a `preprocess`.")
         forward = self._forwards.get(precision) or self.forward(precision)
+        prepare: Callable[[Tensor], Tensor] = self.recipe.normalise if self.recipe else nn.Identity()
 
         @torch.inference_mode()
         def run(some: Sequence[NDArray[Any]]) -> list[T]:
@@ -223,7 +215,7 @@ class Embedder:
             staged = torch.empty((len(some), *some[0].shape), dtype=kind, pin_memory=self.device.type == "cuda")
             np.stack(some, out=staged.numpy())
             with nullcontext() if self._is_parallel else self._lock:
-                return forward(len(some), lambda rows: self._on_device(staged[rows]), finish)
+                return forward(len(some), lambda rows: prepare(staged[rows].to(self.device, non_blocking=True)), finish)
 
         if self._is_parallel:
             batches = [images[start : start + _CORE_BATCH] for start in range(0, len(images), _CORE_BATCH)]
@@ -231,32 +223,17 @@ class Embedder:
         else:
             use_threads(self._threads)
             results = run(images)
-        self.encoder.check_files()
+        self.encoder.guard.check()
         return results
-
-    def _on_device(self, staged: Tensor) -> Tensor:
-        sent = staged.to(self.device, non_blocking=True)
-        return self.recipe.normalise(sent) if self.recipe else sent
 
     def _agrees_with_float32(self, precision: str) -> bool:
         pixels = self.encoder.sample_inputs().to(self.device)
         exact = self.encoder.vectors(self.encoder.tower(pixels.clone()))
         with suppress(RuntimeError):  # an operation may have no kernel for half precision
             found = self._forwards[precision](len(pixels), pixels.__getitem__, self.encoder.vectors)
-            cosines = (
-                torch.cosine_similarity(torch.cat([each[part] for each in found]), exact[part]) for part in exact
-            )
-            return all(cosine.min() >= LEAST_COSINE for cosine in cosines)
+            halves = {part: torch.cat([batch[part] for batch in found]) for part in exact}
+            return all(torch.cosine_similarity(halves[part], exact[part]).min() >= LEAST_COSINE for part in exact)
         return False
-
-    def _text_vectors(self, prompts: Sequence[str]) -> Tensor:
-        try:
-            return self.encoder.encode_texts(prompts)
-        except RuntimeError as error:
-            if len(prompts) == 1 or not is_out_of_memory(error):
-                raise
-        half = len(prompts) // 2
-        return torch.cat([self._text_vectors(prompts[:half]), self._text_vectors(prompts[half:])])
 
 
 def _fingerprint(vectors: Sequence[Tensor]) -> list[float]:

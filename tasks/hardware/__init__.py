@@ -1,4 +1,4 @@
 """Finding a machine's cores and GPUs, and checking that torch can use them.
 
-Only the modules `devices` and `fallback` import torch.
+Only the module `devices` imports torch.
 """

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,11 +17,11 @@ Capability = tuple[int, int]  # a card's generation, which NVIDIA calls its comp
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
-_ANSWER_SECONDS = 20
+_CARD_ROW = re.compile(r"(?m)^(\d+), (\S+), (\S+), (\d+)\.(\d+), (.*)")
+_ANSWER_SECONDS, _PROBE_SECONDS = 20, 180  # within which `nvidia-smi`, and torch, must answer
 _LEAST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # the oldest usable driver for each major version of CUDA
 # The release that `PUBLISHED_BUILDS` describes, and the torchvision that goes with it.
 TORCH_RELEASE, _TORCHVISION_RELEASE = "2.14.1", "0.29.1"
-_PROBE_SECONDS = 180
 
 
 def usable_cores() -> int:
@@ -92,7 +92,11 @@ def find_cards() -> Cards:
     except (OSError, subprocess.TimeoutExpired) as error:
         return Cards(fault=f"`nvidia-smi` does not answer ({error}). The driver may need a restart of the machine")
     if done.returncode == 0:
-        return Cards(list(_visible_cards(done.stdout, chosen)))
+        wanted, found = [name.strip() for name in (chosen or "").split(",")], []
+        for index, uuid, driver, major, minor, name in _CARD_ROW.findall(done.stdout):
+            if any(each == index or uuid.startswith(each) or each.startswith("MIG-") for each in wanted):
+                found.append(Card(name, driver, (int(major), int(minor))))
+        return Cards(found)
     said = " ".join((done.stdout + done.stderr).split())[:200]
     if "compute_cap" in said:  # only drivers before 510 lack that field
         return Cards(fault=f"NVIDIA's driver is too old. Update the driver to {_LEAST_DRIVERS['12']} or later")
@@ -110,18 +114,18 @@ def explain(cards: Cards, installed: Build | None, error: str) -> str:
         return f"{cards.fault}."
     if not cards.found:
         return f"torch says {error!r}, and `nvidia-smi` shows no card."
-    if installed is None:
-        return (
-            f"this torch was built for CPUs alone, so it cannot use the {cards.found[0].name}. {_remedy(cards.found)}"
-        )
     for card in cards.found:
-        if not installed.suits_card(card):
+        if installed is None:
+            cause = f"this torch was built for CPUs alone, so it cannot use the {card.name}"
+        elif not installed.suits_card(card):
             has, low, high = ("{}.{}".format(*each) for each in (card.capability, installed.oldest, installed.newest))
             cause = f"the {card.name} has compute capability {has}, and this torch has code for {low} to {high}"
-            return f"{cause}. {_remedy(cards.found)}"
-        if not installed.suits_driver(card):
+        elif not installed.suits_driver(card):
             needs = f"this torch's CUDA {installed.cuda} needs {installed.least_driver} or later"
-            return f"the {card.name} has driver {card.driver}, and {needs}. {_remedy(cards.found)}"
+            cause = f"the {card.name} has driver {card.driver}, and {needs}"
+        else:
+            continue
+        return f"{cause}. {_remedy(cards.found)}"
     return (
         f"torch says {error!r}, although the driver and the {cards.found[0].name} suit it. "
         "See with `nvidia-smi` whether another program fills the card or holds it exclusively."
@@ -137,13 +141,6 @@ def _remedy(cards: Sequence[Card]) -> str:
     return f"Update the driver to {fitting[0].least_driver} or later, and then run:\n  {fitting[0].pip_line()}"
 
 
-def _visible_cards(table: str, chosen: str | None) -> Iterator[Card]:
-    wanted = [name.strip() for name in (chosen or "").split(",")]
-    for index, uuid, driver, major, minor, name in re.findall(r"(?m)^(\d+), (\S+), (\S+), (\d+)\.(\d+), (.*)", table):
-        if any(each == index or uuid.startswith(each) or each.startswith("MIG-") for each in wanted):
-            yield Card(name, driver, (int(major), int(minor)))
-
-
 def _has_pci_card() -> bool:
     for device in _PCI_DEVICES.glob("*"):
         with suppress(OSError):
@@ -153,18 +150,14 @@ def _has_pci_card() -> bool:
     return False
 
 
-class Gpu(NamedTuple):
-    """A GPU's `name`. If torch cannot use it, `problem` says why, and how to fix that."""
-
-    name: str
-    problem: str | None
-
-
 class Probe(NamedTuple):
-    """The version of `torch` and the `gpus` that it finds, or else the `problem` that keeps torch from running."""
+    """The version of `torch` and the `gpus` that it finds, or else the `problem` that keeps torch from running.
+
+    `gpus` maps each GPU's name to why torch cannot use it and how to fix that, or to None if it works.
+    """
 
     torch: str = "unknown"
-    gpus: Sequence[Gpu] = ()
+    gpus: Mapping[str, str | None] = {}
     problem: str | None = None
 
 
@@ -178,5 +171,4 @@ def probe_machine() -> Probe:
     if done.returncode:
         last = done.stderr.strip().rpartition("\n")[2] or f"it ended with status {done.returncode}"
         return Probe(problem=f"torch does not run ({last}). Install it again.")
-    version, gpus = json.loads(done.stdout.splitlines()[-1])
-    return Probe(version, [Gpu(*gpu) for gpu in gpus])
+    return Probe(*json.loads(done.stdout.splitlines()[-1]))

@@ -121,4 +121,4 @@ def _describe(index: int) -> tuple[str, str | None]:
 
 if __name__ == "__main__":
     count = torch.cuda.device_count() or int(bool(find_cards()))
-    print("\n" + json.dumps([torch.__version__, list(map(_describe, range(count)))]))
+    print("\n" + json.dumps([torch.__version__, dict(map(_describe, range(count)))]))

@@ -58,19 +58,11 @@ class Preprocess:
         """Return the same recipe, without `round_down` if no offset can fall between two pixels."""
         return replace(self, round_down=False) if self.squash and (self.resize - self.crop) % 2 == 0 else self
 
-    def layout(self, width: int, height: int) -> tuple[int, int, int, int]:
-        """Return an image's width and height after resizing, and the left and top offsets of the crop."""
-        if self.squash:
-            width = height = self.resize
-        else:
-            short = min(width, height)
-            width, height = self.resize * width // short, self.resize * height // short
-        whole = int if self.round_down else round
-        return width, height, whole((width - self.crop) / 2), whole((height - self.crop) / 2)
-
     def levels(self, image: Image.Image) -> NDArray[np.uint8]:
         """Resize and crop an RGB image, and return its `(crop, crop, 3)` grey levels from 0 to 255."""
-        width, height, left, top = self.layout(*image.size)
+        short, to_pixel = min(image.size), int if self.round_down else round
+        width, height = (self.resize if self.squash else self.resize * side // short for side in image.size)
+        left, top = to_pixel((width - self.crop) / 2), to_pixel((height - self.crop) / 2)
         right, bottom, method = left + self.crop, top + self.crop, INTERPOLATIONS[self.interpolation]
         if is_oblong(width, height):  # resize only the part that is kept
             x, y = image.width / width, image.height / height

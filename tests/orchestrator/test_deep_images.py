@@ -11,7 +11,7 @@ from polars.testing import assert_frame_equal
 
 from orchestrator.cache.keys import digest_of
 from orchestrator.sources.model_cache import image_key
-from tasks.images.rendering import PixelRange, Quirk, Rendering
+from tasks.images.decoding import PixelRange, Quirk, Rendering
 from tests.support.command import embedded_counts, metrics_of, record_of
 from tests.support.study import write_study
 from tests.support.synthetic import make_image, write_sweep

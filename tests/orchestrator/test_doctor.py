@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from orchestrator.doctor import machines
-from orchestrator.doctor.machines import check_agreement
+from orchestrator.doctor import Machine, check_agreement
 from tasks.hardware.cards import probe_machine
 from tests.support.nvidia import install_nvidia_smi
 from tests.support.study import write_study
@@ -26,7 +25,7 @@ def doctor(orch, monkeypatch):
         done = orch("doctor", *arguments)
         return done.status, done.out
 
-    monkeypatch.setattr(machines, "probe_machine", probed_once)
+    monkeypatch.setattr("orchestrator.doctor.probe_machine", probed_once)
     return run
 
 
@@ -92,10 +91,10 @@ def test_only_the_work_that_is_not_cached_is_counted(doctor, orch, tmp_path):
 
 
 def test_nodes_must_agree_in_pythons_minor_version_and_in_ray():
-    head = machines.Machine("head", {"Python": "3.11", "Ray": "2.61.0", "torch": "2.14.1"}, [])
+    head = Machine("head", {"Python": "3.11", "Ray": "2.61.0", "torch": "2.14.1"}, [])
 
     def complaints(**changes):
-        found = check_agreement([head, machines.Machine("worker", head.versions | changes, [])])
+        found = check_agreement([head, Machine("worker", head.versions | changes, [])])
         return [(level, text.split()[0]) for level, text in found if level != "ok"]
 
     assert complaints() == []

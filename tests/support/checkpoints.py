@@ -16,7 +16,7 @@ from orchestrator.cache.store import Cache
 from orchestrator.sweepfile.load import load_sweep
 from tasks.encoders.base import Lookup
 from tasks.encoders.embedder import Embedder
-from tasks.images.rendering import Rendering
+from tasks.images.decoding import Rendering
 from tests.support.synthetic import write_sweep
 
 CPU = torch.device("cpu")

@@ -9,8 +9,7 @@ import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
 from tasks.images import decoding
-from tasks.images.decoding import decode, examine
-from tasks.images.rendering import PixelRange, Rendering, covering_range, without_outliers
+from tasks.images.decoding import PixelRange, Rendering, covering_range, decode, examine, without_outliers
 from tests.support.synthetic import file_of, make_image
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)

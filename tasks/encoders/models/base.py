@@ -42,14 +42,14 @@ class Encoder:
         has_unhashed_weights: Whether it loaded weights that its identity does not cover.
         thread_safe: Whether several threads may run the tower at once.
         concerns: Warnings for the user. Each completes a sentence that starts with the model's name.
-        guard: The guard that watches the model's files, if the model may still read them after it is loaded.
+        guard: The guard that watches those of the model's files that it may still read after it is loaded.
     """
 
     text_tower: TextTower
     layers: Sequence[int] = ()
     poolings: Mapping[str, Callable[[Tensor], Tensor]] = {}
     curvature: float | None = None
-    guard: FileGuard | None = None
+    guard = FileGuard({})
     has_text = has_unhashed_weights = False
     thread_safe = True
 
@@ -100,11 +100,6 @@ class Encoder:
     def require_repeatable(self) -> None:
         """Raise a `WeightsError` if an image's vector changes by itself. That of a built-in model cannot."""
 
-    def check_files(self) -> None:
-        """Raise a `WeightsError` if the model's files have changed since they were hashed."""
-        if self.guard:
-            self.guard.check()
-
     def transform(self, image: Image.Image) -> Tensor:
         """Convert an RGB image to the tower's exact `(3, height, width)` input."""
         if self.preprocess and (self.own_transform is None or is_oblong(*image.size)):
@@ -149,10 +144,6 @@ class Encoder:
     def patches(self, features: Tensor) -> Tensor:
         """Convert the tower's features to `(n, patches, d)` float32 vectors, for zero-shot scores that use patches."""
         raise NotImplementedError(f"{type(self).__name__} has no patches")
-
-    def encode_texts(self, prompts: Sequence[str]) -> Tensor:
-        """Return the `(n, d)` vectors that are stored for the prompts. Only a model with a text tower has them."""
-        return self.text_tower(prompts).float()
 
 
 def in_batches(encode: TextTower) -> TextTower:

@@ -7,13 +7,15 @@ tree is computed once. Sorted prompts are cut into small trees, so that attentio
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 Tokens = tuple[int, ...]
+# In depth-first order, each node's token, its depth, the index past its last descendant, and 1 if it ends a prompt.
+Tree = list[list[int]]
 
 _TREE_NODES = 160  # larger trees repeat fewer prefixes, and their attention costs more
 _CPU_TREES, _GPU_TREES = 6, 200  # in a batch. On a CPU, a layer's activations should stay in the processor's cache
@@ -58,13 +60,12 @@ class CausalTower:
             found, wanted = self(_PROBES), encode_plainly(_PROBES)
         return found.shape == wanted.shape and bool((found - wanted).norm() <= _TOLERANCE * wanted.norm())
 
-    def _features(self, trees: Sequence["_Tree"]) -> Tensor:
+    def _features(self, trees: Sequence[Tree]) -> Tensor:
         """Return the features of the trees' sequences."""
         device = self.token_vectors.device
-        nodes = pad_sequence([torch.tensor(tree.nodes) for tree in trees], batch_first=True).to(device)
-        (tokens, depths, stops), size = nodes.unbind(dim=2), nodes.shape[1]
-        ends = torch.tensor([row * size + end for row, tree in enumerate(trees) for end in tree.ends], device=device)
-        keys = torch.arange(size, device=device)
+        nodes = pad_sequence([torch.tensor(tree) for tree in trees], batch_first=True).to(device)
+        tokens, depths, stops, ends = nodes.unbind(dim=2)
+        keys = torch.arange(nodes.shape[1], device=device)
         queries = keys[:, None]
         is_ancestor = (keys <= queries) & (queries < stops[:, None])
         sees = (is_ancestor | (keys == queries))[:, None]  # a node of padding attends to itself
@@ -72,53 +73,36 @@ class CausalTower:
         states = self.token_vectors[tokens] + self.position_vectors[depths]
         for block in self.blocks:
             states = block(states, **{self.mask_keyword: mask})
-        return self.read(states.flatten(0, 1)[ends])
+        return self.read(states[ends == 1])
 
 
-class WordTokenizer:
-    """A quicker wrapper of open_clip's `SimpleTokenizer`. It encodes each distinct word once, and adds no padding."""
+def word_tokenizer(tokenizer: Any) -> Callable[[Sequence[str]], list[Tokens]]:
+    """Return a quicker form of open_clip's `SimpleTokenizer`. It encodes each distinct word once, and does not pad."""
+    encode_word = cache(tokenizer.encode)
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._word = tokenizer, cache(tokenizer.encode)
-
-    def __call__(self, prompts: Sequence[str]) -> list[Tokens]:
-        return list(map(self._tokens, prompts))
-
-    def _tokens(self, prompt: str) -> Tokens:
-        start, end = self._tokenizer.sot_token_id, self._tokenizer.eot_token_id
+    def tokenize(prompt: str) -> Tokens:
         # No token spans a space, so words can be encoded one by one. The tokenizer's repair of mojibake and HTML
         # entities may look across a space, so a prompt that could need repair is encoded whole.
         if prompt.isascii() and prompt.isprintable() and "&" not in prompt:
-            inner = [token for word in prompt.split() for token in self._word(word)]
+            inner = [token for word in prompt.split() for token in encode_word(word)]
         else:
-            inner = self._tokenizer.encode(prompt)
-        tokens = (start, *inner[: self._tokenizer.context_length - 2], end)
+            inner = tokenizer.encode(prompt)
+        tokens = (tokenizer.sot_token_id, *inner[: tokenizer.context_length - 2], tokenizer.eot_token_id)
         return tokens[: tokens.index(max(tokens)) + 1]  # CLIP takes its features from the token with the highest id
 
-
-class _Tree(NamedTuple):
-    """A prefix tree.
-
-    Attributes:
-        nodes: In depth-first order, each node's token, its depth, and the index just past its last descendant.
-        ends: The index of the last node of each sequence.
-    """
-
-    nodes: list[list[int]]
-    ends: list[int]
+    return lambda prompts: list(map(tokenize, prompts))
 
 
-def _trees(sequences: Sequence[Tokens]) -> Iterator[_Tree]:
+def _trees(sequences: Sequence[Tokens]) -> Iterator[Tree]:
     """Cut distinct, sorted sequences into trees of about `_TREE_NODES` nodes."""
-    tree, path = _Tree([], []), list[list[int]]()
+    tree, path = Tree(), Tree()
     for sequence in sequences:
-        if len(tree.nodes) >= _TREE_NODES:
+        if len(tree) >= _TREE_NODES:
             yield tree
-            tree, path = _Tree([], []), []
-        shared = next((depth for token, depth, _ in path if token != sequence[depth]), len(path))
-        path[shared:] = [[sequence[depth], depth, 0] for depth in range(shared, len(sequence))]
-        tree.nodes.extend(path[shared:])
-        tree.ends.append(len(tree.nodes) - 1)
+            tree, path = [], []
+        shared = next((depth for token, depth, *_ in path if token != sequence[depth]), len(path))
+        path[shared:] = [[sequence[at], at, 0, int(at + 1 == len(sequence))] for at in range(shared, len(sequence))]
+        tree += path[shared:]
         for node in path:
-            node[2] = len(tree.nodes)
+            node[2] = len(tree)
     yield tree

@@ -9,7 +9,8 @@ scale or a shift.
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +25,18 @@ from tasks.hardware.devices import is_out_of_memory
 # What the libraries call their list of blocks. A convolutional network's blocks are its stages.
 _BLOCK_LISTS = ("layer", "layers", "blocks", "resblocks", "stages")
 _PASS = threading.local()  # several threads may run one tower at once, so each collects its own vectors
+
+
+@contextmanager
+def blaming_preprocess(pixels: Tensor, *also: type[Exception]) -> Iterator[None]:
+    """Turn a network's failure on `pixels` into a `WeightsError`. `also` has more kinds of error to count as one."""
+    try:
+        yield
+    except (RuntimeError, ValueError, AssertionError, *also) as error:
+        if isinstance(error, RuntimeError) and is_out_of_memory(error):
+            raise
+        cause = f"it fails on an input of {' x '.join(map(str, pixels.shape[2:]))} pixels ({first_line(error)})"
+        raise WeightsError(f"{cause}. Check `preprocess`.") from error
 
 
 class Layout(NamedTuple):
@@ -56,14 +69,8 @@ class Trace(TorchFunctionMode):
         self._first_parts: dict[int, int] = {}  # by that length, how many special tokens came first as one part
         self._height, self._width = pixels.shape[-2:]
         self._is_channels_last = any(getattr(module, "output_fmt", None) == "NHWC" for module in tower.modules())
-        try:
-            with torch.inference_mode(), self:
-                self.output = tower(pixels.to(next(tower.parameters()).device))
-        except (RuntimeError, ValueError, AssertionError, TypeError) as error:
-            if isinstance(error, RuntimeError) and is_out_of_memory(error):
-                raise
-            cause = f"it fails on an input of {self._height} x {self._width} pixels ({first_line(error)})"
-            raise WeightsError(f"{cause}. Check `preprocess`.") from error
+        with blaming_preprocess(pixels, TypeError), torch.inference_mode(), self:
+            self.output = tower(pixels.to(next(tower.parameters()).device))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -84,11 +91,8 @@ class Trace(TorchFunctionMode):
         if states.ndim == 4:
             is_first, is_last = self._is_grid(*states.shape[2:]), self._is_grid(*states.shape[1:3])
             # With as many channels as rows, both fit, and only timm's word on its network can decide.
-            return (
-                Layout(channels_first=is_first and not (is_last and self._is_channels_last))
-                if is_first or is_last
-                else None
-            )
+            layout = Layout(channels_first=is_first and not (is_last and self._is_channels_last))
+            return layout if is_first or is_last else None
         layout = self._layouts.get(states.shape[1], Layout())
         count = states.shape[1] - layout.before - layout.after
         rows = round(math.sqrt(count * self._height / self._width))

@@ -1,7 +1,6 @@
 """Running a MERU-format checkpoint: a timm ViT, and CLIP's text transformer with plain GELU."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,9 +12,9 @@ from torch import Tensor, nn
 
 from tasks.checkpoints.state import NoRandomWeights, State, load_exactly, read_state
 from tasks.encoders.base import Weights
-from tasks.encoders.meru import MeruSpec
+from tasks.encoders.kinds import MeruSpec
 from tasks.encoders.models.base import Encoder
-from tasks.encoders.models.causal import CausalTower, WordTokenizer
+from tasks.encoders.models.causal import CausalTower, word_tokenizer
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess
 
@@ -52,19 +51,17 @@ class Meru(Encoder):
         side, text = model.visual.patch_embed.img_size[0], model.textual
         mean, std = (tuple(values.flatten().tolist()) for values in (model.pixel_mean, model.pixel_std))
         super().__init__(nn.Sequential(model.visual, model.visual_proj), Preprocess(side, side, mean=mean, std=std))
-        self.text_tower = CausalTower(
-            WordTokenizer(SimpleTokenizer(context_length=len(text.posit_embed))),
+        causal = CausalTower(
+            word_tokenizer(SimpleTokenizer(context_length=len(text.posit_embed))),
             text.token_embed.weight,
             text.posit_embed,
             text.resblocks,
             nn.Sequential(text.ln_final, model.textual_proj),
         )
+        self.text_tower = lambda prompts: self._to_points(causal(prompts), "textual_alpha")
 
     def finish(self, features: Tensor) -> Tensor:
         return self._to_points(features, "visual_alpha")
-
-    def encode_texts(self, prompts: Sequence[str]) -> Tensor:
-        return self._to_points(self.text_tower(prompts), "textual_alpha")
 
     def _to_points(self, features: Tensor, log_scale: str) -> Tensor:
         """Scale the features and apply the exponential map at the origin. The baseline's features are unchanged.

@@ -18,7 +18,7 @@ from tasks.checkpoints.hub import hub_refusal
 from tasks.checkpoints.state import NoRandomWeights, State, load_exactly, read_state
 from tasks.encoders.base import Weights
 from tasks.encoders.models.base import Call, Encoder, TextTower, in_batches
-from tasks.encoders.models.causal import CausalTower, WordTokenizer
+from tasks.encoders.models.causal import CausalTower, word_tokenizer
 from tasks.encoders.open_clip import CONFIG, WEIGHTS_KEY, OpenClipSpec
 from tasks.errors import WeightsError, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess
@@ -82,5 +82,5 @@ def _text_tower(model: Any, tokenizer: Any, device: torch.device) -> TextTower:
         return states if projection is None else projection(states) if callable(projection) else states @ projection
 
     embeddings = text.token_embedding.weight, text.positional_embedding
-    tower = CausalTower(WordTokenizer(tokenizer), *embeddings, text.transformer.resblocks, read)
+    tower = CausalTower(word_tokenizer(tokenizer), *embeddings, text.transformer.resblocks, read)
     return tower if tokenizer.reduction_fn is None and tower.reproduces(padded) else padded

@@ -48,12 +48,11 @@ class Plugin(Encoder):
     thread_safe = False
 
     def __init__(self, made: type, options: Mapping[str, Any], hyperbolic: bool, device: torch.device) -> None:
+        name = made.__name__
         try:
             inspect.signature(made).bind(device, **options)
         except TypeError as error:
-            raise WeightsError(
-                f"{made.__name__} cannot be made as {made.__name__}(device, **options): {error}"
-            ) from None
+            raise WeightsError(f"{name} cannot be made as {name}(device, **options): {error}") from None
         self._instance, self._device = made(device, **options), device
         if isinstance(self._instance, torch.nn.Module):
             self._instance.to(device)
@@ -63,7 +62,7 @@ class Plugin(Encoder):
         if hyperbolic:
             self.curvature = float(getattr(self._instance, "curvature", None) or 0)
             if not self.curvature > 0:
-                raise WeightsError(f"{made.__name__} is hyperbolic, so it needs a `curvature` above 0")
+                raise WeightsError(f"{name} is hyperbolic, so it needs a `curvature` above 0")
         transform, settings = getattr(self._instance, "transform", None), getattr(self._instance, "preprocess", None)
         recipe = None if transform and settings is None else Preprocess()
         super().__init__(Call(partial(self._rows, "encode_images")), recipe)
@@ -72,15 +71,11 @@ class Plugin(Encoder):
                 given = PreprocessOverride.model_validate(settings)
             except ValidationError as error:
                 first = error.errors()[0]
-                raise WeightsError(
-                    f"{'.'.join(map(str, [made.__name__, 'preprocess', *first['loc']]))}: {first['msg']}"
-                ) from None
-            # Cache keys need these before the plug-in is loaded.
+                place = ".".join(map(str, [name, "preprocess", *first["loc"]]))
+                raise WeightsError(f"{place}: {first['msg']}") from None
             if given.as_stored is not None or given.background or given.pixel_range:
-                raise WeightsError(
-                    "`pixel_range`, `as_stored` and `background` belong in the sweep file's `preprocess`, "
-                    "not the class's"
-                )
+                keys = "`pixel_range`, `as_stored` and `background`"  # cache keys need these before the class is loaded
+                raise WeightsError(f"{keys} belong in the sweep file's `preprocess`, not the class's")
             self.override(given.changes())
         self.own_transform, self.text_tower = transform, in_batches(partial(self._rows, "encode_texts"))
 

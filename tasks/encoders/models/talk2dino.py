@@ -9,9 +9,9 @@ from torch import nn
 
 from tasks.checkpoints.state import load_exactly, read_state
 from tasks.encoders.base import Weights
+from tasks.encoders.kinds import PROJECTION_KEY, Talk2DinoSpec
 from tasks.encoders.models import open_clip
 from tasks.encoders.models.transformers import Backbone
-from tasks.encoders.talk2dino import PROJECTION_KEY, Talk2DinoSpec
 
 
 def load(spec: Talk2DinoSpec, weights: Weights, device: torch.device) -> Backbone:

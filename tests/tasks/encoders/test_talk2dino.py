@@ -10,7 +10,7 @@ from PIL import Image
 from torch.nn.functional import normalize
 
 from tasks import matrices
-from tasks.encoders import talk2dino
+from tasks.encoders import kinds
 from tasks.errors import WeightsError
 from tasks.scoring.pooled import pooled_scores
 from tests.support.checkpoints import embedder_of, identify, spec_of, write_open_clip, write_projection
@@ -58,8 +58,8 @@ def test_the_projection_of_another_backbone_is_refused(tmp_path, tiny_talk2dino)
 def test_the_published_projection_is_downloaded_once_and_verified(tmp_path, tiny_talk2dino, server, monkeypatch):
     content = Path(tiny_talk2dino["projection"]).read_bytes()
     blob = hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()
-    monkeypatch.setattr(talk2dino, "SOURCE", server.url)
-    monkeypatch.setitem(talk2dino.PROJECTIONS, Path(tiny_talk2dino["name"]).name, ("tiny.pth", blob))
+    monkeypatch.setattr(kinds, "SOURCE", server.url)
+    monkeypatch.setitem(kinds.PROJECTIONS, Path(tiny_talk2dino["name"]).name, ("tiny.pth", blob))
     spec = spec_of(tmp_path, **tiny_talk2dino | {"projection": None})
     with pytest.raises(WeightsError, match=f"{server.url}/tiny.pth.*404.*`projection` to"):
         identify(tmp_path, spec)
@@ -77,7 +77,7 @@ def test_the_published_projection_is_downloaded_once_and_verified(tmp_path, tiny
 @pytest.mark.slow
 def test_the_real_backbone_and_projection(reference, tmp_path):
     name, projection = "facebook/dinov2-with-registers-base", reference / "checkpoints/talk2dino_vitb_projection.pth"
-    assert talk2dino._flaw(talk2dino.PROJECTIONS[Path(name).name][1], projection) is None
+    assert kinds._flaw(kinds.PROJECTIONS[Path(name).name][1], projection) is None
     clip = write_open_clip(tmp_path / "clip", embed_dim=512, quick_gelu=True)
     embedder = embedder_of(tmp_path, encoder="talk2dino", name=name, projection=projection, text_name=clip)
     paths = sorted((reference / "data" / "vegnet").rglob("*.jpg"))[::400]

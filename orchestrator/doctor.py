@@ -1,6 +1,7 @@
-"""Checking each machine's versions, GPUs, disks and access to the Hub, and whether a cluster's nodes agree.
+"""The checks of `orch doctor`, on each machine, on a cluster as a whole, and on a sweep's weights, data and work.
 
-Ray rejects a node whose Python or Ray version differs from the head's, and says so only in a log.
+They take seconds, download no weights, and embed nothing. Ray rejects a node whose Python or Ray version differs from
+the head's, and says so only in a log.
 """
 
 import os
@@ -13,16 +14,27 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import yaml
 from rich.filesize import decimal
 
-from orchestrator.doctor import Finding
+from orchestrator.cache.store import Cache
+from orchestrator.planning.images_read import rows_read
+from orchestrator.planning.selection import Selection
+from orchestrator.sources.dataset import Dataset, listed
+from orchestrator.sources.encoded import EncodedSource
+from orchestrator.sources.preflight import Preflight
+from orchestrator.sweepfile.schema import Sweep
 from tasks.checkpoints.hub import HubFile
-from tasks.errors import WeightsError, counted, first_line
+from tasks.embeddings import prompts_needed
+from tasks.encoders.base import EncoderSpec, Lookup
+from tasks.errors import InputError, NotDownloadedError, NotFetchedError, WeightsError, counted, first_line
 from tasks.hardware.cards import Probe, probe_machine, usable_cores
+from tasks.images.decoding import BadImageError, decode
 
+# A level and a statement. A problem would stop or cripple a sweep, and its statement also says how to fix it.
+Finding = tuple[Literal["ok", "warning", "PROBLEM"], str]
 Writes = Mapping[str, tuple[Path, int]]  # by the setting that chooses a folder, that folder and the bytes to be written
 
 _SPARE_BYTES = 2 * 10**9  # for what is not counted, such as Ray's logs and half-written files
@@ -32,6 +44,9 @@ _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=5", "StrictHostKeyChecking=acce
 _SSH_FAILED = 255
 _VERSIONS = "import importlib.metadata as m, sys; print('%d.%d' % sys.version_info[:2], m.version('ray'))"
 _LOG = "The launcher's log on the head says more: `ray monitor CLUSTER_FILE`."
+_SAMPLES = 50
+_VECTOR_BYTES = 4 * 1024  # a model's width is known only once it is loaded, so a large one is assumed
+_RESULT_BYTES, _RESULT_BYTES_PER_IMAGE = 60_000, 12
 
 
 class Machine(NamedTuple):
@@ -85,9 +100,9 @@ def is_writable(folder: Path) -> bool:
 
 
 def _check_gpus(probe: Probe, ray_gpus: int | None) -> Iterator[Finding]:
-    for name, problem in probe.gpus:
+    for name, problem in probe.gpus.items():
         yield ("PROBLEM", f"torch cannot use {name}: {problem}") if problem else ("ok", f"{name}: torch computes on it")
-    if ray_gpus is not None and ray_gpus != len(probe.gpus) and not any(gpu.problem for gpu in probe.gpus):
+    if ray_gpus is not None and ray_gpus != len(probe.gpus) and not any(probe.gpus.values()):
         counts = f"Ray counts {counted(ray_gpus, 'GPU')} here, and torch finds {len(probe.gpus)}"
         advice = "Check --num-gpus and CUDA_VISIBLE_DEVICES where `ray start` is run."
         yield "PROBLEM" if ray_gpus > len(probe.gpus) else "warning", f"{counts}. {advice}"
@@ -107,13 +122,11 @@ def _check_disks(writes: Writes) -> Iterator[Finding]:
         folders, sizes = zip(*(writes[setting] for setting in settings), strict=True)
         free, needed = shutil.disk_usage(nearest_existing(folders[0])).free, sum(sizes)
         text = f"{decimal(free)} are free for {', '.join(map(str, folders))}; about {decimal(needed)} will be written"
+        advice = f"Make room, or change {' or '.join(settings)}."
         if free >= needed + _SPARE_BYTES:
             yield "ok", text
         else:
-            yield (
-                "PROBLEM" if free < needed else "warning",
-                f"Only {text}. Make room, or change {' or '.join(settings)}.",
-            )
+            yield "PROBLEM" if free < needed else "warning", f"Only {text}. {advice}"
 
 
 def examine_cluster(
@@ -184,3 +197,84 @@ def _why_absent(host: str, auth: dict[str, Any], head: Mapping[str, str]) -> Fin
         versions = f"it has Python {python} and Ray {ray}, and the head Python {head['Python']} and Ray {head['Ray']}"
         return "PROBLEM", f"{host} cannot join: {versions}. Run `ray up` again. {_LOG}"
     return "warning", f"{host} has the right versions, but has not joined yet. {_LOG}"
+
+
+class SweepCheck:
+    """The checks of the selected part of a sweep.
+
+    Attributes:
+        hub_files: The files on the Hugging Face Hub that it needs, each with the name of its model.
+        embedding_bytes: About how much the missing vectors take, once `count_work` has run.
+        result_bytes: The same for the missing results.
+    """
+
+    def __init__(self, sweep: Sweep, only: Sequence[str], cache: Cache, *, on_gpu: bool) -> None:
+        self._sweep, subjects = sweep, Selection.parse(only, sweep).subjects(sweep)
+        self.hub_files, self._problems = dict[HubFile, str](), list[Exception]()
+        self.embedding_bytes = self.result_bytes = 0
+        lookup = Lookup(cache.file_digest, cache.downloads, online=True)
+        for name in dict.fromkeys(model for model, _ in subjects):
+            if isinstance(spec := sweep.models[name], EncoderSpec):
+                try:  # this fetches the small files that the preflight reads
+                    self.hub_files |= dict.fromkeys(spec.hub_files(lookup), name)
+                except WeightsError as error:
+                    self._problems.append(WeightsError(f"model {name!r}: {error}. {spec.fix}"))
+        self._preflight = Preflight(sweep, only, cache, on_gpu=on_gpu)
+        self._preflight.check()
+
+    def check_inputs(self) -> Iterator[Finding]:
+        """Report what a sweep would refuse, and whether a sample of each dataset's images can be read."""
+        preflight, subjects = self._preflight, self._preflight.subjects
+        for text, problem in {str(each): each for each in self._problems + preflight.problems_of(subjects)}.items():
+            if isinstance(problem, NotFetchedError):
+                yield "warning", f"{text} A sweep downloads it, and so does `orch data check`."
+            elif not isinstance(problem, NotDownloadedError):  # each machine asks the Hub for such weights
+                yield "PROBLEM", text
+        embedded = {name for model, name in subjects if isinstance(self._sweep.models[model], EncoderSpec)}
+        for name in dict.fromkeys(dataset for _, dataset in subjects):
+            if dataset := preflight.labels_of(name)[0]:
+                is_packed = any(part.manifest.packed for part in dataset.originals())
+                summary = f"{name}: {counted(len(dataset.manifest.images), 'labelled image')}"
+                yield self._check_sample(dataset, summary) if name in embedded and not is_packed else ("ok", summary)
+                yield from (("warning", warning) for warning in dataset.warnings)
+
+    def count_work(self) -> Iterator[Finding]:
+        """Report how many images, prompts and cells the cache lacks for each model and dataset."""
+        preflight = self._preflight
+        for (model, name), units in preflight.units.items():
+            dataset, due = preflight.labels_of(name)[0], [unit for unit in units if not preflight.is_cached(unit)]
+            if dataset is None or not due:
+                continue
+            labels, traits, images, prompts = dataset.labels, preflight.traits[model, name], 0, 0
+            evaluations = [(unit.cell.settings, each) for unit in due for each in unit.evaluations]
+            if isinstance(source := preflight.sources.get((model, name)), EncodedSource):
+                images, prompts = source.count_lacking_images(due), source.count_lacking_prompts(due)
+            elif isinstance(self._sweep.models[model], EncoderSpec):
+                images = len(rows_read(due, labels, traits))
+                prompts = sum(map(len, prompts_needed(labels, evaluations).values()))
+            self.embedding_bytes += (images * (1 + len(traits.layers)) + prompts) * _VECTOR_BYTES
+            self.result_bytes += len(evaluations) * (_RESULT_BYTES + _RESULT_BYTES_PER_IMAGE * len(labels.rows("test")))
+            vectors = f"{counted(images, 'image')} and {counted(prompts, 'prompt')} to embed"
+            yield "ok", f"{model} on {name}: {vectors}, and {counted(len(due), 'cell')} to compute"
+        if unread := sorted({name for _, name in preflight.units if preflight.labels_of(name)[0] is None}):
+            yield "warning", f"Without their labels, the work on {', '.join(unread)} cannot be counted"
+        elif not self.result_bytes:
+            yield "ok", "Every result is cached"
+
+    def _check_sample(self, dataset: Dataset, summary: str) -> Finding:
+        """Decode a sample of a dataset's images, and add the outcome to its `summary`."""
+        names, flaws = dataset.manifest.images, {}
+        rows = range(0, len(names), max(len(names) // _SAMPLES, 1))[:_SAMPLES]
+        for row in rows:
+            try:
+                if image := dataset.image(row):
+                    decode(image[1]())
+                else:
+                    flaws[names[row]] = "is missing"
+            except (BadImageError, InputError, OSError) as error:
+                flaws[names[row]] = str(error)
+        if not flaws:
+            return "ok", f"{summary}; a sample of {len(rows)} can be read"
+        is_allowed = self._sweep.skips_bad_images(dataset.name) and len(flaws) < len(rows)
+        text = f"{summary}; {len(flaws)} of a sample of {len(rows)} cannot be used. `orch data check` lists all:"
+        return "warning" if is_allowed else "PROBLEM", text + listed(dict(list(flaws.items())[:3]))
