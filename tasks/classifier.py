@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
+from tasks.atomic import write_output
 from tasks.datasets.labels import Labels, Split
 from tasks.embeddings import Embeddings
 from tasks.encoders.interface import flawed_rows
@@ -19,7 +20,6 @@ from tasks.errors import InputError, suggest
 from tasks.model.fitted_file import fitted_bytes, load_fitted
 from tasks.model.fitted_model import FittedModel, Guess
 from tasks.model.validation import can_validate
-from tasks.ownership import write_output
 from tasks.study.axes import AXES
 from tasks.study.axis import Axis, Choice, Number, Tuned
 from tasks.study.choices import NATIVE

@@ -21,10 +21,9 @@ from orchestrator.sources.preflight import Preflight
 from orchestrator.sources.stored import PrecomputedSource
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.termination import FAILED, run_cancellable
-from tasks.atomic import file_name, require_writable
+from tasks.atomic import file_name, output_file, require_replaceable, require_writable
 from tasks.encoders.embedding_file import write_embeddings
 from tasks.errors import counted
-from tasks.ownership import output_file, require_replaceable
 
 
 def embed(

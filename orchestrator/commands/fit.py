@@ -29,10 +29,10 @@ from orchestrator.sources.preflight import Preflight
 from orchestrator.sources.saved_encoder import describe_encoder, note_method_folder
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.termination import FAILED
+from tasks.atomic import write_output
 from tasks.errors import InputError, NumericalError, PluginError, counted, first_few
 from tasks.hardware.cards import usable_cores
 from tasks.model.validation import can_validate
-from tasks.ownership import write_output
 from tasks.plugins import installed, read_code
 from tasks.study.axes import AXES, REPEATS, TUNABLE
 from tasks.study.methods import GIVEN, options_of

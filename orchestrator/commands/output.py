@@ -11,9 +11,8 @@ from rich.cells import cell_len
 
 from orchestrator.escaping import csv_text, inert
 from orchestrator.runs.files import RECORD_FILE
-from tasks.atomic import require_writable
+from tasks.atomic import require_replaceable, require_writable, write_output
 from tasks.errors import InputError, suggest
-from tasks.ownership import require_replaceable, write_output
 
 
 def require_output(output: Path, inputs: Iterable[Path] = ()) -> None:

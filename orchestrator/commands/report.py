@@ -23,9 +23,8 @@ from orchestrator.report.pivot import Digits
 from orchestrator.report.result_table import make_table
 from orchestrator.runs.folder import load_run
 from orchestrator.runs.scores import scores_of
-from tasks.atomic import file_name, require_writable
+from tasks.atomic import file_name, require_replaceable, require_writable, write_output
 from tasks.errors import InputError, counted
-from tasks.ownership import require_replaceable, write_output
 
 _FORMATS = {"rich": (), "markdown": (".md",), "latex": (".tex",), "csv": (".csv",), "html": (".html", ".htm")}
 _MISTAKES, _PICTURES = 5, 12  # on the page, the rows of each table of mistakes, and the pictures of the surest

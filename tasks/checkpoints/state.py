@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from tasks.checkpoints.contents import stored_state
+from tasks.checkpoints.torch_file import stored_state
 from tasks.errors import WeightsError, counted, first_line
 
 State = dict[str, Tensor]

@@ -10,7 +10,7 @@ import pickle
 import re
 import struct
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -20,6 +20,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
+from tasks.account import Item, Use
+from tasks.errors import WeightsError
 from tasks.textfile import MAX_BYTES, is_web_page, read_bytes
 
 if TYPE_CHECKING:
@@ -30,9 +32,10 @@ _UNZIPPED_MAGIC = 0x1950A86A20F9469CFC6C  # the first value in the format that t
 _DTYPES = {"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"}
 _DTYPES |= {"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
 _DTYPES |= {"ComplexFloat": "complex64", "ComplexDouble": "complex128"}
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # distributed and compiled training put these before each name
 
 
-class UnreadableError(Exception):
+class UnreadableError(WeightsError):
     """A file cannot be read. The message starts with its path."""
 
 
@@ -75,6 +78,33 @@ def read_saved(path: Path) -> Saved:
     except Exception as error:  # a damaged pickle can raise nearly anything
         cause = getattr(error, "strerror", None) or "it is cut off, damaged, or something else"
         raise UnreadableError(f"{path} cannot be read as a torch or safetensors file: {cause}") from error
+
+
+def stored_state(path: Path) -> tuple[dict[str, StoredTensor], list[Item]]:
+    """Find a checkpoint's state dict, whether it is all of the file or sits beside training state. No tensor is read.
+
+    Returns:
+        The state dict, and an item for each other one beside it, such as a moving average of the weights.
+
+    Raises:
+        WeightsError: If the file is damaged, or has no state dict.
+    """
+    stored, others = read_saved(path).content, []
+    for key in ("state_dict", "model"):
+        if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
+            others += [name for name, value in stored.items() if name != key and _is_state(value)]
+            stored = stored[key]
+    if not _is_state(stored):
+        raise WeightsError(
+            f"{path} holds no state dict, either alone or under `model` or `state_dict`. If it is a whole pickled "
+            "model that you trust, load it yourself and save its state dict"
+        )
+    account = [Item("state dict", str(name), Use.UNUSED, f"in {path.name}") for name in others]
+    return {_WRAPPERS.sub("", str(key)): value for key, value in stored.items()}, account
+
+
+def _is_state(value: object) -> bool:
+    return isinstance(value, Mapping) and {type(each) for each in value.values()} == {StoredTensor}
 
 
 def _read_safetensors(path: Path) -> Saved:

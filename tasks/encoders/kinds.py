@@ -11,8 +11,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tasks.checkpoints.contents import stored_state
 from tasks.checkpoints.hub import HubFile, hub_file_at, weights_file
+from tasks.checkpoints.torch_file import stored_state
 from tasks.download import download
 from tasks.encoders.base import EncoderSpec, Lookup, ModelSpec, NameOrPath, Traits, Weights, WeightsSource
 from tasks.encoders.open_clip import Architecture, OpenClipSpec, architectures
@@ -65,7 +65,6 @@ class Talk2DinoSpec(TransformersSpec):
     `text_pretrained` give the open_clip model that computes those text features.
     """
 
-    module = "tasks.encoders.models.talk2dino"
     fix = (
         "To use copies of your own, set `name` to DINOv2's folder, `projection` to Talk2DINO's .pth file, and "
         "`text_pretrained` to the open_clip file of OpenAI's ViT-B-16."

@@ -11,9 +11,18 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, ValidationInfo, model_validator
 
 from tasks.account import Item, Use
-from tasks.checkpoints.contents import account_of_weights, read_config, stored_state
 from tasks.checkpoints.hub import HUB_SCHEME, HubFile, hub_file_at, weights_file
-from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights, name_or_path
+from tasks.checkpoints.torch_file import stored_state
+from tasks.encoders.base import (
+    EncoderSpec,
+    Lookup,
+    NameOrPath,
+    Traits,
+    Weights,
+    account_of_weights,
+    name_or_path,
+    read_config,
+)
 from tasks.errors import WeightsError, nearest, suggest
 
 CONFIG, WEIGHTS_KEY = "open_clip_config.json", "open_clip/weights"

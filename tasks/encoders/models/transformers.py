@@ -1,21 +1,23 @@
 """Running a vision backbone, a CLIP or a SigLIP of the transformers library."""
 
 import os
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from PIL.Image import Image
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from tasks.checkpoints.contents import ADAPTER_REFUSAL
 from tasks.checkpoints.hub import hub_refusal
-from tasks.checkpoints.state import describe_misfit
-from tasks.encoders.base import Weights
-from tasks.encoders.models.base import Call, Encoder, in_batches
+from tasks.checkpoints.state import describe_misfit, load_exactly, read_state
+from tasks.encoders.base import ADAPTER_REFUSAL, Weights
+from tasks.encoders.kinds import PROJECTION_KEY, Talk2DinoSpec
+from tasks.encoders.models.base import Call, Encoder, TextTower, in_batches
 from tasks.encoders.models.causal import CausalTower, Tokens
 from tasks.encoders.models.layers import Trace
 from tasks.encoders.transformers import TransformersSpec
@@ -34,10 +36,13 @@ _LEAST_VOCABULARY = 16
 
 
 def load(spec: TransformersSpec, weights: Weights, device: torch.device) -> Encoder:
-    """Load a model of either kind."""
-    if weights.traits.has_text:
+    """Load a backbone, with or without Talk2DINO's text tower, or a model that has two towers of its own."""
+    if weights.traits.has_text and not isinstance(spec, Talk2DinoSpec):
         return DualEncoder(*spec.source(weights), device)
-    return Backbone(*spec.source(weights), weights.identity["pooling"], device)
+    backbone: Any = Backbone(*spec.source(weights), weights.identity["pooling"], device)
+    if isinstance(spec, Talk2DinoSpec):
+        backbone.text_tower = _talk2dino_texts(spec, weights, backbone.network.config.hidden_size, device)
+    return backbone
 
 
 class Backbone(Encoder):
@@ -107,6 +112,25 @@ def _states_and_embedding(has_pooler: bool, model: Any, pixels: Tensor) -> tuple
     return output.get("last_hidden_state"), found.flatten(1) if found is not None and is_vector else None
 
 
+def _talk2dino_texts(spec: Talk2DinoSpec, weights: Weights, width: int, device: torch.device) -> TextTower:
+    """Return Talk2DINO's text tower: a small network that maps CLIP's text features into the backbone's space.
+
+    Images are embedded by the backbone alone. Their pooling is never guided by a text, because the only text available
+    for an image would be its label.
+    """
+    from tasks.encoders.models import open_clip
+
+    clip = open_clip.load(spec.text_model(), replace(weights, identity=weights.identity["text"]), device).text_tower
+    with torch.inference_mode():
+        text_width = clip(["a"]).shape[1]
+    first, second = nn.Linear(text_width, width), nn.Sequential(nn.Linear(width, width))
+    projection = nn.Sequential(OrderedDict(linear_layer=first, activation=nn.Tanh(), hidden_layers=second))
+    file = weights.files[PROJECTION_KEY]
+    state = {key.replace("linear_layer2.", "hidden_layers.0."): value for key, value in read_state(file).items()}
+    load_exactly(projection, state, file, f"a Talk2DINO projection from {text_width} to {width} dimensions", device)
+    return lambda prompts: projection(clip(prompts))
+
+
 def _name_unused(keys: Sequence[str], when: str = "") -> list[str]:
     """Return a warning that names the modules of a checkpoint's unused tensors, if any could matter."""
     keys = [key for key in keys if not key.endswith(_OPTIONAL)]
@@ -133,7 +157,7 @@ class DualEncoder(Encoder):
         if model.config.model_type == "clip":
             text = model.text_model
             embeddings = text.embeddings.token_embedding.weight, text.embeddings.position_embedding.weight
-            read = torch.nn.Sequential(text.final_layer_norm, model.text_projection)
+            read = nn.Sequential(text.final_layer_norm, model.text_projection)
             causal = CausalTower(self._tokens, *embeddings, text.encoder.layers, read, "attention_mask")
             if causal.reproduces(self._padded):
                 self.text_tower = causal
