@@ -19,7 +19,6 @@ from benchmarks.synthetic import VAW_CZSL, Size, labels_of, vectors_of
 from tasks.embeddings import Embeddings, TextTable
 from tasks.hardware.cards import find_cards, usable_cores
 from tasks.hardware.devices import gpu_problem
-from tasks.memory import reuse_freed_memory
 from tasks.model.vector_scoring import evaluate_cell
 from tasks.scoring.pooled import pooled_scores
 from tasks.study.choices import GEOMETRIES
@@ -126,7 +125,6 @@ def main(arguments: Sequence[str]) -> int:
     if problem := gpu_problem():
         print(f"This needs a GPU that torch can use: {problem}", file=sys.stderr)
         return 2
-    reuse_freed_memory()  # as a worker does
     print(f"{torch.cuda.get_device_name()}, {usable_cores()} cores, torch {torch.__version__}. All input is SYNTHETIC.")
     agreed = [measure_cells(scale), measure_pooling(scale)]
     print(f"It took {time.monotonic() - began:.0f} s.")

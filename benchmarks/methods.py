@@ -11,7 +11,6 @@ import numpy as np
 from benchmarks.synthetic import VAW_CZSL, labels_of, vectors_of
 from orchestrator.ray_options import NUMERIC_ENVIRONMENT, environment_with
 from tasks.embeddings import Embeddings, TextTable
-from tasks.memory import reuse_freed_memory
 from tasks.model.vector_scoring import evaluate_cell
 from tasks.study.settings import Evaluation, Settings
 
@@ -20,7 +19,6 @@ METHODS = ("gls_pair", "ridge_probe", "knn", "fused_pair", "linear_probe")
 
 
 def compare(methods: Sequence[str]) -> None:
-    reuse_freed_memory()
     labels = labels_of(VAW_CZSL)
     pairs = np.arange(labels.shape[0] * labels.shape[1])
     embeddings = Embeddings(labels, vectors_of(labels.shape, labels.pairs, WIDTH), "spherical")

@@ -11,7 +11,6 @@ import torch
 from benchmarks.dense import dense_seconds
 from benchmarks.synthetic import MIT_STATES, VAW_CZSL, Size, labels_of, vectors_of
 from tasks.embeddings import Embeddings
-from tasks.memory import reuse_freed_memory
 from tasks.metrics.bootstrap import once
 from tasks.metrics.czsl import CzslMetrics
 from tasks.model.estimator import Estimator, observe
@@ -47,7 +46,6 @@ def scoring_seconds(embeddings: Embeddings, geometry: str) -> dict[str, float]:
 
 def whole_cell(geometry: str) -> tuple[float, float]:
     """The seconds of a whitened VAW-CZSL cell with the three methods, and this process's peak memory in GiB."""
-    reuse_freed_memory()
     embeddings, defaults = synthetic_embeddings(VAW_CZSL), GEOMETRIES[geometry]
     settings = Settings(
         geometry=geometry,
@@ -64,7 +62,6 @@ def whole_cell(geometry: str) -> tuple[float, float]:
 
 
 def main() -> None:
-    reuse_freed_memory()  # as a worker does
     print(f"Synthetic embeddings, {WIDTH} wide, on {torch.get_num_threads()} threads.")
     dense, embeddings = dense_seconds(MIT_STATES, WIDTH), synthetic_embeddings(MIT_STATES)
     print(f"MIT-States size, the dense way: {dense:.1f} s a method")

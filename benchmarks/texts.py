@@ -15,7 +15,6 @@ from tasks.datasets.prompts import Prompts
 from tasks.encoders.base import Lookup
 from tasks.encoders.embedder import Embedder
 from tasks.encoders.open_clip import OpenClipSpec
-from tasks.memory import reuse_freed_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BLOCK = (20, 541)
@@ -42,7 +41,6 @@ def main() -> None:
     parser.add_argument("--labels", type=Path, help="a folder with attrs.txt and objs.txt; by default, common words")
     parser.add_argument("--model", default="ViT-B-16")
     options = parser.parse_args()
-    reuse_freed_memory()
     prompts, model = block_of_prompts(options.labels), open_clip.create_model(options.model).to(DEVICE).eval()
     with tempfile.TemporaryDirectory() as folder:
         torch.save(model.state_dict(), file := Path(folder, "random.pt"))

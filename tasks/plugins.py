@@ -264,7 +264,7 @@ def describe(reference: str, folder: Path) -> Description:
 def _examine(reference: str, folder: Path) -> dict[str, Any]:
     """Import a plug-in in this process, and return the JSON answer for `describe`: a description or an `error`."""
     before, executed = set(sys.modules), set[str]()
-    sys.addaudithook(lambda event, given: event == "exec" and executed.add(getattr(given[0], "co_filename", "")))
+    sys.addaudithook(lambda event, args: executed.add(getattr(args[0], "co_filename", "")) if event == "exec" else None)
     try:
         found = import_class(reference, folder)
     except InputError as error:

@@ -22,7 +22,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from tasks.datasets.labels import PromptKind
 from tasks.embeddings import Embeddings, Texts, TextTable
 from tasks.errors import LimitError, PluginError, describe_error
-from tasks.memory import collector_paused, reuse_freed_memory
 from tasks.metrics import Result
 from tasks.plugins import Code, installed
 from tasks.study.settings import Evaluation, Settings
@@ -73,9 +72,8 @@ class Computed(NamedTuple):
 
 def compute_cell(task: CellTask, images: "Embeddings | CellPoints", texts: Texts, device: "torch.device") -> Computed:
     """Fit and score a cell, or a trial. If a GPU's memory runs out, it goes on in smaller blocks or on the CPU."""
-    with collector_paused():
-        from tasks.hardware.devices import MemoryFallback
-        from tasks.model.vector_scoring import evaluate_cell, evaluate_trial
+    from tasks.hardware.devices import MemoryFallback
+    from tasks.model.vector_scoring import evaluate_cell, evaluate_trial
 
     evaluate, fallback = evaluate_trial if task.is_trial else evaluate_cell, MemoryFallback(device)
     began = time.perf_counter()
@@ -155,11 +153,9 @@ class Servers:
 
 
 def _serve() -> None:
-    with collector_paused():
-        import tasks.methods.plugin
-        import tasks.model.vector_scoring  # noqa: F401
+    import tasks.methods.plugin
+    import tasks.model.vector_scoring  # noqa: F401
 
-    reuse_freed_memory()
     for line in sys.stdin.buffer:
         child = os.fork()
         if child == 0:

@@ -19,7 +19,6 @@ from orchestrator.sources.base import Source
 from tasks.embeddings import Embeddings, Texts
 from tasks.hardware.cards import find_cards, usable_cores
 from tasks.images.decoding import Rendering
-from tasks.memory import collector_paused
 from tasks.study.settings import Settings, is_zero_shot
 
 if TYPE_CHECKING:
@@ -81,10 +80,9 @@ def local_backend(work: Work, notices: Notices, *, use_gpu: bool) -> Iterator[Ba
     """Yield a backend whose cells run in a few threads that share this machine's cores."""
     threads, plugins = _threads(work), sum(bool(source.code_of(unit)) for source in work for unit in work[source])
     with closing(Servers(min(plugins, threads - 1))) as servers:
-        with collector_paused():
-            from threadpoolctl import threadpool_limits
+        from threadpoolctl import threadpool_limits
 
-            from tasks.hardware.devices import keeping_threads, thread_pool
+        from tasks.hardware.devices import keeping_threads, thread_pool
 
         cores_each = max(usable_cores() // threads, 1)
         with keeping_threads(), threadpool_limits(cores_each, "blas"):

@@ -14,7 +14,6 @@ from tasks.embeddings import Embeddings
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import Embedded, Part, Profile
 from tasks.images.decoding import Input, Rendering
-from tasks.memory import collector_paused
 from tasks.metrics.bootstrap import Floats
 from tasks.metrics.observations import Observation
 from tasks.study.settings import Settings
@@ -51,7 +50,6 @@ class LoadedNetworks:
         self._pooled: tuple[str, PatchScoring] | None = None
         self._pooling = threading.Lock()
 
-    @collector_paused()
     def load(self, network: Network) -> tuple[Profile, list[str]]:
         """Load a network, and return its profile and any warnings about it."""
         from tasks.encoders.embedder import Embedder

@@ -31,7 +31,6 @@ from tasks.errors import WeightsError
 from tasks.hardware.cards import usable_cores
 from tasks.images.decoding import Input, Rendering, model_input
 from tasks.images.preprocess import Preprocess
-from tasks.memory import collector_paused, reuse_freed_memory
 
 if TYPE_CHECKING:
     import torch
@@ -130,7 +129,6 @@ class EncoderActor:
     def __repr__(self) -> str:
         return "Encoder"
 
-    @collector_paused()
     def start(self, module: str) -> tuple[Node, str | None]:
         """Claim the device and import a model's `module`. Return the node, and why its GPU is unusable if it is."""
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(Cache(cache_folder()).compiled))
@@ -202,8 +200,7 @@ def run_cell(task: CellTask, threads: int, seconds: float, embeddings: Embedding
     texts = dict(zip(task.tables, tables, strict=True))
     if task.code and not ray.get_gpu_ids():  # the worker of a GPU runs one cell in any case
         return _servers.compute(task, embeddings, texts, max(threads, 1), seconds)
-    with collector_paused():
-        _claim_threads(threads)
+    _claim_threads(threads)
     device, problem = _claim_device()
     with time_limit(seconds):
         computed = compute_cell(task, embeddings, texts, device)
@@ -214,7 +211,6 @@ def _claim_threads(threads: int) -> None:
     """Limit torch and BLAS to `threads` threads, the number that Ray gave this worker."""
     from tasks.hardware.devices import use_threads
 
-    reuse_freed_memory()
     use_threads(max(threads, 1))
     _libraries().limit(limits=max(threads, 1), user_api="blas")
 

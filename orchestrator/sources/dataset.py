@@ -21,7 +21,6 @@ from tasks.datasets.manifest import Manifest
 from tasks.datasets.records import join_manifests
 from tasks.datasets.spec import require_splits
 from tasks.errors import InputError, MissingInputError, counted, first_few
-from tasks.memory import collector_paused
 
 SKIP_ADVICE = "Restore them, or set `skip_bad_images: true` to go on without them"
 _UNKNOWN = FileFacts(flaw="has not been examined")
@@ -256,8 +255,7 @@ class DatasetLoader:
                 raise MissingInputError(f"dataset {name!r}: a dry run does not open it. `orch data check` does.")
             if thorough:
                 spec.download()
-            with collector_paused():
-                manifest = spec.load(needed)
+            manifest = spec.load(needed)
             if manifest.packed:
                 manifest = replace(manifest, source=self._cache.unpacked_folder(manifest.packed))
             self._read[name] = Dataset(name, manifest)

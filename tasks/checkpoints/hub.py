@@ -1,20 +1,23 @@
-"""Finding files on the Hugging Face Hub."""
+"""Finding a model's files, on the Hugging Face Hub or in a folder."""
 
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import huggingface_hub as hub  # it imports its parts only when they are used
 
+from tasks.account import Item, Use
 from tasks.errors import NotDownloadedError, WeightsError, first_line
 
 T = TypeVar("T")
 
+WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".h5", ".msgpack")
 HUB_SCHEME = "hf://"
 HUB_ADDRESS = re.compile(r"hf://(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<name>.+)")
 _ANSWER_SECONDS = 10
@@ -147,6 +150,26 @@ def weights_file(source: str, *, online: bool) -> Path:
     if not Path(source).is_file():
         raise WeightsError(f"{source} is {'a folder, not a file' if Path(source).is_dir() else 'missing'}")
     return Path(source)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Read a model's JSON configuration file.
+
+    Raises:
+        WeightsError: If the file is missing or damaged.
+    """
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        raise WeightsError(f"{path.parent} is not a model's folder: it has no {path.name}") from None
+    except (OSError, ValueError, TypeError) as error:
+        raise WeightsError(f"cannot read {path}: {first_line(error)}") from error
+
+
+def account_of_weights(folder: Path, read: Collection[Path]) -> list[Item]:
+    """Return an item for each file of weights in a model's folder, of which only some are `read`."""
+    files = sorted(file for file in folder.iterdir() if file.suffix in WEIGHTS_SUFFIXES)
+    return [Item("file", file.name, Use.USED if file in read else Use.UNUSED) for file in files]
 
 
 def commit_of(file: Path) -> str:

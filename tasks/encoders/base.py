@@ -1,8 +1,7 @@
-"""The base classes of a sweep file's model entries, and what they use to describe a model before it is loaded."""
+"""The base classes of a sweep file's model entries, and the records that describe a model before it is loaded."""
 
 from __future__ import annotations
 
-import json
 import math
 import os
 from abc import ABC, abstractmethod
@@ -16,12 +15,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from tasks.account import Item, Use
+from tasks.account import Item
 from tasks.atomic import file_name
 from tasks.checkpoints.guard import FileGuard
-from tasks.checkpoints.hub import HUB_ADDRESS, HUB_SCHEME, HubFile
+from tasks.checkpoints.hub import HUB_ADDRESS, HUB_SCHEME, WEIGHTS_SUFFIXES, HubFile
 from tasks.encoders.interface import PRECISIONS
-from tasks.errors import WeightsError, first_line
+from tasks.errors import WeightsError
 from tasks.images.decoding import WHITE, PixelRange, Rendering
 from tasks.images.preprocess import ESSENTIALS, INTERPOLATIONS
 from tasks.spec import NamedSpec, Spec, SweepPath, expand, locate, one_of
@@ -39,7 +38,6 @@ ADAPTER_REFUSAL = (
     "has an adapter, which orch does not apply to the weights. Merge it with peft's `merge_and_unload` and save the "
     "result in a folder of its own; or, for the base model, move the adapter away"
 )
-_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".h5", ".msgpack")
 _SHORT_PRECISIONS = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 
@@ -276,26 +274,6 @@ class EncoderSpec(ModelSpec, ABC):
             raise type(error)(f"{str(error).removesuffix('.')}. {self.fix}") from error
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """Read a model's JSON configuration file.
-
-    Raises:
-        WeightsError: If the file is missing or damaged.
-    """
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except FileNotFoundError:
-        raise WeightsError(f"{path.parent} is not a model's folder: it has no {path.name}") from None
-    except (OSError, ValueError, TypeError) as error:
-        raise WeightsError(f"cannot read {path}: {first_line(error)}") from error
-
-
-def account_of_weights(folder: Path, read: Collection[Path]) -> list[Item]:
-    """Return an item for each file of weights in a model's folder, of which only some are `read`."""
-    files = sorted(file for file in folder.iterdir() if file.suffix in _WEIGHTS_SUFFIXES)
-    return [Item("file", file.name, Use.USED if file in read else Use.UNUSED) for file in files]
-
-
 def _weights_source(text: str, info: ValidationInfo) -> str:
     if not (expanded := expand(text).strip()).startswith((HUB_SCHEME, "http://", "https://")):
         return str(locate(text, info))
@@ -309,7 +287,7 @@ def name_or_path(text: str, info: ValidationInfo) -> str:
     path, name = locate(text, info), expand(text).strip()
     if name.startswith(HUB_SCHEME):
         return _weights_source(text, info)
-    looks_like_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith(_WEIGHTS_SUFFIXES)
+    looks_like_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith(WEIGHTS_SUFFIXES)
     return str(path) if looks_like_path or os.path.exists(path) else name  # noqa: PTH110 - Path's own may raise
 
 

@@ -11,18 +11,9 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, ValidationInfo, model_validator
 
 from tasks.account import Item, Use
-from tasks.checkpoints.hub import HUB_SCHEME, HubFile, hub_file_at, weights_file
+from tasks.checkpoints.hub import HUB_SCHEME, HubFile, account_of_weights, hub_file_at, read_config, weights_file
 from tasks.checkpoints.torch_file import stored_state
-from tasks.encoders.base import (
-    EncoderSpec,
-    Lookup,
-    NameOrPath,
-    Traits,
-    Weights,
-    account_of_weights,
-    name_or_path,
-    read_config,
-)
+from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights, name_or_path
 from tasks.errors import WeightsError, nearest, suggest
 
 CONFIG, WEIGHTS_KEY = "open_clip_config.json", "open_clip/weights"

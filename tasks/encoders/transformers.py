@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from tasks.checkpoints.hub import HubFile, commit_of
-from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights, account_of_weights, read_config
+from tasks.checkpoints.hub import HubFile, account_of_weights, commit_of, read_config
+from tasks.encoders.base import EncoderSpec, Lookup, NameOrPath, Traits, Weights
 from tasks.errors import WeightsError
 from tasks.spec import one_of
 

@@ -1,10 +1,11 @@
 """Mapping an encoder's vectors to points of a cell's geometry, with any whitening. Cells can share the points."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pkgutil import resolve_name
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -17,7 +18,6 @@ from tasks.errors import NumericalError
 from tasks.geometry.base import Geometry, unit
 from tasks.geometry.mean import TOLERANCE, frechet_mean
 from tasks.matrices import blocks_of, multiply, row_blocks
-from tasks.memory import unlocked_property
 from tasks.study.choices import ALL, GEOMETRIES, parts_read
 from tasks.study.settings import Settings
 
@@ -26,6 +26,16 @@ EIGENVALUE_FLOOR = 1e-4
 Parts = Sequence[NDArray[np.float32]]  # arrays that each have a row for the same images or prompts
 # A function of a block of float64 vectors, and of that block's slice of all the rows that are being mapped.
 BlockFunction = Callable[[Tensor, slice], Tensor]
+
+T = TypeVar("T")
+
+
+class unlocked_property(cached_property[T]):
+    """A `cached_property` that two threads can compute at once. In Python 3.11, all instances share one lock."""
+
+    def __init__(self, function: Callable[[Any], T]) -> None:
+        super().__init__(function)
+        self.lock = nullcontext()
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,12 @@ from torch import Tensor
 from tasks.datasets.labels import PromptKind, Split
 from tasks.embeddings import Texts, TextTable
 from tasks.fitting.features import Features
-from tasks.fitting.points import CellPoints, map_rows
+from tasks.fitting.points import CellPoints, map_rows, unlocked_property
 from tasks.fitting.primitives import Primitives
 from tasks.fitting.regression import Regression
 from tasks.fitting.sample_weights import plugin_weights
 from tasks.geometry.base import Geometry
 from tasks.matrices import blocks_of, multiply, row_blocks
-from tasks.memory import unlocked_property
 from tasks.study.choices import WEIGHTINGS
 from tasks.study.settings import Settings
 

@@ -37,6 +37,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
 Input = NDArray[Any] | str  # an image that is ready for a model, or the reason why it could not be decoded
 
 MAX_PIXELS = 150_000_000

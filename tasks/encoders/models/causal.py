@@ -6,7 +6,6 @@ tree is computed once. Sorted prompts are cut into small trees, so that attentio
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -76,21 +75,12 @@ class CausalTower:
         return self.read(states[ends == 1])
 
 
-def word_tokenizer(tokenizer: Any) -> Callable[[Sequence[str]], list[Tokens]]:
-    """Return a quicker form of open_clip's `SimpleTokenizer`. It encodes each distinct word once, and does not pad."""
-    encode_word = cache(tokenizer.encode)
-
-    def tokenize(prompt: str) -> Tokens:
-        # No token spans a space, so words can be encoded one by one. The tokenizer's repair of mojibake and HTML
-        # entities may look across a space, so a prompt that could need repair is encoded whole.
-        if prompt.isascii() and prompt.isprintable() and "&" not in prompt:
-            inner = [token for word in prompt.split() for token in encode_word(word)]
-        else:
-            inner = tokenizer.encode(prompt)
-        tokens = (tokenizer.sot_token_id, *inner[: tokenizer.context_length - 2], tokenizer.eot_token_id)
-        return tokens[: tokens.index(max(tokens)) + 1]  # CLIP takes its features from the token with the highest id
-
-    return lambda prompts: list(map(tokenize, prompts))
+def clip_tokens(tokenizer: Any, prompts: Sequence[str]) -> list[Tokens]:
+    """Return the tokens that open_clip's `SimpleTokenizer` gives each prompt, without the padding."""
+    start, end, room = tokenizer.sot_token_id, tokenizer.eot_token_id, tokenizer.context_length - 2
+    sequences = ((start, *tokenizer.encode(prompt)[:room], end) for prompt in prompts)
+    # CLIP takes its features from the token with the highest id.
+    return [tokens[: tokens.index(max(tokens)) + 1] for tokens in sequences]
 
 
 def _trees(sequences: Sequence[Tokens]) -> Iterator[Tree]:

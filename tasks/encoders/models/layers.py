@@ -11,7 +11,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -30,9 +30,10 @@ _PASS = threading.local()  # several threads may run one tower at once, so each 
 @contextmanager
 def blaming_preprocess(pixels: Tensor, *also: type[Exception]) -> Iterator[None]:
     """Turn a network's failure on `pixels` into a `WeightsError`. `also` has more kinds of error to count as one."""
+    failures = (RuntimeError, ValueError, AssertionError, *also)
     try:
         yield
-    except (RuntimeError, ValueError, AssertionError, *also) as error:
+    except failures as error:
         if isinstance(error, RuntimeError) and is_out_of_memory(error):
             raise
         cause = f"it fails on an input of {' x '.join(map(str, pixels.shape[2:]))} pixels ({first_line(error)})"
@@ -143,34 +144,27 @@ class Tapped(nn.Module):
         self.tower, self._layers, blocks = tower, layers, image_blocks(network)
         if max(layers) > len(blocks):
             raise WeightsError(f"it has {counted(len(blocks), 'block')}, so `layers` cannot have {max(layers)}.")
-        taps = [_Tap(number) for number in layers]
-        for tap in taps:
-            blocks[tap.number - 1].register_forward_hook(tap)
+        self._layouts: dict[int, Layout] = {}
+        for number in layers:
+            blocks[number - 1].register_forward_hook(partial(self._note, number))
         trace = Trace(self, samples)
-        for tap, states in zip(taps, trace.output[1:], strict=True):
+        for number, states in zip(layers, trace.output[1:], strict=True):
             if (layout := trace.layout(states)) is None:
-                raise WeightsError(f"orch cannot tell the patches in what block {tap.number} gives. Delete `layers`.")
-            tap.layout = layout
+                raise WeightsError(f"orch cannot tell the patches in what block {number} gives. Delete `layers`.")
+            self._layouts[number] = layout
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         _PASS.vectors = {}
         features = self.tower(pixels)
         return features, *(_PASS.vectors.get(number) for number in self._layers)
 
-
-@dataclass
-class _Tap:
-    """A forward hook that notes a block's output. Given its `layout`, it pools it at once, which frees the tokens."""
-
-    number: int
-    layout: Layout | None = None
-
-    def __call__(self, block: nn.Module, inputs: Any, output: Any) -> None:
+    def _note(self, number: int, block: nn.Module, inputs: Any, output: Any) -> None:
+        """Note a block's output. Once its layout is known it is pooled at once, which frees the tokens."""
         states = output[0] if isinstance(output, tuple) else output
-        if self.layout:
-            patches = self.layout.patches(states).float()
+        if number in self._layouts:
+            patches = self._layouts[number].patches(states).float()
             states = layer_norm(patches, patches.shape[-1:]).mean(dim=1)
-        _PASS.vectors[self.number] = states
+        _PASS.vectors[number] = states
 
 
 def image_blocks(network: nn.Module) -> list[nn.Module]:

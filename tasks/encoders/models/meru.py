@@ -14,7 +14,7 @@ from tasks.checkpoints.state import NoRandomWeights, State, load_exactly, read_s
 from tasks.encoders.base import Weights
 from tasks.encoders.kinds import MeruSpec
 from tasks.encoders.models.base import Encoder
-from tasks.encoders.models.causal import CausalTower, word_tokenizer
+from tasks.encoders.models.causal import CausalTower, clip_tokens
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess
 
@@ -52,7 +52,7 @@ class Meru(Encoder):
         mean, std = (tuple(values.flatten().tolist()) for values in (model.pixel_mean, model.pixel_std))
         super().__init__(nn.Sequential(model.visual, model.visual_proj), Preprocess(side, side, mean=mean, std=std))
         causal = CausalTower(
-            word_tokenizer(SimpleTokenizer(context_length=len(text.posit_embed))),
+            partial(clip_tokens, SimpleTokenizer(context_length=len(text.posit_embed))),
             text.token_embed.weight,
             text.posit_embed,
             text.resblocks,

@@ -3,7 +3,7 @@
 import json
 import logging
 import tempfile
-from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from tasks.checkpoints.hub import hub_refusal
 from tasks.checkpoints.state import NoRandomWeights, State, load_exactly, read_state
 from tasks.encoders.base import Weights
 from tasks.encoders.models.base import Call, Encoder, TextTower, in_batches
-from tasks.encoders.models.causal import CausalTower, word_tokenizer
+from tasks.encoders.models.causal import CausalTower, clip_tokens
 from tasks.encoders.open_clip import CONFIG, WEIGHTS_KEY, OpenClipSpec
 from tasks.errors import WeightsError, first_line
 from tasks.images.preprocess import INTERPOLATIONS, Preprocess
@@ -33,7 +33,9 @@ def load(spec: OpenClipSpec, weights: Weights, device: torch.device) -> Encoder:
     file, config = weights.files[WEIGHTS_KEY], weights.files.get(f"open_clip/{CONFIG}")
     name, state = config.parent if config else spec.name, read_state(file)
     try:
-        model = _build(weights.identity["architecture"])
+        with tempfile.TemporaryDirectory() as folder, NoRandomWeights():
+            Path(folder, CONFIG).write_text(json.dumps({"model_cfg": weights.identity["architecture"]}))
+            model = open_clip.create_model(f"local-dir:{folder}", load_weights=False, pretrained_text=False)
         tokenizer = open_clip.get_tokenizer(f"local-dir:{name}" if config else name)
     except Exception as error:  # an architecture may need files from the hub, or may not be an image model
         raise WeightsError(f"open_clip cannot build {name}: {hub_refusal(error) or first_line(error)}") from error
@@ -43,12 +45,6 @@ def load(spec: OpenClipSpec, weights: Weights, device: torch.device) -> Encoder:
     encoder = Encoder(tower, _recipe(settings), image_transform_v2(settings, is_train=False))
     encoder.network, encoder.text_tower = model.visual, _text_tower(model, tokenizer, device)
     return encoder
-
-
-def _build(architecture: Mapping[str, Any]) -> Any:
-    with tempfile.TemporaryDirectory() as folder, NoRandomWeights():
-        Path(folder, CONFIG).write_text(json.dumps({"model_cfg": architecture}))
-        return open_clip.create_model(f"local-dir:{folder}", load_weights=False, pretrained_text=False)
 
 
 def _modernised(model: nn.Module, state: State) -> State:
@@ -82,5 +78,5 @@ def _text_tower(model: Any, tokenizer: Any, device: torch.device) -> TextTower:
         return states if projection is None else projection(states) if callable(projection) else states @ projection
 
     embeddings = text.token_embedding.weight, text.positional_embedding
-    tower = CausalTower(word_tokenizer(tokenizer), *embeddings, text.transformer.resblocks, read)
+    tower = CausalTower(partial(clip_tokens, tokenizer), *embeddings, text.transformer.resblocks, read)
     return tower if tokenizer.reduction_fn is None and tower.reproduces(padded) else padded

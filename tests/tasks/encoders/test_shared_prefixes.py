@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tasks.encoders.models import causal
-from tasks.encoders.models.causal import word_tokenizer
+from tasks.encoders.models.causal import clip_tokens
 from tests.support.checkpoints import embedder_of
 
 TOKENIZER = open_clip.SimpleTokenizer(context_length=24)
@@ -21,7 +21,7 @@ def towers(tmp_path_factory, tiny_clip):
 
 @given(st.lists(st.one_of(st.sampled_from(WORDS), st.text(max_size=4)), max_size=30), st.sampled_from(["", " "]))
 def test_tokens_are_the_librarys(words, space):
-    (tokens,), (padded,) = word_tokenizer(TOKENIZER)([space.join(words)]), TOKENIZER([space.join(words)])
+    (tokens,), (padded,) = clip_tokens(TOKENIZER, [space.join(words)]), TOKENIZER([space.join(words)])
     assert list(tokens) == padded[: padded.argmax() + 1].tolist()
 
 
@@ -36,5 +36,5 @@ def test_features_are_those_of_padded_prompts(towers, prompts, most_nodes):
 
 
 def test_each_prefix_is_computed_once():
-    (tree,) = causal._trees(word_tokenizer(TOKENIZER)([f"a {a} {o}" for a in ("dry", "wet") for o in ("cat", "dog")]))
+    (tree,) = causal._trees(clip_tokens(TOKENIZER, [f"a {a} {o}" for a in ("dry", "wet") for o in ("cat", "dog")]))
     assert len(tree) == 2 + 2 + 4 * 2
