@@ -30,7 +30,7 @@ _PASS = threading.local()  # several threads may run one tower at once, so each 
 @contextmanager
 def blaming_preprocess(pixels: Tensor, *also: type[Exception]) -> Iterator[None]:
     """Turn a network's failure on `pixels` into a `WeightsError`. `also` has more kinds of error to count as one."""
-    failures = (RuntimeError, ValueError, AssertionError, *also)
+    failures: tuple[type[Exception], ...] = (RuntimeError, ValueError, AssertionError, *also)
     try:
         yield
     except failures as error:
