@@ -19,8 +19,8 @@ from benchmarks.synthetic import VAW_CZSL, Size, labels_of, vectors_of
 from tasks.embeddings import Embeddings, TextTable
 from tasks.hardware.cards import find_cards, usable_cores
 from tasks.hardware.devices import gpu_problem
+from tasks.model.patch_scoring import pooled_scores
 from tasks.model.vector_scoring import evaluate_cell
-from tasks.scoring.pooled import pooled_scores
 from tasks.study.choices import GEOMETRIES
 from tasks.study.settings import Evaluation, Settings
 

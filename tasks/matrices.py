@@ -38,18 +38,6 @@ def row_maxima(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return matrix.gather(1, columns), columns
 
 
-def marked_maxima(matrix: Tensor, mask: Tensor, *, empty: float = -torch.inf) -> Tensor:
-    """Return `(R, n)` maxima: for each row of the `(R, C)` mask, over the rows of the `(C, n)` matrix that it marks.
-
-    A row that marks nothing gets `empty`. A GPU is waited for twice, however many rows there are.
-    """
-    maxima = matrix.new_full((len(mask), matrix.shape[1]), empty)
-    for row, marked in zip(maxima, mask.nonzero()[:, 1].split(mask.sum(dim=1).tolist()), strict=True):
-        if len(marked):
-            torch.amax(matrix.index_select(0, marked), dim=0, out=row)
-    return maxima
-
-
 @contextmanager
 def true_float32() -> Iterator[None]:
     """Keep float32 products at their full precision inside the block, whatever the process has allowed torch."""

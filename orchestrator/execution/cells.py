@@ -36,7 +36,7 @@ from tasks.errors import first_few
 from tasks.metrics import Result
 from tasks.metrics.bootstrap import Flags, Floats
 from tasks.metrics.observations import Observation, join
-from tasks.model.estimator import Estimator, Question
+from tasks.model.estimator import Estimator, Fit
 from tasks.model.validation import Candidate
 from tasks.study.settings import Evaluation, is_zero_shot
 
@@ -231,8 +231,8 @@ class PooledScoring:
         embeddings = self._source.embeddings_for([self._unit])
         return self._wait_for(self._encoders.call("feasibility", self._unit.cell.settings, embeddings))
 
-    def observe(self, split: Split, questions: Sequence[Question]) -> list[Observation]:
-        asked = [(question.evaluation, question.candidates) for question in questions]
+    def observe(self, split: Split, fits: Sequence[Fit]) -> list[Observation]:
+        asked = [(fit.evaluation, fit.candidates(split)) for fit in fits]
         cell = {"seen": self.labels.mask("train"), "questions": asked, "texts": self._source.tables(self._unit)}
         return self._wait_for(self._observe(self.labels.rows(split).tolist(), self._encoders.share(cell)))
 

@@ -82,12 +82,12 @@ class LoadedNetworks:
     def observe(
         self, network: str, precision: str, key: str, cell: Any, pairs: NDArray[np.int64], *chunks: list[Input]
     ) -> tuple[list[Observation], dict[int, str], str | None]:
-        """Score images with the `PooledCell` that has the arguments `cell`, and stays on the device under `key`.
+        """Score images with the `PatchScoring` that has the arguments `cell`, and stays on the device under `key`.
 
         Return an observation for each question; or none, and why some images could not be decoded. Last comes any
         warning about the GPU's memory.
         """
-        from tasks.model.patch_scoring import PatchScoring, PooledCell
+        from tasks.model.patch_scoring import PatchScoring
 
         inputs = list(chain(*chunks))
         if rejected := {place: each for place, each in enumerate(inputs) if isinstance(each, str)}:
@@ -95,7 +95,7 @@ class LoadedNetworks:
         with self._pooling:
             if self._pooled is None or self._pooled[0] != key:
                 patches = partial(self._embedders[network].patches, precision=precision)
-                scoring = PatchScoring(lambda device: PooledCell(**cell, device=device), patches, self._device)
+                scoring = PatchScoring(patches, self._device, **cell)
                 self._switch_pooled((key, scoring))
             else:
                 scoring = self._pooled[1]

@@ -13,7 +13,7 @@ from torch import Tensor
 from tasks.datasets.labels import Concept, PairGrid
 from tasks.geometry.base import Geometry, unit
 from tasks.geometry.mean import frechet_mean, group_means
-from tasks.matrices import blocks_of, marked_maxima
+from tasks.matrices import blocks_of
 
 
 @dataclass
@@ -58,11 +58,6 @@ class Primitives:
     def coordinates(self, kind: Concept) -> Tensor:
         """Return the tangent primitives in orthonormal coordinates, with one row per concept."""
         return self.geometry.coordinates(self.base, self.tangent(kind))
-
-    def pair_tangents(self) -> Tensor:
-        """Return the `(seen, d)` weighted mean tangent vector of each seen pair's images."""
-        sums, masses = self.pair_sums
-        return sums / masses[:, None]
 
     def mean_tangent(self) -> Tensor:
         """Return the `(d,)` weighted mean of all tangent vectors. It is zero if the base point is weighted."""
@@ -113,6 +108,15 @@ def feasibility(primitives: Primitives, seen: Tensor) -> Tensor:
     object seen with `a`, and the highest between `a` and any attribute seen with `o`. If there is no such object or
     attribute, that cosine is -1. The `(A, O)` mask `seen` marks the pairs that have a training image.
     """
-    attrs, objs = unit(primitives.coordinates("attr")), unit(primitives.coordinates("obj"))
-    mean = (marked_maxima(objs @ objs.T, seen, empty=-1) + marked_maxima(attrs @ attrs.T, seen.T, empty=-1).T) / 2
+
+    def highest(kind: Concept, marks: Tensor) -> Tensor:
+        """Return, for each row of `marks`, every concept's highest cosine with the concepts that the row marks."""
+        directions = unit(primitives.coordinates(kind))
+        cosines, maxima = directions @ directions.T, directions.new_full(marks.shape, -1)
+        for row, marked in zip(maxima, marks.nonzero()[:, 1].split(marks.sum(dim=1).tolist()), strict=True):
+            if len(marked):
+                torch.amax(cosines.index_select(0, marked), dim=0, out=row)
+        return maxima
+
+    mean = (highest("obj", seen) + highest("attr", seen.T).T) / 2
     return mean.round(decimals=10)  # two pairs often share both cosines, and must tie despite rounding error

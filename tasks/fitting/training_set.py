@@ -3,14 +3,14 @@
 import warnings
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
-from typing import Any, Self
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tasks.datasets.labels import PromptKind, Split
-from tasks.embeddings import Texts, TextTable
+from tasks.embeddings import Texts
 from tasks.fitting.features import Features
 from tasks.fitting.points import CellPoints, map_rows, unlocked_property
 from tasks.fitting.primitives import Primitives
@@ -35,13 +35,6 @@ class PromptKeys:
     geometry: Geometry
     numbers: Tensor
     vectors: Tensor
-
-    @classmethod
-    def of(cls, geometry: Geometry, table: TextTable) -> Self:
-        """Wrap a table without copying it."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
-            return cls(geometry, torch.from_numpy(table.numbers), torch.from_numpy(table.vectors))
 
     def __call__(self, numbers: Tensor) -> Tensor:
         """Return the float64 keys of some pairs or concepts, on the device of their `numbers`."""
@@ -68,7 +61,7 @@ class TrainingSet:
 
     def __init__(self, settings: Settings, cell_points: CellPoints, texts: Texts) -> None:
         assert cell_points.settings == settings.of_points(), "the points are those of another cell"
-        self.settings, self.cell_points, self._texts = settings, cell_points, texts
+        self.settings, self.cell_points, self.texts = settings, cell_points, texts
         self.labels, self.geometry = cell_points.labels, cell_points.geometry
         self.native_map, self.device = cell_points.native_map, cell_points.device
 
@@ -84,13 +77,12 @@ class TrainingSet:
         """Return the output's vectors of a split's images in the form that is multiplied with `prompt_keys`."""
         return self.cell_points.map_output(split, lambda vectors, _: self.native_map.queries(vectors))
 
-    def has_prompts(self, kind: PromptKind) -> bool:
-        """Return whether the cell was given prompts of this kind."""
-        return kind in self._texts
-
     def prompt_keys(self, kind: PromptKind) -> PromptKeys:
-        """Return the embeddings of one kind of prompt."""
-        return PromptKeys.of(self.native_map.geometry, self._texts[kind])
+        """Return the embeddings of one kind of prompt, without copying them."""
+        table = self.texts[kind]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
+            return PromptKeys(self.native_map.geometry, *map(torch.from_numpy, (table.numbers, table.vectors)))
 
     @unlocked_property
     def scorable(self) -> Tensor:
@@ -126,7 +118,7 @@ class TrainingSet:
         if settings["source"] is None:
             points, pairs = self.points("train"), self.tensor(self.labels.pairs_of("train"))
         else:
-            table, point_map = self._texts["pair"], self.cell_points.point_map
+            table, point_map = self.texts["pair"], self.cell_points.point_map
             points = map_rows([table.vectors], table.numbers, lambda vectors, _: point_map.points(vectors), self.device)
             pairs = self.tensor(table.numbers)
         weighted_base = settings["base_point"] in (None, "weighted")

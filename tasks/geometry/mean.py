@@ -13,16 +13,14 @@ _MOST_STEPS = 20_000
 _LEAST_DIVISOR = 0.6  # the sphere's Hessian is at most 1, so any step shorter than twice the gradient descends
 
 
-def frechet_mean(
-    geometry: Geometry, points: Tensor, weights: Tensor | None = None, *, max_steps: int = _MOST_STEPS
-) -> Tensor:
+def frechet_mean(geometry: Geometry, points: Tensor, weights: Tensor | None = None) -> Tensor:
     """Return the `(d,)` mean of `(n, d)` points. Without `(n,)` `weights`, all points count equally.
 
     Raises:
         NumericalError: If the search for it does not converge.
     """
     weights = points.new_ones(len(points)) if weights is None else weights
-    return _descend(geometry, points[None], weights[None], max_steps)[0]
+    return _descend(geometry, points[None], weights[None])[0]
 
 
 def group_means(geometry: Geometry, points: Tensor, weights: Tensor, groups: Tensor, count: int) -> Tensor:
@@ -42,18 +40,16 @@ def group_means(geometry: Geometry, points: Tensor, weights: Tensor, groups: Ten
         batched, places = order[done : done + batch.stop], torch.arange(left[done], device=points.device)
         rows = members[starts[batched, None] + torch.minimum(places, sizes[batched, None] - 1)]
         members_points = points.index_select(0, rows.flatten()).view(*rows.shape, -1)
-        means[batched] = _descend(
-            geometry, members_points, weights[rows] * (places < sizes[batched, None]), _MOST_STEPS
-        )
+        means[batched] = _descend(geometry, members_points, weights[rows] * (places < sizes[batched, None]))
         done += batch.stop
     return means
 
 
-def _descend(geometry: Geometry, points: Tensor, weights: Tensor, max_steps: int) -> Tensor:
+def _descend(geometry: Geometry, points: Tensor, weights: Tensor) -> Tensor:
     """Return the `(G, d)` means of `(G, m, d)` points with `(G, m)` weights, by Riemannian gradient descent."""
     weights = weights / weights.sum(dim=1, keepdim=True)
     means, longest = geometry.project_mean(_weighted_sums(weights, points)), torch.nan
-    for _ in range(max_steps):
+    for _ in range(_MOST_STEPS):
         of_points, of_base = geometry.log_coefficients(means, points)
         pulls = torch.linalg.vecdot(weights, of_base)[:, None]
         gradients = _weighted_sums(weights * of_points, points) + pulls * means  # the mean Log, without each Log
@@ -68,7 +64,7 @@ def _descend(geometry: Geometry, points: Tensor, weights: Tensor, max_steps: int
             return means
         steps = gradients / _step_divisors(-pulls, geometry.dimension(means))
         means = torch.where(moving[:, None], geometry.exp(means, steps), means)
-    raise NumericalError(f"the Fréchet mean did not converge in {max_steps:,} steps (gradient {longest:.1e})")
+    raise NumericalError(f"the Fréchet mean did not converge in {_MOST_STEPS:,} steps (gradient {longest:.1e})")
 
 
 def _step_divisors(across: Tensor, dimension: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import torch
@@ -16,18 +16,13 @@ from tasks.scoring.scorer import Scorer, score_dtype
 from tasks.scoring.summary import Summary
 
 
-def saved_as(name: str, *, optional: bool = False) -> Any:
-    """Declare a tensor field that a fitted file stores under `name`. Users' saved files depend on that name."""
-    return field(default=None if optional else MISSING, metadata={"saved_as": name})
-
-
 @dataclass(frozen=True)
 class Method(ABC):
     """A fitted method.
 
     A subclass has a class method `fit(data, **settings)`, which takes a `TrainingSet` and the keyword arguments that
-    its entry in `tasks.study.methods` names. A fitted file stores the fields that are declared with `saved_as`, so any
-    other field needs a default.
+    its entry in `tasks.study.methods` names. A fitted file stores the fields that hold tensors, so any other field
+    needs a default. Users' saved files depend on those fields' names.
     """
 
     geometry: Geometry
@@ -42,17 +37,12 @@ class Method(ABC):
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the tensors that a fitted file stores, by their names there."""
-        tensors = {name: getattr(self, field) for name, field in self._saved_fields().items()}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     @classmethod
-    def from_tensors(cls, geometry: Geometry, native: Geometry, tensors: Mapping[str, Tensor]) -> Self:
+    def from_tensors(cls, geometry: Geometry, native: Geometry, tensors: Mapping[str, Any]) -> Self:
         """Rebuild the method from its `tensors`. `geometry` is that of the points, and `native` is the model's own."""
-        return cls(geometry, **{field: tensors[name] for name, field in cls._saved_fields().items() if name in tensors})
-
-    @classmethod
-    def _saved_fields(cls) -> dict[str, str]:
-        return {each.metadata["saved_as"]: each.name for each in fields(cls) if "saved_as" in each.metadata}
+        return cls(geometry, **{field.name: tensors[field.name] for field in fields(cls) if field.name in tensors})
 
     @abstractmethod
     def scorer(self, points: Tensor) -> Scorer:

@@ -12,7 +12,7 @@ from tasks.datasets.labels import Concept, PairGrid
 from tasks.fitting.features import directions_from, fit_logistic
 from tasks.fitting.training_set import TrainingSet
 from tasks.matrices import multiply, row_blocks
-from tasks.methods.base import Additive, products, saved_as
+from tasks.methods.base import Additive, products
 
 _USUALLY_FOUND = 100  # one search for this many neighbours serves every usual value of `k`
 _TIE_BREAK = 1e-4
@@ -30,11 +30,11 @@ class _Linear(Additive):
         obj_intercepts: Their `(O,)` intercepts.
     """
 
-    centre: Tensor = saved_as("centre")
-    attrs: Tensor = saved_as("attrs")
-    attr_intercepts: Tensor = saved_as("attr_intercepts")
-    objs: Tensor = saved_as("objs")
-    obj_intercepts: Tensor = saved_as("obj_intercepts")
+    centre: Tensor
+    attrs: Tensor
+    attr_intercepts: Tensor
+    objs: Tensor
+    obj_intercepts: Tensor
 
     @classmethod
     def _of(cls, data: TrainingSet, solve: Callable[[Concept], tuple[Tensor, Tensor]]) -> Self:
@@ -98,13 +98,13 @@ class NearestNeighbours(Additive):
         searches: The latest search for neighbours, which fits with other values of `k` share.
     """
 
-    mean: Tensor = saved_as("mean")
-    directions: Tensor = saved_as("directions")
-    pairs: Tensor = saved_as("pairs")
-    weights: Tensor = saved_as("weights")
-    attrs: Tensor = saved_as("attrs")
-    objs: Tensor = saved_as("objs")
-    k: Tensor = saved_as("k")
+    mean: Tensor
+    directions: Tensor
+    pairs: Tensor
+    weights: Tensor
+    attrs: Tensor
+    objs: Tensor
+    k: Tensor
     searches: dict[str, Any] = field(default_factory=dict)
 
     @classmethod

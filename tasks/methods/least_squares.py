@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tasks.fitting.training_set import PromptKeys, TrainingSet
 from tasks.geometry.base import Geometry
-from tasks.methods.base import Method, products, saved_as
-from tasks.scoring.crossed import CrossedScorer
+from tasks.methods.base import Method, products
+from tasks.scoring.additive import AdditiveScorer
 from tasks.scoring.product import FallbackScorer, MixedScorer, ProductScorer
 from tasks.scoring.scorer import Scorer
 from tasks.scoring.summary import Summary
@@ -20,7 +20,6 @@ _LEAST_SHRINKAGE = 0.01
 # The share of a text that is always right, beside one image of each pair. Validation images favoured it with SigLIP.
 _MOST_SHARE = 0.75
 _MOST_JUDGED = 1000  # how many training images show how often the text is right
-_TEXT_TENSORS = ("pairs", "prompts", "weights", "trained", "text_weight")
 
 
 @dataclass(frozen=True)
@@ -44,13 +43,13 @@ class LeastSquares(Method):
         priors: `(A + O,)` the log priors of the attributes and then of the objects, if they are added.
     """
 
-    base: Tensor = saved_as("base")
-    attrs: Tensor = saved_as("attrs")
-    objs: Tensor = saved_as("objs")
-    attr_keys: Tensor = saved_as("attr_keys")
-    obj_keys: Tensor = saved_as("obj_keys")
-    shrinkage: Tensor = saved_as("shrinkage")
-    priors: Tensor | None = saved_as("priors", optional=True)
+    base: Tensor
+    attrs: Tensor
+    objs: Tensor
+    attr_keys: Tensor
+    obj_keys: Tensor
+    shrinkage: Tensor
+    priors: Tensor | None = None
 
     @classmethod
     def fit(cls, data: TrainingSet, *, gls_shrinkage: float, weighting: str | None = None) -> Self:
@@ -67,10 +66,10 @@ class LeastSquares(Method):
     def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:
         return {"gls_shrinkage": max(data.regression.oracle_shrinkage(), _LEAST_SHRINKAGE)}
 
-    def scorer(self, points: Tensor, factor: float = 1.0) -> CrossedScorer:
+    def scorer(self, points: Tensor, factor: float = 1.0) -> Scorer:
         """Return the scorer of `(n, d)` points, with every score multiplied by `factor`."""
-        terms = self._cross(), *self._terms(points)
-        return CrossedScorer(*(term.mul_(factor) for term in terms))
+        terms = *self._terms(points), self._cross()
+        return AdditiveScorer(*(term.mul_(factor) for term in terms))
 
     def object_scores(self, points: Tensor) -> Tensor:
         return self._terms(points)[1]
@@ -141,23 +140,19 @@ class Fused(Method):
     def fit(cls, data: TrainingSet, *, gls_shrinkage: float, text_share: float, weighting: str | None = None) -> Self:
         visual = LeastSquares.fit(data, gls_shrinkage=gls_shrinkage, weighting=weighting)
         keys = data.prompt_keys("pair")
-        visual_spread = visual.spread(*data.tangent_moments, data.scorable)
+        visual_spread = visual.spread(*data.tangent_moments, data.scorable) or 1.0
         text_spread = data.text_spread or 1.0
-        weights = torch.tensor(
-            [(1 - text_share) / (visual_spread or 1.0), text_share / text_spread], dtype=torch.float64
-        )
+        weights = torch.tensor([(1 - text_share) / visual_spread, text_share / text_spread], dtype=torch.float64)
         fallback = () if data.scorable.all() else (data.scorable, weights.new_tensor(1 / text_spread))
         return cls(data.geometry, keys.geometry, visual, keys.numbers, keys.vectors, weights, *fallback)
 
     @classmethod
     def from_tensors(cls, geometry: Geometry, native: Geometry, tensors: Mapping[str, Tensor]) -> Self:
         visual = LeastSquares.from_tensors(geometry, native, tensors)
-        return cls(geometry, native, visual, **{name: tensors[name] for name in _TEXT_TENSORS if name in tensors})
+        return super().from_tensors(geometry, native, {**tensors, "native": native, "visual": visual})
 
     def tensors(self) -> dict[str, Tensor]:
-        return self.visual.tensors() | {
-            name: tensor for name in _TEXT_TENSORS if (tensor := getattr(self, name)) is not None
-        }
+        return self.visual.tensors() | super().tensors()
 
     @classmethod
     def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:

@@ -20,7 +20,7 @@ from tasks.matrices import row_blocks
 from tasks.methods.base import Method
 from tasks.networks import networks_of, seeded
 from tasks.scoring.additive import AdditiveScorer
-from tasks.scoring.scorer import BlockScores, Scorer
+from tasks.scoring.scorer import DirectScorer, Scorer
 from tasks.study.methods import OwnMethod
 
 _TRIED_POINTS = 4
@@ -81,17 +81,20 @@ class PluginMethod(Method):
         return {str(name): value.detach() for name, value in state.items()}
 
     def scorer(self, points: Tensor) -> Scorer:
+        def scores_of(pairs: Tensor, rows: slice) -> Tensor:
+            return torch.cat([block.flatten(1).index_select(1, pairs) for block in self._pair_blocks(points[rows])])
+
         if hasattr(self.plugin, "pair_scores"):
-            return _BlockScorer(self, points)
+            return DirectScorer(scores_of)
         return AdditiveScorer(self._call("concept_scores", self.shape[:1], points, "attr"), self.object_scores(points))
 
     def object_scores(self, points: Tensor) -> Tensor:
         """Return `(n, O)` object scores. Without `concept_scores`, an object gets the score of its best pair."""
         if hasattr(self.plugin, "concept_scores"):
             return self._call("concept_scores", self.shape[1:], points, "obj")
-        return torch.cat([block.amax(dim=1) for block in self.pair_blocks(points)])
+        return torch.cat([block.amax(dim=1) for block in self._pair_blocks(points)])
 
-    def pair_blocks(self, points: Tensor) -> Iterator[Tensor]:
+    def _pair_blocks(self, points: Tensor) -> Iterator[Tensor]:
         """Yield the plug-in's `(images, A, O)` pair scores, a few images at a time."""
         for rows in row_blocks(len(points), self.shape[0] * self.shape[1], points.device):
             yield self._call("pair_scores", self.shape, points[rows])
@@ -108,17 +111,3 @@ class PluginMethod(Method):
                 f"is never to be predicted, but {found}."
             )
         return scores
-
-
-class _BlockScorer(Scorer):
-    """The scorer for a plug-in that has `pair_scores`."""
-
-    def __init__(self, method: PluginMethod, points: Tensor) -> None:
-        self._method, self._points = method, points
-
-    def blocks(self, mask: Tensor) -> BlockScores:
-        def scores_of(rows: slice) -> Tensor:
-            scores = torch.cat([block[:, mask] for block in self._method.pair_blocks(self._points[rows])])
-            return scores[:, None]
-
-        return scores_of

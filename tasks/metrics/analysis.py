@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tasks.datasets.labels import Concept
-from tasks.fitting.primitives import Primitives
 from tasks.fitting.training_set import TrainingSet
 from tasks.geometry.mean import frechet_mean
 from tasks.matrices import blocks_of, multiply
@@ -41,8 +40,12 @@ def analyse(data: TrainingSet, evaluation: Evaluation) -> Result:
         metrics[f"variance_{kind}"] = float(vectors[primitives.present(kind)].square().sum(dim=1).mean())
         spaces[kind] = _space_of_repeated_rows(vectors, primitives.concepts(kind, primitives.seen_pairs))
     if evaluation.intrinsic_variance:
-        metrics |= _intrinsic_variances(primitives)
-    pairs = geometry.coordinates(base, primitives.pair_tangents())
+        weighted_centre = frechet_mean(geometry, points, primitives.weights)
+        for kind in _KINDS:
+            spreads = geometry.distance(weighted_centre, primitives.intrinsic(kind)[primitives.present(kind)])
+            metrics[f"variance_{kind}_intrinsic"] = float(spreads.square().mean())
+    sums, masses = primitives.pair_sums
+    pairs = geometry.coordinates(base, sums / masses[:, None])
     spaces["pair"] = _column_space(pairs - pairs.mean(dim=0))
     metrics |= _dependence({name: spaces[name] for name in ("obj", "attr", "pair")})
 
@@ -57,19 +60,8 @@ def analyse(data: TrainingSet, evaluation: Evaluation) -> Result:
         rows += [(kind, *row) for row in zip(compress(names, present.tolist()), concept_radii.tolist(), strict=True)]
     metrics["radius_pair"] = float(radii.mean())
     rows += [("image", str(n), float(radius)) for n, radius in enumerate(np.percentile(radii.cpu(), range(101)))]
-    return Result(
-        metrics, {"radii": dict(zip(("kind", "name", "radius"), map(list, zip(*rows, strict=True)), strict=True))}
-    )
-
-
-def _intrinsic_variances(primitives: Primitives) -> Metrics:
-    """Return the mean squared distance of the intrinsic primitives from the images' weighted mean, for each kind."""
-    geometry, metrics = primitives.geometry, Metrics()
-    centre = frechet_mean(geometry, primitives.points, primitives.weights)
-    for kind in _KINDS:
-        distances = geometry.distance(centre, primitives.intrinsic(kind)[primitives.present(kind)])
-        metrics[f"variance_{kind}_intrinsic"] = float(distances.square().mean())
-    return metrics
+    columns = map(list, zip(*rows, strict=True))
+    return Result(metrics, {"radii": dict(zip(("kind", "name", "radius"), columns, strict=True))})
 
 
 def _dependence(spaces: dict[str, _ColumnSpace]) -> Metrics:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from math import inf
 from statistics import fmean, stdev
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
 
 from tasks.datasets.labels import Labels, Split
 from tasks.metrics import Metrics, Result
@@ -26,14 +26,6 @@ from tasks.model.validation import (
 )
 from tasks.scoring.summary import Summary
 from tasks.study.settings import Evaluation, Settings
-
-
-class Question(NamedTuple):
-    """A request to score images with a fitted method, where the pairs in the `(A, O)` mask `candidates` compete."""
-
-    evaluation: Evaluation
-    method: Any
-    candidates: Flags
 
 
 class Scoring(Protocol):
@@ -53,8 +45,8 @@ class Scoring(Protocol):
     def feasibility(self) -> Floats:
         """Return the `(A, O)` feasibility of the pairs, which says how plausible each one is."""
 
-    def observe(self, split: Split, questions: Sequence[Question]) -> list[Observation]:
-        """Score a split's images, and return one observation for each question."""
+    def observe(self, split: Split, fits: Sequence["Fit"]) -> list[Observation]:
+        """Score a split's images with each fit's method and candidates, and return one observation for each fit."""
 
     def folds(self, *, with_pairs: bool) -> Sequence["Scoring"]:
         """Return a scoring of each fold of the training images. See `tasks.model.validation`."""
@@ -99,8 +91,7 @@ def observe(split: Split, fits: Sequence[Fit]) -> list[Observation]:
     waiting = [fit for fit in fits if split not in fit.observations]
     for scoring in dict.fromkeys(fit.scoring for fit in waiting):
         asking = [fit for fit in waiting if fit.scoring is scoring]
-        questions = [Question(fit.evaluation, fit.method, fit.candidates(split)) for fit in asking]
-        for fit, observation in zip(asking, scoring.observe(split, questions), strict=True):
+        for fit, observation in zip(asking, scoring.observe(split, asking), strict=True):
             fit.observations[split] = observation
     return [fit.observations[split] for fit in fits]
 

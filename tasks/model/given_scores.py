@@ -1,7 +1,6 @@
 """Measuring scores that were computed elsewhere, such as a trained model's. They arrive a block of images at a time."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from tasks.errors import InputError, first_line
 from tasks.metrics.observations import Observation, Scored
 from tasks.model.score_columns import NO_COLUMN, ScoreColumns
 from tasks.scoring.additive import AdditiveScorer
-from tasks.scoring.scorer import BlockScores, Scorer, guess_objects, pair_numbers
+from tasks.scoring.scorer import DirectScorer, Scorer, guess_objects, pair_numbers
 from tasks.study.settings import Evaluation
 
 _ROUNDING = 0.02  # of a sum of probabilities in half precision
@@ -92,7 +91,7 @@ class GivenScores:
         if not evaluation.task_entry.predicts_pairs:  # an object has its own score, or else that of its best pair
             objects = concepts("obj") if "obj" in scores else concepts("pair").view(-1, *grid).amax(dim=1)
             return guess_objects(objects, true_pairs)
-        scorer: Scorer = _ListedScorer(partial(select, "pair"))
+        scorer: Scorer = DirectScorer(partial(select, "pair"))
         if "pair" not in scores:
             scorer = AdditiveScorer(self._additive(concepts("attr")), self._additive(concepts("obj")))
         return scorer.summarise(true_pairs, self._seen, mask, k=evaluation.k, softmax=self._cosines)
@@ -131,14 +130,3 @@ def as_scores(given: Any, where: str) -> Tensor:
         raise InputError(f"{where}: the scores do not form a matrix ({first_line(error)}).") from None
     is_short = given.is_floating_point() and given.dtype != torch.float64
     return given.detach().to("cpu", torch.float32 if is_short else torch.float64)
-
-
-@dataclass(frozen=True)
-class _ListedScorer(Scorer):
-    """The scorer of scores that are there already. `select` gives those of some pairs' numbers and images."""
-
-    select: Callable[[Tensor, slice], Tensor]
-
-    def blocks(self, mask: Tensor) -> BlockScores:
-        pairs = pair_numbers(mask)
-        return lambda rows: self.select(pairs, rows)[:, None]

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pkgutil import resolve_name
 
@@ -23,7 +24,7 @@ from tasks.methods.base import Method
 from tasks.metrics import Result
 from tasks.metrics.bootstrap import Flags, Floats
 from tasks.metrics.observations import Observation
-from tasks.model.estimator import Estimator, Question
+from tasks.model.estimator import Estimator, Fit
 from tasks.model.validation import Candidate, draw_folds
 from tasks.scoring.scorer import guess_objects
 from tasks.study.settings import Evaluation, Settings
@@ -37,8 +38,7 @@ class VectorScoring:
 
     def __init__(self, settings: Settings, images: Embeddings | CellPoints, texts: Texts, device: str = "cpu") -> None:
         points = images if isinstance(images, CellPoints) else CellPoints(settings, images, torch.device(device))
-        self._settings, self._texts, self.data = settings, texts, TrainingSet(settings, points, texts)
-        self.labels = self.data.labels
+        self._settings, self.labels, self.data = settings, points.labels, TrainingSet(settings, points, texts)
         self._folds: dict[bool, list[VectorScoring]] = {}
         self._fitted: dict[Hashable, Method] = {}
         self._seconds = defaultdict[str | None, float](float)
@@ -50,17 +50,15 @@ class VectorScoring:
     def folds(self, *, with_pairs: bool) -> Sequence["VectorScoring"]:
         if with_pairs not in self._folds:
             points = map(self.data.cell_points.relabelled, draw_folds(self.labels, with_pairs=with_pairs))
-            self._folds[with_pairs] = [VectorScoring(self._settings, fold, self._texts) for fold in points]
+            self._folds[with_pairs] = [VectorScoring(self._settings, fold, self.data.texts) for fold in points]
         return self._folds[with_pairs]
 
     def fit(self, evaluation: Evaluation, hyperparameters: Candidate) -> Method:
         entry, key = evaluation.method_entry, (evaluation.method, evaluation.own_method, *hyperparameters.items())
         if key not in self._fitted:  # both worlds and all tasks share a fit
-            shared = {name: self._settings[name] for name in entry.reads}
+            arguments = {name: self._settings[name] for name in entry.reads} | dict(hyperparameters)
             with self._timing(evaluation):
-                self._fitted[key] = resolve_name(entry.code).fit(
-                    self.data, **entry.arguments, **shared, **hyperparameters
-                )
+                self._fitted[key] = resolve_name(entry.code).fit(self.data, **entry.arguments, **arguments)
         return self._fitted[key]
 
     def fallback_settings(self, evaluation: Evaluation) -> Candidate:
@@ -74,18 +72,18 @@ class VectorScoring:
     def feasibility(self) -> Floats:
         return feasibility(self.data.primitives, self.data.tensor(self.labels.mask("train"))).cpu().numpy()
 
-    def observe(self, split: Split, questions: Sequence[Question]) -> list[Observation]:
-        if split == "val" and _are_trials(questions):
-            (evaluation, method, candidates), data = questions[0], self.data
-            arrays = map(data.tensor, (self.labels.pairs_of(split), self.labels.mask("train"), candidates))
-            trials = [question.method for question in questions]
+    def observe(self, split: Split, fits: Sequence[Fit]) -> list[Observation]:
+        if split == "val" and _are_trials(fits):
+            trials, evaluation = [fit.method for fit in fits], fits[0].evaluation
+            arrays = self.labels.pairs_of(split), self.labels.mask("train"), fits[0].candidates(split)
             with self._timing(evaluation):
-                return method.summarise_trials(trials, self.points(split, evaluation), *arrays, k=evaluation.k)
-        answers: list[Observation] = []
-        for _, (first, *others) in groupby(questions, key=lambda each: (id(each.method), each.evaluation.task)):
+                points = self.points(split, evaluation)
+                return trials[0].summarise_trials(trials, points, *map(self.data.tensor, arrays), k=evaluation.k)
+        observations: list[Observation] = []
+        for _, (first, *others) in groupby(fits, key=lambda fit: (id(fit.method), fit.evaluation.task)):
             with self._timing(first.evaluation):
-                answers += self._answers(split, [first, *others])
-        return answers
+                observations += self._observe_method(split, [first, *others])
+        return observations
 
     def points(self, split: Split, evaluation: Evaluation) -> torch.Tensor:
         """Return a split's images as an evaluation's method takes them."""
@@ -99,29 +97,25 @@ class VectorScoring:
         yield
         self._seconds[evaluation.method] += time.perf_counter() - began
 
-    def _answers(self, split: Split, questions: Sequence[Question]) -> Iterator[Observation]:
-        """Answer questions about one fitted method, whose scores are computed once for all of them."""
-        data, (evaluation, method, _) = self.data, questions[0]
-        points, true_pairs = self.points(split, evaluation), data.tensor(self.labels.pairs_of(split))
+    def _observe_method(self, split: Split, fits: Sequence[Fit]) -> list[Observation]:
+        """Observe fits that have the same method and task. The method's scores are computed once for all of them."""
+        tensor, evaluation, method = self.data.tensor, fits[0].evaluation, fits[0].method
+        points, true_pairs = self.points(split, evaluation), tensor(self.labels.pairs_of(split))
+        masks = (tensor(fit.candidates(split)) for fit in fits)
         if not evaluation.task_entry.predicts_pairs:
             scores = method.object_scores(points)
-            for question in questions:
-                absent = ~data.tensor(question.candidates).any(dim=0)
-                yield guess_objects(scores.masked_fill(absent, -torch.inf), true_pairs)
-            return
-        scorer, seen = method.scorer(points), data.tensor(self.labels.mask("train"))
+            return [guess_objects(scores.masked_fill(~mask.any(dim=0), -torch.inf), true_pairs) for mask in masks]
         # Only the paper's calibration of its own methods needs the softmax, and no choice is made by that calibration.
         softmax = split == "test" and evaluation.method_entry.in_paper
-        for question in questions:
-            candidates, k = data.tensor(question.candidates), question.evaluation.k
-            yield scorer.summarise(true_pairs, seen, candidates, k=k, softmax=softmax)
+        summarise = partial(method.scorer(points).summarise, true_pairs, tensor(self.labels.mask("train")))
+        return [summarise(mask, k=fit.evaluation.k, softmax=softmax) for fit, mask in zip(fits, masks, strict=True)]
 
 
-def _are_trials(questions: Sequence[Question]) -> bool:
-    """Return whether several questions about pairs differ only in the hyperparameters that their method was given."""
-    if len(questions) < 2 or not (first := questions[0]).evaluation.task_entry.predicts_pairs:
-        return False
-    return all(q.evaluation == first.evaluation and np.array_equal(q.candidates, first.candidates) for q in questions)
+def _are_trials(fits: Sequence[Fit]) -> bool:
+    """Return whether several fits that predict pairs differ only in the hyperparameters that their method was given."""
+    first, *others = fits
+    alike = (fit.evaluation == first.evaluation and np.array_equal(fit.allowed, first.allowed) for fit in others)
+    return bool(others) and first.evaluation.task_entry.predicts_pairs and all(alike)
 
 
 @torch.inference_mode()

@@ -119,6 +119,17 @@ class Scorer(ABC):
         return summariser.summary()
 
 
+class DirectScorer(Scorer):
+    """The scorer that asks `scores_of` for the `(images, pairs)` scores of some pair numbers and a slice of images."""
+
+    def __init__(self, scores_of: Callable[[Tensor, slice], Tensor]) -> None:
+        self._scores_of = scores_of
+
+    def blocks(self, mask: Tensor) -> BlockScores:
+        pairs = pair_numbers(mask)
+        return lambda rows: self._scores_of(pairs, rows)[:, None]
+
+
 class Summariser:
     """Builds a `Summary` from the scores of one block of images after another. See `Scorer.summarise`."""
 

@@ -87,7 +87,7 @@ _GLS_SHRINKAGE = hyperparameter("gls_shrinkage", Number(above=0, most=1), (0.01,
 
 METHODS = {
     "zs_pair": MethodEntry(
-        "tasks.methods.zero_shot:PairPrompts",
+        "tasks.methods.paper:PairPrompts",
         title="ZS-Pair",
         prompts="pairs",
         zero_shot=True,
@@ -95,7 +95,7 @@ METHODS = {
         in_paper=True,
     ),
     "zs_prim": MethodEntry(
-        "tasks.methods.zero_shot:ConceptPrompts",
+        "tasks.methods.paper:ConceptPrompts",
         title="ZS-Prim",
         prompts="concepts",
         zero_shot=True,
@@ -103,17 +103,17 @@ METHODS = {
         in_paper=True,
     ),
     "gde_pair": MethodEntry(
-        "tasks.methods.primitives:TangentPairs",
+        "tasks.methods.paper:TangentPairs",
         title="GDE-Pair",
         visits_every_pair=True,
         in_paper=True,
         reads=("base_point",),
     ),
     "gde_prim": MethodEntry(
-        "tasks.methods.primitives:TangentConcepts", title="GDE-Prim", scores_objects=True, in_paper=True
+        "tasks.methods.paper:TangentConcepts", title="GDE-Prim", scores_objects=True, in_paper=True
     ),
     "int_prim": MethodEntry(
-        "tasks.methods.primitives:IntrinsicConcepts", title="Int-Prim", scores_objects=True, in_paper=True
+        "tasks.methods.paper:IntrinsicConcepts", title="Int-Prim", scores_objects=True, in_paper=True
     ),
     "gls_pair": MethodEntry(
         "tasks.methods.least_squares:LeastSquares",

@@ -95,19 +95,21 @@ def test_the_spheres_mean_is_the_one_that_plain_gradient_steps_reach(width, offs
         assert_close(frechet_mean(sphere, points), mean, rtol=0, atol=1e-6)
 
 
-def test_the_mean_of_wide_embeddings_on_the_sphere_takes_few_steps():
+def test_the_mean_of_wide_embeddings_on_the_sphere_takes_few_steps(monkeypatch):
+    monkeypatch.setattr("tasks.geometry.mean._MOST_STEPS", 4)
     sphere, generator = make_geometry("spherical"), torch.Generator().manual_seed(0)
     points = sphere.from_stored(0.75 + torch.randn(1000, 384, dtype=torch.float64, generator=generator))
-    assert sphere.log(frechet_mean(sphere, points, max_steps=4), points).mean(dim=0).norm() < 1e-8
+    assert sphere.log(frechet_mean(sphere, points), points).mean(dim=0).norm() < 1e-8
 
 
-def test_a_mean_that_does_not_converge_is_an_error():
+def test_a_mean_that_does_not_converge_is_an_error(monkeypatch):
+    monkeypatch.setattr("tasks.geometry.mean._MOST_STEPS", 2)
     geometry = make_geometry("hyperbolic", 1.0)
     points = geometry.from_stored(
         9 * torch.randn(9, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     )
     with pytest.raises(NumericalError, match="did not converge"):
-        frechet_mean(geometry, points, max_steps=2)
+        frechet_mean(geometry, points)
 
 
 def test_opposite_points_on_the_sphere_have_no_mean():

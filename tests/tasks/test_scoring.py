@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from tasks import matrices
 from tasks.metrics.bootstrap import once
 from tasks.metrics.czsl import CzslMetrics
-from tasks.scoring import crossed, product
-from tasks.scoring.additive import AdditiveScorer
-from tasks.scoring.crossed import ComposedScorer
+from tasks.scoring import additive, product
+from tasks.scoring.additive import AdditiveScorer, ComposedScorer
 from tasks.scoring.product import ProductScorer
+from tasks.scoring.scorer import Scorer
 from tests.support.dense import dense_metrics
 
 IMAGES = 40
@@ -111,14 +111,28 @@ def test_ruling_out_pairs_by_a_bound_changes_nothing(seed, attrs, objs, levels, 
         torch.tensor(random.integers(-levels, levels + 1, shape) / 7)
         for shape in ((IMAGES, attrs), (IMAGES, objs), (attrs, objs))
     )
-    scorer = crossed.CrossedScorer(cross * cross_size, of_attr, of_obj)
+    scorer = AdditiveScorer(of_attr, of_obj, cross * cross_size)
     candidates = (random.random((attrs, 1)) < 0.9) & (random.random(objs) < 0.9) | (attrs * objs < 50)
     seen, true = random.random((attrs, objs)) < seen_share, random.integers(0, attrs * objs, IMAGES)
     assume(candidates.any())
-    with mock.patch.dict(matrices._ELEMENTS, cpu=3000), mock.patch.multiple(crossed, LEAST_PAIRS=0, _FIRST_WIDTH=2):
+    with mock.patch.dict(matrices._ELEMENTS, cpu=3000), mock.patch.object(additive, "_FIRST_WIDTH", 2):
         bounded, whole = (
             scorer.summarise(*map(torch.tensor, (true, seen, candidates)), k=k, softmax=softmax)
             for softmax in (False, True)
         )
     for name in vars(whole).keys() - {"softmax_sum"}:
         np.testing.assert_array_equal(getattr(bounded, name), getattr(whole, name))
+
+
+@given(seed=st.integers(0, 10**6), ruled_out=st.sampled_from([0, 0.3, 0.97]), k=st.integers(1, 3))
+def test_the_search_for_unseen_pairs_allows_for_concepts_that_are_never_predicted(seed, ruled_out, k):
+    random = np.random.default_rng(seed)
+    of_attr, of_obj = (
+        torch.tensor(np.where(random.random(shape) < ruled_out, -np.inf, random.integers(-30, 31, shape) / 7))
+        for shape in ((IMAGES, 35), (IMAGES, 45))
+    )
+    scorer, seen = AdditiveScorer(of_attr, of_obj), torch.tensor(random.random((35, 45)) < 0.5)
+    arguments = torch.tensor(random.integers(0, 35 * 45, IMAGES)), seen, torch.ones_like(seen)
+    searched, whole = scorer.summarise(*arguments, k=k), Scorer.summarise(scorer, *arguments, k=k)
+    for name in vars(whole).keys() - {"softmax_sum"}:
+        np.testing.assert_array_equal(getattr(searched, name), getattr(whole, name))

@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from tasks import matrices
 from tasks.encoders import kinds
 from tasks.errors import WeightsError
-from tasks.scoring.pooled import pooled_scores
+from tasks.model.patch_scoring import pooled_scores
 from tests.support.checkpoints import embedder_of, identify, spec_of, write_open_clip, write_projection
 from tests.support.dense import literal_pooled_scores
 

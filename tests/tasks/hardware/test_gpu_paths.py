@@ -14,7 +14,7 @@ from tasks.embeddings import TextTable
 from tasks.encoders.embedder import LEAST_COSINE
 from tasks.encoders.interface import PRECISIONS
 from tasks.hardware.devices import MemoryFallback
-from tasks.model.patch_scoring import PatchScoring, PooledCell
+from tasks.model.patch_scoring import PatchScoring
 from tasks.model.vector_scoring import evaluate_cell
 from tasks.study.choices import GEOMETRIES
 from tasks.study.methods import METHODS
@@ -144,11 +144,11 @@ def test_only_a_lack_of_memory_is_tried_again(message):
 def test_pooled_scoring_that_runs_out_of_memory_goes_on(tmp_path, tiny_talk2dino, room, ending):
     seen, pairs = np.arange(2000).reshape(40, 50) % 3 > 0, np.arange(len(FILES))
     texts = {"pair": TextTable(np.arange(2000), np.random.default_rng(0).normal(size=(2000, 24)).astype(np.float32))}
-    cell = partial(PooledCell, seen, [(Evaluation("czsl", "zs_pair", "open"), np.ones_like(seen))], texts)
+    questions = [(Evaluation("czsl", "zs_pair", "open"), np.ones_like(seen))]
 
     def scoring_on(device):
         patches = partial(embedder_of(tmp_path, device, **tiny_talk2dino).patches, precision="float32")
-        return PatchScoring(cell, patches, device)
+        return PatchScoring(patches, device, seen, questions, texts)
 
     images = (embedder := embedder_of(tmp_path, **tiny_talk2dino)).decode(FILES, embedder.rendering)
     (expected,) = scoring_on(CPU).observe(images, pairs)

@@ -1,4 +1,7 @@
-"""The paper's fitted methods. The primitives of `gde_*` are tangent vectors `v_k`, and those of `int_prim` points."""
+"""The paper's methods: `zs_*` compare an image with prompts, and the others with primitives that are fitted.
+
+The primitives of `gde_*` are tangent vectors `v_k`, and those of `int_prim` are points.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -6,19 +9,65 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tasks.fitting.training_set import TrainingSet
+from tasks.fitting.training_set import PromptKeys, TrainingSet
 from tasks.geometry.base import unit
-from tasks.methods.base import Additive, Method, products, saved_as
-from tasks.scoring.crossed import ComposedScorer
+from tasks.methods.base import Additive, Method, products
+from tasks.scoring.additive import ComposedScorer
+from tasks.scoring.product import ProductScorer
+
+
+@dataclass(frozen=True)
+class PairPrompts(Method):
+    """The method `zs_pair`, which scores a pair by the similarity to its prompt: `s(x, text(a, o))`.
+
+    Attributes:
+        pairs: `(m,)` the numbers of the pairs that have a prompt.
+        prompts: `(m, d)` their prompts' embeddings.
+    """
+
+    pairs: Tensor
+    prompts: Tensor
+
+    @classmethod
+    def fit(cls, data: TrainingSet) -> Self:
+        keys = data.prompt_keys("pair")
+        return cls(data.geometry, keys.numbers, keys.vectors)
+
+    def scorer(self, points: Tensor) -> ProductScorer:
+        return ProductScorer(self.geometry.as_query(points), PromptKeys(self.geometry, self.pairs, self.prompts))
+
+
+@dataclass(frozen=True)
+class ConceptPrompts(Additive):
+    """The method `zs_prim`, which scores a concept by the similarity to its prompt: `s(x, text(k))`.
+
+    Attributes:
+        attrs: `(A, d)` the keys of the attributes' prompts. It has no rows if the task predicts only objects.
+        objs: `(O, d)` the keys of the objects' prompts.
+    """
+
+    attrs: Tensor
+    objs: Tensor
+
+    @classmethod
+    def fit(cls, data: TrainingSet) -> Self:
+        attrs, objs = (torch.arange(count, device=data.device) for count in data.labels.shape)
+        obj_keys = data.prompt_keys("obj")(objs)
+        attr_keys = data.prompt_keys("attr")(attrs) if "attr" in data.texts else obj_keys[:0]
+        return cls(data.geometry, attr_keys, obj_keys)
+
+    def concept_scores(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        queries = self.geometry.as_query(points)
+        return queries @ self.attrs.T, queries @ self.objs.T
 
 
 @dataclass(frozen=True)
 class _Tangent(Method):
     """A method that holds the base point and the tangent primitives of all attributes and objects."""
 
-    base: Tensor = saved_as("base")
-    attrs: Tensor = saved_as("attrs")
-    objs: Tensor = saved_as("objs")
+    base: Tensor
+    attrs: Tensor
+    objs: Tensor
 
     @classmethod
     def fit(cls, data: TrainingSet) -> Self:
@@ -70,8 +119,8 @@ class TangentConcepts(_Tangent, Additive):
 class IntrinsicConcepts(Additive):
     """The method that scores a concept `k` as `s(x, mu_k)`, where `mu_k` is the Fréchet mean of its images."""
 
-    attrs: Tensor = saved_as("attrs")
-    objs: Tensor = saved_as("objs")
+    attrs: Tensor
+    objs: Tensor
 
     @classmethod
     def fit(cls, data: TrainingSet) -> Self:
