@@ -17,8 +17,7 @@ from sklearn.metrics import average_precision_score
 
 from orchestrator.commands.predict import wanted_classes
 from tasks.encoders.embedding_file import EmbeddingFile
-from tasks.model.fitted_file import load_fitted
-from tasks.model.fitted_model import FittedModel
+from tasks.model.fitted_model import FittedModel, load_fitted
 from tasks.study.choices import layer_number
 
 TOP, BINS = 10, 10

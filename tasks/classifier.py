@@ -17,9 +17,8 @@ from tasks.datasets.labels import Labels, Split
 from tasks.embeddings import Embeddings
 from tasks.encoders.interface import flawed_rows
 from tasks.errors import InputError, suggest
-from tasks.model.fitted_file import fitted_bytes, load_fitted
-from tasks.model.fitted_model import FittedModel, Guess
-from tasks.model.validation import can_validate
+from tasks.model.estimator import can_validate
+from tasks.model.fitted_model import FittedModel, Guess, fitted_bytes, load_fitted
 from tasks.study.axes import AXES
 from tasks.study.axis import Axis, Choice, Number, Tuned
 from tasks.study.choices import NATIVE
@@ -27,14 +26,9 @@ from tasks.study.grid import evaluation_combinations, fit_combinations
 from tasks.study.methods import METHODS
 from tasks.study.settings import Evaluation, Settings
 
+_METHODS = Choice(tuple(name for name, entry in METHODS.items() if not entry.prompts), takes_plugins=True)
 # `method` and `curvature` are not in the table of axes. Describing them as axes lets `_check` validate them too.
-_OWN_PARAMETERS = (
-    Axis(
-        name="method",
-        values=Choice(tuple(name for name, entry in METHODS.items() if not entry.prompts), takes_plugins=True),
-    ),
-    Axis(name="curvature", values=Number(above=0)),
-)
+_OWN_PARAMETERS = Axis(name="method", values=_METHODS), Axis(name="curvature", values=Number(above=0))
 
 
 class _NotFittedError(InputError, NotFittedError):  # type: ignore[misc]  # scikit-learn has no type annotations
@@ -168,10 +162,8 @@ class PrimitiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def load(cls, path: str | Path) -> Self:
         """Load a fitted classifier from a file that `save` or `orch fit` wrote."""
         fitted = load_fitted(Path(path).expanduser())
-        known = fitted.about["settings"] | {
-            "method": fitted.about["method"],
-            "curvature": fitted.about.get("curvature", fitted.point_map.curvature),
-        }
+        curvature = fitted.about.get("curvature", fitted.point_map.curvature)
+        known = fitted.about["settings"] | {"method": fitted.about["method"], "curvature": curvature}
         return cls(**{f.name: known[f.name] for f in fields(cls) if known.get(f.name) is not None})._set_fitted(fitted)
 
     def _set_fitted(self, fitted: FittedModel) -> Self:

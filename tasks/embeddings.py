@@ -74,21 +74,19 @@ def prompts_needed(labels: Labels, work: Iterable[tuple[Settings, Evaluation]]) 
 
     Each item of `work` is a cell's settings with one of the cell's evaluations.
     """
-    attrs, objs = labels.shape
+    concepts = {"attr": np.arange(labels.shape.attrs), "obj": np.arange(labels.shape.objs)}
     pairs = np.zeros(labels.shape, dtype=bool)
     needed: dict[PromptKind, NDArray[np.int64]] = {}
     for settings, evaluation in work:
         if settings["source"] == "texts" or evaluation.method_entry.mixes_in_text or "pair" in evaluation.extra_prompts:
             pairs[:] = True
-        needed |= {
-            kind: np.arange(attrs if kind == "attr" else objs) for kind in evaluation.extra_prompts if kind != "pair"
-        }
+        needed |= {kind: concepts[kind] for kind in evaluation.extra_prompts if kind != "pair"}
         if is_aligned(settings["weighting"]):
             pairs |= labels.mask("train")
         if evaluation.method_entry.prompts == "concepts":
-            needed["obj"] = np.arange(objs)
+            needed["obj"] = concepts["obj"]
             if evaluation.task_entry.predicts_pairs:
-                needed["attr"] = np.arange(attrs)
+                needed["attr"] = concepts["attr"]
         elif evaluation.method_entry.prompts == "pairs" and evaluation.world:
             pairs |= labels.candidates(evaluation.world, "test")
             if evaluation.task_entry.can_choose(labels):

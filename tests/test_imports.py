@@ -12,7 +12,7 @@ from tests.support.synthetic import write_sweep
 def test_the_numerics_and_the_embedder_run_on_a_bare_machine():
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['polars', 'ray', 'orchestrator', 'pydantic']));"
-        "import tasks.model.vector_scoring, tasks.encoders.embedder, tasks.methods.paper, tasks.methods.paper"
+        "import tasks.model.vector_scoring, tasks.encoders.embedder, tasks.methods.paper"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

@@ -32,7 +32,7 @@ from orchestrator.termination import FAILED
 from tasks.atomic import write_output
 from tasks.errors import InputError, NumericalError, PluginError, counted, first_few
 from tasks.hardware.cards import usable_cores
-from tasks.model.validation import can_validate
+from tasks.model.estimator import can_validate
 from tasks.plugins import installed, read_code
 from tasks.study.axes import AXES, REPEATS, TUNABLE
 from tasks.study.methods import GIVEN, options_of
@@ -167,9 +167,8 @@ def _best_on_val(preflight: Preflight, session: Session) -> dict[str, str]:
     if not repeats:
         raise InputError("none of the run's results can be scored on validation data. Give its sweep file, and --only.")
     best, found = max(repeats.values(), key=lambda each: fmean(each[1]))
-    events.note(
-        f"Of {counted(len(repeats), 'result')}, {best['method']} is best on validation data: {fmean(found):.2f}"
-    )
+    count = counted(len(repeats), "result")
+    events.note(f"Of {count}, {best['method']} is best on validation data: {fmean(found):.2f}")
     return best
 
 
@@ -191,8 +190,7 @@ def _run_trials(source: Source, unit: WorkUnit) -> Trials:
 
 def _fit(sweep: Sweep, output: Path, source: Source, units: Sequence[WorkUnit]) -> None:
     """Fit a work unit whose embeddings exist, save the model, and tell the user what it was fitted on."""
-    from tasks.model.fitted_file import fitted_bytes, require_restorable
-    from tasks.model.fitted_model import FittedModel
+    from tasks.model.fitted_model import FittedModel, fitted_bytes, require_restorable
 
     (unit,) = units
     embeddings, texts, label = source.embeddings(source.layers_of([unit])), source.tables(unit), unit.cell.label
@@ -223,10 +221,7 @@ def _fit(sweep: Sweep, output: Path, source: Source, units: Sequence[WorkUnit]) 
         events.note(f"Fitted on the {used:,} training images. With `resplit: true`, it is fitted on all {count:,}")
     if model.about["world"] == "closed" and not has_unseen:
         events.note("This closed world has only the pairs that the images show. `world: open` predicts others too")
-    numbers = (
-        {name: unit.cell.settings[name] for name in (*TUNABLE, *options_of(unit.cell.settings))}
-        | model.about["chosen"]
-        | {"bias": bias}
-    )
+    numbers = {name: unit.cell.settings[name] for name in (*TUNABLE, *options_of(unit.cell.settings))}
+    numbers |= model.about["chosen"] | {"bias": bias}
     words = filter(None, (setting_words(name, number) for name, number in numbers.items()))
     events.note(", ".join([f"{output}: {model.about['method']} of {label}", *words]))

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 _FORMATS = {"table": (), "csv": (".csv",), "jsonl": (".jsonl", ".json")}
 _TABLE_COLUMNS = ("image", "attr", "obj", "pair", "score", "probability", "of attr", "of obj")
-_SEARCH_FORMATS = {"table": (), "csv": (".csv",), "jsonl": (".jsonl", ".json"), "html": (".html", ".htm")}
-_COLUMNS = ("image", "rank", "probability")
+_SEARCH_FORMATS = _FORMATS | {"html": (".html", ".htm")}
+_SEARCH_COLUMNS = ("image", "rank", "probability")
 
 
 def predict(
@@ -99,7 +99,7 @@ def search(
         query = " ".join(filter(None, (attr, obj)))
         destination.write(render("contact_sheet.html", query=query, rows=pictures, count=len(names)))
     else:
-        destination.write(rows_text(form, _COLUMNS, rows, words=1))
+        destination.write(rows_text(form, _SEARCH_COLUMNS, rows, words=1))
     return FAILED if labeller.report_problems(output) else 0
 
 

@@ -36,8 +36,7 @@ from tasks.errors import first_few
 from tasks.metrics import Result
 from tasks.metrics.bootstrap import Flags, Floats
 from tasks.metrics.observations import Observation, join
-from tasks.model.estimator import Estimator, Fit
-from tasks.model.validation import Candidate
+from tasks.model.estimator import Candidate, Estimator, Fit
 from tasks.study.settings import Evaluation, is_zero_shot
 
 # A function that computes an untuned work unit. Its second argument says whether that is a trial.

@@ -33,8 +33,7 @@ from tasks.errors import InputError, WeightsError, counted, first_few
 from tasks.hardware.cards import find_cards
 from tasks.images.decoding import PixelRange, Rendering, is_image
 from tasks.likeness import Typical
-from tasks.model.fitted_file import load_fitted
-from tasks.model.fitted_model import Guess, Vectors
+from tasks.model.fitted_model import Guess, Vectors, load_fitted
 from tasks.study.choices import layer_number
 
 _IMAGES_AT_ONCE = 32_768
@@ -274,9 +273,8 @@ class Labeller:
         rows = {row: image.key for row, image in enumerate(images) if image.key in lacking}
         with events.progress(images.name, len(rows), "images", fleeting=True) as meter:
             (flaws,) = run_cancellable(embed_images(encoders, images, rows, self._rendering, outputs, meter)).values()
-        return cached, {
-            key: "changed while it was being read" if why == "is empty" else why for key, why in flaws.items()
-        }
+        changed = {key: "changed while it was being read" for key, why in flaws.items() if why == "is empty"}
+        return cached, flaws | changed
 
     @cached_property
     def _is_on_gpu(self) -> bool:

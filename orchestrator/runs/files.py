@@ -17,7 +17,7 @@ from tasks.atomic import file_name
 from tasks.errors import InputError, suggest
 from tasks.metrics.observations import outcomes_name, read_outcome
 from tasks.migration import switched_off_axes
-from tasks.model.validation import THRESHOLD
+from tasks.model.estimator import THRESHOLD
 from tasks.study.axes import AXES, TUNABLE
 from tasks.study.methods import options_of
 

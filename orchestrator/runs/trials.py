@@ -8,7 +8,7 @@ from orchestrator.planning.plan import Cell, WorkUnit
 from orchestrator.ray_options import LOOPBACK_ENVIRONMENT, environment_with
 from orchestrator.sources.base import Source
 from tasks.metrics import Metrics, Result
-from tasks.model.validation import Search
+from tasks.model.estimator import Search
 from tasks.study.axes import TUNABLE
 from tasks.study.methods import options_of
 from tasks.study.settings import Evaluation

@@ -25,7 +25,7 @@ from tasks.encoders.embedding_file import EmbeddingFile
 from tasks.encoders.precomputed import ScoreFile
 from tasks.errors import InputError
 from tasks.likeness import equal_vectors, is_collapsed
-from tasks.model.validation import needs_folds
+from tasks.model.estimator import needs_folds
 from tasks.plugins import Code
 from tasks.study.choices import layer_name, layers_read
 from tasks.study.settings import SHARED_FORMULA_VERSION, Evaluation, changed_formulas

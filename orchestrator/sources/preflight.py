@@ -25,7 +25,7 @@ from tasks.encoders.array_file import ArrayFile
 from tasks.encoders.base import EncoderSpec, FileSpec, Lookup, Traits
 from tasks.encoders.precomputed import TRAITS, PrecomputedSpec, ScoreFile, ScoresSpec
 from tasks.errors import InputError, WeightsError, counted, first_few, nearest
-from tasks.model.validation import can_validate
+from tasks.model.estimator import can_validate
 from tasks.plugins import read_code
 from tasks.study.axes import AXES
 from tasks.study.choices import WEIGHTINGS

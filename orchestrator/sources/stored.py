@@ -154,7 +154,7 @@ class ScoresSource(FileSource[ScoreFile]):
 
     def check(self, units: Sequence[WorkUnit]) -> None:
         """Read the file once for all the work units, and raise an `InputError` if a score is missing or unusable."""
-        from tasks.model.given_scores import GivenScores
+        from tasks.evaluation import GivenScores
 
         labels, names = self.dataset.labels, self.dataset.manifest.images
         waiting = dict.fromkeys(each for unit in units for each in unit.evaluations if each not in self._scored)

@@ -186,3 +186,18 @@ class Labels:
 def take_repeat(labels: Labels, settings: Mapping[str, Any]) -> Labels:
     """Return the labels with the split that a cell's `split_seed` names."""
     return labels.at_seed(settings["split_seed"])
+
+
+def draw_few_shots(labels: Labels, settings: Mapping[str, Any]) -> Labels:
+    """Return labels that keep at most `shots` training images of each pair, drawn at random with `seed`.
+
+    With the same seed, a larger draw contains every smaller one. No validation image is kept, as choosing settings on
+    them would take more labels than `shots` says.
+    """
+    rows = np.random.RandomState(settings["seed"] or 0).permutation(labels.rows("train"))
+    rows = rows[labels.pairs[rows].argsort(kind="stable")]
+    ranks = np.arange(len(rows)) - labels.pairs[rows].searchsorted(labels.pairs[rows])
+    splits = labels.splits.copy()
+    splits[rows[ranks >= settings["shots"]]] = NO_SPLIT
+    splits[labels.rows("val")] = NO_SPLIT
+    return replace(labels, splits=splits)

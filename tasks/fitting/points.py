@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pkgutil import resolve_name
 from typing import Any, Self, TypeVar
 
@@ -151,9 +151,8 @@ class PointMap:
     def points(self, vectors: Tensor) -> Tensor:
         """Return the points for `(n, d)` float64 vectors. This may overwrite `vectors`."""
         geometry, vectors = self.geometry, self.joining.apply(vectors) if self.joining else vectors
-        points = (
-            geometry.from_stored(vectors) if self.scale is None else geometry.from_foreign(vectors, scale=self.scale)
-        )
+        from_vectors = geometry.from_stored if self.scale is None else partial(geometry.from_foreign, scale=self.scale)
+        points = from_vectors(vectors)
         return self.whitening.apply_(points) if self.whitening else points
 
     def queries(self, vectors: Tensor) -> Tensor:

@@ -13,8 +13,7 @@ from tasks.datasets.labels import PromptKind, Split
 from tasks.embeddings import Texts
 from tasks.fitting.features import Features
 from tasks.fitting.points import CellPoints, map_rows, unlocked_property
-from tasks.fitting.primitives import Primitives
-from tasks.fitting.regression import Regression
+from tasks.fitting.primitives import Primitives, Regression
 from tasks.fitting.sample_weights import plugin_weights
 from tasks.geometry.base import Geometry
 from tasks.matrices import blocks_of, multiply, row_blocks

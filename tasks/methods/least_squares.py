@@ -26,7 +26,7 @@ _MOST_JUDGED = 1000  # how many training images show how often the text is right
 class LeastSquares(Method):
     """The method that scores a pair as `-1/2 (z - b)' P (z - b)`, where `b = b_a + b_o`.
 
-    `z` is the image's Log at the base point, `b_a` and `b_o` are the effects from `tasks.fitting.regression`, and `P`
+    `z` is the image's Log at the base point, `b_a` and `b_o` are the effects of a `Regression`, and `P`
     is the precision matrix of the residuals. The term in `z' P z` is left out, because it is the same for all pairs.
 
     That is a log-likelihood. With `sample` weights, which say how common each concept is, Bayes' rule adds the log

@@ -221,9 +221,8 @@ class CzslMetrics:
         most_hidden: float = _MOST_HIDDEN_SHARE,
     ) -> None:
         is_seen, grid = seen.ravel()[true_pairs], PairGrid(*seen.shape)
-        found = (
-            np.where(is_seen[:, None], summary.seen_pairs[:, :k], summary.unseen_pairs[:, :k]) == true_pairs[:, None]
-        )
+        of_own_kind = np.where(is_seen[:, None], summary.seen_pairs[:, :k], summary.unseen_pairs[:, :k])
+        found = of_own_kind == true_pairs[:, None]
         self.is_seen = is_seen
         self.right = right = np.asarray(found.any(axis=1))
         # With r pairs of its own kind ahead of it, the true pair has to beat the (k - r)-th of the other kind.

@@ -33,6 +33,7 @@ class ScoreColumns:
     def __init__(self, labels: Labels, names: Mapping[PromptKind, NDArray[Any]], where: str) -> None:
         self._labels, self.where, grid = labels, where, labels.shape
         self.places, self.widths = dict[PromptKind, NDArray[np.int64]](), dict[PromptKind, int]()
+        sizes = {"attr": grid.attrs, "obj": grid.objs, "pair": grid.attrs * grid.objs}
         for kind, array in names.items():
             if array.shape[1:] != ((2,) if kind == "pair" else ()) or not array.ndim:
                 what = "an attribute and an object" if kind == "pair" else "one name"
@@ -41,9 +42,7 @@ class ScoreColumns:
                 numbers = grid.number(self._numbers("attr", array[:, 0]), self._numbers("obj", array[:, 1]))
             else:
                 numbers = self._numbers(kind, array)
-            counts = np.bincount(
-                numbers, minlength={"attr": grid.attrs, "obj": grid.objs}.get(kind, grid.attrs * grid.objs)
-            )
+            counts = np.bincount(numbers, minlength=sizes[kind])
             if counts.max() > 1:
                 raise InputError(f"{where}: `{kind}s` has {self.name(kind, int(counts.argmax()))} twice. Keep one.")
             self.places[kind], self.widths[kind] = np.full(len(counts), NO_COLUMN), len(numbers)
@@ -66,16 +65,13 @@ class ScoreColumns:
         for kind, places in self.places.items():
             if len(lacking := np.flatnonzero(needed[kind] & (places == NO_COLUMN))):
                 names = [self.name(kind, number) for number in lacking.tolist()]
-                advice = ""
+                problem = f"{self.where}: no scores of {counted(len(names), _NOUNS[kind])}."
                 if evaluation.world == "open":
-                    advice = (
+                    problem += (
                         f" In the open world all {grid.attrs * grid.objs:,} combinations compete; in the `closed` one, "
                         "only the seen pairs and those of the split."
                     )
-                raise InputError(
-                    f"{self.where}: no scores of {counted(len(names), _NOUNS[kind])}.{advice} Missing:"
-                    + first_few(names)
-                )
+                raise InputError(f"{problem} Missing:{first_few(names)}")
         return mask
 
     def _numbers(self, kind: PromptKind, names: NDArray[Any]) -> NDArray[np.int64]:

@@ -24,8 +24,7 @@ from tasks.methods.base import Method
 from tasks.metrics import Result
 from tasks.metrics.bootstrap import Flags, Floats
 from tasks.metrics.observations import Observation
-from tasks.model.estimator import Estimator, Fit
-from tasks.model.validation import Candidate, draw_folds
+from tasks.model.estimator import Candidate, Estimator, Fit, draw_folds
 from tasks.scoring.scorer import guess_objects
 from tasks.study.settings import Evaluation, Settings
 
@@ -113,9 +112,9 @@ class VectorScoring:
 
 def _are_trials(fits: Sequence[Fit]) -> bool:
     """Return whether several fits that predict pairs differ only in the hyperparameters that their method was given."""
-    first, *others = fits
-    alike = (fit.evaluation == first.evaluation and np.array_equal(fit.allowed, first.allowed) for fit in others)
-    return bool(others) and first.evaluation.task_entry.predicts_pairs and all(alike)
+    evaluation, candidates = fits[0].evaluation, fits[0].candidates("val")
+    alike = (fit.evaluation == evaluation and np.array_equal(fit.candidates("val"), candidates) for fit in fits)
+    return len(fits) > 1 and evaluation.task_entry.predicts_pairs and all(alike)
 
 
 @torch.inference_mode()
@@ -144,9 +143,8 @@ def evaluate_cell(
     for name, value in (metric for result in results for metric in result.metrics.items()):
         if value is not None and not math.isfinite(value):
             raise NumericalError(f"{name} is not finite; check the embeddings' scale and the curvature")
-    return [
-        replace(result, seconds=scoring.seconds(each.method)) for each, result in zip(evaluations, results, strict=True)
-    ]
+    seconds = (scoring.seconds(evaluation.method) for evaluation in evaluations)
+    return [replace(result, seconds=taken) for result, taken in zip(results, seconds, strict=True)]
 
 
 def evaluate_trial(

@@ -56,7 +56,7 @@ def best_columns(block: Tensor, k: int) -> Ranked:
         for taken in columns:
             same = taken // width == group
             members[images[same], taken[same] % width] = -torch.inf
-        score, member = members.max(dim=1)
+        score, member = (part[:, 0] for part in row_maxima(members))
         scores.append(score)
         columns.append(group * width + member)
         if len(columns) < k:
@@ -137,8 +137,8 @@ class Summariser:
         count, device = len(true_pairs), true_pairs.device
         self._true_pairs, self._pairs, self._k, self._softmax = true_pairs, pair_numbers(candidates), k, softmax
         self._seen_columns = seen.flatten()[self._pairs].nonzero()[:, 0]
+        self._seen_pairs = self._pairs[self._seen_columns]
         self._true_columns = torch.searchsorted(self._pairs, true_pairs[:, None]).clamp_max(len(self._pairs) - 1)
-        # Until the end, these rankings hold columns. There are many blocks, so `add` does only what needs the scores.
         self._best_seen, self._best_unseen = Ranked.empty(count, k, device), Ranked.empty(count, k, device)
         self._true_scores, self._others_sum = torch.full((2, count, 1), torch.nan, dtype=torch.float64, device=device)
 
@@ -151,23 +151,21 @@ class Summariser:
         flat, seen, unseen = block.view(block.shape[0], -1), self._best_seen, self._best_unseen
         self._true_scores[rows] = flat.gather(1, self._true_columns[rows])
         seen_block = flat.index_select(1, self._seen_columns)
-        if seen_block.shape[1]:
-            seen.scores[rows], seen.places[rows] = best_columns(seen_block[:, None], self._k)
         flat.index_fill_(1, self._seen_columns, -torch.inf)
-        unseen.scores[rows], unseen.places[rows] = best_columns(block, self._k)
+        for best, of_kind, pairs in ((seen, seen_block[:, None], self._seen_pairs), (unseen, block, self._pairs)):
+            if len(pairs):
+                scores, columns = best_columns(of_kind, self._k)
+                best.put(rows, scores, pairs[columns])
+                # The best pair of each kind joins the softmax later, in float64. In float32 it would swamp the others.
+                of_kind.view(len(flat), -1).scatter_(1, columns[:, :1], -torch.inf)
         if self._softmax:
             peak = torch.maximum(seen.scores[rows, :1], unseen.scores[rows, :1]).nan_to_num_(neginf=0)
-            # The best pair of each kind is added later, in float64. In float32 it would swamp the others.
-            flat.scatter_(1, unseen.places[rows, :1], -torch.inf)
-            if seen_block.shape[1]:
-                seen_block.scatter_(1, seen.places[rows, :1], -torch.inf)
             self._others_sum[rows] = _exponentials_(flat, peak) + _exponentials_(seen_block, peak)
 
     def summary(self) -> Summary:
         """Return the summary, once every image has been added."""
         is_absent = self._pairs[self._true_columns[:, 0]] != self._true_pairs
-        seen = _with_pairs(self._best_seen, self._pairs[self._seen_columns])
-        unseen, true_scores = _with_pairs(self._best_unseen, self._pairs), self._true_scores[:, 0]
+        seen, unseen, true_scores = self._best_seen, self._best_unseen, self._true_scores[:, 0]
         total = softmax_sum_(torch.hstack([seen.scores[:, :1], unseen.scores[:, :1]])) + self._others_sum[:, 0]
         return gather_summary(seen, unseen, true_scores.masked_fill(is_absent, -torch.inf), total)
 
@@ -184,14 +182,6 @@ def guess_objects(scores: Tensor, true_pairs: Tensor) -> Guesses:
     objects = objects.masked_fill(best == -torch.inf, NO_PAIR)
     true = scores.gather(1, PairGrid(1, scores.shape[1]).obj_of(true_pairs[:, None]))[:, 0]
     return Guesses(objects.cpu().numpy(), (best - true).double().cpu().numpy())
-
-
-def _with_pairs(ranked: Ranked, pairs: Tensor) -> Ranked:
-    """Return a ranking of columns as a ranking of pairs, given each column's pair."""
-    best = Ranked.empty(len(ranked.scores), ranked.scores.shape[1], pairs.device)
-    if len(pairs):
-        best.put(slice(None), ranked.scores, pairs[ranked.places])
-    return best
 
 
 def softmax_sum_(scores: Tensor) -> Tensor:

@@ -22,9 +22,9 @@ class GeometryEntry:
 
 
 GEOMETRIES = {
-    "euclidean": GeometryEntry("tasks.geometry.euclidean:Euclidean", strength=1.0),
-    "spherical": GeometryEntry("tasks.geometry.spherical:Spherical", strength=0.5),
-    "hyperbolic": GeometryEntry("tasks.geometry.hyperbolic:Hyperbolic", strength=1.0),
+    "euclidean": GeometryEntry("tasks.geometry.spaces:Euclidean", strength=1.0),
+    "spherical": GeometryEntry("tasks.geometry.spaces:Spherical", strength=0.5),
+    "hyperbolic": GeometryEntry("tasks.geometry.spaces:Hyperbolic", strength=1.0),
 }
 
 

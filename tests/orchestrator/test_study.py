@@ -11,7 +11,7 @@ from orchestrator import load_run
 from orchestrator.planning.planner import make_plan
 from orchestrator.sweepfile.schema import Sweep
 from tasks.encoders.base import Traits
-from tasks.model.validation import Search
+from tasks.model.estimator import Search
 from tasks.study.axes import AXES
 from tasks.study.methods import METHODS
 from tasks.study.tasks import TASKS

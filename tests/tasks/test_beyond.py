@@ -9,11 +9,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tasks.datasets.labels import Labels
+from tasks.datasets.labels import Labels, draw_few_shots
 from tasks.embeddings import Embeddings
-from tasks.fitting.few_shot import draw_few_shots
-from tasks.model.fitted_file import fitted_bytes
-from tasks.model.fitted_model import FittedModel
+from tasks.model.fitted_model import FittedModel, fitted_bytes
 from tasks.model.vector_scoring import VectorScoring, evaluate_cell
 from tasks.study.choices import GEOMETRIES
 from tasks.study.settings import Evaluation, Settings

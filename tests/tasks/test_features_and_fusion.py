@@ -9,8 +9,7 @@ from scipy.special import softmax
 
 from tasks.datasets.labels import Labels
 from tasks.embeddings import Embeddings
-from tasks.model.fitted_file import fitted_bytes, load_fitted
-from tasks.model.fitted_model import FittedModel
+from tasks.model.fitted_model import FittedModel, fitted_bytes, load_fitted
 from tasks.model.vector_scoring import VectorScoring, evaluate_cell
 from tasks.study.choices import GEOMETRIES
 from tasks.study.methods import METHODS

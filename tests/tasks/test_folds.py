@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from orchestrator import PrimitiveClassifier
 from tasks.datasets.labels import Labels
-from tasks.model.validation import draw_folds
+from tasks.model.estimator import draw_folds
 from tasks.model.vector_scoring import evaluate_cell
 from tasks.study.settings import Evaluation, Settings
 from tests.support.synthetic import make_embeddings, make_labels

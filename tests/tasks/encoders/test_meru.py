@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from tasks.checkpoints.state import read_state
 from tasks.checkpoints.torch_file import stored_state
 from tasks.errors import WeightsError
-from tasks.geometry.hyperbolic import Hyperbolic
+from tasks.geometry.spaces import Hyperbolic
 from tests.support.checkpoints import embedder_of, identify, spec_of, training_state, write_meru
 from tests.support.synthetic import file_of, make_image
 

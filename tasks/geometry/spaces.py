@@ -1,15 +1,71 @@
-"""Hyperbolic geometry in the Lorentz model: points are compared by their Lorentz product.
-
-The curvature is `-c`, where `c > 0` is the parameter `curvature`. Points satisfy `<x, x> = -1/c` and have the time
-coordinate first, as in geoopt. Encoders emit, and files store, only the space coordinates.
-"""
+"""The three spaces. Their points are compared by cosine, by dot product and by Lorentz product."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from tasks.geometry.base import EPSILON, Geometry, along, geoopt
+from tasks.geometry.base import EPSILON, Geometry, along, geoopt, unit
+
+
+class Euclidean(Geometry):
+    """Flat space, where embeddings are used as they are: `Log_base(x) = x - base` and `Exp_base(v) = base + v`."""
+
+    curved = False
+
+    def __init__(self) -> None:
+        self.manifold = geoopt.Euclidean(ndim=1)
+
+    def dimension(self, point: Tensor) -> int:
+        return point.shape[-1]
+
+    def log_coefficients(self, base: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        ones = points.new_ones(points.shape[:-1])
+        return ones, -ones
+
+    def distance(self, first: Tensor, second: Tensor) -> Tensor:
+        return self.manifold.dist(first, second)
+
+    def as_query(self, points: Tensor) -> Tensor:
+        return unit(points)
+
+    def as_key(self, points: Tensor) -> Tensor:
+        return unit(points)
+
+    def key_coefficients(self, base: Tensor, lengths: Tensor, along_base: Tensor) -> tuple[Tensor, Tensor]:
+        size = base @ base + lengths**2
+        squared = size + 2 * along_base  # |base + v|^2
+        # Where v cancels the base point, what is left is rounding error and has no direction: its cosine is 0.
+        inverse = torch.where(squared > 64 * EPSILON * size, squared.rsqrt(), 0.0)
+        return inverse, inverse
+
+
+class Spherical(Geometry):
+    """The unit sphere, onto which embeddings are scaled.
+
+    Log and distance are written out here, because geoopt's versions never return a length under 4e-4.
+    """
+
+    longest_tangent = math.pi - 1e-3
+
+    def __init__(self) -> None:
+        self.manifold = geoopt.Sphere()
+
+    def log_coefficients(self, base: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        # The upper bound guards against rounding error. The lower bound keeps Log finite at the antipode, where its
+        # direction is undefined.
+        cosine = along(points, base).clamp(-1 + 1e-12, 1)
+        ratio = 1 / torch.sinc(cosine.acos() / math.pi)  # angle / sin(angle)
+        return ratio, -ratio * cosine
+
+    def exp(self, base: Tensor, tangents: Tensor) -> Tensor:
+        return self.manifold.projx(super().exp(base, tangents))
+
+    def distance(self, first: Tensor, second: Tensor) -> Tensor:
+        return 2 * torch.atan2((first - second).norm(dim=-1), (first + second).norm(dim=-1))
+
+    def key_coefficients(self, base: Tensor, lengths: Tensor, along_base: Tensor) -> tuple[Tensor, Tensor]:
+        return lengths.cos(), torch.sinc(lengths / math.pi)
 
 
 def _sinh_ratio(values: Tensor) -> Tensor:
@@ -19,7 +75,10 @@ def _sinh_ratio(values: Tensor) -> Tensor:
 
 
 class Hyperbolic(Geometry):
-    """The hyperboloid of curvature `-curvature`.
+    """Hyperbolic space in the Lorentz model.
+
+    The curvature is `-c`, where `c > 0` is the parameter `curvature`. Points satisfy `<x, x> = -1/c` and have the time
+    coordinate first, as in geoopt. Encoders emit, and files store, only the space coordinates.
 
     Log, Exp and distance are written out here, because geoopt's versions round every length under 1e-4 up to 1e-4.
     """
