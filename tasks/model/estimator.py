@@ -34,7 +34,7 @@ from tasks.study.tasks import TASKS
 Candidate = Mapping[str, float]  # a value for each setting that is being chosen
 THRESHOLD = "feasibility_threshold"  # the column of the results that holds the chosen threshold
 
-_STEPS = 20
+_STEPS = 20  # how many feasibility thresholds are tried
 _PARTS = 5  # each fold holds out one of so many parts of a pair's images
 _PAIR_SHARE = 0.1  # holding out more pairs would make a fold's method much worse than the final one
 _FEW_PAIRS = 50  # with fewer, each part is held out twice, so that more pairs get a turn
