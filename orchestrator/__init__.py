@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from orchestrator.api import SweepError, load_run, make_table, predictions, run_sweep
     from orchestrator.labeller import Labeller
-    from orchestrator.runs.folder import Run
+    from orchestrator.runs.files import Run
     from tasks.classifier import PrimitiveClassifier
     from tasks.errors import InputError
     from tasks.evaluation import evaluate
@@ -29,7 +29,7 @@ __all__ = [
 _MODULES = {
     "InputError": "tasks.errors",
     "PrimitiveClassifier": "tasks.classifier",
-    "Run": "orchestrator.runs.folder",
+    "Run": "orchestrator.runs.files",
     "evaluate": "tasks.evaluation",
     "Labeller": "orchestrator.labeller",
 }

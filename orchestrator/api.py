@@ -17,8 +17,7 @@ from orchestrator.planning.selection import as_options
 from orchestrator.ray_options import RayOptions
 from orchestrator.report.result_table import make_table
 from orchestrator.request import Request
-from orchestrator.runs.folder import Run, load_run, read_run
-from orchestrator.runs.groups import predictions
+from orchestrator.runs.files import Run, load_run, predictions, read_run
 from orchestrator.sweepfile.document import SweepDocument, apply_override
 from orchestrator.sweepfile.load import read_sweep, validate
 from orchestrator.termination import BAD_INPUT, INTERRUPTED

@@ -16,10 +16,18 @@ import polars as pl
 from orchestrator import events
 from orchestrator.cluster.link import Link, is_running
 from orchestrator.events import Stage
-from orchestrator.runs.files import METRICS_FILE, RECORD_FILE, SPLITS_FOLDER, lasting_files, require_room, run_files
-from orchestrator.runs.folder import read_run
-from orchestrator.runs.groups import discard_groups, save_groups
-from orchestrator.runs.previous_run import PreviousRun
+from orchestrator.runs.files import (
+    METRICS_FILE,
+    RECORD_FILE,
+    SPLITS_FOLDER,
+    discard_groups,
+    lasting_files,
+    read_run,
+    require_room,
+    run_files,
+    save_groups,
+)
+from orchestrator.runs.frames import PreviousRun
 from orchestrator.termination import FAILED, INTERRUPTED, point_to_run
 from tasks.atomic import StorageError, atomic_write, file_name, write_file
 from tasks.errors import InputError
@@ -227,7 +235,6 @@ class Follower:
         if damaged := archive.testzip():
             raise zipfile.BadZipFile(damaged)
         require_room(folder, [name for name in archive.namelist() if name.startswith(f"{SPLITS_FOLDER}/")])
-        if copy := PreviousRun(folder).protect(pl.read_parquet(archive.read(METRICS_FILE))):
-            events.note(f"Earlier results that this run replaces are kept in {copy}")
+        PreviousRun(folder).protect(pl.read_parquet(archive.read(METRICS_FILE)))
         for name in archive.namelist():
             write_file(folder.joinpath(*map(file_name, PurePosixPath(name).parts)), archive.read(name))

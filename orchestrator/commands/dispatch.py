@@ -11,8 +11,7 @@ from orchestrator import events
 from orchestrator.cluster.bundle import preview
 from orchestrator.cluster.target import Target
 from orchestrator.request import Request
-from orchestrator.runs.files import RECORD_FILE, SOURCE_FOLDER
-from orchestrator.runs.folder import read_run
+from orchestrator.runs.files import RECORD_FILE, SOURCE_FOLDER, read_run
 from orchestrator.sweepfile.load import read_sweep
 from orchestrator.sweepfile.schema import Sweep
 from tasks.atomic import file_name

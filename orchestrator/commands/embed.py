@@ -15,7 +15,7 @@ from orchestrator.execution.embedding import Embedding
 from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.ray_options import ENCODER_SECONDS, GPU_WAIT_SECONDS, RayOptions
 from orchestrator.request import Request
-from orchestrator.runs.recorder import Failure
+from orchestrator.runs.work_tracker import error_message
 from orchestrator.sources.base import Source, diagnose
 from orchestrator.sources.preflight import Preflight
 from orchestrator.sources.stored import PrecomputedSource
@@ -79,7 +79,7 @@ def embed_all(
         with session.backend({}, passes) as backend:
             run_cancellable((embedding := Embedding(backend)).run(passes))
         failures |= embedding.failures
-    for message, subject in {Failure.of(error).error: subject for subject, error in reversed(failures.items())}.items():
+    for message, subject in {error_message(error): subject for subject, error in reversed(failures.items())}.items():
         events.warn(f"{'/'.join(subject)}: {message}", kind="failed")
     for source, each in work.items():
         if each[0].cell.subject not in failures:

@@ -15,10 +15,8 @@ from orchestrator.escaping import csv_text
 from orchestrator.report.document import Document
 from orchestrator.report.formats.templates import page
 from orchestrator.report.formats.terminal import terminal_text
-from orchestrator.report.mistakes import COLUMNS, Mistakes, best_mistakes
-from orchestrator.runs.folder import Run, load_run
-from orchestrator.runs.frames import storable
-from orchestrator.runs.pictures import picture_of
+from orchestrator.report.mistakes import COLUMNS, Mistakes, best_mistakes, picture_of
+from orchestrator.runs.files import Run, load_run, storable
 from orchestrator.runs.scores import Score, distinct, scores_of
 from orchestrator.sources.dataset import DatasetLoader
 from orchestrator.sweepfile.document import SweepDocument

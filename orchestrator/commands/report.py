@@ -21,7 +21,7 @@ from orchestrator.report.formats.terminal import terminal_text
 from orchestrator.report.mistakes import best_mistakes
 from orchestrator.report.pivot import Digits
 from orchestrator.report.result_table import make_table
-from orchestrator.runs.folder import load_run
+from orchestrator.runs.files import load_run
 from orchestrator.runs.scores import scores_of
 from tasks.atomic import file_name, require_replaceable, require_writable, write_output
 from tasks.errors import InputError, counted

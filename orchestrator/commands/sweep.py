@@ -25,13 +25,10 @@ from orchestrator.execution.cells import execute
 from orchestrator.planning.plan import PlanEntry, omission_lines
 from orchestrator.planning.wording import aligned_settings, shown_settings
 from orchestrator.ray_options import CELL_SECONDS, ENCODER_SECONDS, GPU_WAIT_SECONDS, RayFailedError, RayOptions
+from orchestrator.report.mistakes import save_pictures
 from orchestrator.request import Request
-from orchestrator.runs.files import RECORD_FILE, require_room
-from orchestrator.runs.folder import read_run
-from orchestrator.runs.groups import discard_groups, save_groups
-from orchestrator.runs.pictures import save_pictures
+from orchestrator.runs.files import RECORD_FILE, discard_groups, read_run, require_room, save_groups
 from orchestrator.runs.record import RunStatus
-from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.work_tracker import WorkTracker
 from orchestrator.sources.preflight import Preflight
 from orchestrator.sweepfile.schema import Sweep
@@ -101,44 +98,41 @@ def _write_run(sweep: Sweep, preflight: Preflight, folder: Path, session: Sessio
     units = preflight.units
 
     with _locked(folder):
-        recorder = Recorder(folder, sweep, preflight.plan, preflight.sources)
-        tracker = WorkTracker(units, preflight.sources, preflight.cache, recorder, force=force)
+        tracker = WorkTracker(folder, sweep, preflight, force=force)
         total = sum(map(len, units.values()))
-        recorder.warnings = session.notices.kept
-        recorder.warnings[:0] = preflight.warnings_of(preflight.sources)
+        tracker.warnings = session.notices.kept
+        tracker.warnings[:0] = preflight.warnings_of(preflight.sources)
         for warning in preflight.warnings_of(units):
             events.warn(warning)
         for line in omission_lines(preflight.selected.omissions):
             events.note(f"Left out of {line}")
         for subject in units:
             if subject not in preflight.sources:
-                recorder.fail([unit.cell for unit in units[subject]], preflight.problems[subject][0])
+                tracker.record_failure([unit.cell for unit in units[subject]], preflight.problems[subject][0])
         events.note(f"{sweep.name}: {counted(total, 'cell')}, {tracker.count():,} to compute")
         _compute(tracker, session)
         save_pictures(written := read_run(folder), preflight.sources, preflight.cache)
         save_groups(written)
         written.prune()
-    failed = len(recorder.failures)
-    summary = f"{recorder.computed:,} computed, {total - recorder.computed - failed:,} cached, {failed:,} failed"
+    computed, failed = len(tracker.seconds), len(tracker.failures)
+    summary = f"{computed:,} computed, {total - computed - failed:,} cached, {failed:,} failed"
     events.note(f"{summary}; tuning ran {counted(tracker.trials_run, 'trial')}" if tracker.trials_run else summary)
     return bool(failed)
 
 
 def _compute(tracker: WorkTracker, session: Session) -> None:
     """Compute the pending work units, and save the run with its final status however the work ends."""
-    recorder, has_work = tracker.recorder, bool(tracker.count())
+    has_work = bool(tracker.count())
     status: RunStatus = "interrupted"
-    files = (recorder.folder.absolute() / name for name in (RECORD_FILE, _LOCK_FILE))
+    files = (tracker.folder.absolute() / name for name in (RECORD_FILE, _LOCK_FILE))
     with followed_by(mark_interrupted, *files, always=False) if has_work else nullcontext():
         try:
             if has_work:
-                discard_groups(recorder.folder)
-                recorder.save("running")
+                discard_groups(tracker.folder)
+                tracker.save("running")
                 _execute(tracker, session)
-            for warning in tracker.diagnose():
-                recorder.warnings.append(warning)
-                events.warn(warning)
-            status = "failed" if recorder.failures else "finished"
+            tracker.diagnose()
+            status = "failed" if tracker.failures else "finished"
         except RayFailedError:
             status = "failed"
             raise

@@ -17,7 +17,7 @@ from orchestrator.execution.networks import Network
 from orchestrator.execution.resources import ATTEMPTS, CRASHES, GaveUpError, Node, Resources
 from orchestrator.execution.workers import EncoderActor, WeightSender, decode_files
 from orchestrator.ray_options import POLL_SECONDS
-from orchestrator.runs.recorder import Failure
+from orchestrator.runs.work_tracker import error_message
 from tasks.encoders.interface import same_fingerprint
 from tasks.errors import InputError, LimitError, WeightsError
 from tasks.images.decoding import Rendering
@@ -178,7 +178,7 @@ class ActorPool(Encoders):
         """Raise the error of a replica that could not be loaded, unless others are at work."""
         if not self._replicas:
             raise error from cause
-        self.notices.about(self._label, f"goes on without a further encoder: {Failure.of(error).error}")
+        self.notices.about(self._label, f"goes on without a further encoder: {error_message(error)}")
 
     async def _offer(self, replica: "_ActorReplica") -> None:
         """Let a loaded replica take requests until it is lost."""

@@ -60,7 +60,7 @@ async def execute(tracker: WorkTracker, passes: Sequence[Pass], backend: Backend
                 await scheduler.run(passes)
                 scheduler.is_embedding = False
         finally:
-            tracker.recorder.hardware |= backend.hardware()
+            tracker.hardware |= backend.hardware()
 
 
 class _Scheduler(Embedding):
@@ -70,7 +70,7 @@ class _Scheduler(Embedding):
         super().__init__(backend)
         self._tracker, self._meter, self._group = tracker, meter, group
         self._started, self._has_shown_results = set[WorkUnit](), False
-        self.is_embedding, tracker.recorder.embedding = True, self.timings
+        self.is_embedding, tracker.embedding = True, self.timings
 
     def ready(self, units: Sequence[WorkUnit]) -> None:
         by_subject: dict[Subject, list[WorkUnit]] = {}
@@ -95,7 +95,7 @@ class _Scheduler(Embedding):
         """Run work units. If embedding goes on after them, save the run; the first time, show their results too."""
         await self._run_subject(self._tracker.sources[subject], units)
         if self.is_embedding:
-            self._tracker.recorder.save("running")
+            self._tracker.save("running")
             if not self._has_shown_results and (lines := self._tracker.headlines(units)):
                 self._has_shown_results = True
                 events.note(f"The first results are ready for `orch report`:{first_few(lines, limit=_EARLY_ROWS)}")
@@ -138,7 +138,7 @@ class _Scheduler(Embedding):
             label = ("trial " if is_trial else "") + untuned.cell.label
             computed = await compute(untuned, is_trial)
             self.backend.notices.about(label, computed.notice)
-            self._tracker.recorder.log(label, computed.printed)
+            self._tracker.log(label, computed.printed)
             seconds.append(computed.seconds)
             for evaluation, result in zip(untuned.evaluations, computed.results, strict=True):
                 by_evaluation[evaluation] += result.seconds

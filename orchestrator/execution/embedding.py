@@ -15,7 +15,7 @@ from orchestrator.execution.batches import Output, Rejected, embed_images, embed
 from orchestrator.execution.passes import Pass, pass_of_one
 from orchestrator.planning.images_read import Readers, embedding_stages
 from orchestrator.planning.plan import Subject, WorkUnit
-from orchestrator.runs.recorder import Failure
+from orchestrator.runs.work_tracker import error_message
 from orchestrator.sources.dataset import listed
 from orchestrator.sources.encoded import CacheMisses
 from tasks.atomic import StorageError
@@ -76,7 +76,7 @@ class Embedding:
         except Exception as error:
             left = [each for misses in datasets.values() for each in misses]
             if len(this.models) > 1:
-                events.note(f"{', '.join(this.models)} go on one by one: {Failure.of(error).error}")
+                events.note(f"{', '.join(this.models)} go on one by one: {error_message(error)}")
             else:  # a model that could be loaded may yet embed its other datasets
                 failed = 1 if is_loaded else len(left)
                 self.fail([each.subject for each in left[:failed]], error)

@@ -14,7 +14,7 @@ from orchestrator.report.paper import TITLES, PublishedNumber, differences, doub
 from orchestrator.report.pivot import Digits, Number, frame_of, number_of, pivot
 from orchestrator.report.results import shown_metrics
 from orchestrator.report.verdicts import intervals_note, tally, verdict
-from orchestrator.runs.folder import Run
+from orchestrator.runs.files import Run
 from orchestrator.runs.scores import PLACE, Estimate, Score, distinct, grouped, mean_of, scores_of, settings_of
 from tasks.errors import InputError, counted, suggest
 from tasks.study.axes import CATEGORIES, REPEATS, TUNABLE

@@ -10,7 +10,7 @@ from orchestrator.report.paper import claims
 from orchestrator.report.pivot import Digits
 from orchestrator.report.results import results
 from orchestrator.report.verdicts import best_results, what_won
-from orchestrator.runs.folder import Run
+from orchestrator.runs.files import Run
 from orchestrator.runs.scores import PLACE, Score, distinct, grouped, metrics_of, scores_of
 from tasks.errors import InputError, counted
 

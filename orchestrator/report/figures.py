@@ -25,9 +25,7 @@ from orchestrator.escaping import inert
 from orchestrator.report.names import first_part, labels_of, metric_title, place_name, shared_settings
 from orchestrator.report.results import placed
 from orchestrator.report.verdicts import beaten_by
-from orchestrator.runs.files import KEY
-from orchestrator.runs.folder import Run
-from orchestrator.runs.groups import group_accuracies
+from orchestrator.runs.files import KEY, Run, group_accuracies
 from orchestrator.runs.scores import PLACE, ROWS, Estimate, Score, distinct, grouped, metrics_of, rankings
 from tasks.study.choices import ALL, layer_number
 from tasks.study.methods import GIVEN, METHODS

@@ -1,16 +1,24 @@
-"""Says why a result is wrong: what it confuses, where it differs from a rival, and its surest mistakes."""
+"""Says why a result is wrong: what it confuses, where it differs from a rival, and its surest mistakes in pictures."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import polars as pl
 
+from orchestrator.cache.store import Cache
+from orchestrator.planning.plan import Subject
 from orchestrator.report.document import Entry, Point, Section, Table
 from orchestrator.report.names import labels_of, place_name
-from orchestrator.runs.files import KEY
-from orchestrator.runs.groups import has_bias, is_right, predictions_of
-from orchestrator.runs.scores import PLACE, Score, rankings
+from orchestrator.runs.files import KEY, TABLES, Run, has_bias, is_right, parquet, predictions_of, storable
+from orchestrator.runs.scores import PLACE, Score, rankings, scores_of
+from orchestrator.sources.base import Source
+from orchestrator.sources.dataset import Dataset
+from tasks.atomic import write_file
+from tasks.errors import InputError
+from tasks.images.decoding import BadImageError, thumbnail
 
 # The columns of the CSV file, in which each kind of table fills some.
 COLUMNS = (
@@ -18,6 +26,7 @@ COLUMNS = (
     *("predicted_attr", "predicted_obj", "images", "of", "gained", "lost", "lead"),
 )
 _NOUNS = {("attr",): "attributes", ("obj",): "objects", ("attr", "obj"): "pairs"}
+PICTURES = 12  # how many samples of a dataset, and how many mistakes of a result, a run keeps
 
 
 class Mistakes:
@@ -60,7 +69,7 @@ class Mistakes:
 
     def surest(self, top: int) -> pl.DataFrame:
         """Return the images whose prediction with no bias is furthest ahead of their true label, if that competes."""
-        wrong = self.images.filter(pl.col("lead") > 0, pl.col("lead").is_finite())
+        wrong = self.images.with_row_index().filter(pl.col("lead") > 0, pl.col("lead").is_finite())
         return wrong.sort("lead", descending=True, maintain_order=True).head(top)
 
     def _confusions(self, top: int) -> Iterator[Table]:
@@ -114,3 +123,45 @@ def best_mistakes(scores: Sequence[Score], rivals: Sequence[Score]) -> Iterator[
         rival = next((score for score in others if score.test_images == best.test_images), None)
         labels = labels_of([best, *others])
         yield Mistakes(best, str(labels[best])), Mistakes(rival, str(labels[rival])) if rival else None
+
+
+def save_pictures(run: Run, sources: Mapping[Subject, Source], cache: Cache) -> None:
+    """Write `pictures.parquet`: samples of each dataset, and the surest mistakes of each model's best result.
+
+    For a dataset that this run did not load, the earlier samples are kept. So are the earlier mistakes, as long as
+    their result is still the best.
+    """
+    datasets, earlier = {name: source.dataset for (_, name), source in sources.items()}, run.table("pictures")
+    rows = [row for dataset in datasets.values() for row in _samples(dataset, cache)]
+    rows += earlier.filter(pl.col("outcomes").is_null(), ~pl.col("dataset").is_in(list(datasets))).to_dicts()
+    for best in (order[0].parts[0] for order in rankings(scores_of(run), ("model", "dataset", "task"))):
+        if source := sources.get((best["model"], best["dataset"])):
+            dataset = source.dataset.at(best["split_seed"])
+            with suppress(InputError):  # the run lacks its outcomes
+                for row in Mistakes(best, "").surest(PICTURES).to_dicts():
+                    jpeg = picture_of(dataset, dataset.labels.rows("test")[row["index"]], cache)
+                    rows.append(row | {"dataset": dataset.name, "outcomes": best.outcomes, "jpeg": jpeg})
+        elif best.outcomes:
+            rows += earlier.filter(dataset=best["dataset"], outcomes=best.outcomes).to_dicts()
+    frame = pl.DataFrame(rows, TABLES["pictures"]).drop_nulls("jpeg")
+    write_file(run.folder / "pictures.parquet", parquet(frame.unique(maintain_order=True)))
+
+
+def _samples(dataset: Dataset, cache: Cache) -> Iterator[dict[str, Any]]:
+    """Yield a picture of a random training image for each of up to `PICTURES` pairs."""
+    rows = np.random.RandomState(0).permutation(dataset.labels.rows("train"))
+    firsts = rows[np.sort(np.unique(dataset.labels.pairs[rows], return_index=True)[1])[:PICTURES]]
+    for row in sorted(firsts, key=lambda row: dataset.labels.pairs[row]):
+        attr, obj = map(storable, dataset.labels.names_of(dataset.labels.pairs[row]))
+        image, jpeg = storable(dataset.manifest.images[row]), picture_of(dataset, row, cache)
+        yield {"dataset": dataset.name, "image": image, "attr": attr, "obj": obj, "jpeg": jpeg}
+
+
+def picture_of(dataset: Dataset, row: int, cache: Cache) -> bytes | None:
+    """Return an image's thumbnail as a JPEG file, or None if the image cannot be read."""
+    if (found := dataset.image(row)) is None:
+        return None
+    try:
+        return cache.thumbnail(found[0], lambda: thumbnail(found[1]()))
+    except (BadImageError, InputError, OSError):
+        return None

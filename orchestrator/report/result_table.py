@@ -18,8 +18,7 @@ from orchestrator.report.formats.terminal import table_text
 from orchestrator.report.names import axis_title, metric_title, value_title, varying_axes
 from orchestrator.report.pivot import Digits, Number, frame_of, number_of, pivot
 from orchestrator.report.quoted import quoted_numbers
-from orchestrator.runs.files import KEY
-from orchestrator.runs.folder import Run, load_run
+from orchestrator.runs.files import KEY, Run, load_run
 from orchestrator.runs.record import GROUP_LABELS
 from orchestrator.runs.scores import LOWER_IS_BETTER, PLACE, Score, grouped, metrics_of, scores_of
 from tasks.errors import InputError, counted, first_few, suggest

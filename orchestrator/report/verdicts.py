@@ -8,7 +8,7 @@ import polars as pl
 from orchestrator.report.document import SIGNIFICANT, Entry, Point, Section, Table
 from orchestrator.report.names import LABEL_HEADINGS, labels_of, place_name
 from orchestrator.report.pivot import Digits, number_of
-from orchestrator.runs.groups import group_accuracies
+from orchestrator.runs.files import group_accuracies
 from orchestrator.runs.record import GROUP_LABELS
 from orchestrator.runs.scores import LOWER_IS_BETTER, Estimate, Score, ranked, rankings
 from tasks.errors import counted

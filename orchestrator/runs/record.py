@@ -1,7 +1,4 @@
-"""A run's record, which is the content of `run.json`: its types, and what it says of the software and the machine.
-
-Results that differ in this answer different questions, so every table and figure shows it.
-"""
+"""A run's record, which is the content of `run.json`: its types, the software's versions, and uses of group labels."""
 
 import platform
 from importlib import metadata
@@ -10,7 +7,6 @@ from typing import Any, Literal, NotRequired
 from typing_extensions import TypedDict  # pydantic cannot check that of Python 3.11
 
 from orchestrator import __version__
-from tasks.hardware.cards import usable_cores
 from tasks.study.axis import Values
 from tasks.study.choices import WEIGHTINGS
 from tasks.study.methods import method_entry
@@ -126,14 +122,10 @@ def versions() -> dict[str, Any]:
     return found
 
 
-def driver_hardware() -> dict[str, Any]:
-    """Return the platform and the core count of the machine that runs the driver."""
-    return {"platform": platform.platform(), "cpus": usable_cores()}
-
-
 def group_labels(record: RunRecord, result: Values) -> str | None:
     """Return where a result used group labels: `none`, `training`, `choosing`, or `training and choosing`.
 
+    Results that differ in this answer different questions, so every table and figure shows it.
     Choosing means that a setting was chosen by the worst group of validation images. A plug-in is handed the labels,
     so it counts as using them. Given scores have `unknown`, and other tasks None.
 

@@ -14,8 +14,7 @@ import polars as pl
 
 from orchestrator.planning.selection import Selection
 from orchestrator.planning.wording import option_word
-from orchestrator.runs.files import KEY, NUMBERS
-from orchestrator.runs.folder import Run
+from orchestrator.runs.files import KEY, NUMBERS, Run
 from orchestrator.runs.record import GROUP_LABELS, SplitRecord, group_labels
 from tasks.datasets.published import BENCHMARKS
 from tasks.errors import InputError, suggest

@@ -133,7 +133,7 @@ def test_an_unknown_suffix_and_a_bias_that_is_no_number_are_refused(orch, tmp_pa
 
 
 def test_a_backup_that_cannot_be_finished_leaves_no_part_and_the_run_as_it_was(orch, tmp_path, monkeypatch):
-    from orchestrator.runs import previous_run
+    from orchestrator.runs import frames
     from tasks.atomic import StorageError, write_file
 
     def fill_the_disk(path, content):
@@ -147,6 +147,6 @@ def test_a_backup_that_cannot_be_finished_leaves_no_part_and_the_run_as_it_was(o
 
     orch("sweep", write_sweep(tmp_path, experiments=ONE_FIT)).succeeded()
     before = files()
-    monkeypatch.setattr(previous_run, "write_file", fill_the_disk)
+    monkeypatch.setattr(frames, "write_file", fill_the_disk)
     done = orch("sweep", "sweep.yaml", "--set", "experiments.main.geometry=spherical")
     assert done.status == 1 and files() == before and not list(tmp_path.glob("results/test/earlier/*"))

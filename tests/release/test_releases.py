@@ -15,7 +15,6 @@ from polars.testing import assert_frame_equal
 
 from orchestrator import PrimitiveClassifier, __version__, load_run, predictions
 from orchestrator.runs import files as run_files
-from orchestrator.runs import folder as run_folder
 from tests.release import interface
 from tests.support.command import ROOT, embedded_counts, metrics_of, record_of
 
@@ -97,7 +96,7 @@ def test_a_run_opens_whole_and_gives_the_same_report(release, orch):
 
 
 def test_a_new_column_leaves_a_run_readable(release, orch, monkeypatch):
-    monkeypatch.setattr(run_folder, "SCHEMA", pl.Schema(run_folder.SCHEMA | {"later": pl.Int64()}))
+    monkeypatch.setattr(run_files, "SCHEMA", pl.Schema(run_files.SCHEMA | {"later": pl.Int64()}))
     monkeypatch.setitem(run_files.TABLES, "curves", pl.Schema(run_files.TABLES["curves"] | {"later": pl.String()}))
     assert_run_opens_whole(release)
     run = load_run("test")

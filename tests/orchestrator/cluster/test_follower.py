@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.cluster import relay
 from orchestrator.cluster.relay import Follower
-from orchestrator.runs.folder import read_run
+from orchestrator.runs.files import read_run
 from tests.support.command import ROOT
 
 RUN = next((ROOT / "tests/release/0.1.0").rglob("run.json")).parent

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from orchestrator.runs.folder import read_run
+from orchestrator.runs.files import read_run
 from orchestrator.runs.work_tracker import WorkTracker
 from tests.support.command import ORCH, orch_process, record_of, statuses
 from tests.support.processes import NO_DASHBOARD, alive, running, wait_for
