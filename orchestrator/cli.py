@@ -36,7 +36,7 @@ _COMMANDS = {
 }
 # A command's function has the command's name. So has its module, except for these.
 _MODULES = dict.fromkeys(("status", "attach", "cancel"), "jobs")
-_MODULES |= {"search": "predict", "table": "report", "cache_prune": "cache"}
+_MODULES |= {"search": "predict", "table": "report", "mistakes": "report", "cache_prune": "cache"}
 
 
 class _Finished(Exception):

@@ -42,7 +42,9 @@ def plain_console(*, stderr: bool = False, width: int | None = None, styled: boo
     return Console(stderr=stderr, width=width, force_terminal=styled, markup=False, emoji=False, highlight=False)
 
 
-def plain_text(table: RenderableType) -> str:
-    """Lay out a Rich table as text without styles, in lines that are as long as they need to be."""
-    lines = plain_console(width=sys.maxsize).render_lines(table, pad=False)
-    return "".join("".join(segment.text for segment in line).rstrip() + "\n" for line in lines)
+def plain_text(table: RenderableType, *, styled: bool = False) -> str:
+    """Lay out a Rich table as text, without styles unless `styled`, in lines that are as long as they need to be."""
+    console = plain_console(width=sys.maxsize, styled=styled)
+    with console.capture() as captured:
+        console.print(table)
+    return re.sub(r"(?m) +$", "", captured.get())

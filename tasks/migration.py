@@ -44,9 +44,8 @@ def upgraded_origins(origins: Mapping[str, list[str]], cells: Sequence[Mapping[s
     shared = {cell["cell"] for cell in cells if not set(cell["methods"]) <= {*METHODS, GIVEN}}
     for cell in (cell for cell in cells if cell["cell"] in origins.keys() - shared):
         for method, world in product(cell["methods"] or [None], cell["worlds"] or [None]):
-            upgraded[json.dumps([cell["experiment"], cell["cell"], cell["task"], method, world])] = origins[
-                cell["cell"]
-            ]
+            key = [cell["experiment"], cell["cell"], cell["task"], method, world]
+            upgraded[json.dumps(key)] = origins[cell["cell"]]
     return upgraded
 
 

@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -71,10 +70,8 @@ def rows_text(form: str, columns: Sequence[str], rows: Sequence[Mapping[str, Any
     padded = []
     for place, name in enumerate(columns):
         cells = [name, *(_cell(row[name]) for row in rows)]
-        widths = list(map(cell_len, cells))
-        most = max(widths)
-        spaces = (" " * (most - width) for width in widths)
-        padded.append(list(map(add, cells, spaces) if place < words else map(add, spaces, cells)))
+        width, pad = max(map(cell_len, cells)), str.ljust if place < words else str.rjust
+        padded.append([pad(cell, width + len(cell) - cell_len(cell)) for cell in cells])
     return "".join("  ".join(line).rstrip() + "\n" for line in zip(*padded, strict=True))
 
 

@@ -12,7 +12,7 @@ from orchestrator import events
 from orchestrator.commands import options
 from orchestrator.commands.output import Destination, rows_text
 from orchestrator.events import Display
-from orchestrator.report.formats.templates import render
+from orchestrator.report.rendering import render
 from orchestrator.termination import FAILED
 from tasks.datasets.labels import label_finder
 from tasks.errors import InputError, first_few, nearest

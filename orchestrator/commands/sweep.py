@@ -23,7 +23,7 @@ from orchestrator.commands.session import Session
 from orchestrator.escaping import inert, inert_lines, plain_console
 from orchestrator.execution.cells import execute
 from orchestrator.planning.plan import PlanEntry, omission_lines
-from orchestrator.planning.wording import aligned_settings, shown_settings
+from orchestrator.planning.wording import aligned_settings
 from orchestrator.ray_options import CELL_SECONDS, ENCODER_SECONDS, GPU_WAIT_SECONDS, RayFailedError, RayOptions
 from orchestrator.report.mistakes import save_pictures
 from orchestrator.request import Request
@@ -236,5 +236,5 @@ def _print_subject(console: Console, subject: str, cells: Sequence[Mapping[str, 
     methods = ", ".join(dict.fromkeys(method for cell in cells for method in cell["methods"]))
     console.print(f"  {inert(subject)}{': ' if methods else ''}{methods}", soft_wrap=True)
     names = [*AXES, *dict.fromkeys(name for cell in cells for name in options_of(cell))]
-    for cell, settings in zip(cells, aligned_settings(map(shown_settings, cells), names), strict=True):
+    for cell, settings in zip(cells, aligned_settings(cells, names), strict=True):
         console.print(f"    {_STATES[cell['cached']]:<12}{settings}", soft_wrap=True)

@@ -1,35 +1,16 @@
 """Turns a cell's settings into short phrases for labels, tables and `--only`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
-from tasks.study.axes import AXES, CATEGORIES
+from tasks.study.axes import AXES
 from tasks.study.axis import Values
 from tasks.study.methods import method_entry, options_of
 from tasks.study.settings import has_given_scores, is_zero_shot
 
 TUNED = "tuned"
-
-
-def shown_settings(cell: Values) -> dict[str, Any]:
-    """Return a cell's description (see `PlanEntry.describe`) with the word `tuned` as each tuned setting's value."""
-    return {**cell, **dict.fromkeys(cell["tuned"], TUNED)}
-
-
-def telling_apart(cells: Sequence[Values]) -> list[str]:
-    """Return the names of the axes that are needed to tell cells apart.
-
-    A tunable number or a seed is left out if its value follows from the model and the other axes.
-    """
-
-    def count_distinct(names: Sequence[str]) -> int:
-        return len({tuple(cell[name] for name in names) for cell in cells})
-
-    axes = [name for name in CATEGORIES if len({cell_words(cell, name) for cell in cells}) > 1]
-    count = count_distinct(["model", *axes])
-    return axes + [name for name in AXES if name not in CATEGORIES and count_distinct(["model", *axes, name]) > count]
 
 
 def cell_words(cell: Values, name: str) -> str:
@@ -79,13 +60,10 @@ def _word(value: Any) -> str:
     return format(value, ".12g") if isinstance(value, float) else str(value)
 
 
-def aligned_settings(cells: Iterable[Mapping[str, Any]], names: Sequence[str] = tuple(AXES)) -> list[str]:
-    """Return a line of settings for each cell, padded so that each setting forms a column."""
-    return aligned_words([[cell_words(cell, name) for name in names] for cell in cells])
-
-
-def aligned_words(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Join each row's words into a line, so that they stand in columns. A column without words takes no room."""
+def aligned_settings(cells: Sequence[Values], names: Sequence[str]) -> list[str]:
+    """Return a line of settings for each cell's description, in columns. A column without words takes no room."""
+    shown = ({**cell, **dict.fromkeys(cell["tuned"], TUNED)} for cell in cells)
+    rows = [[cell_words(cell, name) for name in names] for cell in shown]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     lines = ([set_cell_size(word, width) for word, width in zip(row, widths, strict=True) if width] for row in rows)
     return [" ".join(words).rstrip() for words in lines]

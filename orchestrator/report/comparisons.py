@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orchestrator.report.document import SIGNIFICANT, Point, Section, Table
-from orchestrator.report.names import LABEL_HEADINGS, labels_of, place_name, world_name, written
+from orchestrator.report.document import SIGNIFICANT, Digits, Number, Point, Section, Table, frame_of, number_of, pivot
+from orchestrator.report.names import LABEL_HEADINGS, labels_of, place_name, shown_metrics, world_name, written
 from orchestrator.report.paper import TITLES, PublishedNumber, differences, doubts, matches, published_numbers
-from orchestrator.report.pivot import Digits, Number, frame_of, number_of, pivot
-from orchestrator.report.results import shown_metrics
 from orchestrator.report.verdicts import intervals_note, tally, verdict
 from orchestrator.runs.files import Run
 from orchestrator.runs.scores import PLACE, Estimate, Score, distinct, grouped, mean_of, scores_of, settings_of

@@ -1,20 +1,50 @@
-"""Decides which sections a report has, and writes those that describe the run itself."""
+"""Decides which sections a report has, and writes those that describe the run and tabulate its results."""
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
 
 from orchestrator.report.comparisons import against_mine, against_paper, against_run
-from orchestrator.report.document import Document, Point, Section
-from orchestrator.report.names import labels_of, place_name, written
-from orchestrator.report.paper import claims
-from orchestrator.report.pivot import Digits
-from orchestrator.report.results import results
-from orchestrator.report.verdicts import best_results, what_won
-from orchestrator.runs.files import Run
+from orchestrator.report.document import (
+    SIGNIFICANT,
+    Digits,
+    Document,
+    Point,
+    Section,
+    Table,
+    frame_of,
+    number_of,
+    pivot,
+)
+from orchestrator.report.names import (
+    LABEL_HEADINGS,
+    Label,
+    labels_of,
+    place_name,
+    placed,
+    shared_settings,
+    shown_metrics,
+    written,
+)
+from orchestrator.report.paper import claims, paper_tables
+from orchestrator.report.verdicts import best_results, marks, what_won, winner
+from orchestrator.runs.files import KEY, Run
 from orchestrator.runs.scores import PLACE, Score, distinct, grouped, metrics_of, scores_of
 from tasks.errors import InputError, counted
+from tasks.study.methods import GIVEN
 
 _BRIEF_DETAILS = 3
+_NOTES = {
+    "hm_exact": (
+        "hm is in the paper's calibration, and hm_exact is of the whole curve: compare methods by hm_exact. Beside the "
+        "figures of other papers, set the metrics that end in _field."
+    ),
+    "mi_obj_attr": (
+        "mi_obj_attr depends on which pairs are seen, not on the model. The other two mi values saturate, at 10.36 "
+        "a component, when there are fewer seen pairs than dimensions."
+    ),
+}
 
 
 def compose(
@@ -53,7 +83,7 @@ def compose(
         by_experiment = metrics or any(option.startswith("experiment") for option in only)
         planned = [] if by_experiment else scores_of(run) if only else shown
         sections = [what_won(shown, digits), best_results(shown, digits, whole=True), _what_was_run(run, shown)]
-        sections += [notices, claims(shown), results(planned, shown, metrics, digits), _choices(shown)]
+        sections += [notices, claims(shown), _results(planned, shown, metrics, digits), _choices(shown)]
     sections = [section for section in (_failures(run), *sections) if section.points or section.tables]
     return Document(run.record["name"], _status(run), sections, closing=closing)
 
@@ -127,3 +157,42 @@ def _choices(scores: Sequence[Score]) -> Section:
         if lines:
             points.append(Point(place_name(members[0]), lines))
     return Section("Chosen without the test images", points)
+
+
+def _results(planned: Sequence[Score], shown: Sequence[Score], asked: Sequence[str], digits: Digits) -> Section:
+    """Return the tables of the `shown` scores, with models down and the methods of each `asked` metric across.
+
+    The paper's tables that the `planned` scores cover come first, then each experiment with a score that they lack.
+    """
+    chosen = list(paper_tables(planned, shown))
+    covered = {score.key(KEY) for _, scores, _ in chosen for score in scores}
+    for (experiment, *_), scores in grouped(shown, ("experiment", *PLACE)).items():
+        metrics = shown_metrics(scores, asked)
+        if metrics and any(score.key(KEY) not in covered for score in scores):
+            chosen.append((experiment, scores, metrics))
+    notes = [SIGNIFICANT, *(note for metric, note in _NOTES.items() if any(metric in each for *_, each in chosen))]
+    if any(score.repeats for score in shown):
+        notes.append("A number with ± is the mean and standard deviation over the splits or, on one, over the seeds.")
+    return Section("Results", tables=[_table(*each, digits) for each in chosen], notes=notes)
+
+
+def _table(name: str, scores: Sequence[Score], metrics: Sequence[str], digits: Digits) -> Table:
+    """Return one table. Scores compete for marks within their row or, if there is only one method, their model."""
+    places = list(placed(scores))
+    by_row = len({label.method_name for label, _ in places}) > 1
+    contests: dict[tuple[str, ...], list[tuple[Label, Score]]] = {}
+    for label, score in places:
+        contests.setdefault(label[: 2 if by_row else 1], []).append((label, score))
+    overall = {metric: winner(scores, metric) for metric in metrics}
+    numbers, records = [], {}
+    for members in contests.values():
+        won = {metric: marks([score for _, score in members], metric) for metric in metrics}
+        for (label, score), metric in product(members, metrics):
+            mark = "overall" if score is overall[metric] else won[metric].get(score, "")
+            records[score, metric] = number_of(score, metric) | {"mark": mark}
+            column = f"{GIVEN} {label.method_name}".strip() if score["method"] == GIVEN else label.method_name
+            numbers.append(records[score, metric] | label._asdict() | {"method_name": column})
+    rows = {axis: LABEL_HEADINGS[axis] for axis in ("model_name", "settings")}
+    table = pivot(frame_of(numbers), rows, ["metric", "method_name"], digits)
+    title = f"{name} on {scores[0].titles['dataset']}"
+    return replace(table, title=title, about=shared_settings(scores), records=list(records.values()))

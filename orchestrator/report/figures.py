@@ -22,8 +22,7 @@ from matplotlib.ticker import StrMethodFormatter
 from PIL import Image
 
 from orchestrator.escaping import inert
-from orchestrator.report.names import first_part, labels_of, metric_title, place_name, shared_settings
-from orchestrator.report.results import placed
+from orchestrator.report.names import first_part, labels_of, metric_title, place_name, placed, shared_settings
 from orchestrator.report.verdicts import beaten_by
 from orchestrator.runs.files import KEY, Run, group_accuracies
 from orchestrator.runs.scores import PLACE, ROWS, Estimate, Score, distinct, grouped, metrics_of, rankings
@@ -89,13 +88,9 @@ class Chart:
         height = min(max(inches / columns / self.size[0], _NARROWEST), 1) * self.size[1] * rows
         with _styled(width):
             figure = Figure((inches, height + (0.4 if width else 0.9) + 0.2 * any(notes)), layout="constrained")
-            lines = [
-                wrapped(text, int(inches * (15 if width else 11)))
-                for text in ("" if width else self.title, *notes)
-                if text
-            ]
-            if lines:
-                figure.suptitle("\n".join(lines), fontsize="medium" if width else "large")
+            lines = list(filter(None, ("" if width else self.title, *notes)))
+            if heading := "\n".join(wrapped(line, int(inches * (15 if width else 11))) for line in lines):
+                figure.suptitle(heading, fontsize="medium" if width else "large")
             for place, (title, content) in enumerate(list(self.panels.items())[:count], 1):
                 like = {"sharex": figure.axes[0], "sharey": figure.axes[0]} if self.shared and figure.axes else {}
                 panel = figure.add_subplot(rows, columns, place, **like)
@@ -229,10 +224,8 @@ def _heat_maps(run: Run, scores: Sequence[Score]) -> Iterator[Chart]:
         title += "" if pairs["seen"].all() else ". Unseen pairs are framed"
         attrs, objs = (min(pairs[kind].n_unique(), _MOST_CONCEPTS) for kind in ("attr", "obj"))
         step = 0.5 if max(attrs, objs) <= _MOST_WRITTEN else 0.2
-        name, panels = (
-            f"accuracy-{best['dataset']}-{best['world'] or best['task']}",
-            {str(labels_of(order)[best]): pairs},
-        )
+        name = f"accuracy-{best['dataset']}-{best['world'] or best['task']}"
+        panels = {str(labels_of(order)[best]): pairs}
         yield Chart(name, title, panels, _heat_map, _only_first([best]), (3 + step * objs, 1.3 + step * attrs))
 
 
@@ -247,18 +240,14 @@ def _heat_map(panel: Axes, pairs: pl.DataFrame) -> None:
             axis.set_label_text(f"the {most[kind]} commonest of {len(counts)} {noun}")
     accuracy = np.full((len(names["attr"]), len(names["obj"])), np.nan)
     is_written = max(accuracy.shape) <= _MOST_WRITTEN and len(names["obj"]) * _NUMBER_INCHES <= room
-    for attr, obj, seen, value in pairs.select(
-        "attr", "obj", "seen", pl.coalesce("calibrated_accuracy", "accuracy")
-    ).rows():
-        if attr in names["attr"] and obj in names["obj"]:
-            y, x = names["attr"].index(attr), names["obj"].index(obj)
-            accuracy[y, x] = value
-            if not seen:
-                panel.add_patch(
-                    Rectangle((x - 0.45, y - 0.45), 0.9, 0.9, fill=False, color="#d55e00", lw=1 + is_written)
-                )
-            if is_written:
-                panel.text(x, y, f"{value:.0f}", ha="center", va="center", color="white" if value > 60 else "black")
+    shown = pairs.filter(pl.col(kind).is_in(names[kind]) for kind in names)
+    for attr, obj, seen, value in shown.select(*names, "seen", pl.coalesce("calibrated_accuracy", "accuracy")).rows():
+        y, x = names["attr"].index(attr), names["obj"].index(obj)
+        accuracy[y, x] = value
+        if not seen:
+            panel.add_patch(Rectangle((x - 0.45, y - 0.45), 0.9, 0.9, fill=False, color="#d55e00", lw=1 + is_written))
+        if is_written:
+            panel.text(x, y, f"{value:.0f}", ha="center", va="center", color="white" if value > 60 else "black")
     picture = panel.imshow(accuracy, cmap="Blues", vmin=0, vmax=100, aspect="auto")
     panel.figure.colorbar(picture, label="accuracy (%); grey: no test image")
     panel.set_facecolor("#d9d9d9")
@@ -274,10 +263,8 @@ def _few_shot(run: Run, scores: Sequence[Score]) -> Iterator[Chart]:
             along = [score for score in members if lines[score]["label"] == label]
             points = [(counts.index(s["shots"]), s.values[metric], s.spread(metric) or 0) for s in along]
             places, means, spreads = np.array(points, float).T
-            panel.plot(places, means, marker="o", **lines[along[0]])
-            panel.fill_between(
-                places, means - spreads, means + spreads, color=lines[along[0]]["color"], alpha=0.2, lw=0
-            )
+            (line,) = panel.plot(places, means, marker="o", **lines[along[0]])
+            panel.fill_between(places, means - spreads, means + spreads, color=line.get_color(), alpha=0.2, lw=0)
         panel.set_xticks(range(len(counts)), [str(shots or "all") for shots in counts])
         panel.set(xlabel="training images of each pair", ylabel=metric_title(metric))
 
@@ -362,15 +349,14 @@ def _variance(run: Run, scores: Sequence[Score]) -> Iterator[Chart]:
 
 def _radii(run: Run, scores: Sequence[Score]) -> Iterator[Chart]:
     """How far attributes, objects and images lie from the hyperbolic origin, as in the paper's Figures 4 and 5."""
+    words = {"attr": "attributes", "obj": "objects", "image": "images"}
     radii = run.table("radii").partition_by(ROWS, as_dict=True)
 
     def plot(panel: Axes, members: list[Score]) -> None:
         kinds, values = radii[members[0].parts[0].key(ROWS)].select("kind", "radius")
         values = values.round(9)  # a range as narrow as rounding error cannot be divided into bins
         edges = np.histogram_bin_edges(values.to_numpy(), 30).tolist()
-        for colour, kind, label in zip(
-            COLOURS, ("attr", "obj", "image"), ("attributes", "objects", "images"), strict=False
-        ):
+        for colour, (kind, label) in zip(COLOURS, words.items(), strict=False):
             radius = values.filter(kinds == kind).to_numpy()
             panel.hist(radius, edges, weights=[100 / len(radius)] * len(radius), color=colour, alpha=0.6, label=label)
         panel.set(xlabel="radius", ylabel="share (%)")

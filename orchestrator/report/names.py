@@ -1,12 +1,12 @@
 """The words by which tables, summaries and figures name scores, axes and metrics."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from orchestrator.planning.wording import TUNED, option_word
 from orchestrator.runs.record import GROUP_LABELS, group_label_words
-from orchestrator.runs.scores import PLACE, Score, grouped, settings_of
+from orchestrator.runs.scores import PLACE, Score, grouped, metrics_of, settings_of
 from tasks.study.axes import AXES, REPEATS
 from tasks.study.methods import GIVEN, OPTION, method_entry
 from tasks.study.settings import has_given_scores, is_zero_shot
@@ -61,6 +61,19 @@ def labels_of(scores: Sequence[Score], without: Collection[str] = ()) -> dict[Sc
             if counts[keys[score]] > 1:
                 labels[score] = label._replace(settings=f"{label.settings} ({score[last_resort]})".lstrip())
     return labels
+
+
+def placed(scores: Sequence[Score]) -> Iterator[tuple[Label, Score]]:
+    """Yield each score with the label of its row and column.
+
+    A zero-shot score stands in every fitted row that has the same points, and has its own only if there is none.
+    """
+    labels = labels_of(scores)
+    for members in grouped(scores, ("model", "geometry", "whitening", "feasibility")).values():
+        fitted = dict.fromkeys(labels[score].settings for score in members if not is_zero_shot(score.about))
+        for score in members:
+            rows = fitted if fitted and is_zero_shot(score.about) else [labels[score].settings]
+            yield from ((labels[score]._replace(settings=settings), score) for settings in rows)
 
 
 def varying_axes(scores: Sequence[Score], implied: Collection[str] = ("geometry", "weighting")) -> list[str]:
@@ -151,3 +164,12 @@ def value_title(scores: Sequence[Score], axis: str, *, headed: bool) -> str:
         return axis_title(word)
     named = {GROUP_LABELS: group_label_words(word), "world": f"{word.capitalize()} world"}
     return named.get(axis, f"{axis_title(axis)} {word}")
+
+
+def shown_metrics(scores: Sequence[Score], asked: Sequence[str]) -> list[str]:
+    """Return the `asked` metrics that the scores of one task have, or else the usual ones."""
+    known = metrics_of(scores)
+    usual = [*(scores[0].task.shown or known or ["variance"]), *(m for m in known if m.startswith("hm_exact@"))]
+    if "all" in asked:
+        return list(dict.fromkeys([*usual, *known]))
+    return [metric for metric in dict.fromkeys(asked) if metric in known] if asked and known else usual

@@ -64,12 +64,6 @@ def published_numbers() -> list[PublishedNumber]:
     ]
 
 
-def is_exchanged(number: PublishedNumber) -> bool:
-    """Return whether a number is in one of the two columns that Table 2 seems to exchange. See `docs/paper.md`."""
-    *_, whitening, method = number.key
-    return (number.table, number.metric, whitening) == (2, "hm", "paper") and method in ("gde_pair", "int_prim")
-
-
 @cache
 def paper_sweep() -> Sweep:
     """Return the bundled sweep that defines the authors' models and prompts."""
@@ -221,7 +215,8 @@ def differences(score: Score, target: PublishedNumber) -> list[str]:
 
 def doubts(score: Score, target: PublishedNumber) -> Iterator[str]:
     """Yield why the published figure is doubtful, or why the dataset or the model may not be the paper's at all."""
-    if is_exchanged(target):
+    *_, whitening, method = target.key
+    if (target.table, target.metric, whitening) == (2, "hm", "paper") and method in ("gde_pair", "int_prim"):
         yield (
             "The paper's Table 2 seems to exchange the whitened hm of gde_pair and int_prim: with CLIP-L and DINOv2-L, "
             "orch's values fit its figures only the other way round. They are compared as printed."

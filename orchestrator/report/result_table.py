@@ -1,5 +1,6 @@
-"""One table of results for publication, along the axes that a user names. This is what `orch table` writes."""
+"""The table that `orch table` writes: results along the axes that a user names, and figures quoted from papers."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,20 +12,20 @@ import polars as pl
 from orchestrator.escaping import csv_text
 from orchestrator.events import Display
 from orchestrator.planning.selection import as_options
-from orchestrator.report.document import Table
-from orchestrator.report.formats.latex import tabular
-from orchestrator.report.formats.markdown import markdown_table
-from orchestrator.report.formats.terminal import table_text
+from orchestrator.report.document import Digits, Number, Table, frame_of, number_of, pivot
 from orchestrator.report.names import axis_title, metric_title, value_title, varying_axes
-from orchestrator.report.pivot import Digits, Number, frame_of, number_of, pivot
-from orchestrator.report.quoted import quoted_numbers
+from orchestrator.report.rendering import markdown_table, table_text, tabular
 from orchestrator.runs.files import KEY, Run, load_run
 from orchestrator.runs.record import GROUP_LABELS
 from orchestrator.runs.scores import LOWER_IS_BETTER, PLACE, Score, grouped, metrics_of, scores_of
+from tasks.account import Item, Use, unused_lines, unused_rows
+from tasks.datasets.labels import tidy_label
+from tasks.datasets.sheet import SheetReader, plain_heading
 from tasks.errors import InputError, counted, first_few, suggest
 from tasks.study.axes import AXES, CATEGORIES, REPEATS, TUNABLE
 from tasks.study.methods import GIVEN, options_of
-from tasks.study.tasks import TASKS
+from tasks.study.tasks import TASKS, WORLDS
+from tasks.textfile import require_file
 
 _BEST = ("column", "row", "none")
 # A table always shows these where its numbers differ in them. It shows lone group labels too, and a lone method
@@ -34,6 +35,11 @@ _NAMED = ("model", *PLACE, "method", GROUP_LABELS)
 _SAMPLE = tuple(name for name, axis in AXES.items() if axis.selects or axis.repeats)
 _SAME_NUMBER = ("result", "value", "low", "high")  # several experiments or runs may have one number
 _MEAN = "\0mean"  # stands in place of a dataset's name, which it cannot be
+_QUOTED = {"method": (), "dataset": (), "metric": (), "value": (), "cite": ("citation",), "world": (), "evaluator": ()}
+_BLANK = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a")
+# The field's evaluator defines these otherwise than orch and its paper do. Its own are `seen_field` and so on.
+_TWO_DEFINITIONS = ("seen", "unseen", "hm", "auc")
+_EVALUATORS = {"field": "_field", "orch": ""}
 
 
 @dataclass(frozen=True, repr=False)
@@ -146,7 +152,7 @@ def make_table(
     notes = [] if metric else [f"The numbers are {metrics[0]}. --metric shows others"]
     notes += dict.fromkeys(_notes(scores, [*rows, *columns]))
     if published:
-        figures, remarks = quoted_numbers(Path(published).expanduser(), numbers.to_dicts())
+        figures, remarks = _quoted_numbers(Path(published).expanduser(), numbers.to_dicts())
         unknown: Number = dict.fromkeys((axis for axis in axes if axis not in (*PLACE, "method")), "-")
         unknown["sample"] = str((None,) * len(_SAMPLE))
         numbers = pl.concat([numbers, frame_of(figure | unknown for figure in figures)], how="diagonal_relaxed")
@@ -222,9 +228,8 @@ def _arranged(
         columns = ["dataset"]
     if "metric" not in (*rows, *columns) and (numbers["metric"].n_unique() > 1 or not columns):
         columns.append("metric")
-    rows = (
-        rows or _axes_needed(numbers, columns, telling) or [next(a for a in ("method", *telling) if a not in columns)]
-    )
+    unused = [axis for axis in ("method", *telling) if axis not in columns]
+    rows = rows or _axes_needed(numbers, columns, telling) or unused[:1]
     numbers = numbers.unique([*rows, *columns, *_SAME_NUMBER], keep="first", maintain_order=True)
     crowded = numbers.with_columns(count=pl.len().over(*rows, *columns)).filter(pl.col("count") > 1)
     if len(crowded):
@@ -274,9 +279,8 @@ def _with_means(numbers: pl.DataFrame, axes: Sequence[str]) -> pl.DataFrame:
 def _with_highest_marked(numbers: pl.DataFrame, within: Sequence[str], digits: Digits) -> pl.DataFrame:
     """Mark the best accuracy among those that answer one question. Those written alike tie; if all do, none is."""
     written = pl.col("value").map_elements(lambda value: float(digits.number(value)), pl.Float64)
-    numbers = numbers.with_columns(
-        merit=written * pl.when(pl.col("metric").is_in(LOWER_IS_BETTER)).then(-1).otherwise(1)
-    )
+    sign = pl.when(pl.col("metric").is_in(LOWER_IS_BETTER)).then(-1).otherwise(1)
+    numbers = numbers.with_columns(merit=written * sign)
     merit, rivals = pl.col("merit"), {*within, *PLACE, "metric", "sample", "test_images"}
     is_highest = (merit == merit.max().over(rivals)) & (merit > merit.min().over(rivals))
     is_accuracy = pl.col("task").is_in([name for name, task in TASKS.items() if task.predicts])
@@ -312,3 +316,85 @@ def _notes(scores: Sequence[Score], axes: Sequence[str]) -> Iterator[str]:
             yield f"The numbers for {dataset} are not all of the same test images"
     if lacking := sum(not score.values for score in scores):
         yield f"The table lacks {counted(lacking, 'result')} that failed or did not run"
+
+
+def _quoted_numbers(path: Path, ours: Sequence[Number]) -> tuple[list[Number], list[str]]:
+    """Return the figures of a user's file that belong in a table, and notes on how the file was read.
+
+    Each is a copy of the one of `ours` that it stands beside, with its own `value` and `method`. Its `source` has
+    the name and the citation behind that label.
+
+    Raises:
+        InputError: If the file is malformed, contradicts itself, has no figure for the table, or leaves it open how
+            a figure is defined.
+    """
+    require_file(path, "the published figures")
+    sheet = SheetReader(path, _QUOTED, optional=["world", "evaluator"]).read()
+    hosts: dict[tuple[str, str], dict[str, Number]] = {}
+    for number in ours:
+        for name in (number["dataset"], number["dataset_title"]):
+            hosts.setdefault((plain_heading(name), number["metric"]), {}).setdefault(number["world"], number)
+    figures: dict[tuple[str, ...], Number] = {}
+    spellings, cites, skipped = dict[str, str](), dict[str, dict[str, None]](), Counter[str]()
+    for place, values in sheet.rows:
+        row, where = {name: values[column] for name, column in sheet.places.items()}, f"{path}, {place}"
+        if not row["method"]:
+            raise InputError(f"{where}: the method has no name.")
+        host = "no value" if row["value"].lower() in _BLANK else _host(row, hosts, where)
+        if isinstance(host, str):
+            skipped[host] += 1
+            continue
+        method = spellings.setdefault(tidy_label(row["method"]).casefold(), row["method"])
+        cites.setdefault(method, {})[row["cite"]] = None
+        figure = host | {"method": method, "value": _percent(row["value"], where)}
+        if figures.setdefault((method, host["dataset"], host["world"], host["metric"]), figure) != figure:
+            raise InputError(f"{where}: an earlier row gives {method} another {host['metric']} on {row['dataset']}.")
+    account = [item for why, count in skipped.items() for item in unused_rows(count, why)]
+    if not figures:
+        raise InputError(
+            f"{path}: none of its figures belongs in this table. Change --metric, or the file. "
+            f"Not used: {'; '.join(unused_lines(account))}"
+        )
+    account += [Item("column", h, Use.UNUSED) for n, h in enumerate(sheet.header) if n not in sheet.places.values()]
+    numbers = []
+    for (name, *_), figure in figures.items():
+        cite = ", ".join(filter(None, cites[name]))
+        label = f"{name} [{cite}] (quoted)" if cite else f"{name} (quoted)"
+        numbers.append(figure | {"method": label, "source": (name, cite), "low": None, "high": None, "spread": None})
+    return numbers, [*sheet.warnings, *(f"Not used of {path}: {line}" for line in unused_lines(account))]
+
+
+def _host(row: Mapping[str, str], hosts: Mapping[tuple[str, str], Mapping[str, Number]], where: str) -> Number | str:
+    """Return our number of the same dataset, world and definition as a quoted row, or else why there is none."""
+    metric, world, evaluator = (row.get(name, "").lower() for name in ("metric", "world", "evaluator"))
+    for name, given, known in (("world", world, WORLDS), ("evaluator", evaluator, _EVALUATORS)):
+        if given and given not in known:
+            raise InputError(f"{where}: unknown {name} {row[name]!r}. {suggest(given, known)}")
+    dataset, (name, at, k) = plain_heading(row["dataset"]), metric.partition("@")
+    if name in _TWO_DEFINITIONS:
+        meanings = {each: name + suffix + at + k for each, suffix in _EVALUATORS.items()}
+        if not evaluator and any((dataset, meaning) in hosts for meaning in meanings.values()):
+            raise InputError(
+                f"{where}: `{metric}` has two definitions. Most papers use the field's evaluator: for theirs, write "
+                f"`{meanings['field']}` here and in --metric. For a figure of orch or of the paper that it follows, "
+                "add a column `evaluator` that says `orch`."
+            )
+        metric = meanings.get(evaluator, metric)
+    worlds = hosts.get((dataset, metric), {})
+    if not world and any(worlds):
+        raise InputError(f"{where}: say which world this figure is of. Add a column `world` with `open` or `closed`.")
+    lacking = f"the table has no {metric} of {row['dataset']}" + (f" in the {world} world" if worlds else "")
+    return worlds.get(world) or worlds.get("") or lacking
+
+
+def _percent(text: str, where: str) -> float:
+    """Return the percentage in a cell."""
+    try:
+        value = float(text.removesuffix("%").replace(",", "."))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 100:
+        raise InputError(f"{where}: the value must be a percentage from 0 to 100, not {text!r}.")
+    if 0 < value <= 1 and not text.endswith("%"):
+        raise InputError(f"{where}: {text} may be a fraction. If it is, write {100 * value:g}; if not, write {text}%.")
+    return value

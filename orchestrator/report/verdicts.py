@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from orchestrator.report.document import SIGNIFICANT, Entry, Point, Section, Table
+from orchestrator.report.document import SIGNIFICANT, Digits, Entry, Point, Section, Table, number_of
 from orchestrator.report.names import LABEL_HEADINGS, labels_of, place_name
-from orchestrator.report.pivot import Digits, number_of
 from orchestrator.runs.files import group_accuracies
 from orchestrator.runs.record import GROUP_LABELS
 from orchestrator.runs.scores import LOWER_IS_BETTER, Estimate, Score, ranked, rankings

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
@@ -54,6 +54,7 @@ class Score:
             `score[name]` reads from it, and gives None for a setting that the run does not have.
         titles: The display names of its `model`, `dataset` and `method`.
         values: The value of each metric, or None for an undefined metric. It is empty if there is no result.
+        intervals: The ends of each metric's stored interval. A mean has none.
         row: One of its rows of `metrics.parquet`, which has the settings that were chosen on validation data.
         outcomes: The name of the file that holds the per-image outcomes and the bootstrap draws.
         repeats: If it is a mean, the score of each split and seed.
@@ -63,10 +64,10 @@ class Score:
     about: dict[str, Any]
     titles: dict[str, str] = field(default_factory=dict)
     values: dict[str, float | None] = field(default_factory=dict)
+    intervals: dict[str, list[float | None]] = field(default_factory=dict)
     row: dict[str, Any] = field(default_factory=dict)
     outcomes: str | None = None
     repeats: Sequence["Score"] = ()
-    _estimates: dict[str, Estimate] = field(default_factory=dict)
     _draws: dict[str, Floats | None] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Any:
@@ -155,10 +156,10 @@ class Score:
     def estimate(self, metric: str) -> Estimate | None:
         """Return a metric with its interval, or None if it has no value."""
         value = self.values.get(metric)
-        if value is None or not self.repeats:
-            return self._estimates.get(metric)
-        if not self.task.predicts:
-            return Estimate(value)
+        if value is None:
+            return None
+        if not self.repeats or not self.task.predicts:
+            return Estimate(value, *self.intervals.get(metric, ()))
         if len(self.test_images) > 1:
             margin = margin_of_mean(self.means(metric).values(), self._test_ratio())
             return Estimate(value, max(value - margin, 0.0), min(value + margin, 100.0))
@@ -231,28 +232,21 @@ def scores_of(*runs: Run, only: Sequence[str] = (), apart: Collection[str] = ())
     return [mean_of(parts) for parts in grouped(scores, keys).values()]
 
 
-def _single_scores(run: Run, name: str) -> list[Score]:
-    """Return every score of the plan of a run with this name, with one for each seed and split."""
-    scores = {}
+def _single_scores(run: Run, name: str) -> Iterator[Score]:
+    """Yield every score of the plan of a run with this name, with one for each seed and split."""
+    numbers = run.metrics.select(*ROWS, "metric", *Estimate._fields).rows_by_key(ROWS)
+    rows = run.metrics.unique(ROWS).rows_by_key(ROWS, named=True, unique=True)
+    outcomes = {tuple(key): file for *key, file in run.table("outcomes").select(*ROWS, "file").rows()}
+    options = run.table("options").select(*ROWS, OPTION + pl.col("option"), "value").rows_by_key(ROWS)
     for cell in run.record["cells"]:
         for world, method in product(cell["worlds"] or (None,), cell["methods"] or (None,)):
-            about = {**cell, "method": method, "world": world, "run": name}
-            score = Score(run, about | {GROUP_LABELS: group_labels(run.record, about)})
-            scores[score.key(ROWS)] = score
-    results = run.metrics.group_by(ROWS).agg("metric", "value", "low", "high").rows_by_key(ROWS, unique=True)
-    rows = run.metrics.unique(ROWS).rows_by_key(ROWS, named=True, unique=True)
-    for key in results.keys() & scores.keys():
-        score, (metrics, values, lows, highs) = scores[key], results[key]
-        score.row, score.values = rows[key], dict(zip(metrics, values, strict=True))
-        numbers = zip(metrics, map(Estimate, values, lows, highs), strict=True)
-        score._estimates = {metric: found for metric, found in numbers if found.value is not None}
-    for *key, file in run.table("outcomes").select(*ROWS, "file").rows():
-        if tuple(key) in scores:
-            scores[tuple(key)].outcomes = file
-    for *key, option, value in run.table("options").select(*ROWS, "option", "value").rows():
-        if tuple(key) in scores:
-            scores[tuple(key)].row.setdefault(OPTION + option, value)
-    return list(scores.values())
+            about: dict[str, Any] = {**cell, "method": method, "world": world, "run": name}
+            about[GROUP_LABELS] = group_labels(run.record, about)
+            key = tuple(about[column] for column in ROWS)
+            score = Score(run, about, row=dict(options.get(key, ())) | rows.get(key, {}), outcomes=outcomes.get(key))
+            for metric, value, *ends in numbers.get(key, ()):
+                score.values[metric], score.intervals[metric] = value, ends
+            yield score
 
 
 def _give_titles(scores: Sequence[Score]) -> None:

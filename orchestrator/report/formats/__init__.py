@@ -1,1 +1,0 @@
-"""Renders a `Document` in each output format. Every format escapes users' text, so that it cannot act as markup."""
