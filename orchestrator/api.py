@@ -71,11 +71,9 @@ def run_sweep(
         InputError: Before any work, if the sweep or its data is not usable.
         SweepError: If cells failed.
     """
-    filters = as_options(only)
+    filters, cache = as_options(only), str(cache) if cache else None
     options, chosen = RayOptions(cpu=cpu, always=ray), Path(cluster) if cluster else None
-    request = Request(
-        "sweep", "", str(results), str(cache) if cache else None, filters, overrides, force=force, ray=options
-    )
+    request = Request("sweep", "", str(results), cache, filters, overrides, force=force, ray=options)
     if isinstance(sweep, Mapping):
         document = SweepDocument(Path("sweep"), json.loads(json.dumps(sweep, default=os.fspath)))
         for option in overrides:

@@ -6,12 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import typer
 from rich.cells import cell_len
 
 from orchestrator.escaping import csv_text, inert
 from orchestrator.runs.files import RECORD_FILE
 from tasks.atomic import require_replaceable, require_writable, write_output
 from tasks.errors import InputError, suggest
+
+Formats = Mapping[str, tuple[str, ...]]  # the suffixes of each format of a command. The first format is the default
 
 
 def require_output(output: Path, inputs: Iterable[Path] = ()) -> None:
@@ -26,31 +29,31 @@ def require_output(output: Path, inputs: Iterable[Path] = ()) -> None:
     require_replaceable(output)
 
 
+def format_option(formats: Formats) -> Any:
+    """Return the option `--format` of a command that has these formats."""
+    *others, last = formats
+    return typer.Option("--format", metavar="F", help=f"{', '.join(others)} or {last}.  [default: by --output]")
+
+
 class Destination:
-    """Where a command's text goes: the file of `--output`, or else standard output. `form` is any `--format`."""
+    """Where a command's text goes, which is the file `output` or else standard output, and in which `form`.
 
-    def __init__(self, output: Path | None, form: str | None) -> None:
-        self.output, self.form = output and output.expanduser(), form
+    A file is refused if writing it would destroy anything of the user's, such as one of the command's `inputs`.
+    """
 
-    def check(self, formats: Mapping[str, tuple[str, ...]], inputs: Iterable[Path] = ()) -> str:
-        """Return the format to write, after refusing a file whose writing would destroy anything of the user's.
-
-        Args:
-            formats: The suffixes of each format that the command has. The first format is the default.
-            inputs: The files that the command reads.
-        """
+    def __init__(self, output: Path | None, form: str | None, formats: Formats, inputs: Iterable[Path] = ()) -> None:
+        self.output = output and output.expanduser()
         by_suffix = {suffix: name for name, suffixes in formats.items() for suffix in suffixes}
         by_suffix |= dict.fromkeys(("", ".txt"), next(iter(formats)))
         suffix = self.output.suffix.lower() if self.output else ""
-        if self.form is None and suffix not in by_suffix:
+        if form is None and suffix not in by_suffix:
             hint = f"Use one of {', '.join(filter(None, by_suffix))}, or give --format."
             raise InputError(f"--output {self.output}: orch writes no {suffix} file. {hint}")
-        form = by_suffix[suffix] if self.form is None else self.form.lower()
-        if form not in formats:
-            raise InputError(f"--format {self.form}: unknown format. {suggest(form, formats)}")
+        self.form = by_suffix[suffix] if form is None else form.lower()
+        if self.form not in formats:
+            raise InputError(f"--format {form}: unknown format. {suggest(self.form, formats)}")
         if self.output:
             require_output(self.output, inputs)
-        return form
 
     def write(self, text: str) -> None:
         """Write the text to the file, or to standard output."""

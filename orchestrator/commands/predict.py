@@ -10,7 +10,7 @@ from scipy.special import expit
 
 from orchestrator import events
 from orchestrator.commands import options
-from orchestrator.commands.output import Destination, rows_text
+from orchestrator.commands.output import Destination, format_option, rows_text
 from orchestrator.events import Display
 from orchestrator.report.rendering import render
 from orchestrator.termination import FAILED
@@ -34,9 +34,7 @@ def predict(
     images: options.Images,
     top: Annotated[int, typer.Option(metavar="K", min=1, max=100, help="How many pairs for each image.")] = 3,
     bias: options.Bias = None,
-    form: Annotated[
-        str | None, typer.Option("--format", metavar="F", help="table, csv or jsonl.  [default: by --output]")
-    ] = None,
+    form: Annotated[str | None, format_option(_FORMATS)] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the labels to this file.")] = None,
     overrides: options.EncoderOverrides = None,
     plugins: options.Plugins = None,
@@ -52,17 +50,17 @@ def predict(
     from orchestrator.execution.new_images import Labeller, as_rows  # the help should not wait for torch
 
     labeller = Labeller(model, cache=cache, overrides=overrides or (), plugins=plugins, same_model=same_model)
-    destination = Destination(output, form)
-    form = destination.check(_FORMATS, [model, *labeller.select(images)])
+    destination = Destination(output, form, _FORMATS, [model, *labeller.select(images)])
     with events.listening(Display(quiet=not (output or sys.stdout.isatty()))):  # progress stays out of a pipe
         columns, labels = labeller.label(top, bias, min_probability, abstain_unfamiliar)
-    rows = labels if form == "jsonl" else as_rows(labels)
-    if form == "table":
+    rows = labels if destination.form == "jsonl" else as_rows(labels)
+    if destination.form == "table":
         for row in rows:
             row["image"] = row["image"] if row["rank"] == 1 else ""
             row["pair"] = {True: "seen", False: "unseen"}.get(row["seen"], row["abstained"])
             row["of attr"], row["of obj"] = row["attr_probability"], row["obj_probability"]
-    destination.write(rows_text(form, _TABLE_COLUMNS if form == "table" else columns, rows, words=4))
+        columns = list(_TABLE_COLUMNS)
+    destination.write(rows_text(destination.form, columns, rows, words=4))
     return FAILED if labeller.report_problems(output) else 0
 
 
@@ -73,9 +71,7 @@ def search(
     obj: Annotated[str | None, typer.Option(metavar="O", help="The object to find.")] = None,
     top: Annotated[int, typer.Option(metavar="K", min=1, help="How many images to list.")] = 20,
     bias: options.Bias = None,
-    form: Annotated[
-        str | None, typer.Option("--format", metavar="F", help="table, csv, jsonl or html.  [default: by --output]")
-    ] = None,
+    form: Annotated[str | None, format_option(_SEARCH_FORMATS)] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write what is found to this file.")] = None,
     overrides: options.EncoderOverrides = None,
     plugins: options.Plugins = None,
@@ -85,8 +81,8 @@ def search(
     from orchestrator.execution.new_images import Labeller
 
     labeller = Labeller(model, cache=cache, overrides=overrides or (), plugins=plugins, same_model=same_model)
-    destination, names, odds = Destination(output, form), list[str](), list[float]()
-    form = destination.check(_SEARCH_FORMATS, [model, *labeller.select(images)])
+    destination = Destination(output, form, _SEARCH_FORMATS, [model, *labeller.select(images)])
+    names, odds = list[str](), list[float]()
     wanted = wanted_classes(labeller.fitted, attr, obj)
     with events.listening(Display(quiet=not (output or sys.stdout.isatty()))):  # progress stays out of a pipe
         for batch, vectors in labeller.vectors():
@@ -94,12 +90,12 @@ def search(
             odds += labeller.fitted.with_bias(bias).log_odds(vectors, wanted).tolist()
     best = np.argsort(-np.array(odds), kind="stable")[:top]
     rows = [{"image": names[row], "rank": n, "probability": float(expit(odds[row]))} for n, row in enumerate(best, 1)]
-    if form == "html":
+    if destination.form == "html":
         pictures = [row | {"jpeg": _picture(labeller.places.get(row["image"], Path(row["image"])))} for row in rows]
         query = " ".join(filter(None, (attr, obj)))
         destination.write(render("contact_sheet.html", query=query, rows=pictures, count=len(names)))
     else:
-        destination.write(rows_text(form, _SEARCH_COLUMNS, rows, words=1))
+        destination.write(rows_text(destination.form, _SEARCH_COLUMNS, rows, words=1))
     return FAILED if labeller.report_problems(output) else 0
 
 

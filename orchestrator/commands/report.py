@@ -12,7 +12,7 @@ import typer
 from orchestrator import events
 from orchestrator.cache.store import Cache, cache_folder, writable_cache
 from orchestrator.commands import options
-from orchestrator.commands.output import Destination
+from orchestrator.commands.output import Destination, format_option
 from orchestrator.escaping import csv_text
 from orchestrator.report.compose import compose
 from orchestrator.report.document import Digits, Document
@@ -35,13 +35,14 @@ _MISTAKE_FORMATS = {"rich": (), "csv": (".csv",), "html": (".html", ".htm")}
 _PICTURES_PER_ROW = 3  # a contact sheet has room for more than a table
 
 
+def _listed(text: str) -> Any:
+    return typer.Option(metavar="A,B", help=text)
+
+
 def report(
     run: options.RunName = None,
     results: options.Results = Path("results"),
-    form: Annotated[
-        str | None,
-        typer.Option("--format", metavar="F", help="rich, markdown, latex, csv or html.  [default: by --output]"),
-    ] = None,
+    form: Annotated[str | None, format_option(_FORMATS)] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report to this file.")] = None,
     figures: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write figures, as PNG and PDF.")] = None,
     against: Annotated[str | None, typer.Option(metavar="RUN", help="Compare with `paper`, or another run.")] = None,
@@ -49,9 +50,7 @@ def report(
         str | None, typer.Option(metavar="KEY=NAME", help="Set this method or model against each other one.")
     ] = None,
     experiment: options.Experiments = None,
-    metric: Annotated[
-        list[str] | None, typer.Option(metavar="A,B", help="Show these metrics, or `all`, in place of the usual ones.")
-    ] = None,
+    metric: Annotated[list[str] | None, _listed("Show these metrics, or `all`, in place of the usual ones.")] = None,
     only: options.Only = None,
     intervals: options.Intervals = False,
     decimals: options.Decimals = 2,
@@ -64,11 +63,12 @@ def report(
         raise typer.BadParameter("--width goes with --figures")
     if mine and against:
         raise typer.BadParameter("give --mine or --against, and not both")
-    found, destination = load_run(run, results=results), Destination(output, form)
+    found = load_run(run, results=results)
     other = against if against in (None, "paper") else load_run(against, results=results)
-    if destination.check(_FORMATS) == "html" and not output and sys.stdout.isatty():
-        destination = Destination(found.folder / "report.html", form)
-    form, filters, digits = destination.check(_FORMATS), options.filters(only, experiment), Digits(decimals)
+    if form and form.lower() == "html" and not output and sys.stdout.isatty():
+        output = found.folder / "report.html"
+    destination = Destination(output, form, _FORMATS)
+    form, filters, digits = destination.form, options.filters(only, experiment), Digits(decimals)
     shown, metrics, brief = scores_of(found, only=filters), options.listed(metric), form == "rich" and not full
     document = compose(found, shown, digits, only=filters, metrics=metrics, against=other, mine=mine, brief=brief)
     document = replace(document, intervals=intervals or bool(mine))
@@ -118,20 +118,12 @@ def table(
         list[str] | None, typer.Argument(metavar="[RUN]...", help="Runs' folders or names.  [default: the latest]")
     ] = None,
     results: options.Results = Path("results"),
-    rows: Annotated[
-        list[str] | None, typer.Option(metavar="A,B", help="The axes of the rows.  [default: whatever varies]")
-    ] = None,
-    columns: Annotated[
-        list[str] | None, typer.Option(metavar="A,B", help="The axes of the columns.  [default: dataset]")
-    ] = None,
-    metric: Annotated[
-        list[str] | None, typer.Option(metavar="A,B", help="The metrics to show.  [default: the one that ranks]")
-    ] = None,
+    rows: Annotated[list[str] | None, _listed("The axes of the rows.  [default: whatever varies]")] = None,
+    columns: Annotated[list[str] | None, _listed("The axes of the columns.  [default: dataset]")] = None,
+    metric: Annotated[list[str] | None, _listed("The metrics to show.  [default: the one that ranks]")] = None,
     experiment: options.Experiments = None,
     only: options.Only = None,
-    form: Annotated[
-        str | None, typer.Option("--format", metavar="F", help="rich, latex, markdown or csv.  [default: by --output]")
-    ] = None,
+    form: Annotated[str | None, format_option(_TABLE_FORMATS)] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the table to this file.")] = None,
     intervals: options.Intervals = False,
     sd: Annotated[bool, typer.Option("--sd", help="Show the standard deviation over splits or seeds.")] = False,
@@ -146,8 +138,7 @@ def table(
     ] = None,
     mean: Annotated[bool, typer.Option("--mean", help="Add the mean over the datasets.")] = False,
 ) -> None:
-    destination = Destination(output, form)
-    form = destination.check(_TABLE_FORMATS, [published.expanduser()] if published else [])
+    destination = Destination(output, form, _TABLE_FORMATS, [published.expanduser()] if published else [])
     made = make_table(
         *runs or (),
         rows=options.listed(rows),
@@ -162,7 +153,7 @@ def table(
         mean=mean,
         results=results,
     )
-    is_styled = not output and sys.stdout.isatty()
+    form, is_styled = destination.form, not output and sys.stdout.isatty()
     destination.write(made.text(styled=is_styled) if form == "rich" else getattr(made, form)())
 
 
@@ -175,14 +166,12 @@ def mistakes(
         list[str] | None, typer.Option(metavar="KEY=A", help="Compare with the result that has this value instead.")
     ] = None,
     top: Annotated[int, typer.Option(metavar="K", min=1, help="How many rows each table has.")] = 10,
-    form: Annotated[
-        str | None, typer.Option("--format", metavar="F", help="rich, csv or html.  [default: by --output]")
-    ] = None,
+    form: Annotated[str | None, format_option(_MISTAKE_FORMATS)] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write them to this file.")] = None,
 ) -> None:
     source, filters = load_run(run, results=results), options.filters(only, experiment)
-    destination = Destination(output, form)
-    form, scores = destination.check(_MISTAKE_FORMATS), scores_of(source, only=filters)
+    destination = Destination(output, form, _MISTAKE_FORMATS)
+    form, scores = destination.form, scores_of(source, only=filters)
     found = list(best_mistakes(scores, _rivals(source, filters, against) if against else scores))
     if not found:
         raise InputError("none of these results has predictions. Choose those of czsl or robustness that are finished.")

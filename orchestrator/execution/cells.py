@@ -25,6 +25,7 @@ from orchestrator.execution.computing import CellTask, Computed, SubjectVectors
 from orchestrator.execution.embedding import Embedding
 from orchestrator.execution.passes import Pass
 from orchestrator.planning.plan import Subject, WorkUnit
+from orchestrator.runs.trials import Trials
 from orchestrator.runs.work_tracker import WorkTracker
 from orchestrator.sources.base import Source, diagnose
 from orchestrator.sources.encoded import CacheMisses, EncodedSource
@@ -155,7 +156,7 @@ class _Scheduler(Embedding):
 
         with self._meter.working(), self._recording_failures([unit]):
             if unit.cell.tuned:
-                trials = self._tracker.trials(unit)
+                trials = Trials(unit, self._tracker.sources[unit.cell.subject], force=self._tracker.force)
                 total = unit.cell.trial_count * len(unit.evaluations)
                 with events.progress(f"Tuning {unit.cell.label}", total, "scores", fleeting=True) as meter:
                     for lacking in trials.rounds():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orchestrator.report.document import SIGNIFICANT, Digits, Number, Point, Section, Table, frame_of, number_of, pivot
+from orchestrator.report.document import SIGNIFICANT, Digits, Number, Point, Section, Table, number_of, pivot
 from orchestrator.report.names import LABEL_HEADINGS, labels_of, place_name, shown_metrics, world_name, written
 from orchestrator.report.paper import TITLES, PublishedNumber, differences, doubts, matches, published_numbers
 from orchestrator.report.verdicts import intervals_note, tally, verdict
@@ -18,7 +18,6 @@ from tasks.errors import InputError, counted, suggest
 from tasks.study.axes import CATEGORIES, REPEATS, TUNABLE
 from tasks.study.methods import OPTION
 
-_WEIGHTS = ("revision", "precision")
 # The entry of a sweep file whose `seed` a score has, if that entry lists no seeds.
 _SEEDED = {"split_seed": "dataset", "method_seed": "method"}
 
@@ -56,7 +55,7 @@ def _side_by_side(title: str, other: str, parts: Mapping[str, Sequence[Compariso
             row = labels[each.score]._asdict() | {"notes": ",".join(map(str, sorted(cited[each.score])))}
             sides = {"ours": number_of(each.score, each.metric), other: each.other, "diff": each.shown()}
             numbers += [number | row | {"side": side} for side, number in sides.items()]
-        table = pivot(frame_of(numbers), LABEL_HEADINGS | {"notes": "notes"}, ["metric", "side"], digits)
+        table = pivot(numbers, LABEL_HEADINGS | {"notes": "notes"}, ["metric", "side"], digits)
         tables.append(replace(table, title=name, records=[each.record(other) for each in compared]))
     return Section(title, tables=tables, notes=[SIGNIFICANT, *(f"[{number}] {why}" for why, number in notes.items())])
 
@@ -101,7 +100,7 @@ def _with_published(score: Score, target: PublishedNumber) -> Comparison:
     difference = ours and Estimate(*(end - target.value for end in ours if end is not None))
     published = {"value": target.value, "low": None, "high": None, "spread": None}
     other = number_of(score, target.metric) | published
-    return Comparison(score, target.metric, other, difference, differences(score, target))
+    return Comparison(score, target.metric, other, difference, list(differences(score, target)))
 
 
 def against_run(scores: Sequence[Score], other: Run, asked: Sequence[str], digits: Digits) -> list[Section]:
@@ -191,7 +190,7 @@ def _origin(score: Score) -> dict[str, Any]:
     """Return all that a run has recorded of how a score came about."""
     record, found = score.run.record, _settings(score)
     entries = {kind: dict(score.entry(kind)) for kind in ("model", "dataset", "method")}
-    entries["model"] |= {key: score.weights.get(key) for key in _WEIGHTS}
+    entries["model"] |= {key: score.weights.get(key) for key in ("revision", "precision")}
     entries["dataset"] |= {"size": score.data["images"], "hash of test images": score.data["test_images"]}
     for kind, entry in entries.items():
         ignored = ["display_name", "seed", *(["options"] if kind == "method" else [])]
@@ -273,7 +272,7 @@ def _mine_table(
             means.append(mean.shown() | row | {"side": "mean of datasets"})
             unknown = dict.fromkeys(("dataset", "cell", "value", "low", "high", "spread", "other"))
             records.append(mean.record("other") | unknown | row)
-    table = pivot(frame_of([*numbers, *means]), {axis: axis for axis in row}, ["side"], digits, empty="-")
+    table = pivot([*numbers, *means], {axis: axis for axis in row}, ["side"], digits, empty="-")
     title = f"{metric}, {world_name(mean.score)}"
     return Point(f"{title}: {tally(gaps, metric)}"), replace(table, title=title, records=records)
 

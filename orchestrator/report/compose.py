@@ -1,32 +1,13 @@
 """Decides which sections a report has, and writes those that describe the run and tabulate its results."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 
 from orchestrator.report.comparisons import against_mine, against_paper, against_run
-from orchestrator.report.document import (
-    SIGNIFICANT,
-    Digits,
-    Document,
-    Point,
-    Section,
-    Table,
-    frame_of,
-    number_of,
-    pivot,
-)
-from orchestrator.report.names import (
-    LABEL_HEADINGS,
-    Label,
-    labels_of,
-    place_name,
-    placed,
-    shared_settings,
-    shown_metrics,
-    written,
-)
+from orchestrator.report.document import SIGNIFICANT, Digits, Document, Point, Section, Table, number_of, pivot
+from orchestrator.report.names import labels_of, place_name, placed, shared_settings, shown_metrics, written
 from orchestrator.report.paper import claims, paper_tables
 from orchestrator.report.verdicts import best_results, marks, what_won, winner
 from orchestrator.runs.files import KEY, Run
@@ -68,16 +49,18 @@ def compose(
     if not shown:
         raise InputError("the run has no cells. Run its sweep again.")
     metrics_of(shown, metrics)
-    closing, notices = "", _notices(run, None)
+    is_brief = brief and not (metrics or mine or against) and any(score.headline for score in shown)
+    warnings = [_point(message, _BRIEF_DETAILS if is_brief else None) for message in run.record["warnings"]]
+    closing, notices = "", Section("Notices", warnings, summary=True)
     if mine:
         sections = [against_mine(shown, mine, metrics, digits), notices]
     elif isinstance(against, Run):
         sections = [*against_run(shown, against, metrics, digits), notices]
     elif against:
         sections = [*against_paper(shown, metrics, digits), notices]
-    elif brief and not metrics and any(score.headline for score in shown):
+    elif is_brief:
         sections = [_what_was_run(run, shown), best_results(shown, digits, whole=bool(only))]
-        sections += [what_won(shown, digits), _notices(run, _BRIEF_DETAILS)]
+        sections += [what_won(shown, digits), notices]
         closing = "Add --full for every result, the chosen settings and the paper's claims."
     else:
         by_experiment = metrics or any(option.startswith("experiment") for option in only)
@@ -133,11 +116,6 @@ def _failures(run: Run) -> Section:
     return Section("Failures", points, summary=True)
 
 
-def _notices(run: Run, most_details: int | None) -> Section:
-    """Return the section that repeats what the sweep said of its data and its machines."""
-    return Section("Notices", [_point(message, most_details) for message in run.record["warnings"]], summary=True)
-
-
 def _point(message: str, most_details: int | None) -> Point:
     first, *details = (line.strip() for line in message.split("\n"))
     shown = details[:most_details]
@@ -180,9 +158,9 @@ def _table(name: str, scores: Sequence[Score], metrics: Sequence[str], digits: D
     """Return one table. Scores compete for marks within their row or, if there is only one method, their model."""
     places = list(placed(scores))
     by_row = len({label.method_name for label, _ in places}) > 1
-    contests: dict[tuple[str, ...], list[tuple[Label, Score]]] = {}
+    contests = defaultdict(list)
     for label, score in places:
-        contests.setdefault(label[: 2 if by_row else 1], []).append((label, score))
+        contests[label[: 2 if by_row else 1]].append((label, score))
     overall = {metric: winner(scores, metric) for metric in metrics}
     numbers, records = [], {}
     for members in contests.values():
@@ -192,7 +170,6 @@ def _table(name: str, scores: Sequence[Score], metrics: Sequence[str], digits: D
             records[score, metric] = number_of(score, metric) | {"mark": mark}
             column = f"{GIVEN} {label.method_name}".strip() if score["method"] == GIVEN else label.method_name
             numbers.append(records[score, metric] | label._asdict() | {"method_name": column})
-    rows = {axis: LABEL_HEADINGS[axis] for axis in ("model_name", "settings")}
-    table = pivot(frame_of(numbers), rows, ["metric", "method_name"], digits)
+    table = pivot(numbers, {"model_name": "model", "settings": "settings"}, ["metric", "method_name"], digits)
     title = f"{name} on {scores[0].titles['dataset']}"
     return replace(table, title=title, about=shared_settings(scores), records=list(records.values()))

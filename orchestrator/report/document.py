@@ -100,20 +100,17 @@ class Table:
         Each piece repeats the labels, and the columns of a group stay together if they fit.
         """
         labels = list(range([*self.texts(), False].index(False)))
-        piece, widths = labels, widths or [1] * len(self.columns)
+        pieces, widths = [labels.copy()], widths or [1] * len(self.columns)
         for _, members in groupby(range(len(labels), len(widths)), lambda place: self.columns[place].group or place):
             group = list(members)
             for place in group:
                 needed = group if place == group[0] else [place]
-                if piece != labels and sum(widths[each] for each in (*piece, *needed)) > width:
-                    yield self._narrowed(piece)
-                    piece = labels
-                piece = [*piece, place]
-        yield self._narrowed(piece)
-
-    def _narrowed(self, places: Sequence[int]) -> Self:
-        rows = [[row[place] for place in places] for row in self.rows]
-        return replace(self, columns=[self.columns[place] for place in places], rows=rows)
+                if pieces[-1] != labels and sum(widths[each] for each in (*pieces[-1], *needed)) > width:
+                    pieces.append(labels.copy())
+                pieces[-1].append(place)
+        for places in pieces:
+            rows = [[row[place] for place in places] for row in self.rows]
+            yield replace(self, columns=[self.columns[place] for place in places], rows=rows)
 
 
 class Point(NamedTuple):
@@ -210,7 +207,7 @@ class Digits:
 
 
 def pivot(
-    numbers: pl.DataFrame,
+    numbers: Iterable[Number],
     rows: Mapping[str, str],
     columns: Sequence[str],
     digits: Digits,
@@ -221,15 +218,15 @@ def pivot(
     """Arrange numbers in an untitled table. The values of each axis keep the order in which they first appear.
 
     Args:
-        numbers: The frame of results, with at most one number for each place.
+        numbers: Rows of the frame of results, with at most one number for each place.
         rows: The frame's columns that label the rows, each with its heading. One that is all blank is not shown.
         columns: The frame's columns that head the table's columns, outermost first.
         digits: How to write the numbers.
         titles: For some of the frame's columns, what to show in place of each value.
         empty: What a place without a number shows.
     """
-    found, first = numbers.to_dicts(), pl.col("index").min()
-    places = numbers.with_row_index().with_columns(head=first.over(columns).cast(pl.String))
+    found, first = list(numbers), pl.col("index").min()
+    places = frame_of(found).with_row_index().with_columns(head=first.over(columns).cast(pl.String))
     heads = places.sort([first.over(axis) for axis in columns])["head"].unique(maintain_order=True)
     wide = places.sort([first.over(axis) for axis in rows]).pivot("head", index=list(rows), values="index")
 

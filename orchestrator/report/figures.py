@@ -22,10 +22,11 @@ from matplotlib.ticker import StrMethodFormatter
 from PIL import Image
 
 from orchestrator.escaping import inert
-from orchestrator.report.names import first_part, labels_of, metric_title, place_name, placed, shared_settings
+from orchestrator.report.names import labels_of, metric_title, place_name, placed, shared_settings
 from orchestrator.report.verdicts import beaten_by
 from orchestrator.runs.files import KEY, Run, group_accuracies
 from orchestrator.runs.scores import PLACE, ROWS, Estimate, Score, distinct, grouped, metrics_of, rankings
+from tasks.study.axes import REPEATS
 from tasks.study.choices import ALL, layer_number
 from tasks.study.methods import GIVEN, METHODS
 
@@ -163,7 +164,8 @@ def _experiments(scores: Iterable[Score], kind: str, title: str) -> Iterator[tup
 
 def _only_first(scores: Iterable[Score]) -> str:
     """Return the note for a figure that shows only the first of the splits and seeds that the tables average."""
-    parts = dict.fromkeys(part for score in scores for part in first_part(score).split(", ") if part)
+    firsts = ((axis, s.parts[0][axis]) for s in scores for axis in REPEATS if s[axis] != s.parts[0][axis])
+    parts = dict.fromkeys(f"{'split' if axis == 'split_seed' else 'seed'} {seed}" for axis, seed in firsts)
     return f"Only {', '.join(parts)}; the tables have means" if parts else ""
 
 

@@ -43,7 +43,7 @@ class Mistakes:
         self.name = f"{name}, the first of {len(score.parts)} splits or seeds" if score.repeats else name
         self._kinds = ("attr", "obj") if score.task.predicts_pairs else ("obj",)
         self._taken = "calibrated" if has_bias(first.run, first.outcomes) else "predicted"
-        bias = {"calibrated": "with the chosen bias", "predicted": "with no bias"}[self._taken]
+        bias = "with the chosen bias" if self._taken == "calibrated" else "with no bias"
         self._bias = bias if score.task.predicts_pairs else ""
         self.images = predictions_of(first.run, first.about, first.outcomes).with_columns(
             right=is_right(self._taken, *self._kinds),

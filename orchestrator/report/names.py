@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from orchestrator.planning.wording import TUNED, option_word
 from orchestrator.runs.record import GROUP_LABELS, group_label_words
 from orchestrator.runs.scores import PLACE, Score, grouped, metrics_of, settings_of
-from tasks.study.axes import AXES, REPEATS
+from tasks.study.axes import AXES
 from tasks.study.methods import GIVEN, OPTION, method_entry
 from tasks.study.settings import has_given_scores, is_zero_shot
 
@@ -119,13 +119,6 @@ def world_name(score: Score) -> str:
 def place_name(score: Score) -> str:
     """Name a score's dataset and world, as in `MIT-States, open world`."""
     return f"{score.titles['dataset']}, {world_name(score)}"
-
-
-def first_part(score: Score) -> str:
-    """Say which of a mean's splits and seeds its first part is, as in `split 0`. A single score gets no words."""
-    first = score.parts[0]
-    averaged = (axis for axis in REPEATS if score[axis] != first[axis])
-    return ", ".join(f"{'split' if axis == 'split_seed' else 'seed'} {first[axis]}" for axis in averaged)
 
 
 def written(value: Any) -> str:

@@ -143,13 +143,6 @@ class Contrast(NamedTuple):
     free: Sequence[str] = ()
     applies: Callable[[Score], bool] = lambda score: score["task"] == "czsl"
 
-    def pairs(self, scores: Sequence[Score]) -> Iterator[tuple[Score, Score]]:
-        """Yield each two scores that can be compared, with the one that should win first."""
-        same = [name for name in _SAME if name not in (self.setting, *self.free)]
-        for group in grouped(filter(self.applies, scores), same).values():
-            sides = grouped(group, [self.setting])
-            yield from product(sides.get((self.ahead,), ()), sides.get((self.behind,), ()))
-
 
 def _is_dinov2(score: Score) -> bool:
     return score["task"] == "czsl" and "dinov2" in f"{score['model']} {score.entry('model').get('name')}".lower()
@@ -198,19 +191,16 @@ def claims(scores: Sequence[Score]) -> Section:
 def _verdicts(contrast: Contrast, scores: Sequence[Score]) -> Iterator[str]:
     """Yield a line for each name and metric of a contrast: how often it holds, and how often significantly."""
     leads: dict[tuple[str, str], list[Estimate]] = {}
-    for ahead, behind in contrast.pairs(scores):
-        name = contrast.name.format(behind=behind.titles["method"], **ahead.about | ahead.titles)
-        for metric in _METRICS[ahead["task"]]:
+    same = [name for name in _SAME if name not in (contrast.setting, *contrast.free)]
+    for group in grouped(filter(contrast.applies, scores), same).values():
+        sides = ([s for s in group if s[contrast.setting] == value] for value in (contrast.ahead, contrast.behind))
+        for (ahead, behind), metric in product(product(*sides), _METRICS[group[0]["task"]]):
+            name = contrast.name.format(behind=behind.titles["method"], **ahead.about | ahead.titles)
             if lead := ahead.minus(behind, metric):
                 leads.setdefault((f"{name}, " if name else "", metric), []).append(lead)
     for (name, metric), found in leads.items():
         holds = sum(lead.value > 0 for lead in found)
         yield f"{name}by {metric}: holds in {holds:,} of {counted(len(found), 'cell')}; {tally(found, metric)}"
-
-
-def differences(score: Score, target: PublishedNumber) -> list[str]:
-    """Return the reasons that may explain a difference between a score and a published number."""
-    return [*doubts(score, target), *_sweep_differences(score, target), *_method_differences(score, target)]
 
 
 def doubts(score: Score, target: PublishedNumber) -> Iterator[str]:
@@ -228,9 +218,10 @@ def doubts(score: Score, target: PublishedNumber) -> Iterator[str]:
         yield "A model is a plug-in or is read from a file, so only its name says that it is the paper's."
 
 
-def _sweep_differences(score: Score, target: PublishedNumber) -> Iterator[str]:
-    """Yield how the preprocessing, the precision and the prompts differ from the paper's."""
-    (_, dataset, model, *_), paper = target.key, paper_sweep()
+def differences(score: Score, target: PublishedNumber) -> Iterator[str]:
+    """Yield what may explain a difference from a published number: any doubts, the sweep's settings, then formulas."""
+    yield from doubts(score, target)
+    (task, dataset, model, geometry, weighting, whitening, method), paper = target.key, paper_sweep()
     ours = score.entry("model").get("preprocess") or {}
     theirs = paper.models[model].model_dump(mode="json")["preprocess"]
     if ours and not ours["as_stored"]:
@@ -241,26 +232,6 @@ def _sweep_differences(score: Score, target: PublishedNumber) -> Iterator[str]:
         yield "The paper embeds images in float32, and this run in half precision. `precision: float32` changes that."
     if score["prompts"] and _has_other_prompts(score, paper.prompts_for("main", dataset)):
         yield "The prompts are not the paper's."
-
-
-def _has_other_prompts(score: Score, theirs: Prompts) -> bool:
-    """Return whether a score's prompts differ from the authors' in a template or in the words for a label."""
-    ours = Prompts.model_validate(score["prompts"])
-    kinds: list[PromptKind] = ["pair"]
-    if score["method"] == "zs_prim":
-        kinds = ["attr", "obj"] if score["world"] else ["obj"]
-    _, attrs, objs = score.run.test_images(score["model"], score["dataset"]) or (None, [], [])
-    labels = {"pair": attrs + objs, "attr": attrs, "obj": objs}
-    return any(
-        getattr(ours, kind) != getattr(theirs, kind)
-        or ours.words(kind, labels[kind]) != theirs.words(kind, labels[kind])
-        for kind in kinds
-    )
-
-
-def _method_differences(score: Score, target: PublishedNumber) -> Iterator[str]:
-    """Yield where orch's formulas or terms differ from the paper's."""
-    task, dataset, model, geometry, weighting, whitening, method = target.key
     if model == "dinov2-l":
         yield "The paper pools DINOv2's patches by each image's true label, on test images too. orch never does."
     if geometry == "hyperbolic":
@@ -287,3 +258,18 @@ def _method_differences(score: Score, target: PublishedNumber) -> Iterator[str]:
         yield "The paper takes more canonical correlations than exist, so rounding error can decide its value."
     if target.table == 4 and dataset == "vaw-czsl":
         yield "The paper's Table 4 calls this dataset AWA."
+
+
+def _has_other_prompts(score: Score, theirs: Prompts) -> bool:
+    """Return whether a score's prompts differ from the authors' in a template or in the words for a label."""
+    ours = Prompts.model_validate(score["prompts"])
+    kinds: list[PromptKind] = ["pair"]
+    if score["method"] == "zs_prim":
+        kinds = ["attr", "obj"] if score["world"] else ["obj"]
+    _, attrs, objs = score.run.test_images(score["model"], score["dataset"]) or (None, [], [])
+    labels = {"pair": attrs + objs, "attr": attrs, "obj": objs}
+    return any(
+        getattr(ours, kind) != getattr(theirs, kind)
+        or ours.words(kind, labels[kind]) != theirs.words(kind, labels[kind])
+        for kind in kinds
+    )

@@ -169,7 +169,7 @@ def make_table(
     titles = _titles(scores, rows, headed=True) | _titles(scores, columns, headed=False)
     titles["metric"] = {name: metric_title(name) for name in metrics}
     shown, headings = numbers if sd else numbers.with_columns(spread=None), {axis: axis_title(axis) for axis in rows}
-    table = pivot(shown, headings, columns, digits, titles=titles, empty="-")
+    table = pivot(shown.to_dicts(), headings, columns, digits, titles=titles, empty="-")
     if published:
         table = replace(table, quoted={figure["method"]: figure["source"] for figure in figures})
     for note in notes:

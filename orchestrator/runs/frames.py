@@ -152,10 +152,8 @@ class PreviousRun:
 
     def protect(self, rows: pl.DataFrame) -> None:
         """Back up the earlier files, once, if writing the metrics `rows` would lose a result or a user's edit."""
-        if not self._files:
-            return
         lost = self.run.metrics.join(rows, on=SCHEMA.names(), how="anti", nulls_equal=True) if self.run else None
-        if lost is not None and lost.is_empty() and not self._is_edited:
+        if not self._files or (lost is not None and lost.is_empty() and not self._is_edited):
             return
         copy = self._folder / "earlier" / datetime.now(UTC).strftime("%Y-%m-%dT%H%M%S.%fZ")
         with staged(copy) as partial:

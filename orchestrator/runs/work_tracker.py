@@ -19,7 +19,6 @@ from orchestrator.planning.plan import Cell, PlanEntry, Subject, WorkUnit
 from orchestrator.runs import files
 from orchestrator.runs.frames import ORIGINS_MARK, PreviousRun, labels_file, result_frames, split_files
 from orchestrator.runs.record import CellRecord, FailureRecord, RunRecord, RunStatus, group_labels, versions
-from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source, diagnose
 from orchestrator.sources.encoded import EncodedSource
 from orchestrator.sources.preflight import Preflight
@@ -105,10 +104,6 @@ class WorkTracker:
     def count(self) -> int:
         """Return how many work units are pending."""
         return sum(map(len, self.pending.values()))
-
-    def trials(self, unit: WorkUnit) -> Trials:
-        """Return the trials of a tuned work unit, with the cached ones already recorded."""
-        return Trials(unit, self.sources[unit.cell.subject], force=self.force)
 
     def finish(self, unit: WorkUnit, results: Sequence[Result], seconds: float) -> None:
         """Cache and record a work unit's results, and take it off the pending list."""
@@ -213,16 +208,15 @@ class WorkTracker:
 
     def _gather(self, entry: PlanEntry) -> dict[Evaluation, tuple[Result, list[str]]]:
         """Return a plan entry's results, each with its origin. Where this run has none, an earlier one may be kept."""
-        results = {}
-        for evaluation in entry.evaluations:
-            origin = self._origin(entry.cell.id, evaluation)
-            if (entry.cell.id, evaluation) in self._results:
-                results[evaluation] = self._results[entry.cell.id, evaluation], origin
+        results, cell = {}, entry.cell.id
+        for each in entry.evaluations:
+            origin = self._origin(cell, each)
+            if (cell, each) in self._results:
+                results[each] = self._results[cell, each], origin
                 continue
-            key = entry.cell.id, evaluation.task, evaluation.method, evaluation.world
-            for result, earlier in self._previous.results.get(key, ()):
-                if self._is_current(earlier, entry.cell, evaluation):
-                    results[evaluation] = result, origin if origin[1] else earlier
+            for result, earlier in self._previous.results.get((cell, each.task, each.method, each.world), ()):
+                if self._is_current(earlier, entry.cell, each):
+                    results[each] = result, origin if origin[1] else earlier
         return results
 
     def _is_current(self, earlier: list[str], cell: Cell, evaluation: Evaluation) -> bool:
@@ -253,6 +247,8 @@ class WorkTracker:
     def _record(self, status: RunStatus) -> RunRecord:
         """Return the content of `run.json`, as yet without its `cells`."""
         written = self._sweep.written
+        file, overrides = file_name(written.name), list(written.overrides)
+        skipped = {subject: source.dataset.skipped for subject, source in self.sources.items()}
         digests = {name: digest_bytes(content) for name, content in self._source_files.items()}
         return {
             "format_version": files.RUN_VERSION,
@@ -260,12 +256,7 @@ class WorkTracker:
             "status": status,
             "started": self._started.isoformat(timespec="seconds"),
             "sweep": self._sweep.model_dump(mode="json"),
-            "source": {
-                "file": file_name(written.name),
-                "overrides": list(written.overrides),
-                "folder": str(written.folder),
-                "digests": digests,
-            },
+            "source": {"file": file, "overrides": overrides, "folder": str(written.folder), "digests": digests},
             "versions": self._versions,
             "weights": self._by_subject("weights", lambda source: source.describe()),
             "data": self._by_subject("data", lambda source: source.dataset.description),
@@ -274,11 +265,7 @@ class WorkTracker:
             "hardware": self.hardware,
             "timings": {"seconds": time.monotonic() - self._clock, "embedding": self.embedding},
             "warnings": self.warnings,
-            "skipped": [
-                {"model": model, "dataset": dataset, "images": source.dataset.skipped}
-                for (model, dataset), source in self.sources.items()
-                if source.dataset.skipped
-            ],
+            "skipped": [{"model": s[0], "dataset": s[1], "images": images} for s, images in skipped.items() if images],
             "left_out": [omission.describe() for omission in self._plan.omissions],
             "cells": [],
             "failures": list(self.failures.values()),
