@@ -29,7 +29,7 @@ def test_the_table_of_metrics(orch, tmp_path):
     numbers = ["value", "low", "high", "temperature", "shrinkage", "strength", "gls_shrinkage", "feasibility_threshold"]
     numbers += ["text_share", "linear_penalty", "ridge_penalty", "afr_gamma"]
     assert dict(table.schema) == dict.fromkeys(texts, pl.String) | dict.fromkeys(numbers, pl.Float64) | dict.fromkeys(
-        ["shots", "seed", "split_seed", "knn_k"], pl.Int64
+        ["shots", "seed", "split_seed", "method_seed", "knn_k"], pl.Int64
     )
     assert table.select("experiment", "cell", "world", "method", "metric").is_unique().all()
     shown = table.select("task", "method", "weighting", "base_point", "world", "temperature").unique().rows()
@@ -124,7 +124,7 @@ def test_a_failed_cell_is_recorded_and_the_others_finish(orch, tmp_path, stored)
     done = orch("sweep", sweep, "--set", "datasets.toy.accept_leaks=true")
     assert done.status == 1 and "whitening needs" in done.err
     assert statuses(tmp_path) == ["failed", "computed"]
-    assert "whitening.py" in record_of(tmp_path)["failures"][0]["traceback"]
+    assert "points.py" in record_of(tmp_path)["failures"][0]["traceback"]
     assert set(metrics_of(tmp_path)["whitening"]) == {"none"}
     assert "failed: mine/toy/euclidean/uniform/whitened: whitening needs" in orch("report").succeeded().out
 
