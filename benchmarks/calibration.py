@@ -12,7 +12,7 @@ import numpy as np
 from orchestrator import PrimitiveClassifier
 from tasks.datasets.labels import Labels
 from tasks.datasets.table import TableSpec
-from tasks.encoders.embedding_file import EmbeddingFile
+from tasks.encoders.precomputed import EmbeddingFile
 from tasks.model.fitted_model import Vectors
 
 SPLITS = 10

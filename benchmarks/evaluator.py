@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from benchmarks.synthetic import MIT_STATES, labels_of
 from orchestrator import evaluate
-from tasks.datasets.czsl import CzslSpec
+from tasks.datasets.formats import CzslSpec
 from tasks.datasets.labels import Labels
 
 NAMES = {"seen": "best_seen", "unseen": "best_unseen", "hm_field": "best_hm", "auc_field": "AUC"}

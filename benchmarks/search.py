@@ -16,7 +16,7 @@ import polars as pl
 from sklearn.metrics import average_precision_score
 
 from orchestrator.commands.predict import wanted_classes
-from tasks.encoders.embedding_file import EmbeddingFile
+from tasks.encoders.precomputed import EmbeddingFile
 from tasks.model.fitted_model import FittedModel, load_fitted
 from tasks.study.choices import layer_number
 

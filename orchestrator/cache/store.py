@@ -14,7 +14,7 @@ from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.cache.files import Check, FileIndex, stamp_of
 from orchestrator.cache.keys import digest_of, read_checked_json, write_checked_json
 from tasks.atomic import default_cache_folder, require_writable, staged, write_file
-from tasks.datasets.manifest import PackedImages
+from tasks.datasets.labels import PackedImages
 from tasks.errors import InputError
 from tasks.metrics import Result
 from tasks.metrics.observations import outcomes_name

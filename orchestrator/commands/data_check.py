@@ -1,6 +1,6 @@
 """`orch data check`: shows each dataset's counts beside the published ones, and any problems with the dataset."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain, product
 
 from rich import box
@@ -18,7 +18,7 @@ from orchestrator.sources.preflight import Preflight
 from orchestrator.sweepfile.schema import Sweep
 from tasks.account import Use, unused_lines
 from tasks.datasets.labels import NO_ATTR, SPLITS
-from tasks.datasets.published import BENCHMARKS
+from tasks.datasets.published import BENCHMARKS, Benchmark
 from tasks.errors import InputError, counted, first_few
 
 
@@ -50,11 +50,7 @@ def run(request: Request, load: Callable[[], Sweep]) -> int:
             continue
         lines, datasets = [inert(name)], list(filter(None, map(preflight.datasets.get, subjects)))
         if dataset := max(datasets, key=lambda each: bool(each.facts), default=None):
-            lines += [_vocabulary(dataset), _counts(dataset), *_prompts(sweep, dataset)]
-            if not any(dataset.labels.untrained()) and not dataset.labels.lacks_attr.any():
-                lines.append("Every attribute and object has a training image.")
-            lines += _account(dataset)
-            lines += (f"warning: {warning}" for warning in dataset.warnings)
+            lines += _summary(sweep, dataset)
         if problems := [each for each in preflight.problems_of(subjects) if each not in preflight.model_problems]:
             unusable.append(name)
             lines += (f"error: {problem}" for problem in problems)
@@ -72,47 +68,37 @@ def run(request: Request, load: Callable[[], Sweep]) -> int:
     return 0
 
 
-def _account(dataset: Dataset) -> list[str]:
-    """Return a line on what was used of a dataset's files and one on all that was left, if anything was left."""
-    account = dataset.manifest.account
-    used = dict.fromkeys(f"{it} as {it.detail}" if it.detail else str(it) for it in account if it.use is Use.USED)
-    unused = unused_lines(account, limit=len(account))
-    return [f"Used:{first_few(list(used), limit=20)}", f"Not used:{first_few(unused, limit=50)}"] if unused else []
-
-
-def _vocabulary(dataset: Dataset) -> str:
-    """Describe how many attributes, objects and pairs a dataset has, beside the published numbers if there are any."""
-    (attrs, objs), known = dataset.labels.shape, BENCHMARKS.get(dataset.manifest.benchmark or "")
-    attrs -= NO_ATTR in dataset.labels.attrs
-    line = f"{counted(attrs, 'attribute')} by {counted(objs, 'object')}: {attrs * objs:,} pairs in the open world"
-    if known is None:
-        return line
-    caveat = "" if known.confirmed else ", which are unconfirmed,"
-    return (
-        f"{line}\n{known.title} has {known.shape[0]} by {known.shape[1]}; its published counts{caveat} are in brackets"
-    )
-
-
-def _prompts(sweep: Sweep, dataset: Dataset) -> list[str]:
-    """Show some of the prompts that the sweep's experiments would make of a dataset's labels."""
+def _summary(sweep: Sweep, dataset: Dataset) -> Iterator[str]:
+    """Yield lines on a dataset's counts, its prompts, what was used and left of its files, and its warnings."""
+    labels, account = dataset.labels, dataset.manifest.account
+    attrs, objs = len(labels.attrs) - (NO_ATTR in labels.attrs), len(labels.objs)
+    yield f"{counted(attrs, 'attribute')} by {counted(objs, 'object')}: {attrs * objs:,} pairs in the open world"
+    if known := BENCHMARKS.get(dataset.manifest.benchmark or ""):
+        caveat = "" if known.confirmed else ", which are unconfirmed,"
+        yield f"{known.title} has {known.shape[0]} by {known.shape[1]}; its published counts{caveat} are in brackets"
+    yield _counts(dataset, known)
     users = [name for name, each in sweep.experiments.items() if dataset.name in (each.datasets or sweep.datasets)]
-    lines = (line for name in users for line in sweep.prompts_for(name, dataset.name).examples(dataset.labels))
-    return [f"Prompts, for the methods that read them:{first_few(list(dict.fromkeys(lines)))}"] if users else []
+    if prompts := [line for name in users for line in sweep.prompts_for(name, dataset.name).examples(labels)]:
+        yield f"Prompts, for the methods that read them:{first_few(list(dict.fromkeys(prompts)))}"
+    if not any(labels.untrained()) and not labels.lacks_attr.any():
+        yield "Every attribute and object has a training image."
+    if unused := unused_lines(account, limit=len(account)):
+        used = dict.fromkeys(f"{it} as {it.detail}" if it.detail else str(it) for it in account if it.use is Use.USED)
+        yield f"Used:{first_few(list(used), limit=20)}"
+        yield f"Not used:{first_few(unused, limit=50)}"
+    yield from (f"warning: {warning}" for warning in dataset.warnings)
 
 
-def _counts(dataset: Dataset) -> str:
+def _counts(dataset: Dataset, known: Benchmark | None) -> str:
     """Return a text table of each split's images, seen pairs and unseen pairs, with published counts in brackets."""
-    known = BENCHMARKS.get(dataset.manifest.benchmark or "")
     table = Table("split", box=box.SIMPLE_HEAD, show_edge=False)
     headings = ["images"] if dataset.labels.lacks_attr.any() else ["images", "seen pairs", "unseen pairs"]
     for heading in headings:
         table.add_column(heading, justify="right")
-    for (seed, repeat), split in product(dataset.each_split().items(), SPLITS):
+    for (seed, repeat), split in product(dataset.each_split.items(), SPLITS):
         found = repeat.labels.counts(split)[: len(headings)]
         published = known.counts[split][: len(headings)] if known else found
-        row = [
-            f"{ours:,} ({theirs:,})" if known else f"{ours:,}" for ours, theirs in zip(found, published, strict=True)
-        ]
+        row = map(("{:,} ({:,})" if known else "{:,}").format, found, published)
         name = split if seed is None else f"seed {seed}: {split}"
         table.add_row(name, *row, "differs" if found != published else "")
     return plain_text(table).rstrip()

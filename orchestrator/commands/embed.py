@@ -16,13 +16,12 @@ from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.ray_options import ENCODER_SECONDS, GPU_WAIT_SECONDS, RayOptions
 from orchestrator.request import Request
 from orchestrator.runs.work_tracker import error_message
-from orchestrator.sources.base import Source, diagnose
+from orchestrator.sources.base import PrecomputedSource, Source, diagnose
 from orchestrator.sources.preflight import Preflight
-from orchestrator.sources.stored import PrecomputedSource
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.termination import FAILED, run_cancellable
 from tasks.atomic import file_name, output_file, require_replaceable, require_writable
-from tasks.encoders.embedding_file import write_embeddings
+from tasks.encoders.precomputed import write_embeddings
 from tasks.errors import counted
 
 

@@ -25,8 +25,8 @@ from orchestrator.ray_options import CELL_SECONDS, ENCODER_SECONDS, GPU_WAIT_SEC
 from orchestrator.request import Request
 from orchestrator.runs.trials import Trials
 from orchestrator.sources.base import Source
+from orchestrator.sources.encoded import describe_encoder, note_method_folder
 from orchestrator.sources.preflight import Preflight
-from orchestrator.sources.saved_encoder import describe_encoder, note_method_folder
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.termination import FAILED
 from tasks.atomic import write_output

@@ -70,9 +70,6 @@ class Session:
             sweep, request.only, Cache(folder), on_gpu=on_gpu, force=force, thorough=True, meanwhile=self._start_early
         )
         preflight.require_runnable()
-        for checked in preflight.sources.values():
-            for spec in sweep.methods.values():
-                checked.code[spec.plugin].require_options(spec.options)
         suspects: dict[str, list[CacheMisses]] = {}
         for subject, units in preflight.units.items():
             source = preflight.sources.get(subject)

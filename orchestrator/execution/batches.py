@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.events import Progress
 from orchestrator.execution.backend import Encoders, ImageFiles, Replica, task_group
-from orchestrator.sources.model_cache import ModelCache
+from orchestrator.sources.encoded import ModelCache
 from tasks.encoders.interface import Embedded, Part
 from tasks.images.decoding import Rendering
 

@@ -27,9 +27,8 @@ from orchestrator.execution.passes import Pass
 from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.runs.trials import Trials
 from orchestrator.runs.work_tracker import WorkTracker
-from orchestrator.sources.base import Source, diagnose
+from orchestrator.sources.base import ScoresSource, Source, diagnose
 from orchestrator.sources.encoded import CacheMisses, EncodedSource
-from orchestrator.sources.stored import ScoresSource
 from tasks.atomic import StorageError
 from tasks.datasets.labels import PromptKind, Split
 from tasks.embeddings import TextTable

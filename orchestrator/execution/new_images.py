@@ -22,13 +22,12 @@ from orchestrator.execution.backend import Notices
 from orchestrator.execution.batches import embed_images, lacking_of, outputs_of
 from orchestrator.execution.local import LocalEncoders
 from orchestrator.execution.networks import Network
-from orchestrator.sources.model_cache import ModelCache, image_key, precisions_of
-from orchestrator.sources.saved_encoder import find_encoder, noted_method_folder
+from orchestrator.sources.encoded import ModelCache, find_encoder, image_key, noted_method_folder, precisions_of
 from orchestrator.termination import run_cancellable
-from tasks.datasets.published import walk
+from tasks.datasets.files import walk
 from tasks.encoders.base import EncoderSpec, Weights
-from tasks.encoders.embedding_file import SUFFIXES, EmbeddingFile
 from tasks.encoders.interface import same_fingerprint
+from tasks.encoders.precomputed import SUFFIXES, EmbeddingFile
 from tasks.errors import InputError, WeightsError, counted, first_few
 from tasks.hardware.cards import find_cards
 from tasks.images.decoding import PixelRange, Rendering, is_image

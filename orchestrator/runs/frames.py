@@ -21,8 +21,7 @@ from orchestrator.runs.files import ABOUT, CONCEPTS, KEY, SCHEMA, SPLITS_FOLDER,
 from orchestrator.sources.base import Source
 from orchestrator.sources.dataset import Dataset
 from tasks.atomic import file_name, staged, write_file
-from tasks.datasets.labels import NO_SPLIT, SPLITS
-from tasks.datasets.manifest import Manifest
+from tasks.datasets.labels import NO_SPLIT, SPLITS, Manifest
 from tasks.errors import InputError
 from tasks.metrics import Columns, Result
 from tasks.migration import upgraded_origins
@@ -56,7 +55,7 @@ def split_frame(manifest: Manifest) -> pl.DataFrame:
     Images that are in no split are left out.
     """
     manifest = manifest.select(np.flatnonzero(manifest.labels.splits != NO_SPLIT).tolist())
-    labels, (attrs, objs) = manifest.labels, manifest.labels.concept_numbers()
+    labels, (attrs, objs) = manifest.labels, manifest.labels.shape.split(manifest.labels.pairs)
     columns = (("attr", labels.attrs, attrs), ("obj", labels.objs, objs), ("split", SPLITS, labels.splits))
     named = {name: pl.Series(list(map(storable, names))).gather(rows) for name, names, rows in columns}
     return pl.DataFrame({"image": list(map(storable, manifest.images))} | named)
@@ -104,7 +103,7 @@ def split_files(sources: Mapping[Subject, Source]) -> dict[str, bytes]:
         for dataset in (each for each in source.dataset.originals() if each.manifest.made_split):
             first = firsts.setdefault(dataset.name, dataset)
             stem = dataset.name if dataset.skipped.keys() == first.skipped.keys() else f"{dataset.name} for {model}"
-            for seed, repeat in dataset.each_split().items():
+            for seed, repeat in dataset.each_split.items():
                 splits.setdefault(file_name(stem if seed is None else f"{stem}-seed{seed}"), repeat.manifest)
     return {f"{SPLITS_FOLDER}/{name}.parquet": parquet(split_frame(manifest)) for name, manifest in splits.items()}
 

@@ -74,7 +74,7 @@ class WorkTracker:
         self._inputs = split_files(self.sources)  # the files that stay the same all through the run
         files.require_room(folder, self._inputs)
         self._inputs |= {f"{files.SOURCE_FOLDER}/{name}": content for name, content in self._source_files.items()}
-        for each in {each for source in self.sources.values() for each in source.dataset.each_split().values()}:
+        for each in {each for source in self.sources.values() for each in source.dataset.each_split.values()}:
             self._inputs[f"{files.LABELS_FOLDER}/{each.description['labels']}"] = labels_file(each.manifest)
         self.pending: dict[Subject, list[WorkUnit]] = {each: [] for each in preflight.units if each in self.sources}
         for unit in (unit for subject in self.pending for unit in preflight.units[subject]):

@@ -1,10 +1,11 @@
 """A dataset as a sweep loads it: its manifest, what is known of its image files, and the keys of its labels."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,7 @@ from orchestrator.cache.keys import digest_bytes, digest_of
 from orchestrator.cache.store import Cache, unpack
 from orchestrator.sweepfile.schema import Sweep
 from tasks.datasets.checks import dataset_warnings, describe_leaks, disputed_pairs
-from tasks.datasets.labels import SPLITS, Labels, Split
-from tasks.datasets.manifest import Manifest
+from tasks.datasets.labels import SPLITS, Labels, Manifest, Split
 from tasks.datasets.records import join_manifests
 from tasks.datasets.spec import require_splits
 from tasks.errors import InputError, MissingInputError, counted, first_few
@@ -82,21 +82,19 @@ class Dataset:
 
     def at(self, split_seed: int | None) -> "Dataset":
         """Return the dataset with one of its repeated splits, or as it is for None."""
-        return self if split_seed is None else self._repeats[split_seed]
-
-    def each_split(self) -> Mapping[int | None, "Dataset"]:
-        """Return each of the repeated splits by its seed or, if there is only one split, the dataset under None."""
-        return self._repeats or {None: self}
+        return self if split_seed is None else self.each_split[split_seed]
 
     @cached_property
-    def _repeats(self) -> dict[int | None, "Dataset"]:
-        return {seed: replace(self, manifest=self.manifest.at_seed(seed)) for seed in self.manifest.seeds}
+    def each_split(self) -> Mapping[int | None, "Dataset"]:
+        """Each of the repeated splits by its seed or, if there is only one split, the dataset under None."""
+        seeds = self.manifest.seeds
+        return {seed: replace(self, manifest=self.manifest.at_seed(seed)) for seed in seeds} if seeds else {None: self}
 
     @cached_property
     def labels_key(self) -> str:
         """The hash of the labels, splits and groups."""
         if (labels := self.labels).repeats:
-            return digest_of([[seed, repeat.labels_key] for seed, repeat in self._repeats.items()])
+            return digest_of([[seed, repeat.labels_key] for seed, repeat in self.each_split.items()])
         numbers = labels.pairs.astype("<i8").tobytes() + labels.splits.tobytes()
         if labels.clusters is not None:
             numbers += labels.clusters.astype("<i8").tobytes()
@@ -109,7 +107,8 @@ class Dataset:
     @cached_property
     def description(self) -> dict[str, Any]:
         """The dataset's entry in a run's record. See `orchestrator.runs.record.DataRecord`."""
-        if splits := {str(seed): repeat.description for seed, repeat in self._repeats.items()}:
+        if self.manifest.seeds:
+            splits = {str(seed): repeat.description for seed, repeat in self.each_split.items()}
             return next(iter(splits.values())) | {"splits": splits}
         tested = digest_of([self.manifest.images[row] for row in self.labels.rows("test")])[:24]
         return {
@@ -195,12 +194,9 @@ class Dataset:
 
 def listed(flaws: Mapping[str, str]) -> str:
     """Format images and their flaws, one per line. A list that is cut short shows each kind of flaw first."""
-    ranks: Counter[str] = Counter()
-    lines = []
-    for name, flaw in flaws.items():
-        ranks[flaw] += 1
-        lines.append((ranks[flaw], f"{name} {flaw}"))
-    return first_few([line for _, line in sorted(lines, key=lambda line: line[0])], limit=20)
+    turns: defaultdict[str, Iterator[int]] = defaultdict(count)
+    names = sorted(flaws, key=lambda name: next(turns[flaws[name]]))
+    return first_few([f"{name} {flaws[name]}" for name in names], limit=20)
 
 
 class DatasetLoader:

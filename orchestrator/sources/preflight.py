@@ -12,18 +12,15 @@ from orchestrator.cache.store import Cache
 from orchestrator.planning.plan import PlanEntry, Subject, WorkUnit, omission_lines
 from orchestrator.planning.planner import make_plan
 from orchestrator.planning.selection import Selection
-from orchestrator.sources.base import FileSource, Source, diagnose
+from orchestrator.sources.base import FileSource, PrecomputedSource, ScoresSource, Source, diagnose
 from orchestrator.sources.dataset import Dataset, DatasetLoader
-from orchestrator.sources.encoded import EncodedSource
-from orchestrator.sources.model_cache import rendering_for
-from orchestrator.sources.stored import PrecomputedSource, ScoresSource
+from orchestrator.sources.encoded import EncodedSource, rendering_for
 from orchestrator.sweepfile.schema import Sweep
 from tasks.account import Item, Use, settle
 from tasks.datasets.checks import bad_words
 from tasks.datasets.labels import PromptKind
-from tasks.encoders.array_file import ArrayFile
 from tasks.encoders.base import EncoderSpec, FileSpec, Lookup, Traits
-from tasks.encoders.precomputed import TRAITS, PrecomputedSpec, ScoreFile, ScoresSpec
+from tasks.encoders.precomputed import TRAITS, ArrayFile, PrecomputedSpec, ScoreFile, ScoresSpec
 from tasks.errors import InputError, WeightsError, counted, first_few, nearest
 from tasks.model.estimator import can_validate
 from tasks.plugins import read_code
@@ -91,16 +88,15 @@ class Preflight:
             self._examine_dataset(subject, thorough=thorough)
         self.plan = make_plan(sweep, self.traits)
         self.selected = selection.narrow(self.plan)
-        self.units = self.selected.units()
+        self.units, self._planned = self.selected.units(), self.plan.units()
         self.fix_keys()
 
     def fix_keys(self) -> None:
         """Fix the cache keys of every model that is run. Call this again if a model's cached vectors are set aside."""
-        planned = self.plan.units()
         for subject, source in self.sources.items():
             if isinstance(source, EncodedSource):
-                selected = self.units.get(subject, ())
-                source.fix_key(planned.get(subject, ()), selected, on_gpu=self._on_gpu, force=self._force)
+                planned, selected = self._planned.get(subject, ()), self.units.get(subject, ())
+                source.fix_key(planned, selected, on_gpu=self._on_gpu, force=self._force)
 
     def check(self) -> None:
         """Add to `problems` what is wrong with the selected subjects' leaks, files, tuning and prompts."""
@@ -164,9 +160,9 @@ class Preflight:
 
         Those on vectors are included only for subjects that are not selected, as the others' may not exist yet.
         """
-        warnings, planned = list(self._sweep.file_warnings), self.plan.units()
+        warnings = list(self._sweep.file_warnings)
         for subject in filter(self.sources.__contains__, subjects):
-            left = () if subject in self.units else planned.get(subject, ())
+            left = () if subject in self.units else self._planned.get(subject, ())
             warnings += [*self.sources[subject].warnings(), *diagnose(self.sources[subject], left, noted_only=True)]
         return list(dict.fromkeys(warnings))
 
@@ -178,8 +174,8 @@ class Preflight:
         make_source: Callable[[Dataset, Cache], Source] | None = None
         with self._recording(subject):
             if isinstance(spec, PrecomputedSpec):
-                self.traits[subject] = spec.guess_traits()
-                self.traits[subject] = spec.describe(name)[0]
+                self.traits[subject] = Traits(spec.geometry or "euclidean", has_text=True, layers=spec.layers)
+                self.traits[subject] = spec.describe(name)[0]  # the guess above stays if the file cannot be read
                 make_source = partial(PrecomputedSource, spec, may_skip=self._sweep.skips_bad_images)
             elif isinstance(spec, ScoresSpec):
                 self.traits[subject] = TRAITS
@@ -195,6 +191,10 @@ class Preflight:
             required = [group for role in sorted(roles) for group in _REQUIRED_METHODS[role]]
             read = partial(read_code, reference, self._sweep.code_folder, required)
             code[reference] = self._once(subject, "code", reference, read)
+        for method in self._sweep.methods.values():
+            with self._recording(subject):
+                if plugin := code[method.plugin]:
+                    plugin.require_options(method.options)
         self.model_problems.update(self.problems[subject][known:])
         if dataset and make_source:
             with self._recording(subject):
@@ -265,10 +265,9 @@ class Preflight:
         for prompts, datasets in scopes:
             if dataset in datasets and datasets <= labels.keys():
                 names = {name for used in datasets for name in (*labels[used].attrs, *labels[used].objs)}
-                for key in {**prompts.phrases, **prompts.in_pairs.phrases, **prompts.in_concepts.phrases}:
-                    if key not in names:
-                        doubt = f"of `phrases` is no label. {nearest(key, names)}Correct it, or delete it."
-                        yield Item("key", key, Use.UNDECIDED, doubt)
+                for key in sorted({*prompts.phrases, *prompts.in_pairs.phrases, *prompts.in_concepts.phrases} - names):
+                    doubt = f"of `phrases` is no label. {nearest(key, names)}Correct it, or delete it."
+                    yield Item("key", key, Use.UNDECIDED, doubt)
 
     def _bad_words(self, dataset: Dataset, units: Sequence[WorkUnit]) -> Iterator[Item]:
         """Yield doubts about the labels in the prompts that the work units read. A benchmark's are as published."""

@@ -12,16 +12,14 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tasks.account import Item, Use
-from tasks.datasets.cells import unpunctuated
-from tasks.datasets.labels import Labels, PromptKind, Split
-from tasks.datasets.manifest import STAND_INS, Manifest, first_rows
+from tasks.datasets.labels import SPLITS, STAND_INS, Labels, Manifest, PromptKind, Split, first_rows
 from tasks.datasets.prompts import Prompts
-from tasks.datasets.published import differing_counts
+from tasks.datasets.published import BENCHMARKS, OLD_CGQA, TRAINING_GROUPS
+from tasks.datasets.records import WHOLE_NUMBER, unpunctuated
 from tasks.errors import InputError, counted, first_few
 
 Rows = NDArray[np.int64]
 
-_NUMBER = re.compile(r"-?\d+(\.0)?")
 _BOX = re.compile(r"box|rect|polygon|^(x|y|cx|cy|left|top)[\W_]*(\d|min|max|cent\w+|tl|br)?$", re.IGNORECASE)
 
 
@@ -156,6 +154,24 @@ def dataset_warnings(name: str, manifest: Manifest) -> Iterator[str]:
         )
 
 
+def differing_counts(manifest: Manifest) -> str | None:
+    """Describe how a copy of a benchmark differs from the published counts. Return None if no difference is known."""
+    if manifest.benchmark is None or not (known := BENCHMARKS[manifest.benchmark]).confirmed:
+        return None
+    labels, ending = manifest.labels, "Its results cannot be compared with published ones."
+    if labels.shape == OLD_CGQA:
+        return f"this is the old C-GQA, with 453 attributes and 870 objects, which was replaced in 2021. {ending}"
+    found, published = [len(labels.rows(split)) for split in SPLITS], [known.counts[split][0] for split in SPLITS]
+    what = "training, validation and test images"
+    if found == published and manifest.benchmark in TRAINING_GROUPS and not labels.lacks_attr.any():
+        found, published = np.bincount(labels.pairs_of("train")).tolist(), TRAINING_GROUPS[manifest.benchmark]
+        what = "training images in its groups"
+    if found == published:
+        return None
+    ours, theirs = (" / ".join(f"{count:,}" for count in counts) for counts in (found, published))
+    return f"it has {ours} {what}, and the published {known.title} {theirs}. {ending}"
+
+
 def require_one_label(manifest: Manifest) -> None:
     """Raise an `InputError` if rows give one image different labels, as several annotators or several boxes do."""
     file = pl.col("path").str.strip_prefix(f"{manifest.source}/".translate(STAND_INS))
@@ -182,7 +198,7 @@ def near_twins(labels: Labels) -> Iterator[Item]:
 def bad_words(prompts: Prompts, kind: PromptKind, noun: str, names: Sequence[str]) -> Iterator[Item]:
     """Yield doubts about the labels in a kind of prompt: if they are bare numbers, and if two get the same words."""
     phrases = prompts.phrases | (prompts.in_pairs if kind == "pair" else prompts.in_concepts).phrases
-    if all(map(_NUMBER.fullmatch, names)) and (bare := [name for name in names if name not in phrases]):
+    if all(map(WHOLE_NUMBER.fullmatch, names)) and (bare := [name for name in names if name not in phrases]):
         example = f"`prompts: {{phrases: {{'{bare[0]}': red}}}}`"
         fix = f"Give each number its words, as in {example}, or set `labels_as_written: true`."
         yield Item(noun, bare[0], Use.UNDECIDED, f"is a bare number, which means nothing in a prompt. {fix}")

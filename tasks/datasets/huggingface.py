@@ -18,11 +18,10 @@ from pydantic import Field, model_validator
 
 from tasks.account import Item, Use
 from tasks.checkpoints.hub import commit_of, hub_refusal
-from tasks.datasets.manifest import Manifest
-from tasks.datasets.published import walk
+from tasks.datasets.files import TableFile, find_tables, is_table, split_named, table_at, walk
+from tasks.datasets.labels import Manifest
 from tasks.datasets.sheet import Classes
 from tasks.datasets.table import TablesSpec
-from tasks.datasets.table_files import TableFile, find_tables, is_table, lone_table, split_named, table_at
 from tasks.errors import InputError, MissingInputError, NotFetchedError, first_line, suggest
 from tasks.spec import SweepPath
 
@@ -82,7 +81,7 @@ class HuggingFaceSpec(TablesSpec):
         if folder.is_file() or "dataset_dict.json" in marks or len(marks) == 2:  # `save_to_disk` leaves those files
             if self.subset:
                 raise InputError(f"{folder}: it has no subsets, so `subset` does nothing. Delete it.")
-            return self.read_tables(folder, _saved_tables(folder) if marks else [lone_table(folder)])
+            return self.read_tables(folder, _saved_tables(folder) if marks else [table_at(folder)])
         subset = Subset(folder, self.subset)
         tables = subset.tables()
         chosen, others = (tables, subset.other_tables(tables)) if tables else find_tables(folder / subset.data_dir)

@@ -11,9 +11,7 @@ from tasks.datasets.labels import Labels, PromptKind
 from tasks.spec import Spec, one_of
 
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
-_PLACEHOLDERS = {"pair": {"attr", "obj"}, "attr": {"attr"}, "obj": {"obj"}}
-Underscores = Annotated[str, one_of(("spaces", "keep"), {"space": "spaces"})]
-Dots = Underscores
+Marks = Annotated[str, one_of(("spaces", "keep"), {"space": "spaces"})]
 Capitals = Annotated[str, one_of(("lower", "keep"))]
 # Cell ids and cache keys include these keys only where they are used, so that an unused key changes neither.
 _NEWER_KEYS = ("dots", "capitals", "in_pairs", "in_concepts")
@@ -37,8 +35,8 @@ Templates = Annotated[str | tuple[str, ...], BeforeValidator(_templates)]
 class Spelling(Spec):
     """Overrides of how labels are written in one kind of prompt. A key that is None is taken from `Prompts`."""
 
-    underscores: Underscores | None = None
-    dots: Dots | None = None
+    underscores: Marks | None = None
+    dots: Marks | None = None
     capitals: Capitals | None = None
     phrases: dict[str, str] = {}  # noqa: RUF012 - pydantic copies it
 
@@ -61,8 +59,8 @@ class Prompts(Spec):
     pair: Templates = "a photo of a {attr} {obj}"
     attr: Templates = "a photo of something {attr}"
     obj: Templates = "a photo of a {obj}"
-    underscores: Underscores = "spaces"
-    dots: Dots = "spaces"
+    underscores: Marks = "spaces"
+    dots: Marks = "spaces"
     capitals: Capitals = "lower"
     phrases: dict[str, str] = {}  # noqa: RUF012 - pydantic copies it
     in_pairs: Spelling = Spelling()
@@ -71,7 +69,7 @@ class Prompts(Spec):
     @field_validator("pair", "attr", "obj")
     @classmethod
     def _check_placeholders(cls, templates: Templates, info: ValidationInfo) -> Templates:
-        wanted = _PLACEHOLDERS[str(info.field_name)]
+        wanted = {"attr", "obj"} if info.field_name == "pair" else {str(info.field_name)}
         for template in (templates,) if isinstance(templates, str) else templates:
             if set(_PLACEHOLDER.findall(template)) != wanted:
                 names = " and ".join(f"{{{name}}}" for name in sorted(wanted))
@@ -120,11 +118,8 @@ class Prompts(Spec):
 
         They are for the pair whose labels have the most marks and capitals, as those are the likeliest to read badly.
         """
-
-        def oddness(pair: int) -> int:
-            return len(re.findall(r"[^a-z]", "".join(labels.names_of(pair))))
-
-        pair, lines = max(np.unique(labels.pairs[~labels.lacks_attr]).tolist(), key=oddness), []
+        pairs, lines = np.unique(labels.pairs[~labels.lacks_attr]).tolist(), []
+        pair = max(pairs, key=lambda pair: len(re.findall(r"[^a-z]", "".join(labels.names_of(pair)))))
         attr, obj = labels.shape.split(pair)
         numbers: dict[PromptKind, int] = {"pair": pair, "attr": attr, "obj": obj}
         for kind, number in numbers.items():

@@ -1,22 +1,22 @@
 """Building a manifest from a table of records, whichever format they came from, or from two other manifests."""
 
+import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import islice, zip_longest
 from pathlib import Path
 
 import polars as pl
 
-from tasks.datasets.labels import NO_ATTR, SPLITS, tidy_label
-from tasks.datasets.manifest import STAND_INS, DrawnImages, Manifest, image_name, texts_of
+from tasks.datasets.labels import NO_ATTR, SPLIT_NAMES, SPLITS, STAND_INS, DrawnImages, Manifest, image_name, tidy_label
 from tasks.errors import InputError, counted, first_few, suggest
 
 RECORD = ("place", "image", "attr", "obj", "split")  # `place` says where a record is in its file, as in `line 7`
-SPLIT_NAMES: dict[str, str] = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 _BATCH = 2048
+WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0)?")
+_STRAY_AT_ENDS = re.compile(r"""^[\s,;:!?'"`*_“”\u2018\u2019]+|[\s.,;:!?'"`*_“”\u2018\u2019]+$""")
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[\s._\u2010-\u2014-]+(?=[^\W\d_])")
 
 
 def text_table(rows: Iterable[Sequence[str]], names: Sequence[str]) -> pl.DataFrame:
@@ -39,6 +39,12 @@ def mapped(column: pl.Series, function: Callable[[str], str | None]) -> pl.Serie
     """Apply a function to a column of text, calling it once for each distinct value. Nulls stay null."""
     values = column.drop_nulls().unique()
     return column.replace(values, pl.Series(list(map(function, values)), dtype=pl.String))
+
+
+def unpunctuated(value: str) -> str:
+    """Return a value without stray punctuation. Marks with a meaning, as in `A+`, `-1` and `1.5`, are not stray."""
+    plain = _STRAY_AT_ENDS.sub("", unicodedata.normalize("NFKC", value).lower())
+    return number[1] if (number := WHOLE_NUMBER.fullmatch(plain)) else _BETWEEN_WORDS.sub(" ", plain)
 
 
 def build_manifest(
@@ -76,23 +82,19 @@ def build_manifest(
     table = records.select("place", group="group" if "group" in records else unknown, digest=unknown, cluster=None)
     concepts = [_one_spelling(origin, records[name], notes) for name in ("attr", "obj")]
     table = table.with_columns(mapped(records["image"], image_name), *concepts, splits)
-    notes += _check_repeats(origin, table)
-    return Manifest(table.with_columns(path=_text_column(locate(texts_of(table["image"])))), source, str(origin), notes)
-
-
-def _check_repeats(origin: Path | str, table: pl.DataFrame) -> list[str]:
-    """Return a warning if an image is repeated within a split. Raise an `InputError` if an image is in two splits."""
     places = pl.format("{} on {}", pl.col("split").fill_null("listed"), "place")
     by_image = table.filter(pl.col("image").is_duplicated()).group_by("image", maintain_order=True)
-    repeats = by_image.agg(places=places.str.join(", "), splits=pl.col("split").n_unique())
-    lines = repeats["image"] + ": " + repeats["places"]
-    if leaks := lines.filter(repeats["splits"] > 1).to_list():
+    repeats = by_image.agg(line=pl.first("image") + ": " + places.str.join(", "), splits=pl.col("split").n_unique())
+    if leaks := repeats.filter(pl.col("splits") > 1)["line"].to_list():
         raise InputError(
             f"{origin}: an image may be in one split only. Delete one row of each or, if they are different images, "
             f"put their folders into their paths:{first_few(leaks)}"
         )
-    about = f"{origin}: it lists {counted(len(lines), 'image')} more than once; each row counts:"
-    return [about + first_few(lines.to_list())] if len(lines) else []
+    if lines := repeats["line"].to_list():
+        count = counted(len(lines), "image")
+        notes.append(f"{origin}: it lists {count} more than once; each row counts:{first_few(lines)}")
+    manifest = Manifest(table, source, str(origin), notes)
+    return replace(manifest, table=table.with_columns(path=_text_column(locate(manifest.images))))
 
 
 def _one_spelling(origin: Path | str, labels: pl.Series, notes: list[str]) -> pl.Series:

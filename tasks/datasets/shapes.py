@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from tasks.datasets.labels import Split
-from tasks.datasets.manifest import DrawnImages, Manifest
+from tasks.datasets.labels import DrawnImages, Manifest, Split
 from tasks.datasets.records import RECORD, build_manifest, text_table
 from tasks.datasets.spec import DatasetSpec
 

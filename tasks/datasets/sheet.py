@@ -125,7 +125,7 @@ class SheetReader:
     optional: Collection[str] = ()
     encoding: str | None = None
     worksheet: str | None = None
-    classes: Classes = Classes()  # noqa: RUF009 - it is immutable
+    classes: Classes = Classes()
 
     def read(self) -> Sheet:
         """Read the file.

@@ -1,9 +1,17 @@
-"""A dataset's entry in a sweep file: the keys that all formats share, and the steps from its files to its split."""
+"""A dataset's entry in a sweep file: the keys that all formats share, and the steps from its files to its split.
 
+A split that orch makes holds some pairs out of training, but every attribute and every object keeps training images.
+Images that must stay on one side, such as identical files or those of one patient, form a *cluster*, and are assigned
+together. Pairs and clusters are ordered by hashes, so a split is the same on every machine and for any order of rows.
+"""
+
+import hashlib
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Self
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -11,15 +19,15 @@ from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter, model_val
 
 from tasks.account import settle, unused_rows
 from tasks.datasets.checks import near_twins, require_one_label
-from tasks.datasets.holdout import Holdout, UnseenPairs, seeded_fraction
-from tasks.datasets.labels import SPLITS, Split
-from tasks.datasets.manifest import Manifest, first_rows
+from tasks.datasets.labels import SPLITS, Manifest, Split, first_rows, tidy_label
 from tasks.datasets.prompts import Prompts
-from tasks.datasets.published import BENCHMARKS, has_published_sizes
-from tasks.errors import InputError, counted
+from tasks.datasets.published import BENCHMARKS
+from tasks.errors import InputError, counted, first_few, nearest
 from tasks.likeness import linked_rows
-from tasks.spec import NamedSpec
+from tasks.spec import NamedSpec, Spec
 
+Pair = tuple[str, str]
+Unseen = Mapping[Pair, float]  # the held-out pairs, each with the fraction of its clusters that goes to `val`
 MAX_SPLITS = 100
 
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -28,6 +36,182 @@ Count = Annotated[int, Field(ge=1)]
 _SPLIT_KEYS = ("seed", "unseen_share", "val_share", "test_share", "unseen_pairs")
 _SEED: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=0)])
 _LISTED_SEED: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(ge=0, lt=2**32)])
+
+
+class Cluster(NamedTuple):
+    """Images that stay on one side: the first of their `name`s in the alphabet, their `rows`, and their `pairs`."""
+
+    name: str
+    rows: list[int]
+    pairs: set[Pair]
+
+
+def seeded_fraction(seed: int, *names: str) -> float:
+    """Return a pseudo-random number in [0, 1) that depends only on the seed and the names."""
+    text = "\0".join([str(seed), *names]).encode(errors="backslashreplace")
+    return int.from_bytes(hashlib.sha256(text).digest()[:6]) / 2**48
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """One seed's way of splitting. `val_share` and `test_share` are fractions of each seen pair's clusters."""
+
+    seed: int
+    val_share: float
+    test_share: float
+
+    def choose_unseen(self, pairs: Collection[Pair], share: float) -> dict[Pair, float]:
+        """Choose a `share` of the pairs to hold out of training. Give each the fraction of it that goes to `val`.
+
+        A pair can be held out only if its attribute and its object each remain in another seen pair. Pairs that leave
+        both in at least two seen pairs are chosen first. Held-out pairs alternate between `test` and `val`. If there is
+        only one, it is shared between them, as choosing settings needs an unseen pair in `val`.
+        """
+        attrs, objs = Counter(attr for attr, _ in pairs), Counter(obj for _, obj in pairs)
+        wanted = math.ceil(share * len(pairs))
+        ordered = sorted(pairs, key=lambda pair: seeded_fraction(self.seed, *pair))
+        unseen: dict[Pair, float] = {}
+        for least in (2, 1):
+            for attr, obj in ordered:
+                if len(unseen) < wanted and (attr, obj) not in unseen and min(attrs[attr], objs[obj]) > least:
+                    unseen[attr, obj] = len(unseen) % 2
+                    attrs[attr] -= 1
+                    objs[obj] -= 1
+        return dict.fromkeys(unseen, 0.5) if len(unseen) == 1 else unseen
+
+    def assign(
+        self, images: Sequence[str], pairs: Sequence[Pair], numbers: Iterable[int], unseen: Unseen
+    ) -> list[Split | None]:
+        """Return each image's split, given its name, its pair and its cluster's number. An unusable image gets None."""
+        members = defaultdict(list)
+        for row, number in enumerate(numbers):
+            members[number].append(row)
+        clusters = (Cluster(min(images[r] for r in rows), rows, {pairs[r] for r in rows}) for rows in members.values())
+        ordered = sorted(clusters, key=lambda cluster: seeded_fraction(self.seed, cluster.name))
+        sides = self._draw_sides(ordered, unseen)
+        _train_every_concept(ordered, sides, unseen)
+        _clear_training_of_unseen_pairs(ordered, sides, unseen)
+        splits = {row: sides[cluster.name] for cluster in ordered for row in cluster.rows}
+        return [None if splits[row] == "train" and pair in unseen else splits[row] for row, pair in enumerate(pairs)]
+
+    def _draw_sides(self, ordered: Sequence[Cluster], unseen: Unseen) -> dict[str, Split]:
+        """Share out the clusters of each pair. Those that show several seen pairs are shared out as one more set."""
+        strata: defaultdict[Pair | None, list[str]] = defaultdict(list)
+        for cluster in ordered:
+            seen = [pair for pair in cluster.pairs if pair not in unseen]
+            pairs = seen or [min(cluster.pairs, key=lambda pair: (unseen[pair], pair))]
+            strata[pairs[0] if len(pairs) == 1 else None].append(cluster.name)
+        sides: dict[str, Split] = {}
+        for pair, names in strata.items():
+            val, test = self._sizes(pair, len(names), unseen)
+            sizes: dict[Split, int] = {"test": test, "val": val, "train": len(names) - test - val}
+            sides |= zip(names, (split for split, size in sizes.items() for _ in range(size)), strict=True)
+        return sides
+
+    def _sizes(self, pair: Pair | None, count: int, unseen: Unseen) -> tuple[int, int]:
+        """Return how many of a pair's `count` clusters go to `val`, and how many to `test`."""
+        if pair is not None and pair in unseen:
+            val = int(unseen[pair] * count)
+            return val, count - val
+        if pair is None:  # there may be only a few large clusters, and each split needs one
+            test, val = (max(round(s * count), math.ceil(s)) for s in (self.test_share, self.val_share))
+        else:  # random rounding keeps the overall shares right when many pairs have few images
+            test = int(self.test_share * count + seeded_fraction(self.seed, "test", *pair))
+            val = int(self.val_share * count + seeded_fraction(self.seed, "val", *pair))
+        test = min(test, count - 1)
+        return min(val, count - 1 - test), test
+
+
+def _seen_concepts(clusters: Sequence[Cluster], unseen: Collection[Pair]) -> set[tuple[int, str]]:
+    """Return the attributes, as `(0, name)`, and objects, as `(1, name)`, of the seen pairs in some clusters."""
+    pairs = {pair for cluster in clusters for pair in cluster.pairs if pair not in unseen}
+    return {concept for pair in pairs for concept in enumerate(pair)}
+
+
+def _train_every_concept(ordered: Sequence[Cluster], sides: dict[str, Split], unseen: Collection[Pair]) -> None:
+    """Move a cluster into training if it has a concept that training lacks. Only clusters of several pairs can."""
+    trained = _seen_concepts([cluster for cluster in ordered if sides[cluster.name] == "train"], unseen)
+    for cluster in reversed(ordered):
+        if len(cluster.pairs) > 1 and not (concepts := _seen_concepts([cluster], unseen)) <= trained:
+            sides[cluster.name] = "train"
+            trained |= concepts
+
+
+def _clear_training_of_unseen_pairs(ordered: Sequence[Cluster], sides: dict[str, Split], unseen: Unseen) -> None:
+    """Move the clusters that show a held-out pair out of training, unless that costs a concept or half of training.
+
+    If they stay, their images of the held-out pairs cannot be used.
+    """
+    training = [cluster for cluster in ordered if sides[cluster.name] == "train"]
+    mixed = [cluster for cluster in training if any(pair in unseen for pair in cluster.pairs)]
+    rest = [cluster for cluster in training if not any(pair in unseen for pair in cluster.pairs)]
+    moved, kept = (sum(len(cluster.rows) for cluster in some) for some in (mixed, rest))
+    if mixed and moved <= kept and _seen_concepts(mixed, unseen) <= _seen_concepts(rest, unseen):
+        for cluster in mixed:
+            sides[cluster.name] = "val" if all(unseen.get(pair, 1) == 1 for pair in cluster.pairs) else "test"
+
+
+def _named_pair(given: Any) -> str | Pair:
+    if isinstance(given, list | tuple) and len(given) == 2 and all(isinstance(name, str | int) for name in given):
+        return str(given[0]), str(given[1])
+    if not isinstance(given, str):
+        raise ValueError("expected an attribute and an object, as in `sliced banana` or `[sliced, banana]`")
+    return given
+
+
+NamedPairs = Annotated[
+    tuple[Annotated[str | Pair, BeforeValidator(_named_pair)], ...],
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
+
+
+class UnseenPairs(Spec):
+    """The key `unseen_pairs`: the held-out pairs whose images go to `test`, and those whose images go to `val`.
+
+    A pair in both is shared between them. A plain list in a sweep file stands for both.
+    """
+
+    test: NamedPairs
+    val: NamedPairs = ()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_list(cls, given: Any, validate: Any) -> Any:
+        named = validate(given if isinstance(given, dict | cls) else {"test": given, "val": given})
+        if not named.test:
+            raise ValueError("the list is empty. Name a pair, or delete the key to have pairs drawn")
+        return named
+
+    def among(self, pairs: Collection[Pair], origin: str) -> dict[Pair, float]:
+        """Find the named pairs among a dataset's `pairs`, and give each the fraction of its images that goes to `val`.
+
+        Raises:
+            InputError: If a name fits no pair or several, or a concept would be left with no training image.
+        """
+        known = defaultdict(list)
+        for pair in pairs:
+            known[tidy_label(" ".join(pair)).lower()].append(pair)
+
+        def find(name: str | Pair) -> Pair:
+            shown = name if isinstance(name, str) else " ".join(name)
+            found = known[tidy_label(shown).lower()]
+            if not isinstance(name, str):  # it also says where the attribute ends
+                found = [pair for pair in found if tidy_label(pair[0]).lower() == tidy_label(name[0]).lower()]
+            if not found:
+                hint = nearest(shown, map(" ".join, pairs)).strip() or "Write an attribute and an object."
+                raise InputError(f"{origin}: `unseen_pairs` names {shown!r}, but no image has that pair. {hint}")
+            if len(found) > 1:
+                raise InputError(f"{origin}: {shown!r} in `unseen_pairs` fits several pairs. Write it as [attr, obj].")
+            return found[0]
+
+        test, val = set(map(find, self.test)), set(map(find, self.val))
+        unseen = dict.fromkeys(test, 0.0) | dict.fromkeys(val, 1.0) | dict.fromkeys(test & val, 0.5)
+        trained = {concept for pair in pairs if pair not in unseen for concept in enumerate(pair)}
+        if lost := sorted(name for _, name in {c for pair in unseen for c in enumerate(pair)} - trained):
+            raise InputError(
+                f"{origin}: `unseen_pairs` leaves these with no training image. Keep a pair of each:{first_few(lost)}"
+            )
+        return unseen
 
 
 def _seeds(given: Any) -> int | tuple[int, ...]:
@@ -133,7 +317,9 @@ class DatasetSpec(NamedSpec, ABC):
             if getattr(self, key):
                 manifest.require_attrs(f"`{key}`")
         # A benchmark that the format does not name is only guessed from its folder or its labels.
-        is_benchmark = self.format in BENCHMARKS or has_published_sizes(manifest)
+        known = BENCHMARKS.get(manifest.benchmark or "")
+        is_whole = known is not None and all(len(manifest.labels.rows(s)) == known.counts[s][0] for s in SPLITS)
+        is_benchmark = self.format in BENCHMARKS or is_whole
         if not is_benchmark:
             require_one_label(manifest)
         is_as_published = is_benchmark and not self.resplit and not self.train_from
@@ -144,22 +330,19 @@ class DatasetSpec(NamedSpec, ABC):
         if self.makes_split(has_split=has_split):
             manifest = self._make_split(manifest)
         elif has_split and not self.resplit:
-            manifest = self._keep_split(manifest)
+            if given := self.split_keys():
+                raise InputError(
+                    f"{manifest.origin}: these images have their own split, so `{given[0]}` does nothing. Delete it, "
+                    "or add `resplit: true` to set that split aside."
+                )
+            if manifest.labels.groups is not None:
+                manifest = replace(manifest, table=_clustered(manifest.table))
         elif self.train_from:
             manifest = replace(manifest, table=manifest.table.with_columns(split=pl.lit("test")))
         else:
             manifest = _train_on_all(manifest)
         require_splits(manifest, needed)
         return manifest
-
-    def _keep_split(self, manifest: Manifest) -> Manifest:
-        """Return the manifest with the split that it came with, unless a key asks for another."""
-        if given := self.split_keys():
-            raise InputError(
-                f"{manifest.origin}: these images have their own split, so `{given[0]}` does nothing. Delete it, or "
-                "add `resplit: true` to set that split aside."
-            )
-        return manifest if manifest.labels.groups is None else replace(manifest, table=_clustered(manifest.table))
 
     def _make_split(self, manifest: Manifest) -> Manifest:
         """Return the manifest with a new split for each seed, and notes on it."""

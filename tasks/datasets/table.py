@@ -1,9 +1,10 @@
-"""The `table` format: one or more tables with a row for each image."""
+"""The `table` format: one or more tables with a row for each image, and what their cells and columns mean."""
 
 import codecs
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,25 +14,131 @@ import polars as pl
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from tasks.account import Item, Use, settle, unused_rows
-from tasks.datasets import cells
-from tasks.datasets.image_paths import find_files
-from tasks.datasets.labels import NO_ATTR, SPLITS
-from tasks.datasets.manifest import STAND_INS, Manifest, PackedImages
-from tasks.datasets.records import SPLIT_NAMES, build_manifest, mapped
+from tasks.datasets.files import UNUSED, TableFile, find_files, find_tables, require_all_shards, table_at
+from tasks.datasets.labels import NO_ATTR, SPLIT_NAMES, SPLITS, STAND_INS, Manifest, PackedImages, tidy_label
+from tasks.datasets.records import WHOLE_NUMBER, build_manifest, mapped, unpunctuated
 from tasks.datasets.sheet import Classes, Sheet, SheetReader, as_text, images_inside, plain_heading
 from tasks.datasets.spec import DatasetSpec
-from tasks.datasets.table_files import UNUSED, TableFile, find_tables, lone_table, require_all_shards
 from tasks.errors import InputError, counted, first_few, suggest
 from tasks.spec import Spec, SweepPath, one_of
 from tasks.textfile import require_file
 
+# What pandas, databases and spreadsheets write into an empty cell. `NA` and `None` are real labels too often.
+_NO_VALUE = re.compile(r"nan|<na>|n/a|null|\\n|#(n/a|ref!|value!|div/0!|name\?|null!|num!)", re.IGNORECASE)
+_NO_GROUP = ("na", "none", "unknown", "missing", "-", "?", "-1")
+
+_BRACKETED = re.compile(r"\[.*\]|\{.*\}|\(['\"].*\)", re.DOTALL)
+# A quoted text, and the colon that follows it if it is the key of a mapping.
+_QUOTED = re.compile(r"""(?:"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)')(\s*:)?""")
+_SEPARATOR = re.compile(r"[,;|#\n]")
+
+_MOST_FOLDS = 20
+_SPLIT_WORDS = re.compile(r"\b(splits?|k?folds?|partition)\b")
+_SIDE_WORDS = re.compile(r"\b(is)?(train(ing)?|test(ing)?|val(id(ation)?)?|eval(uation)?|dev|h[oe]ld ?out)(set)?\b")
+_YES_AND_NO = ({"1", "0"}, {"true", "false"}, {"yes", "no"}, {"y", "n"}, {"t", "f"}, {"x", ""})
+
+_ID_WORDS = re.compile(
+    r"\b((group|patient|subject|participant|person|individual|identity|donor|animal|case|study|exam|visit|series|scan"
+    r"|lesion|specimen|slide|product|item|listing|sku|asin|mrn|video|clip|sequence|track|scene|session|shoot)s?"
+    r" ?(id|no|nr|num|number|code|key|name|ref|idx|index)?|(p|s|u|uu|gu)?ids?)$"
+)
+_ID_VALUE, _LEAST_IDS = r"^([[:alpha:]]+[-_]?\d+|[[:xdigit:]-]{16,})$", 8  # such as `P017`, or a hash
+
 _PATH_HEADINGS = ("imagepath", "imagefile", "imagename", "imgpath", "path", "filepath", "file", "filename")
+_FILLERS = {"set", "split", "data", "metadata", "labels", "annotations"}  # words beside the split in a table's name
+_SPLIT_FOLDER = f"(?:^|/)({'|'.join(SPLIT_NAMES)})/"
 _HEADINGS = {
     "image": ("images", "img", *_PATH_HEADINGS),
     "attr": ("attribute", "attributes", "attrs"),
     "obj": ("object", "objects", "objs"),
     "split": ("set", "splits", "subset", "partition"),
 }
+
+
+def plain_value(value: str) -> str:
+    """Return a value as it is compared: in lower case, and without the `.0` that pandas adds to whole numbers."""
+    return tidy_label(value).lower().removesuffix(".0")
+
+
+def non_labels(cells: Collection[str]) -> set[str]:
+    """Return those of a column's distinct cells that mean "no label".
+
+    -1 is one of them among codes that count from 0, but not beside 1 alone, where it means "no".
+    """
+    found = {cell for cell in cells if not cell or _NO_VALUE.fullmatch(cell)}
+    numbers = {cell: int(match[1]) for cell in cells if len(cell) < 20 and (match := WHOLE_NUMBER.fullmatch(cell))}
+    are_codes = len(numbers) == len(cells) - len(found) and min(numbers.values(), default=0) == -1
+    if are_codes and set(numbers.values()) != {-1, 1}:
+        found |= {cell for cell, number in numbers.items() if number == -1}
+    return found
+
+
+def group_name(cell: str, *, as_written: bool = False) -> str | None:
+    """Return one spelling of a group's name, so that `P1` is `p1` and `007` is `7.0`. A missing value gives None."""
+    name = plain_value(cell)
+    if not name or (not as_written and (name in _NO_GROUP or _NO_VALUE.fullmatch(name))):
+        return None
+    return name.lstrip("0") or "0" if name.isdecimal() else name
+
+
+def labels_in(cells: Collection[str]) -> dict[str, list[str]]:
+    """Return the labels that each of a column's distinct cells holds.
+
+    A cell may be a list, as in `["red", "blue"]` or `{"choices": ["red"]}`. Text with separators, as in `red; blue`,
+    counts as a list if one of its parts is also a label by itself. Other text, such as `salt, coarse`, is one label.
+    """
+    listed = {cell: _items(cell) for cell in cells}
+    alone = {labels[0].lower() for labels in listed.values() if len(labels) == 1}
+
+    def separated(label: str) -> list[str]:
+        parts = [part.strip() for part in _SEPARATOR.split(label) if part.strip()]
+        return parts if len(parts) > 1 and any(part.lower() in alone for part in parts) else [label]
+
+    return {cell: separated(labels[0]) if len(labels) == 1 else labels for cell, labels in listed.items()}
+
+
+def _items(cell: str) -> list[str]:
+    """Return the items of a list or mapping as JSON, Python or NumPy prints one, or else the cell itself."""
+    if not _BRACKETED.fullmatch(cell):
+        return [cell]
+    if quoted := _QUOTED.findall(cell):
+        return [re.sub(r"\\(['\"\\/])", r"\1", double or single) for double, single, colon in quoted if not colon]
+    parts = [part.strip() for part in cell[1:-1].split(",") if part.strip()]
+    return [cell] if len(parts) == 1 else parts
+
+
+def split_advice(heading: str, cells: pl.Series) -> str | None:
+    """Return the keys that would make a column the split if it looks like one, and otherwise None."""
+    plain = cells.drop_nulls().str.to_lowercase().str.strip_suffix(".0")
+    values, words, key = set(plain.unique()), _words(heading), f"`columns: {{split: {heading}}}`"
+    if 2 * plain.is_in(list(SPLIT_NAMES)).sum() > len(plain):
+        return key
+    if _SIDE_WORDS.search(words) and values in _YES_AND_NO:
+        yes = next(value for value in values if value in ("1", "true", "yes", "y", "t", "x"))
+        sides = ("train", "test") if "train" in words else ("test", "train")
+        return f"{key} and `splits: {{'{yes}': {sides[0]}, '{min(values - {yes})}': {sides[1]}}}`"
+    is_named = _SPLIT_WORDS.search(words) or len(_SIDE_WORDS.findall(words)) > 1
+    return key if is_named and 1 < len(values) <= _MOST_FOLDS else None
+
+
+def looks_like_groups(heading: str, cells: pl.Series, records: pl.DataFrame, *, makes_split: bool) -> bool:
+    """Return whether a column of some `records` seems to name patients, products or the like.
+
+    One that is headed `group` does, unless it merely numbers the pairs. If a split is about to be made, so does one
+    whose heading or values are those of an id, and that has one value for several images.
+    """
+    is_group = bool(re.fullmatch(r"groups?( ?id)?", _words(heading)))
+    has_ids = cells.n_unique() >= _LEAST_IDS and 2 * cells.str.contains(_ID_VALUE).sum() > len(cells)
+    if not is_group and not (makes_split and (has_ids or _ID_WORDS.search(_words(heading)))):
+        return False
+    known = records.select("image", "attr", "obj", id=mapped(cells, group_name)).drop_nulls()
+    is_shared = known.n_unique(["id", "image"]) > known.n_unique("id")
+    return known.n_unique(["attr", "obj", "id"]) > known.n_unique(["attr", "obj"]) and (is_group or is_shared)
+
+
+def _words(heading: str) -> str:
+    """Return a heading's words in lower case, as in `patient id` for `PatientID`."""
+    return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", heading)).lower()
 
 
 def _values(given: Any) -> list[str]:
@@ -42,7 +149,7 @@ def _values(given: Any) -> list[str]:
 
 
 _Values = Annotated[tuple[str, ...], BeforeValidator(_values)]
-_Code = Annotated[str, BeforeValidator(lambda code: cells.plain_value(str(code)))]
+_Code = Annotated[str, BeforeValidator(lambda code: plain_value(str(code)))]
 
 
 def _known_encoding(name: str) -> str:
@@ -97,11 +204,7 @@ class TablesSpec(DatasetSpec):
     compound_labels: bool = False
 
     def read_tables(
-        self,
-        origin: Path,
-        chosen: Sequence[TableFile],
-        others: Sequence[TableFile] = (),
-        classes: Classes | None = None,
+        self, origin: Path, chosen: Sequence[TableFile], others: Sequence[TableFile] = (), classes: Classes = Classes()
     ) -> Manifest:
         """Return the manifest of a dataset's tables.
 
@@ -116,7 +219,7 @@ class TablesSpec(DatasetSpec):
         require_all_shards(tables)
         # One name for all tables gives no split. The Hub calls a dataset that has none `train`.
         are_split = len({table.split for table in tables}) > 1
-        sheets = self._sheets(tables, classes or Classes())
+        sheets = self._sheets(tables, classes)
         warnings = [warning for sheet in sheets for warning in sheet.warnings]
         about_splits = [] if self.resplit else warnings  # a split that is set aside needs no warning
         parts = [self._records(origin, *each, about_splits, are_split) for each in zip(tables, sheets, strict=True)]
@@ -124,8 +227,9 @@ class TablesSpec(DatasetSpec):
         records = self._keep_rows(origin, whole, warnings)
         if are_split or any("split" in sheet.places for sheet in sheets):
             records = records.with_columns(pl.col("split").fill_null(""))
-        elif origin.is_dir():
-            records = _split_by_folders(records)
+        elif origin.is_dir():  # the images' folders give the split if every path names one, and they differ
+            named = records["image"].str.to_lowercase().str.extract(_SPLIT_FOLDER).replace(SPLIT_NAMES)
+            records = records if named.has_nulls() or named.n_unique() < 2 else records.with_columns(split=named)
         column = sheets[0].header[sheets[0].places["image"]]
         packed = PackedImages([table.path for table in tables], column, images_inside)
         if is_packed := next(images_inside(tables[0].path, column, 1), None) is not None:
@@ -179,15 +283,15 @@ class TablesSpec(DatasetSpec):
             raise InputError(f"{root}: `splits` leaves out every table.")
         return tables
 
-    def _reader(self, path: Path) -> SheetReader:
+    def _read(self, path: Path, classes: Classes = Classes(), spared: Sequence[str] = ()) -> Sheet:
+        """Read a table, which may lack the split's column and the `spared` ones."""
         wanted = _HEADINGS | ({"group": ()} if self.columns.group else {})
-        return SheetReader(
-            path, wanted, self.columns.model_dump(exclude_none=True), ["split"], self.encoding, self.sheet
-        )
+        given = self.columns.model_dump(exclude_none=True)
+        return SheetReader(path, wanted, given, ["split", *spared], self.encoding, self.sheet, classes).read()
 
     def _has_labels(self, path: Path) -> bool:
         try:
-            return not self._reader(path).read().cells.is_empty()
+            return not self._read(path).cells.is_empty()
         except InputError:
             return False
 
@@ -197,13 +301,11 @@ class TablesSpec(DatasetSpec):
         A hidden test split may lack both labels' columns, and a training split that of the attribute, if it has no
         other heading instead.
         """
-        readers, sheets = [], []
-        for table in tables:
-            readers.append(replace(self._reader(table.path), classes=classes))
-            spared = {"test": ["attr", "obj"], "train": ["attr"]}.get(table.split or "", [])
-            sheets.append(replace(readers[-1], optional=["split", *spared]).read())
+        spared = {"test": ["attr", "obj"], "train": ["attr"]}
+        sheets = [self._read(table.path, classes, spared.get(table.split or "", [])) for table in tables]
         headings = {heading for sheet in sheets if {"attr", "obj"} <= sheet.places.keys() for heading in sheet.header}
-        return [s if set(s.header) <= headings else reader.read() for reader, s in zip(readers, sheets, strict=True)]
+        both = zip(tables, sheets, strict=True)
+        return [sheet if set(sheet.header) <= headings else self._read(table.path, classes) for table, sheet in both]
 
     def _keep_rows(self, origin: Path, records: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
         """Return only the records that `where` asks for.
@@ -214,13 +316,13 @@ class TablesSpec(DatasetSpec):
         kept = records
         for heading, values in self.where.items():
             found = set(records[f"where {heading}"].unique())
-            wanted, loose = set(map(cells.plain_value, values)), set(map(cells.unpunctuated, values))
-            for value in sorted(wanted - set(map(cells.plain_value, found))):
+            wanted, loose = set(map(plain_value, values)), set(map(unpunctuated, values))
+            for value in sorted(wanted - set(map(plain_value, found))):
                 hint = f" {suggest(value, sorted(found))}" if len(found) <= 50 else ""
                 raise InputError(f"{origin}: `where` asks for {value!r} in {heading!r}, which no row has.{hint}")
-            fitting = {cell for cell in found if cells.plain_value(cell) in wanted}
+            fitting = {cell for cell in found if plain_value(cell) in wanted}
             kept = kept.filter(kept[f"where {heading}"].is_in(fitting))
-            if near := sorted(repr(cell) for cell in found - fitting if cells.unpunctuated(cell) in loose):
+            if near := sorted(repr(cell) for cell in found - fitting if unpunctuated(cell) in loose):
                 warnings.append(f"{origin}: `where` leaves out a {heading!r} that is nearly as asked:{first_few(near)}")
         if self.where and kept.is_empty():
             raise InputError(f"{origin}: no row has all the values that `where` asks for. Ask for fewer.")
@@ -237,7 +339,7 @@ class TablesSpec(DatasetSpec):
         file = "" if table.path == origin else table.path.relative_to(origin).as_posix()
         home, images = "" if self.images else posixpath.dirname(file), sheet.column("image")
         meanings = SPLIT_NAMES | self.splits
-        splits = mapped(sheet.column("split"), lambda cell: meanings.get(cells.plain_value(cell), cell))
+        splits = mapped(sheet.column("split"), lambda cell: meanings.get(plain_value(cell), cell))
         if is_split and table.split:
             home = _folder_of_images(self.images or origin, home, table, images)
             splits = splits.set(~splits.is_in([*SPLITS, UNUSED]), table.split)
@@ -251,7 +353,7 @@ class TablesSpec(DatasetSpec):
             "attr": sheet.column("attr"),
             "obj": sheet.column("obj"),
             "split": splits if is_split or "split" in sheet.places else splits.clear(len(splits)),
-            "group": mapped(sheet.column("group"), partial(cells.group_name, as_written=self.labels_as_written)),
+            "group": mapped(sheet.column("group"), partial(group_name, as_written=self.labels_as_written)),
         }
         columns |= {f"where {heading}": sheet.cells[:, _place_of(heading, sheet, origin)] for heading in self.where}
         unused = (n for n, name in enumerate(sheet.header) if name and n not in self._roles(origin, sheet))
@@ -264,8 +366,8 @@ class TablesSpec(DatasetSpec):
 
     def _idle_keys(self, tables: Sequence[TableFile], sheets: Sequence[Sheet]) -> Iterator[Item]:
         """Yield a doubt about each key of the sweep file that matches nothing in the tables."""
-        known = {cells.plain_value(cell) for sheet in sheets for cell in sheet.column("split").unique() if cell}
-        known = known | {table.name for table in tables}
+        known = {plain_value(cell) for sheet in sheets for cell in sheet.column("split").unique() if cell}
+        known |= {table.name for table in tables}
         for code in sorted(self.splits.keys() - known):
             doubt = "of `splits` names no table and no value of the split's column."
             yield Item("key", code, Use.UNDECIDED, f"{doubt} {suggest(code, sorted(known)[:20])}")
@@ -280,10 +382,10 @@ class TablesSpec(DatasetSpec):
             yield from (Item("worksheet", name, Use.UNUSED) for name in sheet.other_worksheets or ())
         has_split = not records["split"].has_nulls()
         may_be_split = not has_split and not self.resplit and "seed" not in self.model_fields_set
-        may_group = partial(cells.looks_like_groups, makes_split=self.makes_split(has_split=has_split))
+        may_group = partial(looks_like_groups, makes_split=self.makes_split(has_split=has_split))
         for column in records.select(pl.col("^unused (?s).*$")):
             heading = column.name.removeprefix("unused ")
-            if may_be_split and (keys := cells.split_advice(heading, column)):
+            if may_be_split and (keys := split_advice(heading, column)):
                 fix = f"Name it in the sweep file with {keys}, or set `seed: 0` to have the images split anew."
                 yield Item("column", heading, Use.UNDECIDED, f"looks like the split. {fix}")
             elif self.columns.group is None and may_group(heading, column, records):
@@ -307,7 +409,8 @@ class TablesSpec(DatasetSpec):
         if not has_split:
             yield from (Item("table", other.name, Use.UNUSED, "`path` names another") for other in siblings)
         for shard, table in enumerate(() if self.resplit else tables):
-            is_meant = not is_alone or siblings or table.is_plainly_named or table.name in self.splits
+            is_plainly_named = len(set(re.findall(r"[a-z]+", table.name)) - _FILLERS) == 1
+            is_meant = not is_alone or siblings or is_plainly_named or table.name in self.splits
             if table.split != "test" or not is_meant:  # a name may merely contain the word, as `blood_test.csv` does
                 continue
             barred = ["train"] if "eval" in table.name else ["train", "val"]
@@ -333,7 +436,7 @@ class TablesSpec(DatasetSpec):
             InputError: If another row lacks a label, unless `skip_unlabelled` is set.
         """
         no_attr, no_obj = (
-            column.is_in({""} if self.labels_as_written else cells.non_labels(set(column.unique())))
+            column.is_in({""} if self.labels_as_written else non_labels(set(column.unique())))
             for column in records.select("attr", "obj")
         )
         is_excused = no_attr & records["split"].eq_missing("train") & (not self.skip_unlabelled)
@@ -368,7 +471,7 @@ class TableSpec(TablesSpec):
         if os.path.isdir(self.path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
             return self.read_tables(self.path, *find_tables(self.path))
         require_file(self.path, "the labels table")
-        return self.read_tables(self.path, [lone_table(self.path)])
+        return self.read_tables(self.path, [table_at(self.path)])
 
 
 def _place_of(name: str, sheet: Sheet, origin: Path) -> int:
@@ -399,12 +502,6 @@ def _folder_of_images(root: Path, home: str, table: TableFile, listed: pl.Series
     return named
 
 
-def _split_by_folders(records: pl.DataFrame) -> pl.DataFrame:
-    """Return the records with the splits that their paths' folders name, if every path has one and they differ."""
-    splits = records["image"].str.to_lowercase().str.extract(f"(?:^|/)({'|'.join(SPLIT_NAMES)})/").replace(SPLIT_NAMES)
-    return records.with_columns(split=splits) if not splits.has_nulls() and splits.n_unique() > 1 else records
-
-
 def _name_packed(records: pl.DataFrame, shards: Sequence[Path]) -> pl.DataFrame:
     """Name the images that lie inside the tables: as those do if the names all differ, or else by shard and row."""
     names = records["image"].str.extract("([^/]+)$")
@@ -416,7 +513,7 @@ def _name_packed(records: pl.DataFrame, shards: Sequence[Path]) -> pl.DataFrame:
 def _with_single_labels(origin: Path, records: pl.DataFrame) -> pl.DataFrame:
     """Replace each list of one label by that label, or raise an `InputError` if a cell holds several."""
     for role in ("attr", "obj"):
-        found = cells.labels_in(set(records[role].unique()))
+        found = labels_in(set(records[role].unique()))
         several = records.filter(pl.col(role).is_in([cell for cell, labels in found.items() if len(labels) > 1]))
         if lines := [f"{place}: {cell!r}" for place, cell in several.select("place", role).iter_rows()]:
             raise InputError(
@@ -429,7 +526,7 @@ def _with_single_labels(origin: Path, records: pl.DataFrame) -> pl.DataFrame:
 
 def _require_named_splits(origin: Path, splits: pl.Series) -> None:
     """Raise an `InputError` if some splits are still numbers or yes-or-no values, which could stand for any split."""
-    values = set(map(cells.plain_value, splits.drop_nulls().unique()))
+    values = set(map(plain_value, splits.drop_nulls().unique()))
     if codes := sorted(v for v in values if v.lstrip("-").isdecimal() or v in ("true", "false", "yes", "no"))[:10]:
         sides = SPLITS if len(codes) == len(SPLITS) else ("train", "test")
         example = ", ".join(f"{code}: {side}" for code, side in zip(codes, sides, strict=False))

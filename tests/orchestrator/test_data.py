@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.downloads.origins import ORIGINS
+from orchestrator.commands.data_get import ORIGINS
 from tasks import download
 from tests.support.layouts import write_czsl
 from tests.support.synthetic import write_sweep

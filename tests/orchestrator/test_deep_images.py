@@ -10,7 +10,7 @@ from PIL import Image
 from polars.testing import assert_frame_equal
 
 from orchestrator.cache.keys import digest_of
-from orchestrator.sources.model_cache import image_key
+from orchestrator.sources.encoded import image_key
 from tasks.images.decoding import PixelRange, Quirk, Rendering
 from tests.support.command import embedded_counts, metrics_of, record_of
 from tests.support.study import write_study

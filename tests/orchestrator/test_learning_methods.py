@@ -182,3 +182,5 @@ def test_a_misspelt_or_missing_option_fails_before_any_work(orch, tmp_path, opti
     (tmp_path / "options.py").write_text(OPTIONS)
     sweep = write_sweep(tmp_path, methods={"mine": {"plugin": "options:Options", "options": options}})
     assert words in orch("sweep", sweep).refused().err and not (tmp_path / "results/test/run.json").exists()
+    assert words in orch("sweep", sweep, "--dry-run").refused().err
+    assert (doctor := orch("doctor", sweep)).status != 0 and words in " ".join(doctor.out.split())

@@ -5,7 +5,7 @@ import zlib
 
 import torch
 
-from tasks.datasets.czsl import METADATA
+from tasks.datasets.formats import METADATA
 from tasks.datasets.labels import SPLITS
 from tests.support.synthetic import write_image
 

@@ -9,7 +9,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from tasks.classifier import PrimitiveClassifier
 from tasks.datasets.table import TableSpec
 from tasks.embeddings import Embeddings
-from tasks.encoders.embedding_file import EmbeddingFile
+from tasks.encoders.precomputed import EmbeddingFile
 from tasks.errors import InputError
 from tasks.methods.baselines import LinearProbe, NearestNeighbours, RidgeProbe
 from tasks.model.vector_scoring import VectorScoring, evaluate_cell

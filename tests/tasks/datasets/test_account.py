@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tasks.account import Use, unused_lines
-from tasks.datasets.cells import non_labels
-from tasks.datasets.table import TableSpec
+from tasks.datasets.table import TableSpec, non_labels
 from tasks.errors import InputError
 from tests.support.layouts import rows_of
 from tests.support.published import HEADER, ROWS, write_csv

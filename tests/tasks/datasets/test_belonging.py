@@ -4,7 +4,7 @@ from urllib.parse import quote
 
 import pytest
 
-from tasks.datasets.image_paths import match_names
+from tasks.datasets.files import match_names
 from tasks.datasets.table import TableSpec
 from tasks.errors import InputError
 from tests.support.layouts import rows_of

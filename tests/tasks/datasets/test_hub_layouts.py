@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from tasks.datasets.huggingface import HuggingFaceSpec
-from tasks.datasets.records import SPLIT_NAMES
+from tasks.datasets.labels import SPLIT_NAMES
 from tasks.errors import InputError
 from tests.support.layouts import rows_of
 from tests.support.published import ATTRS, HEADER, OBJS, ROWS, write_csv, write_shards

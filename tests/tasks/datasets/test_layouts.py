@@ -3,8 +3,7 @@ import argparse
 import pytest
 import torch
 
-from tasks.datasets.czsl import METADATA
-from tasks.datasets.formats import FORMATS
+from tasks.datasets.formats import FORMATS, METADATA
 from tasks.errors import InputError
 from tests.support.layouts import VOCABULARIES, rows_of, write_celeba, write_czsl, write_waterbirds
 

@@ -11,10 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tasks.datasets.cells import labels_in
+from tasks.datasets.files import match_names
 from tasks.datasets.huggingface import HuggingFaceSpec
-from tasks.datasets.image_paths import match_names
-from tasks.datasets.table import TableSpec
+from tasks.datasets.table import TableSpec, labels_in
 from tasks.errors import InputError
 from tests.support.layouts import rows_of
 from tests.support.published import HEADER, ROWS, write_csv, write_shards

@@ -5,11 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from tasks.datasets.czsl import read_pair_lists
-from tasks.datasets.formats import FORMATS
-from tasks.datasets.group_benchmarks import CelebaColumns, read_attributes, read_partition
+from tasks.datasets.checks import differing_counts
+from tasks.datasets.formats import FORMATS, CelebaColumns, read_attributes, read_pair_lists, read_partition
 from tasks.datasets.labels import SPLITS
-from tasks.datasets.published import differing_counts
 from tasks.embeddings import Embeddings
 from tasks.errors import InputError
 from tasks.model.vector_scoring import evaluate_cell

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tasks.encoders.embedding_file import EmbeddingFile
+from tasks.encoders.precomputed import EmbeddingFile
 from tasks.errors import InputError
 
 NAMES = ["a/1.jpg", "a/2.jpg", "b/é.jpg"]

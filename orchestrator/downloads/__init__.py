@@ -1,1 +1,0 @@
-"""Downloading and unpacking the benchmark datasets."""
