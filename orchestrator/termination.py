@@ -84,22 +84,23 @@ def run_cancellable(work: Coroutine[Any, Any, T]) -> T:
     Its event loop has a thread of its own, because the caller's may already run one, as a notebook's does.
     """
 
-    async def run() -> T:
-        loop, task = asyncio.get_running_loop(), asyncio.current_task()
-        assert task is not None
-        _cancellers.append(cancel := lambda: loop.call_soon_threadsafe(task.cancel))
-        try:
-            return await work
-        finally:
-            _cancellers.remove(cancel)
+    def run() -> T:
+        with asyncio.Runner() as runner:
+            loop = runner.get_loop()
+            task = loop.create_task(work)
+            _cancellers.append(cancel := lambda: loop.call_soon_threadsafe(task.cancel))
+            try:
+                return loop.run_until_complete(task)
+            finally:
+                _cancellers.remove(cancel)
 
     with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(copy_context().run, asyncio.run, run())
+        running = thread.submit(copy_context().run, run)
         try:
             return running.result()
         except (KeyboardInterrupt, asyncio.CancelledError):
-            while not (cancel_work() or wait([running], timeout=0.1).done):  # it may not have started yet
-                continue
+            while not (running.done() or cancel_work()):  # it may not have started yet
+                wait([running], timeout=0.1)
             raise KeyboardInterrupt from None
 
 

@@ -17,6 +17,7 @@ from tasks.errors import InputError, MissingInputError, suggest
 
 # The first that fits is taken. Almost any bytes fit Windows-1252, and UTF-16 and UTF-32 need a byte-order mark.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_UTF_8_LETTER = re.compile(rb"[\xc2-\xde][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
 _OTHER_KINDS = {b"PK\x03\x04": "a spreadsheet or a zip archive", b"\xd0\xcf\x11\xe0": "a spreadsheet"}
 MAX_BYTES = 1 << 29
 _CHUNK = 1 << 20
@@ -72,6 +73,8 @@ def read_text(path: Path, notes: list[str] | None = None, *, encoding: str | Non
     if encoding is None:  # with a finite threshold, the library rejects some tables of file names as unlike prose
         fitting = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
         encoding = min((match.encoding for match in fitting), key=_ENCODINGS.index, default="utf_8")
+        if encoding == "cp1252" and _UTF_8_LETTER.search(raw):  # read so, one label would become two
+            encoding = "utf_8"
         if encoding == "cp1252" and notes is not None:
             notes.append(f"{path}: not UTF-8, so read as Windows-1252. If its accents look wrong, save it as UTF-8.")
     try:

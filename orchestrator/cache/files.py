@@ -121,6 +121,17 @@ class FileIndex:
                 write_checked_json(self._path, self._entries)
         return [finding for finding in findings if finding is not None]
 
+    def read(self, name: str) -> bytes | None:
+        """Return a hashed file's content, or None if it has changed. It is hashed again only if its stamp differs."""
+        stamp, _, digest, *_ = self._entries[name]
+        try:
+            with io.FileIO(os.path.join(self._folder, name)) as file:  # noqa: PTH118
+                content = file.readall()
+                is_untouched = stamp == stamp_of(os.fstat(file.fileno()))
+        except OSError:
+            return None
+        return content if is_untouched or digest_bytes(content) == digest else None
+
     def locate(self, name: str) -> HashedFile:
         """Return what another process needs to read a hashed file. The file is not touched."""
         stamp, _, digest, *_ = self._entries[name]

@@ -82,9 +82,9 @@ def embed_all(
         events.warn(f"{'/'.join(subject)}: {message}", kind="failed")
     for source, each in work.items():
         if each[0].cell.subject not in failures:
-            use(source, each)
-            for warning in diagnose(source, each):
+            for warning in diagnose(source, each):  # it raises at a leak, so it comes first
                 events.warn(warning)
+            use(source, each)
     session.notices.repeat()
     return FAILED if failures else 0
 

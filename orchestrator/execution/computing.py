@@ -1,7 +1,6 @@
 """Computing one cell from its vectors, in this process or, if it runs a plug-in, in a process of its own.
 
-Importing torch takes seconds. So this file is also the script of a server that has imported it, computes nothing
-itself, and forks a child for each cell.
+Importing torch takes seconds. So a server imports it once, computes nothing itself, and forks a child for each cell.
 """
 
 import faulthandler
@@ -147,7 +146,7 @@ class Servers:
     def _start(self) -> subprocess.Popen[bytes]:
         # The hash seed decides the order of a set of words. The path is that on which this process finds orch.
         variables = os.environ | {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        command, pipe = [sys.executable, "-P", "-u", "-m", __name__], subprocess.PIPE
+        command, pipe = [sys.executable, "-P", "-u", "-c", f"from {__name__} import _serve; _serve()"], subprocess.PIPE
         self._all.append(subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, env=variables, start_new_session=True))
         return self._all[-1]
 
@@ -189,7 +188,3 @@ def _compute_in(folder: Path) -> None:
         traceback.print_exc()
         outcome = describe_error(error)
     (folder / "outcome").write_bytes(pickle.dumps(outcome))
-
-
-if __name__ == "__main__":
-    _serve()

@@ -66,7 +66,7 @@ class _Files(list[_Image]):
     name = "Embedding"
 
     def read(self, rows: Sequence[int]) -> list[bytes]:
-        return [self[row].file_index.locate(self[row].path.name).read() or b"" for row in rows]
+        return [self[row].file_index.read(self[row].path.name) or b"" for row in rows]
 
     locate = read
 

@@ -142,22 +142,20 @@ class Dataset:
 
     def locate(self, rows: Sequence[int]) -> list[HashedFile | bytes]:
         """Return where the hashed files in `rows` are. An image that orch draws has no file, so its bytes are given."""
-        return [self.home(row)._locate(self.manifest.files[row]) for row in rows]
-
-    def _locate(self, file: str) -> HashedFile | bytes:
-        if not isinstance(self.manifest.source, Path):
-            return self.manifest.source.read(file)
-        assert self.index is not None
-        return self.index.locate(file)
+        indexes = ((row, self.home(row).index) for row in rows)
+        return [index.locate(self.manifest.files[row]) if index else self._read(row) for row, index in indexes]
 
     def read(self, rows: Sequence[int]) -> list[bytes]:
         """Return the bytes of the hashed files in `rows`, or raise an `InputError` if one has changed."""
-        contents = []
-        for row, file in zip(rows, self.locate(rows), strict=True):
-            if (content := file if isinstance(file, bytes) else file.read()) is None:
-                raise InputError(f"{self.path(row)} changed or went away during the run. Run again.")
-            contents.append(content)
-        return contents
+        return list(map(self._read, rows))
+
+    def _read(self, row: int) -> bytes:
+        home, file = self.home(row), self.manifest.files[row]
+        if not isinstance(home.manifest.source, Path):
+            return home.manifest.source.read(file)
+        if home.index is None or (content := home.index.read(file)) is None:
+            raise InputError(f"{self.path(row)} changed or went away during the run. Run again.")
+        return content
 
     def path(self, row: int) -> str:
         """Return the path of an image's file, or the recipe of an image that orch draws."""

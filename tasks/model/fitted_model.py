@@ -46,8 +46,6 @@ from tasks.textfile import require_file
 Vectors = NDArray[np.float32]
 
 _MOST_CALIBRATION_IMAGES = 2000  # more would hardly change its two numbers
-# A file gets the lowest version that can hold it: 2 for a fit on inner layers, 3 for one that falls back on text, 4 for
-# a user's own method, and 5 for a method with log priors.
 FORMAT_VERSIONS = ("1", "2", "3", "4", "5")
 _VERSION, _HEADER, _METHOD, _FAMILIARITY = "orch.format_version", "orch.fitted", "method.", "familiarity."
 
@@ -293,16 +291,7 @@ def fitted_bytes(model: FittedModel) -> bytes:
         "scale": point_map.scale,
         "native": [native.name, native.curvature],
     }
-    needs = {
-        "4": "plugin" in model.about,
-        "5": _METHOD + "priors" in tensors,
-        "3": _METHOD + "trained" in tensors,
-        "2": model.about["settings"].get("features"),
-    }
-    metadata = {
-        _VERSION: next((version for version, is_needed in needs.items() if is_needed), "1"),
-        _HEADER: json.dumps({**model.about, "geometry": geometry}),
-    }
+    metadata = {_VERSION: FORMAT_VERSIONS[-1], _HEADER: json.dumps({**model.about, "geometry": geometry})}
     return safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, metadata)
 
 

@@ -83,7 +83,7 @@ def test_a_tuned_fit_of_stored_embeddings_and_files_that_are_none(orch, tmp_path
     assert "overwrite a run" in orch("fit", "sweep.yaml", "--output", "results/test/metrics.parquet").refused().err
 
     content = (tmp_path / "model.safetensors").read_bytes()
-    (tmp_path / "newer").write_bytes(content.replace(b'"orch.format_version":"1"', b'"orch.format_version":"9"'))
+    (tmp_path / "newer").write_bytes(content.replace(b'"orch.format_version":"5"', b'"orch.format_version":"9"'))
     (tmp_path / "cut").write_bytes(content[:-9])
     safetensors.numpy.save_file({"weight": stored["image_embeddings"]}, tmp_path / "foreign")
     for name, message in (

@@ -67,7 +67,7 @@ def test_the_manuals_network_is_tuned_on_val_seeded_and_saved(orch, tmp_path, mo
     (tmp_path / "network.py").write_text(NETWORK + "# edited\n")
     with pytest.raises(InputError, match="fitted with other code"):
         Labeller("model.safetensors", plugins=".")
-    assert metadata["orch.format_version"] == "4"
+    assert metadata["orch.format_version"] == "5"
 
 
 @pytest.mark.slow

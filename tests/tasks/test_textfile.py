@@ -30,6 +30,13 @@ def test_a_byte_that_fits_no_encoding_is_refused_with_its_line(tmp_path):
         read_text(path)
 
 
+@pytest.mark.parametrize("word", ["für", "кошка", "猫猫", "\ufeff"])
+def test_utf_8_with_a_stray_byte_is_refused(tmp_path, word):
+    (path := tmp_path / "file").write_bytes(f"{word}\nit".encode() + b"\x92s")
+    with pytest.raises(InputError, match="line 2: this is not UTF-8"):
+        read_text(path)
+
+
 def test_one_zero_byte_does_not_make_a_file_utf_16(tmp_path):
     (path := tmp_path / "file").write_bytes(b"a.jpg,red,car\n" * 20 + b"\0\n")
     with pytest.raises(InputError, match="not a text file"):
