@@ -51,8 +51,8 @@ def upgraded_origins(origins: Mapping[str, list[str]], cells: Sequence[Mapping[s
 
 def is_earlier_origin_current(origin: str, vectors: str, dependencies: Sequence[str]) -> bool:
     """Return whether the origin of a cell of 0.2.0 or before still holds: a hash of its vectors, then its formulas."""
-    added_metrics = ("metric seen_field", "metric mean_group_acc")
-    return origin.startswith(vectors) and all(each in origin or each.startswith(added_metrics) for each in dependencies)
+    same_numbers = ("metric seen_field", "metric mean_group_acc", "metric isolated", f"method {GIVEN},")
+    return origin.startswith(vectors) and all(each in origin or each.startswith(same_numbers) for each in dependencies)
 
 
 def switched_off_axes(columns: Collection[str]) -> dict[str, str]:

@@ -144,8 +144,9 @@ class Servers:
                 server.kill()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        # The hash seed decides the order of a set of words. The path is that on which this process finds orch.
-        variables = os.environ | {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        # It gets no more of this process's import path, on which another module may have the plug-in's name.
+        places = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parents[2])]))
+        variables = os.environ | {"PYTHONPATH": places, "PYTHONHASHSEED": "0"}  # that decides the order of a set
         command, pipe = [sys.executable, "-P", "-u", "-c", f"from {__name__} import _serve; _serve()"], subprocess.PIPE
         self._all.append(subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, env=variables, start_new_session=True))
         return self._all[-1]

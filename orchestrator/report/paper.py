@@ -203,10 +203,15 @@ def _verdicts(contrast: Contrast, scores: Sequence[Score]) -> Iterator[str]:
         yield f"{name}by {metric}: holds in {holds:,} of {counted(len(found), 'cell')}; {tally(found, metric)}"
 
 
+def is_exchanged(number: PublishedNumber) -> bool:
+    """Return whether a number is in one of the two columns that Table 2 seems to exchange. See `docs/paper.md`."""
+    *_, whitening, method = number.key
+    return (number.table, number.metric, whitening) == (2, "hm", "paper") and method in ("gde_pair", "int_prim")
+
+
 def doubts(score: Score, target: PublishedNumber) -> Iterator[str]:
     """Yield why the published figure is doubtful, or why the dataset or the model may not be the paper's at all."""
-    *_, whitening, method = target.key
-    if (target.table, target.metric, whitening) == (2, "hm", "paper") and method in ("gde_pair", "int_prim"):
+    if is_exchanged(target):
         yield (
             "The paper's Table 2 seems to exchange the whitened hm of gde_pair and int_prim: with CLIP-L and DINOv2-L, "
             "orch's values fit its figures only the other way round. They are compared as printed."

@@ -197,7 +197,7 @@ class WorkTracker:
 
     def _origin_of(self, cell_id: str, evaluation: Evaluation) -> list[str]:
         """Return two hashes: of what the sweep says of a result, and its cache key, which is empty without a source."""
-        cell = self._cells[cell_id]
+        cell, evaluation = self._cells[cell_id], replace(evaluation, top_k=())  # further guesses only add metrics
         specs = [self._sweep.models[cell.model], *self._sweep.datasets_behind(cell.dataset).values()]
         said: list[Any] = [spec.definition() for spec in specs]
         for source in islice(self.sources.values(), 1):  # every source has the code of all plug-ins

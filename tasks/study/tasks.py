@@ -91,5 +91,6 @@ TASKS = {
     "analysis": TaskEntry(
         "tasks.metrics.analysis:analyse",
         keys={"intrinsic_variance": "only the task analysis measures variances"},
+        metric_versions={"isolated": 2},  # a plug-in in the same cell could once change the points
     ),
 }

@@ -117,3 +117,12 @@ def test_a_narrowed_sweep_keeps_the_rows_that_a_new_method_or_an_edit_leaves_tru
     (tmp_path / "mine.py").write_text(PLUGINS + "# edited\n")
     orch("sweep", "sweep.yaml", "--only", "dataset=a").succeeded()
     assert_frame_equal(rows_of_b(), before.filter(method="gls_pair"))
+
+
+def test_a_module_of_the_same_name_on_the_callers_path_is_not_run(orch, tmp_path, in_process, monkeypatch):
+    (tmp_path / "mine.py").write_text(PLUGINS)
+    (other := tmp_path / "notebooks").mkdir()
+    (other / "mine.py").write_text("raise ValueError")
+    monkeypatch.syspath_prepend(other)
+    orch("sweep", write_sweep(tmp_path, experiments={"main": {"methods": "mine:Plain"}})).succeeded()
+    assert len(values(tmp_path, "mine:Plain"))

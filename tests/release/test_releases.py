@@ -114,7 +114,7 @@ def test_a_file_without_a_released_column_is_still_called_damaged(release, orch,
 def test_a_cache_has_every_vector_and_gives_the_same_numbers_where_no_formula_was_corrected(release, orch, tmp_path):
     done, found = orch("sweep", "sweep.yaml").succeeded(), experiments_by_status(tmp_path)
     corrected = CORRECTED.get(release.name, {})
-    assert found["cached"] == {"structure"}  # the others have gained a metric, and a plug-in may have reached them
+    assert found.keys() == {"computed"}  # a plug-in may have reached any cached result
     assert "Loading" not in done.out
     assert not any(embedded_counts(tmp_path) + embedded_counts(tmp_path, "prompts"))
     assert_run_opens_whole(release, corrected)
@@ -136,12 +136,13 @@ def test_a_cache_has_every_vector_and_gives_the_same_numbers_where_no_formula_wa
 def test_a_narrowed_sweep_keeps_the_other_rows_of_a_stored_run(release, orch, tmp_path):
     assert orch("data", "check", "sweep.yaml", "--cache", "empty").status == 0  # the moved images are hashed anew
     assert orch("sweep", "sweep.yaml", "--only", "experiment=texts", "--cache", "empty").status == 0
-    found, corrected, stored = experiments_by_status(tmp_path), CORRECTED.get(release.name, {}), metrics_of(release)
-    assert found.pop("pending") <= corrected and found.keys() == {"computed", "kept"}
-    assert_holds(*(uncorrected(table, corrected) for table in (metrics_of(tmp_path), stored)), abs_tol=1e-6)
-    if corrected:  # their rows are out of date, but not lost
-        (earlier,) = (tmp_path / "results/test/earlier").iterdir()
-        assert_holds(load_run(earlier).metrics, stored)
+    corrected, stored = CORRECTED[release.name], metrics_of(release)
+    reached = stored.filter(pl.col("method").is_in(["shrunk", "mine:Nearest"]))["cell"].to_list()  # by a plug-in
+    expected = uncorrected(stored, corrected).filter(~pl.col("cell").is_in(reached))
+    assert "kept" in experiments_by_status(tmp_path) and expected["experiment"].n_unique() > 2
+    assert_holds(uncorrected(metrics_of(tmp_path), corrected), expected, abs_tol=1e-6)
+    (earlier,) = (tmp_path / "results/test/earlier").iterdir()  # the other rows are out of date, but not lost
+    assert_holds(load_run(earlier).metrics, stored)
 
 
 @pytest.mark.usefixtures("in_process")

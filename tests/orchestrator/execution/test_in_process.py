@@ -82,7 +82,6 @@ def test_a_cell_that_fails_leaves_those_with_the_same_points(orch, tmp_path, sha
             [],
         ),
         ({"whitening": "paper", "strength": [step / 2000 for step in range(2000)]}, []),
-        ({"weighting": "own:Equal"}, []),
         ("an encoder", []),
     ],
 )
@@ -92,7 +91,6 @@ def test_everything_else_starts_ray(orch, tmp_path, stored, monkeypatch, main, o
 
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr("orchestrator.commands.session.Session.start", start)
-    (tmp_path / "own.py").write_text("class Equal:\n    def weights(self, points, pairs): ...")
     if main == "an encoder":
         write_study(tmp_path)
     else:
