@@ -1,4 +1,4 @@
-"""Checks the file that `--output` names, and chooses its format."""
+"""Checks the file that `--output` names, chooses its format, and formats rows as text."""
 
 import json
 import sys

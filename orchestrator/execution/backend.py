@@ -54,7 +54,7 @@ class Notices:
 
 
 class ImageFiles(Protocol):
-    """Numbered image files, such as an `ImageSet`, whose content the driver can `read` or `locate` for a worker."""
+    """Numbered image files, such as a `Dataset`'s, whose content the driver can `read` or `locate` for a worker."""
 
     name: str
 

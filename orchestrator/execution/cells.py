@@ -1,7 +1,7 @@
 """Running a sweep's cells, each as soon as its embeddings exist, and recording each one's results or failure.
 
-Patch embeddings are not cached, so the scoring runs where the model is loaded. Only a summary of each image's scores
-comes back.
+Patch embeddings are not cached, so a cell that needs them is scored where the model is loaded. Only a summary of
+each image's scores comes back.
 """
 
 import asyncio

@@ -1,8 +1,9 @@
-"""Starting a private Ray for a sweep, or joining an existing Ray.
+"""Starting a private Ray for a sweep and noticing if it dies, or joining an existing Ray.
 
 The private ("embedded") Ray listens only on loopback and contacts no other machine.
 
-Without this check, Ray would hang for a minute and then end the driver.
+If one of its servers dies, `monitoring_ray` cancels the work. Otherwise Ray would hang for a minute and then end the
+driver.
 """
 
 import logging

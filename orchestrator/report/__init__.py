@@ -1,1 +1,1 @@
-"""Reports on a run: `compose` builds a `Document`, and `formats` renders it. Nothing here imports torch or Ray."""
+"""Reports on a run: `compose` builds a `Document`, and `rendering` writes it. Nothing here imports torch or Ray."""

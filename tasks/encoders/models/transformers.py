@@ -1,4 +1,4 @@
-"""Running a vision backbone, a CLIP or a SigLIP of the transformers library."""
+"""Running a vision backbone, a CLIP or a SigLIP of the transformers library, and Talk2DINO's text tower."""
 
 import os
 from collections import OrderedDict
