@@ -97,6 +97,8 @@ def run_cancellable(work: Coroutine[Any, Any, T]) -> T:
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(copy_context().run, run)
         try:
+            while not running.done():  # a signal that another thread received is handled only when this one wakes
+                wait([running], timeout=0.1)
             return running.result()
         except (KeyboardInterrupt, asyncio.CancelledError):
             while not (running.done() or cancel_work()):  # it may not have started yet

@@ -135,8 +135,12 @@ class Embedding:
             is_lacking = np.fromiter(map(lacking_of(own[each.subject]).__contains__, source.contents), bool)
             groups += [Readers(readers.units, readers.mask & is_lacking) for readers in each.readers]
         rejected: dict[str, Rejected] = {output.network: {} for output in outputs}
-        for rows, units in embedding_stages(groups, source.contents):
-            keys = {row: source.contents[row] for row in rows}
+        order, stages = embedding_stages(groups, source.contents)
+        start = 0
+        for count, units in stages:
+            end = count + -count % encoders.request_size  # a request that is not full might round differently
+            keys = {row: source.contents[row] for row in order[start:end]}
+            start = end
             flawed = await embed_images(encoders, source.dataset, keys, source.rendering, outputs, meter)
             rejected = {network: rejected[network] | flawed[network] for network in rejected}
             if not any(rejected.values()):
@@ -146,6 +150,8 @@ class Embedding:
 
 def _announcement(this: Pass) -> str:
     """Return the line that says what a pass is about to do."""
+    if all(each.pooled and not each.images and not each.prompts for each in this.misses):
+        return f"Loading {', '.join(this.models)} to score the patches of {', '.join(this.by_dataset())}"
     work = [counted(this.count_images(), "image"), counted(sum(len(each.prompts) for each in this.misses), "prompt")]
     unused = sum(
         int(np.sum(~np.any([readers.mask for each in misses for readers in each.readers], axis=0)))

@@ -131,7 +131,9 @@ class Resources:
         self, task: CellTask, labels: Labels, image_bytes: int, text_bytes: int, *, waiting: int
     ) -> dict[str, Any]:
         """Return the cores, GPU share and memory of a cell with vectors of these sizes, while others are `waiting`."""
-        visits_pairs = any(e.world == "open" and e.method_entry.visits_every_pair for e in task.evaluations)
+        visits_pairs = any(
+            e.world == "open" and (e.method_entry.visits_every_pair or e.plugin) for e in task.evaluations
+        )
         scores = len(labels.rows("test")) * labels.shape[0] * labels.shape[1] if visits_pairs else 0
         with_gpus = [
             node for node in self.nodes if node.cpus and node.gpus and self.gpus and scores >= _GPU_WORTHY_SCORES

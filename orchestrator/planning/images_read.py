@@ -15,6 +15,8 @@ from tasks.study.settings import Evaluation, is_zero_shot
 # After each stage the driver reads the vectors again, so work units get a new stage only if they add a quarter.
 _LEAST_GROWTH = 1.25
 
+Stage = tuple[int, list[WorkUnit]]  # how many images are embedded by its end, and the work units that can then run
+
 
 class Readers(NamedTuple):
     """Work `units` that read the same images, and an `(n,)` `mask` of those images."""
@@ -48,7 +50,7 @@ def rows_read(units: Iterable[WorkUnit], labels: Labels, traits: Traits) -> list
     return np.flatnonzero(np.any([group.mask for group in readers_of(units, labels, traits)], axis=0)).tolist()
 
 
-def embedding_stages(groups: Sequence[Readers], keys: Sequence[str]) -> list[tuple[list[int], list[WorkUnit]]]:
+def embedding_stages(groups: Sequence[Readers], keys: Sequence[str]) -> tuple[list[int], list[Stage]]:
     """Divide the images to embed into stages, so that the work units that lack the fewest can run first.
 
     Args:
@@ -56,18 +58,15 @@ def embedding_stages(groups: Sequence[Readers], keys: Sequence[str]) -> list[tup
         keys: Each image's key in the cache. Images with one key are embedded once.
 
     Returns:
-        For each stage, the rows to embed and the work units that can run after it.
+        The rows to embed, in their order, and the stages.
     """
-    stages: list[tuple[list[int], list[WorkUnit]]] = []
-    known = set[str]()
+    rows, stages = dict[str, int](), list[Stage]()
     for units, mask in sorted(groups, key=lambda group: np.count_nonzero(group.mask)):
-        new = {keys[row]: row for row in np.flatnonzero(mask).tolist() if keys[row] not in known}
-        if not stages or len(known) + len(new) > _LEAST_GROWTH * len(known):
-            stages.append(([], []))
-        stages[-1][0].extend(new.values())
-        stages[-1][1].extend(units)
-        known.update(new)
-    return stages
+        for row in np.flatnonzero(mask).tolist():
+            rows.setdefault(keys[row], row)
+        is_new = not stages or len(rows) > _LEAST_GROWTH * stages[-1][0]
+        stages.append((len(rows), list(units) if is_new else stages.pop()[1] + units))
+    return list(rows.values()), stages
 
 
 def _splits_read(unit: WorkUnit, evaluation: Evaluation, labels: Labels, traits: Traits) -> set[Split]:

@@ -130,14 +130,14 @@ class PreviousRun:
             self._is_edited |= content is not None and digest_bytes(content) != digest
 
     @cached_property
-    def results(self) -> dict[tuple[Any, ...], list[tuple[Result, list[str]]]]:
-        """The earlier results by their `KEY`: one for each experiment that had it, each with its origin.
+    def results(self) -> dict[tuple[Any, ...], dict[Any, tuple[Result, list[str]]]]:
+        """The earlier results by their `KEY` and then by their experiment, each with its origin.
 
         An origin is two hashes: one of what the sweep file says, and the result's cache key if that was known.
         """
         if self.run is None:
             return {}
-        place, found = ["experiment", *KEY], defaultdict(list)
+        place, found = ["experiment", *KEY], defaultdict[tuple[Any, ...], Any](dict)
         origins = upgraded_origins(self._origins, self.run.record["cells"])
         tables = {name: frame.partition_by(place, as_dict=True) for name, frame in self._tables.items()}
         for key, rows in self.run.metrics.partition_by(place, as_dict=True).items():
@@ -146,7 +146,7 @@ class PreviousRun:
             intervals = {metric: ends for metric, *ends in rows.select("metric", "low", "high").drop_nulls().rows()}
             own = {name: by[key].drop(*ABOUT).to_dict(as_series=False) for name, by in tables.items() if key in by}
             if origin := origins.get(json.dumps(key)):
-                found[key[1:]].append((Result(dict(rows["metric", "value"].rows()), own, chosen, intervals), origin))
+                found[key[1:]][key[0]] = Result(dict(rows["metric", "value"].rows()), own, chosen, intervals), origin
         return found
 
     def protect(self, rows: pl.DataFrame) -> None:

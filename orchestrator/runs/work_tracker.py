@@ -214,7 +214,8 @@ class WorkTracker:
             if (cell, each) in self._results:
                 results[each] = self._results[cell, each], origin
                 continue
-            for result, earlier in self._previous.results.get((cell, each.task, each.method, each.world), ()):
+            found = self._previous.results.get((cell, each.task, each.method, each.world), {})
+            for result, earlier in [found[entry.experiment]] if entry.experiment in found else found.values():
                 if self._is_current(earlier, entry.cell, each):
                     results[each] = result, origin if origin[1] else earlier
         return results

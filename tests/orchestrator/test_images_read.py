@@ -88,11 +88,11 @@ def test_each_lacking_image_is_embedded_once_and_before_the_cells_that_read_it(s
     is_lacking = np.array([key not in cached for key in keys])
     groups = [Readers([number], is_lacking & (random.random(40) < random.random())) for number in range(count)]
     lacking = [{keys[row] for row in np.flatnonzero(group.mask)} - cached for group in groups]
-    embedded, started = [], []
-    for rows, numbers in embedding_stages(groups, keys):
-        embedded, started = embedded + [keys[row] for row in rows], started + numbers
-        assert all(lacking[number] <= set(embedded) for number in numbers)
-    assert sorted(embedded) == sorted(set().union(*lacking)) and sorted(started) == list(range(count))
+    rows, stages = embedding_stages(groups, keys)
+    assert sorted(keys[row] for row in rows) == sorted(set().union(*lacking))
+    assert sorted(number for _, numbers in stages for number in numbers) == list(range(count))
+    for images, numbers in stages:
+        assert all(lacking[number] <= {keys[row] for row in rows[:images]} for number in numbers)
 
 
 def test_the_store_gives_nan_for_no_key_and_repeats_a_repeated_one(tmp_path):

@@ -97,7 +97,7 @@ def test_a_model_that_cannot_be_loaded_fails_alone(orch, tmp_path, count, five):
 
 
 def test_an_error_in_mid_pass_loses_no_vector_and_runs_no_cell_twice(orch, tmp_path, monkeypatch, count, five):
-    def images(loaded, network, places, *others, embed=LoadedNetworks.images):
+    def images(loaded, network, places, *others, embed=LoadedNetworks.embed_images):
         if len(loaded._embedders) > 1 and stored:
             raise MemoryError
         return embed(loaded, network, places, *others)
@@ -110,7 +110,7 @@ def test_an_error_in_mid_pass_loses_no_vector_and_runs_no_cell_twice(orch, tmp_p
     monkeypatch.setattr("orchestrator.execution.local.usable_cores", lambda: 1)
     orch("sweep", sweep, "--cache", "other").succeeded()
     expected = metrics_of(tmp_path)
-    monkeypatch.setattr(LoadedNetworks, "images", images)
+    monkeypatch.setattr(LoadedNetworks, "embed_images", images)
     monkeypatch.setattr(EmbeddingStore, "add", add)
     assert "one by one: MemoryError" in (out := orch("sweep", sweep).succeeded().out) and "4 computed" in out
     assert len(stored) == 2 * count

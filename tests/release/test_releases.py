@@ -115,7 +115,7 @@ def test_a_cache_has_every_vector_and_gives_the_same_numbers_where_no_formula_wa
     done, found = orch("sweep", "sweep.yaml").succeeded(), experiments_by_status(tmp_path)
     corrected = CORRECTED.get(release.name, {})
     assert found.keys() == {"computed"}  # a plug-in may have reached any cached result
-    assert "Loading" not in done.out
+    assert "to embed" not in done.out  # Talk2DINO is loaded only to score its patches again
     assert not any(embedded_counts(tmp_path) + embedded_counts(tmp_path, "prompts"))
     assert_run_opens_whole(release, corrected)
     assert record_of(release).keys() <= record_of(tmp_path).keys()
@@ -154,7 +154,9 @@ def test_exported_embeddings_and_plug_ins_give_the_same_numbers(release, orch, t
     found = load_run("new/test").metrics
     stored = metrics_of(release).join(found, on=["experiment", "model"], how="semi", maintain_order="left")
     assert found["experiment"].n_unique() == 5
-    assert_holds(*(uncorrected(table, CORRECTED.get(release.name, {})) for table in (found, stored)), abs_tol=1e-6)
+    order = ("experiment", "model", "method", "world", "metric")  # a user's method has moved to a cell of its own
+    tables = (uncorrected(table, CORRECTED[release.name]).sort(order).drop("cell") for table in (found, stored))
+    assert_holds(*tables, abs_tol=1e-6)
 
 
 @pytest.mark.parametrize(
