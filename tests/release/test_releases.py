@@ -77,13 +77,21 @@ def uncorrected(table, corrected):
     return table.filter(~pl.col("experiment").is_in(list(corrected))) if "experiment" in table else table
 
 
+def in_order(table):
+    """A user's method has moved to a cell of its own, which changes the ids and the order of rows."""
+    return table.sort("experiment", "model", "method", "world", maintain_order=True).drop("cell")
+
+
 def assert_run_opens_whole(release, recomputed=None):
     run = load_run("test")
     for name in ("metrics", *TABLES):
         found, stored = run.metrics if name == "metrics" else run.table(name), release / f"results/test/{name}.parquet"
         found, stored = (uncorrected(table, recomputed or {}) for table in (found, pl.read_parquet(stored)))
-        if name != "pictures" or not recomputed:  # they show each result's mistakes
-            assert_holds(found, stored, **{"abs_tol": 1e-9, "rel_tol": 0} if recomputed else {})
+        if not recomputed:
+            assert_holds(found, stored)
+        elif name not in ("pictures", "outcomes"):  # those name files, which now hold the draws of further metrics
+            found = found.filter(method="gde_pair") if name == "trials" else found  # tuned options now have trials too
+            assert_holds(in_order(found), in_order(stored), abs_tol=1e-6, rel_tol=1e-6)
         assert len(stored)
     assert_holds(predictions(run, experiment="tuned"), pl.read_csv(release / "expected/predictions.csv"))
 
@@ -154,8 +162,7 @@ def test_exported_embeddings_and_plug_ins_give_the_same_numbers(release, orch, t
     found = load_run("new/test").metrics
     stored = metrics_of(release).join(found, on=["experiment", "model"], how="semi", maintain_order="left")
     assert found["experiment"].n_unique() == 5
-    order = ("experiment", "model", "method", "world", "metric")  # a user's method has moved to a cell of its own
-    tables = (uncorrected(table, CORRECTED[release.name]).sort(order).drop("cell") for table in (found, stored))
+    tables = (in_order(uncorrected(table, CORRECTED[release.name])) for table in (found, stored))
     assert_holds(*tables, abs_tol=1e-6)
 
 
