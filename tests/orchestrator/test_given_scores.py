@@ -70,6 +70,7 @@ def test_separate_scores_give_the_numbers_of_zs_prim_in_both_tasks(orch, tmp_pat
     assert "analysis for ours (the model has scores, and no embeddings)" in done.out
 
 
+@pytest.mark.slow
 def test_it_is_compared_with_other_cells_and_never_called_zero_shot(orch, tmp_path, arrays):
     is_tested = np.isin(arrays["images"], pl.read_csv(tmp_path / "labels.csv").filter(split="test")["image"])
     np.savez(tmp_path / "ours.npz", **arrays | {name: arrays[name][is_tested] for name in ("images", "scores")})
@@ -88,6 +89,7 @@ def test_it_is_compared_with_other_cells_and_never_called_zero_shot(orch, tmp_pa
     assert load_run("test").table("groups").filter(model="ours").height
 
 
+@pytest.mark.slow
 def test_a_sweep_of_scores_alone_needs_no_methods_and_notices_a_new_file(orch, tmp_path, arrays):
     sweep, found = write_sweep(tmp_path, models={"ours": {"encoder": "scores", "path": "{dataset}.npz"}}), []
     assert "1 cell" in orch("sweep", sweep, "--dry-run").succeeded().out

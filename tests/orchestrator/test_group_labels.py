@@ -23,6 +23,7 @@ def values(folder, **columns):
     return rows.select("weighting", "method", "metric", "value")
 
 
+@pytest.mark.slow
 def test_only_the_papers_methods_balance_the_pairs_by_default(orch, tmp_path):
     (tmp_path / "mine.py").write_text(
         "class Plain:\n    def fit(self, primitives):\n        assert (primitives.weights == 1).all()\n"

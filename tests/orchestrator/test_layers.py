@@ -87,6 +87,7 @@ def test_a_broken_layer_is_refused_only_if_it_is_used(orch, tmp_path, stored):
     assert "`layer_1` must be numbers, one row for each" in done.err
 
 
+@pytest.mark.slow
 def test_the_report_has_a_row_for_each_value_of_features_and_a_figure_by_depth(orch, tmp_path, layered):
     features, methods = ["layer_10", "output", "layer_2", "all"], ["zs_pair", "gls_pair", "fused_pair"]
     experiments = {

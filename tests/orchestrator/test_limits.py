@@ -59,7 +59,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.slow] * (case == "cells")) for case in CASES])
 def test_a_refusal(tmp_path, case):
     sweep, files, message = CASES[case]
     for name, content in (files | {"sweep.yaml": (START + sweep).encode()}).items():

@@ -68,6 +68,7 @@ def test_a_narrowed_run_of_a_dict_is_repeated_as_far_as_it_went(orch, tmp_path, 
     assert_frame_equal(metrics_of(tmp_path / "again", "sweep"), expected)
 
 
+@pytest.mark.slow
 def test_an_edit_of_the_runs_own_copy_is_not_lost(orch, tmp_path, stored):
     orch("sweep", write_sweep(tmp_path)).succeeded()
     (tmp_path / "results/test/source/sweep.yaml").write_text("# mine\n")

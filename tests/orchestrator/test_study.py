@@ -55,6 +55,7 @@ def test_a_search_takes_the_first_of_the_best():
 
 
 @pytest.mark.usefixtures("shared_ray", "stored")
+@pytest.mark.slow
 def test_trials_and_the_estimator_choose_the_same_hyperparameter(orch, tmp_path):
     tuned = {"methods": "gls_pair", "gls_shrinkage": {"tune": list(AXES["gls_shrinkage"].candidates)}}
     write_sweep(tmp_path, experiments={"itself": {"methods": "gls_pair"}, "tuned": tuned})

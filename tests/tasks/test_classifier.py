@@ -95,6 +95,7 @@ def test_probabilities_of_pairs_attributes_and_objects():
 
 
 @pytest.mark.parametrize("labels", [np.array, list, lambda y: np.array([(int(a[1]), int(o[1])) for a, o in y])])
+@pytest.mark.slow
 def test_it_works_in_scikit_learns_tools(tmp_path, labels):
     X, y = arrays(make_embeddings(LABELS, noise=0.3)[0], "train")
     grid = {"primitiveclassifier__method": ["gls_pair", "knn"], "primitiveclassifier__knn_k": np.arange(1, 3)}

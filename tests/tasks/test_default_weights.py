@@ -77,6 +77,7 @@ def test_the_classifier_has_each_methods_usual_weights_and_saves_them(method, we
 
 
 @pytest.mark.parametrize(("clutter", "text_is_right"), [(2.0, True), (0.3, False)])
+@pytest.mark.slow
 def test_with_one_shot_fused_pair_keeps_up_with_its_better_part(clutter, text_is_right):
     """The images are their prompts plus clutter, in directions that no prompt has."""
     random, grid = np.random.default_rng(0), [(attr, obj) for attr in range(4) for obj in range(4)]

@@ -27,6 +27,7 @@ class Unsteady:
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.slow
 def test_every_result_is_cached_under_the_key_that_the_plan_gave_it(
     orch, tmp_path, monkeypatch, tiny_talk2dino, tiny_meru, on_gpu
 ):
