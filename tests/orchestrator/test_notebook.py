@@ -42,7 +42,7 @@ def test_interrupting_a_kernel_cancels_the_work_and_waits_for_it():
 
     def is_caller_waiting():
         frame = sys._current_frames()[threading.main_thread().ident]
-        return [each.name for each in traceback.extract_stack(frame)[-2:]] == ["result", "wait"]
+        return [each.name for each in traceback.extract_stack(frame)[-4:-2]] == ["run_cancellable", "wait"]
 
     async def work():
         try:
