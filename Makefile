@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MOST_LINES := 29000
-QUICK := --numprocesses 2 --dist loadfile --ignore tests/isolated -m "not slow"
+QUICK := --numprocesses 2 --dist loadgroup --ignore tests/isolated -m "not slow"
 
 .PHONY: demo test test-slow test-cluster test-lowest lint benchmark benchmark-gpu install
 
@@ -14,7 +14,7 @@ test: install
 	$(BIN)/pytest $(QUICK)
 
 test-slow: install
-	$(BIN)/pytest --numprocesses 2 --ignore tests/isolated -m slow
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/isolated -m slow
 
 # It needs root, sshd, rsync, ip and strace. `ray stop` kills by name, so it runs in namespaces of its own.
 test-cluster: install

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from orchestrator.api import SweepError, load_run, make_table, predictions, run_sweep
-    from orchestrator.execution.new_images import Labeller
+    from orchestrator.labeller import Labeller
     from orchestrator.runs.files import Run
     from tasks.classifier import PrimitiveClassifier
     from tasks.errors import InputError
@@ -31,7 +31,7 @@ _MODULES = {
     "PrimitiveClassifier": "tasks.classifier",
     "Run": "orchestrator.runs.files",
     "evaluate": "tasks.evaluation",
-    "Labeller": "orchestrator.execution.new_images",
+    "Labeller": "orchestrator.labeller",
 }
 
 

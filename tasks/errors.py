@@ -42,6 +42,7 @@ class PluginError(Exception):
 
 def describe_error(error: BaseException) -> str:
     """Return an error's message, after the name of its type unless it was worded for users."""
+    error = getattr(error, "cause", None) or error  # Ray wraps a worker's error
     is_worded = isinstance(error, InputError | WeightsError | NumericalError | LimitError | PluginError)
     return str(error) if is_worded else f"{type(error).__name__}: {error}"
 

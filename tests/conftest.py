@@ -5,14 +5,15 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # Tests share the cores and have small tensors, so more threads would only wait, and one that waits must not spin.
 os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 
-import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import settings
 
+from orchestrator.execution.startup import embedded_ray
+from orchestrator.ray_options import is_ray_running
 from tests.support.command import Outcome, orch_here
 from tests.support.hub import serving_hub
 from tests.support.server import serving
@@ -20,6 +21,7 @@ from tests.support.synthetic import make_embeddings, make_labels, stored_arrays,
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+_ray = ExitStack()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,45 +39,30 @@ def scratch_home(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def scratch_cache(tmp_path, monkeypatch):
+def scratch_cache(request, scratch_home, tmp_path, monkeypatch):
+    """Give the test a cache of its own. The shared Ray starts first, so that it inherits nothing of this test."""
+    if "shared_ray" in request.fixturenames and not is_ray_running():
+        _ray.enter_context(embedded_ray(num_cpus=2, object_store_memory=512 << 20, include_dashboard=False))
     monkeypatch.setenv("ORCH_CACHE", str(tmp_path / "cache"))
 
 
-@pytest.fixture(scope="session")
-def shared_ray(scratch_home):
-    """One Ray for all tests that run `orch` in this process."""
-    from orchestrator.execution.startup import embedded_ray
-
-    with embedded_ray(num_cpus=2, object_store_memory=512 << 20, include_dashboard=False):
-        yield
-
-
 @pytest.fixture
-def in_process(request, shared_ray, monkeypatch, tmp_path_factory):
-    """Have sweeps embed and compute in the test's process, which has imported torch and the model libraries already.
+def shared_ray():
+    """Have a Ray running in this process, as a notebook may, so that even a small sweep uses it."""
 
-    A test that is marked `on_ray` uses the shared Ray.
-    """
-    from tasks.checkpoints.guard import written_files
-    from tasks.encoders.plugin import PluginSpec
 
-    def is_small(work, passes, options):
-        return True
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the tests of the shared Ray together on one worker, so that it starts once. Others go by their file."""
+    items.sort(key=lambda item: "shared_ray" not in item.fixturenames)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if "shared_ray" in item.fixturenames else item.path.stem))
 
-    def load_afresh(spec, *arguments, load=PluginSpec.load):
-        """Forget the plug-ins that were loaded before, as a new actor would not know them."""
-        scratch = str(tmp_path_factory.getbasetemp())
-        sys.path[:] = [place for place in sys.path if not str(place).startswith(scratch)]
-        for name, module in list(sys.modules.items()):
-            names = getattr(module, "__dict__", {})
-            if scratch in str(names.get("__file__") or names.get("__spec__")):
-                del sys.modules[name]
-        written_files().clear()
-        return load(spec, *arguments)
 
-    if not request.node.get_closest_marker("on_ray"):
-        monkeypatch.setattr("orchestrator.commands.session.is_small", is_small)
-        monkeypatch.setattr(PluginSpec, "load", load_afresh)
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(nextitem):
+    if nextitem is None or "shared_ray" not in nextitem.fixturenames:
+        _ray.close()
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def parse(arguments):
 
 @pytest.mark.download
 @pytest.mark.slow
-def test_the_examples(orch, in_process, tmp_path, monkeypatch):
+def test_the_examples(orch, tmp_path, monkeypatch):
     # These few stand in for the tutorial's drawings, which tests/test_wheel.py uses.
     write_images(tmp_path / "shapes", make_labels(attrs=4, objs=4, most=3))
     write_image(tmp_path / "shapes/new/0.jpg", 0)

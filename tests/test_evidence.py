@@ -10,7 +10,7 @@ from tests.support.synthetic import write_sweep
 
 
 @pytest.fixture
-def benchmarks(reference, monkeypatch, shared_ray):
+def benchmarks(reference, monkeypatch):
     """The folder of the benchmarks' labels and embeddings."""
     monkeypatch.setenv("ORCH_DATA", str(folder := reference / "data/benchmarks"))
     return folder

@@ -21,7 +21,7 @@ def test_the_conformance_sweep(reference, shared_ray, orch):
 
 @pytest.mark.download
 @pytest.mark.slow
-def test_dinov2_small_on_photographs(reference, in_process, orch, tmp_path):
+def test_dinov2_small_on_photographs(reference, orch, tmp_path):
     sweep = write_sweep(
         tmp_path,
         models={"dino": {"encoder": "transformers", "name": "facebook/dinov2-small", "pooling": "cls"}},
@@ -63,7 +63,7 @@ CLIP_PREDICTIONS = {
 @pytest.mark.download
 @pytest.mark.slow
 @pytest.mark.parametrize("folder", CLIP_PREDICTIONS)
-def test_the_papers_clip_on_shoes(reference, in_process, orch, tmp_path, folder):
+def test_the_papers_clip_on_shoes(reference, orch, tmp_path, folder):
     if not (images := reference / "data" / folder).is_dir():
         pytest.skip(f"ORCH_REFERENCE_DIR has no data/{folder}")
     expected = CLIP_PREDICTIONS[folder]

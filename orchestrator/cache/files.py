@@ -67,6 +67,14 @@ class HashedFile(NamedTuple):
         return content if digest_bytes(content) == self.digest else None
 
 
+File = HashedFile | bytes | None  # a file to read, its content, or None for one that has changed since it was hashed
+
+
+def content_of(file: File) -> bytes | None:
+    """Return a file's content, reading it if need be, or None if that is no longer the content that was hashed."""
+    return file.read() if isinstance(file, HashedFile) else file
+
+
 class FileIndex:
     """The content hashes of the files under one folder. With `read_only`, new hashes are not saved."""
 
@@ -121,19 +129,8 @@ class FileIndex:
                 write_checked_json(self._path, self._entries)
         return [finding for finding in findings if finding is not None]
 
-    def read(self, name: str) -> bytes | None:
-        """Return a hashed file's content, or None if it has changed. It is hashed again only if its stamp differs."""
-        stamp, _, digest, *_ = self._entries[name]
-        try:
-            with io.FileIO(os.path.join(self._folder, name)) as file:  # noqa: PTH118
-                content = file.readall()
-                is_untouched = stamp == stamp_of(os.fstat(file.fileno()))
-        except OSError:
-            return None
-        return content if is_untouched or digest_bytes(content) == digest else None
-
     def locate(self, name: str) -> HashedFile:
-        """Return what another process needs to read a hashed file. The file is not touched."""
+        """Return what any process needs to read a hashed file. The file is not touched."""
         stamp, _, digest, *_ = self._entries[name]
         return HashedFile(os.path.join(self._folder, name), int(stamp.partition(":")[0]), digest)  # noqa: PTH118
 

@@ -15,14 +15,13 @@ from orchestrator.execution.embedding import Embedding
 from orchestrator.planning.plan import Subject, WorkUnit
 from orchestrator.ray_options import ENCODER_SECONDS, GPU_WAIT_SECONDS, RayOptions
 from orchestrator.request import Request
-from orchestrator.runs.work_tracker import error_message
 from orchestrator.sources.base import PrecomputedSource, Source, diagnose
 from orchestrator.sources.preflight import Preflight
 from orchestrator.sweepfile.schema import Sweep
 from orchestrator.termination import FAILED, run_cancellable
 from tasks.atomic import file_name, output_file, require_replaceable, require_writable
 from tasks.encoders.precomputed import write_embeddings
-from tasks.errors import counted
+from tasks.errors import counted, describe_error
 
 
 def embed(
@@ -78,7 +77,7 @@ def embed_all(
         with session.backend({}, passes) as backend:
             run_cancellable((embedding := Embedding(backend)).run(passes))
         failures |= embedding.failures
-    for message, subject in {error_message(error): subject for subject, error in reversed(failures.items())}.items():
+    for message, subject in {describe_error(error): subject for subject, error in reversed(failures.items())}.items():
         events.warn(f"{'/'.join(subject)}: {message}", kind="failed")
     for source, each in work.items():
         if each[0].cell.subject not in failures:

@@ -18,7 +18,7 @@ from orchestrator.commands.dispatch import dispatch, target_of, with_sweep_of_ru
 from orchestrator.commands.embed import embed_all
 from orchestrator.commands.output import require_output
 from orchestrator.commands.session import Session
-from orchestrator.execution.computing import CellTask, Servers
+from orchestrator.execution.computing import CellProcess, CellTask
 from orchestrator.planning.plan import PlanEntry, WorkUnit
 from orchestrator.planning.wording import option_word, setting_words
 from orchestrator.ray_options import CELL_SECONDS, ENCODER_SECONDS, GPU_WAIT_SECONDS, RayOptions
@@ -174,17 +174,15 @@ def _best_on_val(preflight: Preflight, session: Session) -> dict[str, str]:
 
 def _run_trials(source: Source, unit: WorkUnit) -> Trials:
     """Run a work unit's trials that are not cached, one after another. An untuned one is its own single trial."""
-    from tasks.model.vector_scoring import evaluate_trial
-
     trials, code = Trials(unit, source, force=False), source.code_of(unit)
     read = cache(lambda: (source.embeddings(source.layers_of([unit])), source.tables(unit)))
-    with closing(Servers()) as servers:
-        for trial in chain.from_iterable(trials.rounds()):
-            task = CellTask(trial.cell.label, trial.cell.settings, trial.evaluations, True, code, {})
-            if code:
-                trials.add(trial, servers.compute(task, *read(), usable_cores(), CELL_SECONDS).results)
-            else:
-                trials.add(trial, evaluate_trial(task.settings, task.evaluations, *read()))
+    for trial in chain.from_iterable(trials.rounds()):
+        task = CellTask(trial.cell.label, trial.cell.settings, trial.evaluations, True, code, {})
+        if code:
+            with closing(CellProcess(task, usable_cores(), CELL_SECONDS)) as process:
+                trials.add(trial, process.compute(*read()).results)
+        else:
+            trials.add(trial, task.compute(*read(), "cpu").results)
     return trials
 
 

@@ -41,7 +41,7 @@ EncoderTimeout = Annotated[
     float, typer.Option(metavar="SECONDS", min=0.001, help="How long an encoder may take to load, or for one batch.")
 ]
 JobName = Annotated[
-    str | None, typer.Argument(metavar="[JOB]", help="A job's id, or a sweep's name.  [default: the latest]")
+    str | None, typer.Argument(metavar="[JOB]", help="A job's id, or a sweep's name.  [default: the running or latest]")
 ]
 RunName = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's folder or name.  [default: the latest]")]
 FittedFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file of `orch fit`.", show_default=False)]

@@ -47,7 +47,7 @@ def predict(
         bool, typer.Option("--abstain-unfamiliar", help="Give no label to an image that is unlike the training ones.")
     ] = False,
 ) -> int:
-    from orchestrator.execution.new_images import Labeller, as_rows  # the help should not wait for torch
+    from orchestrator.labeller import Labeller, as_rows  # the help should not wait for torch
 
     labeller = Labeller(model, cache=cache, overrides=overrides or (), plugins=plugins, same_model=same_model)
     destination = Destination(output, form, _FORMATS, [model, *labeller.select(images)])
@@ -78,7 +78,7 @@ def search(
     same_model: options.SameModel = False,
     cache: options.CacheFolder = None,
 ) -> int:
-    from orchestrator.execution.new_images import Labeller
+    from orchestrator.labeller import Labeller
 
     labeller = Labeller(model, cache=cache, overrides=overrides or (), plugins=plugins, same_model=same_model)
     destination = Destination(output, form, _SEARCH_FORMATS, [model, *labeller.select(images)])

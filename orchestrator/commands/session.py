@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from orchestrator import events
 from orchestrator.cache.store import Cache, cache_folder
 from orchestrator.execution.backend import Backend, Notices
-from orchestrator.execution.embedding import set_aside_changed
+from orchestrator.execution.embedding import Embedding
 from orchestrator.execution.local import MOST_IMAGES, Work, is_small, local_backend
 from orchestrator.execution.passes import Pass, pass_of_one, plan_passes
 from orchestrator.execution.startup import embedded_ray, joined_ray
@@ -77,7 +77,9 @@ class Session:
                 suspects.setdefault(subject[0], []).append(source.misses(units, force=force))
         if passes := list(map(pass_of_one, suspects.values())):
             with self.backend({}, passes) as backend:
-                preflight.drop(run_cancellable(set_aside_changed(backend, passes)))
+                embedding = Embedding(backend)
+                run_cancellable(embedding.set_aside_changed(passes))
+            preflight.drop(embedding.failures)
             preflight.fix_keys()
         return preflight
 
@@ -93,7 +95,7 @@ class Session:
         if is_small(work, passes, self.options):
             if work:
                 events.note("This is too little work to repay starting Ray, so it runs in this process")
-            with local_backend(work, self.notices, use_gpu=not self.options.cpu) as backend:
+            with local_backend(work, passes, self.notices, use_gpu=not self.options.cpu) as backend:
                 yield backend
         else:
             if not passes:

@@ -12,15 +12,13 @@ from ray.util.metrics import Counter
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator import events
-from orchestrator.execution.backend import GPU_REQUEST, Encoders, ImageFiles, Notices, Replica, task_group
+from orchestrator.execution.backend import GPU_REQUEST, Encoders, Images, Notices, Replica, task_group
 from orchestrator.execution.networks import Network
 from orchestrator.execution.resources import ATTEMPTS, CRASHES, GaveUpError, Node, Resources
-from orchestrator.execution.workers import EncoderActor, WeightSender, decode_files
+from orchestrator.execution.workers import EncoderActor, decode_files, file_stamps
 from orchestrator.ray_options import POLL_SECONDS
-from orchestrator.runs.work_tracker import error_message
-from tasks.encoders.interface import same_fingerprint
-from tasks.errors import InputError, LimitError, WeightsError
-from tasks.images.decoding import Rendering
+from tasks.encoders.interface import Profile, same_fingerprint
+from tasks.errors import InputError, LimitError, WeightsError, describe_error
 
 T = TypeVar("T")
 
@@ -29,6 +27,7 @@ _WINDOW = {False: 3, True: 8}  # requests in flight for each actor, by whether i
 _BACKLOG = 12  # waiting requests per actor above which it pays to load the networks in another actor
 _NODE_BACKLOG = 400  # waiting requests per actor above which it pays to start another machine
 _REMINDER_SECONDS = 60.0
+_CHUNK_BYTES = 32 << 20
 _numbers = itertools.count(1)
 _decode_files: Any = ray.remote(num_cpus=1, num_returns=2, max_retries=ATTEMPTS - 1)(decode_files)
 
@@ -98,7 +97,7 @@ class ActorPool(Encoders):
 
     def __init__(self, actors: Actors, networks: Sequence[Network]) -> None:
         super().__init__(actors.notices)
-        self.actors, self._networks = actors, [(each, WeightSender.of(each.weights)) for each in networks]
+        self.actors, self._networks = actors, networks
         self._label = ", ".join(network.name for network in networks)
         self._room = asyncio.Queue["_ActorReplica"]()  # a replica is here once for each further request that it takes
         self._is_loaded, self._replicas, self._waiting = asyncio.Event(), 0, 0
@@ -157,37 +156,29 @@ class ActorPool(Encoders):
                     keepers.append(group.create_task(self._keep_replica()))
 
     async def _keep_replica(self) -> None:
-        """Start an actor and load the networks, and do so again whenever it is lost."""
+        """Start an actor, load the networks and let it take requests. Start another whenever it is lost."""
         failed_loads = 0
         while True:
-            actor, starting = self.actors.start(self._networks[0][0].spec.module)
+            actor, starting = self.actors.start(self._networks[0].spec.module)
             try:
                 if replica := await self._load(actor, *await starting):
-                    await self._offer(replica)
-                    failed_loads = 0
-            except CRASHES as error:
-                failed_loads += 1
-                if failed_loads >= ATTEMPTS:
-                    return self._do_without(GaveUpError("its encoder, while loading,"), error)
+                    failed_loads, self._replicas = 0, self._replicas + 1
+                    for _ in range(_WINDOW[self.has_gpu]):
+                        self._room.put_nowait(replica)
+                    self._is_loaded.set()
+                    await replica.is_lost.wait()
+                    self._replicas -= 1
             except Exception as error:
-                return self._do_without(error, error.__cause__)
+                failed_loads += 1
+                if isinstance(error, CRASHES) and failed_loads < ATTEMPTS:
+                    continue
+                if self._replicas:  # the others go on
+                    return self.notices.about(self._label, f"gets no further encoder: {describe_error(error)}")
+                if isinstance(error, CRASHES):
+                    raise GaveUpError("its encoder, while loading,") from error
+                raise
             finally:
                 self.actors.kill(actor)
-
-    def _do_without(self, error: Exception, cause: BaseException | None) -> None:
-        """Raise the error of a replica that could not be loaded, unless others are at work."""
-        if not self._replicas:
-            raise error from cause
-        self.notices.about(self._label, f"goes on without a further encoder: {error_message(error)}")
-
-    async def _offer(self, replica: "_ActorReplica") -> None:
-        """Let a loaded replica take requests until it is lost."""
-        self._replicas += 1
-        for _ in range(_WINDOW[self.has_gpu]):
-            self._room.put_nowait(replica)
-        self._is_loaded.set()
-        await replica.is_lost.wait()
-        self._replicas -= 1
 
     async def _load(self, actor: Any, node: Node, problem: str | None) -> "_ActorReplica | None":
         """Load the networks in a started actor. Return None if it cannot use its GPU, and another machine may."""
@@ -201,13 +192,8 @@ class ActorPool(Encoders):
                 raise InputError(problem)
             self.notices.unused_gpu(f"{self._label} runs on a CPU, as {problem}")
         replica = _ActorReplica(self, actor, node)
-        for network, sender in self._networks:
-            shared = await actor.sees_files.remote(sender)
-            if not shared and not await actor.has_copy.remote(await asyncio.to_thread(sender.digests)):
-                chunks = sender.chunks()
-                while piece := await asyncio.to_thread(next, chunks, None):
-                    await actor.receive.options(name=f"ship {network.name}").remote(*piece)
-            profile, concerns = await replica.answer(actor.load.options(name=f"load {network.name}").remote(network))
+        for network in self._networks:
+            profile, concerns = await replica.load(network)
             first = self.profiles.setdefault(network.name, profile)
             if not same_fingerprint(first.fingerprints[None], profile.fingerprints[None]):
                 raise WeightsError(f"it gives other vectors on {node.address} than where it was first loaded.")
@@ -222,15 +208,27 @@ class _ActorReplica(Replica):
     def __init__(self, pool: ActorPool, actor: Any, node: Node) -> None:
         self._pool, self._actor, self.node, self.is_lost = pool, actor, node, asyncio.Event()
 
-    async def decode(self, network: str, images: ImageFiles, rows: Sequence[int], rendering: Rendering) -> list[Any]:
-        pool, recipe = self._pool, self._pool.profiles[network].recipe
+    async def load(self, network: Network) -> tuple[Profile, list[str]]:
+        """Load a network, after sending its node any files that it lacks."""
+        weights, lacking = await self._actor.find_files.remote(network.weights, file_stamps(network.weights))
+        receive = self._actor.receive.options(name=f"ship {network.name}")
+        for name in lacking:
+            with network.weights.files[name].open("rb") as file:
+                while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
+                    await receive.remote(weights.files[name], chunk)
+            await receive.remote(weights.files[name], b"")
+        loading = self._actor.call.options(name=f"load {network.name}")
+        return await self.answer(loading.remote("load", network._replace(weights=weights)))
+
+    async def decode(self, network: str, images: Images, rows: Sequence[int]) -> list[Any]:
+        pool, recipe, rendering = self._pool, self._pool.profiles[network].recipe, images.rendering
 
         async def decode_chunk(chunk: Sequence[int]) -> Any:
             if (self.node.id, images.name) in pool.actors.unshared:
                 files: Sequence[Any] = await asyncio.to_thread(images.read, chunk)
-                pool.bytes_sent += sum(map(len, files))
+                pool.bytes_sent += sum(map(len, filter(None, files)))
             else:
-                files = images.locate(chunk)
+                files = list(map(images.locate, chunk))
             if recipe and pool.has_gpu and self.node.cpus:
                 here = NodeAffinitySchedulingStrategy(self.node.id, soft=False)
                 task = _decode_files.options(name=f"decode {images.name}", scheduling_strategy=here)

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from orchestrator import events
-from orchestrator.cache.files import HashedFile
+from orchestrator.cache.files import File, content_of
 from orchestrator.execution.computing import CellTask, Computed, SubjectVectors
 from orchestrator.execution.networks import Network
 from tasks.encoders.interface import Profile
@@ -53,20 +53,22 @@ class Notices:
             events.warn(message, kind="GPU NOT USED")
 
 
-class ImageFiles(Protocol):
-    """Numbered image files, such as a `Dataset`'s, whose content the driver can `read` or `locate` for a worker."""
+class Images(NamedTuple):
+    """The numbered image files of the dataset `name`, and the `rendering` by which they become pictures."""
 
     name: str
+    locate: Callable[[int], File]
+    rendering: Rendering
 
-    def read(self, rows: Sequence[int]) -> list[bytes]: ...
-    def locate(self, rows: Sequence[int]) -> Sequence[HashedFile | bytes]: ...
+    def read(self, rows: Sequence[int]) -> list[bytes | None]:
+        return [content_of(self.locate(row)) for row in rows]
 
 
 class Replica(ABC):
     """One loaded copy of a pass's networks."""
 
     @abstractmethod
-    async def decode(self, network: str, images: ImageFiles, rows: Sequence[int], rendering: Rendering) -> list[Any]:
+    async def decode(self, network: str, images: Images, rows: Sequence[int]) -> list[Any]:
         """Decode images for a network, on its machine. Return chunks of them, which only `call` can use."""
 
     @abstractmethod

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 from orchestrator.cache.embeddings import EmbeddingStore
 from orchestrator.events import Progress
-from orchestrator.execution.backend import Encoders, ImageFiles, Replica, task_group
+from orchestrator.execution.backend import Encoders, Images, Replica, task_group
 from orchestrator.sources.encoded import ModelCache
 from tasks.encoders.interface import Embedded, Part
-from tasks.images.decoding import Rendering
 
 _PROMPTS_PER_REQUEST = {False: 1024, True: 8192}  # by whether the model has a GPU
 
@@ -43,12 +42,7 @@ def lacking_of(outputs: Sequence[Output]) -> set[str]:
 
 
 async def embed_images(
-    encoders: Encoders,
-    images: ImageFiles,
-    keys: Mapping[int, str],
-    rendering: Rendering,
-    outputs: Sequence[Output],
-    meter: Progress,
+    encoders: Encoders, images: Images, keys: Mapping[int, str], outputs: Sequence[Output], meter: Progress
 ) -> dict[str, Rejected]:
     """Embed images for the outputs that lack them, and return what each network rejected.
 
@@ -58,7 +52,6 @@ async def embed_images(
         encoders: The loaded networks.
         images: The image files.
         keys: The cache key of each image to embed, by its row in `images`.
-        rendering: How the files become pictures.
         outputs: Where the vectors go.
         meter: The progress to advance.
     """
@@ -73,7 +66,7 @@ async def embed_images(
             if places:
                 recipe = encoders.profiles[network].recipe or network
                 if recipe not in decoded:
-                    decoded[recipe] = await replica.decode(network, images, rows, rendering)
+                    decoded[recipe] = await replica.decode(network, images, rows)
                 embedded = await replica.call("embed_images", network, places, precision, total, *decoded[recipe])
                 answers += [(output, [keys[rows[place]] for place in places], embedded) for output in own]
         return answers

@@ -20,7 +20,7 @@ import numpy as np
 
 from orchestrator import events
 from orchestrator.events import Progress
-from orchestrator.execution.backend import Backend, Compute, Encoders, Replica, task_group
+from orchestrator.execution.backend import Backend, Compute, Encoders, Images, Replica, task_group
 from orchestrator.execution.computing import CellTask, Computed, SubjectVectors
 from orchestrator.execution.embedding import Embedding
 from orchestrator.execution.passes import Pass
@@ -239,9 +239,10 @@ class PooledScoring:
         """Score images, or raise an `InputError` that lists those that could not be decoded."""
         encoders, source, label = self._encoders, self._source, self._unit.cell.label
         key, rejected, size = uuid.uuid4().hex, dict[str, str](), encoders.request_size
+        images = Images(source.dataset.name, source.dataset.locate, source.rendering)
 
         async def request(rows: list[int], replica: Replica) -> Any:
-            chunks = await replica.decode(self._network, source.dataset, rows, source.rendering)
+            chunks = await replica.decode(self._network, images, rows)
             arguments = self._network, source.cached.precision, key, cell, self.labels.pairs[rows]
             return await replica.call("observe", *arguments, *chunks)
 

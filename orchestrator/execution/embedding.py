@@ -1,4 +1,4 @@
-"""Running passes, which fill the embedding cache. No cache key changes from here on."""
+"""Running passes, which fill the embedding cache. No cache key changes once the first has started."""
 
 import asyncio
 import time
@@ -10,16 +10,15 @@ import numpy as np
 
 from orchestrator import events
 from orchestrator.events import Progress
-from orchestrator.execution.backend import Backend, Encoders, task_group
+from orchestrator.execution.backend import Backend, Encoders, Images, task_group
 from orchestrator.execution.batches import Output, Rejected, embed_images, embed_prompts, lacking_of
 from orchestrator.execution.passes import Pass, pass_of_one
 from orchestrator.planning.images_read import Readers, embedding_stages
 from orchestrator.planning.plan import Subject, WorkUnit
-from orchestrator.runs.work_tracker import error_message
 from orchestrator.sources.dataset import listed
 from orchestrator.sources.encoded import CacheMisses
 from tasks.atomic import StorageError
-from tasks.errors import InputError, WeightsError, counted
+from tasks.errors import InputError, WeightsError, counted, describe_error
 
 
 class Embedding:
@@ -56,6 +55,25 @@ class Embedding:
             for each in passes:
                 group.create_task(self._run_pass(each))
 
+    async def set_aside_changed(self, passes: Iterable[Pass]) -> None:
+        """Load each pass of one model, and set aside that model's cache if it may not be the one that filled it."""
+        await asyncio.gather(*map(self._compare_with_cache, passes))
+
+    async def _compare_with_cache(self, this: Pass) -> None:
+        (network,), (model,), cached = this.networks, this.models, this.misses[0].source.cached
+        try:
+            async with self.backend.encoders(this.networks) as encoders:
+                profile = encoders.profiles[network.name]
+        except Exception as error:
+            self.fail([each.subject for each in this.misses], error)
+            return
+        if cached.fingerprint() is None:
+            events.note(f"The cache cannot tell whether {model} has changed, so its vectors are set aside")
+            cached.set_aside()
+        elif cached.contradicts(profile, None):
+            events.note(f"{model} gives other vectors than the cache holds, so all of those are set aside")
+            cached.set_aside()
+
     async def _run_pass(self, this: Pass) -> None:
         datasets, is_loaded = this.by_dataset(), False
         label = f"{','.join(this.models)}/{','.join(datasets)}"
@@ -76,7 +94,7 @@ class Embedding:
         except Exception as error:
             left = [each for misses in datasets.values() for each in misses]
             if len(this.models) > 1:
-                events.note(f"{', '.join(this.models)} go on one by one: {error_message(error)}")
+                events.note(f"{', '.join(this.models)} go on one by one: {describe_error(error)}")
             else:  # a model that could be loaded may yet embed its other datasets
                 failed = 1 if is_loaded else len(left)
                 self.fail([each.subject for each in left[:failed]], error)
@@ -136,12 +154,12 @@ class Embedding:
             groups += [Readers(readers.units, readers.mask & is_lacking) for readers in each.readers]
         rejected: dict[str, Rejected] = {output.network: {} for output in outputs}
         order, stages = embedding_stages(groups, source.contents)
-        start = 0
+        images, start = Images(source.dataset.name, source.dataset.locate, source.rendering), 0
         for count, units in stages:
             end = count + -count % encoders.request_size  # a request that is not full might round differently
             keys = {row: source.contents[row] for row in order[start:end]}
             start = end
-            flawed = await embed_images(encoders, source.dataset, keys, source.rendering, outputs, meter)
+            flawed = await embed_images(encoders, images, keys, outputs, meter)
             rejected = {network: rejected[network] | flawed[network] for network in rejected}
             if not any(rejected.values()):
                 self.ready(units)
@@ -160,31 +178,3 @@ def _announcement(this: Pass) -> str:
     )
     line = f"Loading {', '.join(this.models)} to embed {' and '.join(work)} of {', '.join(this.by_dataset())}"
     return f"{line}. Skipping {counted(unused, 'unused image')}" if unused else line
-
-
-async def set_aside_changed(backend: Backend, passes: Iterable[Pass]) -> dict[Subject, Exception]:
-    """Load the passes' networks, and set aside the cache of each model that may not be the one that filled it.
-
-    Return the error of each subject whose model could not be loaded.
-    """
-    failures = Embedding(backend)
-
-    async def check(this: Pass) -> None:
-        try:
-            async with backend.encoders(this.networks) as encoders:
-                profiles = encoders.profiles
-        except Exception as error:
-            failures.fail([each.subject for each in this.misses], error)
-            return
-        for each in {each.subject[0]: each for each in this.misses}.values():
-            network, cached, model = this.network_of(each), each.source.cached, each.subject[0]
-            if cached.fingerprint() is None:
-                events.note(f"The cache cannot tell whether {model} has changed, so its vectors are set aside")
-            elif cached.contradicts(profiles[network.name], network.outputs[model]):
-                events.note(f"{model} gives other vectors than the cache holds, so all of those are set aside")
-            else:
-                continue
-            cached.set_aside()
-
-    await asyncio.gather(*map(check, passes))
-    return failures.failures

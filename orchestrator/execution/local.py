@@ -3,27 +3,24 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, closing, contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from orchestrator.execution.backend import GPU_REQUEST, Backend, Compute, Encoders, ImageFiles, Notices, Replica
-from orchestrator.execution.computing import CellTask, Computed, Servers, SubjectVectors, compute_cell
+from orchestrator.execution.backend import GPU_REQUEST, Backend, Compute, Encoders, Images, Notices, Replica
+from orchestrator.execution.computing import CellProcess, CellTask, Computed, SubjectVectors
 from orchestrator.execution.networks import LoadedNetworks, Network
 from orchestrator.execution.passes import Pass
 from orchestrator.planning.plan import WorkUnit
-from orchestrator.ray_options import CELL_SECONDS, RayOptions
+from orchestrator.ray_options import CELL_SECONDS, ENCODER_SECONDS, RayOptions
 from orchestrator.sources.base import Source
-from tasks.embeddings import Embeddings, Texts
 from tasks.hardware.cards import find_cards, usable_cores
-from tasks.images.decoding import Rendering
+from tasks.isolation import Isolated, start_server
 from tasks.study.settings import Settings, is_zero_shot
 
 if TYPE_CHECKING:
-    import torch
-
     from tasks.fitting.points import CellPoints
 
 T = TypeVar("T")
@@ -35,19 +32,15 @@ _MOST_THREADS = 4  # more would contend for Python's global interpreter lock
 # each image's vector, for each image-pair score, and for such a score if it compares the image with a prompt.
 _CELL_SECONDS, _PLUGIN_SECONDS, _VECTOR_SECONDS, _SCORE_SECONDS, _PROMPT_SECONDS = 0.1, 1.0, 8e-5, 2e-9, 3.2e-8
 
-Apart = Callable[[CellTask, Embeddings, Texts], Computed]  # computes a cell in a process of its own
 Work = Mapping[Source, Sequence[WorkUnit]]
+Queue = dict[Settings, list[tuple[CellTask, Future[Computed]]]]  # waiting cells, by the settings of their points
+Kept = dict[int, "CellPoints"]  # the points of each thread's last cell
 
 
 def is_small(work: Work, passes: Sequence[Pass], options: RayOptions) -> bool:
-    """Return whether some cells and passes can do without Ray, and are too little work to repay starting it.
-
-    An encoder of the user's needs Ray, as only a process keeps it apart and can be ended.
-    """
-    if options.needs_ray() or any(network.spec.runs_own_code for each in passes for network in each.networks):
-        return False
+    """Return whether some cells and passes can do without Ray, and are too little work to repay starting it."""
     pooled = sum(len(m.pooled) * _scored_images(m.source) for each in passes for m in each.misses)
-    if pooled + sum(each.count_images() for each in passes) > MOST_IMAGES:
+    if options.needs_ray() or pooled + sum(each.count_images() for each in passes) > MOST_IMAGES:
         return False
     limit = _MOST_SECONDS * _threads(work)
     totals = accumulate(_seconds(source, unit) for source, units in work.items() for unit in units)
@@ -76,121 +69,116 @@ def _seconds(source: Source, unit: WorkUnit) -> float:
 
 
 @contextmanager
-def local_backend(work: Work, notices: Notices, *, use_gpu: bool) -> Iterator[Backend]:
+def local_backend(work: Work, passes: Sequence[Pass], notices: Notices, *, use_gpu: bool) -> Iterator[Backend]:
     """Yield a backend whose cells run in a few threads that share this machine's cores."""
-    threads, plugins = _threads(work), sum(bool(source.code_of(unit)) for source in work for unit in work[source])
-    with closing(Servers(min(plugins, threads - 1))) as servers:
-        from threadpoolctl import threadpool_limits
+    has_own_encoder = any(network.spec.runs_own_code for each in passes for network in each.networks)
+    if has_own_encoder or any(source.code_of(unit) for source in work for unit in work[source]):
+        start_server()  # it imports torch while this process does
+    from threadpoolctl import threadpool_limits
 
-        from tasks.hardware.devices import keeping_threads, thread_pool
+    from tasks.hardware.devices import keeping_threads
 
-        cores_each = max(usable_cores() // threads, 1)
-        with keeping_threads(), threadpool_limits(cores_each, "blas"):
-            pool = thread_pool(threads, torch_threads=cores_each)
-            try:
-                apart = partial(servers.compute, threads=cores_each, seconds=CELL_SECONDS)
-                yield _LocalBackend(pool, apart, notices, use_gpu)
-            finally:
-                servers.close()
-                pool.shutdown(cancel_futures=True)
+    backend = _LocalBackend(notices, _threads(work), use_gpu)
+    with keeping_threads(), threadpool_limits(backend.cores_each, "blas"), closing(backend):
+        yield backend
 
 
 class _LocalBackend(Backend):
-    """It has one pass's networks and one subject's vectors in memory at a time."""
+    """It has one pass's networks and one subject's vectors in memory at a time.
 
-    def __init__(self, pool: ThreadPoolExecutor, apart: Apart, notices: Notices, use_gpu: bool) -> None:
+    A thread prefers a waiting cell that has the same points as its last one, and reuses those.
+    """
+
+    def __init__(self, notices: Notices, threads: int, use_gpu: bool) -> None:
+        from tasks.hardware.devices import thread_pool
+
         super().__init__(notices)
-        self._apart = apart
-        self._pool, self._use_gpu, self._one_pass, self._one_subject = pool, use_gpu, asyncio.Lock(), asyncio.Lock()
+        self.cores_each, self._use_gpu = max(usable_cores() // threads, 1), use_gpu
+        self._pool, self._processes = thread_pool(threads, torch_threads=self.cores_each), asyncio.Semaphore(threads)
+        self._one_pass, self._one_subject, self._lock = asyncio.Lock(), asyncio.Lock(), threading.Lock()
 
     @asynccontextmanager
     async def encoders(self, networks: Sequence[Network]) -> AsyncIterator[Encoders]:
         async with self._one_pass:
-            encoders = await asyncio.to_thread(LocalEncoders, networks, self.notices, use_gpu=self._use_gpu)
-            with closing(encoders):
+            with closing(LocalEncoders(networks, self.notices)) as encoders:
+                await encoders.load(use_gpu=self._use_gpu)
                 yield encoders
 
     @asynccontextmanager
     async def holding(self, read: Callable[[], SubjectVectors]) -> AsyncIterator[Compute]:
         async with self._one_subject:
-            yield _CellQueue(await asyncio.to_thread(read), self._pool, self._apart).compute
+            yield partial(self._compute, await asyncio.to_thread(read), {}, {})
 
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
 
-class _CellQueue:
-    """One subject's waiting cells. A thread prefers one that has the same points as its last, and reuses those."""
-
-    def __init__(self, vectors: SubjectVectors, pool: ThreadPoolExecutor, apart: Apart) -> None:
-        self._vectors, self._pool, self._apart, self._lock = vectors, pool, apart, threading.Lock()
-        self._waiting: dict[Settings, list[tuple[CellTask, Future[Computed]]]] = {}
-        self._last_points: dict[int, CellPoints] = {}  # by thread
-
-    async def compute(self, task: CellTask, waiting: int) -> Computed:
+    async def _compute(self, vectors: SubjectVectors, queue: Queue, kept: Kept, task: CellTask, _: int) -> Computed:
+        loop = asyncio.get_running_loop()
         if task.code:
-            outcome = self._pool.submit(self._apart, task, self._vectors.embeddings, self._vectors.texts_of(task))
-            return await asyncio.wrap_future(outcome)
+            async with self._processes:
+                with closing(CellProcess(task, self.cores_each, CELL_SECONDS)) as process:
+                    arguments = vectors.embeddings, vectors.texts_of(task)
+                    return await loop.run_in_executor(self._pool, process.compute, *arguments)
         outcome = Future[Computed]()
         with self._lock:
-            self._waiting.setdefault(task.settings.of_points(), []).append((task, outcome))
-        asyncio.get_running_loop().call_soon(self._pool.submit, self._compute_next)  # by then, its peers are waiting
+            queue.setdefault(task.settings.of_points(), []).append((task, outcome))
+        loop.call_soon(self._pool.submit, self._compute_next, vectors, queue, kept)  # by then, its peers are waiting
         return await asyncio.wrap_future(outcome)
 
-    def _compute_next(self) -> None:
+    def _compute_next(self, vectors: SubjectVectors, queue: Queue, kept: Kept) -> None:
         import torch
 
         from tasks.fitting.points import CellPoints
 
         with self._lock:
-            points = self._last_points.pop(threading.get_ident(), None)
-            points = points if points and points.settings in self._waiting else None
-            key = points.settings if points else next(iter(self._waiting))
-            (task, outcome), *others = self._waiting.pop(key)
+            points = kept.pop(threading.get_ident(), None)
+            points = points if points and points.settings in queue else None
+            key = points.settings if points else next(iter(queue))
+            (task, outcome), *others = queue.pop(key)
             if others:  # they go to the back, so that another thread takes other points
-                self._waiting[key] = others
+                queue[key] = others
         if outcome.set_running_or_notify_cancel():
             try:
-                points = points or CellPoints(key, self._vectors.embeddings, torch.device("cpu"))
-                outcome.set_result(compute_cell(task, points, self._vectors.texts_of(task), points.device))
-                self._last_points[threading.get_ident()] = points
+                points = points or CellPoints(key, vectors.embeddings, torch.device("cpu"))
+                outcome.set_result(task.compute(points, vectors.texts_of(task), points.device))
+                kept[threading.get_ident()] = points
             except Exception as error:
                 outcome.set_exception(error)
 
 
 class LocalEncoders(Encoders, Replica):
-    """The one replica of some networks, which the constructor loads into this process, on a GPU if there is one."""
+    """The one replica of some networks, in this process or, for a plug-in, in a process of its own."""
 
-    def __init__(self, networks: Sequence[Network], notices: Notices, *, use_gpu: bool = True) -> None:
+    def __init__(self, networks: Sequence[Network], notices: Notices) -> None:
+        super().__init__(notices)
+        self._networks, self._room, cores = networks, dict[object, asyncio.Semaphore](), usable_cores()
+        self._loaded: LoadedNetworks | Isolated = LoadedNetworks(cores)
+        if any(network.spec.runs_own_code for network in networks):
+            limit = ENCODER_SECONDS, "--encoder-timeout"
+            self._loaded = Isolated(LoadedNetworks, [cores], threads=cores, limit=limit)
+
+    async def load(self, *, use_gpu: bool) -> None:
+        """Load the networks, on a GPU if there is one to use."""
         import torch
 
-        super().__init__(notices)
-        self._loaded = LoadedNetworks(self._device() if use_gpu else torch.device("cpu"), usable_cores())
-        for network in networks:
-            self.profiles[network.name], concerns = self._loaded.load(network)
+        if problem := await self.call("claim_device", use_gpu and (torch.cuda.is_available() or bool(find_cards()))):
+            self.notices.unused_gpu(f"the CPU does the work, as {problem}")
+        for network in self._networks:
+            self.profiles[network.name], concerns = await self.call("load", network)
             for concern in concerns:
-                notices.about(network.name, concern)
+                self.notices.about(network.name, concern)
         self.request_size = GPU_REQUEST if self.has_gpu else 8 * usable_cores()
-        self._room: dict[object, asyncio.Semaphore] = {}
 
     async def run(self, request: Callable[[Replica], Awaitable[T]]) -> T:
         # Two requests run at once, so that no core waits between them. Each command has an event loop of its own.
         async with self._room.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(2)):
             return await request(self)
 
-    async def decode(self, network: str, images: ImageFiles, rows: Sequence[int], rendering: Rendering) -> list[Any]:
-        return [await self.call("decode", network, await asyncio.to_thread(images.read, rows), rendering)]
+    async def decode(self, network: str, images: Images, rows: Sequence[int]) -> list[Any]:
+        return [await self.call("decode", network, await asyncio.to_thread(images.read, rows), images.rendering)]
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        return await asyncio.to_thread(getattr(self._loaded, method), *arguments)
+        return await asyncio.to_thread(self._loaded.call, method, *arguments)
 
     def close(self) -> None:
         self._loaded.close()
-
-    def _device(self) -> "torch.device":
-        import torch
-
-        from tasks.hardware.devices import gpu_problem
-
-        if not torch.cuda.is_available() and not find_cards():
-            return torch.device("cpu")
-        if problem := gpu_problem():
-            self.notices.unused_gpu(f"the CPU does the work, as torch cannot use the GPU: {problem}")
-        return torch.device("cpu" if problem else "cuda")

@@ -19,8 +19,6 @@ from tasks.metrics.observations import Observation
 from tasks.study.settings import Settings
 
 if TYPE_CHECKING:
-    import torch
-
     from tasks.encoders.embedder import Embedder
     from tasks.model.patch_scoring import PatchScoring
 
@@ -45,10 +43,21 @@ class Network(NamedTuple):
 class LoadedNetworks:
     """Networks on one device. A method takes any decoded images last, in chunks, as Ray passes them."""
 
-    def __init__(self, device: "torch.device", threads: int) -> None:
-        self._device, self._threads, self._embedders = device, threads, dict[str, "Embedder"]()
+    def __init__(self, threads: int) -> None:
+        self._threads, self._embedders = threads, dict[str, "Embedder"]()
         self._pooled: tuple[str, PatchScoring] | None = None
         self._pooling = threading.Lock()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Call one of the other methods by its name."""
+        return getattr(self, method)(*arguments)
+
+    def claim_device(self, use_gpu: bool) -> str | None:
+        """Choose the device, before anything is loaded. Return the reason if a GPU was to be used and cannot be."""
+        from tasks.hardware.devices import choose_device
+
+        self._device, problem = choose_device(use_gpu=use_gpu)
+        return problem
 
     def load(self, network: Network) -> tuple[Profile, list[str]]:
         """Load a network, and return its profile and any warnings about it."""
@@ -64,7 +73,7 @@ class LoadedNetworks:
             embedder.forward(precision)
         return profile, [*embedder.concerns, *spec.concerns(network.weights, set(sys.modules) - imported)]
 
-    def decode(self, network: str, files: Sequence[bytes], rendering: Rendering) -> list[Input]:
+    def decode(self, network: str, files: Sequence[bytes | None], rendering: Rendering) -> list[Input]:
         return self._embedders[network].decode(files, rendering)
 
     def embed_images(

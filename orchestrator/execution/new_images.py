@@ -1,24 +1,20 @@
-"""Labelling images that are in no dataset, for `orch predict`, `orch search` and Python. This needs no Ray."""
+"""Embedding images that are in no dataset, for `orch predict`, `orch search` and Python. This needs no Ray."""
 
-import math
-import os
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-import polars as pl
 
 from orchestrator import events
-from orchestrator.cache.files import Check, FileIndex
+from orchestrator.cache.files import Check, HashedFile
 from orchestrator.cache.store import cache_folder, writable_cache
 from orchestrator.events import Display
-from orchestrator.execution.backend import Notices
+from orchestrator.execution.backend import Images, Notices
 from orchestrator.execution.batches import embed_images, lacking_of, outputs_of
 from orchestrator.execution.local import LocalEncoders
 from orchestrator.execution.networks import Network
@@ -28,61 +24,24 @@ from tasks.datasets.files import walk
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import same_fingerprint
 from tasks.encoders.precomputed import SUFFIXES, EmbeddingFile
-from tasks.errors import InputError, WeightsError, counted, first_few
+from tasks.errors import InputError, PluginError, WeightsError, counted, first_few
 from tasks.hardware.cards import find_cards
 from tasks.images.decoding import PixelRange, Rendering, is_image
 from tasks.likeness import Typical
-from tasks.model.fitted_model import Guess, Vectors, load_fitted
+from tasks.model.fitted_model import Vectors, load_fitted
 from tasks.study.choices import layer_number
 
 _IMAGES_AT_ONCE = 32_768
 _SIXTEEN_BITS = PixelRange(0.0, 65535.0)  # the scale for deep images if the fitted file has none
-_GUESS = (*Guess._fields, "probability", "attr_probability", "obj_probability")
-_TYPES = {"rank": pl.Int64, "seen": pl.Boolean} | dict.fromkeys(("image", "attr", "obj", "abstained"), pl.String)
-
-Rows = list[dict[str, Any]]
 
 
-def as_rows(labels: Rows) -> Rows:
-    """Flatten what `Labeller.label` returns into a row for each guess. An image that abstained has one blank row."""
-    return [
-        {"image": label["image"], "rank": rank, **guess, "abstained": label.get("abstained")}
-        for label in labels
-        for rank, guess in enumerate([dict.fromkeys(_GUESS)] if label.get("abstained") else label["predictions"], 1)
-    ]
+class NewImages:
+    """The vectors of new images for the fitted file at `path`. Its encoder is loaded once, when it is first needed.
 
+    `Labeller` explains the arguments.
 
-class _Image(NamedTuple):
-    """A readable image file, with its key in the embedding cache and the index that hashed it."""
-
-    path: Path
-    key: str
-    file_index: FileIndex
-
-
-class _Files(list[_Image]):
-    """Images as `ImageFiles`. One that has changed since it was hashed is read as empty, so that it is rejected."""
-
-    name = "Embedding"
-
-    def read(self, rows: Sequence[int]) -> list[bytes]:
-        return [self[row].file_index.read(self[row].path.name) or b"" for row in rows]
-
-    locate = read
-
-
-class Labeller:
-    """A fitted file, ready to label images as `orch predict` does. Its encoder is loaded once, when it is first needed.
-
-    Args:
-        path: The fitted file.
-        cache: The cache's folder. Only the images that it lacks are embedded.
-        overrides: Changes to the encoder's keys like those of `--set`, such as `checkpoint=moved.pth`.
-        plugins: The folder of the encoder's or the method's plug-in, unless you fitted the file yourself.
-        same_model: Whether to use files of embeddings even if they look unlike the training vectors.
-
-    Raises:
-        InputError: If the file is unusable.
+    Attributes:
+        flaws: A line for each selected image that could not be used.
     """
 
     def __init__(
@@ -101,71 +60,12 @@ class Labeller:
             self._cache = stack.enter_context(writable_cache(cache_folder(str(cache) if cache else None)))
         self.fitted = load_fitted(self.path, lambda plugin: self._plugins or noted_method_folder(plugin))
 
-    def predict(
-        self,
-        images: str | Path | Iterable[str | Path],
-        *,
-        top: int = 1,
-        bias: float | None = None,
-        min_probability: float | None = None,
-        abstain_unfamiliar: bool = False,
-    ) -> pl.DataFrame:
-        """Return `top` rows for each image, with the columns of `orch predict --format csv`.
-
-        Args:
-            images: An image file, a folder of them or a file of embeddings; or several of those.
-            top: How many pairs to give for each image.
-            bias: What to add to unseen pairs' scores, in place of the fitted bias.
-            min_probability: An image whose best pair is less probable gets no label.
-            abstain_unfamiliar: Whether an image that is unlike all the training images gets no label.
-
-        Raises:
-            InputError: If an image cannot be read. The vectors of the others are cached.
-        """
-        paths = [images] if isinstance(images, str | os.PathLike) else list(images)
-        for path in paths:
-            if not isinstance(path, str | os.PathLike):
-                raise InputError(f"give the paths of images, not a {type(path).__name__}.")
-        with events.listening(Display(quiet=True)):
-            self.select([Path(path).expanduser() for path in paths])
-            columns, labels = self.label(top, bias, min_probability, abstain_unfamiliar)
-            if self._flaws:
-                raise InputError(f"some images cannot be labelled:{first_few(self._flaws)}")
-            self.report_problems(None)
-        return pl.DataFrame(as_rows(labels), {name: _TYPES.get(name, pl.Float64) for name in columns})
-
     def select(self, inputs: Sequence[Path]) -> list[Path]:
         """Choose the image files, folders and files of embeddings that `vectors` reads, and return all their files."""
-        self._inputs, self._passed_over, self._flaws = inputs, list[Path](), list[str]()
+        self._inputs, self._passed_over, self.flaws = inputs, list[Path](), list[str]()
         self.places = dict[str, Path]()  # where the picture of each image of a file of embeddings would be
         self._files = list(dict.fromkeys(file for path in inputs for file in self._files_in(path)))
         return self._files
-
-    def label(
-        self, top: int, bias: float | None, min_probability: float | None, abstain_unfamiliar: bool
-    ) -> tuple[list[str], Rows]:
-        """Label the selected images as `predict` does. Return its columns, and each image's record of `jsonl`."""
-        if min_probability is not None and not 0 <= min_probability <= 1:
-            raise InputError(f"the least probability must be from 0 to 1, not {min_probability}.")
-        if not isinstance(top, int) or top < 1 or not math.isfinite(bias or 0):
-            raise InputError("`top` must be a whole number from 1, and `bias` a finite number.")
-        familiarity = self.fitted.familiarity if abstain_unfamiliar else None
-        if abstain_unfamiliar and not familiarity:
-            raise InputError(f"{self.path} does not describe its training images. Fit it again, on several pairs.")
-        if familiarity and familiarity.centre.any():
-            events.warn(f"{self.path} may let unrelated images pass as familiar. Fit it again for a stricter test")
-        may_abstain, labels = abstain_unfamiliar or min_probability is not None, Rows()
-        for names, vectors in self.vectors():
-            unfamiliar = familiarity.is_unfamiliar(vectors) if familiarity else np.zeros(len(names), bool)
-            predictions = self.fitted.with_bias(bias).predictions(vectors, top)
-            for name, found, is_unfamiliar in zip(names, predictions, unfamiliar, strict=True):
-                guesses = [dict(zip(_GUESS, (*guess, *shares), strict=True)) for guess, *shares in found]
-                is_unsure = (found[0][1] if found else 0) < (min_probability or 0)
-                why = "unfamiliar" if is_unfamiliar else "unsure" if is_unsure else None
-                labels.append({"image": name, "predictions": [] if why else guesses})
-                if may_abstain:
-                    labels[-1]["abstained"] = why
-        return ["image", "rank", *_GUESS, *(["abstained"] if may_abstain else [])], labels
 
     def vectors(self) -> Iterator[tuple[list[str], Vectors]]:
         """Yield the names and the vectors of the selected images that are usable, many at a time."""
@@ -179,12 +79,14 @@ class Labeller:
                 yield names, vectors
         files = [file for file in self._files if file.suffix.lower() not in SUFFIXES]
         for start in range(0, len(files), _IMAGES_AT_ONCE):
-            if images := self._examined(files[start : start + _IMAGES_AT_ONCE]):
-                cached, flaws = self._embed(_Files({image.key: image for image in images}.values()))
-                self._flaws += [f"{image.path} {flaws[image.key]}" for image in images if image.key in flaws]
-                if usable := {str(image.path): image.key for image in images if image.key not in flaws}:
-                    parts = [cached.image_store(layer).read(list(usable.values())) for layer in layers]
-                    yield list(usable), self._joined(parts)
+            keys, hashed = self._examined(files[start : start + _IMAGES_AT_ONCE])
+            if not keys:
+                continue
+            cached, flaws = self._embed(hashed)
+            self.flaws += [f"{path} {flaws[key]}" for path, key in keys.items() if key in flaws]
+            if usable := {str(path): key for path, key in keys.items() if key not in flaws}:
+                parts = [cached.image_store(layer).read(list(usable.values())) for layer in layers]
+                yield list(usable), self._joined(parts)
 
     def report_problems(self, output: Path | None) -> bool:
         """Warn of whatever was left out or may mislead, and return whether any image could not be used."""
@@ -193,9 +95,9 @@ class Labeller:
             events.warn(f"passed over {count} that cannot be read as an image:{first_few(others)}")
         if not self.fitted.is_calibrated:
             events.warn(f"the probabilities of {self.path} are not calibrated. Fit it again, on more images")
-        for flaw in self._flaws:
+        for flaw in self.flaws:
             events.warn(flaw, kind="failed")
-        return bool(self._flaws)
+        return bool(self.flaws)
 
     def _joined(self, parts: Sequence[Vectors]) -> Vectors:
         for (name, width), part in zip(self.fitted.parts.items(), parts, strict=True):
@@ -232,18 +134,19 @@ class Labeller:
             raise InputError(f"{path}: this folder holds no images.")
         return found
 
-    def _examined(self, files: Sequence[Path]) -> list[_Image]:
-        """Hash the files that are new or have changed, and return those that can be read as images."""
-        images, rendering = [], self._rendering
+    def _examined(self, files: Sequence[Path]) -> tuple[dict[Path, str], dict[str, HashedFile]]:
+        """Hash the files that are new or have changed. Return each readable image's cache key, and each key's file."""
+        keys, hashed = {}, {}
         with events.progress("Checking", len(files), "images", fleeting=True) as meter:
             for folder, group in groupby(files, key=lambda file: file.parent):
                 index, names = self._cache.file_index(folder), [file.name for file in group]
                 for name, facts in zip(names, index.examine(names, Check.IMAGE_HEADER, meter.advance), strict=True):
                     if flaw := facts.flaw or self._out_of_scale(facts.pixel_range):
-                        self._flaws.append(f"{folder / name} {flaw}")
+                        self.flaws.append(f"{folder / name} {flaw}")
                     else:
-                        images.append(_Image(folder / name, image_key(facts.digest, facts.quirks, rendering), index))
-        return images
+                        key = image_key(facts.digest, facts.quirks, self._rendering)
+                        keys[folder / name], hashed[key] = key, index.locate(name)
+        return keys, hashed
 
     def _out_of_scale(self, values: PixelRange | None) -> str | None:
         """Say why a deep image with this range cannot be shown to the model. A scale given with `--set` is trusted."""
@@ -258,9 +161,9 @@ class Labeller:
         fix = "Give the values for black and white with --set 'preprocess.pixel_range=[LOW, HIGH]'"
         return doubt and f"has values in {values}, and {doubt}. {fix}"
 
-    def _embed(self, images: _Files) -> tuple[ModelCache, dict[str, str]]:
-        """Embed those of some distinct images that the cache lacks. Return where they are, and each flaw by its key."""
-        (spec, weights), keys = self._encoder, {image.key for image in images}
+    def _embed(self, files: Mapping[str, HashedFile]) -> tuple[ModelCache, dict[str, str]]:
+        """Embed the images whose keys the cache lacks. Return where the vectors are, and each flaw by its key."""
+        (spec, weights), keys = self._encoder, set(files)
         layers = [layer_number(name) for name in self.fitted.parts]
         precisions = precisions_of(spec, on_gpu=self._is_on_gpu)
         for cached in (ModelCache(spec, weights, self._cache, precision) for precision in precisions):
@@ -268,12 +171,11 @@ class Labeller:
                 return cached, {}
         encoders, cached = self._loaded, ModelCache(spec, weights, self._cache, precisions[0])
         outputs = outputs_of(str(self.path), None, cached, spec.layers, keys)
-        lacking = lacking_of(outputs)
-        rows = {row: image.key for row, image in enumerate(images) if image.key in lacking}
-        with events.progress(images.name, len(rows), "images", fleeting=True) as meter:
-            (flaws,) = run_cancellable(embed_images(encoders, images, rows, self._rendering, outputs, meter)).values()
-        changed = {key: "changed while it was being read" for key, why in flaws.items() if why == "is empty"}
-        return cached, flaws | changed
+        rows = dict(enumerate(filter(lacking_of(outputs).__contains__, files)))
+        images = Images(str(self.path), lambda row: files[rows[row]], self._rendering)
+        with events.progress("Embedding", len(rows), "images", fleeting=True) as meter:
+            (flaws,) = run_cancellable(embed_images(encoders, images, rows, outputs, meter)).values()
+        return cached, flaws
 
     @cached_property
     def _is_on_gpu(self) -> bool:
@@ -297,9 +199,10 @@ class Labeller:
         """The loaded model. If it is not the one that filled the cache, the cached vectors are set aside."""
         name, (spec, weights) = str(self.path), self._encoder
         precision = precisions_of(spec, on_gpu=self._is_on_gpu)[0]
+        encoders = LocalEncoders([Network(name, spec, weights, {}, [precision])], Notices())
         try:
-            encoders = LocalEncoders([Network(name, spec, weights, {}, [precision])], Notices())
-        except WeightsError as error:
+            run_cancellable(encoders.load(use_gpu=True))
+        except (WeightsError, PluginError) as error:
             raise InputError(f"{self.path}: {error}") from None
         profile, fitted = encoders.profiles[name], self.fitted.about["encoder"].get("probe")
         if fitted and not same_fingerprint(fitted, profile.fingerprints[None]):

@@ -93,7 +93,7 @@ class RayBackend(Backend):
                 # A task that only the running nodes may take gives the autoscaler no reason to start another.
                 selector = {"ray.io/node-id": f"in({','.join(node.id for node in nodes)})"}
                 function = _run_cell_on_gpu if options["num_gpus"] else _run_cell
-                limits = options["num_cpus"], self._resources.options.cell_seconds
+                limits = max(options["num_cpus"], 1), self._resources.options.cell_seconds
                 task_ref = function.options(name=name, label_selector=selector, **options).remote(
                     task, *limits, *vectors
                 )

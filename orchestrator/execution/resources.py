@@ -32,9 +32,8 @@ _WORKER_BYTES = 700 << 20  # the memory of a process that has imported torch
 _GPU_SHARE = 0.25
 _GPU_WORTHY_SCORES = 10**9  # with fewer scores, a CPU finishes before a new process has started CUDA
 _REFRESH_SECONDS = 1.0
-T = TypeVar("T")
-
 _SEES_GPUS = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}  # even though the Ray task reserves none
+T = TypeVar("T")
 
 
 class GaveUpError(LimitError):

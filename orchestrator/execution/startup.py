@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import chdir, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 from subprocess import Popen
 from typing import Any
@@ -23,6 +23,7 @@ from orchestrator import events
 from orchestrator.cleanup import end_processes_in, followed_by
 from orchestrator.ray_options import (
     LOOPBACK_ENVIRONMENT,
+    POLL_SECONDS,
     WORKER_ENVIRONMENT,
     RayFailedError,
     bypassing_proxies,
@@ -45,7 +46,6 @@ _FOLDER_VARIABLES = (
 # A socket's path has at most 107 bytes, and Ray adds over 70 to its temporary folder's.
 _LONGEST_TEMPORARY_FOLDER = 28
 _SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
-_POLL_SECONDS = 0.1
 _GRACE_SECONDS = 15.0  # how long cancelled work has to stop cleanly
 
 
@@ -77,16 +77,19 @@ def embedded_ray(**options: Any) -> Iterator[str | None]:
         # Ray respects a container's CPU quota, but not the process's CPU affinity.
         if usable_cores() < ray_internals.counted_cpus():
             defaults["num_cpus"] = usable_cores()
-        with _scratch_folder() as scratch:
+        logs = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()).resolve() / "ray/session_latest/logs"
+        with _scratch_folder() as scratch, ExitStack() as stack:
+            stack.callback(ray.shutdown)
             try:
-                with _explaining_start(), ray_internals.no_cloud_probe(scratch):
+                with ray_internals.no_cloud_probe(scratch):
                     url = _init(scratch, address="local", dashboard_host="127.0.0.1", **defaults | options)
-                if not url and (defaults | options)["include_dashboard"] is None:
-                    events.note("Ray's dashboard did not start, so the work goes on without it")
-                with monitoring_ray(ray_internals.server_processes(), str(ray_internals.logs_folder().resolve())):
-                    yield url
-            finally:
-                ray.shutdown()
+            except Exception as error:  # Ray raises many types, even a bare `Exception`
+                message = f"Ray did not start ({first_line(error)}). Its logs, if any, are in {logs}."
+                raise RayFailedError(message) from error
+            if not url and (defaults | options)["include_dashboard"] is None:
+                events.note("Ray's dashboard did not start, so the work goes on without it")
+            with monitoring_ray(ray_internals.server_processes(), str(ray_internals.logs_folder().resolve())):
+                yield url
 
 
 @contextmanager
@@ -118,16 +121,6 @@ def joined_ray(address: str) -> Iterator[str | None]:
             yield url
         finally:
             ray.shutdown()
-
-
-@contextmanager
-def _explaining_start() -> Iterator[None]:
-    """Turn any error in starting Ray into a one-line `RayFailedError`. Ray raises many types, even bare `Exception`."""
-    try:
-        yield
-    except Exception as error:
-        logs = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()).resolve() / "ray/session_latest/logs"
-        raise RayFailedError(f"Ray did not start ({first_line(error)}). Its logs, if any, are in {logs}.") from error
 
 
 @contextmanager
@@ -208,7 +201,7 @@ def monitoring_ray(servers: Mapping[str, Popen[bytes]], logs: str) -> Iterator[N
         return None
 
     def watch() -> None:
-        while not exited.wait(_POLL_SECONDS):
+        while not exited.wait(POLL_SECONDS):
             if (error := failure()) and cancel_work() and not exited.wait(_GRACE_SECONDS):
                 print(f"error: {error}", file=sys.stderr, flush=True)
                 os._exit(1)

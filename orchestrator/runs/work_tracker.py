@@ -34,11 +34,6 @@ from tasks.study.settings import SHARED_FORMULA_VERSION, Evaluation
 _SAVE_SECONDS = 3.0
 
 
-def error_message(error: BaseException) -> str:
-    """Describe an exception, unwrapping it if Ray passed it on from a worker."""
-    return describe_error(getattr(error, "cause", None) or error)
-
-
 class WorkTracker:
     """Holds the state of every cell in the plan, whether or not this run computes it, and writes the run's folder.
 
@@ -150,7 +145,7 @@ class WorkTracker:
 
     def record_failure(self, cells: Sequence[Cell], error: BaseException) -> None:
         """Record that these cells failed with one error, and warn unless that error has already been reported."""
-        message = error_message(error)
+        message = describe_error(error)
         if all(message != known["error"] for known in self.failures.values()):
             more = f" and {len(cells) - 1:,} more" if len(cells) > 1 else ""
             events.warn(f"{cells[0].label}{more}: {message}", kind="failed")

@@ -45,12 +45,9 @@ class Source(ABC):
     """The supplier of image and prompt vectors for the cells of one model on one dataset.
 
     Attributes:
-        noun: What messages call one of its vectors.
         code: The method and weighting plug-ins, by `module:Class`.
         model_account: What was used and what was left of the model's file or folder, under its name for messages.
     """
-
-    noun = "embedding"
 
     def __init__(self, dataset: Dataset, traits: Traits, cache: Cache) -> None:
         self.dataset, self.traits, self.cache = dataset, traits, cache
@@ -191,7 +188,7 @@ def diagnose(
         vectors = vectors[rows] if len(rows) < len(vectors) else vectors
         copies = rows[np.array([*find_copies(equal_vectors(vectors)).items()], int)].tolist()
         source.cache.write_note(key, note := {"is_collapsed": is_collapsed(vectors), "copies": copies})
-    leak, others = describe_vectors(name, manifest, source.noun, dict(note["copies"]), note["is_collapsed"])
+    leak, others = describe_vectors(name, manifest, dict(note["copies"]), note["is_collapsed"])
     start = "/".join(units[0].cell.subject)
     if leak and not manifest.accepts_leaks and not noted_only:
         raise InputError(f"{start}: {leak}")
@@ -240,8 +237,6 @@ class PrecomputedSource(FileSource):
 
     `may_skip` says of a dataset's name whether its images that have no vector are left out.
     """
-
-    noun = "stored vector"
 
     def __init__(self, spec: PrecomputedSpec, dataset: Dataset, cache: Cache, may_skip: Callable[[str], bool]) -> None:
         self._spec, self.file = spec, EmbeddingFile(spec.path_for(dataset.name))

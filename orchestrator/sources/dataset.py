@@ -12,7 +12,7 @@ from typing import Any
 import polars as pl
 
 from orchestrator import events
-from orchestrator.cache.files import MOST_IMAGE_BYTES, Check, FileFacts, FileIndex, HashedFile, Meanwhile
+from orchestrator.cache.files import MOST_IMAGE_BYTES, Check, File, FileFacts, FileIndex, Meanwhile, content_of
 from orchestrator.cache.keys import digest_bytes, digest_of
 from orchestrator.cache.store import Cache, unpack
 from orchestrator.sweepfile.schema import Sweep
@@ -140,22 +140,12 @@ class Dataset:
         """Return the one of the `originals` that has an image."""
         return self.parts[0 if self.manifest.table["borrowed"][int(row)] else 1] if self.parts else self
 
-    def locate(self, rows: Sequence[int]) -> list[HashedFile | bytes]:
-        """Return where the hashed files in `rows` are. An image that orch draws has no file, so its bytes are given."""
-        indexes = ((row, self.home(row).index) for row in rows)
-        return [index.locate(self.manifest.files[row]) if index else self._read(row) for row, index in indexes]
-
-    def read(self, rows: Sequence[int]) -> list[bytes]:
-        """Return the bytes of the hashed files in `rows`, or raise an `InputError` if one has changed."""
-        return list(map(self._read, rows))
-
-    def _read(self, row: int) -> bytes:
-        home, file = self.home(row), self.manifest.files[row]
-        if not isinstance(home.manifest.source, Path):
-            return home.manifest.source.read(file)
-        if home.index is None or (content := home.index.read(file)) is None:
-            raise InputError(f"{self.path(row)} changed or went away during the run. Run again.")
-        return content
+    def locate(self, row: int) -> File:
+        """Return where an image's hashed file is. An image that orch draws has no file, so its bytes are given."""
+        home, name = self.home(row), self.manifest.files[row]
+        if isinstance(home.manifest.source, Path):
+            return home.index.locate(name) if home.index else None
+        return home.manifest.source.read(name)
 
     def path(self, row: int) -> str:
         """Return the path of an image's file, or the recipe of an image that orch draws."""
@@ -171,7 +161,7 @@ class Dataset:
     def image(self, row: int) -> tuple[str, Callable[[], bytes]] | None:
         """Return a hash that identifies an image and a function that reads it; None if it is missing or too large."""
         if self.facts or not isinstance(self.home(row).manifest.source, Path):
-            return self.digests[row] or digest_of(self.path(row)), lambda: self.read([row])[0]
+            return self.digests[row] or digest_of(self.path(row)), lambda: content_of(self.locate(row)) or b""
         if not os.path.isfile(path := Path(self.path(row))) or (status := path.stat()).st_size > MOST_IMAGE_BYTES:  # noqa: PTH113
             return None
         return digest_of([str(path), status.st_size, status.st_ctime_ns, "as viewed"]), path.read_bytes

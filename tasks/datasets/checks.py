@@ -81,11 +81,11 @@ def disputed_pairs(name: str, manifest: Manifest) -> Iterator[str]:
 
 
 def describe_vectors(
-    name: str, manifest: Manifest, noun: str, copies: Mapping[int, int], is_collapsed: bool
+    name: str, manifest: Manifest, copies: Mapping[int, int], is_collapsed: bool
 ) -> tuple[str | None, str | None]:
     """Return a message on the leaks that only a model's vectors show, and a warning about other equal vectors.
 
-    `noun` is what to call a vector, and `copies` maps a row to the first that has the same one.
+    `copies` maps a row to the first that has the same one.
     """
     firsts, table = np.arange(len(manifest.table)), manifest.table
     files = first_rows(table["digest"].fill_null(table["image"]))
@@ -96,7 +96,7 @@ def describe_vectors(
     others = {row: first for row, first in copies.items() if first not in leaked and files[row] != files[first]}
     about = f"{counted(len(others), 'image')} with the same embedding as a different file. They may be copies, or look "
     warning = f"{about}blank to the model:{list_alike(manifest, others)}" if others else None
-    return describe_leaks(name, manifest, {noun: firsts}).get(noun) if leaked else None, warning
+    return describe_leaks(name, manifest, {"embedding": firsts}).get("embedding") if leaked else None, warning
 
 
 def _advice(manifest: Manifest, noun: str) -> str:

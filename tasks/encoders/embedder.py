@@ -148,7 +148,7 @@ class Embedder:
                     self._forwards[precision] = self.forward("float32")
             return self._forwards[precision]
 
-    def decode(self, files: Sequence[bytes], rendering: Rendering) -> list[Input]:
+    def decode(self, files: Sequence[bytes | None], rendering: Rendering) -> list[Input]:
         """Decode image files in this process, on all its threads."""
         prepare = self.recipe.levels if self.recipe else lambda image: np.asarray(self.encoder.transform(image))
         return list(self._pool.map(partial(model_input, rendering=rendering, prepare=prepare), files))

@@ -9,13 +9,16 @@ Run as a program, this module prints the version of torch and the state of each 
 import gc
 import json
 import re
+import socket
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from typing import TypeVar
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 from tasks.errors import first_line
 from tasks.hardware.cards import PUBLISHED_BUILDS, Build, explain, find_cards
@@ -41,8 +44,8 @@ class MemoryFallback:
     Once a fallback has been needed, all later work starts with that fallback.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._step = device, 0
+    def __init__(self, device: torch.device | str) -> None:
+        self._device, self._step = torch.device(device), 0
 
     @property
     def notice(self) -> str | None:
@@ -77,6 +80,17 @@ def use_threads(count: int) -> None:
         torch.set_num_threads(count)
 
 
+def limit_threads(count: int) -> None:
+    """Limit both torch and NumPy's BLAS, whose threads torch's setting does not reach, to this many threads."""
+    use_threads(count)
+    _native_libraries().limit(limits=count, user_api="blas")
+
+
+@cache
+def _native_libraries() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
 @contextmanager
 def keeping_threads() -> Iterator[None]:
     """Restore torch's number of threads after the block, as a pool's setting becomes new threads' default."""
@@ -90,6 +104,13 @@ def keeping_threads() -> Iterator[None]:
 def thread_pool(size: int, *, torch_threads: int = 1) -> ThreadPoolExecutor:
     """Return a pool of `size` threads, in each of which torch uses `torch_threads` threads."""
     return ThreadPoolExecutor(size, initializer=use_threads, initargs=(torch_threads,))
+
+
+def choose_device(*, use_gpu: bool) -> tuple[torch.device, str | None]:
+    """Return the device to compute on, and the reason if that is the CPU although a GPU was to be used."""
+    if use_gpu and (problem := gpu_problem()):
+        return torch.device("cpu"), f"torch cannot use a GPU of {socket.gethostname()}: {problem}"
+    return torch.device("cuda" if use_gpu else "cpu"), None
 
 
 def gpu_problem(index: int = 0) -> str | None:

@@ -236,8 +236,13 @@ def decode(file: bytes, rendering: Rendering = Rendering()) -> Image.Image:
         return rendering.apply(image)[0]
 
 
-def model_input(file: bytes, rendering: Rendering, prepare: Callable[[Image.Image], NDArray[Any]]) -> Input:
-    """Decode an image file and `prepare` it for a model, or return the reason why it cannot be decoded."""
+def model_input(file: bytes | None, rendering: Rendering, prepare: Callable[[Image.Image], NDArray[Any]]) -> Input:
+    """Decode an image file and `prepare` it for a model, or return the reason why it cannot be decoded.
+
+    `file` is None if it could not be read with the content that was hashed.
+    """
+    if file is None:
+        return "changed or went away during the run"
     try:
         return prepare(decode(file, rendering))
     except BadImageError as error:

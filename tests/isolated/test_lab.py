@@ -106,7 +106,6 @@ def test_up_sweep_report_down(lab, tmp_path, orch, request):
     ray("down")
     assert not raylets(head) and "is not up" in typed("status")[1]
 
-    request.getfixturevalue("shared_ray")
     request.getfixturevalue("monkeypatch").setenv("ORCH_DATA", str(data))
     assert orch("sweep", laptop / "sweeps/test.yaml", "--local").status == 0
     assert_frame_equal(metrics_of(laptop), metrics_of(tmp_path), check_exact=True)

@@ -53,7 +53,7 @@ def test_a_sweep_and_its_dashboard_stay_on_loopback(tmp_path):
 
 
 @pytest.mark.parametrize("option", ["--cache", pytest.param("--results", marks=pytest.mark.slow)])
-def test_a_full_disk_damages_nothing(orch, shared_ray, tmp_path, option):
+def test_a_full_disk_damages_nothing(orch, tmp_path, option):
     write_study(tmp_path)
     (small := tmp_path / "small").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "small", small], check=True)

@@ -9,7 +9,7 @@ from tests.support.awkward import write_awkward_sweep
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_page_loads_with_no_error_and_no_request(orch, shared_ray, tmp_path):
+def test_the_page_loads_with_no_error_and_no_request(orch, tmp_path):
     assert (
         orch("sweep", write_awkward_sweep(tmp_path, experiments={"main": {}, "groups": {"task": "robustness"}})).status
         == 0

@@ -22,8 +22,6 @@ from tests.support.command import metrics_of
 from tests.support.layered import HELPERS, WEIGHTS, rewrite, write_layered
 from tests.support.synthetic import write_image, write_sweep
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 
 def assert_as_from_a_cold_cache(orch, folder):
     orch("sweep", "sweep.yaml").succeeded()
@@ -58,7 +56,7 @@ def test_a_saved_folder_may_be_relative_and_may_move(orch, tmp_path):
 
 @pytest.mark.parametrize("name", ["last.txt", "third-party/vendored.py", "images/3.png"])
 @pytest.mark.slow
-@pytest.mark.on_ray
+@pytest.mark.usefixtures("shared_ray")
 def test_a_file_that_is_overwritten_while_ray_starts_is_not_cached_as_the_old(orch, tmp_path, monkeypatch, name):
     write_layered(tmp_path)
     original = (tmp_path / name).read_bytes()

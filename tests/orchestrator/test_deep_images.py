@@ -39,7 +39,7 @@ def test_only_deep_images_have_the_scale_in_their_keys():
 
 
 @pytest.mark.slow
-def test_deep_images_give_the_numbers_of_their_8_bit_versions(orch, tmp_path, in_process):
+def test_deep_images_give_the_numbers_of_their_8_bit_versions(orch, tmp_path):
     write_study(tmp_path, experiments=ONE_FIT)
     draw(deep=0)
     orch("sweep", "sweep.yaml").succeeded()
@@ -66,7 +66,7 @@ def test_deep_images_give_the_numbers_of_their_8_bit_versions(orch, tmp_path, in
 
 
 @pytest.mark.slow
-def test_each_dataset_of_a_model_has_its_scale_and_train_from_borrows_it(orch, tmp_path, in_process):
+def test_each_dataset_of_a_model_has_its_scale_and_train_from_borrows_it(orch, tmp_path):
     write_study(tmp_path)
     draw(deep=4)
     Path("bright").mkdir()
@@ -92,7 +92,7 @@ def test_test_images_in_other_units_are_refused(orch, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_fitted_file_scales_new_images_as_its_training_images(orch, tmp_path, in_process):
+def test_a_fitted_file_scales_new_images_as_its_training_images(orch, tmp_path):
     write_study(tmp_path, experiments=ONE_FIT)
     dimmest = pl.read_csv("labels.csv").filter(attr="a0")["image"][0]
 

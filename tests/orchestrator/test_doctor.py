@@ -78,7 +78,6 @@ def test_what_a_sweep_would_refuse_is_a_problem(doctor, tmp_path):
     assert status == 1 and "nolabel" in out
 
 
-@pytest.mark.usefixtures("in_process")
 @pytest.mark.slow
 def test_only_the_work_that_is_not_cached_is_counted(doctor, orch, tmp_path):
     images = write_study(tmp_path)

@@ -35,7 +35,7 @@ def test_one_core_a_long_tmpdir_and_a_proxy_all_at_once(tmp_path, server):
     env = {name: value for name, value in os.environ.items() if name.lower() not in ("no_proxy", "ray_tmpdir")}
     env |= proxies | {"TMPDIR": str(long)}
     one_core = ("taskset", "-c", str(min(os.sched_getaffinity(0))))
-    with running("sweep", "sweep.yaml", cwd=tmp_path, env=env, prefix=one_core) as sweep:
+    with running("sweep", "sweep.yaml", "--ray", cwd=tmp_path, env=env, prefix=one_core) as sweep:
         assert sweep.status() == 0
     assert "Running on 1 CPU core and" in sweep.output and statuses(tmp_path) == ["computed"] * 2
     assert record_of(tmp_path)["hardware"]["driver"]["cpus"] == 1

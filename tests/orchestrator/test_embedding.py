@@ -11,8 +11,6 @@ from tests.support.command import embedded_counts, heavy_imports, metrics_of, re
 from tests.support.study import write_study
 from tests.support.synthetic import file_of, make_image, make_labels, write_image, write_images, write_sweep
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 # A whole JPEG with a sound header, and a Huffman table that is not.
 BROKEN_INSIDE = file_of(make_image(0), "JPEG").replace(b"\xff\xc4", b"\xff\xc4\x00\x04\xff\xff\xff\xc4", 1)
 
@@ -50,7 +48,7 @@ def test_each_image_is_embedded_once(orch, tmp_path, names, dino):
 
 
 @pytest.mark.slow
-@pytest.mark.on_ray
+@pytest.mark.usefixtures("shared_ray")
 def test_models_take_turns_and_one_without_weights_fails_alone(orch, tmp_path, names, dino):
     shutil.copytree(dino["name"], tmp_path / "cut")
     (tmp_path / "cut" / "model.safetensors").write_bytes(b"cut off")
@@ -83,7 +81,7 @@ def test_one_pass_serves_two_poolings_with_the_vectors_of_their_own_passes(orch,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("harm", ["none", "altered"])
-@pytest.mark.on_ray
+@pytest.mark.usefixtures("shared_ray")
 def test_the_driver_sends_images_only_to_a_node_that_lacks_what_was_hashed(orch, tmp_path, monkeypatch, harm):
     write_study(tmp_path, experiments={"main": {}})
     orch("sweep", "sweep.yaml", "--cache", "clean").succeeded()

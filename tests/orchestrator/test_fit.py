@@ -12,8 +12,6 @@ from tests.support.command import statuses
 from tests.support.study import write_study
 from tests.support.synthetic import write_sweep
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 OWN = """
 import torch
 

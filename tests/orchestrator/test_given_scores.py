@@ -21,7 +21,7 @@ BOTH = {"world": ["open", "closed"], "top_k": 2}
 
 
 @pytest.fixture
-def arrays(tmp_path, stored, in_process):
+def arrays(tmp_path, stored):
     return cosine_arrays(tmp_path / "labels.csv", tmp_path / "mine.npz")
 
 
@@ -43,7 +43,7 @@ def test_shuffled_cosines_give_the_numbers_of_zs_pair(orch, tmp_path, arrays, mo
     assert "0 computed, 2 cached" in orch("sweep", "sweep.yaml").succeeded().out
 
 
-def test_on_the_fashion_photographs(orch, tmp_path, reference, in_process):
+def test_on_the_fashion_photographs(orch, tmp_path, reference):
     table, vectors = (reference / "data/fashion" / name for name in ("labels.csv", "siglip-b.npz"))
     np.savez(tmp_path / "ours.npz", **cosine_arrays(table, vectors))
     scores = {"encoder": "scores", "path": "ours.npz"}

@@ -10,7 +10,7 @@ from orchestrator.runs.scores import scores_of
 from tests.support.command import metrics_of
 from tests.support.synthetic import write_sweep
 
-pytestmark = pytest.mark.usefixtures("shared_ray", "stored")
+pytestmark = pytest.mark.usefixtures("stored")
 
 
 def robustness(folder, path="labels.csv", **keys):

@@ -9,8 +9,6 @@ from tasks.datasets.prompts import Prompts
 from tests.support.command import metrics_of
 from tests.support.synthetic import make_labels, write_sweep
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 
 @pytest.mark.slow
 def test_groups_agree_with_the_predictions_and_the_metrics(orch, tmp_path, stored):

@@ -158,7 +158,7 @@ class Gated:
 
 
 @pytest.fixture
-def study(tmp_path, in_process):
+def study(tmp_path):
     """Write a sweep with a zero-shot cell and a fitted one. Return its labels, and its images' names."""
     labels = make_labels(attrs=4, objs=4, most=30)
     (tmp_path / "gate").mkdir()
@@ -212,7 +212,7 @@ def test_an_early_result_of_a_cpu_does_not_outweigh_all_the_vectors_of_a_gpu(orc
 
 
 @pytest.mark.slow
-@pytest.mark.on_ray
+@pytest.mark.usefixtures("shared_ray")
 def test_a_cell_is_saved_while_the_encoder_still_holds_every_core(orch, tmp_path, study):
     seen, stop = [], threading.Event()
 

@@ -13,8 +13,6 @@ from tasks.model.probabilities import Familiarity
 from tests.support.study import write_study
 from tests.support.synthetic import make_embeddings, make_labels, write_sweep
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 
 def test_two_lines_label_image_files_as_the_command_does(orch, tmp_path, monkeypatch):
     from orchestrator.execution import new_images

@@ -12,8 +12,6 @@ from orchestrator import load_run, predictions, run_sweep
 from tests.support.command import embedded_counts, metrics_of, statuses
 from tests.support.synthetic import make_labels, write_images, write_sweep
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 
 @pytest.fixture
 def layered(tmp_path, stored):

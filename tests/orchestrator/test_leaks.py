@@ -88,10 +88,10 @@ def test_an_identical_stored_vector_stops_every_run_until_it_is_accepted(orch, t
     copy_vector(stored, first_of("train"), first_of("test"))
     for _ in range(2):
         orch("sweep", sweep_of(tmp_path, accept_leaks=True)).succeeded()
-        assert sum("1 test image with the same stored vector" in w for w in record_of(tmp_path)["warnings"]) == 1
+        assert sum("1 test image with the same embedding" in w for w in record_of(tmp_path)["warnings"]) == 1
         assert "dataset 'toy' has 1 test image" in orch("data", "check", "sweep.yaml").succeeded().out
         sweep_of(tmp_path)
-        assert_stopped(orch, "1 test image with the same stored vector", first_of("test"))
+        assert_stopped(orch, "1 test image with the same embedding", first_of("test"))
 
 
 def test_a_copy_between_training_and_validation_is_only_warned_of(orch, tmp_path, stored):
@@ -151,7 +151,7 @@ def test_train_from_a_dataset_that_lists_the_same_images(orch, tmp_path, stored,
     orch("sweep", transfer(tmp_path, path)).succeeded()
     sweep = transfer(tmp_path, path, studio={"accept_leaks": True})
     said = orch("sweep", sweep, "--set", "datasets.street.path=street.csv").refused().err
-    assert f"{(table['split'] != 'test').sum()} test images with the same stored vector" in said and "'studio'" in said
+    assert f"{(table['split'] != 'test').sum()} test images with the same embedding" in said and "'studio'" in said
 
 
 def test_train_from_finds_identical_files_and_shared_groups(orch, tmp_path, stored):
@@ -177,13 +177,13 @@ def test_a_benchmark_runs_as_it_was_published(orch, tmp_path):
     keys["experiments"] = {"main": {"task": "robustness", "methods": ["int_prim"]}}
     orch("sweep", write_sweep(tmp_path, **keys)).succeeded()
     kept = str(record_of(tmp_path)["warnings"])
-    assert "1 test image with the same content" in kept and "1 test image with the same stored vector" in kept
+    assert "1 test image with the same content" in kept and "1 test image with the same embedding" in kept
     write_study(tmp_path, **keys)
     assert "1 test image with the same content" in orch("data", "check", "sweep.yaml").succeeded().out
 
 
 @pytest.mark.slow
-def test_a_leak_that_shows_only_in_the_embeddings_stops_the_run(orch, tmp_path, in_process):
+def test_a_leak_that_shows_only_in_the_embeddings_stops_the_run(orch, tmp_path):
     write_study(tmp_path, experiments=ONE_FIT)
     (tmp_path / first_of("test")).write_bytes((tmp_path / first_of("train")).read_bytes() + b"\0")
     said = " ".join(orch("sweep", "sweep.yaml").refused().err.split())

@@ -14,8 +14,6 @@ from tests.support.command import embedded_counts, metrics_of, record_of
 from tests.support.study import write_study
 from tests.support.synthetic import make_image, write_sweep
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 ONE_FIT = {"main": {"methods": ["int_prim"]}}
 AS_STORED = ("--set", "models.m0.preprocess.as_stored=true")
 

@@ -15,7 +15,7 @@ from tests.support.synthetic import make_labels, write_images, write_sweep
 
 
 @pytest.fixture(autouse=True)
-def run(orch, tmp_path, stored, in_process):
+def run(orch, tmp_path, stored):
     write_images(tmp_path, make_labels())
     models = {"mine": {"encoder": "precomputed", "path": "mine.npz", "display_name": "My <b>$net$"}}
     experiments = {"main": {"methods": ["zs_pair", "gde_pair", "int_prim"]}, "groups": {"task": "robustness"}}

@@ -9,7 +9,7 @@ import pytest
 from orchestrator import make_table
 from tests.support.synthetic import write_sweep
 
-pytestmark = pytest.mark.usefixtures("in_process", "stored")
+pytestmark = pytest.mark.usefixtures("stored")
 
 MAIN = {
     "methods": ["zs_pair", "gde_prim", "gls_pair"],

@@ -103,7 +103,7 @@ def authors_prompts():
     }
 
 
-@pytest.mark.usefixtures("in_process", "benchmarks")
+@pytest.mark.usefixtures("benchmarks")
 @pytest.mark.slow
 def test_an_encoder_is_asked_exactly_the_authors_strings(orch, tmp_path):
     (tmp_path / "logger.py").write_text(LOGGING_ENCODER)
@@ -118,7 +118,7 @@ def test_an_encoder_is_asked_exactly_the_authors_strings(orch, tmp_path):
     assert f"{len(PUBLISHED.filter(model='clip-l'))} of the 829" in compared and "plug-in" in compared
 
 
-@pytest.mark.usefixtures("in_process", "benchmarks")
+@pytest.mark.usefixtures("benchmarks")
 @pytest.mark.slow
 def test_the_paper_runs_on_miniature_data_and_models(orch, tmp_path, tiny_talk2dino):
     write_open_clip(tmp_path / "clip", quick_gelu=True, vision_cfg=VISION | {"image_size": 224, "patch_size": 56})

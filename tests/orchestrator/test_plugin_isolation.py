@@ -71,9 +71,12 @@ def values(folder, method, **columns):
     return metrics_of(folder).filter(method=method, **columns).select("world", "metric", "value")
 
 
-@pytest.mark.parametrize("where", ["in_process", "shared_ray"])
-def test_no_plug_in_changes_another_result(orch, tmp_path, request, where):
-    request.getfixturevalue(where)
+@pytest.mark.usefixtures("shared_ray")
+def test_no_plug_in_changes_another_result_on_ray(orch, tmp_path):
+    test_no_plug_in_changes_another_result(orch, tmp_path)
+
+
+def test_no_plug_in_changes_another_result(orch, tmp_path):
     (tmp_path / "mine.py").write_text(PLUGINS)
     main = {"weighting": "sample", "world": ["open", "closed"]}
     orch(
@@ -119,7 +122,7 @@ def test_a_narrowed_sweep_keeps_the_rows_that_a_new_method_or_an_edit_leaves_tru
     assert_frame_equal(rows_of_b(), before.filter(method="gls_pair"))
 
 
-def test_a_module_of_the_same_name_on_the_callers_path_is_not_run(orch, tmp_path, in_process, monkeypatch):
+def test_a_module_of_the_same_name_on_the_callers_path_is_not_run(orch, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(PLUGINS)
     (other := tmp_path / "notebooks").mkdir()
     (other / "mine.py").write_text("raise ValueError")

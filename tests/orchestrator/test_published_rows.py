@@ -17,7 +17,7 @@ OPEN = ("--metric", "hm_field", "--only", "world=open", "--published", "papers.c
 
 
 @pytest.fixture(autouse=True)
-def run(orch, tmp_path, stored, in_process):
+def run(orch, tmp_path, stored):
     np.savez(tmp_path / "ours.npz", **cosine_arrays(tmp_path / "labels.csv", tmp_path / "mine.npz"))
     sweep = write_scores_sweep(tmp_path, {"main": {"methods": ["zs_prim", "int_prim"], "world": ["open", "closed"]}})
     other = "datasets.other={format: table, path: labels.csv, max_per_pair: 5, display_name: Other set}"

@@ -11,8 +11,6 @@ from tests.support.command import embedded_counts, metrics_of, record_of, status
 from tests.support.study import write_study
 from tests.support.synthetic import write_sweep
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 METHODS = ["zs_pair", "gde_pair", "ridge_probe"]
 
 

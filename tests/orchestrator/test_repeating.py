@@ -33,7 +33,7 @@ class Mine:
 
 
 @pytest.mark.slow
-def test_a_run_is_repeated_elsewhere_and_its_code_runs_only_when_asked(orch, in_process, tmp_path, monkeypatch):
+def test_a_run_is_repeated_elsewhere_and_its_code_runs_only_when_asked(orch, tmp_path, monkeypatch):
     (author := tmp_path / "author").mkdir()
     (author / "mine.py").write_text(METHOD.replace("MARK", repr(str(mark := tmp_path / "imported"))))
     (author / "helper.py").write_text("SIGN = 1\n")

@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 
 from orchestrator import load_run, predictions
 from tests.support.awkward import LABELS, write_awkward_sweep
-from tests.support.command import ROOT, heavy_imports, metrics_of, orch_without_ray
+from tests.support.command import ROOT, heavy_imports, metrics_of, orch_here
 from tests.support.synthetic import write_sweep
 
 
@@ -22,8 +22,7 @@ from tests.support.synthetic import write_sweep
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     assert (
-        orch_without_ray("sweep", write_awkward_sweep(folder), "--results", folder / "results", "--cache", folder / "c")
-        == 0
+        orch_here("sweep", write_awkward_sweep(folder), "--results", folder / "results", "--cache", folder / "c") == 0
     )
     return folder
 
@@ -124,7 +123,7 @@ def test_csv_has_the_metrics_of_the_other_formats(orch, run):
     }
 
 
-def test_experiments_that_differ_only_in_their_prompts_are_told_apart(orch, tmp_path, stored, in_process):
+def test_experiments_that_differ_only_in_their_prompts_are_told_apart(orch, tmp_path, stored):
     other = np.char.replace(stored["texts"], "a photo", "a sketch")
     vectors = stored["text_embeddings"]
     both = {"texts": np.append(stored["texts"], other), "text_embeddings": np.vstack([vectors, vectors[::-1]])}

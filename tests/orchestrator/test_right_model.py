@@ -64,7 +64,7 @@ def test_a_plug_ins_networks_run_in_evaluation_mode_and_changing_vectors_are_sto
 
 
 @pytest.mark.slow
-def test_weights_that_a_plug_in_loads_by_itself_never_get_stale_vectors(orch, in_process, tmp_path):
+def test_weights_that_a_plug_in_loads_by_itself_never_get_stale_vectors(orch, tmp_path):
     def train(seed):
         save_file({"weight": torch.randn(8, 48, generator=torch.Generator().manual_seed(seed))}, "own.safetensors")
 
@@ -85,7 +85,7 @@ def test_weights_that_a_plug_in_loads_by_itself_never_get_stale_vectors(orch, in
 
 
 @pytest.mark.slow
-def test_a_fitted_file_keeps_its_backbones_pooling(orch, in_process, tmp_path):
+def test_a_fitted_file_keeps_its_backbones_pooling(orch, tmp_path):
     config = transformers.BeitConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32)
     for part in (shaken(transformers.BeitModel(config)), transformers.ViTImageProcessor(size=32)):
         part.save_pretrained(tmp_path / "beit")
@@ -119,9 +119,7 @@ def upgrade_library(monkeypatch):
     monkeypatch.setattr("tasks.encoders.models.base.Encoder.finish", lambda encoder, features: features.flip(1).float())
 
 
-def test_forcing_a_dataset_with_nothing_cached_never_joins_old_vectors_to_new(
-    orch, in_process, tmp_path, tiny_clip, monkeypatch
-):
+def test_forcing_a_dataset_with_nothing_cached_never_joins_old_vectors_to_new(orch, tmp_path, tiny_clip, monkeypatch):
     labels = make_labels(attrs=3, objs=3)
     write_images(tmp_path, labels)
     (street := tmp_path / "street").mkdir()
@@ -140,7 +138,7 @@ def test_forcing_a_dataset_with_nothing_cached_never_joins_old_vectors_to_new(
 
 
 @pytest.mark.slow
-def test_forcing_one_dataset_outdates_the_changed_models_other_rows(orch, in_process, tmp_path, monkeypatch):
+def test_forcing_one_dataset_outdates_the_changed_models_other_rows(orch, tmp_path, monkeypatch):
     table = {"format": "table", "path": "labels.csv"}
     write_study(tmp_path, concepts=3, datasets={"a": table, "b": table | {"max_per_pair": 4}}, experiments=ONE_FIT)
     orch("sweep", "sweep.yaml").succeeded()

@@ -9,10 +9,9 @@ import polars as pl
 import pytest
 
 from orchestrator import load_run, predictions, run_sweep
+from orchestrator.cache.embeddings import EmbeddingStore
 from tests.support.study import write_study
 from tests.support.synthetic import make_labels, write_images, write_sweep
-
-pytestmark = pytest.mark.usefixtures("in_process")
 
 
 def table_of(done):
@@ -42,16 +41,10 @@ def test_search_ranks_by_the_probabilities_that_predict_gives(orch, tmp_path, st
 
 
 def test_a_second_search_embeds_only_what_is_new(orch, tmp_path, monkeypatch):
-    from tasks.encoders.embedder import Embedder
-
     count = write_study(tmp_path, concepts=3, experiments={"main": {"methods": "gls_pair"}})
     assert orch("fit", "sweep.yaml").status == 0
-    embedded, embed = [], Embedder.images
-    monkeypatch.setattr(
-        Embedder,
-        "images",
-        lambda self, files, *more, **keys: embedded.extend(files) or embed(self, files, *more, **keys),
-    )
+    embedded, add = [], EmbeddingStore.add
+    monkeypatch.setattr(EmbeddingStore, "add", lambda own, keys, rows: embedded.extend(keys) or add(own, keys, rows))
 
     def search(*options):
         embedded.clear()
@@ -118,7 +111,7 @@ def test_new_images_take_the_sweeps_gpu_path_and_its_cache(orch, tmp_path, tiny_
 
     _, on_cpu = predict()
     with gpu(), monkeypatch.context() as patch:
-        patch.setattr("orchestrator.execution.new_images.Labeller._is_on_gpu", True)
+        patch.setattr("orchestrator.execution.new_images.NewImages._is_on_gpu", True)
         _, on_gpu = predict("--cache", "other")
     assert on_gpu.select("image", "attr", "obj").equals(on_cpu.select("image", "attr", "obj"))
     _, cached = predict("--cache", "other")

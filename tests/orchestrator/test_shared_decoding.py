@@ -12,7 +12,7 @@ from tests.support.checkpoints import write_dual, write_meru
 from tests.support.command import embedded_counts, metrics_of, record_of
 from tests.support.synthetic import make_labels, write_images, write_sweep
 
-pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 PREPROCESS = {"resize": 36, "squash": True, "crop": 32, "mean": 0.4, "std": 0.25}
 
@@ -124,7 +124,7 @@ def test_patches_are_pooled_without_loading_their_model_again(orch, tmp_path, co
     assert sum(embedded_counts(tmp_path, "images_read")) == count
 
 
-@pytest.mark.on_ray
+@pytest.mark.usefixtures("shared_ray")
 def test_an_actor_holds_several_models(orch, tmp_path, count, five):
     sweep = write_sweep(tmp_path, models={name: five[name] for name in ("meru", "baseline")})
     assert "one by one" not in orch("sweep", sweep).succeeded().out

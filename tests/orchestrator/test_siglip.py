@@ -8,7 +8,7 @@ from PIL import Image
 from tests.support.command import embedded_counts, metrics_of
 from tests.support.synthetic import write_sweep
 
-pytestmark = [pytest.mark.download, pytest.mark.slow, pytest.mark.usefixtures("in_process")]
+pytestmark = [pytest.mark.download, pytest.mark.slow]
 SIGLIP = {"encoder": "transformers", "name": "google/siglip-base-patch16-224"}
 
 

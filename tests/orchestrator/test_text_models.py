@@ -16,8 +16,6 @@ from tests.support.command import embedded_counts, heavy_imports, metrics_of, re
 from tests.support.dense import DenseCell, dense_metrics, literal_pooled_scores
 from tests.support.synthetic import make_labels, write_images, write_sweep
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 LABELS = make_labels(attrs=4, objs=4)
 NUMBERS = {"pair": np.arange(16), "attr": np.arange(4), "obj": np.arange(4)}
 EXPERIMENTS = {"main": {"weighting": "alignment", "world": ["open", "closed"]}, "groups": {"task": "robustness"}}
@@ -72,7 +70,7 @@ def test_only_new_prompts_are_embedded_and_only_images_depend_on_preprocessing(o
 
 
 @pytest.mark.slow
-@pytest.mark.on_ray
+@pytest.mark.usefixtures("shared_ray")
 def test_talk2dino_pools_the_patches_by_each_candidate(orch, tmp_path, files, tiny_talk2dino):
     feasible = {"feasibility": "primitives", "methods": ["zs_pair", "zs_prim"], "top_k": 2}
     sweep = write_sweep(tmp_path, models={"dino": tiny_talk2dino}, experiments=EXPERIMENTS | {"feasible": feasible})

@@ -13,8 +13,6 @@ from tests.support.published import ROWS, write_shards
 from tests.support.study import write_study
 from tests.support.synthetic import write_sweep
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 MAIN = {"main": {"methods": "gde_prim", "datasets": ["street"]}}
 TABLE = {"format": "table", "path": "labels.csv"}
 

@@ -87,7 +87,7 @@ def test_each_method_and_world_takes_its_best_trial_on_validation_data(orch, tmp
     assert not metrics_of(tmp_path).equals(table)
 
 
-def test_without_validation_images_tuning_uses_the_training_images_or_stops(orch, in_process, tmp_path):
+def test_without_validation_images_tuning_uses_the_training_images_or_stops(orch, tmp_path):
     table = pl.read_csv("labels.csv").filter(pl.col("split") != "val")
     table.write_csv("labels.csv")
     orch("sweep", write_sweep(tmp_path, experiments=tuned([0.1, 1]))).succeeded()

@@ -33,7 +33,6 @@ def test_init_writes_files_that_work_and_overwrites_none(orch, tmp_path):
     )
 
 
-@pytest.mark.usefixtures("in_process")
 @pytest.mark.slow
 def test_a_cached_rerun_opens_no_image_and_pruning_spares_what_it_used(orch, tmp_path):
     write_study(tmp_path, experiments={"main": {"weighting": ["uniform", "sample"]}})

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from tests.support.synthetic import write_sweep
 
-pytestmark = pytest.mark.usefixtures("in_process", "stored")
+pytestmark = pytest.mark.usefixtures("stored")
 
 HASH_LIKE = "0123456789abcdef01234567"
 ONE_FIT = {"main": {"methods": ["int_prim"]}}

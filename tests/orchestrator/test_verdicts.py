@@ -41,7 +41,6 @@ def test_too_few_drawn_pairs_name_no_winner(orch, tmp_path, share, pairs):
     assert metrics_of(tmp_path)["low"].is_null().all() == (pairs == "1 unseen pair")
 
 
-@pytest.mark.usefixtures("in_process")
 def test_equally_good_models_seldom_have_a_winner(tmp_path):
     assert false_winners(tmp_path, 20) <= 2
 

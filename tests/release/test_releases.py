@@ -117,7 +117,6 @@ def test_a_file_without_a_released_column_is_still_called_damaged(release, orch,
     assert done.status == 2 and "metrics.parquet: missing or damaged" in done.err and "value" in done.err
 
 
-@pytest.mark.usefixtures("in_process")
 @pytest.mark.slow
 def test_a_cache_has_every_vector_and_gives_the_same_numbers_where_no_formula_was_corrected(release, orch, tmp_path):
     done, found = orch("sweep", "sweep.yaml").succeeded(), experiments_by_status(tmp_path)
@@ -139,7 +138,6 @@ def test_a_cache_has_every_vector_and_gives_the_same_numbers_where_no_formula_wa
             np.testing.assert_array_equal(again[name], array)
 
 
-@pytest.mark.usefixtures("in_process")
 @pytest.mark.slow
 def test_a_narrowed_sweep_keeps_the_other_rows_of_a_stored_run(release, orch, tmp_path):
     assert orch("data", "check", "sweep.yaml", "--cache", "empty").status == 0  # the moved images are hashed anew
@@ -153,7 +151,6 @@ def test_a_narrowed_sweep_keeps_the_other_rows_of_a_stored_run(release, orch, tm
     assert_holds(load_run(earlier).metrics, stored)
 
 
-@pytest.mark.usefixtures("in_process")
 @pytest.mark.slow
 def test_exported_embeddings_and_plug_ins_give_the_same_numbers(release, orch, tmp_path):
     exported = "models.colours={encoder: precomputed, path: 'embeddings/{dataset}/colours.npz'}"

@@ -44,12 +44,6 @@ def orch_here(*arguments):
     return stop.value.code or 0
 
 
-def orch_without_ray(*arguments):
-    """As `orch_here`, and with the cells in this process too, even if another test has started the shared Ray."""
-    with mock.patch("orchestrator.commands.session.is_small", return_value=True):
-        return orch_here(*arguments)
-
-
 def orch_process(*arguments, cwd, env=None):
     """In a process of its own, which starts its own Ray."""
     done = subprocess.run([ORCH, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, text=True, check=False)

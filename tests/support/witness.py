@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -19,11 +20,10 @@ class Witness:
         self.gains, self.notes, self.seconds, self.batches = np.loadtxt(gains), Path(notes), seconds, 0
 
     def encode_images(self, pixels):
-        import ray
-
         self.batches += 1
         if self.batches == 5 and self.notes.name:
-            about = {"node": ray.get_runtime_context().get_node_id(), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
+            node = sys.modules["ray"].get_runtime_context().get_node_id() if "ray" in sys.modules else None
+            about = {"node": node, "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
             (part := self.notes / f"{os.getpid()}.part").write_text(json.dumps(about | {"pid": os.getpid()}))
             part.rename(part.with_suffix(".json"))
             while (self.notes / "hold").exists():

@@ -38,7 +38,7 @@ def cached_results(cache):
 
 
 @pytest.fixture
-def clean(orch, in_process, tmp_path):
+def clean(orch, tmp_path):
     def run():
         without_delay = ("--set", "models.m0.options.seconds=0")
         orch("sweep", "sweep.yaml", "--cache", "clean", "--results", "clean/results", *without_delay).succeeded()
@@ -59,7 +59,7 @@ def test_a_driver_that_is_stopped_leaves_no_process_and_loses_little(tmp_path, o
 
     def stop(number, moment, within, prefix=NO_DASHBOARD):
         with running(
-            "sweep", "sweep.yaml", cwd=tmp_path, env=os.environ | {"GATE": str(gated)}, prefix=prefix
+            "sweep", "sweep.yaml", "--ray", cwd=tmp_path, env=os.environ | {"GATE": str(gated)}, prefix=prefix
         ) as sweep:
             sweep.until(moment)
             time.sleep(delays.uniform(0, within))
@@ -90,13 +90,13 @@ def test_a_driver_that_is_stopped_leaves_no_process_and_loses_little(tmp_path, o
 
 
 @pytest.mark.slow
-def test_two_sweeps_fill_one_cache_at_once(tmp_path, orch, shared_ray):
+def test_two_sweeps_fill_one_cache_at_once(tmp_path, orch):
     (notes := tmp_path / "notes").mkdir()
     (notes / "hold").touch()
     write_study(tmp_path, options={"notes": str(notes)})
     with (
-        running("sweep", "sweep.yaml", "--results", "one/results", cwd=tmp_path, prefix=NO_DASHBOARD) as one,
-        running("sweep", "sweep.yaml", "--results", "two/results", cwd=tmp_path, prefix=NO_DASHBOARD) as two,
+        running("sweep", "sweep.yaml", "--results", "one/results", cwd=tmp_path) as one,
+        running("sweep", "sweep.yaml", "--results", "two/results", "--ray", cwd=tmp_path, prefix=NO_DASHBOARD) as two,
     ):
         one.until(lambda: len(witnessed(notes)) == 2)
         (notes / "hold").unlink()

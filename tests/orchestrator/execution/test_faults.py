@@ -25,7 +25,8 @@ def sabotage(monkeypatch):
     """Have workers call a function of a cell's settings as they begin to fit it."""
     import ray
 
-    from orchestrator.execution import computing, ray_backend, workers
+    from orchestrator.execution import ray_backend, workers
+    from tasks import isolation
 
     def install(act):
         def run_cell(*arguments):
@@ -37,7 +38,7 @@ def sabotage(monkeypatch):
 
             with (
                 mock.patch.object(vector_scoring, "evaluate_cell", acting),
-                mock.patch.object(computing, "GRACE_SECONDS", 1),
+                mock.patch.object(isolation, "GRACE_SECONDS", 1),
             ):
                 return workers.run_cell(*arguments)
 
@@ -143,7 +144,7 @@ def test_a_forced_rerun_that_fails_keeps_the_earlier_results(orch, tmp_path, cle
 
 
 @pytest.mark.slow
-def test_damaged_cache_files_are_computed_again(orch, in_process, tmp_path):
+def test_damaged_cache_files_are_computed_again(orch, tmp_path):
     images = write_study(tmp_path)
     orch("sweep", "sweep.yaml").succeeded()
     clean, random = metrics_of(tmp_path), np.random.default_rng(0)

@@ -32,6 +32,7 @@ class Noter:
     def fit(self, primitives):
         with open(os.environ["PROCESSES"], "a") as file:
             print(os.getpid(), primitives.points.device.type, file=file)
+        print("fitting")
         self.means = {kind: primitives.intrinsic(kind) for kind in ("attr", "obj")}
 
     def concept_scores(self, points, kind):
@@ -49,7 +50,7 @@ def sweep_with_gpu(folder, **settings):
 
 
 @pytest.fixture
-def on_cpu(orch, in_process, tmp_path):
+def on_cpu(orch, tmp_path):
     def run():
         assert orch("sweep", "sweep.yaml", "--cache", "cpu", "--results", "cpu/results").status == 0
         return metrics_of(tmp_path / "cpu")
@@ -72,6 +73,7 @@ def test_a_sweep_on_a_gpu_gives_the_cpus_numbers_and_each_cell_a_process_of_its_
     assert "1 GPU" in done.stdout and not record_of(tmp_path)["warnings"]
     processes, devices = zip(*map(str.split, (tmp_path / "processes").read_text().splitlines()), strict=True)
     assert len(set(processes)) == 3 and set(devices) == {"cuda"}
+    assert "fitting" in (tmp_path / "results/test/plugins.log").read_text()
 
     (tmp_path / "noter.py").write_text(PROCESS_NOTER.replace('os.environ["PROCESSES"]', "os.devnull"))
     assert_frame_equal(metrics_of(tmp_path), on_cpu(), abs_tol=1e-3)

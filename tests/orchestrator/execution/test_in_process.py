@@ -12,8 +12,7 @@ from tasks.errors import NumericalError
 from tasks.fitting.points import Whitening
 from tests.support.command import heavy_imports, metrics_of, record_of, statuses
 from tests.support.processes import running
-from tests.support.study import write_study
-from tests.support.synthetic import write_sweep
+from tests.support.synthetic import make_labels, write_images, write_sweep
 
 EXPERIMENTS = {
     "main": {"geometry": ["euclidean", "hyperbolic"], "weighting": "alignment", "whitening": ["none", "paper"]},
@@ -34,7 +33,6 @@ def test_a_small_sweep_starts_no_ray_and_gives_rays_numbers(orch, tmp_path, stor
 
 
 def test_a_cell_that_fails_leaves_the_others(orch, tmp_path, stored, monkeypatch):
-    monkeypatch.setattr("ray.is_initialized", lambda: False)
     np.savez(tmp_path / "mine.npz", images=stored["images"], image_embeddings=np.ones_like(stored["image_embeddings"]))
     sweep = write_sweep(tmp_path, experiments={"main": {"whitening": ["none", "paper"]}})
     done = orch("sweep", sweep, "--set", "datasets.toy.accept_leaks=true")
@@ -45,19 +43,18 @@ def test_a_cell_that_fails_leaves_the_others(orch, tmp_path, stored, monkeypatch
 @pytest.fixture
 def sharing(tmp_path, stored, monkeypatch):
     """A sweep of eight cells for one thread. They have two sets of points, one for each geometry."""
-    monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr("orchestrator.execution.local.usable_cores", lambda: 1)
     axes = {"weighting": ["uniform", "sample"], "base_point": ["weighted", "unweighted"]}
     main = {"geometry": ["spherical", "hyperbolic"], "whitening": "paper", "methods": ["gde_pair", "gls_pair"]}
     return write_sweep(tmp_path, experiments={"main": main | axes})
 
 
-def test_cells_with_the_same_points_whiten_once_and_give_rays_numbers(orch, tmp_path, shared_ray, sharing, monkeypatch):
+def test_cells_with_the_same_points_whiten_once_and_give_the_numbers_of_each_alone(orch, tmp_path, sharing):
     with patch.object(Whitening, "fit", wraps=Whitening.fit) as fit:
         assert "in this process" in orch("sweep", sharing).succeeded().out and fit.call_count == 2
     shared = metrics_of(tmp_path)
-    monkeypatch.setattr("ray.is_initialized", lambda: True)
-    assert "Running on" in orch("sweep", sharing, "--force").succeeded().out
+    for cell in record_of(tmp_path)["cells"]:
+        assert "1 computed" in orch("sweep", sharing, "--force", "--only", f"cell={cell['cell']}").succeeded().out
     assert_frame_equal(shared, metrics_of(tmp_path))
 
 
@@ -82,19 +79,14 @@ def test_a_cell_that_fails_leaves_those_with_the_same_points(orch, tmp_path, sha
             [],
         ),
         ({"whitening": "paper", "strength": [step / 2000 for step in range(2000)]}, []),
-        ("an encoder", []),
     ],
 )
 def test_everything_else_starts_ray(orch, tmp_path, stored, monkeypatch, main, options):
     def start(session):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr("orchestrator.commands.session.Session.start", start)
-    if main == "an encoder":
-        write_study(tmp_path)
-    else:
-        write_sweep(tmp_path, experiments={"main": main})
+    write_sweep(tmp_path, experiments={"main": main})
     assert orch("sweep", "sweep.yaml", *options).status == 130
 
 
@@ -108,3 +100,28 @@ def test_ctrl_c_keeps_what_is_done(tmp_path, stored):
         assert sweep.status() == 130
     assert "in this process" in sweep.output and "Traceback" not in sweep.output
     assert record_of(tmp_path)["status"] == "interrupted" and "pending" in statuses(tmp_path)
+
+
+ENCODER = """
+import os
+import torch
+
+
+class Meddling:
+    preprocess = {"resize": 4, "crop": 4}
+
+    def __init__(self, device, dies):
+        self.dies, torch.linalg.eigh = dies, None
+
+    def encode_images(self, pixels):
+        return os._exit(3) if self.dies else pixels.flatten(1)
+"""
+
+
+def test_a_users_encoder_needs_no_ray_and_neither_reaches_nor_ends_other_work(orch, tmp_path):
+    (tmp_path / "mine.py").write_text(ENCODER)
+    models = {name: {"encoder": "mine:Meddling", "options": {"dies": name == "dying"}} for name in ("dying", "sound")}
+    write_images(tmp_path, make_labels())
+    done = orch("sweep", write_sweep(tmp_path, models=models, experiments={"main": {"whitening": "paper"}}))
+    assert done.status == 1 and "in this process" in done.out and "status 3" in done.err
+    assert statuses(tmp_path) == ["failed", "computed"]

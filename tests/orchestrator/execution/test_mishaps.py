@@ -81,7 +81,9 @@ def test_a_ray_that_cannot_start_is_one_line(tmp_path, stored):
 @pytest.mark.slow
 @pytest.mark.parametrize("server", ["gcs_server", "raylet"])
 def test_a_ray_that_dies_is_named_and_the_run_is_not_left_running(tmp_path, notes, server):
-    with running("sweep", "sweep.yaml", cwd=tmp_path, prefix=NO_DASHBOARD if server == "raylet" else ()) as sweep:
+    with running(
+        "sweep", "sweep.yaml", "--ray", cwd=tmp_path, prefix=NO_DASHBOARD if server == "raylet" else ()
+    ) as sweep:
         sweep.until(lambda: witnessed(notes))
         started = sweep.descendants()
         next(process for process in started if process.name() == server).kill()
@@ -102,7 +104,7 @@ def delete_after_the_first_cell(monkeypatch, folder):
 
 
 @pytest.mark.slow
-def test_results_that_are_deleted_during_the_run_come_back_whole(orch, in_process, tmp_path, monkeypatch):
+def test_results_that_are_deleted_during_the_run_come_back_whole(orch, tmp_path, monkeypatch):
     write_study(tmp_path)
     delete_after_the_first_cell(monkeypatch, tmp_path / "results")
     assert not orch("sweep", "sweep.yaml").succeeded().err
@@ -111,7 +113,7 @@ def test_results_that_are_deleted_during_the_run_come_back_whole(orch, in_proces
     assert all(run.outcome(file, "predicted") is not None for file in run.table("outcomes")["file"])
 
 
-def test_a_cache_that_is_deleted_during_the_run_is_named(orch, in_process, tmp_path, monkeypatch):
+def test_a_cache_that_is_deleted_during_the_run_is_named(orch, tmp_path, monkeypatch):
     from orchestrator.sources.encoded import EncodedSource
 
     def delete_and_read(source, *arguments, **options):

@@ -59,7 +59,7 @@ def test_a_model_tries_another_machine_before_it_settles_for_a_cpu(nodes, tmp_pa
 
 
 @pytest.mark.slow
-def test_one_model_takes_every_gpu_and_outlives_an_actor_and_a_node(nodes, orch, shared_ray, tmp_path, notes):
+def test_one_model_takes_every_gpu_and_outlives_an_actor_and_a_node(nodes, orch, tmp_path, notes):
     write_study(tmp_path, concepts=13, options={"notes": str(notes)})
     (notes / "hold").touch()
     first = nodes.add(gpus=2)

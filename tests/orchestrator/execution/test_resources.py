@@ -6,8 +6,7 @@ from orchestrator.execution.resources import Resources
 from tests.support.synthetic import write_sweep
 
 
-@pytest.mark.usefixtures("in_process", "stored")
-@pytest.mark.on_ray
+@pytest.mark.usefixtures("shared_ray", "stored")
 def test_a_cell_with_several_threads_reserves_memory_for_a_copy_of_its_prompts(orch, tmp_path, monkeypatch):
     asked = []
 

@@ -1,27 +1,30 @@
 """Getting weights and images to a worker."""
 
 import threading
+from dataclasses import replace
 
 from orchestrator.cache.files import HashedFile
 from orchestrator.cache.keys import digest_bytes
-from orchestrator.execution.workers import WeightReceiver, WeightSender
+from orchestrator.execution.workers import EncoderActor, file_stamps
 from tasks.encoders.base import Traits, Weights
 
 
 def test_a_workers_copy_counts_by_its_content(tmp_path):
     (file := tmp_path / "weights").write_bytes(b"12345")
     weights = Weights({}, "", Traits("euclidean", has_text=False), {"a/weights": file})
-    receiver = WeightReceiver((sender := WeightSender.of(weights)).digests())
-    assert not receiver.is_whole()
-    for piece in sender.chunks():
-        receiver.receive(*piece)
-    (copy,) = receiver.complete(weights).files.values()
-    assert copy != file and copy.read_bytes() == b"12345"
+    weights, actor = replace(weights, digests={"a/weights": digest_bytes(b"12345")}), EncoderActor()
+    assert actor.find_files(weights, file_stamps(weights)) == (weights, [])
 
-    file.touch()
-    assert WeightReceiver(WeightSender.of(weights).digests()).is_whole()
+    elsewhere = {"a/weights": (5, 0)}  # the driver's file is not the one that this machine has at that path
+    copied, lacking = actor.find_files(weights, elsewhere)
+    (copy,) = copied.files.values()
+    assert lacking == ["a/weights"] and copy != file
+    for chunk in (b"123", b"45", b""):
+        assert not copy.exists()
+        actor.receive(copy, chunk)
+    assert copy.read_bytes() == b"12345" and actor.find_files(weights, elsewhere) == (copied, [])
     copy.write_bytes(bytes(5))
-    assert not WeightReceiver(WeightSender.of(weights).digests()).is_whole()
+    assert actor.find_files(weights, elsewhere) == (copied, ["a/weights"])
 
 
 def test_files_keep_their_order_and_a_disk_that_hangs_counts_as_not_shared(tmp_path, monkeypatch):
