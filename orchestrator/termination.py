@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from orchestrator import events
 from orchestrator.ray_options import RayFailedError
 from tasks.atomic import StorageError
-from tasks.errors import DownloadError, InputError, PluginError
+from tasks.errors import DownloadError, InputError
 
 FAILED, BAD_INPUT = 1, 2
 T = TypeVar("T")
@@ -32,7 +32,7 @@ def exit_status_of(action: Callable[[], int]) -> int:
     """Run an action and return its exit status. An error that the user can fix is printed without a traceback."""
     try:
         return action()
-    except (InputError, StorageError, DownloadError, PluginError, RayFailedError) as error:
+    except (InputError, StorageError, DownloadError, RayFailedError) as error:
         events.warn(str(error), kind="error")
         return BAD_INPUT if isinstance(error, InputError) else FAILED
     except OSError as error:

@@ -1,9 +1,11 @@
 """Running a user's code in a process of its own, from where nothing that it does can reach other work.
 
-Importing torch takes seconds. So a server imports it once, computes nothing itself, and forks each such process.
+Importing torch takes seconds. So a server imports it once, and computes nothing itself. For each such process, it forks
+a watcher. That forks the process, reports how it ended, and kills it when the caller no longer wants it.
 """
 
 import faulthandler
+import io
 import os
 import signal
 import socket
@@ -14,7 +16,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from functools import cached_property
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
@@ -27,15 +29,22 @@ GRACE_SECONDS = 10.0
 # None of these may start CUDA as it is imported, because a forked process could then use no GPU.
 PRELOADED = ("tasks.methods.plugin", "tasks.model.vector_scoring", "tasks.encoders.models.plugin")
 _LIKELY_CAUSES = "as after a lack of memory or a hang"
-_servers: list[tuple[subprocess.Popen[bytes], socket.socket]] = []
+_servers: dict[str, tuple[subprocess.Popen[bytes], socket.socket]] = {}  # by their import path
 _starting = threading.Lock()
 
 
 class Isolated:
     """The object `make(*arguments)`, in a new process that ends on `close` or with this one.
 
-    It computes on so many CPU `threads`. Each call may take the `limit`, which is the arguments of `time_limit`. What
-    it prints goes to standard error or, with `capture`, is kept for `printed`.
+    Args:
+        make: A class or function that the new process can import.
+        arguments: What to pass to it.
+        threads: How many CPU threads it computes on.
+        limit: The seconds that each call may take, and the command's option that sets them.
+        echo: Whether to pass on what it prints to standard error, after each call.
+
+    Attributes:
+        printed: What the process has printed during the latest call.
     """
 
     def __init__(
@@ -43,24 +52,28 @@ class Isolated:
         make: Callable[..., Any],
         arguments: Sequence[Any],
         *,
-        threads: int,
-        limit: tuple[float, str],
-        capture: bool = False,
+        threads: int = 1,
+        limit: tuple[float, str] | None = None,
+        echo: bool = False,
     ) -> None:
         (self._calls, calls), (self._watcher, watcher), self._lock = Pipe(), Pipe(), threading.Lock()
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115 - a call may read it even after `close`
-        weakref.finalize(self, self._output.close)
+        self._output, self._bytes_read, self.printed = tempfile.TemporaryFile(), 0, ""  # noqa: SIM115
+        self._echo = echo
+        weakref.finalize(self, self._output.close)  # a call may still read it after `close`
         with calls, watcher:
-            output = self._output.fileno() if capture else 2
-            socket.send_fds(start_server(), [b"."], [calls.fileno(), watcher.fileno(), output])
-        self._calls.send((Path.cwd(), dict(os.environ), threads, limit, make, arguments))
+            socket.send_fds(_server(), [b"."], [calls.fileno(), watcher.fileno(), self._output.fileno()])
+        try:
+            folder = Path.cwd()
+        except FileNotFoundError:  # it has been deleted
+            folder = Path("/")
+        self._calls.send((folder, dict(os.environ), threads, limit, make, arguments))
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Call a method of the object, and return its result. Calls from several threads take turns.
 
         Raises:
             WeightsError: If the method raises one.
-            PluginError: If it fails otherwise, or its process dies. A note on either error has all that was captured.
+            PluginError: If it fails otherwise, or its process dies. A note on either error has what was printed.
         """
         with self._lock:
             try:
@@ -68,15 +81,15 @@ class Isolated:
                 answer, trace = self._calls.recv()
             except (EOFError, OSError):
                 answer, trace = PluginError(f"its process ended with status {self._status}, {_LIKELY_CAUSES}."), "\n"
-        if trace:
-            answer.add_note(self.printed() + trace)
-            raise answer
+            output = self._output.fileno()
+            content = os.pread(output, max(os.fstat(output).st_size - self._bytes_read, 0), self._bytes_read)
+            self._bytes_read, self.printed = self._bytes_read + len(content), content.decode(errors="replace")
+            if self._echo:
+                print(self.printed, end="", file=sys.stderr)
+            if trace:
+                answer.add_note(self.printed + trace)
+                raise answer
         return answer
-
-    def printed(self) -> str:
-        """Return what has been captured of the process's output."""
-        size = os.fstat(self._output.fileno()).st_size
-        return os.pread(self._output.fileno(), size, 0).decode(errors="replace")
 
     def close(self) -> None:
         """End the process, and any that it has started, even in the middle of a call."""
@@ -90,19 +103,30 @@ class Isolated:
         return "?"
 
 
-def start_server() -> socket.socket:
-    """Return the connection to this process's server. The first call starts it, and does not wait for its imports."""
+def _server() -> socket.socket:
+    """Return the connection to this process's server, which the first call starts."""
+    # It gets no more of this process's import path, on which another module may have the plug-in's name.
+    places = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parents[1])]))
     with _starting:
-        if not _servers or _servers[-1][0].poll() is not None:
-            # It gets no more of this process's import path, on which another module may have the plug-in's name.
-            places = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parents[1])]))
+        if places not in _servers or _servers[places][0].poll() is not None:
             variables = os.environ | {"PYTHONPATH": places, "PYTHONHASHSEED": "0"}  # that decides the order of a set
             command = [sys.executable, "-P", "-u", "-c", f"from {__name__} import _serve; _serve()"]
             ours, theirs = socket.socketpair()
             with theirs:
                 streams: dict[str, Any] = {"stdin": theirs, "stdout": subprocess.DEVNULL}
-                _servers.append((subprocess.Popen(command, env=variables, start_new_session=True, **streams), ours))
-        return _servers[-1][1]
+                _servers[places] = subprocess.Popen(command, env=variables, start_new_session=True, **streams), ours
+        return _servers[places][1]
+
+
+@contextmanager
+def capturing() -> Iterator[io.StringIO]:
+    """Yield what this process prints in the block. An error gets it as a note, as one of an `Isolated` does."""
+    with redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
+        try:
+            yield output
+        except Exception as error:
+            error.add_note(output.getvalue())
+            raise
 
 
 @contextmanager
@@ -177,7 +201,7 @@ def _answer(calls: Connection) -> None:
     while True:
         method, arguments = calls.recv()
         try:
-            with time_limit(*limit):
+            with time_limit(*limit) if limit else nullcontext():
                 answer = getattr(target, method)(*arguments), None
         except BaseException as error:  # a plug-in may raise anything, or exit
             kind = WeightsError if isinstance(error, WeightsError) else PluginError

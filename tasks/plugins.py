@@ -1,10 +1,11 @@
 """Inspecting and loading plug-ins: users' own classes, named as `module:Class`.
 
 A plug-in's module lies beside the sweep file, or is installed. The module may import torch, which planning must not do,
-so `describe` inspects the class in a subprocess that runs this file as a script.
+so `describe` inspects the class in a process of its own.
 """
 
 import ast
+import atexit
 import hashlib
 import importlib
 import importlib.util
@@ -12,27 +13,25 @@ import inspect
 import json
 import os
 import re
-import subprocess
 import sys
 import sysconfig
 import tempfile
 import traceback
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tasks.errors import InputError, nearest, suggest
+from tasks.errors import InputError, PluginError, nearest, suggest
+from tasks.isolation import Isolated
 
 _NOT_THE_USERS = [Path(sysconfig.get_path("stdlib")), Path(__file__).parent, Path(__file__).parents[1] / "orchestrator"]
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _DEPTH = 4
 _REFERENCE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
-
-# Separates the subprocess's JSON answer from anything that the plug-in prints.
-_MARK = "\n--- orch plug-in ---\n"
+_added_folders: list[str] = []  # the plug-ins' folders that this process has put on its import path
 
 
 def code_folders(top: Path) -> Iterator[Path]:
@@ -64,7 +63,7 @@ def _source_files(folder: Path, defining: Sequence[str], before: set[str], execu
     files, further = {}, {}
     for name, module in sorted(sys.modules.items()):
         path = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(path, str) or not path.endswith(".py") or name == "__main__":
+        if not isinstance(path, str) or not path.endswith(".py"):
             continue
         relative = name.replace(".", "/") + ("/__init__.py" if path.endswith("__init__.py") else ".py")
         if name in defining or (Path(path) == folder / relative and not name.startswith(("tasks", "orchestrator"))):
@@ -185,9 +184,8 @@ def installed(codes: Sequence[Code]) -> Iterator[None]:
         for name, content in (file for code in codes for file in code.files.items()):
             (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
-        names = [name.removesuffix(".py").removesuffix("/__init__") for code in codes for name in code.files]
-        for name in names:
-            sys.modules.pop(name.replace("/", "."), None)
+        for name in module_names(file for code in codes for file in code.files):
+            sys.modules.pop(name, None)
         try:
             for code in codes:
                 import_class(code.reference, Path(folder))
@@ -197,6 +195,11 @@ def installed(codes: Sequence[Code]) -> Iterator[None]:
             for name, module in list(sys.modules.items()):
                 if str(getattr(module, "__dict__", {}).get("__file__")).startswith(folder):
                     del sys.modules[name]
+
+
+def module_names(files: Iterable[str]) -> list[str]:
+    """Return the names of the modules in source files, whose paths are relative to the import path."""
+    return [file.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for file in files]
 
 
 def as_reference(text: str) -> str | None:
@@ -229,10 +232,16 @@ def read_code(reference: str, folder: Path, needs: Sequence[Sequence[str]]) -> C
 
 
 def import_class(reference: str, folder: Path) -> type:
-    """Import and return a plug-in class. `folder` goes last on the import path, so it hides no installed package."""
+    """Import and return a plug-in class.
+
+    `folder` goes on the import path after every installed package, so that it hides none, and before the folders of
+    any earlier plug-ins.
+    """
     module_name, _, name = reference.partition(":")
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+    if str(folder) not in sys.path or str(folder) in _added_folders:
+        earlier = [place for place in sys.path if place in _added_folders and place != str(folder)]
+        _added_folders.append(str(folder))
+        sys.path[:] = [*(place for place in sys.path if place not in _added_folders), str(folder), *earlier]
     importlib.invalidate_caches()
     # Cached bytecode would hide an edit that keeps the file's length and is made within the same second.
     sys.dont_write_bytecode = True
@@ -244,39 +253,37 @@ def import_class(reference: str, folder: Path) -> type:
 
 
 def describe(reference: str, folder: Path) -> Description:
-    """Import a plug-in class in a subprocess, and return its attributes and source files.
+    """Import a plug-in class in a process of its own, and return its attributes and source files.
 
     Raises:
         InputError: If the class cannot be imported.
     """
-    command = [sys.executable, "-B", "-P", "-m", __name__, reference, str(folder)]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    _, marked, answer = done.stdout.decode(errors="replace").rpartition(_MARK)
-    silence = {"error": f"Python ended with status {done.returncode}"}
-    found: Any = json.loads(answer.partition("\n")[0]) if marked else silence
-    if "error" in found:
-        raise InputError(f"cannot import the plug-in {reference}: {found['error']}")
-    # A library may have run code from a temporary file, which is gone by now.
-    files = {name: Path(path) for name, path in found["files"].items() if Path(path).is_file()}
-    return Description(found["attributes"], files, found["keywords"])
+    with closing(Isolated(importlib.import_module, [__name__])) as process:
+        try:
+            found: Description | str = process.call(_examine.__name__, reference, folder)
+        except PluginError as error:
+            found = str(error)
+    if isinstance(found, str):
+        raise InputError(f"cannot import the plug-in {reference}: {found}")
+    return found
 
 
-def _examine(reference: str, folder: Path) -> dict[str, Any]:
-    """Import a plug-in in this process, and return the JSON answer for `describe`: a description or an `error`."""
+def _examine(reference: str, folder: Path) -> Description | str:
+    """Import a plug-in in this process, and return its description, or the reason why it cannot be imported."""
     before, executed = set(sys.modules), set[str]()
     sys.addaudithook(lambda event, args: executed.add(getattr(args[0], "co_filename", "")) if event == "exec" else None)
     try:
         found = import_class(reference, folder)
     except InputError as error:
-        return {"error": str(error)}
+        return str(error)
     except BaseException as error:  # a user's module may raise anything, or exit
         if isinstance(error, ModuleNotFoundError) and error.name == re.split(r"[.:]", reference)[0]:
-            return {"error": f"there is no {error.name}.py in {folder}, and no such package is installed."}
+            return f"there is no {error.name}.py in {folder}, and no such package is installed."
         frames = traceback.extract_tb(error.__traceback__)
         places = [f"{each.filename}, line {each.lineno}: " for each in frames if each.filename.startswith(str(folder))]
-        return {"error": f"{''.join(places[-1:])}{error!r}"}
+        return f"{''.join(places[-1:])}{error!r}"
     values = {name: getattr(found, name, None) for name in dir(found) if not name.startswith("_")}
-    attributes = {name: v if isinstance(v, str | int | float | None) else True for name, v in values.items()}
+    attributes = {name: _plain(value) for name, value in values.items()}
     bases = [base.__module__ for base in found.__mro__ if not base.__module__.startswith(("torch.", "tasks."))]
     keywords = {"**": False}
     with suppress(ValueError):  # a class of compiled code may not tell its signature
@@ -286,8 +293,10 @@ def _examine(reference: str, folder: Path) -> dict[str, Any]:
             if each.kind is not each.VAR_POSITIONAL
         }
     files = _source_files(folder, [reference.partition(":")[0], *bases], before, executed)
-    return {"attributes": attributes, "keywords": keywords, "files": files}
+    atexit._run_exitfuncs()  # a library may have run code from a temporary file, which this deletes
+    return Description(attributes, {name: Path(path) for name, path in files.items() if Path(path).is_file()}, keywords)
 
 
-if __name__ == "__main__":
-    print(_MARK + json.dumps(_examine(sys.argv[1], Path(sys.argv[2]))))
+def _plain(value: Any) -> Any:
+    """Return a string, a number or None without any class of the plug-in's, such as an enum's. All else is `True`."""
+    return json.loads(json.dumps(value)) if isinstance(value, str | int | float | None) else True

@@ -36,7 +36,9 @@ def with_sweep_of_run(request: Request, plugins: Path | None) -> Request:
     file = folder / SOURCE_FOLDER / file_name(source["file"])
     home = Path(source["folder"]) if os.path.isfile(Path(source["folder"], file.name)) else Path.cwd()  # noqa: PTH113
     if not only and any(cell["status"] == "pending" for cell in run.record["cells"]):
-        keys = ("experiment", "model", "dataset")
+        keys = ["experiment", "model", "dataset"]
+        if not request.overrides:  # those would make other cells
+            keys += [key for key in ("cell", "world", "method") if not run.metrics[key].has_nulls()]
         only = [f"{key}={value}" for key in keys for value in run.metrics[key].unique(maintain_order=True)]
     overrides = [*source["overrides"], *request.overrides]
     request = replace(request, subject=str(file), overrides=overrides, only=only, home=str(home))

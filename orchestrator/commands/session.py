@@ -95,7 +95,7 @@ class Session:
         if is_small(work, passes, self.options):
             if work:
                 events.note("This is too little work to repay starting Ray, so it runs in this process")
-            with local_backend(work, passes, self.notices, use_gpu=not self.options.cpu) as backend:
+            with local_backend(work, self.notices, use_gpu=not self.options.cpu) as backend:
                 yield backend
         else:
             if not passes:

@@ -68,9 +68,9 @@ class CellProcess(Isolated):
     """A process that computes one cell with a plug-in, on so many CPU `threads` and within so many `seconds`."""
 
     def __init__(self, task: CellTask, threads: int, seconds: float) -> None:
-        super().__init__(CellTask, task, threads=threads, limit=(seconds, "--cell-timeout"), capture=True)
+        super().__init__(CellTask, task, threads=threads, limit=(seconds, "--cell-timeout"))
 
     def compute(self, images: Embeddings, texts: Texts) -> Computed:
         """Return the cell's results, or raise a `PluginError`."""
         computed: Computed = self.call("compute", images, texts, "cpu")
-        return computed._replace(printed=self.printed())
+        return computed._replace(printed=self.printed)

@@ -56,7 +56,7 @@ class Embedding:
                 group.create_task(self._run_pass(each))
 
     async def set_aside_changed(self, passes: Iterable[Pass]) -> None:
-        """Load each pass of one model, and set aside that model's cache if it may not be the one that filled it."""
+        """Load the one model of each pass, and set aside its cache unless it is the model that filled it."""
         await asyncio.gather(*map(self._compare_with_cache, passes))
 
     async def _compare_with_cache(self, this: Pass) -> None:

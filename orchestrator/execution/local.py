@@ -17,7 +17,7 @@ from orchestrator.planning.plan import WorkUnit
 from orchestrator.ray_options import CELL_SECONDS, ENCODER_SECONDS, RayOptions
 from orchestrator.sources.base import Source
 from tasks.hardware.cards import find_cards, usable_cores
-from tasks.isolation import Isolated, start_server
+from tasks.isolation import Isolated
 from tasks.study.settings import Settings, is_zero_shot
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 MOST_IMAGES = 2000  # more repay Ray, which decodes in processes, uses every GPU, and survives a crash
 _MOST_SECONDS = 45.0  # up to here, the 15 s of starting and stopping Ray would add a third or more
+_ENCODER_LIMIT = ENCODER_SECONDS, "--encoder-timeout"
 _MOST_THREADS = 4  # more would contend for Python's global interpreter lock
 # Rough seconds on one core, from `benchmarks.cells` and `benchmarks.paper`: for a cell, for a plug-in's own code, for
 # each image's vector, for each image-pair score, and for such a score if it compares the image with a prompt.
@@ -69,11 +70,8 @@ def _seconds(source: Source, unit: WorkUnit) -> float:
 
 
 @contextmanager
-def local_backend(work: Work, passes: Sequence[Pass], notices: Notices, *, use_gpu: bool) -> Iterator[Backend]:
+def local_backend(work: Work, notices: Notices, *, use_gpu: bool) -> Iterator[Backend]:
     """Yield a backend whose cells run in a few threads that share this machine's cores."""
-    has_own_encoder = any(network.spec.runs_own_code for each in passes for network in each.networks)
-    if has_own_encoder or any(source.code_of(unit) for source in work for unit in work[source]):
-        start_server()  # it imports torch while this process does
     from threadpoolctl import threadpool_limits
 
     from tasks.hardware.devices import keeping_threads
@@ -100,7 +98,8 @@ class _LocalBackend(Backend):
     @asynccontextmanager
     async def encoders(self, networks: Sequence[Network]) -> AsyncIterator[Encoders]:
         async with self._one_pass:
-            with closing(LocalEncoders(networks, self.notices)) as encoders:
+            is_apart = any(network.spec.runs_own_code for network in networks)
+            with closing(LocalEncoders(networks, self.notices, is_apart=is_apart)) as encoders:
                 await encoders.load(use_gpu=self._use_gpu)
                 yield encoders
 
@@ -147,15 +146,14 @@ class _LocalBackend(Backend):
 
 
 class LocalEncoders(Encoders, Replica):
-    """The one replica of some networks, in this process or, for a plug-in, in a process of its own."""
+    """The one replica of some networks, in this process or, if it `is_apart`, in a process of its own."""
 
-    def __init__(self, networks: Sequence[Network], notices: Notices) -> None:
+    def __init__(self, networks: Sequence[Network], notices: Notices, *, is_apart: bool = False) -> None:
         super().__init__(notices)
         self._networks, self._room, cores = networks, dict[object, asyncio.Semaphore](), usable_cores()
         self._loaded: LoadedNetworks | Isolated = LoadedNetworks(cores)
-        if any(network.spec.runs_own_code for network in networks):
-            limit = ENCODER_SECONDS, "--encoder-timeout"
-            self._loaded = Isolated(LoadedNetworks, [cores], threads=cores, limit=limit)
+        if is_apart:
+            self._loaded = Isolated(LoadedNetworks, [cores], threads=cores, limit=_ENCODER_LIMIT, echo=True)
 
     async def load(self, *, use_gpu: bool) -> None:
         """Load the networks, on a GPU if there is one to use."""

@@ -24,7 +24,7 @@ from tasks.datasets.files import walk
 from tasks.encoders.base import EncoderSpec, Weights
 from tasks.encoders.interface import same_fingerprint
 from tasks.encoders.precomputed import SUFFIXES, EmbeddingFile
-from tasks.errors import InputError, PluginError, WeightsError, counted, first_few
+from tasks.errors import InputError, WeightsError, counted, first_few
 from tasks.hardware.cards import find_cards
 from tasks.images.decoding import PixelRange, Rendering, is_image
 from tasks.likeness import Typical
@@ -136,7 +136,7 @@ class NewImages:
 
     def _examined(self, files: Sequence[Path]) -> tuple[dict[Path, str], dict[str, HashedFile]]:
         """Hash the files that are new or have changed. Return each readable image's cache key, and each key's file."""
-        keys, hashed = {}, {}
+        keys, hashed, rendering = {}, {}, self._rendering
         with events.progress("Checking", len(files), "images", fleeting=True) as meter:
             for folder, group in groupby(files, key=lambda file: file.parent):
                 index, names = self._cache.file_index(folder), [file.name for file in group]
@@ -144,7 +144,7 @@ class NewImages:
                     if flaw := facts.flaw or self._out_of_scale(facts.pixel_range):
                         self.flaws.append(f"{folder / name} {flaw}")
                     else:
-                        key = image_key(facts.digest, facts.quirks, self._rendering)
+                        key = image_key(facts.digest, facts.quirks, rendering)
                         keys[folder / name], hashed[key] = key, index.locate(name)
         return keys, hashed
 
@@ -202,7 +202,7 @@ class NewImages:
         encoders = LocalEncoders([Network(name, spec, weights, {}, [precision])], Notices())
         try:
             run_cancellable(encoders.load(use_gpu=True))
-        except (WeightsError, PluginError) as error:
+        except WeightsError as error:
             raise InputError(f"{self.path}: {error}") from None
         profile, fitted = encoders.profiles[name], self.fitted.about["encoder"].get("probe")
         if fitted and not same_fingerprint(fitted, profile.fingerprints[None]):

@@ -1,12 +1,11 @@
 """The code that runs in Ray's workers: the encoder actor with its copy of a model's files, and the tasks."""
 
 import importlib
-import io
 import os
 import uuid
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, redirect_stderr, redirect_stdout, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
@@ -26,7 +25,7 @@ from tasks.encoders.base import Weights
 from tasks.hardware.cards import usable_cores
 from tasks.images.decoding import Input, Rendering, model_input
 from tasks.images.preprocess import Preprocess
-from tasks.isolation import time_limit
+from tasks.isolation import capturing, time_limit
 
 _READING_SECONDS = 120.0  # a node that takes longer over a few files has a network disk that hangs
 
@@ -134,7 +133,7 @@ def run_cell(task: CellTask, threads: int, seconds: float, embeddings: Embedding
 
     limit_threads(threads)
     device, problem = choose_device(use_gpu=bool(ray.get_gpu_ids()))
-    with time_limit(seconds, "--cell-timeout"), redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
+    with time_limit(seconds, "--cell-timeout"), capturing() as output:
         computed = task.compute(embeddings, texts, device)
     notice = f"ran on a CPU, as {problem}" if problem else computed.notice
     return computed._replace(notice=notice, printed=output.getvalue() if task.code else "")

@@ -242,7 +242,7 @@ def model_input(file: bytes | None, rendering: Rendering, prepare: Callable[[Ima
     `file` is None if it could not be read with the content that was hashed.
     """
     if file is None:
-        return "changed or went away during the run"
+        return "changed or went away during the run, so run again"
     try:
         return prepare(decode(file, rendering))
     except BadImageError as error:

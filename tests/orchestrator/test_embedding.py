@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from polars.testing import assert_frame_equal
 
-from orchestrator.cache.files import FileIndex
+from orchestrator.cache.files import FileIndex, HashedFile
 from tests.support.command import embedded_counts, heavy_imports, metrics_of, record_of, statuses
 from tests.support.study import write_study
 from tests.support.synthetic import file_of, make_image, make_labels, write_image, write_images, write_sweep
@@ -94,7 +94,11 @@ def test_the_driver_sends_images_only_to_a_node_that_lacks_what_was_hashed(orch,
     def locate_on_worker(index, name):
         return locate(index, name)._replace(path=str(tmp_path / "on-worker" / name))
 
+    def read_on_driver(file, read=HashedFile.read):
+        return read(file._replace(path=file.path.replace("/on-worker", "")))
+
     monkeypatch.setattr(FileIndex, "locate", locate_on_worker)
+    monkeypatch.setattr(HashedFile, "read", read_on_driver)
     done = orch("sweep", "sweep.yaml").succeeded()
     (sent,) = embedded_counts(tmp_path, "image_bytes_sent")
     assert sent == 0 if harm == "none" else len(content) <= sent <= size

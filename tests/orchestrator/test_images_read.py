@@ -132,6 +132,7 @@ def test_waiting_for_embeddings_is_no_time_of_the_cells(clock):
 
 
 ENCODER = """
+import os
 import time
 import zlib
 from pathlib import Path
@@ -150,7 +151,7 @@ class Gated:
         self.free -= len(pixels)
         while self.free < 0 and (self.gate / "shut").exists():
             time.sleep(0.05)
-        return pixels.flatten(1)
+        return pixels.flatten(1) + float(os.getenv("SHIFT", 0))
 
     def encode_texts(self, prompts):
         return np.array([np.random.default_rng(zlib.crc32(text.encode())).normal(size=48) for text in prompts])
@@ -182,11 +183,8 @@ def test_a_zero_shot_sweep_embeds_no_training_image_and_says_so(orch, tmp_path, 
 
 @pytest.mark.slow
 def test_force_notices_a_changed_model_though_its_cells_read_no_cached_image(orch, tmp_path, study, monkeypatch):
-    def shifted(encoder, features):
-        return features + 3
-
     orch("sweep", "sweep.yaml", "--only", "method=zs_pair").succeeded()
-    monkeypatch.setattr("tasks.encoders.models.base.Encoder.finish", shifted)
+    monkeypatch.setenv("SHIFT", "3")  # no key covers this, as none covers a library's version
     unforced = orch("sweep", "sweep.yaml", "--results", "other")
     assert unforced.status == 1 and "--force" in unforced.err
     analysis = ("--set", "experiments.main={task: analysis}", "--results", "other")

@@ -83,3 +83,15 @@ def test_shoes_are_unfamiliar_to_a_fit_on_birds(reference, model):
     familiarity = Familiarity.fit(vectors[is_trained], pairs[is_trained])
     assert familiarity.is_unfamiliar(vectors[~is_trained][::10]).mean() < 0.05
     assert familiarity.is_unfamiliar(shoes["image_embeddings"][::50].astype(np.float32)).mean() > 0.98
+
+
+def test_two_plug_ins_of_one_name_each_label_with_their_own_code(orch, tmp_path):
+    found = []
+    for name, change in (("first", ""), ("second", "[:, ::-1].copy()")):
+        write_study(folder := tmp_path / name, concepts=3, experiments={"main": {"methods": "gls_pair"}})
+        (folder / "witness.py").write_text((folder / "witness.py").read_text().replace(".numpy()", f".numpy(){change}"))
+        orch("fit", folder / "sweep.yaml", "--output", f"{name}.safetensors").succeeded()
+        cached = Labeller(f"{name}.safetensors").predict(folder / "images")
+        found.append(Labeller(f"{name}.safetensors", cache=f"empty-{name}").predict(folder / "images"))
+        assert_frame_equal(found[-1], cached)
+    assert not found[0]["score"].equals(found[1]["score"])

@@ -89,3 +89,11 @@ def test_fitting_a_run_takes_the_result_that_is_best_on_val_and_not_on_test(orch
         about = json.loads(file.metadata()["orch.fitted"])
     assert (about["method"], about["settings"]["strength"]) == (best["method"], best["strength"])
     assert f"{best['value']:.2f}" in said
+
+
+@pytest.mark.parametrize("only", ["weighting=sample", "method=int_prim", "world=closed"])
+def test_a_run_that_was_narrowed_by_any_key_is_repeated_as_far_as_it_went(orch, tmp_path, stored, only):
+    main = {"weighting": ["uniform", "sample"], "methods": ["zs_prim", "int_prim"], "world": ["open", "closed"]}
+    orch("sweep", write_sweep(tmp_path, experiments={"main": main}), "--only", only).succeeded()
+    orch("sweep", "results/test", "--results", "again/results").succeeded()
+    assert_frame_equal(metrics_of(tmp_path / "again"), metrics_of(tmp_path))

@@ -11,7 +11,6 @@ from safetensors.torch import save_file
 from tasks.errors import WeightsError
 from tests.support.checkpoints import embedder_of, shaken
 from tests.support.command import embedded_counts, metrics_of, record_of, statuses
-from tests.support.study import write_study
 from tests.support.synthetic import file_of, make_image, make_labels, write_image, write_images, write_sweep
 
 ONE_FIT = {"main": {"methods": ["gls_pair"]}}
@@ -138,9 +137,14 @@ def test_forcing_a_dataset_with_nothing_cached_never_joins_old_vectors_to_new(or
 
 
 @pytest.mark.slow
-def test_forcing_one_dataset_outdates_the_changed_models_other_rows(orch, tmp_path, monkeypatch):
+def test_forcing_one_dataset_outdates_the_changed_models_other_rows(orch, tmp_path, tiny_clip, monkeypatch):
     table = {"format": "table", "path": "labels.csv"}
-    write_study(tmp_path, concepts=3, datasets={"a": table, "b": table | {"max_per_pair": 4}}, experiments=ONE_FIT)
+    write_images(tmp_path, make_labels(attrs=3, objs=3))
+    models, datasets = (
+        {"m": {"encoder": "open_clip", "name": str(tiny_clip)}},
+        {"a": table, "b": table | {"max_per_pair": 4}},
+    )
+    write_sweep(tmp_path, models=models, datasets=datasets, experiments=ONE_FIT)
     orch("sweep", "sweep.yaml").succeeded()
     upgrade_library(monkeypatch)
     assert "set aside" in orch("sweep", "sweep.yaml", "--force", "--only", "dataset=a").succeeded().out

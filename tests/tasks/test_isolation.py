@@ -18,7 +18,7 @@ from tests.support.processes import alive, wait_for
 
 def isolated(module, seconds=600):
     """A module of the standard library, whose functions are the methods."""
-    return Isolated(import_module, [module], threads=1, limit=(seconds, "--limit"), capture=True)
+    return Isolated(import_module, [module], limit=(seconds, "--limit"))
 
 
 def test_each_process_starts_in_the_callers_folder_and_environment_and_keeps_its_changes(tmp_path, monkeypatch):
@@ -32,13 +32,19 @@ def test_each_process_starts_in_the_callers_folder_and_environment_and_keeps_its
             assert process.call("getcwd") == "/" != str(Path.cwd())
 
 
+def test_a_deleted_working_folder_does_not_matter(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with closing(isolated("math")) as process:
+        assert process.call("sqrt", 4) == 2
+
+
 def test_an_error_a_hang_and_a_death_are_each_named_with_what_was_printed():
     with closing(isolated("builtins", seconds=1)) as process:
-        process.call("print", "so far")
         for code, words in (("{}['a']", "KeyError"), ("while 1: pass", "--limit"), ("exit(3)", "SystemExit")):
             with pytest.raises(PluginError, match=words) as raised:
-                process.call("exec", code)
-            assert "so far" in raised.value.__notes__[0]
+                process.call("exec", f"print('so far')\n{code}")
+            assert raised.value.__notes__[0].startswith("so far\nTraceback")
         for _ in range(2):
             with pytest.raises(PluginError, match="status -9"):
                 process.call("exec", "import os; os.kill(os.getpid(), 9)")

@@ -18,7 +18,7 @@ from tasks.encoders.plugin import CODE, PluginSpec
 from tasks.errors import WeightsError
 from tasks.images.preprocess import Preprocess
 from tasks.networks import networks_of
-from tasks.plugins import import_class, users_files
+from tasks.plugins import import_class, module_names, users_files
 
 _ROUNDING = 1e-3  # how far two computations of a vector may differ, as a share of its length
 _BATCH_ROUNDING = 2e-2  # the same for batches of two sizes, which take other kernels, perhaps in half precision
@@ -27,6 +27,9 @@ _BATCH_ROUNDING = 2e-2  # the same for batches of two sizes, which take other ke
 def load(spec: PluginSpec, weights: Weights, device: torch.device) -> Encoder:
     """Make the user's class, and note whether it loads weights or code that its identity does not cover."""
     folder, options = spec.arguments(weights)
+    for name in module_names(name.removeprefix(CODE) for name in weights.files if name.startswith(CODE)):
+        if users_files([name]):  # a notebook may have loaded an earlier version of it
+            del sys.modules[name]
     imported = set(sys.modules)
     with noting_reads() as read:
         plugin = Plugin(import_class(spec.encoder, folder), options, weights.traits.geometry == "hyperbolic", device)

@@ -17,11 +17,9 @@ from tests.support.processes import wait_for
 from tests.support.study import EXPERIMENTS, witnessed, write_study
 from tests.support.synthetic import write_sweep
 
-pytestmark = pytest.mark.usefixtures("shared_ray")
-
 
 @pytest.fixture
-def sabotage(monkeypatch):
+def sabotage(monkeypatch, shared_ray):
     """Have workers call a function of a cell's settings as they begin to fit it."""
     import ray
 
@@ -108,7 +106,7 @@ def test_cells_that_always_hang_or_exhaust_memory_fail_alone(orch, tmp_path, cle
 
 
 @pytest.mark.slow
-def test_an_encoder_that_hangs_is_ended_at_its_limit(orch, tmp_path, monkeypatch):
+def test_an_encoder_that_hangs_is_ended_at_its_limit(orch, shared_ray, tmp_path, monkeypatch):
     @asynccontextmanager
     async def timeout(seconds, real=asyncio.timeout):
         """Let the user's limit run out once the encoder hangs, however long it took to get there."""

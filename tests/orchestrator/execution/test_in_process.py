@@ -111,6 +111,7 @@ class Meddling:
     preprocess = {"resize": 4, "crop": 4}
 
     def __init__(self, device, dies):
+        print("loading")
         self.dies, torch.linalg.eigh = dies, None
 
     def encode_images(self, pixels):
@@ -123,5 +124,5 @@ def test_a_users_encoder_needs_no_ray_and_neither_reaches_nor_ends_other_work(or
     models = {name: {"encoder": "mine:Meddling", "options": {"dies": name == "dying"}} for name in ("dying", "sound")}
     write_images(tmp_path, make_labels())
     done = orch("sweep", write_sweep(tmp_path, models=models, experiments={"main": {"whitening": "paper"}}))
-    assert done.status == 1 and "in this process" in done.out and "status 3" in done.err
+    assert done.status == 1 and "in this process" in done.out and "status 3" in done.err and "loading" in done.err
     assert statuses(tmp_path) == ["failed", "computed"]
