@@ -203,13 +203,16 @@ def test_every_flag_and_parameter_remains_and_none_is_newly_required(promised, p
 
 
 @pytest.mark.slow
-def test_every_sweep_key_and_cell_id_remains(release, promised):
+def test_every_sweep_key_and_cell_id_remains(release, promised, orch):
+    def planned_cells(sweep):
+        return json.loads(orch("sweep", sweep, "--dry-run", "--json").succeeded().out)["cells"]
+
     assert set(promised["sweep_keys"]) <= set(interface.sweep_keys())
-    assert set(promised["dry_run_keys"]) <= interface.planned_cells(release / "sweep.yaml")[0].keys()
+    assert set(promised["dry_run_keys"]) <= planned_cells(release / "sweep.yaml")[0].keys()
     for name, experiments in promised["cell_ids"].items():
         if "beyond" in name or "demo" in name:  # their methods have other default weights now, and so other cells
             continue
-        cells, ids = interface.planned_cells(release / "sweeps" / name), " ".join(experiments.values()).split()
+        cells, ids = planned_cells(release / "sweeps" / name), " ".join(experiments.values()).split()
         changed = {(c["geometry"], c["whitening"]) for c, was in zip(cells, ids, strict=True) if c["cell"] != was}
         assert changed <= {("euclidean", "paper")}, name  # whose default shrinkage was 0
 
