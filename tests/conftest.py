@@ -5,6 +5,7 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # Tests share the cores and have small tensors, so more threads would only wait, and one that waits must not spin.
 os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 
+import secrets
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
@@ -29,6 +30,8 @@ def scratch_home(tmp_path_factory):
     """A home of the tests' own. Its stub file keeps any Ray from probing cloud metadata addresses."""
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / ".ray").mkdir()
+    (home / ".ray/auth_token").write_text(secrets.token_hex(32))  # or whichever test first starts Ray would say so
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")))
         patch.setenv("HOME", str(home))
