@@ -14,7 +14,7 @@ from tasks.fitting.training_set import TrainingSet
 from tasks.matrices import multiply, row_blocks
 from tasks.methods.base import Additive, products
 
-_USUALLY_FOUND = 100  # one search for this many neighbours serves every usual value of `k`
+_USUALLY_FOUND = 200  # one search for this many neighbours serves every usual value of `k`
 _TIE_BREAK = 1e-4
 
 
@@ -81,7 +81,7 @@ class RidgeProbe(_Linear):
 
 @dataclass(frozen=True)
 class NearestNeighbours(Additive):
-    """Scores a concept by its share of the vote of the `k` training images with the highest cosines.
+    """Scores a concept by the log of its share of the vote of the `k` training images with the highest cosines.
 
     Cosines are taken around the training mean. A neighbour's vote is its cosine, if that is positive, times its weight.
     Most concepts get no vote, and their order would then depend on how their names are spelled. So a tiny multiple of
@@ -95,6 +95,8 @@ class NearestNeighbours(Additive):
         attrs: The `(A, d)` unit vectors from the mean to each attribute's weighted mean.
         objs: The `(O, d)` unit vectors from the mean to each object's weighted mean.
         k: How many neighbours vote.
+        smoothing: What is added to each share before the log: one average vote, as in Laplace's rule. Fitted files
+            before version 5 have none, and score a concept by the share itself.
         searches: The latest search for neighbours, which fits with other values of `k` share.
     """
 
@@ -105,6 +107,7 @@ class NearestNeighbours(Additive):
     attrs: Tensor
     objs: Tensor
     k: Tensor
+    smoothing: Tensor | None = None
     searches: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -114,18 +117,25 @@ class NearestNeighbours(Additive):
         moments = features.class_moments("attr"), features.class_moments("obj")
         attrs, objs = (normalize(sums + shares[:, None] * offset, dim=1).float() for shares, sums in moments)
         k = pairs.new_tensor(min(knn_k, len(pairs)))
-        directions = features.directions
-        return cls(data.geometry, features.mean, directions, pairs, features.shares, attrs, objs, k, features.searches)
+        neighbours = features.directions, pairs, features.shares
+        return cls(data.geometry, features.mean, *neighbours, attrs, objs, k, 1 / k.double(), features.searches)
+
+    @classmethod
+    def fallback_settings(cls, data: TrainingSet) -> dict[str, float]:
+        return {"knn_k": 10}
 
     def concept_scores(self, points: Tensor) -> tuple[Tensor, ...]:
         queries = directions_from(self.mean, points)
         cosines, rows = self._nearest(points, queries)
         votes = normalize(cosines.clamp_min(0) * self.weights[rows], p=1, dim=1, eps=1e-300)
         voted = PairGrid(len(self.attrs), len(self.objs)).split(self.pairs[rows])
-        return tuple(
-            (_TIE_BREAK * multiply(queries, means.T).double()).scatter_add_(1, concepts, votes)
-            for means, concepts in zip((self.attrs, self.objs), voted, strict=True)
-        )
+        scores = []
+        for means, concepts in zip((self.attrs, self.objs), voted, strict=True):
+            shares = votes.new_zeros(len(points), len(means)).scatter_add_(1, concepts, votes)
+            if self.smoothing is not None:
+                shares.add_(self.smoothing).log_()
+            scores.append(shares.add_(multiply(queries, means.T), alpha=_TIE_BREAK))
+        return tuple(scores)
 
     def _nearest(self, points: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
         """Return the `(n, k)` cosines and rows of the nearest training images, given the points' unit `queries`."""

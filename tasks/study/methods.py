@@ -156,8 +156,8 @@ METHODS = {
         "tasks.methods.baselines:NearestNeighbours",
         title="k-NN",
         scores_objects=True,
-        hyperparameters=(hyperparameter("knn_k", Number(int, least=1, most=1000), (1, 3, 5, 10, 20, 50, 100)),),
-        version=2,
+        hyperparameters=(hyperparameter("knn_k", Number(int, least=1, most=1000), (1, 3, 5, 10, 20, 50, 100, 200)),),
+        version=3,
     ),
 }
 

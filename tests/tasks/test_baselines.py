@@ -60,9 +60,20 @@ def test_the_ridge_probe_is_ridge_regression(problem):
 
 
 @pytest.mark.parametrize("problem", ["sample"], indirect=True)
-def test_knn_is_a_vote_weighted_by_similarity(problem):
+def test_knn_is_the_log_of_a_smoothed_vote_weighted_by_similarity(problem):
     data, train, test, _, labels = problem
     found = NearestNeighbours.fit(data, knn_k=7).concept_scores(data.points("test"))
+    for ours, own in zip(found, labels, strict=True):
+        theirs = KNeighborsClassifier(7, metric="cosine", weights=lambda distances: 1 - distances).fit(train, own)
+        assert ours.numpy() == pytest.approx(np.log(theirs.predict_proba(test) + 1 / 7), abs=2e-4)
+
+
+@pytest.mark.parametrize("problem", ["sample"], indirect=True)
+def test_knn_of_an_older_fitted_file_still_scores_by_the_shares_of_the_vote(problem):
+    data, train, test, _, labels = problem
+    tensors = NearestNeighbours.fit(data, knn_k=7).tensors()
+    del tensors["smoothing"]
+    found = NearestNeighbours.from_tensors(data.geometry, data.geometry, tensors).concept_scores(data.points("test"))
     for ours, own in zip(found, labels, strict=True):
         theirs = KNeighborsClassifier(7, metric="cosine", weights=lambda distances: 1 - distances).fit(train, own)
         assert ours.numpy() == pytest.approx(theirs.predict_proba(test), abs=2e-4)
