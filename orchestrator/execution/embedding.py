@@ -88,6 +88,7 @@ class Embedding:
                     for name in list(datasets):
                         await self._embed_dataset(encoders, Pass(this.networks, datasets[name]), meter)
                         del datasets[name]
+                    meter.total = meter.done  # another command may have cached some meanwhile
             return
         except StorageError:
             raise
@@ -111,7 +112,6 @@ class Embedding:
         with meter.working():
             rejected = await self._embed_images(encoders, usable, outputs, meter) if usable else {}
         decoded = meter.done - done_before
-        meter.total -= this.count_images() - decoded  # the others were cached meanwhile, as datasets may overlap
         for each in usable:
             lacking = lacking_of(outputs[each.subject])
             self.timings.append(

@@ -32,8 +32,8 @@ class Pass(NamedTuple):
         return found
 
     def count_images(self) -> int:
-        """Return how many images the pass decodes to embed them."""
-        return sum(len(set().union(*(each.images for each in same))) for same in self.by_dataset().values())
+        """Return how many images the pass decodes to embed them. Datasets may share some, unless they are forced."""
+        return len({(each.forced and each.subject[1], key) for each in self.misses for key in each.images})
 
     def network_of(self, misses: CacheMisses) -> Network:
         return next(network for network in self.networks if misses.subject[0] in network.outputs)

@@ -182,6 +182,17 @@ def test_a_zero_shot_sweep_embeds_no_training_image_and_says_so(orch, tmp_path, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("options", "times"), [((), 1), (("--force",), 2)])
+def test_the_images_announced_for_two_datasets_that_share_them_are_those_embedded(
+    orch, tmp_path, study, options, times
+):
+    datasets = "datasets.twin={format: table, path: labels.csv}"
+    done = orch("sweep", "sweep.yaml", "--set", datasets, *options).succeeded()
+    images = times * len(study[0].pairs)
+    assert sum(embedded_counts(tmp_path)) == images and f"embed {images} images" in done.out
+
+
+@pytest.mark.slow
 def test_force_notices_a_changed_model_though_its_cells_read_no_cached_image(orch, tmp_path, study, monkeypatch):
     orch("sweep", "sweep.yaml", "--only", "method=zs_pair").succeeded()
     monkeypatch.setenv("SHIFT", "3")  # no key covers this, as none covers a library's version
