@@ -30,8 +30,10 @@ def scratch_home(tmp_path_factory):
     """A home of the tests' own. Its stub file keeps any Ray from probing cloud metadata addresses."""
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    (home / ".ray").mkdir()
-    (home / ".ray/auth_token").write_text(secrets.token_hex(32))  # or whichever test first starts Ray would say so
+    # If the token were missing, or readable by others, Ray would say so in whichever test starts it first.
+    (home / ".ray").mkdir(mode=0o700)
+    (home / ".ray/auth_token").touch(mode=0o600)
+    (home / ".ray/auth_token").write_text(secrets.token_hex(32))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")))
         patch.setenv("HOME", str(home))
